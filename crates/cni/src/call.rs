@@ -1,0 +1,107 @@
+//! One call of a plugin, as far as every plugin reads it alike.
+
+use std::fmt::{self, Display};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::environment::Verb;
+use crate::{
+    Arguments, Code, Coded, Config, ContainerId, Environment, InterfaceName, NetworkName, NetworkResult, UnknownKeys,
+    Version,
+};
+
+/// One interface of one pod.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Attachment {
+    /// `CNI_CONTAINERID`.
+    #[serde(rename = "containerID")]
+    pub container_id: ContainerId,
+    /// `CNI_IFNAME`.
+    pub ifname: InterfaceName,
+}
+
+impl Display for Attachment {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} of container {}", self.ifname, self.container_id)
+    }
+}
+
+/// What the runtime sent.
+#[derive(Clone, Debug)]
+pub struct Call {
+    /// The executable's name and its variables.
+    pub environment: Environment,
+    /// The config's `cniVersion`, in which the answer is given.
+    pub version: Version,
+    /// The config's `name`.
+    pub network: NetworkName,
+    /// The whole config.
+    pub config: Config,
+    /// `CNI_ARGS`.
+    pub arguments: Arguments,
+    /// The config's bytes, which a delegate receives untouched.
+    pub(crate) stdin: Vec<u8>,
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    #[serde(rename = "cniVersion")]
+    version: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Named {
+    name: NetworkName,
+}
+
+pub(crate) fn version_of(config: &Config) -> Result<Version> {
+    let Versioned { version } = config.decode()?;
+    version.map_or(Ok(Version::V0_1_0), |text| Version::parse(&text).code(Code::INCOMPATIBLE_VERSION))
+}
+
+impl Call {
+    pub(crate) fn new(verb: Verb, environment: Environment, config: Config, stdin: Vec<u8>) -> Result<Self> {
+        let version = version_of(&config)?;
+        if version < verb.since() {
+            let (verb, since) = (verb.as_str(), verb.since());
+            let message = format!("cniVersion is \"{version}\", which has no {verb}: use {since} or later");
+            return Err(Code::INCOMPATIBLE_VERSION.error(message));
+        }
+        let Named { name: network } = config.decode()?;
+        let arguments = Arguments::parse(&environment.get("CNI_ARGS").cloned().unwrap_or_default().to_string_lossy());
+        // Teardown needs no argument, and must not be held up by one.
+        let arguments =
+            if verb == Verb::Del { arguments.unwrap_or_default() } else { arguments.code(Code::BAD_ENVIRONMENT)? };
+        Ok(Self { environment, version, network, config, arguments, stdin })
+    }
+
+    /// Whether the executable was started under this file name, as a link with an upstream plugin's name is.
+    pub fn is_invoked_as(&self, name: &str) -> bool {
+        self.environment.invoked_as == name
+    }
+
+    /// `prevResult`, if the runtime sent one.
+    pub fn previous_result(&self) -> Result<Option<NetworkResult>> {
+        self.config.section("prevResult", UnknownKeys::Ignore).code(Code::UNDECODABLE)
+    }
+
+    /// `prevResult`, for a chained plugin's ADD and for every CHECK.
+    pub fn required_previous_result(&self) -> Result<NetworkResult> {
+        self.previous_result()?.ok_or_else(|| {
+            Code::INVALID_CONFIG.error(format_args!(
+                "prevResult is missing: list {} in a conflist's plugins, after the plugin that makes the interface",
+                self.environment.invoked_as
+            ))
+        })
+    }
+
+    /// What GC must keep. libcni sends the list under two keys, and `null` or nothing for an empty one.
+    pub(crate) fn valid_attachments(&self) -> Result<Vec<Attachment>> {
+        let mut valid = Vec::new();
+        for key in ["cni.dev/valid-attachments", "cni.dev/attachments"] {
+            valid.extend(self.config.section::<Vec<Attachment>>(key, UnknownKeys::Ignore)?.unwrap_or_default());
+        }
+        Ok(valid)
+    }
+}

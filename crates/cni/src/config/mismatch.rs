@@ -1,0 +1,97 @@
+//! The message for a value that does not fit its type.
+
+use std::fmt::{self, Display};
+
+use serde::de;
+use serde_json::Value;
+
+const LONGEST_EXCERPT: usize = 80;
+
+/// Why decoding stopped. It gains its place from the innermost value that it passes on its way out.
+#[derive(Debug)]
+pub enum Mismatch {
+    /// The value is wrong, and this is the remedy.
+    Value(String),
+    Missing(&'static str),
+    Unknown {
+        key: String,
+        known: &'static [&'static str],
+    },
+    /// The finished message.
+    Placed(String),
+}
+
+impl Mismatch {
+    pub fn at(self, path: &dyn Display, value: &Value) -> Self {
+        if let Self::Placed(_) = self {
+            return self;
+        }
+        let path = path.to_string();
+        let parent = if path.is_empty() { String::new() } else { format!("{path}.") };
+        Self::Placed(match &self {
+            Self::Value(remedy) if path.is_empty() => remedy.clone(),
+            Self::Value(remedy) => format!("{path} is {}: {remedy}", excerpt(value)),
+            _ => format!("{parent}{self}"),
+        })
+    }
+}
+
+impl Display for Mismatch {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Value(text) | Self::Placed(text) => formatter.write_str(text),
+            Self::Missing(key) => write!(formatter, "{key} is missing: add it"),
+            Self::Unknown { key, known } => {
+                let key = shorten(key.escape_debug().to_string());
+                match nearest(&key, known) {
+                    Some(meant) => write!(formatter, "{key} is not a known key: did you mean {meant}?"),
+                    None => {
+                        write!(formatter, "{key} is not a known key: remove it, or use one of {}", known.join(", "))
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl std::error::Error for Mismatch {}
+
+impl de::Error for Mismatch {
+    fn custom<T: Display>(remedy: T) -> Self {
+        Self::Value(remedy.to_string())
+    }
+
+    fn invalid_type(_: de::Unexpected<'_>, expected: &dyn de::Expected) -> Self {
+        Self::Value(format!("write {expected}"))
+    }
+
+    fn missing_field(key: &'static str) -> Self {
+        Self::Missing(key)
+    }
+
+    fn unknown_field(key: &str, known: &'static [&'static str]) -> Self {
+        Self::Unknown { key: key.to_owned(), known }
+    }
+
+    fn unknown_variant(_: &str, known: &'static [&'static str]) -> Self {
+        Self::Value(format!("use one of {}", known.join(", ")))
+    }
+}
+
+fn nearest(key: &str, known: &[&'static str]) -> Option<&'static str> {
+    const CLOSE_ENOUGH: f64 = 0.75;
+    let scored = known.iter().map(|&name| (strsim::jaro_winkler(&key.to_lowercase(), &name.to_lowercase()), name));
+    scored.filter(|(score, _)| *score >= CLOSE_ENOUGH).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+}
+
+/// The value as JSON, short enough for a pod's event.
+pub fn excerpt(value: &Value) -> String {
+    shorten(value.to_string())
+}
+
+fn shorten(text: String) -> String {
+    match text.char_indices().nth(LONGEST_EXCERPT) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text,
+    }
+}

@@ -1,0 +1,60 @@
+//! A config's JSON, decoded the way Go's plugins decode it, with errors that name the key and the value.
+
+mod decoder;
+mod mismatch;
+#[cfg(test)]
+mod tests;
+
+use anyhow::Result;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::Code;
+use decoder::{Rules, is_same_key};
+
+/// What becomes of a key that the type being decoded does not have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UnknownKeys {
+    /// It is skipped, since runtimes and Multus add their own. `#[serde(deny_unknown_fields)]` still refuses it.
+    Ignore,
+    /// It is refused at any depth, with the nearest known key.
+    Refuse,
+}
+
+/// A JSON object that a user wrote.
+///
+/// Keys of structs and the values of enums match in any letter case, and of two that match the later counts. `null`
+/// is absent, and so is `""` where text is expected. Keys of maps stay as they are. `#[serde(flatten)]` and
+/// `#[serde(untagged)]` hide a struct's keys from the decoder, so do not use them.
+#[derive(Clone, Debug)]
+pub struct Config(Value);
+
+impl Config {
+    /// Reads a JSON object; `origin` says where the bytes came from.
+    pub fn parse(bytes: &[u8], origin: &str) -> Result<Self> {
+        let refuse = |problem: String| {
+            Code::UNDECODABLE.error(format_args!("{origin} is not a JSON object ({problem}): correct its syntax"))
+        };
+        match serde_json::from_slice(bytes) {
+            Ok(object @ Value::Object(_)) => Ok(Self(object)),
+            Ok(other) => Err(refuse(format!("it is {}", mismatch::excerpt(&other)))),
+            Err(error) => Err(refuse(error.to_string())),
+        }
+    }
+
+    /// Decodes the whole object, ignoring unknown keys.
+    pub fn decode<T: DeserializeOwned>(&self) -> Result<T> {
+        Rules::new(UnknownKeys::Ignore).decode(&self.0, "")
+    }
+
+    /// Decodes the value of one top-level key, if it is there.
+    pub fn section<T: DeserializeOwned>(&self, key: &str, unknown: UnknownKeys) -> Result<Option<T>> {
+        self.get(key).map(|value| Rules::new(unknown).decode(value, key)).transpose()
+    }
+
+    /// The value of a top-level key in any letter case, unless it is absent or `null`.
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        let mut entries = self.0.as_object()?.iter().rev();
+        entries.find(|(name, value)| is_same_key(name, key) && !value.is_null()).map(|(_, value)| value)
+    }
+}

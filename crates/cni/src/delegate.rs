@@ -1,0 +1,183 @@
+//! Calling the IPAM plugin that a config names.
+
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::{Output, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, ensure};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+use serde::Deserialize;
+use tokio::io::AsyncWriteExt;
+use tokio::process::{Child, Command};
+use tokio::time::{sleep, timeout};
+
+use crate::environment::Verb;
+use crate::{Attachment, Call, Code, Coded, Config, Environment, NetworkResult, UnknownKeys};
+
+/// An IPAM plugin, with the environment and the config that it is to receive.
+#[derive(Clone, Debug)]
+pub struct Ipam {
+    name: String,
+    environment: Environment,
+    stdin: Vec<u8>,
+}
+
+#[derive(Deserialize)]
+struct Section {
+    r#type: Option<PluginName>,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct PluginName(String);
+
+impl TryFrom<String> for PluginName {
+    type Error = Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        ensure!(!name.contains(['/', '\0']), "name an executable in CNI_PATH, without its folder");
+        Ok(Self(name))
+    }
+}
+
+#[derive(Deserialize)]
+struct Refusal {
+    code: Code,
+    #[serde(default)]
+    msg: String,
+    details: Option<String>,
+}
+
+impl Ipam {
+    /// How long one call of an IPAM may take. Railyard's own gives up earlier, and says why.
+    pub const TIME_LIMIT: Duration = Duration::from_secs(40);
+
+    /// The IPAM of this call; none if `ipam` is absent or empty.
+    pub fn of(call: &Call) -> Result<Option<Self>> {
+        Self::named_in(&call.config, call.environment.clone(), call.stdin.clone())
+    }
+
+    /// The IPAM of an earlier call, from its [`Ipam::stdin`], to be run for `attachment`, which has no namespace now.
+    pub fn of_earlier_call(stdin: &[u8], attachment: &Attachment, now: &Environment) -> Result<Option<Self>> {
+        let mut environment = now.clone();
+        environment.variables.extend([
+            ("CNI_CONTAINERID".into(), attachment.container_id.as_str().into()),
+            ("CNI_IFNAME".into(), attachment.ifname.as_str().into()),
+            ("CNI_NETNS".into(), "".into()),
+            ("CNI_ARGS".into(), "".into()),
+        ]);
+        Self::named_in(&Config::parse(stdin, "the saved config")?, environment, stdin.to_vec())
+    }
+
+    fn named_in(config: &Config, environment: Environment, stdin: Vec<u8>) -> Result<Option<Self>> {
+        let Some(section) = config.section::<Section>("ipam", UnknownKeys::Ignore)? else { return Ok(None) };
+        let mut values =
+            config.get("ipam").and_then(|ipam| ipam.as_object()).into_iter().flat_map(|ipam| ipam.values());
+        match section.r#type {
+            Some(PluginName(name)) => Ok(Some(Self { name, environment, stdin })),
+            None if values.all(|value| value.is_null() || value == "") => Ok(None),
+            None => Err(Code::INVALID_CONFIG.error("ipam.type is missing: name the IPAM, such as ipam-whereabouts-rs")),
+        }
+    }
+
+    /// `ipam.type`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The config that the IPAM receives.
+    pub fn stdin(&self) -> &[u8] {
+        &self.stdin
+    }
+
+    /// The first executable of the IPAM's name in `CNI_PATH`.
+    pub fn executable(&self) -> Result<PathBuf> {
+        self.environment.require(&["CNI_PATH"])?;
+        let folders = self.environment.get("CNI_PATH").cloned().unwrap_or_default();
+        let is_executable =
+            |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
+        let searched = std::env::split_paths(&folders).filter(|folder| !folder.as_os_str().is_empty());
+        searched.map(|folder| folder.join(&self.name)).find(is_executable).ok_or_else(|| {
+            Code::INVALID_CONFIG.error(format_args!(
+                "ipam.type is {:?}, and CNI_PATH ({folders:?}) has no such executable: install it, or correct the name",
+                self.name
+            ))
+        })
+    }
+
+    /// Takes addresses. If this or a later step fails, the caller owes the IPAM a [`Ipam::del`].
+    pub async fn add(&self) -> Result<NetworkResult> {
+        let stdout = self.call(Verb::Add).await?;
+        let result = Config::parse(&stdout, "it").and_then(|result| result.decode());
+        result.with_context(|| format!("the result of {} is unreadable", self.name)).code(Code::UNDECODABLE)
+    }
+
+    /// Gives the addresses back.
+    pub async fn del(&self) -> Result<()> {
+        self.call(Verb::Del).await.map(drop)
+    }
+
+    /// Forwards CHECK.
+    pub async fn check(&self) -> Result<()> {
+        self.call(Verb::Check).await.map(drop)
+    }
+
+    /// Forwards GC.
+    pub async fn gc(&self) -> Result<()> {
+        self.call(Verb::Gc).await.map(drop)
+    }
+
+    /// Forwards STATUS.
+    pub async fn status(&self) -> Result<()> {
+        self.call(Verb::Status).await.map(drop)
+    }
+
+    async fn call(&self, verb: Verb) -> Result<Vec<u8>> {
+        let name = &self.name;
+        let output = timeout(Self::TIME_LIMIT, self.run(verb)).await.map_err(|_| {
+            let (verb, seconds) = (verb.as_str(), Self::TIME_LIMIT.as_secs());
+            Code::TRY_LATER
+                .error(format_args!("{name} did not answer {verb} in {seconds} s: check its store, and try again"))
+        })??;
+        if output.status.success() {
+            return Ok(output.stdout);
+        }
+        Err(match serde_json::from_slice(&output.stdout) {
+            Ok(Refusal { code, msg, details: None }) => code.error(format_args!("{name}: {msg}")),
+            Ok(Refusal { code, msg, details: Some(details) }) => code.error(format_args!("{name}: {msg}; {details}")),
+            Err(_) => {
+                Code::INTERNAL.error(format_args!("{name} failed ({}) without a CNI error: see its log", output.status))
+            }
+        })
+    }
+
+    async fn run(&self, verb: Verb) -> Result<Output> {
+        let mut child = self.spawn(verb).await?;
+        let mut pipe = child.stdin.take().context("the IPAM has no stdin")?;
+        // An IPAM that fails early does not read its stdin, and its own answer says more than a broken pipe.
+        let (_, output) = tokio::join!(async move { pipe.write_all(&self.stdin).await }, child.wait_with_output());
+        output.with_context(|| format!("cannot read the answer of {}", self.name)).code(Code::IO)
+    }
+
+    async fn spawn(&self, verb: Verb) -> Result<Child> {
+        let executable = self.executable()?;
+        let mut command = Command::new(&executable);
+        command.env_clear().envs(&self.environment.variables).env("CNI_COMMAND", verb.as_str());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::inherit()).kill_on_drop(true);
+        // An IPAM that outlived a killed plugin could take an address after the runtime's DEL.
+        // SAFETY: prctl is a single system call, which is safe between fork and exec.
+        unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
+        loop {
+            match command.spawn() {
+                // An installer is still writing the file.
+                Err(error) if error.kind() == ErrorKind::ExecutableFileBusy => sleep(Duration::from_millis(50)).await,
+                spawned => {
+                    return spawned.with_context(|| format!("cannot run {}", executable.display())).code(Code::IO);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! What a plugin supplies, and how a call reaches it.
+
+use std::io::Read;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use crate::call::version_of;
+use crate::environment::Verb;
+use crate::{Attachment, Call, Code, Coded, Config, Environment, NetworkResult, Version};
+
+/// The most bytes of config that a plugin reads.
+pub const STDIN_LIMIT: u64 = 4 << 20;
+
+/// The verbs of a plugin. VERSION needs nothing from it.
+#[allow(async_fn_in_trait, reason = "plugins run on one thread")]
+pub trait Plugin {
+    /// The executable's name, version and job, for a person who runs it by hand.
+    const ABOUT: &str;
+
+    /// When the process ends with "try later", whatever it is doing. A verb's own waits end well before, so that it
+    /// can undo its work and say what it waited for.
+    const TIME_LIMIT: Duration;
+
+    /// Sets the attachment up, in the namespace at `netns`.
+    async fn add(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<NetworkResult>;
+
+    /// Undoes whatever is left of the attachment. `netns` may be absent, gone or a plain file.
+    async fn del(&self, call: &Call, attachment: &Attachment, netns: Option<&Path>) -> Result<()>;
+
+    /// Fails if the attachment is not as ADD left it.
+    async fn check(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<()>;
+
+    /// Frees what this node holds for the call's network, except for the `valid` attachments.
+    async fn gc(&self, call: &Call, valid: &[Attachment]) -> Result<()>;
+
+    /// Fails if an ADD is known not to work now.
+    async fn status(&self, call: &Call) -> Result<()>;
+}
+
+/// Serves one call. Either side of the result is what belongs on stdout; an error also means a failing exit status.
+pub async fn serve<P: Plugin>(plugin: &P, environment: Environment, stdin: impl Read) -> Result<Option<Value>, Value> {
+    if environment.get("CNI_COMMAND").is_some_and(|command| command == "VERSION") {
+        let supported = Version::ALL.map(Version::as_str);
+        return Ok(Some(json!({"cniVersion": Version::LATEST.as_str(), "supportedVersions": supported})));
+    }
+    let mut version = Version::LATEST;
+    let outcome = async {
+        let verb = environment.parse("CNI_COMMAND")?;
+        let bytes = read_config(stdin)?;
+        let config = Config::parse(&bytes, "the config on stdin")?;
+        version = version_of(&config)?;
+        dispatch(plugin, verb, &Call::new(verb, environment, config, bytes)?).await
+    };
+    match outcome.await {
+        Ok(result) => Ok(result.map(|result| result.to_json(version))),
+        Err(error) => Err(error_json(&error, version)),
+    }
+}
+
+pub(crate) fn error_json(error: &anyhow::Error, version: Version) -> Value {
+    json!({"cniVersion": version.as_str(), "code": Code::of(error), "msg": format!("{error:#}")})
+}
+
+fn read_config(stdin: impl Read) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    stdin.take(STDIN_LIMIT + 1).read_to_end(&mut bytes).context("cannot read stdin").code(Code::IO)?;
+    if bytes.len() as u64 > STDIN_LIMIT {
+        let message = format!("the config on stdin is over {} MiB: split it into several networks", STDIN_LIMIT >> 20);
+        return Err(Code::INVALID_CONFIG.error(message));
+    }
+    Ok(bytes)
+}
+
+async fn dispatch<P: Plugin>(plugin: &P, verb: Verb, call: &Call) -> Result<Option<NetworkResult>> {
+    let environment = &call.environment;
+    match verb {
+        Verb::Add => {
+            let (attachment, netns) = live_attachment(environment)?;
+            return plugin.add(call, &attachment, netns).await.map(Some);
+        }
+        Verb::Check => {
+            let (attachment, netns) = live_attachment(environment)?;
+            plugin.check(call, &attachment, netns).await?;
+        }
+        Verb::Del => plugin.del(call, &environment.attachment()?, environment.pod_namespace()).await?,
+        Verb::Gc => plugin.gc(call, &call.valid_attachments()?).await?,
+        Verb::Status => plugin.status(call).await?,
+    }
+    Ok(None)
+}
+
+fn live_attachment(environment: &Environment) -> Result<(Attachment, &Path)> {
+    environment.require(&["CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME"])?;
+    let netns = environment.pod_namespace().ok_or_else(|| {
+        let path = environment.get("CNI_NETNS").cloned().unwrap_or_default();
+        Code::BAD_NAMESPACE.error(format_args!(
+            "CNI_NETNS is {path:?}, the plugin's own network namespace: name the pod's, or set CNI_NETNS_OVERRIDE=1"
+        ))
+    })?;
+    Ok((environment.attachment()?, netns))
+}
