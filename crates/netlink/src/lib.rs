@@ -1,0 +1,22 @@
+//! Links, addresses, routes, rules and RDMA devices, in any network namespace.
+//!
+//! Calls block: the kernel has answered a netlink request by the time that `send` returns.
+
+mod address;
+mod channel;
+mod link;
+mod mac;
+mod namespace;
+mod peer;
+mod route;
+mod socket;
+
+pub use address::Address;
+pub use channel::{KernelError, errno_of};
+pub use link::{Link, LinkChange};
+pub use mac::Mac;
+pub use namespace::Namespace;
+pub use nix::errno::Errno;
+pub use peer::PeerId;
+pub use route::{MAIN_TABLE, Route};
+pub use socket::Netlink;

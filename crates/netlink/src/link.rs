@@ -1,0 +1,148 @@
+//! Links: reading them, and changing one property at a time.
+
+use std::os::fd::{AsFd, AsRawFd};
+
+use anyhow::{Context, Result};
+use netlink_packet_route::RouteNetlinkMessage::{GetLink, SetLink};
+use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkLayerType, LinkMessage};
+use nix::errno::Errno;
+use nix::libc;
+use rtnetlink::packet_core::{Emitable, NlaBuffer, NlasIterator, parse_u32};
+use rtnetlink::{LinkMessageBuilder, LinkUnspec};
+
+use crate::channel::{text_of, unless};
+use crate::{Mac, Namespace, Netlink};
+
+/// A network interface, as it was when it was read.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Link {
+    /// Its index in its namespace.
+    pub index: u32,
+    /// Its name.
+    pub name: String,
+    /// Its alternative names.
+    pub alternative_names: Vec<String>,
+    /// Its hardware address: 6 bytes on Ethernet, 20 on InfiniBand.
+    pub hardware_address: Vec<u8>,
+    /// Its MTU.
+    pub mtu: u32,
+    /// Whether it has been set up.
+    pub is_up: bool,
+    /// Whether it is up and has carrier.
+    pub has_carrier: bool,
+    /// Whether it is an IPoIB link.
+    pub is_infiniband: bool,
+    /// `bond`, `vlan`, `veth` and so on; none for a physical link.
+    pub kind: Option<String>,
+    /// The bond or bridge that it is a port of.
+    pub controller: Option<u32>,
+    /// The link in the same namespace that it is stacked on, as a VLAN is, or paired with, as a veth is.
+    pub lower: Option<u32>,
+    /// Its device's name on its bus, such as a PCI address. Unlike sysfs, this is right in every namespace.
+    pub device: Option<String>,
+}
+
+/// One property of a link.
+#[derive(Clone, Copy, Debug)]
+pub enum LinkChange<'a> {
+    /// Sets it up.
+    Up,
+    /// Sets it down.
+    Down,
+    /// Renames it.
+    Name(&'a str),
+    /// Sets its MTU.
+    Mtu(u32),
+    /// Sets its Ethernet address.
+    Mac(Mac),
+    /// Moves it, which also sets it down and removes its addresses.
+    Namespace(&'a Namespace),
+}
+
+impl Link {
+    /// Its Ethernet address, if it has one.
+    pub fn mac(&self) -> Option<Mac> {
+        self.hardware_address.as_slice().try_into().ok().map(Mac)
+    }
+
+    /// Reads only the attributes above, so that an odd one, such as an alias that is not UTF-8, hides no link.
+    pub(crate) fn decode(payload: &[u8]) -> Result<Self> {
+        let header = LinkHeader::parse(payload)?;
+        let mut link = Self {
+            index: header.index,
+            is_up: header.flags.contains(LinkFlags::Up),
+            has_carrier: header.flags.contains(LinkFlags::LowerUp),
+            is_infiniband: header.link_layer_type == LinkLayerType::Infiniband,
+            ..Self::default()
+        };
+        let mut is_lower_elsewhere = false;
+        for attribute in attributes(payload.get(header.buffer_len()..).unwrap_or_default())? {
+            let value = attribute.value();
+            match attribute.kind() {
+                libc::IFLA_IFNAME => link.name = text_of(value),
+                libc::IFLA_ADDRESS => link.hardware_address = value.to_vec(),
+                libc::IFLA_MTU => link.mtu = parse_u32(value)?,
+                libc::IFLA_MASTER => link.controller = Some(parse_u32(value)?),
+                libc::IFLA_LINK => link.lower = Some(parse_u32(value)?),
+                libc::IFLA_LINK_NETNSID => is_lower_elsewhere = true,
+                libc::IFLA_PARENT_DEV_NAME => link.device = Some(text_of(value)),
+                libc::IFLA_LINKINFO => link.kind = nested_texts(value, libc::IFLA_INFO_KIND)?.pop(),
+                libc::IFLA_PROP_LIST => link.alternative_names = nested_texts(value, libc::IFLA_ALT_IFNAME)?,
+                _ => {}
+            }
+        }
+        link.lower = link.lower.filter(|_| !is_lower_elsewhere);
+        Ok(link)
+    }
+}
+
+pub(crate) fn attributes(bytes: &[u8]) -> Result<Vec<NlaBuffer<&[u8]>>> {
+    NlasIterator::new(bytes).collect::<Result<_, _>>().context("cannot decode the kernel's reply")
+}
+
+fn nested_texts(bytes: &[u8], kind: u16) -> Result<Vec<String>> {
+    let wanted = attributes(bytes)?.into_iter().filter(|attribute| attribute.kind() == kind);
+    Ok(wanted.map(|attribute| text_of(attribute.value())).collect())
+}
+
+/// Counters would make each reply several times as long, and some drivers ask their firmware for them.
+fn without_counters(query: LinkMessageBuilder<LinkUnspec>) -> LinkMessage {
+    query.append_extra_attribute(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])).build()
+}
+
+impl Netlink {
+    /// Every link of the namespace.
+    pub fn links(&self) -> Result<Vec<Link>> {
+        let replies = self.channel.dump(GetLink(without_counters(LinkUnspec::new_with_index(0))));
+        replies.context("cannot list links")?.iter().map(|payload| Link::decode(payload)).collect()
+    }
+
+    /// The link with this name or alternative name.
+    pub fn link_named(&self, name: &str) -> Result<Option<Link>> {
+        self.link(LinkUnspec::new_with_name(name)).with_context(|| format!("cannot read the link {name:?}"))
+    }
+
+    /// The link with this index.
+    pub fn link_at(&self, index: u32) -> Result<Option<Link>> {
+        self.link(LinkUnspec::new_with_index(index)).with_context(|| format!("cannot read link {index}"))
+    }
+
+    fn link(&self, query: LinkMessageBuilder<LinkUnspec>) -> Result<Option<Link>> {
+        let reply = unless(Errno::ENODEV, self.get(GetLink(without_counters(query))))?;
+        reply.map(|payload| Link::decode(&payload)).transpose()
+    }
+
+    /// Changes one property of the link with this index.
+    pub fn change_link(&self, index: u32, change: LinkChange<'_>) -> Result<()> {
+        let link = LinkUnspec::new_with_index(index);
+        let link = match change {
+            LinkChange::Up => link.up(),
+            LinkChange::Down => link.down(),
+            LinkChange::Name(name) => link.name(name),
+            LinkChange::Mtu(mtu) => link.mtu(mtu),
+            LinkChange::Mac(mac) => link.address(mac.0.to_vec()),
+            LinkChange::Namespace(namespace) => link.setns_by_fd(namespace.as_fd().as_raw_fd()),
+        };
+        self.change(SetLink(link.build()), 0)
+    }
+}

@@ -1,0 +1,80 @@
+//! An open network namespace.
+
+use std::fs::{File, OpenOptions};
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::thread;
+
+use anyhow::{Context, Result, anyhow};
+use nix::errno::Errno;
+use nix::libc;
+use nix::sched::{CloneFlags, setns};
+use nix::sys::statfs::{NSFS_MAGIC, fstatfs};
+
+use crate::Netlink;
+
+/// A network namespace, kept alive for as long as this is.
+#[derive(Debug)]
+pub struct Namespace(File);
+
+impl Namespace {
+    /// The calling thread's.
+    pub fn current() -> Result<Self> {
+        File::open("/proc/thread-self/ns/net").map(Self).context("cannot open this process's network namespace")
+    }
+
+    /// The namespace at `path`; none if nothing is there, or something else is, such as a plain file.
+    pub fn at(path: &Path) -> Result<Option<Self>> {
+        // Without O_NONBLOCK a pipe at that path would never open.
+        let file = match OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(None),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENXIO)) => return Ok(None),
+            opened => opened.with_context(|| format!("cannot open {path:?}"))?,
+        };
+        if fstatfs(&file)?.filesystem_type() != NSFS_MAGIC {
+            return Ok(None);
+        }
+        // SAFETY: this request takes no argument and only returns the namespace's type.
+        let kind = Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), libc::NS_GET_NSTYPE) })?;
+        Ok((kind == libc::CLONE_NEWNET).then_some(Self(file)))
+    }
+
+    /// The number in `net:[N]`. The kernel gives it to another namespace once this one is dead.
+    pub fn inode(&self) -> Result<u64> {
+        Ok(self.0.metadata()?.ino())
+    }
+
+    /// Runs `work` on a thread inside the namespace. Sockets that it opens, and /proc/sys/net, are the namespace's.
+    pub fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        thread::scope(|scope| {
+            let inside = thread::Builder::new().spawn_scoped(scope, || {
+                setns(&self.0, CloneFlags::CLONE_NEWNET).context("cannot enter the network namespace: run as root")?;
+                work()
+            })?;
+            inside.join().map_err(|_| anyhow!("the work in a network namespace panicked"))?
+        })
+    }
+}
+
+impl AsFd for Namespace {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Netlink {
+    /// The number of this connection's namespace that no other has until the next boot.
+    pub fn cookie(&self) -> Result<u64> {
+        let mut cookie = 0_u64;
+        let mut length: libc::socklen_t = 8;
+        let socket = self.channel.as_fd().as_raw_fd();
+        // SAFETY: the kernel writes at most `length` bytes, which is the size of `cookie`.
+        let status = unsafe {
+            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE, (&raw mut cookie).cast(), &raw mut length)
+        };
+        Errno::result(status).context("cannot identify a network namespace: Railyard needs Linux 5.14 or later")?;
+        Ok(cookie)
+    }
+}

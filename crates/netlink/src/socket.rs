@@ -1,0 +1,43 @@
+//! The routing socket of one namespace. Each kind of object adds its own methods to it.
+
+use anyhow::{Context, Result};
+use netlink_packet_route::RouteNetlinkMessage;
+use rtnetlink::packet_core::Parseable;
+use rtnetlink::sys::protocols::NETLINK_ROUTE;
+
+use crate::Namespace;
+use crate::channel::Channel;
+
+/// A connection to the links, addresses, routes and rules of one network namespace.
+#[derive(Debug)]
+pub struct Netlink {
+    pub(crate) channel: Channel,
+}
+
+impl Netlink {
+    /// Connects to the calling thread's namespace.
+    pub fn open() -> Result<Self> {
+        Ok(Self { channel: Channel::open(NETLINK_ROUTE).context("cannot open a netlink socket")? })
+    }
+
+    /// Connects to another namespace, which then lives at least as long as the connection.
+    pub fn open_in(namespace: &Namespace) -> Result<Self> {
+        namespace.run(Self::open)
+    }
+
+    pub(crate) fn change(&self, request: RouteNetlinkMessage, flags: u16) -> Result<()> {
+        self.channel.request(request, flags).map(drop)
+    }
+
+    pub(crate) fn get(&self, request: RouteNetlinkMessage) -> Result<Vec<u8>> {
+        self.channel.request(request, 0)?.pop().context("the kernel's reply is empty")
+    }
+
+    pub(crate) fn list<T: Parseable<[u8]>>(&self, request: RouteNetlinkMessage) -> Result<Vec<T>> {
+        self.channel.dump(request)?.iter().map(|payload| decode(payload)).collect()
+    }
+}
+
+pub(crate) fn decode<T: Parseable<[u8]>>(payload: &[u8]) -> Result<T> {
+    T::parse(payload).context("cannot decode the kernel's reply")
+}

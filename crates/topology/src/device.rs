@@ -1,0 +1,72 @@
+//! How a device is named.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result};
+use serde::{Deserialize, Serialize};
+
+/// A PCI function, written as `0000:01:10.0`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct PciAddress {
+    domain: u32,
+    bus: u8,
+    device: u8,
+    function: u8,
+}
+
+impl FromStr for PciAddress {
+    type Err = Error;
+
+    /// Also takes capitals, and the form without a domain that `lspci` prints.
+    fn from_str(text: &str) -> Result<Self> {
+        let parse = || {
+            let (slot, function) = text.trim().split_once('.').filter(|_| !text.contains('+'))?;
+            let (bus, device) = slot.rsplit_once(':')?;
+            let (domain, bus) = bus.split_once(':').unwrap_or(("0", bus));
+            Some(Self {
+                domain: u32::from_str_radix(domain, 16).ok()?,
+                bus: u8::from_str_radix(bus, 16).ok()?,
+                device: u8::from_str_radix(device, 16).ok().filter(|device| *device < 32)?,
+                function: u8::from_str_radix(function, 8).ok().filter(|function| *function < 8)?,
+            })
+        };
+        parse().context("write a PCI address, such as 0000:01:10.0")
+    }
+}
+
+impl TryFrom<String> for PciAddress {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<PciAddress> for String {
+    fn from(address: PciAddress) -> Self {
+        address.to_string()
+    }
+}
+
+impl Display for PciAddress {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:04x}:{:02x}:{:02x}.{}", self.domain, self.bus, self.device, self.function)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_printed_as_sysfs_names_it() {
+        for text in ["0000:3b:10.2", "0000:3B:10.2", "3b:10.2"] {
+            assert_eq!(text.parse::<PciAddress>().unwrap().to_string(), "0000:3b:10.2");
+        }
+        for text in ["", "eth0", "../0000:3b:10.2", "0000:3b:20.0", "0000:3b:10.8", "0:0:0:0.0"] {
+            assert!(text.parse::<PciAddress>().is_err(), "{text}");
+        }
+    }
+}
