@@ -1,0 +1,13 @@
+//! Who an attachment belongs to, whether its sandbox still lives, its lock and its record.
+
+mod liveness;
+mod lock;
+mod machine;
+mod owner;
+pub mod record;
+mod search;
+
+pub use liveness::{Liveness, Observer, Sandbox, open_namespace};
+pub use lock::Lock;
+pub use machine::{boot_id, machine_id};
+pub use owner::{Owner, digest};

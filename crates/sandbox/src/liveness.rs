@@ -1,0 +1,130 @@
+//! Whether a pod's network namespace still exists. Only positive proof says that it is gone.
+
+use std::cell::OnceCell;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use cni::{Code, Coded};
+use netlink::{Namespace, Netlink, PeerId};
+use serde::{Deserialize, Serialize};
+
+use crate::boot_id;
+use crate::search::{Sighting, visible_namespaces};
+
+/// Peer IDs from here up are far above the kernel's own choices.
+const RARE_IDS: u64 = 1 << 30;
+
+/// A pod's network namespace, told apart from every other that has had its path.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Sandbox {
+    /// The boot in which it was made.
+    pub boot_id: String,
+    /// `CNI_NETNS`.
+    pub path: PathBuf,
+    /// Its `SO_NETNS_COOKIE`, unique in that boot.
+    pub cookie: u64,
+    /// The cookie of the host's namespace, in which `peer_id` has its meaning.
+    pub host_cookie: u64,
+    /// Its number in the host's namespace, which the kernel withdraws when it dies.
+    pub peer_id: PeerId,
+}
+
+/// What can be proven of a sandbox.
+#[derive(Debug)]
+pub enum Liveness {
+    /// It exists, and here it is, even if its path no longer leads to it.
+    Alive(Namespace),
+    /// It does not exist.
+    Gone,
+    /// Neither can be shown, for this reason. Nothing of it may be freed.
+    Unknown(String),
+}
+
+/// Opens `CNI_NETNS` for an ADD or a CHECK.
+pub fn open_namespace(path: &Path) -> Result<Namespace> {
+    let remedy = || format!("CNI_NETNS is {path:?}, which is not a network namespace: name the pod's");
+    Namespace::at(path).and_then(|found| found.with_context(remedy)).code(Code::BAD_NAMESPACE)
+}
+
+/// Looks at sandboxes from the host's namespace.
+///
+/// It searches /proc at most once, so make one per sweep, after listing what is to be judged.
+#[derive(Debug)]
+pub struct Observer {
+    host: Netlink,
+    host_cookie: u64,
+    boot_id: String,
+    sightings: OnceCell<Vec<Sighting>>,
+}
+
+impl Observer {
+    /// An observer in the calling thread's namespace.
+    pub fn new() -> Result<Self> {
+        let host = Netlink::open()?;
+        Ok(Self { host_cookie: host.cookie()?, host, boot_id: boot_id()?, sightings: OnceCell::new() })
+    }
+
+    /// Notes who the namespace at `path` is.
+    pub fn identify(&self, namespace: &Namespace, path: &Path) -> Result<Sandbox> {
+        let cookie = Netlink::open_in(namespace)?.cookie()?;
+        // Such a number is not given again, which spares later searches.
+        let rare_id = PeerId(i32::try_from(RARE_IDS + cookie % RARE_IDS)?);
+        let peer_id = self.host.assign_peer_id(namespace, rare_id)?;
+        Ok(Sandbox {
+            boot_id: self.boot_id.clone(),
+            path: path.to_owned(),
+            cookie,
+            host_cookie: self.host_cookie,
+            peer_id,
+        })
+    }
+
+    /// Judges a sandbox of this machine. Another machine's would look gone, since its boot ID differs.
+    pub fn liveness(&self, sandbox: &Sandbox) -> Liveness {
+        self.judge(sandbox).unwrap_or_else(|error| Liveness::Unknown(format!("{error:#}")))
+    }
+
+    fn judge(&self, sandbox: &Sandbox) -> Result<Liveness> {
+        if sandbox.boot_id != self.boot_id {
+            return Ok(Liveness::Gone);
+        }
+        if let Some(verdict) = self.verdict_from(&sandbox.path, sandbox)? {
+            return Ok(verdict);
+        }
+        if sandbox.host_cookie != self.host_cookie {
+            return Ok(Liveness::Unknown(
+                "this process is not in the host's network namespace: use hostNetwork".into(),
+            ));
+        }
+        if !self.host.has_peer(sandbox.peer_id)? {
+            return Ok(Liveness::Gone);
+        }
+        let sightings = self.sightings.get_or_init(|| visible_namespaces(&self.host));
+        for sighting in sightings.iter().filter(|sighting| sighting.peer_id == sandbox.peer_id) {
+            if let Some(verdict) = self.verdict_from(&sighting.path, sandbox)? {
+                return Ok(verdict);
+            }
+        }
+        // It may have died during the search.
+        if !self.host.has_peer(sandbox.peer_id)? {
+            return Ok(Liveness::Gone);
+        }
+        Ok(Liveness::Unknown(format!(
+            "a namespace with ID {} lives, but no process or mount in sight leads to it: a socket may hold it, \
+             or this process lacks hostPID",
+            sandbox.peer_id.0
+        )))
+    }
+
+    /// The namespace at `path` is either the sandbox, or proves it gone by having its number, or says nothing.
+    fn verdict_from(&self, path: &Path, sandbox: &Sandbox) -> Result<Option<Liveness>> {
+        let Some(namespace) = Namespace::at(path)? else { return Ok(None) };
+        if Netlink::open_in(&namespace)?.cookie()? == sandbox.cookie {
+            return Ok(Some(Liveness::Alive(namespace)));
+        }
+        let has_its_number =
+            sandbox.host_cookie == self.host_cookie && self.host.peer_id(&namespace)? == Some(sandbox.peer_id);
+        Ok(has_its_number.then_some(Liveness::Gone))
+    }
+}

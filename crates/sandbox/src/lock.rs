@@ -1,0 +1,87 @@
+//! A lock between the processes of one node. The kernel releases it when its holder dies.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cni::{Code, Coded};
+use fs2::FileExt;
+use tokio::time::{Instant, sleep};
+
+use crate::record::create_parent;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+/// An exclusive `flock`, held until it is dropped.
+#[derive(Debug)]
+pub struct Lock {
+    path: PathBuf,
+    _file: File,
+}
+
+impl Lock {
+    /// Waits for the lock at `path`, whose file and folder are made if need be.
+    pub async fn acquire(path: &Path, patience: Duration) -> Result<Self> {
+        let deadline = Instant::now() + patience;
+        loop {
+            if let Some(lock) = Self::try_acquire(path)? {
+                return Ok(lock);
+            }
+            if Instant::now() >= deadline {
+                let message = format!("another call has held {} for {patience:.0?}: try again", path.display());
+                return Err(Code::TRY_LATER.error(message));
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    /// Takes the lock if it is free.
+    pub fn try_acquire(path: &Path) -> Result<Option<Self>> {
+        let remedy = || format!("cannot lock {} (is its disk full or read-only?)", path.display());
+        let file = lock_file(path).with_context(remedy).code(Code::IO)?;
+        Ok(file.map(|file| Self { path: path.to_owned(), _file: file }))
+    }
+
+    /// Releases the lock and removes its file. Not for a lock that other programs share: they would not notice.
+    pub fn remove(self) -> Result<()> {
+        crate::record::remove_file(&self.path)
+    }
+}
+
+fn lock_file(path: &Path) -> io::Result<Option<File>> {
+    let open = || OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path);
+    loop {
+        let file = match open() {
+            Err(error) if error.kind() == ErrorKind::NotFound => create_parent(path).and_then(|()| open())?,
+            opened => opened?,
+        };
+        match FileExt::try_lock_exclusive(&file) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+            locked => locked?,
+        }
+        // The last holder may have removed the file after it was opened here; a lock on that guards nothing.
+        let inode = file.metadata()?.ino();
+        if fs::metadata(path).is_ok_and(|current| current.ino() == inode) {
+            return Ok(Some(file));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_held_lock_says_try_later_and_a_removed_one_leaves_no_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new/a.lock");
+        let held = Lock::acquire(&path, Duration::ZERO).await.unwrap();
+        assert_eq!(Code::of(&Lock::acquire(&path, Duration::ZERO).await.unwrap_err()), Code::TRY_LATER);
+        held.remove().unwrap();
+        assert!(!path.exists());
+        assert!(Lock::try_acquire(&path).unwrap().is_some());
+    }
+}

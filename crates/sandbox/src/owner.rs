@@ -1,0 +1,65 @@
+//! The identity under which a VF or an address is held.
+
+use std::fmt::{self, Display};
+
+use cni::{Attachment, Call, ContainerId, InterfaceName, NetworkName};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// One attachment to one network. Never the pod's name, which its successor shares.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Owner {
+    /// The sandbox's ID.
+    pub container_id: ContainerId,
+    /// The interface in the pod.
+    pub ifname: InterfaceName,
+    /// The config's `name`.
+    pub network: NetworkName,
+}
+
+impl Owner {
+    /// The owner that a call speaks for.
+    pub fn of(call: &Call, attachment: &Attachment) -> Self {
+        let Attachment { container_id, ifname } = attachment.clone();
+        Self { container_id, ifname, network: call.network.clone() }
+    }
+
+    /// The owner as a runtime names it.
+    pub fn attachment(&self) -> Attachment {
+        Attachment { container_id: self.container_id.clone(), ifname: self.ifname.clone() }
+    }
+
+    /// The owner as a file name or a label's value.
+    pub fn key(&self) -> String {
+        format!("{:032x}", digest(&[self.container_id.as_str(), self.ifname.as_str(), self.network.as_str()]))
+    }
+}
+
+impl Display for Owner {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} of container {} on network {}", self.ifname, self.container_id, self.network)
+    }
+}
+
+/// The first half of SHA-256 over the parts, each ended by a zero byte. Stored formats depend on it.
+pub fn digest(parts: &[&str]) -> u128 {
+    let hash = parts.iter().fold(Sha256::new(), |hash, part| hash.chain_update(part).chain_update([0])).finalize();
+    hash.iter().take(16).fold(0, |number, &byte| number << 8 | u128::from(byte))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_owners_key_is_the_same_in_every_release() {
+        let owner = Owner {
+            container_id: "c1".parse().unwrap(),
+            ifname: "net1".parse().unwrap(),
+            network: "rail0".parse().unwrap(),
+        };
+        // printf 'c1\0net1\0rail0\0' | sha256sum
+        assert_eq!(owner.key(), "853a90293a28c89fdb8b3adfdf7952fd");
+    }
+}

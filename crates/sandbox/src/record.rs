@@ -1,0 +1,152 @@
+//! Small versioned JSON files that are replaced whole. The caller holds the record's [`crate::Lock`].
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use cni::{Code, Coded};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// A stored format. Its file holds `"version"` beside the type's own keys.
+pub trait Record: Serialize + DeserializeOwned {
+    /// The format's version. A file of a later one is refused, and left as it is.
+    const VERSION: u32;
+    /// Whether a write reaches the disk before it returns. A killed process loses nothing either way; this matters
+    /// only for what must outlive a power cut.
+    const IS_DURABLE: bool;
+}
+
+/// What a record's file held.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Found<T> {
+    /// There is no file.
+    Missing,
+    /// The file is empty or cut short, as a power cut can leave it; the text says how.
+    Damaged(String),
+    /// The record.
+    Whole(T),
+}
+
+#[derive(Serialize)]
+struct Versioned<'a, T> {
+    version: u32,
+    #[serde(flatten)]
+    record: &'a T,
+}
+
+#[derive(Deserialize)]
+struct VersionOnly {
+    version: u32,
+}
+
+/// Reads the record at `path`.
+pub fn read<T: Record>(path: &Path) -> Result<Found<T>> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Found::Missing),
+        read => read.with_context(|| format!("cannot read {}", path.display())).code(Code::IO)?,
+    };
+    if let Ok(VersionOnly { version }) = serde_json::from_slice(&bytes)
+        && version > T::VERSION
+    {
+        return Err(Code::IO.error(format_args!(
+            "{} has format version {version}, and this release reads up to {}: upgrade Railyard on this node",
+            path.display(),
+            T::VERSION
+        )));
+    }
+    Ok(serde_json::from_slice(&bytes).map_or_else(|error| Found::Damaged(error.to_string()), Found::Whole))
+}
+
+/// The record as its file holds it.
+pub fn encode<T: Record>(record: &T) -> Result<Vec<u8>> {
+    Ok(serde_json::to_vec(&Versioned { version: T::VERSION, record })?)
+}
+
+/// Replaces the record at `path`, so that a reader sees the old one or the new one.
+pub fn write<T: Record>(path: &Path, record: &T) -> Result<()> {
+    let (bytes, draft) = (encode(record)?, draft_of(path));
+    let replace = || {
+        create_parent(path)?;
+        let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        file.write_all(&bytes)?;
+        if T::IS_DURABLE {
+            file.sync_data()?;
+        }
+        fs::rename(&draft, path)?;
+        path.parent().filter(|_| T::IS_DURABLE).map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+    };
+    let replaced = replace().inspect_err(|_| _ = fs::remove_file(&draft));
+    replaced.with_context(|| format!("cannot write {} (is its disk full or read-only?)", path.display())).code(Code::IO)
+}
+
+/// Removes the record at `path`, and what a killed write left beside it.
+pub fn remove(path: &Path) -> Result<()> {
+    remove_file(&draft_of(path))?;
+    remove_file(path)
+}
+
+/// The files in `folder` with this extension, sorted; none if the folder is missing.
+pub fn list(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let paths: io::Result<Vec<PathBuf>> = match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()),
+    };
+    let mut paths = paths.with_context(|| format!("cannot list {}", folder.display())).code(Code::IO)?;
+    paths.retain(|path| path.extension().is_some_and(|found| found == extension));
+    paths.sort();
+    Ok(paths)
+}
+
+fn draft_of(path: &Path) -> PathBuf {
+    path.with_added_extension("draft")
+}
+
+pub(crate) fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), |folder| DirBuilder::new().recursive(true).mode(0o700).create(folder))
+}
+
+pub(crate) fn remove_file(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed.with_context(|| format!("cannot remove {}", path.display())).code(Code::IO),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Note {
+        text: String,
+    }
+
+    impl Record for Note {
+        const VERSION: u32 = 1;
+        const IS_DURABLE: bool = true;
+    }
+
+    #[test]
+    fn a_record_carries_its_version_and_leaves_nothing_behind() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("note.json");
+        write(&path, &Note { text: "a".into() }).unwrap();
+        assert_eq!(fs::read_to_string(&path).unwrap(), r#"{"version":1,"text":"a"}"#);
+        assert_eq!(read(&path).unwrap(), Found::Whole(Note { text: "a".into() }));
+        fs::write(draft_of(&path), "{").unwrap();
+        remove(&path).unwrap();
+        assert_eq!(read::<Note>(&path).unwrap(), Found::Missing);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn a_cut_file_is_damaged_and_a_later_format_is_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        assert!(matches!(read::<Note>(file.path()).unwrap(), Found::Damaged(_)));
+        fs::write(&file, r#"{"version":2}"#).unwrap();
+        assert!(read::<Note>(file.path()).unwrap_err().to_string().contains("upgrade Railyard"));
+    }
+}

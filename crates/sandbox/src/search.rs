@@ -1,0 +1,64 @@
+//! Finding network namespaces through /proc: those of threads, of open files and of mounts.
+//!
+//! Processes come and go meanwhile, so what cannot be read is skipped. A miss never proves a namespace gone.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use netlink::{Namespace, Netlink, PeerId};
+
+/// A path that led to the namespace with this number.
+#[derive(Debug)]
+pub struct Sighting {
+    pub peer_id: PeerId,
+    pub path: PathBuf,
+}
+
+pub fn visible_namespaces(host: &Netlink) -> Vec<Sighting> {
+    let mut mount_namespaces = HashSet::new();
+    let mut inodes = HashSet::new();
+    let mut sightings = Vec::new();
+    for process in children(Path::new("/proc")).filter(|folder| is_process(folder)) {
+        let threads = children(&process.join("task")).map(|thread| thread.join("ns/net"));
+        let mut paths: Vec<PathBuf> =
+            threads.chain(children(&process.join("fd")).filter(|file| may_be_namespace(file))).collect();
+        if fs::read_link(process.join("ns/mnt")).is_ok_and(|mounts| mount_namespaces.insert(mounts)) {
+            paths.extend(mounted_namespaces(&process));
+        }
+        for path in paths {
+            if let Ok(Some(namespace)) = Namespace::at(&path)
+                && namespace.inode().is_ok_and(|inode| inodes.insert(inode))
+                && let Ok(Some(peer_id)) = host.peer_id(&namespace)
+            {
+                sightings.push(Sighting { peer_id, path });
+            }
+        }
+    }
+    sightings
+}
+
+fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn is_process(folder: &Path) -> bool {
+    folder.file_name().is_some_and(|name| name.as_encoded_bytes().iter().all(u8::is_ascii_digit))
+}
+
+/// Judged by the link's text alone, since opening any other file could block or act on a device. A namespace that
+/// was opened through a mount which is now gone reads as `/`.
+fn may_be_namespace(descriptor: &Path) -> bool {
+    fs::read_link(descriptor)
+        .is_ok_and(|target| target == Path::new("/") || target.to_string_lossy().starts_with("net:["))
+}
+
+fn mounted_namespaces(process: &Path) -> Vec<PathBuf> {
+    let table = fs::read(process.join("mountinfo")).unwrap_or_default();
+    let mount_point = |line: &str| {
+        let mut fields = line.split(' ').skip(3);
+        let (root, mount_point) = (fields.next()?, fields.next()?);
+        root.starts_with("net:[").then(|| process.join("root").join(mount_point.trim_start_matches('/')))
+    };
+    String::from_utf8_lossy(&table).lines().filter_map(mount_point).collect()
+}
