@@ -1,0 +1,2 @@
+//! The CNI protocol and sandboxes, through the built executables.
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]

@@ -1,0 +1,132 @@
+//! `kill -9` between any two steps of a plugin, with no hook in the plugin.
+//!
+//! The plugin, its threads and its IPAM run under ptrace. A step is a system call that changes something outside the
+//! process, or that reads from a TCP connection, since the write that it confirms has landed by then.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::ptrace::{self, Options};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+
+use crate::Invocation;
+use crate::invocation::with_a_slot;
+
+/// How a traced call ended.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// It was killed just before this step.
+    Killed(String),
+    /// It had fewer steps, and ran to its end.
+    Finished {
+        /// Whether it exited with 0.
+        succeeded: bool,
+    },
+}
+
+/// Runs a verb, and kills all of its processes just before step number `step`, counted from 0.
+pub fn before_step(invocation: &Invocation, verb: &str, step: usize) -> Ending {
+    let mut steps = 0..;
+    trace(invocation, verb, |_| steps.next() == Some(step))
+}
+
+/// Runs a verb, and calls `must_die` before each step, with its description. The step waits for the answer, so a
+/// test can also act between two steps.
+pub fn trace(invocation: &Invocation, verb: &str, must_die: impl FnMut(&str) -> bool) -> Ending {
+    let mut command = invocation.command(verb);
+    command.stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
+    // SAFETY: ptrace is a single system call, which is safe between fork and exec.
+    unsafe { command.pre_exec(|| Ok(ptrace::traceme()?)) };
+    with_a_slot(|| {
+        #[expect(clippy::zombie_processes, reason = "`follow` waits for the whole process group")]
+        let child = command.spawn().unwrap();
+        follow(Pid::from_raw(child.id().cast_signed()), must_die)
+    })
+}
+
+fn follow(leader: Pid, mut must_die: impl FnMut(&str) -> bool) -> Ending {
+    let group = Pid::from_raw(-leader.as_raw());
+    waitpid(leader, None).unwrap();
+    let followed = Options::PTRACE_O_TRACECLONE | Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK;
+    let options = followed | Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD | Options::PTRACE_O_EXITKILL;
+    ptrace::setoptions(leader, options).unwrap();
+    ptrace::syscall(leader, None).unwrap();
+    let (mut killed_before, mut succeeded, mut started) = (None, false, HashSet::from([leader]));
+    loop {
+        // A thread can be killed by its siblings at any moment, so resuming it may fail.
+        match waitpid(group, Some(WaitPidFlag::__WALL)) {
+            Err(Errno::ECHILD) => return killed_before.map_or(Ending::Finished { succeeded }, Ending::Killed),
+            Ok(WaitStatus::PtraceSyscall(thread)) if killed_before.is_none() => {
+                match step_of(thread).filter(|step| must_die(step)) {
+                    Some(step) => {
+                        killed_before = Some(step);
+                        kill(group, Signal::SIGKILL).unwrap();
+                    }
+                    None => _ = ptrace::syscall(thread, None),
+                }
+            }
+            Ok(WaitStatus::PtraceEvent(thread, ..)) => _ = ptrace::syscall(thread, None),
+            Ok(WaitStatus::Stopped(thread, signal)) => {
+                let is_first_stop = signal == Signal::SIGSTOP && started.insert(thread);
+                _ = ptrace::syscall(thread, (!is_first_stop).then_some(signal));
+            }
+            Ok(WaitStatus::Exited(thread, status)) if thread == leader => succeeded = status == 0,
+            outcome => _ = outcome.unwrap(),
+        }
+    }
+}
+
+/// The system call that the thread is about to make, if it is a step.
+fn step_of(thread: Pid) -> Option<String> {
+    let registers = ptrace::getregs(thread).ok()?;
+    let is_entry = registers.rax.cast_signed() == -i64::from(libc::ENOSYS);
+    let file = || fs::read_link(format!("/proc/{thread}/fd/{}", registers.rdi)).ok().map(|to| to.display().to_string());
+    let path = |address: u64| {
+        Some(String::from_utf8_lossy(memory(thread, address)?.split(|&byte| byte == 0).next()?).into_owned())
+    };
+    let is_netlink = || registers.r9 == size_of::<libc::sockaddr_nl>() as u64;
+    match is_entry.then_some(registers.orig_rax.cast_signed())? {
+        libc::SYS_sendto if is_netlink() => netlink_change(&memory(thread, registers.rsi)?),
+        libc::SYS_sendto | libc::SYS_sendmsg => Some("send".into()),
+        libc::SYS_recvfrom if registers.r10 == 0 && !is_netlink_socket(thread, &file()?) => Some("receive".into()),
+        // Writes to pipes, event counters and /dev/null stay among the call's own processes.
+        libc::SYS_write | libc::SYS_writev => file()
+            .filter(|file| file.starts_with("socket:") || (file.starts_with('/') && file != "/dev/null"))
+            .map(|file| format!("write {file}")),
+        libc::SYS_rename | libc::SYS_link => Some(format!("place {}", path(registers.rsi)?)),
+        libc::SYS_renameat2 | libc::SYS_linkat => Some(format!("place {}", path(registers.r10)?)),
+        libc::SYS_unlink | libc::SYS_rmdir => Some(format!("remove {}", path(registers.rdi)?)),
+        libc::SYS_execve => Some(format!("run {}", path(registers.rdi)?)),
+        libc::SYS_exit_group => Some("exit".into()),
+        _ => None,
+    }
+}
+
+fn memory(thread: Pid, address: u64) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; 256];
+    let length = File::open(format!("/proc/{thread}/mem")).ok()?.read_at(&mut bytes, address).ok()?;
+    bytes.truncate(length);
+    Some(bytes)
+}
+
+fn is_netlink_socket(thread: Pid, file: &str) -> bool {
+    let inode = file.trim_start_matches("socket:[").trim_end_matches(']');
+    let netlink_sockets = fs::read_to_string(format!("/proc/{thread}/net/netlink")).unwrap_or_default();
+    netlink_sockets.lines().any(|line| line.split_whitespace().last() == Some(inode))
+}
+
+fn netlink_change(message: &[u8]) -> Option<String> {
+    const RDMA: u16 = 5 << 10;
+    const RDMA_CHANGES: [u16; 4] = [RDMA + 2, RDMA + 3, RDMA + 4, RDMA + 7];
+    let kind = u16::from_ne_bytes([*message.get(4)?, *message.get(5)?]);
+    // Routing messages come in fours: new, delete, get, set.
+    let is_change = if kind >= RDMA { RDMA_CHANGES.contains(&kind) } else { kind % 4 != 2 };
+    is_change.then(|| format!("netlink {kind}"))
+}

@@ -1,0 +1,42 @@
+//! Where the lab's parts are.
+
+use std::env;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+/// A variable that the lab's scripts set once `prerequisite` is there.
+pub fn require(variable: &str, prerequisite: &str) -> String {
+    env::var(variable).unwrap_or_else(|_| panic!("this test needs {prerequisite}: start it with `tests/run SUITE`"))
+}
+
+/// One of Railyard's executables, or a link to one under an upstream name.
+pub fn executable(name: &str) -> PathBuf {
+    existing(Path::new(&require("RAILYARD_BIN", "the built executables")).join(name))
+}
+
+/// One of upstream's reference plugins.
+pub fn upstream(name: &str) -> PathBuf {
+    existing(Path::new(&require("LAB_CNI_PLUGINS", "upstream's plugins")).join(name))
+}
+
+fn existing(path: PathBuf) -> PathBuf {
+    assert!(path.exists(), "{} is missing: `tests/run SUITE` builds and installs it", path.display());
+    path
+}
+
+/// A `CNI_PATH` with our executables first and upstream's second.
+pub fn cni_path() -> String {
+    format!("{}:{}", require("RAILYARD_BIN", "the built executables"), require("LAB_CNI_PLUGINS", "upstream's plugins"))
+}
+
+/// A path in the repository.
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// A JSON file of the repository.
+pub fn json_file(path: &str) -> Value {
+    serde_json::from_slice(&fs::read(repository(path)).unwrap()).unwrap()
+}

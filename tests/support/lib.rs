@@ -1,0 +1,20 @@
+//! What the tests and benchmarks share: the lab's programs, pods, and calls of a plugin as a runtime makes them.
+//!
+//! Everything here panics on failure, and a missing prerequisite panics with its remedy.
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod cluster;
+mod cnitool;
+mod invocation;
+pub mod kill;
+pub mod lab;
+mod netns;
+mod pod;
+mod shell;
+
+pub use cluster::Cluster;
+pub use cnitool::Cnitool;
+pub use invocation::{Invocation, Reply};
+pub use netns::Netns;
+pub use pod::Pod;
+pub use shell::{in_parallel, sh, sh_json, try_sh, unique, wait_until};

@@ -1,0 +1,72 @@
+//! Commands, waits and threads.
+
+use std::process::Command;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+/// Runs a script, and returns its trimmed output, or if it fails everything that it printed.
+pub fn try_sh(script: &str) -> Result<String, String> {
+    let output = Command::new("sh").args(["-ec", script]).output().unwrap();
+    let stdout = String::from_utf8_lossy(&output.stdout).trim().to_owned();
+    if output.status.success() {
+        Ok(stdout)
+    } else {
+        Err(format!("`{script}` failed ({}): {stdout}\n{}", output.status, String::from_utf8_lossy(&output.stderr)))
+    }
+}
+
+/// Runs a script that must succeed.
+#[track_caller]
+pub fn sh(script: &str) -> String {
+    match try_sh(script) {
+        Ok(output) => output,
+        Err(failure) => panic!("{failure}"),
+    }
+}
+
+/// Runs a script that prints JSON.
+#[track_caller]
+pub fn sh_json(script: &str) -> Value {
+    serde_json::from_str(&sh(script)).unwrap()
+}
+
+/// A name that no other test of this run has.
+pub fn unique(prefix: &str) -> String {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    format!("{prefix}{}", NEXT.fetch_add(1, Ordering::Relaxed))
+}
+
+/// Waits for something that the kernel or a server does in its own time.
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(180);
+    let mut pause = Duration::from_millis(2);
+    while !holds() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(500));
+    }
+}
+
+/// Does `work` for each item on `width` threads, and returns the outcomes in the items' order.
+pub fn in_parallel<I: Send, O: Send>(
+    width: usize,
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> O + Sync,
+) -> Vec<O> {
+    let queue = Mutex::new(items.into_iter().enumerate().collect::<Vec<_>>().into_iter());
+    let worker = || {
+        let next = || queue.lock().unwrap().next();
+        std::iter::from_fn(next).map(|(place, item)| (place, work(item))).collect::<Vec<_>>()
+    };
+    let mut outcomes: Vec<(usize, O)> = thread::scope(|scope| {
+        let workers: Vec<_> = (0..width).map(|_| scope.spawn(worker)).collect();
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    });
+    outcomes.sort_by_key(|(place, _)| *place);
+    outcomes.into_iter().map(|(_, outcome)| outcome).collect()
+}
