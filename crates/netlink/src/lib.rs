@@ -10,6 +10,7 @@ mod namespace;
 mod peer;
 mod route;
 mod socket;
+mod sysctl;
 
 pub use address::Address;
 pub use channel::{KernelError, errno_of};
@@ -20,3 +21,4 @@ pub use nix::errno::Errno;
 pub use peer::PeerId;
 pub use route::{MAIN_TABLE, Route};
 pub use socket::Netlink;
+pub use sysctl::Sysctl;
