@@ -56,9 +56,85 @@ impl Display for PciAddress {
     }
 }
 
+/// An auxiliary device, such as the scalable function `mlx5_core.sf.4`. It is safe as one component of a path.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct AuxiliaryName(String);
+
+impl AuxiliaryName {
+    const LONGEST: usize = 64;
+
+    /// The kernel names each one `module.kind.number`.
+    fn parse(text: &str) -> Option<Self> {
+        let is_word = |part: &str| {
+            !part.is_empty() && part.bytes().all(|letter| letter.is_ascii_alphanumeric() || b"_-".contains(&letter))
+        };
+        let (name, number) = text.rsplit_once('.')?;
+        let is_valid = name.contains('.') && name.split('.').chain([number]).all(is_word);
+        (is_valid && number.parse::<u32>().is_ok() && text.len() <= Self::LONGEST).then(|| Self(text.to_owned()))
+    }
+}
+
+/// What a config's `deviceID` names. Its text is the name of the device's folder in sysfs.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum DeviceId {
+    /// A VF or a PF.
+    Pci(PciAddress),
+    /// A scalable function.
+    Auxiliary(AuxiliaryName),
+}
+
+impl From<PciAddress> for DeviceId {
+    fn from(address: PciAddress) -> Self {
+        Self::Pci(address)
+    }
+}
+
+impl FromStr for DeviceId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let id = text.parse().ok().map(Self::Pci).or_else(|| AuxiliaryName::parse(text.trim()).map(Self::Auxiliary));
+        id.context("write a PCI address, such as 0000:01:10.0, or an auxiliary device, such as mlx5_core.sf.4")
+    }
+}
+
+impl TryFrom<String> for DeviceId {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<DeviceId> for String {
+    fn from(id: DeviceId) -> Self {
+        id.to_string()
+    }
+}
+
+impl Display for DeviceId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pci(address) => address.fmt(formatter),
+            Self::Auxiliary(AuxiliaryName(name)) => formatter.write_str(name),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_device_id_names_one_folder_and_no_other_path() {
+        for text in ["0000:3b:10.2", "mlx5_core.sf.4", "ice.sf.12"] {
+            assert_eq!(text.parse::<DeviceId>().unwrap().to_string(), text);
+        }
+        for text in ["", ".", "..", "...1", "eth0", "eth0.100", "../a.sf.4", "a/b.sf.4", "a.sf.4/..", "a.sf.+4"] {
+            assert!(text.parse::<DeviceId>().is_err(), "{text}");
+        }
+    }
 
     #[test]
     fn an_address_is_printed_as_sysfs_names_it() {

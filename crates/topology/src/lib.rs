@@ -1,9 +1,11 @@
-//! PFs and VFs, from sysfs.
+//! PFs, VFs, scalable functions and their RDMA devices, from sysfs.
 //!
 //! sysfs shows the links and RDMA devices of the namespace that mounted it: the host's, for a plugin.
 
 mod device;
 mod sysfs;
+#[cfg(test)]
+mod tests;
 
-pub use device::PciAddress;
-pub use sysfs::{Sysfs, VirtualFunction};
+pub use device::{AuxiliaryName, DeviceId, PciAddress};
+pub use sysfs::{Function, Sysfs};

@@ -1,4 +1,4 @@
-//! Reading the PCI tree.
+//! Reading the tree of devices.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -6,23 +6,23 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::PciAddress;
+use crate::{DeviceId, PciAddress};
 
 /// A mounted sysfs.
 #[derive(Clone, Debug)]
 pub struct Sysfs {
-    root: PathBuf,
+    pub(crate) root: PathBuf,
 }
 
-/// A VF and its place on its PF.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct VirtualFunction {
-    /// The VF itself.
-    pub address: PciAddress,
+/// A VF or a scalable function, and its place on its PF.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Function {
+    /// The function itself.
+    pub id: DeviceId,
     /// Its PF.
     pub pf: PciAddress,
-    /// The number by which the PF's settings name it.
-    pub index: u32,
+    /// The number by which the PF's settings name a VF. A scalable function has none.
+    pub index: Option<u32>,
 }
 
 impl Default for Sysfs {
@@ -37,34 +37,76 @@ impl Sysfs {
         Self { root: root.into() }
     }
 
-    /// A PCI function's folder.
-    pub fn folder_of(&self, address: PciAddress) -> PathBuf {
-        self.root.join("bus/pci/devices").join(address.to_string())
+    /// A device's folder.
+    pub fn folder_of(&self, id: &DeviceId) -> PathBuf {
+        let bus = match id {
+            DeviceId::Pci(_) => "bus/pci/devices",
+            DeviceId::Auxiliary(_) => "bus/auxiliary/devices",
+        };
+        self.root.join(bus).join(id.to_string())
     }
 
-    /// The VF at `address`. The error is a remedy, to follow the key and value that named the address.
-    pub fn virtual_function(&self, address: PciAddress) -> Result<VirtualFunction> {
-        let folder = self.folder_of(address);
-        ensure!(folder.exists(), "this node has no such PCI device; name one of its VFs, which `lspci -D` lists");
-        let Some(pf) = target_name(&folder.join("physfn"))? else {
-            let example = target_name(&folder.join("virtfn0"))?;
-            let example = example.map_or(" (set sriov_numvfs to make some)".into(), |vf| format!(", such as {vf}"));
+    /// The VF or scalable function `id`. The error is a remedy, to follow the key and value that named it.
+    pub fn function(&self, id: &DeviceId) -> Result<Function> {
+        let pf = self.pf_of(id)?;
+        let DeviceId::Pci(address) = id else { return Ok(Function { id: id.clone(), pf, index: None }) };
+        let vfs = self.virtual_functions(pf)?;
+        if pf == *address {
+            let example = vfs.first().map(|vf| format!(", such as {}", vf.id));
+            let example = example.unwrap_or(" (set sriov_numvfs to make some)".into());
             bail!("that is a physical function; name a VF{example}");
-        };
-        let pf = pf.parse()?;
-        for entry in entries(&self.folder_of(pf))? {
-            if let Some(index) = entry.strip_prefix("virtfn")
-                && target_name(&self.folder_of(pf).join(&entry))? == Some(address.to_string())
-            {
-                return Ok(VirtualFunction { address, pf, index: index.parse()? });
+        }
+        let function = vfs.into_iter().find(|vf| vf.id == *id);
+        function.with_context(|| format!("its PF {pf} no longer lists it; try again once the VFs are recreated"))
+    }
+
+    /// The PF that a device belongs to. A PF belongs to itself.
+    pub fn pf_of(&self, id: &DeviceId) -> Result<PciAddress> {
+        let folder = self.folder_of(id);
+        match id {
+            DeviceId::Pci(address) => {
+                ensure!(
+                    folder.exists(),
+                    "this node has no such PCI device; name one of its VFs, which `lspci -D` lists"
+                );
+                target_name(&folder.join("physfn"))?.map_or(Ok(*address), |pf| pf.parse())
+            }
+            DeviceId::Auxiliary(_) => {
+                let place = fs::read_link(folder).ok();
+                let place = place.context("this node has no such device; name one in /sys/bus/auxiliary/devices")?;
+                let pf = place.iter().rev().find_map(|parent| parent.to_str()?.parse().ok());
+                pf.context("that device is on no PCI function; name a scalable function")
             }
         }
-        bail!("its PF {pf} no longer lists it; try again once the VFs are recreated")
     }
 
-    /// The names of a function's links that are on the host, sorted.
-    pub fn link_names(&self, address: PciAddress) -> Result<Vec<String>> {
-        entries(&self.folder_of(address).join("net"))
+    /// The VFs of a PF, by index.
+    pub fn virtual_functions(&self, pf: PciAddress) -> Result<Vec<Function>> {
+        let folder = self.folder_of(&pf.into());
+        let mut vfs = Vec::new();
+        while let Some(address) = target_name(&folder.join(format!("virtfn{}", vfs.len())))? {
+            vfs.push(Function { id: address.parse()?, pf, index: Some(vfs.len().try_into()?) });
+        }
+        Ok(vfs)
+    }
+
+    /// The names of a device's links that are on the host, sorted.
+    pub fn link_names(&self, id: &DeviceId) -> Result<Vec<String>> {
+        entries(&self.folder_of(id).join("net"))
+    }
+
+    /// The link of a device's PF, wherever the device's own link is. The error is a remedy, as in [`Sysfs::function`].
+    pub fn pf_link_name(&self, id: &DeviceId) -> Result<String> {
+        let pf = self.pf_of(id)?.into();
+        let mut names = self.link_names(&pf)?;
+        if names.len() > 1 {
+            // In switchdev mode the PF also has a link for each function, on a port such as pf0vf3; its own is p0.
+            let port =
+                |name: &str| fs::read_to_string(self.folder_of(&pf).join("net").join(name).join("phys_port_name"));
+            names.retain(|name| !port(name).is_ok_and(|port| port.contains("pf") || port.contains("vf")));
+        }
+        let name = names.into_iter().next();
+        name.with_context(|| format!("its PF {pf} has no link on the host; bind the PF to its network driver"))
     }
 }
 
