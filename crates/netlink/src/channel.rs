@@ -68,7 +68,10 @@ struct Replies {
 
 impl Channel {
     pub fn open(protocol: isize) -> Result<Self> {
-        let socket = Socket::new(protocol)?;
+        let socket = Socket::new(protocol).map_err(|error| KernelError {
+            errno: Errno::from_raw(error.raw_os_error().unwrap_or_default()),
+            explanation: None,
+        })?;
         socket.set_ext_ack(true)?;
         socket.set_cap_ack(true)?;
         socket.set_netlink_get_strict_chk(true)?;
@@ -80,6 +83,11 @@ impl Channel {
     pub fn request(&self, message: impl NetlinkSerializable, flags: u16) -> Result<Vec<Vec<u8>>> {
         self.send(message, flags | NLM_F_ACK)?;
         Ok(self.receive()?.payloads)
+    }
+
+    /// Sends a question that has one answer.
+    pub fn get(&self, message: impl NetlinkSerializable) -> Result<Vec<u8>> {
+        self.request(message, 0)?.pop().context("the kernel's reply is empty")
     }
 
     /// Returns the payloads of a dump during which nothing changed.

@@ -30,7 +30,7 @@ impl Netlink {
     }
 
     pub(crate) fn get(&self, request: RouteNetlinkMessage) -> Result<Vec<u8>> {
-        self.channel.request(request, 0)?.pop().context("the kernel's reply is empty")
+        self.channel.get(request)
     }
 
     pub(crate) fn list<T: Parseable<[u8]>>(&self, request: RouteNetlinkMessage) -> Result<Vec<T>> {

@@ -1,0 +1,140 @@
+//! RDMA devices.
+
+mod message;
+
+use std::os::fd::{AsFd, AsRawFd};
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use rtnetlink::sys::protocols::NETLINK_RDMA;
+
+use crate::Namespace;
+use crate::channel::{Channel, unless};
+use message::{Command, Key, Reply, Request};
+
+const PORT_ACTIVE: u8 = 4;
+
+/// Whether network namespaces see only their own RDMA devices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RdmaMode {
+    /// Every namespace sees every device, and none can move.
+    Shared,
+    /// A device is in one namespace at a time.
+    Exclusive,
+}
+
+/// An RDMA device, as it was when it was read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RdmaDevice {
+    /// Its index, which is unique on the machine and survives a move, but not a rebind.
+    pub index: u32,
+    /// Its name, which is unique on the machine.
+    pub name: String,
+    /// Its node GUID.
+    pub node_guid: u64,
+    /// `roce`, `ib`, `iw` and so on.
+    pub protocol: Option<String>,
+}
+
+/// A port of an RDMA device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RdmaPort {
+    /// Its number, from 1.
+    pub number: u32,
+    /// Whether it can carry traffic.
+    pub is_active: bool,
+    /// The index of its link, if that is in the connection's namespace.
+    pub link: Option<u32>,
+}
+
+/// A connection to the RDMA devices that one network namespace sees.
+///
+/// Reading works from any thread. The kernel takes a change only from a thread in the connection's namespace, so make
+/// those for a pod inside [`Namespace::run`].
+#[derive(Debug)]
+pub struct Rdma {
+    channel: Channel,
+}
+
+impl Rdma {
+    /// Connects to the calling thread's namespace; none if the kernel has no RDMA core.
+    pub fn open() -> Result<Option<Self>> {
+        let channel = unless(Errno::EPROTONOSUPPORT, Channel::open(NETLINK_RDMA));
+        Ok(channel.context("cannot open an RDMA netlink socket")?.map(|channel| Self { channel }))
+    }
+
+    /// Connects to another namespace.
+    pub fn open_in(namespace: &Namespace) -> Result<Option<Self>> {
+        namespace.run(Self::open)
+    }
+
+    /// The machine's namespace mode.
+    pub fn mode(&self) -> Result<RdmaMode> {
+        let reply =
+            self.channel.get(Request::new(Command::GetSystem)).context("cannot read the RDMA namespace mode")?;
+        Ok(if Reply::decode(&reply)?.u8(Key::NamespaceMode)? == 0 { RdmaMode::Exclusive } else { RdmaMode::Shared })
+    }
+
+    /// Every device in sight.
+    pub fn devices(&self) -> Result<Vec<RdmaDevice>> {
+        let replies = self.channel.dump(Request::new(Command::Get)).context("cannot list RDMA devices")?;
+        replies.iter().map(|reply| device_in(&Reply::decode(reply)?)).collect()
+    }
+
+    /// The ports of the device with this index.
+    pub fn ports(&self, device: u32) -> Result<Vec<RdmaPort>> {
+        let replies = self.channel.dump(Request::about(Command::GetPort, device)).context("cannot list RDMA ports")?;
+        replies.iter().map(|reply| port_in(&Reply::decode(reply)?)).collect()
+    }
+
+    /// The device's `uverbsN`, if it has one.
+    pub fn uverbs_name(&self, device: u32) -> Result<Option<String>> {
+        let request = Request::about(Command::GetCharacterDevice, device).text(Key::CharacterDeviceType, "uverbs");
+        let reply =
+            unless(Errno::ENOENT, self.channel.get(request)).context("cannot read the RDMA device's uverbs node")?;
+        reply.map(|reply| Reply::decode(&reply)?.text(Key::CharacterDeviceName)).transpose()
+    }
+
+    /// Renames a device.
+    pub fn rename(&self, device: u32, name: &str) -> Result<()> {
+        self.change(Request::about(Command::Set, device).text(Key::DeviceName, name))
+    }
+
+    /// Moves a device, which needs exclusive mode.
+    pub fn move_to(&self, device: u32, namespace: &Namespace) -> Result<()> {
+        let descriptor = namespace.as_fd().as_raw_fd().cast_unsigned();
+        self.change(Request::about(Command::Set, device).number(Key::NamespaceDescriptor, descriptor))
+    }
+
+    /// Makes a Soft-RoCE device on a link of this namespace. In exclusive mode the device appears on the host.
+    pub fn add_soft_roce(&self, name: &str, link_name: &str) -> Result<()> {
+        let request = Request::new(Command::NewLink).text(Key::DeviceName, name).text(Key::LinkType, "rxe");
+        self.change(request.text(Key::LinkName, link_name))
+    }
+
+    /// Removes a software device. The kernel refuses this for any other.
+    pub fn delete(&self, device: u32) -> Result<()> {
+        self.change(Request::about(Command::DeleteLink, device))
+    }
+
+    fn change(&self, request: Request) -> Result<()> {
+        self.channel.request(request, 0).map(drop)
+    }
+}
+
+fn device_in(reply: &Reply<'_>) -> Result<RdmaDevice> {
+    Ok(RdmaDevice {
+        index: reply.u32(Key::DeviceIndex)?,
+        name: reply.text(Key::DeviceName)?,
+        node_guid: reply.u64(Key::NodeGuid)?,
+        protocol: reply.text(Key::Protocol).ok(),
+    })
+}
+
+fn port_in(reply: &Reply<'_>) -> Result<RdmaPort> {
+    Ok(RdmaPort {
+        number: reply.u32(Key::PortIndex)?,
+        is_active: reply.u8(Key::PortState)? == PORT_ACTIVE,
+        link: reply.u32(Key::LinkIndex).ok(),
+    })
+}
