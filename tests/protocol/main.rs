@@ -1,2 +1,5 @@
 //! The CNI protocol and sandboxes, through the built executables.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod liveness;
+mod wire;

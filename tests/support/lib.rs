@@ -5,6 +5,7 @@
 
 mod cluster;
 mod cnitool;
+pub mod host;
 mod invocation;
 pub mod kill;
 pub mod lab;

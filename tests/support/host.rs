@@ -1,0 +1,100 @@
+//! The VM's node: two PFs, `rail0` and `rail1`, with four VFs each.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use netlink::{Netlink, Rdma};
+use serde_json::{Value, json};
+
+use crate::{lab, sh, sh_json};
+
+/// One of the VM's VFs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Vf {
+    /// Its PF's link.
+    pub pf: String,
+    /// Its number on the PF.
+    pub index: usize,
+    /// Its PCI address: the `deviceID`.
+    pub address: String,
+    /// Its link's name on the host at boot.
+    pub name: String,
+}
+
+impl Vf {
+    /// VF `index` (0 to 3) of rail 0 or 1.
+    pub fn new(rail: usize, index: usize) -> Self {
+        lab::require("LAB_VM", "the lab's VM");
+        let device = fs::read_link(format!("/sys/class/net/rail{rail}/device/virtfn{index}")).unwrap();
+        let address = device.file_name().unwrap().to_str().unwrap().to_owned();
+        Self { pf: format!("rail{rail}"), index, address, name: format!("rail{rail}v{index}") }
+    }
+
+    /// All eight.
+    pub fn all() -> Vec<Self> {
+        (0..8).map(|number| Self::new(number / 4, number % 4)).collect()
+    }
+
+    /// The name of its RDMA device, if that is on the host.
+    pub fn rdma_device(&self) -> Option<String> {
+        let mut entries =
+            fs::read_dir(Path::new("/sys/bus/pci/devices").join(&self.address).join("infiniband")).ok()?;
+        entries.next()?.unwrap().file_name().into_string().ok()
+    }
+
+    /// What its PF holds for it: admin MAC, VLAN, rates, spoof check, trust and link state, as `ip` reports them.
+    pub fn settings(&self) -> Value {
+        sh_json(&format!("exec ip -j link show {}", self.pf))[0]["vfinfo_list"][self.index].clone()
+    }
+}
+
+/// The names of the RDMA devices that the calling thread's namespace sees, sorted.
+pub fn rdma_devices() -> Vec<String> {
+    let mut names: Vec<String> =
+        Rdma::open().unwrap().unwrap().devices().unwrap().into_iter().map(|device| device.name).collect();
+    names.sort();
+    names
+}
+
+/// Everything of the host that an attachment may change and must give back, by PCI address. Links are read by `ip`.
+pub fn snapshot() -> BTreeMap<String, Value> {
+    let links = sh_json("exec ip -j -d link");
+    let find = |key: &str, value: &str| links.as_array().unwrap().iter().find(|link| link[key] == value);
+    let rdma = Rdma::open().unwrap().unwrap();
+    let devices = rdma.devices().unwrap();
+    let describe = |vf: Vf| {
+        let link = find("parentdev", &vf.address).map(|link| {
+            let is_up = link["flags"].as_array().unwrap().contains(&json!("UP"));
+            json!({"name": link["ifname"], "altnames": link["altnames"], "mac": link["address"], "mtu": link["mtu"], "up": is_up})
+        });
+        let name = vf.rdma_device();
+        let device = devices.iter().find(|device| Some(&device.name) == name.as_ref()).map(|device| {
+            json!({"name": device.name, "guid": format!("{:016x}", device.node_guid), "uverbs": rdma.uverbs_name(device.index).unwrap()})
+        });
+        let settings = &find("ifname", &vf.pf).unwrap()["vfinfo_list"][vf.index];
+        (vf.address, json!({"link": link, "settings": settings, "rdma": device}))
+    };
+    Vf::all().into_iter().map(describe).collect()
+}
+
+/// Gives the PFs 192.168.8.1/24 and 192.168.9.1/24 for as long as it lives.
+#[derive(Debug)]
+pub struct PfAddresses(());
+
+impl PfAddresses {
+    /// Adds them.
+    pub fn add() -> Self {
+        let host = Netlink::open().unwrap();
+        for (pf, address) in [("rail0", "192.168.8.1/24"), ("rail1", "192.168.9.1/24")] {
+            host.add_address(host.link_named(pf).unwrap().unwrap().index, address.parse().unwrap()).unwrap();
+        }
+        Self(())
+    }
+}
+
+impl Drop for PfAddresses {
+    fn drop(&mut self) {
+        sh("ip -4 address flush dev rail0; ip -4 address flush dev rail1");
+    }
+}
