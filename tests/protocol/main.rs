@@ -1,5 +1,8 @@
 //! The CNI protocol and sandboxes, through the built executables.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod delegation;
 mod liveness;
+mod results;
+mod verbs;
 mod wire;

@@ -1,2 +1,5 @@
 //! Real VFs and the real RDMA core, in the lab's VM with kube-apiserver beside it.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod chain;
+mod examples;

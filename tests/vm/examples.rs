@@ -1,0 +1,71 @@
+//! Everything in conf-examples/ works as it is written.
+
+use std::fs;
+
+use k8s_openapi::api::core::v1::Pod as PodObject;
+use kube::Api;
+use kube::api::PostParams;
+use serde_json::Value;
+use support::host::{self, PfAddresses, Vf};
+use support::{Cluster, Cnitool, Pod, lab};
+
+use crate::chain::{installed_cluster, pod_address};
+
+/// The texts of the examples whose names end so.
+fn examples(ending: &str) -> Vec<String> {
+    let paths = fs::read_dir(lab::repository("conf-examples")).unwrap().map(|entry| entry.unwrap().path());
+    let texts: Vec<String> = paths
+        .filter(|path| path.to_str().unwrap().ends_with(ending))
+        .map(|path| fs::read_to_string(path).unwrap())
+        .collect();
+    assert!(!texts.is_empty(), "no example ends with {ending}");
+    texts
+}
+
+fn objects(ending: &str) -> Vec<Value> {
+    examples(ending).iter().flat_map(|text| serde_saphyr::from_multiple::<Value>(text).unwrap()).collect()
+}
+
+#[test]
+fn no_example_escapes_these_tests() {
+    let tested: usize = [".conflist", ".nad.yaml", ".pod.yaml"].map(|ending| examples(ending).len()).iter().sum();
+    assert_eq!(tested, examples("").len());
+}
+
+#[test]
+fn every_conflist_and_every_nad_attaches_and_detaches_a_pod() {
+    let (_pfs, cluster, before) = (PfAddresses::add(), installed_cluster(), host::snapshot());
+    let mut configs = examples(".conflist");
+    for nad in objects(".nad.yaml") {
+        assert_eq!(
+            (&nad["apiVersion"], &nad["kind"]),
+            (&"k8s.cni.cncf.io/v1".into(), &"NetworkAttachmentDefinition".into())
+        );
+        configs.push(nad["spec"]["config"].as_str().unwrap().to_owned());
+    }
+    for config in configs {
+        let (pod, vf) = (Pod::create(), Vf::new(0, 3));
+        let device = vf.rdma_device().unwrap();
+        let network = Cnitool::with_device(&serde_json::from_str(&config).unwrap(), "net1", &vf.address);
+        pod_address(&network.run("add", &pod).unwrap(), 0);
+        assert_eq!(pod.netns.enter(host::rdma_devices), [device]);
+        network.run("del", &pod).unwrap();
+    }
+    assert_eq!(host::snapshot(), before);
+    assert_eq!(cluster.holders(), [""; 0]);
+}
+
+#[test]
+fn every_pod_is_valid_and_asks_for_the_resource_of_each_of_its_nads() {
+    let (cluster, nads) = (Cluster::create(), objects(".nad.yaml"));
+    for pod in objects(".pod.yaml") {
+        let api: Api<PodObject> = Api::namespaced(cluster.client.clone(), &cluster.namespace);
+        let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+        cluster.block_on(api.create(&dry_run, &serde_json::from_value(pod.clone()).unwrap())).unwrap();
+        for network in pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"].as_str().unwrap().split(',') {
+            let nad = nads.iter().find(|nad| nad["metadata"]["name"] == network.trim()).unwrap();
+            let resource = nad["metadata"]["annotations"]["k8s.v1.cni.cncf.io/resourceName"].as_str().unwrap();
+            assert_eq!(pod["spec"]["containers"][0]["resources"]["limits"][resource], "1");
+        }
+    }
+}
