@@ -1,1 +1,33 @@
-//! x
+//! Ranges, ToR choice, the Lease store and the file store.
+//!
+//! [`config`] parses, [`plan`] says which ranges a call draws from, and [`protocol`] takes and frees addresses. The
+//! protocol does no I/O of its own: it works through a [`store::Store`], a [`node::Node`] and a
+//! [`deadline::Patience`], so that a model checker can run it as it ships.
+
+pub mod config;
+pub mod deadline;
+pub mod lease;
+pub mod node;
+pub mod plan;
+pub mod protocol;
+pub mod set;
+pub mod store;
+
+use cni::Code;
+
+/// ADD: every address of a range is held.
+pub const EXHAUSTED: Code = Code(110);
+/// ADD: a requested address is held by someone else.
+pub const TAKEN: Code = Code(111);
+
+/// The first few of a list, for a message that must fit a pod's event.
+pub(crate) fn some_of<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    const MOST: usize = 8;
+    let mut items = items.into_iter();
+    let shown: Vec<String> = items.by_ref().take(MOST).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 if shown.is_empty() => "none".into(),
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}

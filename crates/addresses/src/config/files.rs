@@ -1,0 +1,50 @@
+//! The files beside a config: the flat file of defaults, and the node's name.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use cni::{Code, Coded, Config};
+
+use super::Dialect;
+use super::keys::Keys;
+
+/// The flat file that is looked for first under Railyard's name.
+pub const FLAT_FILE: &str = "/etc/cni/net.d/railyard.d/railyard.conf";
+/// The kubeconfig, unless the config or a flat file names one.
+pub const KUBECONFIG: &str = "/etc/cni/net.d/railyard.d/railyard.kubeconfig";
+const WHEREABOUTS_FLAT_FILES: [&str; 3] = [
+    "/etc/kubernetes/cni/net.d/whereabouts.d/whereabouts.conf",
+    "/etc/cni/net.d/whereabouts.d/whereabouts.conf",
+    "/host/etc/cni/net.d/whereabouts.d/whereabouts.conf",
+];
+
+/// Where a flat file may be, best first. `configured` may also be a folder, for `nodename` alone.
+pub fn places(configured: Option<&Path>, dialect: Dialect) -> Vec<PathBuf> {
+    let mut usual = WHEREABOUTS_FLAT_FILES.to_vec();
+    usual.insert(if dialect == Dialect::Railyard { 0 } else { usual.len() }, FLAT_FILE);
+    configured.into_iter().chain(usual.into_iter().map(Path::new)).map(Path::to_owned).collect()
+}
+
+/// The keys of the first flat file that exists, if one does.
+pub fn flat_keys(places: &[PathBuf]) -> Result<Keys> {
+    let Some(path) = places.iter().find(|path| path.is_file()) else { return Ok(Keys::default()) };
+    let origin = format!("the flat file {}", path.display());
+    let bytes = fs::read(path).with_context(|| format!("cannot read {origin}")).code(Code::IO)?;
+    Config::parse(&bytes, &origin)?.decode().with_context(|| format!("in {origin}"))
+}
+
+/// The first `nodename` file in or beside these places; else the host's name, as the kubelet spells it.
+pub fn node_name(places: &[PathBuf]) -> Result<String> {
+    const HOSTNAME: &str = "/proc/sys/kernel/hostname";
+    let files = places
+        .iter()
+        .map(|place| if place.is_dir() { place.join("nodename") } else { place.with_file_name("nodename") });
+    let mut names = files.filter_map(|file| fs::read_to_string(file).ok()).map(|name| name.trim().to_owned());
+    match names.find(|name| !name.is_empty()) {
+        Some(name) => Ok(name),
+        None => {
+            Ok(fs::read_to_string(HOSTNAME).with_context(|| format!("cannot read {HOSTNAME}"))?.trim().to_lowercase())
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! The keys under `ipam`, each checked on its own.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, ensure};
+use cni::{Config, Dns, Route};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::spelling::{Address, Cidr, Excluded, GatewayPlace, Offset, Offsets, RangeText};
+use crate::node::Labels;
+
+/// A list with a stated limit, far above real use.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "Vec<T>")]
+pub struct List<T, const MOST: usize>(pub Vec<T>);
+
+impl<T, const MOST: usize> Default for List<T, MOST> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T, const MOST: usize> TryFrom<Vec<T>> for List<T, MOST> {
+    type Error = Error;
+
+    fn try_from(items: Vec<T>) -> Result<Self> {
+        ensure!(items.len() <= MOST, "list at most {MOST} entries, not {}", items.len());
+        Ok(Self(items))
+    }
+}
+
+pub const MOST_ADDRESSES: usize = 64;
+type Exclusions<T> = List<T, 65_536>;
+type Routes = List<Route, 1024>;
+
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct AbsolutePath(pub PathBuf);
+
+impl TryFrom<String> for AbsolutePath {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        ensure!(text.starts_with('/') && !text.contains('\0'), "write a path that starts with /");
+        Ok(Self(text.into()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Timeout(pub Duration);
+
+impl TryFrom<Value> for Timeout {
+    type Error = Error;
+
+    fn try_from(value: Value) -> Result<Self> {
+        let seconds = value.as_f64().filter(|seconds| (0.1..=35.0).contains(seconds));
+        Ok(Self(Duration::from_secs_f64(seconds.context("write a number of seconds from 0.1 to 35, without quotes")?)))
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Keys {
+    pub range: Option<RangeText>,
+    // Text, because under whereabouts' name one that is no address is ignored.
+    pub range_start: Option<String>,
+    pub range_end: Option<String>,
+    #[serde(rename = "ipRanges")]
+    pub ip_ranges: List<RangeKeys, MOST_ADDRESSES>,
+    pub tors: List<TorKeys, 8192>,
+    pub pf_subnet: Option<PfSubnetKeys>,
+    pub exclude: Exclusions<Excluded>,
+    pub gateway: Option<Address>,
+    pub routes: Routes,
+    pub dns: Dns,
+    pub addresses: List<StaticKeys, MOST_ADDRESSES>,
+    pub allow_unmanaged_ips: Option<bool>,
+    pub network_name: Option<String>,
+    pub datastore: Option<String>,
+    pub kubernetes: KubernetesKeys,
+    #[serde(rename = "dataDir")]
+    pub data_dir: Option<AbsolutePath>,
+    pub configuration_path: Option<PathBuf>,
+    pub timeout: Option<Timeout>,
+    pub log_file: Option<PathBuf>,
+    pub log_level: Option<String>,
+    // The rest are accepted and have no effect.
+    r#type: IgnoredAny,
+    name: IgnoredAny,
+    enable_overlapping_ranges: IgnoredAny,
+    node_slice_size: IgnoredAny,
+    leader_lease_duration: IgnoredAny,
+    leader_renew_deadline: IgnoredAny,
+    leader_retry_period: IgnoredAny,
+    sleep_for_race: IgnoredAny,
+    reconciler_cron_expression: IgnoredAny,
+    etcd_host: IgnoredAny,
+    etcd_username: IgnoredAny,
+    etcd_password: IgnoredAny,
+    etcd_key_file: IgnoredAny,
+    etcd_cert_file: IgnoredAny,
+    etcd_ca_cert_file: IgnoredAny,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct KubernetesKeys {
+    pub kubeconfig: Option<PathBuf>,
+    k8s_api_root: IgnoredAny,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct StaticKeys {
+    pub address: Cidr,
+    pub gateway: Option<Address>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct RangeKeys {
+    pub range: RangeText,
+    pub range_start: Option<Address>,
+    pub range_end: Option<Address>,
+    #[serde(default)]
+    pub exclude: Exclusions<Excluded>,
+    pub gateway: Option<Address>,
+    #[serde(default)]
+    pub routes: Routes,
+}
+
+impl RangeKeys {
+    /// A range with only its bounds.
+    pub fn bare(range: RangeText, range_start: Option<Address>, range_end: Option<Address>) -> Self {
+        Self { range, range_start, range_end, exclude: List::default(), gateway: None, routes: List::default() }
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct TorKeys {
+    pub name: Option<String>,
+    pub range: Option<RangeText>,
+    pub range_start: Option<Address>,
+    pub range_end: Option<Address>,
+    #[serde(rename = "ipRanges")]
+    pub ip_ranges: List<RangeKeys, MOST_ADDRESSES>,
+    pub exclude: Exclusions<Excluded>,
+    pub gateway: Option<Address>,
+    pub routes: Routes,
+    pub pf_addresses: Vec<Excluded>,
+    pub pfs: Vec<String>,
+    pub nodes: Vec<String>,
+    pub node_labels: Labels,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct PfSubnetKeys {
+    pub ipv4: Option<OffsetKeys>,
+    pub ipv6: Option<OffsetKeys>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct OffsetKeys {
+    pub within: Option<Cidr>,
+    pub vf_prefix: Option<u8>,
+    pub first_block: u32,
+    pub range_start: Option<Offset>,
+    pub range_end: Option<Offset>,
+    pub exclude: Exclusions<Offsets>,
+    pub gateway: Option<GatewayPlace>,
+    pub routes: Routes,
+}
+
+impl Keys {
+    /// Those of the config's keys that can be decoded: teardown must not wait for an edited config to be right.
+    pub fn salvaged_from(config: &Config) -> Self {
+        let decode = |object: Value| Config::parse(object.to_string().as_bytes(), "ipam")?.decode::<Self>();
+        let entries = config.get("ipam").and_then(|ipam| ipam.as_object()).into_iter().flatten();
+        let each = entries.filter_map(|(key, value)| decode(json!({key: value})).ok());
+        each.fold(Self::default(), |earlier, later| later.or(earlier))
+    }
+
+    /// These keys, with the flat file's in place of those that are absent or empty.
+    pub fn or(self, flat: Self) -> Self {
+        fn list<T, const MOST: usize>(own: List<T, MOST>, flat: List<T, MOST>) -> List<T, MOST> {
+            if own.0.is_empty() { flat } else { own }
+        }
+        // A config that chooses its ranges in one way takes none of another way from the flat file.
+        let by_pf = !self.tors.0.is_empty() || self.pf_subnet.is_some();
+        let has_ranges = by_pf || self.range.is_some() || !self.ip_ranges.0.is_empty();
+        Self {
+            range: self.range.or(flat.range.filter(|_| !by_pf)),
+            range_start: self.range_start.or(flat.range_start.filter(|_| !by_pf)),
+            range_end: self.range_end.or(flat.range_end.filter(|_| !by_pf)),
+            ip_ranges: if by_pf { self.ip_ranges } else { list(self.ip_ranges, flat.ip_ranges) },
+            tors: if has_ranges { self.tors } else { flat.tors },
+            pf_subnet: if has_ranges { self.pf_subnet } else { flat.pf_subnet },
+            exclude: list(self.exclude, flat.exclude),
+            gateway: self.gateway.or(flat.gateway),
+            routes: list(self.routes, flat.routes),
+            dns: if self.dns == Dns::default() { flat.dns } else { self.dns },
+            addresses: list(self.addresses, flat.addresses),
+            allow_unmanaged_ips: self.allow_unmanaged_ips.or(flat.allow_unmanaged_ips),
+            network_name: self.network_name.or(flat.network_name),
+            datastore: self.datastore.or(flat.datastore),
+            kubernetes: if self.kubernetes.kubeconfig.is_some() { self.kubernetes } else { flat.kubernetes },
+            data_dir: self.data_dir.or(flat.data_dir),
+            configuration_path: self.configuration_path.or(flat.configuration_path),
+            timeout: self.timeout.or(flat.timeout),
+            log_file: self.log_file.or(flat.log_file),
+            log_level: self.log_level.or(flat.log_level),
+            ..self
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The `ipam` section and what else a call says about addresses, as types that cannot hold a bad value.
+
+mod files;
+pub(crate) mod keys;
+mod ranges;
+mod request;
+pub(crate) mod spelling;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use cni::{Code, Coded, Config, Environment, UnknownKeys};
+use log::LevelFilter;
+
+use crate::node::{Identity, LocalNode};
+use crate::store::Location;
+pub use files::{FLAT_FILE, KUBECONFIG};
+use keys::Keys;
+pub use ranges::{Addressing, PfSubnet, Range, Source, Tor};
+pub use request::{Request, Requested};
+pub use spelling::{parse_address, parse_cidr};
+
+/// `ipam.dataDir`, unless the config says otherwise.
+pub const DATA_DIR: &str = "/var/lib/cni/railyard";
+const TIMEOUT: Duration = Duration::from_secs(20);
+
+/// Whose habits a config is read with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    /// Unknown keys and bad bounds are refused.
+    Railyard,
+    /// They are ignored, as whereabouts ignores them.
+    Whereabouts,
+}
+
+impl Dialect {
+    /// The dialect of the executable with this file name.
+    pub fn of(plugin_name: &str) -> Self {
+        if plugin_name == "whereabouts" { Self::Whereabouts } else { Self::Railyard }
+    }
+
+    /// Refuses a mistake, or lets it pass as whereabouts would.
+    fn tolerate<T>(self, outcome: Result<T>) -> Result<Option<T>> {
+        match (outcome, self) {
+            (Err(error), Self::Whereabouts) => {
+                log::warn!("ignored: {error:#}");
+                Ok(None)
+            }
+            (outcome, _) => outcome.map(Some),
+        }
+    }
+}
+
+/// What every verb needs: where the Leases and records are, and who this node is.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The store.
+    pub store: Location,
+    /// The kubeconfig, which node labels need even with the file store.
+    pub kubeconfig: PathBuf,
+    /// `dataDir`.
+    pub data_dir: PathBuf,
+    /// The node's name.
+    pub node_name: String,
+    /// How long one verb may take.
+    pub timeout: Duration,
+    /// `log_level`.
+    pub log_level: LevelFilter,
+    /// `log_file`.
+    pub log_file: Option<PathBuf>,
+}
+
+/// The `ipam` section with the flat file's defaults, before its ranges are made sense of.
+#[derive(Debug)]
+pub struct Section {
+    keys: Keys,
+    dialect: Dialect,
+    places: Vec<PathBuf>,
+}
+
+impl Section {
+    /// Reads the section of one plugin's config.
+    pub fn read(config: &Config, dialect: Dialect) -> Result<Self> {
+        let unknown = if dialect == Dialect::Railyard { UnknownKeys::Refuse } else { UnknownKeys::Ignore };
+        let Some(keys) = config.section::<Keys>("ipam", unknown)? else {
+            return Err(Code::INVALID_CONFIG.error("ipam is missing: add it, with a type and a range"));
+        };
+        let places = files::places(keys.configuration_path.as_deref(), dialect);
+        Ok(Self { keys: keys.or(files::flat_keys(&places)?), dialect, places })
+    }
+
+    /// Reads what can be read of it, for a DEL.
+    pub fn salvage(config: &Config, dialect: Dialect) -> Self {
+        let section = Self::read(config, dialect).unwrap_or_else(|_| {
+            let keys = Keys::salvaged_from(config);
+            let places = files::places(keys.configuration_path.as_deref(), dialect);
+            Self { keys: keys.or(files::flat_keys(&places).unwrap_or_default()), dialect, places }
+        });
+        Self { dialect: Dialect::Whereabouts, ..section }
+    }
+
+    /// The settings. Of the environment only `NODENAME` counts.
+    pub fn settings(&self, environment: &Environment) -> Result<Settings> {
+        let keys = &self.keys;
+        let kubeconfig = keys.kubernetes.kubeconfig.clone().unwrap_or(KUBECONFIG.into());
+        let data_dir = keys.data_dir.as_ref().map_or(DATA_DIR.into(), |folder| folder.0.clone());
+        let is_on_files = self.dialect.tolerate(is_file_store(keys.datastore.as_deref())).code(Code::INVALID_CONFIG)?;
+        let store = match is_on_files {
+            Some(true) => Location::Folder(data_dir.join("leases")),
+            _ => Location::Kubeconfig(kubeconfig.clone()),
+        };
+        let level = self.dialect.tolerate(keys.log_level.as_deref().map(log_level).transpose());
+        let usual_level = if keys.log_file.is_some() { LevelFilter::Info } else { LevelFilter::Warn };
+        let node_name = match environment.get("NODENAME") {
+            Some(name) => name.to_string_lossy().trim().to_owned(),
+            None => files::node_name(&[keys.configuration_path.as_slice(), &self.places].concat())?,
+        };
+        Ok(Settings {
+            store,
+            kubeconfig,
+            data_dir,
+            node_name,
+            timeout: keys.timeout.map_or(TIMEOUT, |timeout| timeout.0),
+            log_level: level.code(Code::INVALID_CONFIG)?.flatten().unwrap_or(usual_level),
+            log_file: keys.log_file.clone(),
+        })
+    }
+
+    /// The ranges, and all else that goes into a result.
+    pub fn addressing(self) -> Result<Addressing> {
+        Addressing::of(self.keys, self.dialect).code(Code::INVALID_CONFIG)
+    }
+}
+
+impl Settings {
+    /// This node, with its records.
+    pub fn node(&self) -> Result<LocalNode> {
+        let identity = Identity::of_this_machine(self.node_name.clone())?;
+        Ok(LocalNode::new(identity, &self.data_dir, self.store.clone(), self.timeout / 2))
+    }
+}
+
+fn is_file_store(datastore: Option<&str>) -> Result<bool> {
+    match datastore.map(str::to_ascii_lowercase).as_deref() {
+        None | Some("kubernetes") => Ok(false),
+        Some("file") => Ok(true),
+        Some(_) => bail!("ipam.datastore is {:?}: use kubernetes or file", datastore.unwrap_or_default()),
+    }
+}
+
+fn log_level(name: &str) -> Result<LevelFilter> {
+    Ok(match name.to_ascii_lowercase().as_str() {
+        "debug" => LevelFilter::Debug,
+        "verbose" | "info" => LevelFilter::Info,
+        "warn" | "warning" => LevelFilter::Warn,
+        "error" => LevelFilter::Error,
+        "panic" => LevelFilter::Off,
+        _ => bail!("ipam.log_level is {name:?}: use debug, verbose, info, warning, error or panic"),
+    })
+}

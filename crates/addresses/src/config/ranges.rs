@@ -1,0 +1,233 @@
+//! Ranges and ToRs, with their keys checked against each other.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use cni::{Dns, IpConfig, Route};
+use ipnetwork::IpNetwork;
+
+use super::keys::{Keys, OffsetKeys, PfSubnetKeys, RangeKeys, TorKeys};
+use super::spelling::{Address, Excluded};
+use super::{Dialect, parse_address};
+use crate::node::Labels;
+use crate::set::Span;
+
+/// Everything that a config says about the addresses to give.
+#[derive(Clone, Debug)]
+pub struct Addressing {
+    /// `network_name`.
+    pub space: String,
+    /// Where the ranges come from.
+    pub source: Source,
+    /// What no range gives.
+    pub exclude: Vec<Span>,
+    /// The gateway of its family's ranges that have none of their own.
+    pub gateway: Option<IpAddr>,
+    /// Routes for every pod.
+    pub routes: Vec<Route>,
+    /// `dns`.
+    pub dns: Dns,
+    /// `addresses`: given to every pod, with no Lease.
+    pub statics: Vec<IpConfig>,
+    /// Whether a pod may request an address that lies in no range.
+    pub allows_unmanaged: bool,
+}
+
+/// The three ways to name ranges.
+#[derive(Clone, Debug)]
+pub enum Source {
+    /// `range` and `ipRanges`: one address from each. Empty if there are only static addresses.
+    Ranges(Vec<Range>),
+    /// `tors`: one address from each range of the ToR that the PF hangs from.
+    Tors(Vec<Tor>),
+    /// `pf_subnet`: one address from the PF's own subnet, in each of these families.
+    PfSubnets(Vec<PfSubnet>),
+}
+
+/// A subnet, and the pods' part of it.
+#[derive(Clone, Debug)]
+pub struct Range {
+    /// The subnet.
+    pub subnet: IpNetwork,
+    /// From the lowest address that a pod may get to the highest.
+    pub bounds: Span,
+    /// Addresses that pods do not get.
+    pub exclude: Vec<Span>,
+    /// Its router.
+    pub gateway: Option<IpAddr>,
+    /// Routes for its pods.
+    pub routes: Vec<Route>,
+}
+
+/// A top-of-rack switch: its ranges, and the conditions that must all hold for a PF to hang from it.
+#[derive(Clone, Debug)]
+pub struct Tor {
+    /// Its name in messages.
+    pub name: String,
+    /// One or more ranges.
+    pub ranges: Vec<Range>,
+    /// The PF has one of these addresses. They are its own subnets if the config gives no condition.
+    pub pf_addresses: Vec<Span>,
+    /// The PF has one of these names.
+    pub pfs: Vec<String>,
+    /// The node has one of these names.
+    pub nodes: Vec<String>,
+    /// The Node has all of these labels.
+    pub node_labels: Labels,
+}
+
+/// How one family's range is found in a PF's own subnet.
+#[derive(Clone, Debug)]
+pub struct PfSubnet {
+    /// The family.
+    pub is_ipv4: bool,
+    pub(crate) keys: OffsetKeys,
+}
+
+impl Addressing {
+    pub(super) fn of(mut keys: Keys, dialect: Dialect) -> Result<Self> {
+        let ranges = plain_ranges(&mut keys, dialect)?;
+        let source = match (ranges.is_empty(), keys.tors.0.is_empty(), keys.pf_subnet) {
+            (true, true, None) if keys.addresses.0.is_empty() && keys.allow_unmanaged_ips != Some(true) => {
+                bail!("ipam.range is missing: add a range such as \"192.168.8.0/24\", or ipRanges, tors or pf_subnet")
+            }
+            (_, true, None) => Source::Ranges(ranges),
+            (true, false, None) => Source::Tors(keys.tors.0.into_iter().enumerate().map(tor).collect::<Result<_>>()?),
+            (true, true, Some(families)) => Source::PfSubnets(pf_subnets(families)?),
+            _ => bail!("ipam has more than one of range (or ipRanges), tors and pf_subnet: keep one"),
+        };
+        let statics = keys.addresses.0.iter().map(|entry| IpConfig {
+            address: entry.address.0,
+            gateway: entry.gateway.map(|gateway| gateway.0),
+            interface: None,
+        });
+        let addressing = Self {
+            space: keys.network_name.unwrap_or_default(),
+            source,
+            exclude: spans(&keys.exclude.0),
+            gateway: keys.gateway.map(|gateway| gateway.0),
+            routes: keys.routes.0,
+            dns: keys.dns,
+            statics: statics.collect(),
+            allows_unmanaged: keys.allow_unmanaged_ips.unwrap_or_default(),
+        };
+        dialect.tolerate(check_gateway("ipam", addressing.gateway, addressing.ranges()))?;
+        Ok(addressing)
+    }
+
+    /// Every range that the config spells out, whichever node it is for.
+    pub fn ranges(&self) -> Vec<&Range> {
+        match &self.source {
+            Source::Ranges(ranges) => ranges.iter().collect(),
+            Source::Tors(tors) => tors.iter().flat_map(|tor| &tor.ranges).collect(),
+            Source::PfSubnets(_) => Vec::new(),
+        }
+    }
+}
+
+fn spans(list: &[Excluded]) -> Vec<Span> {
+    list.iter().map(|entry| entry.0).collect()
+}
+
+fn plain_ranges(keys: &mut Keys, dialect: Dialect) -> Result<Vec<Range>> {
+    let bound = |key: &str, text: &Option<String>| {
+        let parse = |text: &String| {
+            ensure!(keys.range.is_some(), "ipam.{key} is {text:?}, and ipam.range is missing: put it beside its range");
+            parse_address(text).map(Address).with_context(|| format!("ipam.{key} is {text:?}"))
+        };
+        dialect.tolerate(text.as_ref().map(parse).transpose()).map(Option::flatten)
+    };
+    let (range_start, range_end) = (bound("range_start", &keys.range_start)?, bound("range_end", &keys.range_end)?);
+    let first = keys.range.map(|range| RangeKeys::bare(range, range_start, range_end));
+    ranges("ipam", first, std::mem::take(&mut keys.ip_ranges.0), dialect)
+}
+
+fn ranges(path: &str, first: Option<RangeKeys>, more: Vec<RangeKeys>, dialect: Dialect) -> Result<Vec<Range>> {
+    let first = first.map(|keys| range(path, keys, dialect));
+    let more = more.into_iter().enumerate().map(|(at, keys)| range(&format!("{path}.ipRanges[{at}]"), keys, dialect));
+    first.into_iter().chain(more).collect()
+}
+
+fn range(path: &str, keys: RangeKeys, dialect: Dialect) -> Result<Range> {
+    let subnet = keys.range.subnet;
+    let hosts = Span::hosts_of(subnet);
+    let (start, end) = match keys.range.bounds {
+        Some((start, end)) => (Some(("range", start)), Some(("range", end))),
+        None => {
+            (keys.range_start.map(|start| ("range_start", start.0)), keys.range_end.map(|end| ("range_end", end.0)))
+        }
+    };
+    let bound = |given: Option<(&str, IpAddr)>, lowest: IpAddr, usual: IpAddr| {
+        let Some((key, address)) = given else { return Ok(usual) };
+        let allowed = Span::new(lowest, Span::from(subnet).last()).filter(|allowed| allowed.contains(address));
+        let refusal = || anyhow!("{path}.{key} is \"{address}\": use an address of {subnet}, from {lowest} up");
+        let is_kept = dialect.tolerate(allowed.ok_or_else(refusal))?.is_some();
+        anyhow::Ok(if is_kept { address.clamp(hosts.first(), hosts.last()) } else { usual })
+    };
+    let first = bound(start, subnet.network(), hosts.first())?;
+    let last = bound(end, first, hosts.last())?;
+    let range = Range {
+        subnet,
+        bounds: Span::new(first, last).unwrap_or(hosts),
+        exclude: spans(&keys.exclude.0),
+        gateway: keys.gateway.map(|gateway| gateway.0),
+        routes: keys.routes.0,
+    };
+    dialect.tolerate(check_gateway(path, range.gateway, vec![&range]))?;
+    Ok(Range { gateway: range.gateway.filter(|gateway| gateway.is_ipv4() == subnet.is_ipv4()), ..range })
+}
+
+fn check_gateway(path: &str, gateway: Option<IpAddr>, ranges: Vec<&Range>) -> Result<()> {
+    let (Some(gateway), Some(first)) = (gateway, ranges.first()) else { return Ok(()) };
+    ensure!(
+        ranges.iter().any(|range| range.subnet.is_ipv4() == gateway.is_ipv4()),
+        "{path}.gateway is \"{gateway}\": use an address of the same family as {}",
+        first.subnet
+    );
+    Ok(())
+}
+
+fn tor((index, keys): (usize, TorKeys)) -> Result<Tor> {
+    let path = format!("ipam.tors[{index}]");
+    let has_bounds = keys.range_start.is_some() || keys.range_end.is_some();
+    let first = keys.range.map(|range| RangeKeys::bare(range, keys.range_start, keys.range_end));
+    ensure!(
+        first.is_some() || !(has_bounds || keys.ip_ranges.0.is_empty()),
+        "{path}.range is missing: add the ToR's subnet, such as \"192.168.8.0/24\""
+    );
+    let mut ranges = ranges(&path, first, keys.ip_ranges.0, Dialect::Railyard)?;
+    let gateway = keys.gateway.map(|gateway| gateway.0);
+    check_gateway(&path, gateway, ranges.iter().collect())?;
+    for range in &mut ranges {
+        range.exclude.extend(spans(&keys.exclude.0));
+        range.gateway = range.gateway.or(gateway.filter(|gateway| gateway.is_ipv4() == range.subnet.is_ipv4()));
+        range.routes.extend(&keys.routes.0);
+    }
+    let mut pf_addresses = spans(&keys.pf_addresses);
+    if pf_addresses.is_empty() && keys.pfs.is_empty() && keys.nodes.is_empty() && keys.node_labels.is_empty() {
+        pf_addresses = ranges.iter().map(|range| range.subnet.into()).collect();
+    }
+    let name = keys.name.unwrap_or(format!("tors[{index}]"));
+    Ok(Tor { name, ranges, pf_addresses, pfs: keys.pfs, nodes: keys.nodes, node_labels: keys.node_labels })
+}
+
+fn pf_subnets(PfSubnetKeys { ipv4, ipv6 }: PfSubnetKeys) -> Result<Vec<PfSubnet>> {
+    let families = [(true, ipv4), (false, ipv6)].into_iter();
+    let families: Vec<_> = families.filter_map(|(is_ipv4, keys)| Some(PfSubnet { is_ipv4, keys: keys? })).collect();
+    ensure!(!families.is_empty(), "ipam.pf_subnet names no family: add \"ipv4\": {{}}, \"ipv6\": {{}} or both");
+    for family in &families {
+        let (prefix, longest) = (family.keys.vf_prefix.unwrap_or(1), family.bits());
+        ensure!((1..=longest).contains(&prefix), "{}.vf_prefix is {prefix}: write 1 to {longest}", family.path());
+    }
+    Ok(families)
+}
+
+impl PfSubnet {
+    pub(crate) fn path(&self) -> &'static str {
+        if self.is_ipv4 { "ipam.pf_subnet.ipv4" } else { "ipam.pf_subnet.ipv6" }
+    }
+
+    pub(crate) fn bits(&self) -> u8 {
+        if self.is_ipv4 { 32 } else { 128 }
+    }
+}

@@ -1,0 +1,141 @@
+//! What the stores hold: one Lease for each address that is taken.
+
+use std::fmt::{self, Display};
+use std::net::IpAddr;
+
+use cni::Pod;
+use sandbox::{Owner, Sandbox, digest};
+use serde::{Deserialize, Serialize};
+
+/// An address in an address space: what a Lease's name stands for.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Slot {
+    /// The config's `network_name`; empty by default.
+    pub space: String,
+    /// The address.
+    pub address: IpAddr,
+}
+
+impl Slot {
+    /// An address in `space`.
+    pub fn new(space: &str, address: IpAddr) -> Self {
+        Self { space: space.to_owned(), address }
+    }
+
+    /// The Lease's name, which is valid for a Kubernetes object and for a file, and which no other slot has.
+    pub fn name(&self) -> String {
+        let address = match self.address {
+            IpAddr::V4(v4) => v4.to_string(),
+            IpAddr::V6(v6) => v6.segments().map(|group| format!("{group:x}")).join("-"),
+        };
+        let is_word =
+            |word: &str| !word.is_empty() && word.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9'));
+        match self.space.as_str() {
+            "" => address,
+            plain if plain.len() <= 63 && plain.split('-').all(is_word) => format!("{plain}.{address}"),
+            // No plain space has two hyphens in a row.
+            other => format!("x--{:032x}.{address}", digest(&[other])),
+        }
+    }
+}
+
+/// The attachment that an address was given to, and where it runs.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Tenant {
+    /// The attachment.
+    pub owner: Owner,
+    /// Its pod, unless the runtime is not a Kubernetes one.
+    pub pod: Option<Pod>,
+    /// Its node's name.
+    pub node: String,
+    /// Its machine's ID, if that has one.
+    pub machine_id: Option<String>,
+    /// Its network namespace. Without one, as in an imported Lease, no sweep of the node frees the address.
+    pub sandbox: Option<Sandbox>,
+}
+
+impl Display for Tenant {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.pod {
+            Some(pod) => write!(formatter, "{pod}/{}", self.owner.ifname),
+            None => write!(formatter, "{}/{}", self.owner.container_id, self.owner.ifname),
+        }
+    }
+}
+
+/// Who holds an address.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Holder {
+    /// A pod's interface.
+    Tenant(Box<Tenant>),
+    /// An operator, who keeps it from pods.
+    Excluded {
+        /// Why; may be empty.
+        reason: String,
+    },
+    /// Something that this release cannot read, described as far as it can be. Nothing frees it on its own.
+    Unknown(String),
+}
+
+impl Display for Holder {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tenant(tenant) => write!(formatter, "{tenant} on node {}", tenant.node),
+            Self::Excluded { reason } if reason.is_empty() => formatter.write_str("an exclusion"),
+            Self::Excluded { reason } => write!(formatter, "an exclusion ({reason})"),
+            Self::Unknown(description) => formatter.write_str(description),
+        }
+    }
+}
+
+/// One address and its holder.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Lease {
+    /// The address.
+    pub slot: Slot,
+    /// Who holds it.
+    pub holder: Holder,
+    /// How often a repeated ADD has taken it over. The API server gives no new revision to a write that changes
+    /// nothing, and only a new revision makes a delayed DELETE miss.
+    pub adoptions: u32,
+}
+
+impl Lease {
+    /// A Lease that has never been adopted.
+    pub fn new(slot: Slot, holder: Holder) -> Self {
+        Self { slot, holder, adoptions: 0 }
+    }
+
+    /// The holder, if it is a pod's interface.
+    pub fn tenant(&self) -> Option<&Tenant> {
+        match &self.holder {
+            Holder::Tenant(tenant) => Some(tenant),
+            Holder::Excluded { .. } | Holder::Unknown(_) => None,
+        }
+    }
+
+    /// Whether this attachment holds it. The node counts because `cnitool` makes the same container ID on each.
+    pub fn is_held_by(&self, owner: &Owner, node: &str) -> bool {
+        self.tenant().is_some_and(|tenant| tenant.owner == *owner && tenant.node == node)
+    }
+}
+
+/// One state of one Lease, which no earlier or later Lease of that name shares.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Revision {
+    /// Set when the Lease is created.
+    pub uid: String,
+    /// Changed by each write.
+    pub resource_version: String,
+}
+
+/// A Lease as it was read from a store.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Stored {
+    /// Its content.
+    pub lease: Lease,
+    /// The precondition for changing or deleting it.
+    pub revision: Revision,
+}

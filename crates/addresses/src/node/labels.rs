@@ -1,0 +1,81 @@
+//! The Node's labels, kept on the node so that they cost no request on most ADDs.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Node;
+use kube::Resource;
+use kube::api::GetParams;
+use kube::core::{PartialObjectMeta, Request};
+use sandbox::Lock;
+use sandbox::record::{self, Found, Record};
+use serde::{Deserialize, Serialize};
+
+use super::Identity;
+use crate::deadline::Deadline;
+use crate::protocol::retry;
+use crate::store::{Answer, ApiServer};
+
+const FRESH_FOR: Duration = Duration::from_secs(300);
+
+/// A Node's labels.
+pub type Labels = BTreeMap<String, String>;
+
+/// The copy of this Node's labels under `dataDir`.
+pub struct LabelCache<'a> {
+    path: PathBuf,
+    identity: &'a Identity,
+    server: ApiServer,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct LabelFile {
+    node: String,
+    boot_id: String,
+    labels: Labels,
+}
+
+impl Record for LabelFile {
+    const VERSION: u32 = 1;
+    const IS_DURABLE: bool = false;
+}
+
+impl<'a> LabelCache<'a> {
+    /// The copy under `data_dir`, which is refreshed from `server`.
+    pub fn new(data_dir: &Path, identity: &'a Identity, server: ApiServer) -> Self {
+        Self { path: data_dir.join("ipam/labels.json"), identity, server }
+    }
+
+    /// The labels, if they were read in the last five minutes of this boot.
+    pub fn fresh(&self) -> Option<Labels> {
+        self.path.metadata().ok()?.modified().ok()?.elapsed().ok().filter(|age| *age < FRESH_FOR)?;
+        let Found::Whole(LabelFile { node, boot_id, labels }) = record::read(&self.path).ok()? else { return None };
+        (node == self.identity.name && boot_id == self.identity.boot_id).then_some(labels)
+    }
+
+    /// Reads the labels anew, unless another call has just replaced `known`: a burst makes one request.
+    pub async fn refresh(&self, known: Option<&Labels>, deadline: &Deadline) -> Result<Labels> {
+        let _lock = Lock::acquire(&self.path.with_extension("lock"), deadline.left()).await?;
+        if let Some(labels) = self.fresh().filter(|labels| Some(labels) != known) {
+            return Ok(labels);
+        }
+        let labels = retry(&self.server, deadline, &mut false, || self.fetch()).await?;
+        let file = LabelFile { node: self.identity.name.clone(), boot_id: self.identity.boot_id.clone(), labels };
+        record::write(&self.path, &file)?;
+        Ok(file.labels)
+    }
+
+    async fn fetch(&self) -> Answer<Labels> {
+        const REMEDY: &str = "node_labels needs this node's name in Kubernetes, in the file `nodename` or in NODENAME";
+        // Escaped, so that no name can lead to another resource.
+        let name: String = form_urlencoded::byte_serialize(self.identity.name.as_bytes()).collect();
+        let request = Request::new(Node::url_path(&(), None)).get_metadata(&name, &GetParams::default());
+        match self.server.send::<PartialObjectMeta<Node>>(request).await? {
+            Ok(node) => Ok(node.metadata.labels.unwrap_or_default()),
+            Err(status) => Err(self.server.unexpected(&status, REMEDY)),
+        }
+    }
+}

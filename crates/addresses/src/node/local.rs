@@ -1,0 +1,164 @@
+//! This node: records and locks under `dataDir`, and sandboxes as the kernel shows them.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cni::{Code, Coded};
+use sandbox::record::{self, Found};
+use sandbox::{Liveness, Lock, Observer, Sandbox};
+use serde::{Deserialize, Serialize};
+
+use super::{Identity, Node, Noted, Record, Scope, Verdict};
+use crate::store::Location;
+
+// A record is marked by its folder: a rename needs no room on the disk, and every call can look for released
+// records without reading the others.
+const ATTACHED: &str = "attached";
+const RELEASED: &str = "released";
+const LOCKS: &str = "locks";
+
+/// The records of one `dataDir`, as far as they concern one store.
+#[derive(Debug)]
+pub struct LocalNode {
+    identity: Identity,
+    folder: PathBuf,
+    store: Location,
+    lock_wait: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+struct RecordFile {
+    store: Location,
+    attachment: Record,
+}
+
+impl record::Record for RecordFile {
+    const VERSION: u32 = 1;
+    const IS_DURABLE: bool = false;
+}
+
+/// An attachment's lock, whose file goes with it.
+#[derive(Debug)]
+pub struct Guard(Option<Lock>);
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.0.take().map(Lock::remove) {
+            log::warn!("{error:#}");
+        }
+    }
+}
+
+impl LocalNode {
+    /// The records under `data_dir`. A lock is waited for at most `lock_wait`.
+    pub fn new(identity: Identity, data_dir: &Path, store: Location, lock_wait: Duration) -> Self {
+        Self { identity, folder: data_dir.join("ipam"), store, lock_wait }
+    }
+
+    /// The store that new records name.
+    pub fn store(&self) -> &Location {
+        &self.store
+    }
+
+    /// Turns to the store that an attachment's record names, since the config may have been edited after its ADD.
+    pub fn following(mut self, key: &str) -> Result<Self> {
+        if let (Found::Whole(file), _) = self.read(key)?
+            && !self.store.stands_for(&file.store)
+        {
+            self.store = file.store;
+        }
+        Ok(self)
+    }
+
+    fn path(&self, folder: &str, key: &str) -> PathBuf {
+        self.folder.join(folder).join(key).with_extension(extension_in(folder))
+    }
+
+    fn read(&self, key: &str) -> Result<(Found<RecordFile>, &'static str)> {
+        match record::read(&self.path(ATTACHED, key))? {
+            Found::Missing => Ok((record::read(&self.path(RELEASED, key))?, RELEASED)),
+            found => Ok((found, ATTACHED)),
+        }
+    }
+
+    /// Moves a record if it is in `from`.
+    fn shift(&self, key: &str, from: &str, to: &str) -> Result<()> {
+        let (source, target) = (self.path(from, key), self.path(to, key));
+        // Both folders are made at the first ADD, so that no DEL needs a new one on a full disk.
+        let made = [from, to].into_iter().try_for_each(|folder| fs::create_dir_all(self.folder.join(folder)));
+        match made.and_then(|()| fs::rename(&source, target)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            moved => moved
+                .with_context(|| format!("cannot write in {} (is its disk full or read-only?)", self.folder.display()))
+                .code(Code::IO),
+        }
+    }
+}
+
+fn extension_in(folder: &str) -> &'static str {
+    if folder == LOCKS { "lock" } else { "json" }
+}
+
+impl Node for LocalNode {
+    type Guard = Guard;
+
+    fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    async fn lock(&self, key: &str) -> Result<Guard> {
+        Ok(Guard(Some(Lock::acquire(&self.path(LOCKS, key), self.lock_wait).await?)))
+    }
+
+    fn try_lock(&self, key: &str) -> Result<Option<Guard>> {
+        Ok(Lock::try_acquire(&self.path(LOCKS, key))?.map(|lock| Guard(Some(lock))))
+    }
+
+    fn keys(&self, scope: Scope) -> Result<Vec<String>> {
+        let folders: &[&str] = if scope == Scope::All { &[ATTACHED, RELEASED, LOCKS] } else { &[RELEASED] };
+        let mut keys = Vec::new();
+        for folder in folders {
+            let paths = record::list(&self.folder.join(folder), extension_in(folder))?;
+            keys.extend(paths.iter().filter_map(|path| Some(path.file_stem()?.to_str()?.to_owned())));
+        }
+        keys.sort();
+        keys.dedup();
+        Ok(keys)
+    }
+
+    fn load(&self, key: &str) -> Result<Noted> {
+        Ok(match self.read(key)? {
+            (Found::Missing, _) => Noted::Nothing,
+            (Found::Damaged(_), _) => Noted::Damaged,
+            (Found::Whole(file), _) if !self.store.stands_for(&file.store) => Noted::Elsewhere,
+            (Found::Whole(file), RELEASED) => Noted::Released(file.attachment),
+            (Found::Whole(file), _) => Noted::Attached(file.attachment),
+        })
+    }
+
+    fn save(&self, key: &str, record: &Record) -> Result<()> {
+        self.shift(key, RELEASED, ATTACHED)?;
+        record::write(&self.path(ATTACHED, key), &RecordFile { store: self.store.clone(), attachment: record.clone() })
+    }
+
+    fn mark_released(&self, key: &str) -> Result<()> {
+        self.shift(key, ATTACHED, RELEASED)
+    }
+
+    fn forget(&self, key: &str) -> Result<()> {
+        [ATTACHED, RELEASED].into_iter().try_for_each(|folder| record::remove(&self.path(folder, key)))
+    }
+
+    fn judge(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Verdict>> {
+        let observer = Observer::new()?;
+        let verdict = |sandbox: &&Sandbox| match observer.liveness(sandbox) {
+            Liveness::Alive(_) => Verdict::Alive,
+            Liveness::Gone => Verdict::Gone,
+            Liveness::Unknown(reason) => Verdict::Unknown(reason),
+        };
+        Ok(sandboxes.iter().map(verdict).collect())
+    }
+}

@@ -1,0 +1,130 @@
+//! What a node knows of its own attachments: a record and a lock for each, and whether its sandbox lives.
+
+mod labels;
+mod local;
+
+use anyhow::Result;
+use sandbox::Sandbox;
+use serde::{Deserialize, Serialize};
+
+use crate::lease::{Revision, Slot, Tenant};
+pub use labels::{LabelCache, Labels};
+pub use local::LocalNode;
+
+/// Who a node is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    /// Its name in Kubernetes.
+    pub name: String,
+    /// Its machine's ID, if that has one.
+    pub machine_id: Option<String>,
+    /// The current boot's ID.
+    pub boot_id: String,
+}
+
+impl Identity {
+    /// This machine, under this node name.
+    pub fn of_this_machine(name: String) -> Result<Self> {
+        Ok(Self { name, machine_id: sandbox::machine_id(), boot_id: sandbox::boot_id()? })
+    }
+
+    /// Whether the tenant's sandbox was made in this boot.
+    pub fn shares_boot_with(&self, tenant: &Tenant) -> bool {
+        tenant.sandbox.as_ref().is_some_and(|sandbox| sandbox.boot_id == self.boot_id)
+    }
+
+    /// Whether the tenant is provably of this machine, and not of another that has had the same node name.
+    pub fn is_machine_of(&self, tenant: &Tenant) -> bool {
+        self.shares_boot_with(tenant) || (self.machine_id.is_some() && tenant.machine_id == self.machine_id)
+    }
+}
+
+/// An address that an attachment holds, or may hold.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Claim {
+    /// The address.
+    pub slot: Slot,
+    /// Its Lease when last seen; none while a write to it may have landed unseen.
+    pub revision: Option<Revision>,
+}
+
+/// The node's note of one attachment. A shortcut: the Leases are the truth.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    /// Whose it is.
+    pub tenant: Tenant,
+    /// Whether an ADD has succeeded, so that the pod may be using the addresses.
+    pub is_given: bool,
+    /// Each address is noted before its Lease is created.
+    pub claims: Vec<Claim>,
+}
+
+/// What a node has under an attachment's key.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Noted {
+    /// No record.
+    Nothing,
+    /// A file that cannot be read as a record.
+    Damaged,
+    /// A record whose Leases are in another store.
+    Elsewhere,
+    /// The record of an attachment that has had no DEL.
+    Attached(Record),
+    /// The record of an attachment that has ended, whose Leases are still to be deleted.
+    Released(Record),
+}
+
+/// Which attachments to list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scope {
+    /// Those with a released record, of which there are usually none.
+    Released,
+    /// All that have left any file.
+    All,
+}
+
+/// What can be proven of a sandbox.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Verdict {
+    /// It exists.
+    Alive,
+    /// It does not: the only verdict that frees an address.
+    Gone,
+    /// Neither can be shown, for this reason.
+    Unknown(String),
+}
+
+/// A node as the protocol sees it. A key is [`sandbox::Owner::key`], and its record is touched only under its lock.
+#[allow(async_fn_in_trait, reason = "callers run on one thread")]
+pub trait Node {
+    /// Holds a lock until it is dropped.
+    type Guard;
+
+    /// Who this node is.
+    fn identity(&self) -> &Identity;
+
+    /// Waits for an attachment's lock.
+    async fn lock(&self, key: &str) -> Result<Self::Guard>;
+
+    /// Takes an attachment's lock if it is free.
+    fn try_lock(&self, key: &str) -> Result<Option<Self::Guard>>;
+
+    /// The keys of attachments, sorted.
+    fn keys(&self, scope: Scope) -> Result<Vec<String>>;
+
+    /// Reads a record.
+    fn load(&self, key: &str) -> Result<Noted>;
+
+    /// Writes a record, as attached.
+    fn save(&self, key: &str, record: &Record) -> Result<()>;
+
+    /// Marks a record as released.
+    fn mark_released(&self, key: &str) -> Result<()>;
+
+    /// Removes a record.
+    fn forget(&self, key: &str) -> Result<()>;
+
+    /// Judges sandboxes of this machine, by what is seen from now on.
+    fn judge(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Verdict>>;
+}

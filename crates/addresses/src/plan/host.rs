@@ -1,0 +1,118 @@
+//! What is seen of the node before a range is chosen.
+
+use std::fmt::{self, Display};
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use cni::{Code, Coded, Config};
+use ipnetwork::IpNetwork;
+use netlink::{Address, Link, Netlink};
+use serde::Deserialize;
+use topology::{DeviceId, Sysfs};
+
+use crate::config::Addressing;
+use crate::node::Labels;
+use crate::some_of;
+
+/// The node, as far as the choice of a range depends on it.
+#[derive(Clone, Debug, Default)]
+pub struct Host {
+    /// The node's name.
+    pub node: String,
+    /// The addresses of all its links, which no pod may get.
+    pub addresses: Vec<IpAddr>,
+    /// The PF of the call's device, if the config needs it and the call names one.
+    pub pf: Option<Pf>,
+    /// The Node's labels, if the config needs them.
+    pub labels: Labels,
+}
+
+/// A physical function, or the `master` link.
+#[derive(Clone, Debug, Default)]
+pub struct Pf {
+    /// Its name, then its alternative names and those of the bonds and bridges that it is a port of.
+    pub names: Vec<String>,
+    /// Its global addresses, and those of the bonds, bridges and VLANs on top of it.
+    pub addresses: Vec<IpNetwork>,
+    /// The number of the call's VF on it.
+    pub vf_index: Option<u32>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct DeviceKeys {
+    #[serde(rename = "deviceID")]
+    device: Option<DeviceId>,
+    master: Option<String>,
+}
+
+impl Host {
+    /// Looks at the calling thread's namespace. `config` is the whole config, with its `deviceID` or `master`.
+    pub fn observe(node: &str, config: &Config, addressing: &Addressing) -> Result<Self> {
+        let netlink = Netlink::open()?;
+        let addresses = netlink.addresses()?;
+        let pf = if addressing.needs_pf() { observe_pf(config.decode()?, &netlink, &addresses)? } else { None };
+        let addresses = addresses.iter().map(|own| own.address.ip()).collect();
+        Ok(Self { node: node.to_owned(), addresses, pf, labels: Labels::new() })
+    }
+}
+
+fn observe_pf(keys: DeviceKeys, netlink: &Netlink, addresses: &[Address]) -> Result<Option<Pf>> {
+    let sysfs = Sysfs::default();
+    let (origin, name, vf_index) = match (keys.device, keys.master) {
+        (Some(device), _) => {
+            let origin = format!("deviceID is \"{device}\"");
+            let name = sysfs.pf_link_name(&device).context(origin.clone()).code(Code::INVALID_CONFIG)?;
+            (origin, name, sysfs.function(&device).ok().and_then(|function| function.index))
+        }
+        (None, Some(master)) => (format!("master is {master:?}"), master, None),
+        (None, None) => return Ok(None),
+    };
+    let links = netlink.links()?;
+    let link = links.iter().find(|link| link.name == name || link.alternative_names.contains(&name));
+    let link = link.with_context(|| format!("{origin}, and this node has no link {name:?}: name one that it has"));
+    Ok(Some(Pf { vf_index, ..Pf::of(link.code(Code::INVALID_CONFIG)?, &links, addresses) }))
+}
+
+impl Pf {
+    /// The PF with this link, among all of a namespace's links and addresses.
+    pub fn of(link: &Link, links: &[Link], addresses: &[Address]) -> Self {
+        // The kernel allows no cycle among stacked links.
+        let mut stack = vec![link];
+        let mut next = 0;
+        while let Some(&lower) = stack.get(next) {
+            stack.extend(links.iter().filter(|upper| is_controller_of(upper, lower) || is_vlan_on(upper, lower)));
+            next += 1;
+        }
+        let named = stack.iter().filter(|each| each.index == link.index || each.kind.as_deref() != Some("vlan"));
+        let own = addresses.iter().filter(|own| own.is_global && stack.iter().any(|link| link.index == own.link));
+        Self {
+            names: named.flat_map(|link| [&link.name].into_iter().chain(&link.alternative_names)).cloned().collect(),
+            addresses: own.map(|own| own.address).collect(),
+            vf_index: None,
+        }
+    }
+}
+
+/// A VRF also has ports, but they need not share a wire.
+fn is_controller_of(upper: &Link, lower: &Link) -> bool {
+    lower.controller == Some(upper.index) && matches!(upper.kind.as_deref(), Some("bond" | "team" | "bridge"))
+}
+
+fn is_vlan_on(upper: &Link, lower: &Link) -> bool {
+    upper.lower == Some(lower.index) && upper.kind.as_deref() == Some("vlan")
+}
+
+impl Display for Pf {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.names.first().map_or("", String::as_str);
+        write!(formatter, "PF {name} (addresses: {})", some_of(&self.addresses))
+    }
+}
+
+impl Display for Host {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.pf.iter().try_for_each(|pf| write!(formatter, "{pf} on "))?;
+        write!(formatter, "node {}", self.node)
+    }
+}

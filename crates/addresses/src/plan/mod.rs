@@ -1,0 +1,187 @@
+//! From a config and what was seen of the node to the pools that an ADD draws from. Only [`Host::observe`] does I/O.
+
+mod host;
+mod pf_subnet;
+mod tors;
+
+use std::fmt::{self, Display};
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, bail};
+use cni::{Code, Coded, Dns, IpConfig, NetworkResult, Route};
+use ipnetwork::IpNetwork;
+
+use crate::config::{Addressing, Range, Request, Requested, Source, Tor};
+use crate::set::{AddressSet, Span};
+use crate::some_of;
+pub use host::{Host, Pf};
+
+/// The addresses that one range has for pods.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pool {
+    /// The ToR that it belongs to, if any.
+    pub tor: Option<String>,
+    /// Its subnet.
+    pub subnet: IpNetwork,
+    /// Its bounds, less every exclusion that is not a Lease.
+    pub usable: AddressSet,
+    /// Its router.
+    pub gateway: Option<IpAddr>,
+    /// Its own routes.
+    pub routes: Vec<Route>,
+}
+
+impl Display for Pool {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "range {}", self.subnet)?;
+        self.tor.iter().try_for_each(|tor| write!(formatter, " of ToR {tor}"))
+    }
+}
+
+/// One address to take.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Want {
+    /// Where from.
+    pub pool: Pool,
+    /// Which of its usable ones, if the pod has asked for one.
+    pub requested: Option<IpAddr>,
+}
+
+/// What an ADD is to give.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// The addresses that need Leases.
+    pub wants: Vec<Want>,
+    statics: Vec<IpConfig>,
+    routes: Vec<Route>,
+    dns: Dns,
+}
+
+impl Addressing {
+    /// The pool of one range, without the addresses that are known to be `in_use` on the host.
+    pub fn pool(&self, range: &Range, tor: Option<&str>, in_use: &[IpAddr]) -> Pool {
+        let gateway = range.gateway.or(self.gateway.filter(|gateway| gateway.is_ipv4() == range.subnet.is_ipv4()));
+        let routers = self.routes.iter().chain(&range.routes).filter_map(|route| route.gw).chain(gateway);
+        let statics = self.statics.iter().flat_map(|ip| [Some(ip.address.ip()), ip.gateway]).flatten();
+        let single = routers.chain(statics).chain(in_use.iter().copied()).map(Span::from);
+        let excluded = self.exclude.iter().chain(&range.exclude).copied().chain(single);
+        Pool {
+            tor: tor.map(str::to_owned),
+            subnet: range.subnet,
+            usable: AddressSet::from(range.bounds).without(excluded),
+            gateway,
+            routes: range.routes.clone(),
+        }
+    }
+
+    /// The same for each range of a ToR.
+    pub fn pools_of(&self, tor: &Tor, in_use: &[IpAddr]) -> Vec<Pool> {
+        tor.ranges.iter().map(|range| self.pool(range, Some(&tor.name), in_use)).collect()
+    }
+
+    /// Whether the choice of ranges depends on the PF.
+    pub fn needs_pf(&self) -> bool {
+        match &self.source {
+            Source::Ranges(_) => false,
+            Source::Tors(tors) => tors.iter().any(|tor| !tor.pf_addresses.is_empty() || !tor.pfs.is_empty()),
+            Source::PfSubnets(_) => true,
+        }
+    }
+
+    /// Whether it depends on the Node's labels, on this host.
+    pub fn needs_labels(&self, host: &Host) -> bool {
+        let Source::Tors(tors) = &self.source else { return false };
+        tors.iter().any(|tor| !tor.node_labels.is_empty() && tors::fits_but_for_labels(tor, host))
+    }
+
+    /// The pools that an attachment on this host takes one address from each.
+    pub fn pools(&self, host: &Host) -> Result<Vec<Pool>> {
+        let pool = |range: &Range| self.pool(range, None, &host.addresses);
+        let pools = || match &self.source {
+            _ if self.needs_pf() && host.pf.is_none() => bail!(
+                "deviceID and master are both missing, so no PF can choose the range: annotate the \
+                 NetworkAttachmentDefinition with k8s.v1.cni.cncf.io/resourceName, or name the PF in master"
+            ),
+            Source::Ranges(ranges) => Ok(ranges.iter().map(pool).collect()),
+            Source::Tors(all) => {
+                let chosen = tors::choose(all, host)?.into_iter();
+                Ok(chosen.flat_map(|tor| self.pools_of(tor, &host.addresses)).collect())
+            }
+            Source::PfSubnets(families) => {
+                let of_pf = |pf| families.iter().map(move |family| Ok(pool(&pf_subnet::range(family, pf)?)));
+                host.pf.iter().flat_map(of_pf).collect()
+            }
+        };
+        pools().code(Code::INVALID_CONFIG)
+    }
+
+    /// The plan for one ADD into these pools.
+    pub fn plan(&self, pools: Vec<Pool>, request: &Request, host: &Host) -> Result<Plan> {
+        let mut requested: Vec<Vec<IpAddr>> = vec![Vec::new(); pools.len()];
+        let mut statics = self.statics.clone();
+        for &wanted in &request.addresses {
+            match pools.iter().position(|pool| pool.usable.contains(wanted.address)) {
+                Some(index) if requested[index].contains(&wanted.address) => {}
+                Some(index) => requested[index].push(wanted.address),
+                None => statics.push(self.unmanaged(wanted, &pools, host).code(Code::INVALID_CONFIG)?),
+            }
+        }
+        for ip in &mut statics {
+            ip.gateway = request.gateways.iter().copied().find(|&gateway| ip.address.contains(gateway)).or(ip.gateway);
+        }
+        let mut routes = self.routes.clone();
+        for route in pools.iter().flat_map(|pool| &pool.routes) {
+            routes.extend((!routes.contains(route)).then_some(*route));
+        }
+        let all_requested = requested.concat();
+        let mut wants = Vec::new();
+        for (pool, addresses) in pools.into_iter().zip(requested) {
+            wants.extend(addresses.iter().map(|&address| Want { pool: pool.clone(), requested: Some(address) }));
+            if addresses.is_empty() {
+                let usable = pool.usable.without(all_requested.iter().copied());
+                wants.push(Want { pool: Pool { usable, ..pool }, requested: None });
+            }
+        }
+        Ok(Plan { wants, statics, routes, dns: self.dns.clone() })
+    }
+
+    /// A requested address that no pool has. It must not become a way to an address that belongs to someone.
+    fn unmanaged(&self, wanted: Requested, pools: &[Pool], host: &Host) -> Result<IpConfig> {
+        let Requested { address, cidr } = wanted;
+        if let Some(pool) = pools.iter().find(|pool| pool.subnet.contains(address)) {
+            bail!("the requested address {address} is excluded from {pool}, or out of its bounds: request another");
+        }
+        let is_spoken_for = self.is_in_a_range(address)
+            || self.exclude.iter().any(|span| span.contains(address))
+            || self.statics.iter().any(|ip| ip.address.ip() == address)
+            || host.addresses.contains(&address)
+            || host.pf.iter().flat_map(|pf| &pf.addresses).any(|subnet| subnet.contains(address));
+        if is_spoken_for || !self.allows_unmanaged {
+            let other_remedy = if is_spoken_for { "" } else { ", or set ipam.allow_unmanaged_ips" };
+            let ranges = some_of(pools);
+            bail!(
+                "the requested address {address} is outside this interface's ranges ({ranges}): request one inside{other_remedy}"
+            );
+        }
+        let remedy = || format!("the requested address {address} is in no range: give it a prefix length, as in /24");
+        Ok(IpConfig { address: cidr.with_context(remedy)?, gateway: None, interface: None })
+    }
+
+    /// Whether the address lies in a subnet that the config spells out.
+    pub fn is_in_a_range(&self, address: IpAddr) -> bool {
+        self.ranges().iter().any(|range| range.subnet.contains(address))
+    }
+}
+
+impl Plan {
+    /// The result, once each want has its address.
+    pub fn result(self, addresses: &[IpAddr]) -> Result<NetworkResult> {
+        let mut ips = Vec::new();
+        for (Want { pool, .. }, &address) in self.wants.iter().zip(addresses) {
+            let address = IpNetwork::new(address, pool.subnet.prefix())?;
+            ips.push(IpConfig { address, gateway: pool.gateway, interface: None });
+        }
+        ips.extend(self.statics);
+        Ok(NetworkResult { interfaces: Vec::new(), ips, routes: self.routes, dns: self.dns })
+    }
+}

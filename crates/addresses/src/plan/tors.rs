@@ -1,0 +1,44 @@
+//! Which ToR a PF hangs from.
+
+use anyhow::{Result, bail, ensure};
+
+use super::Host;
+use crate::config::Tor;
+use crate::some_of;
+
+pub fn fits_but_for_labels(tor: &Tor, host: &Host) -> bool {
+    let mut addresses = host.pf.iter().flat_map(|pf| &pf.addresses);
+    let mut names = host.pf.iter().flat_map(|pf| &pf.names);
+    (tor.pf_addresses.is_empty() || addresses.any(|own| tor.pf_addresses.iter().any(|span| span.contains(own.ip()))))
+        && (tor.pfs.is_empty() || names.any(|name| tor.pfs.contains(name)))
+        && (tor.nodes.is_empty() || tor.nodes.iter().any(|node| node.eq_ignore_ascii_case(&host.node)))
+}
+
+/// The matching ToR, or one for each address family.
+pub fn choose<'a>(tors: &'a [Tor], host: &Host) -> Result<Vec<&'a Tor>> {
+    let has_labels = |tor: &Tor| tor.node_labels.iter().all(|(key, value)| host.labels.get(key) == Some(value));
+    let chosen: Vec<&Tor> = tors.iter().filter(|tor| fits_but_for_labels(tor, host) && has_labels(tor)).collect();
+    ensure!(
+        !chosen.is_empty(),
+        "no ToR matches {host}; tried {}. Add one to ipam.tors for its subnet, or with pfs, nodes or node_labels",
+        names(tors)
+    );
+    for is_ipv4 in [true, false] {
+        let has_family = |tor: &&Tor| tor.ranges.iter().any(|range| range.subnet.is_ipv4() == is_ipv4);
+        let rivals: Vec<&Tor> = chosen.iter().copied().filter(has_family).collect();
+        if rivals.len() > 1 {
+            bail!(
+                "more than one ToR matches {host}: {}. Narrow them in ipam.tors with pf_addresses, pfs, nodes or \
+                 node_labels",
+                names(rivals)
+            );
+        }
+    }
+    Ok(chosen)
+}
+
+fn names<'a>(tors: impl IntoIterator<Item = &'a Tor>) -> String {
+    some_of(
+        tors.into_iter().map(|tor| format!("{} ({})", tor.name, some_of(tor.ranges.iter().map(|range| range.subnet)))),
+    )
+}

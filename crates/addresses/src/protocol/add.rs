@@ -1,0 +1,202 @@
+//! ADD: which addresses to try, in which order, and when a range is exhausted.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use cni::Code;
+use sandbox::digest;
+
+use super::claim::Claimant;
+use super::{Allocator, Usage};
+use crate::deadline::Patience;
+use crate::lease::{Lease, Slot, Tenant};
+use crate::node::{Node, Noted, Record};
+use crate::plan::{Pool, Want};
+use crate::set::AddressSet;
+use crate::store::Store;
+use crate::{EXHAUSTED, TAKEN};
+
+/// Tries before the first list. A list costs the server a scan of the namespace, so it is kept for crowded ranges.
+const BLIND_TRIES: usize = 4;
+/// Tries among the addresses that a list showed free, before that list counts as stale.
+const TRIES_PER_LIST: usize = 4;
+
+impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
+    /// Gives the tenant an address of `space` for each want, in order: the same ones if it already has them.
+    ///
+    /// A failure keeps nothing, unless an earlier ADD succeeded: the pod may be using what that one gave.
+    pub async fn add(&self, tenant: &Tenant, space: &str, wants: &[Want]) -> Result<Vec<IpAddr>> {
+        let key = tenant.owner.key();
+        let _guard = self.node.lock(&key).await?;
+        let record = self.record_to_resume(&key, tenant).await?;
+        let mut claimant = Claimant { allocator: self, key, record };
+        let outcome = claimant.take_all(space, wants).await;
+        if outcome.is_err() && !claimant.record.is_given {
+            self.session.patience.start_undo();
+            if let Err(error) = self.release_record(&claimant.key, &claimant.record).await {
+                log::warn!("a later call will free what the failed ADD of {tenant} may hold: {error:#}");
+            }
+        }
+        outcome
+    }
+
+    async fn record_to_resume(&self, key: &str, tenant: &Tenant) -> Result<Record> {
+        let (node, is_given, claims) = match self.node.load(key)? {
+            Noted::Nothing => (tenant.node.clone(), false, Vec::new()),
+            // Its Leases bear the name that the node had when they were made.
+            Noted::Attached(record) => (record.tenant.node, record.is_given, record.claims),
+            Noted::Released(record) => (record.tenant.node, false, record.claims),
+            Noted::Damaged => {
+                let claims = self.claims_by_label(&tenant.owner, &tenant.node).await?;
+                (tenant.node.clone(), !claims.is_empty(), claims)
+            }
+            Noted::Elsewhere => {
+                let message = format!("{} has addresses in another store: send DEL, then try again", tenant.owner);
+                return Err(Code::TRY_LATER.error(message));
+            }
+        };
+        Ok(Record { tenant: Tenant { node, ..tenant.clone() }, is_given, claims })
+    }
+}
+
+/// Places in a range that depend on the pod's name, so that a burst spreads out and a replaced pod starts alike.
+struct Draws {
+    seed: String,
+    count: u64,
+}
+
+impl Draws {
+    fn of(tenant: &Tenant) -> Self {
+        Self { seed: tenant.to_string(), count: 0 }
+    }
+
+    fn next_in(&mut self, set: &AddressSet) -> Option<IpAddr> {
+        self.count += 1;
+        set.pick(digest(&[&self.seed, &self.count.to_string()]))
+    }
+}
+
+impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
+    async fn take_all(&mut self, space: &str, wants: &[Want]) -> Result<Vec<IpAddr>> {
+        let mut given = Vec::new();
+        for Want { pool, requested } in wants {
+            given.push(match *requested {
+                Some(address) => self.take_requested(&Slot::new(space, address)).await?,
+                None => self.take_any(space, pool, &given).await?,
+            });
+        }
+        self.allocator.node.save(&self.key, &Record { is_given: true, ..self.record.clone() })?;
+        Ok(given)
+    }
+
+    async fn take_requested(&mut self, slot: &Slot) -> Result<IpAddr> {
+        let mut has_swept = false;
+        while !self.take(slot).await? {
+            let Some(stored) = self.allocator.session.get(slot).await? else { continue };
+            let is_of_this_node = |tenant: &Tenant| tenant.node == self.allocator.node.identity().name;
+            if self.is_mine(&stored.lease) {
+                if self.recover(slot).await? {
+                    break;
+                }
+            } else if !has_swept && stored.lease.tenant().is_some_and(is_of_this_node) {
+                self.allocator.sweep().await?;
+                has_swept = true;
+            } else {
+                let Lease { slot, holder, .. } = stored.lease;
+                return Err(TAKEN.error(format_args!(
+                    "the requested address {} is held by {holder}: request another, or free that one",
+                    slot.address
+                )));
+            }
+        }
+        Ok(slot.address)
+    }
+
+    async fn take_any(&mut self, space: &str, pool: &Pool, given: &[IpAddr]) -> Result<IpAddr> {
+        let open = pool.usable.without(given.iter().copied());
+        let noted = self.noted_in(space, pool, given);
+        for &address in &noted {
+            if self.take(&Slot::new(space, address)).await? {
+                return Ok(address);
+            }
+        }
+        let mut draws = Draws::of(&self.record.tenant);
+        let mut refused = noted;
+        match self.try_some(space, open.without(refused.clone()), BLIND_TRIES, &mut draws, &mut refused).await? {
+            Some(address) => Ok(address),
+            None => self.take_listed(space, pool, &open, draws, refused).await,
+        }
+    }
+
+    /// The record's addresses for this pool: certain ones first, and of the uncertain ones the latest.
+    fn noted_in(&self, space: &str, pool: &Pool, given: &[IpAddr]) -> Vec<IpAddr> {
+        let claims = self.record.claims.iter().filter(|claim| claim.slot.space == space);
+        let (certain, uncertain): (Vec<_>, Vec<_>) = claims.partition(|claim| claim.revision.is_some());
+        let (usable, unusable): (Vec<_>, Vec<_>) =
+            certain.iter().map(|claim| claim.slot.address).partition(|&address| pool.usable.contains(address));
+        // A pod keeps an address that the config has excluded since.
+        let in_use = unusable.into_iter().filter(|&address| self.record.is_given && pool.subnet.contains(address));
+        let uncertain = uncertain.iter().rev().map(|claim| claim.slot.address);
+        let uncertain = uncertain.filter(|&address| pool.usable.contains(address));
+        usable.into_iter().chain(in_use).chain(uncertain).filter(|address| !given.contains(address)).collect()
+    }
+
+    async fn try_some(
+        &mut self,
+        space: &str,
+        mut candidates: AddressSet,
+        tries: usize,
+        draws: &mut Draws,
+        refused: &mut Vec<IpAddr>,
+    ) -> Result<Option<IpAddr>> {
+        for _ in 0..tries {
+            let Some(address) = draws.next_in(&candidates) else { break };
+            if self.take(&Slot::new(space, address)).await? {
+                return Ok(Some(address));
+            }
+            refused.push(address);
+            candidates = candidates.without([address]);
+        }
+        Ok(None)
+    }
+
+    async fn take_listed(
+        &mut self,
+        space: &str,
+        pool: &Pool,
+        open: &AddressSet,
+        mut draws: Draws,
+        mut refused: Vec<IpAddr>,
+    ) -> Result<IpAddr> {
+        let mut unlisted: Vec<Lease> = Vec::new();
+        let mut has_swept = false;
+        loop {
+            let mut leases = self.allocator.session.leases_in(space, pool).await?;
+            if let Some(own) = leases.iter().find(|lease| self.is_mine(lease) && open.contains(lease.slot.address))
+                && self.recover(&own.slot).await?
+            {
+                return Ok(own.slot.address);
+            }
+            let free = open.without(leases.iter().chain(&unlisted).map(|lease| lease.slot.address));
+            if free.is_empty() && has_swept {
+                leases.append(&mut unlisted);
+                return Err(EXHAUSTED.error(Usage::of(pool, leases).exhausted()));
+            } else if free.is_empty() {
+                // Listed again even if this sweep frees nothing: another call's may have.
+                self.allocator.sweep().await?;
+                has_swept = true;
+                continue;
+            }
+            let earlier = refused.len();
+            if let Some(address) = self.try_some(space, free, TRIES_PER_LIST, &mut draws, &mut refused).await? {
+                return Ok(address);
+            }
+            // A Lease that was made by hand has no labels, so it refuses every create and is in no list.
+            let (before, now) = refused.split_at(earlier);
+            for &address in now.iter().filter(|address| before.contains(address)) {
+                let stored = self.allocator.session.get(&Slot::new(space, address)).await?;
+                unlisted.extend(stored.map(|stored| stored.lease).filter(|lease| lease.tenant().is_none()));
+            }
+        }
+    }
+}

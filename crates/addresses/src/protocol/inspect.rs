@@ -1,0 +1,131 @@
+//! CHECK and STATUS, and how full a range is. Nothing here changes anything.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use anyhow::Result;
+use cni::Code;
+use sandbox::Owner;
+
+use super::{Allocator, Session};
+use crate::deadline::Patience;
+use crate::lease::{Holder, Lease, Slot};
+use crate::node::{Node, Noted, Verdict};
+use crate::plan::Pool;
+use crate::some_of;
+use crate::store::{Query, Store};
+
+/// How much of a pool is held.
+#[derive(Debug)]
+pub struct Usage<'a> {
+    /// The pool.
+    pub pool: &'a Pool,
+    /// The Leases of its usable addresses.
+    pub leases: Vec<Lease>,
+}
+
+impl<'a> Usage<'a> {
+    /// The pool's share of `leases`, which are of its address space.
+    pub fn of(pool: &'a Pool, leases: impl IntoIterator<Item = Lease>) -> Self {
+        Self { pool, leases: leases.into_iter().filter(|lease| pool.usable.contains(lease.slot.address)).collect() }
+    }
+
+    /// How many addresses are left.
+    pub fn free(&self) -> u128 {
+        self.pool.usable.without(self.leases.iter().map(|lease| lease.slot.address)).size()
+    }
+
+    /// Says that the pool is exhausted, and what holds it.
+    pub fn exhausted(&self) -> String {
+        let (pool, size) = (self.pool, self.pool.usable.size());
+        if size == 0 {
+            return format!("{pool} is exhausted: its bounds and exclusions leave 0 addresses. Widen the range");
+        }
+        let mut counts = BTreeMap::<String, usize>::new();
+        for lease in &self.leases {
+            let group = match &lease.holder {
+                Holder::Tenant(tenant) => match &tenant.pod {
+                    Some(pod) => format!("pods of namespace {}", pod.namespace),
+                    None => format!("containers on node {}", tenant.node),
+                },
+                Holder::Excluded { .. } => "exclusions".into(),
+                Holder::Unknown(description) => description.clone(),
+            };
+            *counts.entry(group).or_default() += 1;
+        }
+        let mut counts: Vec<_> = counts.into_iter().collect();
+        counts.sort_by_key(|(_, count)| Reverse(*count));
+        let holders = some_of(counts.iter().map(|(group, count)| format!("{count} by {group}")));
+        format!("{pool} is exhausted: all {size} addresses are held ({holders}). Widen the range, or end some pods")
+    }
+}
+
+impl<S: Store, P: Patience> Session<'_, S, P> {
+    /// The Leases from the pool's lowest usable address to its highest, at one moment.
+    pub async fn leases_in(&self, space: &str, pool: &Pool) -> Result<Vec<Lease>> {
+        let Some(extent) = pool.usable.extent() else { return Ok(Vec::new()) };
+        let leases = self.list(&Query::Within(space.to_owned(), extent)).await?;
+        Ok(leases.into_iter().map(|stored| stored.lease).collect())
+    }
+}
+
+impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
+    /// Fails unless the attachment holds the Leases of the addresses in its `result`.
+    ///
+    /// Other plugins may have added addresses. Those count that `is_managed` or the node's record knows.
+    pub async fn check(
+        &self,
+        owner: &Owner,
+        space: &str,
+        result: &[IpAddr],
+        is_managed: impl Fn(IpAddr) -> bool,
+    ) -> Result<()> {
+        let damaged = |what: String| Err(Code::DAMAGED.error(format_args!("{what}: replace the pod")));
+        let (node, claims) = match self.node.load(&owner.key())? {
+            Noted::Attached(record) => (record.tenant.node, record.claims),
+            _ => {
+                let node = self.node.identity().name.clone();
+                let claims = self.claims_by_label(owner, &node).await?;
+                (node, claims)
+            }
+        };
+        let slot_of = |&address: &IpAddr| {
+            let claimed = claims.iter().find(|claim| claim.slot.address == address).map(|claim| claim.slot.clone());
+            claimed.or_else(|| is_managed(address).then(|| Slot::new(space, address)))
+        };
+        let slots: Vec<Slot> = result.iter().filter_map(slot_of).collect();
+        for slot in &slots {
+            match self.session.get(slot).await?.map(|stored| stored.lease) {
+                Some(lease) if lease.is_held_by(owner, &node) => {}
+                Some(lease) => return damaged(format!("{} is held by {}, not by {owner}", slot.address, lease.holder)),
+                None => return damaged(format!("the Lease of {} is gone, so another pod may get it", slot.address)),
+            }
+        }
+        if slots.is_empty() {
+            return damaged(format!("{owner} holds none of the addresses in prevResult ({})", some_of(result)));
+        }
+        Ok(())
+    }
+
+    /// Says why an ADD into these pools would find one exhausted, if it would.
+    pub async fn shortage(&self, space: &str, pools: &[Pool]) -> Result<Option<String>> {
+        for pool in pools {
+            let usage = Usage::of(pool, self.session.leases_in(space, pool).await?);
+            if usage.free() == 0 && !self.could_free_one_of(&usage.leases).await? {
+                return Ok(Some(usage.exhausted()));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A runtime that is told "unavailable" sends no ADD, and so none that would sweep.
+    async fn could_free_one_of(&self, leases: &[Lease]) -> Result<bool> {
+        let is_released = |lease: &Lease| {
+            lease.tenant().is_some_and(|tenant| matches!(self.node.load(&tenant.owner.key()), Ok(Noted::Released(_))))
+        };
+        let survey = self.survey().await?;
+        let mut of_this_node = survey.iter().filter(|(stored, _)| leases.contains(&stored.lease));
+        Ok(of_this_node.any(|(stored, verdict)| *verdict == Verdict::Gone || is_released(&stored.lease)))
+    }
+}

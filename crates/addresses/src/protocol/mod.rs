@@ -1,0 +1,33 @@
+//! Every decision about taking and freeing an address.
+//!
+//! Any request may be lost, or land long after its sender gave up. Three rules keep that safe: a create is noted on
+//! the node before it is sent, every other write names the revision that it was decided on, and an ADD returns only
+//! a revision that it wrote itself, which no delete that is still on its way can name.
+
+mod add;
+mod claim;
+mod exclusion;
+mod inspect;
+mod release;
+mod session;
+mod sweep;
+
+pub use exclusion::{Exclusion, MOST_EXCLUDED_AT_ONCE};
+pub use inspect::Usage;
+pub use session::{Session, retry};
+pub use sweep::Sweep;
+
+/// The verbs of one node on one store.
+pub struct Allocator<'a, S, P, N> {
+    /// The store, and how long it is waited for.
+    pub session: Session<'a, S, P>,
+    /// The node.
+    pub node: &'a N,
+}
+
+impl<'a, S, P, N> Allocator<'a, S, P, N> {
+    /// The verbs of `node` on `store`, which share one time limit.
+    pub fn new(store: &'a S, patience: &'a P, node: &'a N) -> Self {
+        Self { session: Session { store, patience }, node }
+    }
+}

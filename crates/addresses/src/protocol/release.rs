@@ -1,0 +1,101 @@
+//! DEL and GC: freeing what the runtime says is gone.
+
+use std::collections::{BTreeSet, HashSet};
+
+use anyhow::{Context, Result};
+use cni::{Attachment, Code, Coded, NetworkName};
+use sandbox::Owner;
+
+use super::Allocator;
+use crate::deadline::Patience;
+use crate::node::{Claim, Node, Noted, Record, Scope};
+use crate::some_of;
+use crate::store::{Query, Store};
+
+impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
+    /// Frees the attachment's addresses, whatever the config's ranges now are.
+    ///
+    /// If the store cannot be reached the record stays, as released, for [`Allocator::finish_released`].
+    pub async fn del(&self, owner: &Owner) -> Result<()> {
+        let key = owner.key();
+        let _guard = self.node.lock(&key).await?;
+        if let Noted::Attached(record) | Noted::Released(record) = self.node.load(&key)? {
+            let released = self.release_record(&key, &record).await;
+            return released.context("the addresses stay held until a later call on this node").code(Code::TRY_LATER);
+        }
+        let node = &self.node.identity().name;
+        match self.claims_by_label(owner, node).await {
+            Ok(claims) => self.free(owner, node, &claims).await?,
+            // This follows an ADD that failed for the same reason. To fail too would keep the pod from ever going.
+            Err(error) if Code::of(&error) == Code::INVALID_CONFIG => log::warn!("no store to look in: {error:#}"),
+            Err(error) => return Err(error),
+        }
+        self.node.forget(&key)
+    }
+
+    /// Frees this node's addresses of `network`, except those of the `valid` attachments. Goes on past a failure.
+    pub async fn gc(&self, network: &NetworkName, valid: &[Attachment]) -> Result<()> {
+        let identity = self.node.identity();
+        let valid: HashSet<&Attachment> = valid.iter().collect();
+        let is_stale = |owner: &Owner| owner.network == *network && !valid.contains(&owner.attachment());
+        let mut failures = Vec::new();
+        let mut recorded = BTreeSet::new();
+        for key in self.node.keys(Scope::All)? {
+            match self.node.load(&key) {
+                Ok(Noted::Attached(record) | Noted::Released(record)) => _ = recorded.insert(record.tenant.owner),
+                Ok(_) => {}
+                Err(error) => failures.push(error),
+            }
+        }
+        for owner in recorded.iter().filter(|owner| is_stale(owner)) {
+            failures.extend(self.del(owner).await.err());
+        }
+        for stored in self.session.list(&Query::Node(identity.name.clone())).await? {
+            let Some(tenant) = stored.lease.tenant().filter(|tenant| is_stale(&tenant.owner)) else { continue };
+            // This runtime cannot speak for another machine that has had the node's name.
+            if tenant.machine_id.is_none() || identity.is_machine_of(tenant) {
+                failures.extend(self.session.delete(&stored.lease.slot, &stored.revision).await.err());
+            }
+        }
+        let Some(code) = failures.first().map(Code::of) else { return Ok(()) };
+        Err(code.error(some_of(failures.iter().map(|error| format!("{error:#}")))))
+    }
+
+    /// Finishes the DELs that could not reach the store, except those that another call is working on.
+    pub async fn finish_released(&self) -> Result<()> {
+        for key in self.node.keys(Scope::Released)? {
+            if let Some(_guard) = self.node.try_lock(&key)?
+                && let Ok(Noted::Released(record)) = self.node.load(&key)
+            {
+                self.release_record(&key, &record).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends an attachment whose lock the caller holds.
+    pub(super) async fn release_record(&self, key: &str, record: &Record) -> Result<()> {
+        let (owner, node) = (&record.tenant.owner, &record.tenant.node);
+        self.node.mark_released(key)?;
+        if self.node.identity().shares_boot_with(&record.tenant) {
+            self.free(owner, node, &record.claims).await?;
+        } else {
+            // A power cut may have cost the record its last writes.
+            self.free(owner, node, &self.claims_by_label(owner, node).await?).await?;
+        }
+        self.node.forget(key)
+    }
+
+    pub(super) async fn claims_by_label(&self, owner: &Owner, node: &str) -> Result<Vec<Claim>> {
+        let leases = self.session.list(&Query::Owner(owner.clone())).await?.into_iter();
+        let own = leases.filter(|stored| stored.lease.is_held_by(owner, node));
+        Ok(own.map(|stored| Claim { slot: stored.lease.slot, revision: Some(stored.revision) }).collect())
+    }
+
+    async fn free(&self, owner: &Owner, node: &str, claims: &[Claim]) -> Result<()> {
+        for Claim { slot, revision } in claims {
+            self.session.delete_if(slot, revision.clone(), |lease| lease.is_held_by(owner, node)).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,94 @@
+//! A store's requests, tried until they are answered or time is up.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use anyhow::Result;
+use cni::Code;
+
+use crate::deadline::Patience;
+use crate::lease::{Lease, Revision, Slot, Stored};
+use crate::store::{Answer, Deletion, Fault, Query, Store};
+
+/// A store and the patience to wait for it.
+pub struct Session<'a, S, P> {
+    /// The store.
+    pub store: &'a S,
+    /// How long it is waited for.
+    pub patience: &'a P,
+}
+
+/// Sends a request to `peer` until it is answered. Sets `is_in_doubt` if a try may have landed unseen, or may yet.
+pub async fn retry<T, F: Future<Output = Answer<T>>>(
+    peer: &impl Display,
+    patience: &impl Patience,
+    is_in_doubt: &mut bool,
+    request: impl Fn() -> F,
+) -> Result<T> {
+    loop {
+        let (why, retry_after) = match patience.limit(request()).await {
+            Ok(answer) => return Ok(answer),
+            Err(Fault::Refused(error)) => return Err(error),
+            Err(Fault::NotDone { why, retry_after }) => (why, retry_after),
+            Err(Fault::Unclear(why)) => {
+                *is_in_doubt = true;
+                (why, Duration::ZERO)
+            }
+        };
+        log::debug!("{peer}: {why}");
+        if !patience.pause(retry_after).await {
+            return Err(Code::TRY_LATER.error(format_args!(
+                "gave up on {peer}: {why}. Check that it is up and not overloaded, then try again"
+            )));
+        }
+    }
+}
+
+impl<S: Store, P: Patience> Session<'_, S, P> {
+    /// [`Store::create`]. If `is_in_doubt` is set afterwards, a taken slot may hold the caller's own Lease.
+    pub async fn create(&self, lease: &Lease, is_in_doubt: &mut bool) -> Result<Option<Revision>> {
+        retry(self.store, self.patience, is_in_doubt, || self.store.create(lease)).await
+    }
+
+    /// [`Store::get`].
+    pub async fn get(&self, slot: &Slot) -> Result<Option<Stored>> {
+        retry(self.store, self.patience, &mut false, || self.store.get(slot)).await
+    }
+
+    /// [`Store::replace`]. The change that it meets may be its own earlier try.
+    pub async fn replace(&self, lease: &Lease, revision: &Revision) -> Result<Option<Revision>> {
+        retry(self.store, self.patience, &mut false, || self.store.replace(lease, revision)).await
+    }
+
+    /// [`Store::delete`].
+    pub async fn delete(&self, slot: &Slot, revision: &Revision) -> Result<Deletion> {
+        retry(self.store, self.patience, &mut false, || self.store.delete(slot, revision)).await
+    }
+
+    /// [`Store::list`].
+    pub async fn list(&self, query: &Query) -> Result<Vec<Stored>> {
+        retry(self.store, self.patience, &mut false, || self.store.list(query)).await
+    }
+
+    /// Deletes the slot's Lease if `may_go` says so of it, and returns the one that stays, if any does.
+    ///
+    /// `approved` is a revision for which the answer is already known, and saves reading the Lease.
+    pub async fn delete_if(
+        &self,
+        slot: &Slot,
+        mut approved: Option<Revision>,
+        may_go: impl Fn(&Lease) -> bool,
+    ) -> Result<Option<Lease>> {
+        loop {
+            if let Some(revision) = &approved
+                && self.delete(slot, revision).await? != Deletion::Changed
+            {
+                return Ok(None);
+            }
+            match self.get(slot).await? {
+                Some(stored) if may_go(&stored.lease) => approved = Some(stored.revision),
+                other => return Ok(other.map(|stored| stored.lease)),
+            }
+        }
+    }
+}

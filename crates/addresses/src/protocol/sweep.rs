@@ -1,0 +1,86 @@
+//! The node's own sweep: freeing what its dead sandboxes held.
+
+use anyhow::Result;
+
+use super::Allocator;
+use crate::deadline::Patience;
+use crate::lease::{Lease, Stored, Tenant};
+use crate::node::{Node, Noted, Scope, Verdict};
+use crate::store::{Deletion, Query, Store};
+
+/// What a sweep did.
+#[derive(Debug, Default)]
+pub struct Sweep {
+    /// The Leases of dead sandboxes that it deleted.
+    pub freed: Vec<Lease>,
+    /// The Leases that it left because their sandboxes could not be judged, each with the reason.
+    pub unknown: Vec<(Lease, String)>,
+}
+
+impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
+    /// The Leases that name this node, each with what can be proven of its sandbox. Changes nothing.
+    pub async fn survey(&self) -> Result<Vec<(Stored, Verdict)>> {
+        // Leases first and sandboxes second: a sandbox exists before its Lease does, so no newborn looks dead.
+        let leases = self.session.list(&Query::Node(self.node.identity().name.clone())).await?;
+        let verdicts = self.judge(leases.iter().map(|stored| stored.lease.tenant()))?;
+        Ok(leases.into_iter().zip(verdicts).collect())
+    }
+
+    /// Frees the Leases and records of this node's dead sandboxes, and finishes its unfinished DELs.
+    ///
+    /// It may run twice, or beside any other call.
+    pub async fn sweep(&self) -> Result<Sweep> {
+        let mut sweep = Sweep::default();
+        for (Stored { lease, revision }, verdict) in self.survey().await? {
+            match verdict {
+                Verdict::Alive => {}
+                Verdict::Unknown(reason) => sweep.unknown.push((lease, reason)),
+                // A Lease that has changed since may be a new sandbox's, so it is left for the next sweep.
+                Verdict::Gone => {
+                    if self.session.delete(&lease.slot, &revision).await? == Deletion::Done {
+                        log::info!("freed {}: the sandbox of {} is gone", lease.slot.address, lease.holder);
+                        sweep.freed.push(lease);
+                    }
+                }
+            }
+        }
+        self.sweep_records().await?;
+        Ok(sweep)
+    }
+
+    async fn sweep_records(&self) -> Result<()> {
+        let keys = self.node.keys(Scope::All)?;
+        // Read without their locks, so that no live pod's call waits for a sweep.
+        let notes: Vec<Option<Noted>> = keys.iter().map(|key| self.node.load(key).ok()).collect();
+        let verdicts = self.judge(notes.iter().map(|noted| match noted {
+            Some(Noted::Attached(record)) => Some(&record.tenant),
+            _ => None,
+        }))?;
+        for ((key, noted), verdict) in keys.iter().zip(&notes).zip(verdicts) {
+            let is_over = match noted {
+                Some(Noted::Attached(_)) => verdict == Verdict::Gone,
+                Some(Noted::Released(_) | Noted::Nothing) => true,
+                // A damaged file tells a repeated ADD to look for its Leases.
+                Some(Noted::Damaged | Noted::Elsewhere) | None => false,
+            };
+            if is_over
+                && let Some(_guard) = self.node.try_lock(key)?
+                && Some(self.node.load(key)?) == *noted
+            {
+                match noted {
+                    Some(Noted::Attached(record) | Noted::Released(record)) => self.release_record(key, record).await?,
+                    _ => self.node.forget(key)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn judge<'t>(&self, tenants: impl Iterator<Item = Option<&'t Tenant>>) -> Result<Vec<Verdict>> {
+        let of_this_machine = |tenant: &&Tenant| self.node.identity().is_machine_of(tenant);
+        let sandboxes: Vec<_> = tenants.map(|tenant| tenant.filter(of_this_machine)?.sandbox.as_ref()).collect();
+        let mut verdicts = self.node.judge(&sandboxes.iter().copied().flatten().collect::<Vec<_>>())?.into_iter();
+        let unknown = || Verdict::Unknown("it names no sandbox of this machine".into());
+        Ok(sandboxes.iter().map(|sandbox| sandbox.and_then(|_| verdicts.next()).unwrap_or_else(unknown)).collect())
+    }
+}

@@ -1,0 +1,115 @@
+//! Leases as files in one folder, for one machine.
+
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use cni::Ipam;
+use sandbox::Lock;
+use sandbox::record::{self, Found, Record};
+use serde::{Deserialize, Serialize};
+
+use super::object::{self, Object};
+use super::{Answer, Deletion, Query, Store};
+use crate::lease::{Holder, Lease, Revision, Slot, Stored};
+
+/// One file for each Lease, and one lock that makes each write and each list atomic.
+#[derive(Debug)]
+pub struct FileStore {
+    folder: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+struct LeaseFile<const IS_DURABLE: bool> {
+    lease: Object,
+}
+
+impl<const IS_DURABLE: bool> Record for LeaseFile<IS_DURABLE> {
+    const VERSION: u32 = 1;
+    const IS_DURABLE: bool = IS_DURABLE;
+}
+
+impl FileStore {
+    /// The store in `folder`, which is made when it is needed.
+    pub fn new(folder: &Path) -> Self {
+        Self { folder: folder.to_owned() }
+    }
+
+    async fn lock(&self) -> Result<Lock> {
+        Lock::acquire(&self.folder.join("lock"), Ipam::TIME_LIMIT).await
+    }
+
+    fn path_of(&self, slot: &Slot) -> PathBuf {
+        self.folder.join(slot.name()).with_added_extension("json")
+    }
+
+    fn read(&self, slot: &Slot) -> Result<Option<Stored>> {
+        let path = self.path_of(slot);
+        Ok(match record::read::<LeaseFile<false>>(&path)? {
+            Found::Missing => None,
+            Found::Whole(file) => Some(object::decode_at(slot.clone(), &file.lease)),
+            Found::Damaged(_) => Some(Stored {
+                lease: Lease::new(slot.clone(), Holder::Unknown(format!("the damaged file {}", path.display()))),
+                revision: object::revision_of(&Object::default()),
+            }),
+        })
+    }
+
+    fn write(&self, lease: &Lease, uid: String) -> Result<Revision> {
+        let revision = Revision { uid, resource_version: random_id() };
+        let (path, object) = (self.path_of(&lease.slot), object::encode(lease, Some(&revision)));
+        // No pod outlives a power cut, but an exclusion must.
+        match lease.holder {
+            Holder::Tenant(_) => record::write(&path, &LeaseFile::<false> { lease: object })?,
+            _ => record::write(&path, &LeaseFile::<true> { lease: object })?,
+        }
+        Ok(revision)
+    }
+}
+
+fn random_id() -> String {
+    format!("{:016x}", fastrand::u64(..))
+}
+
+impl Display for FileStore {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "the file store in {}", self.folder.display())
+    }
+}
+
+impl Store for FileStore {
+    async fn create(&self, lease: &Lease) -> Answer<Option<Revision>> {
+        let _lock = self.lock().await?;
+        Ok(self.read(&lease.slot)?.is_none().then(|| self.write(lease, random_id())).transpose()?)
+    }
+
+    async fn get(&self, slot: &Slot) -> Answer<Option<Stored>> {
+        Ok(self.read(slot)?)
+    }
+
+    async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>> {
+        let _lock = self.lock().await?;
+        let unchanged = self.read(&lease.slot)?.filter(|stored| stored.revision == *revision);
+        Ok(unchanged.map(|stored| self.write(lease, stored.revision.uid)).transpose()?)
+    }
+
+    async fn delete(&self, slot: &Slot, revision: &Revision) -> Answer<Deletion> {
+        let _lock = self.lock().await?;
+        Ok(match self.read(slot)? {
+            None => Deletion::Missing,
+            Some(stored) if stored.revision != *revision => Deletion::Changed,
+            Some(_) => record::remove(&self.path_of(slot)).map(|()| Deletion::Done)?,
+        })
+    }
+
+    async fn list(&self, query: &Query) -> Answer<Vec<Stored>> {
+        let _lock = self.lock().await?;
+        let mut leases = Vec::new();
+        for path in record::list(&self.folder, "json")? {
+            if let Found::Whole(file) = record::read::<LeaseFile<false>>(&path)? {
+                leases.extend(object::decode(&file.lease).filter(|stored| query.matches(&stored.lease)));
+            }
+        }
+        Ok(leases)
+    }
+}

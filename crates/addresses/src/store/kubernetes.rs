@@ -1,0 +1,109 @@
+//! Leases in one namespace of the Kubernetes API.
+
+use std::fmt::{self, Display};
+
+use anyhow::{Context, Result};
+use kube::Resource;
+use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, PostParams, Preconditions};
+use kube::core::{Request, Status};
+use serde::de::IgnoredAny;
+
+use super::object::{self, Object};
+use super::{Answer, ApiServer, Deletion, Fault, Query, Store};
+use crate::lease::{Lease, Revision, Slot, Stored};
+
+const PAGE: u32 = 500;
+const EXPIRED: u16 = 410;
+
+/// The store of a cluster. Each request is one round trip, and a list one for each 500 Leases.
+pub struct LeaseStore {
+    server: ApiServer,
+}
+
+impl LeaseStore {
+    /// The Leases in the server's namespace.
+    pub fn new(server: ApiServer) -> Self {
+        Self { server }
+    }
+
+    /// The server, for other requests on the same connection.
+    pub fn server(&self) -> &ApiServer {
+        &self.server
+    }
+
+    async fn leases(&self) -> Result<Request> {
+        Ok(Request::new(Object::url_path(&(), Some(self.server.namespace().await?))))
+    }
+
+    fn unexpected(&self, status: &Status) -> Fault {
+        self.server.unexpected(status, "see that the kubeconfig's namespace exists and takes Leases")
+    }
+}
+
+fn body(lease: &Lease, revision: Option<&Revision>) -> Result<Vec<u8>> {
+    serde_json::to_vec(&object::encode(lease, revision)).context("cannot encode a Lease")
+}
+
+impl Display for LeaseStore {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.server.fmt(formatter)
+    }
+}
+
+impl Store for LeaseStore {
+    async fn create(&self, lease: &Lease) -> Answer<Option<Revision>> {
+        match self.server.send(self.leases().await?.create(&PostParams::default(), body(lease, None)?)).await? {
+            Ok(created) => Ok(Some(object::revision_of(&created))),
+            Err(status) if status.is_already_exists() => Ok(None),
+            Err(status) => Err(self.unexpected(&status)),
+        }
+    }
+
+    async fn get(&self, slot: &Slot) -> Answer<Option<Stored>> {
+        match self.server.send(self.leases().await?.get(&slot.name(), &GetParams::default())).await? {
+            Ok(found) => Ok(Some(object::decode_at(slot.clone(), &found))),
+            Err(status) if status.is_not_found() => Ok(None),
+            Err(status) => Err(self.unexpected(&status)),
+        }
+    }
+
+    // Only the UID in the body keeps a PUT from creating a Lease that is missing.
+    async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>> {
+        let body = body(lease, Some(revision))?;
+        match self.server.send(self.leases().await?.replace(&lease.slot.name(), &PostParams::default(), body)).await? {
+            Ok(replaced) => Ok(Some(object::revision_of(&replaced))),
+            Err(status) if status.is_conflict() || status.is_not_found() => Ok(None),
+            Err(status) => Err(self.unexpected(&status)),
+        }
+    }
+
+    async fn delete(&self, slot: &Slot, revision: &Revision) -> Answer<Deletion> {
+        let Revision { uid, resource_version } = revision.clone();
+        let preconditions = Preconditions { uid: Some(uid), resource_version: Some(resource_version) };
+        let parameters = DeleteParams::default().preconditions(preconditions);
+        match self.server.send(self.leases().await?.delete(&slot.name(), &parameters)).await? {
+            Ok(IgnoredAny) => Ok(Deletion::Done),
+            Err(status) if status.is_not_found() => Ok(Deletion::Missing),
+            Err(status) if status.is_conflict() => Ok(Deletion::Changed),
+            Err(status) => Err(self.unexpected(&status)),
+        }
+    }
+
+    async fn list(&self, query: &Query) -> Answer<Vec<Stored>> {
+        let mut parameters = ListParams::default().labels(&object::selector(query)).limit(PAGE);
+        let mut leases = Vec::new();
+        loop {
+            let page: ObjectList<Object> = match self.server.send(self.leases().await?.list(&parameters)).await? {
+                Ok(page) => page,
+                // The token that comes with this refusal would go on in another snapshot.
+                Err(status) if status.code == EXPIRED => return Err(Fault::not_done(status.message)),
+                Err(status) => return Err(self.unexpected(&status)),
+            };
+            leases.extend(page.items.iter().filter_map(object::decode).filter(|stored| query.matches(&stored.lease)));
+            parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if parameters.continue_token.is_none() {
+                return Ok(leases);
+            }
+        }
+    }
+}

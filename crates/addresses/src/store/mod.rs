@@ -1,0 +1,177 @@
+//! Where Leases are kept: in the Kubernetes API, or in files. Both keep the one contract of [`Store`].
+
+mod client;
+mod file;
+mod kubernetes;
+pub mod object;
+
+use std::fmt::{self, Display};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sandbox::Owner;
+use serde::{Deserialize, Serialize};
+
+use crate::lease::{Lease, Revision, Slot, Stored};
+use crate::set::Span;
+pub use client::ApiServer;
+pub use file::FileStore;
+pub use kubernetes::LeaseStore;
+
+/// The outcome of one request.
+pub type Answer<T> = Result<T, Fault>;
+
+/// Why a request has no answer.
+#[derive(Debug)]
+pub enum Fault {
+    /// It was not carried out and never will be. Another try may work.
+    NotDone {
+        /// What happened.
+        why: String,
+        /// How long the store asked to be left alone.
+        retry_after: Duration,
+    },
+    /// It may have been carried out, or may be yet.
+    Unclear(String),
+    /// It was not carried out, and another try is no use. The error has its code and its remedy.
+    Refused(anyhow::Error),
+}
+
+impl Fault {
+    /// A request that can be sent again at once.
+    pub fn not_done(why: String) -> Self {
+        Self::NotDone { why, retry_after: Duration::ZERO }
+    }
+}
+
+impl From<anyhow::Error> for Fault {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+/// Which Leases to list.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Query {
+    /// All of them, in every address space.
+    All,
+    /// Those of these addresses in this address space.
+    Within(String, Span),
+    /// Those of this attachment, on any node.
+    Owner(Owner),
+    /// Those of the node with this name.
+    Node(String),
+}
+
+impl Query {
+    /// Whether the Lease is one of those asked for.
+    pub fn matches(&self, lease: &Lease) -> bool {
+        match self {
+            Self::All => true,
+            Self::Within(space, span) => lease.slot.space == *space && span.contains(lease.slot.address),
+            Self::Owner(owner) => lease.tenant().is_some_and(|tenant| tenant.owner == *owner),
+            Self::Node(node) => lease.tenant().is_some_and(|tenant| tenant.node == *node),
+        }
+    }
+}
+
+/// What a delete found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Deletion {
+    /// The Lease, which is now gone.
+    Done,
+    /// No Lease.
+    Missing,
+    /// Another revision, which stays.
+    Changed,
+}
+
+/// Atomic requests, each tried once. Its text names the store in messages.
+#[allow(async_fn_in_trait, reason = "callers run on one thread")]
+pub trait Store: Display {
+    /// Creates the Lease; none if its slot is taken.
+    async fn create(&self, lease: &Lease) -> Answer<Option<Revision>>;
+
+    /// The slot's Lease.
+    async fn get(&self, slot: &Slot) -> Answer<Option<Stored>>;
+
+    /// Replaces the Lease if it is at `revision`; none if it has changed or is missing.
+    async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>>;
+
+    /// Deletes the slot's Lease if it is at `revision`.
+    async fn delete(&self, slot: &Slot, revision: &Revision) -> Answer<Deletion>;
+
+    /// The matching Leases as they all were at one moment during the call.
+    async fn list(&self, query: &Query) -> Answer<Vec<Stored>>;
+}
+
+/// How a config or a node record names a store.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Location {
+    /// The namespace and API server of this kubeconfig.
+    Kubeconfig(PathBuf),
+    /// The files in this folder.
+    Folder(PathBuf),
+}
+
+impl Location {
+    /// Whether Leases that were taken through `earlier` are to be looked for here: it is the same, or it was a
+    /// kubeconfig that has since been removed.
+    pub fn stands_for(&self, earlier: &Self) -> bool {
+        self == earlier || matches!((self, earlier), (Self::Kubeconfig(_), Self::Kubeconfig(old)) if !old.exists())
+    }
+
+    /// The store. Nothing is read until its first request.
+    pub fn open(&self) -> AnyStore {
+        match self {
+            Self::Kubeconfig(path) => AnyStore::Leases(LeaseStore::new(ApiServer::of_kubeconfig(path))),
+            Self::Folder(folder) => AnyStore::Files(FileStore::new(folder)),
+        }
+    }
+}
+
+/// Whichever store a config chose.
+pub enum AnyStore {
+    /// `"datastore": "kubernetes"`.
+    Leases(LeaseStore),
+    /// `"datastore": "file"`.
+    Files(FileStore),
+}
+
+macro_rules! either {
+    ($any:expr, $store:ident => $call:expr) => {
+        match $any {
+            AnyStore::Leases($store) => $call,
+            AnyStore::Files($store) => $call,
+        }
+    };
+}
+
+impl Display for AnyStore {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        either!(self, store => store.fmt(formatter))
+    }
+}
+
+impl Store for AnyStore {
+    async fn create(&self, lease: &Lease) -> Answer<Option<Revision>> {
+        either!(self, store => store.create(lease).await)
+    }
+
+    async fn get(&self, slot: &Slot) -> Answer<Option<Stored>> {
+        either!(self, store => store.get(slot).await)
+    }
+
+    async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>> {
+        either!(self, store => store.replace(lease, revision).await)
+    }
+
+    async fn delete(&self, slot: &Slot, revision: &Revision) -> Answer<Deletion> {
+        either!(self, store => store.delete(slot, revision).await)
+    }
+
+    async fn list(&self, query: &Query) -> Answer<Vec<Stored>> {
+        either!(self, store => store.list(query).await)
+    }
+}

@@ -1,0 +1,154 @@
+//! A Lease as a `coordination.k8s.io/v1` object: the format of both stores.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use cni::Pod;
+pub use k8s_openapi::api::coordination::v1::Lease as Object;
+use k8s_openapi::api::coordination::v1::LeaseSpec;
+use kube::api::ObjectMeta;
+use sandbox::{Owner, digest};
+
+use super::Query;
+use crate::lease::{Holder, Lease, Revision, Slot, Stored, Tenant};
+use crate::set::{Span, number_of};
+
+const PREFIX: &str = "railyard.cni/";
+const FORMAT: &str = "1";
+const EXCLUDED: &str = "excluded";
+/// A block is 256 addresses. Its label lets a full range be listed without the rest of its address space.
+const BLOCK_BITS: u32 = 8;
+const MOST_BLOCKS_IN_A_SELECTOR: u128 = 64;
+
+/// The object for a Lease; with a revision, for replacing that revision.
+pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
+    let Slot { space, address } = &lease.slot;
+    let mut labels = vec![("space", hash(space)), ("block", block_label(space, *address, block_of(*address)))];
+    let mut annotations = vec![("format", FORMAT.into()), ("address", address.to_string()), ("space", space.clone())];
+    let holder_identity = match &lease.holder {
+        Holder::Tenant(tenant) => {
+            labels.extend([("node", hash(&tenant.node)), ("owner", tenant.owner.key())]);
+            annotations.extend(tenant_annotations(tenant));
+            annotations.push(("adoptions", lease.adoptions.to_string()));
+            tenant.to_string()
+        }
+        Holder::Excluded { reason } => {
+            annotations.push(("reason", reason.clone()));
+            EXCLUDED.into()
+        }
+        Holder::Unknown(description) => description.clone(),
+    };
+    let metadata = ObjectMeta {
+        name: Some(lease.slot.name()),
+        labels: Some(prefixed(labels)),
+        annotations: Some(prefixed(annotations)),
+        uid: revision.map(|revision| revision.uid.clone()),
+        resource_version: revision.map(|revision| revision.resource_version.clone()),
+        ..ObjectMeta::default()
+    };
+    Object { metadata, spec: Some(LeaseSpec { holder_identity: Some(holder_identity), ..LeaseSpec::default() }) }
+}
+
+fn tenant_annotations(tenant: &Tenant) -> [(&'static str, String); 9] {
+    let Tenant { owner, pod, node, machine_id, sandbox } = tenant;
+    let sandbox = sandbox.as_ref().and_then(|sandbox| serde_json::to_string(sandbox).ok());
+    [
+        ("container-id", owner.container_id.to_string()),
+        ("ifname", owner.ifname.to_string()),
+        ("network", owner.network.to_string()),
+        ("node", node.clone()),
+        ("machine-id", machine_id.clone().unwrap_or_default()),
+        ("pod-namespace", pod.as_ref().map(|pod| pod.namespace.clone()).unwrap_or_default()),
+        ("pod-name", pod.as_ref().map(|pod| pod.name.clone()).unwrap_or_default()),
+        ("pod-uid", pod.as_ref().and_then(|pod| pod.uid.clone()).unwrap_or_default()),
+        ("sandbox", sandbox.unwrap_or_default()),
+    ]
+}
+
+fn prefixed(pairs: Vec<(&str, String)>) -> BTreeMap<String, String> {
+    pairs
+        .into_iter()
+        .filter(|(_, value)| !value.is_empty())
+        .map(|(key, value)| ([PREFIX, key].concat(), value))
+        .collect()
+}
+
+/// The Lease in an object; none if that does not stand for an address, as a controller's own Lease does not.
+pub fn decode(object: &Object) -> Option<Stored> {
+    let slot = Slot::new(annotation(object, "space").unwrap_or_default(), annotation(object, "address")?.parse().ok()?);
+    (object.metadata.name.as_ref() == Some(&slot.name())).then(|| decode_at(slot, object))
+}
+
+/// The Lease in the object that has this slot's name. Whatever that holds, the address is taken.
+pub fn decode_at(slot: Slot, object: &Object) -> Stored {
+    let identity = object.spec.as_ref().and_then(|spec| spec.holder_identity.as_deref()).unwrap_or_default();
+    let holder = match tenant_in(object) {
+        _ if identity == EXCLUDED => {
+            Holder::Excluded { reason: annotation(object, "reason").unwrap_or_default().into() }
+        }
+        Some(tenant) => Holder::Tenant(Box::new(tenant)),
+        None => Holder::Unknown(format!("{identity:?} (Lease {} is in an unknown format)", slot.name())),
+    };
+    let adoptions = annotation(object, "adoptions").and_then(|count| count.parse().ok()).unwrap_or_default();
+    Stored { lease: Lease { slot, holder, adoptions }, revision: revision_of(object) }
+}
+
+/// The revision of an object that a store returned.
+pub fn revision_of(object: &Object) -> Revision {
+    let ObjectMeta { uid, resource_version, .. } = &object.metadata;
+    Revision { uid: uid.clone().unwrap_or_default(), resource_version: resource_version.clone().unwrap_or_default() }
+}
+
+fn tenant_in(object: &Object) -> Option<Tenant> {
+    let text = |key| annotation(object, key).map(str::to_owned);
+    annotation(object, "format").filter(|format| *format == FORMAT)?;
+    Some(Tenant {
+        owner: Owner {
+            container_id: text("container-id")?.try_into().ok()?,
+            ifname: text("ifname")?.try_into().ok()?,
+            network: text("network")?.try_into().ok()?,
+        },
+        pod: text("pod-name").map(|name| Pod {
+            name,
+            namespace: text("pod-namespace").unwrap_or_default(),
+            uid: text("pod-uid"),
+        }),
+        node: text("node")?,
+        machine_id: text("machine-id"),
+        sandbox: annotation(object, "sandbox").and_then(|json| serde_json::from_str(json).ok()),
+    })
+}
+
+fn annotation<'a>(object: &'a Object, key: &str) -> Option<&'a str> {
+    object.metadata.annotations.as_ref()?.get(&[PREFIX, key].concat()).map(String::as_str)
+}
+
+/// A label selector for at least the Leases that the query matches.
+pub fn selector(query: &Query) -> String {
+    match query {
+        Query::All => format!("{PREFIX}space"),
+        Query::Within(space, span) => blocks_selector(space, *span).unwrap_or(format!("{PREFIX}space={}", hash(space))),
+        Query::Owner(owner) => format!("{PREFIX}owner={}", owner.key()),
+        Query::Node(node) => format!("{PREFIX}node={}", hash(node)),
+    }
+}
+
+fn blocks_selector(space: &str, span: Span) -> Option<String> {
+    let (first, last) = (block_of(span.first()), block_of(span.last()));
+    (last - first < MOST_BLOCKS_IN_A_SELECTOR).then(|| {
+        let labels: Vec<String> = (first..=last).map(|block| block_label(space, span.first(), block)).collect();
+        format!("{PREFIX}block in ({})", labels.join(","))
+    })
+}
+
+fn block_of(address: IpAddr) -> u128 {
+    number_of(address) >> BLOCK_BITS
+}
+
+fn block_label(space: &str, of_family: IpAddr, block: u128) -> String {
+    format!("{:032x}", digest(&[space, if of_family.is_ipv4() { "4" } else { "6" }, &format!("{block:x}")]))
+}
+
+fn hash(text: &str) -> String {
+    format!("{:032x}", digest(&[text]))
+}

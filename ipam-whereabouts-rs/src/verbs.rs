@@ -1,0 +1,110 @@
+//! The verbs: parse, plan, apply.
+
+use std::net::IpAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use addresses::config::{Addressing, Request, Source};
+use addresses::deadline::Deadline;
+use addresses::lease::Tenant;
+use addresses::node::{Identity, Node};
+use addresses::plan::{Host, Pool};
+use addresses::store::Query;
+use anyhow::{Result, bail};
+use cni::{Attachment, Call, Code, Coded, NetworkResult, Plugin};
+use sandbox::{Observer, Owner, open_namespace};
+
+use crate::context::Context;
+
+pub struct Whereabouts;
+
+impl Plugin for Whereabouts {
+    const ABOUT: &str = concat!("ipam-whereabouts-rs ", env!("CARGO_PKG_VERSION"), ": ", env!("CARGO_PKG_DESCRIPTION"));
+    /// Above the longest `timeout`, and below what a calling plugin waits.
+    const TIME_LIMIT: Duration = Duration::from_secs(38);
+
+    async fn add(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<NetworkResult> {
+        let (context, addressing) = Context::of(call)?;
+        let request = Request::of(call)?;
+        let deadline = Deadline::with_time_to_undo(context.settings.timeout);
+        let Identity { name, machine_id, .. } = context.node.identity().clone();
+        let sandbox = Some(Observer::new()?.identify(&open_namespace(netns)?, netns)?);
+        let tenant =
+            Tenant { owner: Owner::of(call, attachment), pod: call.arguments.pod(), node: name, machine_id, sandbox };
+
+        let outcome = async {
+            let mut host = Host::observe(&tenant.node, &call.config, &addressing)?;
+            let pools = context.pools(&addressing, &mut host, &deadline).await?;
+            let plan = addressing.plan(pools, &request, &host)?;
+            let given = context.allocator(&deadline).add(&tenant, &addressing.space, &plan.wants).await?;
+            log::info!("ADD {}: gave {tenant} {given:?}", tenant.owner);
+            plan.result(&given)
+        };
+        let result = outcome.await.inspect_err(|error| log::error!("ADD {}: {error:#}", tenant.owner))?;
+        context.finish_released(&deadline).await;
+        Ok(result)
+    }
+
+    async fn del(&self, call: &Call, attachment: &Attachment, _: Option<&Path>) -> Result<()> {
+        let owner = Owner::of(call, attachment);
+        let context = Context::for_teardown(call, &owner)?;
+        let deadline = Deadline::after(context.settings.timeout);
+        context.allocator(&deadline).del(&owner).await.inspect_err(|error| log::error!("DEL {owner}: {error:#}"))?;
+        log::info!("DEL {owner}: done");
+        context.finish_released(&deadline).await;
+        Ok(())
+    }
+
+    async fn check(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<()> {
+        let (context, addressing) = Context::of(call)?;
+        open_namespace(netns)?;
+        let previous = call.required_previous_result()?;
+        if matches!(&addressing.source, Source::Ranges(ranges) if ranges.is_empty()) {
+            return Ok(());
+        }
+        let is_static = |address: &IpAddr| addressing.statics.iter().any(|ip| ip.address.ip() == *address);
+        let addresses = previous.ips_of(&attachment.ifname).map(|ip| ip.address.ip());
+        let addresses: Vec<IpAddr> = addresses.filter(|address| !is_static(address)).collect();
+        let (owner, deadline) = (Owner::of(call, attachment), Deadline::after(context.settings.timeout));
+        let is_managed = |address| addressing.is_in_a_range(address);
+        context.allocator(&deadline).check(&owner, &addressing.space, &addresses, is_managed).await
+    }
+
+    async fn gc(&self, call: &Call, valid: &[Attachment]) -> Result<()> {
+        let (context, _) = Context::of(call)?;
+        let deadline = Deadline::after(context.settings.timeout);
+        context.allocator(&deadline).gc(&call.network, valid).await?;
+        context.finish_released(&deadline).await;
+        Ok(())
+    }
+
+    async fn status(&self, call: &Call) -> Result<()> {
+        let (context, addressing) = Context::of(call)?;
+        readiness(call, &context, &addressing).await.code(Code::UNAVAILABLE)
+    }
+}
+
+/// Fails if the store does not answer, or if every way in which an ADD could go ends in a full range.
+async fn readiness(call: &Call, context: &Context, addressing: &Addressing) -> Result<()> {
+    let deadline = Deadline::after(context.settings.timeout);
+    let allocator = context.allocator(&deadline);
+    let mut host = Host::observe(&context.settings.node_name, &call.config, addressing)?;
+    // STATUS usually comes without a device, so any ToR may be the next ADD's.
+    let choices: Vec<Vec<Pool>> = match &addressing.source {
+        Source::Tors(tors) if addressing.needs_pf() && host.pf.is_none() => {
+            tors.iter().map(|tor| addressing.pools_of(tor, &host.addresses)).collect()
+        }
+        Source::PfSubnets(_) if host.pf.is_none() => {
+            return allocator.session.list(&Query::Node(host.node)).await.map(drop);
+        }
+        _ => vec![context.pools(addressing, &mut host, &deadline).await?],
+    };
+    let mut shortage = String::new();
+    for pools in &choices {
+        match allocator.shortage(&addressing.space, pools).await? {
+            Some(reason) => shortage = reason,
+            None => return Ok(()),
+        }
+    }
+    bail!(shortage)
+}
