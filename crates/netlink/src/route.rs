@@ -1,26 +1,46 @@
 //! Routes.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+mod wire;
+
+use std::fmt::{self, Display};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
-use netlink_packet_route::AddressFamily;
-use netlink_packet_route::RouteNetlinkMessage::{GetRoute, NewRoute};
-use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteProtocol};
-use rtnetlink::RouteMessageBuilder;
+use netlink_packet_route::RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute};
+use netlink_packet_route::route::RouteMessage;
+use nix::errno::Errno;
+use nix::libc;
 use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 
-use crate::Netlink;
+use crate::channel::unless;
+use crate::{Netlink, Protocol};
+pub use wire::RouteExtras;
+pub(crate) use wire::{ip_of, unspecified};
 
 /// The table that `ip route` shows.
 pub const MAIN_TABLE: u32 = 254;
+const DEFAULT_IPV6_PRIORITY: u32 = 1024;
 
-/// A route through one link.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// What a route does with a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RouteKind(u8);
+
+impl RouteKind {
+    /// Sends it out of a link.
+    pub const UNICAST: Self = Self(libc::RTN_UNICAST);
+    /// Refuses it, and ends the search: no later rule is tried.
+    pub const UNREACHABLE: Self = Self(libc::RTN_UNREACHABLE);
+}
+
+/// A route. One that was read can be added to another table, and loses nothing on the way.
+///
+/// IPv6 joins routes that differ only in their gateways, even across links. Each is still a route of its own here.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
     /// Where it leads.
     pub destination: IpNetwork,
-    /// The link's index.
+    /// The link's index; none if it leaves by no link, or by several.
     pub link: Option<u32>,
     /// The next hop.
     pub gateway: Option<IpAddr>,
@@ -34,92 +54,115 @@ pub struct Route {
     pub mtu: Option<u32>,
     /// The segment size that TCP advertises.
     pub advmss: Option<u32>,
+    /// The address that it gives to a sender that has none.
+    pub source: Option<IpAddr>,
+    /// Whether the gateway is taken to be on the link, in whatever subnet.
+    pub is_onlink: bool,
+    /// The seconds that it has left.
+    pub expires: Option<u32>,
+    /// What it does with a packet.
+    pub kind: RouteKind,
+    /// Who made it.
+    pub protocol: Protocol,
+    /// Every other attribute.
+    pub extras: RouteExtras,
 }
 
 impl Route {
     /// A route in `main` straight onto a link.
     pub fn new(destination: IpNetwork, link: u32) -> Self {
-        let link = Some(link);
         Self {
             destination,
-            link,
+            link: Some(link),
             gateway: None,
             table: MAIN_TABLE,
             priority: None,
             scope: None,
             mtu: None,
             advmss: None,
+            source: None,
+            is_onlink: false,
+            expires: None,
+            kind: RouteKind::UNICAST,
+            protocol: Protocol::BOOT,
+            extras: RouteExtras::default(),
         }
     }
 
-    fn encode(&self) -> Result<RouteMessage> {
-        let mut builder = RouteMessageBuilder::<IpAddr>::new()
-            .destination_prefix(self.destination.network(), self.destination.prefix())?
-            .table_id(self.table)
-            .protocol(RouteProtocol::Boot)
-            .scope(self.scope.unwrap_or(if self.gateway.is_some() { 0 } else { 253 }).into());
-        if let Some(gateway) = self.gateway {
-            builder = builder.gateway(gateway)?;
-        }
-        let mut message = builder.build();
-        let metrics: Vec<_> =
-            self.mtu.map(RouteMetric::Mtu).into_iter().chain(self.advmss.map(RouteMetric::Advmss)).collect();
-        message.attributes.extend(self.link.map(RouteAttribute::Oif));
-        message.attributes.extend(self.priority.map(RouteAttribute::Priority));
-        message.attributes.extend((!metrics.is_empty()).then_some(RouteAttribute::Metrics(metrics)));
-        Ok(message)
+    /// Whether it leads everywhere.
+    pub fn is_default(&self) -> bool {
+        self.destination.prefix() == 0
     }
 
-    fn decode(message: &RouteMessage) -> Option<Self> {
-        let mut destination: IpAddr = match message.header.address_family {
-            AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
-            AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
-            _ => return None,
-        };
-        let mut route =
-            Self { link: None, scope: Some(message.header.scope.into()), ..Self::new(destination.into(), 0) };
-        for attribute in &message.attributes {
-            match attribute {
-                RouteAttribute::Destination(address) => destination = ip_of(address)?,
-                RouteAttribute::Gateway(address) => route.gateway = ip_of(address),
-                RouteAttribute::Oif(link) => route.link = Some(*link),
-                RouteAttribute::Table(table) => route.table = *table,
-                RouteAttribute::Priority(priority) => route.priority = Some(*priority),
-                RouteAttribute::Metrics(metrics) => {
-                    for metric in metrics {
-                        match metric {
-                            RouteMetric::Mtu(mtu) => route.mtu = Some(*mtu),
-                            RouteMetric::Advmss(advmss) => route.advmss = Some(*advmss),
-                            _ => {}
-                        }
-                    }
-                }
-                _ => {}
-            }
+    /// Whether its destinations are on the link itself, with no router between.
+    pub fn is_direct(&self) -> bool {
+        self.kind == RouteKind::UNICAST && self.gateway.is_none() && !self.extras.has_next_hops()
+    }
+
+    /// The route as the kernel will list it, less its remaining time: equal for two that are the same route.
+    pub fn identity(&self) -> Self {
+        let is_ipv6 = self.destination.is_ipv6();
+        let stated = |value: Option<u32>| value.filter(|&value| value != 0);
+        Self {
+            priority: stated(self.priority).or(is_ipv6.then_some(DEFAULT_IPV6_PRIORITY)),
+            scope: Some(if is_ipv6 { libc::RT_SCOPE_UNIVERSE } else { self.scope_or_usual() }),
+            mtu: stated(self.mtu),
+            advmss: stated(self.advmss),
+            expires: None,
+            ..self.clone()
         }
-        route.destination = IpNetwork::new(destination, message.header.destination_prefix_length).ok()?;
-        Some(route)
+    }
+
+    fn scope_or_usual(&self) -> u8 {
+        self.scope.unwrap_or(if self.is_direct() { libc::RT_SCOPE_LINK } else { libc::RT_SCOPE_UNIVERSE })
     }
 }
 
-fn ip_of(address: &RouteAddress) -> Option<IpAddr> {
-    match address {
-        RouteAddress::Inet(v4) => Some((*v4).into()),
-        RouteAddress::Inet6(v6) => Some((*v6).into()),
-        _ => None,
+impl Display for Route {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = if self.kind == RouteKind::UNREACHABLE { "unreachable " } else { "" };
+        write!(formatter, "{kind}{}", self.destination)?;
+        if let Some(gateway) = self.gateway {
+            write!(formatter, " via {gateway}")?;
+        }
+        match self.table {
+            MAIN_TABLE => formatter.write_str(" table main"),
+            table => write!(formatter, " table {table}"),
+        }
     }
 }
 
 impl Netlink {
     /// The IPv4 and IPv6 routes of every table.
     pub fn routes(&self) -> Result<Vec<Route>> {
-        let replies: Vec<RouteMessage> = self.list(GetRoute(RouteMessage::default())).context("cannot list routes")?;
-        Ok(replies.iter().filter_map(Route::decode).collect())
+        let mut routes = Vec::new();
+        for payload in self.channel.dump(GetRoute(RouteMessage::default())).context("cannot list routes")? {
+            wire::decode(&payload, &mut routes).context("cannot decode a route")?;
+        }
+        Ok(routes)
     }
 
     /// Adds a route after any others to the same destination.
     pub fn add_route(&self, route: &Route) -> Result<()> {
-        self.change(NewRoute(route.encode()?), NLM_F_CREATE | NLM_F_APPEND)
-            .with_context(|| format!("cannot add the route to {}", route.destination))
+        self.create_route(route, NLM_F_APPEND)
+    }
+
+    /// Adds an IPv4 route before any others to the same destination. IPv6 goes by the metric alone.
+    pub fn prepend_route(&self, route: &Route) -> Result<()> {
+        self.create_route(route, 0)
+    }
+
+    fn create_route(&self, route: &Route, place: u16) -> Result<()> {
+        self.change(NewRoute(wire::encode(route)), NLM_F_CREATE | place)
+            .with_context(|| format!("cannot add the route to {route}"))
+    }
+
+    /// Removes a route, if it is still there.
+    pub fn remove_route(&self, route: &Route) -> Result<()> {
+        // Of joined IPv6 routes the kernel lists only the first one's protocol. Zero matches any.
+        let protocol = if route.destination.is_ipv6() { Protocol(0) } else { route.protocol };
+        let request = DelRoute(wire::encode(&Route { protocol, ..route.identity() }));
+        let outcome = unless(Errno::ESRCH, self.change(request, 0));
+        outcome.map(drop).with_context(|| format!("cannot remove the route to {route}"))
     }
 }

@@ -1,0 +1,122 @@
+//! Policy rules: which table a packet's route is looked up in.
+
+use std::fmt::{self, Display};
+
+use anyhow::{Context, Result};
+use ipnetwork::IpNetwork;
+use netlink_packet_route::AddressFamily;
+use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
+use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleHeader, RuleMessage};
+use nix::errno::Errno;
+use rtnetlink::packet_core::{Emitable, NLM_F_CREATE, NLM_F_EXCL, parse_u8, parse_u32};
+
+use crate::channel::{text_of, unless};
+use crate::link::attributes;
+use crate::route::{ip_of, unspecified};
+use crate::{Netlink, Protocol};
+
+const FRA_DST: u16 = 1;
+const FRA_SRC: u16 = 2;
+const FRA_PRIORITY: u16 = 6;
+const FRA_TABLE: u16 = 15;
+const FRA_OIFNAME: u16 = 17;
+const FRA_PROTOCOL: u16 = 21;
+
+/// A line of `ip rule`. Other people's rules may have conditions that are not shown here.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Rule {
+    /// Whether it is in IPv6's list or in IPv4's.
+    pub is_ipv6: bool,
+    /// Its place in the list: the lowest comes first.
+    pub priority: u32,
+    /// The senders that it is for; none for all.
+    pub source: Option<IpNetwork>,
+    /// The destinations that it is for; none for all.
+    pub destination: Option<IpNetwork>,
+    /// The link that the sender must be bound to. It is a name, so the rule outlives the link.
+    pub output_link: Option<String>,
+    /// The table to look in; 0 for a rule that does something else.
+    pub table: u32,
+    /// Who made it.
+    pub protocol: Protocol,
+}
+
+impl Rule {
+    /// A rule with Railyard's mark and no condition yet.
+    pub fn new(is_ipv6: bool, priority: u32, table: u32) -> Self {
+        let protocol = Protocol::RAILYARD;
+        Self { is_ipv6, priority, source: None, destination: None, output_link: None, table, protocol }
+    }
+
+    fn encode(&self) -> RuleMessage {
+        let mut message = RuleMessage::default();
+        message.header.family = if self.is_ipv6 { AddressFamily::Inet6 } else { AddressFamily::Inet };
+        message.header.action = RuleAction::ToTable;
+        message.header.src_len = self.source.map_or(0, |source| source.prefix());
+        message.header.dst_len = self.destination.map_or(0, |destination| destination.prefix());
+        message.attributes = vec![
+            RuleAttribute::Priority(self.priority),
+            RuleAttribute::Table(self.table),
+            RuleAttribute::Protocol(self.protocol.0.into()),
+        ];
+        message.attributes.extend(self.source.map(|source| RuleAttribute::Source(source.ip())));
+        message.attributes.extend(self.destination.map(|destination| RuleAttribute::Destination(destination.ip())));
+        message.attributes.extend(self.output_link.clone().map(RuleAttribute::Oifname));
+        message
+    }
+
+    fn decode(payload: &[u8]) -> Result<Option<Self>> {
+        let header = RuleHeader::parse(payload)?;
+        let Some(any) = unspecified(header.family) else { return Ok(None) };
+        let mut rule = Self { protocol: Protocol(0), ..Self::new(any.is_ipv6(), 0, header.table.into()) };
+        for attribute in attributes(payload.get(header.buffer_len()..).unwrap_or_default())? {
+            let value = attribute.value();
+            match attribute.kind() {
+                FRA_PRIORITY => rule.priority = parse_u32(value)?,
+                FRA_SRC => rule.source = Some(ip_of(value, header.src_len)?),
+                FRA_DST => rule.destination = Some(ip_of(value, header.dst_len)?),
+                FRA_OIFNAME => rule.output_link = Some(text_of(value)),
+                FRA_TABLE => rule.table = parse_u32(value)?,
+                FRA_PROTOCOL => rule.protocol = Protocol(parse_u8(value)?),
+                _ => {}
+            }
+        }
+        Ok(Some(rule))
+    }
+}
+
+impl Display for Rule {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.source {
+            Some(source) => write!(formatter, "from {source}")?,
+            None => formatter.write_str(if self.is_ipv6 { "from ::/0" } else { "from 0.0.0.0/0" })?,
+        }
+        if let Some(destination) = self.destination {
+            write!(formatter, " to {destination}")?;
+        }
+        if let Some(link) = &self.output_link {
+            write!(formatter, " oif {link}")?;
+        }
+        write!(formatter, " lookup {}", self.table)
+    }
+}
+
+impl Netlink {
+    /// The IPv4 and IPv6 rules, each family's in the order in which they are tried.
+    pub fn rules(&self) -> Result<Vec<Rule>> {
+        let payloads = self.channel.dump(GetRule(RuleMessage::default())).context("cannot list rules")?;
+        payloads.iter().filter_map(|payload| Rule::decode(payload).transpose()).collect()
+    }
+
+    /// Adds a rule.
+    pub fn add_rule(&self, rule: &Rule) -> Result<()> {
+        self.change(NewRule(rule.encode()), NLM_F_CREATE | NLM_F_EXCL)
+            .with_context(|| format!("cannot add the rule {rule}"))
+    }
+
+    /// Removes a rule, if it is still there.
+    pub fn remove_rule(&self, rule: &Rule) -> Result<()> {
+        let outcome = unless(Errno::ENOENT, self.change(DelRule(rule.encode()), 0));
+        outcome.map(drop).with_context(|| format!("cannot remove the rule {rule}"))
+    }
+}
