@@ -1,0 +1,128 @@
+//! Which of a pod's rules and routes are ours, and for which interface. The kernel holds the only record.
+//!
+//! The mark says "ours". An interface's rules share a block of four priorities, and its `oif` rules carry its name
+//! even when the link is gone: the name leads to the block, the block to the rules, the rules to the tables.
+
+use std::collections::{BTreeSet, HashSet};
+use std::net::IpAddr;
+
+use netlink::{MAIN_TABLE, Route, Rule};
+
+use crate::config::{Dialect, RESERVED_TABLES};
+use crate::observe::{Observed, Routing};
+
+/// The priority of `eth0`'s rules: the last before `main`'s, and in no interface's block.
+pub const POD_NETWORK_PRIORITY: u32 = 32765;
+const BLOCK_SIZE: u32 = 4;
+const FIRST_TABLE: u32 = 100;
+
+/// The priorities of one interface's rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Block(u32);
+
+impl Block {
+    const LAST: u32 = POD_NETWORK_PRIORITY / BLOCK_SIZE - 1;
+
+    fn of(rule: &Rule) -> Self {
+        Self(rule.priority / BLOCK_SIZE)
+    }
+
+    /// For senders that have an address. First, since only the address tells which subnet's gateway to use.
+    pub fn by_source(self) -> u32 {
+        self.0 * BLOCK_SIZE
+    }
+
+    /// For senders bound to the link, to the destinations of one of its further tables.
+    pub fn by_link_and_destination(self) -> u32 {
+        self.by_source() + 1
+    }
+
+    /// For all other senders bound to the link.
+    pub fn by_link(self) -> u32 {
+        self.by_source() + 2
+    }
+}
+
+/// What we have made for one interface.
+#[derive(Debug)]
+pub struct Claim<'a> {
+    observed: &'a Observed,
+    pub made: Routing,
+    /// The rules that are not this interface's.
+    other_rules: Vec<&'a Rule>,
+}
+
+pub fn is_pod_network_rule(rule: &Rule) -> bool {
+    rule.protocol.is_ours() && rule.priority == POD_NETWORK_PRIORITY
+}
+
+fn is_rail_rule(rule: &Rule) -> bool {
+    rule.protocol.is_ours() && rule.priority != POD_NETWORK_PRIORITY
+}
+
+impl<'a> Claim<'a> {
+    /// `addresses` find the block if someone has removed its `oif` rules.
+    pub fn find(observed: &'a Observed, addresses: &[IpAddr]) -> Self {
+        let Routing { rules, routes } = &observed.routing;
+        let blocks = blocks_of(observed, addresses);
+        let (own_rules, other_rules): (Vec<&Rule>, Vec<&Rule>) =
+            rules.iter().partition(|rule| is_rail_rule(rule) && blocks.contains(&Block::of(rule)));
+        let shared: HashSet<u32> =
+            other_rules.iter().filter(|rule| is_rail_rule(rule)).map(|rule| rule.table).collect();
+        let tables: HashSet<u32> = own_rules.iter().map(|rule| rule.table).collect();
+        let pod_table = rules.iter().find(|rule| is_pod_network_rule(rule)).map(|rule| rule.table);
+        let link = observed.link.as_ref().map(|link| link.index);
+        let is_own = |route: &&Route| {
+            let is_on_link = link.is_some() && route.link == link;
+            let is_in_table = tables.contains(&route.table) && !shared.contains(&route.table);
+            route.protocol.is_ours() && Some(route.table) != pod_table && (is_on_link || is_in_table)
+        };
+        let routes = routes.iter().filter(is_own).cloned().collect();
+        Self { observed, made: Routing { rules: own_rules.into_iter().cloned().collect(), routes }, other_rules }
+    }
+
+    /// Whether another interface of the pod has rules of ours.
+    pub fn has_neighbours(&self) -> bool {
+        self.other_rules.iter().any(|rule| is_rail_rule(rule))
+    }
+
+    /// The block that it has, or else one ahead of every rule but `local`'s, where the kernel would put a new rule.
+    pub fn block(&self) -> Block {
+        self.made.rules.first().map(Block::of).unwrap_or_else(|| {
+            let others = || self.other_rules.iter().filter(|rule| rule.priority > 0).map(|rule| Block::of(rule).0);
+            let ahead = others().min().unwrap_or(u32::MAX).min(Block::LAST + 1);
+            let taken: HashSet<u32> = others().collect();
+            let mut candidates = (1..ahead).rev().chain(ahead.max(1)..=Block::LAST);
+            Block(candidates.find(|block| !taken.contains(block)).unwrap_or(Block::LAST))
+        })
+    }
+
+    /// So many tables, in rising order: those that it has, and then the lowest free ones.
+    pub fn tables(&self, count: usize, dialect: Dialect) -> Vec<u32> {
+        let mut taken: HashSet<u32> = self.other_rules.iter().map(|rule| rule.table).chain(RESERVED_TABLES).collect();
+        // Upstream looks only at the rules, and its numbers are to be ours.
+        if dialect == Dialect::Railyard {
+            let foreign = self.observed.routing.routes.iter().filter(|route| !route.protocol.is_ours());
+            taken.extend(foreign.map(|route| route.table));
+        }
+        let filled = self.made.routes.iter().map(|route| route.table).filter(|&table| table != MAIN_TABLE);
+        let named = self.made.rules.iter().map(|rule| rule.table).filter(|table| !taken.contains(table));
+        let own: BTreeSet<u32> = filled.chain(named).collect();
+        let free = (FIRST_TABLE..).filter(|table| !taken.contains(table) && !own.contains(table));
+        let mut tables: Vec<u32> = own.iter().copied().chain(free).take(count).collect();
+        tables.sort_unstable();
+        tables
+    }
+}
+
+fn blocks_of(observed: &Observed, addresses: &[IpAddr]) -> HashSet<Block> {
+    let rules = || observed.routing.rules.iter().filter(|rule| is_rail_rule(rule));
+    let is_named = |rule: &Rule| rule.output_link.as_ref() == Some(&observed.name);
+    let others: HashSet<Block> =
+        rules().filter(|rule| rule.output_link.is_some() && !is_named(rule)).map(Block::of).collect();
+    let is_for_address = |rule: &Rule| {
+        let has = |ip: IpAddr| addresses.contains(&ip) || observed.link.as_ref().is_some_and(|link| link.has(ip));
+        rule.source.is_some_and(|source| has(source.ip())) && !others.contains(&Block::of(rule))
+    };
+    rules().filter(|rule| is_named(rule) || is_for_address(rule)).map(Block::of).collect()
+}

@@ -1,0 +1,148 @@
+//! The plugin's keys, and what they default to under each of its names.
+
+use std::net::IpAddr;
+
+use anyhow::{Error, Result, ensure};
+use cni::{Call, Code, Coded, text};
+use ipnetwork::IpNetwork;
+use serde::Deserialize;
+
+/// The most entries in any list of a config or of `prevResult`.
+const LONGEST_LIST: usize = 1024;
+/// Unspecified, and the kernel's `compat`, `default`, `main` and `local`.
+pub const RESERVED_TABLES: [u32; 5] = [0, 252, 253, 254, 255];
+
+/// Whose layout of tables to follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    /// A table for each subnet, which ends in `unreachable`.
+    Railyard,
+    /// A table for each address, which falls through to `main`.
+    Upstream,
+}
+
+/// The way to a rail's destinations for a sender that names neither an address nor a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Unbound {
+    Rail,
+    Eth0,
+}
+
+/// A config, with its defaults filled in.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    pub dialect: Dialect,
+    /// A table that someone else fills.
+    pub table: Option<u32>,
+    pub gateways: Vec<IpAddr>,
+    pub adds_source_hints: bool,
+    pub unbound: Unbound,
+    pub remote_prefixes: Vec<IpNetwork>,
+    pub sets_sysctls: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Keys {
+    table: Option<Table>,
+    gateways: Vec<Gateway>,
+    add_source_hints: bool,
+    unbound: Option<Unbound>,
+    remote_prefixes: Vec<Prefix>,
+    sysctls: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "u32")]
+struct Table(u32);
+
+impl TryFrom<u32> for Table {
+    type Error = Error;
+
+    fn try_from(number: u32) -> Result<Self> {
+        ensure!(!RESERVED_TABLES.contains(&number), "the kernel reserves 0 and 252 to 255; use another, such as 5000");
+        Ok(Self(number))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Gateway(IpAddr);
+
+impl TryFrom<String> for Gateway {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text::parse_ip(&text).map(|ip| Self(ip.to_canonical()))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Prefix(IpNetwork);
+
+impl TryFrom<String> for Prefix {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        let prefix = text::parse_cidr(&text)?;
+        ensure!(prefix.prefix() > 0, "that would take the pod's default route; list the rail's own prefixes");
+        Ok(Self(subnet_of(prefix)))
+    }
+}
+
+impl Config {
+    pub fn parse(call: &Call) -> Result<Self> {
+        let dialect = if call.is_invoked_as("sbr") { Dialect::Upstream } else { Dialect::Railyard };
+        Self::new(call.config.decode()?, dialect).code(Code::INVALID_CONFIG)
+    }
+
+    fn new(keys: Keys, dialect: Dialect) -> Result<Self> {
+        ensure_short("gateways", keys.gateways.len())?;
+        ensure_short("remotePrefixes", keys.remote_prefixes.len())?;
+        let is_railyard = dialect == Dialect::Railyard;
+        let has_prefixes = !keys.remote_prefixes.is_empty();
+        if let Some(Table(table)) = keys.table {
+            ensure!(
+                keys.unbound.is_none() && !has_prefixes,
+                "table is {table}, which leaves the routes to you: remove it, or remove unbound and remotePrefixes"
+            );
+        }
+        ensure!(
+            !keys.add_source_hints || keys.unbound != Some(Unbound::Eth0),
+            "addSourceHints is true, which sends unbound traffic by the rail, but unbound is \"eth0\": remove one"
+        );
+        let config = Self {
+            dialect,
+            table: keys.table.map(|Table(table)| table),
+            gateways: keys.gateways.into_iter().map(|Gateway(gateway)| gateway).collect(),
+            adds_source_hints: keys.add_source_hints,
+            unbound: keys.unbound.unwrap_or(if is_railyard || has_prefixes { Unbound::Rail } else { Unbound::Eth0 }),
+            remote_prefixes: keys.remote_prefixes.into_iter().map(|Prefix(prefix)| prefix).collect(),
+            sets_sysctls: keys.sysctls.unwrap_or(is_railyard),
+        };
+        let ipv4 = config.gateways.iter().filter(|gateway| gateway.is_ipv4()).count();
+        ensure!(
+            is_railyard || config.table.is_some() || ipv4.max(config.gateways.len() - ipv4) <= 1,
+            "gateways is {:?}, but sbr takes one per address family: remove the others, or use cni-sbr",
+            config.gateways
+        );
+        Ok(config)
+    }
+
+    /// Whether `eth0`'s addresses get a rule of their own. Upstream gives them none.
+    pub fn guards_pod_network(&self) -> bool {
+        self.dialect == Dialect::Railyard || self.unbound == Unbound::Rail
+    }
+}
+
+pub fn ensure_short(key: &str, length: usize) -> Result<()> {
+    ensure!(length <= LONGEST_LIST, "{key} has {length} entries: use at most {LONGEST_LIST}");
+    Ok(())
+}
+
+/// The same prefix without its host bits.
+pub fn subnet_of(address: IpNetwork) -> IpNetwork {
+    IpNetwork::new(address.network(), address.prefix()).unwrap_or(address)
+}

@@ -1,0 +1,90 @@
+//! The addresses that share a table, and their gateway.
+
+use std::net::IpAddr;
+
+use anyhow::{Result, bail, ensure};
+use ipnetwork::IpNetwork;
+
+use super::rail::Rail;
+use crate::claim::Claim;
+use crate::config::{Dialect, subnet_of};
+
+/// One table's worth of an interface's addresses: a subnet's, or as `sbr` a single one.
+#[derive(Clone, Debug)]
+pub struct Subnet {
+    pub prefix: IpNetwork,
+    pub addresses: Vec<IpAddr>,
+    pub table: u32,
+    pub gateway: Option<IpAddr>,
+    /// Whether the gateway is from the config, and so overrides the result's.
+    pub is_gateway_configured: bool,
+}
+
+pub fn all(rail: &Rail<'_>, claim: &Claim<'_>) -> Result<Vec<Subnet>> {
+    let config = &rail.request.config;
+    let mut subnets: Vec<Subnet> = Vec::new();
+    for ip in &rail.ips {
+        let (prefix, address) = (subnet_of(ip.address), ip.address.ip());
+        let shares = |subnet: &&mut Subnet| {
+            subnet.addresses.contains(&address) || (config.dialect == Dialect::Railyard && subnet.prefix == prefix)
+        };
+        if let Some(subnet) = subnets.iter_mut().find(shares) {
+            subnet.addresses.push(address);
+            subnet.gateway = subnet.gateway.or(ip.gateway);
+        } else {
+            let (addresses, table) = (vec![address], config.table.unwrap_or_default());
+            subnets.push(Subnet { prefix, addresses, table, gateway: ip.gateway, is_gateway_configured: false });
+        }
+    }
+    if config.table.is_none() {
+        let tables = claim.tables(subnets.len(), config.dialect);
+        for (subnet, table) in subnets.iter_mut().zip(tables) {
+            subnet.table = table;
+            choose_gateway(rail, subnet)?;
+        }
+    }
+    Ok(subnets)
+}
+
+/// The config's, else the address's, else that of a route.
+fn choose_gateway(rail: &Rail<'_>, subnet: &mut Subnet) -> Result<()> {
+    if let Some(gateway) = configured_gateway(rail, subnet.prefix) {
+        ensure_usable(rail, subnet, gateway, "gateways has")?;
+        (subnet.gateway, subnet.is_gateway_configured) = (Some(gateway), true);
+    } else if let Some(gateway) = subnet.gateway {
+        ensure_usable(rail, subnet, gateway, "prevResult.ips has the gateway")?;
+    } else if rail.request.config.dialect == Dialect::Railyard {
+        let serves = |gateway: IpAddr| {
+            gateway.is_ipv4() == subnet.prefix.is_ipv4()
+                && (subnet.prefix.contains(gateway) || !rail.has_subnet_of(gateway))
+        };
+        let routed = rail.routes.iter().filter(|route| route.gateway.is_some_and(serves));
+        let widest = routed.min_by_key(|route| (route.destination.prefix(), route.identity().priority, route.gateway));
+        subnet.gateway = widest.and_then(|route| route.gateway);
+    }
+    Ok(())
+}
+
+/// One list can serve every rail, so a gateway of some other subnet is a mistake only where this one has none.
+fn configured_gateway(rail: &Rail<'_>, prefix: IpNetwork) -> Option<IpAddr> {
+    let config = &rail.request.config;
+    let listed = || config.gateways.iter().copied().filter(|gateway| gateway.is_ipv4() == prefix.is_ipv4());
+    if config.dialect == Dialect::Upstream {
+        return listed().next();
+    }
+    let outside = || listed().filter(|&gateway| !rail.has_subnet_of(gateway));
+    let inside = listed().find(|&gateway| prefix.contains(gateway));
+    inside.or_else(|| outside().find(|&gateway| rail.reaches(gateway))).or_else(|| outside().next())
+}
+
+fn ensure_usable(rail: &Rail<'_>, subnet: &Subnet, gateway: IpAddr, origin: &str) -> Result<()> {
+    let (name, prefix) = (rail.name, subnet.prefix);
+    if gateway.is_ipv4() != prefix.is_ipv4() || !rail.reaches(gateway) {
+        bail!("{origin} {gateway}, which is outside {name}'s subnet {prefix}: name the router in that subnet");
+    }
+    ensure!(
+        !rail.ips.iter().any(|ip| ip.address.ip() == gateway),
+        "{origin} {gateway}, which is {name}'s own address: name the router of {prefix}, and exclude it from the range"
+    );
+    Ok(())
+}
