@@ -4,6 +4,7 @@
 
 mod arguments;
 mod call;
+pub mod call_log;
 mod config;
 mod delegate;
 mod environment;

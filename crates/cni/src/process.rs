@@ -2,13 +2,17 @@
 
 use std::io::{self, Write};
 use std::process;
+use std::sync::LazyLock;
 use std::thread;
+use std::time::Instant;
 
 use anyhow::Error;
 use serde_json::Value;
 
 use crate::plugin::error_json;
-use crate::{Code, Environment, Plugin, Version, serve};
+use crate::{Code, Environment, Plugin, Version, call_log, serve};
+
+static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// Serves the call in this process's environment and stdin, and exits.
 pub fn run<P: Plugin>(plugin: &P) -> ! {
@@ -18,6 +22,7 @@ pub fn run<P: Plugin>(plugin: &P) -> ! {
         eprintln!("{}\nA container runtime calls it. CNI protocol versions supported: {versions}", P::ABOUT);
         process::exit(0);
     }
+    LazyLock::force(&STARTED);
     std::panic::set_hook(Box::new(|panic| {
         fail(&Code::INTERNAL.error(format_args!("please report this bug: {panic}")))
     }));
@@ -40,6 +45,7 @@ fn fail(error: &Error) -> ! {
 /// Keeps stdout locked until the exit, so that only one answer is ever written.
 fn finish(reply: Result<Option<Value>, Value>) -> ! {
     let mut stdout = io::stdout().lock();
+    call_log::append(&Environment::current(), &reply, STARTED.elapsed());
     let succeeded = reply.is_ok();
     let written = match reply {
         Ok(None) => Ok(()),
