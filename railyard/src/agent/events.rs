@@ -1,0 +1,39 @@
+//! Kubernetes events, where `kubectl describe pod` shows them.
+
+use anyhow::{Context, Result};
+use cni::Pod;
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::runtime::events::{Event, EventType, Recorder, Reporter};
+
+use super::Agent;
+
+/// The API server's limit for an event's text, in bytes.
+const LONGEST_NOTE: usize = 1024;
+
+/// Posts warnings about pods. A repeated one becomes a count on the first.
+pub struct Events(Recorder);
+
+impl Events {
+    pub fn new(agent: &Agent) -> Self {
+        let reporter = Reporter { controller: "railyard.cni/agent".into(), instance: Some(agent.node_name.clone()) };
+        Self(Recorder::new(agent.client.clone(), reporter))
+    }
+
+    pub async fn warn(&self, pod: &Pod, reason: &str, note: &str) -> Result<()> {
+        let regarding = ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Pod".into()),
+            namespace: Some(pod.namespace.clone()),
+            name: Some(pod.name.clone()),
+            uid: pod.uid.clone(),
+            ..ObjectReference::default()
+        };
+        let note = Some(note[..note.floor_char_boundary(LONGEST_NOTE)].to_owned());
+        let event =
+            Event { type_: EventType::Warning, reason: reason.into(), note, action: "Attach".into(), secondary: None };
+        self.0
+            .publish(&event, &regarding)
+            .await
+            .with_context(|| format!("cannot post the event {reason} for pod {pod}"))
+    }
+}

@@ -1,0 +1,82 @@
+//! `railyard agent`: a node's duties, each repeated for ever, and the endpoints that report on them.
+//!
+//! No plugin needs it to be running.
+
+mod calls;
+mod credential;
+mod duty;
+mod endpoints;
+mod events;
+
+use std::cell::Cell;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use kube::Client;
+use prometheus_client::registry::Registry;
+
+use crate::cli::Global;
+use crate::{Verdict, install, node};
+use duty::Duties;
+
+/// Run this node's agent: keep the plugins' credential fresh, sweep, and serve metrics
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  railyard agent --node gpu-17
+  curl localhost:9478/metrics     also /healthz and /readyz")]
+pub struct Command {
+    /// The address on which to serve metrics and health
+    #[arg(long, default_value = "127.0.0.1", value_name = "ADDRESS")]
+    listen: IpAddr,
+    /// Their port; 0 for any free one, which the log then names
+    #[arg(long, default_value = "9478")]
+    port: u16,
+    /// The pause between two passes of a duty
+    #[arg(long, default_value = "20s", value_name = "DURATION", value_parser = parse_interval)]
+    interval: Duration,
+    #[command(flatten)]
+    credential: install::credential::Options,
+    #[command(flatten)]
+    node: node::Options,
+}
+
+fn parse_interval(text: &str) -> Result<Duration> {
+    let interval = humantime::parse_duration(text)?;
+    ensure!((Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&interval), "use 100ms to 1h");
+    Ok(interval)
+}
+
+/// What the duties share.
+pub struct Agent {
+    pub client: Client,
+    /// Where the Leases are.
+    pub namespace: String,
+    pub node_name: String,
+    pub node: node::Options,
+    /// Set when a plugin could not use the API server, so that its token is not trusted on its date alone.
+    pub is_credential_suspect: Cell<bool>,
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Result<Verdict> {
+        let agent = Agent {
+            client: global.cluster.client().await?,
+            namespace: global.cluster.namespace.clone(),
+            node_name: self.node.name()?,
+            node: self.node,
+            is_credential_suspect: Cell::new(true),
+        };
+        let mut metrics = Registry::with_prefix("railyard");
+        let duties = Arc::new(Duties::new(self.interval, &mut metrics));
+        let issuer = install::credential::Issuer::new(&global.cluster, &self.credential).await?;
+        let credential = duties.repeat(&agent, credential::Renewal::new(issuer, &mut metrics));
+        let calls = duties.repeat(&agent, calls::Calls::new(&agent, &mut metrics));
+
+        let address = endpoints::serve((self.listen, self.port).into(), metrics, Arc::clone(&duties))?;
+        log::info!("the agent of node {} serves http://{address}", agent.node_name);
+        tokio::join!(credential, calls).0
+    }
+}

@@ -1,0 +1,84 @@
+//! The command line.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+
+use crate::output::Output;
+use crate::{Verdict, agent, cluster, install};
+
+/// Install, inspect and repair the RDMA networks of a cluster's pods.
+#[derive(Debug, Parser)]
+#[command(
+    version,
+    after_help = "\
+Exit status: 0 done, 1 could not run, 2 wrong usage, 3 found a fault or refused a part.
+
+Examples:
+  railyard ip list                   every address, and the room left in each range
+  railyard doctor default/worker-0   on its node: why this pod's RDMA does not work
+  railyard check rails.nad.yaml      whether a config is right"
+)]
+pub struct Cli {
+    #[command(flatten)]
+    global: Global,
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// The options that every command takes.
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    #[command(flatten)]
+    pub cluster: cluster::Options,
+    /// How to print the result
+    #[arg(short, long, global = true, default_value = "table", ignore_case = true)]
+    pub output: Output,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    Install(install::Command),
+    Agent(agent::Command),
+    /// Print a shell's completions
+    #[command(after_help = "Examples:\n  source <(railyard completion bash)")]
+    Completion {
+        /// The shell
+        shell: Shell,
+    },
+}
+
+impl Cli {
+    pub async fn run(self) -> Result<Verdict> {
+        let Self { global, command } = self;
+        match command {
+            Command::Install(command) => command.run(&global).await,
+            Command::Agent(command) => command.run(&global).await,
+            Command::Completion { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "railyard", &mut script);
+                io::stdout().write_all(&script)?;
+                Ok(Verdict::Fine)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_examples_in_its_help() {
+        let mut commands = vec![Cli::command()];
+        while let Some(command) = commands.pop() {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(help.contains("Examples:") || command.has_subcommands(), "{} has none", command.get_name());
+            commands.extend(command.get_subcommands().cloned());
+        }
+        Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,113 @@
+//! Putting a file in place so that no plugin ever sees half of it.
+
+use std::fmt::{self, Display};
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+const EXECUTABLE_MODE: u32 = 0o755;
+const PRIVATE_MODE: u32 = 0o600;
+
+/// What a path is to hold.
+pub enum Content {
+    Executable(Vec<u8>),
+    /// Readable by root alone.
+    Private(Vec<u8>),
+    /// A symbolic link to a file beside it.
+    Link(&'static str),
+    Folder,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Created,
+    Replaced,
+    Unchanged,
+}
+
+impl Display for Action {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+/// One path, and what installing does to it.
+#[derive(Serialize)]
+pub struct Step {
+    pub path: PathBuf,
+    pub action: Action,
+    #[serde(skip)]
+    content: Content,
+}
+
+impl Step {
+    pub fn plan(path: PathBuf, content: Content) -> Self {
+        let action = match path.symlink_metadata() {
+            Err(_) => Action::Created,
+            Ok(_) if content.is_at(&path) => Action::Unchanged,
+            Ok(_) => Action::Replaced,
+        };
+        Self { path, action, content }
+    }
+
+    pub fn apply(&self) -> Result<()> {
+        if self.action == Action::Unchanged {
+            return Ok(());
+        }
+        let remedy = || format!("cannot write {:?}: run as root, on a disk that is not full or read-only", self.path);
+        self.content.put_at(&self.path).with_context(remedy)
+    }
+}
+
+impl Content {
+    fn is_at(&self, path: &Path) -> bool {
+        let holds = |bytes: &[u8], mode: u32| {
+            path.symlink_metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o777 == mode)
+                && fs::read(path).is_ok_and(|found| found == bytes)
+        };
+        match self {
+            Self::Executable(bytes) => holds(bytes, EXECUTABLE_MODE),
+            Self::Private(bytes) => holds(bytes, PRIVATE_MODE),
+            Self::Link(target) => fs::read_link(path).is_ok_and(|found| found == Path::new(target)),
+            Self::Folder => path.is_dir(),
+        }
+    }
+
+    fn put_at(&self, path: &Path) -> io::Result<()> {
+        let folder = path.with_file_name("");
+        fs::create_dir_all(&folder)?;
+        match self {
+            Self::Executable(bytes) => replace(path, bytes, EXECUTABLE_MODE)?,
+            Self::Private(bytes) => replace(path, bytes, PRIVATE_MODE)?,
+            Self::Link(target) => {
+                keep_original(path)?;
+                tempfile::Builder::new().make_in(&folder, |draft| symlink(target, draft))?.persist(path)?;
+            }
+            Self::Folder => fs::create_dir_all(path)?,
+        }
+        File::open(folder)?.sync_all()
+    }
+}
+
+fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    let mut draft = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
+    draft.write_all(bytes)?;
+    draft.as_file().set_permissions(Permissions::from_mode(mode))?;
+    draft.as_file().sync_all()?;
+    // Closed before the rename: a file that is open for writing cannot be executed.
+    Ok(draft.into_temp_path().persist(path)?)
+}
+
+/// Keeps upstream's executable as `NAME.upstream`, so that going back is one rename.
+fn keep_original(path: &Path) -> io::Result<()> {
+    if path.symlink_metadata().is_ok_and(|file| file.is_file()) {
+        let copy = tempfile::Builder::new().make_in(path.with_file_name(""), |draft| fs::hard_link(path, draft))?;
+        copy.persist(path.with_added_extension("upstream"))?;
+    }
+    Ok(())
+}
