@@ -1,0 +1,13 @@
+{{- define "railyard.container" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+env:
+  - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+  - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+  {{- with .Values.apiServer.host }}
+  - {name: KUBERNETES_SERVICE_HOST, value: {{ quote . }}}
+  - {name: KUBERNETES_SERVICE_PORT, value: {{ quote $.Values.apiServer.port }}}
+  {{- end }}
+resources:
+  {{- toYaml .Values.resources | nindent 2 }}
+{{- end }}

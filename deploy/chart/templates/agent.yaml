@@ -1,0 +1,81 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: railyard
+  namespace: {{ .Release.Namespace }}
+  labels: {app.kubernetes.io/name: railyard}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: railyard}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: railyard}
+    spec:
+      serviceAccountName: railyard-agent
+      # A sweep proves a sandbox gone from the host's network namespace, and finds live ones through its processes.
+      hostNetwork: true
+      hostPID: true
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      initContainers:
+        - name: install
+          {{- include "railyard.container" . | nindent 10 }}
+          args:
+            - install
+            - --namespace={{ .Release.Namespace }}
+            - --token-lifetime={{ .Values.tokenLifetime }}
+            {{- with .Values.upstreamNames }}
+            - --upstream-names={{ join "," . }}
+            {{- end }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE, FOWNER]}
+            seLinuxOptions: {type: spc_t}
+          volumeMounts:
+            - {name: bin, mountPath: /opt/cni/bin}
+            - {name: config, mountPath: /etc/cni/net.d}
+            - {name: log, mountPath: /var/log/railyard}
+      containers:
+        - name: agent
+          {{- include "railyard.container" . | nindent 10 }}
+          args:
+            - agent
+            - --namespace={{ .Release.Namespace }}
+            - --token-lifetime={{ .Values.tokenLifetime }}
+            - --listen=$(NODE_IP)
+            - --port={{ .Values.metricsPort }}
+            {{- range .Values.agentArguments }}
+            - {{ quote . }}
+            {{- end }}
+          # It enters pods' namespaces, and gives VFs back through netlink and sysfs.
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.metricsPort }}}
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 30
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            timeoutSeconds: 10
+          volumeMounts:
+            - {name: bin, mountPath: /opt/cni/bin, readOnly: true}
+            - {name: config, mountPath: /etc/cni/net.d}
+            - {name: state, mountPath: /var/lib/cni}
+            - {name: log, mountPath: /var/log/railyard}
+            - {name: machine-id, mountPath: /etc/machine-id, readOnly: true}
+            # Runtimes name a sandbox by either path. Propagation also lets a namespace die when the host unmounts it.
+            - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
+            - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+      volumes:
+        - {name: bin, hostPath: {path: {{ quote .Values.binDir }}, type: DirectoryOrCreate}}
+        - {name: config, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
+        - {name: state, hostPath: {path: /var/lib/cni, type: DirectoryOrCreate}}
+        - {name: log, hostPath: {path: /var/log/railyard, type: DirectoryOrCreate}}
+        - {name: machine-id, hostPath: {path: /etc/machine-id, type: File}}
+        - {name: netns, hostPath: {path: /run/netns, type: DirectoryOrCreate}}

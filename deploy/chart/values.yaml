@@ -1,0 +1,37 @@
+image:
+  # Where you pushed the image that `deploy/build` makes.
+  repository: railyard
+  # Empty for the chart's own version.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The nodes' folder of CNI plugins.
+binDir: /opt/cni/bin
+
+# Names of upstream plugins to take over, so that existing NADs run unchanged: sriov, rdma, ib-sriov, sbr, whereabouts.
+# Before adding whereabouts on a cluster that uses it, read docs/migration.md.
+upstreamNames: []
+
+# How long the plugins' token lasts. Pods still start for two thirds of this after the agent has stopped.
+tokenLifetime: 48h
+
+# The API server's address, where nodes cannot reach the `kubernetes` Service.
+apiServer:
+  host: ""
+  port: 6443
+
+# The nodes' port for /metrics, /healthz and /readyz.
+metricsPort: 9478
+
+# More arguments for `railyard agent`.
+agentArguments: []
+
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations:
+  - operator: Exists
+priorityClassName: system-node-critical
+resources:
+  requests: {cpu: 10m, memory: 32Mi}
+  limits: {memory: 256Mi}

@@ -1,0 +1,238 @@
+# Made from deploy/chart by 'deploy/build manifest'. Run 'kubectl create namespace railyard' first: it is left
+# out here so that deleting these objects keeps the Leases.
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: railyard-agent
+  namespace: railyard
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: railyard-plugins
+  namespace: railyard
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: railyard-agent
+rules:
+  - apiGroups:
+    - ""
+    resources:
+    - nodes
+    verbs:
+    - get
+    - list
+    - watch
+  - apiGroups:
+    - ""
+    resources:
+    - pods
+    verbs:
+    - get
+  - apiGroups:
+    - events.k8s.io
+    resources:
+    - events
+    verbs:
+    - create
+    - patch
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: railyard-plugins
+rules:
+  - apiGroups:
+    - ""
+    resources:
+    - nodes
+    verbs:
+    - get
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: railyard-agent
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: railyard-agent}
+subjects:
+  - {kind: ServiceAccount, name: railyard-agent, namespace: railyard}
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: railyard-plugins
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: railyard-plugins}
+subjects:
+  - {kind: ServiceAccount, name: railyard-plugins, namespace: railyard}
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: railyard-agent
+  namespace: railyard
+rules:
+  - apiGroups:
+    - coordination.k8s.io
+    resources:
+    - leases
+    verbs:
+    - get
+    - list
+    - watch
+    - create
+    - update
+    - delete
+  - apiGroups:
+    - ""
+    resourceNames:
+    - railyard-plugins
+    resources:
+    - serviceaccounts/token
+    verbs:
+    - create
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: railyard-plugins
+  namespace: railyard
+rules:
+  - apiGroups:
+    - coordination.k8s.io
+    resources:
+    - leases
+    verbs:
+    - get
+    - list
+    - create
+    - update
+    - delete
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: railyard-agent
+  namespace: railyard
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: railyard-agent}
+subjects:
+  - {kind: ServiceAccount, name: railyard-agent, namespace: railyard}
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: railyard-plugins
+  namespace: railyard
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: railyard-plugins}
+subjects:
+  - {kind: ServiceAccount, name: railyard-plugins, namespace: railyard}
+
+---
+# Source: railyard/templates/agent.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: railyard
+  namespace: railyard
+  labels: {app.kubernetes.io/name: railyard}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: railyard}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: railyard}
+    spec:
+      serviceAccountName: railyard-agent
+      # A sweep proves a sandbox gone from the host's network namespace, and finds live ones through its processes.
+      hostNetwork: true
+      hostPID: true
+      priorityClassName: "system-node-critical"
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      tolerations: [{"operator":"Exists"}]
+      imagePullSecrets: []
+      initContainers:
+        - name: install
+          image: "railyard:0.1.0"
+          imagePullPolicy: IfNotPresent
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+          resources:
+            limits:
+              memory: 256Mi
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          args:
+            - install
+            - --namespace=railyard
+            - --token-lifetime=48h
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE, FOWNER]}
+            seLinuxOptions: {type: spc_t}
+          volumeMounts:
+            - {name: bin, mountPath: /opt/cni/bin}
+            - {name: config, mountPath: /etc/cni/net.d}
+            - {name: log, mountPath: /var/log/railyard}
+      containers:
+        - name: agent
+          image: "railyard:0.1.0"
+          imagePullPolicy: IfNotPresent
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+          resources:
+            limits:
+              memory: 256Mi
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          args:
+            - agent
+            - --namespace=railyard
+            - --token-lifetime=48h
+            - --listen=$(NODE_IP)
+            - --port=9478
+          # It enters pods' namespaces, and gives VFs back through netlink and sysfs.
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          ports:
+            - {name: metrics, containerPort: 9478}
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 30
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            timeoutSeconds: 10
+          volumeMounts:
+            - {name: bin, mountPath: /opt/cni/bin, readOnly: true}
+            - {name: config, mountPath: /etc/cni/net.d}
+            - {name: state, mountPath: /var/lib/cni}
+            - {name: log, mountPath: /var/log/railyard}
+            - {name: machine-id, mountPath: /etc/machine-id, readOnly: true}
+            # Runtimes name a sandbox by either path. Propagation also lets a namespace die when the host unmounts it.
+            - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
+            - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+      volumes:
+        - {name: bin, hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}}
+        - {name: config, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
+        - {name: state, hostPath: {path: /var/lib/cni, type: DirectoryOrCreate}}
+        - {name: log, hostPath: {path: /var/log/railyard, type: DirectoryOrCreate}}
+        - {name: machine-id, hostPath: {path: /etc/machine-id, type: File}}
+        - {name: netns, hostPath: {path: /run/netns, type: DirectoryOrCreate}}
