@@ -10,7 +10,9 @@ mod invocation;
 pub mod kill;
 pub mod lab;
 mod netns;
+pub mod operator;
 mod pod;
+mod relay;
 mod shell;
 
 pub use cluster::Cluster;
@@ -18,4 +20,5 @@ pub use cnitool::Cnitool;
 pub use invocation::{Invocation, Reply};
 pub use netns::Netns;
 pub use pod::Pod;
+pub use relay::relay;
 pub use shell::{in_parallel, sh, sh_json, try_sh, unique, wait_until};

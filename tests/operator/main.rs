@@ -1,0 +1,15 @@
+//! The `railyard` command, its agent and its chart, against etcd and kube-apiserver.
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod chart;
+mod command_line;
+mod credential;
+mod install;
+mod metrics;
+
+use serde_json::{Value, json};
+
+/// A network whose IPAM relies on what `railyard install` wrote.
+fn network(range: &str) -> Value {
+    json!({"cniVersion": "1.0.0", "name": "rail0", "ipam": {"type": "ipam-whereabouts-rs", "range": range, "timeout": 3}})
+}
