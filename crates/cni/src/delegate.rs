@@ -72,6 +72,12 @@ impl Ipam {
         Self::named_in(&Config::parse(stdin, "the saved config")?, environment, stdin.to_vec())
     }
 
+    /// With the `CNI_ARGS` of an earlier call. whereabouts frees nothing unless they name the pod.
+    pub fn with_arguments(mut self, arguments: &str) -> Self {
+        self.environment.variables.insert("CNI_ARGS".into(), arguments.into());
+        self
+    }
+
     fn named_in(config: &Config, environment: Environment, stdin: Vec<u8>) -> Result<Option<Self>> {
         let Some(section) = config.section::<Section>("ipam", UnknownKeys::Ignore)? else { return Ok(None) };
         let mut values =
