@@ -4,6 +4,7 @@
 
 mod address;
 mod channel;
+mod guid;
 mod link;
 mod mac;
 mod namespace;
@@ -15,9 +16,11 @@ mod route;
 mod rule;
 mod socket;
 mod sysctl;
+mod vf;
 
 pub use address::Address;
 pub use channel::{KernelError, errno_of};
+pub use guid::Guid;
 pub use link::{Link, LinkChange};
 pub use mac::Mac;
 pub use namespace::Namespace;
@@ -30,3 +33,4 @@ pub use route::{MAIN_TABLE, Route, RouteExtras, RouteKind};
 pub use rule::Rule;
 pub use socket::Netlink;
 pub use sysctl::Sysctl;
+pub use vf::{VfLinkState, VfSetting, VlanProtocol};

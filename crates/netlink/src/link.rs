@@ -3,11 +3,13 @@
 use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::{Context, Result};
-use netlink_packet_route::RouteNetlinkMessage::{GetLink, SetLink};
-use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkLayerType, LinkMessage};
+use netlink_packet_route::RouteNetlinkMessage::{DelLinkProp, GetLink, NewLinkProp, SetLink};
+use netlink_packet_route::link::{
+    LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkLayerType, LinkMessage, Prop,
+};
 use nix::errno::Errno;
 use nix::libc;
-use rtnetlink::packet_core::{Emitable, NlaBuffer, NlasIterator, parse_u32};
+use rtnetlink::packet_core::{Emitable, NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NlaBuffer, NlasIterator, parse_u32};
 use rtnetlink::{LinkMessageBuilder, LinkUnspec};
 
 use crate::channel::{text_of, unless};
@@ -57,12 +59,23 @@ pub enum LinkChange<'a> {
     Mac(Mac),
     /// Moves it, which also sets it down and removes its addresses.
     Namespace(&'a Namespace),
+    /// Moves it and renames it, so that its present name need not be free there. `%d` takes a free number.
+    NamespaceAndName(&'a Namespace, &'a str),
+    /// Gives it an alternative name.
+    AddAlternativeName(&'a str),
+    /// Takes one away.
+    RemoveAlternativeName(&'a str),
 }
 
 impl Link {
     /// Its Ethernet address, if it has one.
     pub fn mac(&self) -> Option<Mac> {
         self.hardware_address.as_slice().try_into().ok().map(Mac)
+    }
+
+    /// Its name and its alternative names, none of which another link of its namespace can have.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        [&self.name].into_iter().chain(&self.alternative_names)
     }
 
     /// Reads only the attributes above, so that an odd one, such as an alias that is not UTF-8, hides no link.
@@ -110,6 +123,10 @@ fn without_counters(query: LinkMessageBuilder<LinkUnspec>) -> LinkMessage {
     query.append_extra_attribute(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])).build()
 }
 
+fn alternative_name(link: LinkMessageBuilder<LinkUnspec>, name: &str) -> LinkMessage {
+    link.append_extra_attribute(LinkAttribute::PropList(vec![Prop::AltIfName(name.to_owned())])).build()
+}
+
 impl Netlink {
     /// Every link of the namespace.
     pub fn links(&self) -> Result<Vec<Link>> {
@@ -142,6 +159,14 @@ impl Netlink {
             LinkChange::Mtu(mtu) => link.mtu(mtu),
             LinkChange::Mac(mac) => link.address(mac.0.to_vec()),
             LinkChange::Namespace(namespace) => link.setns_by_fd(namespace.as_fd().as_raw_fd()),
+            LinkChange::NamespaceAndName(namespace, name) => link.setns_by_fd(namespace.as_fd().as_raw_fd()).name(name),
+            LinkChange::AddAlternativeName(name) => {
+                return self
+                    .change(NewLinkProp(alternative_name(link, name)), NLM_F_CREATE | NLM_F_EXCL | NLM_F_APPEND);
+            }
+            LinkChange::RemoveAlternativeName(name) => {
+                return self.change(DelLinkProp(alternative_name(link, name)), 0);
+            }
         };
         self.change(SetLink(link.build()), 0)
     }

@@ -1,0 +1,73 @@
+//! An InfiniBand GUID.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result};
+use serde::{Deserialize, Serialize};
+
+/// Eight bytes, written as `02:40:00:ff:fe:00:00:01`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Guid(pub u64);
+
+impl Guid {
+    /// All ones, which takes a VF's GUID away on InfiniBand.
+    pub const UNSET: Self = Self(u64::MAX);
+    /// What mlx5 derives from a zero admin MAC, on every VF that has one.
+    const OF_ZERO_MAC: Self = Self(0x0000_00ff_fe00_0000);
+
+    /// Whether it identifies no device.
+    pub fn is_blank(self) -> bool {
+        [Self(0), Self::UNSET, Self::OF_ZERO_MAC].contains(&self)
+    }
+}
+
+impl FromStr for Guid {
+    type Err = Error;
+
+    /// Takes eight pairs, or the four groups of four that sysfs and `rdma` print.
+    fn from_str(text: &str) -> Result<Self> {
+        let groups: Vec<&str> = text.trim().split(':').collect();
+        let is_hex =
+            |group: &&str| group.len() * groups.len() == 16 && group.bytes().all(|digit| digit.is_ascii_hexdigit());
+        let is_valid = [4, 8].contains(&groups.len()) && groups.iter().all(is_hex);
+        let number = u64::from_str_radix(&groups.concat(), 16).ok().filter(|_| is_valid);
+        number.map(Self).context("write eight pairs of hex digits, such as 02:40:00:ff:fe:00:00:01")
+    }
+}
+
+impl TryFrom<String> for Guid {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<Guid> for String {
+    fn from(guid: Guid) -> Self {
+        guid.to_string()
+    }
+}
+
+impl Display for Guid {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0.to_be_bytes().map(|byte| format!("{byte:02x}")).join(":"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_usual_spellings_give_the_same_guid() {
+        for text in ["02:40:00:FF:fe:00:00:01", "0240:00ff:fe00:0001"] {
+            assert_eq!(text.parse::<Guid>().unwrap().to_string(), "02:40:00:ff:fe:00:00:01");
+        }
+        for text in ["", "02:40:00:00:00:01", "024000fffe000001", "+2:40:00:ff:fe:00:00:01"] {
+            assert!(text.parse::<Guid>().is_err(), "{text}");
+        }
+    }
+}
