@@ -3,9 +3,13 @@
 //! sysfs shows the links and RDMA devices of the namespace that mounted it: the host's, for a plugin.
 
 mod device;
+mod driver;
+mod mount;
+mod rdma;
 mod sysfs;
 #[cfg(test)]
 mod tests;
 
 pub use device::{AuxiliaryName, DeviceId, PciAddress};
+pub use rdma::Gid;
 pub use sysfs::{Function, Sysfs};

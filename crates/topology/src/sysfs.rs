@@ -2,7 +2,10 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -12,6 +15,8 @@ use crate::{DeviceId, PciAddress};
 #[derive(Clone, Debug)]
 pub struct Sysfs {
     pub(crate) root: PathBuf,
+    /// Keeps a mount that has no place in the file tree.
+    pub(crate) _mount: Option<Arc<OwnedFd>>,
 }
 
 /// A VF or a scalable function, and its place on its PF.
@@ -34,7 +39,7 @@ impl Default for Sysfs {
 impl Sysfs {
     /// The tree under `root`.
     pub fn at(root: impl Into<PathBuf>) -> Self {
-        Self { root: root.into() }
+        Self { root: root.into(), _mount: None }
     }
 
     /// A device's folder.
@@ -88,6 +93,20 @@ impl Sysfs {
             vfs.push(Function { id: address.parse()?, pf, index: Some(vfs.len().try_into()?) });
         }
         Ok(vfs)
+    }
+
+    /// Whether the node has any VF or scalable function.
+    pub fn has_functions(&self) -> Result<bool> {
+        let has = |bus: &str, mark: &str| {
+            let folder = self.root.join("bus").join(bus).join("devices");
+            anyhow::Ok(entries(&folder)?.iter().any(|device| folder.join(device).join(mark).exists()))
+        };
+        Ok(has("pci", "physfn")? || has("auxiliary", "sfnum")?)
+    }
+
+    /// A number that differs, within one boot, once the device has been removed and made again; none if it is gone.
+    pub fn instance(&self, id: &DeviceId) -> Option<u64> {
+        self.folder_of(id).metadata().ok().map(|folder| folder.ino())
     }
 
     /// The names of a device's links that are on the host, sorted.

@@ -1,0 +1,91 @@
+//! RDMA devices: whose they are, their GID tables and their device files.
+
+use std::fs;
+use std::net::{IpAddr, Ipv6Addr};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::sysfs::entries;
+use crate::{DeviceId, Sysfs};
+
+/// A filled slot of a port's GID table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gid {
+    /// The port's number.
+    pub port: u32,
+    /// The slot's number, as `NCCL_IB_GID_INDEX` takes it.
+    pub index: u32,
+    /// The GID as the IP address that it stands for.
+    pub address: IpAddr,
+    /// False for RoCE v1 and InfiniBand.
+    pub is_roce_v2: bool,
+    /// The name of its link, in that link's own namespace.
+    pub link: Option<String>,
+}
+
+impl Sysfs {
+    /// An RDMA device's folder.
+    pub fn rdma_folder(&self, name: &str) -> PathBuf {
+        self.root.join("class/infiniband").join(name)
+    }
+
+    /// The names of a function's RDMA devices that this view shows, sorted.
+    pub fn rdma_names(&self, id: &DeviceId) -> Result<Vec<String>> {
+        entries(&self.folder_of(id).join("infiniband"))
+    }
+
+    /// Whether an RDMA device is Soft-RoCE, the only kind that names a parent link.
+    pub fn is_soft_roce(&self, name: &str) -> bool {
+        self.rdma_folder(name).join("parent").exists()
+    }
+
+    /// The RDMA device that runs on a link but is not under its function, as Soft-RoCE and a bond's are.
+    ///
+    /// It is known by its first GID, which comes from the link's MAC, so the link may be in any namespace.
+    pub fn rdma_name_on_link(&self, link: &str, [a, b, c, d, e, f]: [u8; 6]) -> Result<Option<String>> {
+        let from_mac = IpAddr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
+        let is_on_link = |name: &String| {
+            let first = read_slot(&self.rdma_folder(name), 1, 0).flatten();
+            first.is_some_and(|gid| gid.address == from_mac && gid.link.as_deref() == Some(link))
+        };
+        Ok(entries(&self.root.join("class/infiniband"))?.into_iter().find(is_on_link))
+    }
+
+    /// The GIDs of an RDMA device, by port and index. They are read as they are asked for: a table has up to 1,024.
+    pub fn gids(&self, name: &str) -> Result<impl Iterator<Item = Gid> + '_> {
+        let folder = self.rdma_folder(name);
+        let ports = entries(&folder.join("ports"))?.into_iter().filter_map(|port| port.parse().ok());
+        Ok(ports.flat_map(move |port| {
+            let folder = folder.clone();
+            (0..).map_while(move |index| read_slot(&folder, port, index)).flatten()
+        }))
+    }
+
+    /// The RoCE v2 GID of an address.
+    pub fn roce_v2_gid(&self, name: &str, address: IpAddr) -> Result<Option<Gid>> {
+        Ok(self.gids(name)?.find(|gid| gid.is_roce_v2 && gid.address == address))
+    }
+
+    /// The lowest free `uverbsN` below `node`, which a move or a rebind would give the device that has `node` now.
+    ///
+    /// Every view shows the nodes of all namespaces.
+    pub fn uverbs_gap_below(&self, node: &str) -> Result<Option<String>> {
+        let taken = entries(&self.root.join("class/infiniband_verbs"))?;
+        let number: u32 = node.trim_start_matches("uverbs").parse()?;
+        Ok((0..number).map(|lower| format!("uverbs{lower}")).find(|lower| !taken.contains(lower)))
+    }
+}
+
+/// None past the table's end, and an inner none for an empty slot.
+fn read_slot(device: &Path, port: u32, index: u32) -> Option<Option<Gid>> {
+    let read = |file: &str| fs::read_to_string(device.join(format!("ports/{port}/{file}/{index}"))).ok();
+    let gid = read("gids")?.trim().parse::<Ipv6Addr>().ok().filter(|gid| !gid.is_unspecified());
+    Some(gid.map(|gid| Gid {
+        port,
+        index,
+        address: gid.to_canonical(),
+        is_roce_v2: read("gid_attrs/types").is_some_and(|kind| kind.trim() == "RoCE v2"),
+        link: read("gid_attrs/ndevs").map(|link| link.trim().to_owned()),
+    }))
+}
