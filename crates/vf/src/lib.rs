@@ -1,1 +1,20 @@
-//! x
+//! A VF's journal: what to change, and how to undo it.
+//!
+//! A [`Request`] and what was [`Observed`] of a device give a [`Plan`], which is data. A [`Node`] applies a plan,
+//! compares it with the kernel, and undoes it. A [`Ledger`] keeps each plan in a [`Journal`] with its owner, from
+//! before the first change until the device and its addresses are back.
+
+mod device;
+mod failures;
+mod journal;
+mod plan;
+pub mod upstream;
+pub mod wait;
+
+pub use device::{Node, Place, Side};
+pub use failures::Failures;
+pub use journal::{DEFAULT_DATA_DIR, DeviceLock, Entry, IpamCall, Journal, Ledger};
+pub use plan::{
+    Change, Isolation, LinkState, Observed, Original, Plan, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState,
+    Request, RoceMode, Role, Uplink,
+};

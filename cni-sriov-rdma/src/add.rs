@@ -1,0 +1,195 @@
+//! ADD: parse, plan, journal, apply.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use cni::{Attachment, Call, Code, Interface, InterfaceName, Ipam, NetworkResult};
+use log::{error, info, warn};
+use netlink::{Link, RdmaMode, VfSetting};
+use sandbox::record::Found;
+use sandbox::{Observer, Owner, open_namespace};
+use topology::DeviceId;
+use vf::{DeviceLock, IpamCall, Isolation, Journal, Ledger, Node, Observed, Plan, Role, Side, upstream, wait};
+
+use crate::config::{self, Persona, Settings};
+use crate::readiness::Watch;
+use crate::{addressing, device_info};
+
+/// One ADD, once its input is known to be good.
+struct Add<'a> {
+    call: &'a Call,
+    netns: &'a Path,
+    owner: Owner,
+    settings: Settings,
+    ledger: Ledger,
+    node: Node,
+    pod: Side,
+}
+
+pub async fn add(call: &Call, attachment: &Attachment, netns: &Path) -> Result<NetworkResult> {
+    config::start_log(call);
+    let settings = Settings::of(call)?;
+    let (previous, ipam) = match settings.persona {
+        Persona::Rdma => (call.required_previous_result()?, None),
+        Persona::Railyard => (call.previous_result()?.unwrap_or_default(), Ipam::of(call)?),
+        Persona::Sriov | Persona::IbSriov => (NetworkResult::default(), Ipam::of(call)?),
+    };
+    ensure!(settings.device.is_some() || settings.persona == Persona::Rdma, config::missing_device());
+    ipam.as_ref().map(Ipam::executable).transpose()?;
+    let (node, pod) = (Node::open()?, Side::enter(open_namespace(netns)?)?);
+    let add =
+        Add { call, netns, owner: Owner::of(call, attachment), settings, ledger: config::ledger(call), node, pod };
+    add.run(previous, ipam).await.inspect_err(|error| error!("ADD of {} failed: {error:#}", add.owner))
+}
+
+impl Add<'_> {
+    async fn run(&self, previous: NetworkResult, ipam: Option<Ipam>) -> Result<NetworkResult> {
+        let (request, ifname) = (&self.settings.request, &self.owner.ifname);
+        let device = self.settings.device.clone().map_or_else(|| device_under(&self.pod, ifname), Ok)?;
+        let index = self.node.identify(&device, request)?;
+        if request.role == Role::Function && self.pod.netlink.link_named(ifname.as_str())?.is_some() {
+            let message = format!("CNI_IFNAME is \"{ifname}\", which the pod already has: choose another name");
+            return Err(Code::BAD_ENVIRONMENT.error(message));
+        }
+        let lock = DeviceLock::acquire(&device).await?;
+        if request.role == Role::RdmaOnly && self.has_rdma_already(&lock)? {
+            return Ok(previous);
+        }
+        self.reclaim(&lock).await?;
+        let observed = self.node.observe((&device, index), request, &self.pod, ifname).await?;
+        let ipam = self.usable_ipam(ipam, &observed)?;
+        let mut journal = self.journal(Plan::new(request, &observed, ifname)?, ipam.as_ref())?;
+        self.ledger.write(&lock, &journal)?;
+
+        match self.attach(&mut journal, &observed, ipam.as_ref()).await {
+            Ok(own) => {
+                drop(lock);
+                if ipam.is_some() {
+                    self.ledger.pay_debts_in_passing(&self.owner.network).await;
+                }
+                Ok(append(previous, own))
+            }
+            Err(error) => {
+                if let Err(left) = self.ledger.release(&self.node, &lock, journal, ipam.as_ref()).await.flatten() {
+                    warn!("a later call will finish undoing {device}: {left:#}");
+                }
+                Err(error)
+            }
+        }
+    }
+
+    /// True where `rdma` follows `cni-sriov-rdma` in a chain.
+    fn has_rdma_already(&self, lock: &DeviceLock) -> Result<bool> {
+        let found = self.ledger.read(&lock.entry(Role::Function))?;
+        Ok(matches!(found, Found::Whole(journal) if journal.owner == self.owner && journal.plan.moves_rdma()))
+    }
+
+    /// Undoes what earlier owners left, so that their values are not taken for the device's own.
+    async fn reclaim(&self, lock: &DeviceLock) -> Result<()> {
+        let own_role = self.settings.request.role;
+        for role in [Role::RdmaOnly, Role::Function].into_iter().filter(|role| *role <= own_role) {
+            // The same owner may try again after a killed ADD, but never loses a device that it is using.
+            let is_in_use = role == Role::Function && self.pod.link_of(lock.device())?.is_some();
+            self.ledger.reclaim(&self.node, lock, role, (!is_in_use).then_some(&self.owner)).await?;
+        }
+        upstream::reclaim(&self.node, lock, own_role).await?;
+        if own_role == Role::Function { self.ledger.pay_debt_of(&self.owner).await } else { Ok(()) }
+    }
+
+    fn usable_ipam(&self, ipam: Option<Ipam>, observed: &Observed) -> Result<Option<Ipam>> {
+        let is_infiniband = self.settings.persona == Persona::IbSriov
+            || observed.uplink.as_ref().is_none_or(|uplink| uplink.is_infiniband);
+        match ipam {
+            Some(_) if is_infiniband && observed.original.is_userspace() => Ok(None),
+            Some(ipam) if is_infiniband && ipam.name() == "dhcp" => Err(Code::UNSUPPORTED_FIELD
+                .error("ipam.type is \"dhcp\", which does not work over IPoIB: use ipam-whereabouts-rs")),
+            ipam => Ok(ipam),
+        }
+    }
+
+    fn journal(&self, plan: Plan, ipam: Option<&Ipam>) -> Result<Journal> {
+        Ok(Journal {
+            owner: self.owner.clone(),
+            pod: self.call.arguments.pod(),
+            sandbox: Observer::new()?.identify(&self.pod.namespace, self.netns)?,
+            role: self.settings.request.role,
+            instance: self.node.sysfs.instance(&plan.device),
+            plan,
+            ipam: ipam.map(|ipam| IpamCall::of(self.call, ipam)),
+            device_info: self.settings.device_info.clone(),
+            is_released: false,
+        })
+    }
+
+    async fn attach(&self, journal: &mut Journal, observed: &Observed, ipam: Option<&Ipam>) -> Result<NetworkResult> {
+        let (plan, ifname) = (&journal.plan, &self.owner.ifname);
+        let (granted, applied) =
+            wait::alongside(addressing::take(ipam), self.node.apply(plan, &self.pod, ifname)).await;
+        if let (Err(_), Some(ipam)) = (&granted, ipam) {
+            _ = self.ledger.give_back_unrecorded(self.call, &self.owner, ipam).await;
+            journal.ipam = None;
+        }
+        let mut result = applied.and(granted)?;
+        let link = self.pod.netlink.link_named(ifname.as_str())?;
+        if let Some(link) = &link {
+            let watch = Watch { node: &self.node, pod: &self.pod, plan, link, readiness: &self.settings.readiness };
+            watch.bring_into_service(&result).await?;
+        }
+        if let Some(path) = &journal.device_info {
+            device_info::write(path, plan, self.node.sysfs.pf_of(&plan.device)?)?;
+        }
+        let rdma = match (plan.rdma_name(), observed.rdma_mode, self.settings.request.rdma.isolation) {
+            (Some(name), ..) if plan.moves_rdma() => format!(", with {name}"),
+            (Some(name), Some(RdmaMode::Shared), Isolation::Auto) => {
+                format!("; {name} stays visible to every pod, since the node's RDMA namespace mode is shared")
+            }
+            _ => String::new(),
+        };
+        info!("{} is {}{rdma}", plan.device, self.owner);
+        if journal.role == Role::Function {
+            result.interfaces = vec![self.interface(plan, link.as_ref())];
+        }
+        Ok(result)
+    }
+
+    fn interface(&self, plan: &Plan, link: Option<&Link>) -> Interface {
+        let Settings { persona, request, .. } = &self.settings;
+        let admin_mac = plan.original.settings.iter().find_map(|setting| match setting {
+            VfSetting::Mac(mac) if mac.is_assignable() => Some(*mac),
+            _ => None,
+        });
+        let bytes =
+            link.map(|link| link.hardware_address.clone()).or(request.mac.or(admin_mac).map(|mac| mac.0.into()));
+        let mac = bytes.map(|bytes| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":"));
+        let is_detailed = *persona != Persona::IbSriov;
+        let has_pci_id = *persona == Persona::Railyard && matches!(plan.device, DeviceId::Pci(_));
+        Interface {
+            name: self.owner.ifname.to_string(),
+            mac: mac.filter(|_| is_detailed),
+            mtu: link.map(|link| link.mtu).filter(|_| is_detailed),
+            sandbox: Some(self.netns.to_string_lossy().into_owned()),
+            pci_id: has_pci_id.then(|| plan.device.to_string()),
+            ..Interface::default()
+        }
+    }
+}
+
+/// The device of the pod's link, or of the link that it is stacked on, or of the first port of a bond.
+fn device_under(pod: &Side, ifname: &InterfaceName) -> Result<DeviceId> {
+    let links = pod.netlink.links()?;
+    let top = links.iter().find(|link| link.name == ifname.as_str()).ok_or_else(config::missing_device)?;
+    let is_under = |link: &&Link| link.controller == Some(top.index) || top.lower == Some(link.index);
+    let mut candidates = [top].into_iter().chain(links.iter().filter(is_under));
+    candidates.find_map(|link| link.device.as_ref()?.parse().ok()).ok_or_else(config::missing_device)
+}
+
+fn append(mut result: NetworkResult, own: NetworkResult) -> NetworkResult {
+    let interface = i32::try_from(result.interfaces.len()).ok();
+    result.interfaces.extend(own.interfaces);
+    result.ips.extend(own.ips.into_iter().map(|ip| cni::IpConfig { interface, ..ip }));
+    result.routes.extend(own.routes);
+    if own.dns != cni::Dns::default() {
+        result.dns = own.dns;
+    }
+    result
+}

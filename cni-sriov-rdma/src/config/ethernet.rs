@@ -1,0 +1,107 @@
+//! sriov-cni's keys.
+
+use anyhow::{Context, Error, Result, ensure};
+use cni::{Arguments, Code, Coded, Config};
+use netlink::{Mac, VfSetting, VlanProtocol};
+use serde::Deserialize;
+use vf::Request;
+
+use super::Persona;
+
+#[derive(Deserialize)]
+struct Keys {
+    vlan: Option<UpTo<4094>>,
+    #[serde(rename = "vlanQoS")]
+    qos: Option<UpTo<7>>,
+    #[serde(rename = "vlanProto")]
+    protocol: Option<VlanProtocol>,
+    mac: Option<LinkMac>,
+    min_tx_rate: Option<u32>,
+    max_tx_rate: Option<u32>,
+    spoofchk: Option<String>,
+    trust: Option<String>,
+    #[serde(default, rename = "runtimeConfig")]
+    runtime: RuntimeKeys,
+}
+
+#[derive(Default, Deserialize)]
+struct RuntimeKeys {
+    mac: Option<LinkMac>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "i64")]
+struct UpTo<const MOST: u16>(u16);
+
+impl<const MOST: u16> TryFrom<i64> for UpTo<MOST> {
+    type Error = Error;
+
+    fn try_from(number: i64) -> Result<Self> {
+        let number = u16::try_from(number).ok().filter(|number| *number <= MOST);
+        number.map(Self).with_context(|| format!("use 1 to {MOST}, or 0 for none"))
+    }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "Mac")]
+struct LinkMac(Mac);
+
+impl TryFrom<Mac> for LinkMac {
+    type Error = Error;
+
+    fn try_from(mac: Mac) -> Result<Self> {
+        ensure!(mac.is_assignable(), "a link cannot have a zero or multicast address; use one like 02:40:00:00:00:01");
+        Ok(Self(mac))
+    }
+}
+
+pub fn parse(persona: Persona, config: &Config, arguments: &Arguments, request: &mut Request) -> Result<()> {
+    let keys: Keys = config.decode()?;
+    let switch = |key, text: &Option<String>| text.as_deref().map(|text| switch(persona, key, text)).transpose();
+    request.settings.extend(keys.vlan()?);
+    request.settings.extend(keys.rate()?);
+    request.settings.extend(switch("spoofchk", &keys.spoofchk)?.map(VfSetting::SpoofCheck));
+    request.settings.extend(switch("trust", &keys.trust)?.map(VfSetting::Trust));
+    let argument = arguments.get("MAC").map(|text| {
+        let mac = text.parse::<Mac>().and_then(LinkMac::try_from);
+        mac.with_context(|| format!("MAC in CNI_ARGS is {text:?}")).code(Code::BAD_ENVIRONMENT)
+    });
+    request.mac = keys.runtime.mac.map(Ok).or(argument).transpose()?.or(keys.mac).map(|mac| mac.0);
+    Ok(())
+}
+
+fn switch(persona: Persona, key: &str, text: &str) -> Result<bool> {
+    match text.to_lowercase().as_str() {
+        "on" => Ok(true),
+        "off" => Ok(false),
+        _ if persona == Persona::Sriov => {
+            log::warn!("{key} is {text:?}, which sriov takes for \"off\": write on or off");
+            Ok(false)
+        }
+        _ => Err(Code::INVALID_CONFIG.error(format_args!("{key} is {text:?}: use one of on, off"))),
+    }
+}
+
+impl Keys {
+    fn vlan(&self) -> Result<Option<VfSetting>> {
+        let (qos, protocol) = (self.qos.map_or(0, |qos| qos.0).try_into()?, self.protocol.unwrap_or_default());
+        let needs_a_tag = |key: &str| {
+            Err(Code::INVALID_CONFIG.error(format_args!("{key}, which needs a VLAN tag: set vlan to 1 to 4094")))
+        };
+        match self.vlan.map(|id| id.0) {
+            None | Some(0) if qos != 0 => needs_a_tag(&format!("vlanQoS is {qos}")),
+            None | Some(0) if protocol == VlanProtocol::Dot1Ad => needs_a_tag("vlanProto is \"802.1ad\""),
+            id => Ok(id.map(|id| VfSetting::Vlan { id, qos, protocol })),
+        }
+    }
+
+    /// The kernel takes both at once, so giving one zeroes the other.
+    fn rate(&self) -> Result<Option<VfSetting>> {
+        let (min, max) = (self.min_tx_rate.unwrap_or(0), self.max_tx_rate.unwrap_or(0));
+        if max != 0 && min > max {
+            let message = format!("min_tx_rate is {min}, above max_tx_rate, which is {max}: lower it");
+            return Err(Code::INVALID_CONFIG.error(message));
+        }
+        Ok(self.min_tx_rate.or(self.max_tx_rate).map(|_| VfSetting::Rate { min, max }))
+    }
+}

@@ -1,0 +1,69 @@
+//! ib-sriov-cni's keys.
+
+use anyhow::{Error, Result, ensure};
+use cni::{Code, Config};
+use netlink::Guid;
+use serde::Deserialize;
+use vf::Request;
+
+use super::{Args, Persona};
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Keys {
+    guid: Option<PortGuid>,
+    ib_kubernetes_enabled: bool,
+    vfio_pci_mode: bool,
+    runtime_config: RuntimeKeys,
+    args: Args<PodKeys>,
+}
+
+#[derive(Default, Deserialize)]
+struct RuntimeKeys {
+    #[serde(rename = "infinibandGUID")]
+    guid: Option<PortGuid>,
+}
+
+#[derive(Default, Deserialize)]
+struct PodKeys {
+    guid: Option<PortGuid>,
+    /// ib-kubernetes sets it once the subnet manager has put the GUID in the network's partition.
+    #[serde(rename = "mellanox.infiniband.app")]
+    handshake: Option<String>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "Guid")]
+struct PortGuid(Guid);
+
+impl TryFrom<Guid> for PortGuid {
+    type Error = Error;
+
+    fn try_from(guid: Guid) -> Result<Self> {
+        ensure!(!guid.is_blank(), "that GUID stands for none; use one like 02:40:00:ff:fe:00:00:01");
+        Ok(Self(guid))
+    }
+}
+
+pub fn parse(persona: Persona, config: &Config, request: &mut Request) -> Result<()> {
+    let keys: Keys = config.decode()?;
+    request.guid = keys.runtime_config.guid.or(keys.args.cni.guid).or(keys.guid).map(|guid| guid.0);
+    request.needs_vfio = keys.vfio_pci_mode;
+    request.accepts_vfio_pf = keys.vfio_pci_mode || persona == Persona::IbSriov;
+    if !keys.ib_kubernetes_enabled {
+        return Ok(());
+    }
+    if keys.args.cni.handshake.as_deref() != Some("configured") {
+        return Err(Code::TRY_LATER.error(
+            "ibKubernetesEnabled is true, and args.cni[\"mellanox.infiniband.app\"] is not \"configured\" yet: see that \
+             ib-kubernetes is running, and try again",
+        ));
+    }
+    if request.guid.is_none() {
+        return Err(Code::INVALID_CONFIG.error(
+            "ibKubernetesEnabled is true, and the pod has no GUID: give the config \"capabilities\": \
+             {\"infinibandGUID\": true}, and see the log of ib-kubernetes",
+        ));
+    }
+    Ok(())
+}

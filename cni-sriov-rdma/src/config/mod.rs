@@ -1,0 +1,198 @@
+//! The config, under each of the plugin's four names.
+
+mod ethernet;
+mod infiniband;
+mod rdma;
+#[cfg(test)]
+mod tests;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Error, Result, ensure};
+use cni::{Arguments, Call, Code, Config, UnknownKeys};
+use log::LevelFilter;
+use netlink::{VfLinkState, VfSetting};
+use serde::Deserialize;
+use serde_json::Value;
+use topology::DeviceId;
+use vf::{DEFAULT_DATA_DIR, Ledger, Request, Role};
+
+const READY_TIMEOUT: Duration = Duration::from_secs(10);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(300);
+
+/// The name that the plugin was started under, which decides the keys that it reads and their defaults.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Persona {
+    Railyard,
+    Sriov,
+    Rdma,
+    IbSriov,
+}
+
+impl Persona {
+    pub fn of(call: &Call) -> Self {
+        let names = [("sriov", Self::Sriov), ("rdma", Self::Rdma), ("ib-sriov", Self::IbSriov)];
+        names.into_iter().find(|(name, _)| call.is_invoked_as(name)).map_or(Self::Railyard, |(_, persona)| persona)
+    }
+
+    pub fn role(self) -> Role {
+        if self == Self::Rdma { Role::RdmaOnly } else { Role::Function }
+    }
+
+    /// Whether it reads the keys of the upstream plugin `other`. A pod's arguments reach every plugin of a chain.
+    fn speaks_for(self, other: Self) -> bool {
+        self == other || self == Self::Railyard
+    }
+}
+
+/// Everything that ADD needs from a config.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub persona: Persona,
+    pub device: Option<DeviceId>,
+    pub request: Request,
+    pub readiness: Readiness,
+    pub device_info: Option<PathBuf>,
+}
+
+/// What ADD waits for, and what it asks the wire.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Readiness {
+    pub timeout: Duration,
+    /// Upstream's plugins go ahead without carrier.
+    pub is_required: bool,
+    pub expects_carrier: bool,
+    pub probes_address: bool,
+    pub probes_gateway: bool,
+    pub probe_timeout: Duration,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Keys {
+    /// Never `runtimeConfig.deviceID`, which a pod's author can choose.
+    #[serde(rename = "deviceID")]
+    device: Option<DeviceId>,
+    #[serde(rename = "dataDir")]
+    _data_dir: Option<AbsolutePath>,
+    ready_timeout_ms: Option<Milliseconds>,
+    #[serde(default)]
+    runtime_config: RuntimeKeys,
+}
+
+#[derive(Default, Deserialize)]
+struct RuntimeKeys {
+    #[serde(rename = "CNIDeviceInfoFile")]
+    device_info: Option<AbsolutePath>,
+}
+
+#[derive(Deserialize)]
+struct LinkKeys {
+    mtu: Option<u32>,
+    link_state: Option<VfLinkState>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ProbeKeys {
+    address: bool,
+    gateway: bool,
+    timeout_ms: Option<Milliseconds>,
+}
+
+/// `args.cni`, which a pod's author controls.
+#[derive(Default, Deserialize)]
+#[serde(bound = "T: Deserialize<'de> + Default")]
+struct Args<T> {
+    #[serde(default)]
+    cni: T,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct AbsolutePath(PathBuf);
+
+impl TryFrom<String> for AbsolutePath {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        ensure!(text.starts_with('/') && !text.contains('\0'), "write an absolute path");
+        Ok(Self(text.into()))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "u32")]
+struct Milliseconds(Duration);
+
+impl TryFrom<u32> for Milliseconds {
+    type Error = Error;
+
+    fn try_from(count: u32) -> Result<Self> {
+        ensure!((1..=30_000).contains(&count), "use 1 to 30000 milliseconds");
+        Ok(Self(Duration::from_millis(count.into())))
+    }
+}
+
+impl Settings {
+    pub fn of(call: &Call) -> Result<Self> {
+        Self::parse(Persona::of(call), &call.config, &call.arguments)
+    }
+
+    fn parse(persona: Persona, config: &Config, arguments: &Arguments) -> Result<Self> {
+        let keys: Keys = config.decode()?;
+        let mut request = Request { role: persona.role(), rdma: rdma::parse(persona, config)?, ..Request::default() };
+        if persona.speaks_for(Persona::Sriov) {
+            ethernet::parse(persona, config, arguments, &mut request)?;
+        }
+        if persona.speaks_for(Persona::IbSriov) {
+            infiniband::parse(persona, config, &mut request)?;
+        }
+        if request.role == Role::Function {
+            let LinkKeys { mtu, link_state } = config.decode()?;
+            // Go's zero value, which tools write for "not set".
+            request.mtu = mtu.filter(|mtu| *mtu != 0);
+            request.settings.extend(link_state.map(VfSetting::LinkState));
+        }
+        let probe: ProbeKeys = config.section("probe", UnknownKeys::Refuse)?.unwrap_or_default();
+        let readiness = Readiness {
+            is_required: persona == Persona::Railyard || keys.ready_timeout_ms.is_some(),
+            timeout: keys.ready_timeout_ms.map_or(READY_TIMEOUT, |given| given.0),
+            expects_carrier: !request.settings.contains(&VfSetting::LinkState(VfLinkState::Disable)),
+            probes_address: probe.address,
+            probes_gateway: probe.gateway,
+            probe_timeout: probe.timeout_ms.map_or(PROBE_TIMEOUT, |given| given.0),
+        };
+        let device_info = keys.runtime_config.device_info.map(|path| path.0);
+        Ok(Self { persona, device: keys.device, request, readiness, device_info })
+    }
+}
+
+pub fn missing_device() -> Error {
+    Code::INVALID_CONFIG.error(
+        "deviceID is missing: give the NAD the annotation k8s.v1.cni.cncf.io/resourceName, and have the pod request \
+         one of that resource for each attachment; without Multus, write a VF's PCI address",
+    )
+}
+
+/// The ledger of a call. A `dataDir` that ADD would refuse holds nothing, so no other verb fails over it.
+pub fn ledger(call: &Call) -> Ledger {
+    let given: Option<AbsolutePath> = call.config.section("dataDir", UnknownKeys::Ignore).unwrap_or_default();
+    Ledger::new(given.as_ref().map_or(Path::new(DEFAULT_DATA_DIR), |path| &path.0), &call.environment)
+}
+
+/// Starts the log. As upstream, it takes a value that it does not know for `info`.
+pub fn start_log(call: &Call) {
+    let text = |key| call.config.get(key).and_then(Value::as_str).filter(|text| !text.is_empty());
+    let is_debug = call.config.get("args").is_some_and(|args| args["cni"]["debug"] == true);
+    let level = match text("logLevel").unwrap_or_default().to_lowercase().as_str() {
+        _ if is_debug => LevelFilter::Debug,
+        "debug" => LevelFilter::Debug,
+        "warning" | "warn" => LevelFilter::Warn,
+        "error" => LevelFilter::Error,
+        "panic" => LevelFilter::Off,
+        _ => LevelFilter::Info,
+    };
+    cni::logging::start(level, text("logFile").map(Path::new));
+}

@@ -1,0 +1,85 @@
+//! The `rdma` object, and the keys by which rdma-cni and ib-sriov-cni say the same things.
+
+use anyhow::Result;
+use cni::{Code, Config, UnknownKeys};
+use serde::Deserialize;
+use vf::{Isolation, RdmaName, RdmaRequest, RdmaSetting, RoceMode};
+
+use super::{Args, Persona};
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Object {
+    isolation: Option<Isolation>,
+    soft: bool,
+    name: Option<RdmaName>,
+    roce_mode: Option<RoceMode>,
+    tos: Option<u8>,
+    traffic_class: Option<u8>,
+    check_uverbs: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct RdmaCniKeys {
+    #[serde(rename = "rdmaQoS")]
+    qos: Option<Qos>,
+    args: Args<PodKeys>,
+}
+
+#[derive(Default, Deserialize)]
+struct PodKeys {
+    #[serde(rename = "rdmaDeviceName")]
+    name: Option<RdmaName>,
+    #[serde(rename = "rdmaQoS")]
+    qos: Option<Qos>,
+}
+
+/// Upstream writes what is left out as 0, which is every device's default, so 0 asks for nothing.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default)]
+struct Qos {
+    tos: u8,
+    tc: u8,
+}
+
+pub fn parse(persona: Persona, config: &Config) -> Result<RdmaRequest> {
+    let object: Option<Object> = config.section("rdma", UnknownKeys::Refuse)?;
+    let isolation = isolation(persona, config, object.as_ref())?;
+    let object = object.unwrap_or_default();
+    let is_used = matches!(isolation, Isolation::Required | Isolation::Auto);
+    let upstream = if is_used && persona.speaks_for(Persona::Rdma) { config.decode()? } else { RdmaCniKeys::default() };
+    // The network's owner decides a pod's share of the fabric, so the pod's own values come last.
+    let Qos { tos, tc } = upstream.qos.or(upstream.args.cni.qos).unwrap_or_default();
+    let settings = [
+        object.roce_mode.map(RdmaSetting::RoceMode),
+        object.tos.or((tos != 0).then_some(tos)).map(RdmaSetting::Tos),
+        object.traffic_class.or((tc != 0).then_some(tc)).map(|class| RdmaSetting::TrafficClass(Some(class))),
+    ];
+    let request = RdmaRequest {
+        isolation,
+        is_soft: object.soft,
+        name: upstream.args.cni.name.or(object.name),
+        settings: settings.into_iter().flatten().collect(),
+        is_traffic_class_optional: object.traffic_class.is_none() && tc != 0,
+        may_renumber: object.check_uverbs == Some(false),
+    };
+    if !is_used && (request.is_soft || request.name.is_some() || !request.settings.is_empty()) {
+        return Err(Code::INVALID_CONFIG.error(
+            "rdma.isolation is \"off\", which leaves RDMA alone: use \"auto\", or remove the other keys of rdma",
+        ));
+    }
+    Ok(request)
+}
+
+fn isolation(persona: Persona, config: &Config, object: Option<&Object>) -> Result<Isolation> {
+    let reads_flag = persona.speaks_for(Persona::IbSriov);
+    let flag: Option<bool> = if reads_flag { config.section("rdmaIsolation", UnknownKeys::Ignore)? } else { None };
+    Ok(match (object.and_then(|object| object.isolation), flag, persona) {
+        (Some(given), ..) => given,
+        (_, Some(true), _) | (.., Persona::Rdma) => Isolation::Required,
+        _ if object.is_some() => Isolation::Auto,
+        (_, None, Persona::Railyard) => Isolation::Auto,
+        _ => Isolation::Stays,
+    })
+}

@@ -1,0 +1,57 @@
+//! STATUS: whatever would make every ADD of this config fail on this node.
+
+use anyhow::{Context, Result, ensure};
+use cni::{Call, Code, Coded, Ipam};
+use netlink::{Rdma, RdmaMode};
+use nix::sys::statvfs::statvfs;
+use nix::unistd::{AccessFlags, access};
+use vf::{Isolation, Ledger, Node, Role};
+
+use crate::config::{self, Settings};
+
+pub async fn status(call: &Call) -> Result<()> {
+    config::start_log(call);
+    let (settings, node) = (Settings::of(call)?, Node::open()?);
+    can_attach(&node, &settings).code(Code::UNAVAILABLE)?;
+    can_write(&config::ledger(call)).code(Code::UNAVAILABLE)?;
+    if settings.request.role == Role::RdmaOnly {
+        return Ok(());
+    }
+    if let Some(Ok(pf)) = settings.device.as_ref().map(|device| node.pf_link(device))
+        && !pf.has_carrier
+    {
+        return Err(
+            Code::DEGRADED.error(format_args!("the PF {} has no carrier: see that it is up and cabled", pf.name))
+        );
+    }
+    match Ipam::of(call)? {
+        Some(ipam) => ipam.status().await,
+        None => Ok(()),
+    }
+}
+
+fn can_attach(node: &Node, settings: &Settings) -> Result<()> {
+    match &settings.device {
+        Some(device) => _ = node.identify(device, &settings.request)?,
+        None => ensure!(node.sysfs.has_functions()?, "this node has no VF: write a number to a PF's sriov_numvfs"),
+    }
+    let isolation = settings.request.rdma.isolation;
+    let mode = node.host.rdma.as_ref().map(Rdma::mode).transpose()?;
+    ensure!(
+        mode.is_some() || matches!(isolation, Isolation::Off | Isolation::Stays),
+        "the kernel has no RDMA core: load ib_core, or set \"rdma\": {{\"isolation\": \"off\"}}"
+    );
+    ensure!(
+        mode == Some(RdmaMode::Exclusive) || isolation != Isolation::Required,
+        "rdma.isolation is \"required\", and the node's RDMA namespace mode is shared: put `options ib_core \
+         netns_mode=0` in /etc/modprobe.d and reboot"
+    );
+    Ok(())
+}
+
+fn can_write(ledger: &Ledger) -> Result<()> {
+    let folder = ledger.folder().ancestors().find(|folder| folder.exists()).context("dataDir leads nowhere")?;
+    let is_usable = folder.is_dir() && access(folder, AccessFlags::W_OK).is_ok() && statvfs(folder)?.blocks_free() > 0;
+    ensure!(is_usable, "no journal can be written in {}: its disk is full or read-only", ledger.folder().display());
+    Ok(())
+}

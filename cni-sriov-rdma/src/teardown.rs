@@ -1,0 +1,149 @@
+//! DEL and GC. Both work from the journals, so no fault in a config can hold them up.
+
+use std::path::Path;
+
+use anyhow::Result;
+use cni::{Attachment, Call, Code, Ipam, UnknownKeys};
+use log::{info, warn};
+use netlink::Namespace;
+use sandbox::Owner;
+use sandbox::record::Found;
+use topology::DeviceId;
+use vf::{DeviceLock, Entry, Failures, Ledger, Node, Place, Role, Side, upstream};
+
+use crate::config::{self, Persona, Settings};
+
+struct Teardown<'a> {
+    call: &'a Call,
+    role: Role,
+    ledger: Ledger,
+    node: Node,
+}
+
+pub async fn del(call: &Call, attachment: &Attachment, netns: Option<&Path>) -> Result<()> {
+    let teardown = Teardown::start(call)?;
+    let Teardown { ledger, node, role, .. } = &teardown;
+    let owner = Owner::of(call, attachment);
+    let ipam = Ipam::of(call).unwrap_or_default().filter(|_| *role == Role::Function);
+    let device: Option<DeviceId> = call.config.section("deviceID", UnknownKeys::Ignore).unwrap_or_default();
+
+    // What is left keeps its journal or its cache file, and failing would only keep the pod from ending.
+    let later = |error: anyhow::Error| warn!("a later call will finish the DEL of {owner}: {error:#}");
+    let mut is_accounted_for = false;
+    for entry in teardown.entries()? {
+        // Another device's unreadable journal is not this pod's trouble.
+        if device.as_ref() != Some(&entry.device) && ledger.read(&entry).is_err() {
+            continue;
+        }
+        if let Some(undone) = teardown.release(&entry, |holder| *holder == owner, ipam.as_ref()).await? {
+            undone.unwrap_or_else(later);
+            is_accounted_for |= entry.role == Role::Function;
+        }
+    }
+    for inherited in upstream::attachments(*role).iter().filter(|inherited| inherited.is(&call.network, attachment)) {
+        inherited.release(node, ledger, netns).await.unwrap_or_else(later);
+    }
+    if *role == Role::RdmaOnly {
+        return Ok(());
+    }
+    if !is_accounted_for {
+        if let (Some(device), Some(netns)) = (device, netns) {
+            teardown.recover_stray(&device, attachment, netns).await.unwrap_or_else(later);
+        }
+        teardown.give_back(&owner, ipam.as_ref()).await?;
+    }
+    if ipam.is_some() && !ledger.is_owed_by(&owner) {
+        ledger.pay_debts_in_passing(&call.network).await;
+    }
+    Ok(())
+}
+
+pub async fn gc(call: &Call, valid: &[Attachment]) -> Result<()> {
+    let teardown = Teardown::start(call)?;
+    let Teardown { ledger, node, role, .. } = &teardown;
+    let mut failures = Failures::default();
+    let is_stale = |owner: &Owner| owner.network == call.network && !valid.contains(&owner.attachment());
+    for entry in teardown.entries()? {
+        failures.note(teardown.release(&entry, is_stale, None).await.and_then(|undone| undone.unwrap_or(Ok(()))));
+    }
+    for inherited in upstream::stale_attachments(*role, &call.network, valid) {
+        failures.note(inherited.release(node, ledger, None).await);
+    }
+    if *role == Role::Function {
+        failures.note(ledger.pay_debts(Some(&call.network)).await);
+        if let Some(ipam) = failures.note(Ipam::of(call)).flatten() {
+            failures.note(ipam.gc().await);
+        }
+    }
+    failures.finish()
+}
+
+impl<'a> Teardown<'a> {
+    fn start(call: &'a Call) -> Result<Self> {
+        config::start_log(call);
+        Ok(Self { call, role: Persona::of(call).role(), ledger: config::ledger(call), node: Node::open()? })
+    }
+
+    fn entries(&self) -> Result<Vec<Entry>> {
+        Ok(self.ledger.entries()?.into_iter().filter(|entry| entry.role <= self.role).collect())
+    }
+
+    /// Undoes a journal if its owner is one of those that have let go, and returns how that went.
+    async fn release(
+        &self,
+        entry: &Entry,
+        has_let_go: impl Fn(&Owner) -> bool,
+        ipam: Option<&Ipam>,
+    ) -> Result<Option<Result<()>>> {
+        // Reading first spares the wait for the lock of a device that is someone else's.
+        match self.ledger.read(entry)? {
+            Found::Whole(journal) if has_let_go(&journal.owner) => {}
+            Found::Whole(_) => return Ok(None),
+            Found::Missing | Found::Damaged(_) => return self.ledger.tidy(entry).await.map(|()| None),
+        }
+        let lock = DeviceLock::acquire(&entry.device).await?;
+        match self.ledger.read(entry)? {
+            Found::Whole(journal) if has_let_go(&journal.owner) => {
+                info!("{}: taking it back from {}", entry.device, journal.owner);
+                self.ledger.release(&self.node, &lock, journal, ipam).await.map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Takes the device out of the pod although its journal is lost, so that the address is off it before it is freed.
+    async fn recover_stray(&self, device: &DeviceId, attachment: &Attachment, netns: &Path) -> Result<()> {
+        let Some(namespace) = Namespace::at(netns)? else { return Ok(()) };
+        let pod = Side::enter(namespace)?;
+        let settings = Settings::of(self.call).map(|settings| settings.request.settings).unwrap_or_default();
+        let Some(plan) = self.node.plan_of_stray(device, &settings, &pod, &attachment.ifname)? else { return Ok(()) };
+        let lock = DeviceLock::acquire(device).await?;
+        let is_inherited = upstream::attachments(Role::Function).iter().any(|one| one.device() == device);
+        if is_inherited || self.ledger.path(&lock.entry(Role::Function)).exists() {
+            return Ok(());
+        }
+        warn!("{device} has no journal, so it comes back without its first name and MAC");
+        self.node.undo(&plan, &Place::Pod(pod)).await
+    }
+
+    /// Frees the addresses of an owner who has no journal.
+    async fn give_back(&self, owner: &Owner, ipam: Option<&Ipam>) -> Result<()> {
+        if self.ledger.is_owed_by(owner) {
+            self.ledger
+                .pay_debt_of(owner)
+                .await
+                .unwrap_or_else(|error| warn!("a later call will try again: {error:#}"));
+            return Ok(());
+        }
+        let Some(ipam) = ipam else { return Ok(()) };
+        let never_worked =
+            [Code::INCOMPATIBLE_VERSION, Code::UNSUPPORTED_FIELD, Code::UNDECODABLE, Code::INVALID_CONFIG];
+        match self.ledger.give_back_unrecorded(self.call, owner, ipam).await {
+            Err(error) if never_worked.contains(&Code::of(&error)) => {
+                warn!("this config can have given {owner} no address: {error:#}");
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+}

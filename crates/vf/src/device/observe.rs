@@ -1,0 +1,123 @@
+//! Reading what a device is like, before anything is changed.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cni::{Code, Coded, InterfaceName};
+use netlink::{Guid, Link, Rdma, VfSetting};
+use topology::DeviceId;
+
+use super::{Node, Side, roce};
+use crate::{
+    Isolation, LinkState, Observed, Original, RdmaOrigin, RdmaRequest, RdmaState, Request, Role, Uplink, wait,
+};
+
+/// For a link that is on its way back from a namespace that has just died.
+const ARRIVAL_PATIENCE: Duration = Duration::from_secs(2);
+
+impl Node {
+    /// A VF's number, if `device` is something that `request` may take; else the error for the user.
+    pub fn identify(&self, device: &DeviceId, request: &Request) -> Result<Option<u32>> {
+        if self.is_accepted_pf(device, request)? {
+            return Ok(None);
+        }
+        let index = match request.role {
+            Role::Function => self.sysfs.function(device).map(|function| function.index),
+            Role::RdmaOnly => self.sysfs.pf_of(device).map(|_| self.sysfs.function(device).ok()?.index),
+        };
+        index.with_context(|| format!("deviceID is \"{device}\"")).code(Code::INVALID_CONFIG)
+    }
+
+    fn is_accepted_pf(&self, device: &DeviceId, request: &Request) -> Result<bool> {
+        Ok(request.accepts_vfio_pf
+            && self.sysfs.driver(device)?.as_deref() == Some("vfio-pci")
+            && DeviceId::from(self.sysfs.pf_of(device)?) == *device)
+    }
+
+    /// Observes a device that is to become `ifname` of `pod`. `index` is from [`Node::identify`].
+    pub async fn observe(
+        &self,
+        (device, index): (&DeviceId, Option<u32>),
+        request: &Request,
+        pod: &Side,
+        ifname: &InterfaceName,
+    ) -> Result<Observed> {
+        let links_in_pod = pod.netlink.links()?;
+        let mut observed = Observed {
+            device: device.clone(),
+            index,
+            original: Original { driver: self.sysfs.driver(device)?, ..Original::default() },
+            uplink: None,
+            rdma_mode: self.host.rdma.as_ref().map(Rdma::mode).transpose()?,
+            names_in_pod: links_in_pod.iter().flat_map(Link::names).cloned().collect(),
+        };
+        let link = match request.role {
+            Role::RdmaOnly => links_in_pod.into_iter().find(|link| link.name == ifname.as_str()),
+            Role::Function if self.is_accepted_pf(device, request)? => None,
+            Role::Function => self.observe_function(&mut observed).await?,
+        };
+        if request.rdma.isolation != Isolation::Off {
+            observed.original.rdma = self.observe_rdma(device, link.as_ref(), &request.rdma)?;
+        }
+        Ok(observed)
+    }
+
+    async fn observe_function(&self, observed: &mut Observed) -> Result<Option<Link>> {
+        let pf = self.pf_link(&observed.device)?;
+        if let Some(index) = observed.index {
+            observed.original.settings = self.host.netlink.vf_settings(pf.index, index)?;
+            // IPoIB reports a part of the PF's own address there.
+            observed.original.settings.retain(|setting| !(pf.is_infiniband && matches!(setting, VfSetting::Mac(_))));
+        }
+        observed.uplink = Some(Uplink { name: pf.name, mtu: pf.mtu, is_infiniband: pf.is_infiniband });
+        if observed.original.is_userspace() {
+            return Ok(None);
+        }
+        let link = self.free_link(&observed.device, observed.original.driver.is_some()).await?;
+        observed.original.link = Some(LinkState::from(&link));
+        Ok(Some(link))
+    }
+
+    async fn free_link(&self, device: &DeviceId, has_driver: bool) -> Result<Link> {
+        let refuse = |code: Code, problem: &str| Err(code.error(format_args!("deviceID is \"{device}\", {problem}")));
+        if !has_driver {
+            return refuse(Code::INVALID_CONFIG, "which has no driver: bind it to its network driver, or to vfio-pci");
+        }
+        let Some(link) = wait::until(ARRIVAL_PATIENCE, || self.host_link(device)).await? else {
+            return refuse(Code::TRY_LATER, "whose link is in another namespace: try again once its holder has let go");
+        };
+        if self.host_links(device)?.len() > 1 {
+            return refuse(Code::UNSUPPORTED_FIELD, "which has several links: make VFs with one port each");
+        }
+        if link.controller.is_some() {
+            let name = &link.name;
+            let problem = format!("whose link is in a bond or bridge of the host: run `ip link set {name} nomaster`");
+            return refuse(Code::INVALID_CONFIG, &problem);
+        }
+        Ok(link)
+    }
+
+    fn observe_rdma(&self, device: &DeviceId, link: Option<&Link>, wanted: &RdmaRequest) -> Result<Option<RdmaState>> {
+        let Some((name, origin)) = self.find_rdma(device, link)? else { return Ok(None) };
+        let Some(found) = self.host.rdma_named(&name)? else { return Ok(None) };
+        let is_promised = !wanted.may_renumber && origin != RdmaOrigin::SoftRoce;
+        let uverbs = if is_promised { self.host.rdma_core()?.uverbs_name(found.index)? } else { None };
+        let settings =
+            wanted.settings.iter().filter_map(|setting| roce::read(&self.sysfs, &name, *setting).transpose());
+        let settings = settings.collect::<Result<_>>()?;
+        Ok(Some(RdmaState { name, origin, guid: Guid(found.node_guid), uverbs, settings }))
+    }
+
+    fn find_rdma(&self, device: &DeviceId, link: Option<&Link>) -> Result<Option<(String, RdmaOrigin)>> {
+        let origin =
+            |name: &str, otherwise| if self.sysfs.is_soft_roce(name) { RdmaOrigin::SoftRoce } else { otherwise };
+        let (name, otherwise) = match (self.sysfs.rdma_names(device)?.into_iter().next(), link) {
+            (Some(name), _) => (Some(name), RdmaOrigin::Function),
+            (None, Some(link)) if let Some(mac) = link.mac() => {
+                (self.sysfs.rdma_name_on_link(&link.name, mac.0)?, RdmaOrigin::Link)
+            }
+            (None, _) => return Ok(None),
+        };
+        Ok(name.map(|name| (name.clone(), origin(&name, otherwise))))
+    }
+}

@@ -1,0 +1,177 @@
+//! Moving, rebinding and making RDMA devices. Each frees or takes a `uverbsN`, so all run under one lock of the node.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use cni::Code;
+use log::warn;
+use netlink::{Errno, Guid, LinkChange, Mac, RdmaDevice, VfSetting, errno_of};
+use sandbox::Lock;
+
+use super::{Node, Side};
+use crate::{Plan, RdmaOrigin, wait};
+
+/// ib-sriov-cni's lock, which guards the same numbers.
+const NODE_LOCK: &str = "/var/run/cni/ib-sriov/cni.lock";
+/// A rebind of a ConnectX VF takes seconds, and a node's pods all start at once.
+const LOCK_PATIENCE: Duration = Duration::from_secs(60);
+/// The kernel leaves a gap for a moment while it returns a dead namespace's device.
+const GAP_PATIENCE: Duration = Duration::from_secs(2);
+const PROBE_PATIENCE: Duration = Duration::from_secs(10);
+const LOOPBACK: u32 = 1;
+
+pub async fn lock_node() -> Result<Lock> {
+    Lock::acquire(Path::new(NODE_LOCK), LOCK_PATIENCE).await
+}
+
+fn promised_uverbs(plan: &Plan) -> Option<&str> {
+    plan.original.rdma.as_ref()?.uverbs.as_deref()
+}
+
+impl Node {
+    /// The plan's RDMA device, under whatever name, if the host sees it.
+    pub(super) fn host_rdma(&self, plan: &Plan) -> Result<Option<RdmaDevice>> {
+        let names = match &plan.original.rdma {
+            _ if plan.adds_soft_rdma() => Vec::from_iter(plan.rdma_name().map(str::to_owned)),
+            Some(rdma) if rdma.origin != RdmaOrigin::Function => {
+                plan.rdma_name().into_iter().map(str::to_owned).chain([rdma.name.clone()]).collect()
+            }
+            _ => self.sysfs.rdma_names(&plan.device)?,
+        };
+        names.iter().find_map(|name| self.host.rdma_named(name).transpose()).transpose()
+    }
+
+    pub(super) fn required_host_rdma(&self, plan: &Plan) -> Result<RdmaDevice> {
+        self.host_rdma(plan)?.with_context(|| format!("{} has no RDMA device on the host", plan.device))
+    }
+
+    /// Takes the node's lock, and refuses if the device would come back as another `uverbsN`, which cannot be undone.
+    async fn lock_keeping_uverbs(&self, plan: &Plan) -> Result<Lock> {
+        let lock = lock_node().await?;
+        let Some(promised) = promised_uverbs(plan) else { return Ok(lock) };
+        let mut gap = None;
+        wait::until(GAP_PATIENCE, || {
+            gap = self.sysfs.uverbs_gap_below(promised)?;
+            Ok(gap.is_none().then_some(()))
+        })
+        .await?;
+        gap.map_or(Ok(lock), |gap| {
+            Err(Code::TRY_LATER.error(format_args!(
+                "it would turn /dev/infiniband/{promised}, which the container is given, into the free {gap}: rebind \
+                 the idle VF with the highest uverbs number to close the gap, and restart the device plugin; or, for \
+                 pods that mount all of /dev/infiniband, set \"rdma\": {{\"checkUverbs\": false}}"
+            )))
+        })
+    }
+
+    pub(super) fn check_uverbs(plan: &Plan, side: &Side, device: &RdmaDevice) -> Result<()> {
+        let Some(promised) = promised_uverbs(plan) else { return Ok(()) };
+        match side.rdma_core()?.uverbs_name(device.index)? {
+            Some(now) if now == promised => Ok(()),
+            now => Err(Code::TRY_LATER.error(format_args!(
+                "/dev/infiniband/{promised}, which the container is given, has become {}: restart the device plugin, \
+                 and delete the pod so that it is given the new file",
+                now.as_deref().unwrap_or("nothing")
+            ))),
+        }
+    }
+
+    pub(super) async fn move_rdma(&self, plan: &Plan, pod: &Side) -> Result<()> {
+        let device = self.required_host_rdma(plan)?;
+        let _lock = self.lock_keeping_uverbs(plan).await?;
+        self.host.rdma_core()?.move_to(device.index, &pod.namespace)?;
+        Self::check_uverbs(plan, pod, &device)
+    }
+
+    /// Moves the plan's RDMA device to the host if it is in `pod`.
+    pub(super) async fn bring_rdma_home(&self, plan: &Plan, pod: &Side) -> Result<()> {
+        let mut device = plan.rdma_name().map_or(Ok(None), |name| pod.rdma_named(name))?;
+        if device.is_none() {
+            // A privileged pod can rename it.
+            device = pod.sysfs()?.rdma_names(&plan.device)?.first().map_or(Ok(None), |name| pod.rdma_named(name))?;
+        }
+        let Some(device) = device else { return Ok(()) };
+        let _lock = lock_node().await?;
+        let home = &self.host.namespace;
+        pod.change_rdma(|rdma| rdma.move_to(device.index, home))?;
+        if let Err(error) = Self::check_uverbs(plan, &self.host, &device) {
+            warn!("{} is back, but {error:#}", device.name);
+        }
+        Ok(())
+    }
+
+    /// Rebinds the driver for an ADD. The new link and RDMA device are made like the old ones.
+    pub(super) async fn rebind_for_pod(&self, plan: &Plan, mending: Option<Mac>) -> Result<()> {
+        let lock = self.lock_keeping_uverbs(plan).await?;
+        if let Some(mac) = mending {
+            self.slot(plan)?.set(VfSetting::Mac(mac))?;
+        }
+        self.rebind(plan, &lock).await?;
+        if let Some(link) = &plan.original.link {
+            self.restore_link(plan, link, mending).await?;
+        }
+        plan.original
+            .rdma
+            .as_ref()
+            .map_or(Ok(()), |_| Self::check_uverbs(plan, &self.host, &self.required_host_rdma(plan)?))
+    }
+
+    /// Binds the original driver afresh, and waits for the link and the RDMA device, which gets its name back.
+    pub(super) async fn rebind(&self, plan: &Plan, _node: &Lock) -> Result<()> {
+        let Plan { device, original, .. } = plan;
+        if self.sysfs.driver(device)?.is_some() {
+            self.sysfs.unbind(device)?;
+        }
+        self.sysfs.bind(device, original.driver.as_deref().context("the device had no driver")?)?;
+        let link = wait::until(PROBE_PATIENCE, || self.host_link(device)).await?;
+        ensure!(link.is_some(), "its link did not come back: see the kernel's log");
+        let Some(rdma) = &original.rdma else { return Ok(()) };
+        let found = wait::until(PROBE_PATIENCE, || self.host_rdma(plan)).await?;
+        self.restore_rdma_name(&found.context("its RDMA device did not come back: see the kernel's log")?, &rdma.name)
+    }
+
+    pub(super) async fn mend_guid(&self, plan: &Plan, mac: Mac) -> Result<()> {
+        const REMEDY: &str = "give the VF a GUID of its own with the vendor's tools, and rebind it";
+        self.rebind_for_pod(plan, Some(mac)).await?;
+        let mended = self.required_host_rdma(plan)?;
+        ensure!(!Guid(mended.node_guid).is_blank(), "the driver derives none from the admin MAC: {REMEDY}");
+        let siblings = self.host.rdma_core()?.devices()?;
+        match siblings.iter().find(|other| other.node_guid == mended.node_guid && other.index != mended.index) {
+            Some(twin) => bail!("the admin MAC {mac} gave it the GUID of {}: {REMEDY}", twin.name),
+            None => Ok(()),
+        }
+    }
+
+    /// If another device has taken the name, one like it serves: the pod's name must be free for the next pod.
+    pub(super) fn restore_rdma_name(&self, device: &RdmaDevice, name: &str) -> Result<()> {
+        if device.name == name {
+            return Ok(());
+        }
+        let rename = |name: &str| self.host.rdma_core()?.rename(device.index, name);
+        let outcome = match rename(name) {
+            Err(error) if errno_of(&error) == Some(Errno::EEXIST) => {
+                warn!("another RDMA device has taken the name {name}: using {name}_{}", device.index);
+                rename(&format!("{name}_{}", device.index))
+            }
+            outcome => outcome,
+        };
+        outcome.with_context(|| format!("cannot give the RDMA device its name {name} back"))
+    }
+
+    pub(super) async fn add_soft_rdma(&self, name: &str, side: &Side, link_name: &str) -> Result<()> {
+        // Traffic between two queue pairs of one device goes through the loopback link.
+        side.netlink.change_link(LOOPBACK, LinkChange::Up)?;
+        let _lock = lock_node().await?;
+        side.change_rdma(|rdma| rdma.add_soft_roce(name, link_name))
+    }
+
+    /// Removes a Soft-RoCE device if `side` sees it.
+    pub(super) async fn remove_soft_rdma(&self, name: &str, side: &Side) -> Result<()> {
+        let Some(device) = side.rdma_named(name)? else { return Ok(()) };
+        let _lock = lock_node().await?;
+        let removed = side.change_rdma(|rdma| rdma.delete(device.index));
+        // The kernel removes it too, once its link has left the namespace.
+        if side.rdma_named(name)?.is_none() { Ok(()) } else { removed }
+    }
+}

@@ -1,0 +1,87 @@
+//! An RDMA device's RoCE mode and ToS, in rdma_cm's configfs, and its traffic class, in sysfs.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use cni::{Code, Coded};
+use topology::Sysfs;
+
+use crate::{RdmaSetting, RoceMode};
+
+const RDMA_CM: &str = "/sys/kernel/config/rdma_cm";
+const MODE_FILE: &str = "default_roce_mode";
+const TOS_FILE: &str = "default_roce_tos";
+const V2: &str = "RoCE v2";
+
+/// The present value of the same kind as `kind`; none for a traffic class that the driver lacks.
+pub fn read(sysfs: &Sysfs, name: &str, kind: RdmaSetting) -> Result<Option<RdmaSetting>> {
+    let read = |file| in_rdma_cm(name, file, fs::read_to_string);
+    Ok(Some(match kind {
+        RdmaSetting::RoceMode(_) if read(MODE_FILE)?.trim() == V2 => RdmaSetting::RoceMode(RoceMode::V2),
+        RdmaSetting::RoceMode(_) => RdmaSetting::RoceMode(RoceMode::V1),
+        RdmaSetting::Tos(_) => RdmaSetting::Tos(read(TOS_FILE)?.trim().parse()?),
+        RdmaSetting::TrafficClass(_) => {
+            let rules = match fs::read_to_string(class_file(sysfs, name)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+                rules => rules.with_context(|| format!("cannot read the traffic class of {name}"))?,
+            };
+            RdmaSetting::TrafficClass(rules.lines().find_map(|rule| rule.strip_prefix("Global tclass=")?.parse().ok()))
+        }
+    }))
+}
+
+pub fn write(sysfs: &Sysfs, name: &str, setting: RdmaSetting) -> Result<()> {
+    let write = |file, value: &str| in_rdma_cm(name, file, |path| fs::write(path, value));
+    match setting {
+        RdmaSetting::RoceMode(RoceMode::V1) => write(MODE_FILE, "IB/RoCE v1"),
+        RdmaSetting::RoceMode(RoceMode::V2) => write(MODE_FILE, V2),
+        RdmaSetting::Tos(tos) => write(TOS_FILE, &tos.to_string()),
+        RdmaSetting::TrafficClass(class) => {
+            Ok(fs::write(class_file(sysfs, name), class.map_or(-1, i16::from).to_string())?)
+        }
+    }
+}
+
+fn class_file(sysfs: &Sysfs, name: &str) -> PathBuf {
+    sysfs.rdma_folder(name).join("tc/1/traffic_class")
+}
+
+/// The device's folder is only a window: rdma_cm keeps the values once it is removed.
+fn in_rdma_cm<T>(name: &str, file: &str, act: impl FnOnce(PathBuf) -> io::Result<T>) -> Result<T> {
+    let folder = Path::new(RDMA_CM).join(name);
+    let opened = fs::create_dir(&folder).or_else(|error| if folder.is_dir() { Ok(()) } else { Err(error) });
+    let remedy = || {
+        format!(
+            "rdma.tos and rdma.roceMode need {}: run `modprobe rdma_cm` and `mount -t configfs none \
+             /sys/kernel/config` on the node, or remove those keys",
+            folder.display()
+        )
+    };
+    opened.with_context(remedy).code(Code::UNSUPPORTED_FIELD)?;
+    let outcome = act(folder.join("ports/1").join(file));
+    _ = fs::remove_dir(&folder);
+    outcome.with_context(|| format!("{name} refuses its {file}: remove the key")).code(Code::UNSUPPORTED_FIELD)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Only NVIDIA's own driver has the file, so a plain one stands in for it.
+    #[test]
+    fn a_traffic_class_is_written_as_a_number_and_read_from_the_global_rule() {
+        let root = tempfile::tempdir().unwrap();
+        let (sysfs, kind) = (Sysfs::at(root.path()), RdmaSetting::TrafficClass(Some(106)));
+        assert_eq!(read(&sysfs, "mlx5_2", kind).unwrap(), None);
+        let file = root.path().join("class/infiniband/mlx5_2/tc/1/traffic_class");
+        fs::create_dir_all(file.parent().unwrap()).unwrap();
+        for (class, written, shown) in [(Some(106), "106", "Global tclass=106\n"), (None, "-1", "")] {
+            write(&sysfs, "mlx5_2", RdmaSetting::TrafficClass(class)).unwrap();
+            assert_eq!(fs::read_to_string(&file).unwrap(), written);
+            fs::write(&file, shown).unwrap();
+            assert_eq!(read(&sysfs, "mlx5_2", kind).unwrap(), Some(RdmaSetting::TrafficClass(class)));
+        }
+    }
+}

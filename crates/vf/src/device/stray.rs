@@ -1,0 +1,47 @@
+//! A device that is in a pod although its journal is lost.
+
+use anyhow::Result;
+use cni::InterfaceName;
+use netlink::{VfLinkState, VfSetting, VlanProtocol};
+use topology::DeviceId;
+
+use super::{Node, Side, is_link_of};
+use crate::{Change, LinkState, Original, Plan, RdmaState};
+
+impl Node {
+    /// A plan whose undo takes `device` out of `pod`, if it is the link `ifname` there.
+    ///
+    /// Its first state is unknown, so it gets a name made from its ID, and a new VF's values for the `settings` that
+    /// the config sets.
+    pub fn plan_of_stray(
+        &self,
+        device: &DeviceId,
+        settings: &[VfSetting],
+        pod: &Side,
+        ifname: &InterfaceName,
+    ) -> Result<Option<Plan>> {
+        let link = pod.netlink.link_named(ifname.as_str())?.filter(|link| is_link_of(link, device));
+        let (Some(_), Ok(function)) = (link, self.sysfs.function(device)) else { return Ok(None) };
+        let name = format!("vf{:08x}", sandbox::digest(&[&device.to_string()]) >> 96);
+        let rdma = pod.sysfs()?.rdma_names(device)?.pop().map(|name| RdmaState { name, ..RdmaState::default() });
+        let original = Original {
+            driver: self.sysfs.driver(device)?,
+            settings: settings.iter().filter_map(|setting| function.index.and(value_when_new(*setting))).collect(),
+            link: Some(LinkState { name, ..LinkState::default() }),
+            rdma,
+        };
+        Ok(Some(Plan { device: function.id, index: function.index, original, changes: vec![Change::MoveRdma] }))
+    }
+}
+
+fn value_when_new(setting: VfSetting) -> Option<VfSetting> {
+    match setting {
+        VfSetting::Vlan { .. } => Some(VfSetting::Vlan { id: 0, qos: 0, protocol: VlanProtocol::Dot1Q }),
+        VfSetting::Rate { .. } => Some(VfSetting::Rate { min: 0, max: 0 }),
+        VfSetting::Trust(_) => Some(VfSetting::Trust(false)),
+        VfSetting::LinkState(_) => Some(VfSetting::LinkState(VfLinkState::Auto)),
+        // Drivers differ in their default, and checking is the safe one.
+        VfSetting::SpoofCheck(_) => Some(VfSetting::SpoofCheck(true)),
+        VfSetting::Mac(_) | VfSetting::NodeGuid(_) | VfSetting::PortGuid(_) => None,
+    }
+}

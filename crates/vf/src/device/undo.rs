@@ -1,0 +1,173 @@
+//! Undoing a plan, however much of it was applied or already undone.
+//!
+//! Nothing is remembered of what was done: each step looks at the kernel, and changes what differs from the original.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cni::Code;
+use netlink::{Guid, Mac};
+use sandbox::Liveness;
+
+use super::rdma::lock_node;
+use super::{Node, Side, roce};
+use crate::{Change, Failures, Plan, RdmaOrigin, RdmaState, wait};
+
+/// The kernel returns a dead namespace's devices from a queue, which a node full of ending pods makes long.
+const RETURN_PATIENCE: Duration = Duration::from_secs(20);
+/// For a namespace that may be dying at this very moment.
+const LAST_CHANCE: Duration = Duration::from_secs(2);
+
+/// Where a plan's devices may be, other than on the host.
+#[derive(Debug)]
+pub enum Place {
+    /// In this namespace.
+    Pod(Side),
+    /// On their way back from a namespace that has died.
+    Returning,
+    /// In a namespace that cannot be entered, for this reason.
+    OutOfReach(String),
+}
+
+impl Place {
+    /// The place of the devices of a sandbox.
+    pub fn of(liveness: Liveness) -> Result<Self> {
+        Ok(match liveness {
+            Liveness::Alive(namespace) => Self::Pod(Side::enter(namespace)?),
+            Liveness::Gone => Self::Returning,
+            Liveness::Unknown(reason) => Self::OutOfReach(reason),
+        })
+    }
+
+    async fn wait_for<T>(&self, what: &str, look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+        let (patience, reason) = match self {
+            Self::Pod(_) => (LAST_CHANCE, "the pod has moved it to another namespace"),
+            Self::Returning => (RETURN_PATIENCE, "its namespace is gone, and the kernel has not returned it yet"),
+            Self::OutOfReach(reason) => (LAST_CHANCE, reason.as_str()),
+        };
+        let found = wait::until(patience, look).await?;
+        found.ok_or_else(|| Code::TRY_LATER.error(format_args!("{what} is not back on the host: {reason}")))
+    }
+}
+
+impl Node {
+    /// The whole undo, for a plan that holds no address.
+    pub async fn undo(&self, plan: &Plan, place: &Place) -> Result<()> {
+        self.recall(plan, place).await?;
+        self.restore(plan, place).await
+    }
+
+    /// The first half of undo: gets the link back to the host, which takes its addresses off it.
+    ///
+    /// If this fails the device may be in use, so nothing more may be undone.
+    pub async fn recall(&self, plan: &Plan, place: &Place) -> Result<()> {
+        let rebinds = plan.mending_mac().is_some() || plan.changes.contains(&Change::Rebind);
+        if rebinds && self.sysfs.driver(&plan.device)?.is_none() {
+            self.rebind(plan, &lock_node().await?).await?;
+        }
+        if let Some(name) = plan.rdma_name().filter(|_| plan.adds_soft_rdma()) {
+            self.end_soft_rdma(plan, name, place).await.context("cannot remove the Soft-RoCE device")?;
+        }
+        let Some(link) = &plan.original.link else { return Ok(()) };
+        if !self.has_original_driver(plan)? {
+            return Ok(());
+        }
+        if let Place::Pod(pod) = place {
+            self.bring_link_home(&plan.device, pod, &link.name).context("cannot move the link back to the host")?;
+        }
+        place.wait_for("the link", || self.host_link(&plan.device)).await.map(drop)
+    }
+
+    /// The name alone does not make it this plan's: the ADD may have failed because another pod's device has it.
+    async fn end_soft_rdma(&self, plan: &Plan, name: &str, place: &Place) -> Result<()> {
+        let Place::Pod(pod) = place else {
+            // The kernel removes it soon after its link has left, and the next pod may want the name.
+            return wait::until(LAST_CHANCE, || Ok(self.host.rdma_named(name)?.is_none().then_some(())))
+                .await
+                .map(drop);
+        };
+        let Some(link) = pod.link_of(&plan.device)? else { return Ok(()) };
+        let Some(mac) = link.mac() else { return Ok(()) };
+        for side in [pod, &self.host] {
+            if side.sysfs()?.rdma_name_on_link(&link.name, mac.0)?.as_deref() == Some(name) {
+                return self.remove_soft_rdma(name, side).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// The second half: makes the device as it was. It goes on past a step that fails.
+    pub async fn restore(&self, plan: &Plan, place: &Place) -> Result<()> {
+        let mut failures = Failures::default();
+        let has_driver = self.has_original_driver(plan)?;
+        let rdma = plan.original.rdma.as_ref().filter(|_| has_driver);
+        if let Some(rdma) = rdma.filter(|_| !plan.adds_soft_rdma()) {
+            failures.note(self.restore_rdma(plan, rdma, place).await);
+        }
+        failures.note(self.restore_settings(plan));
+        if has_driver && plan.changes.contains(&Change::Rebind) {
+            failures.note(async { self.rebind(plan, &lock_node().await?).await }.await);
+        }
+        let admin = failures.note(self.lasting_admin_mac(plan)).flatten();
+        match plan.original.link.as_ref().filter(|_| has_driver) {
+            Some(link) => failures.note(self.restore_link(plan, link, admin).await),
+            None => failures.note(self.set_macs(plan, admin, None).await.context("cannot restore the admin MAC")),
+        };
+        if let (Some(rdma), Some(link)) = (rdma, &plan.original.link)
+            && plan.changes.contains(&Change::RemoveSoftRdma)
+            && self.host.rdma_named(&rdma.name)?.is_none()
+        {
+            let made = self.add_soft_rdma(&rdma.name, &self.host, &link.name).await;
+            failures.note(made.context("cannot make the host's Soft-RoCE device again"));
+        }
+        failures.finish()
+    }
+
+    /// Whoever gave the device to another driver has removed its link and its RDMA device with that.
+    fn has_original_driver(&self, plan: &Plan) -> Result<bool> {
+        Ok(self.sysfs.driver(&plan.device)? == plan.original.driver)
+    }
+
+    async fn restore_rdma(&self, plan: &Plan, original: &RdmaState, place: &Place) -> Result<()> {
+        let mut device = self.host_rdma(plan)?;
+        if device.is_none() && plan.moves_rdma() {
+            if let Place::Pod(pod) = place {
+                self.bring_rdma_home(plan, pod).await.context("cannot move the RDMA device back to the host")?;
+            }
+            device = match original.origin {
+                RdmaOrigin::Function => Some(place.wait_for("the RDMA device", || self.host_rdma(plan)).await?),
+                // It may have ended with its link.
+                RdmaOrigin::Link | RdmaOrigin::SoftRoce => self.host_rdma(plan)?,
+            };
+        }
+        let Some(device) = device else { return Ok(()) };
+        let mut failures = Failures::default();
+        for setting in &original.settings {
+            let restored = roce::write(&self.sysfs, &device.name, *setting);
+            failures.note(restored.with_context(|| format!("cannot restore {setting}")));
+        }
+        failures.note(self.restore_rdma_name(&device, &original.name));
+        failures.finish()
+    }
+
+    fn restore_settings(&self, plan: &Plan) -> Result<()> {
+        let wanted = plan.lasting_settings();
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        let slot = self.slot(plan)?;
+        let present = slot.settings()?;
+        let mut failures = Failures::default();
+        for setting in wanted.into_iter().filter(|setting| !present.contains(setting)) {
+            failures.note(slot.set(setting).with_context(|| format!("cannot restore {setting}")));
+        }
+        failures.finish()
+    }
+
+    /// A mended GUID would be lost at the next bind if the admin MAC behind it were taken away.
+    fn lasting_admin_mac(&self, plan: &Plan) -> Result<Option<Mac>> {
+        let Some(mending) = plan.mending_mac() else { return Ok(plan.original.admin_mac()) };
+        let is_mended = self.host_rdma(plan)?.is_some_and(|device| !Guid(device.node_guid).is_blank());
+        Ok(if is_mended { Some(mending) } else { plan.original.admin_mac() })
+    }
+}

@@ -1,0 +1,22 @@
+//! Going on past a step that fails.
+
+use anyhow::{Error, Result};
+use cni::Code;
+
+/// The errors of steps that do not depend on each other.
+#[derive(Debug, Default)]
+pub struct Failures(Vec<Error>);
+
+impl Failures {
+    /// Keeps a step's error, or returns its value.
+    pub fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        outcome.map_err(|error| self.0.push(error)).ok()
+    }
+
+    /// Fails with every message, under the first one's code.
+    pub fn finish(self) -> Result<()> {
+        let Some(first) = self.0.first() else { return Ok(()) };
+        let messages: Vec<String> = self.0.iter().map(|error| format!("{error:#}")).collect();
+        Err(Code::of(first).error(messages.join("; ")))
+    }
+}

@@ -1,0 +1,151 @@
+//! The changes that give a device to a pod, as data. Nothing here touches the kernel.
+
+mod function;
+mod rdma;
+mod request;
+mod state;
+#[cfg(test)]
+mod tests;
+
+use std::fmt::{self, Display};
+
+use anyhow::Result;
+use cni::InterfaceName;
+use netlink::{Guid, Mac, VfSetting};
+use serde::{Deserialize, Serialize};
+use topology::DeviceId;
+
+pub use request::{Isolation, RdmaName, RdmaRequest, RdmaSetting, Request, RoceMode, Role};
+pub use state::{LinkState, Observed, Original, RdmaOrigin, RdmaState, Uplink};
+
+/// What ADD applies, CHECK compares and DEL undoes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Plan {
+    /// The device.
+    pub device: DeviceId,
+    /// A VF's number on its PF.
+    pub index: Option<u32>,
+    /// What the device was like.
+    pub original: Original,
+    /// What is done to it, in order.
+    pub changes: Vec<Change>,
+}
+
+/// One step of a plan. It prints as what it does.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Change {
+    /// Sets the admin MAC, from which the driver derives the node GUID, and rebinds. Undo keeps both.
+    MendGuid {
+        /// The admin MAC.
+        mac: Mac,
+        /// Whether the attachment goes ahead if the GUID cannot be mended.
+        is_optional: bool,
+    },
+    /// Changes a setting on the PF.
+    Setting(VfSetting),
+    /// Unbinds and binds the driver, so that new GUIDs take effect.
+    Rebind,
+    /// Sets the admin MAC and the link's, as far as the device has them.
+    Mac(Mac),
+    /// Sets the link's MTU.
+    Mtu(u32),
+    /// Removes an alternative name that is taken in the pod.
+    DropAlternativeName(String),
+    /// Renames the RDMA device.
+    RenameRdma(String),
+    /// Sets a default for the RDMA device's traffic.
+    RdmaSetting(RdmaSetting),
+    /// Moves the RDMA device into the pod.
+    MoveRdma,
+    /// Moves the link into the pod under this name, and sets it up.
+    MoveLink(InterfaceName),
+    /// Removes the Soft-RoCE device that the link has on the host, since it cannot follow.
+    RemoveSoftRdma,
+    /// Makes a Soft-RoCE device of this name on the pod's link.
+    AddSoftRdma(String),
+}
+
+impl Plan {
+    /// Plans to give the observed device to a pod as `ifname`, or says why that cannot be done.
+    pub fn new(request: &Request, observed: &Observed, ifname: &InterfaceName) -> Result<Self> {
+        let rdma = rdma::plan(request, observed)?;
+        let (settings, link) = match request.role {
+            Role::Function => (function::settings(request, observed)?, function::link(request, observed, ifname)?),
+            Role::RdmaOnly => Default::default(),
+        };
+        // Moving an RDMA device makes its IPoIB link anew on the host, so nothing is done to a link before that.
+        let changes = [rdma.mending, settings, rdma.before_link, link, rdma.after_link].concat();
+        Ok(Self {
+            device: observed.device.clone(),
+            index: observed.index,
+            original: observed.original.clone(),
+            changes,
+        })
+    }
+
+    /// The RDMA device's name while the pod has it.
+    pub fn rdma_name(&self) -> Option<&str> {
+        let given = self.changes.iter().find_map(|change| match change {
+            Change::RenameRdma(name) | Change::AddSoftRdma(name) => Some(name),
+            _ => None,
+        });
+        given.or(self.original.rdma.as_ref().map(|rdma| &rdma.name)).map(String::as_str)
+    }
+
+    /// Whether the RDMA device goes into the pod's namespace.
+    pub fn moves_rdma(&self) -> bool {
+        self.changes.contains(&Change::MoveRdma)
+    }
+
+    /// The PF's settings after undo, but for the admin MAC, which goes with the link's.
+    pub(crate) fn lasting_settings(&self) -> Vec<VfSetting> {
+        let is_apart = |setting: &VfSetting| matches!(setting, VfSetting::Mac(_)) || guid_in(*setting).is_some();
+        let mut settings: Vec<VfSetting> =
+            self.original.settings.iter().copied().filter(|setting| !is_apart(setting)).collect();
+        // The pod's GUID may be another VF's next, so it never stays; and a zero cannot be written.
+        let earlier = |given: VfSetting| {
+            let reported = given.counterpart_in(&self.original.settings).and_then(guid_in);
+            let known = [reported, self.original.rdma.as_ref().map(|rdma| rdma.guid)];
+            known.into_iter().flatten().find(|guid| !guid.is_blank()).unwrap_or(Guid::UNSET)
+        };
+        settings.extend(self.changes.iter().filter_map(|change| match change {
+            Change::Setting(given @ VfSetting::NodeGuid(_)) => Some(VfSetting::NodeGuid(earlier(*given))),
+            Change::Setting(given @ VfSetting::PortGuid(_)) => Some(VfSetting::PortGuid(earlier(*given))),
+            _ => None,
+        }));
+        settings
+    }
+
+    pub(crate) fn adds_soft_rdma(&self) -> bool {
+        self.changes.iter().any(|change| matches!(change, Change::AddSoftRdma(_)))
+    }
+
+    pub(crate) fn mending_mac(&self) -> Option<Mac> {
+        self.changes.iter().find_map(|change| if let Change::MendGuid { mac, .. } = change { Some(*mac) } else { None })
+    }
+}
+
+fn guid_in(setting: VfSetting) -> Option<Guid> {
+    if let VfSetting::NodeGuid(guid) | VfSetting::PortGuid(guid) = setting { Some(guid) } else { None }
+}
+
+impl Display for Change {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::MendGuid { .. } => write!(formatter, "mend the zero node GUID"),
+            Self::Setting(setting) => write!(formatter, "set {setting}"),
+            Self::Rebind => write!(formatter, "rebind the driver"),
+            Self::Mac(mac) => write!(formatter, "set mac {mac}"),
+            Self::Mtu(mtu) => write!(formatter, "set mtu {mtu}"),
+            Self::DropAlternativeName(name) => write!(formatter, "drop the alternative name {name}"),
+            Self::RenameRdma(name) => write!(formatter, "rename the RDMA device to {name}"),
+            Self::RdmaSetting(setting) => write!(formatter, "set {setting}"),
+            Self::MoveRdma => write!(formatter, "move the RDMA device into the pod"),
+            Self::MoveLink(name) => write!(formatter, "move the link into the pod as {name}"),
+            Self::RemoveSoftRdma => write!(formatter, "remove the host's Soft-RoCE device"),
+            Self::AddSoftRdma(name) => write!(formatter, "make the Soft-RoCE device {name}"),
+        }
+    }
+}

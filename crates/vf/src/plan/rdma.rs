@@ -1,0 +1,113 @@
+//! Planning what becomes of the RDMA device.
+
+use anyhow::{Error, Result};
+use cni::Code;
+use netlink::RdmaMode;
+
+use super::{Change, Isolation, Observed, RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState, Request, Role};
+
+/// The RDMA device's changes, by where they go among the others.
+#[derive(Default)]
+pub struct Stages {
+    pub mending: Vec<Change>,
+    pub before_link: Vec<Change>,
+    pub after_link: Vec<Change>,
+}
+
+pub fn plan(request: &Request, observed: &Observed) -> Result<Stages> {
+    let wanted = &request.rdma;
+    let is_unasked = *wanted == RdmaRequest::default() && request.role == Role::Function;
+    if wanted.isolation == Isolation::Off || (is_unasked && observed.original.is_userspace()) {
+        return Ok(Stages::default());
+    }
+    let found = observed.original.rdma.as_ref();
+    let mending = found.map_or(Ok(Vec::new()), |rdma| mending(request, observed, rdma))?;
+    if wanted.isolation == Isolation::Stays {
+        return Ok(Stages { mending, ..Stages::default() });
+    }
+    if found.is_none() && (!wanted.is_soft || observed.original.is_userspace() || observed.rdma_mode.is_none()) {
+        return Err(no_device(observed));
+    }
+    let name = wanted.name.as_ref().map(|name| name.for_function(&number_of(observed)));
+    let (class, defaults) = settings(wanted, observed)?;
+    let moving = Vec::from_iter(moves(wanted.isolation, observed.rdma_mode)?.then_some(Change::MoveRdma));
+    // A move resets rdma_cm's defaults, and takes the traffic class's file out of the host's sight.
+    let rest = [class, moving, defaults].concat();
+    Ok(match found {
+        Some(rdma) if rdma.origin != RdmaOrigin::SoftRoce || request.role == Role::RdmaOnly => {
+            let rename = name.filter(|name| *name != rdma.name).map(Change::RenameRdma);
+            Stages { mending, before_link: rename.into_iter().chain(rest).collect(), after_link: Vec::new() }
+        }
+        _ => {
+            let name = name.or(found.map(|rdma| rdma.name.clone()));
+            let name = name.unwrap_or_else(|| format!("rxe_{}", observed.device).replace([':', '.'], "_"));
+            let before_link = Vec::from_iter(found.map(|_| Change::RemoveSoftRdma));
+            Stages { mending, before_link, after_link: [Change::AddSoftRdma(name)].into_iter().chain(rest).collect() }
+        }
+    })
+}
+
+/// A VF's number on its PF, or the number that ends a scalable function's name.
+fn number_of(observed: &Observed) -> String {
+    let last_part = || observed.device.to_string().rsplit('.').take(1).collect();
+    observed.index.map_or_else(last_part, |index| index.to_string())
+}
+
+fn no_device(observed: &Observed) -> Error {
+    let remedy = match (&observed.original.driver, observed.rdma_mode) {
+        (Some(driver), _) if observed.original.is_userspace() => format!("take it off {driver}"),
+        (_, None) => "load ib_core and the NIC's RDMA driver".into(),
+        _ => "load the NIC's RDMA driver, such as mlx5_ib, or use \"rdma\": {\"soft\": true} for development".into(),
+    };
+    Code::INVALID_CONFIG.error(format_args!(
+        "deviceID is \"{}\", which has no RDMA device on the host: {remedy}, or set \"rdma\": {{\"isolation\": \"off\"}}",
+        observed.device
+    ))
+}
+
+fn moves(isolation: Isolation, mode: Option<RdmaMode>) -> Result<bool> {
+    let is_exclusive = mode == Some(RdmaMode::Exclusive);
+    if isolation == Isolation::Required && !is_exclusive {
+        return Err(Code::INVALID_CONFIG.error(
+            "rdma.isolation is \"required\", and the node's RDMA namespace mode is shared: put `options ib_core \
+             netns_mode=0` in /etc/modprobe.d and reboot, or run `rdma system set netns exclusive` while the node has \
+             no pods, or use \"rdma\": {\"isolation\": \"auto\"}",
+        ));
+    }
+    Ok(is_exclusive)
+}
+
+/// The traffic class, and rdma_cm's defaults.
+fn settings(wanted: &RdmaRequest, observed: &Observed) -> Result<(Vec<Change>, Vec<Change>)> {
+    let is_class = |setting: &RdmaSetting| matches!(setting, RdmaSetting::TrafficClass(_));
+    let (mut class, defaults): (Vec<RdmaSetting>, Vec<_>) = wanted.settings.iter().copied().partition(is_class);
+    let has_classes = observed.original.rdma.as_ref().is_some_and(|rdma| rdma.settings.iter().any(is_class));
+    if let Some(class) = class.pop_if(|_| !has_classes).filter(|_| !wanted.is_traffic_class_optional) {
+        return Err(Code::UNSUPPORTED_FIELD.error(format_args!(
+            "the config sets {class}, and the RDMA driver of {} has no tc/1/traffic_class: use rdma.tos, or install \
+             the vendor's driver",
+            observed.device
+        )));
+    }
+    let changes = |settings: Vec<RdmaSetting>| settings.into_iter().map(Change::RdmaSetting).collect();
+    Ok((changes(class), changes(defaults)))
+}
+
+fn mending(request: &Request, observed: &Observed, rdma: &RdmaState) -> Result<Vec<Change>> {
+    if !rdma.guid.is_blank() || observed.uplink.as_ref().is_some_and(|uplink| uplink.is_infiniband) {
+        return Ok(Vec::new());
+    }
+    let is_optional = request.rdma.isolation == Isolation::Stays;
+    let own_mac = observed.original.link.as_ref().and_then(|link| link.mac);
+    let mac = [observed.original.admin_mac(), own_mac].into_iter().flatten().find(|mac| mac.is_assignable());
+    match mac.filter(|_| observed.index.is_some() && rdma.origin == RdmaOrigin::Function) {
+        Some(mac) => Ok(vec![Change::MendGuid { mac, is_optional }]),
+        None if is_optional => Ok(Vec::new()),
+        None => Err(Code::INTERNAL.error(format_args!(
+            "the node GUID of {} is zero, so RDMA connections would fail, and it cannot be mended from here: give {} a \
+             MAC through its PF (`ip link set PF vf N mac MAC`, or `devlink port function set PORT hw_addr MAC`) and \
+             rebind its driver",
+            rdma.name, observed.device
+        ))),
+    }
+}

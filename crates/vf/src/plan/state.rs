@@ -1,0 +1,124 @@
+//! What a device was like before anything was changed.
+
+use netlink::{Guid, Link, Mac, RdmaMode, VfSetting};
+use serde::{Deserialize, Serialize};
+use topology::DeviceId;
+
+use super::RdmaSetting;
+
+/// The drivers that hand a device to a program, such as DPDK or a hypervisor, and make no link.
+const USERSPACE_DRIVERS: [&str; 3] = ["vfio-pci", "uio_pci_generic", "igb_uio"];
+
+/// Everything that planning needs to know.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Observed {
+    /// The device.
+    pub device: DeviceId,
+    /// A VF's number on its PF.
+    pub index: Option<u32>,
+    /// What undo will restore.
+    pub original: Original,
+    /// Its PF's link, unless only the RDMA device is taken, or the device is itself a PF.
+    pub uplink: Option<Uplink>,
+    /// The node's RDMA namespace mode; none without an RDMA core.
+    pub rdma_mode: Option<RdmaMode>,
+    /// The names and alternative names of the pod's links.
+    pub names_in_pod: Vec<String>,
+}
+
+/// A PF's link.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Uplink {
+    /// Its name.
+    pub name: String,
+    /// Its MTU.
+    pub mtu: u32,
+    /// Whether it is InfiniBand rather than Ethernet.
+    pub is_infiniband: bool,
+}
+
+/// The state that undo restores. What is absent is left alone.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Original {
+    /// The device's driver.
+    pub driver: Option<String>,
+    /// What the PF held for it.
+    pub settings: Vec<VfSetting>,
+    /// Its link.
+    pub link: Option<LinkState>,
+    /// Its RDMA device.
+    pub rdma: Option<RdmaState>,
+}
+
+/// A link on the host. What is absent is not known, and is left alone.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LinkState {
+    /// Its name.
+    pub name: String,
+    /// Its alternative names.
+    pub alternative_names: Option<Vec<String>>,
+    /// Its Ethernet address.
+    pub mac: Option<Mac>,
+    /// Its MTU.
+    pub mtu: Option<u32>,
+    /// Whether it was up.
+    pub is_up: bool,
+}
+
+/// An RDMA device on the host.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RdmaState {
+    /// Its name.
+    pub name: String,
+    /// What it hangs from.
+    pub origin: RdmaOrigin,
+    /// Its node GUID.
+    pub guid: Guid,
+    /// The device file that the container was promised; none if it has none, or may get another.
+    pub uverbs: Option<String>,
+    /// The earlier values of the settings that the plan changes.
+    pub settings: Vec<RdmaSetting>,
+}
+
+/// What an RDMA device hangs from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum RdmaOrigin {
+    /// The VF or scalable function.
+    #[default]
+    Function,
+    /// Only the link, as a bond's does.
+    Link,
+    /// Only the link, and it ends when that link changes namespace.
+    SoftRoce,
+}
+
+impl Original {
+    /// Whether a program drives the device, so that it has neither link nor RDMA device.
+    pub fn is_userspace(&self) -> bool {
+        self.driver.as_deref().is_some_and(|driver| USERSPACE_DRIVERS.contains(&driver))
+    }
+
+    pub(crate) fn is_vfio(&self) -> bool {
+        self.driver.as_deref() == Some("vfio-pci")
+    }
+
+    pub(crate) fn admin_mac(&self) -> Option<Mac> {
+        self.settings.iter().find_map(|setting| if let VfSetting::Mac(mac) = setting { Some(*mac) } else { None })
+    }
+}
+
+impl From<&Link> for LinkState {
+    fn from(link: &Link) -> Self {
+        Self {
+            name: link.name.clone(),
+            alternative_names: Some(link.alternative_names.clone()),
+            mac: link.mac(),
+            mtu: Some(link.mtu),
+            is_up: link.is_up,
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Attachments that sriov-cni, ib-sriov-cni and rdma-cni made, so that a node can switch to Railyard with pods running.
+//!
+//! Their addresses are not touched here: the runtime's DEL and GC reach the IPAM whoever made the attachment.
+
+mod cache;
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use cni::{Attachment, Code, NetworkName};
+use log::{info, warn};
+use netlink::Namespace;
+use sandbox::record;
+use topology::DeviceId;
+
+use crate::{DeviceLock, Ledger, Node, Place, Plan, Role, Side};
+use cache::{Cached, Writer};
+
+const ROOT: &str = "/var/lib/cni";
+
+/// An attachment of one of upstream's plugins, as its cache file describes it.
+#[derive(Debug)]
+pub struct Inherited {
+    writer: Writer,
+    path: PathBuf,
+    written: SystemTime,
+    network: Option<String>,
+    plan: Plan,
+}
+
+/// sriov-cni's lock of a device, on a node where that plugin has run.
+pub(crate) fn lock_file(device: &DeviceId) -> Option<PathBuf> {
+    let folder = Path::new(ROOT).join("sriov");
+    folder.exists().then(|| folder.join(format!("pci/vf_lock/{device}.lock")))
+}
+
+/// The file in which sriov-cni keeps the path of the namespace that has a device.
+fn allocation_file(device: &DeviceId) -> PathBuf {
+    Path::new(ROOT).join(format!("sriov/pci/{device}"))
+}
+
+fn allocated_namespace(device: &DeviceId) -> Result<Option<Namespace>> {
+    fs::read_to_string(allocation_file(device)).map_or(Ok(None), |path| Namespace::at(Path::new(path.trim())))
+}
+
+/// The attachments that a plugin in `role` answers for, in the order of their undo: of one kind, the newest first.
+pub fn attachments(role: Role) -> Vec<Inherited> {
+    let writers = [(Writer::Rdma, "rdma"), (Writer::Sriov, "sriov"), (Writer::IbSriov, "ib-sriov")];
+    let mut found = Vec::new();
+    for (writer, folder) in writers.into_iter().filter(|(writer, _)| role == Role::Function || *writer == Writer::Rdma)
+    {
+        let paths = fs::read_dir(Path::new(ROOT).join(folder)).into_iter().flatten().flatten().map(|file| file.path());
+        for path in paths.filter(|path| path.is_file()) {
+            // Upstream writes in place, so a file can be empty for a moment, or for good.
+            match Inherited::read(writer, &path) {
+                Ok(inherited) => found.push(inherited),
+                Err(error) => log::debug!("skipping {}: {error:#}", path.display()),
+            }
+        }
+    }
+    found.sort_by_key(|inherited| (inherited.writer, Reverse(inherited.written)));
+    found
+}
+
+/// Those of [`attachments`] that are on `network` and not among `valid`.
+pub fn stale_attachments(role: Role, network: &NetworkName, valid: &[Attachment]) -> Vec<Inherited> {
+    let is_stale = |one: &Inherited| one.is_on(network) && !valid.iter().any(|attachment| one.is(network, attachment));
+    let stale: Vec<Inherited> = attachments(Role::Function).into_iter().filter(is_stale).collect();
+    attachments(role).into_iter().filter(|one| stale.iter().any(|whole| one.is_part_of(whole))).collect()
+}
+
+/// Undoes what upstream's dead attachments left on a device. A live one means "try later".
+pub async fn reclaim(node: &Node, lock: &DeviceLock, role: Role) -> Result<()> {
+    let device = lock.device();
+    if role == Role::Function && allocated_namespace(device)?.is_some() {
+        return Err(Code::TRY_LATER.error(format_args!(
+            "deviceID is \"{device}\", which sriov-cni gave to the namespace named in {}: try again once that pod is \
+             deleted",
+            allocation_file(device).display()
+        )));
+    }
+    for inherited in attachments(role).iter().filter(|inherited| inherited.device() == device) {
+        inherited.undo(node, None).await?;
+    }
+    Ok(())
+}
+
+impl Inherited {
+    fn read(writer: Writer, path: &Path) -> Result<Self> {
+        let Cached { network, plan } = cache::decode(writer, &fs::read(path)?)?;
+        Ok(Self { writer, path: path.to_owned(), written: path.metadata()?.modified()?, network, plan })
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &DeviceId {
+        &self.plan.device
+    }
+
+    fn is_on(&self, network: &NetworkName) -> bool {
+        self.network.as_deref() == Some(network.as_str())
+    }
+
+    /// Whether it is this attachment to this network.
+    pub fn is(&self, network: &NetworkName, Attachment { container_id, ifname }: &Attachment) -> bool {
+        match self.writer {
+            Writer::Rdma => self.path.ends_with(format!("{network}-{container_id}-{ifname}")),
+            _ => self.is_on(network) && self.path.ends_with(format!("{container_id}-{ifname}")),
+        }
+    }
+
+    /// Whether it is `other`, or rdma-cni's part of it. That plugin's file names cannot be split beyond doubt.
+    fn is_part_of(&self, other: &Self) -> bool {
+        let name = other.path.file_name().unwrap_or_default().to_string_lossy();
+        let network = other.network.as_deref().unwrap_or_default();
+        self.path == other.path || (self.writer == Writer::Rdma && self.path.ends_with(format!("{network}-{name}")))
+    }
+
+    /// Undoes it for an owner who has let go, and whose namespace may be at `netns`.
+    pub async fn release(&self, node: &Node, ledger: &Ledger, netns: Option<&Path>) -> Result<()> {
+        let lock = DeviceLock::acquire(self.device()).await?;
+        if !self.path.exists() {
+            return Ok(());
+        }
+        let role = if self.writer == Writer::Rdma { Role::RdmaOnly } else { Role::Function };
+        let is_newer = |other: &Self| {
+            other.writer == self.writer && other.device() == self.device() && other.written > self.written
+        };
+        if ledger.path(&lock.entry(role)).exists() || attachments(role).iter().any(is_newer) {
+            warn!("{} has a new owner, and is left alone", self.device());
+            return record::remove(&self.path);
+        }
+        let named = netns.map_or(Ok(None), Namespace::at)?;
+        self.undo(node, named.map_or_else(|| allocated_namespace(self.device()), |named| Ok(Some(named)))?).await
+    }
+
+    async fn undo(&self, node: &Node, namespace: Option<Namespace>) -> Result<()> {
+        let device = self.device();
+        info!("{device}: undoing the attachment in {}", self.path.display());
+        if node.sysfs.instance(device).is_some() {
+            let place = match namespace {
+                Some(namespace) => Place::Pod(Side::enter(namespace)?),
+                None => Place::OutOfReach("its namespace is not at its path, but may still exist".into()),
+            };
+            let undone = node.undo(&self.plan_for(node)?, &place).await;
+            undone.with_context(|| format!("cannot undo the attachment of {device} in {}", self.path.display()))?;
+        }
+        if self.writer == Writer::Sriov {
+            record::remove(&allocation_file(device))?;
+        }
+        record::remove(&self.path)
+    }
+
+    /// The files name no driver, so the present one is taken to be the first, unless it cannot have had a link.
+    fn plan_for(&self, node: &Node) -> Result<Plan> {
+        let mut plan = self.plan.clone();
+        plan.original.driver = node.sysfs.driver(self.device())?;
+        if plan.original.driver.is_none() || plan.original.is_userspace() {
+            (plan.original.link, plan.original.rdma) = (None, None);
+            plan.changes.retain(|change| *change != crate::Change::Rebind);
+        }
+        Ok(plan)
+    }
+}
