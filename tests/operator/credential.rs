@@ -72,7 +72,7 @@ fn a_dead_token_is_named_and_its_lease_is_freed_once_the_credential_works() {
     ipam(&deployment, &pod).add().ok();
     install_token_that_dies_in(0, &deployment);
     wait_until("the token has expired", || !is_accepted(&installed_token()));
-    ipam(&deployment, &pod).del().refused(11, &[PLUGIN_KUBECONFIG, "token"]);
+    ipam(&deployment, &pod).del().refused(11, &[PLUGIN_KUBECONFIG, "renew the credential"]);
     assert_eq!(deployment.cluster.holders().len(), 1);
 
     let _agent = deployment.start_agent("");
