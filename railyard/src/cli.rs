@@ -7,7 +7,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::output::Output;
-use crate::{Verdict, agent, cluster, install};
+use crate::{Verdict, agent, cluster, install, ip};
 
 /// Install, inspect and repair the RDMA networks of a cluster's pods.
 #[derive(Debug, Parser)]
@@ -43,6 +43,8 @@ pub struct Global {
 enum Command {
     Install(install::Command),
     Agent(agent::Command),
+    #[command(subcommand)]
+    Ip(ip::Command),
     /// Print a shell's completions
     #[command(after_help = "Examples:\n  source <(railyard completion bash)")]
     Completion {
@@ -57,6 +59,7 @@ impl Cli {
         match command {
             Command::Install(command) => command.run(&global).await,
             Command::Agent(command) => command.run(&global).await,
+            Command::Ip(command) => command.run(&global).await,
             Command::Completion { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "railyard", &mut script);

@@ -4,6 +4,7 @@ mod agent;
 mod cli;
 mod cluster;
 mod install;
+mod ip;
 mod node;
 mod output;
 

@@ -1,0 +1,127 @@
+//! `railyard ip release`.
+
+use std::net::IpAddr;
+
+use addresses::config::parse_address;
+use addresses::lease::{Holder, Slot, Tenant};
+use addresses::store::{Deletion, Query};
+use anyhow::Result;
+use sandbox::{Liveness, Observer};
+
+use super::ledger::{Entry, Ledger, deadline};
+use super::outcome::{Action, Outcome, report};
+use super::pages::progress;
+use super::presence;
+use crate::Verdict;
+use crate::output::Output;
+
+/// Free an address, or all of a node's, that no sweep can prove dead
+///
+/// It refuses an address whose pod runs on a Ready node, or whose sandbox it can see. For the rest it takes your word
+/// that the holder is off: a node that is only cut off from the API server still uses its addresses.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  railyard ip release --node gpu-17          shows what it would free
+  railyard ip release --node gpu-17 --yes
+  railyard ip release 192.168.8.40 --yes")]
+pub struct Command {
+    /// The address
+    #[arg(required_unless_present = "node", conflicts_with = "node", value_parser = parse_address)]
+    address: Option<IpAddr>,
+    /// Its address space: the config's network_name
+    #[arg(long, conflicts_with = "node", value_name = "NAME")]
+    space: Option<String>,
+    /// Every address of this node's pods and PFs
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// Free them
+    #[arg(short, long)]
+    yes: bool,
+    /// Only show what would be freed
+    #[arg(long)]
+    dry_run: bool,
+}
+
+/// Whether an address may be freed, and why.
+type Ruling = (Action, String);
+
+impl Command {
+    pub async fn run(self, ledger: &Ledger, output: Output) -> Result<Verdict> {
+        let entries = self.entries(ledger).await?;
+        let is_dry_run = self.dry_run || !self.yes;
+        let mut outcomes = Vec::new();
+        for entry in progress("releasing".into(), Some(entries.len() as u64)).wrap_iter(entries.iter()) {
+            let (lease, revision) = (&entry.stored.lease, &entry.stored.revision);
+            let (mut action, mut note) = rule(ledger, entry).await?;
+            if action == Action::Freed
+                && !is_dry_run
+                && ledger.session(&deadline()).delete(&lease.slot, revision).await? == Deletion::Changed
+            {
+                (action, note) = (Action::Kept, "its Lease changed meanwhile: look again".into());
+            }
+            outcomes.push(Outcome::of(lease, action, note));
+        }
+        let verdict = report(output, &outcomes, is_dry_run)?;
+        if !self.yes && !self.dry_run && outcomes.iter().any(|outcome| outcome.action.is_change()) {
+            eprintln!("Nothing was freed. If you are sure that these holders are off, add --yes.");
+            return Ok(Verdict::Faults);
+        }
+        Ok(verdict)
+    }
+
+    async fn entries(&self, ledger: &Ledger) -> Result<Vec<Entry>> {
+        let Some(address) = self.address else {
+            return ledger.list(&Query::Node(self.node.clone().unwrap_or_default())).await;
+        };
+        // By name, because a Lease that was made by hand is in no list.
+        let slot = Slot::new(self.space.as_deref().unwrap_or_default(), address);
+        let entry = |object| Entry {
+            stored: addresses::store::object::decode_at(slot.clone(), &object),
+            pf: super::pf::PfAddress::of(&object),
+        };
+        Ok(Vec::from_iter(ledger.api().get_opt(&slot.name()).await?.map(entry)))
+    }
+}
+
+async fn rule(ledger: &Ledger, entry: &Entry) -> Result<Ruling> {
+    Ok(match (&entry.stored.lease.holder, &entry.pf) {
+        (Holder::Tenant(tenant), _) => match rule_by_sandbox(tenant) {
+            Some(ruling) => ruling,
+            None => rule_by_pod(ledger, tenant).await?,
+        },
+        (_, Some(pf)) if is_ready(ledger, &pf.node).await? => (Action::Kept, "alive: its node is Ready".into()),
+        (_, Some(_)) => (Action::Freed, "its node is not Ready".into()),
+        (Holder::Excluded { .. }, None) => (Action::Kept, "an exclusion: use `railyard ip unexclude`".into()),
+        (Holder::Unknown(_), None) => (Action::Freed, "nothing is known of its holder".into()),
+    })
+}
+
+/// Only a sandbox of this very boot can be seen from here.
+fn rule_by_sandbox(tenant: &Tenant) -> Option<Ruling> {
+    let sandbox = tenant.sandbox.as_ref().filter(|sandbox| sandbox::boot_id().is_ok_and(|id| id == sandbox.boot_id))?;
+    match Observer::new().ok()?.liveness(sandbox) {
+        Liveness::Alive(_) => Some((Action::Kept, "alive: its sandbox exists on this machine".into())),
+        Liveness::Gone => Some((Action::Freed, "its sandbox is gone".into())),
+        Liveness::Unknown(_) => None,
+    }
+}
+
+async fn rule_by_pod(ledger: &Ledger, tenant: &Tenant) -> Result<Ruling> {
+    let Some(pod) = tenant.pod.as_ref().filter(|pod| !pod.namespace.is_empty()) else {
+        return Ok((Action::Freed, "it names no pod".into()));
+    };
+    let Some(pod) = presence::pod(&ledger.client, pod).await?.filter(presence::PodObject::may_have_a_sandbox) else {
+        return Ok((Action::Freed, "its pod has ended".into()));
+    };
+    let node = &pod.spec.node_name;
+    Ok(if is_ready(ledger, node).await? {
+        (Action::Kept, format!("alive: its pod runs on node {node}, which is Ready; delete the pod instead"))
+    } else {
+        (Action::Freed, format!("its pod exists, and node {node} is not Ready: be sure that it is off"))
+    })
+}
+
+async fn is_ready(ledger: &Ledger, node: &str) -> Result<bool> {
+    Ok(presence::node(&ledger.client, node).await?.as_ref().is_some_and(presence::is_ready))
+}
