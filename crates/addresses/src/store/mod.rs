@@ -4,6 +4,7 @@ mod client;
 mod file;
 mod kubernetes;
 pub mod object;
+mod rights;
 
 use std::fmt::{self, Display};
 use std::path::PathBuf;

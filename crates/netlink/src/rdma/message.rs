@@ -18,6 +18,7 @@ pub enum Command {
     DeleteLink = 4,
     GetPort = 5,
     GetSystem = 6,
+    SetSystem = 7,
     GetCharacterDevice = 15,
 }
 
@@ -56,6 +57,11 @@ impl Request {
 
     pub fn number(mut self, key: Key, value: u32) -> Self {
         self.attributes.push(DefaultNla::new(key as u16, value.to_ne_bytes().to_vec()));
+        self
+    }
+
+    pub fn byte(mut self, key: Key, value: u8) -> Self {
+        self.attributes.push(DefaultNla::new(key as u16, vec![value]));
         self
     }
 

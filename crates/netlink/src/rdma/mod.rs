@@ -75,6 +75,11 @@ impl Rdma {
         Ok(if Reply::decode(&reply)?.u8(Key::NamespaceMode)? == 0 { RdmaMode::Exclusive } else { RdmaMode::Shared })
     }
 
+    /// Switches the machine to exclusive mode. It is `EBUSY` while a second network namespace exists.
+    pub fn make_exclusive(&self) -> Result<()> {
+        self.change(Request::new(Command::SetSystem).byte(Key::NamespaceMode, 0))
+    }
+
     /// Every device in sight.
     pub fn devices(&self) -> Result<Vec<RdmaDevice>> {
         let replies = self.channel.dump(Request::new(Command::Get)).context("cannot list RDMA devices")?;

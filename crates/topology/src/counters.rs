@@ -1,0 +1,36 @@
+//! What the drivers count.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::Sysfs;
+use crate::sysfs::entries;
+
+/// Counts by the driver's own names.
+pub type Counters = BTreeMap<String, u64>;
+
+impl Sysfs {
+    /// The standard and the driver's own counters of an RDMA port. Only the device's own namespace sees the driver's.
+    pub fn rdma_counters(&self, name: &str, port: u32) -> Result<Counters> {
+        let port = self.rdma_folder(name).join(format!("ports/{port}"));
+        let mut counters = counters_in(&port.join("counters"))?;
+        counters.extend(counters_in(&port.join("hw_counters"))?);
+        // A setting: for how long the kernel caches the others.
+        counters.remove("lifespan");
+        Ok(counters)
+    }
+
+    /// The counters of a link that this view shows.
+    pub fn link_counters(&self, name: &str) -> Result<Counters> {
+        counters_in(&self.root.join("class/net").join(name).join("statistics"))
+    }
+}
+
+/// A counter that the hardware lacks has a file all the same, which fails or says so in words.
+fn counters_in(folder: &Path) -> Result<Counters> {
+    let read = |name: String| Some((name.clone(), fs::read_to_string(folder.join(name)).ok()?.trim().parse().ok()?));
+    Ok(entries(folder)?.into_iter().filter_map(read).collect())
+}
