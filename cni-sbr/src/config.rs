@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Error, Result, ensure};
 use cni::{Call, Code, Coded, text};
 use ipnetwork::IpNetwork;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// The most entries in any list of a config or of `prevResult`.
@@ -22,7 +23,7 @@ pub enum Dialect {
 }
 
 /// The way to a rail's destinations for a sender that names neither an address nor a link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Unbound {
     Rail,
@@ -42,9 +43,9 @@ pub struct Config {
     pub sets_sysctls: bool,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-struct Keys {
+pub struct Keys {
     table: Option<Table>,
     gateways: Vec<Gateway>,
     add_source_hints: bool,
@@ -53,8 +54,9 @@ struct Keys {
     sysctls: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(try_from = "u32")]
+#[schemars(extend("not" = {"enum": RESERVED_TABLES}))]
 struct Table(u32);
 
 impl TryFrom<u32> for Table {
@@ -66,8 +68,9 @@ impl TryFrom<u32> for Table {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", extend("pattern" = cni::schema::ADDRESS))]
 struct Gateway(IpAddr);
 
 impl TryFrom<String> for Gateway {
@@ -78,8 +81,9 @@ impl TryFrom<String> for Gateway {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", extend("pattern" = cni::schema::CIDR))]
 struct Prefix(IpNetwork);
 
 impl TryFrom<String> for Prefix {

@@ -3,13 +3,14 @@
 use anyhow::{Context, Error, Result, ensure};
 use cni::{Arguments, Code, Coded, Config};
 use netlink::{Mac, VfSetting, VlanProtocol};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use vf::Request;
 
 use super::Persona;
 
-#[derive(Deserialize)]
-struct Keys {
+#[derive(Deserialize, JsonSchema)]
+pub struct Keys {
     vlan: Option<UpTo<4094>>,
     #[serde(rename = "vlanQoS")]
     qos: Option<UpTo<7>>,
@@ -24,13 +25,14 @@ struct Keys {
     runtime: RuntimeKeys,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 struct RuntimeKeys {
     mac: Option<LinkMac>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "i64")]
+#[schemars(extend("minimum" = 0, "maximum" = MOST))]
 struct UpTo<const MOST: u16>(u16);
 
 impl<const MOST: u16> TryFrom<i64> for UpTo<MOST> {
@@ -42,8 +44,9 @@ impl<const MOST: u16> TryFrom<i64> for UpTo<MOST> {
     }
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "Mac")]
+#[schemars(with = "String")]
 struct LinkMac(Mac);
 
 impl TryFrom<Mac> for LinkMac {

@@ -3,14 +3,15 @@
 use anyhow::{Error, Result, ensure};
 use cni::{Code, Config};
 use netlink::Guid;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use vf::Request;
 
 use super::{Args, Persona};
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-struct Keys {
+pub struct Keys {
     guid: Option<PortGuid>,
     ib_kubernetes_enabled: bool,
     vfio_pci_mode: bool,
@@ -18,13 +19,13 @@ struct Keys {
     args: Args<PodKeys>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 struct RuntimeKeys {
     #[serde(rename = "infinibandGUID")]
     guid: Option<PortGuid>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 struct PodKeys {
     guid: Option<PortGuid>,
     /// ib-kubernetes sets it once the subnet manager has put the GUID in the network's partition.
@@ -32,8 +33,9 @@ struct PodKeys {
     handshake: Option<String>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "Guid")]
+#[schemars(with = "String")]
 struct PortGuid(Guid);
 
 impl TryFrom<Guid> for PortGuid {

@@ -3,6 +3,7 @@
 mod ethernet;
 mod infiniband;
 mod rdma;
+pub mod schema;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +14,7 @@ use anyhow::{Error, Result, ensure};
 use cni::{Arguments, Call, Code, Config, UnknownKeys};
 use log::LevelFilter;
 use netlink::{VfLinkState, VfSetting};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use topology::DeviceId;
@@ -68,11 +70,12 @@ pub struct Readiness {
     pub probe_timeout: Duration,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 struct Keys {
     /// Never `runtimeConfig.deviceID`, which a pod's author can choose.
     #[serde(rename = "deviceID")]
+    #[schemars(with = "Option<String>", description = "A VF's PCI address. Multus fills it in.")]
     device: Option<DeviceId>,
     #[serde(rename = "dataDir")]
     _data_dir: Option<AbsolutePath>,
@@ -81,19 +84,19 @@ struct Keys {
     runtime_config: RuntimeKeys,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 struct RuntimeKeys {
     #[serde(rename = "CNIDeviceInfoFile")]
     device_info: Option<AbsolutePath>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct LinkKeys {
     mtu: Option<u32>,
     link_state: Option<VfLinkState>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 struct ProbeKeys {
     address: bool,
@@ -102,15 +105,17 @@ struct ProbeKeys {
 }
 
 /// `args.cni`, which a pod's author controls.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(bound = "T: Deserialize<'de> + Default")]
+#[schemars(bound = "T: JsonSchema + Default")]
 struct Args<T> {
     #[serde(default)]
     cni: T,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(extend("pattern" = cni::schema::ABSOLUTE_PATH))]
 struct AbsolutePath(PathBuf);
 
 impl TryFrom<String> for AbsolutePath {
@@ -122,8 +127,9 @@ impl TryFrom<String> for AbsolutePath {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(try_from = "u32")]
+#[schemars(with = "u32", extend("minimum" = 1, "maximum" = 30_000))]
 struct Milliseconds(Duration);
 
 impl TryFrom<u32> for Milliseconds {

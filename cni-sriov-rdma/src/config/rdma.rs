@@ -2,14 +2,15 @@
 
 use anyhow::Result;
 use cni::{Code, Config, UnknownKeys};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use vf::{Isolation, RdmaName, RdmaRequest, RdmaSetting, RoceMode};
 
 use super::{Args, Persona};
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-struct Object {
+pub struct Object {
     isolation: Option<Isolation>,
     soft: bool,
     name: Option<RdmaName>,
@@ -19,15 +20,15 @@ struct Object {
     check_uverbs: Option<bool>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
-struct RdmaCniKeys {
+pub struct RdmaCniKeys {
     #[serde(rename = "rdmaQoS")]
     qos: Option<Qos>,
     args: Args<PodKeys>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 struct PodKeys {
     #[serde(rename = "rdmaDeviceName")]
     name: Option<RdmaName>,
@@ -36,7 +37,7 @@ struct PodKeys {
 }
 
 /// Upstream writes what is left out as 0, which is every device's default, so 0 asks for nothing.
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 struct Qos {
     tos: u8,

@@ -76,6 +76,12 @@ impl Call {
         Ok(Self { environment, version, network, config, arguments, stdin })
     }
 
+    /// The call that the plugin of this name would get for an ADD, with no pod. For checking a config beforehand.
+    pub fn rehearsal(plugin: &str, stdin: Vec<u8>) -> Result<Self> {
+        let environment = Environment { invoked_as: plugin.to_owned(), ..Environment::default() };
+        Self::new(Verb::Add, environment, Config::parse(&stdin, "the config")?, stdin)
+    }
+
     /// Whether the executable was started under this file name, as a link with an upstream plugin's name is.
     pub fn is_invoked_as(&self, name: &str) -> bool {
         self.environment.invoked_as == name

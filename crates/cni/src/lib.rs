@@ -14,6 +14,7 @@ mod names;
 mod plugin;
 mod process;
 mod result;
+pub mod schema;
 pub mod text;
 mod version;
 

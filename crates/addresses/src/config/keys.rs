@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result, ensure};
 use cni::{Config, Dns, Route};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -13,8 +14,9 @@ use super::spelling::{Address, Cidr, Excluded, GatewayPlace, Offset, Offsets, Ra
 use crate::node::Labels;
 
 /// A list with a stated limit, far above real use.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Vec<T>")]
+#[schemars(extend("maxItems" = MOST))]
 pub struct List<T, const MOST: usize>(pub Vec<T>);
 
 impl<T, const MOST: usize> Default for List<T, MOST> {
@@ -32,12 +34,17 @@ impl<T, const MOST: usize> TryFrom<Vec<T>> for List<T, MOST> {
     }
 }
 
+/// Any value.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+pub struct Ignored(#[schemars(with = "Value")] IgnoredAny);
+
 pub const MOST_ADDRESSES: usize = 64;
 type Exclusions<T> = List<T, 65_536>;
 type Routes = List<Route, 1024>;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(extend("pattern" = cni::schema::ABSOLUTE_PATH))]
 pub struct AbsolutePath(pub PathBuf);
 
 impl TryFrom<String> for AbsolutePath {
@@ -49,8 +56,9 @@ impl TryFrom<String> for AbsolutePath {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Value")]
+#[schemars(with = "f64", extend("minimum" = 0.1, "maximum" = 35))]
 pub struct Timeout(pub Duration);
 
 impl TryFrom<Value> for Timeout {
@@ -62,7 +70,7 @@ impl TryFrom<Value> for Timeout {
     }
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Keys {
     pub range: Option<RangeText>,
@@ -89,37 +97,37 @@ pub struct Keys {
     pub log_file: Option<PathBuf>,
     pub log_level: Option<String>,
     // The rest are accepted and have no effect.
-    r#type: IgnoredAny,
-    name: IgnoredAny,
-    enable_overlapping_ranges: IgnoredAny,
-    node_slice_size: IgnoredAny,
-    leader_lease_duration: IgnoredAny,
-    leader_renew_deadline: IgnoredAny,
-    leader_retry_period: IgnoredAny,
-    sleep_for_race: IgnoredAny,
-    reconciler_cron_expression: IgnoredAny,
-    etcd_host: IgnoredAny,
-    etcd_username: IgnoredAny,
-    etcd_password: IgnoredAny,
-    etcd_key_file: IgnoredAny,
-    etcd_cert_file: IgnoredAny,
-    etcd_ca_cert_file: IgnoredAny,
+    r#type: Ignored,
+    name: Ignored,
+    enable_overlapping_ranges: Ignored,
+    node_slice_size: Ignored,
+    leader_lease_duration: Ignored,
+    leader_renew_deadline: Ignored,
+    leader_retry_period: Ignored,
+    sleep_for_race: Ignored,
+    reconciler_cron_expression: Ignored,
+    etcd_host: Ignored,
+    etcd_username: Ignored,
+    etcd_password: Ignored,
+    etcd_key_file: Ignored,
+    etcd_cert_file: Ignored,
+    etcd_ca_cert_file: Ignored,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct KubernetesKeys {
     pub kubeconfig: Option<PathBuf>,
-    k8s_api_root: IgnoredAny,
+    k8s_api_root: Ignored,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 pub struct StaticKeys {
     pub address: Cidr,
     pub gateway: Option<Address>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 pub struct RangeKeys {
     pub range: RangeText,
     pub range_start: Option<Address>,
@@ -138,7 +146,7 @@ impl RangeKeys {
     }
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct TorKeys {
     pub name: Option<String>,
@@ -156,13 +164,13 @@ pub struct TorKeys {
     pub node_labels: Labels,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 pub struct PfSubnetKeys {
     pub ipv4: Option<OffsetKeys>,
     pub ipv6: Option<OffsetKeys>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct OffsetKeys {
     pub within: Option<Cidr>,

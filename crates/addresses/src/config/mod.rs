@@ -141,6 +141,11 @@ impl Settings {
     }
 }
 
+/// The JSON Schema of the `ipam` section.
+pub fn schema() -> schemars::Schema {
+    cni::schema::of::<Keys>()
+}
+
 fn is_file_store(datastore: Option<&str>) -> Result<bool> {
     match datastore.map(str::to_ascii_lowercase).as_deref() {
         None | Some("kubernetes") => Ok(false),

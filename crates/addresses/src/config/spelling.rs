@@ -5,7 +5,9 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, ensure};
+use cni::schema::{ADDRESS, CIDR};
 use ipnetwork::IpNetwork;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -47,9 +49,10 @@ impl FromStr for Span {
 }
 
 macro_rules! spelt {
-    ($($name:ident($type:ty) = $parse:expr;)*) => {$(
-        #[derive(Clone, Copy, Debug, Deserialize)]
+    ($($name:ident($type:ty) = $parse:expr, $pattern:expr;)*) => {$(
+        #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
         #[serde(try_from = "String")]
+        #[schemars(with = "String", extend("pattern" = $pattern))]
         pub struct $name(pub $type);
 
         impl TryFrom<String> for $name {
@@ -63,14 +66,15 @@ macro_rules! spelt {
 }
 
 spelt! {
-    Address(IpAddr) = parse_address;
-    Cidr(IpNetwork) = parse_cidr;
-    Excluded(Span) = str::parse;
+    Address(IpAddr) = parse_address, ADDRESS;
+    Cidr(IpNetwork) = parse_cidr, CIDR;
+    Excluded(Span) = str::parse, "^[0-9a-fA-F:./ -]+$";
 }
 
 /// `range`: a subnet, or `first-last/prefix`.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", extend("pattern" = format!("^([0-9a-fA-F:. ]+-)?{}", &CIDR[1..])))]
 pub struct RangeText {
     pub subnet: IpNetwork,
     pub bounds: Option<(IpAddr, IpAddr)>,
@@ -92,8 +96,9 @@ impl TryFrom<String> for RangeText {
 }
 
 /// A place in a subnet: 0 is its first address, and -1 its last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "Value")]
+#[schemars(with = "Value", extend("type" = ["integer", "string"]))]
 pub struct Offset(i128);
 
 impl Offset {
@@ -121,8 +126,9 @@ impl TryFrom<Value> for Offset {
 }
 
 /// One offset, or `"first..last"`.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Value")]
+#[schemars(with = "Value", extend("type" = ["integer", "string"]))]
 pub struct Offsets(pub Offset, pub Offset);
 
 impl TryFrom<Value> for Offsets {
@@ -139,8 +145,9 @@ impl TryFrom<Value> for Offsets {
 }
 
 /// The gateway of a PF's subnet.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Value")]
+#[schemars(with = "Value", extend("type" = ["integer", "string"]))]
 pub enum GatewayPlace {
     /// `"pf"`: the PF's own address.
     Pf,

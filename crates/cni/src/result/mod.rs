@@ -5,6 +5,7 @@ mod wire;
 use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{InterfaceName, text};
@@ -60,13 +61,15 @@ pub struct IpConfig {
 }
 
 /// A route in a result or in an IPAM's config.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Route {
     /// The destination.
     #[serde(deserialize_with = "text::cidr")]
+    #[schemars(with = "String", pattern(crate::schema::CIDR))]
     pub dst: IpNetwork,
     /// The next hop; without one, the first gateway of the destination's family.
     #[serde(default, deserialize_with = "text::optional_ip", skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>", pattern(crate::schema::ADDRESS))]
     pub gw: Option<IpAddr>,
     /// The path's MTU.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -86,7 +89,7 @@ pub struct Route {
 }
 
 /// Resolver settings.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Dns {
     /// Name servers, best first.

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 use std::mem::discriminant;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Guid, Mac};
@@ -42,7 +43,7 @@ pub enum VfSetting {
 }
 
 /// A kind of VLAN tag.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum VlanProtocol {
     /// An ordinary tag.
     #[default]
@@ -54,7 +55,7 @@ pub enum VlanProtocol {
 }
 
 /// Where a VF's carrier comes from, in the order of the kernel's numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum VfLinkState {
     /// The PF's own.

@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 
 use anyhow::{Error, Result, ensure};
 use netlink::{Guid, Mac, VfSetting};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// How much of a device an attachment takes.
@@ -56,7 +57,7 @@ pub struct RdmaRequest {
 }
 
 /// Whether the RDMA device is needed, and whether it moves.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Isolation {
     /// It moves, which needs exclusive mode.
@@ -84,7 +85,7 @@ pub enum RdmaSetting {
 }
 
 /// A version of RoCE.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum RoceMode {
     /// Straight over Ethernet.
@@ -106,8 +107,9 @@ impl Display for RdmaSetting {
 }
 
 /// A name for an RDMA device, in which `{vf}` stands for the function's number. It is safe as one part of a path.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(extend("pattern" = "^[a-zA-Z0-9_.{}-]*$"))]
 pub struct RdmaName(String);
 
 impl RdmaName {

@@ -1,0 +1,47 @@
+//! JSON Schemas of config types, as [`crate::Config`] decodes them.
+
+use schemars::generate::SchemaSettings;
+use schemars::transform::{RecursiveTransform, Transform};
+use schemars::{JsonSchema, Schema};
+use serde_json::{Value, json};
+
+/// The look of an IP address. Whether it is one, only a parser can say.
+pub const ADDRESS: &str = r"^ *([0-9]+(\.[0-9]+){3}|[0-9a-fA-F]*:[0-9a-fA-F:.]+)? *$";
+/// The look of an address with its prefix length.
+pub const CIDR: &str =
+    r"^ *([0-9.]+/([12]?[0-9]|3[0-2])|[0-9a-fA-F]*:[0-9a-fA-F:.]+/([1-9]?[0-9]|1[01][0-9]|12[0-8]))? *$";
+/// A path from the root.
+pub const ABSOLUTE_PATH: &str = "^(/|$)";
+
+/// The schema of `T` in one piece, for draft 7. Every key may be `null`, and unknown keys pass.
+pub fn of<T: JsonSchema>() -> Schema {
+    let mut settings = SchemaSettings::draft07();
+    (settings.inline_subschemas, settings.meta_schema) = (true, None);
+    let mut schema = settings.into_generator().into_root_schema_for::<T>();
+    RecursiveTransform(|part: &mut Schema| {
+        // Rust's names and widths, and defaults that only stand for "absent".
+        for key in ["title", "format", "default"] {
+            part.remove(key);
+        }
+        let required = part.get("required").and_then(Value::as_array).cloned().unwrap_or_default();
+        let keys = part.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten();
+        for (_, value) in keys.filter(|(key, _)| !required.contains(&json!(key))) {
+            if let Some(kind @ Value::String(_)) = value.get_mut("type") {
+                *kind = json!([kind, "null"]);
+            }
+        }
+    })
+    .transform(&mut schema);
+    schema
+}
+
+/// The same as [`crate::UnknownKeys::Refuse`] decodes it: no unknown key, at any depth.
+pub fn strict(mut schema: Schema) -> Schema {
+    RecursiveTransform(|part: &mut Schema| {
+        if part.get("properties").is_some() {
+            part.insert("additionalProperties".into(), false.into());
+        }
+    })
+    .transform(&mut schema);
+    schema
+}
