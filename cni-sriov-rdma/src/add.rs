@@ -92,8 +92,7 @@ impl Add<'_> {
             let is_in_use = role == Role::Function && self.pod.link_of(lock.device())?.is_some();
             self.ledger.reclaim(&self.node, lock, role, (!is_in_use).then_some(&self.owner)).await?;
         }
-        upstream::reclaim(&self.node, lock, own_role).await?;
-        if own_role == Role::Function { self.ledger.pay_debt_of(&self.owner).await } else { Ok(()) }
+        upstream::reclaim(&self.node, lock, own_role).await
     }
 
     fn usable_ipam(&self, ipam: Option<Ipam>, observed: &Observed) -> Result<Option<Ipam>> {
@@ -122,6 +121,7 @@ impl Add<'_> {
     }
 
     async fn attach(&self, journal: &mut Journal, observed: &Observed, ipam: Option<&Ipam>) -> Result<NetworkResult> {
+        self.ledger.prepare_to_take(journal).await?;
         let (plan, ifname) = (&journal.plan, &self.owner.ifname);
         let (granted, applied) =
             wait::alongside(addressing::take(ipam), self.node.apply(plan, &self.pod, ifname)).await;

@@ -52,7 +52,7 @@ pub async fn del(call: &Call, attachment: &Attachment, netns: Option<&Path>) -> 
         }
         teardown.give_back(&owner, ipam.as_ref()).await?;
     }
-    if ipam.is_some() && !ledger.is_owed_by(&owner) {
+    if ipam.is_some() && !ledger.is_owed_by(&owner)? {
         ledger.pay_debts_in_passing(&call.network).await;
     }
     Ok(())
@@ -70,7 +70,7 @@ pub async fn gc(call: &Call, valid: &[Attachment]) -> Result<()> {
         failures.note(inherited.release(node, ledger, None).await);
     }
     if *role == Role::Function {
-        failures.note(ledger.pay_debts(Some(&call.network)).await);
+        failures.note(ledger.pay_debts(|owner| owner.network == call.network).await);
         if let Some(ipam) = failures.note(Ipam::of(call)).flatten() {
             failures.note(ipam.gc().await);
         }
@@ -128,11 +128,9 @@ impl<'a> Teardown<'a> {
 
     /// Frees the addresses of an owner who has no journal.
     async fn give_back(&self, owner: &Owner, ipam: Option<&Ipam>) -> Result<()> {
-        if self.ledger.is_owed_by(owner) {
-            self.ledger
-                .pay_debt_of(owner)
-                .await
-                .unwrap_or_else(|error| warn!("a later call will try again: {error:#}"));
+        if self.ledger.is_owed_by(owner)? {
+            let paid = self.ledger.pay_debts(|debtor| debtor == owner).await;
+            paid.unwrap_or_else(|error| warn!("a later call will try again: {error:#}"));
             return Ok(());
         }
         let Some(ipam) = ipam else { return Ok(()) };

@@ -1,8 +1,10 @@
 //! Waiting for what the kernel or a driver does in its own time.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use sandbox::Lock;
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep};
 
@@ -21,6 +23,15 @@ pub async fn until<T>(patience: Duration, mut look: impl FnMut() -> Result<Optio
         sleep(pause).await;
         pause = (pause * 2).min(LONGEST_PAUSE);
     }
+}
+
+/// Takes a lock, and says in the log if it has to wait.
+pub(crate) async fn for_lock(path: &Path, patience: Duration) -> Result<Lock> {
+    if let Some(lock) = Lock::try_acquire(path)? {
+        return Ok(lock);
+    }
+    log::debug!("waiting for {}", path.display());
+    Lock::acquire(path, patience).await
 }
 
 /// Does `work`, which blocks this thread in the kernel, while the IPAM's process serves `call`.

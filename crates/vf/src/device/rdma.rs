@@ -22,7 +22,7 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(10);
 const LOOPBACK: u32 = 1;
 
 pub async fn lock_node() -> Result<Lock> {
-    Lock::acquire(Path::new(NODE_LOCK), LOCK_PATIENCE).await
+    wait::for_lock(Path::new(NODE_LOCK), LOCK_PATIENCE).await
 }
 
 fn promised_uverbs(plan: &Plan) -> Option<&str> {

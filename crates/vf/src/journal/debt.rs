@@ -49,37 +49,49 @@ impl IpamCall {
 
     /// Whether `ipam` is set up as this call's was. A NAD can be edited while its pods run.
     fn is_like(&self, ipam: &Ipam) -> bool {
-        let section = |config: &[u8]| Config::parse(config, "").ok()?.get("ipam").cloned();
-        section(self.config.as_bytes()) == section(ipam.stdin())
+        setup_of(self.config.as_bytes()) == setup_of(ipam.stdin())
     }
 }
 
+/// A digest of a config's `ipam`, which decides the store that has its addresses.
+fn setup_of(config: &[u8]) -> u128 {
+    let section = Config::parse(config, "").ok().and_then(|config| config.get("ipam").map(ToString::to_string));
+    sandbox::digest(&[&section.unwrap_or_default()])
+}
+
 impl Ledger {
-    fn debts(&self) -> PathBuf {
+    fn debt_folder(&self) -> PathBuf {
         self.folder.join("owed")
     }
 
-    fn debt_of(&self, owner: &Owner) -> PathBuf {
-        self.debts().join(format!("{}.json", owner.key()))
+    fn debt_file(&self, owner: &Owner, ipam: &IpamCall) -> PathBuf {
+        self.debt_folder().join(format!("{}-{:032x}.json", owner.key(), setup_of(ipam.config.as_bytes())))
+    }
+
+    fn debts(&self) -> Result<Vec<Debt>> {
+        let read = |path: &PathBuf| match record::read(path) {
+            Ok(Found::Whole(debt)) => Some(debt),
+            _ => None,
+        };
+        Ok(record::list(&self.debt_folder(), "json")?.iter().filter_map(read).collect())
     }
 
     /// Sends the journal's IPAM a DEL, or else notes the debt.
     pub(super) async fn give_back(&self, journal: &Journal, present: Option<&Ipam>) -> Result<()> {
         let Journal { owner, ipam: Some(saved), .. } = journal else { return Ok(()) };
+        let is_later = |other: &Journal| other.plan.device != journal.plan.device && !other.is_released;
         let outcome = match present.filter(|ipam| saved.is_like(ipam)) {
             Some(ipam) => ipam.del().await,
-            None if self.has_taken_addresses_again(journal)? => Ok(()),
+            None if self.has_attachment(owner, is_later)? => Ok(()),
             None => self.replay(owner, saved).await,
         };
         self.settle(owner, saved, outcome)
     }
 
-    /// An IPAM knows only the owner, so a DEL for its dead attachment would free its addresses on another device.
-    fn has_taken_addresses_again(&self, old: &Journal) -> Result<bool> {
-        let is_newer = |new: &Journal| {
-            new.owner == old.owner && new.plan.device != old.plan.device && new.ipam.is_some() && !new.is_released
-        };
-        Ok(self.entries()?.iter().any(|entry| matches!(self.read(entry), Ok(Found::Whole(new)) if is_newer(&new))))
+    /// An IPAM knows only the owner, so a DEL for an earlier attachment would free the addresses of a later one.
+    fn has_attachment(&self, owner: &Owner, counts: impl Fn(&Journal) -> bool) -> Result<bool> {
+        let is_it = |journal: &Journal| journal.owner == *owner && journal.ipam.is_some() && counts(journal);
+        Ok(self.entries()?.iter().any(|entry| matches!(self.read(entry), Ok(Found::Whole(journal)) if is_it(&journal))))
     }
 
     /// Sends a DEL for an owner that no journal names, or whose IPAM refused its ADD.
@@ -94,11 +106,11 @@ impl Ledger {
 
     fn settle(&self, owner: &Owner, ipam: &IpamCall, outcome: Result<()>) -> Result<()> {
         match outcome {
-            Ok(()) if !self.debts().exists() => Ok(()),
-            Ok(()) => record::remove(&self.debt_of(owner)),
+            Ok(()) if !self.debt_folder().exists() => Ok(()),
+            Ok(()) => record::remove(&self.debt_file(owner, ipam)),
             Err(error) => {
                 warn!("the addresses of {owner} will be given back by a later call: {error:#}");
-                record::write(&self.debt_of(owner), &Debt { owner: owner.clone(), ipam: ipam.clone() })
+                record::write(&self.debt_file(owner, ipam), &Debt { owner: owner.clone(), ipam: ipam.clone() })
             }
         }
     }
@@ -109,38 +121,48 @@ impl Ledger {
     }
 
     /// Whether addresses of this owner are still to be given back.
-    pub fn is_owed_by(&self, owner: &Owner) -> bool {
-        self.debt_of(owner).exists()
+    pub fn is_owed_by(&self, owner: &Owner) -> Result<bool> {
+        Ok(self.debts()?.iter().any(|debt| debt.owner == *owner))
     }
 
-    /// Pays one owner's debt, if there is one. That owner's ADD must: paid later, it would free the new addresses.
-    pub async fn pay_debt_of(&self, owner: &Owner) -> Result<()> {
-        if !self.is_owed_by(owner) {
+    /// Clears the way for the IPAM's ADD of a journal that has just been written, should its owner have debts.
+    pub async fn prepare_to_take(&self, journal: &Journal) -> Result<()> {
+        let Journal { owner, ipam: Some(ipam), .. } = journal else { return Ok(()) };
+        if !self.is_owed_by(owner)? {
             return Ok(());
         }
-        let lock = Lock::acquire(&Path::new(LOCKS).join(format!("{}.lock", owner.key())), LOCK_PATIENCE).await?;
+        // This waits out a call that began to pay before the journal was there. Later ones see the journal.
+        let lock = lock_of(owner).await?;
+        // host-local refuses an owner that it knows. If this fails, the attachment's own DEL pays.
+        if self.debt_file(owner, ipam).exists() && self.replay(owner, ipam).await.is_ok() {
+            record::remove(&self.debt_file(owner, ipam))?;
+        }
+        lock.remove()
+    }
+
+    async fn pay(&self, Debt { owner, ipam }: &Debt) -> Result<()> {
+        let lock = lock_of(owner).await?;
         let paid = async {
-            if let Found::Whole(Debt { owner, ipam }) = record::read(&self.debt_of(owner))? {
-                self.replay(&owner, &ipam).await?;
+            if self.debt_file(owner, ipam).exists() && !self.has_attachment(owner, |_| true)? {
+                self.replay(owner, ipam).await?;
+                record::remove(&self.debt_file(owner, ipam))?;
             }
-            record::remove(&self.debt_of(owner))
+            anyhow::Ok(())
         };
         let paid = paid.await.with_context(|| format!("cannot give back the addresses of {owner}"));
         lock.remove().and(paid)
     }
 
-    /// Pays the debts of one network, or of all. It stops when a store is out of reach.
-    pub async fn pay_debts(&self, network: Option<&NetworkName>) -> Result<()> {
-        let mut failures = Failures::default();
-        for path in record::list(&self.debts(), "json")? {
-            let Some(Found::Whole(Debt { owner, .. })) = failures.note(record::read(&path)) else { continue };
-            if network.is_none_or(|network| *network == owner.network) {
-                let paid = self.pay_debt_of(&owner).await;
-                let must_stop = paid.as_ref().is_err_and(|error| Code::of(error) == Code::TRY_LATER);
+    /// Pays the debts of the owners that `is_due` picks. A store that is out of reach is tried only once.
+    pub async fn pay_debts(&self, is_due: impl Fn(&Owner) -> bool) -> Result<()> {
+        let (mut failures, mut out_of_reach) = (Failures::default(), Vec::new());
+        for debt in self.debts()?.iter().filter(|debt| is_due(&debt.owner)) {
+            let setup = setup_of(debt.ipam.config.as_bytes());
+            if !out_of_reach.contains(&setup) {
+                let paid = self.pay(debt).await;
+                out_of_reach
+                    .extend(paid.as_ref().is_err_and(|error| Code::of(error) == Code::TRY_LATER).then_some(setup));
                 failures.note(paid);
-                if must_stop {
-                    break;
-                }
             }
         }
         failures.finish()
@@ -148,8 +170,12 @@ impl Ledger {
 
     /// Pays what it can of a network's debts, for a call whose own IPAM has just answered. It never fails that call.
     pub async fn pay_debts_in_passing(&self, network: &NetworkName) {
-        if let Ok(Err(error)) = timeout(ERRAND_TIME, self.pay_debts(Some(network))).await {
+        if let Ok(Err(error)) = timeout(ERRAND_TIME, self.pay_debts(|owner| owner.network == *network)).await {
             warn!("{error:#}");
         }
     }
+}
+
+async fn lock_of(owner: &Owner) -> Result<Lock> {
+    Lock::acquire(&Path::new(LOCKS).join(format!("{}.lock", owner.key())), LOCK_PATIENCE).await
 }

@@ -16,7 +16,7 @@ use sandbox::{Lock, Owner, Sandbox};
 use serde::{Deserialize, Serialize};
 use topology::DeviceId;
 
-use crate::{Plan, Role, upstream};
+use crate::{Plan, Role, upstream, wait};
 pub use debt::IpamCall;
 
 /// The default of a config's `dataDir`.
@@ -78,9 +78,9 @@ impl DeviceLock {
     }
 
     async fn acquire_within(device: &DeviceId, patience: Duration) -> Result<Self> {
-        let ours = Lock::acquire(&Path::new(LOCKS).join(format!("{device}.lock")), patience).await?;
+        let ours = wait::for_lock(&Path::new(LOCKS).join(format!("{device}.lock")), patience).await?;
         let theirs = match upstream::lock_file(device) {
-            Some(path) => Some(Lock::acquire(&path, patience).await?),
+            Some(path) => Some(wait::for_lock(&path, patience).await?),
             None => None,
         };
         Ok(Self { device: device.clone(), _locks: (ours, theirs) })

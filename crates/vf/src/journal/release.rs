@@ -1,5 +1,7 @@
 //! The one undo, which serves a failed ADD, DEL, GC, a sweep, and the next ADD that finds a dead owner.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use cni::{Code, Coded, Ipam};
 use log::{info, warn};
@@ -9,6 +11,9 @@ use sandbox::{Liveness, Observer, Owner};
 use super::{DeviceLock, Journal, Ledger};
 use crate::{Failures, Node, Place, Role, wait};
 
+/// The sockets of a pod's last processes keep its namespace for a moment, out of anyone's sight.
+const DYING_PATIENCE: Duration = Duration::from_secs(2);
+
 impl Journal {
     /// Whether the device is still the one that was changed. A reboot, or making the VFs anew, undoes everything.
     pub fn is_of_present_device(&self, node: &Node) -> Result<bool> {
@@ -16,15 +21,21 @@ impl Journal {
     }
 
     /// Why the device may not be taken from its owner; none if the owner has let go or is proven dead.
-    pub fn reason_to_keep(&self, node: &Node) -> Result<Option<String>> {
+    pub async fn reason_to_keep(&self, node: &Node) -> Result<Option<String>> {
         if self.is_released || !self.is_of_present_device(node)? {
             return Ok(None);
         }
-        Ok(match Observer::new()?.liveness(&self.sandbox) {
+        Ok(match self.liveness().await? {
             Liveness::Gone => None,
             Liveness::Alive(_) => Some("its namespace still exists".into()),
             Liveness::Unknown(reason) => Some(reason),
         })
+    }
+
+    async fn liveness(&self) -> Result<Liveness> {
+        let observer = Observer::new()?;
+        let look = || Ok(Some(observer.liveness(&self.sandbox)).filter(|seen| !matches!(seen, Liveness::Unknown(_))));
+        Ok(wait::until(DYING_PATIENCE, look).await?.unwrap_or_else(|| observer.liveness(&self.sandbox)))
     }
 }
 
@@ -43,7 +54,7 @@ impl Ledger {
         let Journal { owner, pod, .. } = &journal;
         let holder = pod.as_ref().map_or_else(|| owner.to_string(), |pod| format!("pod {pod} ({owner})"));
         if claimant != Some(owner)
-            && let Some(reason) = journal.reason_to_keep(node)?
+            && let Some(reason) = journal.reason_to_keep(node).await?
         {
             return Err(Code::TRY_LATER.error(format_args!(
                 "deviceID is \"{}\", which {holder} holds, and {reason}: try again once that pod is deleted",
@@ -78,7 +89,7 @@ impl Ledger {
     async fn undo(&self, node: &Node, journal: &mut Journal, ipam: Option<&Ipam>) -> Result<()> {
         let mut place = None;
         if journal.is_of_present_device(node)? {
-            let found = place.insert(Place::of(Observer::new()?.liveness(&journal.sandbox))?);
+            let found = place.insert(Place::of(journal.liveness().await?)?);
             node.recall(&journal.plan, found).await?;
         }
         let restore = async {
