@@ -97,7 +97,7 @@ impl<'a> Claim<'a> {
         })
     }
 
-    /// So many tables, in rising order: those that it has, and then the lowest free ones.
+    /// So many tables, in rising order: those that it has filled, and then the lowest free ones.
     pub fn tables(&self, count: usize, dialect: Dialect) -> Vec<u32> {
         let mut taken: HashSet<u32> = self.other_rules.iter().map(|rule| rule.table).chain(RESERVED_TABLES).collect();
         // Upstream looks only at the rules, and its numbers are to be ours.
@@ -105,9 +105,8 @@ impl<'a> Claim<'a> {
             let foreign = self.observed.routing.routes.iter().filter(|route| !route.protocol.is_ours());
             taken.extend(foreign.map(|route| route.table));
         }
-        let filled = self.made.routes.iter().map(|route| route.table).filter(|&table| table != MAIN_TABLE);
-        let named = self.made.rules.iter().map(|rule| rule.table).filter(|table| !taken.contains(table));
-        let own: BTreeSet<u32> = filled.chain(named).collect();
+        let filled = self.made.routes.iter().map(|route| route.table);
+        let own: BTreeSet<u32> = filled.filter(|&table| table != MAIN_TABLE).collect();
         let free = (FIRST_TABLE..).filter(|table| !taken.contains(table) && !own.contains(table));
         let mut tables: Vec<u32> = own.iter().copied().chain(free).take(count).collect();
         tables.sort_unstable();

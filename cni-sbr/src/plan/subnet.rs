@@ -86,5 +86,10 @@ fn ensure_usable(rail: &Rail<'_>, subnet: &Subnet, gateway: IpAddr, origin: &str
         !rail.ips.iter().any(|ip| ip.address.ip() == gateway),
         "{origin} {gateway}, which is {name}'s own address: name the router of {prefix}, and exclude it from the range"
     );
+    // The kernel sees that mistake only in `main`.
+    ensure!(
+        prefix.is_ipv6() || prefix.prefix() >= 31 || gateway != prefix.broadcast(),
+        "{origin} {gateway}, which is the broadcast address of {prefix}: name its router"
+    );
     Ok(())
 }
