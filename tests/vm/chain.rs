@@ -4,9 +4,8 @@ use std::net::Ipv4Addr;
 
 use serde_json::{Value, json};
 use support::host::{self, PfAddresses, Vf};
+use support::operator::PLUGIN_KUBECONFIG as KUBECONFIG;
 use support::{Cluster, Cnitool, Invocation, Pod, lab, sh};
-
-pub const KUBECONFIG: &str = "/etc/cni/net.d/railyard.d/railyard.kubeconfig";
 
 /// A cluster whose kubeconfig is wherever the example configs look for it.
 pub fn installed_cluster() -> Cluster {
@@ -116,9 +115,8 @@ fn bad_input_is_named_and_leaves_no_vf_moved_and_no_lease() {
         with("ipam", ipam)
     };
     let pf = sh("basename $(readlink /sys/class/net/rail0/device)");
-    sh(&format!("sed 's#https://[0-9.:]*#https://127.0.0.1:9#' {KUBECONFIG} >/run/down.kubeconfig"));
 
-    let cases: [(Invocation, u32, &[&str]); 11] = [
+    let cases: [(Invocation, u32, &[&str]); 10] = [
         (good.clone().stdin("vlan: 5"), 6, &["not a JSON object"]),
         (with("deviceID", Value::Null), 7, &["deviceID", "resourceName"]),
         (with("deviceID", json!(pf)), 7, &["deviceID", &pf, "physical function", "VF"]),
@@ -129,14 +127,21 @@ fn bad_input_is_named_and_leaves_no_vf_moved_and_no_lease() {
         (good.clone().env("CNI_NETNS", "/run/netns/none"), 8, &["CNI_NETNS", "/run/netns/none"]),
         (good.clone().ifname("taken"), 4, &["CNI_IFNAME", "taken"]),
         (with_ipam(json!({"kubernetes": {"kubeconfig": "/run/none"}})), 7, &["kubeconfig", "/run/none"]),
-        (with_ipam(json!({"kubernetes": {"kubeconfig": "/run/down.kubeconfig"}, "timeout": 2})), 11, &["127.0.0.1:9"]),
     ];
     for (call, code, parts) in cases {
         call.add().refused(code, parts);
         assert_eq!(host::snapshot(), before, "after {parts:?}");
         assert_eq!(cluster.holders(), [""; 0], "after {parts:?}");
     }
+
+    // Nothing listens on the VM's own loopback.
+    sh(&format!("sed -i 's#https://[0-9.:]*#https://127.0.0.1:6443#' {KUBECONFIG}"));
+    with_ipam(json!({"timeout": 2})).add().refused(11, &["127.0.0.1:6443", KUBECONFIG, "try again"]);
+    assert_eq!(host::snapshot(), before);
+
+    cluster.install_kubeconfig(KUBECONFIG);
     pod_address(&good.add().ok(), 0);
     good.del().ok();
     assert_eq!(host::snapshot(), before);
+    assert_eq!(cluster.holders(), [""; 0]);
 }
