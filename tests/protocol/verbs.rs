@@ -50,6 +50,16 @@ fn a_bad_environment_is_refused_with_the_variable_and_its_value() {
 }
 
 #[test]
+fn del_succeeds_for_an_interface_name_that_add_refused() {
+    each_plugin(&bare("1.1.0"), |call| {
+        for name in ["default", "all", "net%d"] {
+            call.clone().ifname(name).add().refused(4, &["CNI_IFNAME", name]);
+            call.clone().ifname(name).del().ok();
+        }
+    });
+}
+
+#[test]
 fn the_plugins_own_namespace_is_not_a_pods() {
     each_plugin(&bare("1.1.0"), |call| {
         call.env("CNI_NETNS", "/proc/self/ns/net").add().refused(8, &["CNI_NETNS", "CNI_NETNS_OVERRIDE"]);

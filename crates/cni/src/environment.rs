@@ -8,7 +8,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result};
 
-use crate::{Attachment, Code, Coded, Version};
+use crate::{Attachment, Code, Coded, InterfaceName, Version};
 
 /// A process's name and variables. Tests make their own.
 #[derive(Clone, Debug, Default)]
@@ -88,6 +88,10 @@ impl Environment {
     pub(crate) fn attachment(&self) -> Result<Attachment> {
         self.require(&["CNI_CONTAINERID", "CNI_IFNAME"])?;
         Ok(Attachment { container_id: self.parse("CNI_CONTAINERID")?, ifname: self.parse("CNI_IFNAME")? })
+    }
+
+    pub(crate) fn has_unusable_ifname(&self) -> bool {
+        self.get("CNI_IFNAME").is_some() && self.parse::<InterfaceName>("CNI_IFNAME").is_err()
     }
 
     /// `CNI_NETNS`, unless it is the plugin's own namespace, where a pod's settings would break the node.

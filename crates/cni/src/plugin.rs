@@ -85,6 +85,8 @@ async fn dispatch<P: Plugin>(plugin: &P, verb: Verb, call: &Call) -> Result<Opti
             let (attachment, netns) = live_attachment(environment)?;
             plugin.check(call, &attachment, netns).await?;
         }
+        // No ADD took such a name, and a pod's author chooses it: to refuse would keep the pod from ever ending.
+        Verb::Del if environment.has_unusable_ifname() => {}
         Verb::Del => plugin.del(call, &environment.attachment()?, environment.pod_namespace()).await?,
         Verb::Gc => plugin.gc(call, &call.valid_attachments()?).await?,
         Verb::Status => plugin.status(call).await?,
