@@ -62,3 +62,10 @@ fn exhaustion_and_a_conflict_become_events_of_their_pods() {
     }
     assert_eq!(reasons_for(&deployment, &holder), []);
 }
+
+#[test]
+fn a_log_that_hangs_holds_no_call_up() {
+    let (deployment, pod) = (Deployment::installed(), Pod::create());
+    support::sh(&format!("mkfifo {}", cni::call_log::PATH));
+    deployment.plugin("ipam-whereabouts-rs", &network("10.1.0.0/24")).pod(&pod).add().ok();
+}

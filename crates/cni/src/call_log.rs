@@ -6,6 +6,8 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::thread;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -19,6 +21,7 @@ pub const PATH: &str = "/var/log/railyard/calls.jsonl";
 const VERSION: u32 = 1;
 const ROTATION_SIZE: u64 = 2 << 20;
 const LONGEST_TEXT: usize = 1000;
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// One call of one plugin.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,7 +74,10 @@ pub(crate) fn append(environment: &Environment, reply: &Result<Option<Value>, Va
         code: failure.and_then(|failure| Code::deserialize(&failure["code"]).ok()),
         error: failure.and_then(|failure| failure["msg"].as_str()).map(cut),
     };
-    _ = write(Path::new(PATH), &entry);
+    // On a thread that can be left behind, in case the log's disk hangs.
+    let (done, finished) = mpsc::channel();
+    _ = thread::Builder::new().spawn(move || done.send(write(Path::new(PATH), &entry)));
+    _ = finished.recv_timeout(PATIENCE);
 }
 
 fn write(path: &Path, entry: &Entry) -> io::Result<()> {
