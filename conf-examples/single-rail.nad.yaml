@@ -1,4 +1,4 @@
-# A NAD as it is written for sriov, whereabouts and sbr, with only the three plugins' names changed.
+# A NAD as it is written for sriov, whereabouts and sbr, with the plugins' names and the kubeconfig's path changed.
 apiVersion: k8s.cni.cncf.io/v1
 kind: NetworkAttachmentDefinition
 metadata:
@@ -18,7 +18,7 @@ spec:
           "ipam": {
             "type": "ipam-whereabouts-rs",
             "datastore": "kubernetes",
-            "kubernetes": {"kubeconfig": "/etc/cni/net.d/whereabouts.d/whereabouts.kubeconfig"},
+            "kubernetes": {"kubeconfig": "/etc/cni/net.d/railyard.d/railyard.kubeconfig"},
             "log_file": "/tmp/whereabouts.log",
             "log_level": "debug",
             "range": "192.168.8.0/24",

@@ -43,6 +43,18 @@ fn the_installed_plugins_work_under_their_own_token_alone() {
 }
 
 #[test]
+fn what_whereabouts_left_on_a_node_does_not_lead_our_ipam_to_another_namespace() {
+    let (deployment, elsewhere, pod) = (Deployment::installed(), support::Cluster::create(), Pod::create());
+    let leftover = Path::new("/etc/cni/net.d/whereabouts.d/whereabouts.conf");
+    fs::create_dir_all(leftover.parent().unwrap()).unwrap();
+    fs::write(leftover, json!({"kubernetes": {"kubeconfig": elsewhere.kubeconfig()}}).to_string()).unwrap();
+    let reply = deployment.plugin("ipam-whereabouts-rs", &network("10.1.0.0/24")).pod(&pod).add();
+    fs::remove_file(leftover).unwrap();
+    reply.ok();
+    assert_eq!((deployment.cluster.holders().len(), elsewhere.holders().len()), (1, 0));
+}
+
+#[test]
 fn a_dry_run_and_a_failed_run_change_nothing() {
     let deployment = Deployment::apply();
     let steps = deployment.on_node("install --dry-run -o json").json(0);

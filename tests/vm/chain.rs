@@ -7,11 +7,10 @@ use support::host::{self, PfAddresses, Vf};
 use support::operator::PLUGIN_KUBECONFIG as KUBECONFIG;
 use support::{Cluster, Cnitool, Invocation, Pod, lab, sh};
 
-/// A cluster whose kubeconfig is wherever the example configs look for it.
+/// A cluster whose kubeconfig is where `railyard install` puts it.
 pub fn installed_cluster() -> Cluster {
     let cluster = Cluster::create();
     cluster.install_kubeconfig(KUBECONFIG);
-    cluster.install_kubeconfig("/etc/cni/net.d/whereabouts.d/whereabouts.kubeconfig");
     cluster
 }
 
@@ -84,7 +83,8 @@ fn two_pods_get_both_rails_reach_each_other_and_give_everything_back() {
 
 #[test]
 fn a_config_for_upstreams_plugins_runs_unchanged_under_their_names() {
-    let (cluster, before, pod, vf) = (installed_cluster(), host::snapshot(), Pod::create(), Vf::new(0, 2));
+    let (cluster, before, pod, vf) = (Cluster::create(), host::snapshot(), Pod::create(), Vf::new(0, 2));
+    cluster.install_kubeconfig("/etc/cni/net.d/whereabouts.d/whereabouts.kubeconfig");
     let conflist = lab::json_file("tests/vm/fixtures/upstream-names.conflist");
     let network = Cnitool::with_device(&conflist, "net1", &vf.address);
 

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
+use serde_json::json;
 
 use crate::cli::Global;
 use crate::output::table;
@@ -70,6 +71,7 @@ impl Command {
     pub async fn run(self, global: &Global) -> Result<Verdict> {
         // Everything is read first, so that a missing part changes nothing; the credential goes in place first.
         let mut steps = self.cluster_steps(global).await?;
+        steps.extend(self.flat_file_step());
         steps.extend(self.executable_steps()?);
         if !self.dry_run {
             steps.iter().try_for_each(Step::apply)?;
@@ -95,6 +97,14 @@ impl Command {
             Step::plan(self.node.name_file(), Content::Private(name.into_bytes())),
             Step::plan(self.node.plugin_kubeconfig(), Content::Private(kubeconfig)),
         ])
+    }
+
+    /// Without a flat file of its own the IPAM reads whereabouts', whose kubeconfig leads to another namespace, and
+    /// nodes with and without that file would give out the same addresses. Once it exists, it is the operator's.
+    fn flat_file_step(&self) -> Option<Step> {
+        let path = self.node.config_dir.join("railyard.conf");
+        let keys = json!({"kubernetes": {"kubeconfig": self.node.plugin_kubeconfig()}});
+        (!self.no_cluster && !path.exists()).then(|| Step::plan(path, Content::Private(format!("{keys:#}\n").into())))
     }
 
     fn executable_steps(&self) -> Result<Vec<Step>> {
