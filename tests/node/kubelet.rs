@@ -40,16 +40,21 @@ impl<'a> RunningPod<'a> {
     pub fn agent(deployment: &'a Deployment) -> Self {
         serve_the_kubernetes_service();
         let namespace = &deployment.cluster.namespace;
-        let authority = fs::read_to_string(lab::require("KUBECONFIG", "the control plane").replace("kubeconfig", "apiserver.crt"));
+        let authority =
+            fs::read_to_string(lab::require("KUBECONFIG", "the control plane").replace("kubeconfig", "apiserver.crt"));
         deployment.apply_object(&json!({
             "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "authority", "namespace": namespace},
             "data": {"ca.crt": authority.unwrap()}
         }));
-        let mut pod = manifest(namespace).into_iter().find(|object| object["kind"] == "DaemonSet").unwrap()["spec"]["template"].take();
+        let mut pod =
+            manifest(namespace).into_iter().find(|object| object["kind"] == "DaemonSet").unwrap()["spec"]["template"]
+                .take();
         pod["metadata"]["name"] = json!("agent");
         mount_service_account(&mut pod["spec"]);
         let pod = Self::create(&deployment.cluster, pod);
-        pod.wait_for("it is ready", |status| status.container_statuses.iter().flatten().any(|container| container.ready));
+        pod.wait_for("it is ready", |status| {
+            status.container_statuses.iter().flatten().any(|container| container.ready)
+        });
         pod
     }
 
@@ -69,7 +74,10 @@ impl<'a> RunningPod<'a> {
     /// Runs a command in the pod's first container.
     pub fn exec(&self, command: &str) -> String {
         let id = self.status().container_statuses.unwrap().remove(0).container_id.unwrap();
-        sh(&format!("exec runc --root /run/containerd/runc/k8s.io exec {} {command}", id.trim_start_matches("containerd://")))
+        sh(&format!(
+            "exec runc --root /run/containerd/runc/k8s.io exec {} {command}",
+            id.trim_start_matches("containerd://")
+        ))
     }
 }
 
@@ -80,7 +88,9 @@ impl Drop for RunningPod<'_> {
             eprintln!("{}\n{}", json!(self.status()), sh(logs));
         }
         self.cluster.block_on(self.api().delete(&self.name, &DeleteParams::default())).unwrap();
-        wait_until("the kubelet has removed the pod", || self.cluster.block_on(self.api().get_opt(&self.name)).unwrap().is_none());
+        wait_until("the kubelet has removed the pod", || {
+            self.cluster.block_on(self.api().get_opt(&self.name)).unwrap().is_none()
+        });
     }
 }
 
@@ -96,8 +106,7 @@ fn serve_the_kubernetes_service() {
 /// What the ServiceAccount admission plugin adds to a pod.
 fn mount_service_account(spec: &mut Value) {
     let namespace = json!({"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}});
-    let sources =
-        json!([{"serviceAccountToken": {"path": "token"}}, {"configMap": {"name": "authority"}}, {"downwardAPI": {"items": [namespace]}}]);
+    let sources = json!([{"serviceAccountToken": {"path": "token"}}, {"configMap": {"name": "authority"}}, {"downwardAPI": {"items": [namespace]}}]);
     spec["volumes"].as_array_mut().unwrap().push(json!({"name": "account", "projected": {"sources": sources}}));
     for kind in ["initContainers", "containers"] {
         let mount = json!({"name": "account", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"});
