@@ -87,6 +87,8 @@ impl ApiServer {
             |remedy| Err(Code::TRY_LATER.error(format_args!("{self}: {why}: {remedy}, then try again")).into());
         match (head.status, status) {
             (StatusCode::UNAUTHORIZED, _) => denied("renew the credential in that kubeconfig"),
+            // As during a migration. Only the text tells a policy from a missing right.
+            (StatusCode::FORBIDDEN, _) if why.contains("AdmissionPolicy") => denied("wait for that policy to allow it"),
             (StatusCode::FORBIDDEN, _) => denied("grant that right to the kubeconfig's user"),
             (StatusCode::TOO_MANY_REQUESTS, _) => {
                 let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u16>().ok());
