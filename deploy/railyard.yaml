@@ -22,6 +22,21 @@ metadata:
   name: railyard-agent
 rules:
   - apiGroups:
+    - k8s.cni.cncf.io
+    resources:
+    - network-attachment-definitions
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - admissionregistration.k8s.io
+    resourceNames:
+    - railyard-migration
+    resources:
+    - validatingadmissionpolicies
+    verbs:
+    - get
+  - apiGroups:
     - ""
     resources:
     - nodes
@@ -100,6 +115,22 @@ rules:
     - serviceaccounts/token
     verbs:
     - create
+  - apiGroups:
+    - ""
+    resources:
+    - configmaps
+    verbs:
+    - create
+  - apiGroups:
+    - ""
+    resourceNames:
+    - railyard-coordinator
+    resources:
+    - configmaps
+    verbs:
+    - list
+    - watch
+    - update
 ---
 # Source: railyard/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -225,6 +256,10 @@ spec:
             - {name: config, mountPath: /etc/cni/net.d}
             - {name: state, mountPath: /var/lib/cni}
             - {name: log, mountPath: /var/log/railyard}
+            # A sweep takes the plugins' locks, and removes a dead pod's device-info file.
+            - {name: locks, mountPath: /run/railyard}
+            - {name: rdma-lock, mountPath: /var/run/cni}
+            - {name: device-info, mountPath: /var/run/k8s.cni.cncf.io}
             - {name: machine-id, mountPath: /etc/machine-id, readOnly: true}
             # Runtimes name a sandbox by either path. Propagation also lets a namespace die when the host unmounts it.
             - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
@@ -234,5 +269,8 @@ spec:
         - {name: config, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: /var/lib/cni, type: DirectoryOrCreate}}
         - {name: log, hostPath: {path: /var/log/railyard, type: DirectoryOrCreate}}
+        - {name: locks, hostPath: {path: /run/railyard, type: DirectoryOrCreate}}
+        - {name: rdma-lock, hostPath: {path: /var/run/cni, type: DirectoryOrCreate}}
+        - {name: device-info, hostPath: {path: /var/run/k8s.cni.cncf.io, type: DirectoryOrCreate}}
         - {name: machine-id, hostPath: {path: /etc/machine-id, type: File}}
         - {name: netns, hostPath: {path: /run/netns, type: DirectoryOrCreate}}

@@ -9,7 +9,17 @@ railyard-agent:
   Role:
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
     - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [railyard-plugins], verbs: [create]}
+    # For choosing the one agent that sweeps the cluster. A create cannot be limited to a name.
+    - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+    - {apiGroups: [""], resources: [configmaps], resourceNames: [railyard-coordinator], verbs: [list, watch, update]}
   ClusterRole:
+    # For the ranges, whose room is a metric, and in whose address spaces the PFs' addresses are excluded.
+    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
+    # For `install`, which replaces whereabouts only once a migration has begun.
+    - apiGroups: [admissionregistration.k8s.io]
+      resources: [validatingadmissionpolicies]
+      resourceNames: [railyard-migration]
+      verbs: [get]
     # For the cluster sweep: which nodes are out of service, and whether their pods are gone.
     - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
     - {apiGroups: [""], resources: [pods], verbs: [get]}

@@ -7,7 +7,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::output::Output;
-use crate::{Verdict, agent, cluster, install, ip};
+use crate::{Verdict, agent, cluster, install, ip, migrate, sweep};
 
 /// Install, inspect and repair the RDMA networks of a cluster's pods.
 #[derive(Debug, Parser)]
@@ -45,6 +45,9 @@ enum Command {
     Agent(agent::Command),
     #[command(subcommand)]
     Ip(ip::Command),
+    Sweep(sweep::Command),
+    #[command(subcommand)]
+    Migrate(migrate::Command),
     /// Print a shell's completions
     #[command(after_help = "Examples:\n  source <(railyard completion bash)")]
     Completion {
@@ -60,6 +63,8 @@ impl Cli {
             Command::Install(command) => command.run(&global).await,
             Command::Agent(command) => command.run(&global).await,
             Command::Ip(command) => command.run(&global).await,
+            Command::Sweep(command) => command.run(&global).await,
+            Command::Migrate(command) => command.run(&global).await,
             Command::Completion { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "railyard", &mut script);

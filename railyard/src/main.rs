@@ -5,8 +5,10 @@ mod cli;
 mod cluster;
 mod install;
 mod ip;
+mod migrate;
 mod node;
 mod output;
+mod sweep;
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;

@@ -19,6 +19,9 @@ pub struct Options {
     /// The folder of the plugins' kubeconfig and of the node's name
     #[arg(long, default_value = "/etc/cni/net.d/railyard.d", value_name = "FOLDER")]
     pub config_dir: PathBuf,
+    /// The folder of the plugins' records and journals: the configs' dataDir
+    #[arg(long, default_value = addresses::config::DATA_DIR, value_name = "FOLDER")]
+    pub data_dir: PathBuf,
 }
 
 impl Options {

@@ -3,10 +3,15 @@
 //! No plugin needs it to be running.
 
 mod calls;
+mod coordinator;
 mod credential;
 mod duty;
+mod election;
 mod endpoints;
 mod events;
+mod node_sweep;
+mod tally;
+mod watch;
 
 use std::cell::Cell;
 use std::net::IpAddr;
@@ -18,7 +23,8 @@ use kube::Client;
 use prometheus_client::registry::Registry;
 
 use crate::cli::Global;
-use crate::{Verdict, install, node};
+use crate::ip::ledger::Ledger;
+use crate::{Verdict, install, node, sweep};
 use duty::Duties;
 
 /// Run this node's agent: keep the plugins' credential fresh, sweep, and serve metrics
@@ -38,6 +44,8 @@ pub struct Command {
     #[arg(long, default_value = "20s", value_name = "DURATION", value_parser = parse_interval)]
     interval: Duration,
     #[command(flatten)]
+    cluster_sweep: sweep::cluster::Options,
+    #[command(flatten)]
     credential: install::credential::Options,
     #[command(flatten)]
     node: node::Options,
@@ -54,10 +62,13 @@ pub struct Agent {
     pub client: Client,
     /// Where the Leases are.
     pub namespace: String,
+    pub ledger: Ledger,
     pub node_name: String,
     pub node: node::Options,
     /// Set when a plugin could not use the API server, so that its token is not trusted on its date alone.
     pub is_credential_suspect: Cell<bool>,
+    /// Whether this is the agent that does the duties of the whole cluster.
+    pub is_coordinator: Cell<bool>,
 }
 
 impl Command {
@@ -65,18 +76,25 @@ impl Command {
         let agent = Agent {
             client: global.cluster.client().await?,
             namespace: global.cluster.namespace.clone(),
+            ledger: Ledger::connect(&global.cluster).await?,
             node_name: self.node.name()?,
             node: self.node,
             is_credential_suspect: Cell::new(true),
+            is_coordinator: Cell::new(false),
         };
         let mut metrics = Registry::with_prefix("railyard");
         let duties = Arc::new(Duties::new(self.interval, &mut metrics));
         let issuer = install::credential::Issuer::new(&global.cluster, &self.credential).await?;
         let credential = duties.repeat(&agent, credential::Renewal::new(issuer, &mut metrics));
         let calls = duties.repeat(&agent, calls::Calls::new(&agent, &mut metrics));
+        let sweeps = tally::Metrics::register(&mut metrics);
+        let node_sweep = duties.repeat(&agent, node_sweep::Sweep::new(&agent, &sweeps, &mut metrics));
+        let election = duties.repeat(&agent, election::Election::new(&agent, self.interval, &mut metrics));
+        let coordinator = coordinator::Coordinator::new(&agent, &self.cluster_sweep, &sweeps, &mut metrics);
+        let cluster_sweep = duties.repeat(&agent, coordinator);
 
         let address = endpoints::serve((self.listen, self.port).into(), metrics, Arc::clone(&duties))?;
         log::info!("the agent of node {} serves http://{address}", agent.node_name);
-        tokio::join!(credential, calls).0
+        tokio::join!(credential, calls, node_sweep, election, cluster_sweep).0
     }
 }

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::cli::Global;
 use crate::output::table;
-use crate::{Verdict, node};
+use crate::{Verdict, migrate, node};
 use credential::Issuer;
 use files::{Content, Step};
 
@@ -93,10 +93,19 @@ impl Command {
         let name = format!("{}\n", self.node.name()?);
         let issuer = Issuer::new(&global.cluster, &self.credential).await?;
         let kubeconfig = issuer.kubeconfig(self.dry_run).await?;
-        Ok(vec![
+        let mut steps = vec![
             Step::plan(self.node.name_file(), Content::Private(name.into_bytes())),
             Step::plan(self.node.plugin_kubeconfig(), Content::Private(kubeconfig)),
-        ])
+        ];
+        if self.upstream_names.iter().any(|name| matches!(name, UpstreamName::Whereabouts)) {
+            if !self.node.bin_dir.join("whereabouts").is_symlink() {
+                migrate::ensure_begun(&global.cluster.client().await?).await?;
+            }
+            // Existing NADs name this file, which leads to another namespace and dies with whereabouts' pod.
+            let named = self.node.config_dir.with_file_name("whereabouts.d").join("whereabouts.kubeconfig");
+            steps.push(Step::plan(named, Content::Link(addresses::config::KUBECONFIG)));
+        }
+        Ok(steps)
     }
 
     /// Without a flat file of its own the IPAM reads whereabouts', whose kubeconfig leads to another namespace, and

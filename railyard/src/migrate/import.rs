@@ -1,0 +1,225 @@
+//! From whereabouts' objects and pods' network status to Leases. Whatever any of them calls taken stays taken.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use addresses::lease::{Holder, Lease, Revision, Slot, Stored, Tenant};
+use addresses::store::Deletion;
+use anyhow::{Result, ensure};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use sandbox::Owner;
+
+use super::WIDTH;
+use super::survey::{LivePod, Survey};
+use super::whereabouts::Allocation;
+use crate::ip::ledger::{Ledger, deadline};
+use crate::ip::outcome::{Action, Outcome};
+use crate::ip::pages::progress;
+
+/// Begins the reason of an exclusion that keeps a stale entry's address. Later runs know it by this.
+const STALE: &str = "whereabouts kept it for the missing pod ";
+const UNKNOWN: &str = "unknown";
+
+/// What is done about one address.
+pub struct Step {
+    pub outcome: Outcome,
+    write: Option<Write>,
+}
+
+enum Write {
+    Create(Lease),
+    Replace(Lease, Revision),
+    Delete(Slot, Revision),
+}
+
+/// What each source says of one address.
+#[derive(Default)]
+struct Claims<'a> {
+    entries: Vec<&'a Allocation>,
+    reservations: Vec<&'a Allocation>,
+    reporters: Vec<&'a LivePod>,
+}
+
+impl Claims<'_> {
+    fn podrefs(&self) -> impl Iterator<Item = &String> {
+        self.entries.iter().chain(&self.reservations).map(|allocation| &allocation.podref)
+    }
+}
+
+/// In a repeat Railyard has been allocating, so whereabouts' objects are history and only pods' reports count.
+pub fn plan(survey: &Survey, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
+    let (mut claims, mut steps) = gather(survey);
+    if is_repeat {
+        // A pod that is ending may have had its DEL, and still report the address.
+        claims.values_mut().for_each(|claims| claims.reporters.retain(|live| !live.is_ending));
+        claims.retain(|_, claims| !claims.reporters.is_empty());
+    }
+    for (slot, claims) in &claims {
+        let users = users(survey, claims, is_repeat);
+        steps.extend(match (users.as_slice(), survey.leases.get(slot)) {
+            ([], existing) => stale(slot, claims, existing).filter(|_| !frees_stale),
+            ([user], existing) => Some(used(survey, slot, claims, user, existing, is_repeat)),
+            (several, existing) => Some(duplicate(slot, several, existing)),
+        });
+    }
+    let is_used = |slot| claims.get(slot).is_some_and(|claims| !users(survey, claims, is_repeat).is_empty());
+    for Stored { lease, revision } in survey.leases.values().filter(|_| frees_stale) {
+        let is_stale = match &lease.holder {
+            Holder::Excluded { reason } => reason.starts_with(STALE),
+            Holder::Tenant(tenant) => tenant.sandbox.is_none() && survey.pod_of(tenant).is_none(),
+            Holder::Unknown(_) => false,
+        };
+        if is_stale && !is_used(&lease.slot) {
+            let write = Some(Write::Delete(lease.slot.clone(), revision.clone()));
+            steps.push(Step { outcome: Outcome::of(lease, Action::Freed, "its pod is gone"), write });
+        }
+    }
+    steps
+}
+
+/// The claims, and a step for each object that says no address.
+fn gather(survey: &Survey) -> (BTreeMap<Slot, Claims<'_>>, Vec<Step>) {
+    let (mut claims, mut unreadable) = (BTreeMap::<Slot, Claims>::new(), Vec::new());
+    let mut note = |name: String, Allocation { podref, .. }: &Allocation| {
+        let outcome = Outcome::new(name, podref, Action::Kept, "not imported: it stands for no address of a range");
+        unreadable.push(Step { outcome, write: None });
+    };
+    for pool in &survey.pools {
+        for (offset, allocation) in &pool.spec.allocations {
+            match survey.slot_in(pool, offset) {
+                Some(slot) => claims.entry(slot).or_default().entries.push(allocation),
+                None => note(format!("{}[{offset}]", pool.name()), allocation),
+            }
+        }
+    }
+    for reservation in &survey.reservations {
+        match survey.slot_of(reservation) {
+            Some(slot) => claims.entry(slot).or_default().reservations.push(&reservation.spec),
+            None => note(reservation.name().into(), &reservation.spec),
+        }
+    }
+    for live in survey.pods.values() {
+        for reported in live.reported.iter().flatten() {
+            claims.entry(reported.slot.clone()).or_default().reporters.push(live);
+        }
+    }
+    (claims, unreadable)
+}
+
+/// The pods that report the address or may be about to; failing those, a living one that an object names.
+fn users<'a>(survey: &'a Survey, claims: &Claims<'a>, is_repeat: bool) -> Vec<&'a LivePod> {
+    let mut users = claims.reporters.clone();
+    if !is_repeat {
+        let entered = claims.entries.iter().filter_map(|entry| survey.pods.get(&entry.podref));
+        users.extend(entered.filter(|live| live.reported.is_none()));
+    }
+    users.sort_by_key(|live| live.pod.to_string());
+    users.dedup_by_key(|live| &live.pod);
+    if users.is_empty() { Vec::from_iter(claims.podrefs().find_map(|podref| survey.pods.get(podref))) } else { users }
+}
+
+fn stale(slot: &Slot, claims: &Claims, existing: Option<&Stored>) -> Option<Step> {
+    let reason = format!("{STALE}{}", claims.podrefs().next().filter(|_| existing.is_none())?);
+    let lease = Lease::new(slot.clone(), Holder::Excluded { reason });
+    let outcome = Outcome::of(&lease, Action::Excluded, "stale: --free-stale frees it");
+    Some(Step { outcome, write: Some(Write::Create(lease)) })
+}
+
+/// As an exclusion, so that the first pod's DEL does not hand the address to a third.
+fn duplicate(slot: &Slot, users: &[&LivePod], existing: Option<&Stored>) -> Step {
+    let names: Vec<String> = users.iter().map(|live| live.pod.to_string()).collect();
+    let lease = Lease::new(slot.clone(), Holder::Excluded { reason: format!("in use by {}", names.join(" and ")) });
+    let outcome = Outcome::of(&lease, Action::Conflict, "replace these pods, then run `railyard ip unexclude`");
+    let write = match existing {
+        None => Some(Write::Create(lease)),
+        Some(stored) => stored.lease.tenant().map(|_| Write::Replace(lease, stored.revision.clone())),
+    };
+    Step { outcome, write }
+}
+
+fn used(survey: &Survey, slot: &Slot, claims: &Claims, user: &LivePod, old: Option<&Stored>, is_repeat: bool) -> Step {
+    let (tenant, notes) = tenant(survey, slot, claims, user);
+    let lease = Lease::new(slot.clone(), Holder::Tenant(Box::new(tenant.clone())));
+    let step = |action, note: String, write| Step { outcome: Outcome::of(&lease, action, note), write };
+    let Some(Stored { lease: old, revision }) = old else {
+        return step(Action::Imported, notes.join("; "), Some(Write::Create(lease.clone())));
+    };
+    let holder = old.tenant().map(|holder| (holder, survey.pod_of(holder)));
+    match holder {
+        Some((holder, Some(live))) if live.pod == user.pod && (is_repeat || holder.owner == tenant.owner) => {
+            step(Action::Unchanged, String::new(), None)
+        }
+        // It is left from an earlier time with Railyard, and its holder no longer has the address.
+        Some((_, live)) if !is_repeat && live.is_none_or(|live| live.pod == user.pod || live.reported.is_some()) => {
+            step(Action::Imported, notes.join("; "), Some(Write::Replace(lease.clone(), revision.clone())))
+        }
+        _ => step(Action::Conflict, format!("it is held by {}: replace this pod", old.holder), None),
+    }
+}
+
+/// The attachment as its DEL will name it, and where the sources disagree.
+fn tenant(survey: &Survey, slot: &Slot, claims: &Claims, user: &LivePod) -> (Tenant, Vec<String>) {
+    let podref = user.pod.to_string();
+    let entry = claims.entries.iter().find(|entry| entry.podref == podref);
+    let reservation = claims.reservations.iter().find(|reservation| reservation.podref == podref);
+    let reported = user.report_of(slot);
+    let ifnames = entry.into_iter().chain(reservation).map(|own| &own.ifname).chain(reported.map(|own| &own.ifname));
+    let ifname = ifnames.into_iter().find_map(|ifname| ifname.parse().ok());
+    let container_id = entry.and_then(|entry| entry.id.parse().ok());
+    let network = reported.map(|reported| reported.network.as_str()).or_else(|| network_of(survey, slot, user));
+    let network = network.and_then(|name| name.parse().ok());
+
+    let others: BTreeSet<&String> = claims.podrefs().filter(|other| **other != podref).collect();
+    let mut notes: Vec<String> = others.iter().map(|other| format!("whereabouts also names {other}")).collect();
+    let is_unknown = container_id.is_none() || ifname.is_none() || network.is_none();
+    let remarks = [
+        (entry.is_none(), "in no pool"),
+        (reservation.is_none() && !survey.reservations.is_empty(), "no reservation"),
+        (reported.is_none(), "not in the pod's network status"),
+        (is_unknown, "its DEL cannot find it, so its node's agent will free it"),
+    ];
+    notes.extend(remarks.into_iter().filter(|(applies, _)| *applies).map(|(_, remark)| remark.into()));
+    let owner = Owner {
+        container_id: container_id.unwrap_or_else(unknown),
+        ifname: ifname.unwrap_or_else(unknown),
+        network: network.unwrap_or_else(unknown),
+    };
+    (Tenant { owner, pod: Some(user.pod.clone()), node: user.node.clone(), machine_id: None, sandbox: None }, notes)
+}
+
+#[expect(clippy::unwrap_used, reason = "the constant is a valid name of each kind, as a test shows")]
+fn unknown<Name: std::str::FromStr>() -> Name {
+    UNKNOWN.parse().ok().unwrap()
+}
+
+/// The only network that has the address, or the only one of those that the pod asks for.
+fn network_of<'a>(survey: &'a Survey, slot: &Slot, user: &LivePod) -> Option<&'a str> {
+    let words: Vec<&str> = user.request.split(|c: char| !c.is_ascii_alphanumeric() && !"-.".contains(c)).collect();
+    [false, true].into_iter().find_map(|must_be_asked_for| {
+        let is_asked_for = |definition: &str| definition.rsplit('/').next().is_some_and(|name| words.contains(&name));
+        let having = survey.networks.iter().filter(|network| network.may_give(slot));
+        let having = having.filter(|network| !must_be_asked_for || is_asked_for(&network.definition));
+        let names: BTreeSet<&str> = having.map(|network| network.name.as_str()).collect();
+        names.first().copied().filter(|_| names.len() == 1)
+    })
+}
+
+pub async fn apply(ledger: &Ledger, steps: &[Step]) -> Result<()> {
+    let writes: Vec<&Write> = steps.iter().filter_map(|step| step.write.as_ref()).collect();
+    let progress = progress("writing Leases".into(), Some(writes.len() as u64));
+    let writes = stream::iter(progress.wrap_iter(writes.into_iter())).map(Ok);
+    writes.try_for_each_concurrent(WIDTH, |write| write.apply(ledger)).await
+}
+
+impl Write {
+    async fn apply(&self, ledger: &Ledger) -> Result<()> {
+        let deadline = deadline();
+        let session = ledger.session(&deadline);
+        let (slot, is_done) = match self {
+            Self::Create(lease) => (&lease.slot, session.create(lease, &mut false).await?.is_some()),
+            Self::Replace(lease, revision) => (&lease.slot, session.replace(lease, revision).await?.is_some()),
+            Self::Delete(slot, revision) => (slot, session.delete(slot, revision).await? != Deletion::Changed),
+        };
+        ensure!(is_done, "the Lease {} changed meanwhile, or was made by hand and has no labels", slot.name());
+        Ok(())
+    }
+}

@@ -1,0 +1,156 @@
+//! All that the cluster says about who has which address.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use addresses::config::parse_address;
+use addresses::lease::{Slot, Stored, Tenant};
+use addresses::store::Query;
+use anyhow::{Result, bail};
+use kube::api::{DynamicObject, ListParams};
+use kube::{Api, Client};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::whereabouts::{self, Kind, Pool, Reservation};
+use crate::ip::ledger::Ledger;
+use crate::ip::networks::{self, Network};
+use crate::ip::pages;
+use crate::ip::presence::PodObject;
+
+const STATUS: &str = "k8s.v1.cni.cncf.io/network-status";
+const REQUEST: &str = "k8s.v1.cni.cncf.io/networks";
+
+pub struct Survey {
+    pub networks: Vec<Network>,
+    pub pools: Vec<Pool>,
+    pub reservations: Vec<Reservation>,
+    pub leases: BTreeMap<Slot, Stored>,
+    /// Those that may have a sandbox, by `namespace/name`.
+    pub pods: BTreeMap<String, LivePod>,
+    nodes: BTreeSet<String>,
+}
+
+#[derive(Debug)]
+pub struct LivePod {
+    pub pod: cni::Pod,
+    pub node: String,
+    pub is_ending: bool,
+    /// The networks that it asks Multus for, as written.
+    pub request: String,
+    /// Its addresses from our networks; none until Multus has written its status.
+    pub reported: Option<Vec<Reported>>,
+}
+
+#[derive(Debug)]
+pub struct Reported {
+    pub slot: Slot,
+    pub ifname: String,
+    /// The config's name.
+    pub network: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    name: String,
+    interface: String,
+    ips: Option<Vec<String>>,
+}
+
+impl Survey {
+    /// Pods come last: one exists before its address does, so no newborn's address looks stale.
+    pub async fn take(ledger: &Ledger) -> Result<Self> {
+        let client = &ledger.client;
+        let networks = networks::list(client).await?;
+        let (pools, reservations) = (all(client, Kind::Pool).await?, all(client, Kind::Reservation).await?);
+        let leases = ledger.list(&Query::All).await?.into_iter().map(|entry| entry.stored);
+        let leases = leases.map(|stored| (stored.lease.slot.clone(), stored)).collect();
+        let pods =
+            pages::list(client, "/api/v1/pods", ListParams::default(), |pod| LivePod::of(pod, &networks)).await?;
+        let nodes = pods.iter().map(|live| live.node.clone()).collect();
+        let pods = pods.into_iter().map(|live| (live.pod.to_string(), live)).collect();
+        Ok(Self { networks, pools, reservations, leases, pods, nodes })
+    }
+
+    /// The tenant's pod, if it lives.
+    pub fn pod_of(&self, tenant: &Tenant) -> Option<&LivePod> {
+        let pod = tenant.pod.as_ref()?;
+        self.pods.get(&pod.to_string()).filter(|live| pod.uid.is_none() || pod.uid == live.pod.uid)
+    }
+
+    /// A pool's address space, which only its name tells. That of a node's slice has the node after it.
+    pub fn space_of<'a>(&self, pool: &'a Pool) -> Option<&'a str> {
+        let prefix = pool.prefix()?;
+        if self.networks.iter().any(|network| network.addressing.space == prefix) {
+            return Some(prefix);
+        }
+        let splits = prefix.match_indices('-').map(|(at, _)| (&prefix[..at], &prefix[at + 1..]));
+        let slice = [("", prefix)].into_iter().chain(splits).find(|(_, node)| self.nodes.contains(*node));
+        Some(slice.map_or(prefix, |(space, _)| space))
+    }
+
+    /// The address of one of a pool's entries.
+    pub fn slot_in(&self, pool: &Pool, offset: &str) -> Option<Slot> {
+        Some(Slot::new(self.space_of(pool)?, pool.spec.address_at(offset)?))
+    }
+
+    /// The address of a reservation: its name's only reading, or the one that lies in a known range.
+    pub fn slot_of(&self, reservation: &Reservation) -> Option<Slot> {
+        let is_in_a_range = |slot: &Slot| {
+            let has_it = |pool: &&Pool| pool.spec.subnet().is_some_and(|subnet| subnet.contains(slot.address));
+            self.networks.iter().any(|network| network.may_give(slot))
+                || self.pools.iter().filter(has_it).any(|pool| self.space_of(pool) == Some(&slot.space))
+        };
+        let mut readings: Vec<Slot> = whereabouts::readings(reservation.name()).collect();
+        if readings.len() == 1 { readings.pop() } else { readings.into_iter().find(is_in_a_range) }
+    }
+
+    pub fn whereabouts_namespace(&self, chosen: Option<&str>) -> Result<String> {
+        let used: BTreeSet<&str> = self.pools.iter().filter_map(|pool| pool.metadata.namespace.as_deref()).collect();
+        if chosen.is_none() && used.len() > 1 {
+            bail!("there are pools in the namespaces {used:?}: choose one with --whereabouts-namespace");
+        }
+        Ok(chosen.or(used.first().copied()).unwrap_or("kube-system").to_owned())
+    }
+}
+
+async fn all<T: DeserializeOwned>(client: &Client, kind: Kind) -> Result<Vec<T>> {
+    let api = Api::<DynamicObject>::all_with(client.clone(), &whereabouts::resource(kind));
+    pages::list(client, api.resource_url(), ListParams::default(), Some).await
+}
+
+impl LivePod {
+    fn of(object: PodObject, networks: &[Network]) -> Option<Self> {
+        if !object.may_have_a_sandbox() {
+            return None;
+        }
+        let (metadata, node) = (object.metadata, object.spec.node_name);
+        let pod = cni::Pod { namespace: metadata.namespace?, name: metadata.name?, uid: metadata.uid };
+        let mut annotations = metadata.annotations.unwrap_or_default();
+        let statuses = annotations.get(STATUS).and_then(|json| serde_json::from_str::<Vec<Status>>(json).ok());
+        let reported =
+            statuses.map(|all| all.iter().flat_map(|status| status.addresses(&pod.namespace, networks)).collect());
+        let is_ending = metadata.deletion_timestamp.is_some();
+        Some(Self { pod, node, is_ending, request: annotations.remove(REQUEST).unwrap_or_default(), reported })
+    }
+
+    pub fn report_of(&self, slot: &Slot) -> Option<&Reported> {
+        self.reported.iter().flatten().find(|reported| reported.slot == *slot)
+    }
+}
+
+impl Status {
+    fn addresses(&self, namespace: &str, networks: &[Network]) -> Vec<Reported> {
+        // Older releases of Multus leave the namespace out.
+        let definition = if self.name.contains('/') { self.name.clone() } else { format!("{namespace}/{}", self.name) };
+        let reported = |address| {
+            networks.iter().filter(|network| network.definition == definition).find_map(|network| {
+                let slot = Slot::new(&network.addressing.space, address);
+                let is_static = network.addressing.statics.iter().any(|ip| ip.address.ip() == address);
+                let (ifname, name) = (self.interface.clone(), network.name.clone());
+                (network.may_give(&slot) && !is_static).then_some(Reported { slot, ifname, network: name })
+            })
+        };
+        self.ips.iter().flatten().filter_map(|text| parse_address(text).ok()).filter_map(reported).collect()
+    }
+}

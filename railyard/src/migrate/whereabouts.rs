@@ -1,0 +1,145 @@
+//! Whereabouts' objects, and the addresses that their names and offsets stand for.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use addresses::config::{parse_address, parse_cidr};
+use addresses::lease::Slot;
+use addresses::set::{above, number_of};
+use ipnetwork::IpNetwork;
+use kube::api::{ApiResource, GroupVersionKind, ObjectMeta};
+use serde::{Deserialize, Serialize};
+
+pub const GROUP: &str = "whereabouts.cni.cncf.io";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Pool,
+    Reservation,
+}
+
+impl Kind {
+    pub fn plural(self) -> &'static str {
+        match self {
+            Self::Pool => "ippools",
+            Self::Reservation => "overlappingrangeipreservations",
+        }
+    }
+}
+
+pub fn resource(kind: Kind) -> ApiResource {
+    let name = match kind {
+        Kind::Pool => "IPPool",
+        Kind::Reservation => "OverlappingRangeIPReservation",
+    };
+    ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(GROUP, "v1alpha1", name), kind.plural())
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub struct Object<Spec> {
+    pub metadata: ObjectMeta,
+    pub spec: Spec,
+}
+
+impl<Spec> Object<Spec> {
+    pub fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+}
+
+pub type Pool = Object<PoolSpec>;
+pub type Reservation = Object<Allocation>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PoolSpec {
+    pub range: String,
+    /// By the decimal offset from the address in `range`.
+    pub allocations: BTreeMap<String, Allocation>,
+}
+
+/// A pool's entry, or a reservation, which has no container.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Allocation {
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub id: String,
+    /// `namespace/pod`.
+    pub podref: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub ifname: String,
+}
+
+impl PoolSpec {
+    pub fn subnet(&self) -> Option<IpNetwork> {
+        parse_cidr(&self.range).ok()
+    }
+
+    pub fn address_at(&self, offset: &str) -> Option<IpAddr> {
+        above(self.subnet()?.ip(), offset.parse().ok()?)
+    }
+
+    /// None past what whereabouts can read back.
+    pub fn offset_of(&self, address: IpAddr) -> Option<String> {
+        let offset = number_of(address).checked_sub(number_of(self.subnet()?.ip()))?;
+        Some(i64::try_from(offset).ok()?.to_string())
+    }
+}
+
+impl Pool {
+    /// What its name has before the range: the address space, a slice's node, both or nothing.
+    pub fn prefix(&self) -> Option<&str> {
+        let prefix = self.name().strip_suffix(&self.spec.range.replace([':', '/'], "-"))?;
+        Some(prefix.strip_suffix('-').unwrap_or(prefix))
+    }
+}
+
+fn in_space(space: &str, text: String) -> String {
+    let name = text.replace([':', '/'], "-");
+    if space.is_empty() { name } else { format!("{space}-{name}") }
+}
+
+pub fn pool_name(space: &str, subnet: IpNetwork) -> String {
+    in_space(space, subnet.to_string())
+}
+
+pub fn reservation_name(slot: &Slot) -> String {
+    let address = slot.address.to_string();
+    in_space(&slot.space, if address.ends_with(':') { address + "0" } else { address })
+}
+
+/// Each address that a reservation's name could stand for: `a-fd00--7` is fd00::7 of space `a`, or a:fd00::7.
+pub fn readings(name: &str) -> impl Iterator<Item = Slot> {
+    let splits = name.match_indices('-').map(|(at, _)| (&name[..at], &name[at + 1..]));
+    let slot = |(space, rest): (&str, &str)| Some(Slot::new(space, parse_address(&rest.replace('-', ":")).ok()?));
+    [("", name)].into_iter().chain(splits).filter_map(slot)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reservations_name_can_be_read_back() {
+        for (space, address, name) in [
+            ("", "10.0.0.7", "10.0.0.7"),
+            ("rail-0", "10.0.0.7", "rail-0-10.0.0.7"),
+            ("", "fd00:1::", "fd00-1--0"),
+            ("a", "fd00::7", "a-fd00--7"),
+        ] {
+            let slot = Slot::new(space, address.parse().unwrap());
+            assert_eq!(reservation_name(&slot), name);
+            assert!(readings(name).any(|reading| reading == slot), "{name}");
+        }
+        assert_eq!(readings("rail-0-10.0.0.7").count(), 1);
+    }
+
+    #[test]
+    fn an_offset_is_one_that_whereabouts_can_read() {
+        let pool = PoolSpec { range: "fd00::/64".into(), ..PoolSpec::default() };
+        assert_eq!(pool.offset_of("fd00::100".parse().unwrap()).as_deref(), Some("256"));
+        assert_eq!(pool.address_at("256"), "fd00::100".parse().ok());
+        assert_eq!(pool.offset_of("fd00::8000:0:0:0".parse().unwrap()), None);
+        assert_eq!(pool.address_at("-1"), None);
+    }
+}

@@ -1,0 +1,63 @@
+//! Undoing the journals of VFs whose pods are dead. It comes before addresses, which go only once off their links.
+
+use anyhow::Result;
+use cni::Environment;
+use netlink::Netlink;
+use sandbox::record::Found;
+use sandbox::{Liveness, Observer};
+use vf::{DeviceLock, Entry, Journal, Ledger, Node};
+
+use super::NodeSweep;
+use crate::ip::outcome::{Action, Outcome};
+
+impl NodeSweep<'_> {
+    pub async fn devices(&mut self) {
+        let variables = [("CNI_PATH".into(), self.node.bin_dir.clone().into())].into();
+        let ledger = Ledger::new(&self.node.data_dir, &Environment { invoked_as: "railyard".into(), variables });
+        match ledger.entries() {
+            Err(error) => self.note("VFs", Err(error)),
+            Ok(entries) => {
+                for entry in entries {
+                    let outcome = self.device(&ledger, &entry).await;
+                    self.note(&entry.device, outcome);
+                }
+            }
+        }
+        if !self.is_dry_run {
+            self.note("VFs' addresses", ledger.pay_debts(|_| true).await.map(|()| None));
+        }
+    }
+
+    /// Judged without the device's lock, so that no live pod's call waits for a sweep, and again under it.
+    async fn device(&self, ledger: &Ledger, entry: &Entry) -> Result<Option<Outcome>> {
+        let Found::Whole(journal) = ledger.read(entry)? else {
+            return if self.is_dry_run { Ok(None) } else { ledger.tidy(entry).await.map(|()| None) };
+        };
+        let outcome = |action, note: &str| Ok(Some(Outcome::new(&entry.device, holder(&journal), action, note)));
+        let sandbox = &journal.sandbox;
+        if sandbox.boot_id == sandbox::boot_id()? && sandbox.host_cookie != Netlink::open()?.cookie()? {
+            return outcome(Action::Kept, "this process is not in the host's network namespace: use hostNetwork");
+        }
+        let node = Node::open()?;
+        if !journal.is_released && journal.is_of_present_device(&node)? {
+            match Observer::new()?.liveness(sandbox) {
+                Liveness::Alive(_) => return Ok(None),
+                Liveness::Unknown(reason) => return outcome(Action::Kept, &reason),
+                Liveness::Gone => {}
+            }
+        }
+        if !self.is_dry_run {
+            let lock = DeviceLock::acquire(&entry.device).await?;
+            // Its DEL, or the next pod's ADD, may have come first.
+            if !matches!(ledger.read(entry)?, Found::Whole(now) if now == journal) {
+                return Ok(None);
+            }
+            ledger.reclaim(&node, &lock, entry.role, None).await?;
+        }
+        outcome(Action::Restored, if journal.is_released { "its DEL was unfinished" } else { "its sandbox is gone" })
+    }
+}
+
+fn holder(Journal { owner, pod, .. }: &Journal) -> String {
+    format!("{}/{}", pod.as_ref().map_or(owner.container_id.to_string(), ToString::to_string), owner.ifname)
+}

@@ -1,0 +1,137 @@
+//! `railyard sweep`, and its parts, which the agent repeats.
+//!
+//! Every delete names the revision that it was decided on, so sweeps may run twice, at once, or on a stale list.
+
+pub mod cluster;
+mod devices;
+mod imported;
+mod node;
+pub mod pfs;
+mod repair;
+
+use std::time::Duration;
+
+use addresses::store::Query;
+use anyhow::Result;
+use tokio::time::sleep;
+
+use crate::Verdict;
+use crate::cli::Global;
+use crate::ip::ledger::{Entry, Ledger};
+use crate::ip::outcome::{Action, Outcome, report};
+use crate::ip::{networks, pages};
+use cluster::ClusterSweep;
+
+/// Give back what dead pods held, and restore what live ones lost, as the agent does continually
+///
+/// Run it as root on a node, in the host's network and PID namespaces. Nothing is freed without proof that its holder
+/// is gone; what cannot be judged is shown as kept, with the reason.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  railyard sweep --dry-run
+  railyard sweep --only cluster --grace 30s    from anywhere, for nodes that are tainted out-of-service
+  railyard sweep --no-cluster                  on a machine with the file store")]
+pub struct Command {
+    /// Sweep only this node, or only the nodes that are out of service
+    #[arg(long, ignore_case = true, value_name = "PART")]
+    only: Option<Part>,
+    /// Sweep this node's VFs and file store, and ask no API server
+    #[arg(long, conflicts_with = "only")]
+    no_cluster: bool,
+    /// Show what would change
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    cluster: cluster::Options,
+    #[command(flatten)]
+    node: crate::node::Options,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Part {
+    Node,
+    Cluster,
+}
+
+/// One pass over this node.
+pub struct NodeSweep<'a> {
+    name: &'a str,
+    node: &'a crate::node::Options,
+    is_dry_run: bool,
+    pub outcomes: Vec<Outcome>,
+}
+
+impl<'a> NodeSweep<'a> {
+    pub fn new(name: &'a str, node: &'a crate::node::Options, is_dry_run: bool) -> Self {
+        Self { name, node, is_dry_run, outcomes: Vec::new() }
+    }
+
+    /// One part's failure does not stop the others.
+    fn note(&mut self, subject: impl ToString, outcome: Result<Option<Outcome>>) {
+        let failed = |error| Some(Outcome::new(subject.to_string(), self.name, Action::Failed, format!("{error:#}")));
+        self.outcomes.extend(outcome.unwrap_or_else(failed));
+    }
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Result<Verdict> {
+        let mut outcomes = Vec::new();
+        if self.no_cluster {
+            // The file store knows the machine by its host name, unless it was told another.
+            let host = nix::unistd::gethostname()?.to_string_lossy().to_lowercase();
+            let name = self.node.name().unwrap_or(host);
+            let mut sweep = NodeSweep::new(&name, &self.node, self.dry_run);
+            sweep.devices().await;
+            sweep.addresses(None).await;
+            return report(global.output, &sweep.outcomes, self.dry_run);
+        }
+        let ledger = Ledger::connect(&global.cluster).await?;
+        if self.only != Some(Part::Cluster) {
+            outcomes.extend(self.sweep_node(&ledger).await?);
+        }
+        if self.only != Some(Part::Node) {
+            outcomes.extend(self.sweep_cluster(&ledger).await?);
+        }
+        report(global.output, &outcomes, self.dry_run)
+    }
+
+    async fn sweep_node(&self, ledger: &Ledger) -> Result<Vec<Outcome>> {
+        let name = self.node.name()?;
+        let mut sweep = NodeSweep::new(&name, &self.node, self.dry_run);
+        sweep.devices().await;
+        let entries = ledger.list(&Query::Node(name.clone())).await?;
+        sweep.addresses(Some((ledger, &entries))).await;
+        let own = pfs::addresses(&name)?;
+        if !own.is_empty() {
+            sweep.pfs(ledger, &entries, &own, &networks::list(&ledger.client).await?).await;
+        }
+        Ok(sweep.outcomes)
+    }
+
+    /// Looks twice, a grace period apart, if the first look finds something to free.
+    async fn sweep_cluster(&self, ledger: &Ledger) -> Result<Vec<Outcome>> {
+        let mut sweep = ClusterSweep::new(&self.cluster, self.dry_run);
+        let outcomes = sweep.pass(ledger, &leases_of_dead_nodes(ledger).await?).await;
+        if self.dry_run || !outcomes.iter().any(|outcome| outcome.action == Action::Waiting) {
+            return Ok(outcomes);
+        }
+        let seconds = self.cluster.grace.as_secs() + 1;
+        log::info!("waiting {seconds} s, the grace period of the nodes that are out of service");
+        for _ in pages::progress("waiting".into(), Some(seconds)).wrap_iter(0..seconds) {
+            sleep(Duration::from_secs(1)).await;
+        }
+        let earlier = outcomes.into_iter().filter(|outcome| outcome.action.is_change());
+        Ok(earlier.chain(sweep.pass(ledger, &leases_of_dead_nodes(ledger).await?).await).collect())
+    }
+}
+
+async fn leases_of_dead_nodes(ledger: &Ledger) -> Result<Vec<Entry>> {
+    let dead = pages::list(&ledger.client, "/api/v1/nodes", Default::default(), cluster::name_if_dead).await?;
+    if dead.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut entries = ledger.list(&Query::All).await?;
+    entries.retain(|entry| dead.iter().any(|node| entry.node() == Some(node)));
+    Ok(entries)
+}

@@ -1,0 +1,173 @@
+//! The node's sweep of addresses: the plugins' own, run on a list that the caller already has.
+
+use std::cell::RefCell;
+use std::fmt::{self, Display};
+use std::fs;
+use std::time::Duration;
+
+use addresses::deadline::Deadline;
+use addresses::lease::{Lease, Revision, Slot, Stored};
+use addresses::node::{Identity, LocalNode, Node, Noted, Scope, Verdict};
+use addresses::protocol::Allocator;
+use addresses::store::{Answer, Deletion, Location, Query, Store};
+use anyhow::Result;
+
+use super::NodeSweep;
+use crate::ip::ledger::{Entry, Ledger};
+use crate::ip::outcome::{Action, Outcome};
+
+/// For all the requests of one pass to one store.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A store whose list of this node's Leases is known. It notes what it deletes.
+struct Listed<'a, S> {
+    store: &'a S,
+    leases: &'a [Stored],
+    deleted: RefCell<Vec<Slot>>,
+}
+
+impl<S: Display> Display for Listed<'_, S> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.store.fmt(formatter)
+    }
+}
+
+impl<S: Store> Store for Listed<'_, S> {
+    async fn create(&self, lease: &Lease) -> Answer<Option<Revision>> {
+        self.store.create(lease).await
+    }
+
+    async fn get(&self, slot: &Slot) -> Answer<Option<Stored>> {
+        self.store.get(slot).await
+    }
+
+    async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>> {
+        self.store.replace(lease, revision).await
+    }
+
+    async fn delete(&self, slot: &Slot, revision: &Revision) -> Answer<Deletion> {
+        let deletion = self.store.delete(slot, revision).await?;
+        self.deleted.borrow_mut().extend((deletion == Deletion::Done).then(|| slot.clone()));
+        Ok(deletion)
+    }
+
+    async fn list(&self, query: &Query) -> Answer<Vec<Stored>> {
+        match query {
+            Query::Node(_) => Ok(self.leases.to_vec()),
+            other => self.store.list(other).await,
+        }
+    }
+}
+
+impl NodeSweep<'_> {
+    /// Sweeps and repairs every store that this node's records name. `cluster` has the node's Leases, as listed
+    /// before this call.
+    pub async fn addresses(&mut self, cluster: Option<(&Ledger, &[Entry])>) {
+        let entries = cluster.iter().flat_map(|(_, entries)| *entries).map(|entry| &entry.stored);
+        let leases: Vec<Stored> = entries.filter(|stored| stored.lease.tenant().is_some()).cloned().collect();
+        let locations = match self.locations() {
+            Ok(locations) => locations,
+            Err(error) => return self.note("records", Err(error)),
+        };
+        for (place, location) in locations.iter().enumerate() {
+            let swept = match (location, cluster) {
+                (Location::Folder(_), _) => self.files(location).await,
+                (_, None) => Ok(()),
+                // Only the first is always there, and its sweep is of all the Leases.
+                (_, Some((ledger, _))) if self.is_installed(location) => {
+                    self.store(&ledger.store, location, if place == 0 { &leases } else { &[] }, Some(&leases)).await
+                }
+                // Another kubeconfig may lead anywhere, so its records are finished as the plugin would, with no list.
+                _ => self.store(&location.open(), location, &[], None).await,
+            };
+            self.note("addresses", swept.map(|()| None));
+        }
+        if let Some((ledger, _)) = cluster {
+            let identified = self.identify_imported(ledger, &leases).await;
+            self.note("imported addresses", identified.map(|()| None));
+        }
+    }
+
+    fn records(&self, location: &Location) -> Result<LocalNode> {
+        let identity = Identity::of_this_machine(self.name.into())?;
+        Ok(LocalNode::new(identity, &self.node.data_dir, location.clone(), Duration::ZERO))
+    }
+
+    /// The installed kubeconfig, and then every other store that a record names or that has files here.
+    fn locations(&self) -> Result<Vec<Location>> {
+        let installed = Location::Kubeconfig(self.node.plugin_kubeconfig());
+        let files = Some(self.node.data_dir.join("leases")).filter(|folder| folder.is_dir()).map(Location::Folder);
+        let mut locations = Vec::from_iter([installed.clone()].into_iter().chain(files));
+        for key in self.records(&installed)?.keys(Scope::All)? {
+            let named = self.records(&installed)?.following(&key).ok().map(|records| records.store().clone());
+            locations.extend(named.filter(|named| !locations.contains(named)));
+        }
+        Ok(locations)
+    }
+
+    /// Whereabouts' kubeconfig is a link to the installed one on a node that has migrated.
+    fn is_installed(&self, location: &Location) -> bool {
+        let installed = self.node.plugin_kubeconfig();
+        matches!(location, Location::Kubeconfig(path)
+            if *path == installed || fs::canonicalize(path).is_ok_and(|path| fs::canonicalize(installed).ok() == Some(path)))
+    }
+
+    async fn files(&mut self, location: &Location) -> Result<()> {
+        let (store, records, deadline) = (location.open(), self.records(location)?, Deadline::after(PATIENCE));
+        let leases = Allocator::new(&store, &deadline, &records).session.list(&Query::Node(self.name.into())).await?;
+        self.store(&store, location, &leases, Some(&leases)).await
+    }
+
+    /// Judges `to_judge` and finishes the store's records; then, if its Leases are `known`, restores missing ones.
+    async fn store<S: Store>(
+        &mut self,
+        store: &S,
+        location: &Location,
+        to_judge: &[Stored],
+        known: Option<&[Stored]>,
+    ) -> Result<()> {
+        let (records, deadline) = (self.records(location)?, Deadline::after(PATIENCE));
+        let listed = Listed { store, leases: to_judge, deleted: RefCell::default() };
+        let allocator = Allocator::new(&listed, &deadline, &records);
+        let released: Vec<&Lease> = leases_in(known).filter(|lease| is_released(&records, lease)).collect();
+        let (dead, unknown) = if self.is_dry_run {
+            sort(allocator.survey().await?)
+        } else {
+            allocator.sweep().await.map(|sweep| (sweep.freed, sweep.unknown))?
+        };
+        let deleted = listed.deleted.take();
+        let unjudged = unknown.iter().filter(|(lease, _)| !released.contains(&lease) && !super::imported::is(lease));
+        self.outcomes.extend(unjudged.map(|(lease, reason)| Outcome::of(lease, Action::Kept, reason)));
+        self.outcomes.extend(dead.iter().map(|lease| Outcome::of(lease, Action::Freed, "its sandbox is gone")));
+        for lease in released.into_iter().filter(|lease| !dead.contains(lease)) {
+            if self.is_dry_run || deleted.contains(&lease.slot) {
+                self.outcomes.push(Outcome::of(lease, Action::Freed, "its DEL was unfinished"));
+            }
+        }
+        match known {
+            Some(leases) => self.repair(store, &records, leases).await,
+            None => Ok(()),
+        }
+    }
+}
+
+fn leases_in(known: Option<&[Stored]>) -> impl Iterator<Item = &Lease> {
+    known.into_iter().flatten().map(|stored| &stored.lease)
+}
+
+fn is_released(records: &LocalNode, lease: &Lease) -> bool {
+    lease.tenant().is_some_and(|tenant| matches!(records.load(&tenant.owner.key()), Ok(Noted::Released(_))))
+}
+
+/// The dead, and those that cannot be judged.
+fn sort(survey: Vec<(Stored, Verdict)>) -> (Vec<Lease>, Vec<(Lease, String)>) {
+    let (mut dead, mut unknown) = (Vec::new(), Vec::new());
+    for (Stored { lease, .. }, verdict) in survey {
+        match verdict {
+            Verdict::Alive => {}
+            Verdict::Gone => dead.push(lease),
+            Verdict::Unknown(reason) => unknown.push((lease, reason)),
+        }
+    }
+    (dead, unknown)
+}
