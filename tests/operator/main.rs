@@ -5,6 +5,7 @@ mod chart;
 mod command_line;
 mod credential;
 mod install;
+mod leases;
 mod metrics;
 
 use serde_json::{Value, json};

@@ -5,6 +5,7 @@
 
 mod cluster;
 mod cnitool;
+mod custom;
 pub mod host;
 mod invocation;
 pub mod kill;

@@ -1,0 +1,147 @@
+//! The agent and `railyard ip list` on a cluster of 10,000 Leases and 1,000 Nodes. It fails if a target is missed.
+#![allow(clippy::unwrap_used, clippy::print_stdout, reason = "a benchmark prints its figures, and panics on a fault")]
+
+use std::fs;
+use std::net::Ipv4Addr;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use addresses::lease::{Holder, Lease, Slot};
+use addresses::store::object;
+use futures_util::{StreamExt, stream};
+use kube::Client;
+use kube::api::PostParams;
+use kube::core::Request;
+use serde_json::{Value, json};
+use support::operator::{Agent, Deployment, NODE, railyard};
+use support::{Pod, wait_until};
+
+const NODES: usize = 1000;
+const LEASES: usize = 10_000;
+const TORS: usize = 50;
+const ROUNDS: usize = 3;
+const MOST_MIB: f64 = 30.0;
+const MOST_RATIO: f64 = 1.5;
+const MOST_SECONDS: f64 = 60.0;
+
+fn config() -> Value {
+    let tor = |tor: usize| {
+        let node = if tor == 0 { NODE.into() } else { format!("gpu-{tor}") };
+        json!({"name": format!("tor-{tor}"), "range": format!("10.8.{tor}.0/24"), "nodes": [node]})
+    };
+    let tors: Vec<Value> = (0..TORS).map(tor).collect();
+    json!({"cniVersion": "1.0.0", "name": "rails", "ipam": {"type": "ipam-whereabouts-rs", "tors": tors}})
+}
+
+/// About 9 kB, as a kubelet reports one with its 50 images.
+fn node(number: usize) -> Value {
+    let image = |image: usize| {
+        let names =
+            [format!("example.com/team/image-{image}@sha256:{image:064}"), format!("example.com/team/image-{image}:1")];
+        json!({"names": names, "sizeBytes": 1 << 30})
+    };
+    let status =
+        json!({"conditions": [{"type": "Ready", "status": "True"}], "images": Vec::from_iter((0..50).map(image))});
+    json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": format!("gpu-{number}")}, "status": status})
+}
+
+/// A copy of a real ADD's Lease, for another pod on another node.
+fn lease(model: &Lease, number: usize) -> Value {
+    let mut tenant = model.tenant().unwrap().clone();
+    tenant.owner.container_id = format!("{number:064}").parse().unwrap();
+    tenant.node = format!("gpu-{}", number % NODES);
+    tenant.pod.as_mut().unwrap().name = format!("worker-{number}");
+    let address = Ipv4Addr::new(10, 8, (number % TORS).try_into().unwrap(), (1 + number / TORS).try_into().unwrap());
+    json!(object::encode(&Lease::new(Slot::new("", address.into()), Holder::Tenant(Box::new(tenant))), None))
+}
+
+async fn create_all(client: &Client, path: &str, objects: impl Iterator<Item = Value>) {
+    let create = async |object: Value| {
+        let request = Request::new(path).create(&PostParams::default(), object.to_string().into_bytes()).unwrap();
+        client.request_text(request).await.unwrap();
+    };
+    stream::iter(objects).for_each_concurrent(32, create).await;
+}
+
+fn populate(deployment: &Deployment) {
+    let (cluster, pod) = (&deployment.cluster, Pod::create());
+    deployment.define("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", "network-attachment-definitions");
+    let nad = json!({
+        "apiVersion": "k8s.cni.cncf.io/v1", "kind": "NetworkAttachmentDefinition",
+        "metadata": {"name": "rails"}, "spec": {"config": config().to_string()}
+    });
+    let nads = "/apis/k8s.cni.cncf.io/v1/namespaces/default/network-attachment-definitions";
+    cluster.block_on(create_all(&cluster.client, nads, [nad].into_iter()));
+    let ipam = deployment.plugin("ipam-whereabouts-rs", &config()).pod(&pod);
+    ipam.add().ok();
+    let model = object::decode(&cluster.leases()[0]).unwrap().lease;
+    ipam.del().ok();
+    cluster.block_on(create_all(&cluster.client, "/api/v1/nodes", (0..NODES).map(node)));
+    let leases = (0..LEASES).map(|number| lease(&model, number));
+    cluster.block_on(create_all(&cluster.client, cluster.lease_api().resource_url(), leases));
+}
+
+fn seconds_of(command: &mut Command) -> f64 {
+    let start = Instant::now();
+    let output = command.stderr(Stdio::inherit()).output().unwrap();
+    let seconds = start.elapsed().as_secs_f64();
+    assert!(output.status.success() && output.stdout.split(|&byte| byte == b'\n').count() > LEASES);
+    seconds
+}
+
+/// The medians of `railyard ip list` and of `kubectl get leases`, run in turn.
+fn list_times(deployment: &Deployment) -> [f64; 2] {
+    let (mut ours, mut kubectl) = (railyard("ip list"), Command::new("kubectl"));
+    kubectl.args(["get", "leases"]);
+    let mut commands = [&mut ours, &mut kubectl];
+    for command in &mut commands {
+        command.args(["-n", &deployment.cluster.namespace]).env("KUBECONFIG", deployment.cluster.kubeconfig());
+    }
+    let rounds = [(); ROUNDS].map(|()| commands.each_mut().map(|command| seconds_of(command)));
+    [0, 1].map(|which| {
+        let mut times = rounds.map(|round| round[which]);
+        times.sort_by(f64::total_cmp);
+        times[ROUNDS / 2]
+    })
+}
+
+fn peak_mib(agent: &Agent) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", agent.id())).unwrap();
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
+    kib.unwrap().parse::<f64>().unwrap() / 1024.0
+}
+
+/// Starts an agent with default settings. The worst case: the sandbox dies just after a pass.
+fn seconds_to_free(deployment: &Deployment) -> (Agent, f64) {
+    let pod = Pod::create();
+    let result = deployment.plugin("ipam-whereabouts-rs", &config()).pod(&pod).add().ok();
+    let name = result["ips"][0]["address"].as_str().unwrap().trim_end_matches("/24");
+    let agent = Agent::start(deployment.node_command("agent --port 0"));
+    let passes = r#"railyard_duty_passes_total{duty="node-sweep",outcome="ok"}"#;
+    wait_until("the first pass has ended", || agent.metric(passes).is_some());
+    let (start, leases) = (Instant::now(), deployment.cluster.lease_api());
+    pod.netns.destroy();
+    wait_until("the address is free", || deployment.cluster.block_on(leases.get_opt(name)).unwrap().is_none());
+    (agent, start.elapsed().as_secs_f64())
+}
+
+fn main() {
+    let (start, deployment) = (Instant::now(), Deployment::installed());
+    populate(&deployment);
+    println!("{LEASES} Leases and {NODES} Nodes made in {:.0?}", start.elapsed());
+    let [ours, kubectl] = list_times(&deployment);
+    println!(
+        "ip list: {ours:.2} s; kubectl get leases: {kubectl:.2} s; ratio {:.2} (at most {MOST_RATIO})",
+        ours / kubectl
+    );
+
+    let (agent, seconds) = seconds_to_free(&deployment);
+    println!("a dead sandbox's address is free after {seconds:.1} s (at most {MOST_SECONDS})");
+    let used =
+        r#"railyard_range_addresses{range="10.8.1.0/24",space="",tor="tor-1",nads="default/rails",state="used"}"#;
+    wait_until("the agent has counted every range", || agent.metric(used) == Some((LEASES / TORS) as f64));
+    agent.wait_until_ready();
+    let mib = peak_mib(&agent);
+    println!("the coordinating agent's peak: {mib:.1} MiB resident (at most {MOST_MIB})");
+    assert!(ours <= MOST_RATIO * kubectl && seconds <= MOST_SECONDS && mib <= MOST_MIB, "a target is missed");
+}

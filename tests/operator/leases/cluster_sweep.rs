@@ -1,0 +1,103 @@
+//! The duties that one agent has for the whole cluster, and what idle agents ask of the API server.
+
+use serde_json::json;
+use support::operator::Agent;
+use support::{Pod, sh, wait_until};
+
+use super::world::{NODES, PODS, World, holder, only, outcomes, passes, wait_for_passes};
+use crate::network;
+
+fn finding(agent: &Agent, action: &str) -> Option<f64> {
+    agent.metric(&format!(r#"railyard_sweep_findings{{sweep="cluster",action="{action}"}}"#))
+}
+
+fn is_coordinator(agent: &Agent) -> bool {
+    agent.metric("railyard_coordinator") == Some(1.0)
+}
+
+#[test]
+fn a_crashed_nodes_address_goes_only_with_its_pod_the_taint_and_the_grace_and_its_late_del_is_harmless() {
+    let (world, next) = (World::create(), Pod::create());
+    let (pod, config) = (world.pod_on("a"), only("10.40.1.17"));
+    world.ipam_on("a", &config, &pod).add().ok();
+    let stays = |agent: &Agent, why: &str| {
+        wait_for_passes(agent, "cluster-sweep", 2);
+        assert_eq!(world.cluster.holders(), [holder(&pod)], "{why}");
+    };
+
+    let hasty = world.start_agent("--grace 0s");
+    wait_until("the agent coordinates", || is_coordinator(&hasty));
+    world.node("a", false);
+    world.set_out_of_service("a", true);
+    wait_until("the agent has seen the taint", || finding(&hasty, "kept") == Some(1.0));
+    stays(&hasty, "its pod exists");
+    world.set_out_of_service("a", false);
+    world.delete(PODS, &pod.name);
+    stays(&hasty, "its node is only NotReady");
+    world.delete(NODES, "a");
+    stays(&hasty, "its node is only deleted");
+    drop(hasty);
+
+    world.set_out_of_service("a", true);
+    let _successor = world.register(Pod::named(&pod.name), "b", &json!({}));
+    let patient = world.start_agent("--grace 1h");
+    wait_until("the grace has begun", || finding(&patient, "waiting") == Some(1.0));
+    stays(&patient, "the grace has not passed");
+    drop(patient);
+    let _agent = world.start_agent("--grace 500ms");
+    wait_until("the address is free", || world.cluster.leases().is_empty());
+
+    world.ipam_on("b", &config, &next).add().ok();
+    let taken = world.cluster.leases();
+    world.ipam_on("a", &config, &pod).del().ok();
+    assert_eq!((world.cluster.holders(), world.cluster.leases()), (vec![holder(&next)], taken));
+}
+
+#[test]
+fn the_command_waits_out_the_grace_itself() {
+    let (world, pod) = (World::create(), Pod::create());
+    world.ipam_on("a", &only("10.1.0.1"), &pod).add().ok();
+    world.set_out_of_service("a", true);
+    assert_eq!(world.outcomes("sweep --only cluster --dry-run", 0), ["waiting 10.1.0.1"]);
+    assert_eq!(world.outcomes("sweep --only cluster --dry-run --grace 0s", 0), ["freed 10.1.0.1"]);
+    assert_eq!(world.cluster.holders(), [holder(&pod)]);
+    assert_eq!(outcomes(&world.on_node("sweep --grace 200ms -o json").json(0)), ["freed 10.1.0.1"]);
+    assert_eq!(world.cluster.leases(), []);
+}
+
+/// All that service accounts have asked, by the API server's own count.
+fn requests() -> f64 {
+    let series = r#"^apiserver_flowcontrol_dispatched_requests_total{flow_schema="service-accounts""#;
+    sh(&format!("kubectl get --raw /metrics | grep '{series}' | cut -d ' ' -f 2")).parse().unwrap()
+}
+
+#[test]
+fn one_agent_counts_the_ranges_idle_ones_ask_nothing_and_another_takes_over() {
+    let (world, pods) = (World::create(), [(); 3].map(|()| Pod::create()));
+    let config = network("10.1.0.0/28");
+    world.nad("rail0", &config);
+    world.as_administrator("ip exclude 10.1.0.1").exits(0, &[]);
+    let mut agents = Vec::new();
+    for (node, pod) in ["a", "b", "c"].into_iter().zip(&pods) {
+        world.ipam_on(node, &config, pod).add().ok();
+        agents.push(world.agent_on(node, ""));
+        agents.last().unwrap().wait_until_ready();
+    }
+    let room = |agent: &Agent| {
+        let labels = r#"range="10.1.0.0/28",space="",tor="",nads="default/rail0""#;
+        ["used", "excluded", "free"]
+            .map(|state| agent.metric(&format!(r#"railyard_range_addresses{{{labels},state="{state}"}}"#)))
+    };
+    let counted = [3.0, 1.0, 10.0].map(Some);
+    wait_until("the first agent has counted", || room(&agents[0]) == counted);
+    assert_eq!(agents.iter().map(is_coordinator).collect::<Vec<_>>(), [true, false, false]);
+    assert_eq!(room(&agents[1]), [None; 3]);
+
+    let (renewals_before, before) = (passes(&agents[0], "election"), requests());
+    wait_for_passes(&agents[2], "node-sweep", 8);
+    let (asked, renewals) = (requests() - before, passes(&agents[0], "election") - renewals_before);
+    assert!(asked > 0.0 && asked <= renewals + 1.0, "{asked} requests, and {renewals} renewals of the coordinator");
+
+    agents.remove(0);
+    wait_until("one other agent has taken over", || agents.iter().filter(|agent| room(agent) == counted).count() == 1);
+}

@@ -1,0 +1,10 @@
+//! `railyard ip`, `sweep` and `migrate`, and the agent's sweeps.
+
+mod birth;
+mod cluster_sweep;
+mod export;
+mod import;
+mod ip;
+mod node_sweep;
+mod whereabouts;
+mod world;

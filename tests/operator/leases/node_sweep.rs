@@ -1,0 +1,121 @@
+//! The sweep of a node, once and by its agent.
+
+use std::fs;
+
+use k8s_openapi::api::events::v1::Event;
+use kube::Api;
+use kube::api::ListParams;
+use serde_json::json;
+use support::operator::{NODE, PLUGIN_KUBECONFIG, Run, railyard};
+use support::{Netns, Pod, sh, wait_until};
+
+use super::world::{LEASES, World, holder, kill, only, outcomes, wait_for_passes};
+
+fn sweep(world: &World, arguments: &str, status: i32) -> Vec<String> {
+    outcomes(&world.on_node(&format!("sweep -o json {arguments}")).json(status))
+}
+
+fn records() -> usize {
+    sh("find /var/lib/cni/railyard/ipam -type f").lines().count()
+}
+
+#[test]
+fn a_sweep_frees_dead_sandboxes_and_unfinished_dels_and_nothing_else() {
+    let (world, [live, dead, deleted, held, other]) = (World::create(), [(); 5].map(|()| Pod::create()));
+    for (address, pod) in [("10.1.0.1", &live), ("10.1.0.2", &dead), ("10.1.0.3", &deleted), ("10.1.0.4", &held)] {
+        world.ipam(&only(address), pod).add().ok();
+    }
+    world.ipam_on("other", &only("10.1.0.5"), &other).add().ok();
+    let kubeconfig = fs::read(PLUGIN_KUBECONFIG).unwrap();
+    fs::write(PLUGIN_KUBECONFIG, "cut short").unwrap();
+    world.ipam(&only("10.1.0.3"), &deleted).del().refused(11, &[]);
+    fs::write(PLUGIN_KUBECONFIG, kubeconfig).unwrap();
+    [&dead, &other].into_iter().for_each(kill);
+    let _process_inside = held.netns.open();
+    held.netns.unmount();
+
+    assert_eq!(sweep(&world, "--dry-run", 0), ["freed 10.1.0.2", "freed 10.1.0.3"]);
+    assert_eq!((world.cluster.leases().len(), records()), (5, 4));
+    assert_eq!(sweep(&world, "", 0), ["freed 10.1.0.2", "freed 10.1.0.3"]);
+    let left: Vec<_> = world.cluster.leases().into_iter().filter_map(|lease| lease.metadata.name).collect();
+    assert_eq!((left, records()), (["10.1.0.1", "10.1.0.4", "10.1.0.5"].map(String::from).into(), 2));
+    world.on_node("sweep").exits(0, &["Nothing to do."]);
+}
+
+#[test]
+fn a_sweep_that_cannot_see_the_hosts_namespaces_frees_nothing_and_says_why() {
+    let (world, live, dead) = (World::create(), Pod::create(), Pod::create());
+    world.ipam(&only("10.1.0.1"), &live).add().ok();
+    world.ipam(&only("10.1.0.2"), &dead).add().ok();
+    kill(&dead);
+    // As in a pod without hostNetwork and without the host's mounts, which still reaches the API server.
+    let container = Netns::new("container");
+    let listener = container.enter(|| std::net::TcpListener::bind("127.0.0.1:6443").unwrap());
+    std::thread::spawn(move || support::relay(&listener, "127.0.0.1:6443"));
+    let sweep = world.node_command("sweep -o json");
+    let mut blind = std::process::Command::new("unshare");
+    blind.args(["--mount", "sh", "-ec", r#"mount -t tmpfs none /run/netns; exec "$@""#, "sh"]);
+    blind.arg(sweep.get_program()).args(sweep.get_args());
+    blind.envs(sweep.get_envs().filter_map(|(name, value)| Some((name, value?))));
+
+    let report = container.enter(|| Run::of(&mut blind)).json(3);
+    assert_eq!(outcomes(&report), ["kept 10.1.0.1", "kept 10.1.0.2"]);
+    assert!(report[0]["note"].as_str().unwrap().contains("hostNetwork"), "{report}");
+    assert_eq!((world.cluster.leases().len(), records()), (2, 2));
+}
+
+#[test]
+fn the_file_store_is_swept_with_no_cluster() {
+    let (world, dead, next) = (World::create(), Pod::create(), Pod::create());
+    let mut config = only("10.1.0.1");
+    config["ipam"]["datastore"] = "file".into();
+    world.ipam(&config, &dead).add().ok();
+    kill(&dead);
+    assert_eq!(outcomes(&Run::of(&mut railyard("sweep --no-cluster -o json")).json(0)), ["freed 10.1.0.1"]);
+    world.ipam(&config, &next).add().ok();
+}
+
+#[test]
+fn the_agent_frees_a_dead_sandboxs_address_and_recreates_a_live_ones_lease() {
+    let (world, live, dead) = (World::create(), Pod::create(), Pod::create());
+    let agent = world.start_agent("");
+    let changes = |action| agent.metric(&format!(r#"railyard_sweep_changes_total{{sweep="node",action="{action}"}}"#));
+    let result = world.ipam(&only("10.1.0.1"), &live).add().ok();
+    world.ipam(&only("10.1.0.2"), &dead).add().ok();
+    wait_until("the agent counts both", || agent.metric("railyard_node_addresses") == Some(2.0));
+    kill(&dead);
+    wait_until("the dead one is freed", || changes("freed") == Some(1.0));
+    assert_eq!(world.cluster.holders(), [holder(&live)]);
+
+    let before = world.get(LEASES, "10.1.0.1");
+    world.delete(LEASES, "10.1.0.1");
+    wait_until("the Lease is back", || changes("recreated") == Some(1.0));
+    assert_eq!(world.get(LEASES, "10.1.0.1")["metadata"]["annotations"], before["metadata"]["annotations"]);
+    world.ipam(&only("10.1.0.1"), &live).check(&result).ok();
+    world.ipam(&only("10.1.0.1"), &live).del().ok();
+    wait_for_passes(&agent, "node-sweep", 1);
+    assert_eq!((world.cluster.leases(), records()), (vec![], 0));
+}
+
+#[test]
+fn a_vanished_lease_that_another_has_taken_raises_an_event_and_a_metric_until_it_is_free() {
+    let (world, rival) = (World::create(), Pod::create());
+    let pod = world.pod_on(NODE);
+    world.ipam(&only("10.1.0.1"), &pod).add().ok();
+    world.delete(LEASES, "10.1.0.1");
+    world.ipam_on("other", &only("10.1.0.1"), &rival).add().ok();
+    world.on_node("sweep").exits(3, &["conflict", &holder(&rival), "replace this pod"]);
+
+    let agent = world.start_agent("");
+    let conflicts = || agent.metric(r#"railyard_sweep_findings{sweep="node",action="conflict"}"#);
+    wait_for_passes(&agent, "node-sweep", 2);
+    let events: Api<Event> = Api::namespaced(world.cluster.client.clone(), "default");
+    let about_pod = ListParams::default().fields(&format!("regarding.uid={}", pod.uid));
+    let events = json!(world.cluster.block_on(events.list(&about_pod)).unwrap().items);
+    assert_eq!((conflicts(), &events[0]["reason"], &events[1]), (Some(1.0), &json!("AddressConflict"), &json!(null)));
+    assert!(events[0]["note"].as_str().unwrap().contains(&holder(&rival)) && events[0]["series"].is_null());
+    assert_eq!(world.cluster.holders(), [holder(&rival)]);
+
+    world.ipam_on("other", &only("10.1.0.1"), &rival).del().ok();
+    wait_until("the pod has its Lease again", || world.cluster.holders() == [holder(&pod)] && conflicts() == Some(0.0));
+}

@@ -1,0 +1,178 @@
+//! A deployment with Nodes, Pods and NADs, none of which outlive the test.
+
+use std::ops::Deref;
+
+use kube::Api;
+use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, PostParams};
+use serde_json::{Value, json};
+use support::operator::{Agent, Deployment, NODE};
+use support::{Invocation, Pod, wait_until};
+
+/// An API version, a kind, and its plural.
+pub type Kind = (&'static str, &'static str, &'static str);
+pub const NADS: Kind = ("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", "network-attachment-definitions");
+pub const PODS: Kind = ("v1", "Pod", "pods");
+pub const NODES: Kind = ("v1", "Node", "nodes");
+pub const LEASES: Kind = ("coordination.k8s.io/v1", "Lease", "leases");
+
+pub struct World(Deployment);
+
+impl Deref for World {
+    type Target = Deployment;
+
+    fn deref(&self) -> &Deployment {
+        &self.0
+    }
+}
+
+impl World {
+    pub fn create() -> Self {
+        let world = Self(Deployment::installed());
+        world.define(NADS.0, NADS.1, NADS.2);
+        world.clear();
+        world
+    }
+
+    /// Objects with a namespace are in `default`, except Leases.
+    pub fn api(&self, kind: Kind) -> Api<DynamicObject> {
+        let (group, version) = kind.0.split_once('/').unwrap_or(("", kind.0));
+        let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, kind.1), kind.2);
+        let client = self.cluster.client.clone();
+        match kind {
+            LEASES => Api::namespaced_with(client, &self.cluster.namespace, &resource),
+            _ if kind == NODES || group.ends_with(".k8s.io") => Api::all_with(client, &resource),
+            _ => Api::namespaced_with(client, "default", &resource),
+        }
+    }
+
+    /// Creates or replaces an object, and returns it or the server's refusal.
+    pub fn try_put(&self, kind: Kind, name: &str, mut object: Value) -> Result<Value, String> {
+        let (api, old) = (self.api(kind), self.get(kind, name));
+        (object["apiVersion"], object["kind"], object["metadata"]["name"]) =
+            (kind.0.into(), kind.1.into(), name.into());
+        object["metadata"]["resourceVersion"] = old["metadata"]["resourceVersion"].clone();
+        let (object, parameters) = (serde_json::from_value(object).unwrap(), PostParams::default());
+        let written = match old {
+            Value::Null => self.cluster.block_on(api.create(&parameters, &object)),
+            _ => self.cluster.block_on(api.replace(name, &parameters, &object)),
+        };
+        written.map(|object| json!(object)).map_err(|error| error.to_string())
+    }
+
+    pub fn put(&self, kind: Kind, name: &str, object: Value) -> Value {
+        self.try_put(kind, name, object).unwrap()
+    }
+
+    /// Null if there is none.
+    pub fn get(&self, kind: Kind, name: &str) -> Value {
+        json!(self.cluster.block_on(self.api(kind).get_opt(name)).unwrap())
+    }
+
+    pub fn delete(&self, kind: Kind, name: &str) {
+        self.cluster.block_on(self.api(kind).delete(name, &DeleteParams::default().grace_period(0))).unwrap();
+    }
+
+    pub fn delete_all(&self, kind: Kind) {
+        let at_once = DeleteParams::default().grace_period(0);
+        self.cluster.block_on(self.api(kind).delete_collection(&at_once, &ListParams::default())).unwrap();
+    }
+
+    fn clear(&self) {
+        [NADS, PODS, NODES].into_iter().for_each(|kind| self.delete_all(kind));
+    }
+
+    pub fn nad(&self, name: &str, config: &Value) {
+        self.put(NADS, name, json!({"spec": {"config": config.to_string()}}));
+    }
+
+    pub fn node(&self, name: &str, is_ready: bool) {
+        let ready = json!({"type": "Ready", "status": if is_ready { "True" } else { "Unknown" }});
+        if !self.get(NODES, name).is_null() {
+            self.delete(NODES, name);
+        }
+        self.put(NODES, name, json!({"status": {"conditions": [ready]}}));
+    }
+
+    pub fn set_out_of_service(&self, name: &str, is_out: bool) {
+        let taint = json!({"key": "node.kubernetes.io/out-of-service", "value": "nodeshutdown", "effect": "NoExecute"});
+        self.put(NODES, name, json!({"spec": {"taints": Vec::from_iter(is_out.then_some(taint))}}));
+    }
+
+    /// A sandbox, and a Pod for it on a node.
+    pub fn pod_on(&self, node: &str) -> Pod {
+        self.register(Pod::create(), node, &json!({}))
+    }
+
+    pub fn register(&self, pod: Pod, node: &str, annotations: &Value) -> Pod {
+        let spec = json!({"nodeName": node, "containers": [{"name": "main", "image": "none"}]});
+        let object = self.put(PODS, &pod.name, json!({"metadata": {"annotations": annotations}, "spec": spec}));
+        Pod { uid: object["metadata"]["uid"].as_str().unwrap().into(), ..pod }
+    }
+
+    /// The IPAM of this node.
+    pub fn ipam(&self, config: &Value, pod: &Pod) -> Invocation {
+        self.plugin("ipam-whereabouts-rs", config).pod(pod)
+    }
+
+    /// The IPAM of any node, which keeps its records apart from this one's.
+    pub fn ipam_on(&self, node: &str, config: &Value, pod: &Pod) -> Invocation {
+        let mut config = config.clone();
+        if node != NODE {
+            config["ipam"]["dataDir"] = json!(data_dir(node));
+        }
+        self.ipam(&config, pod).env("NODENAME", node)
+    }
+
+    /// The agent of another node.
+    pub fn agent_on(&self, node: &str, arguments: &str) -> Agent {
+        self.start_agent(&format!("--node {node} --data-dir {} {arguments}", data_dir(node)))
+    }
+
+    /// Runs a command as the administrator, and returns `action subject` for each outcome.
+    #[track_caller]
+    pub fn outcomes(&self, arguments: &str, status: i32) -> Vec<String> {
+        outcomes(&self.as_administrator(&format!("{arguments} -o json")).json(status))
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+fn data_dir(node: &str) -> String {
+    format!("/var/lib/cni/railyard/other-nodes/{node}")
+}
+
+pub fn outcomes(report: &Value) -> Vec<String> {
+    let line = |outcome: &Value| ["action", "subject"].map(|key| outcome[key].as_str().unwrap()).join(" ");
+    report.as_array().unwrap().iter().map(line).collect()
+}
+
+/// A network with just this address.
+pub fn only(address: &str) -> Value {
+    crate::network(&format!("{address}-{address}/24"))
+}
+
+pub fn holder(pod: &Pod) -> String {
+    format!("default/{}/net1", pod.name)
+}
+
+pub fn passes(agent: &Agent, duty: &str) -> f64 {
+    agent.metric(&format!(r#"railyard_duty_passes_total{{duty="{duty}",outcome="ok"}}"#)).unwrap_or_default()
+}
+
+/// Waits until a duty has made whole passes that began after this call.
+pub fn wait_for_passes(agent: &Agent, duty: &str, count: u8) {
+    let before = passes(agent, duty);
+    wait_until("the duty has run again", || passes(agent, duty) > before + f64::from(count));
+}
+
+/// Waits until the kernel has finished with the sandbox, as a sweep sees it.
+pub fn kill(pod: &Pod) {
+    let observer = sandbox::Observer::new().unwrap();
+    let sandbox = observer.identify(&pod.netns.open(), pod.netns.path()).unwrap();
+    pod.netns.destroy();
+    wait_until("the sandbox is gone", || matches!(observer.liveness(&sandbox), sandbox::Liveness::Gone));
+}

@@ -1,0 +1,28 @@
+//! Other projects' custom resources.
+
+use serde_json::json;
+
+use crate::operator::Deployment;
+use crate::wait_until;
+
+impl Deployment {
+    /// Defines a namespaced resource that takes any content, and waits until it is served.
+    pub fn define(&self, api_version: &str, kind: &str, plural: &str) {
+        let (group, version) = api_version.split_once('/').unwrap();
+        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        self.apply_object(&json!({
+            "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+            "metadata": {"name": format!("{plural}.{group}")},
+            "spec": {
+                "group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
+                "versions": [{"name": version, "served": true, "storage": true, "schema": schema}]
+            }
+        }));
+        let (cluster, client) = (&self.cluster, &self.cluster.client);
+        wait_until("the resource is served", || {
+            cluster.block_on(client.list_api_groups()).unwrap().groups.iter().any(|served| served.name == group)
+                && (cluster.block_on(client.list_api_group_resources(api_version)))
+                    .is_ok_and(|served| served.resources.iter().any(|resource| resource.name == plural))
+        });
+    }
+}
