@@ -89,11 +89,11 @@ fn measure(rounds: usize, is_dual_stack: bool) -> ([Contender; 3], Vec<Pod>) {
 /// Prints the figures, and returns whether they reach the targets.
 fn report(contenders: &[Contender; 3]) -> bool {
     let last = INTERFACES - 1;
-    println!("{:10}{:>22}{:>22}{:>22}{:>12}", "", "1st", "2nd", "16th", "16th / 1st");
+    println!("{:10}{:>28}{:>28}{:>28}{:>12}", "", "1st", "2nd", "16th", "16th / 1st");
     for contender in contenders {
         let cells = [0, 1, last].map(|interface| {
-            let [low, median, high] = [25, 50, 75].map(|percent| contender.quantile(interface, percent));
-            format!("{:>22}", format!("{median:.2} ({low:.2}-{high:.2})"))
+            let [best, low, median, high] = [0, 25, 50, 75].map(|percent| contender.quantile(interface, percent));
+            format!("{:>28}", format!("{median:.2} ({low:.2}-{high:.2}) {best:.2}"))
         });
         println!("{:10}{}{:>12.2}", contender.label, cells.concat(), contender.median(last) / contender.median(0));
     }
@@ -115,7 +115,7 @@ fn main() -> ExitCode {
     std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1").unwrap();
     let rounds = env::var("RAILYARD_ROUNDS").map_or(21, |rounds| rounds.parse().unwrap());
     let outcomes = [("IPv4", false), ("IPv4 and IPv6", true)].map(|(families, is_dual_stack)| {
-        println!("\nADD with {families}, in ms: median (quartiles) of {rounds} pods");
+        println!("\nADD with {families}, in ms: median (quartiles) and best of {rounds} pods");
         let (contenders, pods) = measure(rounds, is_dual_stack);
         (report(&contenders), pods)
     });
