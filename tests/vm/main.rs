@@ -3,3 +3,4 @@
 
 mod chain;
 mod examples;
+mod routes;
