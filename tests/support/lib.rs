@@ -14,6 +14,7 @@ mod netns;
 pub mod operator;
 mod pod;
 mod relay;
+pub mod rig;
 mod shell;
 
 pub use cluster::Cluster;

@@ -1,0 +1,86 @@
+//! What an operator, or a new card, does to the VM's VFs.
+
+use std::fs;
+
+use netlink::{LinkChange, Mac, Netlink, VfSetting};
+use support::host::Vf;
+use support::rig::host_link;
+use support::sh;
+
+pub fn set_admin_mac(vf: &Vf, mac: Mac) {
+    let host = Netlink::open().unwrap();
+    let pf = host.link_named(&vf.pf).unwrap().unwrap();
+    host.change_vf(pf.index, vf.index.try_into().unwrap(), VfSetting::Mac(mac)).unwrap();
+}
+
+pub fn rename(vf: &Vf, name: &str) {
+    Netlink::open().unwrap().change_link(host_link(vf).unwrap().index, LinkChange::Name(name)).unwrap();
+}
+
+fn write(vf: &Vf, file: &str, text: &str) {
+    fs::write(format!("/sys/bus/pci/devices/{}/{file}", vf.address), text).unwrap();
+}
+
+/// Takes a VF from its driver. Its admin MAC is pinned first, or it would come back with a random one.
+pub fn unbind(vf: &Vf) {
+    if let Some(link) = host_link(vf) {
+        set_admin_mac(vf, link.mac().unwrap());
+    }
+    write(vf, "driver/unbind", &vf.address);
+}
+
+/// Binds a VF to its network driver. The kernel names its link.
+pub fn bind(vf: &Vf) {
+    write(vf, "subsystem/drivers/igbvf/bind", &vf.address);
+}
+
+/// Binds it, and names its link as at boot.
+pub fn bind_and_name(vf: &Vf) {
+    bind(vf);
+    rename(vf, &vf.name);
+}
+
+/// Makes a VF like a new ConnectX one: no admin MAC, and a zero node GUID. Mending it gives the state from before.
+pub fn zero_guid(vf: &Vf) {
+    let forget_guid = || fs::write("/sys/module/vfrdma/parameters/zero_guid", &vf.address).unwrap();
+    unbind(vf);
+    forget_guid();
+    bind_and_name(vf);
+    set_admin_mac(vf, Mac::default());
+    forget_guid();
+}
+
+/// The VFs in the order of their uverbs numbers, which tests of dying namespaces can change.
+pub fn by_uverbs() -> Vec<Vf> {
+    let mut vfs = Vf::all();
+    vfs.sort_by_key(uverbs);
+    vfs
+}
+
+/// A VF's `uverbsN`, in whatever namespace its RDMA device is.
+pub fn uverbs(vf: &Vf) -> Option<String> {
+    let mut nodes = fs::read_dir(format!("/sys/bus/pci/devices/{}/infiniband_verbs", vf.address)).ok()?;
+    nodes.next()?.unwrap().file_name().into_string().ok()
+}
+
+/// A VF on `vfio-pci`, for as long as this lives.
+pub struct OnVfio<'a>(&'a Vf);
+
+impl<'a> OnVfio<'a> {
+    pub fn bind(vf: &'a Vf) -> Self {
+        // The VM has no IOMMU.
+        sh("modprobe vfio-pci; echo 1 >/sys/module/vfio/parameters/enable_unsafe_noiommu_mode");
+        unbind(vf);
+        write(vf, "driver_override", "vfio-pci");
+        write(vf, "subsystem/drivers/vfio-pci/bind", &vf.address);
+        Self(vf)
+    }
+}
+
+impl Drop for OnVfio<'_> {
+    fn drop(&mut self) {
+        unbind(self.0);
+        write(self.0, "driver_override", "\n");
+        bind_and_name(self.0);
+    }
+}

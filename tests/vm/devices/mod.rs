@@ -1,0 +1,27 @@
+//! `cni-sriov-rdma` on its own. Every test leaves the host as it found it.
+
+mod check;
+mod debts;
+mod faults;
+mod hardware;
+mod identity;
+mod kill;
+mod rdma;
+mod settings;
+mod soak;
+mod sweep;
+mod teardown;
+mod upstream;
+mod wire;
+
+use serde_json::{Value, json};
+
+const MAC: &str = "02:40:00:00:00:02";
+
+/// Everything that the lab's NIC can be made to do.
+fn every_setting() -> Value {
+    json!({
+        "vlan": 240, "vlanQoS": 3, "mac": MAC, "max_tx_rate": 100, "spoofchk": "off", "trust": "on", "mtu": 1400,
+        "rdma": {"name": "rail_{vf}"},
+    })
+}
