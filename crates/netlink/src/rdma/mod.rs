@@ -95,8 +95,9 @@ impl Rdma {
     /// The device's `uverbsN`, if it has one.
     pub fn uverbs_name(&self, device: u32) -> Result<Option<String>> {
         let request = Request::about(Command::GetCharacterDevice, device).text(Key::CharacterDeviceType, "uverbs");
-        let reply =
-            unless(Errno::ENOENT, self.channel.get(request)).context("cannot read the RDMA device's uverbs node")?;
+        // The kernel says ENOENT without ib_uverbs, and EOPNOTSUPP for a device that has no verbs for programs.
+        let reply = unless(Errno::EOPNOTSUPP, unless(Errno::ENOENT, self.channel.get(request)));
+        let reply = reply.context("cannot read the RDMA device's uverbs node")?.flatten();
         reply.map(|reply| Reply::decode(&reply)?.text(Key::CharacterDeviceName)).transpose()
     }
 
