@@ -1,6 +1,7 @@
 //! From a link that is up to one that works: carrier, addresses, GIDs, and neighbours that know.
 
 use std::net::IpAddr;
+use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -62,6 +63,8 @@ impl Watch<'_> {
         if self.readiness.probes_gateway {
             self.probe_gateways(&wire, granted, &addresses)?;
         }
+        // Closing it takes the kernel some milliseconds, which the wait for the GIDs can use.
+        thread::spawn(|| drop(wire));
         Ok(())
     }
 

@@ -67,14 +67,15 @@ impl Node {
             return Ok(());
         }
         let set_own = || self.host.netlink.change_link(link.index, LinkChange::Mac(own));
-        let outcome = match (set_own(), admin) {
-            // While there is an admin MAC, igb and ixgbe refuse the link any address, even that one.
-            (Err(error), Some((slot, _))) if errno_of(&error) == Some(Errno::EADDRNOTAVAIL) => {
-                slot.set(VfSetting::Mac(Mac::default())).and_then(|()| set_own())
+        match (set_own(), admin) {
+            // While there is an admin MAC, igb and ixgbe refuse the link any address, even that one. Without one they
+            // report the link's in its place, so it is written again whatever is reported.
+            (Err(error), Some((slot, mac))) if errno_of(&error) == Some(Errno::EADDRNOTAVAIL) => {
+                let outcome = slot.set(VfSetting::Mac(Mac::default())).and_then(|()| set_own());
+                slot.set(VfSetting::Mac(mac)).and(outcome)?;
             }
-            (outcome, _) => outcome,
-        };
-        ensure_admin().and(outcome)?;
+            (outcome, _) => outcome.and_then(|()| ensure_admin())?,
+        }
         let kept = self.host.netlink.link_at(link.index)?.and_then(|link| link.mac());
         ensure!(kept == Some(own), "the VF's driver did not take it: see the kernel's log");
         Ok(())

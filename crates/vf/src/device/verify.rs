@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use cni::InterfaceName;
-use netlink::{Guid, Link, RdmaDevice, VfSetting};
+use netlink::{Guid, Link, RdmaDevice, RdmaMode, VfSetting};
 
 use super::{Node, Side, is_link_of, roce};
 use crate::{Change, Failures, Plan};
@@ -18,8 +18,9 @@ impl Node {
         for change in &plan.changes {
             failures.note(self.verify_change(plan, change, pod, link.as_ref()));
         }
-        if !plan.moves_rdma() && plan.rdma_name().is_some() {
-            failures.note(rdma_in(&self.host, plan, "on the host"));
+        // In exclusive mode, a device that this plan left on the host is a later plugin's to move.
+        if plan.rdma_name().is_some() && self.host.rdma_core()?.mode()? == RdmaMode::Shared {
+            failures.note(self.required_host_rdma(plan));
         }
         failures.finish()
     }
@@ -42,7 +43,7 @@ impl Node {
                 ensure!(link.is_up, "{name} is down");
             }
             Change::MoveRdma => {
-                let device = rdma_in(pod, plan, "in the pod")?;
+                let device = rdma_in(pod, plan)?;
                 ensure!(!Guid(device.node_guid).is_blank(), "the node GUID of {} is zero", device.name);
                 Self::check_uverbs(plan, pod, &device)?;
             }
@@ -51,11 +52,11 @@ impl Node {
                 let present = roce::read(&sysfs, plan.rdma_name().unwrap_or_default(), *setting)?;
                 ensure!(present == Some(*setting), "the RDMA device has lost {setting}");
             }
+            Change::RenameRdma(_) => _ = rdma_in(pod, plan)?,
             // These show in the checks above, or leave nothing to compare.
             Change::MendGuid { .. }
             | Change::Rebind
             | Change::DropAlternativeName(_)
-            | Change::RenameRdma(_)
             | Change::RemoveSoftRdma
             | Change::AddSoftRdma(_) => {}
         }
@@ -69,7 +70,7 @@ impl Node {
     }
 }
 
-fn rdma_in(side: &Side, plan: &Plan, place: &str) -> Result<RdmaDevice> {
+fn rdma_in(pod: &Side, plan: &Plan) -> Result<RdmaDevice> {
     let name = plan.rdma_name().unwrap_or_default();
-    side.rdma_named(name)?.with_context(|| format!("the RDMA device {name} is not {place}"))
+    pod.rdma_named(name)?.with_context(|| format!("the RDMA device {name} is not in the pod"))
 }
