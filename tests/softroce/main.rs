@@ -1,4 +1,5 @@
 //! Real RDMA traffic, over Soft-RoCE in the lab's VM.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod devices;
 mod routes;

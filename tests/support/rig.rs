@@ -62,14 +62,14 @@ impl Rig {
         Invocation::new(name, &self.config(vf, keys)).pod(pod)
     }
 
-    /// Every journal, debt, record and file-store Lease.
+    /// Every journal, debt, record and file-store Lease. The file store's one lock stays for good.
     pub fn files(&self) -> Vec<PathBuf> {
-        files_under(self.data_dir())
+        files_under(self.data_dir()).into_iter().filter(|file| !file.ends_with("leases/lock")).collect()
     }
 
     /// The addresses that the file store has given out.
     pub fn leases(&self) -> Vec<PathBuf> {
-        files_under(&self.data_dir().join("leases"))
+        self.files().into_iter().filter(|file| file.starts_with(self.data_dir().join("leases"))).collect()
     }
 
     /// Asserts that the host is as it was, and that no file is left.

@@ -50,34 +50,26 @@ pub fn zero_guid(vf: &Vf) {
     forget_guid();
 }
 
-/// The VFs in the order of their uverbs numbers, which tests of dying namespaces can change.
-pub fn by_uverbs() -> Vec<Vf> {
-    let mut vfs = Vf::all();
-    vfs.sort_by_key(uverbs);
-    vfs
-}
-
 /// A VF's `uverbsN`, in whatever namespace its RDMA device is.
 pub fn uverbs(vf: &Vf) -> Option<String> {
     let mut nodes = fs::read_dir(format!("/sys/bus/pci/devices/{}/infiniband_verbs", vf.address)).ok()?;
     nodes.next()?.unwrap().file_name().into_string().ok()
 }
 
-/// A VF on `vfio-pci`, for as long as this lives.
-pub struct OnVfio<'a>(&'a Vf);
+/// A VF on `uio_pci_generic`, for as long as this lives. `vfio-pci` needs an IOMMU, which the VM lacks.
+pub struct OnUio<'a>(&'a Vf);
 
-impl<'a> OnVfio<'a> {
+impl<'a> OnUio<'a> {
     pub fn bind(vf: &'a Vf) -> Self {
-        // The VM has no IOMMU.
-        sh("modprobe vfio-pci; echo 1 >/sys/module/vfio/parameters/enable_unsafe_noiommu_mode");
+        sh("modprobe uio_pci_generic");
         unbind(vf);
-        write(vf, "driver_override", "vfio-pci");
-        write(vf, "subsystem/drivers/vfio-pci/bind", &vf.address);
+        write(vf, "driver_override", "uio_pci_generic");
+        write(vf, "subsystem/drivers/uio_pci_generic/bind", &vf.address);
         Self(vf)
     }
 }
 
-impl Drop for OnVfio<'_> {
+impl Drop for OnUio<'_> {
     fn drop(&mut self) {
         unbind(self.0);
         write(self.0, "driver_override", "\n");

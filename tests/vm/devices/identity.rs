@@ -11,7 +11,7 @@ use support::rig::{Rig, link_in};
 use support::{Pod, in_parallel};
 
 use super::MAC;
-use super::hardware::{bind_and_name, by_uverbs, unbind, uverbs, zero_guid};
+use super::hardware::{bind_and_name, unbind, uverbs, zero_guid};
 
 const MOVE_OR_RENAME: &str = "netlink 5122";
 
@@ -69,7 +69,7 @@ fn the_guid_that_a_zero_admin_mac_leaves_is_mended_too_also_as_sriov() {
 
 #[test]
 fn a_move_or_rebind_that_would_change_the_device_file_is_refused_and_changes_nothing() {
-    let (pristine, vfs, pod) = (Rig::start(), by_uverbs(), Pod::create());
+    let (pristine, vfs, pod) = (Rig::start(), Vf::all(), Pod::create());
     let (lowest, good, zero) = (&vfs[0], &vfs[1], &vfs[2]);
     zero_guid(zero);
     unbind(lowest);
@@ -94,7 +94,7 @@ fn a_move_or_rebind_that_would_change_the_device_file_is_refused_and_changes_not
 
 #[test]
 fn a_device_file_that_changes_during_the_move_fails_the_add() {
-    let (rig, vfs, pod, log) = (Rig::start(), by_uverbs(), Pod::create(), tempfile::NamedTempFile::new().unwrap());
+    let (rig, vfs, pod, log) = (Rig::start(), Vf::all(), Pod::create(), tempfile::NamedTempFile::new().unwrap());
     let call = rig.call(&vfs[1], &pod, &json!({"ipam": {}, "logFile": log.path()}));
     let mut is_first = true;
     let ending = kill::trace(&call, "ADD", |step| {
@@ -114,7 +114,7 @@ fn a_device_file_that_changes_during_the_move_fails_the_add() {
 
 #[test]
 fn a_device_without_a_device_file_is_still_attached() {
-    let (rig, vf, pod) = (Rig::start(), by_uverbs().remove(7), Pod::create());
+    let (rig, vf, pod) = (Rig::start(), Vf::new(1, 3), Pod::create());
     let rebind = |no_uverbs: &str| {
         fs::write("/sys/module/vfrdma/parameters/no_uverbs", no_uverbs).unwrap();
         unbind(&vf);

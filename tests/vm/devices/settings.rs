@@ -7,7 +7,7 @@ use support::host::{self, Vf};
 use support::rig::{Rig, address_in, files_under, link_in, merged};
 use support::{Pod, sh};
 
-use super::hardware::OnVfio;
+use super::hardware::OnUio;
 use super::{MAC, every_setting};
 
 #[test]
@@ -91,6 +91,7 @@ fn a_link_may_have_no_address_and_a_pod_chooses_its_mac_but_not_its_vf() {
         (MAC.into(), Some(vf.address.clone()), true)
     );
     assert_eq!(rig.files(), [rig.journal(&vf)]);
+    pod.netns.try_sh("ip link set net1 address 02:40:00:00:00:08").expect_err("the admin MAC binds the pod");
     call.del().ok();
     rig.assert_clean("after DEL");
 }
@@ -129,7 +130,7 @@ fn another_ipams_addresses_and_routes_are_applied_and_follow_an_earlier_result()
 #[test]
 fn a_vf_that_a_program_drives_gets_its_settings_and_a_reported_address() {
     let (pristine, vf, pod) = (Rig::start(), Vf::new(1, 3), Pod::create());
-    let on_vfio = OnVfio::bind(&vf);
+    let on_uio = OnUio::bind(&vf);
     let rig = Rig::start();
     for name in ["cni-sriov-rdma", "sriov"] {
         let call = rig.call_as(name, &vf, &pod, &json!({"vlan": 240, "mac": MAC}));
@@ -141,14 +142,16 @@ fn a_vf_that_a_program_drives_gets_its_settings_and_a_reported_address() {
         call.del().ok();
         rig.assert_clean("after DEL");
     }
-    rig.call(&vf, &pod, &json!({"rdma": {"isolation": "required"}})).add().refused(7, &["no RDMA device", "vfio-pci"]);
+    rig.call(&vf, &pod, &json!({"rdma": {"isolation": "required"}}))
+        .add()
+        .refused(7, &["no RDMA device", "uio_pci_generic"]);
 
-    let passed_through = rig.call_as("ib-sriov", &vf, &pod, &json!({"vfioPciMode": true}));
+    let passed_through = rig.call_as("ib-sriov", &vf, &pod, &json!({}));
     passed_through.add().ok();
-    assert_eq!(rig.files(), [rig.journal(&vf)], "as ib-sriov, a device on vfio-pci gets no address");
+    assert_eq!(rig.files(), [rig.journal(&vf)], "as ib-sriov, a device without a link gets no address");
     passed_through.del().ok();
-    drop(on_vfio);
-    passed_through.add().refused(7, &["vfioPciMode", "igbvf"]);
+    passed_through.with("vfioPciMode", json!(true)).add().refused(7, &["vfioPciMode", "uio_pci_generic"]);
+    drop(on_uio);
     pristine.assert_clean("at the end");
 }
 

@@ -8,6 +8,8 @@ use support::host::{self, Vf};
 use support::rig::{Rig, address_in, link_in, scale};
 use support::{Invocation, Pod, in_parallel};
 
+use super::hardware::{bind_and_name, unbind};
+
 struct Attachment {
     pod: Pod,
     vf: usize,
@@ -95,12 +97,16 @@ fn the_host_ends_as_it_began() {
     in_parallel(8, &dead, |dead| dead.call.del().ok());
 
     // The kernel returns a dead namespace's RDMA device under no lock, so it can trade numbers with one that is moving.
-    for (device, now) in host::snapshot() {
-        let uverbs = &mut soak.rig.before.get_mut(&device).unwrap()["rdma"]["uverbs"];
-        if *uverbs != now["rdma"]["uverbs"] {
-            eprintln!("{device} went from {uverbs} to {}", now["rdma"]["uverbs"]);
-            *uverbs = now["rdma"]["uverbs"].clone();
-        }
+    let mut now = host::snapshot();
+    let has_traded = now != soak.rig.before;
+    for (device, state) in &mut now {
+        state["rdma"]["uverbs"] = soak.rig.before[device]["rdma"]["uverbs"].clone();
+    }
+    assert_eq!(now, soak.rig.before);
+    if has_traded {
+        eprintln!("some VFs have traded uverbs numbers, and are rebound");
+        soak.vfs.iter().for_each(unbind);
+        soak.vfs.iter().for_each(bind_and_name);
     }
     soak.rig.assert_clean("after the soak");
     assert!(counts["ADD"] > 0 && counts["death"] > 0);

@@ -116,9 +116,7 @@ fn after_the_vfs_were_made_anew_del_and_the_next_add_leave_the_new_ones_alone() 
         echo 1 >sriov_drivers_autoprobe");
     wait_until("rail1 has carrier", || sh("cat /sys/class/net/rail1/carrier") == "1");
     // Bound one by one, so that each gets the GUID and the device file that it had.
-    let mut in_order = vfs.to_vec();
-    in_order.sort_by_key(|vf| rig.before[&vf.address]["rdma"]["uverbs"].to_string());
-    for vf in &in_order {
+    for vf in vfs {
         set_admin_mac(vf, rig.before[&vf.address]["link"]["mac"].as_str().unwrap().parse().unwrap());
         bind_and_name(vf);
     }

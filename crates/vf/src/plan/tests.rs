@@ -1,1 +1,141 @@
-//! Tests.
+//! Plans, above all for what the lab has no hardware for: InfiniBand, scalable functions and traffic classes.
+
+use cni::Code;
+use netlink::{RdmaMode, VfLinkState, VlanProtocol};
+
+use super::Change::{Mac as SetMac, MendGuid, MoveLink, MoveRdma, Rebind, RenameRdma, Setting};
+use super::*;
+
+const OWN_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
+const OWN_GUID: Guid = Guid(0x0200_00ff_fe00_0001);
+const POD_GUID: Guid = Guid(0x0240_00ff_fe00_0002);
+
+fn net1() -> InterfaceName {
+    "net1".parse().unwrap()
+}
+
+fn ethernet(guid: Guid) -> Observed {
+    let link = LinkState { name: "ens1f0v1".into(), mac: Some(OWN_MAC), ..LinkState::default() };
+    let original = Original {
+        driver: Some("mlx5_core".into()),
+        settings: vec![VfSetting::Mac(Mac::default())],
+        link: Some(link),
+        rdma: Some(RdmaState { name: "mlx5_3".into(), guid, ..RdmaState::default() }),
+    };
+    Observed {
+        device: "0000:3b:00.3".parse().unwrap(),
+        index: Some(1),
+        original,
+        uplink: Some(Uplink { name: "ens1f0".into(), mtu: 1500, is_infiniband: false }),
+        rdma_mode: Some(RdmaMode::Exclusive),
+        names_in_pod: vec!["lo".into()],
+    }
+}
+
+fn infiniband(guid: Guid) -> Observed {
+    let mut observed = ethernet(guid);
+    observed.uplink.as_mut().unwrap().is_infiniband = true;
+    observed.original.link.as_mut().unwrap().mac = None;
+    let state = VfSetting::LinkState(VfLinkState::Auto);
+    observed.original.settings = vec![state, VfSetting::NodeGuid(guid), VfSetting::PortGuid(guid)];
+    observed
+}
+
+fn scalable_function(guid: Guid) -> Observed {
+    let mut observed = Observed { device: "mlx5_core.sf.4".parse().unwrap(), index: None, ..ethernet(guid) };
+    observed.original.settings.clear();
+    observed
+}
+
+fn plan(request: &Request, observed: &Observed) -> Plan {
+    Plan::new(request, observed, &net1()).unwrap()
+}
+
+#[track_caller]
+fn assert_refused(request: &Request, observed: &Observed, code: Code, words: &str) {
+    let error = Plan::new(request, observed, &net1()).unwrap_err();
+    assert!(Code::of(&error) == code && error.to_string().contains(words), "{error}");
+}
+
+fn with_rdma(rdma: RdmaRequest) -> Request {
+    Request { rdma, ..Request::default() }
+}
+
+#[test]
+fn on_infiniband_the_guid_is_set_then_the_driver_rebound_then_the_rdma_device_moved_and_the_link_last() {
+    let enable = VfSetting::LinkState(VfLinkState::Enable);
+    let request = Request { guid: Some(POD_GUID), settings: vec![enable], mtu: Some(1400), ..Request::default() };
+    let guids = [VfSetting::NodeGuid(POD_GUID), VfSetting::PortGuid(POD_GUID)].map(Setting);
+    let expected = [&[Setting(enable)][..], &guids, &[Rebind, MoveRdma, Change::Mtu(1400), MoveLink(net1())]].concat();
+    assert_eq!(plan(&request, &infiniband(Guid(0))).changes, expected);
+}
+
+#[test]
+fn undo_gives_an_infiniband_vf_its_own_guid_back_and_never_a_zero() {
+    let request = Request { guid: Some(POD_GUID), ..Request::default() };
+    for (first, last) in [(OWN_GUID, OWN_GUID), (Guid(0), Guid::UNSET)] {
+        let expected = [VfSetting::LinkState(VfLinkState::Auto), VfSetting::NodeGuid(last), VfSetting::PortGuid(last)];
+        assert_eq!(plan(&request, &infiniband(first)).lasting_settings(), expected);
+    }
+}
+
+#[test]
+fn an_infiniband_vf_keeps_its_own_guid_without_a_rebind_but_must_have_one() {
+    assert_eq!(plan(&Request::default(), &infiniband(OWN_GUID)).changes, [MoveRdma, MoveLink(net1())]);
+    for blank in [Guid(0), Guid::UNSET] {
+        assert_refused(&Request::default(), &infiniband(blank), Code::INVALID_CONFIG, "infinibandGUID");
+    }
+    let with_mac = Request { mac: Some(OWN_MAC), ..Request::default() };
+    assert_refused(&with_mac, &infiniband(OWN_GUID), Code::UNSUPPORTED_FIELD, "InfiniBand");
+}
+
+#[test]
+fn on_vfio_an_infiniband_vf_gets_only_its_guid_and_a_pf_nothing() {
+    let mut observed = infiniband(Guid(0));
+    observed.original = Original { driver: Some("vfio-pci".into()), link: None, rdma: None, ..observed.original };
+    let request = Request { guid: Some(POD_GUID), needs_vfio: true, ..Request::default() };
+    let guids = [VfSetting::NodeGuid(POD_GUID), VfSetting::PortGuid(POD_GUID)].map(Setting);
+    assert_eq!(plan(&request, &observed).changes, guids);
+    assert_eq!(plan(&request, &Observed { index: None, uplink: None, ..observed }).changes, []);
+}
+
+#[test]
+fn a_zero_guid_is_mended_first_from_a_mac_that_is_not_the_pods() {
+    let pod_mac = Mac([2, 0x40, 0, 0, 0, 2]);
+    let request = Request { mac: Some(pod_mac), ..Request::default() };
+    let mend = MendGuid { mac: OWN_MAC, is_optional: false };
+    assert_eq!(plan(&request, &ethernet(Guid(0))).changes, [mend, MoveRdma, SetMac(pod_mac), MoveLink(net1())]);
+}
+
+#[test]
+fn a_scalable_function_moves_like_a_vf_but_has_no_settings_on_its_pf() {
+    let vlan = |id| vec![VfSetting::Vlan { id, qos: 0, protocol: VlanProtocol::Dot1Q }];
+    let name = Some("rail_{vf}".to_owned().try_into().unwrap());
+    let request =
+        Request { settings: vlan(0), mac: Some(OWN_MAC), ..with_rdma(RdmaRequest { name, ..Default::default() }) };
+    let expected = [RenameRdma("rail_4".into()), MoveRdma, SetMac(OWN_MAC), MoveLink(net1())];
+    assert_eq!(plan(&request, &scalable_function(OWN_GUID)).changes, expected);
+    let tagged = Request { settings: vlan(240), ..Request::default() };
+    assert_refused(&tagged, &scalable_function(OWN_GUID), Code::UNSUPPORTED_FIELD, "vlan 240");
+    assert_refused(&Request::default(), &scalable_function(Guid(0)), Code::INTERNAL, "devlink");
+}
+
+#[test]
+fn the_traffic_class_is_written_before_the_move_and_the_tos_after_it() {
+    let (class, tos) = (RdmaSetting::TrafficClass(Some(106)), RdmaSetting::Tos(96));
+    let wanted = RdmaRequest { settings: vec![tos, class], is_traffic_class_optional: true, ..RdmaRequest::default() };
+    let (request, mut observed) = (Request { role: Role::RdmaOnly, ..with_rdma(wanted) }, ethernet(OWN_GUID));
+    assert_eq!(plan(&request, &observed).changes, [MoveRdma, Change::RdmaSetting(tos)]);
+    observed.original.rdma.as_mut().unwrap().settings.push(RdmaSetting::TrafficClass(None));
+    assert_eq!(plan(&request, &observed).changes, [Change::RdmaSetting(class), MoveRdma, Change::RdmaSetting(tos)]);
+}
+
+#[test]
+fn soft_roce_is_only_for_a_vf_without_an_rdma_device() {
+    let request = with_rdma(RdmaRequest { is_soft: true, ..RdmaRequest::default() });
+    let mut observed = ethernet(OWN_GUID);
+    assert_eq!(plan(&request, &observed).changes, [MoveRdma, MoveLink(net1())]);
+    observed.original.rdma = None;
+    let add = Change::AddSoftRdma("rxe_0000_3b_00_3".into());
+    assert_eq!(plan(&request, &observed).changes, [MoveLink(net1()), add, MoveRdma]);
+}
