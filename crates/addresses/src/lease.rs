@@ -96,7 +96,7 @@ pub struct Lease {
     pub slot: Slot,
     /// Who holds it.
     pub holder: Holder,
-    /// How often a repeated ADD has taken it over. The API server gives no new revision to a write that changes
+    /// How often a repeated call has taken it over. The API server gives no new revision to a write that changes
     /// nothing, and only a new revision makes a delayed DELETE miss.
     pub adoptions: u32,
 }
@@ -105,6 +105,11 @@ impl Lease {
     /// A Lease that has never been adopted.
     pub fn new(slot: Slot, holder: Holder) -> Self {
         Self { slot, holder, adoptions: 0 }
+    }
+
+    /// The same Lease, changed just enough to get a new revision.
+    pub fn adopted(self) -> Self {
+        Self { adoptions: self.adoptions.wrapping_add(1), ..self }
     }
 
     /// The holder, if it is a pod's interface.

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use cni::{Dns, IpConfig, Route};
 use ipnetwork::IpNetwork;
 
@@ -157,15 +157,16 @@ fn range(path: &str, keys: RangeKeys, dialect: Dialect) -> Result<Range> {
             (keys.range_start.map(|start| ("range_start", start.0)), keys.range_end.map(|end| ("range_end", end.0)))
         }
     };
-    let bound = |given: Option<(&str, IpAddr)>, lowest: IpAddr, usual: IpAddr| {
-        let Some((key, address)) = given else { return Ok(usual) };
-        let allowed = Span::new(lowest, Span::from(subnet).last()).filter(|allowed| allowed.contains(address));
-        let refusal = || anyhow!("{path}.{key} is \"{address}\": use an address of {subnet}, from {lowest} up");
-        let is_kept = dialect.tolerate(allowed.ok_or_else(refusal))?.is_some();
-        anyhow::Ok(if is_kept { address.clamp(hosts.first(), hosts.last()) } else { usual })
+    // A bound on the subnet's own first or last address stands for the nearest one that a host may have.
+    let bound = |given: Option<(&str, IpAddr)>, lowest: IpAddr, highest: IpAddr| {
+        let Some((key, address)) = given else { return Ok(None) };
+        let allowed = (lowest..=highest).contains(&address).then(|| address.clamp(hosts.first(), hosts.last()));
+        let remedy =
+            || format!("{path}.{key} is \"{address}\": use an address of {subnet}, from {lowest} to {highest}");
+        dialect.tolerate(allowed.with_context(remedy))
     };
-    let first = bound(start, subnet.network(), hosts.first())?;
-    let last = bound(end, first, hosts.last())?;
+    let first = bound(start, subnet.network(), hosts.last())?.unwrap_or(hosts.first());
+    let last = bound(end, first, Span::from(subnet).last())?.unwrap_or(hosts.last());
     let range = Range {
         subnet,
         bounds: Span::new(first, last).unwrap_or(hosts),

@@ -60,7 +60,7 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
             let written = match existing {
                 None => session.create(&lease, is_in_doubt).await?,
                 Some(stored) if self.is_mine(&stored.lease) => {
-                    let adopted = Lease { adoptions: stored.lease.adoptions.wrapping_add(1), ..lease.clone() };
+                    let adopted = Lease { holder: lease.holder.clone(), ..stored.lease.adopted() };
                     session.replace(&adopted, &stored.revision).await?
                 }
                 Some(_) => return Ok(None),

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::Session;
 use crate::deadline::Patience;
-use crate::lease::{Holder, Lease, Slot};
+use crate::lease::{Holder, Lease, Slot, Stored};
 use crate::set::Span;
 use crate::store::Store;
 
@@ -25,15 +25,24 @@ impl<S: Store, P: Patience> Session<'_, S, P> {
     pub async fn exclude(&self, space: &str, span: Span, reason: &str) -> Result<Exclusion> {
         let mut in_use = Vec::new();
         for slot in slots(space, span)? {
-            let lease = Lease::new(slot, Holder::Excluded { reason: reason.to_owned() });
-            while self.create(&lease, &mut false).await?.is_none() {
-                if let Some(stored) = self.get(&lease.slot).await? {
-                    in_use.extend(Some(stored.lease).filter(|lease| !is_exclusion(lease)));
-                    break;
-                }
-            }
+            in_use.extend(self.exclude_one(Lease::new(slot, Holder::Excluded { reason: reason.to_owned() })).await?);
         }
         Ok(Exclusion { in_use })
+    }
+
+    /// Returns the Lease that is in the way, if one is.
+    async fn exclude_one(&self, exclusion: Lease) -> Result<Option<Lease>> {
+        while self.create(&exclusion, &mut false).await?.is_none() {
+            let Some(Stored { lease, revision }) = self.get(&exclusion.slot).await? else { continue };
+            if !is_exclusion(&lease) {
+                return Ok(Some(lease));
+            }
+            // The DELETE of an earlier `unexclude` may still be on its way.
+            if self.replace(&lease.adopted(), &revision).await?.is_some() {
+                break;
+            }
+        }
+        Ok(None)
     }
 
     /// Deletes the exclusions in `span`, and no other Lease.

@@ -34,6 +34,7 @@ pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
         }
         Holder::Excluded { reason } => {
             annotations.push(("reason", reason.clone()));
+            annotations.extend((lease.adoptions > 0).then(|| ("adoptions", lease.adoptions.to_string())));
             EXCLUDED.into()
         }
         Holder::Unknown(description) => description.clone(),
