@@ -39,7 +39,28 @@ pub fn before_step(invocation: &Invocation, verb: &str, step: usize) -> Ending {
 
 /// Runs a verb, and calls `must_die` before each step, with its description. The step waits for the answer, so a
 /// test can also act between two steps.
-pub fn trace(invocation: &Invocation, verb: &str, must_die: impl FnMut(&str) -> bool) -> Ending {
+pub fn trace(invocation: &Invocation, verb: &str, mut must_die: impl FnMut(&str) -> bool) -> Ending {
+    trace_threads(invocation, verb, |_, step| must_die(step))
+}
+
+/// Runs a verb that must succeed, and returns the most KiB that any one of its processes had resident.
+///
+/// `getrusage` would count the memory of the process that started it too.
+pub fn peak_memory(invocation: &Invocation, verb: &str) -> u64 {
+    let mut peak = 0;
+    let ending = trace_threads(invocation, verb, |thread, step| {
+        if step == "exit" {
+            let status = fs::read_to_string(format!("/proc/{thread}/status")).unwrap();
+            let size = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+            peak = peak.max(size.parse().unwrap());
+        }
+        false
+    });
+    assert_eq!(ending, Ending::Finished { succeeded: true });
+    peak
+}
+
+fn trace_threads(invocation: &Invocation, verb: &str, must_die: impl FnMut(Pid, &str) -> bool) -> Ending {
     let mut command = invocation.command(verb);
     command.stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
     // SAFETY: ptrace is a single system call, which is safe between fork and exec.
@@ -51,7 +72,7 @@ pub fn trace(invocation: &Invocation, verb: &str, must_die: impl FnMut(&str) -> 
     })
 }
 
-fn follow(leader: Pid, mut must_die: impl FnMut(&str) -> bool) -> Ending {
+fn follow(leader: Pid, mut must_die: impl FnMut(Pid, &str) -> bool) -> Ending {
     let group = Pid::from_raw(-leader.as_raw());
     waitpid(leader, None).unwrap();
     let followed = Options::PTRACE_O_TRACECLONE | Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK;
@@ -64,7 +85,7 @@ fn follow(leader: Pid, mut must_die: impl FnMut(&str) -> bool) -> Ending {
         match waitpid(group, Some(WaitPidFlag::__WALL)) {
             Err(Errno::ECHILD) => return killed_before.map_or(Ending::Finished { succeeded }, Ending::Killed),
             Ok(WaitStatus::PtraceSyscall(thread)) if killed_before.is_none() => {
-                match step_of(thread).filter(|step| must_die(step)) {
+                match step_of(thread).filter(|step| must_die(thread, step)) {
                     Some(step) => {
                         killed_before = Some(step);
                         kill(group, Signal::SIGKILL).unwrap();

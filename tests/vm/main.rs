@@ -5,3 +5,4 @@ mod chain;
 mod devices;
 mod examples;
 mod routes;
+mod tors;

@@ -1,0 +1,99 @@
+//! The calls that a scenario is made of.
+
+use std::net::IpAddr;
+
+use addresses::deadline::Patience;
+use addresses::lease::Tenant;
+use addresses::node::{Identity, Node};
+use addresses::plan::{Pool, Want};
+use addresses::protocol::Allocator;
+use addresses::set::Span;
+use addresses::store::Store;
+use cni::Code;
+use ipnetwork::IpNetwork;
+use netlink::PeerId;
+use sandbox::{Owner, Sandbox};
+
+/// An attachment in one sandbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Pod {
+    pub node: usize,
+    pub container: u8,
+    pub sandbox: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Call {
+    /// One address from each of these subnets.
+    Add(Pod, &'static [&'static str]),
+    Del(Pod),
+    /// The sweep of this node.
+    Sweep(usize),
+    /// What any later call on this node does.
+    FinishReleased(usize),
+    Exclude(&'static str),
+    Unexclude(&'static str),
+}
+
+/// The addresses that were given or excluded, or the error's code.
+pub type Outcome = Result<Vec<IpAddr>, Code>;
+
+impl Pod {
+    pub fn tenant(self) -> Tenant {
+        let Identity { name, machine_id, boot_id } = Call::Del(self).identity();
+        let container_id = self.container.to_string().try_into().unwrap();
+        Tenant {
+            owner: Owner { container_id, ifname: "net1".parse().unwrap(), network: "n".parse().unwrap() },
+            pod: None,
+            node: name,
+            machine_id,
+            sandbox: Some(Sandbox {
+                boot_id,
+                path: "/".into(),
+                cookie: self.sandbox,
+                host_cookie: 0,
+                peer_id: PeerId(0),
+            }),
+        }
+    }
+}
+
+impl Call {
+    pub fn node(self) -> usize {
+        match self {
+            Self::Add(pod, _) | Self::Del(pod) => pod.node,
+            Self::Sweep(node) | Self::FinishReleased(node) => node,
+            Self::Exclude(_) | Self::Unexclude(_) => 0,
+        }
+    }
+
+    pub fn identity(self) -> Identity {
+        let name = self.node().to_string();
+        Identity { machine_id: Some(name.clone()), boot_id: name.clone(), name }
+    }
+
+    pub async fn run(self, allocator: &Allocator<'_, impl Store, impl Patience, impl Node>) -> Outcome {
+        let session = &allocator.session;
+        let outcome = match self {
+            Self::Add(pod, subnets) => {
+                allocator.add(&pod.tenant(), "", &Vec::from_iter(subnets.iter().map(want))).await
+            }
+            Self::Del(pod) => allocator.del(&pod.tenant().owner).await.map(|()| Vec::new()),
+            Self::Sweep(_) => allocator.sweep().await.map(|_| Vec::new()),
+            Self::FinishReleased(_) => allocator.finish_released().await.map(|()| Vec::new()),
+            Self::Unexclude(text) => session.unexclude("", text.parse().unwrap()).await.map(|_| Vec::new()),
+            Self::Exclude(text) => {
+                let span: Span = text.parse().unwrap();
+                let excluded = session.exclude("", span, "").await;
+                excluded.map(|done| span.addresses().filter(|_| done.in_use.is_empty()).collect())
+            }
+        };
+        outcome.map_err(|error| Code::of(&error))
+    }
+}
+
+fn want(subnet: &&str) -> Want {
+    let subnet: IpNetwork = subnet.parse().unwrap();
+    let usable = Span::hosts_of(subnet).into();
+    Want { pool: Pool { tor: None, subnet, usable, gateway: None, routes: Vec::new() }, requested: None }
+}

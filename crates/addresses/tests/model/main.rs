@@ -1,0 +1,95 @@
+//! The protocol under a model checker: every interleaving, with lost replies, delayed requests and killed calls.
+//!
+//! `RAILYARD_MODEL_FAULTS` adds to each scenario's budget of faults.
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod calls;
+mod replay;
+mod system;
+mod world;
+
+use stateright::{Checker, HasDiscoveries, Model};
+
+use calls::Call::{self, Add, Del, Exclude, FinishReleased, Sweep, Unexclude};
+use calls::Pod;
+use replay::Position;
+use system::{Event, NEVER_TWICE, System};
+use world::Preconditions;
+
+const ONE: &[&str] = &["10.0.0.1/32"];
+const TWO: &[&str] = &["10.0.0.0/31"];
+const DUAL_STACK: &[&str] = &["10.0.0.1/32", "fd00::1/128"];
+
+const A: Pod = Pod { node: 0, container: 1, sandbox: 1 };
+/// The same container ID in a new sandbox, as `cnitool` makes for a path that is used again.
+const A_AGAIN: Pod = Pod { sandbox: 2, ..A };
+const NEIGHBOUR: Pod = Pod { node: 0, container: 2, sandbox: 3 };
+const FAR: Pod = Pod { node: 1, container: 3, sandbox: 4 };
+const FAR_TWIN: Pod = Pod { node: 1, sandbox: 5, ..A };
+
+fn call(call: Call) -> Event {
+    Event::Call(Position::start(call))
+}
+
+fn calls<const N: usize>(calls: [Call; N]) -> Vec<Event> {
+    calls.map(call).into()
+}
+
+fn verify(faults: u8, threads: Vec<Vec<Event>>) {
+    let more: u8 = std::env::var("RAILYARD_MODEL_FAULTS").map_or(0, |count| count.parse().unwrap());
+    let checker = System::new(threads, faults + more, Preconditions::Both).checker().spawn_dfs().join();
+    println!("{} states with up to {} faults", checker.unique_state_count(), faults + more);
+    checker.assert_properties();
+}
+
+fn add_del_add_beside_a_rival() -> Vec<Vec<Event>> {
+    vec![calls([Add(A, ONE), Del(A), Add(A, ONE)]), calls([Add(FAR, ONE)])]
+}
+
+#[test]
+fn late_messages_of_one_attachment_harm_neither_it_nor_a_rival() {
+    verify(2, add_del_add_beside_a_rival());
+}
+
+#[test]
+fn a_repeated_add_keeps_its_address_and_del_needs_no_record() {
+    let mut own = calls([Add(A, TWO), Add(A, TWO)]);
+    own.extend([Event::RecordIsLost(A), call(Del(A))]);
+    verify(2, vec![own, calls([Add(FAR_TWIN, TWO)])]);
+}
+
+#[test]
+fn a_sweep_spares_a_sandbox_that_is_born_meanwhile() {
+    let reborn = vec![call(Add(A, ONE)), Event::SandboxDies(A), call(Add(A_AGAIN, ONE))];
+    verify(2, vec![reborn, calls([Sweep(0)])]);
+}
+
+#[test]
+fn an_add_into_a_full_range_takes_only_what_is_dead_or_released() {
+    let dying = vec![call(Add(A, ONE)), Event::SandboxDies(A), call(Del(A))];
+    verify(1, vec![dying, calls([Add(NEIGHBOUR, ONE)])]);
+}
+
+#[test]
+fn finishing_a_del_spares_an_add_that_follows_it() {
+    verify(2, vec![calls([Add(A, ONE), Del(A), Add(A, ONE)]), calls([FinishReleased(0)])]);
+}
+
+#[test]
+fn a_dual_stack_add_undoes_only_its_own_half() {
+    verify(2, vec![calls([Add(A, DUAL_STACK), Add(A, DUAL_STACK)]), calls([Add(FAR, &["fd00::1/128"])])]);
+}
+
+#[test]
+fn an_exclusion_and_an_add_never_both_win() {
+    verify(2, vec![calls([Exclude("10.0.0.1"), Unexclude("10.0.0.1"), Exclude("10.0.0.1")]), calls([Add(FAR, ONE)])]);
+}
+
+#[test]
+fn without_either_precondition_the_checker_finds_a_duplicate() {
+    for weakened in [Preconditions::Neither, Preconditions::UidOnly] {
+        let checker = System::new(add_del_add_beside_a_rival(), 1, weakened).checker();
+        let checker = checker.finish_when(HasDiscoveries::AnyOf([NEVER_TWICE].into())).spawn_dfs().join();
+        checker.assert_any_discovery(NEVER_TWICE);
+    }
+}

@@ -1,0 +1,186 @@
+//! The model's API server and nodes. The contract tests hold the real stores to the same rules.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use addresses::lease::{Lease, Revision, Slot, Stored};
+use addresses::node::{Noted, Scope, Verdict};
+use addresses::store::{Deletion, Query};
+
+/// A value that is cheap to clone and to hash, as every state is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Shared<T>(u64, Arc<T>);
+
+impl<T: Clone + Hash> Shared<T> {
+    pub fn new(value: T) -> Self {
+        let mut hasher = DefaultHasher::new();
+        value.hash(&mut hasher);
+        Self(hasher.finish(), Arc::new(value))
+    }
+
+    pub fn cloned(&self) -> T {
+        T::clone(&self.1)
+    }
+
+    pub fn change<R>(&mut self, change: impl FnOnce(&mut T) -> R) -> R {
+        let mut value = self.cloned();
+        let outcome = change(&mut value);
+        *self = Self::new(value);
+        outcome
+    }
+}
+
+impl<T> Hash for Shared<T> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.0);
+    }
+}
+
+impl<T> Deref for Shared<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.1
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Request {
+    Create(Lease),
+    Get(Slot),
+    Replace(Lease, Revision),
+    Delete(Slot, Revision),
+    List(Query),
+}
+
+impl Request {
+    pub fn is_write(&self) -> bool {
+        !matches!(self, Self::Get(_) | Self::List(_))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Local {
+    Lock(String),
+    TryLock(String),
+    Unlock(String),
+    Keys(Scope),
+    Load(String),
+    Save(String, Shared<Noted>),
+    MarkReleased(String),
+    Forget(String),
+    /// Sandboxes, by their cookies.
+    Judge(Vec<u64>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Reply {
+    Silence,
+    Flag(bool),
+    Written(Option<Revision>),
+    Deleted(Deletion),
+    Leases(Vec<Shared<Stored>>),
+    Keys(Vec<String>),
+    Noted(Shared<Noted>),
+    Verdicts(Vec<Verdict>),
+}
+
+/// Which of a DELETE's preconditions the server heeds. All but the first are there to be caught.
+#[derive(Clone, Copy, Debug)]
+pub enum Preconditions {
+    Both,
+    UidOnly,
+    Neither,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Server {
+    pub leases: BTreeMap<IpAddr, Shared<Stored>>,
+    writes: BTreeMap<IpAddr, u32>,
+}
+
+impl Server {
+    pub fn read(&self, request: &Request) -> Reply {
+        let is_asked_for = |stored: &&Shared<Stored>| match request {
+            Request::Get(slot) => stored.lease.slot == *slot,
+            Request::List(query) => query.matches(&stored.lease),
+            _ => unreachable!(),
+        };
+        Reply::Leases(self.leases.values().filter(is_asked_for).cloned().collect())
+    }
+
+    pub fn write(&mut self, request: &Request, preconditions: Preconditions) -> Reply {
+        match request {
+            Request::Create(lease) if self.leases.contains_key(&lease.slot.address) => Reply::Written(None),
+            Request::Create(lease) => self.store(lease, None),
+            Request::Replace(lease, revision) => match self.leases.get(&lease.slot.address) {
+                Some(stored) if stored.revision != *revision => Reply::Written(None),
+                // The API server gives no new revision to a write that changes nothing.
+                Some(stored) if stored.lease == *lease => Reply::Written(Some(revision.clone())),
+                Some(_) => self.store(lease, Some(&revision.uid)),
+                None => Reply::Written(None),
+            },
+            Request::Delete(slot, revision) => {
+                let Some(stored) = self.leases.get(&slot.address) else { return Reply::Deleted(Deletion::Missing) };
+                let is_met = match preconditions {
+                    Preconditions::Both => stored.revision == *revision,
+                    Preconditions::UidOnly => stored.revision.uid == revision.uid,
+                    Preconditions::Neither => true,
+                };
+                self.leases.retain(|address, _| !is_met || *address != slot.address);
+                Reply::Deleted(if is_met { Deletion::Done } else { Deletion::Changed })
+            }
+            Request::Get(_) | Request::List(_) => unreachable!(),
+        }
+    }
+
+    fn store(&mut self, lease: &Lease, uid: Option<&String>) -> Reply {
+        let writes = self.writes.entry(lease.slot.address).or_default();
+        *writes += 1;
+        let revision =
+            Revision { uid: uid.cloned().unwrap_or(writes.to_string()), resource_version: writes.to_string() };
+        self.leases
+            .insert(lease.slot.address, Shared::new(Stored { lease: lease.clone(), revision: revision.clone() }));
+        Reply::Written(Some(revision))
+    }
+}
+
+/// One node's files.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Disk {
+    pub records: BTreeMap<String, Shared<Noted>>,
+    /// The thread that holds each lock.
+    pub locks: BTreeMap<String, usize>,
+}
+
+/// Does one step of `thread` on its node. `dead` has a bit for each sandbox that is gone.
+pub fn serve_locally(disk: &mut Shared<Disk>, step: &Local, thread: usize, dead: u64) -> Reply {
+    match step {
+        Local::Lock(key) | Local::TryLock(key) if disk.locks.contains_key(key) => return Reply::Flag(false),
+        Local::Lock(key) | Local::TryLock(key) => _ = disk.change(|disk| disk.locks.insert(key.clone(), thread)),
+        Local::Unlock(key) => _ = disk.change(|disk| disk.locks.remove(key)),
+        Local::Save(key, noted) => _ = disk.change(|disk| disk.records.insert(key.clone(), noted.clone())),
+        Local::Forget(key) => _ = disk.change(|disk| disk.records.remove(key)),
+        Local::MarkReleased(key) => {
+            if let Some(Noted::Attached(record)) = disk.records.get(key).map(Shared::cloned) {
+                disk.change(|disk| disk.records.insert(key.clone(), Shared::new(Noted::Released(record))));
+            }
+        }
+        Local::Load(key) => {
+            return Reply::Noted(disk.records.get(key).cloned().unwrap_or_else(|| Shared::new(Noted::Nothing)));
+        }
+        Local::Keys(scope) => {
+            let wanted =
+                disk.records.iter().filter(|(_, noted)| *scope == Scope::All || matches!(***noted, Noted::Released(_)));
+            return Reply::Keys(wanted.map(|(key, _)| key.clone()).collect());
+        }
+        Local::Judge(cookies) => {
+            let verdict = |cookie: &u64| if dead & 1 << cookie == 0 { Verdict::Alive } else { Verdict::Gone };
+            return Reply::Verdicts(cookies.iter().map(verdict).collect());
+        }
+    }
+    Reply::Flag(true)
+}

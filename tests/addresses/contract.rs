@@ -1,0 +1,112 @@
+//! What the protocol relies on, asked of both stores alike.
+
+use addresses::lease::{Holder, Lease, Revision, Slot, Stored, Tenant};
+use addresses::store::{AnyStore, Deletion, Query, Store};
+use sandbox::Owner;
+use support::in_parallel;
+
+use crate::rig::{Rig, ip};
+
+fn lease(space: &str, address: &str, container: &str, node: &str) -> Lease {
+    let (container_id, ifname, network) = (container.parse().unwrap(), "net1".parse().unwrap(), "n".parse().unwrap());
+    let pod = Some(cni::Pod { namespace: "a b".into(), name: "ü,=\n".repeat(60), uid: None });
+    let tenant = Tenant {
+        owner: Owner { container_id, ifname, network },
+        pod,
+        node: node.into(),
+        machine_id: None,
+        sandbox: None,
+    };
+    Lease::new(Slot::new(space, ip(address)), Holder::Tenant(Box::new(tenant)))
+}
+
+fn on_both(test: impl AsyncFn(&AnyStore)) {
+    for rig in Rig::both() {
+        rig.session(async |session| test(session.store).await);
+    }
+}
+
+async fn created(store: &AnyStore, lease: &Lease) -> Revision {
+    store.create(lease).await.unwrap().unwrap()
+}
+
+#[test]
+fn a_slot_is_created_once_and_read_back_as_it_was_written() {
+    on_both(async |store| {
+        for (space, address) in [("", "10.0.0.1"), ("", "::1"), ("Not/Valid", "fd00::"), ("blue", "10.0.0.1")] {
+            let first = lease(space, address, &"c".repeat(255), &"n".repeat(253));
+            assert_eq!(store.get(&first.slot).await.unwrap(), None);
+            let revision = created(store, &first).await;
+            assert_eq!(store.create(&lease(space, address, "other", "b")).await.unwrap(), None);
+            assert_eq!(store.get(&first.slot).await.unwrap(), Some(Stored { lease: first, revision }));
+        }
+    });
+}
+
+#[test]
+fn a_write_to_an_earlier_revision_misses() {
+    on_both(async |store| {
+        let first = lease("", "10.0.0.1", "a", "n");
+        let (slot, adopted) = (&first.slot, Lease { adoptions: 1, ..first.clone() });
+        let old = created(store, &first).await;
+        let new = store.replace(&adopted, &old).await.unwrap().unwrap();
+        assert_eq!(store.replace(&first, &old).await.unwrap(), None);
+        assert_eq!(store.delete(slot, &old).await.unwrap(), Deletion::Changed);
+        assert_eq!(store.get(slot).await.unwrap().unwrap().lease, adopted);
+        assert_eq!(store.delete(slot, &new).await.unwrap(), Deletion::Done);
+
+        assert_eq!(store.delete(slot, &new).await.unwrap(), Deletion::Missing);
+        assert_eq!(store.replace(&adopted, &new).await.unwrap(), None);
+        assert_eq!(store.get(slot).await.unwrap(), None);
+
+        let successor = created(store, &first).await;
+        for stale in [old, new.clone(), Revision { uid: new.uid, ..successor }] {
+            assert_eq!(store.delete(slot, &stale).await.unwrap(), Deletion::Changed);
+            assert_eq!(store.replace(&adopted, &stale).await.unwrap(), None);
+        }
+    });
+}
+
+#[test]
+fn a_list_has_exactly_what_was_asked_for() {
+    on_both(async |store| {
+        let all = [
+            lease("", "10.0.0.255", "a", "one"),
+            lease("", "10.0.1.0", "b", "one"),
+            lease("", "10.0.1.9", "a", "two"),
+            lease("blue", "10.0.1.0", "c", "two"),
+            lease("", "::a00:100", "c", "two"),
+        ];
+        for lease in &all {
+            created(store, lease).await;
+        }
+        let within = |space: &str, span: &str| Query::Within(space.into(), span.parse().unwrap());
+        for (query, expected) in [
+            (Query::All, &[0, 1, 2, 3, 4][..]),
+            (within("", "10.0.0.255-10.0.1.8"), &[0, 1]),
+            (within("", "10.0.0.0/8"), &[0, 1, 2]),
+            (within("blue", "10.0.0.0/18"), &[3]),
+            (within("", "::/0"), &[4]),
+            (Query::Node("one".into()), &[0, 1]),
+            (Query::Owner(all[0].tenant().unwrap().owner.clone()), &[0, 2]),
+        ] {
+            let listed = store.list(&query).await.unwrap();
+            let places = (0..all.len()).filter(|&place| listed.iter().any(|stored| stored.lease == all[place]));
+            assert_eq!((Vec::from_iter(places).as_slice(), listed.len()), (expected, expected.len()), "{query:?}");
+        }
+    });
+}
+
+#[test]
+fn of_many_writers_at_once_exactly_one_wins() {
+    for rig in Rig::both() {
+        let own = |writer: u32| Lease { adoptions: writer, ..lease("", "10.0.0.1", "a", "n") };
+        let winners = |outcomes: Vec<Option<Revision>>| Vec::from_iter(outcomes.into_iter().flatten());
+        let create = |writer| rig.session(async |session| session.store.create(&own(writer)).await.unwrap());
+        let created = winners(in_parallel(16, 0..16, create));
+        assert_eq!(created.len(), 1);
+        let replace =
+            |writer| rig.session(async |session| session.store.replace(&own(writer), &created[0]).await.unwrap());
+        assert_eq!(winners(in_parallel(16, 16..32, replace)).len(), 1);
+    }
+}

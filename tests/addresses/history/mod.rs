@@ -1,0 +1,118 @@
+//! Seeded operations from several nodes under every fault at once, and a check of what they did.
+//!
+//! `RAILYARD_HISTORY_OPERATIONS` and `RAILYARD_HISTORY_SEED` scale and vary the run. The seed fixes each node's
+//! choices and the order of faults; how they interleave is the scheduler's.
+
+mod server;
+mod workload;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Mutex;
+
+use fastrand::Rng;
+
+use crate::proxy::Fate::{self, Delay, LandAndFail, LoseReply, Pass, Stall, Throttle};
+use crate::proxy::{EXPIRED_TOKEN, Proxy, Request, SERVER_ERROR, UNAUTHORIZED};
+use crate::rig::Rig;
+use server::SpareServer;
+use workload::{Event, Workload};
+
+/// One request in five meets one of these.
+const FAULTS: [Fate; 12] = [
+    LoseReply,
+    LoseReply,
+    LoseReply,
+    Delay,
+    Delay,
+    Delay,
+    LandAndFail,
+    Throttle(0),
+    Throttle(1),
+    SERVER_ERROR,
+    UNAUTHORIZED,
+    Stall,
+];
+
+fn setting(name: &str, usual: u64) -> u64 {
+    std::env::var(name).map_or(usual, |value| value.parse().unwrap())
+}
+
+fn inject_faults(proxy: &Proxy, seed: u64, faults: &'static [Fate], tamper: fn(&mut Request)) {
+    let random = Mutex::new(Rng::with_seed(seed));
+    proxy.set(move |request| {
+        tamper(request);
+        request.shrink_pages();
+        let mut random = random.lock().unwrap();
+        match request.is_later_page() {
+            true if random.u8(..16) == 0 => EXPIRED_TOKEN,
+            false if random.u8(..5) == 0 => *random.choice(faults).unwrap(),
+            _ => Pass,
+        }
+    });
+}
+
+/// The first address that was given while another pod was using it.
+fn duplicate_in(history: &[Event]) -> Option<String> {
+    let mut users = BTreeMap::<IpAddr, &str>::new();
+    for (time, event) in history.iter().enumerate() {
+        match event {
+            Event::Ended(pod) => users.retain(|_, user| user != pod),
+            Event::Given(pod, addresses) => {
+                for address in addresses {
+                    if let Some(user) = users.insert(*address, pod).filter(|user| user != pod) {
+                        return Some(format!("event {time}: {pod} was given {address}, which {user} was using"));
+                    }
+                }
+            }
+        }
+    }
+    None
+}
+
+#[test]
+fn under_every_fault_no_address_is_held_twice_and_none_is_leaked() {
+    let (operations, seed) = (setting("RAILYARD_HISTORY_OPERATIONS", 800), setting("RAILYARD_HISTORY_SEED", 1));
+    let (rig, mut server) = (Rig::on_cluster(), SpareServer::start());
+    let proxy = Proxy::before_port(&rig, SpareServer::PORT);
+    server.wait_until_ready(&proxy);
+    inject_faults(&proxy, seed, &FAULTS, |_| {});
+    let mut workload = Workload::new(&rig, &proxy, seed);
+    workload.run(operations / 2, || {});
+    workload.run(operations / 8, || server.restart());
+    server.wait_until_ready(&proxy);
+    workload.run(operations - operations / 2 - operations / 8, || {});
+
+    proxy.set(|_| Pass);
+    proxy.deliver(|| true);
+    let history = workload.history();
+    assert_eq!(duplicate_in(&history), None);
+    let in_use = workload.sweep_what_is_not_in_use();
+    let held = BTreeSet::from_iter(rig.leases().iter().map(|lease| (lease.holder.to_string(), lease.slot.address)));
+    assert!(in_use.is_subset(&held), "{in_use:?} are in use, and the Leases are {held:?}");
+    workload.crash_and_sweep();
+    rig.assert_empty();
+
+    let mut fates = BTreeMap::<Fate, usize>::new();
+    proxy.take_seen().into_iter().for_each(|(_, fate)| *fates.entry(fate).or_default() += 1);
+    let successes = history.iter().filter(|event| matches!(event, Event::Given(..))).count();
+    println!("{operations} operations with seed {seed}: {successes} ADDs succeeded; requests: {fates:?}");
+    assert!(FAULTS.iter().chain([&EXPIRED_TOKEN]).all(|fault| fates.contains_key(fault)) && successes >= 20);
+}
+
+#[test]
+fn without_a_deletes_preconditions_the_same_check_finds_a_duplicate() {
+    let rig = Rig::on_cluster();
+    let proxy = Proxy::before(&rig);
+    inject_faults(&proxy, 1, &[Delay], |request| {
+        if request.method == "DELETE" {
+            request.body = b"{}".into();
+        }
+    });
+    let mut workload = Workload::new(&rig, &proxy, 1);
+    let duplicate = (0..60).find_map(|_| {
+        workload.run(80, || {});
+        duplicate_in(&workload.history())
+    });
+    println!("{}", duplicate.expect("the check missed a protocol that is known to be broken"));
+}

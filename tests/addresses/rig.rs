@@ -1,0 +1,173 @@
+//! A store with a node's folder, and calls of the IPAM on them.
+
+use std::fs;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use addresses::deadline::Deadline;
+use addresses::lease::{Lease, Slot};
+use addresses::node::{Identity, LocalNode};
+use addresses::protocol::{Allocator, Session, Sweep};
+use addresses::store::{AnyStore, Location, Query};
+use sandbox::{Liveness, Observer};
+use serde_json::{Value, json};
+use support::{Cluster, Invocation, Pod, Reply, sh, wait_until};
+use tempfile::TempDir;
+
+pub const IPAM: &str = "ipam-whereabouts-rs";
+pub const NODE: &str = "node-a";
+pub const EXHAUSTED: u32 = 110;
+pub const TAKEN: u32 = 111;
+
+pub struct Rig {
+    cluster: Option<Cluster>,
+    folder: TempDir,
+}
+
+impl Rig {
+    pub fn on_cluster() -> Self {
+        let rig = Self { cluster: Some(Cluster::create()), folder: tempfile::tempdir().unwrap() };
+        rig.cluster().install_kubeconfig(rig.kubeconfig());
+        rig
+    }
+
+    pub fn on_files() -> Self {
+        Self { cluster: None, folder: tempfile::tempdir().unwrap() }
+    }
+
+    pub fn both() -> [Self; 2] {
+        [Self::on_files(), Self::on_cluster()]
+    }
+
+    pub fn cluster(&self) -> &Cluster {
+        self.cluster.as_ref().unwrap()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// The plugins' kubeconfig, which a test may rewrite. The rig's own look at the store does not use it.
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.path("kubeconfig")
+    }
+
+    /// Nodes of a cluster have a folder each; on one machine's file store they share it.
+    pub fn data_dir(&self, node: &str) -> PathBuf {
+        self.path(if self.cluster.is_some() { node } else { NODE })
+    }
+
+    fn location(&self, kubeconfig: impl FnOnce(&Cluster) -> PathBuf) -> Location {
+        let on_files = Location::Folder(self.data_dir(NODE).join("leases"));
+        self.cluster.as_ref().map_or(on_files, |cluster| Location::Kubeconfig(kubeconfig(cluster)))
+    }
+
+    /// A config whose `ipam` has these keys, and those that lead to the rig's store.
+    pub fn config_on(&self, node: &str, keys: &Value) -> Value {
+        let store = match self.cluster {
+            Some(_) => json!({"kubernetes": {"kubeconfig": self.kubeconfig()}}),
+            None => json!({"datastore": "file"}),
+        };
+        let ipam = merged(&merged(&json!({"type": IPAM, "dataDir": self.data_dir(node)}), &store), keys);
+        json!({"cniVersion": "1.1.0", "name": "rail", "ipam": ipam})
+    }
+
+    pub fn invocation(&self, program: &str, node: &str, keys: &Value) -> Invocation {
+        Invocation::new(program, &self.config_on(node, keys)).env("NODENAME", node)
+    }
+
+    pub fn call(&self, keys: &Value, pod: &Pod) -> Invocation {
+        self.call_on(NODE, keys, pod)
+    }
+
+    pub fn call_on(&self, node: &str, keys: &Value, pod: &Pod) -> Invocation {
+        self.invocation(IPAM, node, keys).pod(pod)
+    }
+
+    /// Works on the store through the library.
+    pub fn session<T>(&self, work: impl AsyncFnOnce(Session<'_, AnyStore, Deadline>) -> T) -> T {
+        let store = self.location(Cluster::kubeconfig).open();
+        block_on(async { work(Session { store: &store, patience: &Deadline::after(Duration::from_secs(120)) }).await })
+    }
+
+    pub fn leases(&self) -> Vec<Lease> {
+        let stored = self.session(async |session| session.list(&Query::All).await.unwrap());
+        stored.into_iter().map(|stored| stored.lease).collect()
+    }
+
+    /// The addresses that have Leases, sorted.
+    pub fn held(&self) -> Vec<IpAddr> {
+        sorted(self.leases().iter().map(|lease| lease.slot.address))
+    }
+
+    /// Deletes a Lease behind its holder's back, as an operator or a restore of etcd does.
+    pub fn remove_lease(&self, address: IpAddr) {
+        self.session(async |session| session.delete_if(&Slot::new("", address), None, |_| true).await.unwrap());
+    }
+
+    /// The node's sweep, as the agent runs it: through the plugins' kubeconfig.
+    pub fn sweep(&self, node: &str) -> anyhow::Result<Sweep> {
+        let (location, wait) = (self.location(|_| self.kubeconfig()), Duration::from_secs(30));
+        let identity = Identity::of_this_machine(node.into()).unwrap();
+        let (store, node) = (location.open(), LocalNode::new(identity, &self.data_dir(node), location, wait));
+        block_on(async { Allocator::new(&store, &Deadline::after(wait), &node).sweep().await })
+    }
+
+    /// The records, locks and drafts of every node.
+    pub fn node_files(&self) -> Vec<PathBuf> {
+        let found = sh(&format!("find {} -type f -path '*/ipam/*/*'", self.folder.path().display()));
+        found.lines().map(PathBuf::from).collect()
+    }
+
+    pub fn lose_records(&self) {
+        self.node_files().iter().for_each(|file| fs::remove_file(file).unwrap());
+    }
+
+    #[track_caller]
+    pub fn assert_empty(&self) {
+        assert_eq!((self.leases(), self.node_files()), (vec![], vec![]));
+    }
+}
+
+pub fn block_on<T>(work: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
+}
+
+pub fn merged(base: &Value, more: &Value) -> Value {
+    let entries = base.as_object().unwrap().iter().chain(more.as_object().unwrap());
+    entries.map(|(key, value)| (key.clone(), value.clone())).collect()
+}
+
+pub fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+pub fn sorted(addresses: impl IntoIterator<Item = IpAddr>) -> Vec<IpAddr> {
+    let mut addresses = Vec::from_iter(addresses);
+    addresses.sort();
+    addresses
+}
+
+pub fn addresses_in(result: &Value) -> Vec<IpAddr> {
+    let entries = result["ips"].as_array().unwrap().iter();
+    entries.map(|entry| ip(entry["address"].as_str().unwrap().split_once('/').unwrap().0)).collect()
+}
+
+/// The addresses of an ADD that must have succeeded.
+#[track_caller]
+pub fn given(reply: Reply) -> Vec<IpAddr> {
+    addresses_in(&reply.ok())
+}
+
+/// The call for another pod, which shares the sandbox: thousands of namespaces would only slow a test down.
+pub fn as_pod(call: &Invocation, name: &str) -> Invocation {
+    call.clone().env("CNI_CONTAINERID", name).env("CNI_ARGS", format!("K8S_POD_NAMESPACE=default;K8S_POD_NAME={name}"))
+}
+
+/// Destroys the pod's namespace with no DEL, and waits until the kernel has let go of it.
+pub fn crash(pod: &Pod) {
+    let sandbox = Observer::new().unwrap().identify(&pod.netns.open(), pod.netns.path()).unwrap();
+    pod.netns.destroy();
+    wait_until("the sandbox is gone", || matches!(Observer::new().unwrap().liveness(&sandbox), Liveness::Gone));
+}
