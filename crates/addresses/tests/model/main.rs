@@ -1,7 +1,7 @@
 //! The protocol under a model checker: every interleaving, with lost replies, delayed requests and killed calls.
 //!
 //! `RAILYARD_MODEL_FAULTS` adds to each scenario's budget of faults.
-#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+#![allow(clippy::unwrap_used, clippy::print_stdout, reason = "a test panics to fail, and prints its count of states")]
 
 mod calls;
 mod replay;
