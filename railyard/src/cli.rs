@@ -7,7 +7,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::output::Output;
-use crate::{Verdict, agent, cluster, install, ip, migrate, sweep};
+use crate::{Verdict, agent, check, cluster, doctor, env, install, ip, migrate, prepare, sweep};
 
 /// Install, inspect and repair the RDMA networks of a cluster's pods.
 #[derive(Debug, Parser)]
@@ -48,6 +48,11 @@ enum Command {
     Sweep(sweep::Command),
     #[command(subcommand)]
     Migrate(migrate::Command),
+    Doctor(doctor::Command),
+    Check(check::Command),
+    Schema(check::schema::Command),
+    Env(env::Command),
+    Prepare(prepare::Command),
     /// Print a shell's completions
     #[command(after_help = "Examples:\n  source <(railyard completion bash)")]
     Completion {
@@ -65,6 +70,11 @@ impl Cli {
             Command::Ip(command) => command.run(&global).await,
             Command::Sweep(command) => command.run(&global).await,
             Command::Migrate(command) => command.run(&global).await,
+            Command::Doctor(command) => command.run(&global).await,
+            Command::Check(command) => command.run(&global).await,
+            Command::Schema(command) => command.run(),
+            Command::Env(command) => command.run(&global),
+            Command::Prepare(command) => command.run(&global).await,
             Command::Completion { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "railyard", &mut script);

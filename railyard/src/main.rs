@@ -1,13 +1,17 @@
 //! Railyard's command for operators, and its node agent.
 
 mod agent;
+mod check;
 mod cli;
 mod cluster;
+mod doctor;
+mod env;
 mod install;
 mod ip;
 mod migrate;
 mod node;
 mod output;
+mod prepare;
 mod sweep;
 
 use std::io::{self, ErrorKind};

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod chart;
+mod check;
 mod command_line;
 mod credential;
 mod install;

@@ -6,6 +6,7 @@
 mod cluster;
 mod cnitool;
 mod custom;
+mod findings;
 pub mod host;
 mod invocation;
 pub mod kill;
@@ -19,6 +20,7 @@ mod shell;
 
 pub use cluster::Cluster;
 pub use cnitool::Cnitool;
+pub use findings::Findings;
 pub use invocation::{Invocation, Reply};
 pub use netns::Netns;
 pub use pod::Pod;

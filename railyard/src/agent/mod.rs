@@ -10,6 +10,7 @@ mod election;
 mod endpoints;
 mod events;
 mod node_sweep;
+mod rdma;
 mod tally;
 mod watch;
 
@@ -92,9 +93,10 @@ impl Command {
         let election = duties.repeat(&agent, election::Election::new(&agent, self.interval, &mut metrics));
         let coordinator = coordinator::Coordinator::new(&agent, &self.cluster_sweep, &sweeps, &mut metrics);
         let cluster_sweep = duties.repeat(&agent, coordinator);
+        let rdma = duties.repeat(&agent, rdma::RdmaCounters::new(&mut metrics));
 
         let address = endpoints::serve((self.listen, self.port).into(), metrics, Arc::clone(&duties))?;
         log::info!("the agent of node {} serves http://{address}", agent.node_name);
-        tokio::join!(credential, calls, node_sweep, election, cluster_sweep).0
+        tokio::join!(credential, calls, node_sweep, election, cluster_sweep, rdma).0
     }
 }

@@ -1,0 +1,90 @@
+//! A network's `ipam` section as the IPAM reads it, and the room in its ranges.
+
+use std::time::Duration;
+
+use addresses::config::{Addressing, Dialect, Section, Settings};
+use addresses::deadline::Deadline;
+use addresses::node::{Identity, LabelCache};
+use addresses::plan::{Host, Pool};
+use addresses::protocol::Session;
+use addresses::store::{ApiServer, Location, Query};
+use anyhow::Result;
+use cni::{Config, Environment, UnknownKeys};
+use serde::Deserialize;
+use serde_json::json;
+use topology::DeviceId;
+
+use crate::doctor::report::{Finding, Topic};
+use crate::ip::ledger::Entry;
+use crate::ip::room::{Census, Room, Taken};
+
+/// How long a store or the API server is waited for.
+pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const IPAM: &str = "ipam-whereabouts-rs";
+pub const UPSTREAM_IPAM: &str = "whereabouts";
+
+#[derive(Deserialize)]
+struct Typed {
+    r#type: Option<String>,
+}
+
+/// What one network's config tells Railyard's IPAM.
+#[derive(Clone)]
+pub struct Ipam {
+    pub network: String,
+    pub settings: Settings,
+    pub addressing: Addressing,
+}
+
+/// `ipam.type` of one plugin's config.
+pub fn ipam_type(config: &Config) -> Result<Option<String>> {
+    Ok(config.section::<Typed>("ipam", UnknownKeys::Ignore)?.and_then(|section| section.r#type))
+}
+
+impl Ipam {
+    /// None if the config has no IPAM, or another's.
+    pub fn of(network: &str, config: &Config) -> Result<Option<Self>> {
+        let name = ipam_type(config)?.filter(|name| name == IPAM || name == UPSTREAM_IPAM);
+        name.map(|name| Self::read(network, config, Dialect::of(&name))).transpose()
+    }
+
+    pub fn read(network: &str, config: &Config, dialect: Dialect) -> Result<Self> {
+        let section = Section::read(config, dialect)?;
+        let settings = section.settings(&Environment::current())?;
+        Ok(Self { network: network.to_owned(), settings, addressing: section.addressing()? })
+    }
+
+    /// This node as an ADD of `device` would see it.
+    pub async fn host_for(&self, device: &DeviceId) -> Result<Host> {
+        let Self { settings, addressing, .. } = self;
+        let config = Config::parse(json!({"deviceID": device}).to_string().as_bytes(), "deviceID")?;
+        let mut host = Host::observe(&settings.node_name, &config, addressing)?;
+        if addressing.needs_labels(&host) {
+            let identity = Identity::of_this_machine(settings.node_name.clone())?;
+            let cache = LabelCache::new(&settings.data_dir, &identity, ApiServer::of_kubeconfig(&settings.kubeconfig));
+            host.labels = cache.refresh(cache.fresh().as_ref(), &Deadline::after(PATIENCE)).await?;
+        }
+        Ok(host)
+    }
+
+    /// Says how many of a pool's addresses are left.
+    pub fn room(&self, topic: &Topic, pool: &Pool, census: &Census) -> Finding {
+        let Room { size, used, excluded, free, .. } = census.room(&self.addressing.space, pool);
+        let message = format!("{pool} has {free} of {size} addresses free ({used} used, {excluded} excluded)");
+        match free {
+            0 => topic.fault(message, "widen the range, or end some pods: `railyard ip list` shows the holders"),
+            _ if free <= size / 10 => topic.warning(message, "widen the range before the next large job"),
+            _ => topic.ok(message),
+        }
+    }
+}
+
+/// What is taken in a store, asked in the plugins' own way.
+pub async fn census_at(location: &Location) -> Result<Census> {
+    // Listing would make a file store's folder.
+    if matches!(location, Location::Folder(folder) if !folder.exists()) {
+        return Ok(Census::from_iter([]));
+    }
+    let listed = Session { store: &location.open(), patience: &Deadline::after(PATIENCE) }.list(&Query::All).await?;
+    Ok(listed.into_iter().map(|stored| Taken::from(&Entry { stored, pf: None })).collect())
+}

@@ -1,0 +1,59 @@
+//! From a network's config to the call that each of its plugins would get.
+
+use anyhow::{Context, Result, ensure};
+use cni::{Call, Config, Version};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::document::Nad;
+
+#[derive(Deserialize)]
+struct Typed {
+    r#type: String,
+}
+
+/// One plugin of a chain.
+pub struct Link {
+    /// Where it is in the config, to go before an error's own path.
+    pub place: String,
+    pub call: Result<Call>,
+    /// Its keys, as they were written.
+    pub keys: Vec<String>,
+}
+
+/// Does what libcni and Multus do: each plugin gets the list's name and version, and a NAD's name is the default.
+pub fn links(config: &Value, nad: Option<&Nad>) -> Result<Vec<Link>> {
+    let mut config = config.clone();
+    ensure!(config.is_object(), "the config is not a JSON object: write one, in {{ }}");
+    if let Some(nad) = nad.filter(|_| config["name"].is_null() || config["name"] == "") {
+        config["name"] = nad.name.as_str().into();
+    }
+    // Unlike a plugin's keys, a list's own match only in this letter case.
+    let Some(plugins) = config.get("plugins") else { return Ok(vec![link(String::new(), &config)]) };
+    let plugins = plugins.as_array().filter(|plugins| !plugins.is_empty());
+    let plugins = plugins.context("plugins lists nothing: write one or more plugins, in [ ]")?;
+    let version = version_of(&config);
+    let each = plugins.iter().enumerate().map(|(index, plugin)| {
+        let mut plugin = plugin.clone();
+        if let Some(keys) = plugin.as_object_mut() {
+            keys.retain(|key, _| !key.eq_ignore_ascii_case("name") && !key.eq_ignore_ascii_case("cniVersion"));
+            keys.extend([("name".into(), config["name"].clone()), ("cniVersion".into(), version.clone())]);
+        }
+        link(format!("plugins[{index}]: "), &plugin)
+    });
+    Ok(each.collect())
+}
+
+/// The newest of `cniVersion` and `cniVersions` that is known.
+fn version_of(list: &Value) -> Value {
+    let offered = list["cniVersions"].as_array().into_iter().flatten().chain([&list["cniVersion"]]);
+    let newest = offered.filter_map(|version| Version::parse(version.as_str()?).ok()).max();
+    newest.map_or(list["cniVersion"].clone(), |version| version.as_str().into())
+}
+
+fn link(place: String, plugin: &Value) -> Link {
+    let stdin = plugin.to_string().into_bytes();
+    let typed = Config::parse(&stdin, "it").and_then(|config| config.decode::<Typed>());
+    let keys = plugin.as_object().into_iter().flat_map(|keys| keys.keys().cloned()).collect();
+    Link { place, call: typed.and_then(|typed| Call::rehearsal(&typed.r#type, stdin)), keys }
+}

@@ -1,0 +1,106 @@
+//! Finding the networks in a file: conflists, single configs and NADs, in JSON or YAML.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::Value;
+
+const LARGEST_FILE: u64 = 16 << 20;
+const BYTE_ORDER_MARK: char = '\u{feff}';
+const NAD: &str = "NetworkAttachmentDefinition";
+pub const RESOURCE_ANNOTATION: &str = "k8s.v1.cni.cncf.io/resourceName";
+
+/// One network, as its user wrote it.
+pub struct Document {
+    /// Its name in findings.
+    pub label: String,
+    /// The conflist or the single config. None for a NAD that leaves it to a file on each node.
+    pub config: Result<Option<Value>>,
+    pub nad: Option<Nad>,
+}
+
+/// What Multus takes from a NAD besides its config.
+pub struct Nad {
+    pub name: String,
+    pub has_resource: bool,
+}
+
+/// The bytes of a file, or of stdin for `-`.
+pub fn read(path: &Path) -> Result<Vec<u8>> {
+    let read = || {
+        let source: Box<dyn Read> =
+            if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+        let mut bytes = Vec::new();
+        source.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
+        ensure!(u64::try_from(bytes.len())? <= LARGEST_FILE, "it is over {} MiB: split it", LARGEST_FILE >> 20);
+        Ok(bytes)
+    };
+    read().with_context(|| format!("cannot read {path:?}"))
+}
+
+/// The networks in a file. Other Kubernetes objects are passed over.
+pub fn parse(bytes: &[u8]) -> Result<Vec<Document>> {
+    let text = str::from_utf8(bytes).context("it is not UTF-8 text")?;
+    let mut documents = Vec::new();
+    for value in values(text.trim_start_matches(BYTE_ORDER_MARK))? {
+        collect(value, &mut documents)?;
+    }
+    // kubectl skips the mark, and Go's JSON parser does not.
+    ensure!(
+        !text.starts_with(BYTE_ORDER_MARK) || documents.iter().all(|document| document.nad.is_some()),
+        "it starts with a byte order mark, which no container runtime reads"
+    );
+    Ok(documents)
+}
+
+/// What starts as JSON must be JSON: YAML would forgive a comma that the runtime does not.
+fn values(text: &str) -> Result<Vec<Value>> {
+    if text.trim_start().starts_with(['{', '[']) && !text.contains("\n---") {
+        let values = serde_json::Deserializer::from_str(text).into_iter();
+        return values.collect::<Result<_, _>>().context("it is not JSON");
+    }
+    serde_saphyr::from_multiple(text)
+        .map_err(|error| anyhow!("it is neither JSON nor YAML: {}", error.without_snippet()))
+}
+
+fn collect(mut value: Value, documents: &mut Vec<Document>) -> Result<()> {
+    match value["kind"].as_str() {
+        _ if value.is_null() => {}
+        _ if !value.is_object() => bail!("it holds something other than an object with keys"),
+        Some(NAD) => documents.push(Document::of_nad(&value)),
+        Some(kind) if kind.eq_ignore_ascii_case(NAD) => bail!("kind is {kind:?}, which Kubernetes spells {NAD}"),
+        Some(kind) if kind.ends_with("List") => {
+            for item in value["items"].as_array_mut().map(std::mem::take).unwrap_or_default() {
+                collect(item, documents)?;
+            }
+        }
+        Some(_) => {}
+        None => {
+            let label = value["name"].as_str().unwrap_or("(no name)").to_owned();
+            documents.push(Document { label, config: Ok(Some(value)), nad: None });
+        }
+    }
+    Ok(())
+}
+
+impl Document {
+    pub fn of_nad(object: &Value) -> Self {
+        let metadata = &object["metadata"];
+        let name = metadata["name"].as_str().unwrap_or_default().to_owned();
+        let label = metadata["namespace"].as_str().map_or(name.clone(), |namespace| format!("{namespace}/{name}"));
+        let config = match &object["spec"]["config"] {
+            _ if name.is_empty() => Err(anyhow!("metadata.name is missing: add it")),
+            _ if !name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.')) => {
+                Err(anyhow!("metadata.name is {name:?}: use small letters, digits, '-' and '.'"))
+            }
+            Value::Null => Ok(None),
+            Value::String(text) if text.is_empty() => Ok(None),
+            Value::String(text) => serde_json::from_str(text).map(Some).context("spec.config is not JSON"),
+            _ => Err(anyhow!("spec.config is not text: write `config: |`, with the JSON below it")),
+        };
+        let has_resource = metadata["annotations"][RESOURCE_ANNOTATION].as_str().is_some_and(|name| !name.is_empty());
+        Self { label, config, nad: Some(Nad { name, has_resource }) }
+    }
+}

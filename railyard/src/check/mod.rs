@@ -1,0 +1,89 @@
+//! `railyard check`.
+
+pub mod addressing;
+mod chain;
+pub mod document;
+pub mod network;
+mod plugin;
+pub mod schema;
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use addresses::config::Source;
+use addresses::store::{Location, Query};
+use anyhow::Result;
+
+use crate::Verdict;
+use crate::cli::Global;
+use crate::doctor::report::{Finding, Topic, conclude};
+use crate::ip::ledger::Ledger;
+use crate::ip::room::{Census, Taken};
+use addressing::{Ipam, census_at};
+use network::Review;
+
+/// Say whether the plugins accept a config, and whether its ranges have room
+///
+/// It reads conflists, single configs and NetworkAttachmentDefinitions, in JSON or YAML, and changes nothing.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  railyard check rails.nad.yaml
+  railyard check --no-cluster *.conflist
+  kubectl get net-attach-def -A -o yaml | railyard check -")]
+pub struct Command {
+    /// The files; - for stdin
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Do not ask the cluster how much room the ranges have
+    #[arg(long)]
+    no_cluster: bool,
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Result<Verdict> {
+        let mut review = Review::default();
+        for path in &self.files {
+            review.add_file(&path.to_string_lossy(), &document::read(path)?);
+        }
+        let Review { mut findings, ipams } = review;
+        let (on_files, in_cluster): (Vec<Ipam>, _) =
+            ipams.into_iter().partition(|ipam| matches!(ipam.settings.store, Location::Folder(_)));
+        for ipam in &on_files {
+            match census_at(&ipam.settings.store).await {
+                Ok(census) => findings.extend(room(ipam, &census)),
+                Err(error) => findings.push(Topic::new(&ipam.network, "room").warning(error, "run this as root")),
+            }
+        }
+        if !self.no_cluster && !in_cluster.is_empty() {
+            findings.extend(room_in_cluster(global, &in_cluster).await);
+        }
+        conclude(findings, global.output)
+    }
+}
+
+async fn room_in_cluster(global: &Global, ipams: &[Ipam]) -> Vec<Finding> {
+    let topic = Topic::new("cluster", "room");
+    let Ok(ledger) = Ledger::connect(&global.cluster).await else {
+        return vec![topic.note("not checked: there is no cluster to ask", "set KUBECONFIG, or pass --kubeconfig")];
+    };
+    match ledger.list(&Query::All).await {
+        Ok(entries) => {
+            let census = entries.iter().map(Taken::from).collect();
+            ipams.iter().flat_map(|ipam| room(ipam, &census)).collect()
+        }
+        Err(error) => vec![topic.warning(format!("not checked: {error:#}"), "try again, or pass --no-cluster")],
+    }
+}
+
+fn room(ipam: &Ipam, census: &Census) -> Vec<Finding> {
+    let (topic, pools) = (Topic::new(&ipam.network, "room"), census.pools(&ipam.addressing));
+    if pools.is_empty() && matches!(ipam.addressing.source, Source::PfSubnets(_)) {
+        let message = "its ranges are the PFs' own subnets, which no agent has published";
+        return vec![topic.note(message, "run `railyard doctor --config FILE` on a node")];
+    }
+    // The PFs of one rack share a subnet.
+    let mut seen = HashSet::new();
+    let distinct = pools.iter().filter(|pool| seen.insert((pool.subnet, &pool.tor, pool.usable.extent())));
+    distinct.map(|pool| ipam.room(&topic, pool, census)).collect()
+}

@@ -1,0 +1,160 @@
+//! Judging one network with the plugins' own parsers.
+
+use std::net::IpAddr;
+
+use addresses::config::Dialect;
+use anyhow::{Result, ensure};
+use cni::{Call, Code, Version};
+
+use super::addressing::{IPAM, Ipam, UPSTREAM_IPAM, ipam_type};
+use super::chain::{self, Link};
+use super::document::{self, Document, RESOURCE_ANNOTATION};
+use super::plugin::Plugin;
+use crate::doctor::report::{Finding, Topic, listed};
+use crate::ip::room::Census;
+
+const CORRECT_IT: &str = "correct the config: as it is, no pod can attach to this network";
+/// The edits that a slip of the fingers makes.
+const SLIP: usize = 2;
+
+/// What was made of some networks.
+#[derive(Default)]
+pub struct Review {
+    pub findings: Vec<Finding>,
+    /// The sections of Railyard's IPAM that are right.
+    pub ipams: Vec<Ipam>,
+}
+
+impl Review {
+    pub fn add_file(&mut self, name: &str, bytes: &[u8]) {
+        let topic = Topic::new(name, "syntax");
+        match document::parse(bytes) {
+            Ok(documents) if documents.is_empty() => self.findings.push(
+                topic.fault("it holds no network", "name a conflist, a single config or a NetworkAttachmentDefinition"),
+            ),
+            Ok(documents) => documents.into_iter().for_each(|document| self.add(document)),
+            Err(error) => self.findings.push(topic.fault(error, "correct it, and save it as plain UTF-8")),
+        }
+    }
+
+    pub fn add(&mut self, Document { label, config, nad }: Document) {
+        let topic = Topic::new(&label, "config");
+        let links = config.and_then(|config| config.map(|config| chain::links(&config, nad.as_ref())).transpose());
+        let links = match links {
+            Ok(Some(links)) => links,
+            Ok(None) => {
+                let message = "spec.config is empty, so Multus looks for a file of that network on each node";
+                return self.findings.push(topic.warning(message, "add spec.config, or check that file"));
+            }
+            Err(error) => return self.findings.push(topic.fault(error, CORRECT_IT)),
+        };
+        let mut network =
+            Network { topic, label, lacks_resource: nad.is_some_and(|nad| !nad.has_resource), review: self };
+        for (position, link) in links.iter().enumerate() {
+            if let Err(error) = network.judge(position, link) {
+                network.review.findings.push(network.topic.fault(format!("{}{error:#}", link.place), CORRECT_IT));
+            }
+        }
+    }
+}
+
+struct Network<'a> {
+    topic: Topic,
+    label: String,
+    lacks_resource: bool,
+    review: &'a mut Review,
+}
+
+impl Network<'_> {
+    fn warn(&mut self, link: &Link, message: String, remedy: impl std::fmt::Display) {
+        self.review.findings.push(self.topic.warning(format!("{}{message}", link.place), remedy));
+    }
+
+    fn judge(&mut self, position: usize, link: &Link) -> Result<()> {
+        let call = link.call.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"))?;
+        if position == 0 && call.version < Version::V0_3_0 {
+            let message = format!("cniVersion is {} or missing, whose results name no interface", call.version);
+            self.review.findings.push(self.topic.warning(message, "use 0.3.1 or later"));
+        }
+        let name = &call.environment.invoked_as;
+        let mut checked = Vec::new();
+        match Plugin::named(name) {
+            Some(plugin) => {
+                self.judge_keys(plugin, link);
+                self.judge_plugin(plugin, position, link, call)?;
+                checked.push(name.clone());
+            }
+            None => self.pass_over(link, "type", name, Plugin::all_names()),
+        }
+        checked.extend(self.judge_ipam(link, call)?);
+        if !checked.is_empty() {
+            self.review.findings.push(self.topic.ok(format!("{}accepted by {}", link.place, listed(checked))));
+        }
+        Ok(())
+    }
+
+    fn judge_plugin(&mut self, plugin: Plugin, position: usize, link: &Link, call: &Call) -> Result<()> {
+        let name = &call.environment.invoked_as;
+        ensure!(
+            position > 0 || !Plugin::is_chained(name),
+            "{name} comes first: list it in a conflist's plugins, after the plugin that makes the interface"
+        );
+        // What a pod has yet to bring, such as ib-kubernetes's word, is no fault of the config.
+        plugin.validate(call).or_else(|error| if Code::of(&error) == Code::TRY_LATER { Ok(()) } else { Err(error) })?;
+        ensure!(
+            Plugin::is_chained(name) || !self.lacks_resource || call.config.get("deviceID").is_some_and(|id| id != ""),
+            "{name} would get no deviceID: give the NAD the annotation {RESOURCE_ANNOTATION}"
+        );
+        if plugin == Plugin::Device && !Plugin::is_chained(name) {
+            cni::Ipam::of(call)?;
+        } else if call.config.get("ipam").is_some_and(|ipam| ipam.as_object().is_none_or(|keys| !keys.is_empty())) {
+            self.warn(link, format!("{name} calls no IPAM"), "move ipam to the plugin that makes the interface");
+        }
+        Ok(())
+    }
+
+    /// A plugin must ignore what it does not know, since runtimes add keys. So only here can a misspelt one be seen.
+    fn judge_keys(&mut self, plugin: Plugin, link: &Link) {
+        let known = plugin.keys();
+        for key in link.keys.iter().filter(|key| !known.iter().any(|known| known.eq_ignore_ascii_case(key))) {
+            let meant = nearest(key, known.iter().map(String::as_str));
+            let remedy = meant.map_or("remove it".into(), |meant| format!("did you mean {meant}?"));
+            self.warn(link, format!("{key:?} is not a key of this plugin, and has no effect"), remedy);
+        }
+    }
+
+    fn pass_over<'n>(&mut self, link: &Link, key: &str, name: &str, ours: impl IntoIterator<Item = &'n str>) {
+        let message = format!("{}{key} is {name:?}, which is not Railyard's, so its keys are not checked", link.place);
+        self.review.findings.push(match nearest(name, ours.into_iter().filter(|ours| ours.len() > 2 * SLIP)) {
+            Some(meant) => self.topic.warning(message, format!("did you mean {meant}?")),
+            None => self.topic.note(message, "see that plugin's manual, and that every node has it"),
+        });
+    }
+
+    /// Returns the IPAM's name, if it is Railyard's.
+    fn judge_ipam(&mut self, link: &Link, call: &Call) -> Result<Option<String>> {
+        let Some(name) = ipam_type(&call.config)? else { return Ok(None) };
+        let Some(ipam) = Ipam::of(&self.label, &call.config)? else {
+            self.pass_over(link, "ipam.type", &name, [IPAM, UPSTREAM_IPAM]);
+            return Ok(None);
+        };
+        if let Err(error) = Ipam::read(&self.label, &call.config, Dialect::Railyard) {
+            self.warn(link, format!("{error:#}"), format!("correct it: under the name {name} it is ignored"));
+        }
+        for pool in Census::from_iter([]).pools(&ipam.addressing) {
+            ensure!(!pool.usable.is_empty(), "the bounds and exclusions of {pool} leave no address: widen it");
+            let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+            if let Some(gateway) = pool.gateway.filter(|ip| !pool.subnet.contains(*ip) && !is_link_local(ip)) {
+                let remedy = "name the router in that subnet: unless a route leads to this one, ADD fails";
+                self.warn(link, format!("the gateway {gateway} is outside {pool}"), remedy);
+            }
+        }
+        self.review.ipams.push(ipam);
+        Ok(Some(name))
+    }
+}
+
+fn nearest<'a>(written: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let distance = |known: &&str| strsim::osa_distance(&written.to_lowercase(), &known.to_lowercase());
+    known.min_by_key(distance).filter(|known| distance(known) <= SLIP)
+}

@@ -1,0 +1,65 @@
+//! The attachments on this node, from the VFs' journals and the IPAM's records.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use addresses::node::{Identity, LocalNode, Node as _, Noted, Record, Scope};
+use addresses::store::Location;
+use anyhow::Result;
+use cni::{Environment, Pod};
+use sandbox::record::Found;
+use sandbox::{Owner, Sandbox};
+use vf::{Journal, Ledger};
+
+use crate::node;
+
+/// One interface of one pod. It has a journal, a record or both, by which of Railyard's plugins its network uses.
+pub struct Attachment {
+    pub owner: Owner,
+    pub pod: Option<Pod>,
+    pub sandbox: Sandbox,
+    pub journal: Option<Journal>,
+    pub record: Option<(Location, Record)>,
+}
+
+pub fn ledger(node: &node::Options) -> Ledger {
+    Ledger::new(&node.data_dir, &Environment::default())
+}
+
+/// Every attachment that has had no DEL. It takes no lock, so one that is being made or undone may be half there.
+pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
+    let mut found = BTreeMap::new();
+    let ledger = ledger(node);
+    // A function's journal comes after that of its RDMA device alone, and so replaces it.
+    for entry in ledger.entries()? {
+        if let Found::Whole(journal @ Journal { is_released: false, .. }) = ledger.read(&entry)? {
+            let Journal { owner, pod, sandbox, .. } = journal.clone();
+            found.insert(owner.clone(), Attachment { owner, pod, sandbox, journal: Some(journal), record: None });
+        }
+    }
+    let identity = Identity::of_this_machine(String::new())?;
+    let usual_store = Location::Kubeconfig(node.plugin_kubeconfig());
+    let records = || LocalNode::new(identity.clone(), &node.data_dir, usual_store.clone(), Duration::ZERO);
+    for key in records().keys(Scope::All)? {
+        let records = records().following(&key)?;
+        if let Noted::Attached(record) = records.load(&key)?
+            && let Some(sandbox) = record.tenant.sandbox.clone()
+        {
+            let (owner, pod) = (record.tenant.owner.clone(), record.tenant.pod.clone());
+            let without_journal = Attachment { owner: owner.clone(), pod, sandbox, journal: None, record: None };
+            found.entry(owner).or_insert(without_journal).record = Some((records.store().clone(), record));
+        }
+    }
+    Ok(found.into_values().collect())
+}
+
+/// The attachments of each network namespace.
+pub fn by_sandbox(attachments: impl IntoIterator<Item = Attachment>) -> Vec<(Sandbox, Vec<Attachment>)> {
+    let mut groups = BTreeMap::new();
+    for attachment in attachments {
+        let sandbox = attachment.sandbox.clone();
+        let group = groups.entry((sandbox.boot_id.clone(), sandbox.cookie)).or_insert((sandbox, Vec::new()));
+        group.1.push(attachment);
+    }
+    groups.into_values().collect()
+}

@@ -1,0 +1,168 @@
+//! Judging the node's NICs. Nothing here touches the kernel.
+
+use std::collections::BTreeSet;
+
+use netlink::{Link, RdmaDevice, RdmaMode};
+
+use super::inventory::{Pf, Vf};
+use super::report::{Finding, Status, Topic, listed};
+
+/// What the kernel takes off a link's MTU for RoCE's headers.
+const ROCE_HEADERS: u32 = 96;
+const PATH_MTUS: [u32; 5] = [4096, 2048, 1024, 512, 256];
+const ENABLE_SRIOV: &str = "switch SR-IOV on in the BIOS and in the NIC's firmware (ConnectX: `mlxconfig -d PCI_ADDRESS \
+                            set SRIOV_EN=1 NUM_OF_VFS=8`), then reboot";
+
+pub fn rdma_mode(mode: Option<RdmaMode>) -> Finding {
+    let topic = Topic::new("node", "rdma-mode");
+    match mode {
+        Some(RdmaMode::Exclusive) => topic.ok("exclusive: a pod sees only its own RDMA devices"),
+        Some(RdmaMode::Shared) => topic.warning(
+            "shared: every pod sees every RDMA device, and networks that require isolation fail",
+            "run `railyard prepare --exclusive next-boot` and reboot",
+        ),
+        None => topic.fault("the kernel has no RDMA core", "load ib_core and the NIC's RDMA driver, such as mlx5_ib"),
+    }
+}
+
+/// `are_named` says that the operator has called these PFs rails. Otherwise one without VFs may serve something else.
+pub fn all(pfs: &[Pf], are_named: bool, rdma_devices: &[RdmaDevice]) -> Vec<Finding> {
+    let candidates: Vec<&Pf> = pfs.iter().filter(|pf| are_named || pf.most_vfs > 0 || pf.has_rdma).collect();
+    if candidates.is_empty() {
+        return vec![Topic::new("node", "sr-iov").fault("no NIC has SR-IOV", ENABLE_SRIOV)];
+    }
+    let (rails, idle): (Vec<&Pf>, Vec<&Pf>) = candidates.into_iter().partition(|pf| !pf.vfs.is_empty());
+    let mut findings = Vec::new();
+    for pf in &rails {
+        findings.extend(rail(pf, rdma_devices));
+    }
+    for pf in idle {
+        findings.push(without_vfs(pf, are_named || rails.is_empty()));
+    }
+    let links: Vec<&Link> = rails.iter().filter_map(|pf| pf.link.as_ref()).collect();
+    if links.iter().map(|link| link.mtu).collect::<BTreeSet<_>>().len() > 1 {
+        let mtus = listed(links.iter().map(|link| format!("{} has {}", link.name, link.mtu)));
+        let remedy = "give every PF the switches' MTU: `ip link set PF mtu N`";
+        findings.push(Topic::new("node", "mtu").warning(format!("the rails' MTUs differ: {mtus}"), remedy));
+    }
+    findings
+}
+
+fn without_vfs(pf: &Pf, must_have_some: bool) -> Finding {
+    let name = pf.name();
+    let status = match (must_have_some, pf.has_rdma) {
+        (true, _) => Status::Fault,
+        (false, true) => Status::Warning,
+        (false, false) => Status::Note,
+    };
+    match (pf.most_vfs, &pf.link) {
+        (0, _) => Topic::new(name, "sr-iov").finding(status, "it has no SR-IOV, or that is off", ENABLE_SRIOV),
+        (_, None) => no_link(pf, status),
+        (most, Some(_)) => Topic::new(&name, "vfs").finding(
+            status,
+            format!("it has no VFs, and can have {most}"),
+            format!("if it is a rail, run `railyard prepare --pf {name} --vfs N`"),
+        ),
+    }
+}
+
+fn no_link(pf: &Pf, status: Status) -> Finding {
+    let remedy = format!("bind it to its network driver: `echo {} >/sys/bus/pci/drivers_probe`", pf.address);
+    Topic::new(pf.name(), "carrier").finding(status, "it has no link on the host", remedy)
+}
+
+fn rail(pf: &Pf, rdma_devices: &[RdmaDevice]) -> Vec<Finding> {
+    let topic = |check| Topic::new(pf.name(), check);
+    let on_host = pf.vfs.iter().filter(|vf| vf.link.is_some()).count();
+    let mut findings = vec![
+        topic("sr-iov").ok(format!("on at {}, for up to {} VFs", pf.address, pf.most_vfs)),
+        topic("vfs").ok(format!("{} VFs, {on_host} of them on the host", pf.vfs.len())),
+    ];
+    findings.extend(pf.vfs.iter().filter_map(|vf| driver(&topic("vfs"), vf)));
+    findings.extend(guids(&topic("guid"), pf, rdma_devices));
+    let Some(link) = &pf.link else { return [findings, vec![no_link(pf, Status::Fault)]].concat() };
+    findings.push(carrier(&topic("carrier"), link));
+    findings.push(topic("mtu").ok(describe_mtu(link)));
+    findings.extend(pf.vfs.iter().filter_map(|vf| excess_mtu(&topic("mtu"), vf.link.as_ref()?, link)));
+    findings
+}
+
+fn driver(topic: &Topic, vf: &Vf) -> Option<Finding> {
+    let id = &vf.function.id;
+    match vf {
+        Vf { driver: None, .. } => {
+            Some(topic.fault(format!("VF {id} has no driver"), format!("run `echo {id} >/sys/bus/pci/drivers_probe`")))
+        }
+        Vf { link: Some(_), rdma: None, .. } => Some(topic.warning(
+            format!("VF {id} has no RDMA device on the host"),
+            "load the NIC's RDMA driver, such as mlx5_ib; networks with rdma.soft or without RDMA need none",
+        )),
+        _ => None,
+    }
+}
+
+fn guids(topic: &Topic, pf: &Pf, rdma_devices: &[RdmaDevice]) -> Vec<Finding> {
+    let remedy = format!("run `railyard prepare --pf {}`", pf.name());
+    let judge = |vf: &Vf| Some(topic.fault(format!("VF {}: {}", vf.function.id, vf.guid_flaw(rdma_devices)?), &remedy));
+    let flaws: Vec<Finding> = pf.vfs.iter().filter_map(judge).collect();
+    match pf.vfs.iter().filter(|vf| vf.rdma.is_some()).count() {
+        count if count > 0 && flaws.is_empty() => vec![topic.ok(format!("{count} on the host, none zero or shared"))],
+        _ => flaws,
+    }
+}
+
+pub fn carrier(topic: &Topic, pf: &Link) -> Finding {
+    let name = &pf.name;
+    match (pf.is_up, pf.has_carrier) {
+        (false, _) => topic.fault(format!("{name} is down"), format!("run `ip link set {name} up` on the node")),
+        (true, false) => topic.fault(
+            format!("{name} has no carrier"),
+            format!("check its cable, its transceiver and the switch's port: `ethtool {name}` says more"),
+        ),
+        (true, true) => topic.ok(format!("{name} is up")),
+    }
+}
+
+pub fn describe_mtu(link: &Link) -> String {
+    match PATH_MTUS.into_iter().find(|path| path + ROCE_HEADERS <= link.mtu).filter(|_| !link.is_infiniband) {
+        Some(path) => format!("{}, for a RoCE path MTU of {path}", link.mtu),
+        None => link.mtu.to_string(),
+    }
+}
+
+pub fn excess_mtu(topic: &Topic, vf: &Link, pf: &Link) -> Option<Finding> {
+    (vf.mtu > pf.mtu).then(|| {
+        topic.fault(
+            format!("{} has MTU {}, above the {} of {}, so large packets are lost", vf.name, vf.mtu, pf.mtu, pf.name),
+            format!("run `ip link set {} mtu {}` on the node, or lower the VF's", pf.name, vf.mtu),
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    // The lab's emulated NICs have no cable to pull, and its PFs no RDMA device.
+    #[test]
+    fn a_pulled_cable_is_told_from_a_link_that_is_down() {
+        let finding = carrier(&Topic::new("p0", "carrier"), &Link { is_up: true, ..Link::default() });
+        assert_eq!(finding.status, Status::Fault);
+        assert!(finding.remedy.unwrap().contains("cable"));
+    }
+
+    #[test]
+    fn an_rdma_nic_whose_firmware_has_sriov_off_is_named() {
+        let pf = Pf { address: "3b:00.0".parse().unwrap(), link: None, has_rdma: true, most_vfs: 0, vfs: Vec::new() };
+        let [finding] = all(&[pf], false, &[]).try_into().unwrap();
+        assert_eq!((finding.status, finding.subject.as_str()), (Status::Fault, "0000:3b:00.0"));
+        assert!(finding.remedy.unwrap().contains("SRIOV_EN=1"));
+    }
+
+    #[test]
+    fn the_path_mtu_leaves_room_for_roces_headers() {
+        for (mtu, path) in [(1500, 1024), (4191, 2048), (4192, 4096), (9000, 4096)] {
+            assert!(describe_mtu(&Link { mtu, ..Link::default() }).ends_with(&format!(" {path}")));
+        }
+    }
+}

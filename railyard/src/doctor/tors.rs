@@ -1,0 +1,122 @@
+//! Which ToR each PF hangs from, by the networks that the node would be asked for.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use addresses::config::{Addressing, Source};
+use addresses::plan::{Host, Pool};
+use anyhow::{Context, Error, Result};
+use kube::api::ListParams;
+use sandbox::record;
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::inventory::Pf;
+use super::report::{Finding, Status, Topic};
+use crate::check::addressing::{Ipam, PATIENCE, census_at};
+use crate::check::document::{self, Document};
+use crate::check::network::Review;
+use crate::cli::Global;
+use crate::ip::{networks, pages};
+
+const FIX_TORS: &str = "give the PF its address in the ToR's subnet, or correct the network's ipam section";
+const NAME_THEM: &str = "pass --config FILE, or pipe `kubectl get net-attach-def -A -o yaml` into `--config -`";
+
+/// The networks in `files`; without any, the cluster's NADs and the configs in `folder`. Only their flaws are kept.
+pub async fn networks(global: &Global, files: &[PathBuf], folder: &Path) -> Result<Review> {
+    let mut review = Review::default();
+    let on_node = || anyhow::Ok([record::list(folder, "conflist")?, record::list(folder, "conf")?].concat());
+    for path in if files.is_empty() { on_node()? } else { files.to_vec() } {
+        review.add_file(&path.to_string_lossy(), &document::read(&path)?);
+    }
+    let nads = if files.is_empty() { nads(global).await } else { Ok(Vec::new()) };
+    nads.iter().flatten().for_each(|nad| review.add(Document::of_nad(nad)));
+    review.findings.retain(|finding| matches!(finding.status, Status::Warning | Status::Fault));
+    let topic = Topic::new("node", "networks");
+    match nads {
+        Err(error) => {
+            review.findings.push(topic.note(format!("the cluster's NADs are not read: {error:#}"), NAME_THEM))
+        }
+        Ok(_) if review.ipams.is_empty() => review.findings.push(topic.note("none uses Railyard's IPAM", NAME_THEM)),
+        Ok(_) => {}
+    }
+    Ok(review)
+}
+
+async fn nads(global: &Global) -> Result<Vec<Value>> {
+    let client = global.cluster.client().await.ok().context("KUBECONFIG leads to no cluster")?;
+    let list = async {
+        if !pages::is_served(&client, networks::GROUP).await? {
+            return Ok(Vec::new());
+        }
+        pages::list(&client, networks::api(&client).resource_url(), ListParams::default(), Some).await
+    };
+    timeout(PATIENCE, list).await.context("the API server does not answer")?
+}
+
+/// For each PF with VFs: the ranges that each network gives it, and their room.
+pub async fn judge(pfs: &[Pf], ipams: &[Ipam]) -> Vec<Finding> {
+    let mut censuses = HashMap::new();
+    for store in ipams.iter().map(|ipam| &ipam.settings.store) {
+        if !censuses.contains_key(store) {
+            // A store that cannot be read is the credential's finding.
+            censuses.insert(store, census_at(store).await.ok());
+        }
+    }
+    let mut findings = Vec::new();
+    for pf in pfs {
+        let (topic, earlier) = (Topic::new(pf.name(), "tor"), findings.len());
+        let mut misses = Vec::new();
+        for ipam in ipams {
+            let of_network =
+                |finding: Finding| Finding { message: format!("{}: {}", ipam.network, finding.message), ..finding };
+            match choice(ipam, pf).await {
+                Ok(Choice::Pools(pools)) => findings.extend(pools.iter().map(|pool| {
+                    of_network(match &censuses[&ipam.settings.store] {
+                        Some(census) => ipam.room(&topic, pool, census),
+                        None => topic.ok(pool),
+                    })
+                })),
+                Ok(Choice::NoMatch(error)) => misses.push(of_network(topic.fault(error, FIX_TORS))),
+                Err(error) => findings.push(of_network(topic.fault(error, FIX_TORS))),
+            }
+        }
+        // A network of one rail need not know the others.
+        if findings.len() == earlier {
+            findings.extend(misses);
+        }
+    }
+    findings
+}
+
+enum Choice {
+    Pools(Vec<Pool>),
+    NoMatch(Error),
+}
+
+async fn choice(ipam: &Ipam, pf: &Pf) -> Result<Choice> {
+    let Some(vf) = pf.vfs.first() else { return Ok(Choice::Pools(Vec::new())) };
+    let host = ipam.host_for(&vf.function.id).await?;
+    match (ipam.addressing.pools(&host), &ipam.addressing.source) {
+        // A plain range says nothing of its rail, unless the PF is in it.
+        (Ok(pools), Source::Ranges(_)) => {
+            let netlink = netlink::Netlink::open()?;
+            let own = pf.link.as_ref().map_or(Ok(Vec::new()), |link| netlink.addresses_of(link.index))?;
+            let holds_pf = |pool: &Pool| own.iter().any(|own| pool.subnet.contains(own.address.ip()));
+            Ok(Choice::Pools(pools.into_iter().filter(holds_pf).collect()))
+        }
+        (Ok(pools), _) => Ok(Choice::Pools(pools)),
+        (Err(error), _) if has_rivals(&ipam.addressing, &host) => Err(error),
+        (Err(error), _) => Ok(Choice::NoMatch(error)),
+    }
+}
+
+/// Whether a choice that failed did so because several ToRs match: then one of them alone would do.
+fn has_rivals(addressing: &Addressing, host: &Host) -> bool {
+    let Source::Tors(tors) = &addressing.source else { return false };
+    let mut alone = addressing.clone();
+    tors.iter().any(|tor| {
+        alone.source = Source::Tors(vec![tor.clone()]);
+        alone.pools(host).is_ok()
+    })
+}

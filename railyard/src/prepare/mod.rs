@@ -1,0 +1,176 @@
+//! `railyard prepare`.
+
+mod guid;
+mod mode;
+mod usage;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::geteuid;
+use serde::Serialize;
+use vf::{DeviceLock, Ledger, Node, wait};
+
+use crate::cli::Global;
+use crate::doctor::attachments;
+use crate::doctor::inventory::{self, Pf, Vf};
+use crate::output::table;
+use crate::{Verdict, node};
+
+const PROBE_PATIENCE: Duration = Duration::from_secs(30);
+
+/// On a node: make its VFs, give each a node GUID of its own, and set the RDMA namespace mode
+///
+/// It never touches a VF in use, and can be repeated. VFs and their GUIDs last until the next boot.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  railyard prepare --pf ens1f0,ens2f0 --vfs 4 --exclusive now --dry-run
+  railyard prepare                        only mend zero and shared GUIDs
+  railyard prepare --exclusive next-boot")]
+pub struct Command {
+    /// The PFs, by link name or PCI address [default: all]
+    #[arg(long = "pf", value_name = "NAMES", value_delimiter = ',')]
+    pfs: Vec<String>,
+    /// The number of VFs of each. Changing it replaces all of a PF's VFs
+    #[arg(long, value_name = "NUMBER", requires = "pfs")]
+    vfs: Option<u32>,
+    /// When to switch to exclusive RDMA namespace mode
+    #[arg(long, value_name = "WHEN", ignore_case = true)]
+    exclusive: Option<When>,
+    /// The folder for the RDMA core's option
+    #[arg(long, default_value = "/etc/modprobe.d", value_name = "FOLDER")]
+    modprobe_dir: PathBuf,
+    /// Show what would change
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    node: node::Options,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum When {
+    /// At once, which needs a node without pods, and at every boot
+    Now,
+    /// From the next boot on
+    NextBoot,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Outcome {
+    Changed,
+    Unchanged,
+    Refused,
+}
+
+/// One thing that was asked for, and what came of it.
+#[derive(Debug, Serialize)]
+struct Step {
+    subject: String,
+    goal: String,
+    outcome: Outcome,
+    /// Why it was refused, and what to do.
+    reason: Option<String>,
+}
+
+impl Step {
+    fn new(subject: impl ToString, goal: String, outcome: Result<Outcome>) -> Self {
+        let reason = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        Self { subject: subject.to_string(), goal, outcome: outcome.unwrap_or(Outcome::Refused), reason }
+    }
+
+    fn row(&self, dry_run: bool) -> [String; 3] {
+        let outcome = match self.outcome {
+            Outcome::Changed if dry_run => "changed (dry run)".into(),
+            Outcome::Changed => "changed".into(),
+            Outcome::Unchanged => "unchanged".into(),
+            Outcome::Refused => format!("refused: {}", self.reason.as_deref().unwrap_or_default()),
+        };
+        [self.subject.clone(), self.goal.clone(), outcome]
+    }
+}
+
+struct Work {
+    node: Node,
+    ledger: Ledger,
+    dry_run: bool,
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Result<Verdict> {
+        ensure!(geteuid().is_root(), "only root can see which VFs are in use, and change them: use sudo");
+        let work = Work { node: Node::open()?, ledger: attachments::ledger(&self.node), dry_run: self.dry_run };
+        let pfs = Pf::select(&work.node, &self.pfs)?;
+        let mut steps = Vec::from_iter(self.exclusive.map(|_| mode::at_next_boot(&self.modprobe_dir, self.dry_run)));
+        steps.extend((self.exclusive == Some(When::Now)).then(|| mode::now(self.dry_run)));
+        for pf in &pfs {
+            steps.extend(work.prepare(pf, self.vfs).await?);
+        }
+        ensure!(!steps.is_empty(), "no PF has VFs: pass --pf and --vfs to make some");
+        global.output.print(&steps, |steps| {
+            table(["SUBJECT", "GOAL", "OUTCOME"], steps.iter().map(|step| step.row(self.dry_run)))
+        })?;
+        Ok(if steps.iter().any(|step| step.outcome == Outcome::Refused) { Verdict::Faults } else { Verdict::Fine })
+    }
+}
+
+impl Work {
+    async fn prepare(&self, pf: &Pf, count: Option<u32>) -> Result<Vec<Step>> {
+        let mut steps = Vec::new();
+        if let Some(count) = count {
+            steps.push(Step::new(pf.name(), format!("{count} VFs"), self.set_count(pf, count).await));
+        }
+        let are_new = steps.iter().any(|step| step.outcome == Outcome::Changed);
+        // The VFs that a dry run would make have no GUIDs to look at.
+        if !(are_new && self.dry_run) {
+            let pf = Pf::observe(&self.node, pf.address)?;
+            for vf in &pf.vfs {
+                let outcome = self.mend(&pf, vf, are_new).await;
+                steps.push(Step::new(&vf.function.id, "a node GUID of its own".into(), outcome));
+            }
+        }
+        Ok(steps)
+    }
+
+    async fn set_count(&self, pf: &Pf, count: u32) -> Result<Outcome> {
+        ensure!(count <= pf.most_vfs, "it can have {} VFs: ask for fewer, or raise that in its firmware", pf.most_vfs);
+        if usize::try_from(count)? == pf.vfs.len() {
+            return Ok(Outcome::Unchanged);
+        }
+        let mut locks = Vec::new();
+        for vf in &pf.vfs {
+            locks.push(self.claim(vf, false).await.context("a new number would replace all of its VFs")?);
+        }
+        if !self.dry_run {
+            log::info!("making {count} VFs on {}", pf.name());
+            self.node.sysfs.recreate_vfs(pf.address, count).context("see the kernel's log")?;
+            let is_ready = |vf: &Vf| vf.driver.is_none() || (vf.link.is_some() && (vf.rdma.is_some() || !pf.has_rdma));
+            let look = || Ok(Pf::observe(&self.node, pf.address)?.vfs.iter().all(is_ready).then_some(()));
+            wait::until(PROBE_PATIENCE, look)
+                .await?
+                .context("their links or RDMA devices are missing: see the kernel's log")?;
+        }
+        Ok(Outcome::Changed)
+    }
+
+    async fn mend(&self, pf: &Pf, vf: &Vf, is_new: bool) -> Result<Outcome> {
+        let Some(flaw) = vf.guid_flaw(&inventory::rdma_devices(&self.node, &self.ledger)?) else {
+            return Ok(Outcome::Unchanged);
+        };
+        let _lock = self.claim(vf, is_new).await.context(flaw.clone())?;
+        if !self.dry_run {
+            log::info!("rebinding {}, since {flaw}", vf.function.id);
+            guid::renew(&self.node, pf, vf).await?;
+        }
+        Ok(Outcome::Changed)
+    }
+
+    /// Keeps every ADD away from a VF, and then proves it idle.
+    async fn claim(&self, vf: &Vf, is_new: bool) -> Result<DeviceLock> {
+        let lock = DeviceLock::acquire(&vf.function.id).await?;
+        usage::ensure_idle(&self.node, &self.ledger, &Vf::observe(&self.node, vf.function.clone())?, is_new)?;
+        Ok(lock)
+    }
+}

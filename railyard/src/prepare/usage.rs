@@ -1,0 +1,42 @@
+//! Whether anything uses a VF. In doubt, something does.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use sandbox::record::Found;
+use vf::{Ledger, Node};
+
+use crate::doctor::inventory::Vf;
+use crate::doctor::processes::Process;
+
+/// A VF that `is_new` may be up without being used: a network manager sets every new link up.
+pub fn ensure_idle(node: &Node, ledger: &Ledger, vf: &Vf, is_new: bool) -> Result<()> {
+    let id = &vf.function.id;
+    for entry in ledger.entries()?.iter().filter(|entry| entry.device == *id) {
+        if let Found::Whole(journal) = ledger.read(entry)?
+            && journal.is_of_present_device(node)?
+        {
+            let holder = journal.pod.map_or(journal.owner.to_string(), |pod| format!("pod {pod}"));
+            bail!("{id} is in use by {holder}: delete that, or if it is gone run `railyard sweep`");
+        }
+    }
+    let Some(driver) = &vf.driver else { return Ok(()) };
+    if vf.is_userspace() {
+        bail!("{id} is in use through {driver}: end its program, and bind it to its network driver");
+    }
+    let Some(link) = &vf.link else { bail!("{id} is in use in another network namespace: drain the node") };
+    if link.controller.is_some() || (link.is_up && !is_new) {
+        let name = &link.name;
+        bail!("{id} may be in use on the host: if it is not, run `ip link set {name} down nomaster`");
+    }
+    let (Some(device), Some(rdma)) = (&vf.rdma, &node.host.rdma) else { return Ok(()) };
+    let Some(file) = rdma.uverbs_name(device.index)?.map(|name| Path::new("/dev/infiniband").join(name)) else {
+        return Ok(());
+    };
+    match Process::all().find(|process| process.open_files().any(|open| open == file)) {
+        Some(Process { id: process, name, .. }) => {
+            bail!("{id} is in use by {name} (process {process}), which has {} open: end that", file.display())
+        }
+        None => Ok(()),
+    }
+}
