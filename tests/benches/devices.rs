@@ -41,7 +41,7 @@ fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
 
 fn batch(program: &str, lines: &str) -> f64 {
     fs::write("/run/batch", lines).unwrap();
-    let (time, status) = timed(|| Command::new(program).args(["-batch", "/run/batch"]).status().unwrap());
+    let (time, status) = timed(|| Command::new(program).args(["-b", "/run/batch"]).status().unwrap());
     assert!(status.success(), "{program}: {lines}");
     time
 }
