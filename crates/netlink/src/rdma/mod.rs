@@ -4,7 +4,7 @@ mod message;
 
 use std::os::fd::{AsFd, AsRawFd};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use rtnetlink::sys::protocols::NETLINK_RDMA;
 
@@ -13,6 +13,7 @@ use crate::channel::{Channel, unless};
 use message::{Command, Key, Reply, Request};
 
 const PORT_ACTIVE: u8 = 4;
+const LIST_TRIES: usize = 50;
 
 /// Whether network namespaces see only their own RDMA devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +82,22 @@ impl Rdma {
     }
 
     /// Every device in sight.
+    ///
+    /// The kernel lists them one by one, by position, and does not say when the list changed meanwhile. A device that
+    /// leaves then hides the next one, so the list is read until two readings agree.
     pub fn devices(&self) -> Result<Vec<RdmaDevice>> {
+        let mut earlier = self.devices_once()?;
+        for _ in 0..LIST_TRIES {
+            let later = self.devices_once()?;
+            if later == earlier {
+                return Ok(later);
+            }
+            earlier = later;
+        }
+        bail!("the list of RDMA devices changed during each of {LIST_TRIES} readings: try again")
+    }
+
+    fn devices_once(&self) -> Result<Vec<RdmaDevice>> {
         let replies = self.channel.dump(Request::new(Command::Get)).context("cannot list RDMA devices")?;
         replies.iter().map(|reply| device_in(&Reply::decode(reply)?)).collect()
     }
