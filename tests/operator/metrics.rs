@@ -1,6 +1,7 @@
 //! The node's log of calls, and the metrics and events that the agent makes of it.
 
 use std::fs;
+use std::io::Write;
 
 use k8s_openapi::api::events::v1::Event;
 use kube::Api;
@@ -68,4 +69,16 @@ fn a_log_that_hangs_holds_no_call_up() {
     let (deployment, pod) = (Deployment::installed(), Pod::create());
     support::sh(&format!("mkfifo {}", cni::call_log::PATH));
     deployment.plugin("ipam-whereabouts-rs", &network("10.1.0.0/24")).pod(&pod).add().ok();
+}
+
+#[test]
+fn a_client_that_never_sends_its_body_neither_ends_nor_stalls_the_agent() {
+    let deployment = Deployment::installed();
+    let agent = deployment.start_agent("");
+    let _dawdlers = ["Content-Length: 999999999999999\r\n\r\n", "Content-Length: 2000\r\n\r\n", "Hos"].map(|rest| {
+        let mut connection = agent.connect();
+        write!(connection, "GET /healthz HTTP/1.1\r\n{rest}").unwrap();
+        connection
+    });
+    assert_eq!(agent.get("/healthz"), (200, "ok\n".into()));
 }

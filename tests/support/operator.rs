@@ -201,9 +201,14 @@ impl Agent {
         fs::read_to_string(&self.log).unwrap()
     }
 
-    /// The status and body of one of its endpoints.
+    /// A connection to its endpoints.
+    pub fn connect(&self) -> TcpStream {
+        TcpStream::connect(&self.address).unwrap()
+    }
+
+    /// The status and body of one of them.
     pub fn get(&self, path: &str) -> (u16, String) {
-        let mut connection = TcpStream::connect(&self.address).unwrap();
+        let mut connection = self.connect();
         write!(connection, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
         let mut reply = String::new();
         connection.read_to_string(&mut reply).unwrap();

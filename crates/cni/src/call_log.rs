@@ -56,7 +56,7 @@ pub(crate) fn append(environment: &Environment, reply: &Result<Option<Value>, Va
     let cut = |text: &str| text.chars().take(LONGEST_TEXT).collect::<String>();
     let variable = |name: &str| cut(&environment.get(name).cloned().unwrap_or_default().to_string_lossy());
     let verb = variable("CNI_COMMAND");
-    if verb != "ADD" && verb != "DEL" {
+    if (verb != "ADD" && verb != "DEL") || !Path::new(PATH).with_file_name("").exists() {
         return;
     }
     let result = reply.as_ref().ok().and_then(|result| NetworkResult::deserialize(result.as_ref()?).ok());
