@@ -32,7 +32,7 @@ impl Context {
 
     /// Parses only what a DEL needs, and turns to the store of the attachment's ADD.
     pub fn for_teardown(call: &Call, owner: &Owner) -> Result<Self> {
-        let section = Section::salvage(&call.config, Dialect::of(&call.environment.invoked_as));
+        let section = Section::salvage(&call.config, Dialect::of(&call.environment.invoked_as))?;
         let settings = start_log(section.settings(&call.environment)?);
         let node = settings.node()?.following(&owner.key())?;
         Ok(Self { store: node.store().open(), node, settings })

@@ -9,6 +9,7 @@ mod faults;
 mod freeing;
 mod history;
 mod killed;
+mod lost_state;
 mod proxy;
 mod ranges;
 mod requested;

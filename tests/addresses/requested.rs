@@ -28,9 +28,7 @@ fn a_requested_address_is_reserved_and_refused_to_others_with_its_holders_name()
             }
             let holder = rig.leases()[0].holder.to_string();
             assert!(holder.ends_with("/net1 on node node-a"), "{holder}");
-            asking(&rig.call(&keys(), &rival), &["10.40.0.51", "10.40.0.50/24"])[0]
-                .add()
-                .refused(TAKEN, &["10.40.0.50", &holder]);
+            asking(&rig.call(&keys(), &rival), &["10.40.0.50/24"])[0].add().refused(TAKEN, &["10.40.0.50", &holder]);
             rig.lose_records();
             assert_eq!(given(call.add()), [ip("10.40.0.50")]);
             call.del().ok();
@@ -106,4 +104,21 @@ fn where_the_config_allows_it_an_address_outside_every_range_is_static_as_in_whe
     assert_eq!(rig.held(), [ip("10.40.0.7")]);
     call.check(&result).ok();
     call.env("CNI_ARGS", "IP=172.16.0.5").add().refused(7, &["prefix length"]);
+}
+
+#[test]
+fn a_pod_gets_one_address_of_a_range_and_no_router_of_any() {
+    let (rig, pod) = (Rig::on_files(), Pod::create());
+    asking(&rig.call(&keys(), &pod), &["10.40.0.50", "10.40.0.51"])[1].add().refused(7, &["10.40.0.51", "second"]);
+    let tors = json!([
+        {"range": "10.40.0.0/24", "gateway": "10.40.0.1", "nodes": ["node-a"]},
+        {"range": "10.40.0.0/24", "gateway": "10.40.0.2", "nodes": ["node-b"]},
+        {"range": "fd40::/64", "gateway": "fe80::1", "nodes": ["node-b"]}
+    ]);
+    let call = rig.call(&json!({"tors": tors, "allow_unmanaged_ips": true}), &pod);
+    asking(&call, &["10.40.0.2"])[1].add().refused(7, &["excluded"]);
+    asking(&call, &["fe80::1/64"])[1].add().refused(7, &["outside"]);
+    let unknown_rails = json!({"pf_subnet": {"ipv4": {}}, "allow_unmanaged_ips": true});
+    rig.call(&unknown_rails, &pod).add().refused(7, &["allow_unmanaged_ips", "pf_subnet"]);
+    rig.assert_empty();
 }

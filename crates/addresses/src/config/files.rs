@@ -26,12 +26,12 @@ pub fn places(configured: Option<&Path>, dialect: Dialect) -> Vec<PathBuf> {
     configured.into_iter().chain(usual.into_iter().map(Path::new)).map(Path::to_owned).collect()
 }
 
-/// The keys of the first flat file that exists, if one does.
-pub fn flat_keys(places: &[PathBuf]) -> Result<Keys> {
+/// The keys that `decode` finds in the first flat file that exists, if one does.
+pub fn flat_keys(places: &[PathBuf], decode: impl FnOnce(&Config) -> Result<Keys>) -> Result<Keys> {
     let Some(path) = places.iter().find(|path| path.is_file()) else { return Ok(Keys::default()) };
     let origin = format!("the flat file {}", path.display());
     let bytes = fs::read(path).with_context(|| format!("cannot read {origin}")).code(Code::IO)?;
-    Config::parse(&bytes, &origin)?.decode().with_context(|| format!("in {origin}"))
+    decode(&Config::parse(&bytes, &origin)?).with_context(|| format!("in {origin}"))
 }
 
 /// The first `nodename` file in or beside these places; else the host's name, as the kubelet spells it.

@@ -184,10 +184,10 @@ pub struct OffsetKeys {
 }
 
 impl Keys {
-    /// Those of the config's keys that can be decoded: teardown must not wait for an edited config to be right.
-    pub fn salvaged_from(config: &Config) -> Self {
+    /// Those of an object's keys that can be decoded: teardown must not wait for an edited config to be right.
+    pub fn salvaged_from(object: Option<&Value>) -> Self {
         let decode = |object: Value| Config::parse(object.to_string().as_bytes(), "ipam")?.decode::<Self>();
-        let entries = config.get("ipam").and_then(|ipam| ipam.as_object()).into_iter().flatten();
+        let entries = object.and_then(Value::as_object).into_iter().flatten();
         let each = entries.filter_map(|(key, value)| decode(json!({key: value})).ok());
         each.fold(Self::default(), |earlier, later| later.or(earlier))
     }

@@ -87,17 +87,18 @@ impl Section {
             return Err(Code::INVALID_CONFIG.error("ipam is missing: add it, with a type and a range"));
         };
         let places = files::places(keys.configuration_path.as_deref(), dialect);
-        Ok(Self { keys: keys.or(files::flat_keys(&places)?), dialect, places })
+        Ok(Self { keys: keys.or(files::flat_keys(&places, |flat| flat.decode_with(unknown))?), dialect, places })
     }
 
-    /// Reads what can be read of it, for a DEL.
-    pub fn salvage(config: &Config, dialect: Dialect) -> Self {
-        let section = Self::read(config, dialect).unwrap_or_else(|_| {
-            let keys = Keys::salvaged_from(config);
-            let places = files::places(keys.configuration_path.as_deref(), dialect);
-            Self { keys: keys.or(files::flat_keys(&places).unwrap_or_default()), dialect, places }
-        });
-        Self { dialect: Dialect::Whereabouts, ..section }
+    /// Reads what can be read of it, for a DEL. A flat file that is not JSON is an error: it may name the store.
+    pub fn salvage(config: &Config, dialect: Dialect) -> Result<Self> {
+        if let Ok(section) = Self::read(config, dialect) {
+            return Ok(Self { dialect: Dialect::Whereabouts, ..section });
+        }
+        let keys = Keys::salvaged_from(config.get("ipam"));
+        let places = files::places(keys.configuration_path.as_deref(), dialect);
+        let flat = files::flat_keys(&places, |flat| Ok(Keys::salvaged_from(Some(flat.as_json()))))?;
+        Ok(Self { keys: keys.or(flat), dialect: Dialect::Whereabouts, places })
     }
 
     /// The settings. Of the environment only `NODENAME` counts.

@@ -1,5 +1,6 @@
 //! Ranges and ToRs, with their keys checked against each other.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -25,6 +26,8 @@ pub struct Addressing {
     pub gateway: Option<IpAddr>,
     /// Routes for every pod.
     pub routes: Vec<Route>,
+    /// Every gateway and next hop that the config names, for any range. No pod gets one.
+    pub routers: BTreeSet<IpAddr>,
     /// `dns`.
     pub dns: Dns,
     /// `addresses`: given to every pod, with no Lease.
@@ -101,18 +104,32 @@ impl Addressing {
             gateway: entry.gateway.map(|gateway| gateway.0),
             interface: None,
         });
-        let addressing = Self {
+        let mut addressing = Self {
             space: keys.network_name.unwrap_or_default(),
             source,
             exclude: spans(&keys.exclude.0),
             gateway: keys.gateway.map(|gateway| gateway.0),
             routes: keys.routes.0,
+            routers: BTreeSet::new(),
             dns: keys.dns,
             statics: statics.collect(),
             allows_unmanaged: keys.allow_unmanaged_ips.unwrap_or_default(),
         };
+        addressing.routers = addressing.named_routers();
+        ensure!(
+            !(addressing.allows_unmanaged && matches!(addressing.source, Source::PfSubnets(_))),
+            "ipam.allow_unmanaged_ips is true, but with pf_subnet the other rails' subnets are unknown, so a pod could \
+             take their addresses: remove it, or list the subnets in tors"
+        );
         dialect.tolerate(check_gateway("ipam", addressing.gateway, addressing.ranges()))?;
         Ok(addressing)
+    }
+
+    fn named_routers(&self) -> BTreeSet<IpAddr> {
+        let ranges = self.ranges();
+        let routes = self.routes.iter().chain(ranges.iter().flat_map(|range| &range.routes));
+        let gateways = ranges.iter().map(|range| range.gateway).chain(self.statics.iter().map(|ip| ip.gateway));
+        routes.map(|route| route.gw).chain(gateways).chain([self.gateway]).flatten().collect()
     }
 
     /// Every range that the config spells out, whichever node it is for.

@@ -61,8 +61,10 @@ impl Addressing {
     /// The pool of one range, without the addresses that are known to be `in_use` on the host.
     pub fn pool(&self, range: &Range, tor: Option<&str>, in_use: &[IpAddr]) -> Pool {
         let gateway = range.gateway.or(self.gateway.filter(|gateway| gateway.is_ipv4() == range.subnet.is_ipv4()));
-        let routers = self.routes.iter().chain(&range.routes).filter_map(|route| route.gw).chain(gateway);
-        let statics = self.statics.iter().flat_map(|ip| [Some(ip.address.ip()), ip.gateway]).flatten();
+        // A range made from a PF's subnet has routers of its own.
+        let own_routers = range.routes.iter().filter_map(|route| route.gw).chain(gateway);
+        let routers = self.routers.range(range.bounds.first()..=range.bounds.last()).copied().chain(own_routers);
+        let statics = self.statics.iter().map(|ip| ip.address.ip());
         let single = routers.chain(statics).chain(in_use.iter().copied()).map(Span::from);
         let excluded = self.exclude.iter().chain(&range.exclude).copied().chain(single);
         Pool {
@@ -117,13 +119,25 @@ impl Addressing {
 
     /// The plan for one ADD into these pools.
     pub fn plan(&self, pools: Vec<Pool>, request: &Request, host: &Host) -> Result<Plan> {
-        let mut requested: Vec<Vec<IpAddr>> = vec![Vec::new(); pools.len()];
+        let mut requested: Vec<Option<IpAddr>> = vec![None; pools.len()];
         let mut statics = self.statics.clone();
         for &wanted in &request.addresses {
-            match pools.iter().position(|pool| pool.usable.contains(wanted.address)) {
-                Some(index) if requested[index].contains(&wanted.address) => {}
-                Some(index) => requested[index].push(wanted.address),
+            let address = wanted.address;
+            let has_it = |pool: &&Pool| pool.usable.contains(address);
+            match pools.iter().find(has_it) {
                 None => statics.push(self.unmanaged(wanted, &pools, host).code(Code::INVALID_CONFIG)?),
+                Some(_) if requested.contains(&Some(address)) => {}
+                // One each, or a pod's author could empty a range.
+                Some(first) => {
+                    match pools.iter().zip(&mut requested).find(|(pool, taken)| has_it(pool) && taken.is_none()) {
+                        Some((_, place)) => *place = Some(address),
+                        None => {
+                            let message =
+                                format!("the requested address {address} is a second one of {first}: request one");
+                            return Err(Code::INVALID_CONFIG.error(message));
+                        }
+                    }
+                }
             }
         }
         for ip in &mut statics {
@@ -133,15 +147,11 @@ impl Addressing {
         for route in pools.iter().flat_map(|pool| &pool.routes) {
             routes.extend((!routes.contains(route)).then_some(*route));
         }
-        let all_requested = requested.concat();
-        let mut wants = Vec::new();
-        for (pool, addresses) in pools.into_iter().zip(requested) {
-            wants.extend(addresses.iter().map(|&address| Want { pool: pool.clone(), requested: Some(address) }));
-            if addresses.is_empty() {
-                let usable = pool.usable.without(all_requested.iter().copied());
-                wants.push(Want { pool: Pool { usable, ..pool }, requested: None });
-            }
-        }
+        let want = |(pool, &own): (Pool, &Option<IpAddr>)| {
+            let of_others = requested.iter().flatten().copied().filter(|&address| Some(address) != own);
+            Want { pool: Pool { usable: pool.usable.without(of_others), ..pool }, requested: own }
+        };
+        let wants = pools.into_iter().zip(&requested).map(want).collect();
         Ok(Plan { wants, statics, routes, dns: self.dns.clone() })
     }
 
@@ -153,6 +163,7 @@ impl Addressing {
         }
         let is_spoken_for = self.is_in_a_range(address)
             || self.exclude.iter().any(|span| span.contains(address))
+            || self.routers.contains(&address)
             || self.statics.iter().any(|ip| ip.address.ip() == address)
             || host.addresses.contains(&address)
             || host.pf.iter().flat_map(|pf| &pf.addresses).any(|subnet| subnet.contains(address));

@@ -26,6 +26,8 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
 
     /// Takes over a Lease of this attachment's that its record does not know.
     pub async fn recover(&mut self, slot: &Slot) -> Result<bool> {
+        // An earlier ADD may have given it to the pod, so a failure from here on must not free it.
+        self.record.is_given |= self.record.claims.iter().all(|claim| claim.slot != *slot);
         self.note(slot, None);
         self.take(slot).await
     }

@@ -8,6 +8,7 @@ use sandbox::Owner;
 
 use super::Allocator;
 use crate::deadline::Patience;
+use crate::lease::Tenant;
 use crate::node::{Claim, Node, Noted, Record, Scope};
 use crate::some_of;
 use crate::store::{Query, Store};
@@ -23,12 +24,21 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
             let released = self.release_record(&key, &record).await;
             return released.context("the addresses stay held until a later call on this node").code(Code::TRY_LATER);
         }
-        let node = &self.node.identity().name;
-        match self.claims_by_label(owner, node).await {
-            Ok(claims) => self.free(owner, node, &claims).await?,
+        let identity = self.node.identity();
+        let by_label =
+            async { self.free(owner, &identity.name, &self.claims_by_label(owner, &identity.name).await?).await };
+        match by_label.await {
+            Ok(()) => {}
             // This follows an ADD that failed for the same reason. To fail too would keep the pod from ever going.
             Err(error) if Code::of(&error) == Code::INVALID_CONFIG => log::warn!("no store to look in: {error:#}"),
-            Err(error) => return Err(error),
+            Err(error) => {
+                // The runtime may never ask again. A record with no sandbox makes a later call look by label.
+                let (node, machine_id) = (identity.name.clone(), identity.machine_id.clone());
+                let tenant = Tenant { owner: owner.clone(), pod: None, node, machine_id, sandbox: None };
+                self.node.save(&key, &Record { tenant, is_given: true, claims: Vec::new() })?;
+                self.node.mark_released(&key)?;
+                return Err(error);
+            }
         }
         self.node.forget(&key)
     }

@@ -48,6 +48,8 @@ impl FileStore {
         Ok(match record::read::<LeaseFile<false>>(&path)? {
             Found::Missing => None,
             Found::Whole(file) => Some(object::decode_at(slot.clone(), &file.lease)),
+            // Only a power cut empties a file, and only a pod's, since all others are synced. That pod is gone.
+            Found::Damaged(_) if path.metadata().is_ok_and(|file| file.len() == 0) => None,
             Found::Damaged(_) => Some(Stored {
                 lease: Lease::new(slot.clone(), Holder::Unknown(format!("the damaged file {}", path.display()))),
                 revision: object::revision_of(&Object::default()),

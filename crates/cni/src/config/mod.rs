@@ -44,7 +44,17 @@ impl Config {
 
     /// Decodes the whole object, ignoring unknown keys.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T> {
-        Rules::new(UnknownKeys::Ignore).decode(&self.0, "")
+        self.decode_with(UnknownKeys::Ignore)
+    }
+
+    /// Decodes the whole object.
+    pub fn decode_with<T: DeserializeOwned>(&self, unknown: UnknownKeys) -> Result<T> {
+        Rules::new(unknown).decode(&self.0, "")
+    }
+
+    /// The object as it was written.
+    pub fn as_json(&self) -> &Value {
+        &self.0
     }
 
     /// Decodes the value of one top-level key, if it is there.
