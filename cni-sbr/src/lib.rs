@@ -76,7 +76,7 @@ impl Plugin for Sbr {
     }
 
     /// Everything that the plugin makes is inside a pod's namespace, and ends with it.
-    async fn gc(&self, _: &Call, _: &[Attachment]) -> Result<()> {
+    async fn gc(&self, _: &Call, _: Option<&[Attachment]>) -> Result<()> {
         Ok(())
     }
 

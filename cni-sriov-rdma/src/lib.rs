@@ -43,7 +43,7 @@ impl Plugin for SriovRdma {
         check::check(call, attachment, netns).await
     }
 
-    async fn gc(&self, call: &Call, valid: &[Attachment]) -> Result<()> {
+    async fn gc(&self, call: &Call, valid: Option<&[Attachment]>) -> Result<()> {
         teardown::gc(call, valid).await
     }
 

@@ -9,7 +9,7 @@ use netlink::Namespace;
 use sandbox::Owner;
 use sandbox::record::Found;
 use topology::DeviceId;
-use vf::{DeviceLock, Entry, Failures, Ledger, Node, Place, Role, Side, upstream};
+use vf::{DeviceLock, Entry, Failures, Journal, Ledger, Node, Place, Role, Side, upstream};
 
 use crate::config::{self, Persona, Settings};
 
@@ -35,22 +35,26 @@ pub async fn del(call: &Call, attachment: &Attachment, netns: Option<&Path>) -> 
         if device.as_ref() != Some(&entry.device) && ledger.read(&entry).is_err() {
             continue;
         }
-        if let Some(undone) = teardown.release(&entry, |holder| *holder == owner, ipam.as_ref()).await? {
+        if let Some(undone) = teardown.release(&entry, |journal| journal.owner == owner, ipam.as_ref()).await? {
             undone.unwrap_or_else(later);
             is_accounted_for |= entry.role == Role::Function;
         }
     }
+    // An address is freed only once its link has left the pod.
+    let mut may_be_in_use = false;
     for inherited in upstream::attachments(*role).iter().filter(|inherited| inherited.is(&call.network, attachment)) {
-        inherited.release(node, ledger, netns).await.unwrap_or_else(later);
+        may_be_in_use |= inherited.release(node, ledger, netns).await.map_err(later).is_err();
     }
     if *role == Role::RdmaOnly {
         return Ok(());
     }
     if !is_accounted_for {
         if let (Some(device), Some(netns)) = (device, netns) {
-            teardown.recover_stray(&device, attachment, netns).await.unwrap_or_else(later);
+            may_be_in_use |= teardown.recover_stray(&device, attachment, netns).await.map_err(later).is_err();
         }
-        teardown.give_back(&owner, ipam.as_ref()).await?;
+        if !may_be_in_use {
+            teardown.give_back(&owner, ipam.as_ref()).await?;
+        }
     }
     if ipam.is_some() && !ledger.is_owed_by(&owner)? {
         ledger.pay_debts_in_passing(&call.network).await;
@@ -58,20 +62,29 @@ pub async fn del(call: &Call, attachment: &Attachment, netns: Option<&Path>) -> 
     Ok(())
 }
 
-pub async fn gc(call: &Call, valid: &[Attachment]) -> Result<()> {
+pub async fn gc(call: &Call, valid: Option<&[Attachment]>) -> Result<()> {
     let teardown = Teardown::start(call)?;
     let Teardown { ledger, node, role, .. } = &teardown;
     let mut failures = Failures::default();
-    let is_stale = |owner: &Owner| owner.network == call.network && !valid.contains(&owner.attachment());
+    let is_stale = |journal: &Journal| {
+        journal.owner.network == call.network
+            && match valid {
+                Some(valid) => !valid.contains(&journal.owner.attachment()),
+                None => journal.reason_to_keep(node).is_ok_and(|reason| reason.is_none()),
+            }
+    };
+    let mut is_all_back = true;
     for entry in teardown.entries()? {
-        failures.note(teardown.release(&entry, is_stale, None).await.and_then(|undone| undone.unwrap_or(Ok(()))));
+        let undone = teardown.release(&entry, is_stale, None).await.and_then(|undone| undone.unwrap_or(Ok(())));
+        is_all_back &= failures.note(undone).is_some();
     }
-    for inherited in upstream::stale_attachments(*role, &call.network, valid) {
-        failures.note(inherited.release(node, ledger, None).await);
+    for inherited in valid.map(|valid| upstream::stale_attachments(*role, &call.network, valid)).unwrap_or_default() {
+        is_all_back &= failures.note(inherited.release(node, ledger, None).await).is_some();
     }
     if *role == Role::Function {
         failures.note(ledger.pay_debts(|owner| owner.network == call.network).await);
-        if let Some(ipam) = failures.note(Ipam::of(call)).flatten() {
+        // The IPAM would free the address of a link that is still in a pod.
+        if let Some(ipam) = failures.note(Ipam::of(call)).flatten().filter(|_| is_all_back) {
             failures.note(ipam.gc().await);
         }
     }
@@ -92,18 +105,18 @@ impl<'a> Teardown<'a> {
     async fn release(
         &self,
         entry: &Entry,
-        has_let_go: impl Fn(&Owner) -> bool,
+        has_let_go: impl Fn(&Journal) -> bool,
         ipam: Option<&Ipam>,
     ) -> Result<Option<Result<()>>> {
         // Reading first spares the wait for the lock of a device that is someone else's.
         match self.ledger.read(entry)? {
-            Found::Whole(journal) if has_let_go(&journal.owner) => {}
+            Found::Whole(journal) if has_let_go(&journal) => {}
             Found::Whole(_) => return Ok(None),
             Found::Missing | Found::Damaged(_) => return self.ledger.tidy(entry).await.map(|()| None),
         }
         let lock = DeviceLock::acquire(&entry.device).await?;
         match self.ledger.read(entry)? {
-            Found::Whole(journal) if has_let_go(&journal.owner) => {
+            Found::Whole(journal) if has_let_go(&journal) => {
                 info!("{}: taking it back from {}", entry.device, journal.owner);
                 self.ledger.release(&self.node, &lock, journal, ipam).await.map(Some)
             }

@@ -70,10 +70,13 @@ impl Plugin for Whereabouts {
         context.allocator(&deadline).check(&owner, &addressing.space, &addresses, is_managed).await
     }
 
-    async fn gc(&self, call: &Call, valid: &[Attachment]) -> Result<()> {
+    async fn gc(&self, call: &Call, valid: Option<&[Attachment]>) -> Result<()> {
         let (context, _) = Context::of(call)?;
         let deadline = Deadline::after(context.settings.timeout);
-        context.allocator(&deadline).gc(&call.network, valid).await?;
+        match valid {
+            Some(valid) => context.allocator(&deadline).gc(&call.network, valid).await?,
+            None => _ = context.allocator(&deadline).sweep().await?,
+        }
         context.finish_released(&deadline).await;
         Ok(())
     }

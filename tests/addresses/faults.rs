@@ -72,7 +72,7 @@ fn a_server_that_stalls_throttles_or_fails_gives_try_later_in_every_verb() {
         call.check(&result).refused(11, &["try again"]);
         call.run("STATUS").refused(50, &["API server"]);
         call.del().refused(11, &["later call", "try again"]);
-        call.run("GC").refused(11, &["try again"]);
+        call.with_none_valid().run("GC").refused(11, &["try again"]);
     }
 }
 

@@ -87,7 +87,7 @@ fn a_reboot_frees_by_the_lease_alone_but_another_machine_of_the_same_name_does_n
         tenant.machine_id = Some("another".into());
     });
     assert_eq!(rig.sweep(NODE).unwrap().unknown.len(), 1);
-    rig.call(&only_address(), &pod).run("GC").ok();
+    rig.call(&only_address(), &pod).with_none_valid().run("GC").ok();
     assert_eq!(rig.held().len(), 1);
     rewrite_tenant(&rig, |tenant| {
         tenant.machine_id = Some(sandbox::machine_id().expect("this test needs /etc/machine-id"))
@@ -212,5 +212,17 @@ fn a_sweep_at_any_step_of_an_add_frees_nothing() {
     let ending = kill::trace(&call, "ADD", |_| !rig.sweep(NODE).unwrap().freed.is_empty());
     assert_eq!((ending, rig.held().len()), (kill::Ending::Finished { succeeded: true }, 2));
     call.del().ok();
+    rig.assert_empty();
+}
+
+#[test]
+fn a_gc_that_lists_nothing_at_all_frees_only_what_is_proven_dead() {
+    let (rig, pod) = (Rig::on_files(), Pod::create());
+    let call = rig.call(&only_address(), &pod);
+    call.add().ok();
+    call.run("GC").ok();
+    assert_eq!(rig.held().len(), 1);
+    crash(&pod);
+    call.run("GC").ok();
     rig.assert_empty();
 }

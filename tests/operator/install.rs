@@ -38,7 +38,7 @@ fn the_installed_plugins_work_under_their_own_token_alone() {
     assert!(json!(deployment.cluster.leases()[0].metadata.annotations).to_string().contains("\"lab\""));
     ipam.del().ok();
     ipam.add().ok();
-    ipam.run("GC").ok();
+    ipam.with_none_valid().run("GC").ok();
     assert_eq!(deployment.cluster.holders(), [""; 0]);
 }
 

@@ -32,7 +32,7 @@ impl Plugin for Delegating {
         ipam_of(call)?.check().await
     }
 
-    async fn gc(&self, call: &Call, _: &[Attachment]) -> Result<()> {
+    async fn gc(&self, call: &Call, _: Option<&[Attachment]>) -> Result<()> {
         ipam_of(call)?.gc().await
     }
 
@@ -45,7 +45,8 @@ fn serve(verb: &str, pod: &Pod, version: &str, ipam: &Value, cni_path: &str) -> 
     let command = Invocation::of("unused".into(), &Value::Null).pod(pod).env("CNI_PATH", cni_path).command(verb);
     let variables = command.get_envs().map(|(name, value)| (name.to_owned(), value.unwrap().to_owned())).collect();
     let environment = Environment { invoked_as: "delegating".into(), variables };
-    let stdin = json!({"cniVersion": version, "name": "rail0", "ipam": ipam}).to_string();
+    let stdin =
+        json!({"cniVersion": version, "name": "rail0", "ipam": ipam, "cni.dev/valid-attachments": null}).to_string();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let answer = runtime.block_on(cni::serve(&Delegating, environment, stdin.as_bytes()));
     Reply {

@@ -104,6 +104,11 @@ impl Invocation {
         self.run("DEL")
     }
 
+    /// The call of a runtime that has no attachment left, for GC.
+    pub fn with_none_valid(&self) -> Self {
+        self.clone().with("cni.dev/valid-attachments", Value::Array(Vec::new()))
+    }
+
     /// Runs CHECK, with ADD's result as `prevResult`.
     pub fn check(&self, result: &Value) -> Reply {
         self.clone().with("prevResult", result.clone()).run("CHECK")

@@ -102,11 +102,14 @@ impl Call {
         })
     }
 
-    /// What GC must keep. libcni sends the list under two keys, and `null` or nothing for an empty one.
-    pub(crate) fn valid_attachments(&self) -> Result<Vec<Attachment>> {
-        let mut valid = Vec::new();
+    /// What GC must keep, if the runtime says. libcni sends the list under two keys, and `null` for an empty one.
+    pub(crate) fn valid_attachments(&self) -> Result<Option<Vec<Attachment>>> {
+        let mut valid = None::<Vec<Attachment>>;
         for key in ["cni.dev/valid-attachments", "cni.dev/attachments"] {
-            valid.extend(self.config.section::<Vec<Attachment>>(key, UnknownKeys::Ignore)?.unwrap_or_default());
+            let listed: Option<Vec<Attachment>> = self.config.section(key, UnknownKeys::Ignore)?;
+            if listed.is_some() || self.config.as_json().get(key).is_some() {
+                valid.get_or_insert_default().extend(listed.unwrap_or_default());
+            }
         }
         Ok(valid)
     }

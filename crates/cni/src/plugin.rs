@@ -34,7 +34,9 @@ pub trait Plugin {
     async fn check(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<()>;
 
     /// Frees what this node holds for the call's network, except for the `valid` attachments.
-    async fn gc(&self, call: &Call, valid: &[Attachment]) -> Result<()>;
+    ///
+    /// Without a list, as from `cnitool gc`, the caller vouches for nothing: free only what is proven dead.
+    async fn gc(&self, call: &Call, valid: Option<&[Attachment]>) -> Result<()>;
 
     /// Fails if an ADD is known not to work now.
     async fn status(&self, call: &Call) -> Result<()>;
@@ -88,7 +90,7 @@ async fn dispatch<P: Plugin>(plugin: &P, verb: Verb, call: &Call) -> Result<Opti
         // No ADD took such a name, and a pod's author chooses it: to refuse would keep the pod from ever ending.
         Verb::Del if environment.has_unusable_ifname() => {}
         Verb::Del => plugin.del(call, &environment.attachment()?, environment.pod_namespace()).await?,
-        Verb::Gc => plugin.gc(call, &call.valid_attachments()?).await?,
+        Verb::Gc => plugin.gc(call, call.valid_attachments()?.as_deref()).await?,
         Verb::Status => plugin.status(call).await?,
     }
     Ok(None)

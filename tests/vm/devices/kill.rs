@@ -56,7 +56,7 @@ impl Matrix<'_> {
         }
         match recovery {
             Recovery::Del => _ = call.del().ok(),
-            Recovery::Gc => _ = call.with("deviceID", Value::Null).run("GC").ok(),
+            Recovery::Gc => _ = call.with("deviceID", Value::Null).with_none_valid().run("GC").ok(),
             Recovery::NextAdd => {
                 let next = Pod::create();
                 let call = self.rig.call(self.vf, &next, &json!({"ipam": {}}));
