@@ -20,12 +20,16 @@ pub async fn take(ipam: Option<&Ipam>) -> Result<NetworkResult> {
 }
 
 /// Sets the link's sysctls. It must run in the pod's namespace.
-pub fn tune(link: &str, granted: &NetworkResult) -> Result<()> {
+pub fn tune(link: &str, granted: &NetworkResult, ignores_advertisements: bool) -> Result<()> {
     // With these the kernel announces the addresses again whenever carrier returns.
     Sysctl::Ipv4("arp_notify").write(link, 1)?;
     // The kernel may lack IPv6, or optimistic duplicate detection.
     for name in ["ndisc_notify", "optimistic_dad"] {
         _ = Sysctl::Ipv6(name).write(link, 1);
+    }
+    // A ToR's advertisement would add an address that no rule covers, and could take the pod's default route.
+    if ignores_advertisements && !granted.ips.is_empty() {
+        _ = Sysctl::Ipv6("accept_ra").write(link, 0);
     }
     if granted.ips.iter().any(|ip| ip.address.is_ipv6()) {
         Sysctl::Ipv6("disable_ipv6").write(link, 0)?;

@@ -47,7 +47,7 @@ impl Watch<'_> {
     async fn address(&self, granted: &NetworkResult) -> Result<()> {
         let link = self.link;
         let wire = self.pod.namespace.run(|| {
-            addressing::tune(&link.name, granted)?;
+            addressing::tune(&link.name, granted, self.readiness.ignores_advertisements)?;
             if granted.ips.is_empty() { Ok(None) } else { Wire::open(link) }
         })?;
         let has_carrier = self.wait_for_carrier().await?;

@@ -134,6 +134,10 @@ fn as_rdma_it_finds_the_device_of_a_bond_in_the_pod() {
         .sh("ip link add net1 type bond; ip link set port0 down; ip link set port0 master net1; ip link set net1 up
                   ip address add 10.40.4.50/24 dev net1; rdma link add bonded type rxe netdev net1");
     let rdma = rig.call_as("rdma", &vf, &pod, &json!({"deviceID": null, "prevResult": result}));
+    sh("rdma link add others type rxe netdev rail1v1");
+    rdma.clone().with("args", json!({"cni": {"rdmaDeviceName": "others"}})).add().refused(7, &["others", "unique"]);
+    assert_eq!(host::rdma_devices(), ["bonded", "others"]);
+    sh("rdma link delete others");
     rdma.add().ok();
     assert_eq!((pod.netns.enter(host::rdma_devices), host::rdma_devices()), (vec!["bonded".into()], vec![]));
     rdma.del().ok();

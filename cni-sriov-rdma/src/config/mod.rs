@@ -65,6 +65,8 @@ pub struct Readiness {
     /// Upstream's plugins go ahead without carrier.
     pub is_required: bool,
     pub expects_carrier: bool,
+    /// Whether a link that has addresses from an IPAM takes none from a router.
+    pub ignores_advertisements: bool,
     pub probes_address: bool,
     pub probes_gateway: bool,
     pub probe_timeout: Duration,
@@ -166,6 +168,7 @@ impl Settings {
             is_required: persona == Persona::Railyard || keys.ready_timeout_ms.is_some(),
             timeout: keys.ready_timeout_ms.map_or(READY_TIMEOUT, |given| given.0),
             expects_carrier: !request.settings.contains(&VfSetting::LinkState(VfLinkState::Disable)),
+            ignores_advertisements: persona == Persona::Railyard,
             probes_address: probe.address,
             probes_gateway: probe.gateway,
             probe_timeout: probe.timeout_ms.map_or(PROBE_TIMEOUT, |given| given.0),

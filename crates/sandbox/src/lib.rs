@@ -9,5 +9,5 @@ mod search;
 
 pub use liveness::{Liveness, Observer, Sandbox, open_namespace};
 pub use lock::Lock;
-pub use machine::{boot_id, machine_id};
+pub use machine::{boot_id, machine_id, uptime};
 pub use owner::{Owner, digest};

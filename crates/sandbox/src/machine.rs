@@ -1,6 +1,7 @@
 //! This machine and this boot.
 
 use std::fs;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
@@ -15,4 +16,10 @@ pub fn machine_id() -> Option<String> {
     let read = |path: &str| fs::read_to_string(path).ok().map(|id| id.trim().to_owned()).filter(|id| !id.is_empty());
     // The same files, in the same order, as the kubelet's `machineID`.
     read("/etc/machine-id").or_else(|| read("/var/lib/dbus/machine-id"))
+}
+
+/// How long ago this boot began.
+pub fn uptime() -> Result<Duration> {
+    let text = fs::read_to_string("/proc/uptime").context("cannot read /proc/uptime")?;
+    Ok(Duration::try_from_secs_f64(text.split(' ').next().unwrap_or_default().parse()?)?)
 }

@@ -110,12 +110,13 @@ fn another_ipams_addresses_and_routes_are_applied_and_follow_an_earlier_result()
     let result = call.add().ok();
 
     assert_eq!((&result["interfaces"][0]["name"], &result["ips"][1]["interface"]), (&json!("lo"), &json!(1)));
-    let seen = pod.netns.sh("ip -br address; ip route; ip -6 route; grep -r . /proc/sys/net/ipv?/conf/net1/*_notify");
+    let seen = pod.netns.sh("ip -br address; ip route; ip -6 route; grep -r . /proc/sys/net/ipv?/conf/net1/*_notify /proc/sys/net/ipv6/conf/net1/accept_ra");
     for part in [
         "10.40.4.2/24 fd40:4::2/64",
         "10.40.5.0/24 via 10.40.4.1",
         "10.40.6.0/24 via 10.40.4.9",
         "fd40:5::/64 via fd40:4::1",
+        "accept_ra:0",
         "arp_notify:1",
         "ndisc_notify:1",
     ] {

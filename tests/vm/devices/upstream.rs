@@ -130,6 +130,8 @@ fn gc_undoes_upstreams_attachments_that_are_not_listed() {
         .ok();
     assert_eq!(pods.each_ref().map(|pod| link_in(pod, "net1").is_some()), [false, true]);
     gc.run("GC").ok();
+    assert!(link_in(&pods[1], "net1").is_some(), "a GC without a list took a live pod's VF");
+    gc.with_none_valid().run("GC").ok();
     upstream.assert_clean("after GC");
 }
 
@@ -149,4 +151,17 @@ fn nothing_is_changed_while_upstream_holds_one_of_its_locks() {
         call.del().ok();
     }
     upstream.assert_clean("at the end");
+}
+
+#[test]
+fn a_cache_file_of_an_earlier_boot_is_dropped_and_not_applied() {
+    let (rig, vf, pod) = (Rig::start(), Vf::new(1, 3), Pod::create());
+    let upstream = Upstream(&rig);
+    let cache = fixture("sriov", &json!({"deviceID": vf.address, "Master": vf.pf, "VFID": vf.index}));
+    write("/var/lib/cni/sriov/old-net1".into(), &cache.to_string());
+    sh("touch --date yesterday /var/lib/cni/sriov/old-net1");
+    let call = rig.call(&vf, &pod, &json!({}));
+    call.add().ok();
+    call.del().ok();
+    upstream.assert_clean("after DEL");
 }

@@ -27,6 +27,7 @@ impl Node {
         match change {
             Change::MendGuid { mac, is_optional } => match self.mend_guid(plan, *mac).await {
                 Err(error) if *is_optional => {
+                    Self::check_uverbs(plan, &self.host, &self.required_host_rdma(plan)?)?;
                     warn!("{} keeps its zero node GUID, so RDMA connections will fail: {error:#}", plan.device);
                     Ok(())
                 }
@@ -66,9 +67,10 @@ fn explain(change: &Change, error: Error) -> Error {
             Change::Setting(_) | Change::Mac(_) | Change::Mtu(_),
             Errno::EOPNOTSUPP | Errno::EPROTONOSUPPORT | Errno::EINVAL | Errno::ERANGE,
         ) => (Code::UNSUPPORTED_FIELD, "the NIC's driver does not support that; change the value, or remove the key"),
-        (Change::RenameRdma(_) | Change::AddSoftRdma(_), Errno::EEXIST | Errno::ENFILE) => {
-            (Code::INVALID_CONFIG, "RDMA names are unique on the whole node; put {vf} in rdma.name")
-        }
+        (Change::RenameRdma(_) | Change::AddSoftRdma(_), Errno::EEXIST | Errno::ENFILE) => (
+            Code::INVALID_CONFIG,
+            "RDMA names are unique on the whole node; put {vf} in rdma.name, and give each PF its own name",
+        ),
         (Change::AddSoftRdma(_), _) => {
             (Code::UNSUPPORTED_FIELD, "rdma.soft needs the rdma_rxe of a kernel in which it works inside namespaces")
         }

@@ -35,7 +35,12 @@ impl Node {
         let names = match &plan.original.rdma {
             _ if plan.adds_soft_rdma() => Vec::from_iter(plan.rdma_name().map(str::to_owned)),
             Some(rdma) if rdma.origin != RdmaOrigin::Function => {
-                plan.rdma_name().into_iter().map(str::to_owned).chain([rdma.name.clone()]).collect()
+                // A pod's author chooses the new name, which may be another device's.
+                let is_it = |device: &RdmaDevice| {
+                    let has_a_name = device.name == rdma.name || plan.rdma_name() == Some(&device.name);
+                    has_a_name && Guid(device.node_guid) == rdma.guid
+                };
+                return Ok(self.host.rdma_core()?.devices()?.into_iter().find(is_it));
             }
             _ => self.sysfs.rdma_names(&plan.device)?,
         };

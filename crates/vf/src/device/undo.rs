@@ -105,7 +105,10 @@ impl Node {
             failures.note(self.restore_rdma(plan, rdma, place).await);
         }
         failures.note(self.restore_settings(plan));
-        if has_driver && plan.changes.contains(&Change::Rebind) {
+        // A rebind that ADD refused or never reached must not happen now: it could renumber the device's file.
+        let shown = failures.note(self.host_rdma(plan)).flatten().map(|device| Guid(device.node_guid));
+        let shows_first_guid = rdma.is_some_and(|rdma| shown == Some(rdma.guid));
+        if has_driver && plan.changes.contains(&Change::Rebind) && !shows_first_guid {
             failures.note(async { self.rebind(plan, &lock_node().await?).await }.await);
         }
         let admin = failures.note(self.lasting_admin_mac(plan)).flatten();

@@ -141,7 +141,9 @@ impl Inherited {
     async fn undo(&self, node: &Node, namespace: Option<Namespace>) -> Result<()> {
         let device = self.device();
         info!("{device}: undoing the attachment in {}", self.path.display());
-        if node.sysfs.instance(device).is_some() {
+        // Upstream leaks its files, and one from an earlier boot would write old values over the operator's.
+        let is_outdated = namespace.is_none() && self.written.elapsed().unwrap_or_default() > sandbox::uptime()?;
+        if !is_outdated && node.sysfs.instance(device).is_some() {
             let place = match namespace {
                 Some(namespace) => Place::Pod(Side::enter(namespace)?),
                 None => Place::OutOfReach("its namespace is not at its path, but may still exist".into()),
