@@ -20,6 +20,8 @@ use serde_json::{Value, json};
 use super::files::{Content, Step};
 use crate::cluster;
 
+/// The service account that the chart makes for the plugins.
+pub const PLUGINS_ACCOUNT: &str = "railyard-plugins";
 /// The shortest life that the API server gives a token.
 const SHORTEST_LIFETIME: Duration = Duration::from_secs(600);
 
@@ -28,7 +30,7 @@ const SHORTEST_LIFETIME: Duration = Duration::from_secs(600);
 #[group(skip)]
 pub struct Options {
     /// The plugins' service account
-    #[arg(long, default_value = "railyard-plugins", value_name = "NAME")]
+    #[arg(long, default_value = PLUGINS_ACCOUNT, value_name = "NAME")]
     service_account: String,
     /// How long the plugins' token lasts. The agent renews it after a third of that
     #[arg(long, default_value = "48h", value_name = "DURATION", value_parser = parse_lifetime)]

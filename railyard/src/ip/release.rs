@@ -103,7 +103,7 @@ fn rule_by_sandbox(tenant: &Tenant) -> Option<Ruling> {
     match Observer::new().ok()?.liveness(sandbox) {
         Liveness::Alive(_) => Some((Action::Kept, "alive: its sandbox exists on this machine".into())),
         Liveness::Gone => Some((Action::Freed, "its sandbox is gone".into())),
-        Liveness::Unknown(_) => None,
+        Liveness::Unknown(reason) => Some((Action::Kept, reason)),
     }
 }
 

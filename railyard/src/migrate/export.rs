@@ -46,8 +46,17 @@ pub fn plan(survey: &Survey, namespace: &str) -> Plan {
             Holder::Tenant(tenant) => {
                 let (name, allocation) = (whereabouts::reservation_name(slot), allocation(tenant));
                 let old = old_reservations.get(&name).cloned().unwrap_or_else(|| new(&name, Allocation::default()));
-                reservations
-                    .insert(name, Reservation { spec: Allocation { id: String::new(), ..allocation.clone() }, ..old });
+                reservations.insert(
+                    name,
+                    Reservation {
+                        spec: Allocation {
+                            id: String::new(),
+                            containerid: allocation.id.clone(),
+                            ..allocation.clone()
+                        },
+                        ..old
+                    },
+                );
                 match enter(&mut pools, slot, subnet_of(survey, slot, tenant), allocation) {
                     Some(()) => outcome(Action::Exported, ""),
                     None => outcome(Action::Kept, "no pool can have it, so only a reservation does"),
@@ -88,7 +97,7 @@ fn is_current(survey: &Survey, slot: Option<Slot>, old: &Allocation) -> bool {
 
 fn allocation(Tenant { owner, pod, .. }: &Tenant) -> Allocation {
     let podref = pod.as_ref().map_or_else(|| format!("/{}", owner.container_id), ToString::to_string);
-    Allocation { id: owner.container_id.to_string(), podref, ifname: owner.ifname.to_string() }
+    Allocation { id: owner.container_id.to_string(), podref, ifname: owner.ifname.to_string(), ..Allocation::default() }
 }
 
 /// Of ranges that overlap, the tenant's own network's is where its DEL will look.

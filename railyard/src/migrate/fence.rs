@@ -7,7 +7,7 @@ use std::fmt::{self, Display};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams};
+use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -94,15 +94,30 @@ impl<'a> Fence<'a> {
 
     /// Returns `settle` after the API server is seen to enforce the state.
     pub async fn set(&self, state: State, settle: Duration) -> Result<()> {
-        // A wrong -n must not become the only namespace that takes Leases.
-        self.is_refused(Side::Railyard).await?;
+        let is_first = self.state().await?.is_none();
+        let enforced = self.enforce(state).await;
+        if enforced.is_err() && is_first {
+            // Left in place, it would tell `railyard install` that a hold is in force.
+            let removed = api(&self.0.client, "ValidatingAdmissionPolicy").delete(NAME, &DeleteParams::default()).await;
+            if let Err(error) = removed {
+                log::warn!("nothing is held: if the admission policy {NAME} exists, delete it ({error})");
+            }
+        }
+        enforced?;
+        log::info!("{state}");
+        sleep(settle).await;
+        Ok(())
+    }
+
+    async fn enforce(&self, state: State) -> Result<()> {
         let binding = json!({
             "apiVersion": format!("{GROUP}/v1"),
             "kind": "ValidatingAdmissionPolicyBinding",
             "metadata": {"name": NAME},
             "spec": {"policyName": NAME, "validationActions": ["Deny"]},
         });
-        for object in [policy(state, self.0.namespace()), binding] {
+        // The policy carries the state, so it comes last.
+        for object in [binding, policy(state, self.0.namespace())] {
             let api = api(&self.0.client, object["kind"].as_str().unwrap_or_default());
             let applied = api.patch(NAME, &PatchParams::apply(MANAGER).force(), &Patch::Apply(&object)).await;
             applied.context("cannot write an admission policy: that needs Kubernetes 1.30, and an administrator")?;
@@ -117,10 +132,7 @@ impl<'a> Fence<'a> {
         };
         timeout(PATIENCE, enforced).await.with_context(|| {
             format!("the API server does not enforce {NAME}: enable its admission plugin ValidatingAdmissionPolicy")
-        })??;
-        log::info!("{state}");
-        sleep(settle).await;
-        Ok(())
+        })?
     }
 
     /// Tries one of the side's writes, as a dry run.
@@ -128,7 +140,9 @@ impl<'a> Fence<'a> {
         let (client, namespace) = (&self.0.client, self.0.namespace());
         let (resource, spec) = match side {
             Side::Railyard => (ApiResource::erase::<addresses::store::object::Object>(&()), json!({})),
-            Side::Whereabouts => (whereabouts::resource(Kind::Reservation), json!({"podref": "railyard/probe"})),
+            Side::Whereabouts => {
+                (whereabouts::resource(Kind::Reservation), json!({"podref": "railyard/probe", "containerid": "probe"}))
+            }
         };
         let mut probe = DynamicObject::new("railyard-probe", &resource).data(json!({"spec": spec}));
         probe.annotations_mut().insert(SANDBOX.into(), String::new());

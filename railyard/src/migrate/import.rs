@@ -58,19 +58,23 @@ pub fn plan(survey: &Survey, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
         steps.extend(match (users.as_slice(), survey.leases.get(slot)) {
             ([], existing) => stale(slot, claims, existing).filter(|_| !frees_stale),
             ([user], existing) => Some(used(survey, slot, claims, user, existing, is_repeat)),
-            (several, existing) => Some(duplicate(slot, several, existing)),
+            (several, existing) => Some(duplicate(slot, several, existing, is_repeat)),
         });
     }
     let is_used = |slot| claims.get(slot).is_some_and(|claims| !users(survey, claims, is_repeat).is_empty());
     for Stored { lease, revision } in survey.leases.values().filter(|_| frees_stale) {
         let is_stale = match &lease.holder {
             Holder::Excluded { reason } => reason.starts_with(STALE),
-            Holder::Tenant(tenant) => tenant.sandbox.is_none() && survey.pod_of(tenant).is_none(),
+            Holder::Tenant(tenant) => {
+                // A pod that was restarted during the switch is imported with its predecessor's entry too.
+                let has_another = |live: &LivePod| live.reported.is_some() && live.report_of(&lease.slot).is_none();
+                tenant.sandbox.is_none() && survey.pod_of(tenant).is_none_or(has_another)
+            }
             Holder::Unknown(_) => false,
         };
         if is_stale && !is_used(&lease.slot) {
             let write = Some(Write::Delete(lease.slot.clone(), revision.clone()));
-            steps.push(Step { outcome: Outcome::of(lease, Action::Freed, "its pod is gone"), write });
+            steps.push(Step { outcome: Outcome::of(lease, Action::Freed, "no pod has it"), write });
         }
     }
     steps
@@ -125,12 +129,17 @@ fn stale(slot: &Slot, claims: &Claims, existing: Option<&Stored>) -> Option<Step
 }
 
 /// As an exclusion, so that the first pod's DEL does not hand the address to a third.
-fn duplicate(slot: &Slot, users: &[&LivePod], existing: Option<&Stored>) -> Step {
+fn duplicate(slot: &Slot, users: &[&LivePod], existing: Option<&Stored>, is_repeat: bool) -> Step {
     let names: Vec<String> = users.iter().map(|live| live.pod.to_string()).collect();
     let lease = Lease::new(slot.clone(), Holder::Excluded { reason: format!("in use by {}", names.join(" and ")) });
     let outcome = Outcome::of(&lease, Action::Conflict, "replace these pods, then run `railyard ip unexclude`");
     let write = match existing {
         None => Some(Write::Create(lease)),
+        // Railyard gave this Lease out itself, and a pod's status may be out of date or written by its author.
+        Some(stored) if is_repeat => {
+            let note = format!("{} report it: replace any that does not hold it", names.join(" and "));
+            return Step { outcome: Outcome::of(&stored.lease, Action::Conflict, note), write: None };
+        }
         Some(stored) => stored.lease.tenant().map(|_| Write::Replace(lease, stored.revision.clone())),
     };
     Step { outcome, write }

@@ -12,10 +12,12 @@ mod whereabouts;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use kube::Client;
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::{Api, Client};
 
 use crate::Verdict;
 use crate::cli::Global;
+use crate::install::credential::PLUGINS_ACCOUNT;
 use crate::ip::ledger::Ledger;
 use crate::ip::outcome::{self, Action, Outcome};
 use crate::ip::pages;
@@ -90,12 +92,22 @@ impl Command {
             "this cluster has no resources of {}: apply whereabouts' CRDs, or there is nothing to migrate",
             whereabouts::GROUP
         );
+        if !matches!(self, Self::Status) {
+            ensure_is_installed_in(&ledger).await?;
+        }
         match self {
             Self::Status => show(output, state, false),
             Self::Hold { side, options } => {
                 let held = State { allocator: side.other(), is_paused: false };
                 if let Some(state) = state.filter(|state| *state != held) {
                     bail!("{state}: change that with `railyard migrate import` or `railyard migrate export`");
+                }
+                if state.is_none() && side == Side::Whereabouts {
+                    ensure!(
+                        !Survey::take(&ledger).await?.has_whereabouts_addresses(),
+                        "whereabouts has given out addresses, which Railyard would give out again: to move to \
+                         Railyard, run `railyard migrate hold railyard`"
+                    );
                 }
                 if !options.dry_run {
                     fence.set(held, options.settle).await?;
@@ -128,6 +140,18 @@ impl Command {
             }
         }
     }
+}
+
+/// In any other namespace an export would find no Leases, and whereabouts would give their addresses out again.
+async fn ensure_is_installed_in(ledger: &Ledger) -> Result<()> {
+    let namespace = ledger.namespace();
+    let accounts = Api::<ServiceAccount>::namespaced(ledger.client.clone(), namespace);
+    ensure!(
+        accounts.get_opt(PLUGINS_ACCOUNT).await?.is_some(),
+        "namespace {namespace} has no service account {PLUGINS_ACCOUNT}: install Railyard first, and pass its \
+         namespace, not whereabouts', with -n"
+    );
+    Ok(())
 }
 
 /// Holds both sides, runs `transfer`, and frees `heir`. If that is the allocator already, nothing is held.

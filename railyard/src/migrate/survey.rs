@@ -58,6 +58,10 @@ struct Status {
 }
 
 impl Survey {
+    pub fn has_whereabouts_addresses(&self) -> bool {
+        !self.reservations.is_empty() || self.pools.iter().any(|pool| !pool.spec.allocations.is_empty())
+    }
+
     /// Pods come last: one exists before its address does, so no newborn's address looks stale.
     pub async fn take(ledger: &Ledger) -> Result<Self> {
         let client = &ledger.client;

@@ -58,12 +58,15 @@ pub struct PoolSpec {
     pub allocations: BTreeMap<String, Allocation>,
 }
 
-/// A pool's entry, or a reservation, which has no container.
+/// A pool's entry, or a reservation.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Allocation {
     #[serde(skip_serializing_if = "String::is_empty")]
     pub id: String,
+    /// A reservation's name for `id`, which older CRDs require.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub containerid: String,
     /// `namespace/pod`.
     pub podref: String,
     #[serde(skip_serializing_if = "String::is_empty")]

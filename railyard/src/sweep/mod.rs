@@ -12,14 +12,14 @@ mod repair;
 use std::time::Duration;
 
 use addresses::store::Query;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokio::time::sleep;
 
 use crate::Verdict;
 use crate::cli::Global;
 use crate::ip::ledger::{Entry, Ledger};
 use crate::ip::outcome::{Action, Outcome, report};
-use crate::ip::{networks, pages};
+use crate::ip::{networks, pages, presence};
 use cluster::ClusterSweep;
 
 /// Give back what dead pods held, and restore what live ones lost, as the agent does continually
@@ -98,6 +98,7 @@ impl Command {
 
     async fn sweep_node(&self, ledger: &Ledger) -> Result<Vec<Outcome>> {
         let name = self.node.name()?;
+        ensure_is_this_machine(ledger, &name).await?;
         let mut sweep = NodeSweep::new(&name, &self.node, self.dry_run);
         sweep.devices().await;
         let entries = ledger.list(&Query::Node(name.clone())).await?;
@@ -124,6 +125,17 @@ impl Command {
         let earlier = outcomes.into_iter().filter(|outcome| outcome.action.is_change());
         Ok(earlier.chain(sweep.pass(ledger, &leases_of_dead_nodes(ledger).await?).await).collect())
     }
+}
+
+/// Elsewhere `--node` picks a node to look at. Here another node's PFs and sandboxes would all look gone.
+async fn ensure_is_this_machine(ledger: &Ledger, name: &str) -> Result<()> {
+    let reported = presence::node(&ledger.client, name).await?.and_then(|node| Some(node.status?.node_info?.boot_id));
+    let own = sandbox::boot_id()?;
+    ensure!(
+        reported.is_none_or(|reported| reported.is_empty() || reported == own),
+        "node {name} reports another boot ID than this machine's: run the sweep on that node, once its kubelet is up"
+    );
+    Ok(())
 }
 
 async fn leases_of_dead_nodes(ledger: &Ledger) -> Result<Vec<Entry>> {

@@ -77,6 +77,7 @@ impl NodeSweep<'_> {
                 (_, Some((ledger, _))) if self.is_installed(location) => {
                     self.store(&ledger.store, location, if place == 0 { &leases } else { &[] }, Some(&leases)).await
                 }
+                (Location::Kubeconfig(path), _) if !path.exists() => Ok(()),
                 // Another kubeconfig may lead anywhere, so its records are finished as the plugin would, with no list.
                 _ => self.store(&location.open(), location, &[], None).await,
             };
@@ -90,7 +91,7 @@ impl NodeSweep<'_> {
 
     fn records(&self, location: &Location) -> Result<LocalNode> {
         let identity = Identity::of_this_machine(self.name.into())?;
-        Ok(LocalNode::new(identity, &self.node.data_dir, location.clone(), Duration::ZERO))
+        Ok(LocalNode::new(identity, &self.node.data_dir, location.clone(), Duration::ZERO).in_container())
     }
 
     /// The installed kubeconfig, and then every other store that a record names or that has files here.

@@ -138,3 +138,33 @@ fn address_spaces_ipv6_and_node_slices_are_imported_under_the_names_that_adds_an
     world.delete_all(LEASES);
     world.on_node("sweep").exits(0, &["recreated"]);
 }
+
+#[test]
+fn a_slip_of_the_hand_lets_neither_ipam_give_out_the_others_addresses() {
+    let world = Whereabouts::create();
+    world.reserve("10.3.0.1", "worker").unwrap();
+    world.as_administrator("migrate hold whereabouts --settle 0s").exits(1, &["hold railyard"]);
+    for step in ["hold railyard", "import", "export"] {
+        let mut command = support::operator::railyard(&format!("migrate {step} --settle 0s -n kube-system"));
+        support::operator::Run::of(command.env("KUBECONFIG", world.cluster.kubeconfig()))
+            .exits(1, &["railyard-plugins"]);
+    }
+    world.as_administrator("migrate status").exits(0, &["no migration has begun"]);
+}
+
+#[test]
+fn a_repeated_import_frees_a_restarted_pods_old_address_and_spares_a_lease_that_two_pods_report() {
+    let (world, config) = (Whereabouts::create(), config("10.3.0.2-10.3.0.2/24"));
+    world.nad("blue", &config);
+    let restarted = world.running("restarted", "blue", &["10.3.0.9"]);
+    let entries = json!({"1": entry(&Pod::named("restarted")), "9": entry(&restarted)});
+    world.pool("10.3.0.0-24", "10.3.0.0/24", entries).unwrap();
+    world.switch();
+    world.as_administrator("migrate import --settle 0s").exits(0, &[]);
+    let rightful = world.running("rightful", "blue", &["10.3.0.2"]);
+    world.call(&config, &rightful).add().ok();
+    let _outdated = world.running("outdated", "blue", &["10.3.0.2"]);
+
+    world.as_administrator("migrate import --free-stale").exits(3, &["10.3.0.1", "default/outdated"]);
+    assert_eq!(world.cluster.holders(), [holder(&restarted), holder(&rightful)]);
+}

@@ -119,3 +119,11 @@ fn a_vanished_lease_that_another_has_taken_raises_an_event_and_a_metric_until_it
     world.ipam_on("other", &only("10.1.0.1"), &rival).del().ok();
     wait_until("the pod has its Lease again", || world.cluster.holders() == [holder(&pod)] && conflicts() == Some(0.0));
 }
+
+#[test]
+fn a_sweep_under_another_nodes_name_is_refused() {
+    let world = World::create();
+    let status = serde_json::json!({"nodeInfo": {"bootID": "another"}});
+    world.put(super::world::NODES, "elsewhere", serde_json::json!({"status": status}));
+    world.on_node("sweep --node elsewhere").exits(1, &["another boot ID"]);
+}

@@ -27,6 +27,7 @@ pub struct LocalNode {
     folder: PathBuf,
     store: Location,
     lock_wait: Duration,
+    sees_every_file: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,7 +56,16 @@ impl Drop for Guard {
 impl LocalNode {
     /// The records under `data_dir`. A lock is waited for at most `lock_wait`.
     pub fn new(identity: Identity, data_dir: &Path, store: Location, lock_wait: Duration) -> Self {
-        Self { identity, folder: data_dir.join("ipam"), store, lock_wait }
+        Self { identity, folder: data_dir.join("ipam"), store, lock_wait, sees_every_file: true }
+    }
+
+    /// For a process in a container, to which a kubeconfig that is out of sight must not look removed.
+    pub fn in_container(self) -> Self {
+        Self { sees_every_file: false, ..self }
+    }
+
+    fn answers_for(&self, store: &Location) -> bool {
+        if self.sees_every_file { self.store.stands_for(store) } else { self.store == *store }
     }
 
     /// The store that new records name.
@@ -66,7 +76,7 @@ impl LocalNode {
     /// Turns to the store that an attachment's record names, since the config may have been edited after its ADD.
     pub fn following(mut self, key: &str) -> Result<Self> {
         if let (Found::Whole(file), _) = self.read(key)?
-            && !self.store.stands_for(&file.store)
+            && !self.answers_for(&file.store)
         {
             self.store = file.store;
         }
@@ -133,7 +143,7 @@ impl Node for LocalNode {
         Ok(match self.read(key)? {
             (Found::Missing, _) => Noted::Nothing,
             (Found::Damaged(_), _) => Noted::Damaged,
-            (Found::Whole(file), _) if !self.store.stands_for(&file.store) => Noted::Elsewhere,
+            (Found::Whole(file), _) if !self.answers_for(&file.store) => Noted::Elsewhere,
             (Found::Whole(file), RELEASED) => Noted::Released(file.attachment),
             (Found::Whole(file), _) => Noted::Attached(file.attachment),
         })
