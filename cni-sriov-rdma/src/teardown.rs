@@ -35,7 +35,7 @@ pub async fn del(call: &Call, attachment: &Attachment, netns: Option<&Path>) -> 
         if device.as_ref() != Some(&entry.device) && ledger.read(&entry).is_err() {
             continue;
         }
-        if let Some(undone) = teardown.release(&entry, |journal| journal.owner == owner, ipam.as_ref()).await? {
+        if let Some(undone) = teardown.release(&entry, async |journal| journal.owner == owner, ipam.as_ref()).await? {
             undone.unwrap_or_else(later);
             is_accounted_for |= entry.role == Role::Function;
         }
@@ -66,16 +66,16 @@ pub async fn gc(call: &Call, valid: Option<&[Attachment]>) -> Result<()> {
     let teardown = Teardown::start(call)?;
     let Teardown { ledger, node, role, .. } = &teardown;
     let mut failures = Failures::default();
-    let is_stale = |journal: &Journal| {
+    let is_stale = async |journal: &Journal| {
         journal.owner.network == call.network
             && match valid {
                 Some(valid) => !valid.contains(&journal.owner.attachment()),
-                None => journal.reason_to_keep(node).is_ok_and(|reason| reason.is_none()),
+                None => journal.reason_to_keep(node).await.is_ok_and(|reason| reason.is_none()),
             }
     };
     let mut is_all_back = true;
     for entry in teardown.entries()? {
-        let undone = teardown.release(&entry, is_stale, None).await.and_then(|undone| undone.unwrap_or(Ok(())));
+        let undone = teardown.release(&entry, &is_stale, None).await.and_then(|undone| undone.unwrap_or(Ok(())));
         is_all_back &= failures.note(undone).is_some();
     }
     for inherited in valid.map(|valid| upstream::stale_attachments(*role, &call.network, valid)).unwrap_or_default() {
@@ -105,18 +105,18 @@ impl<'a> Teardown<'a> {
     async fn release(
         &self,
         entry: &Entry,
-        has_let_go: impl Fn(&Journal) -> bool,
+        has_let_go: impl AsyncFn(&Journal) -> bool,
         ipam: Option<&Ipam>,
     ) -> Result<Option<Result<()>>> {
         // Reading first spares the wait for the lock of a device that is someone else's.
         match self.ledger.read(entry)? {
-            Found::Whole(journal) if has_let_go(&journal) => {}
+            Found::Whole(journal) if has_let_go(&journal).await => {}
             Found::Whole(_) => return Ok(None),
             Found::Missing | Found::Damaged(_) => return self.ledger.tidy(entry).await.map(|()| None),
         }
         let lock = DeviceLock::acquire(&entry.device).await?;
         match self.ledger.read(entry)? {
-            Found::Whole(journal) if has_let_go(&journal) => {
+            Found::Whole(journal) if has_let_go(&journal).await => {
                 info!("{}: taking it back from {}", entry.device, journal.owner);
                 self.ledger.release(&self.node, &lock, journal, ipam).await.map(Some)
             }

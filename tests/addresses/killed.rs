@@ -19,7 +19,7 @@ fn at_each_step(verb: &str, before: impl Fn(&Invocation), after: impl Fn(&Rig, &
     for rig in rigs {
         for step in 0.. {
             let pod = Pod::create();
-            let call = rig.call(&dual_stack(), &pod);
+            let call = rig.call(&dual_stack(), &pod).with_none_valid();
             before(&call);
             let ending = before_step(&call, verb, step);
             after(&rig, &call, &pod);

@@ -92,12 +92,12 @@ impl Exclude {
         let progress = progress("excluding".into(), Some(addresses.size().try_into()?));
         let mut outcomes = Vec::new();
         for address in progress.wrap_iter(addresses.addresses()) {
-            let other = match held.remove(&address) {
-                None if !dry_run => {
-                    ledger.session(&deadline()).exclude(space, address.into(), &self.reason).await?.in_use.pop()
-                }
-                other => other,
-            };
+            let mut other = held.remove(&address);
+            // An exclusion is written again too, so that the DELETE of an earlier `unexclude` misses it.
+            if !dry_run && other.as_ref().is_none_or(is_exclusion) {
+                let in_use = ledger.session(&deadline()).exclude(space, address.into(), &self.reason).await?.in_use;
+                other = in_use.into_iter().next().or(other);
+            }
             let exclusion = Lease::new(Slot::new(space, address), Holder::Excluded { reason: self.reason.clone() });
             outcomes.push(match other {
                 None => Outcome::of(&exclusion, Action::Excluded, ""),
