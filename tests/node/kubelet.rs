@@ -75,7 +75,7 @@ impl<'a> RunningPod<'a> {
     pub fn exec(&self, command: &str) -> String {
         let id = self.status().container_statuses.unwrap().remove(0).container_id.unwrap();
         sh(&format!(
-            "exec runc --root /run/containerd/runc/k8s.io exec {} {command}",
+            "runc --root /run/containerd/runc/k8s.io exec {} {command}",
             id.trim_start_matches("containerd://")
         ))
     }

@@ -86,15 +86,17 @@ impl Exclude {
             addresses.size() <= MOST_EXCLUDED_AT_ONCE,
             "{addresses} has more than {MOST_EXCLUDED_AT_ONCE} addresses: list it under ipam.exclude in the config"
         );
-        let held = self.target.held(ledger).await?.into_iter().map(|entry| entry.stored.lease);
-        let mut held: HashMap<_, _> = held.map(|lease| (lease.slot.address, lease)).collect();
+        let held = self.target.held(ledger).await?.into_iter();
+        let mut held: HashMap<_, _> = held.map(|entry| (entry.stored.lease.slot.address, entry)).collect();
         self.target.warn_of_other_space(ledger).await;
         let progress = progress("excluding".into(), Some(addresses.size().try_into()?));
         let mut outcomes = Vec::new();
         for address in progress.wrap_iter(addresses.addresses()) {
-            let mut other = held.remove(&address);
-            // An exclusion is written again too, so that the DELETE of an earlier `unexclude` misses it.
-            if !dry_run && other.as_ref().is_none_or(is_exclusion) {
+            let entry = held.remove(&address);
+            // An operator's exclusion is written again, so that the DELETE of an earlier `unexclude` misses it.
+            let is_due = entry.as_ref().is_none_or(|entry| entry.pf.is_none() && is_exclusion(&entry.stored.lease));
+            let mut other = entry.map(|entry| entry.stored.lease);
+            if is_due && !dry_run {
                 let in_use = ledger.session(&deadline()).exclude(space, address.into(), &self.reason).await?.in_use;
                 other = in_use.into_iter().next().or(other);
             }
