@@ -131,12 +131,13 @@ fn a_vf_without_a_driver_or_above_its_pfs_mtu_or_of_a_dead_pod_is_named() {
     rig::unbind(&unbound);
     sh("exec ip link set rail0v2 mtu 2000");
     let findings = doctor("");
+    Run::of(&mut railyard("prepare --pf rail1 --dry-run")).exits(3, &["uverbs1 is free"]);
     sh("exec ip link set rail0v2 mtu 1500");
     rig::bind(&unbound);
 
     let journal = format!("warning {} journal", held.address);
     findings
-        .only(&["fault rail0 vfs", "fault rail0 mtu", &journal])
+        .only(&["fault rail0 vfs", "fault rail0 mtu", "warning node uverbs", &journal])
         .has(&journal, &[&guest.pod.name, "railyard sweep"]);
     findings.has("fault rail0 vfs", &[&unbound.address, "no driver", "drivers_probe"]);
     findings.has("fault rail0 mtu", &["rail0v2 has MTU 2000", "ip link set rail0 mtu 2000"]);

@@ -78,6 +78,11 @@ fn the_number_of_vfs_changes_only_while_none_is_in_use() {
 
     drop(file);
     sh(&format!("ip -n {} link set rail1v1 netns 1; ip link set rail1v2 down", foreign.name()));
+    let device = up.rdma_device().unwrap();
+    sh(&format!("rdma dev set {device} netns {}", foreign.name()));
+    prepare("--pf rail1 --vfs 2").exits(3, &[&up.address, "its RDMA device is not on the host"]);
+    foreign.destroy();
+    support::wait_until("the RDMA device is back", || up.rdma_device().is_some());
     prepare("--pf rail1 --vfs 8 --dry-run").exits(3, &["can have 7"]);
     prepare("--pf rail1 --vfs 2 --dry-run").exits(0, &["changed (dry run)"]);
     assert_eq!(vf_count(), "4");

@@ -75,6 +75,14 @@ impl Sysfs {
         let number: u32 = node.trim_start_matches("uverbs").parse()?;
         Ok((0..number).map(|lower| format!("uverbs{lower}")).find(|lower| !taken.contains(lower)))
     }
+
+    /// The lowest free `uverbsN` and the highest one in use, if that is above it.
+    pub fn uverbs_gap(&self) -> Result<Option<(String, String)>> {
+        let nodes = entries(&self.root.join("class/infiniband_verbs"))?;
+        let highest = nodes.iter().filter_map(|node| node.strip_prefix("uverbs")?.parse::<u32>().ok()).max();
+        let Some(highest) = highest.map(|number| format!("uverbs{number}")) else { return Ok(None) };
+        Ok(self.uverbs_gap_below(&highest)?.map(|gap| (gap, highest)))
+    }
 }
 
 /// None past the table's end, and an inner none for an empty slot.

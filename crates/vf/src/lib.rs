@@ -11,7 +11,7 @@ mod plan;
 pub mod upstream;
 pub mod wait;
 
-pub use device::{Node, Place, Side};
+pub use device::{Node, Place, Side, lock_node};
 pub use failures::Failures;
 pub use journal::{DEFAULT_DATA_DIR, DeviceLock, Entry, IpamCall, Journal, Ledger};
 pub use plan::{

@@ -3,7 +3,7 @@
 pub mod attachments;
 mod credential;
 pub mod inventory;
-mod nics;
+pub mod nics;
 pub mod pod;
 pub mod processes;
 pub mod report;
@@ -75,6 +75,8 @@ impl Command {
         }
         findings.extend(networks.findings);
         findings.extend(nics::all(&pfs, !self.pfs.is_empty(), &inventory::rdma_devices(node, &ledger)?));
+        let gap = nics::uverbs_gap(&node.sysfs)?;
+        findings.extend(gap.map(|(problem, remedy)| Topic::new("node", "uverbs").warning(problem, remedy)));
         findings.extend(tors::judge(&pfs, &networks.ipams).await);
         findings.extend(leftovers(node, &ledger).await?);
         Ok(findings)

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use anyhow::Result;
 use netlink::{Link, RdmaDevice, RdmaMode};
+use topology::Sysfs;
 
 use super::inventory::{Pf, Vf};
 use super::report::{Finding, Status, Topic, listed};
@@ -23,6 +25,14 @@ pub fn rdma_mode(mode: Option<RdmaMode>) -> Finding {
         ),
         None => topic.fault("the kernel has no RDMA core", "load ib_core and the NIC's RDMA driver, such as mlx5_ib"),
     }
+}
+
+/// What is wrong if a `uverbsN` is free below another, and the remedy.
+pub fn uverbs_gap(sysfs: &Sysfs) -> Result<Option<(String, String)>> {
+    Ok(sysfs.uverbs_gap()?.map(|(gap, highest)| {
+        let problem = format!("{gap} is free, so ADD refuses to move any RDMA device above it, up to {highest}");
+        (problem, "rebind idle VFs, the highest number first, until no gap is left; restart the device plugin".into())
+    }))
 }
 
 /// `are_named` says that the operator has called these PFs rails. Otherwise one without VFs may serve something else.

@@ -24,7 +24,9 @@ pub async fn renew(node: &Node, pf: &Pf, vf: &Vf) -> Result<()> {
 
 fn changes(pf: &Link, index: u32, original: &Original) -> Vec<Change> {
     // From the PF's own address, so that it is the same at every boot and differs from every other node's.
-    let seed = sandbox::digest(&[&format!("{:02x?}", pf.hardware_address), &index.to_string()]);
+    // Of an IPoIB address only the last 8 bytes, the port's GUID, are.
+    let lasting = &pf.hardware_address[pf.hardware_address.len().saturating_sub(8)..];
+    let seed = sandbox::digest(&[&format!("{lasting:02x?}"), &index.to_string()]);
     let [a, b, c, d, e, f, g, h, ..] = seed.to_be_bytes();
     let local_unicast = a & !1 | 2;
     if pf.is_infiniband {

@@ -7,14 +7,14 @@ mod usage;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use nix::unistd::geteuid;
 use serde::Serialize;
 use vf::{DeviceLock, Ledger, Node, wait};
 
 use crate::cli::Global;
-use crate::doctor::attachments;
 use crate::doctor::inventory::{self, Pf, Vf};
+use crate::doctor::{attachments, nics};
 use crate::output::table;
 use crate::{Verdict, node};
 
@@ -108,6 +108,9 @@ impl Command {
         for pf in &pfs {
             steps.extend(work.prepare(pf, self.vfs).await?);
         }
+        if let Some((problem, remedy)) = nics::uverbs_gap(&work.node.sysfs)? {
+            steps.push(Step::new("node", "no gap among the uverbs files".into(), Err(anyhow!("{problem}: {remedy}"))));
+        }
         ensure!(!steps.is_empty(), "no PF has VFs: pass --pf and --vfs to make some");
         global.output.print(&steps, |steps| {
             table(["SUBJECT", "GOAL", "OUTCOME"], steps.iter().map(|step| step.row(self.dry_run)))
@@ -141,9 +144,10 @@ impl Work {
         }
         let mut locks = Vec::new();
         for vf in &pf.vfs {
-            locks.push(self.claim(vf, false).await.context("a new number would replace all of its VFs")?);
+            locks.push(self.claim(pf, vf, false).await.context("a new number would replace all of its VFs")?);
         }
         if !self.dry_run {
+            let _numbers = vf::lock_node().await?;
             log::info!("making {count} VFs on {}", pf.name());
             self.node.sysfs.recreate_vfs(pf.address, count).context("see the kernel's log")?;
             let is_ready = |vf: &Vf| vf.driver.is_none() || (vf.link.is_some() && (vf.rdma.is_some() || !pf.has_rdma));
@@ -159,7 +163,7 @@ impl Work {
         let Some(flaw) = vf.guid_flaw(&inventory::rdma_devices(&self.node, &self.ledger)?) else {
             return Ok(Outcome::Unchanged);
         };
-        let _lock = self.claim(vf, is_new).await.context(flaw.clone())?;
+        let _lock = self.claim(pf, vf, is_new).await.context(flaw.clone())?;
         if !self.dry_run {
             log::info!("rebinding {}, since {flaw}", vf.function.id);
             guid::renew(&self.node, pf, vf).await?;
@@ -168,9 +172,9 @@ impl Work {
     }
 
     /// Keeps every ADD away from a VF, and then proves it idle.
-    async fn claim(&self, vf: &Vf, is_new: bool) -> Result<DeviceLock> {
+    async fn claim(&self, pf: &Pf, vf: &Vf, is_new: bool) -> Result<DeviceLock> {
         let lock = DeviceLock::acquire(&vf.function.id).await?;
-        usage::ensure_idle(&self.node, &self.ledger, &Vf::observe(&self.node, vf.function.clone())?, is_new)?;
+        usage::ensure_idle(&self.node, &self.ledger, pf, &Vf::observe(&self.node, vf.function.clone())?, is_new)?;
         Ok(lock)
     }
 }

@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 use netlink::{Link, Namespace, Netlink, Rdma, RdmaDevice};
 use topology::{DeviceId, Sysfs};
 
+pub use rdma::lock_node;
 pub use undo::Place;
 
 const NO_RDMA_CORE: &str = "the kernel has no RDMA core: load ib_core";

@@ -21,6 +21,7 @@ const GAP_PATIENCE: Duration = Duration::from_secs(2);
 const PROBE_PATIENCE: Duration = Duration::from_secs(10);
 const LOOPBACK: u32 = 1;
 
+/// Waits for the lock under which `uverbsN` are freed and taken.
 pub async fn lock_node() -> Result<Lock> {
     wait::for_lock(Path::new(NODE_LOCK), LOCK_PATIENCE).await
 }
