@@ -62,7 +62,7 @@ fn a_lease_made_by_hand_and_a_damaged_file_hold_their_addresses() {
     let lease = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "10.40.0.7"}, "spec": {"holderIdentity": "me"}});
     sh(&format!("echo '{lease}' | kubectl create --namespace {} -f -", cluster.cluster().namespace));
     fs::create_dir_all(files.data_dir(NODE).join("leases")).unwrap();
-    fs::write(files.data_dir(NODE).join("leases/10.40.0.7.json"), "").unwrap();
+    fs::write(files.data_dir(NODE).join("leases/10.40.0.7.json"), "{").unwrap();
     for (rig, holder) in [(cluster, "\"me\""), (files, "the damaged file")] {
         let (keys, first, second) = (json!({"range": "10.40.0.6/31"}), Pod::create(), Pod::create());
         assert_eq!(given(rig.call(&keys, &first).add()), [ip("10.40.0.6")]);
