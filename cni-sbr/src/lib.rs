@@ -45,11 +45,9 @@ impl Plugin for Sbr {
         let request = Request::parse(call, &result, &attachment.ifname)?;
         let namespace = open(netns)?;
         apply::lock(&namespace)?;
-        namespace.run(|| {
-            let pod = Netlink::open()?;
-            let observed = Observed::read(&pod, &attachment.ifname, request.config.sets_sysctls)?;
-            apply::all_or_nothing(&pod, &plan::attach(&request, &observed)?)
-        })?;
+        let pod = enter(&namespace)?;
+        let observed = Observed::read(&pod, &attachment.ifname, request.config.sets_sysctls)?;
+        apply::all_or_nothing(&pod, &plan::attach(&request, &observed)?)?;
         Ok(result)
     }
 
@@ -61,17 +59,14 @@ impl Plugin for Sbr {
         let addresses: Vec<_> = result.ips_of(&attachment.ifname).map(|ip| ip.address.ip()).collect();
         // A process in the pod can hold this lock, and must not hold up the VF's return.
         _ = apply::lock(&namespace);
-        namespace.run(|| {
-            let pod = Netlink::open()?;
-            let observed = Observed::read(&pod, &attachment.ifname, sets_sysctls)?;
-            apply::as_far_as_possible(&pod, &plan::detach(&addresses, &observed, &observed.default_sysctls()?))
-        })
+        let pod = enter(&namespace)?;
+        let observed = Observed::read(&pod, &attachment.ifname, sets_sysctls)?;
+        apply::as_far_as_possible(&pod, &plan::detach(&addresses, &observed, &observed.default_sysctls()?))
     }
 
     async fn check(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<()> {
         let request = Request::parse(call, &call.required_previous_result()?, &attachment.ifname)?;
-        let observed =
-            open(netns)?.run(|| Observed::read(&Netlink::open()?, &attachment.ifname, request.config.sets_sysctls))?;
+        let observed = Observed::read(&enter(&open(netns)?)?, &attachment.ifname, request.config.sets_sysctls)?;
         check::compare(&request, &observed)
     }
 
@@ -83,6 +78,12 @@ impl Plugin for Sbr {
     async fn status(&self, call: &Call) -> Result<()> {
         Config::parse(call).map(drop)
     }
+}
+
+/// The plugin has nothing to do on the host, so it spares itself a thread and stays in the pod until it exits.
+fn enter(namespace: &Namespace) -> Result<Netlink> {
+    namespace.enter()?;
+    Netlink::open()
 }
 
 fn open(netns: &Path) -> Result<Namespace> {

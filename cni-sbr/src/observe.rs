@@ -1,4 +1,4 @@
-//! What is in the pod now. Everything here runs on a thread inside its namespace.
+//! What is in the pod now. Everything here runs inside its namespace.
 
 use std::net::IpAddr;
 

@@ -46,11 +46,16 @@ impl Namespace {
         Ok(self.0.metadata()?.ino())
     }
 
+    /// Moves the calling thread into the namespace for good.
+    pub fn enter(&self) -> Result<()> {
+        setns(&self.0, CloneFlags::CLONE_NEWNET).context("cannot enter the network namespace: run as root")
+    }
+
     /// Runs `work` on a thread inside the namespace. Sockets that it opens, and /proc/sys/net, are the namespace's.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         thread::scope(|scope| {
             let inside = thread::Builder::new().spawn_scoped(scope, || {
-                setns(&self.0, CloneFlags::CLONE_NEWNET).context("cannot enter the network namespace: run as root")?;
+                self.enter()?;
                 work()
             })?;
             inside.join().map_err(|_| anyhow!("the work in a network namespace panicked"))?
