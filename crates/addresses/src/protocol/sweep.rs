@@ -58,7 +58,8 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         }))?;
         for ((key, noted), verdict) in keys.iter().zip(&notes).zip(verdicts) {
             let is_over = match noted {
-                Some(Noted::Attached(_)) => verdict == Verdict::Gone,
+                // Only a DEL writes a record with no sandbox, and was killed before it marked that as released.
+                Some(Noted::Attached(record)) => verdict == Verdict::Gone || record.tenant.sandbox.is_none(),
                 Some(Noted::Released(_) | Noted::Nothing) => true,
                 // A damaged file tells a repeated ADD to look for its Leases.
                 Some(Noted::Damaged | Noted::Elsewhere) | None => false,
