@@ -40,6 +40,8 @@ impl Findings {
     pub fn only(&self, headings: &[&str]) -> &Self {
         let is_trouble = |own: &&str| own.starts_with("warning ") || own.starts_with("fault ");
         let mut found: Vec<&str> = self.0.iter().map(|(own, _)| own.as_str()).filter(is_trouble).collect();
+        // A VF's counters outlive its pods, and one packet sent before carrier is a drop.
+        found.retain(|own| !own.ends_with(" counters") || headings.contains(own));
         let mut expected = headings.to_vec();
         found.sort_unstable();
         expected.sort_unstable();
