@@ -70,6 +70,15 @@ fn duplicate_in(history: &[Event]) -> Option<String> {
     None
 }
 
+/// The first pod whose repeated ADD gave other addresses than it had.
+fn changed_pod_in(history: &[Event]) -> Option<&String> {
+    let mut given = BTreeMap::new();
+    history.iter().find_map(|event| match event {
+        Event::Ended(pod) => given.remove(pod).and(None),
+        Event::Given(pod, addresses) => given.insert(pod, addresses).filter(|had| *had != addresses).map(|_| pod),
+    })
+}
+
 #[test]
 fn under_every_fault_no_address_is_held_twice_and_none_is_leaked() {
     let (operations, seed) = (setting("RAILYARD_HISTORY_OPERATIONS", 800), setting("RAILYARD_HISTORY_SEED", 1));
@@ -87,6 +96,7 @@ fn under_every_fault_no_address_is_held_twice_and_none_is_leaked() {
     proxy.deliver(|| true);
     let history = workload.history();
     assert_eq!(duplicate_in(&history), None);
+    assert_eq!(changed_pod_in(&history), None);
     let in_use = workload.sweep_what_is_not_in_use();
     let held = BTreeSet::from_iter(rig.leases().iter().map(|lease| (lease.holder.to_string(), lease.slot.address)));
     assert!(in_use.is_subset(&held), "{in_use:?} are in use, and the Leases are {held:?}");

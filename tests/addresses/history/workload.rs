@@ -147,7 +147,7 @@ impl Runtime {
         }
         let addresses = addresses_in(&reply.body);
         history.lock().unwrap().push(Event::Given(self.pod.container_id.clone(), addresses.clone()));
-        assert_eq!(*self.addresses.get_or_insert(addresses.clone()), addresses, "a repeated ADD gave other addresses");
+        self.addresses = Some(addresses);
     }
 
     fn replace_pod(&mut self) {
