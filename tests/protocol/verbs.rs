@@ -102,3 +102,10 @@ fn a_network_needs_a_name_that_is_safe_in_a_path() {
         call.with("name", json!("../x")).add().refused(7, &["name", "../x", "letters"]);
     });
 }
+
+#[test]
+fn a_stdin_that_never_ends_is_given_up_on_at_the_time_limit() {
+    let (reader, _writer) = std::io::pipe().unwrap();
+    let call = Invocation::new("cni-sbr", &Value::Null);
+    Reply::from(call.command("ADD").stdin(reader).output().unwrap()).refused(11, &["gave up after 30 s"]);
+}

@@ -2,17 +2,23 @@
 
 use std::io::{self, Write};
 use std::process;
-use std::sync::LazyLock;
-use std::thread;
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{LazyLock, OnceLock};
+use std::time::{Duration, Instant};
 
-use anyhow::Error;
+use anyhow::{Context, Error, Result};
+use nix::libc;
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+use nix::unistd::alarm;
 use serde_json::Value;
 
 use crate::plugin::error_json;
 use crate::{Code, Environment, Plugin, Version, call_log, serve};
 
 static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
+static TIMEOUT_REPLY: OnceLock<String> = OnceLock::new();
+/// Set by whoever writes to stdout, so that only one answer is ever written.
+static IS_ANSWERED: AtomicBool = AtomicBool::new(false);
 
 /// Serves the call in this process's environment and stdin, and exits.
 pub fn run<P: Plugin>(plugin: &P) -> ! {
@@ -26,15 +32,32 @@ pub fn run<P: Plugin>(plugin: &P) -> ! {
     std::panic::set_hook(Box::new(|panic| {
         fail(&Code::INTERNAL.error(format_args!("please report this bug: {panic}")))
     }));
-    // A thread, since no timer on the runtime could interrupt a stuck driver or a stdin that never ends.
-    thread::spawn(|| {
-        thread::sleep(P::TIME_LIMIT);
-        let seconds = P::TIME_LIMIT.as_secs();
-        fail(&Code::TRY_LATER.error(format_args!("gave up after {seconds} s: send DEL, then try again")))
-    });
-    match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+    let started = limit_time(P::TIME_LIMIT)
+        .and_then(|()| Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?));
+    match started.context("cannot start") {
         Ok(runtime) => finish(runtime.block_on(serve(plugin, environment, io::stdin()))),
-        Err(error) => fail(&Error::new(error).context("cannot start")),
+        Err(error) => fail(&error),
+    }
+}
+
+/// By a signal: no timer on the runtime could interrupt a stdin that never ends, and a thread slows a short call.
+fn limit_time(limit: Duration) -> Result<()> {
+    let seconds = limit.as_secs().try_into()?;
+    let error = Code::TRY_LATER.error(format_args!("gave up after {seconds} s: send DEL, then try again"));
+    TIMEOUT_REPLY.get_or_init(|| format!("{}\n", error_json(&error, Version::LATEST)));
+    // SAFETY: the handler touches only atomics and text that is already there, and calls only `write` and `_exit`.
+    unsafe { signal(Signal::SIGALRM, SigHandler::Handler(give_up)) }?;
+    SigSet::from(Signal::SIGALRM).thread_unblock()?;
+    alarm::set(seconds);
+    Ok(())
+}
+
+extern "C" fn give_up(_: libc::c_int) {
+    let reply = TIMEOUT_REPLY.get().filter(|_| !IS_ANSWERED.swap(true, Ordering::SeqCst)).map_or("", String::as_str);
+    // SAFETY: both are safe in a signal handler, and `reply` is valid for its length.
+    unsafe {
+        libc::write(libc::STDOUT_FILENO, reply.as_ptr().cast(), reply.len());
+        libc::_exit(1)
     }
 }
 
@@ -42,9 +65,12 @@ fn fail(error: &Error) -> ! {
     finish(Err(error_json(error, Version::LATEST)))
 }
 
-/// Keeps stdout locked until the exit, so that only one answer is ever written.
 fn finish(reply: Result<Option<Value>, Value>) -> ! {
+    // The lock keeps another thread's panic waiting until the exit.
     let mut stdout = io::stdout().lock();
+    if IS_ANSWERED.swap(true, Ordering::SeqCst) {
+        process::exit(1);
+    }
     call_log::append(&Environment::current(), &reply, STARTED.elapsed());
     let succeeded = reply.is_ok();
     let written = match reply {
