@@ -1,18 +1,23 @@
-//! PFs, VFs, scalable functions and their RDMA devices, from sysfs.
+//! PFs, VFs, scalable functions, their RDMA devices and the GPUs beside them, from sysfs.
 //!
 //! sysfs shows the links and RDMA devices of the namespace that mounted it: the host's, for a plugin.
 
+mod affinity;
 mod counters;
 mod device;
 mod driver;
+mod files;
 mod mount;
+mod pci;
 mod pf;
 mod rdma;
 mod sysfs;
 #[cfg(test)]
 mod tests;
 
+pub use affinity::Affinity;
 pub use counters::Counters;
 pub use device::{AuxiliaryName, DeviceId, PciAddress};
+pub use files::Vdpa;
 pub use rdma::Gid;
 pub use sysfs::{Function, Sysfs};

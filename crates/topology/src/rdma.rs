@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::sysfs::entries;
+use crate::sysfs::{entries, target_name};
 use crate::{DeviceId, Sysfs};
 
 /// A filled slot of a port's GID table.
@@ -33,6 +33,21 @@ impl Sysfs {
     /// The names of a function's RDMA devices that this view shows, sorted.
     pub fn rdma_names(&self, id: &DeviceId) -> Result<Vec<String>> {
         entries(&self.folder_of(id).join("infiniband"))
+    }
+
+    /// Whether a function has an RDMA device in any namespace. One that has moved leaves its empty folder behind.
+    pub fn has_rdma(&self, id: &DeviceId) -> bool {
+        self.folder_of(id).join("infiniband").exists()
+    }
+
+    /// The text of a file in an RDMA device's folder, if it is there.
+    pub fn rdma_attribute(&self, name: &str, file: &str) -> Option<String> {
+        fs::read_to_string(self.rdma_folder(name).join(file)).ok().map(|text| text.trim().to_owned())
+    }
+
+    /// The function that an RDMA device belongs to. Soft-RoCE has none.
+    pub fn function_of_rdma(&self, name: &str) -> Option<DeviceId> {
+        target_name(&self.rdma_folder(name).join("device")).ok()??.parse().ok()
     }
 
     /// Whether an RDMA device is Soft-RoCE, the only kind that names a parent link.

@@ -51,6 +51,11 @@ impl Sysfs {
         self.root.join(bus).join(id.to_string())
     }
 
+    /// The text of a file in a device's folder, if it is there.
+    pub fn attribute(&self, id: &DeviceId, file: &str) -> Option<String> {
+        fs::read_to_string(self.folder_of(id).join(file)).ok().map(|text| text.trim().to_owned())
+    }
+
     /// The VF or scalable function `id`. The error is a remedy, to follow the key and value that named it.
     pub fn function(&self, id: &DeviceId) -> Result<Function> {
         let pf = self.pf_of(id)?;

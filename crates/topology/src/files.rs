@@ -1,0 +1,76 @@
+//! The files in /dev through which a program uses a device. Every namespace's view shows them all.
+
+use std::fs;
+
+use anyhow::Result;
+
+use crate::sysfs::{entries, target_name};
+use crate::{DeviceId, Sysfs};
+
+/// Each kind of RDMA file, and its class. `issmN` is left out: it lets its holder pose as the subnet's manager.
+const RDMA_KINDS: [(&str, &str); 2] = [("uverbs", "infiniband_verbs"), ("umad", "infiniband_mad")];
+
+/// A function's vDPA device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Vdpa {
+    /// Its name on the vDPA bus.
+    pub name: String,
+    /// `vhost` or `virtio`.
+    pub kind: String,
+    /// The file of a vhost one.
+    pub file: Option<String>,
+}
+
+impl Sysfs {
+    /// A function's `uverbsN` and `umadN`.
+    pub fn rdma_files(&self, id: &DeviceId) -> Result<Vec<String>> {
+        let mut files = Vec::new();
+        for (kind, class) in RDMA_KINDS {
+            files.extend(entries(&self.folder_of(id).join(class))?.into_iter().filter(|name| name.starts_with(kind)));
+        }
+        Ok(files.iter().map(|name| format!("/dev/infiniband/{name}")).collect())
+    }
+
+    /// Those of the RDMA devices of these names, which need have no function.
+    pub fn rdma_files_of_names(&self, devices: &[String]) -> Result<Vec<String>> {
+        let mut files = Vec::new();
+        for (kind, class) in RDMA_KINDS {
+            let folder = self.root.join("class").join(class);
+            let device_of = |name: &str| fs::read_to_string(folder.join(name).join("ibdev")).unwrap_or_default();
+            let is_theirs = |name: &String| name.starts_with(kind) && devices.contains(&device_of(name).trim().into());
+            files.extend(entries(&folder)?.into_iter().filter(is_theirs));
+        }
+        Ok(files.iter().map(|name| format!("/dev/infiniband/{name}")).collect())
+    }
+
+    /// The file of RDMA's connection manager, if `rdma_ucm` is loaded.
+    pub fn rdma_cm_file(&self) -> Option<String> {
+        self.root.join("class/misc/rdma_cm").exists().then(|| "/dev/infiniband/rdma_cm".into())
+    }
+
+    /// The file of a function's VFIO group: on the host, and as DPDK looks for it.
+    pub fn vfio_file(&self, id: &DeviceId) -> Result<Option<(String, String)>> {
+        let Some(group) = target_name(&self.folder_of(id).join("iommu_group"))? else { return Ok(None) };
+        let has_iommu = self.attribute(id, "iommu_group/name").is_none_or(|name| name != "vfio-noiommu");
+        let prefix = if has_iommu { "" } else { "noiommu-" };
+        Ok(Some((format!("/dev/vfio/{prefix}{group}"), format!("/dev/vfio/{group}"))))
+    }
+
+    /// The file of a function that a UIO driver has.
+    pub fn uio_file(&self, id: &DeviceId) -> Result<Option<String>> {
+        Ok(entries(&self.folder_of(id).join("uio"))?.first().map(|name| format!("/dev/{name}")))
+    }
+
+    /// Every vDPA device that has a driver, after its function.
+    pub fn vdpa_devices(&self) -> Result<Vec<(DeviceId, Vdpa)>> {
+        let bus = self.root.join("bus/vdpa/devices");
+        let describe = |name: String| {
+            let folder = bus.join(&name);
+            let function = fs::read_link(&folder).ok()?.parent()?.file_name()?.to_str()?.parse().ok()?;
+            let kind = target_name(&folder.join("driver")).ok()??.strip_suffix("_vdpa")?.to_owned();
+            let file = entries(&folder).ok()?.into_iter().find(|child| child.starts_with("vhost-vdpa-"));
+            Some((function, Vdpa { name, kind, file: file.map(|file| format!("/dev/{file}")) }))
+        };
+        Ok(entries(&bus)?.into_iter().filter_map(describe).collect())
+    }
+}
