@@ -7,7 +7,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::output::Output;
-use crate::{Verdict, agent, check, cluster, doctor, env, install, ip, migrate, prepare, sweep};
+use crate::{Verdict, agent, check, cluster, doctor, env, install, ip, migrate, prepare, resources, sweep};
 
 /// Install, inspect and repair the RDMA networks of a cluster's pods.
 #[derive(Debug, Parser)]
@@ -53,6 +53,8 @@ enum Command {
     Schema(check::schema::Command),
     Env(env::Command),
     Prepare(prepare::Command),
+    Resources(resources::Command),
+    Topology(resources::tree::Command),
     /// Print a shell's completions
     #[command(after_help = "Examples:\n  source <(railyard completion bash)")]
     Completion {
@@ -75,6 +77,8 @@ impl Cli {
             Command::Schema(command) => command.run(),
             Command::Env(command) => command.run(&global),
             Command::Prepare(command) => command.run(&global).await,
+            Command::Resources(command) => command.run(&global).await,
+            Command::Topology(command) => command.run(&global),
             Command::Completion { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "railyard", &mut script);

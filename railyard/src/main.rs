@@ -12,6 +12,7 @@ mod migrate;
 mod node;
 mod output;
 mod prepare;
+mod resources;
 mod sweep;
 
 use std::io::{self, ErrorKind};

@@ -17,7 +17,7 @@ use prometheus_client::registry::Registry;
 use super::Agent;
 use super::duty::Duty;
 use super::tally::{self, Tally};
-use super::watch::{Networks, Watch};
+use super::watch::Watch;
 use crate::ip::ledger::{Entry, deadline};
 use crate::ip::room::{Census, Room, Taken};
 use crate::sweep::cluster::{self, ClusterSweep};
@@ -42,7 +42,6 @@ impl Held {
 pub struct Coordinator {
     leases: Watch<Object, Held>,
     dead_nodes: Watch<Node, String>,
-    networks: Networks,
     sweep: ClusterSweep,
     tally: Tally,
     room: Family<[(&'static str, String); 5], Gauge<f64, AtomicU64>>,
@@ -55,7 +54,6 @@ impl Coordinator {
         Self {
             leases: Watch::new(agent.ledger.api(), Config::default().labels(&object::selector(&Query::All)), Held::of),
             dead_nodes: Watch::new(Api::all(agent.client.clone()), Config::default(), cluster::name_if_dead),
-            networks: Networks::new(&agent.client),
             sweep: ClusterSweep::new(options, false),
             tally: Tally::new("cluster", agent, sweeps),
             room,
@@ -75,8 +73,8 @@ impl Coordinator {
         Ok(entries)
     }
 
-    async fn count_room(&mut self) -> Result<()> {
-        let networks = self.networks.read().await?;
+    async fn count_room(&mut self, agent: &Agent) -> Result<()> {
+        let networks = agent.networks.lock().await.read().await?;
         let census: Census = self.leases.read(|all| all.map(|held| held.taken.clone()).collect()).await?;
         let rooms = census.rooms(&networks);
         self.room.clear();
@@ -98,7 +96,6 @@ impl Duty for Coordinator {
         if !agent.is_coordinator.get() {
             self.leases.stop();
             self.dead_nodes.stop();
-            self.networks.stop();
             self.room.clear();
             return self.tally.count(self.sweep.pass(&agent.ledger, &[]).await).await;
         }
@@ -106,6 +103,6 @@ impl Duty for Coordinator {
         let entries = self.leases_of_dead_nodes(agent).await;
         let outcomes = self.sweep.pass(&agent.ledger, entries.as_deref().unwrap_or_default()).await;
         let swept = self.tally.count(outcomes).await;
-        self.count_room().await.and(entries).and(swept)
+        self.count_room(agent).await.and(entries).and(swept)
     }
 }

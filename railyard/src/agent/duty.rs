@@ -19,6 +19,8 @@ const PASS_LIMIT: Duration = Duration::from_secs(300);
 pub trait Duty {
     /// Its name in logs, metrics and `/readyz`.
     const NAME: &str;
+    /// For a duty that cannot wait as long as the others between its passes.
+    const LONGEST_PAUSE: Duration = Duration::MAX;
 
     async fn pass(&mut self, agent: &Agent) -> Result<()>;
 }
@@ -59,7 +61,7 @@ impl Duties {
                         None => log::info!("{}: ok", D::NAME),
                     }
                 }
-                sleep(self.interval).await;
+                sleep(self.interval.min(D::LONGEST_PAUSE)).await;
             }
         }
     }

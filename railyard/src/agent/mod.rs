@@ -5,10 +5,12 @@
 mod calls;
 mod coordinator;
 mod credential;
+mod devices;
 mod duty;
 mod election;
 mod endpoints;
 mod events;
+mod labels;
 mod node_sweep;
 mod rdma;
 mod tally;
@@ -20,19 +22,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use futures_util::future::{OptionFuture, join};
 use kube::Client;
 use prometheus_client::registry::Registry;
+use tokio::sync::Mutex;
 
 use crate::cli::Global;
 use crate::ip::ledger::Ledger;
-use crate::{Verdict, install, node, sweep};
+use crate::resources::offer::Resources;
+use crate::{Verdict, install, node, resources, sweep};
 use duty::Duties;
+use watch::Networks;
 
-/// Run this node's agent: keep the plugins' credential fresh, sweep, and serve metrics
+/// Run this node's agent: offer VFs to the kubelet, keep the plugins' credential fresh, sweep, and serve metrics
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
   railyard agent --node gpu-17
+  railyard agent --node gpu-17 --device-config devices.json
   curl localhost:9478/metrics     also /healthz and /readyz")]
 pub struct Command {
     /// The address on which to serve metrics and health
@@ -44,6 +51,14 @@ pub struct Command {
     /// The pause between two passes of a duty
     #[arg(long, default_value = "20s", value_name = "DURATION", value_parser = parse_interval)]
     interval: Duration,
+    /// Offer nothing to the kubelet, as beside another device plugin
+    #[arg(long)]
+    no_device_plugin: bool,
+    /// Leave the Node's labels alone
+    #[arg(long)]
+    no_node_labels: bool,
+    #[command(flatten)]
+    resources: resources::Options,
     #[command(flatten)]
     cluster_sweep: sweep::cluster::Options,
     #[command(flatten)]
@@ -70,12 +85,18 @@ pub struct Agent {
     pub is_credential_suspect: Cell<bool>,
     /// Whether this is the agent that does the duties of the whole cluster.
     pub is_coordinator: Cell<bool>,
+    /// One watch serves every duty.
+    pub networks: Mutex<Networks>,
+    pub board: devices::Board,
 }
 
 impl Command {
     pub async fn run(self, global: &Global) -> Result<Verdict> {
+        let client = global.cluster.client().await?;
         let agent = Agent {
-            client: global.cluster.client().await?,
+            networks: Mutex::new(Networks::new(&client)),
+            board: devices::Board::default(),
+            client,
             namespace: global.cluster.namespace.clone(),
             ledger: Ledger::connect(&global.cluster).await?,
             node_name: self.node.name()?,
@@ -94,9 +115,18 @@ impl Command {
         let coordinator = coordinator::Coordinator::new(&agent, &self.cluster_sweep, &sweeps, &mut metrics);
         let cluster_sweep = duties.repeat(&agent, coordinator);
         let rdma = duties.repeat(&agent, rdma::RdmaCounters::new(&mut metrics));
+        let labels = duties.repeat(&agent, labels::NodeLabels::new(&agent, !self.no_node_labels));
+        let device_plugin = if self.no_device_plugin {
+            agent.board.resources.replace(Some(Resources::new()));
+            None
+        } else {
+            let devices = duties.repeat(&agent, devices::Devices::new(&agent, self.resources, &mut metrics)?);
+            Some(join(devices, duties.repeat(&agent, devices::mend::Guids::default())))
+        };
 
         let address = endpoints::serve((self.listen, self.port).into(), metrics, Arc::clone(&duties))?;
         log::info!("the agent of node {} serves http://{address}", agent.node_name);
-        tokio::join!(credential, calls, node_sweep, election, cluster_sweep, rdma).0
+        let device_plugin = OptionFuture::from(device_plugin);
+        tokio::join!(device_plugin, labels, credential, calls, node_sweep, election, cluster_sweep, rdma).1
     }
 }

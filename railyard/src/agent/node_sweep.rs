@@ -10,13 +10,12 @@ use prometheus_client::registry::Registry;
 use super::Agent;
 use super::duty::Duty;
 use super::tally::{self, Tally};
-use super::watch::{Networks, Watch};
+use super::watch::Watch;
 use crate::ip::ledger::Entry;
 use crate::sweep::{NodeSweep, pfs};
 
 pub struct Sweep {
     leases: Watch<Object, Entry>,
-    networks: Networks,
     tally: Tally,
     held: Gauge,
 }
@@ -28,7 +27,7 @@ impl Sweep {
         // From the server's cache: after its restart every agent lists at once, and a stale list is safe.
         let own = Config::default().labels(&object::selector(&Query::Node(agent.node_name.clone()))).any_semantic();
         let leases = Watch::new(agent.ledger.api(), own, Entry::of);
-        Self { leases, networks: Networks::new(&agent.client), tally: Tally::new("node", agent, sweeps), held }
+        Self { leases, tally: Tally::new("node", agent, sweeps), held }
     }
 
     async fn addresses(&mut self, agent: &Agent, sweep: &mut NodeSweep<'_>) -> Result<()> {
@@ -37,7 +36,8 @@ impl Sweep {
         sweep.addresses(Some((&agent.ledger, &entries))).await;
         let own = pfs::addresses(&agent.node_name)?;
         if !own.is_empty() {
-            sweep.pfs(&agent.ledger, &entries, &own, &self.networks.read().await?).await;
+            let networks = agent.networks.lock().await.read().await?;
+            sweep.pfs(&agent.ledger, &entries, &own, &networks).await;
         }
         Ok(())
     }

@@ -119,8 +119,4 @@ impl Networks {
             None => self.watch.read(|networks| networks.flatten().cloned().collect()).await,
         }
     }
-
-    pub fn stop(&mut self) {
-        self.watch.stop();
-    }
 }

@@ -4,6 +4,7 @@ use addresses::config::{Addressing, Dialect, Section, Source};
 use addresses::lease::Slot;
 use anyhow::Result;
 use cni::Config;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::{Api, Client, ResourceExt};
 use serde::Deserialize;
@@ -19,6 +20,8 @@ const IPAMS: [&str; 2] = ["ipam-whereabouts-rs", "whereabouts"];
 pub struct Network {
     /// Its NAD, as `namespace/name`.
     pub definition: String,
+    /// When that was made.
+    pub created: Option<Time>,
     /// The config's `name`, which is part of every attachment's identity.
     pub name: String,
     pub addressing: Addressing,
@@ -58,16 +61,16 @@ impl Network {
     pub fn all_in(nad: DynamicObject) -> Vec<Self> {
         let definition = format!("{}/{}", nad.namespace().unwrap_or_default(), nad.name_any());
         let text = nad.data["spec"]["config"].as_str().filter(|text| IPAMS.iter().any(|ipam| text.contains(ipam)));
-        let networks = text.map(|text| Self::parse(&definition, &nad.name_any(), text)).transpose();
+        let networks = text.map(|text| Self::parse(&definition, &nad, text)).transpose();
         let warn = |error: &anyhow::Error| log::warn!("left out the ranges of NAD {definition}: {error:#}");
         networks.inspect_err(warn).ok().flatten().unwrap_or_default()
     }
 
-    fn parse(definition: &str, usual_name: &str, text: &str) -> Result<Vec<Self>> {
+    fn parse(definition: &str, nad: &DynamicObject, text: &str) -> Result<Vec<Self>> {
         let whole = Config::parse(text.as_bytes(), "spec.config")?;
         let ConfigKeys { name, plugins, .. } = whole.decode()?;
         // Multus names a config that has no name after its NAD.
-        let name = if name.is_empty() { usual_name } else { &name };
+        let name = if name.is_empty() { nad.name_any() } else { name };
         let plugins = plugins.iter().map(|plugin| Config::parse(plugin.to_string().as_bytes(), "a plugin"));
         let mut networks = Vec::new();
         for config in plugins.chain([Ok(whole)]) {
@@ -75,7 +78,8 @@ impl Network {
             let IpamKeys { r#type, datastore } = config.decode::<ConfigKeys>()?.ipam;
             if IPAMS.contains(&r#type.as_str()) && !datastore.eq_ignore_ascii_case("file") {
                 let addressing = Section::read(&config, Dialect::of(&r#type))?.addressing()?;
-                networks.push(Self { definition: definition.into(), name: name.into(), addressing });
+                let created = nad.creation_timestamp();
+                networks.push(Self { definition: definition.into(), created, name: name.clone(), addressing });
             }
         }
         Ok(networks)

@@ -1,8 +1,8 @@
 //! `railyard prepare`.
 
-mod guid;
+pub mod guid;
 mod mode;
-mod usage;
+pub mod usage;
 
 use std::path::PathBuf;
 use std::time::Duration;

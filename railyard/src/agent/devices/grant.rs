@@ -1,0 +1,87 @@
+//! What comes with one device: its files, and what the container and Multus are told of it.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use topology::{DeviceId, Sysfs};
+
+use crate::resources::offer::Offer;
+
+/// A device file: its path on the host, and in the container.
+pub type File = (String, String);
+
+/// It is read from sysfs when it is asked for, since a rebind changes it.
+#[derive(Default)]
+pub struct Grant {
+    pub files: Vec<File>,
+    /// The device's part of `PCIDEVICE_*_INFO`, as upstream has it.
+    pub info: BTreeMap<&'static str, BTreeMap<String, String>>,
+    /// The content of its device-info file.
+    pub device_info: Option<Value>,
+}
+
+impl Grant {
+    pub fn of_hcas(sysfs: &Sysfs, names: &[String]) -> Result<Self> {
+        let files = sysfs.rdma_files_of_names(names)?.into_iter().chain(sysfs.rdma_cm_file());
+        Ok(Self { files: files.map(|file| (file.clone(), file)).collect(), ..Self::default() })
+    }
+
+    pub fn of_function(sysfs: &Sysfs, offer: &Offer) -> Result<Self> {
+        let (mut grant, id) = (Self::default(), &offer.id);
+        grant.tell("generic", "deviceID", id.to_string());
+        offer.extra.iter().for_each(|(key, value)| grant.tell("extra", key, value.clone()));
+        let mut pci = json!({"pci-address": id, "pf-pci-address": offer.pf});
+        if offer.with_rdma {
+            for file in sysfs.rdma_files(id)?.into_iter().chain(sysfs.rdma_cm_file()) {
+                let kind = file.trim_start_matches("/dev/infiniband/").trim_end_matches(|it: char| it.is_ascii_digit());
+                grant.give("rdma", kind, &file);
+            }
+            if let Some(name) = sysfs.rdma_names(id)?.into_iter().next() {
+                pci["rdma-device"] = json!(name);
+                grant.tell("rdma", "rdma_dev", name);
+            }
+        }
+        grant.add_userspace_files(sysfs, offer)?;
+        grant.device_info = match &offer.vdpa {
+            Some(vdpa) => {
+                let keys =
+                    json!({"parent-device": vdpa.name, "driver": vdpa.kind, "path": vdpa.file, "pci-address": id});
+                Some(json!({"type": "vdpa", "version": "1.1.0", "vdpa": keys}))
+            }
+            None => matches!(id, DeviceId::Pci(_)).then(|| json!({"type": "pci", "version": "1.1.0", "pci": pci})),
+        };
+        Ok(grant)
+    }
+
+    /// Those of DPDK and of virtual machines.
+    fn add_userspace_files(&mut self, sysfs: &Sysfs, offer: &Offer) -> Result<()> {
+        if sysfs.driver(&offer.id)?.as_deref() == Some("vfio-pci") {
+            self.give("vfio", "mount", "/dev/vfio/vfio");
+            if let Some((on_host, in_container)) = sysfs.vfio_file(&offer.id)? {
+                self.tell("vfio", "dev-mount", in_container.clone());
+                self.files.push((on_host, in_container));
+            }
+        }
+        if let Some(file) = sysfs.uio_file(&offer.id)? {
+            self.give("uio", "mount", &file);
+        }
+        if let Some(file) = offer.vdpa.as_ref().and_then(|vdpa| vdpa.file.as_ref()) {
+            self.give("vdpa", "mount", file);
+        }
+        if offer.with_vhost_net {
+            self.give("vhost", "net-mount", "/dev/vhost-net");
+            self.give("vhost", "tun-mount", "/dev/net/tun");
+        }
+        Ok(())
+    }
+
+    fn give(&mut self, topic: &'static str, key: &str, file: &str) {
+        self.tell(topic, key, file.to_owned());
+        self.files.push((file.to_owned(), file.to_owned()));
+    }
+
+    fn tell(&mut self, topic: &'static str, key: &str, value: String) {
+        self.info.entry(topic).or_default().insert(key.to_owned(), value);
+    }
+}

@@ -1,0 +1,153 @@
+//! The device plugin: keeping the kubelet's view of this node's resources true.
+
+mod grant;
+mod host;
+pub mod mend;
+mod plugin;
+mod prefer;
+mod promise;
+mod socket;
+mod source;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use netlink::{LinkChange, RdmaMode};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+use vf::{Failures, Node};
+
+use super::Agent;
+use super::duty::Duty;
+use crate::resources::config::ResourceName;
+use crate::resources::hca::Hcas;
+use crate::resources::offer::{self, Holders, Resource, Resources};
+use crate::resources::survey::Survey;
+use crate::resources::tors::Tors;
+use crate::resources::{self, Options};
+use host::Host;
+use socket::{Server, Socket};
+use source::Source;
+
+/// What the duties of devices, GUIDs and labels tell each other. Each is none until it has first been found.
+#[derive(Default)]
+pub struct Board {
+    pub tors: RefCell<Option<Tors>>,
+    pub resources: RefCell<Option<Resources>>,
+}
+
+pub struct Devices {
+    options: Options,
+    source: Source,
+    survey: Survey,
+    holders: Holders,
+    /// The shared HCAs' links that have been set up. It is done once, so that an operator can take one down.
+    raised: BTreeSet<u32>,
+    server: Server,
+    sockets: BTreeMap<ResourceName, Socket>,
+    counts: Family<[(&'static str, String); 2], Gauge>,
+}
+
+impl Devices {
+    pub fn new(agent: &Agent, options: Options, metrics: &mut Registry) -> Result<Self> {
+        let counts = Family::default();
+        metrics.register("resource_devices", "The devices of each resource, by health", counts.clone());
+        let host = Arc::new(Host::new(&agent.node, metrics));
+        Ok(Self {
+            source: Source::new(options.device_config.clone(), &agent.node.data_dir),
+            survey: Survey::default(),
+            holders: Holders::new(),
+            raised: BTreeSet::new(),
+            server: Server::start(&options.kubelet_dir, host)?,
+            sockets: BTreeMap::new(),
+            counts,
+            options,
+        })
+    }
+
+    async fn find(&mut self, agent: &Agent) -> Result<Resources> {
+        let Some(config) = self.source.config() else { return Ok(Resources::new()) };
+        // Without them a VF would first be offered under another name.
+        let tors = agent.board.tors.borrow().clone().or_else(|| (!config.needs_tors()).then(Tors::new));
+        let tors = tors.context("the config names ToRs, and the cluster's networks have not been read yet")?;
+        // A kubelet that does not answer gives out nothing meanwhile.
+        if let Ok(holders) = resources::holders(&self.options.kubelet_dir).await {
+            self.holders = holders;
+        }
+        let node = Node::open()?;
+        self.survey = Survey::take(&node, &tors, &self.survey)?;
+        let hcas = if config.shared.is_empty() { Hcas::default() } else { Hcas::observe(&node)? };
+        let found = offer::resources(config, &self.survey, &hcas, &self.holders);
+        if hcas.mode == Some(RdmaMode::Shared) {
+            self.raise_links(&node, &hcas, &found);
+        }
+        Ok(found)
+    }
+
+    /// Upstream's plugin does this, and on its nodes nothing else may.
+    fn raise_links(&mut self, node: &Node, hcas: &Hcas, resources: &Resources) {
+        let shared = hcas.all.iter().filter(|hca| resources.values().any(|it| it.hcas.contains(&hca.name)));
+        for link in shared.flat_map(|hca| &hca.links).filter(|link| self.raised.insert(link.index) && !link.is_up) {
+            match node.host.netlink.change_link(link.index, LinkChange::Up) {
+                Ok(()) => log::info!("set {} up, since pods share its HCA", link.name),
+                Err(error) => log::warn!("cannot set {} up: {error:#}", link.name),
+            }
+        }
+    }
+
+    fn report(&self, before: Option<&Resources>, now: &Resources) {
+        for (name, resource) in now {
+            let (healthy, all) = (resource.healthy(), resource.devices.len());
+            for (health, count) in [("healthy", healthy), ("unhealthy", all - healthy)] {
+                self.counts.get_or_create(&series(name, health)).set(count.try_into().unwrap_or(i64::MAX));
+            }
+            let summary = |resource: &Resource| (resource.devices.len(), resource.problems());
+            if before.and_then(|before| before.get(name)).map(summary) != Some(summary(resource)) {
+                log::info!("{name}: {healthy} of {all} healthy");
+                resource.problems().iter().for_each(|problem| log::warn!("{name}: {problem}"));
+            }
+        }
+        for name in before.into_iter().flat_map(Resources::keys).filter(|name| !now.contains_key(name)) {
+            log::info!("{name} is no longer offered");
+            _ = ["healthy", "unhealthy"].map(|health| self.counts.remove(&series(name, health)));
+        }
+    }
+
+    async fn publish(&mut self, resources: Resources, failures: &mut Failures) {
+        self.sockets.retain(|name, socket| resources.contains_key(name) || socket.withdraw());
+        for (name, resource) in resources {
+            let socket = self.sockets.entry(name.clone()).or_insert_with(|| self.server.socket(name));
+            failures.note(socket.offer(resource, &self.server).await);
+        }
+    }
+}
+
+fn series(name: &ResourceName, health: &str) -> [(&'static str, String); 2] {
+    [("resource", name.to_string()), ("health", health.to_owned())]
+}
+
+impl Duty for Devices {
+    const NAME: &str = "device-plugin";
+    // Pods are refused between the kubelet's restart and the next pass.
+    const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+    async fn pass(&mut self, agent: &Agent) -> Result<()> {
+        let mut failures = Failures::default();
+        failures.note(self.source.reload());
+        match self.find(agent).await {
+            Ok(found) => {
+                self.report(agent.board.resources.borrow().as_ref(), &found);
+                agent.board.resources.replace(Some(found));
+            }
+            Err(error) => _ = failures.note::<()>(Err(error)),
+        }
+        // Even if the node could not be read, a new kubelet must learn of what was last found.
+        let resources = agent.board.resources.borrow().clone();
+        self.publish(resources.unwrap_or_default(), &mut failures).await;
+        failures.finish()
+    }
+}

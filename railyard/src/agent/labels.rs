@@ -1,0 +1,112 @@
+//! Labelling the Node with what it has, for scheduling.
+
+use std::collections::BTreeSet;
+
+use addresses::node::Labels;
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Node as NodeObject;
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use kube::runtime::watcher::Config;
+use netlink::RdmaMode;
+use serde_json::{Map, Value, json};
+use vf::Node;
+
+use super::Agent;
+use super::duty::Duty;
+use super::watch::Watch;
+use crate::resources::config::Name;
+use crate::resources::offer::Resources;
+use crate::resources::survey::{Kind, Survey};
+use crate::resources::tors::{self, Tors};
+
+/// With `TOR`, all of the labels that the agent sets and removes. The chart's admission policy names them too.
+const OWN: [&str; 4] = ["railyard.cni/sriov", "railyard.cni/rdma", "railyard.cni/rdma-mode", "railyard.cni/link-layer"];
+const TOR: &str = "tor.railyard.cni/";
+
+/// It also finds each PF's ToR for the device plugin, with or without labelling.
+pub struct NodeLabels {
+    api: Api<NodeObject>,
+    own_node: Watch<NodeObject, Labels>,
+    survey: Survey,
+    is_labelling: bool,
+}
+
+impl NodeLabels {
+    pub fn new(agent: &Agent, is_labelling: bool) -> Self {
+        let api: Api<NodeObject> = Api::all(agent.client.clone());
+        let escaped = agent.node_name.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
+        let only_own = Config::default().fields(&format!("metadata.name={escaped}")).any_semantic();
+        let own_node = Watch::new(api.clone(), only_own, |node| Some(node.metadata.labels.unwrap_or_default()));
+        Self { api, own_node, survey: Survey::default(), is_labelling }
+    }
+
+    fn wanted(&self, node: &Node, tors: &Tors, resources: &Resources) -> Result<Labels> {
+        let devices = node.host.rdma.as_ref().map_or(Ok(Vec::new()), netlink::Rdma::devices)?;
+        let functions = || self.survey.functions.values();
+        // In exclusive mode the host may see none: they can all be in pods.
+        let with_rdma = functions().filter(|function| function.has_rdma).map(|function| function.pf.is_infiniband);
+        let on_host = devices.iter().map(|device| device.protocol.as_deref() == Some("ib"));
+        let layers: BTreeSet<bool> = with_rdma.chain(on_host).collect();
+        let mode = node.host.rdma.as_ref().filter(|_| !layers.is_empty()).map(netlink::Rdma::mode).transpose()?;
+        let values = [
+            functions().any(|function| function.kind == Kind::Vf).then_some("true"),
+            (!layers.is_empty()).then_some("true"),
+            mode.map(|mode| if mode == RdmaMode::Shared { "shared" } else { "exclusive" }),
+            match Vec::from_iter(layers)[..] {
+                [] => None,
+                [is_infiniband] => Some(if is_infiniband { "infiniband" } else { "ethernet" }),
+                _ => Some("mixed"),
+            },
+        ];
+        let own = OWN.into_iter().zip(values).filter_map(|(key, value)| Some((key.to_owned(), value?.to_owned())));
+        Ok(own.chain(self.tor_labels(tors, resources)).collect())
+    }
+
+    /// A rail is a resource whose PFs have one ToR, or else a PF.
+    fn tor_labels(&self, tors: &Tors, resources: &Resources) -> Labels {
+        let (mut rails, mut unnamed) = (Vec::new(), tors.clone());
+        for (name, resource) in resources {
+            let of_its_pfs: BTreeSet<_> = resource.offers().map(|offer| tors.get(&offer.pf)).collect();
+            if let [Some(tor)] = Vec::from_iter(of_its_pfs)[..] {
+                rails.push((name.without_prefix().to_owned(), tor.clone()));
+                unnamed.retain(|pf, _| resource.offers().all(|offer| offer.pf != *pf));
+            }
+        }
+        let pfs = unnamed.into_iter().filter_map(|(pf, tor)| Some((self.survey.pfs.get(&pf)?.name(), tor)));
+        let label =
+            |(rail, tor): (String, String)| Some((format!("{TOR}{}", Name::like(&rail)?.0), Name::like(&tor)?.0));
+        pfs.chain(rails).filter_map(label).collect()
+    }
+}
+
+impl Duty for NodeLabels {
+    const NAME: &str = "node-labels";
+
+    async fn pass(&mut self, agent: &Agent) -> Result<()> {
+        let present = self.own_node.read(|nodes| nodes.next().cloned()).await?;
+        let node = Node::open()?;
+        self.survey = Survey::take(&node, &Tors::new(), &self.survey)?;
+        // Nodes without rails need not watch the networks.
+        let has_rails = self.survey.functions.values().any(|it| it.kind != Kind::WholeNic || it.has_rdma);
+        let networks = if has_rails { agent.networks.lock().await.read().await? } else { Vec::new() };
+        let tors = tors::of(&self.survey, &agent.node_name, &present.clone().unwrap_or_default(), networks);
+        agent.board.tors.replace(Some(tors.clone()));
+        // The rails have their names only once the resources have.
+        let resources = agent.board.resources.borrow().clone().filter(|_| self.is_labelling);
+        let Some((present, resources)) = present.zip(resources) else { return Ok(()) };
+        let changes = changes(&present, &self.wanted(&node, &tors, &resources)?);
+        if !changes.is_empty() {
+            let patch = Patch::Merge(json!({"metadata": {"labels": changes}}));
+            let patched = self.api.patch_metadata(&agent.node_name, &PatchParams::default(), &patch).await;
+            patched.context("cannot label the Node (apply this release's chart, or pass --no-node-labels)")?;
+        }
+        Ok(())
+    }
+}
+
+fn changes(present: &Labels, wanted: &Labels) -> Map<String, Value> {
+    let own = present.keys().filter(|key| OWN.contains(&key.as_str()) || key.starts_with(TOR));
+    let changed = own.chain(wanted.keys()).filter(|key| present.get(*key) != wanted.get(*key));
+    changed.map(|key| (key.clone(), json!(wanted.get(key)))).collect()
+}

@@ -1,0 +1,43 @@
+//! Why a device is unhealthy, and the remedy.
+
+use std::fmt::{self, Display};
+
+/// Why a pod should not be given a device now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Flaw {
+    Gone,
+    NoDriver,
+    New,
+    LostRdma,
+    NoCarrier(String),
+    ZeroGuid,
+    UsedByHost,
+    HeldAs { resource: String, pod: String },
+    ExclusiveMode,
+    NoActivePort,
+}
+
+impl Display for Flaw {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&match self {
+            Self::Gone => "it has vanished from the node: see the kernel's log, and the PF's sriov_numvfs".into(),
+            Self::NoDriver => "it has no driver: bind it to one".into(),
+            Self::New => "it has only just appeared: wait a few seconds".into(),
+            Self::LostRdma => "its RDMA device is gone: see the kernel's log, and rebind it".into(),
+            Self::NoCarrier(pf) => format!("its PF {pf} has no carrier: set that up, or check its cable"),
+            Self::ZeroGuid => "its node GUID is zero: if the agent does not mend that, run `railyard prepare`".into(),
+            Self::UsedByHost => {
+                "the host uses its link, which has an IPv4 address or is a port of a bond or a bridge: take that away, \
+                 or leave it out of the device config"
+                    .into()
+            }
+            Self::HeldAs { resource, pod } => format!("pod {pod} has it as {resource}: it is free once that ends"),
+            Self::ExclusiveMode => {
+                "the node is in exclusive RDMA namespace mode, in which no pod sees the host's HCAs: run `rdma system \
+                 set netns shared`, or give pods VFs"
+                    .into()
+            }
+            Self::NoActivePort => "none of its HCAs has an active port: check their links and cables".into(),
+        })
+    }
+}

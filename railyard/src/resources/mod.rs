@@ -1,0 +1,122 @@
+//! The resources that this node offers to the kubelet, and `railyard resources`, which shows them.
+
+pub mod config;
+pub mod flaw;
+pub mod hca;
+pub mod offer;
+pub mod survey;
+pub mod tors;
+pub mod tree;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Node as NodeObject;
+use kube::Api;
+use kubelet::{Client, Method};
+use serde::Serialize;
+use vf::Node;
+
+use crate::cli::Global;
+use crate::ip::networks;
+use crate::output::table;
+use crate::{Verdict, node};
+use config::{Config, ResourceName};
+use hca::Hcas;
+use offer::{Holders, Resource};
+use survey::Survey;
+use tors::Tors;
+
+/// What the agent offers, and to which kubelet.
+#[derive(Clone, Debug, clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Device plugin options")]
+pub struct Options {
+    /// The JSON file that names the resources [default: each PF's VFs, as railyard.cni/PF]
+    #[arg(long, env = "RAILYARD_DEVICE_CONFIG", value_name = "FILE")]
+    pub device_config: Option<PathBuf>,
+    /// The folder that holds the kubelet's device-plugins and pod-resources
+    #[arg(long, default_value = kubelet::FOLDER, value_name = "FOLDER")]
+    pub kubelet_dir: PathBuf,
+}
+
+/// On a node: show the resources that the agent offers, or would with another config, and why any is unhealthy
+///
+/// It changes nothing, and exits with 3 if a device is unhealthy.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  railyard resources
+  railyard resources --device-config new.json -o json")]
+pub struct Command {
+    #[command(flatten)]
+    options: Options,
+    #[command(flatten)]
+    node: node::Options,
+}
+
+#[derive(Serialize)]
+struct Report {
+    name: ResourceName,
+    capacity: usize,
+    healthy: usize,
+    /// PCI addresses, or for a shared resource the names of RDMA devices.
+    devices: Vec<String>,
+    problems: Vec<String>,
+}
+
+/// Which pod has which device.
+pub async fn holders(kubelet_dir: &Path) -> Result<Holders> {
+    let client = Client::connect(&kubelet_dir.join(kubelet::POD_RESOURCES)).await?;
+    let mut holders = Holders::new();
+    for pod in client.call(Method::LIST_POD_RESOURCES, ()).await?.items {
+        let name = format!("{}/{}", pod.namespace, pod.name);
+        holders.extend(pod.devices().map(|(resource, id)| (id.to_owned(), (resource.to_owned(), name.clone()))));
+    }
+    Ok(holders)
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Result<Verdict> {
+        let config = match &self.options.device_config {
+            Some(path) => Config::parse(&config::read(path)?, path)?,
+            None => Config::default(),
+        };
+        let node = Node::open()?;
+        let mut survey = Survey::take(&node, &Tors::new(), &Survey::default())?;
+        if config.needs_tors() {
+            let tors = self.tors(global, &survey).await.context("the config names ToRs, which the cluster knows")?;
+            survey = Survey::take(&node, &tors, &survey)?;
+        }
+        let holders = holders(&self.options.kubelet_dir).await.unwrap_or_default();
+        let resources = offer::resources(&config, &survey, &Hcas::observe(&node)?, &holders);
+        let reports: Vec<Report> = resources.into_iter().map(|(name, resource)| Report::of(name, &resource)).collect();
+        global.output.print(&reports, |reports| Report::as_text(reports))?;
+        Ok(if reports.iter().all(|report| report.problems.is_empty()) { Verdict::Fine } else { Verdict::Faults })
+    }
+
+    async fn tors(&self, global: &Global, survey: &Survey) -> Result<Tors> {
+        let (client, name) = (global.cluster.client().await?, self.node.name()?);
+        let object = Api::<NodeObject>::all(client.clone()).get_opt(&name).await?;
+        let labels = object.and_then(|node| node.metadata.labels).unwrap_or_default();
+        Ok(tors::of(survey, &name, &labels, networks::list(&client).await?))
+    }
+}
+
+impl Report {
+    fn of(name: ResourceName, resource: &Resource) -> Self {
+        let devices = resource.offers().map(|offer| offer.id.to_string()).chain(resource.hcas.clone()).collect();
+        let (capacity, healthy) = (resource.devices.len(), resource.healthy());
+        Self { name, capacity, healthy, devices, problems: resource.problems() }
+    }
+
+    fn as_text(reports: &[Self]) -> String {
+        if reports.is_empty() {
+            return "No device of this node is in a resource: `railyard topology` shows what it has.".into();
+        }
+        let row = |it: &Self| [it.name.to_string(), format!("{} of {}", it.healthy, it.capacity), it.devices.join(" ")];
+        let problems =
+            reports.iter().flat_map(|it| it.problems.iter().map(move |text| format!("\n{}: {text}", it.name)));
+        table(["RESOURCE", "HEALTHY", "DEVICES"], reports.iter().map(row)) + &problems.collect::<String>()
+    }
+}

@@ -1,0 +1,154 @@
+//! From a config and what was seen of the node to its resources. Nothing here does I/O.
+
+use std::collections::BTreeMap;
+
+use netlink::RdmaMode;
+use topology::{DeviceId, PciAddress, Vdpa};
+
+use super::config::{Config, DeviceType, Listed, Name, NameBy, ResourceName, Selector, Shared};
+use super::flaw::Flaw;
+use super::hca::{Hca, Hcas};
+use super::survey::{Function, Kind, Survey};
+
+/// What the kubelet has given out: the resource and the pod, by the device's ID.
+pub type Holders = BTreeMap<String, (String, String)>;
+pub type Resources = BTreeMap<ResourceName, Resource>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Resource {
+    pub devices: Vec<Device>,
+    /// For a shared resource: the RDMA devices that every one of its users gets.
+    pub hcas: Vec<String>,
+    pub cdi: bool,
+}
+
+/// What the kubelet counts: a function, or one user's share of some HCAs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Device {
+    pub id: String,
+    pub flaw: Option<Flaw>,
+    pub numa_node: Option<u32>,
+    pub function: Option<Box<Offer>>,
+}
+
+/// A function, and what comes with it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Offer {
+    pub id: DeviceId,
+    pub pf: PciAddress,
+    pub with_rdma: bool,
+    pub with_vhost_net: bool,
+    pub vdpa: Option<Vdpa>,
+    /// The config's `additionalInfo`.
+    pub extra: BTreeMap<String, String>,
+}
+
+/// The resources that have a device here. A function is in the first one that takes it.
+pub fn resources(config: &Config, survey: &Survey, hcas: &Hcas, holders: &Holders) -> Resources {
+    let mut resources = Resources::new();
+    for function in survey.functions.values() {
+        let Some((name, mut device)) = listed(config, function).or_else(|| named(config, function)) else { continue };
+        // After a change of config, or beside another device plugin, the kubelet would give it out a second time.
+        if let Some((resource, pod)) = holders.get(&device.id).filter(|(resource, _)| resource != name.as_str()) {
+            device.flaw = Some(Flaw::HeldAs { resource: resource.clone(), pod: pod.clone() });
+        }
+        resources.entry(name).or_default().devices.push(device);
+    }
+    let is_one_pods = |id: &DeviceId| resources.values().any(|resource| resource.offers().any(|offer| offer.id == *id));
+    let free: Vec<&Hca> = hcas.all.iter().filter(|hca| !hca.function.as_ref().is_some_and(is_one_pods)).collect();
+    for shared in &config.shared {
+        resources.extend(share(shared, &free, hcas.mode).map(|resource| (shared.name.clone(), resource)));
+    }
+    resources.values_mut().for_each(|resource| resource.cdi = config.cdi);
+    resources
+}
+
+fn listed(config: &Config, function: &Function) -> Option<(ResourceName, Device)> {
+    let device_type = match function.kind {
+        Kind::Vf | Kind::PfWithoutVfs | Kind::WholeNic => DeviceType::NetDevice,
+        Kind::Scalable => DeviceType::AuxNetDevice,
+        Kind::Accelerator => DeviceType::Accelerator,
+    };
+    config.listed.iter().filter(|(_, listed)| listed.device_type == device_type).find_map(|(name, listed)| {
+        let selector = listed.selectors.iter().find(|selector| selector.matches(function))?;
+        Some((name.clone(), as_listed(function, listed, selector)))
+    })
+}
+
+fn as_listed(function: &Function, listed: &Listed, selector: &Selector) -> Device {
+    let id = function.id.to_string();
+    let extra = ["*", &id].into_iter().filter_map(|key| listed.additional_info.get(key).cloned()).flatten();
+    let offer = Offer {
+        with_rdma: selector.is_rdma,
+        with_vhost_net: selector.need_vhost_net,
+        vdpa: selector.vdpa_type.and(function.vdpa.clone()),
+        extra: extra.collect(),
+        ..Offer::of(function)
+    };
+    let device = Device::of(function, offer);
+    Device { numa_node: device.numa_node.filter(|_| !listed.exclude_topology), ..device }
+}
+
+fn named(config: &Config, function: &Function) -> Option<(ResourceName, Device)> {
+    let (prefix, by) = config.name_by.as_ref().filter(|_| function.kind == Kind::Vf)?;
+    let name = match by {
+        NameBy::Pf => Name::like(function.pf.wiring.names.first()?)?,
+        NameBy::Tor => Name::like(function.pf.tor.as_ref()?)?,
+        NameBy::Gpu => Name(format!("gpu{}", function.gpu?)),
+    };
+    let name = ResourceName::new(prefix, &name);
+    config.shared.iter().all(|shared| shared.name != name).then(|| (name, Device::of(function, Offer::of(function))))
+}
+
+fn share(shared: &Shared, hcas: &[&Hca], mode: Option<RdmaMode>) -> Option<Resource> {
+    let hcas: Vec<&Hca> = hcas.iter().copied().filter(|hca| shared.selector.matches(hca)).collect();
+    let flaw = match mode {
+        Some(RdmaMode::Exclusive) => Some(Flaw::ExclusiveMode),
+        _ => (!hcas.iter().any(|hca| hca.is_active)).then_some(Flaw::NoActivePort),
+    };
+    let user = |number: u32| Device { id: number.to_string(), flaw: flaw.clone(), numa_node: None, function: None };
+    let names = hcas.iter().map(|hca| hca.name.clone()).collect();
+    (!hcas.is_empty()).then(|| Resource { devices: (0..shared.users).map(user).collect(), hcas: names, cdi: false })
+}
+
+impl Resource {
+    pub fn offers(&self) -> impl Iterator<Item = &Offer> {
+        self.devices.iter().filter_map(|device| device.function.as_deref())
+    }
+
+    pub fn device(&self, id: &str) -> Option<&Device> {
+        self.devices.iter().find(|device| device.id == id)
+    }
+
+    pub fn healthy(&self) -> usize {
+        self.devices.iter().filter(|device| device.flaw.is_none()).count()
+    }
+
+    /// Each reason why devices are unhealthy, after their IDs.
+    pub fn problems(&self) -> Vec<String> {
+        let mut by_flaw: BTreeMap<String, Vec<&str>> = BTreeMap::new();
+        for device in &self.devices {
+            if let Some(flaw) = &device.flaw {
+                by_flaw.entry(flaw.to_string()).or_default().push(&device.id);
+            }
+        }
+        let subject = |ids: Vec<&str>| if self.hcas.is_empty() { ids.join(", ") } else { self.hcas.join(", ") };
+        by_flaw.into_iter().map(|(flaw, ids)| format!("{}: {flaw}", subject(ids))).collect()
+    }
+}
+
+impl Device {
+    fn of(function: &Function, offer: Offer) -> Self {
+        // A pod that gets no RDMA files has no use for a GUID, and the agent should rebind nothing for it.
+        let matters = |flaw: &&Flaw| offer.with_rdma || ![Flaw::ZeroGuid, Flaw::LostRdma].contains(flaw);
+        let flaw = function.flaws.iter().find(matters).cloned();
+        Self { id: function.id.to_string(), flaw, numa_node: function.pf.numa_node, function: Some(Box::new(offer)) }
+    }
+}
+
+impl Offer {
+    fn of(function: &Function) -> Self {
+        let (id, pf) = (function.id.clone(), function.pf.address);
+        Self { id, pf, with_rdma: function.has_rdma, with_vhost_net: false, vdpa: None, extra: BTreeMap::new() }
+    }
+}

@@ -1,0 +1,209 @@
+//! What a node has to offer, as it is now.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use addresses::plan::Pf as Wiring;
+use anyhow::Result;
+use netlink::{Address, Guid, Link};
+use topology::{Affinity, DeviceId, PciAddress, Sysfs, Vdpa};
+use vf::Node;
+
+use super::config::PciId;
+use super::flaw::Flaw;
+use super::tors::Tors;
+
+/// How long a function that has vanished stays in its resource, unhealthy.
+const MISSED_FOR: Duration = Duration::from_secs(600);
+
+/// A physical function.
+#[derive(Debug)]
+pub struct Pf {
+    pub address: PciAddress,
+    /// Its last known names and addresses: a link can lose those with its carrier.
+    pub wiring: Wiring,
+    pub is_infiniband: bool,
+    /// True too if the host cannot tell.
+    pub has_carrier: bool,
+    pub numa_node: Option<u32>,
+    pub tor: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Vf,
+    Scalable,
+    /// A PF that could have VFs.
+    PfWithoutVfs,
+    /// One that cannot, as a VF that was passed to a virtual machine.
+    WholeNic,
+    Accelerator,
+}
+
+/// Something that one pod can be given.
+#[derive(Clone, Debug)]
+pub struct Function {
+    pub id: DeviceId,
+    pub kind: Kind,
+    /// Itself, if it belongs to no other.
+    pub pf: Arc<Pf>,
+    /// Its number on the PF.
+    pub number: Option<u32>,
+    pub vendor: Option<PciId>,
+    pub device: Option<PciId>,
+    /// Its last known driver.
+    pub driver: Option<String>,
+    pub acpi_index: Option<String>,
+    /// Its last known partition key.
+    pub p_key: Option<PciId>,
+    pub vdpa: Option<Vdpa>,
+    pub has_rdma: bool,
+    pub gpu: Option<usize>,
+    /// The gravest first.
+    pub flaws: Vec<Flaw>,
+    seen: Instant,
+}
+
+/// Every PF and function, those inside pods too.
+#[derive(Debug, Default)]
+pub struct Survey {
+    pub pfs: BTreeMap<PciAddress, Arc<Pf>>,
+    pub functions: BTreeMap<DeviceId, Function>,
+    pub affinity: Affinity,
+}
+
+/// One look at the node.
+struct Look<'a> {
+    sysfs: &'a Sysfs,
+    links: Vec<Link>,
+    addresses: Vec<Address>,
+    vdpa: BTreeMap<DeviceId, Vdpa>,
+    earlier: &'a Survey,
+}
+
+impl Survey {
+    /// What the host cannot see at the moment is taken from the `earlier` one.
+    pub fn take(node: &Node, tors: &Tors, earlier: &Self) -> Result<Self> {
+        let (sysfs, netlink) = (&node.sysfs, &node.host.netlink);
+        let vdpa = sysfs.vdpa_devices()?.into_iter().collect();
+        let look = Look { sysfs, links: netlink.links()?, addresses: netlink.addresses()?, vdpa, earlier };
+        let (mut survey, mut found) = (Self::default(), Vec::new());
+        for address in sysfs.physical_functions()? {
+            let pf = Arc::new(look.pf(address, tors));
+            let (vfs, scalable) = (sysfs.virtual_functions(address)?, sysfs.scalable_functions(address)?);
+            if vfs.is_empty() && scalable.is_empty() {
+                let kind = if sysfs.most_vfs(address) == 0 { Kind::WholeNic } else { Kind::PfWithoutVfs };
+                found.push(look.function(address.into(), kind, &pf, None));
+            }
+            found.extend(vfs.into_iter().map(|vf| look.function(vf.id, Kind::Vf, &pf, vf.index)));
+            for function in scalable {
+                let number = sysfs.attribute(&function.id, "sfnum").and_then(|number| number.parse().ok());
+                found.push(look.function(function.id, Kind::Scalable, &pf, number));
+            }
+            survey.pfs.insert(address, pf);
+        }
+        for address in sysfs.accelerators()? {
+            found.push(look.function(address.into(), Kind::Accelerator, &Arc::new(look.pf(address, tors)), None));
+        }
+        let parts = found.iter().filter(|function| function.number.is_some());
+        survey.affinity = Affinity::of(sysfs, BTreeSet::from_iter(parts.map(|it| it.pf.address)))?;
+        for mut function in found {
+            function.gpu = function.number.and_then(|number| survey.affinity.gpu_of(function.pf.address, number));
+            survey.functions.insert(function.id.clone(), function);
+        }
+        let is_missed = |old: &&Function| old.number.is_some() && old.seen.elapsed() < MISSED_FOR;
+        for old in earlier.functions.values().filter(is_missed) {
+            survey
+                .functions
+                .entry(old.id.clone())
+                .or_insert_with(|| Function { flaws: vec![Flaw::Gone], ..old.clone() });
+        }
+        Ok(survey)
+    }
+}
+
+impl Look<'_> {
+    fn link_named(&self, name: &str) -> Option<&Link> {
+        self.links.iter().find(|link| link.name == name)
+    }
+
+    fn rdma_name(&self, id: &DeviceId) -> Option<String> {
+        self.sysfs.rdma_names(id).ok()?.into_iter().next()
+    }
+
+    fn pf(&self, address: PciAddress, tors: &Tors) -> Pf {
+        let (id, earlier) = (address.into(), self.earlier.pfs.get(&address));
+        let link = self.sysfs.pf_link_name(&id).ok().and_then(|name| self.link_named(&name));
+        let mut wiring = link.map(|link| Wiring::of(link, &self.links, &self.addresses)).unwrap_or_default();
+        if let Some(earlier) = earlier {
+            if wiring.names.is_empty() {
+                wiring.names.clone_from(&earlier.wiring.names);
+            }
+            if wiring.addresses.is_empty() {
+                wiring.addresses.clone_from(&earlier.wiring.addresses);
+            }
+        }
+        let port = |file: &str| self.sysfs.rdma_attribute(&self.rdma_name(&id)?, &format!("ports/1/{file}"));
+        let is_infiniband = link.map(|link| link.is_infiniband).or_else(|| Some(port("link_layer")? == "InfiniBand"));
+        let is_infiniband = is_infiniband.or(earlier.map(|pf| pf.is_infiniband)).unwrap_or_default();
+        // InfiniBand works while the PF's IPoIB link is down. Elsewhere the state can cost a question to the firmware.
+        let is_active = is_infiniband.then(|| port("state")).flatten().map(|state| state.ends_with("ACTIVE"));
+        let has_carrier = is_active.or(link.map(|link| link.has_carrier)).unwrap_or(true);
+        let (numa_node, tor) = (self.sysfs.numa_node(address), tors.get(&address).cloned());
+        Pf { address, wiring, is_infiniband, has_carrier, numa_node, tor }
+    }
+
+    fn function(&self, id: DeviceId, kind: Kind, pf: &Arc<Pf>, number: Option<u32>) -> Function {
+        let (sysfs, earlier) = (self.sysfs, self.earlier.functions.get(&id));
+        let on_pci = if kind == Kind::Scalable { pf.address.into() } else { id.clone() };
+        let pci_id = |file: &str| sysfs.attribute(&on_pci, file)?.try_into().ok();
+        let (driver, rdma) = (sysfs.driver(&id).ok().flatten(), self.rdma_name(&id));
+        let of_rdma = |file: &str| sysfs.rdma_attribute(rdma.as_ref()?, file);
+        let p_key = pf.is_infiniband.then(|| of_rdma("ports/1/pkeys/0")?.try_into().ok()).flatten();
+        let has_zero_guid = of_rdma("node_guid").and_then(|guid| guid.parse().ok()).is_some_and(Guid::is_blank);
+        let has_rdma = sysfs.has_rdma(&id);
+        let had_rdma = earlier.is_some_and(|old| old.has_rdma && (driver.is_none() || driver == old.driver));
+        let flaws = [
+            driver.is_none().then_some(Flaw::NoDriver),
+            // A driver makes the RDMA device some time after it has taken the function.
+            (earlier.is_none() && !self.earlier.pfs.is_empty() && !has_rdma).then_some(Flaw::New),
+            (had_rdma && !has_rdma).then_some(Flaw::LostRdma),
+            self.is_used_by_host(&id).then_some(Flaw::UsedByHost),
+            (kind == Kind::Vf && has_zero_guid).then_some(Flaw::ZeroGuid),
+            // A NIC that is not in use is down, and so has none.
+            (number.is_some() && !pf.has_carrier).then(|| Flaw::NoCarrier(pf.name())),
+        ];
+        Function {
+            kind,
+            pf: Arc::clone(pf),
+            number,
+            vendor: pci_id("vendor"),
+            device: pci_id("device"),
+            acpi_index: sysfs.attribute(&id, "acpi_index"),
+            p_key: p_key.or(earlier.and_then(|old| old.p_key)),
+            vdpa: self.vdpa.get(&id).cloned(),
+            has_rdma: has_rdma || had_rdma,
+            driver: driver.or_else(|| earlier?.driver.clone()),
+            gpu: None,
+            flaws: flaws.into_iter().flatten().collect(),
+            seen: Instant::now(),
+            id,
+        }
+    }
+
+    /// An IPv6 address says nothing: any link that is up gets one from a router's advertisement.
+    fn is_used_by_host(&self, id: &DeviceId) -> bool {
+        let has_address =
+            |link| Wiring::of(link, &self.links, &self.addresses).addresses.iter().any(|own| own.is_ipv4());
+        let names = self.sysfs.link_names(id).unwrap_or_default();
+        let mut links = names.iter().filter_map(|name| self.link_named(name));
+        links.any(|link| link.controller.is_some() || (link.is_up && has_address(link)))
+    }
+}
+
+impl Pf {
+    pub fn name(&self) -> String {
+        self.wiring.names.first().cloned().unwrap_or_else(|| self.address.to_string())
+    }
+}
