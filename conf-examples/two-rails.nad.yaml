@@ -1,11 +1,11 @@
 # One NAD per rail serves every rack: the IPAM picks the ToR from the address of the VF's PF.
-# The two differ only in the device plugin's resource that their VF comes from.
+# The two differ only in the resource that their VF comes from: see two-rails.devices.json.
 apiVersion: k8s.cni.cncf.io/v1
 kind: NetworkAttachmentDefinition
 metadata:
   name: rail0
   annotations:
-    k8s.v1.cni.cncf.io/resourceName: example.com/rail0
+    k8s.v1.cni.cncf.io/resourceName: railyard.cni/rail0
 spec:
   config: |
     {
@@ -31,7 +31,7 @@ kind: NetworkAttachmentDefinition
 metadata:
   name: rail1
   annotations:
-    k8s.v1.cni.cncf.io/resourceName: example.com/rail1
+    k8s.v1.cni.cncf.io/resourceName: railyard.cni/rail1
 spec:
   config: |
     {

@@ -1,4 +1,5 @@
-# A pod on both rails of two-rails.nad.yaml: it gets net1 and net2, each with its own RDMA device.
+# A training pod on both rails of two-rails.nad.yaml: it gets net1 and net2, each with its own RDMA device.
+# It needs no privilege, but the container runtime needs LimitMEMLOCK=infinity, since RDMA pins its memory.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -6,14 +7,26 @@ metadata:
   annotations:
     k8s.v1.cni.cncf.io/networks: rail0, rail1
 spec:
+  restartPolicy: Never
   containers:
     - name: worker
-      image: debian:12
-      command: [sleep, infinity]
-      securityContext:
-        capabilities:
-          add: [IPC_LOCK] # RDMA pins the memory that it registers
+      image: pytorch/pytorch
+      # `railyard` comes with the VFs, and points NCCL and UCX at them.
+      command: [sh, -c, 'eval "$(railyard env)" && exec torchrun --nproc-per-node gpu train.py']
+      env:
+        - {name: NCCL_SOCKET_IFNAME, value: eth0}
       resources:
         limits:
-          example.com/rail0: "1"
-          example.com/rail1: "1"
+          nvidia.com/gpu: "2"
+          railyard.cni/rail0: "1"
+          railyard.cni/rail1: "1"
+      volumeMounts:
+        - {name: shm, mountPath: /dev/shm}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
+        seccompProfile: {type: RuntimeDefault}
+  volumes:
+    - {name: shm, emptyDir: {medium: Memory}}

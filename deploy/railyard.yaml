@@ -15,6 +15,25 @@ metadata:
   name: railyard-plugins
   namespace: railyard
 ---
+# Source: railyard/templates/devices.yaml
+# The agents read a change within about a minute, with no restart.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: railyard-devices
+  namespace: railyard
+data:
+  devices.json: "{}"
+
+---
+# Source: railyard/templates/labels.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: railyard-labels
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+---
 # Source: railyard/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -70,6 +89,15 @@ rules:
     - nodes
     verbs:
     - get
+---
+# Source: railyard/templates/labels.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: railyard-labels
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: railyard-labels}
+subjects:
+  - {kind: ServiceAccount, name: railyard-agent, namespace: railyard}
 ---
 # Source: railyard/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -202,6 +230,7 @@ spec:
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+            - {name: RAILYARD_DEVICE_CONFIG, value: /etc/railyard/devices.json}
           resources:
             limits:
               memory: 256Mi
@@ -228,6 +257,7 @@ spec:
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+            - {name: RAILYARD_DEVICE_CONFIG, value: /etc/railyard/devices.json}
           resources:
             limits:
               memory: 256Mi
@@ -264,6 +294,10 @@ spec:
             # Runtimes name a sandbox by either path. Propagation also lets a namespace die when the host unmounts it.
             - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
             - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+            - {name: device-config, mountPath: /etc/railyard, readOnly: true}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: cdi, mountPath: /var/run/cdi}
       volumes:
         - {name: bin, hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}}
         - {name: config, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
@@ -274,3 +308,47 @@ spec:
         - {name: device-info, hostPath: {path: /var/run/k8s.cni.cncf.io, type: DirectoryOrCreate}}
         - {name: machine-id, hostPath: {path: /etc/machine-id, type: File}}
         - {name: netns, hostPath: {path: /run/netns, type: DirectoryOrCreate}}
+        - {name: device-config, configMap: {name: railyard-devices}}
+        # The kubelet has this one here whatever its --root-dir.
+        - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins}}
+        - {name: pod-resources, hostPath: {path: "/var/lib/kubelet/pod-resources"}}
+        - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
+
+---
+# Source: railyard/templates/labels.yaml
+# A role cannot narrow `patch` to some labels of one Node, so this does.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: railyard-labels
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == 'system:serviceaccount:railyard:railyard-agent'
+  variables:
+    - {name: old, expression: "oldObject.metadata.?labels.orValue({})"}
+    - {name: new, expression: "object.metadata.?labels.orValue({})"}
+  validations:
+    - message: an agent may label only its own Node
+      expression: >-
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]).all(node, node == request.name)
+    - message: an agent may change only Railyard's labels
+      expression: >-
+        object.?spec == oldObject.?spec
+        && object.metadata.?annotations == oldObject.metadata.?annotations
+        && object.metadata.?finalizers == oldObject.metadata.?finalizers
+        && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+        && [variables.old, variables.new].all(labels, labels.all(key, variables.old[?key] == variables.new[?key]
+        || key.matches('^(tor[.]railyard[.]cni/.*|railyard[.]cni/(sriov|rdma|rdma-mode|link-layer))$')))
+---
+# Source: railyard/templates/labels.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: railyard-labels
+spec:
+  policyName: railyard-labels
+  validationActions: [Deny]

@@ -13,14 +13,14 @@ railyard-agent:
     - {apiGroups: [""], resources: [configmaps], verbs: [create]}
     - {apiGroups: [""], resources: [configmaps], resourceNames: [railyard-coordinator], verbs: [list, watch, update]}
   ClusterRole:
-    # For the ranges, whose room is a metric, and in whose address spaces the PFs' addresses are excluded.
+    # For the ToRs, the room in their ranges, and the address spaces in which the PFs' addresses are excluded.
     - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
     # For `install`, which replaces whereabouts only once a migration has begun.
     - apiGroups: [admissionregistration.k8s.io]
       resources: [validatingadmissionpolicies]
       resourceNames: [railyard-migration]
       verbs: [get]
-    # For the cluster sweep: which nodes are out of service, and whether their pods are gone.
+    # For its own Node's labels; and for the cluster sweep, which nodes are out of service and which pods are gone.
     - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
     - {apiGroups: [""], resources: [pods], verbs: [get]}
     - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}

@@ -13,6 +13,17 @@ binDir: /opt/cni/bin
 # Before adding whereabouts on a cluster that uses it, read docs/migration.md.
 upstreamNames: []
 
+devicePlugin:
+  # Off, to keep another device plugin.
+  enabled: true
+  # The device config of docs/resources.md: its keys, or with --set-file its JSON. Empty offers railyard.cni/PF.
+  config:
+  # The kubelet's --root-dir.
+  kubeletRoot: /var/lib/kubelet
+
+# Whether each agent labels its Node with its rails.
+nodeLabels: true
+
 # How long the plugins' token lasts. Pods still start for two thirds of this after the agent has stopped.
 tokenLifetime: 48h
 

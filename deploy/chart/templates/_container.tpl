@@ -4,6 +4,9 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 env:
   - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
   - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+  {{- if .Values.devicePlugin.enabled }}
+  - {name: RAILYARD_DEVICE_CONFIG, value: /etc/railyard/devices.json}
+  {{- end }}
   {{- with .Values.apiServer.host }}
   - {name: KUBERNETES_SERVICE_HOST, value: {{ quote . }}}
   - {name: KUBERNETES_SERVICE_PORT, value: {{ quote $.Values.apiServer.port }}}

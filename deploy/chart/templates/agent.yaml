@@ -49,6 +49,12 @@ spec:
             - --token-lifetime={{ .Values.tokenLifetime }}
             - --listen=$(NODE_IP)
             - --port={{ .Values.metricsPort }}
+            {{- if not .Values.devicePlugin.enabled }}
+            - --no-device-plugin
+            {{- end }}
+            {{- if not .Values.nodeLabels }}
+            - --no-node-labels
+            {{- end }}
             {{- range .Values.agentArguments }}
             - {{ quote . }}
             {{- end }}
@@ -76,6 +82,12 @@ spec:
             # Runtimes name a sandbox by either path. Propagation also lets a namespace die when the host unmounts it.
             - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
             - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+            {{- if .Values.devicePlugin.enabled }}
+            - {name: device-config, mountPath: /etc/railyard, readOnly: true}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: cdi, mountPath: /var/run/cdi}
+            {{- end }}
       volumes:
         - {name: bin, hostPath: {path: {{ quote .Values.binDir }}, type: DirectoryOrCreate}}
         - {name: config, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
@@ -86,3 +98,10 @@ spec:
         - {name: device-info, hostPath: {path: /var/run/k8s.cni.cncf.io, type: DirectoryOrCreate}}
         - {name: machine-id, hostPath: {path: /etc/machine-id, type: File}}
         - {name: netns, hostPath: {path: /run/netns, type: DirectoryOrCreate}}
+        {{- if .Values.devicePlugin.enabled }}
+        - {name: device-config, configMap: {name: railyard-devices}}
+        # The kubelet has this one here whatever its --root-dir.
+        - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins}}
+        - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" .Values.devicePlugin.kubeletRoot | quote }}}}
+        - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
+        {{- end }}

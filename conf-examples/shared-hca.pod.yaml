@@ -1,0 +1,24 @@
+# A pod that shares the node's HCAs, which shared-hca.devices.json names. The node is in shared RDMA namespace mode.
+# Verbs need no second network. For the connection manager, add a macvlan or IPoIB one on the HCA's link.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: sharer-0
+spec:
+  restartPolicy: Never
+  containers:
+    - name: worker
+      image: pytorch/pytorch
+      command: [torchrun, --nproc-per-node, gpu, train.py]
+      env:
+        - {name: NCCL_SOCKET_IFNAME, value: eth0}
+      resources:
+        limits:
+          nvidia.com/gpu: "1"
+          rdma/hca_shared_devices_a: "1"
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
+        seccompProfile: {type: RuntimeDefault}
