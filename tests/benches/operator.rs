@@ -1,10 +1,12 @@
-//! The agent and `railyard ip list` on a cluster of 10,000 Leases and 1,000 Nodes. It fails if a target is missed.
+//! The agent and `railyard ip list` on a cluster of 10,000 Leases and 1,000 Nodes, and a node of 256 VFs.
+//!
+//! It fails if a target is missed.
 #![allow(clippy::unwrap_used, clippy::print_stdout, reason = "a benchmark prints its figures, and panics on a fault")]
 
 use std::fs;
 use std::net::Ipv4Addr;
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use addresses::lease::{Holder, Lease, Slot};
 use addresses::store::object;
@@ -14,6 +16,7 @@ use kube::api::PostParams;
 use kube::core::Request;
 use serde_json::{Value, json};
 use support::operator::{Agent, Deployment, NODE, railyard};
+use support::tree::Tree;
 use support::{Pod, wait_until};
 
 const NODES: usize = 1000;
@@ -23,6 +26,7 @@ const ROUNDS: usize = 3;
 const MOST_MIB: f64 = 30.0;
 const MOST_RATIO: f64 = 1.5;
 const MOST_SECONDS: f64 = 60.0;
+const MOST_MILLISECONDS: f64 = 5.0;
 
 fn config() -> Value {
     let tor = |tor: usize| {
@@ -65,13 +69,7 @@ async fn create_all(client: &Client, path: &str, objects: impl Iterator<Item = V
 
 fn populate(deployment: &Deployment) {
     let (cluster, pod) = (&deployment.cluster, Pod::create());
-    deployment.define("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", "network-attachment-definitions");
-    let nad = json!({
-        "apiVersion": "k8s.cni.cncf.io/v1", "kind": "NetworkAttachmentDefinition",
-        "metadata": {"name": "rails"}, "spec": {"config": config().to_string()}
-    });
-    let nads = "/apis/k8s.cni.cncf.io/v1/namespaces/default/network-attachment-definitions";
-    cluster.block_on(create_all(&cluster.client, nads, [nad].into_iter()));
+    deployment.apply_nad(&json!({"metadata": {"name": "rails"}, "spec": {"config": config().to_string()}}));
     let ipam = deployment.plugin("ipam-whereabouts-rs", &config()).pod(&pod);
     ipam.add().ok();
     let model = object::decode(&cluster.leases()[0]).unwrap().lease;
@@ -112,17 +110,68 @@ fn peak_mib(agent: &Agent) -> f64 {
 }
 
 /// Starts an agent with default settings. The worst case: the sandbox dies just after a pass.
-fn seconds_to_free(deployment: &Deployment) -> (Agent, f64) {
+fn seconds_to_free(deployment: &Deployment, tree: &Tree) -> (Agent, f64) {
     let pod = Pod::create();
     let result = deployment.plugin("ipam-whereabouts-rs", &config()).pod(&pod).add().ok();
     let name = result["ips"][0]["address"].as_str().unwrap().trim_end_matches("/24");
-    let agent = Agent::start(deployment.node_command("agent --port 0"));
+    let agent = Agent::start(tree.command(&deployment.node_command("agent --port 0 --kubelet-dir /run/kubelet")));
     let passes = r#"railyard_duty_passes_total{duty="node-sweep",outcome="ok"}"#;
     wait_until("the first pass has ended", || agent.metric(passes).is_some());
     let (start, leases) = (Instant::now(), deployment.cluster.lease_api());
     pod.netns.destroy();
     wait_until("the address is free", || deployment.cluster.block_on(leases.get_opt(name)).unwrap().is_none());
     (agent, start.elapsed().as_secs_f64())
+}
+
+/// Eight PFs in one resource, so that every call has all 256 to look through.
+fn node_with_256_vfs() -> Tree {
+    let mut tree = Tree::default();
+    for pf in 0..8 {
+        tree.add_nic(&format!("0000:{pf}8:00.0/0000:{pf}9:00.0"), &format!("ens{pf}"), 32, pf / 4);
+    }
+    tree.configure(json!({"resourceList": [{"resourceName": "rails", "selectors": {"isRdma": true}}]}));
+    tree
+}
+
+/// Admits a pod for each VF, as the kubelet does. Returns the 99th percentile of `Allocate`, in milliseconds.
+fn allocation_times(tree: &Tree) -> f64 {
+    let resource = tree.resource("intel.com/rails");
+    let mut free = Vec::from_iter(resource.health().into_keys());
+    assert_eq!(free.len(), 256);
+    let mut times = [Vec::new(), Vec::new(), Vec::new()];
+    while !free.is_empty() {
+        let start = Instant::now();
+        let vf = resource.prefer(&Vec::from_iter(free.iter().map(String::as_str)), &[], 1).remove(0);
+        let preferred = Instant::now();
+        assert_eq!(resource.allocate(&[&vf]).unwrap().devices.len(), 3);
+        let allocated = Instant::now();
+        resource.pre_start(&[&vf]).unwrap();
+        let round = [preferred - start, allocated - preferred, allocated.elapsed()];
+        times.iter_mut().zip(round).for_each(|(times, time)| times.push(time.as_secs_f64() * 1000.0));
+        free.retain(|other| *other != vf);
+        // So that the calls meet the agent's own passes.
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    for (call, times) in ["GetPreferredAllocation", "Allocate", "PreStartContainer"].iter().zip(&mut times) {
+        times.sort_by(f64::total_cmp);
+        println!(
+            "{call}: median {:.2} ms, 99th percentile {:.2} ms, most {:.2} ms",
+            times[128], times[253], times[255]
+        );
+    }
+    println!("Allocate's 99th percentile is to be at most {MOST_MILLISECONDS} ms");
+    times[1][253]
+}
+
+fn idle_percent(agent: &Agent) -> f64 {
+    const SECONDS: u32 = 20;
+    let hundredths = || {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", agent.id())).unwrap();
+        stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>()
+    };
+    let before = hundredths();
+    std::thread::sleep(Duration::from_secs(SECONDS.into()));
+    (hundredths() - before) / f64::from(SECONDS)
 }
 
 fn main() {
@@ -135,13 +184,17 @@ fn main() {
         ours / kubectl
     );
 
-    let (agent, seconds) = seconds_to_free(&deployment);
+    let tree = node_with_256_vfs();
+    let (agent, seconds) = seconds_to_free(&deployment, &tree);
     println!("a dead sandbox's address is free after {seconds:.1} s (at most {MOST_SECONDS})");
+    let nad = format!("{}/rails", deployment.cluster.namespace);
     let used =
-        r#"railyard_range_addresses{range="10.8.1.0/24",space="",tor="tor-1",nads="default/rails",state="used"}"#;
+        &format!(r#"railyard_range_addresses{{range="10.8.1.0/24",space="",tor="tor-1",nads="{nad}",state="used"}}"#);
     wait_until("the agent has counted every range", || agent.metric(used) == Some((LEASES / TORS) as f64));
-    agent.wait_until_ready();
+    let slow = allocation_times(&tree);
+    println!("idle, it takes {:.1}% of a core", idle_percent(&agent));
     let mib = peak_mib(&agent);
     println!("the coordinating agent's peak: {mib:.1} MiB resident (at most {MOST_MIB})");
-    assert!(ours <= MOST_RATIO * kubectl && seconds <= MOST_SECONDS && mib <= MOST_MIB, "a target is missed");
+    let is_met = ours <= MOST_RATIO * kubectl && seconds <= MOST_SECONDS && mib <= MOST_MIB;
+    assert!(is_met && slow <= MOST_MILLISECONDS, "a target is missed");
 }

@@ -5,10 +5,11 @@ use std::process::Command;
 use serde_json::json;
 use support::host::{PfAddresses, Vf};
 use support::operator::{Run, railyard};
+use support::rig::SharedRdma;
 use support::{lab, wait_until};
 
 use crate::node::doctor;
-use crate::rig::{Guest, SharedMode, network_on_files};
+use crate::rig::{Guest, network_on_files};
 
 /// As a container without any capability runs it.
 fn env(guest: &Guest, arguments: &str) -> Run {
@@ -49,7 +50,7 @@ fn rails_are_published_in_interface_order_and_differing_indexes_are_said() {
 
 #[test]
 fn in_shared_mode_a_pod_is_told_only_of_its_own_device() {
-    let (_mode, _pfs) = (SharedMode::enter(), PfAddresses::add());
+    let (_mode, _pfs) = (SharedRdma::enter(), PfAddresses::add());
     let (mut guest, vf) = (Guest::create(), Vf::new(1, 1));
     env(&guest, "").exits(1, &["inside the pod"]);
     guest.attach(&network_on_files(), "net1", &vf);

@@ -10,11 +10,11 @@ use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Post
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
-use support::host::{PfAddresses, Vf};
+use support::host::{self, PfAddresses, SpareRail, Vf};
 use support::operator::{Deployment, NODE, PLUGIN_KUBECONFIG, Run, railyard};
 use support::{Findings, sh, wait_until};
 
-use crate::rig::{self, Guest, Process, SpareRail, in_agents_container, network, network_on_files};
+use crate::rig::{Guest, Process, in_agents_container, network, network_on_files};
 
 /// The node, judged for one network on the file store, so that no credential is needed.
 pub fn doctor_for(network: &Value, arguments: &str) -> Findings {
@@ -128,12 +128,12 @@ fn a_vf_without_a_driver_or_above_its_pfs_mtu_or_of_a_dead_pod_is_named() {
     guest.attach(&network_on_files(), "net1", &held);
     guest.pod.netns.destroy();
     wait_until("the namespace is dead", || held.rdma_device().is_some());
-    rig::unbind(&unbound);
+    host::unbind(&unbound);
     sh("exec ip link set rail0v2 mtu 2000");
     let findings = doctor("");
     Run::of(&mut railyard("prepare --pf rail1 --dry-run")).exits(3, &["uverbs1 is free"]);
     sh("exec ip link set rail0v2 mtu 1500");
-    rig::bind(&unbound);
+    host::bind(&unbound);
 
     let journal = format!("warning {} journal", held.address);
     findings

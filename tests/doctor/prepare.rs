@@ -5,12 +5,13 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use serde_json::Value;
-use support::host::{self, PfAddresses, Vf};
+use support::host::{self, PfAddresses, SpareRail, Vf};
 use support::operator::{Run, railyard};
+use support::rig::SharedRdma;
 use support::{Netns, sh};
 
 use crate::node::doctor;
-use crate::rig::{self, Guest, SharedMode, SpareRail, network_on_files};
+use crate::rig::{Guest, network_on_files};
 
 fn prepare(arguments: &str) -> Run {
     Run::of(&mut railyard(&format!("prepare {arguments}")))
@@ -30,11 +31,11 @@ fn vf_count() -> String {
 fn zero_and_shared_guids_are_found_and_mended_and_nothing_else_changes() {
     let (_spare, _pfs) = (SpareRail, PfAddresses::add());
     let [zero, twin, other_twin] = [0, 1, 2].map(|index| Vf::new(1, index));
-    rig::zero_guid(&zero);
+    host::zero_guid(&zero);
     for vf in [&twin, &other_twin] {
         sh(&format!("exec ip link set rail1 vf {} mac 02:40:00:00:00:07", vf.index));
-        rig::unbind(vf);
-        rig::bind(vf);
+        host::unbind(vf);
+        host::bind(vf);
     }
     doctor("")
         .only(&["fault rail1 guid"; 3])
@@ -68,7 +69,7 @@ fn the_number_of_vfs_changes_only_while_none_is_in_use() {
     prepare("--pf rail1 --vfs 2").exits(3, &[&in_pod.address, &guest.pod.name]);
     drop(guest);
 
-    [&elsewhere, &up, &opened].into_iter().for_each(rig::zero_guid);
+    [&elsewhere, &up, &opened].into_iter().for_each(host::zero_guid);
     let uverbs = host::snapshot()[&opened.address]["rdma"]["uverbs"].as_str().unwrap().to_owned();
     let file = File::open(Path::new("/dev/infiniband").join(&uverbs)).unwrap();
     sh(&format!("ip link set rail1v1 netns {}; ip link set rail1v2 up", foreign.name()));
@@ -95,7 +96,7 @@ fn the_number_of_vfs_changes_only_while_none_is_in_use() {
 #[test]
 fn exclusive_mode_is_set_for_the_next_boot_or_now() {
     const FILE: &str = "/etc/modprobe.d/railyard-rdma.conf";
-    let _mode = SharedMode::enter();
+    let _mode = SharedRdma::enter();
     let is_exclusive = || sh("exec rdma system show").contains("exclusive");
     prepare("--exclusive now --dry-run").exits(0, &["exclusive now", "changed (dry run)"]);
     assert!(!is_exclusive() && !Path::new(FILE).exists());

@@ -1,14 +1,12 @@
 //! Pods on the VM's rails, and ways to break the node that are mended afterwards.
 
-use std::fs;
 use std::path::Path;
 use std::process::{Child, Command};
 
-use netlink::{LinkChange, Netlink};
 use serde_json::{Value, json};
 use support::host::Vf;
 use support::operator::railyard;
-use support::{Findings, Invocation, Pod, lab, sh, try_sh, wait_until};
+use support::{Findings, Invocation, Pod, lab};
 
 /// The two-rail example, with each PF's address as its ToR's gateway, so that one answers.
 pub fn network() -> Value {
@@ -91,57 +89,4 @@ pub fn in_agents_container(arguments: &str, kubeconfig: &Path) -> Command {
     command.args(["--mount", "sh", "-ec", SCRIPT, "sh"]).arg(lab::executable("railyard")).arg(kubeconfig);
     command.args(arguments.split_whitespace());
     command
-}
-
-/// Takes a VF from its driver.
-pub fn unbind(vf: &Vf) {
-    fs::write("/sys/bus/pci/drivers/igbvf/unbind", &vf.address).unwrap();
-}
-
-/// Gives it to the driver, under its usual name.
-pub fn bind(vf: &Vf) {
-    fs::write("/sys/bus/pci/drivers/igbvf/bind", &vf.address).unwrap();
-    let host = Netlink::open().unwrap();
-    let link = host.links().unwrap().into_iter().find(|link| link.device.as_ref() == Some(&vf.address)).unwrap();
-    host.change_link(link.index, LinkChange::Name(&vf.name)).unwrap();
-}
-
-/// Makes a VF's node GUID zero, as a new ConnectX VF's is.
-pub fn zero_guid(vf: &Vf) {
-    fs::write("/sys/module/vfrdma/parameters/zero_guid", &vf.address).unwrap();
-    unbind(vf);
-    bind(vf);
-}
-
-/// Makes `rail1` and its VFs as they were at boot, when it ends.
-pub struct SpareRail;
-
-impl Drop for SpareRail {
-    fn drop(&mut self) {
-        sh("cd /sys/class/net/rail1/device; echo 0 >sriov_numvfs; echo 0 >sriov_drivers_autoprobe; echo 4 >sriov_numvfs
-            echo 1 >sriov_drivers_autoprobe; ip link set rail1 mtu 1500 up");
-        // A VF that is bound earlier may never get carrier.
-        wait_until("rail1 has carrier", || fs::read("/sys/class/net/rail1/carrier").unwrap() == b"1\n");
-        (0..4).for_each(|index| bind(&Vf::new(1, index)));
-    }
-}
-
-/// Shared RDMA namespace mode, for as long as it lives.
-pub struct SharedMode(());
-
-impl SharedMode {
-    pub fn enter() -> Self {
-        switch_mode("shared");
-        Self(())
-    }
-}
-
-impl Drop for SharedMode {
-    fn drop(&mut self) {
-        switch_mode("exclusive");
-    }
-}
-
-fn switch_mode(mode: &str) {
-    wait_until("no other namespace is left", || try_sh(&format!("exec rdma system set netns {mode}")).is_ok());
 }

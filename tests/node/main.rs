@@ -1,5 +1,10 @@
-//! Pods that a kubelet and containerd start through the plugins.
+//! Pods that a kubelet and containerd start through the device plugin and the CNI plugins.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
-mod kubelet;
+mod faults;
+mod hardware;
 mod lifecycle;
+mod multus_stand_in;
+mod pods;
+mod shared;
+mod status;

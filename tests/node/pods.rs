@@ -12,6 +12,8 @@ use serde_json::{Value, json};
 use support::operator::{Deployment, NODE, manifest};
 use support::{Cluster, lab, relay, sh, wait_until};
 
+const IMAGE: &str = "lab/busybox:1";
+
 /// A pod that is deleted with its value.
 pub struct RunningPod<'a> {
     cluster: &'a Cluster,
@@ -28,12 +30,37 @@ impl<'a> RunningPod<'a> {
         this
     }
 
-    /// Starts a pod that only sleeps, and waits until it has an address.
-    pub fn sleeper(cluster: &'a Cluster, name: &str) -> Self {
-        let container = json!({"name": "worker", "image": "lab/busybox:1", "imagePullPolicy": "Never"});
-        let pod = Self::create(cluster, json!({"metadata": {"name": name}, "spec": {"containers": [container]}}));
-        pod.wait_for("it runs", |status| status.phase.as_deref() == Some("Running") && status.pod_ip.is_some());
-        pod
+    /// Creates an example's pod, which only sleeps and has no GPU.
+    pub fn example(cluster: &'a Cluster, file: &str, name: &str) -> Self {
+        let mut pod = lab::yaml_file(&format!("conf-examples/{file}")).remove(0);
+        pod["metadata"]["name"] = json!(name);
+        let container = &mut pod["spec"]["containers"][0];
+        (container["image"], container["command"]) = (json!(IMAGE), Value::Null);
+        container["resources"]["limits"].as_object_mut().unwrap().remove("nvidia.com/gpu").unwrap();
+        Self::create(cluster, pod)
+    }
+
+    /// Creates a pod that only sleeps, with one VF for each of these networks, whose resources are named like them.
+    pub fn on_rails(cluster: &'a Cluster, name: &str, rails: &[&str]) -> Self {
+        let count =
+            |rail: &&str| (format!("railyard.cni/{rail}"), rails.iter().filter(|it| *it == rail).count().to_string());
+        let container = json!({"name": "worker", "image": IMAGE, "resources": {"limits": Value::from_iter(rails.iter().map(count))}});
+        let metadata = json!({"name": name, "annotations": {"k8s.v1.cni.cncf.io/networks": rails.join(",")}});
+        Self::create(cluster, json!({"metadata": metadata, "spec": {"containers": [container]}}))
+    }
+
+    #[track_caller]
+    pub fn wait_until_running(&self) {
+        self.wait_for("it runs", |status| {
+            assert_ne!(status.phase.as_deref(), Some("Failed"));
+            status.phase.as_deref() == Some("Running") && status.pod_ip.is_some()
+        });
+    }
+
+    /// The address of one of its interfaces.
+    pub fn address(&self, interface: &str) -> String {
+        let line = self.exec(&format!("ip -4 -o address show {interface}"));
+        line.split(['/', ' ']).skip_while(|word| *word != "inet").nth(1).unwrap().to_owned()
     }
 
     /// Starts the pod of the chart's DaemonSet, and waits until its readiness probe passes.
@@ -71,13 +98,20 @@ impl<'a> RunningPod<'a> {
         wait_until(&format!("for pod {}, {what}", self.name), || holds(&self.status()));
     }
 
-    /// Runs a command in the pod's first container.
-    pub fn exec(&self, command: &str) -> String {
+    /// What to put before a command, so that it runs in the pod's first container and with its rights.
+    pub fn inside(&self) -> String {
         let id = self.status().container_statuses.unwrap().remove(0).container_id.unwrap();
-        sh(&format!(
-            "runc --root /run/containerd/runc/k8s.io exec {} {command}",
-            id.trim_start_matches("containerd://")
-        ))
+        format!("runc --root /run/containerd/runc/k8s.io exec {}", id.trim_start_matches("containerd://"))
+    }
+
+    /// Runs a command there.
+    pub fn exec(&self, command: &str) -> String {
+        sh(&format!("{} {command}", self.inside()))
+    }
+
+    /// Asks for its end without waiting, so that several can end at once.
+    pub fn delete(&self) {
+        _ = self.cluster.block_on(self.api().delete(&self.name, &DeleteParams::default()));
     }
 }
 
@@ -87,7 +121,7 @@ impl Drop for RunningPod<'_> {
             let logs = "tail -n 15 /run/kubelet.log /var/log/pods/*/*/*.log || true";
             eprintln!("{}\n{}", json!(self.status()), sh(logs));
         }
-        self.cluster.block_on(self.api().delete(&self.name, &DeleteParams::default())).unwrap();
+        self.delete();
         wait_until("the kubelet has removed the pod", || {
             self.cluster.block_on(self.api().get_opt(&self.name)).unwrap().is_none()
         });

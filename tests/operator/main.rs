@@ -8,6 +8,7 @@ mod credential;
 mod install;
 mod leases;
 mod metrics;
+mod resources;
 
 use serde_json::{Value, json};
 

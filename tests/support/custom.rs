@@ -1,11 +1,20 @@
 //! Other projects' custom resources.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::operator::Deployment;
 use crate::wait_until;
 
 impl Deployment {
+    /// Creates or updates a NetworkAttachmentDefinition in the test's namespace, and Multus's resource before it.
+    pub fn apply_nad(&self, nad: &Value) {
+        let (mut nad, version, kind) = (nad.clone(), "k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition");
+        self.define(version, kind, "network-attachment-definitions");
+        (nad["apiVersion"], nad["kind"]) = (json!(version), json!(kind));
+        nad["metadata"]["namespace"] = json!(self.cluster.namespace);
+        self.apply_object(&nad);
+    }
+
     /// Defines a namespaced resource that takes any content, and waits until it is served.
     pub fn define(&self, api_version: &str, kind: &str, plural: &str) {
         let (group, version) = api_version.split_once('/').unwrap();

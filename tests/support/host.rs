@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use netlink::{Netlink, Rdma};
+use netlink::{LinkChange, Netlink, Rdma};
 use serde_json::{Value, json};
 
-use crate::{lab, sh, sh_json};
+use crate::{lab, sh, sh_json, wait_until};
 
 /// One of the VM's VFs.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -96,5 +96,38 @@ impl PfAddresses {
 impl Drop for PfAddresses {
     fn drop(&mut self) {
         sh("ip -4 address flush dev rail0; ip -4 address flush dev rail1");
+    }
+}
+
+/// Takes a VF from its driver.
+pub fn unbind(vf: &Vf) {
+    fs::write("/sys/bus/pci/drivers/igbvf/unbind", &vf.address).unwrap();
+}
+
+/// Gives it to the driver, under its usual name.
+pub fn bind(vf: &Vf) {
+    fs::write("/sys/bus/pci/drivers/igbvf/bind", &vf.address).unwrap();
+    let host = Netlink::open().unwrap();
+    let link = host.links().unwrap().into_iter().find(|link| link.device.as_ref() == Some(&vf.address)).unwrap();
+    host.change_link(link.index, LinkChange::Name(&vf.name)).unwrap();
+}
+
+/// Makes a VF's node GUID zero, as a new ConnectX VF's is.
+pub fn zero_guid(vf: &Vf) {
+    fs::write("/sys/module/vfrdma/parameters/zero_guid", &vf.address).unwrap();
+    unbind(vf);
+    bind(vf);
+}
+
+/// Makes `rail1` and its VFs as they were at boot, when it ends.
+pub struct SpareRail;
+
+impl Drop for SpareRail {
+    fn drop(&mut self) {
+        sh("cd /sys/class/net/rail1/device; echo 0 >sriov_numvfs; echo 0 >sriov_drivers_autoprobe; echo 4 >sriov_numvfs
+            echo 1 >sriov_drivers_autoprobe; ip link set rail1 mtu 1500 up");
+        // A VF that is bound earlier may never get carrier.
+        wait_until("rail1 has carrier", || fs::read("/sys/class/net/rail1/carrier").unwrap() == b"1\n");
+        (0..4).for_each(|index| bind(&Vf::new(1, index)));
     }
 }

@@ -36,6 +36,11 @@ pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
 }
 
+/// The objects in a YAML file of the repository.
+pub fn yaml_file(path: &str) -> Vec<Value> {
+    serde_saphyr::from_multiple(&fs::read_to_string(repository(path)).unwrap()).unwrap()
+}
+
 /// A JSON file of the repository.
 pub fn json_file(path: &str) -> Value {
     serde_json::from_slice(&fs::read(repository(path)).unwrap()).unwrap()

@@ -6,6 +6,7 @@
 mod cluster;
 mod cnitool;
 mod custom;
+pub mod device_plugin;
 mod findings;
 pub mod host;
 mod invocation;
@@ -17,6 +18,7 @@ mod pod;
 mod relay;
 pub mod rig;
 mod shell;
+pub mod tree;
 
 pub use cluster::Cluster;
 pub use cnitool::Cnitool;

@@ -107,7 +107,8 @@ impl Deployment {
     /// Creates or updates any object, as the administrator.
     pub fn apply_object(&self, object: &Value) {
         let object: DynamicObject = serde_json::from_value(object.clone()).unwrap();
-        let resource = ApiResource::from_gvk(&GroupVersionKind::try_from(object.types.as_ref().unwrap()).unwrap());
+        let mut resource = ApiResource::from_gvk(&GroupVersionKind::try_from(object.types.as_ref().unwrap()).unwrap());
+        resource.plural = resource.plural.replace("networkattachmentdefinitions", "network-attachment-definitions");
         let client = self.cluster.client.clone();
         let api: Api<DynamicObject> = match &object.metadata.namespace {
             Some(namespace) => Api::namespaced_with(client, namespace, &resource),

@@ -28,7 +28,9 @@ fn objects(ending: &str) -> Vec<Value> {
 
 #[test]
 fn no_example_escapes_these_tests() {
-    let tested: usize = [".conflist", ".nad.yaml", ".pod.yaml"].map(|ending| examples(ending).len()).iter().sum();
+    // The `node` suite serves the device configs, and starts the pods.
+    let tested: usize =
+        [".conflist", ".nad.yaml", ".pod.yaml", ".devices.json"].map(|ending| examples(ending).len()).iter().sum();
     assert_eq!(tested, examples("").len());
 }
 
@@ -62,7 +64,8 @@ fn every_pod_is_valid_and_asks_for_the_resource_of_each_of_its_nads() {
         let api: Api<PodObject> = Api::namespaced(cluster.client.clone(), &cluster.namespace);
         let dry_run = PostParams { dry_run: true, ..PostParams::default() };
         cluster.block_on(api.create(&dry_run, &serde_json::from_value(pod.clone()).unwrap())).unwrap();
-        for network in pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"].as_str().unwrap().split(',') {
+        let networks = pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"].as_str();
+        for network in networks.into_iter().flat_map(|networks| networks.split(',')) {
             let nad = nads.iter().find(|nad| nad["metadata"]["name"] == network.trim()).unwrap();
             let resource = nad["metadata"]["annotations"]["k8s.v1.cni.cncf.io/resourceName"].as_str().unwrap();
             assert_eq!(pod["spec"]["containers"][0]["resources"]["limits"][resource], "1");

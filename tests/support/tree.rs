@@ -1,0 +1,147 @@
+//! A stand-in for sysfs, laid out as the kernel does, for the nodes that the lab's VM cannot be.
+//!
+//! Its PFs' links are real ones, in the test's network namespace.
+
+use std::cell::Cell;
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::device_plugin::Resource;
+use crate::operator::{Agent, Deployment, Run, railyard};
+use crate::{sh, try_sh};
+
+/// A node's /sys, /run, kubelet's folder and device config.
+pub struct Tree {
+    /// In memory, as sysfs and /run are.
+    memory: TempDir,
+    disk: TempDir,
+    links: Vec<String>,
+    next_uverbs: Cell<u32>,
+}
+
+impl Default for Tree {
+    fn default() -> Self {
+        let (memory, disk) = (tempfile::tempdir_in("/dev/shm").unwrap(), tempfile::tempdir().unwrap());
+        for folder in ["sys/class/misc/rdma_cm", "run/kubelet/device-plugins"] {
+            fs::create_dir_all(memory.path().join(folder)).unwrap();
+        }
+        let tree = Self { memory, disk, links: Vec::new(), next_uverbs: Cell::new(0) };
+        tree.configure("{}");
+        tree
+    }
+}
+
+impl Tree {
+    /// A path under /sys or /run, as the agent has it, such as `run/cdi`.
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.memory.path().join(path)
+    }
+
+    /// The folder of a PCI device.
+    pub fn folder(&self, address: &str) -> PathBuf {
+        self.path("sys/bus/pci/devices").join(address)
+    }
+
+    /// Writes a file, and the folders above it.
+    pub fn write(path: &Path, text: &str) {
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, format!("{text}\n")).unwrap();
+    }
+
+    /// Makes or replaces a symbolic link.
+    pub fn link(path: &Path, target: impl AsRef<Path>) {
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        _ = fs::remove_file(path);
+        symlink(target, path).unwrap();
+    }
+
+    /// Adds a PCI device at a `place` such as `ROOT-PORT/UPSTREAM/DOWNSTREAM/ADDRESS`, and returns its folder.
+    pub fn add(&self, place: &str, [class, vendor, device, driver]: [&str; 4], numa_node: i32) -> PathBuf {
+        let folder = self.folder(place.rsplit('/').next().unwrap());
+        let real = self.path("sys/devices/pci0000:00").join(place);
+        for (file, text) in [("class", class), ("vendor", vendor), ("device", device)] {
+            Self::write(&real.join(file), &format!("0x{text}"));
+        }
+        Self::write(&real.join("numa_node"), &numa_node.to_string());
+        Self::link(&real.join("driver"), format!("../drivers/{driver}"));
+        Self::link(&folder, format!("../../../devices/pci0000:00/{place}"));
+        folder
+    }
+
+    /// Adds a ConnectX PF with this link, which has carrier. Returns the addresses of its VFs, which have RDMA devices.
+    pub fn add_nic(&mut self, place: &str, name: &str, vfs: u32, numa_node: i32) -> Vec<String> {
+        let pf = self.add(place, ["020000", "15b3", "1021", "mlx5_core"], numa_node);
+        fs::create_dir_all(pf.join("net").join(name)).unwrap();
+        Self::write(&pf.join("sriov_totalvfs"), "127");
+        sh(&format!("ip link add {name} up type veth peer name {name}-tor; ip link set {name}-tor up"));
+        self.links.push(name.to_owned());
+        let (above, own) = place.rsplit_once('/').unwrap();
+        let add_vf = |index: u32| {
+            let address = format!("{}:{:02x}.{}", &own[..7], 1 + index / 8, index % 8);
+            let vf = self.add(&format!("{above}/{address}"), ["020000", "15b3", "101e", "mlx5_core"], numa_node);
+            Self::link(&vf.join("physfn"), format!("../{own}"));
+            Self::link(&pf.join(format!("virtfn{index}")), format!("../{address}"));
+            self.add_rdma(&vf);
+            address
+        };
+        (0..vfs).map(add_vf).collect()
+    }
+
+    fn add_rdma(&self, function: &Path) {
+        let number = self.next_uverbs.replace(self.next_uverbs.get() + 1);
+        let (name, guid) = (format!("mlx5_{number}"), format!("0200:00ff:fe00:{number:04x}"));
+        Self::write(&self.path("sys/class/infiniband").join(&name).join("node_guid"), &guid);
+        for folder in ["infiniband/mlx5_", "infiniband_verbs/uverbs", "infiniband_mad/umad", "infiniband_mad/issm"] {
+            fs::create_dir_all(function.join(format!("{folder}{number}"))).unwrap();
+        }
+    }
+
+    /// Replaces the device config in one step, as the kubelet does with a ConfigMap's file.
+    pub fn configure(&self, config: impl ToString) {
+        Self::write(&self.path("run/draft"), &config.to_string());
+        fs::rename(self.path("run/draft"), self.path("run/devices.json")).unwrap();
+    }
+
+    /// The command as it would run on this node.
+    pub fn command(&self, inner: &Command) -> Command {
+        const SCRIPT: &str = r#"mount --bind "$0/sys" /sys; mount --bind "$0/run" /run; exec "$@""#;
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-ec", SCRIPT]).arg(self.memory.path());
+        command.arg(inner.get_program()).args(inner.get_args());
+        command.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        command.env("RAILYARD_DEVICE_CONFIG", "/run/devices.json");
+        command
+    }
+
+    /// Runs `railyard`, with no cluster.
+    pub fn railyard(&self, arguments: &str) -> Run {
+        Run::of(&mut self.command(&railyard(arguments)))
+    }
+
+    /// Starts an agent. No kubelet listens, so it serves its resources but is never ready.
+    pub fn start_agent(&self, deployment: &Deployment, arguments: &str) -> Agent {
+        let mut agent = deployment.node_command(&format!("agent --port 0 --kubelet-dir /run/kubelet {arguments}"));
+        Agent::start(self.command(agent.arg("--data-dir").arg(self.disk.path())))
+    }
+
+    /// One of that agent's resources.
+    pub fn resource(&self, name: &str) -> Resource {
+        Resource::connect(self.path("run/kubelet"), name)
+    }
+
+    /// A JSON file that it has written.
+    pub fn json(&self, path: &str) -> Value {
+        serde_json::from_slice(&fs::read(self.path(path)).unwrap()).unwrap()
+    }
+}
+
+impl Drop for Tree {
+    fn drop(&mut self) {
+        self.links.iter().for_each(|name| _ = try_sh(&format!("exec ip link delete {name}")));
+    }
+}
