@@ -12,7 +12,7 @@ use http::header::{HeaderValue, RETRY_AFTER, USER_AGENT};
 use http::{Request, StatusCode, Uri};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
-use kube::client::{Body, ConfigExt};
+use kube::client::{AuthError, Body, ConfigExt};
 use kube::config::{AuthInfo, KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::core::Status;
 use kube::{Client, Config};
@@ -118,6 +118,10 @@ impl Display for ApiServer {
 }
 
 fn transport_fault(error: kube::Error) -> Fault {
+    // The cause may quote what a credential helper printed.
+    if matches!(&error, kube::Error::Service(cause) if cause.is::<AuthError>()) {
+        return Fault::not_done("the kubeconfig's user gave no new credential (run its command to see why)".into());
+    }
     let was_never_sent = matches!(&error, kube::Error::Service(cause)
         if cause.downcast_ref::<legacy::Error>().is_some_and(legacy::Error::is_connect));
     let cause = anyhow::Error::new(error).root_cause().to_string();
