@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod delegation;
+mod limits;
 mod liveness;
 mod results;
 mod verbs;

@@ -76,14 +76,6 @@ fn input_that_is_not_a_json_object_is_undecodable() {
 }
 
 #[test]
-fn input_past_the_limit_is_refused_without_being_read_to_its_end() {
-    each_plugin(&Value::Null, |call| {
-        let endless = call.command("ADD").stdin(std::fs::File::open("/dev/zero").unwrap()).output().unwrap();
-        Reply::from(endless).refused(7, &["over 4 MiB"]);
-    });
-}
-
-#[test]
 fn an_unknown_version_or_a_verb_newer_than_the_config_is_incompatible() {
     each_plugin(&bare("2.0.0"), |call| call.add().refused(1, &["cniVersion", "2.0.0", "1.1.0"]));
     each_plugin(&bare("0.3.1"), |call| call.run("CHECK").refused(1, &["0.3.1", "CHECK", "0.4.0"]));

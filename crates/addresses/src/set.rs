@@ -110,7 +110,7 @@ impl Display for Span {
     }
 }
 
-/// Addresses of one family, as sorted spans that do not touch.
+/// Addresses, as sorted spans that do not touch.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AddressSet(Vec<Span>);
 
@@ -120,7 +120,28 @@ impl From<Span> for AddressSet {
     }
 }
 
+impl FromIterator<Span> for AddressSet {
+    fn from_iter<I: IntoIterator<Item = Span>>(spans: I) -> Self {
+        let mut spans = Vec::from_iter(spans);
+        spans.sort_unstable();
+        spans.dedup_by(|next, kept| {
+            let touches = next.first <= kept.last || above(kept.last, 1) == Some(next.first);
+            if touches {
+                kept.last = kept.last.max(next.last);
+            }
+            touches
+        });
+        Self(spans)
+    }
+}
+
 impl AddressSet {
+    /// Those of its spans that have an address within `bounds`.
+    pub fn reaching_into(&self, bounds: Span) -> &[Span] {
+        let from_there = &self.0[self.0.partition_point(|span| span.last < bounds.first)..];
+        &from_there[..from_there.partition_point(|span| span.first <= bounds.last)]
+    }
+
     /// What is left once `holes` are taken out. They may overlap, and be of either family.
     pub fn without(&self, holes: impl IntoIterator<Item = impl Into<Span>>) -> Self {
         let mut holes: Vec<Span> = holes.into_iter().map(Into::into).collect();
@@ -148,7 +169,7 @@ impl AddressSet {
 
     /// How many addresses it has.
     pub fn size(&self) -> u128 {
-        self.0.iter().map(|span| span.size()).sum()
+        self.0.iter().map(|span| span.size()).fold(0, u128::saturating_add)
     }
 
     /// Whether it has no address.

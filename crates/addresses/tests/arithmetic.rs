@@ -60,6 +60,20 @@ proptest! {
     }
 
     #[test]
+    fn spans_in_any_order_make_the_set_of_their_addresses(window in 0..6_usize, spans in holes(), bounds in holes()) {
+        let span = |window, (first, last)| Span::new(at(window, first), at(window, last)).unwrap();
+        let elsewhere = span((window + 3) % 6, (0, 255));
+        let set: AddressSet = spans.iter().map(|&ends| span(window, ends)).chain([elsewhere]).collect();
+        let has = |offset: &u8| spans.iter().any(|(first, last)| (first..=last).contains(&offset));
+        prop_assert_eq!(set.size(), 256 + (0..=255).filter(has).count() as u128);
+        for (first, last) in bounds {
+            let bounds = span(window, (first, last));
+            let found = set.reaching_into(bounds).iter().flat_map(|span| span.overlap(bounds).unwrap().addresses());
+            prop_assert!(found.eq((first..=last).filter(has).map(|offset| at(window, offset))));
+        }
+    }
+
+    #[test]
     fn a_config_leaves_pods_what_a_naive_reading_does(
         window in 0..6_usize,
         host_bits in 0..=8_u8,

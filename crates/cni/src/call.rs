@@ -79,6 +79,7 @@ impl Call {
     /// The call that the plugin of this name would get for an ADD, with no pod. For checking a config beforehand.
     pub fn rehearsal(plugin: &str, stdin: Vec<u8>) -> Result<Self> {
         let environment = Environment { invoked_as: plugin.to_owned(), ..Environment::default() };
+        let stdin = Config::read_text(stdin.as_slice(), "the config")?;
         Self::new(Verb::Add, environment, Config::parse(&stdin, "the config")?, stdin)
     }
 

@@ -25,7 +25,7 @@ pub use delegate::Ipam;
 pub use environment::Environment;
 pub use error::{Code, Coded, Failure};
 pub use names::{ContainerId, InterfaceName, NetworkName};
-pub use plugin::{Plugin, STDIN_LIMIT, serve};
+pub use plugin::{Plugin, serve};
 pub use process::run;
 pub use result::{Dns, Interface, IpConfig, NetworkResult, Route};
 pub use version::Version;

@@ -4,15 +4,16 @@ use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::call::version_of;
 use crate::environment::Verb;
-use crate::{Attachment, Call, Code, Coded, Config, Environment, NetworkResult, Version};
+use crate::{Attachment, Call, Code, Config, Environment, NetworkResult, Version};
 
-/// The most bytes of config that a plugin reads.
-pub const STDIN_LIMIT: u64 = 4 << 20;
+const STDIN: &str = "the config on stdin";
+/// In bytes. A message ends up in a pod's events and in every log on the way there.
+const LONGEST_MESSAGE: usize = 4000;
 
 /// The verbs of a plugin. VERSION needs nothing from it.
 #[allow(async_fn_in_trait, reason = "plugins run on one thread")]
@@ -51,8 +52,8 @@ pub async fn serve<P: Plugin>(plugin: &P, environment: Environment, stdin: impl 
     let mut version = Version::LATEST;
     let outcome = async {
         let verb = environment.parse("CNI_COMMAND")?;
-        let bytes = read_config(stdin)?;
-        let config = Config::parse(&bytes, "the config on stdin")?;
+        let bytes = Config::read_text(stdin, STDIN)?;
+        let config = if verb == Verb::Del { Config::parse_for_teardown } else { Config::parse }(&bytes, STDIN)?;
         version = version_of(&config)?;
         dispatch(plugin, verb, &Call::new(verb, environment, config, bytes)?).await
     };
@@ -63,17 +64,17 @@ pub async fn serve<P: Plugin>(plugin: &P, environment: Environment, stdin: impl 
 }
 
 pub(crate) fn error_json(error: &anyhow::Error, version: Version) -> Value {
-    json!({"cniVersion": version.as_str(), "code": Code::of(error), "msg": format!("{error:#}")})
+    json!({"cniVersion": version.as_str(), "code": Code::of(error), "msg": abridged(format!("{error:#}"))})
 }
 
-fn read_config(stdin: impl Read) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    stdin.take(STDIN_LIMIT + 1).read_to_end(&mut bytes).context("cannot read stdin").code(Code::IO)?;
-    if bytes.len() as u64 > STDIN_LIMIT {
-        let message = format!("the config on stdin is over {} MiB: split it into several networks", STDIN_LIMIT >> 20);
-        return Err(Code::INVALID_CONFIG.error(message));
+/// Keeps both ends of a message that quotes something long: the key is at one, and the remedy at the other.
+fn abridged(message: String) -> String {
+    if message.len() <= LONGEST_MESSAGE {
+        return message;
     }
-    Ok(bytes)
+    let head = message.floor_char_boundary(LONGEST_MESSAGE / 2);
+    let tail = message.ceil_char_boundary(message.len() - LONGEST_MESSAGE / 2);
+    format!("{} ... {}", &message[..head], &message[tail..])
 }
 
 async fn dispatch<P: Plugin>(plugin: &P, verb: Verb, call: &Call) -> Result<Option<NetworkResult>> {

@@ -1,6 +1,6 @@
 //! The files beside a config: the flat file of defaults, and the node's name.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -30,8 +30,8 @@ pub fn places(configured: Option<&Path>, dialect: Dialect) -> Vec<PathBuf> {
 pub fn flat_keys(places: &[PathBuf], decode: impl FnOnce(&Config) -> Result<Keys>) -> Result<Keys> {
     let Some(path) = places.iter().find(|path| path.is_file()) else { return Ok(Keys::default()) };
     let origin = format!("the flat file {}", path.display());
-    let bytes = fs::read(path).with_context(|| format!("cannot read {origin}")).code(Code::IO)?;
-    decode(&Config::parse(&bytes, &origin)?).with_context(|| format!("in {origin}"))
+    let file = File::open(path).with_context(|| format!("cannot read {origin}")).code(Code::IO)?;
+    decode(&Config::parse(&Config::read_text(file, &origin)?, &origin)?).with_context(|| format!("in {origin}"))
 }
 
 /// The first `nodename` file in or beside these places; else the host's name, as the kubelet spells it.

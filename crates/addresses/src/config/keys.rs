@@ -2,20 +2,20 @@
 
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{fmt, iter};
 
 use anyhow::{Context, Error, Result, ensure};
 use cni::{Config, Dns, Route};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde::de::{self, Deserializer, IgnoredAny, SeqAccess, Visitor};
 use serde_json::{Value, json};
 
 use super::spelling::{Address, Cidr, Excluded, GatewayPlace, Offset, Offsets, RangeText};
 use crate::node::Labels;
 
 /// A list with a stated limit, far above real use.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(try_from = "Vec<T>")]
+#[derive(Clone, Debug, JsonSchema)]
 #[schemars(extend("maxItems" = MOST))]
 pub struct List<T, const MOST: usize>(pub Vec<T>);
 
@@ -25,12 +25,29 @@ impl<T, const MOST: usize> Default for List<T, MOST> {
     }
 }
 
-impl<T, const MOST: usize> TryFrom<Vec<T>> for List<T, MOST> {
-    type Error = Error;
+impl<'de, T: Deserialize<'de>, const MOST: usize> Deserialize<'de> for List<T, MOST> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self::default())
+    }
+}
 
-    fn try_from(items: Vec<T>) -> Result<Self> {
-        ensure!(items.len() <= MOST, "list at most {MOST} entries, not {}", items.len());
-        Ok(Self(items))
+impl<'de, T: Deserialize<'de>, const MOST: usize> Visitor<'de> for List<T, MOST> {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a list")
+    }
+
+    /// Entries past the limit are only counted, since a decoded one can be far larger than its text.
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while self.0.len() < MOST {
+            let Some(entry) = entries.next_element()? else { return Ok(self) };
+            self.0.push(entry);
+        }
+        match iter::from_fn(|| entries.next_element::<IgnoredAny>().ok()?).count() {
+            0 => Ok(self),
+            more => Err(de::Error::custom(format_args!("list at most {MOST} entries, not {}", MOST + more))),
+        }
     }
 }
 

@@ -11,7 +11,10 @@ use super::keys::{Keys, OffsetKeys, PfSubnetKeys, RangeKeys, TorKeys};
 use super::spelling::{Address, Excluded};
 use super::{Dialect, parse_address};
 use crate::node::Labels;
-use crate::set::Span;
+use crate::set::{AddressSet, Span};
+
+/// Each range gets a copy of its ToR's lists, so a small config could ask for much memory.
+const MOST_COPIED_ENTRIES: usize = 1 << 18;
 
 /// Everything that a config says about the addresses to give.
 #[derive(Clone, Debug)]
@@ -21,7 +24,7 @@ pub struct Addressing {
     /// Where the ranges come from.
     pub source: Source,
     /// What no range gives.
-    pub exclude: Vec<Span>,
+    pub exclude: AddressSet,
     /// The gateway of its family's ranges that have none of their own.
     pub gateway: Option<IpAddr>,
     /// Routes for every pod.
@@ -95,7 +98,7 @@ impl Addressing {
                 bail!("ipam.range is missing: add a range such as \"192.168.8.0/24\", or ipRanges, tors or pf_subnet")
             }
             (_, true, None) => Source::Ranges(ranges),
-            (true, false, None) => Source::Tors(keys.tors.0.into_iter().enumerate().map(tor).collect::<Result<_>>()?),
+            (true, false, None) => Source::Tors(tors(keys.tors.0)?),
             (true, true, Some(families)) => Source::PfSubnets(pf_subnets(families)?),
             _ => bail!("ipam has more than one of range (or ipRanges), tors and pf_subnet: keep one"),
         };
@@ -107,7 +110,7 @@ impl Addressing {
         let mut addressing = Self {
             space: keys.network_name.unwrap_or_default(),
             source,
-            exclude: spans(&keys.exclude.0),
+            exclude: keys.exclude.0.iter().map(|entry| entry.0).collect(),
             gateway: keys.gateway.map(|gateway| gateway.0),
             routes: keys.routes.0,
             routers: BTreeSet::new(),
@@ -203,6 +206,17 @@ fn check_gateway(path: &str, gateway: Option<IpAddr>, ranges: Vec<&Range>) -> Re
         first.subnet
     );
     Ok(())
+}
+
+fn tors(list: Vec<TorKeys>) -> Result<Vec<Tor>> {
+    let range_count = |keys: &TorKeys| usize::from(keys.range.is_some()) + keys.ip_ranges.0.len();
+    let copied: usize = list.iter().map(|keys| range_count(keys) * (keys.exclude.0.len() + keys.routes.0.len())).sum();
+    ensure!(
+        copied <= MOST_COPIED_ENTRIES,
+        "ipam.tors has {copied} exclusions and routes, counted once for each range of their ToR: use at most \
+         {MOST_COPIED_ENTRIES}, by moving each to the range that it concerns"
+    );
+    list.into_iter().enumerate().map(tor).collect()
 }
 
 fn tor((index, keys): (usize, TorKeys)) -> Result<Tor> {

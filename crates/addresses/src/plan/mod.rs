@@ -4,6 +4,7 @@ mod host;
 mod pf_subnet;
 mod tors;
 
+use std::collections::HashSet;
 use std::fmt::{self, Display};
 use std::net::IpAddr;
 
@@ -66,7 +67,7 @@ impl Addressing {
         let routers = self.routers.range(range.bounds.first()..=range.bounds.last()).copied().chain(own_routers);
         let statics = self.statics.iter().map(|ip| ip.address.ip());
         let single = routers.chain(statics).chain(in_use.iter().copied()).map(Span::from);
-        let excluded = self.exclude.iter().chain(&range.exclude).copied().chain(single);
+        let excluded = self.exclude.reaching_into(range.bounds).iter().chain(&range.exclude).copied().chain(single);
         Pool {
             tor: tor.map(str::to_owned),
             subnet: range.subnet,
@@ -143,10 +144,9 @@ impl Addressing {
         for ip in &mut statics {
             ip.gateway = request.gateways.iter().copied().find(|&gateway| ip.address.contains(gateway)).or(ip.gateway);
         }
-        let mut routes = self.routes.clone();
-        for route in pools.iter().flat_map(|pool| &pool.routes) {
-            routes.extend((!routes.contains(route)).then_some(*route));
-        }
+        let mut seen: HashSet<&Route> = self.routes.iter().collect();
+        let of_pools = pools.iter().flat_map(|pool| &pool.routes).filter(|route| seen.insert(route));
+        let routes = self.routes.iter().chain(of_pools).copied().collect();
         let want = |(pool, &own): (Pool, &Option<IpAddr>)| {
             let of_others = requested.iter().flatten().copied().filter(|&address| Some(address) != own);
             Want { pool: Pool { usable: pool.usable.without(of_others), ..pool }, requested: own }
@@ -162,7 +162,8 @@ impl Addressing {
             bail!("the requested address {address} is excluded from {pool}, or out of its bounds: request another");
         }
         let is_spoken_for = self.is_in_a_range(address)
-            || self.exclude.iter().any(|span| span.contains(address))
+            || self.exclude.contains(address)
+            || self.ranges().iter().flat_map(|range| &range.exclude).any(|span| span.contains(address))
             || self.routers.contains(&address)
             || self.statics.iter().any(|ip| ip.address.ip() == address)
             || host.addresses.contains(&address)

@@ -185,6 +185,8 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
             let field = known.iter().find(|known| is_same_key(key, known)).map(|&known| (name, known));
             match field {
                 None if self.rules.unknown == UnknownKeys::Refuse => return Err(Mismatch::unknown_field(key, known)),
+                // One is enough for a type that denies them, and more would make each `retain` slow.
+                None if entries.iter().any(|(_, earlier)| earlier.field.is_none()) => continue,
                 None => {}
                 Some(field) if value == "" && self.rules.blank_text.borrow().contains(&field) => continue,
                 Some(_) => entries.retain(|(_, earlier)| earlier.field != field),

@@ -89,7 +89,7 @@ pub fn excerpt(value: &Value) -> String {
     shorten(value.to_string())
 }
 
-fn shorten(text: String) -> String {
+pub fn shorten(text: String) -> String {
     match text.char_indices().nth(LONGEST_EXCERPT) {
         Some((end, _)) => format!("{}...", &text[..end]),
         None => text,

@@ -1,9 +1,12 @@
 //! A config's JSON, decoded the way Go's plugins decode it, with errors that name the key and the value.
 
 mod decoder;
+mod limits;
 mod mismatch;
 #[cfg(test)]
 mod tests;
+
+use std::io::Read;
 
 use anyhow::Result;
 use serde::de::DeserializeOwned;
@@ -30,12 +33,26 @@ pub enum UnknownKeys {
 pub struct Config(Value);
 
 impl Config {
+    /// Reads a config's text, up to the limit of its size; `origin` says where that comes from.
+    pub fn read_text(source: impl Read, origin: &str) -> Result<Vec<u8>> {
+        limits::read(source, origin)
+    }
+
     /// Reads a JSON object; `origin` says where the bytes came from.
     pub fn parse(bytes: &[u8], origin: &str) -> Result<Self> {
+        Self::parse_without(None, bytes, origin)
+    }
+
+    /// The same for a DEL. A pod's author fills `args`, and must not keep the pod from ending by making that too deep.
+    pub(crate) fn parse_for_teardown(bytes: &[u8], origin: &str) -> Result<Self> {
+        Self::parse(bytes, origin).or_else(|error| Self::parse_without(Some("args"), bytes, origin).or(Err(error)))
+    }
+
+    fn parse_without(key: Option<&str>, bytes: &[u8], origin: &str) -> Result<Self> {
         let refuse = |problem: String| {
             Code::UNDECODABLE.error(format_args!("{origin} is not a JSON object ({problem}): correct its syntax"))
         };
-        match serde_json::from_slice(bytes) {
+        match limits::parse(bytes, origin, key)? {
             Ok(object @ Value::Object(_)) => Ok(Self(object)),
             Ok(other) => Err(refuse(format!("it is {}", mismatch::excerpt(&other)))),
             Err(error) => Err(refuse(error.to_string())),

@@ -61,7 +61,7 @@ pub struct IpConfig {
 }
 
 /// A route in a result or in an IPAM's config.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Route {
     /// The destination.
     #[serde(deserialize_with = "text::cidr")]

@@ -1,0 +1,153 @@
+//! How large a config may be. A tree of JSON values takes up to a hundred times the memory of its text, so the text is
+//! measured first, with no tree.
+
+use std::fmt;
+use std::io::Read;
+
+use anyhow::{Context, Result};
+use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::{Map, Value};
+
+use super::decoder::is_same_key;
+use super::mismatch::shorten;
+use crate::{Code, Coded};
+
+const MOST_BYTES: u64 = 4 << 20;
+const MOST_LEVELS: usize = 100;
+const MOST_VALUES: usize = 1 << 18;
+/// Enough of a path to say where to look, as in `ipam.exclude`.
+const NAMED_KEYS: usize = 2;
+
+/// Reads a config's text, and stops as soon as it is too long.
+pub fn read(source: impl Read, origin: &str) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    source
+        .take(MOST_BYTES + 1)
+        .read_to_end(&mut bytes)
+        .with_context(|| format!("cannot read {origin}"))
+        .code(Code::IO)?;
+    if bytes.len() as u64 > MOST_BYTES {
+        let message = format!("{origin} is over {} MiB: split it into several networks", MOST_BYTES >> 20);
+        return Err(Code::INVALID_CONFIG.error(message));
+    }
+    Ok(bytes)
+}
+
+/// Refuses an object that is too deep or has too many values, not counting its key `skipped`.
+///
+/// The inner result is the tree, or what is wrong with the syntax.
+pub fn parse(bytes: &[u8], origin: &str, skipped: Option<&str>) -> Result<serde_json::Result<Value>> {
+    let mut tally = Tally { skipped, levels: 0, values: 0, excess: None, keys: Vec::new() };
+    let measured = tally.deserialize(&mut serde_json::Deserializer::from_slice(bytes));
+    if let Some(excess) = tally.excess.filter(|_| bytes.trim_ascii_start().starts_with(b"{")) {
+        let keys = tally.keys.iter().rev().take(NAMED_KEYS).map(|key| shorten(key.escape_debug().to_string()));
+        let key = keys.collect::<Vec<_>>().join(".");
+        return Err(Code::INVALID_CONFIG.error(match excess {
+            Excess::Levels => format!("{key} takes {origin} over {MOST_LEVELS} levels deep: flatten it, or remove it"),
+            Excess::Values => format!(
+                "{key} takes {origin} over {MOST_VALUES} values: shorten its lists, or split it into several networks"
+            ),
+        }));
+    }
+    Ok(measured.and_then(|()| match skipped {
+        None => serde_json::from_slice(bytes),
+        Some(key) => serde_json::Deserializer::from_slice(bytes).deserialize_map(Without(key)),
+    }))
+}
+
+#[derive(Clone, Copy)]
+enum Excess {
+    Levels,
+    Values,
+}
+
+struct Tally<'a> {
+    skipped: Option<&'a str>,
+    levels: usize,
+    values: usize,
+    excess: Option<Excess>,
+    /// The keys around the place where counting stopped, innermost first.
+    keys: Vec<String>,
+}
+
+impl Tally<'_> {
+    fn stop<E: Error>(&mut self, excess: Excess) -> Result<(), E> {
+        self.excess = Some(excess);
+        Err(E::custom("it is too large"))
+    }
+
+    fn descend<E: Error>(&mut self) -> Result<(), E> {
+        self.levels += 1;
+        if self.levels > MOST_LEVELS { self.stop(Excess::Levels) } else { Ok(()) }
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for &mut Tally<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        self.values += 1;
+        if self.values > MOST_VALUES { self.stop(Excess::Values) } else { deserializer.deserialize_any(self) }
+    }
+}
+
+macro_rules! scalars {
+    ($($method:ident($($type:ty)?)),*) => {$(
+        fn $method<E>(self, $(_: $type)?) -> Result<(), E> {
+            Ok(())
+        }
+    )*};
+}
+
+impl<'de> Visitor<'de> for &mut Tally<'_> {
+    type Value = ();
+
+    scalars!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("JSON")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        self.descend()?;
+        while items.next_element_seed(&mut *self)?.is_some() {}
+        self.levels -= 1;
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        self.descend()?;
+        while let Some(key) = entries.next_key::<String>()? {
+            if self.levels == 1 && self.skipped.is_some_and(|skipped| is_same_key(&key, skipped)) {
+                entries.next_value::<IgnoredAny>()?;
+            } else {
+                entries.next_value_seed(&mut *self).inspect_err(|_| self.keys.push(key))?;
+            }
+        }
+        self.levels -= 1;
+        Ok(())
+    }
+}
+
+/// Builds an object without one of its keys. serde_json skips a value of any depth without recursion.
+struct Without<'a>(&'a str);
+
+impl<'de> Visitor<'de> for Without<'_> {
+    type Value = Value;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
+        let mut object = Map::new();
+        while let Some(key) = entries.next_key::<String>()? {
+            if is_same_key(&key, self.0) {
+                entries.next_value::<IgnoredAny>()?;
+            } else {
+                object.insert(key, entries.next_value()?);
+            }
+        }
+        Ok(object.into())
+    }
+}
