@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 const LEASE: &str = include_str!("fixtures/lease-1.json");
 const EXCLUSION: &str = include_str!("fixtures/exclusion-1.json");
 const RECORD: &str = include_str!("fixtures/record-1.json");
+const RECORD_ON_FILES: &str = include_str!("fixtures/record-on-files-1.json");
 const LABELS: &str = include_str!("fixtures/labels-1.json");
 
 fn tenant() -> Tenant {
@@ -87,6 +88,17 @@ fn a_record_is_read_and_written_as_released() {
     assert_eq!(node.load(&key).unwrap(), Noted::Released(record.clone()));
     node.save(&key, &record).unwrap();
     assert_eq!(fs::read_to_string(folder.path().join(format!("ipam/attached/{key}.json"))).unwrap(), RECORD.trim());
+}
+
+#[test]
+fn a_record_of_the_file_store_with_nothing_optional_leads_del_to_that_store() {
+    let key = tenant().owner.key();
+    let folder = folder_with(&format!("ipam/released/{key}.json"), RECORD_ON_FILES);
+    let node = LocalNode::new(identity(), folder.path(), Location::Kubeconfig(KUBECONFIG.into()), Duration::ZERO);
+    let node = node.following(&key).unwrap();
+    assert_eq!(*node.store(), Location::Folder("/var/lib/cni/railyard/leases".into()));
+    let tenant = Tenant { pod: None, machine_id: None, sandbox: None, ..tenant() };
+    assert_eq!(node.load(&key).unwrap(), Noted::Released(Record { tenant, is_given: true, claims: Vec::new() }));
 }
 
 #[test]

@@ -137,14 +137,26 @@ impl Follower {
 mod tests {
     use super::*;
 
-    const VERSION_1: &str = r#"{"version":1,"time":0,"plugin":"sbr","verb":"ADD","containerId":"c","ifname":"net1",
-        "pod":{"namespace":"n","name":"p","uid":null},"seconds":0.5,"addresses":[],"code":7,"error":"e"}"#;
+    const VERSION_1: &str = include_str!("../fixtures/calls-1.jsonl");
+
+    fn sample() -> Entry {
+        serde_json::from_str(VERSION_1.lines().next().unwrap()).unwrap()
+    }
+
+    #[test]
+    fn the_first_releases_log_is_read_and_written_alike() {
+        let [released, written] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        let mut follower = Follower::from_end(released.path());
+        fs::write(&released, VERSION_1).unwrap();
+        follower.read().unwrap().iter().for_each(|entry| write(written.path(), entry).unwrap());
+        assert_eq!(fs::read_to_string(written).unwrap(), VERSION_1);
+    }
 
     #[test]
     fn the_log_stays_bounded_and_a_follower_misses_no_entry() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("calls.jsonl");
-        let entry = Entry { error: Some("e".repeat(LONGEST_TEXT)), ..serde_json::from_str(VERSION_1).unwrap() };
+        let entry = Entry { error: Some("e".repeat(LONGEST_TEXT)), ..sample() };
         write(&path, &entry).unwrap();
         let (mut follower, mut seen) = (Follower::from_end(&path), Vec::new());
         for time in 1..=7000 {
