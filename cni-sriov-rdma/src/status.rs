@@ -51,7 +51,10 @@ fn can_attach(node: &Node, settings: &Settings) -> Result<()> {
 
 fn can_write(ledger: &Ledger) -> Result<()> {
     let folder = ledger.folder().ancestors().find(|folder| folder.exists()).context("dataDir leads nowhere")?;
-    let is_usable = folder.is_dir() && access(folder, AccessFlags::W_OK).is_ok() && statvfs(folder)?.blocks_free() > 0;
+    let disk = statvfs(folder)?;
+    // A file system with no limit on its inodes reports none at all.
+    let has_room = disk.blocks_free() > 0 && (disk.files_free() > 0 || disk.files() == 0);
+    let is_usable = folder.is_dir() && access(folder, AccessFlags::W_OK).is_ok() && has_room;
     ensure!(is_usable, "no journal can be written in {}: its disk is full or read-only", ledger.folder().display());
     Ok(())
 }

@@ -111,7 +111,9 @@ pub(crate) fn create_parent(path: &Path) -> io::Result<()> {
 pub(crate) fn remove_file(path: &Path) -> Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        removed => removed.with_context(|| format!("cannot remove {}", path.display())).code(Code::IO),
+        removed => removed
+            .with_context(|| format!("cannot remove {} (is its disk full or read-only?)", path.display()))
+            .code(Code::IO),
     }
 }
 

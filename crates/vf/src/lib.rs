@@ -13,7 +13,7 @@ pub mod wait;
 
 pub use device::{Node, Place, Side, lock_node};
 pub use failures::Failures;
-pub use journal::{DEFAULT_DATA_DIR, DeviceLock, Entry, IpamCall, Journal, Ledger};
+pub use journal::{DEFAULT_DATA_DIR, Debt, DeviceLock, Entry, IpamCall, Journal, Ledger};
 pub use plan::{
     Change, Isolation, LinkState, Observed, Original, Plan, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState,
     Request, RoceMode, Role, Uplink,

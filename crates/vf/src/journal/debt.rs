@@ -28,9 +28,12 @@ pub struct IpamCall {
     pub arguments: String,
 }
 
+/// A DEL that an IPAM is still to get.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Debt {
+pub struct Debt {
+    /// Whose addresses they are.
     pub owner: Owner,
+    /// The call that took them.
     pub ipam: IpamCall,
 }
 
@@ -71,6 +74,13 @@ impl Ledger {
     fn debts(&self) -> Result<Vec<Debt>> {
         let read = |path: &PathBuf| match record::read(path) {
             Ok(Found::Whole(debt)) => Some(debt),
+            Ok(Found::Damaged(how)) => {
+                warn!(
+                    "{} is damaged ({how}): have the IPAM free its addresses by a GC or a sweep, and delete it",
+                    path.display()
+                );
+                None
+            }
             _ => None,
         };
         Ok(record::list(&self.debt_folder(), "json")?.iter().filter_map(read).collect())

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use topology::DeviceId;
 
 use crate::{Plan, Role, upstream, wait};
-pub use debt::IpamCall;
+pub use debt::{Debt, IpamCall};
 
 /// The default of a config's `dataDir`.
 pub const DEFAULT_DATA_DIR: &str = "/var/lib/cni/railyard";

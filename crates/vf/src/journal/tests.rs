@@ -5,7 +5,6 @@ use std::fs;
 
 use serde_json::Value;
 
-use super::debt::Debt;
 use super::*;
 
 fn assert_opens_and_is_written_alike<T: Record + Debug>(name: &str) {
