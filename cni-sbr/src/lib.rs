@@ -15,8 +15,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use cni::{Attachment, Call, Code, NetworkResult, Plugin};
+use cni::{Attachment, Call, NetworkResult, Plugin};
 use netlink::{Namespace, Netlink};
+use sandbox::open_namespace;
 
 use crate::config::Config;
 use crate::observe::Observed;
@@ -43,7 +44,7 @@ impl Plugin for Sbr {
     async fn add(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<NetworkResult> {
         let result = call.required_previous_result()?;
         let request = Request::parse(call, &result, &attachment.ifname)?;
-        let namespace = open(netns)?;
+        let namespace = open_namespace(netns)?;
         apply::lock(&namespace)?;
         let pod = enter(&namespace)?;
         let observed = Observed::read(&pod, &attachment.ifname, request.config.sets_sysctls)?;
@@ -66,7 +67,8 @@ impl Plugin for Sbr {
 
     async fn check(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<()> {
         let request = Request::parse(call, &call.required_previous_result()?, &attachment.ifname)?;
-        let observed = Observed::read(&enter(&open(netns)?)?, &attachment.ifname, request.config.sets_sysctls)?;
+        let observed =
+            Observed::read(&enter(&open_namespace(netns)?)?, &attachment.ifname, request.config.sets_sysctls)?;
         check::compare(&request, &observed)
     }
 
@@ -84,11 +86,4 @@ impl Plugin for Sbr {
 fn enter(namespace: &Namespace) -> Result<Netlink> {
     namespace.enter()?;
     Netlink::open()
-}
-
-fn open(netns: &Path) -> Result<Namespace> {
-    Namespace::at(netns)?.ok_or_else(|| {
-        Code::BAD_NAMESPACE
-            .error(format_args!("CNI_NETNS is {netns:?}, which is not a network namespace: name a running pod's"))
-    })
 }

@@ -61,9 +61,33 @@ pub(crate) struct Channel {
     sequence: Cell<u32>,
 }
 
-struct Replies {
-    payloads: Vec<Vec<u8>>,
+/// What the kernel has sent in answer to one request.
+#[derive(Debug, Default)]
+pub struct Replies {
+    /// The content of each message.
+    pub payloads: Vec<Vec<u8>>,
     interrupted: bool,
+}
+
+impl Replies {
+    /// Takes a datagram's messages for the request with this number, and says whether the last has come.
+    pub fn read(&mut self, mut datagram: &[u8], sequence: u32) -> Result<bool> {
+        while !datagram.is_empty() {
+            let message = NetlinkBuffer::new_checked(datagram).context("the kernel's reply is cut short")?;
+            let length = (message.length() as usize).next_multiple_of(NLMSG_ALIGNTO.into());
+            datagram = datagram.get(length..).unwrap_or_default();
+            if message.sequence_number() != sequence {
+                continue;
+            }
+            self.interrupted |= message.flags() & NLM_F_DUMP_INTR != 0;
+            match message.message_type() {
+                NLMSG_ERROR => return verdict(message.payload(), HEADER_LENGTH).map(|()| true),
+                NLMSG_DONE => return verdict(message.payload(), 0).map(|()| true),
+                _ => self.payloads.push(message.payload().to_vec()),
+            }
+        }
+        Ok(false)
+    }
 }
 
 impl Channel {
@@ -116,25 +140,9 @@ impl Channel {
     }
 
     fn receive(&self) -> Result<Replies> {
-        let mut replies = Replies { payloads: Vec::new(), interrupted: false };
-        loop {
-            let datagram = self.next_datagram().context("no reply from the kernel")?;
-            let mut rest = datagram.as_slice();
-            while !rest.is_empty() {
-                let message = NetlinkBuffer::new_checked(rest).context("the kernel's reply is cut short")?;
-                let length = (message.length() as usize).next_multiple_of(NLMSG_ALIGNTO.into());
-                rest = rest.get(length..).unwrap_or_default();
-                if message.sequence_number() != self.sequence.get() {
-                    continue;
-                }
-                replies.interrupted |= message.flags() & NLM_F_DUMP_INTR != 0;
-                match message.message_type() {
-                    NLMSG_ERROR => return verdict(message.payload(), HEADER_LENGTH).map(|()| replies),
-                    NLMSG_DONE => return verdict(message.payload(), 0).map(|()| replies),
-                    _ => replies.payloads.push(message.payload().to_vec()),
-                }
-            }
-        }
+        let mut replies = Replies::default();
+        while !replies.read(&self.next_datagram().context("no reply from the kernel")?, self.sequence.get())? {}
+        Ok(replies)
     }
 
     fn next_datagram(&self) -> std::io::Result<Vec<u8>> {

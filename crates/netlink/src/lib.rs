@@ -19,7 +19,7 @@ mod sysctl;
 mod vf;
 
 pub use address::Address;
-pub use channel::{KernelError, errno_of};
+pub use channel::{KernelError, Replies, errno_of};
 pub use guid::Guid;
 pub use link::{Link, LinkChange};
 pub use mac::Mac;

@@ -99,13 +99,13 @@ impl Rdma {
 
     fn devices_once(&self) -> Result<Vec<RdmaDevice>> {
         let replies = self.channel.dump(Request::new(Command::Get)).context("cannot list RDMA devices")?;
-        replies.iter().map(|reply| device_in(&Reply::decode(reply)?)).collect()
+        replies.iter().map(|reply| RdmaDevice::decode(reply)).collect()
     }
 
     /// The ports of the device with this index.
     pub fn ports(&self, device: u32) -> Result<Vec<RdmaPort>> {
         let replies = self.channel.dump(Request::about(Command::GetPort, device)).context("cannot list RDMA ports")?;
-        replies.iter().map(|reply| port_in(&Reply::decode(reply)?)).collect()
+        replies.iter().map(|reply| RdmaPort::decode(reply)).collect()
     }
 
     /// The device's `uverbsN`, if it has one.
@@ -144,19 +144,27 @@ impl Rdma {
     }
 }
 
-fn device_in(reply: &Reply<'_>) -> Result<RdmaDevice> {
-    Ok(RdmaDevice {
-        index: reply.u32(Key::DeviceIndex)?,
-        name: reply.text(Key::DeviceName)?,
-        node_guid: reply.u64(Key::NodeGuid)?,
-        protocol: reply.text(Key::Protocol).ok(),
-    })
+impl RdmaDevice {
+    /// Reads one message of the kernel's list of devices.
+    pub fn decode(payload: &[u8]) -> Result<Self> {
+        let reply = Reply::decode(payload)?;
+        Ok(Self {
+            index: reply.u32(Key::DeviceIndex)?,
+            name: reply.text(Key::DeviceName)?,
+            node_guid: reply.u64(Key::NodeGuid)?,
+            protocol: reply.text(Key::Protocol).ok(),
+        })
+    }
 }
 
-fn port_in(reply: &Reply<'_>) -> Result<RdmaPort> {
-    Ok(RdmaPort {
-        number: reply.u32(Key::PortIndex)?,
-        is_active: reply.u8(Key::PortState)? == PORT_ACTIVE,
-        link: reply.u32(Key::LinkIndex).ok(),
-    })
+impl RdmaPort {
+    /// Reads one message of the kernel's list of ports.
+    pub fn decode(payload: &[u8]) -> Result<Self> {
+        let reply = Reply::decode(payload)?;
+        Ok(Self {
+            number: reply.u32(Key::PortIndex)?,
+            is_active: reply.u8(Key::PortState)? == PORT_ACTIVE,
+            link: reply.u32(Key::LinkIndex).ok(),
+        })
+    }
 }

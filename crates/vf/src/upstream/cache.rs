@@ -12,8 +12,11 @@ use crate::{Change, LinkState, Original, Plan, RdmaSetting, RdmaState};
 /// Which plugin wrote a file. They are undone in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Writer {
+    /// rdma-cni.
     Rdma,
+    /// sriov-cni.
     Sriov,
+    /// ib-sriov-cni.
     IbSriov,
 }
 
@@ -83,6 +86,7 @@ struct Qos {
     tc: Option<u8>,
 }
 
+/// Reads the content of one file.
 pub fn decode(writer: Writer, bytes: &[u8]) -> Result<Cached> {
     let config = Config::parse(bytes, "it")?;
     if writer == Writer::Rdma {

@@ -2,7 +2,7 @@
 //!
 //! Their addresses are not touched here: the runtime's DEL and GC reach the IPAM whoever made the attachment.
 
-mod cache;
+pub mod cache;
 #[cfg(test)]
 mod tests;
 
