@@ -3,9 +3,9 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use support::{Pod, sh};
+use support::Pod;
 
-use crate::rig::{NODE, Rig, merged};
+use crate::rig::{Rig, merged};
 
 fn range() -> Value {
     json!({"range": "10.40.0.0/24"})
@@ -86,21 +86,4 @@ fn a_bad_kubeconfig_is_named_and_its_token_is_not() {
     call.run("STATUS").refused(50, &["kubeconfig"]);
     call.del().ok();
     rig.assert_empty();
-}
-
-#[test]
-fn a_full_or_read_only_disk_is_named_and_costs_no_address() {
-    let (rig, attached, refused) = (Rig::on_cluster(), Pod::create(), Pod::create());
-    let on_disk = |script: &str| sh(&script.replace("DISK", rig.data_dir(NODE).to_str().unwrap()));
-    on_disk("mkdir DISK; mount -t tmpfs -o size=64k test DISK");
-    rig.call(&range(), &attached).add().ok();
-    on_disk("mount -o remount,ro DISK");
-    rig.call(&range(), &refused).add().refused(5, &["read-only"]);
-    rig.call(&range(), &attached).del().refused(5, &["read-only"]);
-    on_disk("mount -o remount,rw DISK; cat /dev/zero >DISK/filler || true");
-    rig.call(&range(), &refused).add().refused(5, &["full"]);
-    assert_eq!(rig.held().len(), 1);
-    rig.call(&range(), &attached).del().ok();
-    rig.assert_empty();
-    on_disk("umount --lazy DISK");
 }

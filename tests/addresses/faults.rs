@@ -10,7 +10,7 @@ use support::{Pod, sh};
 
 use crate::proxy::Fate::{self, Delay, LandAndFail, LoseReply, Page, Pass, Stall, Throttle};
 use crate::proxy::{EXPIRED_TOKEN, Proxy, SERVER_ERROR, UNAUTHORIZED};
-use crate::rig::{EXHAUSTED, NODE, Rig, as_pod, crash, given, ip, merged};
+use crate::rig::{EXHAUSTED, NODE, Rig, as_pod, given, ip, merged};
 
 fn range() -> Value {
     json!({"range": "10.40.0.0/24"})
@@ -131,7 +131,7 @@ fn a_create_that_lands_after_the_del_is_freed_by_the_sweep() {
     rig.call(&range(), &pod).del().ok();
     proxy.deliver(|| true);
     assert_eq!(rig.held().len(), 1);
-    crash(&pod);
+    pod.crash();
     rig.sweep(NODE).unwrap();
     rig.assert_empty();
 }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use support::{Pod, kill, wait_until};
 
 use crate::proxy::{Fate, Proxy};
-use crate::rig::{EXHAUSTED, NODE, Rig, crash, given, ip, merged};
+use crate::rig::{EXHAUSTED, NODE, Rig, given, ip, merged};
 
 fn only_address() -> Value {
     json!({"range": "10.40.1.17-10.40.1.17/24"})
@@ -51,7 +51,7 @@ fn an_add_that_finds_its_range_full_frees_what_is_dead_and_not_what_lives() {
         let (first, second) = (Pod::create(), Pod::create());
         rig.call(&only_address(), &first).add().ok();
         rig.call(&only_address(), &second).add().refused(EXHAUSTED, &[]);
-        crash(&first);
+        first.crash();
         assert_eq!(given(rig.call(&only_address(), &second).add()), [ip("10.40.1.17")]);
         rig.call(&only_address(), &second).del().ok();
         rig.assert_empty();
@@ -126,7 +126,7 @@ fn a_crashed_nodes_lease_stays_until_it_is_released_and_its_old_del_spares_the_n
     let (rig, on_a, on_b) = (Rig::on_cluster(), Pod::named("worker"), Pod::named("worker"));
     let (a, b) = (rig.call(&only_address(), &on_a), rig.call_on("node-b", &only_address(), &on_b));
     a.add().ok();
-    crash(&on_a);
+    on_a.crash();
     assert_eq!(rig.sweep("node-b").unwrap().freed, []);
     b.add().refused(EXHAUSTED, &[]);
     rig.remove_lease(ip("10.40.1.17"));
@@ -146,7 +146,7 @@ fn a_late_del_at_any_step_of_the_next_holders_add_leaves_that_its_address() {
             let (old, new) = (Pod::named("worker"), Pod::named("worker"));
             let (late, next) = (rig.call(&only_address(), &old), rig.call(&only_address(), &new));
             let result = late.add().ok();
-            crash(&old);
+            old.crash();
             // The ADD may be stopped while it holds a lock that the DEL needs, so the DEL's time is short.
             let hurried = rig.call(&merged(&only_address(), &json!({"timeout": 0.2})), &old);
             let mut steps = 0;
@@ -194,7 +194,7 @@ fn a_pod_that_is_born_at_any_step_of_a_sweep_keeps_its_lease() {
     for request in 0.. {
         let (dead, newborn) = (Pod::create(), Pod::create());
         let result = rig.call(&only_address(), &dead).add().ok();
-        crash(&dead);
+        dead.crash();
         let call = rig.call(&only_address(), &newborn);
         if !sweep_paused_at(&rig, &proxy, request, || _ = call.add().ok()) {
             assert_eq!(request, 3, "a list, the Lease's delete and the record's");
@@ -222,7 +222,7 @@ fn a_gc_that_lists_nothing_at_all_frees_only_what_is_proven_dead() {
     call.add().ok();
     call.run("GC").ok();
     assert_eq!(rig.held().len(), 1);
-    crash(&pod);
+    pod.crash();
     call.run("GC").ok();
     rig.assert_empty();
 }

@@ -5,7 +5,7 @@ use support::kill::{Ending, before_step};
 use support::{Invocation, Pod};
 
 use crate::proxy::Proxy;
-use crate::rig::{NODE, Rig, crash, given, sorted};
+use crate::rig::{NODE, Rig, given, sorted};
 
 fn dual_stack() -> Value {
     json!({"ipRanges": [{"range": "10.40.0.0/24"}, {"range": "fd40::/64"}]})
@@ -61,7 +61,7 @@ fn after_a_killed_add_with_no_del_the_sweep_frees_everything() {
         "ADD",
         |_| {},
         |rig, _, pod| {
-            crash(pod);
+            pod.crash();
             rig.sweep(NODE).unwrap();
         },
     );

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use support::{Invocation, Pod};
 
-use crate::rig::{Rig, TAKEN, crash, given, ip, merged};
+use crate::rig::{Rig, TAKEN, given, ip, merged};
 
 fn keys() -> Value {
     json!({"range": "10.40.0.0/24", "range_end": "10.40.0.200", "gateway": "10.40.0.1", "exclude": ["10.40.0.16/28"]})
@@ -55,7 +55,7 @@ fn one_channel_counts_and_other_ranges_still_give_an_address() {
 fn a_dead_sandbox_of_this_node_does_not_keep_its_address_from_a_request() {
     let (rig, dead, successor) = (Rig::on_cluster(), Pod::create(), Pod::create());
     asking(&rig.call(&keys(), &dead), &["10.40.0.50"])[0].add().ok();
-    crash(&dead);
+    dead.crash();
     assert_eq!(given(asking(&rig.call(&keys(), &successor), &["10.40.0.50"])[0].add()), [ip("10.40.0.50")]);
 }
 

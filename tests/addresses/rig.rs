@@ -10,9 +10,8 @@ use addresses::lease::{Lease, Slot};
 use addresses::node::{Identity, LocalNode};
 use addresses::protocol::{Allocator, Session, Sweep};
 use addresses::store::{AnyStore, Location, Query};
-use sandbox::{Liveness, Observer};
 use serde_json::{Value, json};
-use support::{Cluster, Invocation, Pod, Reply, sh, wait_until};
+use support::{Cluster, Invocation, Pod, Reply, sh};
 use tempfile::TempDir;
 
 pub const IPAM: &str = "ipam-whereabouts-rs";
@@ -163,11 +162,4 @@ pub fn given(reply: Reply) -> Vec<IpAddr> {
 /// The call for another pod, which shares the sandbox: thousands of namespaces would only slow a test down.
 pub fn as_pod(call: &Invocation, name: &str) -> Invocation {
     call.clone().env("CNI_CONTAINERID", name).env("CNI_ARGS", format!("K8S_POD_NAMESPACE=default;K8S_POD_NAME={name}"))
-}
-
-/// Destroys the pod's namespace with no DEL, and waits until the kernel has let go of it.
-pub fn crash(pod: &Pod) {
-    let sandbox = Observer::new().unwrap().identify(&pod.netns.open(), pod.netns.path()).unwrap();
-    pod.netns.destroy();
-    wait_until("the sandbox is gone", || matches!(Observer::new().unwrap().liveness(&sandbox), Liveness::Gone));
 }

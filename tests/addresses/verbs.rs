@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use support::{Invocation, Pod};
 
 use crate::proxy::Proxy;
-use crate::rig::{EXHAUSTED, IPAM, NODE, Rig, addresses_in, crash, given, ip, merged, sorted};
+use crate::rig::{EXHAUSTED, IPAM, NODE, Rig, addresses_in, given, ip, merged, sorted};
 
 fn range() -> Value {
     json!({"range": "10.40.0.0/24"})
@@ -165,7 +165,7 @@ fn status_fails_only_while_an_add_would() {
         status(&json!({"tors": [keys]})).refused(50, &["exhausted"]);
         status(&tors).ok();
         status(&json!({"pf_subnet": {"ipv4": {}}})).ok();
-        crash(&pod);
+        pod.crash();
         status(&keys).ok();
         assert_eq!(rig.held().len(), 1);
     }

@@ -1,7 +1,11 @@
 //! What a sweep does about VFs and PFs.
 
-use std::fs;
+use std::fs::{self, OpenOptions};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::thread;
 
+use nix::libc::O_NONBLOCK;
 use serde_json::{Value, json};
 use support::host::{PfAddresses, Vf, snapshot};
 use support::operator::Deployment;
@@ -46,4 +50,35 @@ fn a_sweep_gives_a_dead_pods_vf_back_and_keeps_the_pfs_addresses_from_pods() {
     assert_eq!(sweep(&deployment, "", 0), ["excluded 192.168.9.1"]);
     sh("ip address add 192.168.8.2/24 dev rail0");
     assert_eq!(sweep(&deployment, "", 0), ["excluded 192.168.8.2", "freed 192.168.8.1"]);
+}
+
+#[test]
+fn a_sweep_that_has_read_a_dead_pods_journal_spares_the_pod_that_has_taken_the_vf_since() {
+    let (deployment, before, vf) = (Deployment::installed(), snapshot(), Vf::new(0, 2));
+    let (dead, born) = (Pod::create(), Pod::create());
+    attachment(&deployment, &vf, "192.168.8.40", &dead).add().ok();
+    dead.crash();
+    // With a pipe in the journal's place, the sweep stays in the middle of reading it for as long as the test likes.
+    let journal = format!("/var/lib/cni/railyard/vf/{}.json", vf.address);
+    let stale = fs::read(&journal).unwrap();
+    sh(&format!("mv {journal} {journal}.kept; mkfifo {journal}"));
+    let call = attachment(&deployment, &vf, "192.168.8.40", &born);
+    let result = thread::scope(|scope| {
+        let birth = scope.spawn(|| {
+            let mut pipe = None;
+            wait_until("the sweep reads the journal", || {
+                pipe = OpenOptions::new().write(true).custom_flags(O_NONBLOCK).open(&journal).ok();
+                pipe.is_some()
+            });
+            fs::rename(format!("{journal}.kept"), &journal).unwrap();
+            let result = call.add().ok();
+            pipe.unwrap().write_all(&stale).unwrap();
+            result
+        });
+        assert_eq!(sweep(&deployment, "", 0), [""; 0]);
+        birth.join().unwrap()
+    });
+    call.check(&result).ok();
+    call.del().ok();
+    assert_eq!(snapshot(), before);
 }

@@ -7,6 +7,7 @@ mod cluster;
 mod cnitool;
 mod custom;
 pub mod device_plugin;
+pub mod disk;
 mod findings;
 pub mod host;
 mod invocation;

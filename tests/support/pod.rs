@@ -1,6 +1,8 @@
 //! A pod's sandbox, as a runtime describes it to a plugin.
 
-use crate::{Netns, unique};
+use sandbox::{Liveness, Observer};
+
+use crate::{Netns, unique, wait_until};
 
 /// A pod in the Kubernetes namespace `default`.
 #[derive(Debug)]
@@ -27,6 +29,13 @@ impl Pod {
         let hex = format!("{:032x}", sandbox::digest(&[name, netns.name()]));
         let uid = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-");
         Self { name: name.to_owned(), container_id: hex.repeat(2), uid, netns }
+    }
+
+    /// Destroys its namespace with no DEL, and waits until the kernel has let go of that.
+    pub fn crash(&self) {
+        let sandbox = Observer::new().unwrap().identify(&self.netns.open(), self.netns.path()).unwrap();
+        self.netns.destroy();
+        wait_until("the sandbox is gone", || matches!(Observer::new().unwrap().liveness(&sandbox), Liveness::Gone));
     }
 
     /// `CNI_ARGS` as Multus writes them.

@@ -8,7 +8,7 @@ use support::kill::{Ending, trace};
 use support::operator::NODE;
 use support::{Invocation, Pod, lab};
 
-use super::world::{World, holder, kill, only};
+use super::world::{World, holder, only};
 
 const SUCCESS: Ending = Ending::Finished { succeeded: true };
 
@@ -46,7 +46,7 @@ fn survives_birth_at(world: &World, step: usize, is_add_paused: bool) -> bool {
     let (dead, born) = (Pod::create(), Pod::create());
     let ipam = world.ipam(&only("10.1.0.1"), &born);
     world.ipam(&only("10.1.0.1"), &dead).add().ok();
-    kill(&dead);
+    dead.crash();
     let mut steps = 0;
     thread::scope(|scope| {
         let mut paused = None;

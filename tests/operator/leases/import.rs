@@ -7,7 +7,7 @@ use support::operator::{NODE, PLUGIN_KUBECONFIG};
 use support::{Pod, wait_until};
 
 use super::whereabouts::{KUBECONFIG, Whereabouts, config, entry};
-use super::world::{LEASES, PODS, holder, kill, outcomes};
+use super::world::{LEASES, PODS, holder, outcomes};
 
 const IMPORT: &str = "migrate import --settle 0s";
 
@@ -105,7 +105,7 @@ fn every_disagreement_is_reported_and_no_address_that_any_source_calls_taken_is_
     let agent = world.start_agent("");
     let sandbox = || world.get(LEASES, "10.3.0.3")["metadata"]["annotations"]["railyard.cni/sandbox"].clone();
     wait_until("the agent has found the sandbox", || !sandbox().is_null());
-    kill(&unpooled);
+    unpooled.crash();
     wait_until("the agent has freed it", || world.cluster.holders() == [holder(&agreed), "excluded".into()]);
     assert!(agent.log().contains("kept: 10.3.0.1 of default/a/net1: imported, and 0 sandboxes"));
 }

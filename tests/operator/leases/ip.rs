@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use support::Pod;
 use support::operator::{NODE, Run, railyard};
 
-use super::world::{LEASES, PODS, World, holder, kill, only};
+use super::world::{LEASES, PODS, World, holder, only};
 use crate::network;
 
 fn two_tors() -> Value {
@@ -121,7 +121,7 @@ fn release_shows_what_it_would_free_and_refuses_what_is_provably_alive() {
     assert_eq!(world.outcomes("ip release --node far --yes", 0), ["freed 10.1.0.1"]);
 
     world.as_administrator("ip release 10.1.0.3 --yes").exits(3, &["its sandbox exists"]);
-    kill(&here);
+    here.crash();
     assert_eq!(world.outcomes("ip release 10.1.0.3 --yes", 0), ["freed 10.1.0.3"]);
     world.put(LEASES, "10.1.0.4", json!({"spec": {"holderIdentity": "made by hand"}}));
     assert_eq!(world.outcomes("ip release 10.1.0.4 --yes", 0), ["freed 10.1.0.4"]);

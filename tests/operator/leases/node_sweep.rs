@@ -9,7 +9,7 @@ use serde_json::json;
 use support::operator::{NODE, PLUGIN_KUBECONFIG, Run, railyard};
 use support::{Netns, Pod, sh, wait_until};
 
-use super::world::{LEASES, World, holder, kill, only, outcomes, wait_for_passes};
+use super::world::{LEASES, World, holder, only, outcomes, wait_for_passes};
 
 fn sweep(world: &World, arguments: &str, status: i32) -> Vec<String> {
     outcomes(&world.on_node(&format!("sweep -o json {arguments}")).json(status))
@@ -30,7 +30,7 @@ fn a_sweep_frees_dead_sandboxes_and_unfinished_dels_and_nothing_else() {
     fs::write(PLUGIN_KUBECONFIG, "cut short").unwrap();
     world.ipam(&only("10.1.0.3"), &deleted).del().refused(11, &[]);
     fs::write(PLUGIN_KUBECONFIG, kubeconfig).unwrap();
-    [&dead, &other].into_iter().for_each(kill);
+    [&dead, &other].into_iter().for_each(Pod::crash);
     let _process_inside = held.netns.open();
     held.netns.unmount();
 
@@ -47,7 +47,7 @@ fn a_sweep_that_cannot_see_the_hosts_namespaces_frees_nothing_and_says_why() {
     let (world, live, dead) = (World::create(), Pod::create(), Pod::create());
     world.ipam(&only("10.1.0.1"), &live).add().ok();
     world.ipam(&only("10.1.0.2"), &dead).add().ok();
-    kill(&dead);
+    dead.crash();
     // As in a pod without hostNetwork and without the host's mounts, which still reaches the API server.
     let container = Netns::new("container");
     let listener = container.enter(|| std::net::TcpListener::bind("127.0.0.1:6443").unwrap());
@@ -70,7 +70,7 @@ fn the_file_store_is_swept_with_no_cluster() {
     let mut config = only("10.1.0.1");
     config["ipam"]["datastore"] = "file".into();
     world.ipam(&config, &dead).add().ok();
-    kill(&dead);
+    dead.crash();
     assert_eq!(outcomes(&Run::of(&mut railyard("sweep --no-cluster -o json")).json(0)), ["freed 10.1.0.1"]);
     world.ipam(&config, &next).add().ok();
 }
@@ -83,7 +83,7 @@ fn the_agent_frees_a_dead_sandboxs_address_and_recreates_a_live_ones_lease() {
     let result = world.ipam(&only("10.1.0.1"), &live).add().ok();
     world.ipam(&only("10.1.0.2"), &dead).add().ok();
     wait_until("the agent counts both", || agent.metric("railyard_node_addresses") == Some(2.0));
-    kill(&dead);
+    dead.crash();
     wait_until("the dead one is freed", || changes("freed") == Some(1.0));
     assert_eq!(world.cluster.holders(), [holder(&live)]);
 

@@ -168,11 +168,3 @@ pub fn wait_for_passes(agent: &Agent, duty: &str, count: u8) {
     let before = passes(agent, duty);
     wait_until("the duty has run again", || passes(agent, duty) > before + f64::from(count));
 }
-
-/// Waits until the kernel has finished with the sandbox, as a sweep sees it.
-pub fn kill(pod: &Pod) {
-    let observer = sandbox::Observer::new().unwrap();
-    let sandbox = observer.identify(&pod.netns.open(), pod.netns.path()).unwrap();
-    pod.netns.destroy();
-    wait_until("the sandbox is gone", || matches!(observer.liveness(&sandbox), sandbox::Liveness::Gone));
-}

@@ -2,10 +2,12 @@
 
 mod check;
 mod debts;
+mod disk;
 mod faults;
 mod hardware;
 mod identity;
 mod kill;
+mod pod_author;
 mod rdma;
 mod settings;
 mod soak;

@@ -67,26 +67,6 @@ fn a_journal_of_a_later_release_is_left_alone_and_holds_up_no_other_pod() {
 }
 
 #[test]
-fn a_read_only_disk_stops_add_before_any_change_and_costs_del_no_vf() {
-    let (rig, vf, pod, disk) = (Rig::start(), Vf::new(0, 2), Pod::create(), tempfile::tempdir().unwrap());
-    let remount = |flags| mount(Some("disk"), disk.path(), Some("tmpfs"), flags, None::<&str>).unwrap();
-    let call = rig.call(&vf, &pod, &every_setting()).with("dataDir", json!(disk.path()));
-    remount(MsFlags::MS_RDONLY);
-    call.add().refused(5, &["read-only"]);
-    call.run("STATUS").refused(50, &["read-only"]);
-    rig.assert_clean("after the refusal");
-
-    remount(MsFlags::MS_REMOUNT);
-    call.add().ok();
-    remount(MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY);
-    call.del().refused(5, &["Read-only"]);
-    rig.assert_clean("after the DEL that could not remove its journal");
-    remount(MsFlags::MS_REMOUNT);
-    call.del().ok();
-    umount(disk.path()).unwrap();
-}
-
-#[test]
 fn after_a_reboot_del_frees_the_address_and_leaves_the_device_as_the_node_set_it_up() {
     const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
     let (rig, vf, pod, next_boot) =
