@@ -63,6 +63,11 @@ fn the_kubelet_restarts_three_times(cluster: &Cluster, agent: &Agent, pod: &Runn
         sh(&ping);
     }
     assert_eq!(pod.inside(), container);
+    // A container starts only if the new kubelet reaches the agent.
+    sh(&format!("{} KILL", container.replace(" exec ", " kill ")));
+    pod.wait_for("its container runs again", |status| {
+        status.container_statuses.iter().flatten().any(|container| container.restart_count == 1 && container.ready)
+    });
 }
 
 fn one_pf_loses_its_carrier_and_regains_it(cluster: &Cluster, agent: &Agent) {

@@ -35,9 +35,11 @@ fn vfs_that_vanish_appear_or_have_no_guid_are_followed_without_a_restart() {
     let (cluster, idle, on_host) = (&deployment.cluster, Vf::new(1, 1), Vf::new(1, 2));
     let guid = |vf: &Vf| host::snapshot()[&vf.address]["rdma"]["guid"].clone();
     [&idle, &on_host].into_iter().for_each(host::zero_guid);
+    // It leaves a lower uverbsN free.
+    host::unbind(&Vf::new(1, 0));
     sh("ip link set rail1v1 up; ip address add 10.9.0.1/24 dev rail1v2; ip link set rail1v2 up");
     let agent = start_agent(&deployment, "");
-    wait_for_offer(cluster, rail, [4, 3]);
+    wait_for_offer(cluster, rail, [4, 2]);
     assert!(agent.log().contains(&format!("{}: its node GUID is zero", idle.address)));
     assert_ne!(guid(&idle), "0000000000000000");
     assert_eq!(guid(&on_host), "0000000000000000");

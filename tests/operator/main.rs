@@ -7,6 +7,7 @@ mod command_line;
 mod credential;
 mod install;
 mod leases;
+mod manual;
 mod metrics;
 mod resources;
 

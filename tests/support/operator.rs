@@ -69,6 +69,7 @@ pub fn railyard(arguments: &str) -> Command {
 pub fn manifest(namespace: &str) -> Vec<Value> {
     let text = fs::read_to_string(lab::repository("deploy/railyard.yaml")).unwrap();
     let text = text.replace("namespace: railyard", &format!("namespace: {namespace}"));
+    let text = text.replace("serviceaccount:railyard:", &format!("serviceaccount:{namespace}:"));
     serde_saphyr::from_multiple(&text.replace("--namespace=railyard", &format!("--namespace={namespace}"))).unwrap()
 }
 

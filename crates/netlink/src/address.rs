@@ -20,6 +20,8 @@ pub struct Address {
     pub address: IpNetwork,
     /// False for loopback and link-local addresses.
     pub is_global: bool,
+    /// False for one that expires, as those from DHCP or a router's advertisement do.
+    pub is_permanent: bool,
 }
 
 impl Netlink {
@@ -65,5 +67,7 @@ fn address_in(message: &AddressMessage) -> Option<Address> {
     }
     // Without a peer, IPv6 puts the link's own address in the peer's attribute.
     let address = IpNetwork::new(local.or(peer)?, message.header.prefix_len).ok()?;
-    Some(Address { link: message.header.index, address, is_global: message.header.scope == AddressScope::Universe })
+    let is_global = message.header.scope == AddressScope::Universe;
+    let is_permanent = message.header.flags.contains(AddressHeaderFlags::Permanent);
+    Some(Address { link: message.header.index, address, is_global, is_permanent })
 }

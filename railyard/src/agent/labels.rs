@@ -88,7 +88,7 @@ impl Duty for NodeLabels {
         let node = Node::open()?;
         self.survey = Survey::take(&node, &Tors::new(), &self.survey)?;
         // Nodes without rails need not watch the networks.
-        let has_rails = self.survey.functions.values().any(|it| it.kind != Kind::WholeNic || it.has_rdma);
+        let has_rails = self.survey.functions.values().any(|it| it.number.is_some() || it.has_rdma);
         let networks = if has_rails { agent.networks.lock().await.read().await? } else { Vec::new() };
         let tors = tors::of(&self.survey, &agent.node_name, &present.clone().unwrap_or_default(), networks);
         agent.board.tors.replace(Some(tors.clone()));

@@ -6,13 +6,15 @@ use vf::{Change, Node, Original, Plan, Request};
 
 use crate::doctor::inventory::{Pf, Vf};
 
-/// The caller holds the VF's lock.
-pub async fn renew(node: &Node, pf: &Pf, vf: &Vf) -> Result<()> {
+/// The caller holds the VF's lock. Unless it `may_renumber`, a rebind that would change the `uverbsN` is refused.
+pub async fn renew(node: &Node, pf: &Pf, vf: &Vf, may_renumber: bool) -> Result<()> {
     let (device, index) = (vf.function.id.clone(), vf.function.index);
     let uplink = pf.link.as_ref().context("its PF has no link: bind that to its network driver")?;
     // The link stays where it is, so the host stands in for the pod and this name is never used.
     let ifname = "unused".parse()?;
-    let mut original = node.observe((&device, index), &Request::default(), &node.host, &ifname).await?.original;
+    let mut request = Request::default();
+    request.rdma.may_renumber = may_renumber;
+    let mut original = node.observe((&device, index), &request, &node.host, &ifname).await?.original;
     let changes = changes(uplink, index.unwrap_or_default(), &original);
     // The link is to take the admin MAC, and not get back one that it may share.
     original.link.iter_mut().for_each(|link| link.mac = None);

@@ -166,7 +166,7 @@ impl Work {
         let _lock = self.claim(pf, vf, is_new).await.context(flaw.clone())?;
         if !self.dry_run {
             log::info!("rebinding {}, since {flaw}", vf.function.id);
-            guid::renew(&self.node, pf, vf).await?;
+            guid::renew(&self.node, pf, vf, false).await?;
         }
         Ok(Outcome::Changed)
     }

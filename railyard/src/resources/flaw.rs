@@ -7,7 +7,7 @@ use std::fmt::{self, Display};
 pub enum Flaw {
     Gone,
     NoDriver,
-    New,
+    RdmaPending,
     LostRdma,
     NoCarrier(String),
     ZeroGuid,
@@ -22,12 +22,12 @@ impl Display for Flaw {
         formatter.write_str(&match self {
             Self::Gone => "it has vanished from the node: see the kernel's log, and the PF's sriov_numvfs".into(),
             Self::NoDriver => "it has no driver: bind it to one".into(),
-            Self::New => "it has only just appeared: wait a few seconds".into(),
+            Self::RdmaPending => "its PF has RDMA and it has none so far: the agent waits 30 s for that".into(),
             Self::LostRdma => "its RDMA device is gone: see the kernel's log, and rebind it".into(),
             Self::NoCarrier(pf) => format!("its PF {pf} has no carrier: set that up, or check its cable"),
             Self::ZeroGuid => "its node GUID is zero: if the agent does not mend that, run `railyard prepare`".into(),
             Self::UsedByHost => {
-                "the host uses its link, which has an IPv4 address or is a port of a bond or a bridge: take that away, \
+                "the host uses its link, which has an address, a bond or another link on it: take that away, \
                  or leave it out of the device config"
                     .into()
             }

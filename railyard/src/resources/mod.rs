@@ -22,6 +22,7 @@ use crate::ip::networks;
 use crate::output::table;
 use crate::{Verdict, node};
 use config::{Config, ResourceName};
+use flaw::Flaw;
 use hca::Hcas;
 use offer::{Holders, Resource};
 use survey::Survey;
@@ -88,6 +89,8 @@ impl Command {
             let tors = self.tors(global, &survey).await.context("the config names ToRs, which the cluster knows")?;
             survey = Survey::take(&node, &tors, &survey)?;
         }
+        // Only the agent knows for how long a VF has been without.
+        survey.functions.values_mut().for_each(|function| function.flaws.retain(|flaw| *flaw != Flaw::RdmaPending));
         let holders = holders(&self.options.kubelet_dir).await.unwrap_or_default();
         let resources = offer::resources(&config, &survey, &Hcas::observe(&node)?, &holders);
         let reports: Vec<Report> = resources.into_iter().map(|(name, resource)| Report::of(name, &resource)).collect();

@@ -47,7 +47,8 @@ pub struct Offer {
 pub fn resources(config: &Config, survey: &Survey, hcas: &Hcas, holders: &Holders) -> Resources {
     let mut resources = Resources::new();
     for function in survey.functions.values() {
-        let Some((name, mut device)) = listed(config, function).or_else(|| named(config, function)) else { continue };
+        let found = listed(config, function).or_else(|| named(config, function));
+        let Some((name, mut device)) = found.or_else(|| still_held(config, function, holders)) else { continue };
         // After a change of config, or beside another device plugin, the kubelet would give it out a second time.
         if let Some((resource, pod)) = holders.get(&device.id).filter(|(resource, _)| resource != name.as_str()) {
             device.flaw = Some(Flaw::HeldAs { resource: resource.clone(), pod: pod.clone() });
@@ -65,7 +66,7 @@ pub fn resources(config: &Config, survey: &Survey, hcas: &Hcas, holders: &Holder
 
 fn listed(config: &Config, function: &Function) -> Option<(ResourceName, Device)> {
     let device_type = match function.kind {
-        Kind::Vf | Kind::PfWithoutVfs | Kind::WholeNic => DeviceType::NetDevice,
+        Kind::Vf | Kind::WholeNic => DeviceType::NetDevice,
         Kind::Scalable => DeviceType::AuxNetDevice,
         Kind::Accelerator => DeviceType::Accelerator,
     };
@@ -73,6 +74,14 @@ fn listed(config: &Config, function: &Function) -> Option<(ResourceName, Device)
         let selector = listed.selectors.iter().find(|selector| selector.matches(function))?;
         Some((name.clone(), as_listed(function, listed, selector)))
     })
+}
+
+/// After a restart, a selector cannot see the names or partitions of what is inside a pod.
+fn still_held(config: &Config, function: &Function, holders: &Holders) -> Option<(ResourceName, Device)> {
+    let (resource, _) = holders.get(&function.id.to_string()).filter(|_| function.is_hidden)?;
+    let (name, listed) = config.listed.iter().find(|(name, _)| name.as_str() == resource)?;
+    let selector = listed.selectors.iter().max_by_key(|selector| selector.is_rdma == function.has_rdma)?;
+    Some((name.clone(), as_listed(function, listed, selector)))
 }
 
 fn as_listed(function: &Function, listed: &Listed, selector: &Selector) -> Device {
@@ -85,7 +94,7 @@ fn as_listed(function: &Function, listed: &Listed, selector: &Selector) -> Devic
         extra: extra.collect(),
         ..Offer::of(function)
     };
-    let device = Device::of(function, offer);
+    let device = Device::of(function, offer, selector.is_rdma);
     Device { numa_node: device.numa_node.filter(|_| !listed.exclude_topology), ..device }
 }
 
@@ -97,7 +106,11 @@ fn named(config: &Config, function: &Function) -> Option<(ResourceName, Device)>
         NameBy::Gpu => Name(format!("gpu{}", function.gpu?)),
     };
     let name = ResourceName::new(prefix, &name);
-    config.shared.iter().all(|shared| shared.name != name).then(|| (name, Device::of(function, Offer::of(function))))
+    config
+        .shared
+        .iter()
+        .all(|shared| shared.name != name)
+        .then(|| (name, Device::of(function, Offer::of(function), true)))
 }
 
 fn share(shared: &Shared, hcas: &[&Hca], mode: Option<RdmaMode>) -> Option<Resource> {
@@ -138,9 +151,9 @@ impl Resource {
 }
 
 impl Device {
-    fn of(function: &Function, offer: Offer) -> Self {
+    fn of(function: &Function, offer: Offer, wants_rdma: bool) -> Self {
         // A pod that gets no RDMA files has no use for a GUID, and the agent should rebind nothing for it.
-        let matters = |flaw: &&Flaw| offer.with_rdma || ![Flaw::ZeroGuid, Flaw::LostRdma].contains(flaw);
+        let matters = |flaw: &&Flaw| wants_rdma || ![Flaw::ZeroGuid, Flaw::RdmaPending, Flaw::LostRdma].contains(flaw);
         let flaw = function.flaws.iter().find(matters).cloned();
         Self { id: function.id.to_string(), flaw, numa_node: function.pf.numa_node, function: Some(Box::new(offer)) }
     }

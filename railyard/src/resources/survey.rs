@@ -8,7 +8,7 @@ use addresses::plan::Pf as Wiring;
 use anyhow::Result;
 use netlink::{Address, Guid, Link};
 use topology::{Affinity, DeviceId, PciAddress, Sysfs, Vdpa};
-use vf::Node;
+use vf::{Node, Original};
 
 use super::config::PciId;
 use super::flaw::Flaw;
@@ -16,6 +16,8 @@ use super::tors::Tors;
 
 /// How long a function that has vanished stays in its resource, unhealthy.
 const MISSED_FOR: Duration = Duration::from_secs(600);
+/// How long after its link a driver may make a function's RDMA device.
+const RDMA_PATIENCE: Duration = Duration::from_secs(30);
 
 /// A physical function.
 #[derive(Debug)]
@@ -34,9 +36,7 @@ pub struct Pf {
 pub enum Kind {
     Vf,
     Scalable,
-    /// A PF that could have VFs.
-    PfWithoutVfs,
-    /// One that cannot, as a VF that was passed to a virtual machine.
+    /// A PF without functions, or a VF that was passed to a virtual machine.
     WholeNic,
     Accelerator,
 }
@@ -62,6 +62,9 @@ pub struct Function {
     pub gpu: Option<usize>,
     /// The gravest first.
     pub flaws: Vec<Flaw>,
+    /// Whether its link or its RDMA device is in a pod, so that the host cannot read all of this.
+    pub is_hidden: bool,
+    first_seen: Instant,
     seen: Instant,
 }
 
@@ -92,9 +95,10 @@ impl Survey {
         for address in sysfs.physical_functions()? {
             let pf = Arc::new(look.pf(address, tors));
             let (vfs, scalable) = (sysfs.virtual_functions(address)?, sysfs.scalable_functions(address)?);
-            if vfs.is_empty() && scalable.is_empty() {
-                let kind = if sysfs.most_vfs(address) == 0 { Kind::WholeNic } else { Kind::PfWithoutVfs };
-                found.push(look.function(address.into(), kind, &pf, None));
+            // It is probably about to get new ones.
+            let had_some = earlier.missed().any(|old| old.pf.address == address);
+            if vfs.is_empty() && scalable.is_empty() && !had_some {
+                found.push(look.function(address.into(), Kind::WholeNic, &pf, None));
             }
             found.extend(vfs.into_iter().map(|vf| look.function(vf.id, Kind::Vf, &pf, vf.index)));
             for function in scalable {
@@ -112,14 +116,18 @@ impl Survey {
             function.gpu = function.number.and_then(|number| survey.affinity.gpu_of(function.pf.address, number));
             survey.functions.insert(function.id.clone(), function);
         }
-        let is_missed = |old: &&Function| old.number.is_some() && old.seen.elapsed() < MISSED_FOR;
-        for old in earlier.functions.values().filter(is_missed) {
+        for old in earlier.missed() {
             survey
                 .functions
                 .entry(old.id.clone())
                 .or_insert_with(|| Function { flaws: vec![Flaw::Gone], ..old.clone() });
         }
         Ok(survey)
+    }
+
+    /// The functions that would be missed if they were gone now.
+    fn missed(&self) -> impl Iterator<Item = &Function> {
+        self.functions.values().filter(|old| old.number.is_some() && old.seen.elapsed() < MISSED_FOR)
     }
 }
 
@@ -164,12 +172,15 @@ impl Look<'_> {
         let has_zero_guid = of_rdma("node_guid").and_then(|guid| guid.parse().ok()).is_some_and(Guid::is_blank);
         let has_rdma = sysfs.has_rdma(&id);
         let had_rdma = earlier.is_some_and(|old| old.has_rdma && (driver.is_none() || driver == old.driver));
+        let first_seen = earlier.map_or_else(Instant::now, |old| old.first_seen);
+        let is_userspace = Original { driver: driver.clone(), ..Original::default() }.is_userspace();
+        let may_get_rdma = !has_rdma && !is_userspace && sysfs.has_rdma(&pf.address.into());
+        let links = sysfs.link_names(&id).unwrap_or_default();
         let flaws = [
             driver.is_none().then_some(Flaw::NoDriver),
-            // A driver makes the RDMA device some time after it has taken the function.
-            (earlier.is_none() && !self.earlier.pfs.is_empty() && !has_rdma).then_some(Flaw::New),
+            (may_get_rdma && first_seen.elapsed() < RDMA_PATIENCE).then_some(Flaw::RdmaPending),
             (had_rdma && !has_rdma).then_some(Flaw::LostRdma),
-            self.is_used_by_host(&id).then_some(Flaw::UsedByHost),
+            links.iter().any(|name| self.is_used_by_host(name)).then_some(Flaw::UsedByHost),
             (kind == Kind::Vf && has_zero_guid).then_some(Flaw::ZeroGuid),
             // A NIC that is not in use is down, and so has none.
             (number.is_some() && !pf.has_carrier).then(|| Flaw::NoCarrier(pf.name())),
@@ -187,18 +198,21 @@ impl Look<'_> {
             driver: driver.or_else(|| earlier?.driver.clone()),
             gpu: None,
             flaws: flaws.into_iter().flatten().collect(),
+            is_hidden: links.is_empty() || (has_rdma && rdma.is_none()),
+            first_seen,
             seen: Instant::now(),
             id,
         }
     }
 
-    /// An IPv6 address says nothing: any link that is up gets one from a router's advertisement.
-    fn is_used_by_host(&self, id: &DeviceId) -> bool {
-        let has_address =
-            |link| Wiring::of(link, &self.links, &self.addresses).addresses.iter().any(|own| own.is_ipv4());
-        let names = self.sysfs.link_names(id).unwrap_or_default();
-        let mut links = names.iter().filter_map(|name| self.link_named(name));
-        links.any(|link| link.controller.is_some() || (link.is_up && has_address(link)))
+    /// A passing IPv6 address says nothing: any link that is up gets one from a router's advertisement.
+    fn is_used_by_host(&self, name: &str) -> bool {
+        let Some(link) = self.link_named(name) else { return false };
+        let is_meant =
+            |own: &Address| own.link == link.index && own.is_global && (own.is_permanent || own.address.is_ipv4());
+        let is_on_it = |upper: &Link| upper.lower == Some(link.index) && upper.index != link.index;
+        link.controller.is_some()
+            || (link.is_up && (self.addresses.iter().any(is_meant) || self.links.iter().any(is_on_it)))
     }
 }
 

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use support::device_plugin::files;
 use support::operator::{Deployment, Run};
 use support::tree::Tree;
+use support::wait_until;
 
 use super::two_rails;
 
@@ -60,12 +61,39 @@ fn a_container_whose_file_has_passed_to_another_device_does_not_start_even_after
     let resource = tree.resource("railyard.cni/ens1");
     let refusal = resource.pre_start(&[&a[1]]).unwrap_err();
     assert!(
-        ["given /dev/infiniband/uverbs1", "uverbs9", "delete the pod"].iter().all(|it| refusal.contains(it)),
+        ["given /dev/infiniband/uverbs1", "now /dev/infiniband/uverbs9", "delete the pod"]
+            .iter()
+            .all(|it| refusal.contains(it)),
         "{refusal}"
     );
     // The next pod, and one that another device plugin admitted.
     assert!(files(&resource.allocate(&[&a[1]]).unwrap()).contains(&"/dev/infiniband/uverbs9"));
     resource.pre_start(&[&a[1], &a[2]]).unwrap();
+}
+
+#[test]
+fn a_container_that_was_admitted_before_its_vf_had_a_file_does_not_start() {
+    let (deployment, (tree, [a, _])) = (Deployment::installed(), two_rails());
+    let _agent = tree.start_agent(&deployment, "");
+    let resource = tree.resource("railyard.cni/ens1");
+    renumber(&tree, &a[0], "uverbs0", "soon");
+    assert_eq!(files(&resource.allocate(&[&a[0]]).unwrap()), ["/dev/infiniband/rdma_cm", "/dev/infiniband/umad0"]);
+    renumber(&tree, &a[0], "soon", "uverbs0");
+    assert!(resource.pre_start(&[&a[0]]).unwrap_err().contains("now /dev/infiniband/uverbs0"));
+}
+
+#[test]
+fn a_vf_is_held_back_until_it_has_an_rdma_device_like_its_pfs() {
+    let (deployment, (tree, [a, _])) = (Deployment::installed(), two_rails());
+    let (folder, hidden) = (tree.folder(&a[0]).join("infiniband"), tree.folder(&a[0]).join("soon"));
+    fs::create_dir(tree.folder("0000:3b:00.0").join("infiniband")).unwrap();
+    fs::rename(&folder, &hidden).unwrap();
+    let _agent = tree.start_agent(&deployment, "--interval 100ms");
+    let resource = tree.resource("railyard.cni/ens1");
+    assert_eq!(Vec::from_iter(resource.health().into_values()), [false, true, true, true]);
+    fs::rename(&hidden, &folder).unwrap();
+    wait_until("it is healthy", || resource.health()[&a[0]]);
+    assert!(files(&resource.allocate(&[&a[0]]).unwrap()).contains(&"/dev/infiniband/uverbs0"));
 }
 
 #[test]

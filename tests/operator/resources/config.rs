@@ -64,5 +64,8 @@ fn without_a_kubelet_the_agent_says_so_unless_the_device_plugin_is_off() {
     agent.wait_until_ready();
     assert_eq!(fs::read_dir(tree.path("run/kubelet/device-plugins")).unwrap().count(), 0);
     drop(agent);
-    wait_for_complaint(&tree.start_agent(&deployment, QUICK), &["no kubelet listens", "--no-device-plugin"]);
+    wait_for_complaint(
+        &tree.start_agent(&deployment, QUICK),
+        &["no kubelet listens", "--no-device-plugin", "kubeletRoot"],
+    );
 }

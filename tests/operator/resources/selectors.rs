@@ -49,12 +49,13 @@ fn a_device_is_in_the_first_resource_that_takes_it_and_the_rest_can_be_named() {
 }
 
 #[test]
-fn a_pf_that_could_have_vfs_is_given_whole_only_to_a_selector_that_names_it() {
+fn a_nic_without_vfs_is_given_whole_but_not_as_a_rail() {
     let mut tree = Tree::default();
     tree.add_nic("0000:3a:00.0/0000:3b:00.0", "ens1", 0, 0);
     tree.add("0000:00:05.0", ["020000", "15b3", "101e", "mlx5_core"], -1);
-    assert_eq!(taken_by(&tree, "netDevice", &json!({"vendors": ["15b3"]})), json!(["0000:00:05.0"]));
-    assert_eq!(taken_by(&tree, "netDevice", &json!({"devices": ["1021"]})), json!(["0000:3b:00.0"]));
+    assert_eq!(taken_by(&tree, "netDevice", &json!({"vendors": ["15b3"]})), json!(["0000:00:05.0", "0000:3b:00.0"]));
+    sh("ip address add 10.7.0.1/24 dev ens1");
+    assert_eq!(taken_by(&tree, "netDevice", &json!({"pfSubnets": ["10.7.0.0/24"]})), json!(null));
 }
 
 #[test]
@@ -88,8 +89,18 @@ fn scalable_functions_accelerators_and_partitions_are_found() {
 #[test]
 fn a_vf_that_the_host_uses_is_unhealthy() {
     let (tree, [a, _]) = two_rails();
-    fs::create_dir_all(tree.folder(&a[2]).join("net/ens1-tor")).unwrap();
-    tree.railyard("resources").exits(0, &[]);
-    sh("ip address add 10.7.0.2/24 dev ens1-tor");
-    tree.railyard("resources").exits(3, &["3 of 4", &format!("{}: the host uses its link", a[2])]);
+    fs::create_dir_all(tree.folder(&a[2]).join("net/spare")).unwrap();
+    let used = ["3 of 4", &format!("{}: the host uses its link", a[2])];
+    for (status, parts, what) in [
+        (0, &[][..], "ip address add fd07::2/64 dev spare valid_lft 600 preferred_lft 600"),
+        (3, &used, "ip address add fd07::2/64 dev spare"),
+        (3, &used, "ip address add 10.7.0.2/24 dev spare valid_lft 600 preferred_lft 600"),
+        (3, &used, "ip link add child link spare type macvlan"),
+    ] {
+        // A bridge, since a veth counts as stacked on its peer.
+        sh(&format!("ip link add spare up type bridge; {what}"));
+        let run = tree.railyard("resources");
+        sh("ip link delete spare");
+        run.exits(status, parts);
+    }
 }

@@ -13,6 +13,8 @@ use crate::doctor::attachments;
 use crate::doctor::inventory::{Pf, Vf};
 use crate::prepare::{guid, usage};
 use crate::resources::flaw::Flaw;
+use crate::resources::survey::Survey;
+use crate::resources::tors::Tors;
 
 /// A driver that did not take a GUID is not rebound every few seconds.
 const RETRY_AFTER: Duration = Duration::from_secs(300);
@@ -60,10 +62,13 @@ async fn mend(agent: &Agent, node: &Node, id: &DeviceId) -> Result<()> {
     let _lock = DeviceLock::acquire(id).await?;
     let pf = Pf::observe(node, node.sysfs.pf_of(id)?)?;
     let vf: &Vf = pf.vfs.iter().find(|vf| vf.function.id == *id).context("it is gone")?;
-    if vf.guid_flaw(&[]).is_some() {
-        // It is meant for pods and the host has no address on it, so a link that is up is not in use.
+    // The host may have begun to use it since it was last looked at.
+    let survey = Survey::take(node, &Tors::new(), &Survey::default())?;
+    if survey.functions.get(id).is_some_and(|function| function.flaws.first() == Some(&Flaw::ZeroGuid)) {
+        // It is meant for pods and nothing is on its link, so that is not in use just because it is up.
         usage::ensure_idle(node, &attachments::ledger(&agent.node), &pf, vf, true)?;
-        guid::renew(node, &pf, vf).await?;
+        // It has never been offered, so its `uverbsN` is promised to no one.
+        guid::renew(node, &pf, vf, true).await?;
         log::info!("gave {id} a node GUID");
     }
     Ok(())

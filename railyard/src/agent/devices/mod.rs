@@ -69,19 +69,21 @@ impl Devices {
         })
     }
 
-    async fn find(&mut self, agent: &Agent) -> Result<Resources> {
+    async fn find(&mut self, agent: &Agent, failures: &mut Failures) -> Result<Resources> {
         let Some(config) = self.source.config() else { return Ok(Resources::new()) };
         // Without them a VF would first be offered under another name.
         let tors = agent.board.tors.borrow().clone().or_else(|| (!config.needs_tors()).then(Tors::new));
         let tors = tors.context("the config names ToRs, and the cluster's networks have not been read yet")?;
-        // A kubelet that does not answer gives out nothing meanwhile.
-        if let Ok(holders) = resources::holders(&self.options.kubelet_dir).await {
-            self.holders = holders;
-        }
+        let asked = resources::holders(&self.options.kubelet_dir).await.map(|holders| self.holders = holders);
         let node = Node::open()?;
         self.survey = Survey::take(&node, &tors, &self.survey)?;
         let hcas = if config.shared.is_empty() { Hcas::default() } else { Hcas::observe(&node)? };
         let found = offer::resources(config, &self.survey, &hcas, &self.holders);
+        if !found.is_empty() {
+            failures.note(
+                asked.context("cannot ask the kubelet which pod has which device (is the chart's kubeletRoot right?)"),
+            );
+        }
         if hcas.mode == Some(RdmaMode::Shared) {
             self.raise_links(&node, &hcas, &found);
         }
@@ -138,7 +140,7 @@ impl Duty for Devices {
     async fn pass(&mut self, agent: &Agent) -> Result<()> {
         let mut failures = Failures::default();
         failures.note(self.source.reload());
-        match self.find(agent).await {
+        match self.find(agent, &mut failures).await {
             Ok(found) => {
                 self.report(agent.board.resources.borrow().as_ref(), &found);
                 agent.board.resources.replace(Some(found));

@@ -15,13 +15,14 @@ use vf::wait;
 use super::grant::Grant;
 use super::host::Host;
 use super::prefer;
-use super::promise::Promise;
+use super::promise::{Promise, has_uverbs};
 use crate::resources::config::ResourceName;
 use crate::resources::offer::{Device, Offer, Resource};
 
 const COMMAND_IN_POD: &str = "/usr/local/bin/railyard";
 /// A finished pod's VF is free before its sandbox is gone. The kubelet admits no other pod during this wait.
 const RETURN_PATIENCE: Duration = Duration::from_secs(5);
+const FILE_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Plugin {
     pub name: ResourceName,
@@ -61,7 +62,11 @@ impl Plugin {
         let is_ready = wait::until(RETURN_PATIENCE, || is_ready().map(|is_ready| is_ready.then_some(()))).await?;
         match is_ready {
             _ if sysfs.instance(id).is_none() => bail!("{id} has vanished from the node: create the pod again"),
-            Some(()) => Ok(()),
+            Some(()) => {
+                // The kernel shows a returning device before it makes its files. Some devices have none.
+                let has_file = || Ok((!offer.with_rdma || has_uverbs(&sysfs.rdma_files(id)?)).then_some(()));
+                wait::until(FILE_PATIENCE, has_file).await.map(drop)
+            }
             None if !sysfs.has_rdma(id) => bail!("{id} has lost its RDMA device: see the kernel's log"),
             None => bail!(
                 "the RDMA device of {id} is still in {}: create this pod again once that is gone, or run `railyard \

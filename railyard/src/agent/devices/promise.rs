@@ -3,7 +3,7 @@
 //! The kubelet keeps that for as long as the pod exists, even across a reboot, while a `uverbsN` can pass to another
 //! RDMA device. A container that started then would have a file that is not its own.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use sandbox::record::Record;
 use serde::{Deserialize, Serialize};
 
@@ -26,16 +26,20 @@ impl Record for Promise {
 
 impl Promise {
     pub fn ensure_kept(&self, id: &str, now: &[File]) -> Result<()> {
-        let now = || now.iter().map(|(on_host, _)| on_host);
-        match self.files.iter().find(|file| !now().any(|own| own == *file)) {
-            Some(file) => bail!(
-                "the container was given {file} for device {id}, whose files are now {}: delete the pod, so that the \
-                 next one is given those",
-                listed(now())
-            ),
-            None => Ok(()),
-        }
+        let now: Vec<String> = now.iter().map(|(on_host, _)| on_host.clone()).collect();
+        ensure!(
+            self.files.iter().all(|file| now.contains(file)) && has_uverbs(&self.files) == has_uverbs(&now),
+            "the container was given {} for device {id}, whose files are now {}: delete the pod, so that the next one \
+             is given those",
+            listed(&self.files),
+            listed(&now)
+        );
+        Ok(())
     }
+}
+
+pub fn has_uverbs(files: &[String]) -> bool {
+    files.iter().any(|file| file.contains("uverbs"))
 }
 
 #[cfg(test)]

@@ -125,9 +125,8 @@ impl Selector {
     }
 
     fn matches_itself(&self, function: &Function) -> bool {
-        // Else a PF would be given to a pod in the moment before its VFs are made.
-        let is_meant =
-            function.kind != Kind::PfWithoutVfs || !self.devices.is_empty() || !self.pci_addresses.is_empty();
+        // A rail's PF must not be given to a pod in the moment before its VFs are made.
+        let is_meant = function.kind != Kind::WholeNic || (self.tors.is_empty() && self.pf_subnets.is_empty());
         let has_vdpa = |kind| {
             let driver = if kind == VdpaType::Vhost { "vhost" } else { "virtio" };
             function.vdpa.as_ref().is_some_and(|vdpa| vdpa.kind == driver)
