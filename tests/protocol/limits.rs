@@ -49,7 +49,7 @@ fn list(count: usize, entry: impl Fn(usize) -> Value) -> Value {
 #[test]
 fn input_that_is_too_long_too_deep_or_has_too_many_values_is_refused_by_every_plugin() {
     let pod = Pod::create();
-    // As a tree, the last would take 400 MiB.
+    // As a tree, the last would take 360 MiB.
     let cases = [
         (nested(99), "100 levels"),
         (nested(1_000_000), "100 levels"),
