@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use cni::{Code, Coded};
 use fs2::FileExt;
 use tokio::time::{Instant, sleep};
 
-use crate::record::create_parent;
+use crate::record::open_with_parent;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -52,12 +52,8 @@ impl Lock {
 }
 
 fn lock_file(path: &Path) -> io::Result<Option<File>> {
-    let open = || OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path);
     loop {
-        let file = match open() {
-            Err(error) if error.kind() == ErrorKind::NotFound => create_parent(path).and_then(|()| open())?,
-            opened => opened?,
-        };
+        let file = open_with_parent(OpenOptions::new().write(true).create(true).truncate(false), path)?;
         match FileExt::try_lock_exclusive(&file) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
             locked => locked?,

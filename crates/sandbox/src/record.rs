@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use cni::{Code, Coded};
+use nix::fcntl;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -69,11 +70,12 @@ pub fn encode<T: Record>(record: &T) -> Result<Vec<u8>> {
 pub fn write<T: Record>(path: &Path, record: &T) -> Result<()> {
     let (bytes, draft) = (encode(record)?, draft_of(path));
     let replace = || {
-        create_parent(path)?;
-        let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        let mut file = open_with_parent(OpenOptions::new().write(true).create(true).truncate(true), &draft)?;
         file.write_all(&bytes)?;
         if T::IS_DURABLE {
             file.sync_data()?;
+        } else if exchange(&draft, path) {
+            return fs::remove_file(&draft);
         }
         fs::rename(&draft, path)?;
         path.parent().filter(|_| T::IS_DURABLE).map_or(Ok(()), |folder| File::open(folder)?.sync_all())
@@ -104,8 +106,23 @@ fn draft_of(path: &Path) -> PathBuf {
     path.with_added_extension("draft")
 }
 
-pub(crate) fn create_parent(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), |folder| DirBuilder::new().recursive(true).mode(0o700).create(folder))
+/// Swaps two files, if both exist and the system can. A rename onto a file makes ext4 write to the disk.
+fn exchange(one: &Path, other: &Path) -> bool {
+    #[cfg(target_env = "gnu")]
+    return fcntl::renameat2(fcntl::AT_FDCWD, one, fcntl::AT_FDCWD, other, fcntl::RenameFlags::RENAME_EXCHANGE).is_ok();
+    #[cfg(not(target_env = "gnu"))]
+    false
+}
+
+/// Opens a file that only root may read, and makes its folder if that is missing.
+pub(crate) fn open_with_parent(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
+    match (options.mode(0o600).open(path), path.parent()) {
+        (Err(error), Some(folder)) if error.kind() == ErrorKind::NotFound => {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            options.open(path)
+        }
+        (opened, _) => opened,
+    }
 }
 
 pub(crate) fn remove_file(path: &Path) -> Result<()> {
@@ -142,6 +159,27 @@ mod tests {
         remove(&path).unwrap();
         assert_eq!(read::<Note>(&path).unwrap(), Found::Missing);
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Jotting {
+        count: u8,
+    }
+
+    impl Record for Jotting {
+        const VERSION: u32 = 1;
+        const IS_DURABLE: bool = false;
+    }
+
+    #[test]
+    fn one_that_is_not_durable_is_replaced_whole_too() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new/jotting.json");
+        for count in [200, 1] {
+            write(&path, &Jotting { count }).unwrap();
+            assert_eq!(read(&path).unwrap(), Found::Whole(Jotting { count }));
+            assert!(!draft_of(&path).exists());
+        }
     }
 
     #[test]
