@@ -4,8 +4,9 @@ use std::fs;
 
 use serde_json::{Value, json};
 use support::Pod;
+use support::rig::merged;
 
-use crate::rig::{Rig, merged};
+use crate::rig::Rig;
 
 fn range() -> Value {
     json!({"range": "10.40.0.0/24"})
@@ -13,7 +14,7 @@ fn range() -> Value {
 
 #[test]
 fn a_bad_key_is_refused_with_its_value_and_the_remedy() {
-    let tor = |keys: Value| json!({"range": null, "tors": [merged(&range(), &keys)]});
+    let tor = |keys: Value| json!({"range": null, "tors": [merged(range(), &keys)]});
     let offsets = |keys: Value| json!({"range": null, "pf_subnet": {"ipv4": keys}});
     let cases: [(Value, &[&str]); 24] = [
         (json!({"range": null}), &["ipam.range is missing", "tors"]),
@@ -43,7 +44,7 @@ fn a_bad_key_is_refused_with_its_value_and_the_remedy() {
     ];
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
     for (keys, parts) in cases {
-        let call = rig.call(&merged(&range(), &keys), &pod);
+        let call = rig.call(&merged(range(), &keys), &pod);
         call.add().refused(7, parts);
         call.del().ok();
     }

@@ -5,12 +5,13 @@ use std::{fs, thread};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
+use support::rig::merged;
 use support::{Cnitool, Invocation, Netns, Pod, lab, sh};
 
-use crate::rig::{IPAM, NODE, Rig, addresses_in, given, ip, merged};
+use crate::rig::{IPAM, NODE, Rig, addresses_in, given, ip};
 
 fn as_whereabouts(rig: &Rig, keys: &Value, pod: &Pod) -> Invocation {
-    rig.invocation("whereabouts", NODE, &merged(&json!({"type": "whereabouts"}), keys)).pod(pod)
+    rig.invocation("whereabouts", NODE, &merged(json!({"type": "whereabouts"}), keys)).pod(pod)
 }
 
 /// Runs `work` with an /etc/cni of its own, so that its flat files reach no other test.
@@ -62,7 +63,7 @@ fn under_whereabouts_name_what_it_ignores_is_ignored() {
         json!({"gateway": "fd40::1"}),
     ];
     for mistake in mistakes {
-        let keys = merged(&json!({"range": "10.40.0.0/30", "exclude": ["10.40.0.1/32"]}), &mistake);
+        let keys = merged(json!({"range": "10.40.0.0/30", "exclude": ["10.40.0.1/32"]}), &mistake);
         rig.call(&keys, &pod).add().refused(7, &[mistake.as_object().unwrap().keys().next_back().unwrap()]);
         assert_eq!(as_whereabouts(&rig, &keys, &pod).add().ok()["ips"], json!([{"address": "10.40.0.2/30"}]));
         as_whereabouts(&rig, &keys, &pod).del().ok();

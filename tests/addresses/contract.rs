@@ -3,7 +3,7 @@
 use addresses::lease::{Holder, Lease, Revision, Slot, Stored, Tenant};
 use addresses::store::{AnyStore, Deletion, Query, Store};
 use sandbox::Owner;
-use support::in_parallel;
+use support::{in_parallel, wait_until};
 
 use crate::rig::{Rig, ip};
 
@@ -95,6 +95,22 @@ fn a_list_has_exactly_what_was_asked_for() {
             assert_eq!((Vec::from_iter(places).as_slice(), listed.len()), (expected, expected.len()), "{query:?}");
         }
     });
+}
+
+#[test]
+fn a_glance_comes_to_show_the_taken_addresses_of_its_space_and_span() {
+    let taken = [("", "10.0.0.9"), ("", "10.0.1.9"), ("", "fd00::a"), ("blue", "10.0.0.8"), ("Not/Valid", "fd00::b")];
+    for rig in Rig::both() {
+        for (space, address) in taken {
+            rig.session(async |session| created(session.store, &lease(space, address, "a", "n")).await);
+        }
+        let spans = ["10.0.0.0/25", "10.0.1.9-10.9.0.0", "fd00::/64", "10.0.0.0/8", "::/0"];
+        for ((space, address), span) in taken.into_iter().zip(spans) {
+            let glance = || rig.session(async |session| session.glance(space, span.parse().unwrap()).await.unwrap());
+            wait_until("the server's cache has the Lease", || !glance().is_empty());
+            assert_eq!(glance(), [ip(address)], "{span} of {space:?}");
+        }
+    }
 }
 
 #[test]

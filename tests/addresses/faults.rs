@@ -6,18 +6,19 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use support::rig::merged;
 use support::{Pod, sh};
 
 use crate::proxy::Fate::{self, Delay, LandAndFail, LoseReply, Page, Pass, Stall, Throttle};
 use crate::proxy::{EXPIRED_TOKEN, Proxy, SERVER_ERROR, UNAUTHORIZED};
-use crate::rig::{EXHAUSTED, NODE, Rig, as_pod, given, ip, merged};
+use crate::rig::{EXHAUSTED, NODE, Rig, as_pod, given, ip};
 
 fn range() -> Value {
     json!({"range": "10.40.0.0/24"})
 }
 
 fn hurried(keys: &Value) -> Value {
-    merged(keys, &json!({"timeout": 1}))
+    merged(keys.clone(), &json!({"timeout": 1}))
 }
 
 fn rig_with_proxy() -> (Rig, Proxy, Pod) {
@@ -81,7 +82,7 @@ fn a_server_that_is_down_is_named_and_nothing_is_kept() {
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
     // Nothing listens there, in the lab's own network namespace.
     fs::write(rig.kubeconfig(), fs::read_to_string(rig.kubeconfig()).unwrap().replace(":6443", ":9")).unwrap();
-    let keys = merged(&range(), &json!({"timeout": 3}));
+    let keys = merged(range(), &json!({"timeout": 3}));
     rig.call(&keys, &pod).add().refused(11, &["127.0.0.1:9", rig.kubeconfig().to_str().unwrap(), "try again"]);
     rig.assert_empty();
 }

@@ -8,10 +8,11 @@ use std::{fs, thread};
 use addresses::lease::{Holder, Lease, Tenant};
 use addresses::store::Query;
 use serde_json::{Value, json};
+use support::rig::merged;
 use support::{Pod, kill, wait_until};
 
 use crate::proxy::{Fate, Proxy};
-use crate::rig::{EXHAUSTED, NODE, Rig, given, ip, merged};
+use crate::rig::{EXHAUSTED, NODE, Rig, given, ip};
 
 fn only_address() -> Value {
     json!({"range": "10.40.1.17-10.40.1.17/24"})
@@ -148,7 +149,7 @@ fn a_late_del_at_any_step_of_the_next_holders_add_leaves_that_its_address() {
             let result = late.add().ok();
             old.crash();
             // The ADD may be stopped while it holds a lock that the DEL needs, so the DEL's time is short.
-            let hurried = rig.call(&merged(&only_address(), &json!({"timeout": 0.2})), &old);
+            let hurried = rig.call(&merged(only_address(), &json!({"timeout": 0.2})), &old);
             let mut steps = 0;
             let ending = kill::trace(&next, "ADD", |_| {
                 _ = (steps == step).then(|| hurried.del());

@@ -8,6 +8,7 @@ mod disk;
 mod exclusions;
 mod faults;
 mod freeing;
+mod glance;
 mod history;
 mod killed;
 mod lost_state;

@@ -13,10 +13,11 @@ use tokio::runtime::{Builder, Handle};
 
 use crate::rig::Rig;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Request {
     pub method: String,
     pub target: String,
+    pub accept: String,
     pub body: Vec<u8>,
 }
 
@@ -108,7 +109,7 @@ impl Proxy {
         self.set(move |_| rest.lock().unwrap().next().unwrap_or(last));
     }
 
-    /// The method and fate of each request since this was last asked. A GET of a collection is a LIST.
+    /// The method and fate of each request since this was last asked. A GET of a collection is a LIST or GLANCE.
     pub fn take_seen(&self) -> Vec<(String, Fate)> {
         std::mem::take(&mut self.0.seen.lock().unwrap())
     }
@@ -126,6 +127,7 @@ impl Proxy {
     /// The API server's reply; none while that is down.
     pub fn forward(&self, request: &Request) -> Option<(u16, Vec<u8>)> {
         let head = http::Request::builder().method(request.method.as_str()).uri(&request.target);
+        let head = head.header("accept", &request.accept);
         let request = head.header("content-type", "application/json").body(Body::from(request.body.clone())).unwrap();
         RUNTIME.block_on(async {
             let (head, body) = self.0.upstream.send(request).await.ok()?.into_parts();
@@ -139,7 +141,11 @@ impl Proxy {
             let mut request = read_request(&mut reader)?;
             let policy = self.0.policy.read().unwrap().clone();
             let fate = policy(&mut request);
-            let method = if request.target.contains("labelSelector") { "LIST" } else { &request.method };
+            let method = match request.target.contains("labelSelector") {
+                true if request.is_glance() => "GLANCE",
+                true => "LIST",
+                false => &request.method,
+            };
             self.0.seen.lock().unwrap().push((method.to_owned(), fate));
             if matches!(fate, Fate::Delay | Fate::Stall) {
                 self.0.delayed.lock().unwrap().push(request.clone());
@@ -174,16 +180,20 @@ fn status(code: u16, reason: &str) -> (u16, Vec<u8>) {
 fn read_request(reader: &mut impl BufRead) -> Option<Request> {
     let head: Vec<String> = reader.lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let mut words = head.first()?.split(' ').map(str::to_owned);
-    let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-    let mut body = vec![0; length.unwrap_or(0)];
+    let header = |name: &str| head.iter().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
+    let mut body = vec![0; header("content-length: ").parse().unwrap_or(0)];
     reader.read_exact(&mut body).ok()?;
-    Some(Request { method: words.next()?, target: words.next()?, body })
+    Some(Request { method: words.next()?, target: words.next()?, accept: header("accept: ").into(), body })
 }
 
 impl Request {
     /// Makes a list come two Leases at a time, so that a few of them need the server's real tokens.
     pub fn shrink_pages(&mut self) {
         self.target = self.target.replace("limit=500", "limit=2");
+    }
+
+    pub fn is_glance(&self) -> bool {
+        self.accept.contains("as=Table")
     }
 
     pub fn is_later_page(&self) -> bool {

@@ -1,9 +1,10 @@
 //! Addresses that a pod asks for.
 
 use serde_json::{Value, json};
+use support::rig::merged;
 use support::{Invocation, Pod};
 
-use crate::rig::{Rig, TAKEN, given, ip, merged};
+use crate::rig::{Rig, TAKEN, given, ip};
 
 fn keys() -> Value {
     json!({"range": "10.40.0.0/24", "range_end": "10.40.0.200", "gateway": "10.40.0.1", "exclude": ["10.40.0.16/28"]})
@@ -40,7 +41,7 @@ fn a_requested_address_is_reserved_and_refused_to_others_with_its_holders_name()
 #[test]
 fn one_channel_counts_and_other_ranges_still_give_an_address() {
     let (rig, pod) = (Rig::on_files(), Pod::create());
-    let call = rig.call(&merged(&keys(), &json!({"ipRanges": [{"range": "fd40::7/128"}]})), &pod);
+    let call = rig.call(&merged(keys(), &json!({"ipRanges": [{"range": "fd40::7/128"}]})), &pod);
     let call = call.env("CNI_ARGS", "IP=10.40.0.52/24").with("args", json!({"cni": {"ips": ["10.40.0.51"]}}));
     assert_eq!(given(call.add()), [ip("10.40.0.51"), ip("fd40::7")]);
     call.del().ok();
@@ -62,7 +63,7 @@ fn a_dead_sandbox_of_this_node_does_not_keep_its_address_from_a_request() {
 #[test]
 fn no_request_gets_an_excluded_or_foreign_address() {
     let (rig, pod) = (Rig::on_files(), Pod::create());
-    let lenient = merged(&keys(), &json!({"allow_unmanaged_ips": true}));
+    let lenient = merged(keys(), &json!({"allow_unmanaged_ips": true}));
     for address in [
         "10.40.0.0",
         "10.40.0.1/24",

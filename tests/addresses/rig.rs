@@ -11,6 +11,7 @@ use addresses::node::{Identity, LocalNode};
 use addresses::protocol::{Allocator, Session, Sweep};
 use addresses::store::{AnyStore, Location, Query};
 use serde_json::{Value, json};
+use support::rig::merged;
 use support::{Cluster, Invocation, Pod, Reply, sh};
 use tempfile::TempDir;
 
@@ -68,7 +69,7 @@ impl Rig {
             Some(_) => json!({"kubernetes": {"kubeconfig": self.kubeconfig()}}),
             None => json!({"datastore": "file"}),
         };
-        let ipam = merged(&merged(&json!({"type": IPAM, "dataDir": self.data_dir(node)}), &store), keys);
+        let ipam = merged(merged(json!({"type": IPAM, "dataDir": self.data_dir(node)}), &store), keys);
         json!({"cniVersion": "1.1.0", "name": "rail", "ipam": ipam})
     }
 
@@ -131,11 +132,6 @@ impl Rig {
 
 pub fn block_on<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
-}
-
-pub fn merged(base: &Value, more: &Value) -> Value {
-    let entries = base.as_object().unwrap().iter().chain(more.as_object().unwrap());
-    entries.map(|(key, value)| (key.clone(), value.clone())).collect()
 }
 
 pub fn ip(text: &str) -> IpAddr {

@@ -3,10 +3,11 @@
 use std::fs;
 
 use serde_json::{Value, json};
+use support::rig::merged;
 use support::{Invocation, Pod};
 
 use crate::proxy::Proxy;
-use crate::rig::{EXHAUSTED, IPAM, NODE, Rig, addresses_in, given, ip, merged, sorted};
+use crate::rig::{EXHAUSTED, IPAM, NODE, Rig, addresses_in, given, ip, sorted};
 
 fn range() -> Value {
     json!({"range": "10.40.0.0/24"})
@@ -50,7 +51,7 @@ fn a_repeated_add_gives_the_same_addresses_even_if_they_have_been_excluded_since
         let pod = Pod::create();
         let first = given(rig.call(&keys, &pod).add());
         assert_eq!(given(rig.call(&keys, &pod).add()), first);
-        assert_eq!(given(rig.call(&merged(&keys, &json!({"exclude": [first[2]]})), &pod).add()), first);
+        assert_eq!(given(rig.call(&merged(keys.clone(), &json!({"exclude": [first[2]]})), &pod).add()), first);
         assert_eq!(rig.held(), sorted(first));
     }
 }
@@ -174,7 +175,7 @@ fn status_fails_only_while_an_add_would() {
 #[test]
 fn the_log_names_the_address_and_never_the_token() {
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
-    let config = rig.config_on(NODE, &merged(&range(), &json!({"log_level": "debug", "log_file": rig.path("log")})));
+    let config = rig.config_on(NODE, &merged(range(), &json!({"log_level": "debug", "log_file": rig.path("log")})));
     let reply = Invocation::new(IPAM, &config).pod(&pod).env("RUST_LOG", "trace").add();
     let log = fs::read_to_string(rig.path("log")).unwrap() + &reply.log;
     let kubeconfig = fs::read_to_string(rig.kubeconfig()).unwrap();

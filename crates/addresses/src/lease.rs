@@ -22,6 +22,12 @@ impl Slot {
         Self { space: space.to_owned(), address }
     }
 
+    /// The slot of `space` that has this [`Slot::name`], if one does.
+    pub fn named(space: &str, name: &str) -> Option<Self> {
+        let address = if space.is_empty() { name } else { name.split_once('.')?.1 };
+        Some(Self::new(space, address.replace('-', ":").parse().ok()?)).filter(|slot| slot.name() == name)
+    }
+
     /// The Lease's name, which is valid for a Kubernetes object and for a file, and which no other slot has.
     pub fn name(&self) -> String {
         let address = match self.address {

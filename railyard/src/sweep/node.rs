@@ -3,12 +3,14 @@
 use std::cell::RefCell;
 use std::fmt::{self, Display};
 use std::fs;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use addresses::deadline::Deadline;
 use addresses::lease::{Lease, Revision, Slot, Stored};
 use addresses::node::{Identity, LocalNode, Node, Noted, Scope, Verdict};
 use addresses::protocol::Allocator;
+use addresses::set::Span;
 use addresses::store::{Answer, Deletion, Location, Query, Store};
 use anyhow::Result;
 
@@ -56,6 +58,10 @@ impl<S: Store> Store for Listed<'_, S> {
             Query::Node(_) => Ok(self.leases.to_vec()),
             other => self.store.list(other).await,
         }
+    }
+
+    async fn glance(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
+        self.store.glance(space, span).await
     }
 }
 

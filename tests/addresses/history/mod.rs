@@ -11,6 +11,7 @@ use std::net::IpAddr;
 use std::sync::Mutex;
 
 use fastrand::Rng;
+use support::rig::scale;
 
 use crate::proxy::Fate::{self, Delay, LandAndFail, LoseReply, Pass, Stall, Throttle};
 use crate::proxy::{EXPIRED_TOKEN, Proxy, Request, SERVER_ERROR, UNAUTHORIZED};
@@ -33,10 +34,6 @@ const FAULTS: [Fate; 12] = [
     UNAUTHORIZED,
     Stall,
 ];
-
-fn setting(name: &str, usual: u64) -> u64 {
-    std::env::var(name).map_or(usual, |value| value.parse().unwrap())
-}
 
 fn inject_faults(proxy: &Proxy, seed: u64, faults: &'static [Fate], tamper: fn(&mut Request)) {
     let random = Mutex::new(Rng::with_seed(seed));
@@ -81,7 +78,7 @@ fn changed_pod_in(history: &[Event]) -> Option<&String> {
 
 #[test]
 fn under_every_fault_no_address_is_held_twice_and_none_is_leaked() {
-    let (operations, seed) = (setting("RAILYARD_HISTORY_OPERATIONS", 800), setting("RAILYARD_HISTORY_SEED", 1));
+    let (operations, seed) = (scale("RAILYARD_HISTORY_OPERATIONS", 800), scale("RAILYARD_HISTORY_SEED", 1));
     let (rig, mut server) = (Rig::on_cluster(), SpareServer::start());
     let proxy = Proxy::before_port(&rig, SpareServer::PORT);
     server.wait_until_ready(&proxy);

@@ -24,7 +24,7 @@ impl SpareServer {
     }
 
     pub fn wait_until_ready(&mut self, proxy: &Proxy) {
-        let request = Request { method: "GET".into(), target: "/readyz".into(), body: Vec::new() };
+        let request = Request { method: "GET".into(), target: "/readyz".into(), ..Request::default() };
         wait_until("the second API server is ready", || {
             assert_eq!(self.0.try_wait().unwrap(), None, "the second API server has exited");
             proxy.forward(&request).is_some_and(|(code, _)| code == 200)

@@ -16,9 +16,11 @@ use crate::set::AddressSet;
 use crate::store::Store;
 use crate::{EXHAUSTED, TAKEN};
 
-/// Tries before the first list. A list costs the server a scan of the namespace, so it is kept for crowded ranges.
+/// Tries before the first glance. That costs the server a scan of the namespace, so it is kept for crowded ranges.
 const BLIND_TRIES: usize = 4;
-/// Tries among the addresses that a list showed free, before that list counts as stale.
+/// Glances before the first list, which reads every Lease whole, but cannot be stale.
+const GLANCES: usize = 3;
+/// Tries among the addresses that a glance or a list showed free, before that counts as stale.
 const TRIES_PER_LIST: usize = 4;
 
 impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
@@ -122,7 +124,12 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
         }
         let mut draws = Draws::of(&self.record.tenant);
         let mut refused = noted;
-        match self.try_some(space, open.without(refused.clone()), BLIND_TRIES, &mut draws, &mut refused).await? {
+        let mut taken =
+            self.try_some(space, open.without(refused.clone()), BLIND_TRIES, &mut draws, &mut refused).await?;
+        if taken.is_none() {
+            taken = self.try_glanced(space, &open, &mut draws, &mut refused).await?;
+        }
+        match taken {
             Some(address) => Ok(address),
             None => self.take_listed(space, pool, &open, draws, refused).await,
         }
@@ -156,6 +163,28 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
             }
             refused.push(address);
             candidates = candidates.without([address]);
+        }
+        Ok(None)
+    }
+
+    /// A glance only aims the tries: a wrong one costs requests, and decides nothing.
+    async fn try_glanced(
+        &mut self,
+        space: &str,
+        open: &AddressSet,
+        draws: &mut Draws,
+        refused: &mut Vec<IpAddr>,
+    ) -> Result<Option<IpAddr>> {
+        for _ in 0..GLANCES {
+            let untried = open.without(refused.iter().copied());
+            let Some(extent) = untried.extent() else { break };
+            let free = untried.without(self.allocator.session.glance(space, extent).await?);
+            if free.is_empty() {
+                break;
+            }
+            if let Some(address) = self.try_some(space, free, TRIES_PER_LIST, draws, refused).await? {
+                return Ok(Some(address));
+            }
         }
         Ok(None)
     }

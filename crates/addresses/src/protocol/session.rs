@@ -1,6 +1,7 @@
 //! A store's requests, tried until they are answered or time is up.
 
 use std::fmt::Display;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,6 +9,7 @@ use cni::Code;
 
 use crate::deadline::Patience;
 use crate::lease::{Lease, Revision, Slot, Stored};
+use crate::set::Span;
 use crate::store::{Answer, Deletion, Fault, Query, Store};
 
 /// A store and the patience to wait for it.
@@ -68,6 +70,11 @@ impl<S: Store, P: Patience> Session<'_, S, P> {
     /// [`Store::list`].
     pub async fn list(&self, query: &Query) -> Result<Vec<Stored>> {
         retry(self.store, self.patience, &mut false, || self.store.list(query)).await
+    }
+
+    /// [`Store::glance`].
+    pub async fn glance(&self, space: &str, span: Span) -> Result<Vec<IpAddr>> {
+        retry(self.store, self.patience, &mut false, || self.store.glance(space, span)).await
     }
 
     /// Deletes the slot's Lease if `may_go` says so of it, and returns the one that stays, if any does.

@@ -1,6 +1,7 @@
 //! Leases as files in one folder, for one machine.
 
 use std::fmt::{self, Display};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -10,8 +11,9 @@ use sandbox::record::{self, Found, Record};
 use serde::{Deserialize, Serialize};
 
 use super::object::{self, Object};
-use super::{Answer, Deletion, Query, Store};
+use super::{Answer, Deletion, Query, Store, addresses_named};
 use crate::lease::{Holder, Lease, Revision, Slot, Stored};
+use crate::set::Span;
 
 /// One file for each Lease, and one lock that makes each write and each list atomic.
 #[derive(Debug)]
@@ -113,5 +115,10 @@ impl Store for FileStore {
             }
         }
         Ok(leases)
+    }
+
+    async fn glance(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
+        let paths = record::list(&self.folder, "json")?;
+        Ok(addresses_named(space, span, paths.iter().filter_map(|path| path.file_stem()?.to_str())))
     }
 }

@@ -1,19 +1,36 @@
 //! Leases in one namespace of the Kubernetes API.
 
 use std::fmt::{self, Display};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
+use http::header::ACCEPT;
 use kube::Resource;
 use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, PostParams, Preconditions};
 use kube::core::{Request, Status};
+use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::Value;
 
 use super::object::{self, Object};
-use super::{Answer, ApiServer, Deletion, Fault, Query, Store};
+use super::{Answer, ApiServer, Deletion, Fault, Query, Store, addresses_named};
 use crate::lease::{Lease, Revision, Slot, Stored};
+use crate::set::Span;
 
 const PAGE: u32 = 500;
 const EXPIRED: u16 = 410;
+/// What `kubectl get` asks for: a line for each object, of which the first cell is its name.
+const AS_TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
+
+#[derive(Deserialize)]
+struct Table {
+    rows: Option<Vec<Row>>,
+}
+
+#[derive(Deserialize)]
+struct Row {
+    cells: Vec<Value>,
+}
 
 /// The store of a cluster. Each request is one round trip, and a list one for each 500 Leases.
 pub struct LeaseStore {
@@ -104,6 +121,21 @@ impl Store for LeaseStore {
             if parameters.continue_token.is_none() {
                 return Ok(leases);
             }
+        }
+    }
+
+    // Version 0 is answered from the server's cache, so etcd is not asked.
+    async fn glance(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
+        let selector = object::selector(&Query::Within(space.to_owned(), span));
+        let query = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs([("labelSelector", &*selector), ("resourceVersion", "0"), ("includeObject", "None")])
+            .finish();
+        let request = http::Request::get(format!("{}?{query}", self.leases().await?.url_path)).header(ACCEPT, AS_TABLE);
+        match self.server.send(request.body(Vec::new()).map_err(kube::core::request::Error::BuildRequest)).await? {
+            Ok(Table { rows }) => {
+                Ok(addresses_named(space, span, rows.iter().flatten().filter_map(|row| row.cells.first()?.as_str())))
+            }
+            Err(status) => Err(self.unexpected(&status)),
         }
     }
 }

@@ -7,6 +7,7 @@ pub mod object;
 mod rights;
 
 use std::fmt::{self, Display};
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -104,6 +105,9 @@ pub trait Store: Display {
 
     /// The matching Leases as they all were at one moment during the call.
     async fn list(&self, query: &Query) -> Answer<Vec<Stored>>;
+
+    /// The addresses in `span` that looked taken a moment ago. Far cheaper than a list, and proof of nothing.
+    async fn glance(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>>;
 }
 
 /// How a config or a node record names a store.
@@ -175,4 +179,13 @@ impl Store for AnyStore {
     async fn list(&self, query: &Query) -> Answer<Vec<Stored>> {
         either!(self, store => store.list(query).await)
     }
+
+    async fn glance(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
+        either!(self, store => store.glance(space, span).await)
+    }
+}
+
+/// The addresses in `span` that these names of Leases stand for.
+fn addresses_named<'a>(space: &str, span: Span, names: impl Iterator<Item = &'a str>) -> Vec<IpAddr> {
+    names.filter_map(|name| Some(Slot::named(space, name)?.address)).filter(|&address| span.contains(address)).collect()
 }

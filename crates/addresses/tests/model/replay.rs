@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fmt::{self, Debug, Display};
 use std::hash::{Hash, Hasher};
+use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
@@ -16,6 +17,7 @@ use addresses::deadline::Patience;
 use addresses::lease::{Lease, Revision, Slot, Stored};
 use addresses::node::{Identity, Node, Noted, Record, Scope, Verdict};
 use addresses::protocol::Allocator;
+use addresses::set::Span;
 use addresses::store::{Answer, Deletion, Fault, Query, Store};
 use anyhow::{Result, bail};
 use sandbox::Sandbox;
@@ -149,6 +151,11 @@ impl Store for Tape {
     async fn list(&self, query: &Query) -> Answer<Vec<Stored>> {
         expect!(Leases in self.send(|| Request::List(query.clone())))
             .map(|found| found.iter().map(Shared::cloned).collect())
+    }
+
+    /// The worst advice that a stale cache could give.
+    async fn glance(&self, _: &str, _: Span) -> Answer<Vec<IpAddr>> {
+        Ok(Vec::new())
     }
 }
 

@@ -1,0 +1,53 @@
+//! In a crowded range a glance aims the tries, and decides nothing.
+
+use addresses::lease::{Holder, Lease, Slot};
+use serde_json::json;
+use support::{Pod, wait_until};
+
+use crate::proxy::{Fate, Proxy};
+use crate::rig::{Rig, as_pod, given, ip};
+
+/// A cluster in which this many addresses from 10.40.0.1 on are taken, as its cache knows too.
+fn with_taken(count: usize) -> Rig {
+    let rig = Rig::on_cluster();
+    rig.session(async |session| {
+        for slot in (1..=count).map(|last| Slot::new("", ip(&format!("10.40.0.{last}")))) {
+            session.create(&Lease::new(slot, Holder::Excluded { reason: String::new() }), &mut false).await.unwrap();
+        }
+    });
+    let glance = || rig.session(async |session| session.glance("", "10.40.0.0/24".parse().unwrap()).await.unwrap());
+    wait_until("the server's cache has every Lease", || glance().len() == count);
+    rig
+}
+
+/// How an ADD looks for the last of 60 addresses, when its glances show a cluster in which `shown` are taken.
+fn looks_for_the_last_address(shown: usize) -> Vec<String> {
+    let (rig, other, pod) = (with_taken(59), with_taken(shown), Pod::create());
+    let proxy = Proxy::before(&rig);
+    let [own, theirs] = [&rig, &other].map(|rig| format!("/{}/", rig.cluster().namespace));
+    proxy.set(move |request| {
+        if request.is_glance() {
+            request.target = request.target.replace(&own, &theirs);
+        }
+        Fate::Pass
+    });
+    // A pod's name fixes its draws, and this one's miss that address.
+    let call = as_pod(&rig.call(&json!({"range": "10.40.0.1-10.40.0.60/24"}), &pod), "last");
+    assert_eq!(given(call.add()), [ip("10.40.0.60")]);
+    proxy.take_methods().into_iter().filter(|method| method != "POST").collect()
+}
+
+#[test]
+fn a_true_glance_saves_the_list() {
+    assert_eq!(looks_for_the_last_address(59), ["GLANCE"]);
+}
+
+#[test]
+fn one_that_shows_taken_addresses_as_free_costs_only_requests() {
+    assert_eq!(looks_for_the_last_address(0), ["GLANCE", "GLANCE", "GLANCE", "LIST"]);
+}
+
+#[test]
+fn one_that_shows_none_free_does_not_make_the_range_exhausted() {
+    assert_eq!(looks_for_the_last_address(60), ["GLANCE", "LIST"]);
+}
