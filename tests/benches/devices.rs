@@ -4,40 +4,14 @@
 //! that does nothing is measured too, and taken off, which leaves the cost of one `ip -batch` and one `rdma -batch`.
 #![allow(clippy::unwrap_used, clippy::print_stdout, reason = "a benchmark panics on failure, and prints its figures")]
 
-use std::collections::BTreeMap;
 use std::fs;
-use std::process::Command;
-use std::time::Instant;
+use std::process::{Command, ExitCode};
 
 use serde_json::json;
 use support::host::Vf;
+use support::measure::{Figure, Samples, judge, timed};
 use support::rig::{Rig, link_in, scale};
 use support::{Invocation, Pod, in_parallel, kill, wait_until};
-
-#[derive(Default)]
-struct Samples(BTreeMap<&'static str, Vec<f64>>);
-
-impl Samples {
-    fn note(&mut self, name: &'static str, milliseconds: f64) {
-        self.0.entry(name).or_default().push(milliseconds);
-    }
-
-    fn quartiles(&self, name: &str) -> [f64; 3] {
-        let mut sorted = self.0[name].clone();
-        sorted.sort_by(f64::total_cmp);
-        [1, 2, 3].map(|quarter| sorted[sorted.len() * quarter / 4])
-    }
-
-    fn compare(&self, ours: &str, floor: &str, target: &str) {
-        println!("{ours} / {floor}: {:.2} ({target})", self.quartiles(ours)[1] / self.quartiles(floor)[1]);
-    }
-}
-
-fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
-    let start = Instant::now();
-    let outcome = work();
-    (start.elapsed().as_secs_f64() * 1e3, outcome)
-}
 
 fn batch(program: &str, lines: &str) -> f64 {
     fs::write("/run/batch", lines).unwrap();
@@ -57,7 +31,7 @@ fn waits_in(log: &str) -> f64 {
     log.lines().filter_map(microseconds).sum::<f64>() / 1e3
 }
 
-fn plugin_round(samples: &mut Samples, call: &Invocation, [add, del, waits]: [&'static str; 3]) {
+fn plugin_round(samples: &mut Samples, call: &Invocation, [add, del, waits]: [&str; 3]) {
     let (time, reply) = timed(|| call.add());
     samples.note(add, time - waits_in(&reply.log));
     samples.note(waits, waits_in(&reply.log));
@@ -79,31 +53,16 @@ fn floor_round(samples: &mut Samples, vf: &Vf, pod: &Pod, home: &str) {
     samples.note("floor DEL", del - batch("ip", ""));
 }
 
-/// The plugin's own peak, read just before it exits.
-fn peak_kib(call: &Invocation, verb: &str) -> u64 {
-    let mut peak = 0;
-    kill::trace(call, verb, |step| {
-        let processes = fs::read_dir("/proc").unwrap().flatten().take_while(|_| step == "exit");
-        for status in processes.filter_map(|process| fs::read_to_string(process.path().join("status")).ok()) {
-            if let Some((_, rest)) = status.split_once("VmHWM:").filter(|_| status.contains("cni-sriov-rdma")) {
-                peak = peak.max(rest.split_whitespace().next().unwrap().parse().unwrap());
-            }
-        }
-        false
-    });
-    peak
-}
-
-fn main() {
+fn main() -> ExitCode {
     let (rig, vfs, pods) = (Rig::start(), Vf::all(), [(); 8].map(|()| Pod::create()));
     support::sh("ip netns attach home 1");
     let calls: Vec<Invocation> = (0..8).map(|place| call(&rig, &vfs[place], &pods[place], 50 + place)).collect();
     let without_ipam = calls[0].clone().with("ipam", json!({}));
     let rounds = scale("RAILYARD_ROUNDS", 21);
-    let mut samples = Samples::default();
+    let mut samples = Samples::new("Devices, emulated, ms");
     for round in 0..=rounds {
         // The first round reads the executables from the host.
-        let samples = if round == 0 { &mut Samples::default() } else { &mut samples };
+        let samples = if round == 0 { &mut Samples::new("") } else { &mut samples };
         plugin_round(samples, &calls[0], ["ADD", "DEL", "waits"]);
         floor_round(samples, &vfs[0], &pods[0], "home");
         plugin_round(samples, &without_ipam, ["ADD, no IPAM", "DEL, no IPAM", "waits, no IPAM"]);
@@ -114,19 +73,21 @@ fn main() {
             samples.note(del, timed(|| in_parallel(width, &calls, |call| call.del().ok())).0);
         }
     }
-    println!("{:<16}{:>10}{:>20}", "", "median ms", "quartiles");
-    for name in samples.0.keys() {
-        let [low, median, high] = samples.quartiles(name);
-        println!("{name:<16}{median:>10.1}{:>20}", format!("{low:.1} to {high:.1}"));
-    }
-    samples.compare("ADD", "floor ADD", "at most 1.3");
-    samples.compare("DEL", "floor DEL", "at most 1.3");
-    samples.compare("8 ADDs at once", "8 ADDs in turn", "at most 1");
-    samples.compare("8 DELs at once", "8 DELs in turn", "at most 1");
-    println!(
-        "peak resident KiB: ADD {}, DEL {} (at most 8192)",
-        peak_kib(&calls[0], "ADD"),
-        peak_kib(&calls[0], "DEL")
-    );
+    println!("{samples}");
+    let ratio =
+        |ours, other, most| Figure::at_most(&format!("{ours} against {other}"), samples.ratio(ours, other), most);
+    let peak = |verb| {
+        let mebibytes = kill::peak_memory(&calls[0], verb) as f64 / 1024.0;
+        Figure::at_most(&format!("Peak resident MiB of {verb}"), mebibytes, 8.0)
+    };
+    let figures = [
+        ratio("ADD", "floor ADD", 1.3),
+        ratio("DEL", "floor DEL", 1.3),
+        ratio("8 ADDs at once", "8 ADDs in turn", 1.0),
+        ratio("8 DELs at once", "8 DELs in turn", 1.0),
+        peak("ADD"),
+        peak("DEL"),
+    ];
     rig.assert_clean("after the benchmark");
+    judge(&figures)
 }

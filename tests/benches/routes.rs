@@ -7,9 +7,9 @@
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Instant;
 
 use serde_json::json;
+use support::measure::{percentile, timed};
 use support::{Invocation, Pod, lab, sh, unique};
 
 const INTERFACES: usize = 16;
@@ -25,9 +25,7 @@ struct Contender {
 
 impl Contender {
     fn quantile(&self, interface: usize, percent: usize) -> f64 {
-        let mut times = self.times[interface].clone();
-        times.sort_by(f64::total_cmp);
-        times[(times.len() - 1) * percent / 100]
+        percentile(&self.times[interface], percent)
     }
 
     fn median(&self, interface: usize) -> f64 {
@@ -76,9 +74,8 @@ fn measure(rounds: usize, is_dual_stack: bool) -> ([Contender; 3], Vec<Pod>) {
         for (interface, turn) in (0..INTERFACES).flat_map(|interface| (0..3).map(move |turn| (interface, turn))) {
             let place = (round + turn) % 3;
             let call = plug(&pods[place], interface + 1, is_dual_stack, &contenders[place].program);
-            let start = Instant::now();
-            let reply = call.add();
-            contenders[place].times[interface].push(start.elapsed().as_secs_f64() * 1000.0);
+            let (time, reply) = timed(|| call.add());
+            contenders[place].times[interface].push(time);
             reply.ok();
         }
         kept.extend(pods);

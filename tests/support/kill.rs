@@ -43,16 +43,17 @@ pub fn trace(invocation: &Invocation, verb: &str, mut must_die: impl FnMut(&str)
     trace_threads(invocation, verb, |_, step| must_die(step))
 }
 
-/// Runs a verb that must succeed, and returns the most KiB that any one of its processes had resident.
+/// Runs a verb that must succeed, and returns the most KiB that its own process had resident, and not its IPAM's.
 ///
 /// `getrusage` would count the memory of the process that started it too.
 pub fn peak_memory(invocation: &Invocation, verb: &str) -> u64 {
     let mut peak = 0;
+    // The plugin waits for its IPAM, so its own exit is the last.
     let ending = trace_threads(invocation, verb, |thread, step| {
         if step == "exit" {
             let status = fs::read_to_string(format!("/proc/{thread}/status")).unwrap();
             let size = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
-            peak = peak.max(size.parse().unwrap());
+            peak = size.parse().unwrap();
         }
         false
     });

@@ -5,6 +5,7 @@
 
 mod cluster;
 mod cnitool;
+pub mod crowd;
 mod custom;
 pub mod device_plugin;
 pub mod disk;
@@ -13,6 +14,7 @@ pub mod host;
 mod invocation;
 pub mod kill;
 pub mod lab;
+pub mod measure;
 mod netns;
 pub mod operator;
 mod pod;
@@ -23,6 +25,7 @@ pub mod tree;
 
 pub use cluster::Cluster;
 pub use cnitool::Cnitool;
+pub use custom::definition;
 pub use findings::Findings;
 pub use invocation::{Invocation, Reply};
 pub use netns::Netns;

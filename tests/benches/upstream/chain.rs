@@ -1,0 +1,102 @@
+//! A VF, its RDMA device, an address and source routes, in the lab's VM. Emulation flatters the smaller programs.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+use support::host::{self, Vf};
+use support::measure::{Figure, Samples, timed};
+use support::rig::{address_in, merged};
+use support::{Invocation, Pod, lab, sh};
+
+use crate::contender::{OURS, Site, time_of, turns};
+use crate::server::Server;
+use crate::{Bench, Outcome};
+
+const ROUNDS: usize = 15;
+const THEIRS: &str = "upstream";
+/// In the guest's memory, as a node has them in its page cache.
+const OUR_FOLDER: &str = "/run/ours";
+const THEIR_FOLDER: &str = "/run/upstream";
+
+pub fn in_the_vm(bench: &Bench) -> Outcome {
+    let (vm, this) = (lab::repository("tests/lab/vm"), env::current_exe().unwrap());
+    let output = Server::for_whereabouts().sh(&format!("exec {vm:?} {this:?} {:?}", bench.upstream));
+    let samples: Vec<Samples> = serde_json::from_str(output.lines().last().unwrap()).expect(&output);
+    let figure = |(verb, times): (&str, &Samples)| {
+        Figure::at_least(
+            &format!("The chain's {verb}, emulated: times as fast as upstream"),
+            times.ratio(THEIRS, OURS),
+            2.0,
+        )
+    };
+    let figures = ["ADD", "DEL"].into_iter().zip(&samples).map(figure).collect();
+    (samples, figures)
+}
+
+/// A pod's calls of one plugin after another.
+struct Chain {
+    pod: Pod,
+    calls: Vec<Invocation>,
+}
+
+impl Chain {
+    fn new(folder: &str, plugins: &[&str], vf: &Vf, ipam: &Value) -> Self {
+        let pod = Pod::create();
+        let call = |(place, plugin): (usize, &&str)| {
+            let config = json!({"cniVersion": "0.3.1", "name": "rail", "type": plugin, "deviceID": vf.address});
+            let config = if place == 0 { merged(config, &json!({"vlan": 240, "ipam": ipam})) } else { config };
+            Invocation::of(Path::new(folder).join(plugin), &config).pod(&pod).env("CNI_PATH", folder)
+        };
+        Self { calls: plugins.iter().enumerate().map(call).collect(), pod }
+    }
+
+    /// The milliseconds of its ADD and its DEL.
+    fn attach_and_detach(&self) -> [f64; 2] {
+        let (first, rest) = self.calls.split_first().unwrap();
+        let next = |result, call: &Invocation| call.clone().with("prevResult", result).add().ok();
+        let (add, result) = timed(|| rest.iter().fold(first.add().ok(), next));
+        assert_eq!(self.pod.netns.enter(host::rdma_devices).len(), 1);
+        assert!(self.pod.netns.sh("exec ip rule").contains(&format!("from {} lookup", address_in(&result))));
+        let undo = |call: &Invocation| _ = call.clone().with("prevResult", result.clone()).del().ok();
+        let (del, ()) = timed(|| self.calls.iter().rev().for_each(undo));
+        assert_eq!(self.pod.netns.enter(host::rdma_devices), [""; 0]);
+        [add, del]
+    }
+}
+
+/// Prints the samples as one line of JSON.
+pub fn as_the_guest(bench: &Bench) {
+    sh(&format!(
+        "mkdir {OUR_FOLDER} {THEIR_FOLDER}; cd $RAILYARD_BIN; cp cni-* ipam-* {OUR_FOLDER}
+         cd {:?}; cp {} {THEIR_FOLDER}",
+        bench.upstream,
+        crate::UPSTREAM.join(" ")
+    ));
+    let kubeconfig = PathBuf::from(lab::require("KUBECONFIG", "the lab's API server"));
+    let site = Site::new(bench, &kubeconfig);
+    let ipam = |r#type, range| site.ipam(r#type, "node", range);
+    let (our_ipam, vf) = (ipam("ipam-whereabouts-rs", "10.40.4.0/24"), Vf::new(0, 0));
+    let ours = Chain::new(OUR_FOLDER, &["cni-sriov-rdma", "cni-sbr"], &vf, &our_ipam);
+    let theirs =
+        Chain::new(THEIR_FOLDER, &["sriov", "rdma", "sbr"], &Vf::new(0, 1), &ipam("whereabouts", "10.40.5.0/24"));
+    let chains = [(OURS, ours), (THEIRS, theirs)];
+    chains.iter().for_each(|(_, chain)| _ = chain.attach_and_detach());
+    let mut verbs = ["ADD", "DEL"].map(|verb| Samples::new(&format!("The chain's {verb}, emulated, ms")));
+    for (name, chain) in turns(ROUNDS, &chains.each_ref()) {
+        verbs.iter_mut().zip(chain.attach_and_detach()).for_each(|(times, time)| times.note(name, time));
+    }
+
+    let together = &chains[0].1.calls[0];
+    let parts = [
+        ("Railyard, the VF alone", together.clone().with("ipam", json!({}))),
+        ("Railyard, the address alone", bench.call(&Path::new(OUR_FOLDER).join("ipam-whereabouts-rs"), &our_ipam)),
+        ("Railyard, both at once", together.clone()),
+    ];
+    let mut overlap = Samples::new("Taking the address while the VF moves, emulated, ms");
+    for (name, call) in turns(ROUNDS, &parts.each_ref()) {
+        overlap.note(name, time_of(call, "ADD"));
+        call.del().ok();
+    }
+    println!("{}", json!([verbs[0], verbs[1], overlap]));
+}

@@ -1,0 +1,91 @@
+//! Railyard, the floor and upstream's executables, taking turns in one run. Fails if a target is missed.
+#![allow(clippy::unwrap_used, clippy::print_stdout, reason = "a benchmark prints its figures, or panics")]
+
+mod burst;
+mod chain;
+mod chart;
+mod contender;
+mod costs;
+mod crowded;
+mod server;
+mod single;
+mod size;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+use std::{env, fs, thread};
+
+use support::measure::{Figure, Samples, judge};
+use support::{Pod, lab};
+
+/// What the rows share.
+pub struct Bench {
+    /// The folder of upstream's executables.
+    upstream: PathBuf,
+    /// One namespace for all IPAM calls: thousands would measure the kernel.
+    sandbox: Pod,
+}
+
+/// What a row measured, and what of it has a target.
+type Outcome = (Vec<Samples>, Vec<Figure>);
+type Row = (&'static str, fn(&Bench) -> Outcome);
+
+const ROWS: [Row; 7] = [
+    ("single", single::one_at_a_time),
+    ("burst", burst::against_whereabouts),
+    ("fill", burst::into_exact_ranges),
+    ("leases", crowded::leases),
+    ("files", crowded::files),
+    ("chain", chain::in_the_vm),
+    ("size", size::on_disk),
+];
+/// These have no target, and run only when named.
+const STUDIES: [Row; 2] = [("steps", single::steps), ("costs", costs::to_the_control_plane)];
+const UPSTREAM: [&str; 4] = ["sriov", "whereabouts", "rdma", "sbr"];
+const CHART: &str = "target/upstream.svg";
+
+fn choose(arguments: &[String]) -> Result<(PathBuf, Vec<Row>), String> {
+    let (folder, names) = arguments.split_first().ok_or("name the folder of upstream's executables")?;
+    let folder = PathBuf::from(folder);
+    if let Some(missing) = UPSTREAM.iter().find(|name| !folder.join(name).is_file()) {
+        return Err(format!("{} lacks {missing}: put upstream's {} there", folder.display(), UPSTREAM.join(", ")));
+    }
+    let all = [&ROWS[..], &STUDIES].concat();
+    let row = |name: &String| {
+        let known = Vec::from_iter(all.iter().map(|row| row.0)).join(", ");
+        all.iter().find(|row| row.0 == name).copied().ok_or(format!("there is no row '{name}': use {known}"))
+    };
+    Ok((folder, if names.is_empty() { ROWS.into() } else { names.iter().map(row).collect::<Result<_, _>>()? }))
+}
+
+fn main() -> ExitCode {
+    let (upstream, rows) = match choose(&Vec::from_iter(env::args().skip(1))) {
+        Ok(chosen) => chosen,
+        Err(mistake) => {
+            eprintln!("error: {mistake}");
+            return ExitCode::from(2);
+        }
+    };
+    let bench = Bench { upstream, sandbox: Pod::create() };
+    if env::var_os("LAB_VM").is_some() {
+        chain::as_the_guest(&bench);
+        return ExitCode::SUCCESS;
+    }
+    let load = fs::read_to_string("/proc/loadavg").unwrap();
+    let (cores, load) = (thread::available_parallelism().unwrap(), load.split(' ').next().unwrap());
+    println!("{cores} cores, with a load of {load} at the start.\n");
+    let (mut panels, mut figures) = (Vec::new(), Vec::new());
+    for (name, measure) in rows {
+        let start = Instant::now();
+        let (samples, targets) = measure(&bench);
+        eprintln!("==> Row {name} took {:.0?}", start.elapsed());
+        samples.iter().for_each(|samples| println!("{samples}"));
+        panels.extend(samples);
+        figures.extend(targets);
+    }
+    fs::create_dir_all(lab::repository("target")).unwrap();
+    fs::write(lab::repository(CHART), chart::svg(&panels)).unwrap();
+    eprintln!("==> The chart is in {CHART}");
+    judge(&figures)
+}

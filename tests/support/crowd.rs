@@ -1,0 +1,38 @@
+//! Many pods' addresses, without their ADDs.
+
+use addresses::lease::{Holder, Lease, Slot, Tenant};
+use addresses::set::above;
+use addresses::store::{Location, Store};
+use sandbox::{Observer, Owner};
+
+use crate::{Pod, in_parallel};
+
+/// The range whose first addresses [`fill`] takes.
+pub const RANGE: &str = "10.64.0.0/12";
+const WRITERS: usize = 16;
+
+/// Creates `count` Leases as the ADDs of pods like this one would, eight to a node.
+pub fn fill(location: &Location, count: u32, like: &Pod) {
+    let sandbox = Observer::new().unwrap().identify(&like.netns.open(), like.netns.path()).unwrap();
+    let lease = |number: u32| {
+        let (ifname, network) = ("net1".parse().unwrap(), "rail".parse().unwrap());
+        let name = format!("worker-{number}");
+        let tenant = Tenant {
+            owner: Owner { container_id: format!("{number:064x}").parse().unwrap(), ifname, network },
+            pod: Some(cni::Pod { namespace: "other".into(), name, uid: Some(like.uid.clone()) }),
+            node: format!("node-{}", number / 8),
+            machine_id: sandbox::machine_id(),
+            sandbox: Some(sandbox.clone()),
+        };
+        let address = above("10.64.0.1".parse().unwrap(), number.into()).unwrap();
+        Lease::new(Slot::new("", address), Holder::Tenant(Box::new(tenant)))
+    };
+    in_parallel(WRITERS, 0..WRITERS, |writer| {
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+            let store = location.open();
+            for number in (0..count).skip(writer).step_by(WRITERS) {
+                store.create(&lease(number)).await.unwrap().unwrap();
+            }
+        });
+    });
+}
