@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 use support::kill::{self, Ending};
-use support::rig::files_under;
+use support::rig::{files_under, merged};
 use support::{Invocation, Pod, sh, unique};
 
 use crate::rig::{NODE, Rig, TAKEN, given, ip};
@@ -14,8 +14,8 @@ fn smuggling(call: Invocation, pod: &Pod, keys: &Value) -> Invocation {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let pairs: String =
         keys.as_object().unwrap().iter().map(|(key, value)| format!(";{key}={}", text(value))).collect();
-    let keys = merged(keys, &json!({"ipam": keys}));
-    let call = call.with("args", merged(keys, &json!({"cni": keys}))).with("runtimeConfig", keys);
+    let keys = merged(keys.clone(), &json!({"ipam": keys}));
+    let call = call.with("args", merged(keys.clone(), &json!({"cni": keys}))).with("runtimeConfig", keys);
     call.env("CNI_ARGS", format!("{};MAC=02:40:00:00:00:02{pairs}", pod.arguments()))
 }
 
@@ -44,7 +44,7 @@ fn no_key_that_a_pod_can_send_changes_the_store_the_files_or_the_range() {
         let tenant = lease.tenant().unwrap();
         assert_eq!([&lease.slot.space, &tenant.node, tenant.owner.network.as_str()], ["", NODE, "rail"]);
         call.del().ok();
-        let asking = smuggling(call, &pod, &merged(keys, &json!({"ips": ["172.16.0.5/16"]})));
+        let asking = smuggling(call, &pod, &merged(keys.clone(), &json!({"ips": ["172.16.0.5/16"]})));
         asking.add().refused(7, &["172.16.0.5", "outside"]);
         rig.assert_empty();
         assert_eq!(files_under(decoy.path()), [bait]);

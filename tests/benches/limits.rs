@@ -10,6 +10,7 @@ use std::process::ExitCode;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use serde_json::{Value, json};
+use support::measure::percentile;
 use support::rig::{merged, scale};
 use support::{Invocation, Pod, sh};
 
@@ -109,11 +110,7 @@ fn measure(work: &Work, pod: &Pod) -> bool {
     let calls = sizes.map(|size| (work.call)(data.path(), size).pod(pod));
     let rounds: Vec<[f64; 4]> =
         (0..scale("RAILYARD_ROUNDS", 21)).map(|_| calls.each_ref().map(|call| milliseconds(call, work.verb))).collect();
-    let medians = [0, 1, 2, 3].map(|size| {
-        let mut times: Vec<f64> = rounds.iter().map(|round| round[size]).collect();
-        times.sort_by(f64::total_cmp);
-        times[times.len() / 2]
-    });
+    let medians = [0, 1, 2, 3].map(|size| percentile(&Vec::from_iter(rounds.iter().map(|round| round[size])), 50));
     let per_entry = |size: usize| (medians[size] - medians[0]) / (sizes[size] - 1) as f64;
     let (tenfold, growth) = (medians[2] / medians[1], per_entry(3) / per_entry(2));
     let cells: String =
