@@ -5,7 +5,7 @@
 
 use std::fs;
 use std::net::Ipv4Addr;
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use addresses::lease::{Holder, Lease, Slot};
@@ -15,6 +15,7 @@ use kube::Client;
 use kube::api::PostParams;
 use kube::core::Request;
 use serde_json::{Value, json};
+use support::measure::{Figure, Samples, judge, peak_kib, timed};
 use support::operator::{Agent, Deployment, NODE, railyard};
 use support::tree::Tree;
 use support::{Pod, wait_until};
@@ -23,10 +24,8 @@ const NODES: usize = 1000;
 const LEASES: usize = 10_000;
 const TORS: usize = 50;
 const ROUNDS: usize = 3;
-const MOST_MIB: f64 = 30.0;
-const MOST_RATIO: f64 = 1.5;
-const MOST_SECONDS: f64 = 60.0;
-const MOST_MILLISECONDS: f64 = 5.0;
+const OURS: &str = "railyard ip list";
+const KUBECTL: &str = "kubectl get leases";
 
 fn config() -> Value {
     let tor = |tor: usize| {
@@ -79,34 +78,22 @@ fn populate(deployment: &Deployment) {
     cluster.block_on(create_all(&cluster.client, cluster.lease_api().resource_url(), leases));
 }
 
-fn seconds_of(command: &mut Command) -> f64 {
-    let start = Instant::now();
-    let output = command.stderr(Stdio::inherit()).output().unwrap();
-    let seconds = start.elapsed().as_secs_f64();
-    assert!(output.status.success() && output.stdout.split(|&byte| byte == b'\n').count() > LEASES);
-    seconds
-}
-
-/// The medians of `railyard ip list` and of `kubectl get leases`, run in turn.
-fn list_times(deployment: &Deployment) -> [f64; 2] {
-    let (mut ours, mut kubectl) = (railyard("ip list"), Command::new("kubectl"));
+fn list_times(deployment: &Deployment) -> Samples {
+    let mut kubectl = Command::new("kubectl");
     kubectl.args(["get", "leases"]);
-    let mut commands = [&mut ours, &mut kubectl];
-    for command in &mut commands {
+    let mut commands = [(OURS, railyard("ip list")), (KUBECTL, kubectl)];
+    for (_, command) in &mut commands {
         command.args(["-n", &deployment.cluster.namespace]).env("KUBECONFIG", deployment.cluster.kubeconfig());
     }
-    let rounds = [(); ROUNDS].map(|()| commands.each_mut().map(|command| seconds_of(command)));
-    [0, 1].map(|which| {
-        let mut times = rounds.map(|round| round[which]);
-        times.sort_by(f64::total_cmp);
-        times[ROUNDS / 2]
-    })
-}
-
-fn peak_mib(agent: &Agent) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", agent.id())).unwrap();
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
-    kib.unwrap().parse::<f64>().unwrap() / 1024.0
+    let mut times = Samples::new("Listing 10,000 Leases, ms");
+    for _ in 0..ROUNDS {
+        for (name, command) in &mut commands {
+            let (time, output) = timed(|| command.stderr(Stdio::inherit()).output().unwrap());
+            assert!(output.status.success() && output.stdout.split(|&byte| byte == b'\n').count() > LEASES);
+            times.note(name, time);
+        }
+    }
+    times
 }
 
 /// Starts an agent with default settings. The worst case: the sandbox dies just after a pass.
@@ -133,34 +120,22 @@ fn node_with_256_vfs() -> Tree {
     tree
 }
 
-/// Admits a pod for each VF, as the kubelet does. Returns the 99th percentile of `Allocate`, in milliseconds.
-fn allocation_times(tree: &Tree) -> f64 {
+/// Admits a pod for each VF, as the kubelet does.
+fn allocation_times(tree: &Tree) -> Samples {
     let resource = tree.resource("intel.com/rails");
     let mut free = Vec::from_iter(resource.health().into_keys());
     assert_eq!(free.len(), 256);
-    let mut times = [Vec::new(), Vec::new(), Vec::new()];
+    let mut times = Samples::new("The kubelet's calls among 256 VFs, ms");
     while !free.is_empty() {
-        let start = Instant::now();
-        let vf = resource.prefer(&Vec::from_iter(free.iter().map(String::as_str)), &[], 1).remove(0);
-        let preferred = Instant::now();
-        assert_eq!(resource.allocate(&[&vf]).unwrap().devices.len(), 3);
-        let allocated = Instant::now();
-        resource.pre_start(&[&vf]).unwrap();
-        let round = [preferred - start, allocated - preferred, allocated.elapsed()];
-        times.iter_mut().zip(round).for_each(|(times, time)| times.push(time.as_secs_f64() * 1000.0));
+        let (time, vf) = timed(|| resource.prefer(&Vec::from_iter(free.iter().map(String::as_str)), &[], 1).remove(0));
+        times.note("GetPreferredAllocation", time);
+        times.note("Allocate", timed(|| assert_eq!(resource.allocate(&[&vf]).unwrap().devices.len(), 3)).0);
+        times.note("PreStartContainer", timed(|| resource.pre_start(&[&vf]).unwrap()).0);
         free.retain(|other| *other != vf);
         // So that the calls meet the agent's own passes.
         std::thread::sleep(Duration::from_millis(20));
     }
-    for (call, times) in ["GetPreferredAllocation", "Allocate", "PreStartContainer"].iter().zip(&mut times) {
-        times.sort_by(f64::total_cmp);
-        println!(
-            "{call}: median {:.2} ms, 99th percentile {:.2} ms, most {:.2} ms",
-            times[128], times[253], times[255]
-        );
-    }
-    println!("Allocate's 99th percentile is to be at most {MOST_MILLISECONDS} ms");
-    times[1][253]
+    times
 }
 
 fn idle_percent(agent: &Agent) -> f64 {
@@ -174,27 +149,23 @@ fn idle_percent(agent: &Agent) -> f64 {
     (hundredths() - before) / f64::from(SECONDS)
 }
 
-fn main() {
-    let (start, deployment) = (Instant::now(), Deployment::installed());
+fn main() -> ExitCode {
+    let deployment = Deployment::installed();
     populate(&deployment);
-    println!("{LEASES} Leases and {NODES} Nodes made in {:.0?}", start.elapsed());
-    let [ours, kubectl] = list_times(&deployment);
-    println!(
-        "ip list: {ours:.2} s; kubectl get leases: {kubectl:.2} s; ratio {:.2} (at most {MOST_RATIO})",
-        ours / kubectl
-    );
-
+    let lists = list_times(&deployment);
     let tree = node_with_256_vfs();
     let (agent, seconds) = seconds_to_free(&deployment, &tree);
-    println!("a dead sandbox's address is free after {seconds:.1} s (at most {MOST_SECONDS})");
     let nad = format!("{}/rails", deployment.cluster.namespace);
     let used =
         &format!(r#"railyard_range_addresses{{range="10.8.1.0/24",space="",tor="tor-1",nads="{nad}",state="used"}}"#);
     wait_until("the agent has counted every range", || agent.metric(used) == Some((LEASES / TORS) as f64));
-    let slow = allocation_times(&tree);
-    println!("idle, it takes {:.1}% of a core", idle_percent(&agent));
-    let mib = peak_mib(&agent);
-    println!("the coordinating agent's peak: {mib:.1} MiB resident (at most {MOST_MIB})");
-    let is_met = ours <= MOST_RATIO * kubectl && seconds <= MOST_SECONDS && mib <= MOST_MIB;
-    assert!(is_met && slow <= MOST_MILLISECONDS, "a target is missed");
+    let calls = allocation_times(&tree);
+    println!("{lists}\n{calls}\nThe slowest Allocate took {:.2} ms.", calls.percentile("Allocate", 100));
+    println!("Idle, the agent takes {:.1}% of a core.\n", idle_percent(&agent));
+    judge(&[
+        Figure::at_most("The time of ip list against kubectl's", lists.ratio(OURS, KUBECTL), 1.5),
+        Figure::at_most("Seconds until a dead sandbox's address is free", seconds, 60.0),
+        Figure::at_most("Allocate's 99th percentile, ms", calls.percentile("Allocate", 99), 5.0),
+        Figure::at_most("The coordinating agent's peak resident MiB", peak_kib(agent.id()) as f64 / 1024.0, 30.0),
+    ])
 }

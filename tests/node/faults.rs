@@ -50,6 +50,14 @@ fn a_vf_whose_rdma_device_is_in_a_pod_is_refused_by_that_pods_name(pod: &Running
     assert!(parts.iter().all(|part| refusal.contains(*part)), "{refusal}");
 }
 
+/// A partition key is one such thing: the host cannot read it while the RDMA device is in a pod.
+fn vfs_in_pods_stay_in_a_resource_whose_selector_cannot_see_them(deployment: &Deployment) {
+    let config = r#"{"resourcePrefix": "railyard.cni",
+        "resourceList": [{"resourceName": "rail0", "selectors": {"pKeys": ["8005"], "isRdma": true}}]}"#;
+    fs::write("/run/partition.json", config).unwrap();
+    deployment.on_node("resources --device-config /run/partition.json").exits(0, &["railyard.cni/rail0", "4 of 4"]);
+}
+
 fn the_kubelet_restarts_three_times(cluster: &Cluster, agent: &Agent, pod: &RunningPod) {
     let registrations = || agent.log().matches("with the kubelet").count();
     let heartbeat = || node(cluster).status.unwrap().conditions.unwrap().pop().unwrap().last_heartbeat_time;
@@ -103,6 +111,7 @@ fn a_full_node_outlives_restarts_of_the_agent_and_the_kubelet_and_a_lost_link() 
 
     a_ninth_request_is_refused(cluster);
     a_vf_whose_rdma_device_is_in_a_pod_is_refused_by_that_pods_name(&pods[2]);
+    vfs_in_pods_stay_in_a_resource_whose_selector_cannot_see_them(&deployment);
     the_kubelet_restarts_three_times(cluster, &agent, &pods[1]);
     one_pf_loses_its_carrier_and_regains_it(cluster, &agent);
     drop(agent);

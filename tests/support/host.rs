@@ -101,7 +101,7 @@ impl Drop for PfAddresses {
 
 /// Takes a VF from its driver.
 pub fn unbind(vf: &Vf) {
-    fs::write("/sys/bus/pci/drivers/igbvf/unbind", &vf.address).unwrap();
+    fs::write(format!("/sys/bus/pci/devices/{}/driver/unbind", vf.address), &vf.address).unwrap();
 }
 
 /// Gives it to the driver, under its usual name.

@@ -51,9 +51,7 @@ pub fn peak_memory(invocation: &Invocation, verb: &str) -> u64 {
     // The plugin waits for its IPAM, so its own exit is the last.
     let ending = trace_threads(invocation, verb, |thread, step| {
         if step == "exit" {
-            let status = fs::read_to_string(format!("/proc/{thread}/status")).unwrap();
-            let size = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
-            peak = size.parse().unwrap();
+            peak = crate::measure::peak_kib(thread);
         }
         false
     });

@@ -2,6 +2,7 @@
 #![allow(clippy::print_stdout, reason = "a benchmark prints its figures")]
 
 use std::fmt::{self, Display};
+use std::fs;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -12,6 +13,12 @@ pub fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
     let start = Instant::now();
     let outcome = work();
     (start.elapsed().as_secs_f64() * 1e3, outcome)
+}
+
+/// The most KiB that a living process has had resident.
+pub fn peak_kib(process: impl Display) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+    status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
 }
 
 /// The value that this many of a hundred lie below.
@@ -51,7 +58,12 @@ impl Samples {
 
     /// The median of one thing.
     pub fn median(&self, name: &str) -> f64 {
-        percentile(&self.series.iter().find(|(known, _)| known == name).unwrap().1, 50)
+        self.percentile(name, 50)
+    }
+
+    /// A [`percentile`] of one thing.
+    pub fn percentile(&self, name: &str, percent: usize) -> f64 {
+        percentile(&self.series.iter().find(|(known, _)| known == name).unwrap().1, percent)
     }
 
     /// One median over another.

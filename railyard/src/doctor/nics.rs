@@ -31,7 +31,9 @@ pub fn rdma_mode(mode: Option<RdmaMode>) -> Finding {
 pub fn uverbs_gap(sysfs: &Sysfs) -> Result<Option<(String, String)>> {
     Ok(sysfs.uverbs_gap()?.map(|(gap, highest)| {
         let problem = format!("{gap} is free, so ADD refuses to move any RDMA device above it, up to {highest}");
-        (problem, "rebind idle VFs, the highest number first, until no gap is left; restart the device plugin".into())
+        let remedy = "rebind idle VFs, the highest number first, until no gap is left; restart the device plugin, \
+                      unless it is Railyard's";
+        (problem, remedy.into())
     }))
 }
 

@@ -9,7 +9,7 @@ use support::kill::{self, Ending};
 use support::rig::{Rig, address_in, bury, host_link, link_in};
 use support::{Cluster, Invocation, Pod, in_parallel, sh};
 
-use super::hardware::{bind, rename, unbind};
+use super::hardware::{bind_unnamed, rename, unbind};
 use super::{MAC, every_setting};
 
 #[test]
@@ -166,13 +166,13 @@ fn a_name_that_a_rebind_gave_to_another_vf_goes_back_to_its_owner() {
     let (pristine, [first, second], pods) =
         (Rig::start(), [Vf::new(0, 0), Vf::new(0, 1)], [Pod::create(), Pod::create()]);
     unbind(&first);
-    bind(&first);
+    bind_unnamed(&first);
     let (rig, kernel_name) = (Rig::start(), host_link(&first).unwrap().name);
     let calls = [(&first, &pods[0]), (&second, &pods[1])].map(|(vf, pod)| rig.call(vf, pod, &json!({})));
     _ = calls.each_ref().map(|call| call.add().ok());
     // Rebound while it has a journal, as an InfiniBand VF is during its DEL.
     unbind(&second);
-    bind(&second);
+    bind_unnamed(&second);
     assert_eq!(host_link(&second).unwrap().name, kernel_name);
     calls[0].del().ok();
     calls[1].del().ok();
@@ -181,7 +181,7 @@ fn a_name_that_a_rebind_gave_to_another_vf_goes_back_to_its_owner() {
     // Rebound by someone else after its DEL, so that nothing knows its name any more.
     calls[0].add().ok();
     unbind(&second);
-    bind(&second);
+    bind_unnamed(&second);
     calls[0].del().ok();
     assert_eq!(host_link(&first).unwrap().name, kernel_name);
     _ = [&first, &second].map(|vf| rename(vf, &vf.name));

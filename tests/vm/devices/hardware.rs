@@ -3,7 +3,7 @@
 use std::fs;
 
 use netlink::{LinkChange, Mac, Netlink, VfSetting};
-use support::host::Vf;
+use support::host::{self, Vf};
 use support::rig::host_link;
 use support::sh;
 
@@ -26,18 +26,12 @@ pub fn unbind(vf: &Vf) {
     if let Some(link) = host_link(vf) {
         set_admin_mac(vf, link.mac().unwrap());
     }
-    write(vf, "driver/unbind", &vf.address);
+    host::unbind(vf);
 }
 
 /// Binds a VF to its network driver. The kernel names its link.
-pub fn bind(vf: &Vf) {
+pub fn bind_unnamed(vf: &Vf) {
     write(vf, "subsystem/drivers/igbvf/bind", &vf.address);
-}
-
-/// Binds it, and names its link as at boot.
-pub fn bind_and_name(vf: &Vf) {
-    bind(vf);
-    rename(vf, &vf.name);
 }
 
 /// Makes a VF like a new ConnectX one: no admin MAC, and a zero node GUID. Mending it gives the state from before.
@@ -45,7 +39,7 @@ pub fn zero_guid(vf: &Vf) {
     let forget_guid = || fs::write("/sys/module/vfrdma/parameters/zero_guid", &vf.address).unwrap();
     unbind(vf);
     forget_guid();
-    bind_and_name(vf);
+    host::bind(vf);
     set_admin_mac(vf, Mac::default());
     forget_guid();
 }
@@ -73,6 +67,6 @@ impl Drop for OnUio<'_> {
     fn drop(&mut self) {
         unbind(self.0);
         write(self.0, "driver_override", "\n");
-        bind_and_name(self.0);
+        host::bind(self.0);
     }
 }

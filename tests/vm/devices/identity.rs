@@ -11,7 +11,7 @@ use support::rig::{Rig, link_in};
 use support::{Pod, in_parallel};
 
 use super::MAC;
-use super::hardware::{bind_and_name, unbind, uverbs, zero_guid};
+use super::hardware::{unbind, uverbs, zero_guid};
 
 const MOVE_OR_RENAME: &str = "netlink 5122";
 
@@ -37,8 +37,8 @@ fn zero_guids_are_mended_at_once_stay_mended_and_keep_their_device_files() {
     });
     assert!(!guids.contains(&0) && HashSet::<&u64>::from_iter(&guids).len() == 4, "{guids:x?}");
     rig.assert_clean("once mended");
-    fs::write(format!("/sys/bus/pci/devices/{}/driver/unbind", vfs[0].address), &vfs[0].address).unwrap();
-    bind_and_name(&vfs[0]);
+    host::unbind(&vfs[0]);
+    host::bind(&vfs[0]);
     rig.assert_clean("after the next rebind");
 }
 
@@ -47,7 +47,7 @@ fn the_guid_that_a_zero_admin_mac_leaves_is_mended_too_also_as_sriov() {
     let (rig, vf, pod) = (Rig::start(), Vf::new(0, 0), Pod::create());
     unbind(&vf);
     super::hardware::set_admin_mac(&vf, netlink::Mac::default());
-    bind_and_name(&vf);
+    host::bind(&vf);
     assert_eq!(host::snapshot()[&vf.address]["rdma"]["guid"], "000000fffe000000");
 
     let without = rig.call_as("sriov", &vf, &pod, &json!({"rdma": {"isolation": "off"}}));
@@ -63,7 +63,7 @@ fn the_guid_that_a_zero_admin_mac_leaves_is_mended_too_also_as_sriov() {
 
     unbind(&vf);
     super::hardware::set_admin_mac(&vf, rig.before[&vf.address]["link"]["mac"].as_str().unwrap().parse().unwrap());
-    bind_and_name(&vf);
+    host::bind(&vf);
     rig.assert_clean("at the end");
 }
 
@@ -84,8 +84,8 @@ fn a_move_or_rebind_that_would_change_the_device_file_is_refused_and_changes_not
     indifferent.del().ok();
 
     unbind(good);
-    bind_and_name(lowest);
-    bind_and_name(good);
+    host::bind(lowest);
+    host::bind(good);
     let mending = rig.call(zero, &pod, &json!({}));
     mending.add().ok();
     mending.del().ok();
@@ -108,7 +108,7 @@ fn a_device_file_that_changes_during_the_move_fails_the_add() {
     assert!(log.contains("uverbs1, which the container is given, has become uverbs0"), "{log}");
 
     unbind(&vfs[1]);
-    vfs[..2].iter().for_each(bind_and_name);
+    vfs[..2].iter().for_each(host::bind);
     rig.assert_clean("at the end");
 }
 
@@ -118,7 +118,7 @@ fn a_device_without_a_device_file_is_still_attached() {
     let rebind = |no_uverbs: &str| {
         fs::write("/sys/module/vfrdma/parameters/no_uverbs", no_uverbs).unwrap();
         unbind(&vf);
-        bind_and_name(&vf);
+        host::bind(&vf);
     };
     rebind("1");
     let call = rig.call(&vf, &pod, &json!({}));

@@ -8,7 +8,7 @@ use support::host::{self, Vf};
 use support::rig::{Rig, address_in, link_in, scale};
 use support::{Invocation, Pod, in_parallel};
 
-use super::hardware::{bind_and_name, unbind};
+use super::hardware::unbind;
 
 struct Attachment {
     pod: Pod,
@@ -106,7 +106,7 @@ fn the_host_ends_as_it_began() {
     if has_traded {
         eprintln!("some VFs have traded uverbs numbers, and are rebound");
         soak.vfs.iter().for_each(unbind);
-        soak.vfs.iter().for_each(bind_and_name);
+        soak.vfs.iter().for_each(host::bind);
     }
     soak.rig.assert_clean("after the soak");
     assert!(counts["ADD"] > 0 && counts["death"] > 0);

@@ -6,12 +6,12 @@ use std::path::Path;
 use netlink::Netlink;
 use nix::mount::{MsFlags, mount, umount};
 use serde_json::{Value, json};
-use support::host::Vf;
+use support::host::{self, Vf};
 use support::rig::{Rig, bury, host_link, link_in};
 use support::{Invocation, Pod, sh, wait_until};
 
 use super::every_setting;
-use super::hardware::{bind_and_name, rename, set_admin_mac};
+use super::hardware::{rename, set_admin_mac};
 
 fn del_twice(call: &Invocation) {
     call.del().ok();
@@ -98,7 +98,7 @@ fn after_the_vfs_were_made_anew_del_and_the_next_add_leave_the_new_ones_alone() 
     // Bound one by one, so that each gets the GUID and the device file that it had.
     for vf in vfs {
         set_admin_mac(vf, rig.before[&vf.address]["link"]["mac"].as_str().unwrap().parse().unwrap());
-        bind_and_name(vf);
+        host::bind(vf);
     }
     sh("ip link set rail1 vf 1 vlan 7");
 

@@ -65,8 +65,9 @@ impl Node {
         gap.map_or(Ok(lock), |gap| {
             Err(Code::TRY_LATER.error(format_args!(
                 "it would turn /dev/infiniband/{promised}, which the container is given, into the free {gap}: rebind \
-                 the idle VF with the highest uverbs number to close the gap, and restart the device plugin; or, for \
-                 pods that mount all of /dev/infiniband, set \"rdma\": {{\"checkUverbs\": false}}"
+                 the idle VF with the highest uverbs number to close the gap, and restart the device plugin, \
+                 unless it is Railyard's; or, for pods that mount all of /dev/infiniband, set \
+                 \"rdma\": {{\"checkUverbs\": false}}"
             )))
         })
     }
@@ -77,7 +78,7 @@ impl Node {
             Some(now) if now == promised => Ok(()),
             now => Err(Code::TRY_LATER.error(format_args!(
                 "/dev/infiniband/{promised}, which the container is given, has become {}: restart the device plugin, \
-                 and delete the pod so that it is given the new file",
+                 unless it is Railyard's, and delete the pod so that it is given the new file",
                 now.as_deref().unwrap_or("nothing")
             ))),
         }
