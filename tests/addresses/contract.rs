@@ -106,7 +106,8 @@ fn a_glance_comes_to_show_the_taken_addresses_of_its_space_and_span() {
         }
         let spans = ["10.0.0.0/25", "10.0.1.9-10.9.0.0", "fd00::/64", "10.0.0.0/8", "::/0"];
         for ((space, address), span) in taken.into_iter().zip(spans) {
-            let glance = || rig.session(async |session| session.glance(space, span.parse().unwrap()).await.unwrap());
+            let glance =
+                || rig.session(async |session| session.glance(space, span.parse().unwrap()).await.unwrap().unwrap());
             wait_until("the server's cache has the Lease", || !glance().is_empty());
             assert_eq!(glance(), [ip(address)], "{span} of {space:?}");
         }

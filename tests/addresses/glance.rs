@@ -4,7 +4,7 @@ use addresses::lease::{Holder, Lease, Slot};
 use serde_json::json;
 use support::{Pod, wait_until};
 
-use crate::proxy::{Fate, Proxy};
+use crate::proxy::{Fate, Proxy, Request};
 use crate::rig::{Rig, as_pod, given, ip};
 
 /// A cluster in which this many addresses from 10.40.0.1 on are taken, as its cache knows too.
@@ -16,25 +16,28 @@ fn with_taken(count: usize) -> Rig {
         }
     });
     let glance = || rig.session(async |session| session.glance("", "10.40.0.0/24".parse().unwrap()).await.unwrap());
-    wait_until("the server's cache has every Lease", || glance().len() == count);
+    wait_until("the server's cache has every Lease", || glance().unwrap().len() == count);
     rig
 }
 
-/// How an ADD looks for the last of 60 addresses, when its glances show a cluster in which `shown` are taken.
-fn looks_for_the_last_address(shown: usize) -> Vec<String> {
-    let (rig, other, pod) = (with_taken(59), with_taken(shown), Pod::create());
-    let proxy = Proxy::before(&rig);
-    let [own, theirs] = [&rig, &other].map(|rig| format!("/{}/", rig.cluster().namespace));
-    proxy.set(move |request| {
-        if request.is_glance() {
-            request.target = request.target.replace(&own, &theirs);
-        }
-        Fate::Pass
-    });
+/// How an ADD looks for the last of 60 addresses, when `policy` decides on its glances.
+fn looks_under(rig: &Rig, policy: impl Fn(&mut Request) -> Fate + Send + Sync + 'static) -> Vec<String> {
+    let (proxy, pod) = (Proxy::before(rig), Pod::create());
+    proxy.set(move |request| if request.is_glance() { policy(request) } else { Fate::Pass });
     // A pod's name fixes its draws, and this one's miss that address.
     let call = as_pod(&rig.call(&json!({"range": "10.40.0.1-10.40.0.60/24"}), &pod), "last");
     assert_eq!(given(call.add()), [ip("10.40.0.60")]);
     proxy.take_methods().into_iter().filter(|method| method != "POST").collect()
+}
+
+/// The same, when its glances show a cluster in which `shown` are taken.
+fn looks_for_the_last_address(shown: usize) -> Vec<String> {
+    let (rig, other) = (with_taken(59), with_taken(shown));
+    let [own, theirs] = [&rig, &other].map(|rig| format!("/{}/", rig.cluster().namespace));
+    looks_under(&rig, move |request| {
+        request.target = request.target.replace(&own, &theirs);
+        Fate::Pass
+    })
 }
 
 #[test]
@@ -50,4 +53,16 @@ fn one_that_shows_taken_addresses_as_free_costs_only_requests() {
 #[test]
 fn one_that_shows_none_free_does_not_make_the_range_exhausted() {
     assert_eq!(looks_for_the_last_address(60), ["GLANCE", "LIST"]);
+}
+
+#[test]
+fn one_that_fails_gives_way_to_the_list() {
+    for fate in [Fate::Refuse(406, "NotAcceptable"), Fate::Page(406), Fate::Page(200)] {
+        assert_eq!(looks_under(&with_taken(59), move |_| fate), ["GLANCE", "LIST"], "{fate:?}");
+    }
+    let forget_the_table = |request: &mut Request| {
+        request.accept = "application/json".into();
+        Fate::Pass
+    };
+    assert_eq!(looks_under(&with_taken(59), forget_the_table), ["LIST", "LIST"]);
 }

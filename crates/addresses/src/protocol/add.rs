@@ -178,7 +178,8 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
         for _ in 0..GLANCES {
             let untried = open.without(refused.iter().copied());
             let Some(extent) = untried.extent() else { break };
-            let free = untried.without(self.allocator.session.glance(space, extent).await?);
+            let Some(taken) = self.allocator.session.glance(space, extent).await? else { break };
+            let free = untried.without(taken);
             if free.is_empty() {
                 break;
             }

@@ -72,9 +72,15 @@ impl<S: Store, P: Patience> Session<'_, S, P> {
         retry(self.store, self.patience, &mut false, || self.store.list(query)).await
     }
 
-    /// [`Store::glance`].
-    pub async fn glance(&self, space: &str, span: Span) -> Result<Vec<IpAddr>> {
-        retry(self.store, self.patience, &mut false, || self.store.glance(space, span)).await
+    /// [`Store::glance`], unless the store gives none, as behind a proxy that knows no tables. A busy one is waited for.
+    pub async fn glance(&self, space: &str, span: Span) -> Result<Option<Vec<IpAddr>>> {
+        let glance = || async {
+            match self.store.glance(space, span).await {
+                Err(Fault::Refused(_) | Fault::Unclear(_)) => Ok(None),
+                answer => answer.map(Some),
+            }
+        };
+        retry(self.store, self.patience, &mut false, glance).await
     }
 
     /// Deletes the slot's Lease if `may_go` says so of it, and returns the one that stays, if any does.

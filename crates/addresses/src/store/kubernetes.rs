@@ -24,6 +24,8 @@ const AS_TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
 
 #[derive(Deserialize)]
 struct Table {
+    /// Null if there are none. A list in a table's place lacks the key, and is refused.
+    #[serde(deserialize_with = "Option::deserialize")]
     rows: Option<Vec<Row>>,
 }
 

@@ -153,9 +153,8 @@ impl Store for Tape {
             .map(|found| found.iter().map(Shared::cloned).collect())
     }
 
-    /// The worst advice that a stale cache could give.
     async fn glance(&self, _: &str, _: Span) -> Answer<Vec<IpAddr>> {
-        Ok(Vec::new())
+        unreachable!("the blind tries cover every address of a scenario")
     }
 }
 
