@@ -3,9 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use addresses::store::clean_token;
+use anyhow::{Context, Error, Result, anyhow};
+use kube::client::{AuthError, ClientBuilder};
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
+use tower::BoxError;
+use tower::util::MapErrLayer;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the minute between the bookmarks of a quiet watch.
@@ -29,7 +33,12 @@ pub struct Options {
 impl Options {
     /// Reads the server's address and the credential. It sends nothing.
     pub async fn config(&self) -> Result<Config> {
-        let mut config = self.load().await.context("no cluster to talk to: set KUBECONFIG, or pass --kubeconfig")?;
+        let loaded = self.load().await.map_err(without_the_files_text);
+        let mut config = loaded.context("no cluster to talk to: set KUBECONFIG, or pass --kubeconfig")?;
+        // A token's file is left to kube, which reads it again when it is renewed.
+        if config.auth_info.token.is_some() {
+            clean_token(&mut config.auth_info).context("in the kubeconfig")?;
+        }
         (config.connect_timeout, config.read_timeout) = (Some(CONNECT_TIMEOUT), Some(READ_TIMEOUT));
         // A resent create can meet its own Lease and take it for another's.
         config.default_retry = false;
@@ -37,7 +46,7 @@ impl Options {
     }
 
     pub async fn client(&self) -> Result<Client> {
-        Ok(Client::try_from(self.config().await?)?)
+        client_of(self.config().await?)
     }
 
     async fn load(&self) -> Result<Config> {
@@ -48,4 +57,30 @@ impl Options {
             (None, None) => Config::infer().await?,
         })
     }
+}
+
+/// A client whose errors never quote what a credential helper printed.
+pub fn client_of(config: Config) -> Result<Client> {
+    let builder = ClientBuilder::try_from(config).map_err(|error| match error {
+        kube::Error::Auth(cause) => without_the_helpers_text(cause),
+        other => other.into(),
+    })?;
+    let at_renewal =
+        |error: BoxError| error.downcast().map_or_else(|other| other, |cause| without_the_helpers_text(*cause).into());
+    Ok(builder.with_layer(&MapErrLayer::new(at_renewal)).build())
+}
+
+fn without_the_helpers_text(error: AuthError) -> Error {
+    match error {
+        AuthError::AuthExecStart(_) | AuthError::ReadTokenFile(..) | AuthError::MissingCommand => error.into(),
+        _ => anyhow!("the kubeconfig's user gave no credential (run its command to see why)"),
+    }
+}
+
+/// The parser's message quotes the file, token and all.
+fn without_the_files_text(error: Error) -> Error {
+    if error.chain().any(|cause| matches!(cause.downcast_ref(), Some(KubeconfigError::Parse(_)))) {
+        return anyhow!("the file is not a kubeconfig: `kubectl config view` shows where it is wrong");
+    }
+    error
 }

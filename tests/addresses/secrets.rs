@@ -4,49 +4,12 @@ use std::fs;
 use std::path::Path;
 
 use nix::sched::{CloneFlags, unshare};
-use serde_json::{Value, json};
+use serde_json::json;
 use support::rig::files_under;
+use support::secrets::{WRONG, kubeconfigs, leak_in};
 use support::{Pod, sh};
 
 use crate::rig::Rig;
-
-const WRONG: &str = "Wr0ngSecretThatNoServerKnows";
-
-fn helper(script: &str) -> Value {
-    json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "/bin/sh", "args": ["-c", script]}})
-}
-
-/// A kubeconfig's user, and whether the server lets it in.
-fn users(token: &str, token_file: &Path) -> Vec<(Value, bool)> {
-    let printing = |status: Value| helper(&format!("echo '{}'", json!({"kind": "ExecCredential", "status": status})));
-    // The helper is run for the certificate, for the token, and again for each request once that has expired.
-    let breaking_after = |runs: u8| {
-        let expired = json!({"status": {"token": token, "expirationTimestamp": "2001-01-01T00:00:00Z"}});
-        let tally = token_file.with_extension(runs.to_string());
-        helper(&format!(
-            "echo >>{tally:?}; [ $(wc -l <{tally:?}) -le {runs} ] && echo '{expired}' || echo '\"{token}\"'"
-        ))
-    };
-    vec![
-        (json!({"token": token}), true),
-        (json!({"tokenFile": token_file}), true),
-        (printing(json!({"token": token})), true),
-        (printing(json!({"token": token, "expirationTimestamp": "2001-01-01T00:00:00Z"})), true),
-        (json!({"token": WRONG}), false),
-        (json!({"token": format!("{WRONG}\n{token}")}), false),
-        (json!({"token": [token]}), false),
-        (json!(token), false),
-        (json!({"username": "admin", "password": WRONG}), false),
-        (json!({"client-certificate-data": WRONG, "client-key-data": token}), false),
-        (json!({"auth-provider": {"name": "oidc", "config": {"id-token": WRONG}}}), false),
-        (printing(json!({"token": format!("{WRONG}\u{7f}")})), false),
-        (printing(json!({"token": token, "expirationTimestamp": token})), false),
-        (helper(&format!("echo '\"{token}\"'")), false),
-        (helper(&format!("echo {token}; exit 1")), false),
-        (breaking_after(1), false),
-        (breaking_after(2), false),
-    ]
-}
 
 #[test]
 fn no_token_is_logged_printed_or_stored() {
@@ -57,17 +20,7 @@ fn no_token_is_logged_printed_or_stored() {
     sh("mount -t tmpfs logs /var/log; mkdir /var/log/railyard");
 
     let good = fs::read_to_string(rig.kubeconfig()).unwrap();
-    let (start, rest) = good.split_once("{token: ").unwrap();
-    let token = &rest[..32];
-    fs::write(rig.path("token"), format!("{token}\n")).unwrap();
-    let mut kubeconfigs: Vec<(String, bool)> = users(token, &rig.path("token"))
-        .into_iter()
-        .map(|(user, works)| (format!("{start}{user}}}]"), works))
-        .collect();
-    kubeconfigs.extend([
-        (good[..good.len() - 3].to_owned(), false),
-        (good.replace("https://127.0.0.1:6443", &format!("https://admin:{WRONG}@127.0.0.1:9")), false),
-    ]);
+    let (token, kubeconfigs) = kubeconfigs(&good, &rig.path("token"));
 
     let mut seen = String::new();
     for (number, (kubeconfig, works)) in kubeconfigs.into_iter().enumerate() {
@@ -83,8 +36,7 @@ fn no_token_is_logged_printed_or_stored() {
         seen += &format!("{added:?} {:?}", rig.cluster().leases());
         seen.extend(files_under(logs).iter().map(|file| fs::read_to_string(file).unwrap()));
         seen += &format!("{:?} {:?}", call.run("STATUS"), call.del());
-        let leak = [token, WRONG].into_iter().find_map(|secret| seen.find(secret));
-        assert_eq!(leak.map(|at| &seen[seen.floor_char_boundary(at.saturating_sub(300))..at]), None, "{kubeconfig}");
+        assert_eq!(leak_in(&seen, token), None, "{kubeconfig}");
     }
     for sign_of_logging in
         ["DEBUG", "POST /apis/", "401 Unauthorized", "no new credential", r#""verb":"ADD""#, r#""isGiven":true"#]

@@ -10,6 +10,7 @@ mod leases;
 mod manual;
 mod metrics;
 mod resources;
+mod secrets;
 
 use serde_json::{Value, json};
 

@@ -20,6 +20,7 @@ pub mod operator;
 mod pod;
 mod relay;
 pub mod rig;
+pub mod secrets;
 mod shell;
 pub mod tree;
 
@@ -31,4 +32,4 @@ pub use invocation::{Invocation, Reply};
 pub use netns::Netns;
 pub use pod::Pod;
 pub use relay::relay;
-pub use shell::{in_parallel, sh, sh_json, try_sh, unique, wait_until};
+pub use shell::{in_parallel, runtime, sh, sh_json, try_sh, unique, wait_until};

@@ -70,3 +70,8 @@ pub fn in_parallel<I: Send, O: Send>(
     outcomes.sort_by_key(|(place, _)| *place);
     outcomes.into_iter().map(|(_, outcome)| outcome).collect()
 }
+
+/// A runtime on the calling thread, and so in its namespaces.
+pub fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}

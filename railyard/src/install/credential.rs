@@ -13,7 +13,7 @@ use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
 use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::api::PostParams;
-use kube::{Api, Client, Config};
+use kube::{Api, Config};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -54,7 +54,7 @@ pub struct Issuer {
 impl Issuer {
     pub async fn new(cluster: &cluster::Options, options: &Options) -> Result<Self> {
         let (config, namespace) = (cluster.config().await?, cluster.namespace.clone());
-        let accounts = Api::namespaced(Client::try_from(config.clone())?, &namespace);
+        let accounts = Api::namespaced(cluster::client_of(config.clone())?, &namespace);
         Ok(Self { accounts, config, namespace, options: options.clone() })
     }
 

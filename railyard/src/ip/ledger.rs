@@ -52,7 +52,7 @@ impl Ledger {
         let mut config = cluster.config().await?;
         config.default_namespace.clone_from(&cluster.namespace);
         let url = config.cluster_url.clone();
-        let client = Client::try_from(config)?;
+        let client = cluster::client_of(config)?;
         let store = LeaseStore::new(ApiServer::of_client(client.clone(), url, Path::new("of this command")));
         Ok(Self { client, store })
     }

@@ -168,7 +168,7 @@ fn read(path: &Path) -> Result<Kubeconfig> {
 }
 
 /// kube refuses a token that ends in a newline, or panics on it.
-fn clean_token(user: &mut AuthInfo) -> Result<()> {
+pub fn clean_token(user: &mut AuthInfo) -> Result<()> {
     let token = match (&user.token, &user.token_file) {
         (Some(token), _) => token.expose_secret().to_owned(),
         (None, Some(file)) => fs::read_to_string(file).with_context(|| format!("cannot read its tokenFile {file}"))?,

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::lease::{Lease, Revision, Slot, Stored};
 use crate::set::Span;
-pub use client::ApiServer;
+pub use client::{ApiServer, clean_token};
 pub use file::FileStore;
 pub use kubernetes::LeaseStore;
 
