@@ -52,7 +52,7 @@ fn settings(section: &Section) -> Option<Settings> {
     accepted(section.settings(&Environment { variables, ..Environment::default() }))
 }
 
-fn is_ipam(call: &Call, dialect: Dialect) -> bool {
+pub(crate) fn is_ipam(call: &Call, dialect: Dialect) -> bool {
     // No config can keep a DEL from its work, or send it to another store than its ADD's.
     let of_del = settings(&Section::salvage(&call.config, dialect).unwrap()).unwrap();
     let Some(section) = accepted(Section::read(&call.config, dialect)) else { return false };

@@ -7,9 +7,11 @@
 pub mod arguments;
 pub mod caches;
 pub mod configs;
+pub mod defaults;
 pub mod ranges;
 pub mod rdma;
 pub mod records;
+pub mod resources;
 pub mod results;
 
 use std::path::{Component, Path};
@@ -36,13 +38,15 @@ mod tests {
 
     type Check = fn(&[u8]) -> bool;
 
-    const TARGETS: [(&str, Check); 7] = [
+    const TARGETS: [(&str, Check); 9] = [
         ("arguments", arguments::check),
         ("caches", caches::check),
         ("configs", configs::check),
+        ("defaults", defaults::check),
         ("ranges", ranges::check),
         ("rdma", rdma::check),
         ("records", records::check),
+        ("resources", resources::check),
         ("results", results::check),
     ];
 

@@ -1,8 +1,11 @@
 //! The resources that this node offers to the kubelet, and `railyard resources`, which shows them.
 
 pub mod config;
+#[cfg(test)]
+mod config_tests;
 pub mod flaw;
 pub mod hca;
+mod matching;
 pub mod offer;
 pub mod survey;
 pub mod tors;

@@ -2,9 +2,7 @@
 //! k8s-rdma-shared-dev-plugin's `configList`.
 
 mod names;
-mod selectors;
-#[cfg(test)]
-mod tests;
+pub mod selectors;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

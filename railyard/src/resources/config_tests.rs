@@ -1,4 +1,9 @@
-use super::*;
+use std::path::Path;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::config::*;
 
 fn parse(text: &str) -> Result<Config> {
     Config::parse(text, Path::new("/etc/devices.json"))
