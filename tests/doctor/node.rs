@@ -92,6 +92,15 @@ fn each_fault_of_the_credential_is_named() {
 }
 
 #[test]
+fn a_missing_connection_manager_is_named() {
+    let _pfs = PfAddresses::add();
+    sh("exec rmmod rdma_ucm");
+    let findings = doctor("");
+    sh("exec modprobe rdma_ucm");
+    findings.only(&["warning node rdma-cm"]).has("warning node rdma-cm", &["modprobe rdma_ucm"]);
+}
+
+#[test]
 fn the_memory_lock_limit_is_the_container_runtimes_and_not_the_doctors_own() {
     let _pfs = PfAddresses::add();
     // It is stopped at once: only its name and its limits matter.

@@ -63,6 +63,7 @@ impl Command {
         let (pfs, ledger) = (Pf::select(node, &self.pfs)?, attachments::ledger(&self.node));
         let networks = tors::networks(global, &self.configs, &self.node.config_dir.with_file_name("")).await?;
         let mut findings = vec![nics::rdma_mode(node.host.rdma.as_ref().map(Rdma::mode).transpose()?)];
+        findings.extend(nics::connection_manager(&node.sysfs).filter(|_| node.host.rdma.is_some()));
         findings.extend(processes::memlock_of_runtimes());
         let mut kubeconfigs = BTreeSet::from_iter(networks.ipams.is_empty().then(|| self.node.plugin_kubeconfig()));
         for ipam in &networks.ipams {
@@ -90,8 +91,7 @@ async fn leftovers(node: &Node, ledger: &Ledger) -> Result<Vec<Finding>> {
         if let Found::Whole(journal) = ledger.read(&entry)?
             && journal.reason_to_keep(node).await?.is_none()
         {
-            let holder = journal.pod.map_or(journal.owner.to_string(), |pod| format!("pod {pod}"));
-            let message = format!("it has not been given back by {holder}, which is gone");
+            let message = format!("it has not been given back by {}, which is gone", journal.holder());
             findings.push(Topic::new(entry.device, "journal").warning(message, "run `railyard sweep`"));
         }
     }

@@ -27,6 +27,15 @@ pub fn rdma_mode(mode: Option<RdmaMode>) -> Finding {
     }
 }
 
+pub fn connection_manager(sysfs: &Sysfs) -> Option<Finding> {
+    sysfs.rdma_cm_file().is_none().then(|| {
+        Topic::new("node", "rdma-cm").warning(
+            "there is no /dev/infiniband/rdma_cm, so pods cannot use RDMA's connection manager",
+            "run `modprobe rdma_ucm`, and name it in /etc/modules-load.d",
+        )
+    })
+}
+
 /// What is wrong if a `uverbsN` is free below another, and the remedy.
 pub fn uverbs_gap(sysfs: &Sysfs) -> Result<Option<(String, String)>> {
     Ok(sysfs.uverbs_gap()?.map(|(gap, highest)| {

@@ -112,7 +112,11 @@ async fn rule_by_pod(ledger: &Ledger, tenant: &Tenant) -> Result<Ruling> {
         return Ok((Action::Freed, "it names no pod".into()));
     };
     let Some(pod) = presence::pod(&ledger.client, pod).await?.filter(presence::PodObject::may_have_a_sandbox) else {
-        return Ok((Action::Freed, "its pod has ended".into()));
+        // The name is only what the runtime was told. The sandbox is what uses the address.
+        let node = &tenant.node;
+        let caution = format!("; node {node} is Ready, so `railyard sweep` there is safer");
+        let caution = if is_ready(ledger, node).await? { caution.as_str() } else { "" };
+        return Ok((Action::Freed, format!("its pod has ended{caution}")));
     };
     let node = &pod.spec.node_name;
     Ok(if is_ready(ledger, node).await? {

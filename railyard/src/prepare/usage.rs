@@ -17,8 +17,7 @@ pub fn ensure_idle(node: &Node, ledger: &Ledger, pf: &Pf, vf: &Vf, is_new: bool)
         if let Found::Whole(journal) = ledger.read(entry)?
             && journal.is_of_present_device(node)?
         {
-            let holder = journal.pod.map_or(journal.owner.to_string(), |pod| format!("pod {pod}"));
-            bail!("{id} is in use by {holder}: delete that, or if it is gone run `railyard sweep`");
+            bail!("{id} is in use by {}: delete that, or if it is gone run `railyard sweep`", journal.holder());
         }
     }
     let Some(driver) = &vf.driver else { return Ok(()) };

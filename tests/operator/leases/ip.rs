@@ -113,6 +113,7 @@ fn release_shows_what_it_would_free_and_refuses_what_is_provably_alive() {
     world.ipam(&only("10.1.0.3"), &here).add().ok();
 
     world.as_administrator("ip release --node far").exits(3, &["freed (dry run)", "which is Ready", "--yes"]);
+    world.as_administrator("ip release 10.1.0.2").exits(3, &["its pod has ended", "`railyard sweep` there is safer"]);
     assert_eq!(world.outcomes("ip release 10.1.0.2 --yes --dry-run", 0), ["freed 10.1.0.2"]);
     assert_eq!(world.cluster.leases().len(), 3);
     assert_eq!(world.outcomes("ip release --node far --yes", 3), ["kept 10.1.0.1", "freed 10.1.0.2"]);

@@ -49,6 +49,13 @@ pub struct Journal {
     pub is_released: bool,
 }
 
+impl Journal {
+    /// Its pod for a message, or else its owner.
+    pub fn holder(&self) -> String {
+        self.pod.as_ref().map_or(self.owner.to_string(), |pod| format!("pod {pod}"))
+    }
+}
+
 impl Record for Journal {
     const VERSION: u32 = 1;
     // A power cut resets the device too, and a sync can take seconds while the node unpacks images.
