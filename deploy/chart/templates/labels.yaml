@@ -13,7 +13,6 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: railyard-labels}
 subjects:
   - {kind: ServiceAccount, name: railyard-agent, namespace: {{ .Release.Namespace }}}
-{{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
 ---
 # A role cannot narrow `patch` to some labels of one Node, so this does.
 apiVersion: admissionregistration.k8s.io/v1
@@ -50,5 +49,4 @@ metadata:
 spec:
   policyName: railyard-labels
   validationActions: [Deny]
-{{- end }}
 {{- end }}
