@@ -45,17 +45,11 @@ impl Election {
         if self.last_change.0 != version {
             self.last_change = (version.clone(), Instant::now());
         }
-        let holder = claim.as_ref().and_then(|claim| claim.data.as_ref()?.get("node"));
+        let holder = claim.as_ref().and_then(holder_of);
         if holder.is_some_and(|holder| holder != node) && self.last_change.1.elapsed() < self.silence {
             return Ok(false);
         }
-        // Each write differs from the last, since the server ignores one that changes nothing.
-        let data = [("format", "1"), ("node", node), ("follows", version.as_deref().unwrap_or_default())];
-        let renewed = ConfigMap {
-            data: Some(data.map(|(key, value)| (key.into(), value.into())).into()),
-            metadata: ObjectMeta { name: Some(NAME.into()), resource_version: version, ..ObjectMeta::default() },
-            ..ConfigMap::default()
-        };
+        let renewed = claim_of(node, version);
         let written = match claim {
             Some(_) => self.api.replace(NAME, &PostParams::default(), &renewed).await,
             None => self.api.create(&PostParams::default(), &renewed).await,
@@ -68,6 +62,20 @@ impl Election {
     }
 }
 
+fn holder_of(claim: &ConfigMap) -> Option<&String> {
+    claim.data.as_ref()?.get("node")
+}
+
+/// Each differs from the `version` before it, since the server ignores a write that changes nothing.
+fn claim_of(node: &str, version: Option<String>) -> ConfigMap {
+    let data = [("format", "1"), ("node", node), ("follows", version.as_deref().unwrap_or_default())];
+    ConfigMap {
+        data: Some(data.map(|(key, value)| (key.into(), value.into())).into()),
+        metadata: ObjectMeta { name: Some(NAME.into()), resource_version: version, ..ObjectMeta::default() },
+        ..ConfigMap::default()
+    }
+}
+
 impl Duty for Election {
     const NAME: &str = "election";
 
@@ -76,5 +84,17 @@ impl Duty for Election {
         agent.is_coordinator.set(matches!(outcome, Ok(true)));
         self.is_coordinator.set(agent.is_coordinator.get().into());
         outcome.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_opens_and_is_what_is_written() {
+        let claim: ConfigMap = serde_json::from_str(include_str!("claim-1.json")).unwrap();
+        assert_eq!(holder_of(&claim).unwrap(), "gpu-17");
+        assert_eq!(claim_of("gpu-17", Some("41".into())), claim);
     }
 }
