@@ -9,7 +9,7 @@ use std::thread;
 use kube::client::Body;
 use kube::{Client, Config};
 use serde_json::json;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Handle;
 
 use crate::rig::Rig;
 
@@ -59,7 +59,7 @@ struct Shared {
 }
 
 static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
-    let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = support::runtime();
     let handle = runtime.handle().clone();
     thread::spawn(move || runtime.block_on(std::future::pending::<()>()));
     handle

@@ -131,7 +131,7 @@ impl Rig {
 }
 
 pub fn block_on<T>(work: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
+    support::runtime().block_on(work)
 }
 
 pub fn ip(text: &str) -> IpAddr {

@@ -10,11 +10,12 @@ use std::process::ExitCode;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use serde_json::{Value, json};
+use support::crowd::address;
 use support::measure::percentile;
 use support::rig::{merged, scale};
 use support::{Invocation, Pod, sh};
 
-/// How much more an entry may cost than at the size before, for caches and sorting. Quadratic work would give 10.
+/// How much more an entry may cost than at the size before, for caches and sorting. Quadratic work gives 3 or more.
 const MOST_GROWTH: f64 = 1.5;
 
 struct Work {
@@ -23,10 +24,6 @@ struct Work {
     /// Usual, ten times that, and the limit.
     sizes: [usize; 3],
     call: fn(&Path, usize) -> Invocation,
-}
-
-fn address(number: usize) -> String {
-    format!("10.{}.{}.{}", number >> 16, (number >> 8) & 255, number & 255)
 }
 
 fn ipam(data_dir: &Path, keys: &Value) -> Invocation {
@@ -115,7 +112,7 @@ fn measure(work: &Work, pod: &Pod) -> bool {
     let (tenfold, growth) = (medians[2] / medians[1], per_entry(3) / per_entry(2));
     let cells: String =
         sizes.iter().zip(medians).map(|(size, time)| format!("{:>16}", format!("{size}: {time:.2}"))).collect();
-    let is_linear = tenfold <= 10.0 && growth <= MOST_GROWTH;
+    let is_linear = tenfold <= 10.0 && growth > 0.0 && growth <= MOST_GROWTH;
     println!("{:28}{cells}{tenfold:>14.1}{growth:>26.2}{}", work.label, if is_linear { "" } else { "  NOT LINEAR" });
     is_linear
 }

@@ -16,7 +16,6 @@ use kube::Client;
 use kubelet::Method;
 use serde_json::{Value, json};
 use support::{Invocation, Reply, lab};
-use tokio::runtime::Builder;
 
 const SHIM: &str = r#"#!/bin/bash
 exec 3<>/dev/tcp/127.0.0.1/PORT
@@ -71,7 +70,7 @@ fn add(chain: &[Invocation]) -> Result<Value, Value> {
 
 fn networks(container: &str, netns: &str, arguments: &str) -> Vec<Vec<Invocation>> {
     let argument = |key: &str| arguments.split(';').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')).unwrap();
-    let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = support::runtime();
     let extra = runtime.block_on(selected_networks(argument("K8S_POD_NAMESPACE"), argument("K8S_POD_NAME")));
     let ipam = json!({"type": "host-local", "subnet": "10.244.0.0/24", "dataDir": "/run/pod-network"});
     let pod_network = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]});

@@ -47,7 +47,7 @@ fn serve(verb: &str, pod: &Pod, version: &str, ipam: &Value, cni_path: &str) -> 
     let environment = Environment { invoked_as: "delegating".into(), variables };
     let stdin =
         json!({"cniVersion": version, "name": "rail0", "ipam": ipam, "cni.dev/valid-attachments": null}).to_string();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = support::runtime();
     let answer = runtime.block_on(cni::serve(&Delegating, environment, stdin.as_bytes()));
     Reply {
         succeeded: answer.is_ok(),

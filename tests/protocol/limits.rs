@@ -6,6 +6,7 @@ use std::process::Command;
 
 use nix::sys::resource::{Resource, setrlimit};
 use serde_json::{Value, json};
+use support::crowd::address;
 use support::rig::{files_under, merged};
 use support::{Invocation, Pod, Reply};
 use tempfile::TempDir;
@@ -36,10 +37,6 @@ fn nested(levels: usize) -> String {
 fn ipam(data: &TempDir, pod: &Pod, keys: &Value) -> Invocation {
     let ipam = merged(json!({"datastore": "file", "dataDir": data.path(), "range": "10.0.0.0/8"}), keys);
     Invocation::new("ipam-whereabouts-rs", &json!({"cniVersion": "1.1.0", "name": "rail", "ipam": ipam})).pod(pod)
-}
-
-fn address(number: usize) -> String {
-    format!("10.{}.{}.{}", number >> 16, (number >> 8) & 255, number & 255)
 }
 
 fn list(count: usize, entry: impl Fn(usize) -> Value) -> Value {

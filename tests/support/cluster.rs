@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{ListParams, ObjectMeta, PostParams};
 use kube::{Api, Client};
 use tempfile::TempDir;
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::Runtime;
 
 use crate::{lab, unique};
 
@@ -27,7 +27,7 @@ impl Cluster {
     pub fn create() -> Self {
         lab::require("LAB_CONTROL_PLANE", "the lab's etcd and kube-apiserver");
         let kubeconfig = fs::read_to_string(lab::require("KUBECONFIG", "the lab's kubeconfig")).unwrap();
-        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime = crate::runtime();
         let client = runtime.block_on(Client::try_default()).unwrap();
         let cluster = Self { namespace: unique("test"), client, runtime, folder: tempfile::tempdir().unwrap() };
 

@@ -28,11 +28,16 @@ pub fn fill(location: &Location, count: u32, like: &Pod) {
         Lease::new(Slot::new("", address), Holder::Tenant(Box::new(tenant)))
     };
     in_parallel(WRITERS, 0..WRITERS, |writer| {
-        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        crate::runtime().block_on(async {
             let store = location.open();
             for number in (0..count).skip(writer).step_by(WRITERS) {
                 store.create(&lease(number)).await.unwrap().unwrap();
             }
         });
     });
+}
+
+/// That many addresses after 10.0.0.0.
+pub fn address(number: usize) -> String {
+    format!("10.{}.{}.{}", number >> 16, (number >> 8) & 255, number & 255)
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use kubelet::messages::{Allocation, Choice, Device, Ids, List};
 use kubelet::{Client, Method};
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::Runtime;
 
 use crate::wait_until;
 
@@ -24,7 +24,7 @@ impl Resource {
     pub fn connect(kubelet_dir: impl AsRef<Path>, name: &str) -> Self {
         let file = format!("railyard-{:016x}.sock", sandbox::digest(&[name]) >> 64);
         let socket = kubelet_dir.as_ref().join(kubelet::PLUGINS).join(file);
-        let (runtime, mut client) = (Builder::new_current_thread().enable_all().build().unwrap(), None);
+        let (runtime, mut client) = (crate::runtime(), None);
         wait_until(&format!("{name} is served"), || {
             client = runtime.block_on(Client::connect(&socket)).ok();
             client.is_some()

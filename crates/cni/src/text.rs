@@ -16,9 +16,14 @@ pub fn parse_ip(text: &str) -> Result<IpAddr> {
 
 /// Reads an address with its prefix length, and keeps the host bits.
 pub fn parse_cidr(text: &str) -> Result<IpNetwork> {
+    parse_cidr_with(text, |address| address.parse().ok())
+}
+
+/// [`parse_cidr`], for another spelling of the address.
+pub fn parse_cidr_with(text: &str, parse_address: impl Fn(&str) -> Option<IpAddr>) -> Result<IpNetwork> {
     let parse = || {
         let (address, prefix) = text.trim().split_once('/')?;
-        IpNetwork::new(address.parse().ok()?, prefix.parse().ok()?).ok()
+        IpNetwork::new(parse_address(address)?, prefix.parse().ok()?).ok()
     };
     parse().context("write an address and a prefix length, such as 192.168.8.0/24 or fd00:8::/64")
 }

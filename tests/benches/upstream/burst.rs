@@ -17,6 +17,7 @@ struct Burst {
     per_second: f64,
     slowest_percent: f64,
     failures: usize,
+    addresses: usize,
     duplicates: usize,
 }
 
@@ -30,6 +31,7 @@ impl Burst {
             per_second: 1e3 * calls.len() as f64 / wall,
             slowest_percent: percentile(&times, 99),
             failures: failed.inspect(|reply| eprintln!("an ADD failed: {} {}", reply.body, reply.log)).count(),
+            addresses: given.len(),
             duplicates: given.len() - BTreeSet::from_iter(&given).len(),
         }
     }
@@ -49,6 +51,7 @@ pub fn against_whereabouts(bench: &Bench) -> Outcome {
             let range = format!("10.{}.0.0/22", 80 + turn);
             let burst = Burst::of(&Vec::from_iter((0..256).map(|_| site.call(contender, &range))));
             assert_eq!((burst.failures, burst.duplicates), (0, 0), "failures and duplicates of {contender}");
+            assert!(contender == FLOOR || burst.addresses == 256, "{contender} gave no address to some");
             rates.note(contender, burst.per_second);
             tails.note(contender, burst.slowest_percent);
         }
@@ -79,7 +82,7 @@ pub fn into_exact_ranges(bench: &Bench) -> Outcome {
             let calls = Vec::from_iter((0..2048).map(call));
             let burst = server.enter(|| Burst::of(&calls));
             rates.note(kind, burst.per_second);
-            (failures, duplicates) = (failures + burst.failures, duplicates + burst.duplicates);
+            (failures, duplicates) = (failures + calls.len() - burst.addresses, duplicates + burst.duplicates);
             if kind == EXACT && burst.failures == 0 {
                 server.enter(|| call(0).add()).refused(110, &["all 1024 addresses"]);
             }

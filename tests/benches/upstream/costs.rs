@@ -8,7 +8,6 @@ use kube::config::Kubeconfig;
 use kube::{Api, Client};
 use support::measure::Samples;
 use support::{crowd, in_parallel};
-use tokio::runtime::Builder;
 
 use crate::contender::{AT_ONCE, OURS, Site};
 use crate::server::Server;
@@ -70,7 +69,7 @@ pub fn to_the_control_plane(bench: &Bench) -> Outcome {
     let (location, mut stored) =
         (Location::Kubeconfig(server.kubeconfig.clone()), Samples::new("Bytes for each Lease"));
     server.enter(|| {
-        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime = support::runtime();
         site.warm_up(&[OURS]);
         meter.bursts(&site, "");
         let watches = runtime.block_on(agents_watches(&server));

@@ -16,7 +16,7 @@ use super::hardware::{unbind, uverbs, zero_guid};
 const MOVE_OR_RENAME: &str = "netlink 5122";
 
 fn guid_in(pod: &Pod) -> u64 {
-    Rdma::open_in(&pod.netns.open()).unwrap().unwrap().devices().unwrap()[0].node_guid
+    pod.netns.enter(|| Rdma::open().unwrap().unwrap().devices().unwrap()[0].node_guid)
 }
 
 #[test]

@@ -25,11 +25,7 @@ pub fn parse_address(text: &str) -> Result<IpAddr> {
 
 /// Reads an address with its prefix length, and keeps the host bits.
 pub fn parse_cidr(text: &str) -> Result<IpNetwork> {
-    let parse = || {
-        let (address, prefix) = text.trim().split_once('/')?;
-        IpNetwork::new(parse_address(address).ok()?, prefix.parse().ok()?).ok()
-    };
-    parse().context("write an address and a prefix length, such as 192.168.8.0/24 or fd00:8::/64")
+    cni::text::parse_cidr_with(text, |address| parse_address(address).ok())
 }
 
 impl FromStr for Span {

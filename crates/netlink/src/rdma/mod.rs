@@ -64,11 +64,6 @@ impl Rdma {
         Ok(channel.context("cannot open an RDMA netlink socket")?.map(|channel| Self { channel }))
     }
 
-    /// Connects to another namespace.
-    pub fn open_in(namespace: &Namespace) -> Result<Option<Self>> {
-        namespace.run(Self::open)
-    }
-
     /// The machine's namespace mode.
     pub fn mode(&self) -> Result<RdmaMode> {
         let reply =
