@@ -1,5 +1,6 @@
 //! Reaching the API server, as kubectl does.
 
+use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -35,9 +36,11 @@ impl Options {
     pub async fn config(&self) -> Result<Config> {
         let loaded = self.load().await.map_err(without_the_files_text);
         let mut config = loaded.context("no cluster to talk to: set KUBECONFIG, or pass --kubeconfig")?;
-        // A token's file is left to kube, which reads it again when it is renewed.
-        if config.auth_info.token.is_some() {
-            clean_token(&mut config.auth_info).context("in the kubeconfig")?;
+        // kube reads a token's file again when it is renewed, but refuses one that an editor has ended with a newline.
+        let user = &mut config.auth_info;
+        let is_edited = |file: &String| fs::read_to_string(file).is_ok_and(|token| token != token.trim());
+        if user.token.is_some() || user.token_file.as_ref().is_some_and(is_edited) {
+            clean_token(user).context("in the kubeconfig")?;
         }
         (config.connect_timeout, config.read_timeout) = (Some(CONNECT_TIMEOUT), Some(READ_TIMEOUT));
         // A resent create can meet its own Lease and take it for another's.

@@ -92,7 +92,9 @@ impl Survey {
         let vdpa = sysfs.vdpa_devices()?.into_iter().collect();
         let look = Look { sysfs, links: netlink.links()?, addresses: netlink.addresses()?, vdpa, earlier };
         let (mut survey, mut found) = (Self::default(), Vec::new());
-        for address in sysfs.physical_functions()? {
+        // A VF that is being removed first loses its link to the PF, and then looks like one.
+        let was_vf = |address: PciAddress| earlier.missed().any(|old| old.id == address.into());
+        for address in sysfs.physical_functions()?.into_iter().filter(|&address| !was_vf(address)) {
             let pf = Arc::new(look.pf(address, tors));
             let (vfs, scalable) = (sysfs.virtual_functions(address)?, sysfs.scalable_functions(address)?);
             // It is probably about to get new ones.
@@ -210,7 +212,8 @@ impl Look<'_> {
         let Some(link) = self.link_named(name) else { return false };
         let is_meant =
             |own: &Address| own.link == link.index && own.is_global && (own.is_permanent || own.address.is_ipv4());
-        let is_on_it = |upper: &Link| upper.lower == Some(link.index) && upper.index != link.index;
+        // Peers name each other, and some links name themselves.
+        let is_on_it = |upper: &Link| upper.lower == Some(link.index) && link.lower != Some(upper.index);
         link.controller.is_some()
             || (link.is_up && (self.addresses.iter().any(is_meant) || self.links.iter().any(is_on_it)))
     }

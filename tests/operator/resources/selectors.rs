@@ -3,8 +3,9 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use support::sh;
+use support::operator::Deployment;
 use support::tree::Tree;
+use support::{sh, wait_until};
 
 use super::{devices_by_resource, two_rails};
 
@@ -97,10 +98,22 @@ fn a_vf_that_the_host_uses_is_unhealthy() {
         (3, &used, "ip address add 10.7.0.2/24 dev spare valid_lft 600 preferred_lft 600"),
         (3, &used, "ip link add child link spare type macvlan"),
     ] {
-        // A bridge, since a veth counts as stacked on its peer.
         sh(&format!("ip link add spare up type bridge; {what}"));
         let run = tree.railyard("resources");
         sh("ip link delete spare");
         run.exits(status, parts);
     }
+}
+
+#[test]
+fn a_vf_that_is_being_removed_has_vanished_and_is_no_whole_nic() {
+    let ((tree, [a, b]), deployment) = (two_rails(), Deployment::apply());
+    tree.configure(json!({"resourceList": [{"resourceName": "a", "selectors": {"vendors": ["15b3"]}}]}));
+    let agent = tree.start_agent(&deployment, "");
+    let resource = tree.resource("intel.com/a");
+    fs::remove_file(tree.folder("0000:3b:00.0").join("virtfn3")).unwrap();
+    fs::remove_file(tree.folder(&a[3]).join("physfn")).unwrap();
+    wait_until("it is unhealthy", || resource.health().get(&a[3]) == Some(&false));
+    assert_eq!(resource.health(), a.iter().chain(&b).map(|vf| (vf.clone(), *vf != a[3])).collect());
+    assert!(agent.log().contains(&format!("{}: it has vanished", a[3])));
 }
