@@ -45,19 +45,20 @@ pub fn steps(bench: &Bench) -> Outcome {
         bench.call(&lab::executable("ipam-whereabouts-rs"), &merged(site.ipam(OURS, "node", "10.64.0.0/12"), &keys))
     };
     let (mut processes, mut creates) =
-        (Samples::new("A whole process, ms"), Samples::new("One create inside the floor, ms"));
+        (Samples::new("A whole process, ms"), Samples::new("One create inside the floor with X25519, ms"));
     server.enter(|| {
         site.warm_up(&[OURS, FLOOR]);
         for _ in 0..ROUNDS {
-            let floor = || site.call(FLOOR, RANGE);
+            let floor = || site.call(FLOOR, RANGE).env("X25519", "1");
             let calls = [
                 ("Railyard, VERSION", ours(json!({})), "VERSION"),
                 ("Railyard, ADD on the file store", ours(json!({"datastore": "file"})), "ADD"),
                 ("Railyard, ADD", ours(json!({})), "ADD"),
                 ("Railyard, ADD of both families", ours(json!({"ipRanges": [{"range": "fd40::/64"}]})), "ADD"),
-                ("floor, one Lease", floor(), "ADD"),
-                ("floor, two in turn", floor(), "TWO_IN_TURN"),
-                ("floor, two at once", floor(), "TWO_AT_ONCE"),
+                ("floor", site.call(FLOOR, RANGE), "ADD"),
+                ("floor with X25519", floor(), "ADD"),
+                ("floor with X25519, two in turn", floor(), "TWO_IN_TURN"),
+                ("floor with X25519, two at once", floor(), "TWO_AT_ONCE"),
             ];
             calls.iter().for_each(|(name, call, verb)| processes.note(name, time_of(call, verb)));
             let times = floor().run("HANDSHAKES").ok();

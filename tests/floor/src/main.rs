@@ -1,7 +1,8 @@
 //! The floor: start, read `KUBECONFIG`, and create or delete one empty Lease on a new connection.
 //!
 //! It is called as a plugin is, and shares no code with ours. `CNI_CONTAINERID` names the Lease. Beside `ADD` and
-//! `DEL`, `CNI_COMMAND` may name an experiment in going below the floor.
+//! `DEL`, `CNI_COMMAND` may name an experiment in going below the floor. With `X25519` set it uses the plugin's key
+//! exchange, and not its library's default.
 #![allow(clippy::print_stdout, reason = "an experiment prints its times")]
 
 use std::env;
@@ -15,6 +16,8 @@ use kube::api::{DeleteParams, ObjectMeta, PostParams};
 use kube::client::{Body, ConfigExt};
 use kube::config::KubeConfigOptions;
 use kube::{Api, Client, Config};
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::ring::{self, kx_group};
 use serde_json::json;
 use tower::{BoxError, ServiceBuilder};
 
@@ -42,6 +45,10 @@ async fn create(leases: &Api<Lease>, name: String) -> Result<f64> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
+    #[allow(deprecated, reason = "it is the provider that kube uses")]
+    if env::var_os("X25519").is_some() {
+        _ = CryptoProvider { kx_groups: vec![kx_group::X25519], ..ring::default_provider() }.install_default();
+    }
     let config = Config::from_kubeconfig(&KubeConfigOptions::default()).await?;
     let (name, client) = (env::var("CNI_CONTAINERID")?, clients(&config)?);
     let (leases, named) = (client()?, |part| format!("{name}-{part}"));

@@ -107,7 +107,7 @@ fn a_vf_that_the_host_uses_is_unhealthy() {
 
 #[test]
 fn a_vf_that_is_being_removed_has_vanished_and_is_no_whole_nic() {
-    let ((tree, [a, b]), deployment) = (two_rails(), Deployment::apply());
+    let ((tree, [a, b]), deployment) = (two_rails(), Deployment::installed());
     tree.configure(json!({"resourceList": [{"resourceName": "a", "selectors": {"vendors": ["15b3"]}}]}));
     let agent = tree.start_agent(&deployment, "");
     let resource = tree.resource("intel.com/a");

@@ -98,7 +98,8 @@ impl LocalNode {
     fn shift(&self, key: &str, from: &str, to: &str) -> Result<()> {
         let (source, target) = (self.path(from, key), self.path(to, key));
         // Both folders are made at the first ADD, so that no DEL needs a new one on a full disk.
-        let made = [from, to].into_iter().try_for_each(|folder| fs::create_dir_all(self.folder.join(folder)));
+        let mut missing = [from, to].map(|folder| self.folder.join(folder)).into_iter().filter(|path| !path.is_dir());
+        let made = missing.try_for_each(fs::create_dir_all);
         match made.and_then(|()| fs::rename(&source, target)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             moved => moved

@@ -16,6 +16,8 @@ use kube::client::{AuthError, Body, ConfigExt};
 use kube::config::{AuthInfo, KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::core::Status;
 use kube::{Client, Config};
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::ring::{self, kx_group};
 use secrecy::ExposeSecret;
 use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
@@ -134,6 +136,7 @@ async fn connect(kubeconfig: &Path) -> Result<Connection> {
         .await
         .map_err(|error| anyhow!("{error}: correct that file"))?;
     clean_token(&mut config.auth_info)?;
+    prefer_x25519();
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -146,6 +149,14 @@ async fn connect(kubeconfig: &Path) -> Result<Connection> {
         .map_err(BoxError::from)
         .service(legacy::Client::builder(TokioExecutor::new()).build::<_, Body>(tls));
     Ok(Connection { client: Client::new(service, config.default_namespace), url: config.cluster_url })
+}
+
+/// rustls would open with P-384, which takes three quarters of a call's instructions. kubectl does not.
+#[allow(deprecated, reason = "kube uses ring anyway, and this only orders its choices")]
+fn prefer_x25519() {
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    // An earlier connection of this process has made the choice, if this fails.
+    _ = CryptoProvider { kx_groups, ..ring::default_provider() }.install_default();
 }
 
 fn read(path: &Path) -> Result<Kubeconfig> {
