@@ -6,6 +6,7 @@ use addresses::store::{Location, Query, Store, object};
 use kube::api::WatchParams;
 use kube::config::Kubeconfig;
 use kube::{Api, Client};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use support::measure::Samples;
 use support::{crowd, in_parallel};
 
@@ -15,7 +16,7 @@ use crate::{Bench, Outcome};
 
 const ROUNDS: usize = 3;
 const PODS: u32 = 512;
-const WATCHES: u32 = 500;
+const WATCHES: u32 = 5000;
 const LEASES: u32 = 20_000;
 const API_SERVER: &str = "kubectl get --raw /metrics";
 const ETCD: &str = "curl --silent http://127.0.0.1:2379/metrics";
@@ -38,7 +39,12 @@ impl<'a> Meter<'a> {
     }
 
     fn read(&self, source: &str, metric: &str) -> f64 {
-        self.server.sh(&format!("{source} | sed -n 's/^{metric} //p'")).parse().unwrap()
+        self.server
+            .sh(&format!("{source} | sed -n 's/^{metric} //p'"))
+            .lines()
+            .map(|line| line.parse::<f64>().unwrap())
+            .reduce(f64::max)
+            .expect(metric)
     }
 
     /// Notes the cost of each of the `count` things that `work` does.
@@ -74,6 +80,9 @@ pub fn to_the_control_plane(bench: &Bench) -> Outcome {
         meter.bursts(&site, "");
         let watches = runtime.block_on(agents_watches(&server));
         meter.bursts(&site, &format!(", {WATCHES} agents watching"));
+        let open =
+            meter.read(API_SERVER, r#"apiserver_longrunning_requests{.*resource="leases".*scope="namespace".*}"#);
+        assert!(open >= f64::from(WATCHES), "the server has ended all but {open} watches");
         drop(watches);
         runtime.block_on(async { tokio::time::sleep(Duration::from_secs(1)).await });
 
@@ -101,6 +110,8 @@ pub fn to_the_control_plane(bench: &Bench) -> Outcome {
 
 /// The watch that each node's agent keeps on its own Leases.
 async fn agents_watches(server: &Server) -> Vec<impl Sized + use<>> {
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
     let client = Client::try_from(Kubeconfig::read_from(&server.kubeconfig).unwrap()).unwrap();
     let leases = Api::<object::Object>::default_namespaced(client);
     let mut watches = Vec::new();
