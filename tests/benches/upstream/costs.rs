@@ -3,8 +3,11 @@
 use std::time::Duration;
 
 use addresses::store::{Location, Query, Store, object};
-use kube::api::WatchParams;
+use futures_util::{StreamExt, stream};
+use kube::api::{ListParams, WatchParams};
+use kube::client::Body;
 use kube::config::Kubeconfig;
+use kube::core::Request;
 use kube::{Api, Client};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use support::measure::Samples;
@@ -77,15 +80,6 @@ pub fn to_the_control_plane(bench: &Bench) -> Outcome {
     server.enter(|| {
         let runtime = support::runtime();
         site.warm_up(&[OURS]);
-        meter.bursts(&site, "");
-        let watches = runtime.block_on(agents_watches(&server));
-        meter.bursts(&site, &format!(", {WATCHES} agents watching"));
-        let open =
-            meter.read(API_SERVER, r#"apiserver_longrunning_requests{.*resource="leases".*scope="namespace".*}"#);
-        assert!(open >= f64::from(WATCHES), "the server has ended all but {open} watches");
-        drop(watches);
-        runtime.block_on(async { tokio::time::sleep(Duration::from_secs(1)).await });
-
         let sizes = [
             ("etcd's database", ETCD, "etcd_mvcc_db_total_size_in_use_in_bytes"),
             ("the API server's resident memory", API_SERVER, "process_resident_memory_bytes"),
@@ -95,6 +89,15 @@ pub fn to_the_control_plane(bench: &Bench) -> Outcome {
         for ((name, source, metric), before) in sizes.into_iter().zip(before) {
             stored.note(name, (meter.read(source, metric) - before) / f64::from(LEASES));
         }
+
+        meter.bursts(&site, "");
+        let watches = runtime.block_on(agents_watches(&server));
+        meter.bursts(&site, &format!(", {WATCHES} agents watching"));
+        let open =
+            meter.read(API_SERVER, r#"apiserver_longrunning_requests{.*resource="leases".*scope="namespace".*}"#);
+        assert!(open >= f64::from(WATCHES), "the server has ended all but {open} watches");
+        drop(watches);
+        runtime.block_on(async { tokio::time::sleep(Duration::from_secs(1)).await });
 
         let (store, span) = (location.open(), "10.64.1.0/24".parse().unwrap());
         for _ in 0..ROUNDS {
@@ -113,11 +116,14 @@ async fn agents_watches(server: &Server) -> Vec<impl Sized + use<>> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
     let client = Client::try_from(Kubeconfig::read_from(&server.kubeconfig).unwrap()).unwrap();
-    let leases = Api::<object::Object>::default_namespaced(client);
-    let mut watches = Vec::new();
-    for node in 0..WATCHES {
+    let leases = Api::<object::Object>::default_namespaced(client.clone());
+    let version = leases.list(&ListParams::default().limit(1)).await.unwrap().metadata.resource_version.unwrap();
+    let watch = async |node: u32| {
         let own = WatchParams::default().labels(&object::selector(&Query::Node(format!("idle-{node}"))));
-        watches.push(leases.watch(&own, "0").await.unwrap());
-    }
-    watches
+        let request = Request::new(leases.resource_url()).watch(&own, &version).unwrap();
+        let response = client.send(request.map(Body::from)).await.unwrap();
+        assert!(response.status().is_success(), "{:?}", response.into_body().collect_bytes().await);
+        response
+    };
+    stream::iter(0..WATCHES).map(watch).buffer_unordered(AT_ONCE).collect().await
 }
