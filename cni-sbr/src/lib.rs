@@ -40,6 +40,7 @@ impl Plugin for Sbr {
     const ABOUT: &str =
         concat!("cni-sbr ", env!("CARGO_PKG_VERSION"), ": makes each address's traffic leave by its own interface");
     const TIME_LIMIT: Duration = Duration::from_secs(30);
+    const AWAITS: bool = false;
 
     async fn add(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<NetworkResult> {
         let result = call.required_previous_result()?;

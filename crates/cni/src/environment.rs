@@ -98,7 +98,7 @@ impl Environment {
     pub(crate) fn pod_namespace(&self) -> Option<&Path> {
         let path = Path::new(self.get("CNI_NETNS")?);
         let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-        let is_own = identity(path).is_some_and(|pod| Some(pod) == identity(Path::new("/proc/thread-self/ns/net")));
+        let is_own = identity(path).is_some_and(|pod| Some(pod) == identity(Path::new("/proc/self/ns/net")));
         let overridden =
             self.get("CNI_NETNS_OVERRIDE").is_some_and(|flag| flag == "1" || flag.eq_ignore_ascii_case("true"));
         (!is_own || overridden).then_some(path)

@@ -25,6 +25,9 @@ pub trait Plugin {
     /// can undo its work and say what it waited for.
     const TIME_LIMIT: Duration;
 
+    /// Whether a verb awaits a timer, a socket or a process. If none does, the call starts sooner.
+    const AWAITS: bool = true;
+
     /// Sets the attachment up, in the namespace at `netns`.
     async fn add(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<NetworkResult>;
 

@@ -32,8 +32,11 @@ pub fn run<P: Plugin>(plugin: &P) -> ! {
     std::panic::set_hook(Box::new(|panic| {
         fail(&Code::INTERNAL.error(format_args!("please report this bug: {panic}")))
     }));
-    let started = limit_time(P::TIME_LIMIT)
-        .and_then(|()| Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?));
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    if P::AWAITS {
+        runtime.enable_all();
+    }
+    let started = limit_time(P::TIME_LIMIT).and_then(|()| Ok(runtime.build()?));
     match started.context("cannot start") {
         Ok(runtime) => finish(runtime.block_on(serve(plugin, environment, io::stdin()))),
         Err(error) => fail(&error),
