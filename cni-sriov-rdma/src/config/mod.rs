@@ -20,7 +20,8 @@ use serde_json::Value;
 use topology::DeviceId;
 use vf::{DEFAULT_DATA_DIR, Ledger, Request, Role};
 
-const READY_TIMEOUT: Duration = Duration::from_secs(10);
+/// After its PF was down, an `igbvf` or `ixgbevf` VF may need a reset, which its driver allows only every 10 s.
+const READY_TIMEOUT: Duration = Duration::from_secs(15);
 const PROBE_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// The name that the plugin was started under, which decides the keys that it reads and their defaults.
