@@ -72,7 +72,7 @@ impl<S: Store, P: Patience> Session<'_, S, P> {
         retry(self.store, self.patience, &mut false, || self.store.list(query)).await
     }
 
-    /// [`Store::glance`], unless the store gives none, as behind a proxy that knows no tables. A busy one is waited for.
+    /// [`Store::glance`], unless the store gives none, as behind a proxy that knows no tables. A 429 is waited out.
     pub async fn glance(&self, space: &str, span: Span) -> Result<Option<Vec<IpAddr>>> {
         let glance = || async {
             match self.store.glance(space, span).await {
