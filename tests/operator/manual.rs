@@ -4,13 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use support::lab::repository;
-
-fn files_under(path: &Path) -> Vec<PathBuf> {
-    match fs::read_dir(path) {
-        Ok(entries) => entries.flat_map(|entry| files_under(&entry.unwrap().path())).collect(),
-        Err(_) => vec![path.to_owned()],
-    }
-}
+use support::rig::files_under;
 
 fn anchors(page: &Path) -> Vec<String> {
     let anchor = |heading: &str| {
