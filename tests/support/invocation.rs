@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::{Pod, lab};
 
-const MOST_AT_ONCE: usize = 32;
+const MOST_AT_ONCE: u64 = 32;
 
 /// A plugin with its stdin and environment, ready for any verb.
 #[derive(Clone, Debug)]
@@ -115,11 +115,12 @@ impl Invocation {
     }
 }
 
-/// Bounds the load of all the tests that run at one time.
+/// Bounds the load of all the tests that run at one time. `RAILYARD_AT_ONCE` lowers the bound on a shared machine.
 pub(crate) fn with_a_slot<T>(work: impl FnOnce() -> T) -> T {
-    static RUNNING: Mutex<usize> = Mutex::new(0);
+    static RUNNING: Mutex<u64> = Mutex::new(0);
     static FREED: Condvar = Condvar::new();
-    *FREED.wait_while(RUNNING.lock().unwrap(), |running| *running >= MOST_AT_ONCE).unwrap() += 1;
+    let bound = crate::rig::scale("RAILYARD_AT_ONCE", MOST_AT_ONCE).min(MOST_AT_ONCE);
+    *FREED.wait_while(RUNNING.lock().unwrap(), |running| *running >= bound).unwrap() += 1;
     let outcome = work();
     *RUNNING.lock().unwrap() -= 1;
     FREED.notify_one();
