@@ -7,9 +7,9 @@ SECTIONS { /DISCARD/ : { *.rcgu.o(.eh_frame) } } INSERT AFTER .text;
    names, and so do generic functions for their types. A pattern that matches nothing does no harm. */
 SECTIONS {
   .text.cluster : {
-    *(.text.*rustls* .text.*webpki* .text._ZN4ring* .text.*hyper* .text.*kube_* .text.*tower* .text._ZN4http*)
+    *(.text.*rustls* .text.*webpki* .text.*aws_lc_rs* .text.*hyper* .text.*kube_* .text.*tower* .text._ZN4http*)
     *(.text.*http..* .text.*saphyr* .text.*granit* .text.*9addresses5store10kubernetes* .text.*addresses..store..kube*)
-    *libring-*.rlib:*(.text .text.*)
+    *libaws_lc_sys-*.rlib:*(.text .text.*)
   }
   .text.rare : {
     *(.text.*regex* .text.*aho_corasick* .text.*jsonpath* .text.*pest* .text.*annotate_snippets* .text.*jiff*)

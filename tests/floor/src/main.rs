@@ -17,7 +17,7 @@ use kube::client::{Body, ConfigExt};
 use kube::config::KubeConfigOptions;
 use kube::{Api, Client, Config};
 use rustls::crypto::CryptoProvider;
-use rustls::crypto::ring::{self, kx_group};
+use rustls::crypto::aws_lc_rs::{self, kx_group};
 use serde_json::json;
 use tower::{BoxError, ServiceBuilder};
 
@@ -45,9 +45,8 @@ async fn create(leases: &Api<Lease>, name: String) -> Result<f64> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    #[allow(deprecated, reason = "it is the provider that kube uses")]
     if env::var_os("X25519").is_some() {
-        _ = CryptoProvider { kx_groups: vec![kx_group::X25519], ..ring::default_provider() }.install_default();
+        _ = CryptoProvider { kx_groups: vec![kx_group::X25519], ..aws_lc_rs::default_provider() }.install_default();
     }
     let config = Config::from_kubeconfig(&KubeConfigOptions::default()).await?;
     let (name, client) = (env::var("CNI_CONTAINERID")?, clients(&config)?);

@@ -17,7 +17,7 @@ use kube::config::{AuthInfo, KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::core::Status;
 use kube::{Client, Config};
 use rustls::crypto::CryptoProvider;
-use rustls::crypto::ring::{self, kx_group};
+use rustls::crypto::aws_lc_rs::{self, kx_group};
 use secrecy::ExposeSecret;
 use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
@@ -151,12 +151,11 @@ async fn connect(kubeconfig: &Path) -> Result<Connection> {
     Ok(Connection { client: Client::new(service, config.default_namespace), url: config.cluster_url })
 }
 
-/// rustls would open with P-384, which takes three quarters of a call's instructions. kubectl does not.
-#[allow(deprecated, reason = "kube uses ring anyway, and this only orders its choices")]
+/// The first group is computed at every call, and X25519 is the cheapest that every API server takes.
 fn prefer_x25519() {
     let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
     // An earlier connection of this process has made the choice, if this fails.
-    _ = CryptoProvider { kx_groups, ..ring::default_provider() }.install_default();
+    _ = CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() }.install_default();
 }
 
 fn read(path: &Path) -> Result<Kubeconfig> {
