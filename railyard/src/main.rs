@@ -34,6 +34,7 @@ enum Verdict {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let cli = Cli::parse();
+    addresses::store::use_built_in_name_services();
     // Only our own lines: the libraries' could hold a credential.
     env_logger::Builder::new().parse_filters("warn,railyard=info,addresses=info,vf=info").format_target(false).init();
     match cli.run().await {

@@ -23,7 +23,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
 use tower::{BoxError, ServiceBuilder};
 
-use super::{Answer, Fault};
+use super::{Answer, Fault, use_built_in_name_services};
 
 /// Where whereabouts keeps its objects when the kubeconfig names no namespace.
 const DEFAULT_NAMESPACE: &str = "kube-system";
@@ -132,6 +132,7 @@ fn transport_fault(error: kube::Error) -> Fault {
 
 /// kube's own client would resend writes, heed `HTTPS_PROXY`, and lose 42 ms a call to Nagle's algorithm.
 async fn connect(kubeconfig: &Path) -> Result<Connection> {
+    use_built_in_name_services();
     let mut config = Config::from_custom_kubeconfig(read(kubeconfig)?, &KubeConfigOptions::default())
         .await
         .map_err(|error| anyhow!("{error}: correct that file"))?;

@@ -3,6 +3,7 @@
 mod client;
 mod file;
 mod kubernetes;
+mod name_service;
 pub mod object;
 mod rights;
 
@@ -19,6 +20,7 @@ use crate::set::Span;
 pub use client::{ApiServer, clean_token};
 pub use file::FileStore;
 pub use kubernetes::LeaseStore;
+pub use name_service::use_built_in_name_services;
 
 /// The outcome of one request.
 pub type Answer<T> = Result<T, Fault>;
