@@ -11,8 +11,8 @@ spec:
   containers:
     - name: worker
       image: pytorch/pytorch
-      # `railyard` comes with the VFs, and points NCCL and UCX at them.
-      command: [sh, -c, 'eval "$(railyard env)" && exec torchrun --nproc-per-node gpu train.py']
+      # `railyard` comes with the VFs. It points NCCL and UCX at them, and does not start the job without them.
+      command: [railyard, env, --, torchrun, --nproc-per-node, gpu, train.py]
       env:
         - {name: NCCL_SOCKET_IFNAME, value: eth0}
       resources:

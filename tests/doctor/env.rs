@@ -14,6 +14,8 @@ use crate::rig::{Guest, network_on_files};
 /// As a container without any capability runs it.
 fn env(guest: &Guest, arguments: &str) -> Run {
     let mut command = Command::new("ip");
+    // An image, or a launcher, may have set an index of its own.
+    command.env("NCCL_IB_GID_INDEX", "9");
     command.args(["netns", "exec", guest.pod.netns.name(), "setpriv", "--bounding-set=-all"]);
     Run::of(command.arg(lab::executable("railyard")).arg("env").args(arguments.split_whitespace()))
 }
@@ -45,6 +47,11 @@ fn rails_are_published_in_interface_order_and_differing_indexes_are_said() {
     guest.pod.netns.sh(&format!("ip address add 10.9.0.1/24 dev net10; ip address del {address}/24 dev net10"));
     wait_until("the new address has its GID", || env(&guest, "").stdout.contains("RAILYARD_GID_INDEXES='3,5'"));
     env(&guest, "").exits(3, &["differ (net2 has 3, net10 has 5)", "unset NCCL_IB_GID_INDEX"]);
+    let of_the_job = env(&guest, "-- /usr/bin/env").exits(0, &["differ", "\nRAILYARD_GID_INDEXES=3,5\n"]);
+    assert!(!of_the_job.contains("NCCL_IB_GID_INDEX"), "{of_the_job}");
+    env(&guest, "net2 -- /usr/bin/env").exits(0, &["NCCL_IB_GID_INDEX=3\n"]);
+    env(&guest, "-- grep --no-such-flag").exits(2, &["grep: unrecognized"]);
+    env(&guest, "-- torchrnu").exits(1, &["cannot run \"torchrnu\""]);
     guest.doctor().has("warning pod gid", &["net2 has 3, net10 has 5", "railyard env"]);
 }
 

@@ -3,28 +3,33 @@
 pub mod rails;
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::net::IpAddr;
+use std::os::unix::process::CommandExt;
+use std::process;
 
-use anyhow::{Result, ensure};
+use anyhow::{Error, Result, anyhow, ensure};
 use serde::Serialize;
 use vf::Node;
 
 use crate::Verdict;
 use crate::cli::Global;
 use crate::doctor::report::listed;
+use crate::output::Output;
 use rails::{Rail, addresses_of};
 
 const GID_INDEX: &str = "NCCL_IB_GID_INDEX";
 
-/// Inside a pod: print the shell assignments that point NCCL and UCX at its rails
+/// Inside a pod: run a job with the variables that point NCCL and UCX at its rails, or print them
 ///
-/// It needs no privilege and no cluster. Where one GID index does not serve every rail, it says so, unsets
-/// NCCL_IB_GID_INDEX and exits with 3.
+/// It needs no privilege and no cluster. Without rails it fails, and runs nothing. Where one GID index does not serve
+/// every rail, it says so and unsets NCCL_IB_GID_INDEX; it then still runs the job, or exits with 3 after printing.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
-  eval \"$(railyard env)\"
-  railyard env --family ipv6 net1 net3
+  railyard env -- torchrun train.py
+  railyard env --family ipv6 net1 net3 -- ./job
+  railyard env             the variables, as shell assignments
   railyard env -o json     each rail's device, port, address and GID index")]
 pub struct Command {
     /// The interfaces to use, in this order [default: all that have an RDMA device, by name]
@@ -33,6 +38,9 @@ pub struct Command {
     /// Whose GID to use where an interface has both [default: ipv4, else ipv6]
     #[arg(long, ignore_case = true)]
     family: Option<Family>,
+    /// The job, which takes this process's place
+    #[arg(last = true, value_name = "COMMAND")]
+    job: Vec<OsString>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -63,6 +71,20 @@ struct Report {
 
 impl Command {
     pub fn run(self, global: &Global) -> Result<Verdict> {
+        let report = self.report();
+        if let Some((program, arguments)) = self.job.split_first() {
+            return Err(report?.exec(program, arguments));
+        }
+        if report.is_err() && global.output == Output::Table {
+            // `eval "$(railyard env)"` loses the exit status, and succeeds on no text.
+            global.output.print(&(), |()| "false".to_owned())?;
+        }
+        let report = report?;
+        global.output.print(&report, Report::as_shell)?;
+        Ok(if report.problems.is_empty() { Verdict::Fine } else { Verdict::Faults })
+    }
+
+    fn report(&self) -> Result<Report> {
         let node = Node::open()?;
         let rails = Rail::all(&node.host, &node.sysfs)?;
         let published = self.choose(&rails)?.into_iter().map(|rail| self.publish(&node, rail));
@@ -70,8 +92,7 @@ impl Command {
         for problem in &report.problems {
             eprintln!("warning: {problem}");
         }
-        global.output.print(&report, Report::as_shell)?;
-        Ok(if report.problems.is_empty() { Verdict::Fine } else { Verdict::Faults })
+        Ok(report)
     }
 
     fn choose<'a>(&self, rails: &'a [Rail]) -> Result<Vec<&'a Rail>> {
@@ -85,7 +106,7 @@ impl Command {
         let find = |name: &String| {
             let names = || listed(rails.iter().map(|rail| &rail.link.name));
             let rail = rails.iter().find(|rail| rail.link.name == *name);
-            rail.ok_or_else(|| anyhow::anyhow!("{name:?} is no interface with an RDMA device: use {}", names()))
+            rail.ok_or_else(|| anyhow!("{name:?} is no interface with an RDMA device: use {}", names()))
         };
         self.interfaces.iter().map(find).collect()
     }
@@ -130,6 +151,18 @@ impl Report {
             ));
         }
         Self { variables, rails, problems }
+    }
+
+    /// Returns only if the program cannot be run.
+    fn exec(&self, program: &OsString, arguments: &[OsString]) -> Error {
+        let mut job = process::Command::new(program);
+        for (name, value) in &self.variables {
+            match value {
+                Some(value) => job.env(name, value),
+                None => job.env_remove(name),
+            };
+        }
+        Error::new(job.args(arguments).exec()).context(format!("cannot run {program:?}"))
     }
 
     fn as_shell(&self) -> String {
