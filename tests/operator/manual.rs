@@ -1,9 +1,10 @@
-//! The manual's links lead somewhere, and the messages that it quotes are ones that the code has.
+//! The manual's links lead somewhere, and the messages that it quotes are ones that the executables have.
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use support::lab::repository;
+use support::lab::{executable, repository};
 use support::rig::files_under;
 
 fn anchors(page: &Path) -> Vec<String> {
@@ -21,7 +22,7 @@ fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
     for page in &docs {
         assert!(readme.contains(&format!("(docs/{})", page.file_name().unwrap().display())), "{page:?} is not listed");
     }
-    for page in docs.into_iter().chain(["README.md", "CONTRIBUTING.md"].map(repository)) {
+    for page in docs.into_iter().chain(["README.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(repository)) {
         let text = fs::read_to_string(&page).unwrap();
         let links = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
         for link in links.filter(|link| !link.contains("://")) {
@@ -33,16 +34,17 @@ fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
     }
 }
 
+/// Comments and tests do not reach an executable, so a message that only they have is not found.
 #[test]
-fn every_message_in_troubleshooting_is_in_the_code() {
-    let folders = ["cni-sbr", "cni-sriov-rdma", "crates", "ipam-whereabouts-rs", "railyard"].map(repository);
-    let sources =
-        folders.iter().flat_map(|folder| files_under(folder)).filter(|file| file.extension() == Some("rs".as_ref()));
-    let code: String = sources.map(|file| fs::read_to_string(file).unwrap()).collect();
-    // A backslash continues a string on the next line.
-    let code: String = code.split("\\\n").map(str::trim_start).collect();
+fn every_message_in_troubleshooting_is_in_an_executable() {
+    let executables = ["cni-sbr", "cni-sriov-rdma", "ipam-whereabouts-rs", "railyard"].map(executable);
+    let is_shipped = |message: &str| {
+        let mut grep = Command::new("grep");
+        grep.env("LC_ALL", "C").args(["--quiet", "--fixed-strings", "--", message]).args(&executables);
+        grep.status().unwrap().success()
+    };
     let page = fs::read_to_string(repository("docs/troubleshooting.md")).unwrap();
     let messages: Vec<&str> = page.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next()).collect();
     assert!(messages.len() > 20);
-    assert_eq!(Vec::from_iter(messages.into_iter().filter(|message| !code.contains(message))), [""; 0]);
+    assert_eq!(Vec::from_iter(messages.into_iter().filter(|message| !is_shipped(message))), [""; 0]);
 }
