@@ -3,8 +3,7 @@
 
 mod faults;
 mod hardware;
-mod lifecycle;
-mod multus_stand_in;
-mod pods;
 mod shared;
 mod status;
+
+use support::node::pods;

@@ -1,16 +1,17 @@
-//! The lab's Node, as the scheduler sees it.
+//! Railyard on the lab's node, where no controller runs its DaemonSet.
 
-use k8s_openapi::api::core::v1::Node;
+use std::sync::Once;
+
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use kube::Api;
-use support::operator::{Agent, Deployment, NODE};
-use support::{Cluster, lab, wait_until};
-
-use crate::multus_stand_in;
+use support::node::multus_stand_in;
+pub use support::node::{node, offered, wait_for_both_rails, wait_for_offer};
+use support::operator::{Agent, Deployment};
+use support::{lab, wait_until};
 
 /// The chart's objects and the example's NADs, on a node whose network is the stand-in for Multus.
 pub fn deploy() -> Deployment {
-    multus_stand_in::start();
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| multus_stand_in::start(&lab::require("RAILYARD_BIN", "the built executables")));
     let deployment = Deployment::apply();
     lab::yaml_file("conf-examples/two-rails.nad.yaml").iter().for_each(|nad| deployment.apply_nad(nad));
     // What an earlier test's agent offered must not be taken for this one's.
@@ -25,27 +26,4 @@ pub fn deploy() -> Deployment {
 /// Starts an agent that is not in a pod, which is quicker.
 pub fn start_agent(deployment: &Deployment, arguments: &str) -> Agent {
     Agent::start(deployment.node_command(&format!("agent --port 0 {arguments}")))
-}
-
-pub fn node(cluster: &Cluster) -> Node {
-    cluster.block_on(Api::all(cluster.client.clone()).get_opt(NODE)).unwrap().unwrap_or_default()
-}
-
-/// A resource's capacity, and how much of it is allocatable.
-pub fn offered(cluster: &Cluster, resource: &str) -> [u32; 2] {
-    let status = node(cluster).status.unwrap_or_default();
-    let count = |amount: &str| amount.replace('k', "000").parse().unwrap();
-    [status.capacity, status.allocatable].map(|all| all.and_then(|all| Some(count(&all.get(resource)?.0))).unwrap_or(0))
-}
-
-#[track_caller]
-pub fn wait_for_offer(cluster: &Cluster, resource: &str, expected: [u32; 2]) {
-    wait_until(&format!("the Node has {expected:?} of {resource}"), || offered(cluster, resource) == expected);
-}
-
-#[track_caller]
-pub fn wait_for_both_rails(cluster: &Cluster, expected: [u32; 2]) {
-    for rail in ["railyard.cni/rail0", "railyard.cni/rail1"] {
-        wait_for_offer(cluster, rail, expected);
-    }
 }

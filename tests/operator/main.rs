@@ -4,7 +4,9 @@
 mod chart;
 mod check;
 mod command_line;
+mod connection;
 mod credential;
+mod example_job;
 mod install;
 mod leases;
 mod manual;

@@ -25,15 +25,20 @@ pub struct Cluster {
 impl Cluster {
     /// Makes the namespace and the kubeconfig.
     pub fn create() -> Self {
+        let cluster = Self::in_namespace(&unique("test"));
+        let metadata = ObjectMeta { name: Some(cluster.namespace.clone()), ..ObjectMeta::default() };
+        let namespace = Namespace { metadata, ..Namespace::default() };
+        cluster.block_on(Api::all(cluster.client.clone()).create(&PostParams::default(), &namespace)).unwrap();
+        cluster
+    }
+
+    /// The same view of a namespace that others make.
+    pub fn in_namespace(namespace: &str) -> Self {
         lab::require("LAB_CONTROL_PLANE", "the lab's etcd and kube-apiserver");
         let kubeconfig = fs::read_to_string(lab::require("KUBECONFIG", "the lab's kubeconfig")).unwrap();
         let runtime = crate::runtime();
         let client = runtime.block_on(Client::try_default()).unwrap();
-        let cluster = Self { namespace: unique("test"), client, runtime, folder: tempfile::tempdir().unwrap() };
-
-        let metadata = ObjectMeta { name: Some(cluster.namespace.clone()), ..ObjectMeta::default() };
-        let namespace = Namespace { metadata, ..Namespace::default() };
-        cluster.block_on(Api::all(cluster.client.clone()).create(&PostParams::default(), &namespace)).unwrap();
+        let cluster = Self { namespace: namespace.to_owned(), client, runtime, folder: tempfile::tempdir().unwrap() };
         let kubeconfig = kubeconfig.replace("namespace: railyard", &format!("namespace: {}", cluster.namespace));
         fs::write(cluster.kubeconfig(), kubeconfig).unwrap();
         cluster

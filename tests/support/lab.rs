@@ -21,6 +21,13 @@ pub fn upstream(name: &str) -> PathBuf {
     existing(Path::new(&require("LAB_CNI_PLUGINS", "upstream's plugins")).join(name))
 }
 
+/// One of upstream's released files, in the folder that `tests/run upstream` was given.
+pub fn released(name: &str) -> PathBuf {
+    let path = Path::new(&require("RAILYARD_UPSTREAM", "upstream's released files")).join(name);
+    assert!(path.exists(), "{} is missing: docs/testing.md lists the files that the folder must hold", path.display());
+    path
+}
+
 fn existing(path: PathBuf) -> PathBuf {
     assert!(path.exists(), "{} is missing: `tests/run SUITE` builds and installs it", path.display());
     path

@@ -3,6 +3,7 @@
 //! Everything here panics on failure, and a missing prerequisite panics with its remedy.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+pub mod cgroup;
 mod cluster;
 mod cnitool;
 pub mod crowd;
@@ -14,14 +15,17 @@ pub mod host;
 mod invocation;
 pub mod kill;
 pub mod lab;
+pub mod manual;
 pub mod measure;
 mod netns;
+pub mod node;
 pub mod operator;
 mod pod;
 mod relay;
 pub mod rig;
 pub mod secrets;
 mod shell;
+mod spare_server;
 pub mod tree;
 
 pub use cluster::Cluster;
@@ -33,3 +37,4 @@ pub use netns::Netns;
 pub use pod::Pod;
 pub use relay::relay;
 pub use shell::{in_parallel, runtime, sh, sh_json, try_sh, unique, wait_until};
+pub use spare_server::SpareServer;

@@ -4,5 +4,6 @@
 mod chain;
 mod devices;
 mod examples;
+mod multus_limits;
 mod routes;
 mod tors;
