@@ -4,20 +4,26 @@ use std::time::Duration;
 
 use addresses::config::{Addressing, Dialect, Section, Settings};
 use addresses::deadline::Deadline;
-use addresses::node::{LabelCache, LocalNode, Node};
+use addresses::node::{LabelCache, LocalNode, Node, Noted, RecentCalls};
 use addresses::plan::{Host, Pool};
-use addresses::protocol::Allocator;
-use addresses::store::{AnyStore, ApiServer};
+use addresses::protocol::{Allocator, Siblings};
+use addresses::store::{AnyStore, ApiServer, Location};
 use anyhow::Result;
-use cni::Call;
+use cni::{Call, Code};
 use sandbox::Owner;
 
 /// The most that a call spends on other attachments' unfinished DELs.
 const SPARE_TIME: Duration = Duration::from_secs(2);
+/// How long a DEL waits for the API server. A runtime gives all of a pod's DELs one minute, and a later call can
+/// finish this one.
+const DEL_TIME: Duration = Duration::from_secs(3);
+/// The same, just after another call has given up on that server: enough to notice that it is back.
+const DEL_TIME_IN_OUTAGE: Duration = Duration::from_millis(500);
 
 pub struct Context {
     pub settings: Settings,
     pub node: LocalNode,
+    pub recent: RecentCalls,
     store: AnyStore,
 }
 
@@ -26,16 +32,64 @@ impl Context {
     pub fn of(call: &Call) -> Result<(Self, Addressing)> {
         let section = Section::read(&call.config, Dialect::of(&call.environment.invoked_as))?;
         let settings = start_log(section.settings(&call.environment)?);
-        let context = Self { node: settings.node()?, store: settings.store.open(), settings };
-        Ok((context, section.addressing()?))
+        Ok((Self::new(settings.node()?, settings), section.addressing()?))
+    }
+
+    fn new(node: LocalNode, settings: Settings) -> Self {
+        let recent = RecentCalls::of(&settings.node_name, &settings.data_dir, node.store());
+        Self { store: node.store().open(), node, recent, settings }
     }
 
     /// Parses only what a DEL needs, and turns to the store of the attachment's ADD.
     pub fn for_teardown(call: &Call, owner: &Owner) -> Result<Self> {
         let section = Section::salvage(&call.config, Dialect::of(&call.environment.invoked_as))?;
-        let settings = start_log(section.settings(&call.environment)?);
-        let node = settings.node()?.following(&owner.key())?;
-        Ok(Self { store: node.store().open(), node, settings })
+        let mut settings = start_log(section.settings(&call.environment)?);
+        if matches!(settings.store, Location::Kubeconfig(_)) {
+            settings.timeout = settings.timeout.min(DEL_TIME);
+        }
+        Ok(Self::new(settings.node()?.following(&owner.key())?, settings))
+    }
+
+    /// Whether the runtime is only tearing down a network that the sandbox never got.
+    pub fn has_nothing_for(&self, owner: &Owner) -> bool {
+        self.recent.is_fully_recorded(&owner.container_id) && matches!(self.node.load(&owner.key()), Ok(Noted::Nothing))
+    }
+
+    pub async fn del(&self, owner: &Owner) -> Result<()> {
+        let is_away = self.recent.is_store_away();
+        let deadline = match self.settings.timeout {
+            timeout if is_away => Deadline::one_try(timeout.min(DEL_TIME_IN_OUTAGE)),
+            timeout => Deadline::brief(timeout),
+        };
+        match self.allocator(&deadline).del(owner).await {
+            Ok(siblings) => {
+                if siblings == Siblings::Recorded {
+                    self.recent.set_fully_recorded(&owner.container_id, true).await;
+                }
+                self.after_success(&deadline).await;
+                Ok(())
+            }
+            Err(error) => {
+                // A single try does not prolong the outage, so that a server that is only slow gets its full time again.
+                self.after_failure(owner, !is_away && Code::of(&error) == Code::TRY_LATER).await;
+                Err(error)
+            }
+        }
+    }
+
+    /// Spares the DELs that follow a failed ADD their lists: a sandbox whose ADDs run here has no imported Lease.
+    pub async fn after_failed_add(&self, owner: &Owner, code: Code) {
+        if matches!(self.node.load(&owner.key()), Ok(Noted::Nothing | Noted::Released(_))) {
+            self.recent.set_fully_recorded(&owner.container_id, true).await;
+        }
+        self.after_failure(owner, code == Code::TRY_LATER).await;
+    }
+
+    async fn after_failure(&self, owner: &Owner, is_store_away: bool) {
+        if is_store_away && matches!(self.store, AnyStore::Leases(_)) {
+            self.recent.set_store_away(true).await;
+        }
+        self.node.limit_pending(&owner.key()).unwrap_or_else(|error| log::warn!("{error:#}"));
     }
 
     pub fn allocator<'a>(&'a self, deadline: &'a Deadline) -> Allocator<'a, AnyStore, Deadline, LocalNode> {
@@ -65,7 +119,8 @@ impl Context {
     }
 
     /// Finishes earlier DELs, now that the store has answered. The call has succeeded whatever comes of this.
-    pub async fn finish_released(&self, deadline: &Deadline) {
+    pub async fn after_success(&self, deadline: &Deadline) {
+        self.recent.set_store_away(false).await;
         let spare = Deadline::after(deadline.left().min(SPARE_TIME));
         if let Err(error) = self.allocator(&spare).finish_released().await {
             log::warn!("an earlier DEL is still unfinished: {error:#}");

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use addresses::config::{Addressing, Request, Source};
 use addresses::deadline::Deadline;
-use addresses::lease::Tenant;
-use addresses::node::{Identity, Node};
+use addresses::node::Node;
 use addresses::plan::{Host, Pool};
 use addresses::store::Query;
 use anyhow::{Result, bail};
@@ -27,10 +26,9 @@ impl Plugin for Whereabouts {
         let (context, addressing) = Context::of(call)?;
         let request = Request::of(call)?;
         let deadline = Deadline::with_time_to_undo(context.settings.timeout);
-        let Identity { name, machine_id, .. } = context.node.identity().clone();
         let sandbox = Some(Observer::new()?.identify(&open_namespace(netns)?, netns)?);
-        let tenant =
-            Tenant { owner: Owner::of(call, attachment), pod: call.arguments.pod(), node: name, machine_id, sandbox };
+        let tenant = context.node.identity().tenant(Owner::of(call, attachment), call.arguments.pod(), sandbox);
+        context.recent.set_fully_recorded(&attachment.container_id, false).await;
 
         let outcome = async {
             let mut host = Host::observe(&tenant.node, &call.config, &addressing)?;
@@ -40,18 +38,22 @@ impl Plugin for Whereabouts {
             log::info!("ADD {}: gave {tenant} {given:?}", tenant.owner);
             plan.result(&given)
         };
-        let result = outcome.await.inspect_err(|error| log::error!("ADD {}: {error:#}", tenant.owner))?;
-        context.finish_released(&deadline).await;
-        Ok(result)
+        let outcome = outcome.await.inspect_err(|error| log::error!("ADD {}: {error:#}", tenant.owner));
+        match &outcome {
+            Ok(_) => context.after_success(&deadline).await,
+            Err(error) => context.after_failed_add(&tenant.owner, Code::of(error)).await,
+        }
+        outcome
     }
 
     async fn del(&self, call: &Call, attachment: &Attachment, _: Option<&Path>) -> Result<()> {
         let owner = Owner::of(call, attachment);
         let context = Context::for_teardown(call, &owner)?;
-        let deadline = Deadline::after(context.settings.timeout);
-        context.allocator(&deadline).del(&owner).await.inspect_err(|error| log::error!("DEL {owner}: {error:#}"))?;
+        // A runtime that has a result has seen an ADD succeed, whatever the node remembers.
+        if call.config.get("prevResult").is_some() || !context.has_nothing_for(&owner) {
+            context.del(&owner).await.inspect_err(|error| log::error!("DEL {owner}: {error:#}"))?;
+        }
         log::info!("DEL {owner}: done");
-        context.finish_released(&deadline).await;
         Ok(())
     }
 
@@ -77,7 +79,7 @@ impl Plugin for Whereabouts {
             Some(valid) => context.allocator(&deadline).gc(&call.network, valid).await?,
             None => _ = context.allocator(&deadline).sweep().await?,
         }
-        context.finish_released(&deadline).await;
+        context.after_success(&deadline).await;
         Ok(())
     }
 

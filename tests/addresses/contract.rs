@@ -15,6 +15,7 @@ fn lease(space: &str, address: &str, container: &str, node: &str) -> Lease {
         pod,
         node: node.into(),
         machine_id: None,
+        product_uuid: None,
         sandbox: None,
     };
     Lease::new(Slot::new(space, ip(address)), Holder::Tenant(Box::new(tenant)))

@@ -22,6 +22,7 @@ pub fn fill(location: &Location, count: u32, like: &Pod) {
             pod: Some(cni::Pod { namespace: "other".into(), name, uid: Some(like.uid.clone()) }),
             node: format!("node-{}", number / 8),
             machine_id: sandbox::machine_id(),
+            product_uuid: sandbox::product_uuid(),
             sandbox: Some(sandbox.clone()),
         };
         let address = above("10.64.0.1".parse().unwrap(), number.into()).unwrap();

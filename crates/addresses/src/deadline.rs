@@ -27,6 +27,8 @@ pub trait Patience {
 #[derive(Debug)]
 pub struct Deadline {
     total: Duration,
+    longest_try: Duration,
+    may_retry: bool,
     end: Instant,
     reserve: Cell<Duration>,
     next_pause: Cell<Duration>,
@@ -35,7 +37,25 @@ pub struct Deadline {
 impl Deadline {
     /// Ends `total` from now.
     pub fn after(total: Duration) -> Self {
-        Self { total, end: Instant::now() + total, reserve: Cell::default(), next_pause: Cell::new(FIRST_PAUSE) }
+        Self {
+            total,
+            // Long enough not to add to the load of a slow server, and short enough to try a second connection.
+            longest_try: total / 2,
+            may_retry: true,
+            end: Instant::now() + total,
+            reserve: Cell::default(),
+            next_pause: Cell::new(FIRST_PAUSE),
+        }
+    }
+
+    /// The same, for a time so short that one request may have all of it.
+    pub fn brief(total: Duration) -> Self {
+        Self { longest_try: total, ..Self::after(total) }
+    }
+
+    /// The same, with no second try.
+    pub fn one_try(total: Duration) -> Self {
+        Self { may_retry: false, ..Self::brief(total) }
     }
 
     /// The same, with the last quarter kept for [`Patience::start_undo`].
@@ -51,8 +71,7 @@ impl Deadline {
 
 impl Patience for Deadline {
     async fn limit<T>(&self, request: impl Future<Output = Answer<T>>) -> Answer<T> {
-        // Long enough not to add to the load of a slow server, and short enough to try a second connection.
-        let wait = self.left().min(self.total / 2);
+        let wait = self.left().min(self.longest_try);
         if wait.is_zero() {
             return Err(Fault::not_done(format!("the time limit of {} ms is used up", self.total.as_millis())));
         }
@@ -65,7 +84,7 @@ impl Patience for Deadline {
         self.next_pause.set((pause * 2).min(LONGEST_PAUSE));
         // The random part keeps a job's pods from all coming back at once.
         let pause = at_least + pause.mul_f64(0.5 + fastrand::f64() / 2.0);
-        let has_time = pause < self.left();
+        let has_time = self.may_retry && pause < self.left();
         if has_time {
             sleep(pause).await;
         }

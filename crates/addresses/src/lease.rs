@@ -57,6 +57,9 @@ pub struct Tenant {
     pub node: String,
     /// Its machine's ID, if that has one.
     pub machine_id: Option<String>,
+    /// The ID in its machine's firmware, if that has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub product_uuid: Option<String>,
     /// Its network namespace. Without one, as in an imported Lease, no sweep of the node frees the address.
     pub sandbox: Option<Sandbox>,
 }

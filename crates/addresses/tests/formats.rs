@@ -28,12 +28,13 @@ fn tenant() -> Tenant {
         pod: Some(Pod { namespace: "default".into(), name: "w0".into(), uid: Some("u1".into()) }),
         node: "gpu-7".into(),
         machine_id: Some("m1".into()),
+        product_uuid: None,
         sandbox: Some(Sandbox { boot_id, path, cookie: 7, host_cookie: 1, peer_id: PeerId(1_073_741_831) }),
     }
 }
 
 fn identity() -> Identity {
-    Identity { name: "gpu-7".into(), machine_id: Some("m1".into()), boot_id: "b1".into() }
+    Identity { name: "gpu-7".into(), machine_id: Some("m1".into()), product_uuid: None, boot_id: "b1".into() }
 }
 
 fn revision() -> Revision {

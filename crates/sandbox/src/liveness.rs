@@ -9,7 +9,7 @@ use netlink::{Namespace, Netlink, PeerId};
 use serde::{Deserialize, Serialize};
 
 use crate::boot_id;
-use crate::search::{Sighting, visible_namespaces};
+use crate::search::{Sighting, sightings};
 
 /// Peer IDs from here up are far above the kernel's own choices.
 const RARE_IDS: u64 = 1 << 30;
@@ -100,7 +100,7 @@ impl Observer {
         if !self.host.has_peer(sandbox.peer_id)? {
             return Ok(Liveness::Gone);
         }
-        let sightings = self.sightings.get_or_init(|| visible_namespaces(&self.host));
+        let sightings = self.sightings.get_or_init(|| sightings(&self.host));
         for sighting in sightings.iter().filter(|sighting| sighting.peer_id == sandbox.peer_id) {
             if let Some(verdict) = self.verdict_from(&sighting.path, sandbox)? {
                 return Ok(verdict);

@@ -13,9 +13,23 @@ pub fn boot_id() -> Result<String> {
 
 /// The ID that a machine keeps across boots, and that a replacement under the same node name lacks.
 pub fn machine_id() -> Option<String> {
-    let read = |path: &str| fs::read_to_string(path).ok().map(|id| id.trim().to_owned()).filter(|id| !id.is_empty());
     // The same files, in the same order, as the kubelet's `machineID`.
-    read("/etc/machine-id").or_else(|| read("/var/lib/dbus/machine-id"))
+    id_in("/etc/machine-id").or_else(|| id_in("/var/lib/dbus/machine-id"))
+}
+
+/// The ID in the firmware, which outlasts a new image: the kubelet's `systemUUID`.
+pub fn product_uuid() -> Option<String> {
+    id_in("/sys/class/dmi/id/product_uuid").map(|id| id.to_lowercase()).filter(|id| !is_placeholder(id))
+}
+
+fn id_in(path: &str) -> Option<String> {
+    fs::read_to_string(path).ok().map(|id| id.trim().to_owned()).filter(|id| !id.is_empty())
+}
+
+/// Some boards leave the factory with their firmware's sample ID, which tells no two apart.
+fn is_placeholder(id: &str) -> bool {
+    const SAMPLES: [&str; 3] = ["-0006-000700080009", "-90ab-cddeefaabbcc", "-0000-000000000000"];
+    SAMPLES.iter().any(|end| id.ends_with(end)) || id.chars().all(|digit| "f-".contains(digit))
 }
 
 /// How long ago this boot began.

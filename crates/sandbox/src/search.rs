@@ -15,27 +15,24 @@ pub struct Sighting {
     pub path: PathBuf,
 }
 
-pub fn visible_namespaces(host: &Netlink) -> Vec<Sighting> {
-    let mut mount_namespaces = HashSet::new();
-    let mut inodes = HashSet::new();
-    let mut sightings = Vec::new();
-    for process in children(Path::new("/proc")).filter(|folder| is_process(folder)) {
+/// The visible namespaces that have a number in the host's.
+pub fn sightings(host: &Netlink) -> Vec<Sighting> {
+    let sighting = |(namespace, path)| Some(Sighting { peer_id: host.peer_id(&namespace).ok()??, path });
+    visible_namespaces().filter_map(sighting).collect()
+}
+
+/// Each network namespace in sight, once, with a path that led to it.
+pub fn visible_namespaces() -> impl Iterator<Item = (Namespace, PathBuf)> {
+    let (mut mount_namespaces, mut inodes) = (HashSet::new(), HashSet::new());
+    let paths_of = move |process: PathBuf| {
+        let is_new = fs::read_link(process.join("ns/mnt")).is_ok_and(|mounts| mount_namespaces.insert(mounts));
+        let mounted = if is_new { mounted_namespaces(&process) } else { Vec::new() };
         let threads = children(&process.join("task")).map(|thread| thread.join("ns/net"));
-        let mut paths: Vec<PathBuf> =
-            threads.chain(children(&process.join("fd")).filter(|file| may_be_namespace(file))).collect();
-        if fs::read_link(process.join("ns/mnt")).is_ok_and(|mounts| mount_namespaces.insert(mounts)) {
-            paths.extend(mounted_namespaces(&process));
-        }
-        for path in paths {
-            if let Ok(Some(namespace)) = Namespace::at(&path)
-                && namespace.inode().is_ok_and(|inode| inodes.insert(inode))
-                && let Ok(Some(peer_id)) = host.peer_id(&namespace)
-            {
-                sightings.push(Sighting { peer_id, path });
-            }
-        }
-    }
-    sightings
+        mounted.into_iter().chain(threads).chain(children(&process.join("fd")).filter(|file| may_be_namespace(file)))
+    };
+    let paths = children(Path::new("/proc")).filter(|folder| is_process(folder)).flat_map(paths_of);
+    let opened = paths.filter_map(|path| Some((Namespace::at(&path).ok()??, path)));
+    opened.filter(move |(namespace, _)| namespace.inode().is_ok_and(|inode| inodes.insert(inode)))
 }
 
 fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {

@@ -44,7 +44,7 @@ pub fn check(input: &[u8]) -> bool {
     fs::write(&file, "").unwrap();
     let mut call_log = Follower::from_end(&file);
     fs::write(&file, input).unwrap();
-    let identity = Identity { name: "gpu-7".into(), machine_id: None, boot_id: "b1".into() };
+    let identity = Identity { name: "gpu-7".into(), machine_id: None, product_uuid: None, boot_id: "b1".into() };
 
     let journal = whole::<Journal>(&file);
     journal.iter().for_each(|journal| assert_stays_in_its_folder(&journal.plan.device.to_string()));

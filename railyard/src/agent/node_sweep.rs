@@ -35,7 +35,7 @@ impl Sweep {
         self.held.set(entries.iter().filter_map(|entry| entry.stored.lease.tenant()).count().try_into()?);
         sweep.addresses(Some((&agent.ledger, &entries))).await;
         let own = pfs::addresses(&agent.node_name)?;
-        if !own.is_empty() {
+        if pfs::has_work(&entries, &own) {
             let networks = agent.networks.lock().await.read().await?;
             sweep.pfs(&agent.ledger, &entries, &own, &networks).await;
         }

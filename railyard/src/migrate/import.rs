@@ -192,7 +192,8 @@ fn tenant(survey: &Survey, slot: &Slot, claims: &Claims, user: &LivePod) -> (Ten
         ifname: ifname.unwrap_or_else(unknown),
         network: network.unwrap_or_else(unknown),
     };
-    (Tenant { owner, pod: Some(user.pod.clone()), node: user.node.clone(), machine_id: None, sandbox: None }, notes)
+    let (pod, node) = (Some(user.pod.clone()), user.node.clone());
+    (Tenant { owner, pod, node, machine_id: None, product_uuid: None, sandbox: None }, notes)
 }
 
 #[expect(clippy::unwrap_used, reason = "the constant is a valid name of each kind, as a test shows")]

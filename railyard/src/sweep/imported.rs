@@ -1,20 +1,16 @@
 //! Finding the sandbox of an imported Lease, so that the node's sweep can free it as it frees any other.
 
-use std::fs;
 use std::net::IpAddr;
-use std::path::Path;
 
-use addresses::lease::{Holder, Lease, Stored, Tenant};
+use addresses::lease::{Holder, Lease, Stored};
+use addresses::node::Identity;
 use anyhow::Result;
 use netlink::{Namespace, Netlink};
-use sandbox::Observer;
+use sandbox::{Observer, visible_namespaces};
 
 use super::NodeSweep;
 use crate::ip::ledger::{Ledger, deadline};
 use crate::ip::outcome::{Action, Outcome};
-
-/// Where containerd and CRI-O mount their sandboxes' namespaces.
-const NAMESPACES: &str = "/run/netns";
 
 /// Whether it was imported, and names no sandbox yet.
 pub fn is(lease: &Lease) -> bool {
@@ -23,23 +19,26 @@ pub fn is(lease: &Lease) -> bool {
 
 impl NodeSweep<'_> {
     pub(super) async fn identify_imported(&mut self, ledger: &Ledger, leases: &[Stored]) -> Result<()> {
-        if !leases.iter().any(|stored| is(&stored.lease)) {
+        let imported: Vec<&Stored> = leases.iter().filter(|stored| is(&stored.lease)).collect();
+        if imported.is_empty() {
             return Ok(());
         }
-        let paths = fs::read_dir(NAMESPACES).into_iter().flatten().flatten().map(|entry| entry.path());
+        let (observer, host) = (Observer::new()?, Netlink::open()?.cookie()?);
         // Namespaces come and go meanwhile.
-        let sandboxes: Vec<_> = paths.filter_map(|path| Some((addresses_in(&path).ok()??, path))).collect();
-        for Stored { lease, revision } in leases.iter().filter(|stored| is(&stored.lease)) {
-            let Some(tenant) = lease.tenant() else { continue };
-            let having: Vec<_> = sandboxes.iter().filter(|((_, own), _)| own.contains(&lease.slot.address)).collect();
-            let [((namespace, _), path)] = having[..] else {
-                let note = format!("imported, and {} sandboxes under {NAMESPACES} have the address", having.len());
+        let with_addresses = |(namespace, path)| Some((addresses_in(&namespace, host).ok()?, namespace, path));
+        let has_one = |own: &[IpAddr]| imported.iter().any(|stored| own.contains(&stored.lease.slot.address));
+        let sandboxes: Vec<_> = visible_namespaces().filter_map(with_addresses).filter(|(own, ..)| has_one(own)).collect();
+        for Stored { lease, revision } in imported {
+            let Some(tenant) = lease.tenant().cloned() else { continue };
+            let having: Vec<_> = sandboxes.iter().filter(|(own, ..)| own.contains(&lease.slot.address)).collect();
+            let [(_, namespace, path)] = having[..] else {
+                let note = format!("imported, and {} sandboxes of this node have the address", having.len());
                 self.outcomes.push(Outcome::of(lease, Action::Kept, note));
                 continue;
             };
             if !self.is_dry_run {
-                let sandbox = Some(Observer::new()?.identify(namespace, path)?);
-                let tenant = Tenant { sandbox, machine_id: sandbox::machine_id(), ..tenant.clone() };
+                let sandbox = Some(observer.identify(namespace, path)?);
+                let tenant = Identity::of_this_machine(tenant.node)?.tenant(tenant.owner, tenant.pod, sandbox);
                 let identified = Lease { holder: Holder::Tenant(Box::new(tenant)), ..lease.clone() };
                 if ledger.session(&deadline()).replace(&identified, revision).await?.is_none() {
                     continue;
@@ -51,8 +50,9 @@ impl NodeSweep<'_> {
     }
 }
 
-fn addresses_in(path: &Path) -> Result<Option<(Namespace, Vec<IpAddr>)>> {
-    let Some(namespace) = Namespace::at(path)? else { return Ok(None) };
-    let addresses = Netlink::open_in(&namespace)?.addresses()?.iter().map(|own| own.address.ip()).collect();
-    Ok(Some((namespace, addresses)))
+/// None for the host's namespace, which is no pod's.
+fn addresses_in(namespace: &Namespace, host_cookie: u64) -> Result<Vec<IpAddr>> {
+    let inside = Netlink::open_in(namespace)?;
+    let addresses = if inside.cookie()? == host_cookie { Vec::new() } else { inside.addresses()? };
+    Ok(addresses.iter().map(|own| own.address.ip()).collect())
 }

@@ -104,7 +104,7 @@ impl Command {
         let entries = ledger.list(&Query::Node(name.clone())).await?;
         sweep.addresses(Some((ledger, &entries))).await;
         let own = pfs::addresses(&name)?;
-        if !own.is_empty() {
+        if pfs::has_work(&entries, &own) {
             sweep.pfs(ledger, &entries, &own, &networks::list(&ledger.client).await?).await;
         }
         Ok(sweep.outcomes)

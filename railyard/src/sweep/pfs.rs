@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use addresses::lease::{Holder, Slot};
+use addresses::lease::{Holder, Lease, Slot, Stored};
 use addresses::plan::Pf;
 use addresses::store::Deletion;
 use anyhow::{Context, Result};
@@ -35,6 +35,11 @@ pub fn addresses(node: &str) -> Result<Vec<PfAddress>> {
     Ok(own)
 }
 
+/// Whether the node has a PF's address to exclude, or an exclusion that may be due to be lifted.
+pub fn has_work(known: &[Entry], own: &[PfAddress]) -> bool {
+    !own.is_empty() || known.iter().any(|entry| entry.pf.is_some())
+}
+
 impl NodeSweep<'_> {
     /// Excludes each of `own` in the default address space, and in that of every network that could give it out.
     pub async fn pfs(&mut self, ledger: &Ledger, known: &[Entry], own: &[PfAddress], networks: &[Network]) {
@@ -49,9 +54,16 @@ impl NodeSweep<'_> {
                 }
             }
         }
-        for entry in known.iter().filter(|entry| entry.pf.as_ref().is_some_and(|old| is_renumbered(old, own))) {
-            let outcome = self.unexclude(ledger, entry).await;
-            self.note(entry.stored.lease.slot.address, outcome);
+        for entry @ Entry { stored: Stored { lease: Lease { slot, .. }, .. }, pf } in known {
+            let why = match pf {
+                Some(old) if is_renumbered(old, own) => "the PF has another address now",
+                Some(_) if !slot.space.is_empty() && networks.iter().all(|it| it.addressing.space != slot.space) => {
+                    "no network uses its address space"
+                }
+                _ => continue,
+            };
+            let outcome = self.unexclude(ledger, entry, why).await;
+            self.note(slot.address, outcome);
         }
     }
 
@@ -73,10 +85,10 @@ impl NodeSweep<'_> {
         }
     }
 
-    async fn unexclude(&self, ledger: &Ledger, Entry { stored, .. }: &Entry) -> Result<Option<Outcome>> {
+    async fn unexclude(&self, ledger: &Ledger, Entry { stored, .. }: &Entry, why: &str) -> Result<Option<Outcome>> {
         let is_freed = self.is_dry_run
             || ledger.session(&deadline()).delete(&stored.lease.slot, &stored.revision).await? == Deletion::Done;
-        Ok(is_freed.then(|| Outcome::of(&stored.lease, Action::Freed, "the PF has another address now")))
+        Ok(is_freed.then(|| Outcome::of(&stored.lease, Action::Freed, why)))
     }
 }
 

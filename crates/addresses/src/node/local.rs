@@ -19,6 +19,8 @@ use crate::store::Location;
 const ATTACHED: &str = "attached";
 const RELEASED: &str = "released";
 const LOCKS: &str = "locks";
+/// Released records beyond this many are kept only if they name a Lease that is known to exist.
+const MOST_PENDING: usize = 64;
 
 /// The records of one `dataDir`, as far as they concern one store.
 #[derive(Debug)]
@@ -81,6 +83,18 @@ impl LocalNode {
             self.store = file.store;
         }
         Ok(self)
+    }
+
+    /// Leaves a failed call's doubt to the node's sweep once many wait: each retry in an outage would add a record.
+    pub fn limit_pending(&self, key: &str) -> Result<()> {
+        if self.keys(Scope::Released)?.len() > MOST_PENDING
+            && let Some(_guard) = self.try_lock(key)?
+            && let Noted::Released(record) = self.load(key)?
+            && record.claims.iter().all(|claim| claim.revision.is_none())
+        {
+            self.forget(key)?;
+        }
+        Ok(())
     }
 
     fn path(&self, folder: &str, key: &str) -> PathBuf {

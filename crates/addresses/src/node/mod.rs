@@ -2,14 +2,16 @@
 
 mod labels;
 mod local;
+mod recent;
 
 use anyhow::Result;
-use sandbox::Sandbox;
+use sandbox::{Owner, Sandbox};
 use serde::{Deserialize, Serialize};
 
 use crate::lease::{Revision, Slot, Tenant};
 pub use labels::{LabelCache, Labels};
 pub use local::LocalNode;
+pub use recent::RecentCalls;
 
 /// Who a node is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,6 +20,8 @@ pub struct Identity {
     pub name: String,
     /// Its machine's ID, if that has one.
     pub machine_id: Option<String>,
+    /// The ID in its machine's firmware, if that has one.
+    pub product_uuid: Option<String>,
     /// The current boot's ID.
     pub boot_id: String,
 }
@@ -25,7 +29,14 @@ pub struct Identity {
 impl Identity {
     /// This machine, under this node name.
     pub fn of_this_machine(name: String) -> Result<Self> {
-        Ok(Self { name, machine_id: sandbox::machine_id(), boot_id: sandbox::boot_id()? })
+        let (machine_id, product_uuid) = (sandbox::machine_id(), sandbox::product_uuid());
+        Ok(Self { name, machine_id, product_uuid, boot_id: sandbox::boot_id()? })
+    }
+
+    /// An attachment on this node.
+    pub fn tenant(&self, owner: Owner, pod: Option<cni::Pod>, sandbox: Option<Sandbox>) -> Tenant {
+        let Self { name, machine_id, product_uuid, .. } = self.clone();
+        Tenant { owner, pod, node: name, machine_id, product_uuid, sandbox }
     }
 
     /// Whether the tenant's sandbox was made in this boot.
@@ -34,8 +45,12 @@ impl Identity {
     }
 
     /// Whether the tenant is provably of this machine, and not of another that has had the same node name.
+    ///
+    /// The firmware's ID decides where both have one: a new image changes the machine ID, and a cloned one shares it.
     pub fn is_machine_of(&self, tenant: &Tenant) -> bool {
-        self.shares_boot_with(tenant) || (self.machine_id.is_some() && tenant.machine_id == self.machine_id)
+        let same = |own: &Option<String>, theirs: &Option<String>| Some(own.as_ref()? == theirs.as_ref()?);
+        let by_id = same(&self.product_uuid, &tenant.product_uuid).or(same(&self.machine_id, &tenant.machine_id));
+        self.shares_boot_with(tenant) || by_id == Some(true)
     }
 }
 

@@ -1,6 +1,7 @@
 //! ADD: which addresses to try, in which order, and when a range is exhausted.
 
 use std::net::IpAddr;
+use std::slice;
 
 use anyhow::Result;
 use cni::Code;
@@ -95,13 +96,11 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
         let mut has_swept = false;
         while !self.take(slot).await? {
             let Some(stored) = self.allocator.session.get(slot).await? else { continue };
-            let is_of_this_node = |tenant: &Tenant| tenant.node == self.allocator.node.identity().name;
             if self.is_mine(&stored.lease) {
                 if self.recover(slot).await? {
                     break;
                 }
-            } else if !has_swept && stored.lease.tenant().is_some_and(is_of_this_node) {
-                self.allocator.sweep().await?;
+            } else if !has_swept && self.allocator.sweep_among(slice::from_ref(&stored)).await? {
                 has_swept = true;
             } else {
                 let Lease { slot, holder, .. } = stored.lease;
@@ -201,19 +200,20 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
         let mut unlisted: Vec<Lease> = Vec::new();
         let mut has_swept = false;
         loop {
-            let mut leases = self.allocator.session.leases_in(space, pool).await?;
+            let listed = self.allocator.session.leases_in(space, pool).await?;
+            let mut leases: Vec<Lease> = listed.iter().map(|stored| stored.lease.clone()).collect();
             if let Some(own) = leases.iter().find(|lease| self.is_mine(lease) && open.contains(lease.slot.address))
                 && self.recover(&own.slot).await?
             {
                 return Ok(own.slot.address);
             }
             let free = open.without(leases.iter().chain(&unlisted).map(|lease| lease.slot.address));
-            if free.is_empty() && has_swept {
-                leases.append(&mut unlisted);
-                return Err(EXHAUSTED.error(Usage::of(pool, leases).exhausted()));
-            } else if free.is_empty() {
-                // Listed again even if this sweep frees nothing: another call's may have.
-                self.allocator.sweep().await?;
+            if free.is_empty() {
+                if has_swept || !self.allocator.sweep_among(&listed).await? {
+                    leases.append(&mut unlisted);
+                    return Err(EXHAUSTED.error(Usage::of(pool, leases).exhausted()));
+                }
+                // Listed again even if this sweep has freed nothing: another call's may have.
                 has_swept = true;
                 continue;
             }

@@ -10,8 +10,8 @@ use sandbox::Owner;
 
 use super::{Allocator, Session};
 use crate::deadline::Patience;
-use crate::lease::{Holder, Lease, Slot};
-use crate::node::{Node, Noted, Verdict};
+use crate::lease::{Holder, Lease, Slot, Stored};
+use crate::node::{Node, Noted};
 use crate::plan::Pool;
 use crate::some_of;
 use crate::store::{Query, Store};
@@ -63,10 +63,9 @@ impl<'a> Usage<'a> {
 
 impl<S: Store, P: Patience> Session<'_, S, P> {
     /// The Leases from the pool's lowest usable address to its highest, at one moment.
-    pub async fn leases_in(&self, space: &str, pool: &Pool) -> Result<Vec<Lease>> {
+    pub async fn leases_in(&self, space: &str, pool: &Pool) -> Result<Vec<Stored>> {
         let Some(extent) = pool.usable.extent() else { return Ok(Vec::new()) };
-        let leases = self.list(&Query::Within(space.to_owned(), extent)).await?;
-        Ok(leases.into_iter().map(|stored| stored.lease).collect())
+        self.list(&Query::Within(space.to_owned(), extent)).await
     }
 }
 
@@ -111,21 +110,14 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
     /// Says why an ADD into these pools would find one exhausted, if it would.
     pub async fn shortage(&self, space: &str, pools: &[Pool]) -> Result<Option<String>> {
         for pool in pools {
-            let usage = Usage::of(pool, self.session.leases_in(space, pool).await?);
-            if usage.free() == 0 && !self.could_free_one_of(&usage.leases).await? {
+            let mut leases = self.session.leases_in(space, pool).await?;
+            leases.retain(|stored| pool.usable.contains(stored.lease.slot.address));
+            let usage = Usage::of(pool, leases.iter().map(|stored| stored.lease.clone()));
+            // A runtime that is told "unavailable" sends no ADD, and so none that would sweep.
+            if usage.free() == 0 && self.ended_among(&leases)?.is_empty() {
                 return Ok(Some(usage.exhausted()));
             }
         }
         Ok(None)
-    }
-
-    /// A runtime that is told "unavailable" sends no ADD, and so none that would sweep.
-    async fn could_free_one_of(&self, leases: &[Lease]) -> Result<bool> {
-        let is_released = |lease: &Lease| {
-            lease.tenant().is_some_and(|tenant| matches!(self.node.load(&tenant.owner.key()), Ok(Noted::Released(_))))
-        };
-        let survey = self.survey().await?;
-        let mut of_this_node = survey.iter().filter(|(stored, _)| leases.contains(&stored.lease));
-        Ok(of_this_node.any(|(stored, verdict)| *verdict == Verdict::Gone || is_released(&stored.lease)))
     }
 }

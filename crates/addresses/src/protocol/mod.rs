@@ -14,6 +14,7 @@ mod sweep;
 
 pub use exclusion::{Exclusion, MOST_EXCLUDED_AT_ONCE};
 pub use inspect::Usage;
+pub use release::Siblings;
 pub use session::{Session, retry};
 pub use sweep::Sweep;
 

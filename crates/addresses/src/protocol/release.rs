@@ -8,39 +8,63 @@ use sandbox::Owner;
 
 use super::Allocator;
 use crate::deadline::Patience;
-use crate::lease::Tenant;
+use crate::lease::Stored;
 use crate::node::{Claim, Node, Noted, Record, Scope};
 use crate::some_of;
 use crate::store::{Query, Store};
+
+/// What a DEL has learnt of its container's other attachments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Siblings {
+    /// Each of their Leases has a record, so a DEL that finds none has nothing to free.
+    Recorded,
+    /// Nothing.
+    Unknown,
+}
 
 impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
     /// Frees the attachment's addresses, whatever the config's ranges now are.
     ///
     /// If the store cannot be reached the record stays, as released, for [`Allocator::finish_released`].
-    pub async fn del(&self, owner: &Owner) -> Result<()> {
+    pub async fn del(&self, owner: &Owner) -> Result<Siblings> {
         let key = owner.key();
         let _guard = self.node.lock(&key).await?;
         if let Noted::Attached(record) | Noted::Released(record) = self.node.load(&key)? {
-            let released = self.release_record(&key, &record).await;
+            let released = self.release_record(&key, &record).await.map(|()| Siblings::Unknown);
             return released.context("the addresses stay held until a later call on this node").code(Code::TRY_LATER);
         }
-        let identity = self.node.identity();
-        let by_label =
-            async { self.free(owner, &identity.name, &self.claims_by_label(owner, &identity.name).await?).await };
-        match by_label.await {
-            Ok(()) => {}
+        let siblings = match self.free_unrecorded(owner).await {
+            Ok(siblings) => siblings,
             // This follows an ADD that failed for the same reason. To fail too would keep the pod from ever going.
-            Err(error) if Code::of(&error) == Code::INVALID_CONFIG => log::warn!("no store to look in: {error:#}"),
+            Err(error) if Code::of(&error) == Code::INVALID_CONFIG => {
+                log::warn!("no store to look in: {error:#}");
+                Siblings::Unknown
+            }
             Err(error) => {
                 // The runtime may never ask again. A record with no sandbox makes a later call look by label.
-                let (node, machine_id) = (identity.name.clone(), identity.machine_id.clone());
-                let tenant = Tenant { owner: owner.clone(), pod: None, node, machine_id, sandbox: None };
+                let tenant = self.node.identity().tenant(owner.clone(), None, None);
                 self.node.save(&key, &Record { tenant, is_given: true, claims: Vec::new() })?;
                 self.node.mark_released(&key)?;
                 return Err(error);
             }
+        };
+        self.node.forget(&key).map(|()| siblings)
+    }
+
+    /// Frees Leases that were imported, or whose record is lost. The node's list costs the server what the owner's does.
+    async fn free_unrecorded(&self, owner: &Owner) -> Result<Siblings> {
+        let (node, mut siblings) = (&self.node.identity().name, Siblings::Recorded);
+        for Stored { lease, revision } in self.session.list(&Query::Node(node.clone())).await? {
+            let Some(other) = lease.tenant().map(|tenant| tenant.owner.clone()) else { continue };
+            if other == *owner {
+                self.free(owner, node, &[Claim { slot: lease.slot, revision: Some(revision) }]).await?;
+            } else if other.container_id == owner.container_id
+                && !matches!(self.node.load(&other.key()), Ok(Noted::Attached(_) | Noted::Released(_)))
+            {
+                siblings = Siblings::Unknown;
+            }
         }
-        self.node.forget(&key)
+        Ok(siblings)
     }
 
     /// Frees this node's addresses of `network`, except those of the `valid` attachments. Goes on past a failure.
@@ -63,7 +87,7 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         for stored in self.session.list(&Query::Node(identity.name.clone())).await? {
             let Some(tenant) = stored.lease.tenant().filter(|tenant| is_stale(&tenant.owner)) else { continue };
             // This runtime cannot speak for another machine that has had the node's name.
-            if tenant.machine_id.is_none() || identity.is_machine_of(tenant) {
+            if (tenant.machine_id.is_none() && tenant.product_uuid.is_none()) || identity.is_machine_of(tenant) {
                 failures.extend(self.session.delete(&stored.lease.slot, &stored.revision).await.err());
             }
         }

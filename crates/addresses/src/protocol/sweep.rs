@@ -21,7 +21,10 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
     /// The Leases that name this node, each with what can be proven of its sandbox. Changes nothing.
     pub async fn survey(&self) -> Result<Vec<(Stored, Verdict)>> {
         // Leases first and sandboxes second: a sandbox exists before its Lease does, so no newborn looks dead.
-        let leases = self.session.list(&Query::Node(self.node.identity().name.clone())).await?;
+        self.survey_of(self.session.list(&Query::Node(self.node.identity().name.clone())).await?)
+    }
+
+    fn survey_of(&self, leases: Vec<Stored>) -> Result<Vec<(Stored, Verdict)>> {
         let verdicts = self.judge(leases.iter().map(|stored| stored.lease.tenant()))?;
         Ok(leases.into_iter().zip(verdicts).collect())
     }
@@ -30,8 +33,27 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
     ///
     /// It may run twice, or beside any other call.
     pub async fn sweep(&self) -> Result<Sweep> {
+        self.sweep_surveyed(self.survey().await?).await
+    }
+
+    /// Those of some Leases, just read, that are this node's and whose sandbox is gone or whose DEL has begun.
+    pub(super) fn ended_among(&self, leases: &[Stored]) -> Result<Vec<(Stored, Verdict)>> {
+        let of_this_node = |stored: &&Stored| Query::Node(self.node.identity().name.clone()).matches(&stored.lease);
+        let is_released = |tenant: &Tenant| matches!(self.node.load(&tenant.owner.key()), Ok(Noted::Released(_)));
+        let mut survey = self.survey_of(leases.iter().filter(of_this_node).cloned().collect())?;
+        survey.retain(|(stored, verdict)| *verdict == Verdict::Gone || stored.lease.tenant().is_some_and(is_released));
+        Ok(survey)
+    }
+
+    /// Sweeps if that may free one of these Leases, and says whether it did so. It makes no list of its own.
+    pub(super) async fn sweep_among(&self, leases: &[Stored]) -> Result<bool> {
+        let ended = self.ended_among(leases)?;
+        Ok(!ended.is_empty() && self.sweep_surveyed(ended).await.map(|_| true)?)
+    }
+
+    async fn sweep_surveyed(&self, survey: Vec<(Stored, Verdict)>) -> Result<Sweep> {
         let mut sweep = Sweep::default();
-        for (Stored { lease, revision }, verdict) in self.survey().await? {
+        for (Stored { lease, revision }, verdict) in survey {
             match verdict {
                 Verdict::Alive => {}
                 Verdict::Unknown(reason) => sweep.unknown.push((lease, reason)),

@@ -50,8 +50,8 @@ pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
     Object { metadata, spec: Some(LeaseSpec { holder_identity: Some(holder_identity), ..LeaseSpec::default() }) }
 }
 
-fn tenant_annotations(tenant: &Tenant) -> [(&'static str, String); 9] {
-    let Tenant { owner, pod, node, machine_id, sandbox } = tenant;
+fn tenant_annotations(tenant: &Tenant) -> [(&'static str, String); 10] {
+    let Tenant { owner, pod, node, machine_id, product_uuid, sandbox } = tenant;
     let sandbox = sandbox.as_ref().and_then(|sandbox| serde_json::to_string(sandbox).ok());
     [
         ("container-id", owner.container_id.to_string()),
@@ -59,6 +59,7 @@ fn tenant_annotations(tenant: &Tenant) -> [(&'static str, String); 9] {
         ("network", owner.network.to_string()),
         ("node", node.clone()),
         ("machine-id", machine_id.clone().unwrap_or_default()),
+        ("product-uuid", product_uuid.clone().unwrap_or_default()),
         ("pod-namespace", pod.as_ref().map(|pod| pod.namespace.clone()).unwrap_or_default()),
         ("pod-name", pod.as_ref().map(|pod| pod.name.clone()).unwrap_or_default()),
         ("pod-uid", pod.as_ref().and_then(|pod| pod.uid.clone()).unwrap_or_default()),
@@ -116,6 +117,7 @@ fn tenant_in(object: &Object) -> Option<Tenant> {
         }),
         node: text("node")?,
         machine_id: text("machine-id"),
+        product_uuid: text("product-uuid"),
         sandbox: annotation(object, "sandbox").and_then(|json| serde_json::from_str(json).ok()),
     })
 }

@@ -40,21 +40,12 @@ pub type Outcome = Result<Vec<IpAddr>, Code>;
 
 impl Pod {
     pub fn tenant(self) -> Tenant {
-        let Identity { name, machine_id, boot_id } = Call::Del(self).identity();
+        let identity = Call::Del(self).identity();
         let container_id = self.container.to_string().try_into().unwrap();
-        Tenant {
-            owner: Owner { container_id, ifname: "net1".parse().unwrap(), network: "n".parse().unwrap() },
-            pod: None,
-            node: name,
-            machine_id,
-            sandbox: Some(Sandbox {
-                boot_id,
-                path: "/".into(),
-                cookie: self.sandbox,
-                host_cookie: 0,
-                peer_id: PeerId(0),
-            }),
-        }
+        let owner = Owner { container_id, ifname: "net1".parse().unwrap(), network: "n".parse().unwrap() };
+        let boot_id = identity.boot_id.clone();
+        let sandbox = Sandbox { boot_id, path: "/".into(), cookie: self.sandbox, host_cookie: 0, peer_id: PeerId(0) };
+        identity.tenant(owner, None, Some(sandbox))
     }
 }
 
@@ -69,7 +60,7 @@ impl Call {
 
     pub fn identity(self) -> Identity {
         let name = self.node().to_string();
-        Identity { machine_id: Some(name.clone()), boot_id: name.clone(), name }
+        Identity { machine_id: Some(name.clone()), product_uuid: None, boot_id: name.clone(), name }
     }
 
     pub async fn run(self, allocator: &Allocator<'_, impl Store, impl Patience, impl Node>) -> Outcome {
@@ -78,7 +69,7 @@ impl Call {
             Self::Add(pod, subnets) => {
                 allocator.add(&pod.tenant(), "", &Vec::from_iter(subnets.iter().map(want))).await
             }
-            Self::Del(pod) => allocator.del(&pod.tenant().owner).await.map(|()| Vec::new()),
+            Self::Del(pod) => allocator.del(&pod.tenant().owner).await.map(|_| Vec::new()),
             Self::Sweep(_) => allocator.sweep().await.map(|_| Vec::new()),
             Self::FinishReleased(_) => allocator.finish_released().await.map(|()| Vec::new()),
             Self::Unexclude(text) => session.unexclude("", text.parse().unwrap()).await.map(|_| Vec::new()),

@@ -17,7 +17,9 @@ use super::{Journal, LOCK_PATIENCE, LOCKS, Ledger};
 use crate::Failures;
 
 /// What a call may spend on the debts of others.
-const ERRAND_TIME: Duration = Duration::from_secs(10);
+const ERRAND_TIME: Duration = Duration::from_secs(5);
+/// Beyond this many debts, only a journal makes another: each retry of a sandbox in an outage would add some.
+const MOST_DEBTS: usize = 64;
 
 /// What it takes to send an IPAM a DEL later.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,8 +110,9 @@ impl Ledger {
     ///
     /// Only a store that is out of reach makes a debt: one for a config that cannot work would never be paid.
     pub async fn give_back_unrecorded(&self, call: &Call, owner: &Owner, ipam: &Ipam) -> Result<()> {
+        let has_room = || record::list(&self.debt_folder(), "json").is_ok_and(|debts| debts.len() < MOST_DEBTS);
         match ipam.del().await {
-            Err(error) if Code::of(&error) != Code::TRY_LATER => Err(error),
+            Err(error) if Code::of(&error) != Code::TRY_LATER || !has_room() => Err(error),
             outcome => self.settle(owner, &IpamCall::of(call, ipam), outcome),
         }
     }

@@ -1,0 +1,143 @@
+//! What this node's latest calls have learnt, so that a pod's other rails need not learn it again.
+//!
+//! A runtime sends DEL for every network of a sandbox, also for those that its ADD never reached. Losing this file
+//! costs only requests and time.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use cni::ContainerId;
+use sandbox::record::{self, Found, Record};
+use sandbox::{Lock, digest, uptime};
+use serde::{Deserialize, Serialize};
+
+use crate::store::Location;
+
+/// Emptied by a reboot, and writable when `dataDir` is full.
+const FOLDER: &str = "/run/railyard/ipam";
+const OUTAGE_SECONDS: u64 = 30;
+/// Longer than a runtime takes to tear a failed sandbox down.
+const CONTAINER_SECONDS: u64 = 600;
+const MOST_CONTAINERS: usize = 128;
+const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+
+/// Times are seconds since the boot.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Notes {
+    failed_at: Option<u64>,
+    /// Containers that have no Lease without a record, the latest last.
+    recorded: Vec<(ContainerId, u64)>,
+}
+
+impl Record for Notes {
+    const VERSION: u32 = 1;
+    const IS_DURABLE: bool = false;
+}
+
+/// The notes about one store.
+#[derive(Debug)]
+pub struct RecentCalls {
+    path: PathBuf,
+}
+
+impl RecentCalls {
+    /// Those of the calls that share this node name, `dataDir` and store.
+    pub fn of(node: &str, data_dir: &Path, store: &Location) -> Self {
+        let (Location::Kubeconfig(place) | Location::Folder(place)) = store;
+        let name = digest(&[node, &data_dir.to_string_lossy(), &place.to_string_lossy()]);
+        Self { path: Path::new(FOLDER).join(format!("{name:032x}.json")) }
+    }
+
+    /// Whether a call has just failed to reach the store, and none has reached it since.
+    pub fn is_store_away(&self) -> bool {
+        self.read().failed_at.is_some()
+    }
+
+    /// Notes whether a call has reached the store.
+    pub async fn set_store_away(&self, is_away: bool) {
+        self.change(|notes, now| notes.failed_at = is_away.then_some(now)).await;
+    }
+
+    /// Whether the container is known to have no Lease without a record.
+    pub fn is_fully_recorded(&self, container: &ContainerId) -> bool {
+        self.read().recorded.iter().any(|(known, _)| known == container)
+    }
+
+    /// Notes that, or withdraws it.
+    pub async fn set_fully_recorded(&self, container: &ContainerId, is_so: bool) {
+        self.change(|Notes { recorded, .. }, now| {
+            recorded.retain(|(known, _)| known != container);
+            recorded.extend(is_so.then(|| (container.clone(), now)));
+            recorded.drain(..recorded.len().saturating_sub(MOST_CONTAINERS));
+        })
+        .await;
+    }
+
+    fn read(&self) -> Notes {
+        let Ok(Found::Whole(mut notes)) = record::read::<Notes>(&self.path) else { return Notes::default() };
+        let Ok(now) = uptime().map(|uptime| uptime.as_secs()) else { return Notes::default() };
+        notes.failed_at.take_if(|then| now.abs_diff(*then) > OUTAGE_SECONDS);
+        notes.recorded.retain(|(_, then)| now.abs_diff(*then) <= CONTAINER_SECONDS);
+        notes
+    }
+
+    /// Most calls change nothing, and then take no lock.
+    async fn change(&self, change: impl Fn(&mut Notes, u64)) {
+        let changed = |now| {
+            let before = self.read();
+            let mut after = before.clone();
+            change(&mut after, now);
+            (after != before).then_some(after)
+        };
+        let write = async || -> Result<()> {
+            let lock = Lock::acquire(&self.path.with_extension("lock"), LOCK_PATIENCE).await?;
+            match changed(uptime()?.as_secs()) {
+                Some(notes) if notes == Notes::default() => record::remove(&self.path)?,
+                Some(notes) => record::write(&self.path, &notes)?,
+                None => {}
+            }
+            lock.remove()
+        };
+        if changed(0).is_some()
+            && let Err(error) = write().await
+        {
+            log::debug!("{error:#}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn container(number: usize) -> ContainerId {
+        format!("c{number}").parse().unwrap()
+    }
+
+    #[tokio::test]
+    async fn only_the_latest_containers_are_kept_and_nothing_is_left_once_all_is_withdrawn() {
+        let folder = tempfile::tempdir().unwrap();
+        let recent = RecentCalls { path: folder.path().join("notes.json") };
+        for number in 0..=MOST_CONTAINERS {
+            recent.set_fully_recorded(&container(number), true).await;
+        }
+        assert_eq!([0, 1].map(|number| recent.is_fully_recorded(&container(number))), [false, true]);
+        for number in 1..=MOST_CONTAINERS {
+            recent.set_fully_recorded(&container(number), false).await;
+        }
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    }
+
+    #[test]
+    fn the_stored_format_is_read_and_old_notes_count_for_nothing() {
+        let sample = include_str!("../../tests/fixtures/recent-calls-1.json");
+        let (file, now) = (tempfile::NamedTempFile::new().unwrap(), uptime().unwrap().as_secs());
+        let recent = RecentCalls { path: file.path().into() };
+        for (then, counts) in [(now, true), (now + 2 * CONTAINER_SECONDS, false)] {
+            std::fs::write(&file, sample.replace("4711", &then.to_string())).unwrap();
+            assert_eq!((recent.is_store_away(), recent.is_fully_recorded(&container(1))), (counts, counts));
+        }
+    }
+}
