@@ -1,6 +1,8 @@
 //! Calling the IPAM plugin that a config names.
 
+use std::ffi::CString;
 use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{Output, Stdio};
@@ -9,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, ensure};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
+use nix::unistd::{chdir, chroot};
 use serde::Deserialize;
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
@@ -23,6 +26,7 @@ pub struct Ipam {
     name: String,
     environment: Environment,
     stdin: Vec<u8>,
+    root: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -78,12 +82,17 @@ impl Ipam {
         self
     }
 
+    /// With another root folder, in which the folders of `CNI_PATH` are the same as here.
+    pub fn under(self, root: Option<PathBuf>) -> Self {
+        Self { root, ..self }
+    }
+
     fn named_in(config: &Config, environment: Environment, stdin: Vec<u8>) -> Result<Option<Self>> {
         let Some(section) = config.section::<Section>("ipam", UnknownKeys::Ignore)? else { return Ok(None) };
         let mut values =
             config.get("ipam").and_then(|ipam| ipam.as_object()).into_iter().flat_map(|ipam| ipam.values());
         match section.r#type {
-            Some(PluginName(name)) => Ok(Some(Self { name, environment, stdin })),
+            Some(PluginName(name)) => Ok(Some(Self { name, environment, stdin, root: None })),
             None if values.all(|value| value.is_null() || value == "") => Ok(None),
             None => Err(Code::INVALID_CONFIG.error("ipam.type is missing: name the IPAM, such as ipam-whereabouts-rs")),
         }
@@ -103,8 +112,11 @@ impl Ipam {
     pub fn executable(&self) -> Result<PathBuf> {
         self.environment.require(&["CNI_PATH"])?;
         let folders = self.environment.get("CNI_PATH").cloned().unwrap_or_default();
-        let is_executable =
-            |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
+        let is_executable = |path: &PathBuf| {
+            // Under another root a link leads elsewhere than here.
+            (self.root.is_some() && path.is_symlink())
+                || path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+        };
         let searched = std::env::split_paths(&folders).filter(|folder| !folder.as_os_str().is_empty());
         searched.map(|folder| folder.join(&self.name)).find(is_executable).ok_or_else(|| {
             Code::INVALID_CONFIG.error(format_args!(
@@ -173,9 +185,14 @@ impl Ipam {
         let mut command = Command::new(&executable);
         command.env_clear().envs(&self.environment.variables).env("CNI_COMMAND", verb.as_str());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::inherit()).kill_on_drop(true);
-        // An IPAM that outlived a killed plugin could take an address after the runtime's DEL.
-        // SAFETY: prctl is a single system call, which is safe between fork and exec.
-        unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
+        let root = self.root.as_ref().map(|root| CString::new(root.as_os_str().as_bytes())).transpose()?;
+        let prepare = move || {
+            root.as_deref().map_or(Ok(()), |root| chroot(root).and_then(|()| chdir(c"/")))?;
+            // An IPAM that outlived a killed plugin could take an address after the runtime's DEL.
+            Ok(set_pdeathsig(Signal::SIGKILL)?)
+        };
+        // SAFETY: these are single system calls that allocate nothing, which is safe between fork and exec.
+        unsafe { command.pre_exec(prepare) };
         loop {
             match command.spawn() {
                 // An installer is still writing the file.

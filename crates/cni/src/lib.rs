@@ -20,7 +20,7 @@ mod version;
 
 pub use arguments::{Arguments, Pod};
 pub use call::{Attachment, Call};
-pub use config::{Config, UnknownKeys};
+pub use config::{Config, IgnoredKey, UnknownKeys, decode_noting, decode_strictly, key_meant, syntax_error};
 pub use delegate::Ipam;
 pub use environment::Environment;
 pub use error::{Code, Coded, Failure};

@@ -1,13 +1,24 @@
-//! Addresses as configs spell them, with errors that give the remedy.
+//! Addresses and numbers as configs spell them, with errors that give the remedy.
 //!
 //! The functions that take a deserializer are for `#[serde(deserialize_with = "...")]`.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+/// Reads a whole number, for a key whose advice must give its own `span` and not that of its type.
+pub fn parse_number(value: &Value, span: RangeInclusive<u32>) -> Result<u32> {
+    let quotes = if value.is_string() { ", without quotes" } else { "" };
+    // An f64 prints without a fraction exactly when it has none.
+    let number = value.as_f64().and_then(|number| number.to_string().parse().ok());
+    let remedy = || format!("write a whole number from {} to {}{quotes}", span.start(), span.end());
+    number.filter(|number| span.contains(number)).with_context(remedy)
+}
 
 /// Reads an IPv4 or IPv6 address.
 pub fn parse_ip(text: &str) -> Result<IpAddr> {

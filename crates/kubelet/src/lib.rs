@@ -2,6 +2,7 @@
 //!
 //! The messages are declared here by their field numbers, so that a build needs no `protoc`.
 
+pub mod checkpoint;
 mod client;
 pub mod messages;
 mod server;

@@ -19,5 +19,6 @@ pub use affinity::Affinity;
 pub use counters::Counters;
 pub use device::{AuxiliaryName, DeviceId, PciAddress};
 pub use files::Vdpa;
+pub use mount::PrivateMount;
 pub use rdma::Gid;
 pub use sysfs::{Function, Sysfs};

@@ -1,5 +1,6 @@
 //! RDMA devices: whose they are, their GID tables and their device files.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
@@ -82,20 +83,23 @@ impl Sysfs {
         Ok(self.gids(name)?.find(|gid| gid.is_roce_v2 && gid.address == address))
     }
 
+    /// The N of every `uverbsN` in use. Every view shows those of all namespaces.
+    pub fn uverbs_numbers(&self) -> Result<BTreeSet<u32>> {
+        let nodes = entries(&self.root.join("class/infiniband_verbs"))?;
+        Ok(nodes.iter().filter_map(|node| node.strip_prefix("uverbs")?.parse().ok()).collect())
+    }
+
     /// The lowest free `uverbsN` below `node`, which a move or a rebind would give the device that has `node` now.
-    ///
-    /// Every view shows the nodes of all namespaces.
     pub fn uverbs_gap_below(&self, node: &str) -> Result<Option<String>> {
-        let taken = entries(&self.root.join("class/infiniband_verbs"))?;
-        let number: u32 = node.trim_start_matches("uverbs").parse()?;
-        Ok((0..number).map(|lower| format!("uverbs{lower}")).find(|lower| !taken.contains(lower)))
+        let (taken, number) = (self.uverbs_numbers()?, node.trim_start_matches("uverbs").parse()?);
+        Ok((0..number).find(|lower| !taken.contains(lower)).map(|lower| format!("uverbs{lower}")))
     }
 
     /// The lowest free `uverbsN` and the highest one in use, if that is above it.
     pub fn uverbs_gap(&self) -> Result<Option<(String, String)>> {
-        let nodes = entries(&self.root.join("class/infiniband_verbs"))?;
-        let highest = nodes.iter().filter_map(|node| node.strip_prefix("uverbs")?.parse::<u32>().ok()).max();
-        let Some(highest) = highest.map(|number| format!("uverbs{number}")) else { return Ok(None) };
+        let Some(highest) = self.uverbs_numbers()?.last().map(|number| format!("uverbs{number}")) else {
+            return Ok(None);
+        };
         Ok(self.uverbs_gap_below(&highest)?.map(|gap| (gap, highest)))
     }
 }

@@ -2,21 +2,20 @@
 
 use std::fs;
 use std::io::ErrorKind;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{DeviceId, PciAddress};
+use crate::{DeviceId, PciAddress, PrivateMount};
 
 /// A mounted sysfs.
 #[derive(Clone, Debug)]
 pub struct Sysfs {
     pub(crate) root: PathBuf,
     /// Keeps a mount that has no place in the file tree.
-    pub(crate) _mount: Option<Arc<OwnedFd>>,
+    pub(crate) _mount: Option<Arc<PrivateMount>>,
 }
 
 /// A VF or a scalable function, and its place on its PF.

@@ -8,9 +8,11 @@ use serde::de::value::{MapAccessDeserializer, StrDeserializer};
 use serde::de::{DeserializeOwned, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-use super::UnknownKeys;
-use super::mismatch::Mismatch;
+use super::mismatch::{Mismatch, shorten};
+use super::{IgnoredKey, UnknownKeys, advice};
 use crate::Code;
+
+const MOST_NOTED: usize = 64;
 
 /// A struct's name and one of its keys.
 type Field = (&'static str, &'static str);
@@ -23,17 +25,28 @@ pub struct Rules {
     unknown: UnknownKeys,
     /// Fields that were `""` and turned out to hold text. Only for those is `""` absent: `"vlan": ""` is a mistake.
     blank_text: RefCell<HashSet<Field>>,
+    /// The unknown keys that were passed over, if they are asked for.
+    ignored: Option<RefCell<Vec<IgnoredKey>>>,
 }
 
 impl Rules {
     pub fn new(unknown: UnknownKeys) -> Self {
-        Self { unknown, blank_text: RefCell::default() }
+        Self { unknown, blank_text: RefCell::default(), ignored: None }
+    }
+
+    pub fn noting() -> Self {
+        Self { ignored: Some(RefCell::default()), ..Self::new(UnknownKeys::Ignore) }
+    }
+
+    pub fn into_ignored(self) -> Vec<IgnoredKey> {
+        self.ignored.unwrap_or_default().into_inner()
     }
 
     /// serde reveals a field's type only after its key is handed over, so each newly found text field costs a pass.
     pub fn decode<T: DeserializeOwned>(&self, value: &Value, root: &str) -> anyhow::Result<T> {
         loop {
             let known_before = self.blank_text.borrow().len();
+            self.ignored.iter().for_each(|ignored| ignored.borrow_mut().clear());
             let decoder = Decoder { value, path: Path::Root(root), field: None, rules: self };
             let decoded = decoder.run(std::marker::PhantomData::<T>);
             if self.blank_text.borrow().len() == known_before {
@@ -81,6 +94,14 @@ impl Decoder<'_> {
     fn note_blank_text(&self) {
         if let (Some(""), Some(field)) = (self.value.as_str(), self.field) {
             self.rules.blank_text.borrow_mut().insert(field);
+        }
+    }
+
+    fn note_ignored(&self, key: &str, known: &[&'static str]) {
+        if let Some(ignored) = self.rules.ignored.as_ref().filter(|ignored| ignored.borrow().len() < MOST_NOTED) {
+            let name = shorten(key.to_owned());
+            let (path, advice) = (Path::Key(&self.path, &name).to_string(), advice::for_unknown_key(&name, known));
+            ignored.borrow_mut().push(IgnoredKey { name, path, advice });
         }
     }
 
@@ -183,6 +204,9 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
         let mut entries: Vec<(&str, Decoder<'_>)> = Vec::new();
         for (key, value) in self.object()? {
             let field = known.iter().find(|known| is_same_key(key, known)).map(|&known| (name, known));
+            if field.is_none() {
+                self.note_ignored(key, known);
+            }
             match field {
                 None if self.rules.unknown == UnknownKeys::Refuse => return Err(Mismatch::unknown_field(key, known)),
                 // One is enough for a type that denies them, and more would make each `retain` slow.

@@ -5,6 +5,8 @@ use std::fmt::{self, Display};
 use serde::de;
 use serde_json::Value;
 
+use super::advice;
+
 const LONGEST_EXCERPT: usize = 80;
 
 /// Why decoding stopped. It gains its place from the innermost value that it passes on its way out.
@@ -43,12 +45,7 @@ impl Display for Mismatch {
             Self::Missing(key) => write!(formatter, "{key} is missing: add it"),
             Self::Unknown { key, known } => {
                 let key = shorten(key.escape_debug().to_string());
-                match nearest(&key, known) {
-                    Some(meant) => write!(formatter, "{key} is not a known key: did you mean {meant}?"),
-                    None => {
-                        write!(formatter, "{key} is not a known key: remove it, or use one of {}", known.join(", "))
-                    }
-                }
+                write!(formatter, "{key} is not a known key: {}", advice::for_unknown_key(&key, known))
             }
         }
     }
@@ -76,12 +73,6 @@ impl de::Error for Mismatch {
     fn unknown_variant(_: &str, known: &'static [&'static str]) -> Self {
         Self::Value(format!("use one of {}", known.join(", ")))
     }
-}
-
-fn nearest(key: &str, known: &[&'static str]) -> Option<&'static str> {
-    const CLOSE_ENOUGH: f64 = 0.75;
-    let scored = known.iter().map(|&name| (strsim::jaro_winkler(&key.to_lowercase(), &name.to_lowercase()), name));
-    scored.filter(|(score, _)| *score >= CLOSE_ENOUGH).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
 }
 
 /// The value as JSON, short enough for a pod's event.

@@ -1,5 +1,6 @@
 //! A config's JSON, decoded the way Go's plugins decode it, with errors that name the key and the value.
 
+mod advice;
 mod decoder;
 mod limits;
 mod mismatch;
@@ -13,6 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::Code;
+pub use advice::{IgnoredKey, key_meant, syntax_error};
 use decoder::{Rules, is_same_key};
 
 /// What becomes of a key that the type being decoded does not have.
@@ -22,6 +24,17 @@ pub enum UnknownKeys {
     Ignore,
     /// It is refused at any depth, with the nearest known key.
     Refuse,
+}
+
+/// Decodes a part of a config that stands at `path`, and refuses any unknown key.
+pub fn decode_strictly<T: DeserializeOwned>(value: &Value, path: &str) -> Result<T> {
+    Rules::new(UnknownKeys::Refuse).decode(value, path)
+}
+
+/// Decodes a part of a config that stands at `path`, and returns the first few unknown keys beside it.
+pub fn decode_noting<T: DeserializeOwned>(value: &Value, path: &str) -> Result<(T, Vec<IgnoredKey>)> {
+    let rules = Rules::noting();
+    Ok((rules.decode(value, path)?, rules.into_ignored()))
 }
 
 /// A JSON object that a user wrote.
@@ -55,7 +68,7 @@ impl Config {
         match limits::parse(bytes, origin, key)? {
             Ok(object @ Value::Object(_)) => Ok(Self(object)),
             Ok(other) => Err(refuse(format!("it is {}", mismatch::excerpt(&other)))),
-            Err(error) => Err(refuse(error.to_string())),
+            Err(error) => Err(refuse(syntax_error(bytes, &error))),
         }
     }
 

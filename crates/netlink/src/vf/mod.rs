@@ -32,9 +32,14 @@ const ATTRIBUTE_HEADER: usize = 4;
 impl Netlink {
     /// The settings that the PF with the link index `pf` reports for its VF number `vf`.
     pub fn vf_settings(&self, pf: u32, vf: u32) -> Result<Vec<VfSetting>> {
+        let all = self.settings_of_all_vfs(pf).with_context(|| format!("cannot read the settings of VF {vf}"))?;
+        Ok(all.into_iter().filter(|(number, _)| *number == vf).map(|(_, setting)| setting).collect())
+    }
+
+    /// Those of all its VFs, each after its VF's number.
+    pub fn settings_of_all_vfs(&self, pf: u32) -> Result<Vec<(u32, VfSetting)>> {
         let mask = LinkAttribute::ExtMask(vec![LinkExtentMask::Vf, LinkExtentMask::SkipStats]);
-        let reply = self.get(GetLink(LinkUnspec::new_with_index(pf).append_extra_attribute(mask).build()));
-        settings_in(&reply.with_context(|| format!("cannot read the settings of VF {vf}"))?, vf)
+        settings_in(&self.get(GetLink(LinkUnspec::new_with_index(pf).append_extra_attribute(mask).build()))?)
     }
 
     /// Changes one of them.
@@ -65,26 +70,25 @@ fn request(pf: u32, vf: u32, setting: VfSetting) -> LinkMessage {
 }
 
 /// Decoded here, because netlink-packet-route reads the -1 of a setting that the driver lacks as "off".
-fn settings_in(payload: &[u8], vf: u32) -> Result<Vec<VfSetting>> {
+fn settings_in(payload: &[u8]) -> Result<Vec<(u32, VfSetting)>> {
     let mut settings = Vec::new();
     let of_link = attributes(payload.get(LinkHeader::default().buffer_len()..).unwrap_or_default())?;
     for list in of_link.iter().filter(|attribute| attribute.kind() == libc::IFLA_VFINFO_LIST) {
         for entry in attributes(list.value())? {
             let of_vf = attributes(entry.value())?;
-            settings.extend(of_vf.iter().filter_map(|attribute| setting_in(attribute.kind(), attribute.value(), vf)));
+            settings.extend(of_vf.iter().filter_map(|attribute| setting_in(attribute.kind(), attribute.value())));
         }
     }
     Ok(settings)
 }
 
-fn setting_in(kind: u16, value: &[u8], vf: u32) -> Option<VfSetting> {
+fn setting_in(kind: u16, value: &[u8]) -> Option<(u32, VfSetting)> {
     // The list of VLANs has one entry.
     let value = if kind == VLAN_LIST { value.get(ATTRIBUTE_HEADER..)? } else { value };
     let word = |place: usize| Some(u32::from_ne_bytes(*value.get(place * 4..)?.first_chunk()?));
     let switch = || word(1).filter(|state| *state <= 1).map(|state| state == 1);
     let guid = || Some(Guid(u64::from_ne_bytes(*value.last_chunk()?)));
-    word(0).filter(|index| *index == vf)?;
-    Some(match kind {
+    let setting = match kind {
         MAC => VfSetting::Mac(Mac(*value.get(4..)?.first_chunk()?)),
         VLAN_LIST => VfSetting::Vlan {
             id: word(1)?.try_into().ok()?,
@@ -98,5 +102,6 @@ fn setting_in(kind: u16, value: &[u8], vf: u32) -> Option<VfSetting> {
         NODE_GUID => VfSetting::NodeGuid(guid()?),
         PORT_GUID => VfSetting::PortGuid(guid()?),
         _ => return None,
-    })
+    };
+    Some((word(0)?, setting))
 }

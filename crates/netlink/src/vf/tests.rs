@@ -54,13 +54,12 @@ fn a_setting_reads_back_for_its_own_vf_only() {
         VfSetting::NodeGuid(Guid(0x0102_0304_0506_0708)),
         VfSetting::PortGuid(Guid(9)),
     ] {
-        assert_eq!(settings_in(&bytes_of(setting), 3).unwrap(), [setting]);
-        assert_eq!(settings_in(&bytes_of(setting), 2).unwrap(), []);
+        assert_eq!(settings_in(&bytes_of(setting)).unwrap(), [(3, setting)]);
     }
 }
 
 #[test]
 fn a_switch_that_the_driver_lacks_is_not_reported_as_off() {
-    assert_eq!(setting_in(TRUST, &[3, 0, 0, 0, 0xff, 0xff, 0xff, 0xff], 3), None);
-    assert_eq!(setting_in(TRUST, &[3, 0, 0, 0, 0, 0, 0, 0], 3), Some(VfSetting::Trust(false)));
+    assert_eq!(setting_in(TRUST, &[3, 0, 0, 0, 0xff, 0xff, 0xff, 0xff]), None);
+    assert_eq!(setting_in(TRUST, &[3, 0, 0, 0, 0, 0, 0, 0]), Some((3, VfSetting::Trust(false))));
 }

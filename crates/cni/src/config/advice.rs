@@ -1,0 +1,75 @@
+//! What a user probably meant: by a key's meaning first, and then by its spelling.
+
+use std::fmt::{self, Display};
+
+/// Keys of other plugins, of `ip`, or of another place in a config, each with the key that says the same here.
+const MEANINGS: [(&[&str], &str); 20] = [
+    (&["subnet", "cidr", "pool", "network", "prefix"], "range"),
+    (&["ranges", "subnets", "pools"], "ipRanges"),
+    (&["start", "first"], "range_start"),
+    (&["end", "last"], "range_end"),
+    (&["gw", "router", "via"], "gateway"),
+    (&["gateway", "gw", "router"], "gateways"),
+    (&["gateway", "via", "nexthop", "router"], "gw"),
+    (&["destination", "dest", "to", "subnet"], "dst"),
+    (&["metric"], "priority"),
+    (&["resolvConf", "nameservers"], "dns"),
+    (&["kubeconfig"], "kubernetes.kubeconfig"),
+    (&["namespace"], "kubernetes.namespace"),
+    (&["vlanId", "vlan_id", "vid"], "vlan"),
+    (&["spoofCheck", "spoof_check"], "spoofchk"),
+    (&["tc"], "trafficClass"),
+    (&["dscp"], "tos (DSCP times 4)"),
+    (&["ifNames"], "pfNames"),
+    (&["pfNames"], "ifNames"),
+    (&["deviceIDs"], "devices"),
+    (&["devices"], "deviceIDs"),
+];
+
+/// A key that the type being decoded does not have.
+#[derive(Clone, Debug)]
+pub struct IgnoredKey {
+    /// As it was written.
+    pub name: String,
+    /// With the keys above it.
+    pub path: String,
+    /// What to do about it.
+    pub advice: String,
+}
+
+impl Display for IgnoredKey {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} is not a known key: {}", self.path, self.advice)
+    }
+}
+
+/// The key among `known` that means what `written` means elsewhere.
+pub fn key_meant(written: &str, known: &[&str]) -> Option<&'static str> {
+    let is_here = |meant: &str| meant.split(['.', ' ']).next().is_some_and(|key| known.contains(&key));
+    let same = MEANINGS.iter().filter(|(others, _)| others.iter().any(|other| other.eq_ignore_ascii_case(written)));
+    same.map(|(_, meant)| *meant).find(|meant| is_here(meant))
+}
+
+pub(super) fn for_unknown_key(key: &str, known: &[&'static str]) -> String {
+    match key_meant(key, known).or_else(|| nearest(key, known)) {
+        Some(meant) => format!("did you mean {meant}?"),
+        None => format!("remove it, or use one of {}", known.join(", ")),
+    }
+}
+
+fn nearest(key: &str, known: &[&'static str]) -> Option<&'static str> {
+    const CLOSE_ENOUGH: f64 = 0.75;
+    let scored = known.iter().map(|&name| (strsim::jaro_winkler(&key.to_lowercase(), &name.to_lowercase()), name));
+    scored.filter(|(score, _)| *score >= CLOSE_ENOUGH).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+}
+
+/// The parser's message for some text, or a better one where it stopped at a comment.
+pub fn syntax_error(text: &[u8], error: &serde_json::Error) -> String {
+    let line = text.split(|byte| *byte == b'\n').nth(error.line().saturating_sub(1)).unwrap_or_default();
+    match line.get(error.column().saturating_sub(1)..) {
+        Some([b'#', ..] | [b'/', b'/' | b'*', ..]) => {
+            format!("line {} has a comment, and JSON has no comments", error.line())
+        }
+        _ => error.to_string(),
+    }
+}

@@ -1,0 +1,66 @@
+//! The kubelet's own file of what each container was given, by whichever device plugin.
+//!
+//! It is synced to disk before the pod's sandbox is made, and is what a container gets at every start.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use prost::Message;
+use serde::Deserialize;
+
+use crate::messages::Allocation;
+
+/// Under the kubelet's folder.
+pub const FILE: &str = "device-plugins/kubelet_internal_checkpoint";
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Checkpoint {
+    data: Data,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Data {
+    /// Null if there are none.
+    #[serde(deserialize_with = "Option::deserialize")]
+    pod_device_entries: Option<Vec<Entry>>,
+}
+
+/// One container's devices of one resource.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Entry {
+    /// Its pod.
+    #[serde(rename = "PodUID")]
+    pub pod_uid: String,
+    /// The resource.
+    pub resource_name: String,
+    /// By NUMA node.
+    #[serde(rename = "DeviceIDs")]
+    device_ids: BTreeMap<String, Vec<String>>,
+    alloc_resp: Option<String>,
+}
+
+impl Entry {
+    /// Its devices.
+    pub fn devices(&self) -> impl Iterator<Item = &str> {
+        self.device_ids.values().flatten().map(String::as_str)
+    }
+
+    /// The device plugin's answer for all of them.
+    pub fn allocation(&self) -> Result<Allocation> {
+        Ok(Allocation::decode(&*BASE64_STANDARD.decode(self.alloc_resp.as_deref().unwrap_or_default())?)?)
+    }
+}
+
+/// Every entry. Those of an ended pod stay until the next pod is given a device.
+pub fn read(kubelet_dir: &Path) -> Result<Vec<Entry>> {
+    let path = kubelet_dir.join(FILE);
+    let read = || anyhow::Ok(serde_json::from_slice::<Checkpoint>(&fs::read(&path)?)?.data.pod_device_entries);
+    Ok(read().with_context(|| format!("cannot read {path:?}"))?.unwrap_or_default())
+}
