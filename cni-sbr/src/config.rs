@@ -41,6 +41,8 @@ pub struct Config {
     pub unbound: Unbound,
     pub remote_prefixes: Vec<IpNetwork>,
     pub sets_sysctls: bool,
+    /// `eth0`'s routers, for a pod whose default route is gone.
+    pub pod_gateways: Vec<IpAddr>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -52,6 +54,7 @@ pub struct Keys {
     unbound: Option<Unbound>,
     remote_prefixes: Vec<Prefix>,
     sysctls: Option<bool>,
+    pod_gateways: Vec<Gateway>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -105,6 +108,7 @@ impl Config {
     fn new(keys: Keys, dialect: Dialect) -> Result<Self> {
         ensure_short("gateways", keys.gateways.len())?;
         ensure_short("remotePrefixes", keys.remote_prefixes.len())?;
+        ensure_short("podGateways", keys.pod_gateways.len())?;
         let is_railyard = dialect == Dialect::Railyard;
         let has_prefixes = !keys.remote_prefixes.is_empty();
         if let Some(Table(table)) = keys.table {
@@ -117,10 +121,12 @@ impl Config {
             !keys.add_source_hints || keys.unbound != Some(Unbound::Eth0),
             "addSourceHints is true, which sends unbound traffic by the rail, but unbound is \"eth0\": remove one"
         );
+        let addresses = |gateways: Vec<Gateway>| gateways.into_iter().map(|Gateway(gateway)| gateway).collect();
         let config = Self {
             dialect,
             table: keys.table.map(|Table(table)| table),
-            gateways: keys.gateways.into_iter().map(|Gateway(gateway)| gateway).collect(),
+            gateways: addresses(keys.gateways),
+            pod_gateways: addresses(keys.pod_gateways),
             adds_source_hints: keys.add_source_hints,
             unbound: keys.unbound.unwrap_or(if is_railyard || has_prefixes { Unbound::Rail } else { Unbound::Eth0 }),
             remote_prefixes: keys.remote_prefixes.into_iter().map(|Prefix(prefix)| prefix).collect(),

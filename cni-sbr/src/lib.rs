@@ -9,6 +9,7 @@ mod claim;
 mod config;
 mod observe;
 mod plan;
+mod rehearsal;
 mod request;
 
 use std::path::Path;
@@ -21,6 +22,7 @@ use sandbox::open_namespace;
 
 use crate::config::Config;
 use crate::observe::Observed;
+pub use crate::rehearsal::rehearse;
 use crate::request::Request;
 
 /// Refuses a config as ADD would, before it looks at a pod.
@@ -50,6 +52,12 @@ impl Plugin for Sbr {
         let pod = enter(&namespace)?;
         let observed = Observed::read(&pod, &attachment.ifname, request.config.sets_sysctls)?;
         apply::all_or_nothing(&pod, &plan::attach(&request, &observed)?)?;
+        for address in plan::unguarded(&observed, &request.config) {
+            eprintln!(
+                "eth0 has no default route, and no route that names its router, so replies from {address} may leave by \
+                 a rail: name that router in podGateways"
+            );
+        }
         Ok(result)
     }
 

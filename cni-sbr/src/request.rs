@@ -40,7 +40,7 @@ impl Request {
         let routes = routes.map(|route| {
             let is_routed = route.scope.is_none_or(|scope| scope == 0);
             let gw = route.gw.or_else(|| result.gateway_for(route.dst).filter(|_| is_routed));
-            Route { dst: subnet_of(route.dst), gw, ..*route }
+            Route { dst: subnet_of(route.dst), gw: gw.filter(|gateway| !gateway.is_unspecified()), ..*route }
         });
         Ok(Self { config, routes: routes.collect(), ips, may_omit_addresses: version < Version::V0_3_0 })
     }

@@ -20,17 +20,26 @@ fn assert_each_refused(cases: &[(Value, &[&str])]) {
 #[test]
 fn a_bad_result_is_named() {
     let with_ip = |ip: Value| json!({"prevResult": {"interfaces": [{"name": "net1"}, {"name": "net2"}], "ips": [ip]}});
-    let with_gateway = |gateway: &str| with_ip(json!({"address": "10.40.4.50/24", "gateway": gateway}));
     assert_each_refused(&[
         (json!({"prevResult": null}), &["prevResult is missing", "after the plugin"]),
         (json!({"prevResult": {}}), &["no address for net1", "ipam"]),
         (with_ip(json!({"address": "10.40.4.50/24", "interface": 1})), &["no address for net1"]),
         (with_ip(json!({"address": "10.40.4.51/24"})), &["10.40.4.51/24", "net1 does not"]),
-        (with_gateway("10.40.5.1"), &["prevResult.ips", "10.40.5.1", "outside", "10.40.4.0/24"]),
-        (with_gateway("fd40:4::1"), &["fd40:4::1", "outside"]),
-        (with_gateway("10.40.4.50"), &["10.40.4.50", "own address"]),
         (json!({"prevResult": {"ips": vec![json!({"address": "10.40.4.50/24"}); 1025]}}), &["1025", "at most 1024"]),
     ]);
+}
+
+#[test]
+fn a_gateway_that_cannot_be_one_is_named_where_no_route_has_a_better() {
+    for (gateway, cause) in [("10.40.5.1", "outside"), ("fd40:4::1", "outside"), ("10.40.4.50", "own address")] {
+        let guest = Guest::new();
+        let (port, before) = (guest.rail("net1", &[&format!("10.40.4.50/24 via {gateway}")]), guest.state());
+        for name in ["cni-sbr", "sbr"] {
+            let call = guest.call_of(lab::executable(name), &port, json!({}));
+            call.add().refused(7, &["prevResult.ips", gateway, cause, "10.40.4.0/24"]);
+        }
+        assert_eq!(guest.state(), before);
+    }
 }
 
 #[test]

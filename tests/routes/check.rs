@@ -100,7 +100,7 @@ fn check_tolerates_what_later_plugins_add() {
              route add 10.61.0.0/16 dev net1 table 100\nrule add fwmark 7 lookup 100\naddress add 10.62.0.1/24 dev net1",
         );
         call.run("CHECK").ok();
-        // What Multus does for a pod's `default-route`.
+        // As a later plugin may do. Multus removes `eth0`'s earlier: see default_route.rs.
         guest.ip("route flush exact 0.0.0.0/0\nroute add default via 10.40.4.1 dev net1");
         call.run("CHECK").ok();
     }

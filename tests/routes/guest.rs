@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use support::{Invocation, Netns, Pod, lab, sh, try_sh, unique};
 
 pub const POD_IPV4: &str = "10.244.0.5";
-pub const POD_IPV6: &str = "fd44:0::5";
+pub const POD_IPV6: &str = "fd44::5";
 pub const SYSCTLS: [&str; 4] = ["arp_ignore", "arp_announce", "rp_filter", "accept_local"];
 
 pub struct Guest {

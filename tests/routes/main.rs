@@ -3,10 +3,12 @@
 
 mod bad_input;
 mod check;
+mod default_route;
 mod del;
 mod fabric;
 mod guest;
 mod matrix;
+mod odd_results;
 mod probe;
 mod repeat;
 mod tables;

@@ -14,7 +14,8 @@ use crate::guest::{Guest, POD_IPV4, POD_IPV6, Port};
 /// Makes a pod's links, and hands each to the plugin in turn.
 type Case = fn(&Guest, &mut dyn FnMut(Port));
 
-const CASES: [(&str, Case); 9] = [
+const CASES: [(&str, Case); 10] = [
+    ("a gateway of zeros", |guest, add| add(guest.rail("net1", &["10.40.4.50/24 via 0.0.0.0"]))),
     ("one rail", |guest, add| add(guest.usual_rail())),
     ("no gateway", |guest, add| add(guest.rail("net1", &["10.40.4.50/24", "fd40:4::50/64"]))),
     ("two rails", |guest, add| {

@@ -17,6 +17,7 @@ use crate::claim::Claim;
 use crate::config::Dialect;
 use crate::observe::{ARP_IGNORE, Interface, Observed, RAIL_SYSCTLS, Routing};
 use crate::request::Request;
+pub use pod_network::unguarded;
 use rail::Rail;
 
 /// Above this, `arp_ignore` answers for other links' addresses again (3), or for none (8).
@@ -46,7 +47,7 @@ fn converge(request: &Request, observed: &Observed, with_result_routes: bool) ->
 
     let mut changes = change::between(&present(observed, &claim), &wanted);
     if request.config.guards_pod_network() {
-        changes.extend(pod_network::guard(observed, request.config.table));
+        changes.extend(pod_network::guard(observed, &request.config));
     }
     changes.extend(tune(observed));
     Ok(changes)

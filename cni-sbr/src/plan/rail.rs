@@ -33,7 +33,12 @@ impl<'a> Rail<'a> {
         with_result_routes: bool,
     ) -> Self {
         let is_railyard = request.config.dialect == Dialect::Railyard;
-        let (ips, routes) = (request.ips.clone(), original_routes(observed, link, claim));
+        // Where the result and the link differ on a prefix length, the kernel goes by the link's.
+        let as_on_link = |ip: &IpConfig| {
+            let held = link.addresses.iter().map(|held| held.address).filter(|held| held.ip() == ip.address.ip());
+            IpConfig { address: held.max_by_key(|held| *held == ip.address).unwrap_or(ip.address), ..*ip }
+        };
+        let (ips, routes) = (request.ips.iter().map(as_on_link).collect(), original_routes(observed, link, claim));
         let mut rail = Self { request, name: &observed.name, link: link.index, ips, routes };
         if is_railyard && request.may_omit_addresses {
             rail.add_unlisted_addresses(link);

@@ -58,13 +58,15 @@ fn table_of(rail: &Rail<'_>, subnet: &Subnet, marked: &[(&Route, Protocol)]) -> 
     let mut routes: Vec<Route> = own.map(|&(route, mark)| completed(rail, copy_into(table, mark, route))).collect();
 
     let default = Route { table, ..rail.route_to(everywhere(subnet.prefix), subnet.gateway) };
-    if is_railyard && subnet.is_gateway_configured {
+    if is_railyard && subnet.is_gateway_configured && subnet.gateway.is_some() {
         let overridden = routes.iter_mut().filter(|route| route.is_default() && route.gateway.is_some());
         overridden.for_each(|route| route.gateway = subnet.gateway);
     }
     // Upstream lets a moved default route replace its own only if their metrics are equal.
     let replaces = |route: &Route| is_railyard || route.identity().priority == default.identity().priority;
-    if subnet.gateway.is_some() && !routes.iter().any(|route| route.is_default() && replaces(route)) {
+    if (subnet.gateway.is_some() || subnet.has_direct_default)
+        && !routes.iter().any(|route| route.is_default() && replaces(route))
+    {
         routes.push(default);
     }
     if subnet.prefix.is_ipv6() {

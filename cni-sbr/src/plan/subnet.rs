@@ -18,6 +18,8 @@ pub struct Subnet {
     pub gateway: Option<IpAddr>,
     /// Whether the gateway is from the config, and so overrides the result's.
     pub is_gateway_configured: bool,
+    /// Whether its default route leads straight onto the link, as upstream's does for a gateway of zeros.
+    pub has_direct_default: bool,
 }
 
 pub fn all(rail: &Rail<'_>, claim: &Claim<'_>) -> Result<Vec<Subnet>> {
@@ -33,7 +35,15 @@ pub fn all(rail: &Rail<'_>, claim: &Claim<'_>) -> Result<Vec<Subnet>> {
             subnet.gateway = subnet.gateway.or(ip.gateway);
         } else {
             let (addresses, table) = (vec![address], config.table.unwrap_or_default());
-            subnets.push(Subnet { prefix, addresses, table, gateway: ip.gateway, is_gateway_configured: false });
+            let (is_gateway_configured, has_direct_default) = (false, false);
+            subnets.push(Subnet {
+                prefix,
+                addresses,
+                table,
+                gateway: ip.gateway,
+                is_gateway_configured,
+                has_direct_default,
+            });
         }
     }
     if config.table.is_none() {
@@ -48,21 +58,33 @@ pub fn all(rail: &Rail<'_>, claim: &Claim<'_>) -> Result<Vec<Subnet>> {
 
 /// The config's, else the address's, else that of a route.
 fn choose_gateway(rail: &Rail<'_>, subnet: &mut Subnet) -> Result<()> {
-    if let Some(gateway) = configured_gateway(rail, subnet.prefix) {
-        ensure_usable(rail, subnet, gateway, "gateways has")?;
-        (subnet.gateway, subnet.is_gateway_configured) = (Some(gateway), true);
-    } else if let Some(gateway) = subnet.gateway {
-        ensure_usable(rail, subnet, gateway, "prevResult.ips has the gateway")?;
-    } else if rail.request.config.dialect == Dialect::Railyard {
-        let serves = |gateway: IpAddr| {
-            gateway.is_ipv4() == subnet.prefix.is_ipv4()
-                && (subnet.prefix.contains(gateway) || !rail.has_subnet_of(gateway))
-        };
-        let routed = rail.routes.iter().filter(|route| route.gateway.is_some_and(serves));
-        let widest = routed.min_by_key(|route| (route.destination.prefix(), route.identity().priority, route.gateway));
-        subnet.gateway = widest.and_then(|route| route.gateway);
-    }
+    let (configured, is_railyard) =
+        (configured_gateway(rail, subnet.prefix), rail.request.config.dialect == Dialect::Railyard);
+    let routed = routed_gateway(rail, subnet.prefix);
+    subnet.is_gateway_configured = configured.is_some();
+    subnet.gateway = match (configured, subnet.gateway) {
+        (_, Some(zeros)) | (Some(zeros), _) if configured.unwrap_or(zeros).is_unspecified() => {
+            subnet.has_direct_default = !is_railyard;
+            routed.filter(|_| is_railyard)
+        }
+        (Some(gateway), _) => ensure_usable(rail, subnet, gateway, "gateways has").map(|()| Some(gateway))?,
+        // Where the result's cannot be a router, the link's own routes say which is.
+        (None, Some(gateway)) => match ensure_usable(rail, subnet, gateway, "prevResult.ips has the gateway") {
+            Ok(()) => Some(gateway),
+            Err(error) => Some(routed.filter(|routed| *routed != gateway).ok_or(error)?),
+        },
+        (None, None) => routed.filter(|_| is_railyard),
+    };
     Ok(())
+}
+
+/// That of the link's widest route, among those that can serve this subnet.
+fn routed_gateway(rail: &Rail<'_>, prefix: IpNetwork) -> Option<IpAddr> {
+    let serves = |gateway: IpAddr| {
+        gateway.is_ipv4() == prefix.is_ipv4() && (prefix.contains(gateway) || !rail.has_subnet_of(gateway))
+    };
+    let routed = rail.routes.iter().filter(|route| route.gateway.is_some_and(serves));
+    routed.min_by_key(|route| (route.destination.prefix(), route.identity().priority, route.gateway))?.gateway
 }
 
 /// One list can serve every rail, so a gateway of some other subnet is a mistake only where this one has none.
