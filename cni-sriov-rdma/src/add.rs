@@ -9,7 +9,9 @@ use netlink::{Link, RdmaMode, VfSetting};
 use sandbox::record::Found;
 use sandbox::{Observer, Owner, open_namespace};
 use topology::DeviceId;
-use vf::{DeviceLock, IpamCall, Isolation, Journal, Ledger, Node, Observed, Plan, Role, Side, upstream, wait};
+use vf::{
+    DeviceLock, IpamCall, Isolation, Journal, Ledger, Node, Observed, Plan, Promises, Role, Side, upstream, wait,
+};
 
 use crate::config::{self, Persona, Settings};
 use crate::readiness::Watch;
@@ -29,6 +31,7 @@ struct Add<'a> {
 pub async fn add(call: &Call, attachment: &Attachment, netns: &Path) -> Result<NetworkResult> {
     config::start_log(call);
     let settings = Settings::of(call)?;
+    settings.warnings.iter().for_each(|warning| warn!("{warning}"));
     let (previous, ipam) = match settings.persona {
         Persona::Rdma => (call.required_previous_result()?, None),
         Persona::Railyard => (call.previous_result()?.unwrap_or_default(), Ipam::of(call)?),
@@ -51,6 +54,7 @@ impl Add<'_> {
             let message = format!("CNI_IFNAME is \"{ifname}\", which the pod already has: choose another name");
             return Err(Code::BAD_ENVIRONMENT.error(message));
         }
+        let reservation = self.ledger.reserve(&self.node, (&device, index), request, &self.owner).await?;
         let lock = DeviceLock::acquire(&device).await?;
         if request.role == Role::RdmaOnly && self.has_rdma_already(&lock)? {
             return Ok(previous);
@@ -58,8 +62,9 @@ impl Add<'_> {
         self.reclaim(&lock).await?;
         let observed = self.node.observe((&device, index), request, &self.pod, ifname).await?;
         let ipam = self.usable_ipam(ipam, &observed)?;
-        let mut journal = self.journal(Plan::new(request, &observed, ifname)?, ipam.as_ref())?;
+        let mut journal = self.journal(self.plan(&observed)?, ipam.as_ref())?;
         self.ledger.write(&lock, &journal)?;
+        drop(reservation);
 
         match self.attach(&mut journal, &observed, ipam.as_ref()).await {
             Ok(own) => {
@@ -93,6 +98,16 @@ impl Add<'_> {
             self.ledger.reclaim(&self.node, lock, role, (!is_in_use).then_some(&self.owner)).await?;
         }
         upstream::reclaim(&self.node, lock, own_role).await
+    }
+
+    /// The kubelet does not ask its device plugin again when it retries a sandbox, so each ADD compares for itself.
+    fn plan(&self, observed: &Observed) -> Result<Plan> {
+        let mut plan = Plan::new(&self.settings.request, observed, &self.owner.ifname)?;
+        if let Some(pod) = self.call.arguments.pod().filter(|_| plan.uverbs().is_some()) {
+            let promises = Promises::read(&config::data_dir(self.call), Path::new(kubelet::FOLDER));
+            self.node.hold_to(&promises.of_pod(&pod, &plan.device)?.unwrap_or_default(), &mut plan)?;
+        }
+        Ok(plan)
     }
 
     fn usable_ipam(&self, ipam: Option<Ipam>, observed: &Observed) -> Result<Option<Ipam>> {

@@ -1,11 +1,14 @@
 //! The IPAM's addresses and routes, on the pod's link.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result, ensure};
-use cni::{Code, Ipam, NetworkResult};
+use cni::{Code, Coded, Ipam, NetworkResult};
 use netlink::{Errno, Link, MAIN_TABLE, Netlink, Route, Sysctl, errno_of};
 use vf::Failures;
 
 const LINK_SCOPE: u8 = 253;
+const MISFIT: &str = "ipam.routes do not fit the addresses (give each a gw in the subnet, and a dst without host bits)";
 
 /// Asks the IPAM, if there is one.
 pub async fn take(ipam: Option<&Ipam>) -> Result<NetworkResult> {
@@ -32,7 +35,8 @@ pub fn tune(link: &str, granted: &NetworkResult, ignores_advertisements: bool) -
         _ = Sysctl::Ipv6("accept_ra").write(link, 0);
     }
     if granted.ips.iter().any(|ip| ip.address.is_ipv6()) {
-        Sysctl::Ipv6("disable_ipv6").write(link, 0)?;
+        // The pod reaches its own addresses through `lo`.
+        ["lo", link].into_iter().try_for_each(|link| Sysctl::Ipv6("disable_ipv6").write(link, 0))?;
         Sysctl::Ipv6("keep_addr_on_down").write(link, 1)?;
     }
     Ok(())
@@ -42,20 +46,46 @@ pub fn apply(pod: &Netlink, link: &Link, granted: &NetworkResult) -> Result<()> 
     for ip in &granted.ips {
         pod.add_address(link.index, ip.address)?;
     }
-    for route in &granted.routes {
-        let is_direct = route.scope.is_some_and(|scope| scope >= LINK_SCOPE);
-        let route = Route {
-            gateway: route.gw.or(granted.gateway_for(route.dst).filter(|_| !is_direct)),
-            table: route.table.unwrap_or(MAIN_TABLE),
-            priority: route.priority,
-            scope: route.scope,
-            mtu: route.mtu,
-            advmss: route.advmss,
-            ..Route::new(route.dst, link.index)
-        };
-        match pod.add_route(&route) {
+    let routes: Vec<Route> = granted.routes.iter().map(|route| on_link(route, link, granted)).collect();
+    for route in &routes {
+        // In front of any route with the same prefix and metric, such as `eth0`'s default.
+        match pod.prepend_route(route) {
             Err(error) if errno_of(&error) == Some(Errno::EEXIST) => {}
-            added => added.context("the IPAM's routes do not fit its addresses")?,
+            added => added.context(MISFIT).code(Code::INVALID_CONFIG)?,
+        }
+    }
+    if routes.is_empty() { Ok(()) } else { warn_of_rivals(pod, link, &routes) }
+}
+
+fn on_link(route: &cni::Route, link: &Link, granted: &NetworkResult) -> Route {
+    let is_direct = route.scope.is_some_and(|scope| scope >= LINK_SCOPE);
+    let gateway = route.gw.or(granted.gateway_for(route.dst).filter(|_| !is_direct));
+    Route {
+        gateway: gateway.filter(|gateway| !gateway.is_unspecified()),
+        table: route.table.filter(|table| *table != 0).unwrap_or(MAIN_TABLE),
+        priority: route.priority,
+        scope: route.scope,
+        mtu: route.mtu,
+        advmss: route.advmss,
+        ..Route::new(route.dst, link.index)
+    }
+}
+
+/// Another link's route wins by a lower metric. In IPv6 an equal one comes first, or shares the traffic.
+fn warn_of_rivals(pod: &Netlink, link: &Link, configured: &[Route]) -> Result<()> {
+    let place = |route: &Route| (route.table, route.destination.network(), route.destination.prefix());
+    let metric = |route: &Route| route.identity().priority.unwrap_or_default();
+    let own: HashMap<_, u32> = configured.iter().map(|route| (place(route), metric(route))).collect();
+    for rival in pod.routes()?.iter().filter(|rival| rival.link != Some(link.index)) {
+        let wins = |own: &&u32| metric(rival) < **own || (rival.destination.is_ipv6() && metric(rival) == **own);
+        if let Some(own) = own.get(&place(rival)).filter(wins) {
+            log::warn!(
+                "the route of {} to {} has metric {own}, so another link's ({rival}, metric {}) takes some or all of its \
+                 traffic: give it a lower priority, or chain cni-sbr",
+                link.name,
+                rival.destination,
+                metric(rival)
+            );
         }
     }
     Ok(())
@@ -79,10 +109,11 @@ pub fn verify(pod: &Netlink, link: &Link, result: &NetworkResult, ips: &[cni::Ip
         ensure!(routes.iter().any(is_it), "{} has lost its route to {}", link.name, wanted.dst);
         Ok(())
     };
-    let is_ours = |route: &&cni::Route| match route.gw.or(result.gateway_for(route.dst)) {
-        Some(gateway) => ips.iter().any(|ip| ip.address.contains(gateway)),
-        None => ips.len() == result.ips.len(),
-    };
+    let is_ours =
+        |route: &&cni::Route| match route.gw.or(result.gateway_for(route.dst)).filter(|ip| !ip.is_unspecified()) {
+            Some(gateway) => ips.iter().any(|ip| ip.address.contains(gateway)),
+            None => ips.len() == result.ips.len(),
+        };
     let mut failures = Failures::default();
     for outcome in ips.iter().map(has_address).chain(result.routes.iter().filter(is_ours).map(has_route)) {
         failures.note(outcome);

@@ -106,7 +106,8 @@ impl Watch<'_> {
 
     fn probe_gateways(&self, wire: &Wire, granted: &NetworkResult, sources: &[IpAddr]) -> Result<()> {
         let named = granted.ips.iter().map(|ip| ip.gateway).chain(granted.routes.iter().map(|route| route.gw));
-        let mut gateways: Vec<IpAddr> = named.flatten().filter(|gateway| !sources.contains(gateway)).collect();
+        let is_router = |gateway: &IpAddr| !gateway.is_unspecified() && !sources.contains(gateway);
+        let mut gateways: Vec<IpAddr> = named.flatten().filter(is_router).collect();
         gateways.sort();
         gateways.dedup();
         let answers = wire.ask(&gateways, sources, self.readiness.probe_timeout)?;

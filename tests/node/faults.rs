@@ -5,11 +5,12 @@ use std::fs;
 
 use support::device_plugin::Resource;
 use support::host::{self, PfAddresses, SpareRail, Vf};
+use support::node::pods::RunningPod;
+use support::node::{node, offered, wait_for_both_rails, wait_for_offer};
 use support::operator::{Agent, Deployment};
 use support::{Cluster, sh, wait_until};
 
-use crate::pods::RunningPod;
-use crate::status::{deploy, node, offered, start_agent, wait_for_both_rails, wait_for_offer};
+use crate::status::{deploy, start_agent};
 
 fn health() -> BTreeMap<String, bool> {
     let of = |rail| Resource::connect(kubelet::FOLDER, &format!("railyard.cni/{rail}")).health();

@@ -4,10 +4,11 @@ use std::fs;
 
 use support::device_plugin::Resource;
 use support::host::{self, SpareRail, Vf};
+use support::node::wait_for_offer;
 use support::operator::{Run, railyard};
 use support::sh;
 
-use crate::status::{deploy, start_agent, wait_for_offer};
+use crate::status::{deploy, start_agent};
 
 #[test]
 fn vfs_are_offered_by_the_gpus_of_their_switch_with_their_numa_node() {

@@ -3,7 +3,6 @@
 
 mod faults;
 mod hardware;
+mod renumbered;
 mod shared;
 mod status;
-
-use support::node::pods;

@@ -5,12 +5,13 @@ use std::thread;
 use serde_json::json;
 use support::device_plugin::{Resource, files};
 use support::host::PfAddresses;
+use support::node::pods::RunningPod;
+use support::node::{wait_for_both_rails, wait_for_offer};
 use support::operator::{Run, railyard};
 use support::rig::SharedRdma;
 use support::{lab, sh, try_sh, wait_until};
 
-use crate::pods::RunningPod;
-use crate::status::{deploy, start_agent, wait_for_both_rails, wait_for_offer};
+use crate::status::{deploy, start_agent};
 
 const RESOURCE: &str = "rdma/hca_shared_devices_a";
 

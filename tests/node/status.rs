@@ -3,8 +3,7 @@
 use std::sync::Once;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use support::node::multus_stand_in;
-pub use support::node::{node, offered, wait_for_both_rails, wait_for_offer};
+use support::node::{multus_stand_in, node};
 use support::operator::{Agent, Deployment};
 use support::{lab, wait_until};
 

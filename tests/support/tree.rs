@@ -42,6 +42,11 @@ impl Tree {
         self.memory.path().join(path)
     }
 
+    /// The agent's `--data-dir`.
+    pub fn data_dir(&self) -> &Path {
+        self.disk.path()
+    }
+
     /// The folder of a PCI device.
     pub fn folder(&self, address: &str) -> PathBuf {
         self.path("sys/bus/pci/devices").join(address)

@@ -1,10 +1,11 @@
 //! sriov-cni's keys.
 
 use anyhow::{Context, Error, Result, ensure};
-use cni::{Arguments, Code, Coded, Config};
+use cni::{Arguments, Code, Coded, Config, text};
 use netlink::{Mac, VfSetting, VlanProtocol};
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde_json::Value;
 use vf::Request;
 
 use super::Persona;
@@ -31,16 +32,17 @@ struct RuntimeKeys {
 }
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
-#[serde(try_from = "i64")]
-#[schemars(extend("minimum" = 0, "maximum" = MOST))]
+#[serde(try_from = "Value")]
+#[schemars(with = "i64", extend("minimum" = 0, "maximum" = MOST))]
 struct UpTo<const MOST: u16>(u16);
 
-impl<const MOST: u16> TryFrom<i64> for UpTo<MOST> {
+impl<const MOST: u16> TryFrom<Value> for UpTo<MOST> {
     type Error = Error;
 
-    fn try_from(number: i64) -> Result<Self> {
-        let number = u16::try_from(number).ok().filter(|number| *number <= MOST);
-        number.map(Self).with_context(|| format!("use 1 to {MOST}, or 0 for none"))
+    fn try_from(value: Value) -> Result<Self> {
+        let number = text::parse_number(&value, 0..=MOST.into());
+        ensure!(number.is_ok() || !value.is_i64(), "use 1 to {MOST}, or 0 for none");
+        Ok(Self(number?.try_into()?))
     }
 }
 
@@ -58,9 +60,11 @@ impl TryFrom<Mac> for LinkMac {
     }
 }
 
-pub fn parse(persona: Persona, config: &Config, arguments: &Arguments, request: &mut Request) -> Result<()> {
-    let keys: Keys = config.decode()?;
-    let switch = |key, text: &Option<String>| text.as_deref().map(|text| switch(persona, key, text)).transpose();
+/// Returns what it has let pass as sriov-cni would.
+pub fn parse(persona: Persona, config: &Config, arguments: &Arguments, request: &mut Request) -> Result<Vec<String>> {
+    let (keys, mut warnings): (Keys, _) = (config.decode()?, Vec::new());
+    let mut switch =
+        |key, text: &Option<String>| text.as_deref().map(|text| switch(persona, key, text, &mut warnings)).transpose();
     request.settings.extend(keys.vlan()?);
     request.settings.extend(keys.rate()?);
     request.settings.extend(switch("spoofchk", &keys.spoofchk)?.map(VfSetting::SpoofCheck));
@@ -70,15 +74,15 @@ pub fn parse(persona: Persona, config: &Config, arguments: &Arguments, request: 
         mac.with_context(|| format!("MAC in CNI_ARGS is {text:?}")).code(Code::BAD_ENVIRONMENT)
     });
     request.mac = keys.runtime.mac.map(Ok).or(argument).transpose()?.or(keys.mac).map(|mac| mac.0);
-    Ok(())
+    Ok(warnings)
 }
 
-fn switch(persona: Persona, key: &str, text: &str) -> Result<bool> {
+fn switch(persona: Persona, key: &str, text: &str, warnings: &mut Vec<String>) -> Result<bool> {
     match text.to_lowercase().as_str() {
         "on" => Ok(true),
         "off" => Ok(false),
         _ if persona == Persona::Sriov => {
-            log::warn!("{key} is {text:?}, which sriov takes for \"off\": write on or off");
+            warnings.push(format!("{key} is {text:?}, which sriov takes for \"off\": write on or off"));
             Ok(false)
         }
         _ => Err(Code::INVALID_CONFIG.error(format_args!("{key} is {text:?}: use one of on, off"))),

@@ -10,8 +10,8 @@ mod tests;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Error, Result, ensure};
-use cni::{Arguments, Call, Code, Config, UnknownKeys};
+use anyhow::{Error, Result, anyhow, ensure};
+use cni::{Arguments, Call, Code, Config, UnknownKeys, text};
 use log::LevelFilter;
 use netlink::{VfLinkState, VfSetting};
 use schemars::JsonSchema;
@@ -57,6 +57,8 @@ pub struct Settings {
     pub request: Request,
     pub readiness: Readiness,
     pub device_info: Option<PathBuf>,
+    /// The mistakes that it lets pass, as upstream does.
+    pub warnings: Vec<String>,
 }
 
 /// What ADD waits for, and what it asks the wire.
@@ -95,7 +97,7 @@ struct RuntimeKeys {
 
 #[derive(Deserialize, JsonSchema)]
 struct LinkKeys {
-    mtu: Option<u32>,
+    mtu: Option<Mtu>,
     link_state: Option<VfLinkState>,
 }
 
@@ -131,16 +133,30 @@ impl TryFrom<String> for AbsolutePath {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(try_from = "u32")]
+#[serde(try_from = "Value")]
 #[schemars(with = "u32", extend("minimum" = 1, "maximum" = 30_000))]
 struct Milliseconds(Duration);
 
-impl TryFrom<u32> for Milliseconds {
+impl TryFrom<Value> for Milliseconds {
     type Error = Error;
 
-    fn try_from(count: u32) -> Result<Self> {
-        ensure!((1..=30_000).contains(&count), "use 1 to 30000 milliseconds");
+    fn try_from(value: Value) -> Result<Self> {
+        let count = text::parse_number(&value, 1..=30_000).map_err(|error| anyhow!("{error} (milliseconds)"))?;
         Ok(Self(Duration::from_millis(count.into())))
+    }
+}
+
+/// None for 0: Go's zero value, which tools write for "not set".
+#[derive(Deserialize, JsonSchema)]
+#[serde(try_from = "Value")]
+#[schemars(with = "u32", extend("maximum" = 65_535))]
+struct Mtu(Option<u32>);
+
+impl TryFrom<Value> for Mtu {
+    type Error = Error;
+
+    fn try_from(value: Value) -> Result<Self> {
+        Ok(Self(Some(text::parse_number(&value, 0..=65_535)?).filter(|mtu| *mtu != 0)))
     }
 }
 
@@ -152,16 +168,17 @@ impl Settings {
     fn parse(persona: Persona, config: &Config, arguments: &Arguments) -> Result<Self> {
         let keys: Keys = config.decode()?;
         let mut request = Request { role: persona.role(), rdma: rdma::parse(persona, config)?, ..Request::default() };
+        let mut warnings = Vec::new();
         if persona.speaks_for(Persona::Sriov) {
-            ethernet::parse(persona, config, arguments, &mut request)?;
+            warnings = ethernet::parse(persona, config, arguments, &mut request)?;
         }
         if persona.speaks_for(Persona::IbSriov) {
             infiniband::parse(persona, config, &mut request)?;
         }
         if request.role == Role::Function {
             let LinkKeys { mtu, link_state } = config.decode()?;
-            // Go's zero value, which tools write for "not set".
-            request.mtu = mtu.filter(|mtu| *mtu != 0);
+            request.mtu = mtu.and_then(|mtu| mtu.0);
+            request.is_mtu_optional = persona != Persona::Railyard;
             request.settings.extend(link_state.map(VfSetting::LinkState));
         }
         let probe: ProbeKeys = config.section("probe", UnknownKeys::Refuse)?.unwrap_or_default();
@@ -175,21 +192,27 @@ impl Settings {
             probe_timeout: probe.timeout_ms.map_or(PROBE_TIMEOUT, |given| given.0),
         };
         let device_info = keys.runtime_config.device_info.map(|path| path.0);
-        Ok(Self { persona, device: keys.device, request, readiness, device_info })
+        Ok(Self { persona, device: keys.device, request, readiness, device_info, warnings })
     }
 }
 
 pub fn missing_device() -> Error {
     Code::INVALID_CONFIG.error(
         "deviceID is missing: give the NAD the annotation k8s.v1.cni.cncf.io/resourceName, and have the pod request \
-         one of that resource for each attachment; without Multus, write a VF's PCI address",
+         one of that resource for each attachment; without Multus, write a VF's PCI address. If the pod is already running, \
+         this is a hot-plug, for which Multus passes no device: a VF cannot be added to a running pod, so create the \
+         pod again",
     )
 }
 
-/// The ledger of a call. A `dataDir` that ADD would refuse holds nothing, so no other verb fails over it.
-pub fn ledger(call: &Call) -> Ledger {
+/// A `dataDir` that ADD would refuse holds nothing, so no other verb fails over it.
+pub fn data_dir(call: &Call) -> PathBuf {
     let given: Option<AbsolutePath> = call.config.section("dataDir", UnknownKeys::Ignore).unwrap_or_default();
-    Ledger::new(given.as_ref().map_or(Path::new(DEFAULT_DATA_DIR), |path| &path.0), &call.environment)
+    given.map_or(DEFAULT_DATA_DIR.into(), |path| path.0)
+}
+
+pub fn ledger(call: &Call) -> Ledger {
+    Ledger::new(&data_dir(call), &call.environment)
 }
 
 /// Starts the log. As upstream, it takes a value that it does not know for `info`.

@@ -8,13 +8,15 @@ mod device;
 mod failures;
 mod journal;
 mod plan;
+mod promise;
 pub mod upstream;
 pub mod wait;
 
 pub use device::{Node, Place, Side, lock_node};
 pub use failures::Failures;
-pub use journal::{DEFAULT_DATA_DIR, Debt, DeviceLock, Entry, IpamCall, Journal, Ledger};
+pub use journal::{DEFAULT_DATA_DIR, Debt, DeviceLock, Entry, IpamCall, Journal, Ledger, Reservation};
 pub use plan::{
     Change, Isolation, LinkState, Observed, Original, Plan, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState,
     Request, RoceMode, Role, Uplink,
 };
+pub use promise::{Promise, Promises, uverbs_numbers};

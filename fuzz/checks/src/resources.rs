@@ -21,6 +21,6 @@ pub fn check(input: &[u8]) -> bool {
         [prefix, own].into_iter().for_each(assert_stays_in_its_folder);
         assert!(seen.insert(name), "{name} is offered twice");
     }
-    assert!(config.shared.iter().all(|shared| (1..=1000).contains(&shared.users)));
+    assert!(config.shared.iter().all(|shared| (1..=config::MOST_USERS).contains(&shared.users)));
     true
 }

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use futures_util::future::{OptionFuture, join};
+use futures_util::future::{OptionFuture, join3};
 use kube::Client;
 use prometheus_client::registry::Registry;
 use tokio::sync::Mutex;
@@ -120,8 +120,9 @@ impl Command {
             agent.board.resources.replace(Some(Resources::new()));
             None
         } else {
+            let uverbs = duties.repeat(&agent, devices::renumber::Uverbs::new(self.resources.kubelet_dir.clone()));
             let devices = duties.repeat(&agent, devices::Devices::new(&agent, self.resources, &mut metrics)?);
-            Some(join(devices, duties.repeat(&agent, devices::mend::Guids::default())))
+            Some(join3(devices, uverbs, duties.repeat(&agent, devices::mend::Guids::default())))
         };
 
         let address = endpoints::serve((self.listen, self.port).into(), metrics, Arc::clone(&duties))?;

@@ -56,14 +56,18 @@ fn a_mistake_is_named_by_file_key_value_and_remedy() {
         (r#"{"resourceList": [{"resourceName": "../a", "selectors": {}}]}"#.into(), r#"resourceName is "../a": write"#),
         (listed(r#""deviceType": "netDevice""#), "resourceList[0].selectors is missing"),
         (listed(r#""selectors": []"#), "resourceList[0].selectors is []"),
-        (listed(r#""selectors": {}}, {"resourceName": "a", "selectors": {}"#), r#""intel.com/a" twice"#),
+        (r#"{"resourceLst": []}"#.into(), "did you mean resourceList?"),
         (selector(r#""pfName": ["ens1"]"#), "selectors[0].pfName is not a known key: did you mean pfNames?"),
         (selector(r#""pfNames": ["ens1#3-1"]"#), r##"pfNames[0] is "ens1#3-1": after # write"##),
         (selector(r#""rootDevices": ["ens1"]"#), r#"rootDevices[0] is "ens1": write a PCI address"#),
         (selector(r#""vendors": ["mellanox"]"#), r#"vendors[0] is "mellanox": write up to four hex digits"#),
         (selector(r#""isRdma": true, "vdpaType": "vhost""#), "both isRdma and vdpaType"),
         (selector(r#""ddpProfiles": ["GTP"]"#), "name the PFs that have the profile"),
-        (shared(r#""rdmaHcaMax": 1001, "devices": ["ib0"]"#), "configList[0].rdmaHcaMax is 1001: write 1 to 1000"),
+        (
+            shared(r#""rdmaHcaMax": "9", "devices": ["ib0"]"#),
+            r#"rdmaHcaMax is "9": write a whole number from 1 to 10000"#,
+        ),
+        (shared(r#""rdmaHcaMax": 1, "selectors": {"pfNames": ["ib0"]}"#), "did you mean ifNames?"),
         (shared(r#""rdmaHcaMax": 1, "selectors": {"ifNames": []}"#), "configList[0].selectors is empty"),
         (shared(r#""rdmaHcaMax": 1, "devices": ["a"], "selectors": {"ifNames": ["b"]}"#), "both devices and selectors"),
         (json!({"resourceList": many}).to_string(), "have 257 entries"),
@@ -71,6 +75,35 @@ fn a_mistake_is_named_by_file_key_value_and_remedy() {
         let message = format!("{:#}", parse(&text).unwrap_err());
         assert!(message.starts_with(r#"in "/etc/devices.json": "#) && message.contains(expected), "{message}");
     }
+}
+
+#[test]
+fn what_upstream_passes_over_is_served_with_a_warning() {
+    let listed = |keys: &str| format!(r#"{{"resourceList": [{{"resourceName": "a", {keys}, "selectors": {{}}}}]}}"#);
+    let shared =
+        |most: u32| format!(r#"{{"configList": [{{"resourceName": "a", "rdmaHcaMax": {most}, "devices": ["ib0"]}}]}}"#);
+    for (text, expected) in [
+        (listed(r#""isRdma": true"#), "resourceList[0].isRdma is not a known key: move it into selectors"),
+        (listed(r#""vendorHealthCheck": true"#), "resourceList[0].vendorHealthCheck is not a known key: remove it"),
+        (listed(r#""cdi": true"#).replacen('{', r#"{"comment": "x", "#, 1), "comment is not a known key"),
+        (shared(1_000_000), "of which 10000 are offered"),
+    ] {
+        let warnings: Vec<String> = parse(&text).unwrap().warnings().collect();
+        assert!(names(&text).len() == 1 && warnings[0].contains(expected), "{warnings:?}");
+    }
+    let config = parse(&shared(1024)).unwrap();
+    assert_eq!((config.shared[0].users, config.warnings().count()), (1024, 0));
+}
+
+#[test]
+fn a_bad_entry_costs_only_itself() {
+    let entry = |name: &str, key: &str| json!({"resourceName": name, "selectors": {key: ["ens1"]}});
+    let entries = [entry("a", "pfNames"), entry("b", "pfName"), entry("a", "drivers"), json!(7), entry("c", "pfNames")];
+    let text = json!({"resourceList": entries, "configList": [{"resourceName": "d"}]}).to_string();
+    assert_eq!(names(&text), ["intel.com/a", "intel.com/c"]);
+    let warnings: Vec<String> = parse(&text).unwrap().warnings().collect();
+    let expected = ["did you mean pfNames?", r#""intel.com/a" twice"#, "resourceList[3] is 7", "rdmaHcaMax is missing"];
+    assert!(warnings.len() == 4 && warnings.iter().zip(expected).all(|(it, part)| it.contains(part)), "{warnings:?}");
 }
 
 #[test]

@@ -27,8 +27,8 @@ impl Display for Flaw {
             Self::NoCarrier(pf) => format!("its PF {pf} has no carrier: set that up, or check its cable"),
             Self::ZeroGuid => "its node GUID is zero: if the agent does not mend that, run `railyard prepare`".into(),
             Self::UsedByHost => {
-                "the host uses its link, which has an address, a bond or another link on it: take that away, \
-                 or leave it out of the device config"
+                "the host uses its link, which has a static address, the default route, a bond or another link on it: \
+                 take that away, or leave it out of the device config"
                     .into()
             }
             Self::HeldAs { resource, pod } => format!("pod {pod} has it as {resource}: it is free once that ends"),

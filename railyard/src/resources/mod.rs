@@ -46,7 +46,7 @@ pub struct Options {
 
 /// On a node: show the resources that the agent offers, or would with another config, and why any is unhealthy
 ///
-/// It changes nothing, and exits with 3 if a device is unhealthy.
+/// It changes nothing, and exits with 3 if a device is unhealthy or an entry of the config is left out.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -86,6 +86,7 @@ impl Command {
             Some(path) => Config::parse(&config::read(path)?, path)?,
             None => Config::default(),
         };
+        config.warnings().for_each(|warning| log::warn!("{warning}"));
         let node = Node::open()?;
         let mut survey = Survey::take(&node, &Tors::new(), &Survey::default())?;
         if config.needs_tors() {
@@ -98,7 +99,8 @@ impl Command {
         let resources = offer::resources(&config, &survey, &Hcas::observe(&node)?, &holders);
         let reports: Vec<Report> = resources.into_iter().map(|(name, resource)| Report::of(name, &resource)).collect();
         global.output.print(&reports, |reports| Report::as_text(reports))?;
-        Ok(if reports.iter().all(|report| report.problems.is_empty()) { Verdict::Fine } else { Verdict::Faults })
+        let is_fine = config.refused.is_empty() && reports.iter().all(|report| report.problems.is_empty());
+        Ok(if is_fine { Verdict::Fine } else { Verdict::Faults })
     }
 
     async fn tors(&self, global: &Global, survey: &Survey) -> Result<Tors> {

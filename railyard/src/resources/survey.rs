@@ -1,12 +1,13 @@
 //! What a node has to offer, as it is now.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use addresses::plan::Pf as Wiring;
 use anyhow::Result;
-use netlink::{Address, Guid, Link};
+use netlink::{Address, Guid, Link, MAIN_TABLE, Netlink, Route, RouteKind};
 use topology::{Affinity, DeviceId, PciAddress, Sysfs, Vdpa};
 use vf::{Node, Original};
 
@@ -79,8 +80,11 @@ pub struct Survey {
 /// One look at the node.
 struct Look<'a> {
     sysfs: &'a Sysfs,
+    netlink: &'a Netlink,
     links: Vec<Link>,
     addresses: Vec<Address>,
+    /// Read only when they matter, since a node may have a route to every other.
+    default_routes: OnceCell<Option<Vec<Route>>>,
     vdpa: BTreeMap<DeviceId, Vdpa>,
     earlier: &'a Survey,
 }
@@ -90,7 +94,8 @@ impl Survey {
     pub fn take(node: &Node, tors: &Tors, earlier: &Self) -> Result<Self> {
         let (sysfs, netlink) = (&node.sysfs, &node.host.netlink);
         let vdpa = sysfs.vdpa_devices()?.into_iter().collect();
-        let look = Look { sysfs, links: netlink.links()?, addresses: netlink.addresses()?, vdpa, earlier };
+        let (links, addresses) = (netlink.links()?, netlink.addresses()?);
+        let look = Look { sysfs, netlink, links, addresses, default_routes: OnceCell::new(), vdpa, earlier };
         let (mut survey, mut found) = (Self::default(), Vec::new());
         // A VF that is being removed first loses its link to the PF, and then looks like one.
         let was_vf = |address: PciAddress| earlier.missed().any(|old| old.id == address.into());
@@ -207,16 +212,31 @@ impl Look<'_> {
         }
     }
 
-    /// A passing IPv6 address says nothing: any link that is up gets one from a router's advertisement.
+    /// An address that the host took by itself says nothing: DHCP or a router may give one to every link that is up.
     fn is_used_by_host(&self, name: &str) -> bool {
         let Some(link) = self.link_named(name) else { return false };
-        let is_meant =
-            |own: &Address| own.link == link.index && own.is_global && (own.is_permanent || own.address.is_ipv4());
+        let is_meant = |own: &Address| {
+            own.link == link.index && own.is_global && (own.is_permanent || self.has_default_route(link))
+        };
         // Peers name each other, and some links name themselves.
         let is_on_it = |upper: &Link| upper.lower == Some(link.index) && link.lower != Some(upper.index);
         link.controller.is_some()
             || (link.is_up && (self.addresses.iter().any(is_meant) || self.links.iter().any(is_on_it)))
     }
+
+    /// Whether the host's traffic may leave by it: by the default route of the lowest metric, in IPv4 if there is one.
+    fn has_default_route(&self, link: &Link) -> bool {
+        let read = || self.netlink.routes().ok().map(|all| all.into_iter().filter(is_main_default).collect());
+        let Some(defaults) = self.default_routes.get_or_init(read) else { return true };
+        let rank = |route: &Route| (route.destination.is_ipv6(), route.priority.unwrap_or_default());
+        let best = defaults.iter().map(rank).min();
+        // One over several links names none.
+        defaults.iter().any(|route| Some(rank(route)) == best && route.link.is_none_or(|index| index == link.index))
+    }
+}
+
+fn is_main_default(route: &Route) -> bool {
+    route.is_default() && route.table == MAIN_TABLE && route.kind == RouteKind::UNICAST
 }
 
 impl Pf {

@@ -3,9 +3,13 @@
 use std::fs;
 use std::process::Command;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use prost::Message;
 use serde_json::{Value, json};
 use support::device_plugin::files;
+use support::disk::cut_short;
 use support::operator::{Deployment, Run};
+use support::rig::files_under;
 use support::tree::Tree;
 use support::wait_until;
 
@@ -38,6 +42,10 @@ fn a_container_gets_its_own_vfs_files_and_no_other() {
     let [command] = &given.mounts[..] else { panic!("{given:?}") };
     assert!(command.read_only && command.container_path == "/usr/local/bin/railyard");
     Run::of(Command::new(&command.host_path).arg("--version")).exits(0, &["railyard"]);
+    // The lab has no SELinux, and its kernel keeps the label all the same.
+    let mut label = [0; 64];
+    let length = rustix::fs::getxattr(&command.host_path, "security.selinux", &mut label).unwrap();
+    assert_eq!(&label[..length], b"system_u:object_r:container_ro_file_t:s0\0");
 
     let refusal = resource.allocate(&["../0000:3b:01.0"]).unwrap_err();
     assert!(refusal.contains("\"../0000:3b:01.0\" is no longer one of its devices"), "{refusal}");
@@ -69,6 +77,36 @@ fn a_container_whose_file_has_passed_to_another_device_does_not_start_even_after
     // The next pod, and one that another device plugin admitted.
     assert!(files(&resource.allocate(&[&a[1]]).unwrap()).contains(&"/dev/infiniband/uverbs9"));
     resource.pre_start(&[&a[1], &a[2]]).unwrap();
+}
+
+#[test]
+fn a_container_whose_note_is_unreadable_is_checked_by_the_kubelets_checkpoint_or_does_not_start() {
+    let (deployment, (tree, [a, _])) = (Deployment::installed(), two_rails());
+    let _agent = tree.start_agent(&deployment, "");
+    let resource = tree.resource("railyard.cni/ens1");
+    let answer = BASE64_STANDARD.encode(resource.allocate(&[&a[0], &a[1]]).unwrap().encode_to_vec());
+    files_under(&tree.data_dir().join("resources/given")).iter().for_each(|note| cut_short(note));
+    assert!(resource.pre_start(&[&a[0], &a[1]]).unwrap_err().contains("unreadable"));
+
+    let entry =
+        json!({"PodUID": "u1", "ResourceName": "railyard.cni/ens1", "DeviceIDs": {"0": a[..2]}, "AllocResp": answer});
+    let checkpoint = json!({"Data": {"PodDeviceEntries": [entry]}}).to_string();
+    Tree::write(&tree.path("run/kubelet").join(kubelet::checkpoint::FILE), &checkpoint);
+    resource.pre_start(&[&a[0], &a[1]]).unwrap();
+    // The container has both files, whichever device has which.
+    renumber(&tree, &a[0], "uverbs0", "uverbs1");
+    renumber(&tree, &a[1], "uverbs1", "uverbs0");
+    resource.pre_start(&[&a[0], &a[1]]).unwrap();
+    renumber(&tree, &a[1], "uverbs0", "uverbs9");
+    assert!(resource.pre_start(&[&a[0], &a[1]]).unwrap_err().contains("uverbs9"));
+}
+
+#[test]
+fn a_pod_whose_files_could_never_be_checked_is_not_admitted() {
+    let (deployment, (tree, [a, _])) = (Deployment::installed(), two_rails());
+    Tree::write(&tree.data_dir().join("resources/given"), "a file in the folder's place");
+    let _agent = tree.start_agent(&deployment, "");
+    assert!(tree.resource("railyard.cni/ens1").allocate(&[&a[0]]).unwrap_err().contains("cannot write"));
 }
 
 #[test]

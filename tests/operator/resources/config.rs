@@ -46,6 +46,26 @@ fn a_bad_config_is_named_and_the_last_good_one_is_served_even_after_a_restart() 
 }
 
 #[test]
+fn a_slip_in_one_entry_costs_neither_the_others_nor_what_that_entry_last_offered() {
+    let (deployment, (tree, _)) = (Deployment::installed(), two_rails());
+    let entry =
+        |name: &str, key: &str, pf: &str| json!({"resourceName": name, "selectors": {key: [pf]}, "isRdma": true});
+    tree.configure(json!({"resourceList": [entry("a", "pfNames", "ens1"), entry("b", "pfName", "ens2")]}));
+    tree.railyard("resources").exits(3, &["intel.com/a", "move it into selectors", "resourceList[1] is left out"]);
+    let agent = tree.start_agent(&deployment, QUICK);
+    wait_until("the sound entry is offered", || healthy(&agent, "intel.com/a") == Some(4.0));
+
+    tree.configure(json!({"resourceList": [entry("a", "pfName", "ens1"), entry("b", "pfNames", "ens2")]}));
+    wait_until("the mended entry is offered", || healthy(&agent, "intel.com/b") == Some(4.0));
+    assert_eq!(healthy(&agent, "intel.com/a"), Some(4.0));
+    drop(agent);
+    let agent = tree.start_agent(&deployment, QUICK);
+    wait_until("both are offered after a restart", || {
+        ["a", "b"].iter().all(|it| healthy(&agent, &format!("intel.com/{it}")) == Some(4.0))
+    });
+}
+
+#[test]
 fn a_pf_that_loses_its_address_with_its_carrier_keeps_its_resource() {
     let (deployment, (tree, _)) = (Deployment::installed(), two_rails());
     sh("ip address add 10.7.0.1/24 dev ens2");

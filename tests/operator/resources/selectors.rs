@@ -92,10 +92,14 @@ fn a_vf_that_the_host_uses_is_unhealthy() {
     let (tree, [a, _]) = two_rails();
     fs::create_dir_all(tree.folder(&a[2]).join("net/spare")).unwrap();
     let used = ["3 of 4", &format!("{}: the host uses its link", a[2])];
+    let by_dhcp = "ip address add 10.7.0.2/24 dev spare valid_lft 600 preferred_lft 600";
     for (status, parts, what) in [
         (0, &[][..], "ip address add fd07::2/64 dev spare valid_lft 600 preferred_lft 600"),
         (3, &used, "ip address add fd07::2/64 dev spare"),
-        (3, &used, "ip address add 10.7.0.2/24 dev spare valid_lft 600 preferred_lft 600"),
+        (3, &used, "ip address add 10.7.0.2/24 dev spare"),
+        (0, &["4 of 4"], by_dhcp),
+        (3, &used, &format!("{by_dhcp}; ip route add default via 10.7.0.1 metric 200")),
+        (0, &[], &format!("{by_dhcp}; ip route add default via 10.7.0.1 metric 200; ip route add default dev ens2")),
         (3, &used, "ip link add child link spare type macvlan"),
     ] {
         sh(&format!("ip link add spare up type bridge; {what}"));

@@ -61,7 +61,9 @@ fn eight_rails_are_torn_down_in_20_s_while_the_api_server_is_silent_and_no_addre
     }
 
     fs::write(cluster.kubeconfig(), kubeconfig).unwrap();
-    wait_until("later calls have paid every debt", || rails[0].clone().pod(&next).del().succeeded && rig.files().is_empty());
+    wait_until("later calls have paid every debt", || {
+        rails[0].clone().pod(&next).del().succeeded && rig.files().is_empty()
+    });
     assert_eq!(cluster.holders(), [""; 0]);
 }
 
@@ -71,7 +73,8 @@ fn a_sandbox_that_fails_for_a_dead_token_leaves_no_debt() {
     let kubeconfig = fs::read_to_string(cluster.kubeconfig()).unwrap();
     fs::write(cluster.kubeconfig(), kubeconfig.replace("token: ", "token: dead")).unwrap();
     let ipam = rig.ipam(&json!({"datastore": "kubernetes", "kubernetes": {"kubeconfig": cluster.kubeconfig()}}));
-    let rails = [0, 1].map(|rail| rig.call(&Vf::new(rail, 0), &pod, &json!({"ipam": ipam})).ifname(&format!("net{rail}")));
+    let rails =
+        [0, 1].map(|rail| rig.call(&Vf::new(rail, 0), &pod, &json!({"ipam": ipam})).ifname(&format!("net{rail}")));
     rails[0].add().refused(11, &["401"]);
     rails.iter().rev().for_each(|rail| _ = rail.del().ok());
     rig.assert_clean("after the runtime's DELs");

@@ -27,10 +27,11 @@ fn zero_guids_are_mended_at_once_stay_mended_and_keep_their_device_files() {
 
     let guids = in_parallel(4, vfs, |vf| {
         let (pod, promised) = (Pod::create(), uverbs(vf));
-        // The same MAC for all: a GUID that came from the pod's would not be unique.
-        let call = rig.call(vf, &pod, &json!({"mac": MAC, "ipam": {}}));
+        // The GUID must come from the VF's own MAC, which stays, and not from the pod's.
+        let mac = format!("{}{}", &MAC[..MAC.len() - 1], vf.index);
+        let call = rig.call(vf, &pod, &json!({"mac": mac, "ipam": {}}));
         call.add().ok();
-        assert_eq!((uverbs(vf), link_in(&pod, "net1").unwrap().mac().unwrap().to_string()), (promised, MAC.into()));
+        assert_eq!((uverbs(vf), link_in(&pod, "net1").unwrap().mac().unwrap().to_string()), (promised, mac));
         let guid = guid_in(&pod);
         call.del().ok();
         guid
@@ -106,6 +107,9 @@ fn a_device_file_that_changes_during_the_move_fails_the_add() {
     assert_eq!(ending, Ending::Finished { succeeded: false });
     let log = fs::read_to_string(log.path()).unwrap();
     assert!(log.contains("uverbs1, which the container is given, has become uverbs0"), "{log}");
+    // The kubelet's retry, with no note of any device plugin's.
+    call.del().ok();
+    call.add().refused(11, &["given uverbs1", "now uverbs0"]);
 
     unbind(&vfs[1]);
     vfs[..2].iter().for_each(host::bind);

@@ -1,12 +1,15 @@
 //! `kill -9` before every step of ADD and DEL, each followed by each way of recovering.
 //!
-//! One case in `RAILYARD_KILL_STRIDE` is run, starting from `RAILYARD_SEED`. A stride of 1 runs them all.
+//! One case in `RAILYARD_KILL_STRIDE` is run. Which one follows from the commit, so that successive commits cover them
+//! all; `RAILYARD_KILL_OFFSET` repeats a run. A stride of 1 runs them all.
+
+use std::io::{self, Write};
 
 use serde_json::{Value, json};
 use support::host::{self, Vf};
 use support::kill::{self, Ending};
 use support::rig::{Rig, merged, scale};
-use support::{Cluster, Invocation, Pod, sh};
+use support::{Cluster, Invocation, Pod, lab, sh};
 
 use super::every_setting;
 use super::hardware::zero_guid;
@@ -70,10 +73,13 @@ impl Matrix<'_> {
     fn run(&self, before_each: impl Fn(), verify: impl Fn(&str)) {
         before_each();
         let steps = self.count_steps();
-        let (stride, seed) = (scale("RAILYARD_KILL_STRIDE", 11), scale("RAILYARD_SEED", 4));
+        let (stride, commit) = (scale("RAILYARD_KILL_STRIDE", 11), lab::require("RAILYARD_COMMIT", "the commit's ID"));
+        let offset = scale("RAILYARD_KILL_OFFSET", u64::from_str_radix(&commit[..8], 16).unwrap()) % stride;
+        // Past the harness, which would keep it back from a run that passes.
+        writeln!(io::stderr(), "RAILYARD_KILL_OFFSET={offset}, of {stride}").unwrap();
         let cases = (0..steps).flat_map(|step| RECOVERIES.map(|recovery| (step, recovery)));
         let (mut run, mut killed) = (0, 0);
-        for (step, recovery) in cases.skip((seed % stride).try_into().unwrap()).step_by(stride.try_into().unwrap()) {
+        for (step, recovery) in cases.skip(offset.try_into().unwrap()).step_by(stride.try_into().unwrap()) {
             before_each();
             let ending = self.kill_and_recover(step, recovery);
             verify(&format!("after {} step {step} ({ending:?}) and {recovery:?}", self.verb));

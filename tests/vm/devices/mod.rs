@@ -8,11 +8,14 @@ mod hardware;
 mod identity;
 mod kill;
 mod pod_author;
+mod promised;
 mod rdma;
+mod routes;
 mod settings;
 mod soak;
 mod sweep;
 mod teardown;
+mod unique;
 mod upstream;
 mod wire;
 

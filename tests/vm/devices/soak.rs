@@ -1,14 +1,20 @@
 //! Random ADDs, DELs and dying namespaces over all eight VFs, eight at once. `RAILYARD_SOAK` is their number.
+//!
+//! The kernel returns a dead namespace's RDMA device under no lock, so it can trade its `uverbsN` with one that is
+//! moving. In the first half each death takes the plugins' lock, so no number may change. In the second some may, and
+//! still no pod may get another than it was given.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::sync::Mutex;
 
 use serde_json::{Value, json};
 use support::host::{self, Vf};
 use support::rig::{Rig, address_in, link_in, scale};
-use support::{Invocation, Pod, in_parallel};
+use support::{Invocation, Pod, in_parallel, wait_until};
 
-use super::hardware::unbind;
+use super::hardware::{unbind, uverbs};
+use super::promised::promise;
 
 struct Attachment {
     pod: Pod,
@@ -16,6 +22,7 @@ struct Attachment {
     call: Invocation,
     result: Value,
     mac: String,
+    uverbs: String,
 }
 
 #[derive(Default)]
@@ -28,6 +35,9 @@ struct Soak {
     rig: Rig,
     vfs: Vec<Vf>,
     pods: Mutex<Pods>,
+    /// What each VF's pods are given.
+    given: Vec<String>,
+    may_trade: bool,
 }
 
 impl Soak {
@@ -41,11 +51,11 @@ impl Soak {
         };
         match roll(0, 10) {
             0..2 if let Some(live) = take(|pods| &mut pods.live) => {
-                Self::del_live(&live);
+                self.del_live(&live);
                 "DEL"
             }
             2..5 if let Some(live) = take(|pods| &mut pods.live) => {
-                live.pod.netns.destroy();
+                self.destroy(&live);
                 self.pods.lock().unwrap().dead.push(live);
                 "death"
             }
@@ -57,8 +67,21 @@ impl Soak {
         }
     }
 
+    fn destroy(&self, live: &Attachment) {
+        if self.may_trade {
+            return live.pod.netns.destroy();
+        }
+        // An ADD for this VF holds the namespace while it looks, and must not then move the device itself.
+        let (runtime, vf) = (support::runtime(), &self.vfs[live.vf]);
+        let _device = runtime.block_on(vf::DeviceLock::acquire(&vf.address.parse().unwrap())).unwrap();
+        let _node = runtime.block_on(vf::lock_node()).unwrap();
+        live.pod.netns.destroy();
+        wait_until("the RDMA device is back", || vf.rdma_device().is_some() && uverbs(vf).is_some());
+    }
+
     /// Nothing that happened to other pods may have touched this one.
-    fn del_live(live: &Attachment) {
+    fn del_live(&self, live: &Attachment) {
+        assert_eq!(uverbs(&self.vfs[live.vf]).unwrap(), live.uverbs);
         assert_eq!(link_in(&live.pod, "net1").unwrap().mac().unwrap().to_string(), live.mac);
         live.call.check(&live.result).ok();
         live.call.del().ok();
@@ -72,42 +95,52 @@ impl Soak {
         let call = self.rig.call(&self.vfs[vf], &pod, &keys);
         let reply = call.add();
         if !reply.succeeded {
-            let is_renumbered = reply.body["msg"].to_string().contains("uverbs");
+            let is_renumbered = self.may_trade && reply.body["msg"].to_string().contains("uverbs");
             reply.refused(11, &[if is_renumbered { "device plugin" } else { "holds" }]);
             call.del().ok();
             return if is_renumbered { "ADD refused: renumbered" } else { "ADD refused: in use" };
         }
         let mut pods = self.pods.lock().unwrap();
         assert!(pods.live.iter().all(|live| live.vf != vf && address_in(&live.result) != address_in(&reply.body)));
-        pods.live.push(Attachment { pod, vf, call, result: reply.body, mac });
+        pods.live.push(Attachment { pod, vf, call, result: reply.body, mac, uverbs: self.given[vf].clone() });
         "ADD"
+    }
+
+    /// Runs these operations, and ends every pod.
+    fn run(&mut self, numbers: std::ops::Range<u64>) {
+        let mut counts = BTreeMap::<&str, u32>::new();
+        for operation in in_parallel(8, numbers, |number| self.operate(number)) {
+            *counts.entry(operation).or_default() += 1;
+        }
+        eprintln!("{counts:?}");
+        assert!(counts["ADD"] > 0 && counts["death"] > 0);
+        let Pods { live, dead } = std::mem::take(self.pods.get_mut().unwrap());
+        in_parallel(8, &live, |live| self.del_live(live));
+        in_parallel(8, &dead, |dead| dead.call.del().ok());
     }
 }
 
 #[test]
 fn the_host_ends_as_it_began() {
-    let mut soak = Soak { rig: Rig::start(), vfs: Vf::all(), pods: Mutex::default() };
-    let mut counts = BTreeMap::<&str, u32>::new();
-    for operation in in_parallel(8, 0..scale("RAILYARD_SOAK", 60), |number| soak.operate(number)) {
-        *counts.entry(operation).or_default() += 1;
-    }
-    eprintln!("{counts:?}");
-    let Pods { live, dead } = std::mem::take(soak.pods.get_mut().unwrap());
-    in_parallel(8, &live, Soak::del_live);
-    in_parallel(8, &dead, |dead| dead.call.del().ok());
+    let (rig, vfs, count) = (Rig::start(), Vf::all(), scale("RAILYARD_SOAK", 80));
+    let given: Vec<String> = vfs.iter().map(|vf| uverbs(vf).unwrap()).collect();
+    let notes: Vec<_> = vfs.iter().zip(&given).map(|(vf, uverbs)| promise(&rig, vf, uverbs)).collect();
+    let mut soak = Soak { rig, vfs, pods: Mutex::default(), given, may_trade: false };
+    soak.run(0..count / 2);
+    assert_eq!(host::snapshot(), soak.rig.before);
 
-    // The kernel returns a dead namespace's RDMA device under no lock, so it can trade numbers with one that is moving.
-    let mut now = host::snapshot();
-    let has_traded = now != soak.rig.before;
-    for (device, state) in &mut now {
-        state["rdma"]["uverbs"] = soak.rig.before[device]["rdma"]["uverbs"].clone();
-    }
-    assert_eq!(now, soak.rig.before);
-    if has_traded {
-        eprintln!("some VFs have traded uverbs numbers, and are rebound");
+    soak.may_trade = true;
+    soak.run(count / 2..count);
+    let mut now: Vec<String> = soak.vfs.iter().map(|vf| uverbs(vf).unwrap()).collect();
+    if now != soak.given {
+        eprintln!("the VFs have traded their numbers, to {now:?}, and are rebound");
+        let (mut traded, mut before) = (host::snapshot(), soak.rig.before.clone());
+        traded.values_mut().chain(before.values_mut()).for_each(|state| _ = state["rdma"]["uverbs"].take());
+        now.sort();
+        assert_eq!((traded, &now), (before, &soak.given));
         soak.vfs.iter().for_each(unbind);
         soak.vfs.iter().for_each(host::bind);
     }
+    notes.iter().for_each(|note| fs::remove_file(note).unwrap());
     soak.rig.assert_clean("after the soak");
-    assert!(counts["ADD"] > 0 && counts["death"] > 0);
 }

@@ -8,14 +8,15 @@ mod rdma;
 mod roce;
 mod stray;
 mod undo;
+mod uverbs;
 mod verify;
 
 use anyhow::{Context, Result};
 use netlink::{Link, Namespace, Netlink, Rdma, RdmaDevice};
 use topology::{DeviceId, Sysfs};
 
-pub use rdma::lock_node;
 pub use undo::Place;
+pub use uverbs::lock_node;
 
 const NO_RDMA_CORE: &str = "the kernel has no RDMA core: load ib_core";
 

@@ -1,34 +1,17 @@
-//! Moving, rebinding and making RDMA devices. Each frees or takes a `uverbsN`, so all run under one lock of the node.
+//! Moving, rebinding and making RDMA devices.
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use cni::Code;
 use log::warn;
 use netlink::{Errno, Guid, LinkChange, Mac, RdmaDevice, VfSetting, errno_of};
 use sandbox::Lock;
 
-use super::{Node, Side};
+use super::{Node, Side, lock_node};
 use crate::{Plan, RdmaOrigin, wait};
 
-/// ib-sriov-cni's lock, which guards the same numbers.
-const NODE_LOCK: &str = "/var/run/cni/ib-sriov/cni.lock";
-/// A rebind of a ConnectX VF takes seconds, and a node's pods all start at once.
-const LOCK_PATIENCE: Duration = Duration::from_secs(60);
-/// The kernel leaves a gap for a moment while it returns a dead namespace's device.
-const GAP_PATIENCE: Duration = Duration::from_secs(2);
 const PROBE_PATIENCE: Duration = Duration::from_secs(10);
 const LOOPBACK: u32 = 1;
-
-/// Waits for the lock under which `uverbsN` are freed and taken.
-pub async fn lock_node() -> Result<Lock> {
-    wait::for_lock(Path::new(NODE_LOCK), LOCK_PATIENCE).await
-}
-
-fn promised_uverbs(plan: &Plan) -> Option<&str> {
-    plan.original.rdma.as_ref()?.uverbs.as_deref()
-}
 
 impl Node {
     /// The plan's RDMA device, under whatever name, if the host sees it.
@@ -50,38 +33,6 @@ impl Node {
 
     pub(super) fn required_host_rdma(&self, plan: &Plan) -> Result<RdmaDevice> {
         self.host_rdma(plan)?.with_context(|| format!("{} has no RDMA device on the host", plan.device))
-    }
-
-    /// Takes the node's lock, and refuses if the device would come back as another `uverbsN`, which cannot be undone.
-    async fn lock_keeping_uverbs(&self, plan: &Plan) -> Result<Lock> {
-        let lock = lock_node().await?;
-        let Some(promised) = promised_uverbs(plan) else { return Ok(lock) };
-        let mut gap = None;
-        wait::until(GAP_PATIENCE, || {
-            gap = self.sysfs.uverbs_gap_below(promised)?;
-            Ok(gap.is_none().then_some(()))
-        })
-        .await?;
-        gap.map_or(Ok(lock), |gap| {
-            Err(Code::TRY_LATER.error(format_args!(
-                "it would turn /dev/infiniband/{promised}, which the container is given, into the free {gap}: rebind \
-                 the idle VF with the highest uverbs number to close the gap, and restart the device plugin, \
-                 unless it is Railyard's; or, for pods that mount all of /dev/infiniband, set \
-                 \"rdma\": {{\"checkUverbs\": false}}"
-            )))
-        })
-    }
-
-    pub(super) fn check_uverbs(plan: &Plan, side: &Side, device: &RdmaDevice) -> Result<()> {
-        let Some(promised) = promised_uverbs(plan) else { return Ok(()) };
-        match side.rdma_core()?.uverbs_name(device.index)? {
-            Some(now) if now == promised => Ok(()),
-            now => Err(Code::TRY_LATER.error(format_args!(
-                "/dev/infiniband/{promised}, which the container is given, has become {}: restart the device plugin, \
-                 unless it is Railyard's, and delete the pod so that it is given the new file",
-                now.as_deref().unwrap_or("nothing")
-            ))),
-        }
     }
 
     pub(super) async fn move_rdma(&self, plan: &Plan, pod: &Side) -> Result<()> {

@@ -2,15 +2,14 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use cni::{Code, Coded};
-use topology::Sysfs;
+use topology::{PrivateMount, Sysfs};
 
 use crate::{RdmaSetting, RoceMode};
 
-const RDMA_CM: &str = "/sys/kernel/config/rdma_cm";
 const MODE_FILE: &str = "default_roce_mode";
 const TOS_FILE: &str = "default_roce_tos";
 const V2: &str = "RoCE v2";
@@ -50,16 +49,13 @@ fn class_file(sysfs: &Sysfs, name: &str) -> PathBuf {
 
 /// The device's folder is only a window: rdma_cm keeps the values once it is removed.
 fn in_rdma_cm<T>(name: &str, file: &str, act: impl FnOnce(PathBuf) -> io::Result<T>) -> Result<T> {
-    let folder = Path::new(RDMA_CM).join(name);
+    const REMEDY: &str = "rdma.tos and rdma.roceMode need rdma_cm's folder in configfs: run `modprobe rdma_cm` on the \
+                          node, or remove those keys";
+    // A container's sysfs has no configfs, and not every node mounts one.
+    let configfs = PrivateMount::of(c"configfs").context(REMEDY).code(Code::UNSUPPORTED_FIELD)?;
+    let folder = configfs.path().join("rdma_cm").join(name);
     let opened = fs::create_dir(&folder).or_else(|error| if folder.is_dir() { Ok(()) } else { Err(error) });
-    let remedy = || {
-        format!(
-            "rdma.tos and rdma.roceMode need {}: run `modprobe rdma_cm` and `mount -t configfs none \
-             /sys/kernel/config` on the node, or remove those keys",
-            folder.display()
-        )
-    };
-    opened.with_context(remedy).code(Code::UNSUPPORTED_FIELD)?;
+    opened.context(REMEDY).code(Code::UNSUPPORTED_FIELD)?;
     let outcome = act(folder.join("ports/1").join(file));
     _ = fs::remove_dir(&folder);
     outcome.with_context(|| format!("{name} refuses its {file}: remove the key")).code(Code::UNSUPPORTED_FIELD)

@@ -9,8 +9,7 @@ use cni::Code;
 use netlink::{Guid, Mac};
 use sandbox::Liveness;
 
-use super::rdma::lock_node;
-use super::{Node, Side, roce};
+use super::{Node, Side, lock_node, roce};
 use crate::{Change, Failures, Plan, RdmaOrigin, RdmaState, wait};
 
 /// The kernel returns a dead namespace's devices from a queue, which a node full of ending pods makes long.
@@ -61,8 +60,7 @@ impl Node {
     ///
     /// If this fails the device may be in use, so nothing more may be undone.
     pub async fn recall(&self, plan: &Plan, place: &Place) -> Result<()> {
-        let rebinds = plan.mending_mac().is_some() || plan.changes.contains(&Change::Rebind);
-        if rebinds && self.sysfs.driver(&plan.device)?.is_none() {
+        if plan.rebinds() && self.sysfs.driver(&plan.device)?.is_none() {
             self.rebind(plan, &lock_node().await?).await?;
         }
         if let Some(name) = plan.rdma_name().filter(|_| plan.adds_soft_rdma()) {

@@ -13,7 +13,7 @@ use sandbox::{Lock, Owner};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use super::{Journal, LOCK_PATIENCE, LOCKS, Ledger};
+use super::{Journal, LOCK_PATIENCE, Ledger, RUN_DIR};
 use crate::Failures;
 
 /// What a call may spend on the debts of others.
@@ -130,7 +130,8 @@ impl Ledger {
 
     async fn replay(&self, owner: &Owner, saved: &IpamCall) -> Result<()> {
         let ipam = Ipam::of_earlier_call(saved.config.as_bytes(), &owner.attachment(), &self.environment)?;
-        ipam.context("the saved config names no IPAM")?.with_arguments(&saved.arguments).del().await
+        let ipam = ipam.context("the saved config names no IPAM")?;
+        ipam.with_arguments(&saved.arguments).under(self.ipam_root.clone()).del().await
     }
 
     /// Whether addresses of this owner are still to be given back.
@@ -190,5 +191,5 @@ impl Ledger {
 }
 
 async fn lock_of(owner: &Owner) -> Result<Lock> {
-    Lock::acquire(&Path::new(LOCKS).join(format!("{}.lock", owner.key())), LOCK_PATIENCE).await
+    Lock::acquire(&Path::new(RUN_DIR).join(format!("{}.lock", owner.key())), LOCK_PATIENCE).await
 }

@@ -1,9 +1,11 @@
 //! Who holds each device, and what they are owed.
 
 mod debt;
+mod rebind;
 mod release;
 #[cfg(test)]
 mod tests;
+mod unique;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -18,11 +20,12 @@ use topology::DeviceId;
 
 use crate::{Plan, Role, upstream, wait};
 pub use debt::{Debt, IpamCall};
+pub use unique::Reservation;
 
 /// The default of a config's `dataDir`.
 pub const DEFAULT_DATA_DIR: &str = "/var/lib/cni/railyard";
-/// Apart from the journals, so that a device comes back even when their disk is full or read-only.
-const LOCKS: &str = "/run/railyard/vf";
+/// Locks are apart from the journals, so that a device comes back even when their disk is full or read-only.
+pub(crate) const RUN_DIR: &str = "/run/railyard/vf";
 const LOCK_PATIENCE: Duration = Duration::from_secs(60);
 
 /// One device's attachment. It is written before the first change, and removed after the last step of the undo.
@@ -85,7 +88,7 @@ impl DeviceLock {
     }
 
     async fn acquire_within(device: &DeviceId, patience: Duration) -> Result<Self> {
-        let ours = wait::for_lock(&Path::new(LOCKS).join(format!("{device}.lock")), patience).await?;
+        let ours = wait::for_lock(&Path::new(RUN_DIR).join(format!("{device}.lock")), patience).await?;
         let theirs = match upstream::lock_file(device) {
             Some(path) => Some(wait::for_lock(&path, patience).await?),
             None => None,
@@ -109,12 +112,18 @@ impl DeviceLock {
 pub struct Ledger {
     folder: PathBuf,
     environment: Environment,
+    ipam_root: Option<PathBuf>,
 }
 
 impl Ledger {
     /// The ledger under a `dataDir`. IPAMs of earlier calls run in `environment`, which needs `CNI_PATH`.
     pub fn new(data_dir: &Path, environment: &Environment) -> Self {
-        Self { folder: data_dir.join("vf"), environment: environment.clone() }
+        Self { folder: data_dir.join("vf"), environment: environment.clone(), ipam_root: None }
+    }
+
+    /// With another root folder for those IPAMs.
+    pub fn running_ipams_under(self, root: Option<&Path>) -> Self {
+        Self { ipam_root: root.map(Path::to_owned), ..self }
     }
 
     /// The folder of the journals.

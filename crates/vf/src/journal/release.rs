@@ -9,7 +9,7 @@ use sandbox::record::{self, Found};
 use sandbox::{Liveness, Observer, Owner};
 
 use super::{DeviceLock, Journal, Ledger};
-use crate::{Failures, Node, Place, Role, wait};
+use crate::{Failures, Node, Place, Role, promise, wait};
 
 /// The sockets of a pod's last processes keep its namespace for a moment, out of anyone's sight.
 const DYING_PATIENCE: Duration = Duration::from_secs(2);
@@ -102,6 +102,13 @@ impl Ledger {
             journal.ipam = None;
         }
         failures.note(restored);
+        if let (Some(promised), Some(uid)) =
+            (journal.plan.uverbs(), journal.pod.as_ref().and_then(|it| it.uid.as_ref()))
+            && node.sysfs.rdma_files(&journal.plan.device).is_ok_and(|now| !now.iter().any(|it| it.ends_with(promised)))
+            && place.is_some()
+        {
+            failures.note(promise::note_renumbered(&journal.plan.device, uid, promised));
+        }
         failures.note(journal.device_info.as_deref().map_or(Ok(()), record::remove));
         failures.finish()
     }

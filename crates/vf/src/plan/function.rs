@@ -64,18 +64,23 @@ pub fn link(request: &Request, observed: &Observed, ifname: &InterfaceName) -> R
             format!("mac is {mac}, and {} is InfiniBand, which has none: ask for a GUID instead", uplink.name);
         return Err(Code::UNSUPPORTED_FIELD.error(message));
     }
-    if let Some(mtu) = request.mtu.filter(|mtu| *mtu > uplink.mtu) {
-        return Err(Code::INVALID_CONFIG.error(format_args!(
+    let mut mtu = request.mtu;
+    if let Some(mtu) = mtu.take_if(|mtu| *mtu > uplink.mtu) {
+        let message = format!(
             "mtu is {mtu}, above the {} of the PF {name}: lower it, or run `ip link set {name} mtu {mtu}` on the node",
             uplink.mtu,
             name = uplink.name
-        )));
+        );
+        if !request.is_mtu_optional {
+            return Err(Code::INVALID_CONFIG.error(message));
+        }
+        log::warn!("ignored: {message}");
     }
     let mut changes = Vec::from_iter(request.mac.map(Change::Mac));
     if let Some(link) = &observed.original.link {
         let is_taken = |name: &&String| *name == ifname.as_str() || observed.names_in_pod.contains(name);
         let clashing = link.alternative_names.iter().flatten().filter(is_taken);
-        changes.extend(request.mtu.map(Change::Mtu));
+        changes.extend(mtu.map(Change::Mtu));
         changes.extend(clashing.cloned().map(Change::DropAlternativeName));
         changes.push(Change::MoveLink(ifname.clone()));
     }

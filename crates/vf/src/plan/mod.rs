@@ -99,6 +99,15 @@ impl Plan {
         self.changes.contains(&Change::MoveRdma)
     }
 
+    /// The device file that the RDMA device must keep, if it must keep one.
+    pub fn uverbs(&self) -> Option<&str> {
+        self.original.rdma.as_ref()?.uverbs.as_deref()
+    }
+
+    pub(crate) fn rebinds(&self) -> bool {
+        self.mending_mac().is_some() || self.changes.contains(&Change::Rebind)
+    }
+
     /// The PF's settings after undo, but for the admin MAC, which goes with the link's.
     pub(crate) fn lasting_settings(&self) -> Vec<VfSetting> {
         let is_apart = |setting: &VfSetting| matches!(setting, VfSetting::Mac(_)) || guid_in(*setting).is_some();

@@ -28,7 +28,7 @@ pub fn plan(request: &Request, observed: &Observed) -> Result<Stages> {
     if found.is_none() && (!wanted.is_soft || observed.original.is_userspace() || observed.rdma_mode.is_none()) {
         return Err(no_device(observed));
     }
-    let name = wanted.name.as_ref().map(|name| name.for_function(&number_of(observed)));
+    let name = wanted.name.as_ref().map(|name| name.for_function(&observed.device, observed.index));
     let (class, defaults) = settings(wanted, observed)?;
     let moving = Vec::from_iter(moves(wanted.isolation, observed.rdma_mode)?.then_some(Change::MoveRdma));
     // A move resets rdma_cm's defaults, and takes the traffic class's file out of the host's sight.
@@ -45,12 +45,6 @@ pub fn plan(request: &Request, observed: &Observed) -> Result<Stages> {
             Stages { mending, before_link, after_link: [Change::AddSoftRdma(name)].into_iter().chain(rest).collect() }
         }
     })
-}
-
-/// A VF's number on its PF, or the number that ends a scalable function's name.
-fn number_of(observed: &Observed) -> String {
-    let last_part = || observed.device.to_string().rsplit('.').take(1).collect();
-    observed.index.map_or_else(last_part, |index| index.to_string())
 }
 
 fn no_device(observed: &Observed) -> Error {

@@ -6,6 +6,7 @@ use anyhow::{Error, Result, ensure};
 use netlink::{Guid, Mac, VfSetting};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use topology::DeviceId;
 
 /// How much of a device an attachment takes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -29,6 +30,8 @@ pub struct Request {
     pub mac: Option<Mac>,
     /// The link's MTU.
     pub mtu: Option<u32>,
+    /// Whether an MTU above the PF's is left out, as upstream's plugins leave out any.
+    pub is_mtu_optional: bool,
     /// On InfiniBand, the node and port GUID.
     pub guid: Option<Guid>,
     /// Whether the device must be on `vfio-pci`.
@@ -117,7 +120,13 @@ impl RdmaName {
     const LONGEST: usize = 48;
     const NUMBER: &str = "{vf}";
 
-    pub(crate) fn for_function(&self, number: &str) -> String {
+    /// With a VF's number on its PF, or the number that ends a scalable function's name.
+    pub(crate) fn for_function(&self, device: &DeviceId, index: Option<u32>) -> String {
+        let last_part = || device.to_string().rsplit('.').take(1).collect();
+        self.with_number(&index.map_or_else(last_part, |index| index.to_string()))
+    }
+
+    fn with_number(&self, number: &str) -> String {
         self.0.replacen(Self::NUMBER, number, 1)
     }
 }
@@ -127,7 +136,7 @@ impl TryFrom<String> for RdmaName {
 
     fn try_from(text: String) -> Result<Self> {
         let name = Self(text);
-        let sample = name.for_function("0");
+        let sample = name.with_number("0");
         ensure!(
             sample.len() <= Self::LONGEST
                 && sample.starts_with(|first: char| first.is_ascii_alphanumeric())

@@ -54,6 +54,11 @@ impl Grant {
         Ok(grant)
     }
 
+    /// The files' paths on the host.
+    pub fn on_host(&self) -> Vec<String> {
+        self.files.iter().map(|(on_host, _)| on_host.clone()).collect()
+    }
+
     /// Those of DPDK and of virtual machines.
     fn add_userspace_files(&mut self, sysfs: &Sysfs, offer: &Offer) -> Result<()> {
         if sysfs.driver(&offer.id)?.as_deref() == Some("vfio-pci") {

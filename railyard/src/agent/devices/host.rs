@@ -4,21 +4,22 @@ use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use cni::Pod;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
-use sandbox::record::{self, Found};
+use rustix::fs::{XattrFlags, setxattr};
+use rustix::io::Errno;
+use sandbox::record::Found;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 use topology::{DeviceId, Sysfs};
-use vf::{Entry, Ledger, Role};
+use vf::{Entry, Ledger, Promises, Role};
 
 use super::grant::File;
-use super::promise::Promise;
 use crate::doctor::attachments;
 use crate::node;
 use crate::resources::config::ResourceName;
@@ -27,22 +28,31 @@ use crate::resources::offer::{Device, Offer};
 const DEVICE_INFO: &str = "/var/run/k8s.cni.cncf.io/devinfo/dp";
 const CDI_SPECS: &str = "/var/run/cdi";
 const CDI_KIND: &str = "railyard.cni/net";
+/// Under SELinux a container may neither read nor run a file with the label of `/var/lib/cni`.
+const CONTAINER_LABEL: &[u8] = b"system_u:object_r:container_ro_file_t:s0\0";
 
 pub struct Host {
     pub sysfs: Sysfs,
     ledger: Ledger,
     /// It has the same path in the agent's container as on the host.
-    folder: PathBuf,
-    command: OnceLock<Option<String>>,
+    data_dir: PathBuf,
+    kubelet_dir: PathBuf,
+    has_copied_command: AtomicBool,
     allocations: Family<[(&'static str, String); 2], Counter>,
 }
 
 impl Host {
-    pub fn new(node: &node::Options, metrics: &mut Registry) -> Self {
+    pub fn new(node: &node::Options, kubelet_dir: &Path, metrics: &mut Registry) -> Self {
         let allocations = Family::default();
         metrics.register("allocations", "The kubelet's requests for a container's devices", allocations.clone());
-        let (ledger, folder) = (attachments::ledger(node), node.data_dir.join("resources"));
-        Self { sysfs: Sysfs::default(), ledger, folder, command: OnceLock::new(), allocations }
+        Self {
+            sysfs: Sysfs::default(),
+            ledger: attachments::ledger(node),
+            data_dir: node.data_dir.clone(),
+            kubelet_dir: kubelet_dir.to_owned(),
+            has_copied_command: AtomicBool::new(false),
+            allocations,
+        }
     }
 
     pub fn count(&self, name: &ResourceName, is_granted: bool) {
@@ -50,15 +60,29 @@ impl Host {
         self.allocations.get_or_create(&[("resource", name.to_string()), ("outcome", outcome.into())]).inc();
     }
 
-    /// A copy of this executable that a runtime can mount, made at the first call. Pods do without if the disk is full.
+    fn command_path(&self) -> io::Result<PathBuf> {
+        std::path::absolute(self.data_dir.join("resources/railyard"))
+    }
+
+    /// Makes a copy of this executable that a runtime can mount, unless that is done. Until then an earlier one serves.
+    pub fn copy_command(&self) -> Result<()> {
+        let path = self.command_path()?;
+        if self.has_copied_command.load(Ordering::Relaxed) && path.exists() {
+            return Ok(());
+        }
+        replace(&path, 0o755, &mut fs::File::open("/proc/self/exe")?)?;
+        // Without SELinux the label is only kept, or not supported.
+        match setxattr(&path, "security.selinux", CONTAINER_LABEL, XattrFlags::empty()) {
+            Ok(()) | Err(Errno::OPNOTSUPP) => {}
+            Err(error) => log::warn!("cannot label {path:?} for containers ({error}): install container-selinux"),
+        }
+        self.has_copied_command.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// That copy, if there is one.
     pub fn command(&self) -> Option<String> {
-        let copy = || {
-            let path = std::path::absolute(self.folder.join("railyard"))?;
-            replace(&path, 0o755, &mut fs::File::open("/proc/self/exe")?)?;
-            anyhow::Ok(path.to_string_lossy().into_owned())
-        };
-        let warn = |error: &anyhow::Error| log::warn!("pods get no `railyard` until the agent restarts: {error:#}");
-        self.command.get_or_init(|| copy().inspect_err(warn).ok()).clone()
+        self.command_path().ok().filter(|path| path.exists()).map(|path| path.to_string_lossy().into_owned())
     }
 
     /// Whether a pod still has the function, or a part of it.
@@ -76,24 +100,8 @@ impl Host {
         })
     }
 
-    fn promise_file(&self, name: &ResourceName, id: &str) -> PathBuf {
-        self.folder.join("given").join(name.as_str()).join(format!("{id}.json"))
-    }
-
-    /// A pod does not fail for want of this record, but must not be held to its predecessor's.
-    pub fn remember(&self, name: &ResourceName, id: &str, promise: &Promise) {
-        let path = self.promise_file(name, id);
-        if self.recall(name, id).as_ref() != Some(promise)
-            && let Err(error) = record::write(&path, promise)
-        {
-            log::warn!("the files of {id} will not be checked: {error:#}");
-            _ = record::remove(&path);
-        }
-    }
-
-    pub fn recall(&self, name: &ResourceName, id: &str) -> Option<Promise> {
-        let Found::Whole(promise) = record::read(&self.promise_file(name, id)).ok()? else { return None };
-        Some(promise)
+    pub fn promises(&self) -> Promises {
+        Promises::read(&self.data_dir, &self.kubelet_dir)
     }
 
     /// Multus publishes it in the pod's `network-status`.

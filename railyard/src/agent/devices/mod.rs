@@ -5,7 +5,7 @@ mod host;
 pub mod mend;
 mod plugin;
 mod prefer;
-mod promise;
+pub mod renumber;
 mod socket;
 mod source;
 
@@ -38,13 +38,14 @@ use source::Source;
 pub struct Board {
     pub tors: RefCell<Option<Tors>>,
     pub resources: RefCell<Option<Resources>>,
+    /// As the kubelet last told.
+    pub holders: RefCell<Holders>,
 }
 
 pub struct Devices {
     options: Options,
     source: Source,
     survey: Survey,
-    holders: Holders,
     /// The shared HCAs' links that have been set up. It is done once, so that an operator can take one down.
     raised: BTreeSet<u32>,
     server: Server,
@@ -56,11 +57,10 @@ impl Devices {
     pub fn new(agent: &Agent, options: Options, metrics: &mut Registry) -> Result<Self> {
         let counts = Family::default();
         metrics.register("resource_devices", "The devices of each resource, by health", counts.clone());
-        let host = Arc::new(Host::new(&agent.node, metrics));
+        let host = Arc::new(Host::new(&agent.node, &options.kubelet_dir, metrics));
         Ok(Self {
             source: Source::new(options.device_config.clone(), &agent.node.data_dir),
             survey: Survey::default(),
-            holders: Holders::new(),
             raised: BTreeSet::new(),
             server: Server::start(&options.kubelet_dir, host)?,
             sockets: BTreeMap::new(),
@@ -74,11 +74,11 @@ impl Devices {
         // Without them a VF would first be offered under another name.
         let tors = agent.board.tors.borrow().clone().or_else(|| (!config.needs_tors()).then(Tors::new));
         let tors = tors.context("the config names ToRs, and the cluster's networks have not been read yet")?;
-        let asked = resources::holders(&self.options.kubelet_dir).await.map(|holders| self.holders = holders);
+        let asked = resources::holders(&self.options.kubelet_dir).await.map(|now| agent.board.holders.replace(now));
         let node = Node::open()?;
         self.survey = Survey::take(&node, &tors, &self.survey)?;
         let hcas = if config.shared.is_empty() { Hcas::default() } else { Hcas::observe(&node)? };
-        let found = offer::resources(config, &self.survey, &hcas, &self.holders);
+        let found = offer::resources(config, &self.survey, &hcas, &agent.board.holders.borrow());
         if !found.is_empty() {
             failures.note(
                 asked.context("cannot ask the kubelet which pod has which device (is the chart's kubeletRoot right?)"),
@@ -119,11 +119,13 @@ impl Devices {
         }
     }
 
-    async fn publish(&mut self, resources: Resources, failures: &mut Failures) {
+    async fn publish(&mut self, resources: Resources, holders: &Holders, failures: &mut Failures) {
         self.sockets.retain(|name, socket| resources.contains_key(name) || socket.withdraw());
         for (name, resource) in resources {
-            let socket = self.sockets.entry(name.clone()).or_insert_with(|| self.server.socket(name));
+            let socket = self.sockets.entry(name.clone()).or_insert_with(|| self.server.socket(name.clone()));
             failures.note(socket.offer(resource, &self.server).await);
+            let held = holders.iter().filter(|(_, (resource, _))| resource == name.as_str());
+            failures.note(socket.plugin.refresh_cdi_specs(held.map(|(id, _)| id)));
         }
     }
 }
@@ -149,7 +151,8 @@ impl Duty for Devices {
         }
         // Even if the node could not be read, a new kubelet must learn of what was last found.
         let resources = agent.board.resources.borrow().clone();
-        self.publish(resources.unwrap_or_default(), &mut failures).await;
+        let holders = agent.board.holders.borrow().clone();
+        self.publish(resources.unwrap_or_default(), &holders, &mut failures).await;
         failures.finish()
     }
 }

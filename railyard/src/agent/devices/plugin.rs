@@ -4,18 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use futures_util::{Stream, stream};
 use kubelet::DevicePlugin;
 use kubelet::messages::{self, Allocation, CdiDevice, Choice, DeviceSpec, HEALTHY, List, Mount, NumaNode, UNHEALTHY};
 use serde_json::json;
 use tokio::sync::watch::Sender;
-use vf::wait;
+use vf::{Promise, Promises, uverbs_numbers, wait};
 
 use super::grant::Grant;
 use super::host::Host;
 use super::prefer;
-use super::promise::{Promise, has_uverbs};
+use crate::doctor::report::listed;
 use crate::resources::config::ResourceName;
 use crate::resources::offer::{Device, Offer, Resource};
 
@@ -86,10 +86,10 @@ impl Plugin {
             self.ensure_home(offer).await?;
         }
         let (mut files, mut cdi_names, mut info) = (BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
+        let promises = self.host.promises();
         for device in devices {
             let grant = self.grant(&resource, device)?;
-            let promised = grant.files.iter().map(|(on_host, _)| on_host.clone()).collect();
-            self.host.remember(&self.name, &device.id, &Promise { files: promised, cdi: resource.cdi });
+            promises.note(self.name.as_str(), &device.id, &Promise { files: grant.on_host(), cdi: resource.cdi })?;
             grant.device_info.iter().try_for_each(|it| self.host.write_device_info(&self.name, &device.id, it))?;
             if resource.cdi {
                 cdi_names.extend(self.host.write_cdi_spec(&self.name, device, &grant.files)?);
@@ -108,12 +108,43 @@ impl Plugin {
         })
     }
 
+    /// Makes the CDI specs of these devices true. A kubelet that has restarted may start a container without asking.
+    pub fn refresh_cdi_specs<'a>(&self, ids: impl Iterator<Item = &'a String>) -> Result<()> {
+        let resource = self.resource();
+        if !resource.cdi {
+            return Ok(());
+        }
+        let promises = self.host.promises();
+        for device in ids.filter_map(|id| resource.device(id)) {
+            if let Some(promise) = promises.of_device(self.name.as_str(), &device.id).ok().flatten().filter(|it| it.cdi)
+            {
+                self.refresh_cdi_spec(&promises, device, &promise, &self.grant(&resource, device)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn refresh_cdi_spec(&self, promises: &Promises, device: &Device, earlier: &Promise, grant: &Grant) -> Result<()> {
+        self.host.write_cdi_spec(&self.name, device, &grant.files)?;
+        let now = Promise { files: grant.on_host(), cdi: true };
+        if now == *earlier { Ok(()) } else { promises.note(self.name.as_str(), &device.id, &now) }
+    }
+
     /// Upstream's keep a name's hyphens, which no shell can read, so they are also given with underscores.
     fn variables(&self, ids: &[String], info: &str) -> BTreeMap<String, String> {
         let name = format!("PCIDEVICE_{}", self.name).to_uppercase().replace(['/', '.'], "_");
         let both = |name: String| [(format!("{name}_INFO"), info.to_owned()), (name, ids.join(","))];
         [name.replace('-', "_"), name].into_iter().flat_map(both).collect()
     }
+}
+
+fn has_uverbs(files: &[String]) -> bool {
+    !uverbs_numbers(files).is_empty()
+}
+
+/// Whether a file can pass to another device. Upstream's device plugin also gives `issmN` and `ucmN`, and we do not.
+fn is_numbered(file: &&String) -> bool {
+    file.ends_with(|last: char| last.is_ascii_digit()) && !file.contains("/issm") && !file.contains("/ucm")
 }
 
 fn listing(device: &Device) -> messages::Device {
@@ -146,16 +177,40 @@ impl DevicePlugin for Plugin {
     }
 
     fn pre_start(&self, ids: &[String]) -> Result<()> {
-        let resource = self.resource();
-        for device in ids.iter().filter_map(|id| resource.device(id)) {
-            let Some(promise) = self.host.recall(&self.name, &device.id) else { continue };
-            let files = self.grant(&resource, device)?.files;
-            if promise.cdi {
-                self.host.write_cdi_spec(&self.name, device, &files)?;
-            } else {
-                promise.ensure_kept(&device.id, &files)?;
+        let (resource, promises) = (self.resource(), self.host.promises());
+        // The container has the files of all its devices, so these may have traded theirs.
+        let (mut given, mut now) = (BTreeSet::new(), BTreeSet::new());
+        for id in ids {
+            let promise = promises.of_device(self.name.as_str(), id)?;
+            let Some(device) = resource.device(id) else {
+                // It has left the resource, as after a change of config, and only its RDMA files can still be told.
+                now.extend(id.parse().map_or(Ok(Vec::new()), |id| self.host.sysfs.rdma_files(&id))?);
+                given.extend(promise.into_iter().flat_map(|it| it.files).filter(|file| file.contains("/uverbs")));
+                continue;
+            };
+            let grant = self.grant(&resource, device)?;
+            match promise {
+                Some(promise) if promise.cdi => self.refresh_cdi_spec(&promises, device, &promise, &grant)?,
+                Some(promise) => {
+                    given.extend(promise.files);
+                    now.extend(grant.on_host());
+                }
+                None => {}
             }
         }
+        let (given, now) = (Vec::from_iter(given), Vec::from_iter(now));
+        let sorted = |files: &[String]| {
+            let (uverbs, others): (Vec<_>, Vec<_>) = files.iter().cloned().partition(|file| file.contains("/uverbs"));
+            listed([uverbs, others].concat())
+        };
+        ensure!(
+            given.iter().filter(is_numbered).all(|file| now.contains(file)) && has_uverbs(&given) == has_uverbs(&now),
+            "the container was given {} for device {}, whose files are now {}: delete the pod, so that the next one is \
+             given those",
+            sorted(&given),
+            listed(ids),
+            sorted(&now)
+        );
         Ok(())
     }
 }

@@ -58,7 +58,7 @@ impl Server {
 }
 
 pub struct Socket {
-    plugin: Arc<Plugin>,
+    pub plugin: Arc<Plugin>,
     file: String,
     path: PathBuf,
     listening: Option<(AbortHandle, Option<FileIdentity>)>,
@@ -72,13 +72,13 @@ impl Socket {
     pub async fn offer(&mut self, resource: Resource, server: &Server) -> Result<()> {
         self.emptied = None;
         // Now, so that no admission waits for it.
-        server.host.command();
+        let copied = server.host.copy_command();
         self.plugin.set(resource);
         let outcome = async {
             self.listen(server).with_context(|| format!("cannot listen on {:?} ({REMEDY})", self.path))?;
             self.register(&server.kubelet_dir.join(kubelet::REGISTRATION)).await
         };
-        outcome.await.with_context(|| self.plugin.name.clone())
+        outcome.await.with_context(|| self.plugin.name.clone()).and(copied)
     }
 
     /// Empties the resource. Returns whether the socket is still needed to say so.

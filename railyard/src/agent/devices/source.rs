@@ -1,12 +1,13 @@
-//! The device config in force: the file's, or while that is bad the last good one, even across a restart.
+//! The device config in force: the file's, or as far as that is bad the last good one, even across a restart.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use sandbox::record::{self, Found, Record};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use crate::resources::config::{self, Config};
+use crate::resources::config::{self, Config, Refused, values_of};
 
 #[derive(Serialize, Deserialize)]
 struct LastGood {
@@ -23,6 +24,8 @@ pub struct Source {
     copy: PathBuf,
     /// With its text. There is none only if no config was ever good: the default would offer VFs under other names.
     in_force: Option<(Config, Option<String>)>,
+    /// The file's text when it was last taken.
+    seen: Option<String>,
 }
 
 impl Source {
@@ -33,7 +36,7 @@ impl Source {
             (Some(_), Ok(Found::Whole(LastGood { text }))) => Config::parse(&text, &copy).ok().zip(Some(Some(text))),
             (Some(_), _) => None,
         };
-        Self { path, copy, in_force }
+        Self { path, copy, in_force, seen: None }
     }
 
     pub fn config(&self) -> Option<&Config> {
@@ -50,16 +53,44 @@ impl Source {
     fn try_reload(&mut self) -> Result<()> {
         let Some(path) = &self.path else { return Ok(()) };
         let text = config::read(path)?;
-        if self.in_force.as_ref().is_some_and(|(_, known)| known.as_ref() == Some(&text)) {
+        if self.seen.as_ref() == Some(&text) {
             return Ok(());
         }
-        self.in_force = Some((Config::parse(&text, path)?, Some(text.clone())));
+        let config = Config::parse(&text, path)?;
         log::info!("read the device config {path:?}");
+        config.warnings().for_each(|warning| log::warn!("in {path:?}: {warning}"));
+        self.seen = Some(text.clone());
+        let earlier = self.in_force.as_ref().and_then(|(_, text)| text.as_deref());
+        let (config, text) = match earlier.and_then(|earlier| with_earlier_entries(&text, &config.refused, earlier)) {
+            Some(mended) => (Config::parse(&mended, path)?, mended),
+            None => (config, text),
+        };
+        self.in_force = Some((config, Some(text.clone())));
         if let Err(error) = record::write(&self.copy, &LastGood { text }) {
             log::warn!("no copy of it is kept for a restart: {error:#}");
         }
         Ok(())
     }
+}
+
+/// The text, with each refused entry as the `earlier` text had it: a slip must not take a resource from the node.
+fn with_earlier_entries(text: &str, refused: &[Refused], earlier: &str) -> Option<String> {
+    let (mut now, mut earlier): (Value, Value) =
+        (serde_json::from_str(text).ok()?, serde_json::from_str(earlier).ok()?);
+    let name_of = |entry: &mut Value| values_of(entry, "resourceName").last().cloned();
+    let mut is_mended = false;
+    for Refused { list, place, .. } in refused {
+        let entry =
+            values_of(&mut now, list).last()?.as_array_mut()?.iter_mut().filter(|it| !it.is_null()).nth(*place)?;
+        let mut candidates = values_of(&mut earlier, list).filter_map(Value::as_array_mut).flatten();
+        if let Some(old) = candidates.find_map(|old| (name_of(old)? == name_of(entry)?).then_some(old)) {
+            is_mended |= std::mem::replace(entry, old.clone()) != *old;
+        }
+    }
+    is_mended.then(|| {
+        log::warn!("an entry that is left out is served as it last was, where there was one of its name");
+        now.to_string()
+    })
 }
 
 #[cfg(test)]

@@ -4,13 +4,14 @@
 mod names;
 pub mod selectors;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use cni::UnknownKeys;
+use cni::{IgnoredKey, decode_noting};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 pub use names::{Name, Prefix, ResourceName};
@@ -20,7 +21,8 @@ pub use selectors::{HcaSelector, PciId, Selector};
 const LONGEST_FILE: u64 = 1 << 20;
 /// Each is a socket, a connection and a line in the Node.
 const MOST_RESOURCES: usize = 256;
-const MOST_USERS: u32 = 1000;
+/// Each is a device in every message to the kubelet, and no node runs as many pods.
+pub const MOST_USERS: u32 = 10_000;
 const OWN_PREFIX: &str = "railyard.cni";
 const LISTED_PREFIX: &str = "intel.com";
 const SHARED_PREFIX: &str = "rdma";
@@ -33,6 +35,17 @@ pub struct Config {
     pub listed: Vec<(ResourceName, Listed)>,
     pub shared: Vec<Shared>,
     pub cdi: bool,
+    /// What has no effect, each with its remedy.
+    pub ignored: Vec<String>,
+    /// The entries that are not offered.
+    pub refused: Vec<Refused>,
+}
+
+#[derive(Debug)]
+pub struct Refused {
+    pub list: &'static str,
+    pub place: usize,
+    pub why: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -81,7 +94,7 @@ pub struct Shared {
 struct SharedKeys {
     resource_name: Name,
     resource_prefix: Option<Prefix>,
-    rdma_hca_max: u32,
+    rdma_hca_max: Value,
     #[serde(default)]
     selectors: HcaSelector,
     #[serde(default)]
@@ -94,8 +107,8 @@ struct Keys {
     resource_prefix: Option<Prefix>,
     name_by: Option<NameBy>,
     cdi: bool,
-    resource_list: Option<Vec<Listed>>,
-    config_list: Option<Vec<SharedKeys>>,
+    resource_list: Option<Vec<Value>>,
+    config_list: Option<Vec<Value>>,
     /// Upstream's pause between its searches. The agent never stops looking.
     #[serde(rename = "periodicUpdateInterval")]
     _interval: Option<u64>,
@@ -113,53 +126,111 @@ pub fn read(path: &Path) -> Result<String> {
 
 impl Default for Config {
     fn default() -> Self {
-        Self { name_by: Some((Prefix::of(OWN_PREFIX), NameBy::Pf)), listed: Vec::new(), shared: Vec::new(), cdi: false }
+        let name_by = Some((Prefix::of(OWN_PREFIX), NameBy::Pf));
+        Self { name_by, listed: Vec::new(), shared: Vec::new(), cdi: false, ignored: Vec::new(), refused: Vec::new() }
     }
 }
 
 impl Config {
-    /// Unknown keys are refused, as upstream does not: a selector with a misspelt key would match every device.
+    /// A mistake in one entry costs only that entry. A config of which nothing sound is left is an error.
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
         let decode = || {
             let mut json = cni::Config::parse(text.as_bytes(), "it")?.as_json().clone();
             list_lone_selectors(&mut json);
-            Self::of(cni::Config::parse(json.to_string().as_bytes(), "it")?.decode_with(UnknownKeys::Refuse)?)
+            let (keys, ignored) = decode_noting(&json, "")?;
+            Self::of(keys, &ignored)
         };
         decode().with_context(|| format!("in {path:?}"))
     }
 
-    fn of(keys: Keys) -> Result<Self> {
-        let prefix = |own: Option<&Prefix>, usual| own.or(keys.resource_prefix.as_ref()).cloned().unwrap_or(usual);
+    fn of(keys: Keys, ignored: &[IgnoredKey]) -> Result<Self> {
         let has_list = keys.resource_list.is_some() || keys.config_list.is_some();
-        let name_by = keys.name_by.or((!has_list).then_some(NameBy::Pf));
-        let name_by = name_by.map(|by| (prefix(None, Prefix::of(OWN_PREFIX)), by));
-        let mut config = Self { name_by, cdi: keys.cdi, ..Self::default() };
-        for (place, listed) in keys.resource_list.into_iter().flatten().enumerate() {
-            let key = format!("resourceList[{place}].selectors");
-            ensure!(!listed.selectors.is_empty(), "{key} is []: add an object that says which devices it takes");
-            for (place, selector) in listed.selectors.iter().enumerate() {
-                selector.validate(&format!("{key}[{place}]"))?;
-            }
-            let prefix = prefix(listed.resource_prefix.as_ref(), Prefix::of(LISTED_PREFIX));
-            config.listed.push((ResourceName::new(&prefix, &listed.resource_name), listed));
+        // Behind a misspelt list, the default would offer the VFs under other names.
+        if let Some(key) = ignored.first().filter(|_| !has_list && keys.name_by.is_none()) {
+            bail!("{key}");
         }
-        for (place, shared) in keys.config_list.into_iter().flatten().enumerate() {
-            let prefix = prefix(shared.resource_prefix.as_ref(), Prefix::of(SHARED_PREFIX));
-            config.shared.push(shared.complete(&prefix, &format!("configList[{place}]"))?);
+        let prefix_or = |usual| keys.resource_prefix.clone().unwrap_or(Prefix::of(usual));
+        let name_by = keys.name_by.or((!has_list).then_some(NameBy::Pf)).map(|by| (prefix_or(OWN_PREFIX), by));
+        let ignored = ignored.iter().map(ToString::to_string).collect();
+        let mut config = Self { name_by, cdi: keys.cdi, ignored, ..Self::default() };
+        let [listed, shared] = [&keys.resource_list, &keys.config_list].map(|list| list.as_deref().unwrap_or_default());
+        let count = listed.len() + shared.len();
+        ensure!(count <= MOST_RESOURCES, "resourceList and configList have {count} entries: keep {MOST_RESOURCES}");
+        config.add_each("resourceList", listed, &prefix_or(LISTED_PREFIX), Self::add_listed);
+        config.add_each("configList", shared, &prefix_or(SHARED_PREFIX), Self::add_shared);
+        match config.refused.first() {
+            Some(Refused { why, .. }) if config.refused.len() == count => bail!("{why}"),
+            _ => Ok(config),
         }
-        config.ensure_names_differ()?;
-        Ok(config)
     }
 
-    fn ensure_names_differ(&self) -> Result<()> {
-        let count = self.listed.len() + self.shared.len();
-        ensure!(count <= MOST_RESOURCES, "resourceList and configList have {count} entries: keep {MOST_RESOURCES}");
-        let mut seen = BTreeSet::new();
-        let mut names = self.listed.iter().map(|(name, _)| name).chain(self.shared.iter().map(|shared| &shared.name));
-        match names.find(|name| !seen.insert(*name)) {
-            Some(name) => bail!("resourceName gives \"{name}\" twice: rename one, or join their selectors in a list"),
-            None => Ok(()),
+    fn add_each(&mut self, list: &'static str, entries: &[Value], prefix: &Prefix, add: AddEntry) {
+        for (place, entry) in entries.iter().enumerate() {
+            if let Err(error) = add(self, entry, &format!("{list}[{place}]"), prefix) {
+                self.refused.push(Refused { list, place, why: format!("{error:#}") });
+            }
         }
+    }
+
+    fn add_listed(&mut self, entry: &Value, key: &str, prefix: &Prefix) -> Result<()> {
+        let listed: Listed = self.decode::<_, Selector>(entry, key)?;
+        ensure!(!listed.selectors.is_empty(), "{key}.selectors is []: add an object that says which devices it takes");
+        for (place, selector) in listed.selectors.iter().enumerate() {
+            selector.validate(&format!("{key}.selectors[{place}]"))?;
+        }
+        let name = self.new_name(listed.resource_prefix.as_ref().unwrap_or(prefix), &listed.resource_name, key)?;
+        self.listed.push((name, listed));
+        Ok(())
+    }
+
+    fn add_shared(&mut self, entry: &Value, key: &str, prefix: &Prefix) -> Result<()> {
+        let SharedKeys { resource_name, resource_prefix, rdma_hca_max: most, selectors, devices } =
+            self.decode::<_, HcaSelector>(entry, key)?;
+        let users = match cni::text::parse_number(&most, 1..=MOST_USERS) {
+            Err(_) if most.as_u64().is_some_and(|users| users > 0) => {
+                self.ignored.push(format!("{key}.rdmaHcaMax is {most}, of which {MOST_USERS} are offered: lower it"));
+                MOST_USERS
+            }
+            users => users.with_context(|| format!("{key}.rdmaHcaMax is {most}"))?,
+        };
+        let selector = match (selectors == HcaSelector::default(), devices.is_empty()) {
+            (true, true) => bail!("{key}.selectors is empty: say which HCAs, such as {{\"ifNames\": [\"ib0\"]}}"),
+            (false, false) => bail!("{key} has both devices and selectors: move devices to selectors.ifNames"),
+            (true, false) => HcaSelector { if_names: devices, ..selectors },
+            (false, true) => selectors,
+        };
+        let name = self.new_name(resource_prefix.as_ref().unwrap_or(prefix), &resource_name, key)?;
+        self.shared.push(Shared { name, users, selector });
+        Ok(())
+    }
+
+    /// Decodes an entry whose `selectors` are of type `S`, and notes the keys that mean nothing where they stand.
+    fn decode<T: DeserializeOwned, S: DeserializeOwned>(&mut self, entry: &Value, key: &str) -> Result<T> {
+        let (decoded, ignored) = decode_noting(entry, key)?;
+        for mut key in ignored {
+            if decode_noting::<S>(&json!({&key.name: entry[&key.name]}), "").is_ok() {
+                key.advice = "move it into selectors".into();
+            }
+            self.ignored.push(key.to_string());
+        }
+        Ok(decoded)
+    }
+
+    fn new_name(&self, prefix: &Prefix, name: &Name, key: &str) -> Result<ResourceName> {
+        let name = ResourceName::new(prefix, name);
+        let mut earlier = self.listed.iter().map(|(name, _)| name).chain(self.shared.iter().map(|shared| &shared.name));
+        ensure!(
+            earlier.all(|earlier| *earlier != name),
+            "{key}.resourceName gives \"{name}\" twice: rename one, or join their selectors in a list"
+        );
+        Ok(name)
+    }
+
+    /// What is wrong with it, each with its remedy.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let refused =
+            self.refused.iter().map(|Refused { list, place, why }| format!("{list}[{place}] is left out: {why}"));
+        refused.chain(self.ignored.iter().map(|mistake| format!("ignored: {mistake}")))
     }
 
     /// Whether a device's resource can depend on its ToR.
@@ -169,26 +240,17 @@ impl Config {
     }
 }
 
-impl SharedKeys {
-    fn complete(self, prefix: &Prefix, key: &str) -> Result<Shared> {
-        let users = self.rdma_hca_max;
-        ensure!((1..=MOST_USERS).contains(&users), "{key}.rdmaHcaMax is {users}: write 1 to {MOST_USERS}");
-        let selector = match (self.selectors == HcaSelector::default(), self.devices.is_empty()) {
-            (true, true) => bail!("{key}.selectors is empty: say which HCAs, such as {{\"ifNames\": [\"ib0\"]}}"),
-            (false, false) => bail!("{key} has both devices and selectors: move devices to selectors.ifNames"),
-            (true, false) => HcaSelector { if_names: self.devices, ..self.selectors },
-            (false, true) => self.selectors,
-        };
-        Ok(Shared { name: ResourceName::new(prefix, &self.resource_name), users, selector })
-    }
+/// Adds the entry that stands at this key, whose resource has this prefix unless it names one.
+type AddEntry = fn(&mut Config, &Value, &str, &Prefix) -> Result<()>;
+
+/// The values of a key in any letter case.
+pub fn values_of<'a>(object: &'a mut Value, key: &'a str) -> impl Iterator<Item = &'a mut Value> {
+    let entries = object.as_object_mut().into_iter().flatten();
+    entries.filter(move |(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| value)
 }
 
 /// `selectors` is an object or a list of them.
 fn list_lone_selectors(config: &mut Value) {
-    fn values_of<'a>(object: &'a mut Value, key: &'a str) -> impl Iterator<Item = &'a mut Value> {
-        let entries = object.as_object_mut().into_iter().flatten();
-        entries.filter(move |(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| value)
-    }
     let entries = values_of(config, "resourceList").filter_map(Value::as_array_mut).flatten();
     for selector in entries.flat_map(|entry| values_of(entry, "selectors")).filter(|value| value.is_object()) {
         *selector = json!([selector.take()]);

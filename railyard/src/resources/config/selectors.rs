@@ -66,8 +66,10 @@ impl<T: FromStr<Err: Into<Error>>> TryFrom<String> for Part<T> {
 pub struct Subnet(#[serde(deserialize_with = "cni::text::cidr")] pub IpNetwork);
 
 /// One object of a `resourceList` entry's `selectors`. `tors`, `pfSubnets` and `gpus` are Railyard's own.
+///
+/// An unknown key is refused, as upstream does not: a selector with a misspelt one would match every device.
 #[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Selector {
     pub vendors: Vec<PciId>,
     pub devices: Vec<PciId>,
@@ -102,7 +104,7 @@ impl Selector {
 
 /// The `selectors` of a `configList` entry.
 #[derive(Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct HcaSelector {
     pub vendors: Vec<PciId>,
     #[serde(rename = "deviceIDs")]

@@ -1,0 +1,87 @@
+//! Keeping a device's `uverbsN`. A move or a rebind frees it and takes the lowest free one, so all run under one lock.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use cni::Code;
+use netlink::RdmaDevice;
+use sandbox::Lock;
+
+use super::{Node, Side};
+use crate::{Plan, Promise, wait};
+
+/// ib-sriov-cni's lock, which guards the same numbers.
+const NODE_LOCK: &str = "/var/run/cni/ib-sriov/cni.lock";
+/// A rebind of a ConnectX VF takes seconds, and a node's pods all start at once.
+const LOCK_PATIENCE: Duration = Duration::from_secs(60);
+/// The kernel leaves a gap for a moment while it returns a dead namespace's device.
+const GAP_PATIENCE: Duration = Duration::from_secs(2);
+const REMEDY: &str = "Railyard's device plugin gives the number back if idle VFs allow, and the kubelet tries again; \
+                      otherwise delete the pod";
+
+/// Waits for the lock under which `uverbsN` are freed and taken.
+pub async fn lock_node() -> Result<Lock> {
+    wait::for_lock(Path::new(NODE_LOCK), LOCK_PATIENCE).await
+}
+
+impl Node {
+    /// Holds a plan to a `uverbsN` that the container was given, or refuses if it cannot end with one.
+    pub fn hold_to(&self, promise: &Promise, plan: &mut Plan) -> Result<()> {
+        let given: Vec<String> = promise.uverbs().iter().map(|number| format!("uverbs{number}")).collect();
+        let takes_lowest_free = plan.moves_rdma() || plan.rebinds();
+        let Some(own) = plan.original.rdma.as_mut().and_then(|rdma| rdma.uverbs.as_mut()) else { return Ok(()) };
+        if given.is_empty() || given.contains(own) {
+            return Ok(());
+        }
+        match self.sysfs.uverbs_gap_below(own)? {
+            Some(free) if takes_lowest_free && given.contains(&free) => *own = free,
+            _ => {
+                let (given, device) = (given.join(", "), &plan.device);
+                let message = format!("the container was given {given}, and {device} is now {own}. {REMEDY}");
+                return Err(Code::TRY_LATER.error(message));
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the node's lock, and refuses if the device would come back as another `uverbsN`.
+    pub(super) async fn lock_keeping_uverbs(&self, plan: &Plan) -> Result<Lock> {
+        let lock = lock_node().await?;
+        let Some(promised) = plan.uverbs() else { return Ok(lock) };
+        let mut gap = None;
+        wait::until(GAP_PATIENCE, || {
+            gap = self.sysfs.uverbs_gap_below(promised)?;
+            Ok(gap.is_none().then_some(()))
+        })
+        .await?;
+        gap.map_or(Ok(lock), |gap| {
+            Err(Code::TRY_LATER.error(format_args!(
+                "it would turn /dev/infiniband/{promised}, which the container is given, into the free {gap}: rebind \
+                 the idle VF with the highest uverbs number to close the gap, as Railyard's device plugin does by \
+                 itself; or, for pods that mount all of /dev/infiniband, set \"rdma\": {{\"checkUverbs\": false}}"
+            )))
+        })
+    }
+
+    pub(super) fn check_uverbs(plan: &Plan, side: &Side, device: &RdmaDevice) -> Result<()> {
+        let Some(promised) = plan.uverbs() else { return Ok(()) };
+        match side.rdma_core()?.uverbs_name(device.index)? {
+            Some(now) if now == promised => Ok(()),
+            now => Err(Code::TRY_LATER.error(format_args!(
+                "/dev/infiniband/{promised}, which the container is given, has become {}. {REMEDY}",
+                now.as_deref().unwrap_or("nothing")
+            ))),
+        }
+    }
+
+    /// Unbinds all of these devices and binds them in this order, in which they take the lowest free numbers.
+    pub(crate) async fn rebind_in_order(&self, plans: &[&Plan]) -> Result<()> {
+        let lock = lock_node().await?;
+        plans.iter().try_for_each(|plan| self.sysfs.unbind(&plan.device))?;
+        for plan in plans {
+            self.rebind(plan, &lock).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,186 @@
+//! Keeping a requested MAC, GUID or RDMA name to one function of the node.
+
+use std::collections::BTreeSet;
+use std::fmt::{self, Display};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use cni::Code;
+use netlink::{Guid, Mac, Rdma, VfSetting};
+use sandbox::record::Found;
+use sandbox::{Lock, Owner};
+use topology::DeviceId;
+
+use super::{DeviceLock, Journal, LOCK_PATIENCE, Ledger, RUN_DIR};
+use crate::{Change, Node, Plan, Request, Role, upstream, wait};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Identity {
+    Mac(Mac),
+    Guid(Guid),
+    RdmaName(String),
+}
+
+/// Keeps other ADDs from the same identities. It is held until the journal names them.
+#[derive(Debug)]
+pub struct Reservation(Vec<Lock>);
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(|lock| _ = lock.remove());
+    }
+}
+
+impl Ledger {
+    /// Undoes each dead owner that holds an identity which `request` asks for, and refuses one that is in use.
+    ///
+    /// The caller must hold no device's lock yet: this takes those of others.
+    pub async fn reserve(
+        &self,
+        node: &Node,
+        (device, index): (&DeviceId, Option<u32>),
+        request: &Request,
+        owner: &Owner,
+    ) -> Result<Reservation> {
+        let name = request.rdma.name.as_ref().map(|name| Identity::RdmaName(name.for_function(device, index)));
+        let mut reservation = Reservation(Vec::new());
+        for identity in [request.mac.map(Identity::Mac), request.guid.map(Identity::Guid), name].into_iter().flatten() {
+            let path = Path::new(RUN_DIR).join(format!("{:032x}.lock", sandbox::digest(&[&identity.to_string()])));
+            reservation.0.push(wait::for_lock(&path, LOCK_PATIENCE).await?);
+            let cleared = self.clear(node, &identity, device, owner).await;
+            // The kernel keeps names apart by itself, and its refusal has the better remedy.
+            if !matches!(identity, Identity::RdmaName(_)) {
+                cleared?;
+            }
+        }
+        Ok(reservation)
+    }
+
+    async fn clear(&self, node: &Node, identity: &Identity, own: &DeviceId, owner: &Owner) -> Result<()> {
+        let journals = self.journals_with(node, identity)?;
+        // The ports of a bond share a MAC. One PF could not tell them apart.
+        let is_partner = |journal: &&Journal| {
+            matches!(identity, Identity::Mac(_))
+                && journal.owner.container_id == owner.container_id
+                && node.sysfs.pf_of(&journal.plan.device).ok() != node.sysfs.pf_of(own).ok()
+        };
+        let allowed: Vec<&DeviceId> =
+            journals.iter().filter(is_partner).map(|it| &it.plan.device).chain([own]).collect();
+        let mut holders = identity.functions(node)?;
+        holders.extend(journals.iter().map(|journal| journal.plan.device.clone()));
+        holders.retain(|holder| !allowed.contains(&holder));
+        for holder in &holders {
+            let undo = async {
+                let lock = DeviceLock::acquire(holder).await?;
+                for role in [Role::RdmaOnly, Role::Function] {
+                    self.reclaim(node, &lock, role, None).await?;
+                }
+                upstream::reclaim(node, &lock, Role::Function).await
+            };
+            undo.await.with_context(|| format!("{identity}, which another function of this node has"))?;
+        }
+        let remaining = if holders.is_empty() { holders } else { identity.functions(node)? };
+        remaining.iter().find(|holder| !allowed.contains(holder)).map_or(Ok(()), |holder| {
+            Err(Code::INVALID_CONFIG.error(format_args!(
+                "{identity}, which {holder} of this node has as its own: ask for another, or change that function's"
+            )))
+        })
+    }
+
+    fn journals_with(&self, node: &Node, identity: &Identity) -> Result<Vec<Journal>> {
+        let mut journals = Vec::new();
+        for entry in self.entries()? {
+            if let Ok(Found::Whole(journal)) = self.read(&entry)
+                && identity.is_in(&journal.plan)
+                && journal.is_of_present_device(node)?
+            {
+                journals.push(journal);
+            }
+        }
+        Ok(journals)
+    }
+}
+
+impl Identity {
+    /// Whether the device has it in its pod, or gets it back at the undo.
+    fn is_in(&self, plan: &Plan) -> bool {
+        let Plan { original, changes, .. } = plan;
+        let mut settings = original.settings.iter().chain(changes.iter().filter_map(|change| match change {
+            Change::Setting(setting) => Some(setting),
+            _ => None,
+        }));
+        settings.any(|setting| self.is_set_by(*setting))
+            || match self {
+                Self::Mac(mac) => {
+                    changes.contains(&Change::Mac(*mac))
+                        || original.link.as_ref().is_some_and(|it| it.mac == Some(*mac))
+                }
+                Self::Guid(guid) => original.rdma.as_ref().is_some_and(|rdma| rdma.guid == *guid),
+                Self::RdmaName(name) => plan.rdma_name() == Some(name),
+            }
+    }
+
+    fn is_set_by(&self, setting: VfSetting) -> bool {
+        match setting {
+            VfSetting::Mac(mac) => *self == Self::Mac(mac),
+            VfSetting::NodeGuid(guid) | VfSetting::PortGuid(guid) => *self == Self::Guid(guid),
+            _ => false,
+        }
+    }
+
+    /// The functions that the host shows it on: by their links, their RDMA devices, or their settings on a PF.
+    fn functions(&self, node: &Node) -> Result<BTreeSet<DeviceId>> {
+        let mut found = BTreeSet::new();
+        if matches!(self, Self::RdmaName(_)) {
+            return Ok(found);
+        }
+        for link in node.host.netlink.links()? {
+            let Some(device) = link.device.as_ref().and_then(|device| device.parse::<DeviceId>().ok()) else {
+                continue;
+            };
+            if let DeviceId::Pci(pf) = device
+                && node.sysfs.most_vfs(pf) > 0
+            {
+                let settings = node.host.netlink.settings_of_all_vfs(link.index)?;
+                let has_it =
+                    |index| settings.iter().any(|(vf, setting)| Some(*vf) == index && self.is_set_by(*setting));
+                found.extend(
+                    node.sysfs.virtual_functions(pf)?.into_iter().filter(|vf| has_it(vf.index)).map(|vf| vf.id),
+                );
+            }
+            found.extend(link.mac().is_some_and(|mac| *self == Self::Mac(mac)).then_some(device));
+        }
+        if let Self::Guid(guid) = self {
+            let devices = node.host.rdma.as_ref().map_or(Ok(Vec::new()), Rdma::devices)?;
+            let having = devices.iter().filter(|device| device.node_guid == guid.0);
+            found.extend(having.filter_map(|device| node.sysfs.function_of_rdma(&device.name)));
+        }
+        Ok(found)
+    }
+}
+
+impl Display for Identity {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mac(mac) => write!(formatter, "mac is {mac}"),
+            Self::Guid(guid) => write!(formatter, "the GUID is {guid}"),
+            Self::RdmaName(name) => write!(formatter, "rdma.name is {name}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    // The lab has no InfiniBand, so no journal of its holds a requested GUID.
+    #[test]
+    fn a_plan_holds_the_guid_that_it_sets_and_the_one_that_it_will_restore() {
+        let mut plan = serde_json::from_str::<Journal>(include_str!("../../fixtures/journal-v1.json")).unwrap().plan;
+        let (own, requested) = (plan.original.rdma.as_ref().unwrap().guid, Guid(0x0240_00ff_fe00_7777));
+        let holds = |plan: &Plan| [own, requested].map(|guid| Identity::Guid(guid).is_in(plan));
+        assert_eq!(holds(&plan), [true, false]);
+        plan.changes.push(Change::Setting(VfSetting::PortGuid(requested)));
+        assert_eq!(holds(&plan), [true, true]);
+    }
+}

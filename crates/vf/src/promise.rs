@@ -1,0 +1,169 @@
+//! The device files that a container was given.
+//!
+//! The kubelet keeps them for as long as the pod exists, even across a reboot, while a `uverbsN` can pass to another
+//! RDMA device. A container that started then would have a file that is not its own.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use cni::{Code, Pod};
+use kubelet::checkpoint::{self, Entry};
+use sandbox::record::{self, Found, Record};
+use serde::{Deserialize, Serialize};
+use topology::DeviceId;
+
+use crate::journal::RUN_DIR;
+
+const UVERBS: &str = "/dev/infiniband/uverbs";
+
+/// What a container was given for a device, and perhaps for others of the same resource.
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Promise {
+    /// By their paths on the host.
+    pub files: Vec<String>,
+    /// Whether it got them by a CDI name, whose files can still be changed.
+    pub cdi: bool,
+}
+
+impl Record for Promise {
+    const VERSION: u32 = 1;
+    // A pod's admission does not wait for the disk. The kubelet's checkpoint outlives a power cut.
+    const IS_DURABLE: bool = false;
+}
+
+/// The file that a device lost while a pod had it. The pod's next sandbox is held to it.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Renumbered {
+    pod_uid: String,
+    file: String,
+}
+
+impl Record for Renumbered {
+    const VERSION: u32 = 1;
+    const IS_DURABLE: bool = false;
+}
+
+impl Promise {
+    /// The N of each of its `uverbsN`.
+    pub fn uverbs(&self) -> Vec<u32> {
+        uverbs_numbers(&self.files)
+    }
+}
+
+/// The N of each `uverbsN` among some files.
+pub fn uverbs_numbers(files: &[String]) -> Vec<u32> {
+    files.iter().filter_map(|file| file.strip_prefix(UVERBS)?.parse().ok()).collect()
+}
+
+/// A node's promises at one moment: by the kubelet's checkpoint, and failing that by the agent's notes.
+#[derive(Debug)]
+pub struct Promises {
+    notes: PathBuf,
+    checkpoint: Option<Vec<Entry>>,
+}
+
+impl Promises {
+    /// Reads the checkpoint, if there is one that can be read.
+    pub fn read(data_dir: &Path, kubelet_dir: &Path) -> Self {
+        let checkpoint = checkpoint::read(kubelet_dir).inspect_err(|error| log::debug!("{error:#}")).ok();
+        Self { notes: data_dir.join("resources/given"), checkpoint }
+    }
+
+    fn note_file(&self, resource: &str, id: &str) -> PathBuf {
+        self.notes.join(resource).join(format!("{id}.json"))
+    }
+
+    /// Notes a promise. That may fail only where the kubelet is seen to keep its own.
+    pub fn note(&self, resource: &str, id: &str, promise: &Promise) -> Result<()> {
+        let path = self.note_file(resource, id);
+        record::write(&path, promise).or_else(|error| {
+            // A pod must not be held to its predecessor's.
+            _ = record::remove(&path);
+            self.checkpoint.as_ref().map(drop).ok_or(error)
+        })
+    }
+
+    /// The promise of the container that has this device of this resource; none if nothing was ever noted.
+    pub fn of_device(&self, resource: &str, id: &str) -> Result<Option<Promise>> {
+        match self.entries_of(id).find(|entry| entry.resource_name == resource) {
+            Some(entry) => self.of_entry(entry, id).map(Some),
+            None => read_note(&self.note_file(resource, id)),
+        }
+    }
+
+    /// The same for a pod's device, of any resource and any device plugin.
+    pub fn of_pod(&self, pod: &Pod, device: &DeviceId) -> Result<Option<Promise>> {
+        let id = device.to_string();
+        if self.checkpoint.is_some() {
+            let entry = self.entries_of(&id).find(|entry| pod.uid.as_ref().is_none_or(|uid| *uid == entry.pod_uid));
+            return entry.map(|entry| self.of_entry(entry, &id)).transpose();
+        }
+        if let Ok(Found::Whole(Renumbered { pod_uid, file })) = record::read(&renumbered_file(device))
+            && pod.uid == Some(pod_uid)
+        {
+            return Ok(Some(Promise { files: vec![file], cdi: false }));
+        }
+        let children = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let notes = children(self.notes.clone()).flat_map(children).map(|resource| resource.join(format!("{id}.json")));
+        let latest = notes.filter_map(|path| Some((path.metadata().ok()?.modified().ok()?, path))).max();
+        latest.map_or(Ok(None), |(_, path)| read_note(&path))
+    }
+
+    fn entries_of(&self, id: &str) -> impl Iterator<Item = &Entry> {
+        self.checkpoint.iter().flatten().filter(move |entry| entry.devices().any(|device| device == id))
+    }
+
+    fn of_entry(&self, entry: &Entry, id: &str) -> Result<Promise> {
+        let allocation = entry.allocation()?;
+        let files: Vec<String> = allocation.devices.into_iter().map(|device| device.host_path).collect();
+        if allocation.cdi_devices.is_empty() || !files.is_empty() {
+            return Ok(Promise { files, cdi: false });
+        }
+        let note = read_note(&self.note_file(&entry.resource_name, id)).ok().flatten().filter(|note| note.cdi);
+        Ok(note.unwrap_or(Promise { files, cdi: true }))
+    }
+}
+
+fn read_note(path: &Path) -> Result<Option<Promise>> {
+    let how = match record::read(path) {
+        Ok(Found::Whole(promise)) => return Ok(Some(promise)),
+        Ok(Found::Missing) => return Ok(None),
+        Ok(Found::Damaged(how)) => how,
+        Err(error) => format!("{error:#}"),
+    };
+    Err(Code::TRY_LATER.error(format_args!(
+        "the container's device files cannot be checked, since {} is unreadable ({how}) and the kubelet's checkpoint \
+         does not name them: delete the pod",
+        path.display()
+    )))
+}
+
+fn renumbered_file(device: &DeviceId) -> PathBuf {
+    Path::new(RUN_DIR).join(format!("{device}.renumbered.json"))
+}
+
+/// Notes that a device no longer has the `uverbsN` with which it went to this pod.
+pub(crate) fn note_renumbered(device: &DeviceId, pod_uid: &str, uverbs: &str) -> Result<()> {
+    let note = Renumbered { pod_uid: pod_uid.into(), file: format!("/dev/infiniband/{uverbs}") };
+    record::write(&renumbered_file(device), &note)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_of_both_notes_opens_and_is_what_is_written() {
+        let text = include_str!("../fixtures/promise-1.json");
+        let promise: Promise = serde_json::from_str(text).unwrap();
+        assert_eq!(promise.files, ["/dev/infiniband/uverbs3", "/dev/infiniband/rdma_cm"]);
+        assert_eq!(record::encode(&promise).unwrap(), text.trim().as_bytes());
+        let renumbered = Renumbered { pod_uid: "u1".into(), file: promise.files[0].clone() };
+        assert_eq!(
+            record::encode(&renumbered).unwrap(),
+            include_str!("../fixtures/renumbered-1.json").trim().as_bytes()
+        );
+    }
+}
