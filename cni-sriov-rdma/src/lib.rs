@@ -18,9 +18,9 @@ use cni::{Attachment, Call, NetworkResult, Plugin};
 
 pub use config::schema::schema;
 
-/// Refuses a config as ADD would, before it looks at a pod.
-pub fn validate(call: &Call) -> Result<()> {
-    config::Settings::of(call).map(drop)
+/// Refuses a config as ADD would, before it looks at a pod, or returns what ADD would warn of.
+pub fn validate(call: &Call) -> Result<Vec<String>> {
+    config::Settings::of(call).map(|settings| settings.warnings)
 }
 
 /// The plugin.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use addresses::config::{Addressing, Dialect, Section, Settings};
+use addresses::config::{Addressing, Dialect, IN_SWEEP, Section, Settings};
 use addresses::deadline::Deadline;
 use addresses::node::{LabelCache, LocalNode, Node, Noted, RecentCalls};
 use addresses::plan::{Host, Pool};
@@ -47,7 +47,9 @@ impl Context {
         if matches!(settings.store, Location::Kubeconfig(_)) {
             settings.timeout = settings.timeout.min(DEL_TIME);
         }
-        Ok(Self::new(settings.node()?.following(&owner.key())?, settings))
+        let node = settings.node()?.following(&owner.key())?;
+        let is_in_sweep = call.environment.get(IN_SWEEP).is_some();
+        Ok(Self::new(if is_in_sweep { node.in_container() } else { node }, settings))
     }
 
     /// Whether the runtime is only tearing down a network that the sandbox never got.

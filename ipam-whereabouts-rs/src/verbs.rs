@@ -24,6 +24,7 @@ impl Plugin for Whereabouts {
 
     async fn add(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<NetworkResult> {
         let (context, addressing) = Context::of(call)?;
+        addressing.ignored.iter().for_each(|mistake| log::warn!("ignored: {mistake}"));
         let request = Request::of(call)?;
         let deadline = Deadline::with_time_to_undo(context.settings.timeout);
         let sandbox = Some(Observer::new()?.identify(&open_namespace(netns)?, netns)?);
@@ -31,6 +32,7 @@ impl Plugin for Whereabouts {
         context.recent.set_fully_recorded(&attachment.container_id, false).await;
 
         let outcome = async {
+            context.settings.ensure_meant_namespace()?;
             let mut host = Host::observe(&tenant.node, &call.config, &addressing)?;
             let pools = context.pools(&addressing, &mut host, &deadline).await?;
             let plan = addressing.plan(pools, &request, &host)?;

@@ -26,6 +26,25 @@ fn with_own_etc(work: impl FnOnce() + Send) {
 }
 
 #[test]
+fn as_whereabouts_each_key_and_value_that_is_ignored_gets_a_line_at_any_depth() {
+    let (rig, pod) = (Rig::on_files(), Pod::create());
+    let keys = json!({
+        "range": "10.9.0.0/24", "rangeStart": "10.9.0.50", "rangeEnd": "10.9.0.52", "log_level": "loud",
+        "routes": [{"dst": "10.1.0.0/16", "gateway": "10.9.0.1"}],
+    });
+    let reply = as_whereabouts(&rig, &keys, &pod).add();
+    let lines: Vec<&str> = reply.log.lines().filter_map(|line| Some(line.split_once("ignored: ")?.1)).collect();
+    let expected = [
+        "ipam.rangeStart is not a known key: did you mean range_start?",
+        "ipam.rangeEnd is not a known key: did you mean range_end?",
+        "ipam.routes[0].gateway is not a known key: did you mean gw?",
+        "ipam.log_level is \"loud\": use debug, verbose, info, warning, error or panic",
+    ];
+    assert_eq!(lines, expected);
+    assert_eq!(reply.ok()["routes"], json!([{"dst": "10.1.0.0/16"}]));
+}
+
+#[test]
 fn every_key_of_whereabouts_is_accepted_under_both_names() {
     let rig = Rig::on_cluster();
     let keys = json!({
@@ -127,7 +146,7 @@ fn each_name_finds_its_installed_files_and_the_nodes_name() {
 
         sh("cd /etc/cni/net.d/railyard.d; echo {} >railyard.conf; echo our-name >nodename");
         assert_eq!(node_seen_by(IPAM, &ours), "our-name");
-        assert_eq!(node_seen_by("whereabouts", &theirs), "their-name");
+        assert_eq!(node_seen_by("whereabouts", &ours), "our-name");
     });
 }
 

@@ -31,7 +31,17 @@ fn dels_under(fate: Fate) -> Vec<(usize, Reply)> {
 #[test]
 fn only_the_first_rail_waits_3_s_for_a_silent_server() {
     let waited = |(_, reply): &(usize, Reply)| -> u32 {
-        reply.body["msg"].as_str().unwrap().split("no answer in ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
+        reply.body["msg"]
+            .as_str()
+            .unwrap()
+            .split("no answer in ")
+            .nth(1)
+            .unwrap()
+            .split(' ')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap()
     };
     let waits: Vec<u32> = dels_under(Stall).iter().map(waited).collect();
     assert!((501..=3000).contains(&waits[0]) && waits[1..].iter().all(|&wait| wait <= 500), "{waits:?}");

@@ -59,6 +59,17 @@ fn no_match_or_two_in_one_family_name_the_pf_its_addresses_and_the_tors() {
 }
 
 #[test]
+fn a_device_id_that_names_no_device_is_passed_over_for_master() {
+    let (host, rig, pod) = (host("ip address add 10.8.0.1/24 dev pf0"), Rig::on_files(), Pod::create());
+    // Multus passes a shared HCA's share like this.
+    for id in ["17", "0000:7f:1f.7"] {
+        let call = rig.call(&json!({"tors": [{"range": "10.8.0.7-10.8.0.7/24"}]}), &pod).with("deviceID", json!(id));
+        host.enter(|| call.add()).refused(7, &["deviceID", id]);
+        assert_eq!(given(host.enter(|| call.with("master", json!("pf0")).add())), [ip("10.8.0.7")]);
+    }
+}
+
+#[test]
 fn a_tor_is_chosen_by_the_pfs_name_the_nodes_name_or_another_subnet() {
     let host = host("ip link property add dev pf1 altname rail-one; ip address add 172.16.0.1/30 dev pf0");
     let keys = json!({"tors": [

@@ -83,6 +83,89 @@ fn a_refusal_is_the_plugins_own_word_for_word() {
     }
 }
 
+fn sriov(keys: &Value) -> String {
+    support::rig::merged(json!({"cniVersion": "1.0.0", "name": "rails", "type": "sriov"}), keys).to_string()
+}
+
+fn whereabouts(keys: &Value) -> Value {
+    json!({"ipam": support::rig::merged(json!({"type": "whereabouts", "range": "10.9.0.0/24"}), keys)})
+}
+
+#[test]
+fn a_device_config_and_a_flat_file_are_checked_as_what_they_are() {
+    for name in ["two-rails", "shared-hca"] {
+        let text = fs::read(lab::repository(&format!("conf-examples/{name}.devices.json"))).unwrap();
+        check(text).only(&[]).has("ok - device config", &["the agent takes it"]);
+    }
+    let entries = json!([{"resourceName": "a", "isRdma": true, "selectors": {}}, {"resourceName": "b"}]);
+    let findings = check(json!({"resourceList": entries}).to_string());
+    findings
+        .has("warning - device config", &["move it into selectors"])
+        .has("fault - device config", &["[1].selectors"]);
+    check(r#"{"datastore": "kubernetes", "kubernetes": {"kubeconfig": "/k"}}"#).only(&[]).has("ok - flat file", &[]);
+    check(r#"{"log_level": "debug", "exclud": []}"#).has("fault - flat file", &["did you mean exclude?"]);
+}
+
+#[test]
+fn whatever_an_add_of_the_chain_would_refuse_or_log_is_a_finding() {
+    let chain = |first: &Value, second: Value| {
+        let first: Value = serde_json::from_str(&sriov(first)).unwrap();
+        json!({"cniVersion": "1.0.0", "name": "rails", "plugins": [first, second]}).to_string()
+    };
+    let (sbr, plain) = (|key: &str, list: &str| json!({"type": "cni-sbr", key: [list]}), whereabouts(&json!({})));
+    let foreign =
+        json!({"kubernetes": {"kubeconfig": "/etc/kubernetes/cni/net.d/whereabouts.d/whereabouts.kubeconfig"}});
+    let cases: [(String, &str, &[&str]); 9] = [
+        (
+            sriov(&whereabouts(&json!({"routes": [{"dst": "10.1.0.0/16", "gw": "10.8.0.1"}]}))),
+            WARNING,
+            &["10.8.0.1 is outside"],
+        ),
+        (sriov(&whereabouts(&json!({"routes": [{"dst": "10.1.0.1/16"}]}))), WARNING, &["host bits"]),
+        (sriov(&json!({"spoofchk": "enable"})), WARNING, &["spoofchk", "\"off\""]),
+        (sriov(&whereabouts(&foreign)), WARNING, &["not the one that Railyard installs", "kubernetes.namespace"]),
+        (
+            sriov(&whereabouts(&json!({"configuration_path": "/opt/whereabouts.conf"}))),
+            WARNING,
+            &["another kubeconfig"],
+        ),
+        (chain(&json!({}), json!({"type": "sbr"})), FAULT, &["no address for net1"]),
+        (chain(&plain, sbr("gateways", "10.8.0.1")), FAULT, &["gateways has 10.8.0.1"]),
+        (chain(&plain, sbr("remotePrefixes", "10.8.0.0/24")), FAULT, &["no gateway"]),
+        (sriov(&json!({"type": "ib-sriov", "ipam": {"type": "dhcp"}})), FAULT, &["IPoIB"]),
+    ];
+    for (config, heading, parts) in cases {
+        check(config).only(&[heading]).has(heading, parts);
+    }
+}
+
+#[test]
+fn advice_follows_what_a_key_means() {
+    let own = |keys: Value| json!({"ipam": support::rig::merged(json!({"type": "ipam-whereabouts-rs"}), &keys)});
+    for (keys, heading, advice) in [
+        (own(json!({"subnet": "10.9.0.0/24"})), FAULT, "did you mean range?"),
+        (own(json!({"ranges": [[{"subnet": "10.9.0.0/24"}]]})), FAULT, "did you mean ipRanges?"),
+        (own(json!({"routes": [{"dst": "10.1.0.0/16", "gateway": "10.9.0.1"}]})), FAULT, "did you mean gw?"),
+        (own(json!({"kubeconfig": "/k"})), FAULT, "did you mean kubernetes.kubeconfig?"),
+        (own(json!({"pf_subnet": {"ipv4": {"vf_prefix": "28"}}})), FAULT, "from 1 to 128, without quotes"),
+        (json!({"vlan": "28"}), FAULT, "from 0 to 4094, without quotes"),
+        (json!({"vlanQoS": 1.5}), FAULT, "from 0 to 7"),
+        (json!({"mtu": "9000"}), FAULT, "from 0 to 65535, without quotes"),
+        (json!({"readyTimeoutMs": "5s"}), FAULT, "from 1 to 30000"),
+        (json!({"rdma": {"dscp": 26}}), FAULT, "did you mean tos"),
+        (json!({"vid": 28}), WARNING, "did you mean vlan?"),
+        (json!({"range": "10.9.0.0/24"}), WARNING, "move it into ipam"),
+    ] {
+        check(sriov(&keys)).only(&[heading]).has(heading, &[advice]);
+    }
+    let config = format!("{:#}", serde_json::from_str::<Value>(&sriov(&json!({}))).unwrap());
+    for comment in ["// rail 0", "/* rail 0 */", "# rail 0"] {
+        check(format!("{comment}\n{config}")).has("fault - syntax", &["line 1", "JSON has no comments"]);
+        check(nad(config.replacen('\n', &format!("\n{comment}\n"), 1).into()).to_string())
+            .has(FAULT, &["line 2", "no comments"]);
+    }
+}
+
 #[test]
 fn what_only_the_whole_config_shows_is_found() {
     let mut without_resource = nad(with("0/vlan", json!(0)).to_string().into());

@@ -1,20 +1,21 @@
 //! A network's `ipam` section as the IPAM reads it, and the room in its ranges.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
-use addresses::config::{Addressing, Dialect, Section, Settings};
+use addresses::config::{Addressing, Dialect, Request, Section, Settings, Source};
 use addresses::deadline::Deadline;
 use addresses::node::{Identity, LabelCache};
 use addresses::plan::{Host, Pool};
 use addresses::protocol::Session;
 use addresses::store::{ApiServer, Location, Query};
 use anyhow::Result;
-use cni::{Config, Environment, UnknownKeys};
+use cni::{Config, Environment, NetworkResult, UnknownKeys};
 use serde::Deserialize;
 use serde_json::json;
 use topology::DeviceId;
 
-use crate::doctor::report::{Finding, Topic};
+use crate::doctor::report::{Finding, Topic, listed};
 use crate::ip::ledger::Entry;
 use crate::ip::room::{Census, Room, Taken};
 
@@ -34,6 +35,8 @@ pub struct Ipam {
     pub network: String,
     pub settings: Settings,
     pub addressing: Addressing,
+    /// How its config may lead to a kubeconfig that is not Railyard's.
+    pub foreign_kubeconfig: Option<String>,
 }
 
 /// `ipam.type` of one plugin's config.
@@ -51,7 +54,23 @@ impl Ipam {
     pub fn read(network: &str, config: &Config, dialect: Dialect) -> Result<Self> {
         let section = Section::read(config, dialect)?;
         let settings = section.settings(&Environment::current())?;
-        Ok(Self { network: network.to_owned(), settings, addressing: section.addressing()? })
+        let foreign_kubeconfig = section.foreign_kubeconfig();
+        Ok(Self { network: network.to_owned(), settings, addressing: section.addressing()?, foreign_kubeconfig })
+    }
+
+    /// What ADD would give a pod under each ToR, as far as the config alone tells; each after its ranges in words.
+    pub fn sample_results(&self) -> Result<Vec<(String, NetworkResult)>> {
+        let addressing = &self.addressing;
+        let choices: Vec<Vec<Pool>> = match &addressing.source {
+            Source::Ranges(_) => vec![addressing.pools(&Host::default())?],
+            Source::Tors(tors) => tors.iter().map(|tor| addressing.pools_of(tor, &[])).collect(),
+            Source::PfSubnets(_) => Vec::new(),
+        };
+        let result = |pools: Vec<Pool>| {
+            let given: Vec<IpAddr> = pools.iter().filter_map(|pool| pool.usable.pick(0)).collect();
+            Ok((listed(&pools), addressing.plan(pools, &Request::default(), &Host::default())?.result(&given)?))
+        };
+        choices.into_iter().filter(|pools| !pools.is_empty()).map(result).collect()
     }
 
     /// This node as an ADD of `device` would see it.

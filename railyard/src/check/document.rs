@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use cni::syntax_error;
 use serde_json::Value;
 
 const LARGEST_FILE: u64 = 16 << 20;
@@ -40,6 +41,11 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     read().with_context(|| format!("cannot read {path:?}"))
 }
 
+/// The object in a file, if that is all that it holds.
+pub fn lone_object(bytes: &[u8]) -> Option<Value> {
+    serde_json::from_slice(bytes).ok().filter(Value::is_object)
+}
+
 /// The networks in a file. Other Kubernetes objects are passed over.
 pub fn parse(bytes: &[u8]) -> Result<Vec<Document>> {
     let text = str::from_utf8(bytes).context("it is not UTF-8 text")?;
@@ -57,9 +63,12 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Document>> {
 
 /// What starts as JSON must be JSON: YAML would forgive a comma that the runtime does not.
 fn values(text: &str) -> Result<Vec<Value>> {
-    if text.trim_start().starts_with(['{', '[']) && !text.contains("\n---") {
-        let values = serde_json::Deserializer::from_str(text).into_iter();
-        return values.collect::<Result<_, _>>().context("it is not JSON");
+    // kubectl takes a comment before an object, and a runtime takes none.
+    let is_comment = |line: &str| line.starts_with(['/', '*']) || (line.starts_with('#') && !text.contains("kind"));
+    let first = text.lines().map(str::trim_start).find(|line| !line.is_empty() && !is_comment(line));
+    if first.is_some_and(|line| line.starts_with(['{', '['])) && !text.contains("\n---") {
+        let values: Result<_, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
+        return values.map_err(|error| anyhow!("it is not JSON: {}", syntax_error(text.as_bytes(), &error)));
     }
     serde_saphyr::from_multiple(text)
         .map_err(|error| anyhow!("it is neither JSON nor YAML: {}", error.without_snippet()))
@@ -97,7 +106,9 @@ impl Document {
             }
             Value::Null => Ok(None),
             Value::String(text) if text.is_empty() => Ok(None),
-            Value::String(text) => serde_json::from_str(text).map(Some).context("spec.config is not JSON"),
+            Value::String(text) => serde_json::from_str(text)
+                .map_err(|error| anyhow!("spec.config is not JSON: {}", syntax_error(text.as_bytes(), &error)))
+                .map(Some),
             _ => Err(anyhow!("spec.config is not text: write `config: |`, with the JSON below it")),
         };
         let has_resource = metadata["annotations"][RESOURCE_ANNOTATION].as_str().is_some_and(|name| !name.is_empty());

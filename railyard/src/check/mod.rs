@@ -4,6 +4,7 @@ pub mod addressing;
 mod chain;
 pub mod document;
 pub mod network;
+mod node_file;
 mod plugin;
 pub mod schema;
 

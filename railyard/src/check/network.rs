@@ -1,14 +1,15 @@
 //! Judging one network with the plugins' own parsers.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use addresses::config::Dialect;
 use anyhow::{Result, ensure};
-use cni::{Call, Code, Version};
+use cni::{Call, Code, NetworkResult, Version};
 
 use super::addressing::{IPAM, Ipam, UPSTREAM_IPAM, ipam_type};
 use super::chain::{self, Link};
 use super::document::{self, Document, RESOURCE_ANNOTATION};
+use super::node_file;
 use super::plugin::Plugin;
 use crate::doctor::report::{Finding, Topic, listed};
 use crate::ip::room::Census;
@@ -27,6 +28,9 @@ pub struct Review {
 
 impl Review {
     pub fn add_file(&mut self, name: &str, bytes: &[u8]) {
+        if let Some(findings) = document::lone_object(bytes).and_then(|object| node_file::judge(name, &object)) {
+            return self.findings.extend(findings);
+        }
         let topic = Topic::new(name, "syntax");
         match document::parse(bytes) {
             Ok(documents) if documents.is_empty() => self.findings.push(
@@ -48,8 +52,8 @@ impl Review {
             }
             Err(error) => return self.findings.push(topic.fault(error, CORRECT_IT)),
         };
-        let mut network =
-            Network { topic, label, lacks_resource: nad.is_some_and(|nad| !nad.has_resource), review: self };
+        let lacks_resource = nad.is_some_and(|nad| !nad.has_resource);
+        let mut network = Network { topic, label, lacks_resource, results: Vec::new(), review: self };
         for (position, link) in links.iter().enumerate() {
             if let Err(error) = network.judge(position, link) {
                 network.review.findings.push(network.topic.fault(format!("{}{error:#}", link.place), CORRECT_IT));
@@ -62,12 +66,20 @@ struct Network<'a> {
     topic: Topic,
     label: String,
     lacks_resource: bool,
+    /// What the chain so far would return, under each ToR; none if that cannot be told.
+    results: Vec<NetworkResult>,
     review: &'a mut Review,
 }
 
 impl Network<'_> {
     fn warn(&mut self, link: &Link, message: String, remedy: impl std::fmt::Display) {
         self.review.findings.push(self.topic.warning(format!("{}{message}", link.place), remedy));
+    }
+
+    /// For a parser's message, which ends in its remedy.
+    fn warn_of(&mut self, link: &Link, mistake: &str) {
+        let (message, remedy) = mistake.rsplit_once(": ").unwrap_or((mistake, "correct it"));
+        self.warn(link, message.to_owned(), remedy);
     }
 
     fn judge(&mut self, position: usize, link: &Link) -> Result<()> {
@@ -84,7 +96,11 @@ impl Network<'_> {
                 self.judge_plugin(plugin, position, link, call)?;
                 checked.push(name.clone());
             }
-            None => self.pass_over(link, "type", name, Plugin::all_names()),
+            None => {
+                // Only these two are known to leave the addresses and routes as they are.
+                self.results.retain(|_| ["tuning", "bandwidth"].contains(&name.as_str()));
+                self.pass_over(link, "type", name, Plugin::all_names());
+            }
         }
         checked.extend(self.judge_ipam(link, call)?);
         if !checked.is_empty() {
@@ -100,13 +116,27 @@ impl Network<'_> {
             "{name} comes first: list it in a conflist's plugins, after the plugin that makes the interface"
         );
         // What a pod has yet to bring, such as ib-kubernetes's word, is no fault of the config.
-        plugin.validate(call).or_else(|error| if Code::of(&error) == Code::TRY_LATER { Ok(()) } else { Err(error) })?;
+        let is_to_come = |error: &anyhow::Error| Code::of(error) == Code::TRY_LATER;
+        for warning in
+            plugin.validate(call).or_else(|error| if is_to_come(&error) { Ok(Vec::new()) } else { Err(error) })?
+        {
+            self.warn_of(link, &warning);
+        }
+        if plugin == Plugin::Routes {
+            self.results.iter().try_for_each(|result| cni_sbr::rehearse(call, result))?;
+        }
         ensure!(
             Plugin::is_chained(name) || !self.lacks_resource || call.config.get("deviceID").is_some_and(|id| id != ""),
             "{name} would get no deviceID: give the NAD the annotation {RESOURCE_ANNOTATION}"
         );
         if plugin == Plugin::Device && !Plugin::is_chained(name) {
-            cni::Ipam::of(call)?;
+            let ipam = cni::Ipam::of(call)?;
+            let is_dhcp = ipam.as_ref().is_some_and(|ipam| ipam.name() == "dhcp");
+            ensure!(
+                name != "ib-sriov" || !is_dhcp,
+                "ipam.type is \"dhcp\", which does not work over IPoIB: use {IPAM}"
+            );
+            self.results = Vec::from_iter(ipam.is_none().then(NetworkResult::default));
         } else if call.config.get("ipam").is_some_and(|ipam| ipam.as_object().is_none_or(|keys| !keys.is_empty())) {
             self.warn(link, format!("{name} calls no IPAM"), "move ipam to the plugin that makes the interface");
         }
@@ -117,8 +147,13 @@ impl Network<'_> {
     fn judge_keys(&mut self, plugin: Plugin, link: &Link) {
         let known = plugin.keys();
         for key in link.keys.iter().filter(|key| !known.iter().any(|known| known.eq_ignore_ascii_case(key))) {
-            let meant = nearest(key, known.iter().map(String::as_str));
-            let remedy = meant.map_or("remove it".into(), |meant| format!("did you mean {meant}?"));
+            let known: Vec<&str> = known.iter().map(String::as_str).collect();
+            let remedy = match cni::key_meant(key, &known).or_else(|| nearest(key, known.iter().copied())) {
+                _ if node_file::is_ipam_key(key) && plugin == Plugin::Device => "move it into ipam".into(),
+                _ if key == "resourceName" => format!("move it to the NAD's annotation {RESOURCE_ANNOTATION}"),
+                Some(meant) => format!("did you mean {meant}?"),
+                None => "remove it".into(),
+            };
             self.warn(link, format!("{key:?} is not a key of this plugin, and has no effect"), remedy);
         }
     }
@@ -138,20 +173,48 @@ impl Network<'_> {
             self.pass_over(link, "ipam.type", &name, [IPAM, UPSTREAM_IPAM]);
             return Ok(None);
         };
-        if let Err(error) = Ipam::read(&self.label, &call.config, Dialect::Railyard) {
-            self.warn(link, format!("{error:#}"), format!("correct it: under the name {name} it is ignored"));
+        for mistake in &ipam.addressing.ignored {
+            self.warn(link, mistake.clone(), format!("correct it: under the name {name} it is ignored"));
+        }
+        ipam.settings.ensure_meant_namespace()?;
+        if let Some(foreign) = &ipam.foreign_kubeconfig {
+            self.warn_of(link, foreign);
         }
         for pool in Census::from_iter([]).pools(&ipam.addressing) {
             ensure!(!pool.usable.is_empty(), "the bounds and exclusions of {pool} leave no address: widen it");
-            let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-            if let Some(gateway) = pool.gateway.filter(|ip| !pool.subnet.contains(*ip) && !is_link_local(ip)) {
-                let remedy = "name the router in that subnet: unless a route leads to this one, ADD fails";
-                self.warn(link, format!("the gateway {gateway} is outside {pool}"), remedy);
-            }
+        }
+        let results = ipam.sample_results()?;
+        for (message, remedy) in
+            results.iter().flat_map(|(ranges, result)| misfits(ranges, result)).collect::<BTreeSet<_>>()
+        {
+            self.warn(link, message, remedy);
+        }
+        if !Plugin::is_chained(&call.environment.invoked_as) {
+            // Later plugins would only repeat those warnings.
+            let fitting = results.into_iter().filter(|(ranges, result)| misfits(ranges, result).is_empty());
+            self.results = fitting.map(|(_, result)| result).collect();
         }
         self.review.ipams.push(ipam);
         Ok(Some(name))
     }
+}
+
+/// What the kernel would refuse of a result's gateways and routes, each with its remedy.
+fn misfits(ranges: &str, result: &NetworkResult) -> Vec<(String, &'static str)> {
+    const NO_ROUTER: &str = "name the router in that subnet: unless a route leads to this one, ADD fails";
+    let is_outside = |gateway: &IpAddr| {
+        let is_link_local = matches!(gateway, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        !gateway.is_unspecified() && !is_link_local && result.ips.iter().all(|ip| !ip.address.contains(*gateway))
+    };
+    let gateways =
+        result.ips.iter().filter_map(|ip| ip.gateway).chain(result.routes.iter().filter_map(|route| route.gw));
+    let outside =
+        gateways.filter(is_outside).map(|gateway| (format!("the gateway {gateway} is outside {ranges}"), NO_ROUTER));
+    let with_host_bits =
+        result.routes.iter().filter(|route| route.dst.is_ipv4() && route.dst.ip() != route.dst.network());
+    let to_hosts =
+        with_host_bits.map(|route| (format!("the route to {} has host bits", route.dst), "clear them, or ADD fails"));
+    outside.chain(to_hosts).collect()
 }
 
 fn nearest<'a>(written: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {

@@ -51,10 +51,11 @@ impl Plugin {
         name == "rdma" || Self::Routes.names().contains(&name)
     }
 
-    pub fn validate(self, call: &Call) -> Result<()> {
+    /// Returns what ADD would warn of.
+    pub fn validate(self, call: &Call) -> Result<Vec<String>> {
         match self {
             Self::Device => cni_sriov_rdma::validate(call),
-            Self::Routes => cni_sbr::validate(call),
+            Self::Routes => cni_sbr::validate(call).map(|()| Vec::new()),
         }
     }
 

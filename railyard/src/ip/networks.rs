@@ -25,6 +25,8 @@ pub struct Network {
     /// The config's `name`, which is part of every attachment's identity.
     pub name: String,
     pub addressing: Addressing,
+    /// How its config may lead to a kubeconfig that is not Railyard's.
+    pub foreign_kubeconfig: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -77,9 +79,14 @@ impl Network {
             let config = config?;
             let IpamKeys { r#type, datastore } = config.decode::<ConfigKeys>()?.ipam;
             if IPAMS.contains(&r#type.as_str()) && !datastore.eq_ignore_ascii_case("file") {
-                let addressing = Section::read(&config, Dialect::of(&r#type))?.addressing()?;
-                let created = nad.creation_timestamp();
-                networks.push(Self { definition: definition.into(), created, name: name.clone(), addressing });
+                let section = Section::read(&config, Dialect::of(&r#type))?;
+                networks.push(Self {
+                    definition: definition.into(),
+                    created: nad.creation_timestamp(),
+                    name: name.clone(),
+                    foreign_kubeconfig: section.foreign_kubeconfig(),
+                    addressing: section.addressing()?,
+                });
             }
         }
         Ok(networks)

@@ -48,6 +48,10 @@ impl Claims<'_> {
 /// In a repeat Railyard has been allocating, so whereabouts' objects are history and only pods' reports count.
 pub fn plan(survey: &Survey, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
     let (mut claims, mut steps) = gather(survey);
+    for network in &survey.networks {
+        let outcome = |why| Outcome::new(&network.definition, &network.name, Action::Kept, why);
+        steps.extend(network.foreign_kubeconfig.as_ref().map(|why| Step { outcome: outcome(why), write: None }));
+    }
     if is_repeat {
         // A pod that is ending may have had its DEL, and still report the address.
         claims.values_mut().for_each(|claims| claims.reporters.retain(|live| !live.is_ending));

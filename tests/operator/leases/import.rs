@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 use support::operator::{NODE, PLUGIN_KUBECONFIG};
-use support::{Pod, wait_until};
+use support::{Pod, sh, wait_until};
 
 use super::whereabouts::{KUBECONFIG, Whereabouts, config, entry};
 use super::world::{LEASES, PODS, holder, outcomes};
@@ -55,7 +55,45 @@ fn the_two_never_allocate_at_once_and_an_imported_address_is_freed_by_its_pods_d
     fs::remove_file(KUBECONFIG).unwrap();
     let administrator = fs::read_to_string(world.cluster.kubeconfig()).unwrap();
     fs::write(KUBECONFIG, administrator.replace(&world.cluster.namespace, "default")).unwrap();
-    world.call(&config, &Pod::create()).add().refused(11, &["belong in namespace", &world.cluster.namespace]);
+    world.call(&config, &Pod::create()).add().refused(11, &["belong in namespace", "upstreamNames"]);
+    let mut insisting = config.clone();
+    insisting["ipam"]["kubernetes"]["namespace"] = json!("default");
+    world
+        .call(&insisting, &Pod::create())
+        .add()
+        .refused(11, &["Policy", "belong in namespace", &world.cluster.namespace]);
+}
+
+#[test]
+fn a_sandbox_is_identified_wherever_its_runtime_mounts_it() {
+    let (world, state_dir) = (Whereabouts::create(), tempfile::tempdir().unwrap());
+    world.nad("blue", &config("10.3.0.0/24"));
+    let (pod, path) = (world.running("moved", "blue", &["10.3.0.1"]), state_dir.path().join("netns"));
+    pod.netns.sh("ip address add 10.3.0.1/24 dev lo");
+    sh(&format!("touch {1}; mount --bind {} {1}", pod.netns.path().display(), path.display()));
+    pod.netns.destroy();
+    world.switch();
+    world.outcomes(IMPORT, 0);
+    assert_eq!(outcomes(&world.on_node("sweep -o json").json(0)), ["identified 10.3.0.1"]);
+    sh(&format!("umount {}", path.display()));
+    wait_until("a sweep frees it", || world.on_node("sweep").stdout.contains("freed"));
+}
+
+#[test]
+fn a_nad_that_names_another_kubeconfig_is_flagged_and_the_link_leads_to_the_one_that_was_written() {
+    let (world, mut foreign, folder) = (Whereabouts::create(), config("10.3.0.0/24"), tempfile::tempdir().unwrap());
+    foreign["ipam"]["kubernetes"]["kubeconfig"] =
+        json!("/etc/kubernetes/cni/net.d/whereabouts.d/whereabouts.kubeconfig");
+    world.nad("foreign", &foreign);
+    world.nad("usual", &config("10.4.0.0/24"));
+    assert_eq!(world.outcomes("migrate import --dry-run", 3), ["kept default/foreign"]);
+
+    world.switch();
+    let written = folder.path().join("x/railyard.kubeconfig");
+    world
+        .on_node(&format!("install --upstream-names whereabouts --config-dir {}/x", folder.path().display()))
+        .exits(0, &[]);
+    assert_eq!(fs::read_link(folder.path().join("whereabouts.d/whereabouts.kubeconfig")).unwrap(), written);
 }
 
 fn note_of<'a>(report: &'a Value, subject: &str) -> &'a str {

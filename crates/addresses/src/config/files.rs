@@ -9,10 +9,12 @@ use cni::{Code, Coded, Config};
 use super::Dialect;
 use super::keys::Keys;
 
-/// The flat file that is looked for first under Railyard's name.
+/// The flat file that `railyard install` writes, which comes before whereabouts'.
 pub const FLAT_FILE: &str = "/etc/cni/net.d/railyard.d/railyard.conf";
 /// The kubeconfig, unless the config or a flat file names one.
 pub const KUBECONFIG: &str = "/etc/cni/net.d/railyard.d/railyard.kubeconfig";
+/// Whereabouts' usual kubeconfig, which `railyard install` makes a link to [`KUBECONFIG`] when it takes that name.
+pub const WHEREABOUTS_KUBECONFIG: &str = "/etc/cni/net.d/whereabouts.d/whereabouts.kubeconfig";
 const WHEREABOUTS_FLAT_FILES: [&str; 3] = [
     "/etc/kubernetes/cni/net.d/whereabouts.d/whereabouts.conf",
     "/etc/cni/net.d/whereabouts.d/whereabouts.conf",
@@ -20,18 +22,28 @@ const WHEREABOUTS_FLAT_FILES: [&str; 3] = [
 ];
 
 /// Where a flat file may be, best first. `configured` may also be a folder, for `nodename` alone.
-pub fn places(configured: Option<&Path>, dialect: Dialect) -> Vec<PathBuf> {
-    let mut usual = WHEREABOUTS_FLAT_FILES.to_vec();
-    usual.insert(if dialect == Dialect::Railyard { 0 } else { usual.len() }, FLAT_FILE);
-    configured.into_iter().chain(usual.into_iter().map(Path::new)).map(Path::to_owned).collect()
+pub fn places(configured: Option<&Path>) -> Vec<PathBuf> {
+    let usual = [FLAT_FILE].into_iter().chain(WHEREABOUTS_FLAT_FILES).map(Path::new);
+    configured.into_iter().chain(usual).map(Path::to_owned).collect()
 }
 
 /// The keys that `decode` finds in the first flat file that exists, if one does.
-pub fn flat_keys(places: &[PathBuf], decode: impl FnOnce(&Config) -> Result<Keys>) -> Result<Keys> {
-    let Some(path) = places.iter().find(|path| path.is_file()) else { return Ok(Keys::default()) };
-    let origin = format!("the flat file {}", path.display());
-    let file = File::open(path).with_context(|| format!("cannot read {origin}")).code(Code::IO)?;
-    decode(&Config::parse(&Config::read_text(file, &origin)?, &origin)?).with_context(|| format!("in {origin}"))
+///
+/// Under whereabouts' name its own file still gives the defaults that Railyard's lacks, but never the kubeconfig.
+pub fn flat_keys(places: &[PathBuf], dialect: Dialect, decode: impl Fn(&Config) -> Result<Keys>) -> Result<Keys> {
+    let read = |path: &PathBuf| {
+        let origin = format!("the flat file {}", path.display());
+        let file = File::open(path).with_context(|| format!("cannot read {origin}")).code(Code::IO)?;
+        decode(&Config::parse(&Config::read_text(file, &origin)?, &origin)?).with_context(|| format!("in {origin}"))
+    };
+    let mut files = places.iter().filter(|path| path.is_file());
+    let Some(first) = files.next() else { return Ok(Keys::default()) };
+    if dialect == Dialect::Railyard || first != Path::new(FLAT_FILE) {
+        return read(first);
+    }
+    let mut upstreams = files.next().map(read).transpose()?.unwrap_or_default();
+    upstreams.kubernetes.kubeconfig = None;
+    Ok(read(first)?.or(upstreams))
 }
 
 /// The first `nodename` file in or beside these places; else the host's name, as the kubelet spells it.

@@ -87,6 +87,19 @@ impl TryFrom<Value> for Timeout {
     }
 }
 
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(try_from = "Value")]
+#[schemars(with = "u8", extend("minimum" = 1, "maximum" = 128))]
+pub struct PrefixLength(pub u8);
+
+impl TryFrom<Value> for PrefixLength {
+    type Error = Error;
+
+    fn try_from(value: Value) -> Result<Self> {
+        Ok(Self(cni::text::parse_number(&value, 1..=128)?.try_into()?))
+    }
+}
+
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Keys {
@@ -135,6 +148,8 @@ pub struct Keys {
 #[serde(default)]
 pub struct KubernetesKeys {
     pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's namespace, where that is meant to differ from the one that Railyard is installed in.
+    pub namespace: Option<String>,
     k8s_api_root: Ignored,
 }
 
@@ -191,7 +206,7 @@ pub struct PfSubnetKeys {
 #[serde(default)]
 pub struct OffsetKeys {
     pub within: Option<Cidr>,
-    pub vf_prefix: Option<u8>,
+    pub vf_prefix: Option<PrefixLength>,
     pub first_block: u32,
     pub range_start: Option<Offset>,
     pub range_end: Option<Offset>,
@@ -232,7 +247,11 @@ impl Keys {
             allow_unmanaged_ips: self.allow_unmanaged_ips.or(flat.allow_unmanaged_ips),
             network_name: self.network_name.or(flat.network_name),
             datastore: self.datastore.or(flat.datastore),
-            kubernetes: if self.kubernetes.kubeconfig.is_some() { self.kubernetes } else { flat.kubernetes },
+            kubernetes: KubernetesKeys {
+                kubeconfig: self.kubernetes.kubeconfig.or(flat.kubernetes.kubeconfig),
+                namespace: self.kubernetes.namespace.or(flat.kubernetes.namespace),
+                ..self.kubernetes
+            },
             data_dir: self.data_dir.or(flat.data_dir),
             configuration_path: self.configuration_path.or(flat.configuration_path),
             timeout: self.timeout.or(flat.timeout),

@@ -2,16 +2,19 @@
 
 mod files;
 pub(crate) mod keys;
+mod namespace;
 mod ranges;
 mod request;
 pub(crate) mod spelling;
 
+use std::cell::RefCell;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use cni::{Code, Coded, Config, Environment, UnknownKeys};
+use cni::{Code, Coded, Config, Environment};
 use log::LevelFilter;
+use serde_json::Value;
 
 use crate::node::{Identity, LocalNode};
 use crate::store::Location;
@@ -23,6 +26,8 @@ pub use spelling::{parse_address, parse_cidr};
 
 /// `ipam.dataDir`, unless the config says otherwise.
 pub const DATA_DIR: &str = "/var/lib/cni/railyard";
+/// The variable by which a sweep tells the IPAM that it may run in a container, where kubeconfigs only look removed.
+pub const IN_SWEEP: &str = "RAILYARD_IN_SWEEP";
 const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Whose habits a config is read with.
@@ -39,16 +44,37 @@ impl Dialect {
     pub fn of(plugin_name: &str) -> Self {
         if plugin_name == "whereabouts" { Self::Whereabouts } else { Self::Railyard }
     }
+}
 
-    /// Refuses a mistake, or lets it pass as whereabouts would.
-    fn tolerate<T>(self, outcome: Result<T>) -> Result<Option<T>> {
-        match (outcome, self) {
-            (Err(error), Self::Whereabouts) => {
-                log::warn!("ignored: {error:#}");
+/// What becomes of a config's mistakes: they are refused, or noted and let pass as whereabouts would.
+#[derive(Debug)]
+struct Leniency {
+    dialect: Dialect,
+    ignored: RefCell<Vec<String>>,
+}
+
+impl Leniency {
+    fn of(dialect: Dialect) -> Self {
+        Self { dialect, ignored: RefCell::default() }
+    }
+
+    fn tolerate<T>(&self, outcome: Result<T>) -> Result<Option<T>> {
+        match (outcome, self.dialect) {
+            (Err(error), Dialect::Whereabouts) => {
+                self.ignored.borrow_mut().push(format!("{error:#}"));
                 Ok(None)
             }
             (outcome, _) => outcome.map(Some),
         }
+    }
+
+    fn decode(&self, object: &Value, path: &str) -> Result<Keys> {
+        if self.dialect == Dialect::Railyard {
+            return cni::decode_strictly(object, path);
+        }
+        let (keys, unknown) = cni::decode_noting(object, path)?;
+        self.ignored.borrow_mut().extend(unknown.iter().map(ToString::to_string));
+        Ok(keys)
     }
 }
 
@@ -59,6 +85,8 @@ pub struct Settings {
     pub store: Location,
     /// The kubeconfig, which node labels need even with the file store.
     pub kubeconfig: PathBuf,
+    /// `kubernetes.namespace`.
+    namespace: Option<String>,
     /// `dataDir`.
     pub data_dir: PathBuf,
     /// The node's name.
@@ -75,30 +103,32 @@ pub struct Settings {
 #[derive(Debug)]
 pub struct Section {
     keys: Keys,
-    dialect: Dialect,
+    leniency: Leniency,
     places: Vec<PathBuf>,
 }
 
 impl Section {
     /// Reads the section of one plugin's config.
     pub fn read(config: &Config, dialect: Dialect) -> Result<Self> {
-        let unknown = if dialect == Dialect::Railyard { UnknownKeys::Refuse } else { UnknownKeys::Ignore };
-        let Some(keys) = config.section::<Keys>("ipam", unknown)? else {
+        let Some(object) = config.get("ipam") else {
             return Err(Code::INVALID_CONFIG.error("ipam is missing: add it, with a type and a range"));
         };
-        let places = files::places(keys.configuration_path.as_deref(), dialect);
-        Ok(Self { keys: keys.or(files::flat_keys(&places, |flat| flat.decode_with(unknown))?), dialect, places })
+        let leniency = Leniency::of(dialect);
+        let keys = leniency.decode(object, "ipam")?;
+        let places = files::places(keys.configuration_path.as_deref());
+        let flat = files::flat_keys(&places, dialect, |flat| leniency.decode(flat.as_json(), ""))?;
+        Ok(Self { keys: keys.or(flat), leniency, places })
     }
 
     /// Reads what can be read of it, for a DEL. A flat file that is not JSON is an error: it may name the store.
     pub fn salvage(config: &Config, dialect: Dialect) -> Result<Self> {
         if let Ok(section) = Self::read(config, dialect) {
-            return Ok(Self { dialect: Dialect::Whereabouts, ..section });
+            return Ok(Self { leniency: Leniency::of(Dialect::Whereabouts), ..section });
         }
         let keys = Keys::salvaged_from(config.get("ipam"));
-        let places = files::places(keys.configuration_path.as_deref(), dialect);
-        let flat = files::flat_keys(&places, |flat| Ok(Keys::salvaged_from(Some(flat.as_json()))))?;
-        Ok(Self { keys: keys.or(flat), dialect: Dialect::Whereabouts, places })
+        let places = files::places(keys.configuration_path.as_deref());
+        let flat = files::flat_keys(&places, dialect, |flat| Ok(Keys::salvaged_from(Some(flat.as_json()))))?;
+        Ok(Self { keys: keys.or(flat), leniency: Leniency::of(Dialect::Whereabouts), places })
     }
 
     /// The settings. Of the environment only `NODENAME` counts.
@@ -106,12 +136,13 @@ impl Section {
         let keys = &self.keys;
         let kubeconfig = keys.kubernetes.kubeconfig.clone().unwrap_or(KUBECONFIG.into());
         let data_dir = keys.data_dir.as_ref().map_or(DATA_DIR.into(), |folder| folder.0.clone());
-        let is_on_files = self.dialect.tolerate(is_file_store(keys.datastore.as_deref())).code(Code::INVALID_CONFIG)?;
+        let is_on_files =
+            self.leniency.tolerate(is_file_store(keys.datastore.as_deref())).code(Code::INVALID_CONFIG)?;
         let store = match is_on_files {
             Some(true) => Location::Folder(data_dir.join("leases")),
             _ => Location::Kubeconfig(kubeconfig.clone()),
         };
-        let level = self.dialect.tolerate(keys.log_level.as_deref().map(log_level).transpose());
+        let level = self.leniency.tolerate(keys.log_level.as_deref().map(log_level).transpose());
         let usual_level = if keys.log_file.is_some() { LevelFilter::Info } else { LevelFilter::Warn };
         let node_name = match environment.get("NODENAME") {
             Some(name) => name.to_string_lossy().trim().to_owned(),
@@ -120,6 +151,7 @@ impl Section {
         Ok(Settings {
             store,
             kubeconfig,
+            namespace: keys.kubernetes.namespace.clone(),
             data_dir,
             node_name,
             timeout: keys.timeout.map_or(TIMEOUT, |timeout| timeout.0),
@@ -130,7 +162,7 @@ impl Section {
 
     /// The ranges, and all else that goes into a result.
     pub fn addressing(self) -> Result<Addressing> {
-        Addressing::of(self.keys, self.dialect).code(Code::INVALID_CONFIG)
+        Addressing::of(self.keys, self.leniency).code(Code::INVALID_CONFIG)
     }
 }
 
@@ -140,6 +172,13 @@ impl Settings {
         let identity = Identity::of_this_machine(self.node_name.clone())?;
         Ok(LocalNode::new(identity, &self.data_dir, self.store.clone(), self.timeout / 2))
     }
+}
+
+/// Refuses a flat file as every ADD under whereabouts' name would, or returns the keys that only that name ignores.
+pub fn validate_flat_file(object: &Value) -> Result<Vec<String>> {
+    let leniency = Leniency::of(Dialect::Whereabouts);
+    leniency.decode(object, "")?;
+    Ok(leniency.ignored.into_inner())
 }
 
 /// The JSON Schema of the `ipam` section.

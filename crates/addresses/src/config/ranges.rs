@@ -9,7 +9,7 @@ use ipnetwork::IpNetwork;
 
 use super::keys::{Keys, OffsetKeys, PfSubnetKeys, RangeKeys, TorKeys};
 use super::spelling::{Address, Excluded};
-use super::{Dialect, parse_address};
+use super::{Dialect, Leniency, parse_address};
 use crate::node::Labels;
 use crate::set::{AddressSet, Span};
 
@@ -37,6 +37,8 @@ pub struct Addressing {
     pub statics: Vec<IpConfig>,
     /// Whether a pod may request an address that lies in no range.
     pub allows_unmanaged: bool,
+    /// The keys and values that were passed over, as whereabouts passes them over; each with its remedy.
+    pub ignored: Vec<String>,
 }
 
 /// The three ways to name ranges.
@@ -91,8 +93,8 @@ pub struct PfSubnet {
 }
 
 impl Addressing {
-    pub(super) fn of(mut keys: Keys, dialect: Dialect) -> Result<Self> {
-        let ranges = plain_ranges(&mut keys, dialect)?;
+    pub(super) fn of(mut keys: Keys, leniency: Leniency) -> Result<Self> {
+        let ranges = plain_ranges(&mut keys, &leniency)?;
         let source = match (ranges.is_empty(), keys.tors.0.is_empty(), keys.pf_subnet) {
             (true, true, None) if keys.addresses.0.is_empty() && keys.allow_unmanaged_ips != Some(true) => {
                 bail!("ipam.range is missing: add a range such as \"192.168.8.0/24\", or ipRanges, tors or pf_subnet")
@@ -117,6 +119,7 @@ impl Addressing {
             dns: keys.dns,
             statics: statics.collect(),
             allows_unmanaged: keys.allow_unmanaged_ips.unwrap_or_default(),
+            ignored: Vec::new(),
         };
         addressing.routers = addressing.named_routers();
         ensure!(
@@ -124,8 +127,8 @@ impl Addressing {
             "ipam.allow_unmanaged_ips is true, but with pf_subnet the other rails' subnets are unknown, so a pod could \
              take their addresses: remove it, or list the subnets in tors"
         );
-        dialect.tolerate(check_gateway("ipam", addressing.gateway, addressing.ranges()))?;
-        Ok(addressing)
+        leniency.tolerate(check_gateway("ipam", addressing.gateway, addressing.ranges()))?;
+        Ok(Self { ignored: leniency.ignored.into_inner(), ..addressing })
     }
 
     fn named_routers(&self) -> BTreeSet<IpAddr> {
@@ -149,26 +152,26 @@ fn spans(list: &[Excluded]) -> Vec<Span> {
     list.iter().map(|entry| entry.0).collect()
 }
 
-fn plain_ranges(keys: &mut Keys, dialect: Dialect) -> Result<Vec<Range>> {
+fn plain_ranges(keys: &mut Keys, leniency: &Leniency) -> Result<Vec<Range>> {
     let bound = |key: &str, text: &Option<String>| {
         let parse = |text: &String| {
             ensure!(keys.range.is_some(), "ipam.{key} is {text:?}, and ipam.range is missing: put it beside its range");
             parse_address(text).map(Address).with_context(|| format!("ipam.{key} is {text:?}"))
         };
-        dialect.tolerate(text.as_ref().map(parse).transpose()).map(Option::flatten)
+        leniency.tolerate(text.as_ref().map(parse).transpose()).map(Option::flatten)
     };
     let (range_start, range_end) = (bound("range_start", &keys.range_start)?, bound("range_end", &keys.range_end)?);
     let first = keys.range.map(|range| RangeKeys::bare(range, range_start, range_end));
-    ranges("ipam", first, std::mem::take(&mut keys.ip_ranges.0), dialect)
+    ranges("ipam", first, std::mem::take(&mut keys.ip_ranges.0), leniency)
 }
 
-fn ranges(path: &str, first: Option<RangeKeys>, more: Vec<RangeKeys>, dialect: Dialect) -> Result<Vec<Range>> {
-    let first = first.map(|keys| range(path, keys, dialect));
-    let more = more.into_iter().enumerate().map(|(at, keys)| range(&format!("{path}.ipRanges[{at}]"), keys, dialect));
+fn ranges(path: &str, first: Option<RangeKeys>, more: Vec<RangeKeys>, leniency: &Leniency) -> Result<Vec<Range>> {
+    let first = first.map(|keys| range(path, keys, leniency));
+    let more = more.into_iter().enumerate().map(|(at, keys)| range(&format!("{path}.ipRanges[{at}]"), keys, leniency));
     first.into_iter().chain(more).collect()
 }
 
-fn range(path: &str, keys: RangeKeys, dialect: Dialect) -> Result<Range> {
+fn range(path: &str, keys: RangeKeys, leniency: &Leniency) -> Result<Range> {
     let subnet = keys.range.subnet;
     let hosts = Span::hosts_of(subnet);
     let (start, end) = match keys.range.bounds {
@@ -183,7 +186,7 @@ fn range(path: &str, keys: RangeKeys, dialect: Dialect) -> Result<Range> {
         let allowed = (lowest..=highest).contains(&address).then(|| address.clamp(hosts.first(), hosts.last()));
         let remedy =
             || format!("{path}.{key} is \"{address}\": use an address of {subnet}, from {lowest} to {highest}");
-        dialect.tolerate(allowed.with_context(remedy))
+        leniency.tolerate(allowed.with_context(remedy))
     };
     let first = bound(start, subnet.network(), hosts.last())?.unwrap_or(hosts.first());
     let last = bound(end, first, Span::from(subnet).last())?.unwrap_or(hosts.last());
@@ -194,7 +197,7 @@ fn range(path: &str, keys: RangeKeys, dialect: Dialect) -> Result<Range> {
         gateway: keys.gateway.map(|gateway| gateway.0),
         routes: keys.routes.0,
     };
-    dialect.tolerate(check_gateway(path, range.gateway, vec![&range]))?;
+    leniency.tolerate(check_gateway(path, range.gateway, vec![&range]))?;
     Ok(Range { gateway: range.gateway.filter(|gateway| gateway.is_ipv4() == subnet.is_ipv4()), ..range })
 }
 
@@ -227,7 +230,7 @@ fn tor((index, keys): (usize, TorKeys)) -> Result<Tor> {
         first.is_some() || !(has_bounds || keys.ip_ranges.0.is_empty()),
         "{path}.range is missing: add the ToR's subnet, such as \"192.168.8.0/24\""
     );
-    let mut ranges = ranges(&path, first, keys.ip_ranges.0, Dialect::Railyard)?;
+    let mut ranges = ranges(&path, first, keys.ip_ranges.0, &Leniency::of(Dialect::Railyard))?;
     let gateway = keys.gateway.map(|gateway| gateway.0);
     check_gateway(&path, gateway, ranges.iter().collect())?;
     for range in &mut ranges {
@@ -248,7 +251,7 @@ fn pf_subnets(PfSubnetKeys { ipv4, ipv6 }: PfSubnetKeys) -> Result<Vec<PfSubnet>
     let families: Vec<_> = families.filter_map(|(is_ipv4, keys)| Some(PfSubnet { is_ipv4, keys: keys? })).collect();
     ensure!(!families.is_empty(), "ipam.pf_subnet names no family: add \"ipv4\": {{}}, \"ipv6\": {{}} or both");
     for family in &families {
-        let (prefix, longest) = (family.keys.vf_prefix.unwrap_or(1), family.bits());
+        let (prefix, longest) = (family.keys.vf_prefix.map_or(1, |length| length.0), family.bits());
         ensure!((1..=longest).contains(&prefix), "{}.vf_prefix is {prefix}: write 1 to {longest}", family.path());
     }
     Ok(families)

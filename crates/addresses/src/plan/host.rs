@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::net::IpAddr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use cni::{Code, Coded, Config};
 use ipnetwork::IpNetwork;
 use netlink::{Address, Link, Netlink};
@@ -42,7 +42,7 @@ pub struct Pf {
 #[serde(default)]
 struct DeviceKeys {
     #[serde(rename = "deviceID")]
-    device: Option<DeviceId>,
+    device: Option<String>,
     master: Option<String>,
 }
 
@@ -59,15 +59,21 @@ impl Host {
 
 fn observe_pf(keys: DeviceKeys, netlink: &Netlink, addresses: &[Address]) -> Result<Option<Pf>> {
     let sysfs = Sysfs::default();
-    let (origin, name, vf_index) = match (keys.device, keys.master) {
-        (Some(device), _) => {
-            let origin = format!("deviceID is \"{device}\"");
-            let name = sysfs.pf_link_name(&device).context(origin.clone()).code(Code::INVALID_CONFIG)?;
-            (origin, name, sysfs.function(&device).ok().and_then(|function| function.index))
-        }
-        (None, Some(master)) => (format!("master is {master:?}"), master, None),
-        (None, None) => return Ok(None),
-    };
+    // For a shared HCA's resource, Multus passes the number of the pod's share.
+    let names_a_device = |id: &String| id.parse().is_ok_and(|id| sysfs.instance(&id).is_some());
+    let (origin, name, vf_index) =
+        match (keys.device.filter(|id| keys.master.is_none() || names_a_device(id)), keys.master) {
+            (Some(id), _) => {
+                let origin = format!("deviceID is {id:?}");
+                let device =
+                    id.parse::<DeviceId>().map_err(|error| anyhow!("{origin}: {error:#}, or name the PF in master"));
+                let device = device.code(Code::INVALID_CONFIG)?;
+                let name = sysfs.pf_link_name(&device).context(origin.clone()).code(Code::INVALID_CONFIG)?;
+                (origin, name, sysfs.function(&device).ok().and_then(|function| function.index))
+            }
+            (None, Some(master)) => (format!("master is {master:?}"), master, None),
+            (None, None) => return Ok(None),
+        };
     let links = netlink.links()?;
     let link = links.iter().find(|link| link.name == name || link.alternative_names.contains(&name));
     let link = link.with_context(|| format!("{origin}, and this node has no link {name:?}: name one that it has"));

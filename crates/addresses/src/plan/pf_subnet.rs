@@ -46,7 +46,7 @@ fn subnet(family: &PfSubnet, pf: &Pf) -> Result<IpNetwork> {
     let mut subnets: Vec<IpNetwork> = pf.addresses.iter().filter(is_wanted).map(|&own| subnet_of(own)).collect();
     subnets.sort();
     subnets.dedup();
-    match (keys.vf_prefix, subnets.as_slice()) {
+    match (keys.vf_prefix.map(|length| length.0), subnets.as_slice()) {
         (_, []) => bail!("{pf} has no address for {path}: give it one, or list ipam.tors"),
         (Some(prefix), _) => block(family, pf, &subnets, prefix),
         (None, [only]) => Ok(*only),

@@ -159,6 +159,12 @@ fn prefer_x25519() {
     _ = CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() }.install_default();
 }
 
+/// The namespace in which a kubeconfig's Leases are kept; none if it is no kubeconfig.
+pub(crate) fn namespace_of(path: &Path) -> Option<String> {
+    let Kubeconfig { current_context, contexts, .. } = read(path).ok()?;
+    contexts.into_iter().find(|named| Some(&named.name) == current_context.as_ref())?.context?.namespace
+}
+
 fn read(path: &Path) -> Result<Kubeconfig> {
     const REMEDY: &str = "put a kubeconfig there or name another, or for one machine set \"datastore\": \"file\"";
     ensure!(path.is_file(), "there is no such file: {REMEDY}");

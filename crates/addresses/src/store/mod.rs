@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::lease::{Lease, Revision, Slot, Stored};
 use crate::set::Span;
+pub(crate) use client::namespace_of;
 pub use client::{ApiServer, clean_token};
 pub use file::FileStore;
 pub use kubernetes::LeaseStore;
