@@ -1,6 +1,20 @@
 # Made from deploy/chart by 'deploy/build manifest'. Run 'kubectl create namespace railyard' first: it is left
 # out here so that deleting these objects keeps the Leases.
 ---
+# Source: railyard/templates/quota.yaml
+# Some clusters, such as GKE's, admit a pod of a system priority class outside kube-system only under a quota for it.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: railyard-priority
+  namespace: railyard
+spec:
+  hard: {pods: 1G}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: ["system-node-critical"]}
+
+---
 # Source: railyard/templates/rbac.yaml
 apiVersion: v1
 kind: ServiceAccount
@@ -221,6 +235,11 @@ spec:
       hostPID: true
       priorityClassName: "system-node-critical"
       nodeSelector: {"kubernetes.io/os":"linux"}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: kubernetes.io/arch, operator: In, values: ["amd64"]}]
       tolerations: [{"operator":"Exists"}]
       imagePullSecrets: []
       initContainers:
@@ -230,6 +249,7 @@ spec:
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+            - {name: RAILYARD_BIN_DIR, value: "/opt/cni/bin"}
             - {name: RAILYARD_DEVICE_CONFIG, value: /etc/railyard/devices.json}
           resources:
             limits:
@@ -247,7 +267,7 @@ spec:
             capabilities: {drop: [ALL], add: [DAC_OVERRIDE, FOWNER]}
             seLinuxOptions: {type: spc_t}
           volumeMounts:
-            - {name: bin, mountPath: /opt/cni/bin}
+            - {name: bin, mountPath: "/opt/cni/bin"}
             - {name: config, mountPath: /etc/cni/net.d}
             - {name: log, mountPath: /var/log/railyard}
       containers:
@@ -257,6 +277,7 @@ spec:
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+            - {name: RAILYARD_BIN_DIR, value: "/opt/cni/bin"}
             - {name: RAILYARD_DEVICE_CONFIG, value: /etc/railyard/devices.json}
           resources:
             limits:
@@ -282,7 +303,8 @@ spec:
             httpGet: {path: /readyz, port: metrics}
             timeoutSeconds: 10
           volumeMounts:
-            - {name: bin, mountPath: /opt/cni/bin, readOnly: true}
+            # The agent repairs the plugins, and runs IPAMs from here under the host's root.
+            - {name: bin, mountPath: "/opt/cni/bin"}
             - {name: config, mountPath: /etc/cni/net.d}
             - {name: state, mountPath: /var/lib/cni}
             - {name: log, mountPath: /var/log/railyard}

@@ -5,9 +5,11 @@ image:
   tag: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
+  # The architectures that the image has. Nodes of any other get no agent.
+  architectures: [amd64]
 
-# The nodes' folder of CNI plugins.
-binDir: /opt/cni/bin
+# The nodes' folder of CNI plugins. Empty for that of OpenShift, k3s or GKE, and on any other cluster /opt/cni/bin.
+binDir: ""
 
 # Names of upstream plugins to take over, so that existing NADs run unchanged: sriov, rdma, ib-sriov, sbr, whereabouts.
 # Before adding whereabouts on a cluster that uses it, read docs/migration.md.

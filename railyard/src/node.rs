@@ -1,7 +1,8 @@
 //! This node: its name, and where the plugins keep their files on it.
 
 use std::fs;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -14,7 +15,7 @@ pub struct Options {
     #[arg(long, env = "NODE_NAME", value_name = "NAME")]
     node: Option<String>,
     /// The folder of the CNI plugins
-    #[arg(long, default_value = "/opt/cni/bin", value_name = "FOLDER")]
+    #[arg(long, env = "RAILYARD_BIN_DIR", default_value = "/opt/cni/bin", value_name = "FOLDER")]
     pub bin_dir: PathBuf,
     /// The folder of the plugins' kubeconfig and of the node's name
     #[arg(long, default_value = "/etc/cni/net.d/railyard.d", value_name = "FOLDER")]
@@ -40,4 +41,23 @@ impl Options {
     pub fn plugin_kubeconfig(&self) -> PathBuf {
         self.config_dir.join("railyard.kubeconfig")
     }
+
+    /// The record of the upstream names that are taken over.
+    pub fn upstream_names_file(&self) -> PathBuf {
+        self.config_dir.join("upstream-names.json")
+    }
+
+    /// The host's root folder, if this process sees it through `hostPID` and shares the plugins' folders with it.
+    pub fn host_root(&self) -> Option<&'static Path> {
+        let root = Path::new("/proc/1/root");
+        let is_shared =
+            |folder: &Path| folder.strip_prefix("/").is_ok_and(|rest| is_same_file(folder, &root.join(rest)));
+        (is_shared(&self.bin_dir) && is_shared(&self.data_dir)).then_some(root)
+    }
+}
+
+/// Whether both paths lead to one file or folder, through whatever mounts.
+pub fn is_same_file(one: &Path, other: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    identity(one).is_some_and(|own| identity(other) == Some(own))
 }

@@ -55,14 +55,10 @@ fn a_sweep_gives_a_dead_pods_vf_back_and_keeps_the_pfs_addresses_from_pods() {
 #[test]
 fn a_pfs_exclusion_leaves_an_address_space_with_its_last_network() {
     let (deployment, _addresses) = (Deployment::installed(), PfAddresses::add());
-    deployment.define("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", "network-attachment-definitions");
     let kubectl = |arguments: &str| sh(&format!("kubectl -n {} {arguments}", deployment.cluster.namespace));
     let ipam = json!({"type": "ipam-whereabouts-rs", "range": "192.168.8.0/24", "network_name": "test"});
-    deployment.apply_object(&json!({
-        "apiVersion": "k8s.cni.cncf.io/v1", "kind": "NetworkAttachmentDefinition",
-        "metadata": {"name": "test", "namespace": deployment.cluster.namespace},
-        "spec": {"config": json!({"cniVersion": "1.0.0", "type": "cni-sriov-rdma", "ipam": ipam}).to_string()},
-    }));
+    let config = json!({"cniVersion": "1.0.0", "type": "cni-sriov-rdma", "ipam": ipam});
+    deployment.apply_nad(&json!({"metadata": {"name": "test"}, "spec": {"config": config.to_string()}}));
     sweep(&deployment, "", 0);
     assert_eq!(sweep(&deployment, "", 0), [""; 0]);
     kubectl("get lease test.192.168.8.1");

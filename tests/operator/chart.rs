@@ -2,8 +2,9 @@
 
 use std::fs;
 
+use serde_json::{Value, json};
 use support::operator::{Deployment, PLUGIN_KUBECONFIG};
-use support::{Cluster, Pod, lab, sh, try_sh};
+use support::{Cluster, Pod, SpareServer, lab, sh, try_sh, wait_until};
 
 use crate::network;
 
@@ -11,8 +12,85 @@ fn chart() -> String {
     lab::repository("deploy/chart").display().to_string()
 }
 
-fn objects(text: &str) -> Vec<serde_json::Value> {
+fn objects(text: &str) -> Vec<Value> {
     serde_saphyr::from_multiple(text).unwrap()
+}
+
+fn made_with(options: &str) -> Vec<Value> {
+    objects(&sh(&format!("helm template railyard {} --namespace railyard {options}", chart())))
+}
+
+fn agents_pod(objects: &[Value]) -> &Value {
+    &objects.iter().find(|object| object["kind"] == "DaemonSet").unwrap()["spec"]["template"]["spec"]
+}
+
+#[test]
+fn each_distribution_gets_its_own_folder_of_plugins_and_openshift_the_right_to_be_privileged() {
+    for (options, folder) in [
+        ("", "/opt/cni/bin"),
+        ("--kube-version v1.33.4+k3s1", "/var/lib/rancher/k3s/data/cni"),
+        ("--kube-version v1.33.4+rke2r1", "/opt/cni/bin"),
+        ("--kube-version v1.33.4-gke.1172000", "/home/kubernetes/bin"),
+        ("--api-versions security.openshift.io/v1", "/var/lib/cni/bin"),
+        ("--kube-version v1.33.4+k3s1 --set binDir=/x", "/x"),
+    ] {
+        let objects = made_with(options);
+        let pod = agents_pod(&objects);
+        assert_eq!(pod["volumes"][0]["hostPath"]["path"], folder);
+        for container in [&pod["initContainers"][0], &pod["containers"][0]] {
+            assert_eq!(container["volumeMounts"][0], json!({"name": "bin", "mountPath": folder}));
+            assert!(
+                container["env"].as_array().unwrap().contains(&json!({"name": "RAILYARD_BIN_DIR", "value": folder}))
+            );
+        }
+        let granting = objects.iter().filter(|object| object.to_string().contains("securitycontextconstraints"));
+        let names: Vec<&Value> = granting.map(|role| &role["metadata"]["name"]).collect();
+        assert_eq!(names, Vec::from_iter(options.contains("openshift").then_some("railyard-agent")));
+    }
+}
+
+#[test]
+fn agents_run_only_on_the_architectures_that_the_image_has() {
+    for (options, expected) in [("", json!(["amd64"])), ("--set image.architectures={arm64}", json!(["arm64"]))] {
+        let objects = made_with(options);
+        let terms = &agents_pod(&objects)["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
+        let wanted = json!([{"key": "kubernetes.io/arch", "operator": "In", "values": expected}]);
+        assert_eq!(terms["nodeSelectorTerms"][0]["matchExpressions"], wanted);
+    }
+}
+
+#[test]
+fn a_cluster_that_limits_the_critical_priority_class_admits_the_agents_pod() {
+    let (deployment, folder) = (Deployment::apply(), tempfile::tempdir().unwrap());
+    let write = |name: &str, content: Value| {
+        fs::write(folder.path().join(name), content.to_string()).unwrap();
+        folder.path().join(name).display().to_string()
+    };
+    let scope = json!({"scopeName": "PriorityClass", "operator": "In", "values": ["system-node-critical"]});
+    let limits = json!({
+        "apiVersion": "apiserver.config.k8s.io/v1", "kind": "ResourceQuotaConfiguration",
+        "limitedResources": [{"resource": "pods", "matchScopes": [scope]}],
+    });
+    let admission = json!({
+        "apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration",
+        "plugins": [{"name": "ResourceQuota", "configuration": limits}],
+    });
+    let mut server =
+        SpareServer::start(&[format!("--admission-control-config-file={}", write("admission", admission))]);
+    server.wait_until_ready();
+    let spec = agents_pod(&made_with("")).clone();
+    let pod = write("pod", json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "agent"}, "spec": spec}));
+    let namespace = &deployment.cluster.namespace;
+    let kubectl = |arguments: &str| {
+        try_sh(&format!("kubectl -s https://127.0.0.1:{} -n {namespace} {arguments}", SpareServer::PORT))
+    };
+    // As the controller manager would.
+    let status = json!({"status": {"hard": {"pods": "1G"}, "used": {"pods": "0"}}});
+    kubectl(&format!("patch quota railyard-priority --subresource status -p '{status}'")).unwrap();
+    let create = || kubectl(&format!("create --dry-run=server -f {pod}"));
+    wait_until("the pod is admitted", || create().is_ok());
+    kubectl("delete quota railyard-priority").unwrap();
+    wait_until("it is refused without the quota", || create().is_err_and(|why| why.contains("insufficient quota")));
 }
 
 #[test]
@@ -32,7 +110,10 @@ fn the_chart_refuses_kube_system() {
 fn helm_installs_it_and_uninstalling_keeps_the_leases() {
     let (cluster, pod) = (Cluster::create(), Pod::create());
     let namespace = &cluster.namespace;
-    sh("kubectl delete --ignore-not-found clusterrole,clusterrolebinding railyard-agent railyard-plugins");
+    sh(
+        "kubectl delete --ignore-not-found clusterrole,clusterrolebinding,validatingadmissionpolicy,validatingadmissionpolicybinding \
+        railyard-agent railyard-plugins railyard-labels",
+    );
     sh(&format!(
         "helm install railyard {} -n {namespace} --create-namespace --set upstreamNames={{sriov\\,sbr}} \
          --set apiServer.host=fd00::1 --set image.tag=2",

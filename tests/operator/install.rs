@@ -70,10 +70,10 @@ fn upstream_names_are_made_only_on_request_and_keep_what_they_replace() {
     let install = |more: &str| Run::of(railyard(&format!("install --no-cluster {more} --bin-dir")).arg(folder.path()));
     fs::copy(lab::upstream("sbr"), folder.path().join("sbr")).unwrap();
     install("").exits(0, &["created"]);
-    assert!(!folder.path().join("sbr").is_symlink());
+    assert!(!folder.path().join("sbr.upstream").exists());
 
     install("--upstream-names sbr,SRIOV").exits(0, &["replaced"]);
-    assert_eq!(fs::read_link(folder.path().join("sbr")).unwrap(), Path::new("cni-sbr"));
+    assert!(fs::read(folder.path().join("sbr")).unwrap() == fs::read(lab::executable("cni-sbr")).unwrap());
     let again = install("--upstream-names sbr,sriov -o json").json(0);
     assert!(again.as_array().unwrap().iter().all(|step| step["action"] == "unchanged"), "{again}");
     assert_eq!(names_in(folder.path()), [&PLUGINS[..], &["sbr", "sbr.upstream", "sriov"]].concat());

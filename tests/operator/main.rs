@@ -11,6 +11,7 @@ mod install;
 mod leases;
 mod manual;
 mod metrics;
+mod neighbours;
 mod resources;
 mod secrets;
 

@@ -4,6 +4,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 env:
   - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
   - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+  - {name: RAILYARD_BIN_DIR, value: {{ include "railyard.binDir" . | quote }}}
   {{- if .Values.devicePlugin.enabled }}
   - {name: RAILYARD_DEVICE_CONFIG, value: /etc/railyard/devices.json}
   {{- end }}

@@ -19,6 +19,13 @@ spec:
       hostPID: true
       priorityClassName: {{ .Values.priorityClassName | quote }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
+      {{- with .Values.image.architectures }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: kubernetes.io/arch, operator: In, values: {{ toJson . }}}]
+      {{- end }}
       tolerations: {{ toJson .Values.tolerations }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       initContainers:
@@ -37,7 +44,7 @@ spec:
             capabilities: {drop: [ALL], add: [DAC_OVERRIDE, FOWNER]}
             seLinuxOptions: {type: spc_t}
           volumeMounts:
-            - {name: bin, mountPath: /opt/cni/bin}
+            - {name: bin, mountPath: {{ include "railyard.binDir" . | quote }}}
             - {name: config, mountPath: /etc/cni/net.d}
             - {name: log, mountPath: /var/log/railyard}
       containers:
@@ -70,7 +77,8 @@ spec:
             httpGet: {path: /readyz, port: metrics}
             timeoutSeconds: 10
           volumeMounts:
-            - {name: bin, mountPath: /opt/cni/bin, readOnly: true}
+            # The agent repairs the plugins, and runs IPAMs from here under the host's root.
+            - {name: bin, mountPath: {{ include "railyard.binDir" . | quote }}}
             - {name: config, mountPath: /etc/cni/net.d}
             - {name: state, mountPath: /var/lib/cni}
             - {name: log, mountPath: /var/log/railyard}
@@ -89,7 +97,7 @@ spec:
             - {name: cdi, mountPath: /var/run/cdi}
             {{- end }}
       volumes:
-        - {name: bin, hostPath: {path: {{ quote .Values.binDir }}, type: DirectoryOrCreate}}
+        - {name: bin, hostPath: {path: {{ include "railyard.binDir" . | quote }}, type: DirectoryOrCreate}}
         - {name: config, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: /var/lib/cni, type: DirectoryOrCreate}}
         - {name: log, hostPath: {path: /var/log/railyard, type: DirectoryOrCreate}}

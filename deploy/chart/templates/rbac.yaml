@@ -20,6 +20,9 @@ metadata:
   {{- end }}
 rules:
   {{- toYaml $rules | nindent 2 }}
+  {{- if and (eq $name "railyard-agent") (eq $kind "Role") ($.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
+  - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding

@@ -12,6 +12,7 @@ mod endpoints;
 mod events;
 mod labels;
 mod node_sweep;
+mod plugins;
 mod rdma;
 mod tally;
 mod watch;
@@ -108,6 +109,7 @@ impl Command {
         let duties = Arc::new(Duties::new(self.interval, &mut metrics));
         let issuer = install::credential::Issuer::new(&global.cluster, &self.credential).await?;
         let credential = duties.repeat(&agent, credential::Renewal::new(issuer, &mut metrics));
+        let plugins = duties.repeat(&agent, plugins::Plugins::default());
         let calls = duties.repeat(&agent, calls::Calls::new(&agent, &mut metrics));
         let sweeps = tally::Metrics::register(&mut metrics);
         let node_sweep = duties.repeat(&agent, node_sweep::Sweep::new(&agent, &sweeps, &mut metrics));
@@ -128,6 +130,6 @@ impl Command {
         let address = endpoints::serve((self.listen, self.port).into(), metrics, Arc::clone(&duties))?;
         log::info!("the agent of node {} serves http://{address}", agent.node_name);
         let device_plugin = OptionFuture::from(device_plugin);
-        tokio::join!(device_plugin, labels, credential, calls, node_sweep, election, cluster_sweep, rdma).1
+        tokio::join!(device_plugin, labels, credential, plugins, calls, node_sweep, election, cluster_sweep, rdma).1
     }
 }

@@ -7,6 +7,7 @@ pub mod nics;
 pub mod pod;
 pub mod processes;
 pub mod report;
+pub mod runtime;
 mod tors;
 
 use std::collections::BTreeSet;

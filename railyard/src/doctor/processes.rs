@@ -26,6 +26,11 @@ impl Process {
         })
     }
 
+    /// A file of its folder in /proc.
+    pub fn path(&self, file: &str) -> PathBuf {
+        self.folder.join(file)
+    }
+
     /// The paths of its open files, as it named them.
     pub fn open_files(&self) -> impl Iterator<Item = PathBuf> + use<> {
         let descriptors = fs::read_dir(self.folder.join("fd")).into_iter().flatten().flatten();

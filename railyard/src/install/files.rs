@@ -1,9 +1,9 @@
 //! Putting a file in place so that no plugin ever sees half of it.
 
 use std::fmt::{self, Display};
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -17,8 +17,8 @@ pub enum Content {
     Executable(Vec<u8>),
     /// Readable by root alone.
     Private(Vec<u8>),
-    /// A symbolic link to a file beside it.
-    Link(&'static str),
+    /// A symbolic link.
+    Link(PathBuf),
     Folder,
 }
 
@@ -43,6 +43,8 @@ pub struct Step {
     pub action: Action,
     #[serde(skip)]
     content: Content,
+    #[serde(skip)]
+    keeps_original: bool,
 }
 
 impl Step {
@@ -52,7 +54,12 @@ impl Step {
             Ok(_) if content.is_at(&path) => Action::Unchanged,
             Ok(_) => Action::Replaced,
         };
-        Self { path, action, content }
+        Self { path, action, content, keeps_original: false }
+    }
+
+    /// Keeps a file that it replaces as `NAME.upstream`, if `keeps_original`, so that going back is one rename.
+    pub fn keeping_original(self, keeps_original: bool) -> Self {
+        Self { keeps_original, ..self }
     }
 
     pub fn apply(&self) -> Result<()> {
@@ -60,20 +67,21 @@ impl Step {
             return Ok(());
         }
         let remedy = || format!("cannot write {:?}: run as root, on a disk that is not full or read-only", self.path);
-        self.content.put_at(&self.path).with_context(remedy)
+        let kept = if self.keeps_original { keep_original(&self.path) } else { Ok(()) };
+        kept.and_then(|()| self.content.put_at(&self.path)).with_context(remedy)
     }
 }
 
 impl Content {
     fn is_at(&self, path: &Path) -> bool {
         let holds = |bytes: &[u8], mode: u32| {
-            path.symlink_metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o777 == mode)
-                && fs::read(path).is_ok_and(|found| found == bytes)
+            let is_own = |file: Metadata| file.is_file() && file.nlink() == 1 && file.mode() & 0o777 == mode;
+            path.symlink_metadata().is_ok_and(is_own) && fs::read(path).is_ok_and(|found| found == bytes)
         };
         match self {
             Self::Executable(bytes) => holds(bytes, EXECUTABLE_MODE),
             Self::Private(bytes) => holds(bytes, PRIVATE_MODE),
-            Self::Link(target) => fs::read_link(path).is_ok_and(|found| found == Path::new(target)),
+            Self::Link(target) => fs::read_link(path).is_ok_and(|found| found == *target),
             Self::Folder => path.is_dir(),
         }
     }
@@ -85,7 +93,6 @@ impl Content {
             Self::Executable(bytes) => replace(path, bytes, EXECUTABLE_MODE)?,
             Self::Private(bytes) => replace(path, bytes, PRIVATE_MODE)?,
             Self::Link(target) => {
-                keep_original(path)?;
                 tempfile::Builder::new().make_in(&folder, |draft| symlink(target, draft))?.persist(path)?;
             }
             Self::Folder => fs::create_dir_all(path)?,
@@ -103,7 +110,6 @@ fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     Ok(draft.into_temp_path().persist(path)?)
 }
 
-/// Keeps upstream's executable as `NAME.upstream`, so that going back is one rename.
 fn keep_original(path: &Path) -> io::Result<()> {
     if path.symlink_metadata().is_ok_and(|file| file.is_file()) {
         let copy = tempfile::Builder::new().make_in(path.with_file_name(""), |draft| fs::hard_link(path, draft))?;

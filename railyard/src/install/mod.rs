@@ -1,11 +1,12 @@
 //! `railyard install`.
 
 pub mod credential;
-mod files;
+pub mod executables;
+pub mod files;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::ValueEnum;
 use serde_json::json;
 
@@ -13,10 +14,8 @@ use crate::cli::Global;
 use crate::output::table;
 use crate::{Verdict, migrate, node};
 use credential::Issuer;
+use executables::{TakenOver, UpstreamName, is_railyards};
 use files::{Content, Step};
-
-/// The IPAM comes first, so that a new plugin never calls an older one.
-const EXECUTABLES: [&str; 3] = ["ipam-whereabouts-rs", "cni-sbr", "cni-sriov-rdma"];
 
 /// Put the plugins, the node's name and the plugins' kubeconfig on this node
 ///
@@ -31,7 +30,7 @@ pub struct Command {
     /// The folder that holds the plugins to install [default: this executable's]
     #[arg(long, value_name = "FOLDER")]
     from: Option<PathBuf>,
-    /// Also make links under these names, so that existing NADs run unchanged. What they replace is kept beside them
+    /// Also make copies under these names, so that existing NADs run unchanged. What they replace is kept beside them
     #[arg(long, value_name = "NAMES", value_delimiter = ',', ignore_case = true)]
     upstream_names: Vec<UpstreamName>,
     /// Write no kubeconfig and no node name
@@ -46,33 +45,17 @@ pub struct Command {
     node: node::Options,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum UpstreamName {
-    Sriov,
-    Rdma,
-    IbSriov,
-    Sbr,
-    Whereabouts,
-}
-
-impl UpstreamName {
-    fn link_and_target(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Sriov => ("sriov", "cni-sriov-rdma"),
-            Self::Rdma => ("rdma", "cni-sriov-rdma"),
-            Self::IbSriov => ("ib-sriov", "cni-sriov-rdma"),
-            Self::Sbr => ("sbr", "cni-sbr"),
-            Self::Whereabouts => ("whereabouts", "ipam-whereabouts-rs"),
-        }
-    }
-}
-
 impl Command {
     pub async fn run(self, global: &Global) -> Result<Verdict> {
         // Everything is read first, so that a missing part changes nothing; the credential goes in place first.
         let mut steps = self.cluster_steps(global).await?;
         steps.extend(self.flat_file_step());
         steps.extend(self.executable_steps()?);
+        // Last, so that a running agent finds the files as this says.
+        if !self.no_cluster {
+            let names = sandbox::record::encode(&TakenOver { names: self.upstream_names.clone() })?;
+            steps.push(Step::plan(self.node.upstream_names_file(), Content::Private(names)));
+        }
         if !self.dry_run {
             steps.iter().try_for_each(Step::apply)?;
         }
@@ -97,13 +80,16 @@ impl Command {
             Step::plan(self.node.name_file(), Content::Private(name.into_bytes())),
             Step::plan(self.node.plugin_kubeconfig(), Content::Private(kubeconfig)),
         ];
-        if self.upstream_names.iter().any(|name| matches!(name, UpstreamName::Whereabouts)) {
-            if !self.node.bin_dir.join("whereabouts").is_symlink() {
+        if self.upstream_names.contains(&UpstreamName::Whereabouts) {
+            if !is_railyards(&self.node.bin_dir.join("whereabouts")) {
                 migrate::ensure_begun(&global.cluster.client().await?).await?;
             }
             // Existing NADs name this file, which leads to another namespace and dies with whereabouts' pod.
             let named = self.node.config_dir.with_file_name("whereabouts.d").join("whereabouts.kubeconfig");
-            steps.push(Step::plan(named, Content::Link(addresses::config::KUBECONFIG)));
+            steps.push(
+                Step::plan(named, Content::Link(std::path::absolute(self.node.plugin_kubeconfig())?))
+                    .keeping_original(true),
+            );
         }
         Ok(steps)
     }
@@ -123,15 +109,12 @@ impl Command {
         };
         let log_folder = PathBuf::from(cni::call_log::PATH).with_file_name("");
         let mut steps = vec![Step::plan(log_folder, Content::Folder)];
-        for name in EXECUTABLES {
-            let source = from.join(name);
-            let remedy =
-                || format!("cannot read {source:?}: pass --from, with the folder that holds the three plugins");
-            let bytes = std::fs::read(&source).with_context(remedy)?;
-            steps.push(Step::plan(self.node.bin_dir.join(name), Content::Executable(bytes)));
-        }
-        let links = self.upstream_names.iter().map(|name| name.link_and_target());
-        steps.extend(links.map(|(link, target)| Step::plan(self.node.bin_dir.join(link), Content::Link(target))));
+        // A copy that an earlier install has made must not stay behind at an older release.
+        let is_taken = |name: &UpstreamName| {
+            self.upstream_names.contains(name) || is_railyards(&self.node.bin_dir.join(name.file_and_executable().0))
+        };
+        let names: Vec<UpstreamName> = UpstreamName::value_variants().iter().copied().filter(is_taken).collect();
+        steps.extend(executables::steps(|name| from.join(name), &self.node.bin_dir, &names)?);
         Ok(steps)
     }
 }

@@ -1,5 +1,6 @@
 //! Undoing the journals of VFs whose pods are dead. It comes before addresses, which go only once off their links.
 
+use addresses::config::IN_SWEEP;
 use anyhow::Result;
 use cni::Environment;
 use netlink::Netlink;
@@ -10,10 +11,17 @@ use vf::{DeviceLock, Entry, Journal, Ledger, Node};
 use super::NodeSweep;
 use crate::ip::outcome::{Action, Outcome};
 
+/// For an IPAM that is a script, and for a kubeconfig's credential helper.
+const HOST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 impl NodeSweep<'_> {
     pub async fn devices(&mut self) {
-        let variables = [("CNI_PATH".into(), self.node.bin_dir.clone().into())].into();
+        let variables =
+            [("CNI_PATH", self.node.bin_dir.as_os_str()), ("PATH", HOST_PATH.as_ref()), (IN_SWEEP, "1".as_ref())];
+        let variables = variables.map(|(name, value)| (name.into(), value.into())).into();
         let ledger = Ledger::new(&self.node.data_dir, &Environment { invoked_as: "railyard".into(), variables });
+        // An IPAM needs the host's libraries, sockets and kubeconfigs, none of which a container has.
+        let ledger = ledger.running_ipams_under(self.node.host_root());
         match ledger.entries() {
             Err(error) => self.note("VFs", Err(error)),
             Ok(entries) => {

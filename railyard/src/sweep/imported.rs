@@ -27,7 +27,8 @@ impl NodeSweep<'_> {
         // Namespaces come and go meanwhile.
         let with_addresses = |(namespace, path)| Some((addresses_in(&namespace, host).ok()?, namespace, path));
         let has_one = |own: &[IpAddr]| imported.iter().any(|stored| own.contains(&stored.lease.slot.address));
-        let sandboxes: Vec<_> = visible_namespaces().filter_map(with_addresses).filter(|(own, ..)| has_one(own)).collect();
+        let sandboxes: Vec<_> =
+            visible_namespaces().filter_map(with_addresses).filter(|(own, ..)| has_one(own)).collect();
         for Stored { lease, revision } in imported {
             let Some(tenant) = lease.tenant().cloned() else { continue };
             let having: Vec<_> = sandboxes.iter().filter(|(own, ..)| own.contains(&lease.slot.address)).collect();

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::fmt::{self, Display};
-use std::fs;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -17,6 +16,7 @@ use anyhow::Result;
 use super::NodeSweep;
 use crate::ip::ledger::{Entry, Ledger};
 use crate::ip::outcome::{Action, Outcome};
+use crate::node::is_same_file;
 
 /// For all the requests of one pass to one store.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -115,8 +115,7 @@ impl NodeSweep<'_> {
     /// Whereabouts' kubeconfig is a link to the installed one on a node that has migrated.
     fn is_installed(&self, location: &Location) -> bool {
         let installed = self.node.plugin_kubeconfig();
-        matches!(location, Location::Kubeconfig(path)
-            if *path == installed || fs::canonicalize(path).is_ok_and(|path| fs::canonicalize(installed).ok() == Some(path)))
+        matches!(location, Location::Kubeconfig(path) if *path == installed || is_same_file(path, &installed))
     }
 
     async fn files(&mut self, location: &Location) -> Result<()> {
