@@ -12,7 +12,14 @@ use support::{Invocation, Pod, lab, sh, wait_until};
 use crate::neighbours::Multus;
 use crate::site::{Site, readme_steps, type_in};
 
-const IN_THE_AGENT: &str = "kubectl -n railyard exec daemonset/railyard -c agent --";
+/// Runs a command in the agent's container. The lab's API server cannot reach the kubelet, as `kubectl exec` needs.
+fn in_the_agent(command: &str) -> String {
+    let container = sh("kubectl -n railyard get pods -o jsonpath={.items[0].status.containerStatuses[0].containerID}");
+    sh(&format!(
+        "runc --root /run/containerd/runc/k8s.io exec {} {command}",
+        container.trim_start_matches("containerd://")
+    ))
+}
 
 fn words(text: &str) -> BTreeSet<String> {
     text.split_whitespace().map(str::to_owned).collect()
@@ -91,9 +98,9 @@ fn the_readmes_steps_give_two_unprivileged_jobs_their_own_rails_until_they_are_d
     assert!(address.starts_with("192.168.9."), "{address}");
     sh(&format!("ping -c 1 -w 20 -I rail1 {address}"));
 
-    let diagnosis = type_in(&format!("{IN_THE_AGENT} railyard doctor default/worker-0 || true"));
+    let diagnosis = in_the_agent("railyard doctor default/worker-0 || true");
     assert!(diagnosis.contains(&address) && diagnosis.contains("tor-b"), "{diagnosis}");
-    assert_eq!(type_in(&format!("{IN_THE_AGENT} railyard resources")).matches("4 of 4").count(), 2);
+    assert_eq!(in_the_agent("railyard resources").matches("4 of 4").count(), 2);
     the_agent_gives_back_what_a_sandbox_held_that_died_without_a_del(&site);
     the_node_is_labelled(&site);
 

@@ -10,7 +10,6 @@ use support::node::pods::RunningPod;
 use support::node::{BIN_DIR, wait_for_both_rails};
 use support::{lab, wait_until};
 
-use crate::neighbours::Multus;
 use crate::site::{Site, apply, nad};
 
 const CALLS: &str = "/run/calls";
@@ -75,6 +74,5 @@ fn plugins_get_the_recorded_calls_for_a_pod_that_starts_and_for_one_that_fails()
         .map(|(title, uid)| format!("# {title}\n{}\n", calls_for(&uid)[0].join("\n")))
         .concat();
     let recorded = fs::read_to_string(lab::repository("tests/cluster/multus-calls.txt")).unwrap();
-    let _ = Multus::chosen();
     assert!(sent == recorded, "these calls were sent:\n{sent}");
 }

@@ -1,6 +1,6 @@
 //! Under upstream's names, beside upstream's own executables on the same configs.
 //!
-//! The configs are of the kinds that are published. Both sides get upstream's `static` IPAM.
+//! The configs are of the kinds that are published. Both sides get the same IPAM.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 use std::path::PathBuf;
@@ -24,6 +24,11 @@ fn kinds() -> Vec<(&'static str, Value)> {
         "cniVersion": "1.0.0", "vlan": 0, "vlanQoS": 0, "vlanProto": "802.1q", "spoofchk": "on", "trust": "off",
         "logLevel": "info", "capabilities": {"mac": true, "ips": true}, "ipam": {},
     });
+    // The lab's `static` ends at CNI 1.0.0.
+    let of_the_latest_version = json!({
+        "type": "ipam-whereabouts-rs", "datastore": "file", "range": "10.9.0.5-10.9.0.5/24", "gateway": "10.9.0.1",
+        "routes": [{"dst": "0.0.0.0/0", "priority": 9}, {"dst": "10.1.0.0/16", "table": 50}],
+    });
     vec![
         ("no IPAM", json!({})),
         ("the operator's defaults", of_the_operator),
@@ -40,10 +45,7 @@ fn kinds() -> Vec<(&'static str, Value)> {
         ("a gateway of zeros", ipam(&[("10.9.0.5/24", Some("0.0.0.0"))], &json!([{"dst": "10.1.0.0/16"}]))),
         ("both families", ipam(&[routed[0], ("fd09::5/64", Some("fd09::1"))], &json!([{"dst": "::/0"}]))),
         ("CNI 0.2.0", merged(ipam(&routed, &json!([{"dst": "10.1.0.0/16"}])), &json!({"cniVersion": "0.2.0"}))),
-        (
-            "CNI 1.1.0",
-            merged(ipam(&routed, &json!([{"dst": "0.0.0.0/0", "priority": 9}])), &json!({"cniVersion": "1.1.0"})),
-        ),
+        ("CNI 1.1.0", json!({"cniVersion": "1.1.0", "ipam": of_the_latest_version})),
     ]
 }
 
@@ -98,6 +100,6 @@ fn as_sriov_every_kind_of_config_gives_what_sriov_cni_gives() {
 
 #[test]
 fn a_chain_of_sriov_rdma_and_sbr_gives_what_upstreams_gives() {
-    let has_address = |(_, keys): &(&str, Value)| keys["ipam"]["type"] == "static" && keys["cniVersion"] != "0.2.0";
+    let has_address = |(_, keys): &(&str, Value)| keys["ipam"]["type"].is_string() && keys["cniVersion"] != "0.2.0";
     compare(&["sriov", "rdma", "sbr"], kinds().into_iter().filter(has_address));
 }

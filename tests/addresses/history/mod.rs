@@ -3,7 +3,6 @@
 //! `RAILYARD_HISTORY_OPERATIONS` and `RAILYARD_HISTORY_SEED` scale and vary the run. The seed fixes each node's
 //! choices and the order of faults; how they interleave is the scheduler's.
 
-mod server;
 mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,12 +10,12 @@ use std::net::IpAddr;
 use std::sync::Mutex;
 
 use fastrand::Rng;
+use support::SpareServer;
 use support::rig::scale;
 
 use crate::proxy::Fate::{self, Delay, LandAndFail, LoseReply, Pass, Stall, Throttle};
 use crate::proxy::{EXPIRED_TOKEN, Proxy, Request, SERVER_ERROR, UNAUTHORIZED};
 use crate::rig::Rig;
-use server::SpareServer;
 use workload::{Event, Workload};
 
 /// One request in five meets one of these.
@@ -79,14 +78,14 @@ fn changed_pod_in(history: &[Event]) -> Option<&String> {
 #[test]
 fn under_every_fault_no_address_is_held_twice_and_none_is_leaked() {
     let (operations, seed) = (scale("RAILYARD_HISTORY_OPERATIONS", 800), scale("RAILYARD_HISTORY_SEED", 1));
-    let (rig, mut server) = (Rig::on_cluster(), SpareServer::start());
+    let (rig, mut server) = (Rig::on_cluster(), SpareServer::start(&[]));
     let proxy = Proxy::before_port(&rig, SpareServer::PORT);
-    server.wait_until_ready(&proxy);
+    server.wait_until_ready();
     inject_faults(&proxy, seed, &FAULTS, |_| {});
     let mut workload = Workload::new(&rig, &proxy, seed);
     workload.run(operations / 2, || {});
     workload.run(operations / 8, || server.restart());
-    server.wait_until_ready(&proxy);
+    server.wait_until_ready();
     workload.run(operations - operations / 2 - operations / 8, || {});
 
     proxy.set(|_| Pass);

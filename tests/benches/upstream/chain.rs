@@ -1,7 +1,7 @@
 //! A VF, its RDMA device, an address and source routes, in the lab's VM. Emulation flatters the smaller programs.
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde_json::{Value, json};
 use support::host::{self, Vf};
@@ -14,15 +14,13 @@ use crate::server::Server;
 use crate::{Bench, Outcome};
 
 const ROUNDS: usize = 15;
-const THEIRS: &str = "upstream";
+pub const THEIRS: &str = "upstream";
 /// In the guest's memory, as a node has them in its page cache.
 const OUR_FOLDER: &str = "/run/ours";
 const THEIR_FOLDER: &str = "/run/upstream";
 
 pub fn in_the_vm(bench: &Bench) -> Outcome {
-    let (vm, this) = (lab::repository("tests/lab/vm"), env::current_exe().unwrap());
-    let output = Server::for_whereabouts().sh(&format!("exec {vm:?} {this:?} {:?}", bench.upstream));
-    let samples: Vec<Samples> = serde_json::from_str(output.lines().last().unwrap()).expect(&output);
+    let samples = from_the_guest(bench, "chain");
     let figure = |(verb, times): (&str, &Samples)| {
         Figure::at_least(
             &format!("The chain's {verb}, emulated: times as fast as upstream"),
@@ -34,6 +32,45 @@ pub fn in_the_vm(bench: &Bench) -> Outcome {
     (samples, figures)
 }
 
+/// Runs this program in the VM for one row, whose samples it prints as a line of JSON.
+pub fn from_the_guest(bench: &Bench, row: &str) -> Vec<Samples> {
+    let (vm, this) = (lab::repository("tests/lab/vm"), env::current_exe().unwrap());
+    let output = Server::for_whereabouts().sh(&format!("exec {vm:?} {this:?} {:?} {row}", bench.upstream));
+    serde_json::from_str(output.lines().last().unwrap()).expect(&output)
+}
+
+/// Puts both sides' executables in the guest's memory.
+pub fn stage(bench: &Bench) {
+    sh(&format!(
+        "mkdir {OUR_FOLDER} {THEIR_FOLDER}; cd $RAILYARD_BIN; cp cni-* ipam-* {OUR_FOLDER}
+         cd {:?}; cp {} {THEIR_FOLDER}",
+        bench.upstream,
+        crate::UPSTREAM.join(" ")
+    ));
+}
+
+/// One side's calls for one rail of a pod.
+pub fn calls(side: &str, site: &Site, pod: &Pod, vf: &Vf) -> Vec<Invocation> {
+    let (folder, plugins, ipam): (_, &[&str], _) = match side {
+        OURS => (OUR_FOLDER, &["cni-sriov-rdma", "cni-sbr"], site.ipam("ipam-whereabouts-rs", "node", "10.40.4.0/24")),
+        _ => (THEIR_FOLDER, &["sriov", "rdma", "sbr"], site.ipam("whereabouts", "node", "10.40.5.0/24")),
+    };
+    let call = |(place, plugin): (usize, &&str)| {
+        let config = json!({"cniVersion": "0.3.1", "name": "rail", "type": plugin, "deviceID": vf.address});
+        let config = if place == 0 { merged(config, &json!({"vlan": 240, "ipam": ipam})) } else { config };
+        Invocation::of(Path::new(folder).join(plugin), &config).pod(pod).env("CNI_PATH", folder)
+    };
+    plugins.iter().enumerate().map(call).collect()
+}
+
+pub fn attach(calls: &[Invocation]) -> Value {
+    calls[1..].iter().fold(calls[0].add().ok(), |result, call| call.clone().with("prevResult", result).add().ok())
+}
+
+pub fn detach(calls: &[Invocation], result: &Value) {
+    calls.iter().rev().for_each(|call| _ = call.clone().with("prevResult", result.clone()).del().ok());
+}
+
 /// A pod's calls of one plugin after another.
 struct Chain {
     pod: Pod,
@@ -41,46 +78,25 @@ struct Chain {
 }
 
 impl Chain {
-    fn new(folder: &str, plugins: &[&str], vf: &Vf, ipam: &Value) -> Self {
+    fn new(side: &str, site: &Site, vf: &Vf) -> Self {
         let pod = Pod::create();
-        let call = |(place, plugin): (usize, &&str)| {
-            let config = json!({"cniVersion": "0.3.1", "name": "rail", "type": plugin, "deviceID": vf.address});
-            let config = if place == 0 { merged(config, &json!({"vlan": 240, "ipam": ipam})) } else { config };
-            Invocation::of(Path::new(folder).join(plugin), &config).pod(&pod).env("CNI_PATH", folder)
-        };
-        Self { calls: plugins.iter().enumerate().map(call).collect(), pod }
+        Self { calls: calls(side, site, &pod, vf), pod }
     }
 
     /// The milliseconds of its ADD and its DEL.
     fn attach_and_detach(&self) -> [f64; 2] {
-        let (first, rest) = self.calls.split_first().unwrap();
-        let next = |result, call: &Invocation| call.clone().with("prevResult", result).add().ok();
-        let (add, result) = timed(|| rest.iter().fold(first.add().ok(), next));
+        let (add, result) = timed(|| attach(&self.calls));
         assert_eq!(self.pod.netns.enter(host::rdma_devices).len(), 1);
         assert!(self.pod.netns.sh("exec ip rule").contains(&format!("from {} lookup", address_in(&result))));
-        let undo = |call: &Invocation| _ = call.clone().with("prevResult", result.clone()).del().ok();
-        let (del, ()) = timed(|| self.calls.iter().rev().for_each(undo));
+        let (del, ()) = timed(|| detach(&self.calls, &result));
         assert_eq!(self.pod.netns.enter(host::rdma_devices), [""; 0]);
         [add, del]
     }
 }
 
-/// Prints the samples as one line of JSON.
-pub fn as_the_guest(bench: &Bench) {
-    sh(&format!(
-        "mkdir {OUR_FOLDER} {THEIR_FOLDER}; cd $RAILYARD_BIN; cp cni-* ipam-* {OUR_FOLDER}
-         cd {:?}; cp {} {THEIR_FOLDER}",
-        bench.upstream,
-        crate::UPSTREAM.join(" ")
-    ));
-    let kubeconfig = PathBuf::from(lab::require("KUBECONFIG", "the lab's API server"));
-    let site = Site::new(bench, &kubeconfig);
-    let ipam = |r#type, range| site.ipam(r#type, "node", range);
-    let (our_ipam, vf) = (ipam("ipam-whereabouts-rs", "10.40.4.0/24"), Vf::new(0, 0));
-    let ours = Chain::new(OUR_FOLDER, &["cni-sriov-rdma", "cni-sbr"], &vf, &our_ipam);
-    let theirs =
-        Chain::new(THEIR_FOLDER, &["sriov", "rdma", "sbr"], &Vf::new(0, 1), &ipam("whereabouts", "10.40.5.0/24"));
-    let chains = [(OURS, ours), (THEIRS, theirs)];
+pub fn as_the_guest(bench: &Bench, site: &Site) -> Vec<Samples> {
+    let our_ipam = site.ipam("ipam-whereabouts-rs", "node", "10.40.4.0/24");
+    let chains = [(OURS, 0), (THEIRS, 1)].map(|(side, index)| (side, Chain::new(side, site, &Vf::new(0, index))));
     chains.iter().for_each(|(_, chain)| _ = chain.attach_and_detach());
     let mut verbs = ["ADD", "DEL"].map(|verb| Samples::new(&format!("The chain's {verb}, emulated, ms")));
     for (name, chain) in turns(ROUNDS, &chains.each_ref()) {
@@ -98,5 +114,5 @@ pub fn as_the_guest(bench: &Bench) {
         overlap.note(name, time_of(call, "ADD"));
         call.del().ok();
     }
-    println!("{}", json!([verbs[0], verbs[1], overlap]));
+    verbs.into_iter().chain([overlap]).collect()
 }

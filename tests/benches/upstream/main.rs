@@ -7,6 +7,7 @@ mod chart;
 mod contender;
 mod costs;
 mod crowded;
+mod multus;
 mod server;
 mod single;
 mod size;
@@ -41,7 +42,8 @@ const ROWS: [Row; 7] = [
     ("size", size::on_disk),
 ];
 /// These have no target, and run only when named.
-const STUDIES: [Row; 2] = [("steps", single::steps), ("costs", costs::to_the_control_plane)];
+const STUDIES: [Row; 3] =
+    [("multus", multus::within_its_limits), ("steps", single::steps), ("costs", costs::to_the_control_plane)];
 const UPSTREAM: [&str; 4] = ["sriov", "whereabouts", "rdma", "sbr"];
 const CHART: &str = "target/upstream.svg";
 
@@ -69,7 +71,12 @@ fn main() -> ExitCode {
     };
     let bench = Bench { upstream, sandbox: Pod::create() };
     if env::var_os("LAB_VM").is_some() {
-        chain::as_the_guest(&bench);
+        chain::stage(&bench);
+        let kubeconfig = PathBuf::from(lab::require("KUBECONFIG", "the lab's API server"));
+        let site = contender::Site::new(&bench, &kubeconfig);
+        let samples =
+            if rows[0].0 == "chain" { chain::as_the_guest(&bench, &site) } else { multus::as_the_guest(&site) };
+        println!("{}", serde_json::json!(samples));
         return ExitCode::SUCCESS;
     }
     let load = fs::read_to_string("/proc/loadavg").unwrap();
