@@ -10,6 +10,7 @@ use support::node::pods::RunningPod;
 use support::node::{BIN_DIR, wait_for_both_rails};
 use support::{lab, wait_until};
 
+use crate::neighbours::Multus;
 use crate::site::{Site, apply, nad};
 
 const CALLS: &str = "/run/calls";
@@ -73,6 +74,11 @@ fn plugins_get_the_recorded_calls_for_a_pod_that_starts_and_for_one_that_fails()
     let sent = [("A pod that starts", good_uid), ("A sandbox that fails", bad_uid)]
         .map(|(title, uid)| format!("# {title}\n{}\n", calls_for(&uid)[0].join("\n")))
         .concat();
-    let recorded = fs::read_to_string(lab::repository("tests/cluster/multus-calls.txt")).unwrap();
+    let mut recorded = fs::read_to_string(lab::repository("tests/cluster/multus-calls.txt")).unwrap();
+    // The daemon does not have the runtime's variables, which the thin plugin adds to its own.
+    if Multus::chosen() == Multus::Thick {
+        let own = recorded.lines().flat_map(|line| [line.split(";IgnoreUnknown=1").next().unwrap(), "\n"]);
+        recorded = own.collect::<String>().replace(&format!("{BIN_DIR}:"), "");
+    }
     assert!(sent == recorded, "these calls were sent:\n{sent}");
 }

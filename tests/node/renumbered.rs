@@ -20,8 +20,8 @@ fn it_waits_while_no_agent_runs_even_with_its_note_unreadable_and_then_starts_wi
     deployment.on_node("install").exits(0, &[]);
     let agent = start_agent(&deployment, "");
     wait_for_both_rails(&deployment.cluster, [4, 4]);
-    // Without its address the PF has no ToR, so the pod is admitted and gets no sandbox.
-    sh("ip -4 address flush dev rail1");
+    // With this address the PF has no ToR, so the pod is admitted and gets no sandbox.
+    sh("ip address add 10.99.0.1/24 dev rail1; ip address del 192.168.9.1/24 dev rail1");
     let pod = RunningPod::on_rails(&deployment.cluster, "renumbered", &["rail1"]);
     wait_until("its ADD has failed", || has_been_refused("no ToR matches"));
     drop(agent);
@@ -36,10 +36,7 @@ fn it_waits_while_no_agent_runs_even_with_its_note_unreadable_and_then_starts_wi
     traded.into_iter().for_each(host::unbind);
     traded.into_iter().for_each(host::bind);
     drop(lock);
-    sh(&format!(
-        "ip address add 192.168.9.1/24 dev rail1; kill -9 {}",
-        fs::read_to_string("/run/kubelet.pid").unwrap()
-    ));
+    sh("ip address add 192.168.9.1/24 dev rail1");
     wait_until("its ADD is refused", || {
         has_been_refused(&format!("the container was given {}", given.as_str().unwrap()))
     });
