@@ -57,7 +57,9 @@ pub fn install_whereabouts() {
 }
 
 fn objects_in(manifest: &str) -> Vec<Value> {
-    serde_saphyr::from_multiple(&fs::read_to_string(lab::released(manifest)).unwrap()).unwrap()
+    // Kubernetes reads a file's mode as YAML 1.1 does.
+    let text = fs::read_to_string(lab::released(manifest)).unwrap().replace("Mode: 0", "Mode: 0o");
+    serde_saphyr::from_multiple(&text).unwrap()
 }
 
 /// Applies a manifest with the lab's image, and with no limit on CPU: an emulated one has no tenth to spare.
