@@ -115,7 +115,7 @@ fn a_bad_value_is_named_with_its_key_and_remedy() {
         (json!({"rdma": {"isolation": "off", "soft": true}}), "remove the other keys"),
         (json!({"rdma": {"tos": 256}}), "rdma.tos is 256"),
         (json!({"probe": {"gateway": "yes"}}), "probe.gateway is \"yes\""),
-        (json!({"readyTimeoutMs": 600_000}), "use 1 to 30000"),
+        (json!({"readyTimeoutMs": 600_000}), "readyTimeoutMs is 600000: write a whole number from 1 to 30000"),
     ] {
         let error = parse(Railyard, &config, "").unwrap_err();
         assert!(Code::of(&error) == Code::INVALID_CONFIG && error.to_string().contains(words), "{config}: {error}");

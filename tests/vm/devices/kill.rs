@@ -75,7 +75,7 @@ impl Matrix<'_> {
         let steps = self.count_steps();
         let (stride, commit) = (scale("RAILYARD_KILL_STRIDE", 11), lab::require("RAILYARD_COMMIT", "the commit's ID"));
         let offset = scale("RAILYARD_KILL_OFFSET", u64::from_str_radix(&commit[..8], 16).unwrap()) % stride;
-        // Past the harness, which would keep it back from a run that passes.
+        #[expect(clippy::explicit_write, reason = "the harness would swallow what `eprintln` prints")]
         writeln!(io::stderr(), "RAILYARD_KILL_OFFSET={offset}, of {stride}").unwrap();
         let cases = (0..steps).flat_map(|step| RECOVERIES.map(|recovery| (step, recovery)));
         let (mut run, mut killed) = (0, 0);
