@@ -148,7 +148,7 @@ impl Add<'_> {
         let link = self.pod.netlink.link_named(ifname.as_str())?;
         if let Some(link) = &link {
             let watch = Watch { node: &self.node, pod: &self.pod, plan, link, readiness: &self.settings.readiness };
-            watch.bring_into_service(&result).await?;
+            watch.bring_into_service(&mut result, ipam).await?;
         }
         if let Some(path) = &journal.device_info {
             device_info::write(path, plan, self.node.sysfs.pf_of(&plan.device)?)?;

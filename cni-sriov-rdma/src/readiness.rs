@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use cni::{Code, NetworkResult};
+use cni::{Code, Ipam, NetworkResult};
 use log::{debug, warn};
 use netlink::{Link, RdmaMode, Wire};
 use topology::Sysfs;
@@ -13,6 +13,7 @@ use vf::{Node, Plan, Side, wait};
 
 use crate::addressing;
 use crate::config::Readiness;
+use crate::probe::Probe;
 
 /// A pod's link, with the plan that put it or its RDMA device there.
 pub struct Watch<'a> {
@@ -24,9 +25,9 @@ pub struct Watch<'a> {
 }
 
 impl Watch<'_> {
-    pub async fn bring_into_service(&self, granted: &NetworkResult) -> Result<()> {
+    pub async fn bring_into_service(&self, granted: &mut NetworkResult, ipam: Option<&Ipam>) -> Result<()> {
         if self.plan.original.link.is_some() {
-            self.address(granted).await?;
+            self.address(granted, ipam).await?;
         }
         let started = Instant::now();
         let Some(table) = self.gid_table()? else { return Ok(()) };
@@ -44,7 +45,7 @@ impl Watch<'_> {
         )
     }
 
-    async fn address(&self, granted: &NetworkResult) -> Result<()> {
+    async fn address(&self, granted: &mut NetworkResult, ipam: Option<&Ipam>) -> Result<()> {
         let link = self.link;
         let wire = self.pod.namespace.run(|| {
             addressing::tune(&link.name, granted, self.readiness.ignores_advertisements)?;
@@ -54,14 +55,13 @@ impl Watch<'_> {
         let Some(wire) = wire.filter(|_| has_carrier) else {
             return addressing::apply(&self.pod.netlink, link, granted);
         };
+        let probe = Probe { wire: &wire, pod: &self.pod.netlink, link, readiness: self.readiness };
+        probe.replace_what_is_in_use(granted, ipam).await?;
         let addresses: Vec<IpAddr> = granted.ips.iter().map(|ip| ip.address.ip()).collect();
-        if self.readiness.probes_address {
-            self.probe_addresses(&wire, &addresses)?;
-        }
         addressing::apply(&self.pod.netlink, link, granted)?;
         addresses.iter().try_for_each(|address| wire.announce(*address))?;
         if self.readiness.probes_gateway {
-            self.probe_gateways(&wire, granted, &addresses)?;
+            probe.gateways(granted, &addresses)?;
         }
         // Closing it takes the kernel some milliseconds, which the wait for the GIDs can use.
         thread::spawn(|| drop(wire));
@@ -91,34 +91,6 @@ impl Watch<'_> {
         }
         warn!("{message}");
         Ok(())
-    }
-
-    fn probe_addresses(&self, wire: &Wire, addresses: &[IpAddr]) -> Result<()> {
-        let answers = wire.ask(addresses, &[], self.readiness.probe_timeout)?;
-        answers.into_iter().min_by_key(|(address, _)| *address).map_or(Ok(()), |(address, mac)| {
-            Err(Code::TRY_LATER.error(format_args!(
-                "{mac} already answers for {address} on the wire of {}: add the address to ipam.exclude, or take it \
-                 from that host",
-                self.link.name
-            )))
-        })
-    }
-
-    fn probe_gateways(&self, wire: &Wire, granted: &NetworkResult, sources: &[IpAddr]) -> Result<()> {
-        let named = granted.ips.iter().map(|ip| ip.gateway).chain(granted.routes.iter().map(|route| route.gw));
-        let is_router = |gateway: &IpAddr| !gateway.is_unspecified() && !sources.contains(gateway);
-        let mut gateways: Vec<IpAddr> = named.flatten().filter(is_router).collect();
-        gateways.sort();
-        gateways.dedup();
-        let answers = wire.ask(&gateways, sources, self.readiness.probe_timeout)?;
-        gateways.iter().find(|gateway| !answers.contains_key(gateway)).map_or(Ok(()), |gateway| {
-            Err(Code::TRY_LATER.error(format_args!(
-                "the gateway {gateway} does not answer on {} within {} ms: see that the VLAN and the range are those of \
-                 the switch that this PF is cabled to",
-                self.link.name,
-                self.readiness.probe_timeout.as_millis()
-            )))
-        })
     }
 
     /// The GIDs that the pod's programs will use; none if they have no RoCE device, or the link has no address.

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use addresses::config::{Addressing, Request, Source};
 use addresses::deadline::Deadline;
@@ -10,10 +10,13 @@ use addresses::node::Node;
 use addresses::plan::{Host, Pool};
 use addresses::store::Query;
 use anyhow::{Result, bail};
-use cni::{Attachment, Call, Code, Coded, NetworkResult, Plugin};
+use cni::{Attachment, Call, Code, Coded, Declined, NetworkResult, Plugin};
 use sandbox::{Observer, Owner, open_namespace};
 
 use crate::context::Context;
+
+/// How long an address that something else answers for is kept from pods.
+const DECLINED_FOR: Duration = Duration::from_mins(10);
 
 pub struct Whereabouts;
 
@@ -36,6 +39,13 @@ impl Plugin for Whereabouts {
             let mut host = Host::observe(&tenant.node, &call.config, &addressing)?;
             let pools = context.pools(&addressing, &mut host, &deadline).await?;
             let plan = addressing.plan(pools, &request, &host)?;
+            // A requested address is given again, so that the pod gets it as soon as the other host has left.
+            let can_be_replaced = |it: &Declined| plan.wants.iter().all(|want| want.requested != Some(it.address));
+            for declined in Declined::all_in(&call.environment)?.into_iter().filter(can_be_replaced) {
+                let expires = (SystemTime::UNIX_EPOCH.elapsed()? + DECLINED_FOR).as_secs();
+                let reason = format!("{} answers for it", declined.mac);
+                context.allocator(&deadline).decline(&tenant.owner, declined.address, &reason, expires).await?;
+            }
             let given = context.allocator(&deadline).add(&tenant, &addressing.space, &plan.wants).await?;
             log::info!("ADD {}: gave {tenant} {given:?}", tenant.owner);
             plan.result(&given)

@@ -92,8 +92,8 @@ fn a_lease_file_that_is_cut_short_holds_its_address_and_is_named_until_it_is_del
         (|pod| rig.call(&json!({"range": "10.40.0.7/32"}), pod), rig.data_dir(NODE).join("leases/10.40.0.7.json"));
     call(&pod).add().ok();
     cut_short(&file);
-    call(&next).add().refused(EXHAUSTED, &["damaged", file.to_str().unwrap()]);
     call(&pod).del().ok();
+    call(&next).add().refused(EXHAUSTED, &["damaged", file.to_str().unwrap()]);
     fs::remove_file(file).unwrap();
     assert_eq!(given(call(&next).add()), [ip("10.40.0.7")]);
 }

@@ -7,10 +7,9 @@ use std::{fs, thread};
 
 use addresses::lease::{Holder, Lease, Tenant};
 use addresses::store::Query;
-use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
 use support::rig::merged;
-use support::{Invocation, Pod, kill, sh, wait_until};
+use support::{Pod, kill, wait_until};
 
 use crate::proxy::{Fate, Proxy};
 use crate::rig::{EXHAUSTED, NODE, Rig, given, ip};
@@ -96,39 +95,6 @@ fn a_reboot_frees_by_the_lease_alone_but_another_machine_of_the_same_name_does_n
     });
     assert_eq!(rig.sweep(NODE).unwrap().freed.len(), 1);
     rig.assert_empty();
-}
-
-/// Runs a verb on a machine that has these IDs: in a mount namespace, since the lab's own cannot be changed.
-fn run_on_machine(call: &Invocation, verb: &str, (machine_id, product_uuid): (&str, &str)) {
-    let on_machine = || {
-        unshare(CloneFlags::CLONE_NEWNS).unwrap();
-        sh(&format!(
-            "mount -t tmpfs none /sys/class; mkdir -p /sys/class/dmi/id; cd /sys/class
-             echo {product_uuid} >dmi/id/product_uuid; echo {machine_id} >id; mount --bind id /etc/machine-id"
-        ));
-        call.run(verb).ok();
-    };
-    thread::scope(|scope| scope.spawn(on_machine).join().unwrap());
-}
-
-#[test]
-fn the_firmwares_id_tells_a_reimaged_machine_from_a_clone_unless_it_is_a_placeholder() {
-    let [one, other] = ["4c4c4544-0042-3510-8054-b4c04f4e3233", "4c4c4544-0042-3510-8054-b4c04f4e3234"];
-    let sample = "03000200-0400-0500-0006-000700080009";
-    for (before, after, is_freed) in [
-        (("m1", one), ("m2", one), true),
-        (("m1", one), ("m1", other), false),
-        (("m1", ""), ("m1", one), true),
-        (("m1", sample), ("m2", sample), false),
-    ] {
-        let (rig, pod) = (Rig::on_cluster(), Pod::create());
-        let call = rig.call(&only_address(), &pod);
-        run_on_machine(&call, "ADD", before);
-        rewrite_tenant(&rig, from_an_earlier_boot);
-        rig.lose_records();
-        run_on_machine(&call, "GC", after);
-        assert_eq!(rig.held().is_empty(), is_freed, "{before:?}, then {after:?}");
-    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use addresses::deadline::Deadline;
 use addresses::lease::{Lease, Slot};
 use addresses::node::{Identity, LocalNode};
-use addresses::protocol::{Allocator, Session, Sweep};
+use addresses::protocol::{Allocator, Repair, Session, Sweep};
 use addresses::store::{AnyStore, Location, Query};
 use serde_json::{Value, json};
 use support::rig::merged;
@@ -112,6 +112,18 @@ impl Rig {
         let identity = Identity::of_this_machine(node.into()).unwrap();
         let (store, node) = (location.open(), LocalNode::new(identity, &self.data_dir(node), location, wait));
         block_on(async { Allocator::new(&store, &Deadline::after(wait), &node).sweep().await })
+    }
+
+    /// The repair that follows it.
+    pub fn repair(&self, node: &str) -> anyhow::Result<Vec<Repair>> {
+        let (location, wait) = (self.location(|_| self.kubeconfig()), Duration::from_secs(30));
+        let (identity, own) = (Identity::of_this_machine(node.into()).unwrap(), Query::Node(node.into()));
+        let (store, node) = (location.open(), LocalNode::new(identity, &self.data_dir(node), location, wait));
+        block_on(async {
+            let deadline = Deadline::after(wait);
+            let allocator = Allocator::new(&store, &deadline, &node);
+            allocator.repair(&allocator.session.list(&own).await?, false).await
+        })
     }
 
     /// The records, locks and drafts of every node.

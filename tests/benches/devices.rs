@@ -58,12 +58,14 @@ fn main() -> ExitCode {
     support::sh("ip netns attach home 1");
     let calls: Vec<Invocation> = (0..8).map(|place| call(&rig, &vfs[place], &pods[place], 50 + place)).collect();
     let without_ipam = calls[0].clone().with("ipam", json!({}));
+    let without_probe = calls[0].clone().with("probe", json!({"address": false}));
     let rounds = scale("RAILYARD_ROUNDS", 21);
     let mut samples = Samples::new("Devices, emulated, ms");
     for round in 0..=rounds {
         // The first round reads the executables from the host.
         let samples = if round == 0 { &mut Samples::new("") } else { &mut samples };
         plugin_round(samples, &calls[0], ["ADD", "DEL", "waits"]);
+        plugin_round(samples, &without_probe, ["ADD, no probe", "DEL, no probe", "waits, no probe"]);
         floor_round(samples, &vfs[0], &pods[0], "home");
         plugin_round(samples, &without_ipam, ["ADD, no IPAM", "DEL, no IPAM", "waits, no IPAM"]);
     }
@@ -81,7 +83,12 @@ fn main() -> ExitCode {
         Figure::at_most(&format!("Peak resident MiB of {verb}"), mebibytes, 8.0)
     };
     let figures = [
-        ratio("ADD", "floor ADD", 1.3),
+        Figure::at_most(
+            "The probe's part of an ADD, ms",
+            samples.percentile("ADD", 50) - samples.percentile("ADD, no probe", 50),
+            10.0,
+        ),
+        ratio("ADD, no probe", "floor ADD", 1.3),
         ratio("DEL", "floor DEL", 1.3),
         ratio("8 ADDs at once", "8 ADDs in turn", 1.0),
         ratio("8 DELs at once", "8 DELs in turn", 1.0),

@@ -18,7 +18,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use topology::DeviceId;
-use vf::{DEFAULT_DATA_DIR, Ledger, Request, Role};
+use vf::{DEFAULT_DATA_DIR, Ledger, RdmaName, Request, Role};
 
 /// After its PF was down, an `igbvf` or `ixgbevf` VF may need a reset, which its driver allows only every 10 s.
 const READY_TIMEOUT: Duration = Duration::from_secs(15);
@@ -70,9 +70,19 @@ pub struct Readiness {
     pub expects_carrier: bool,
     /// Whether a link that has addresses from an IPAM takes none from a router.
     pub ignores_advertisements: bool,
-    pub probes_address: bool,
+    pub address_probe: AddressProbe,
     pub probes_gateway: bool,
     pub probe_timeout: Duration,
+}
+
+/// How the wire is asked whether a new address is in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AddressProbe {
+    Off,
+    /// For a few milliseconds, and only a host that has the address counts.
+    Brief,
+    /// For `probe.timeoutMs`, and any answer counts.
+    Strict,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -104,7 +114,7 @@ struct LinkKeys {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 struct ProbeKeys {
-    address: bool,
+    address: Option<bool>,
     gateway: bool,
     timeout_ms: Option<Milliseconds>,
 }
@@ -181,13 +191,18 @@ impl Settings {
             request.is_mtu_optional = persona != Persona::Railyard;
             request.settings.extend(link_state.map(VfSetting::LinkState));
         }
+        warnings.extend(request.rdma.name.as_ref().and_then(RdmaName::warning));
         let probe: ProbeKeys = config.section("probe", UnknownKeys::Refuse)?.unwrap_or_default();
         let readiness = Readiness {
             is_required: persona == Persona::Railyard || keys.ready_timeout_ms.is_some(),
             timeout: keys.ready_timeout_ms.map_or(READY_TIMEOUT, |given| given.0),
             expects_carrier: !request.settings.contains(&VfSetting::LinkState(VfLinkState::Disable)),
             ignores_advertisements: persona == Persona::Railyard,
-            probes_address: probe.address,
+            address_probe: match probe.address {
+                None => AddressProbe::Brief,
+                Some(true) => AddressProbe::Strict,
+                Some(false) => AddressProbe::Off,
+            },
             probes_gateway: probe.gateway,
             probe_timeout: probe.timeout_ms.map_or(PROBE_TIMEOUT, |given| given.0),
         };

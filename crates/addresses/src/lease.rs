@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::net::IpAddr;
+use std::time::SystemTime;
 
 use cni::Pod;
 use sandbox::{Owner, Sandbox, digest};
@@ -108,12 +109,24 @@ pub struct Lease {
     /// How often a repeated call has taken it over. The API server gives no new revision to a write that changes
     /// nothing, and only a new revision makes a delayed DELETE miss.
     pub adoptions: u32,
+    /// When the exclusion of a declined address ends, in seconds since 1970. No other Lease has an end.
+    pub expires: Option<u64>,
 }
 
 impl Lease {
     /// A Lease that has never been adopted.
     pub fn new(slot: Slot, holder: Holder) -> Self {
-        Self { slot, holder, adoptions: 0 }
+        Self { slot, holder, adoptions: 0, expires: None }
+    }
+
+    /// A tenant's Lease that has never been adopted.
+    pub fn of(slot: &Slot, tenant: &Tenant) -> Self {
+        Self::new(slot.clone(), Holder::Tenant(Box::new(tenant.clone())))
+    }
+
+    /// Whether it is the exclusion of a declined address, and its time is over.
+    pub fn has_expired(&self) -> bool {
+        self.expires.is_some_and(|end| SystemTime::UNIX_EPOCH.elapsed().is_ok_and(|now| now.as_secs() >= end))
     }
 
     /// The same Lease, changed just enough to get a new revision.

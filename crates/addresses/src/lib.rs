@@ -21,7 +21,7 @@ pub const EXHAUSTED: Code = Code(110);
 pub const TAKEN: Code = Code(111);
 
 /// The first few of a list, for a message that must fit a pod's event.
-pub(crate) fn some_of<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+pub fn some_of<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     const MOST: usize = 8;
     let mut items = items.into_iter();
     let shown: Vec<String> = items.by_ref().take(MOST).map(|item| item.to_string()).collect();

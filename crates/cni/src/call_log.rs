@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Arguments, Code, Environment, NetworkResult, Pod};
+use crate::{Arguments, Code, Declined, Environment, NetworkResult, Pod};
 
 /// The log. The one before it has `.1` added.
 pub const PATH: &str = "/var/log/railyard/calls.jsonl";
@@ -45,6 +45,9 @@ pub struct Entry {
     pub seconds: f64,
     /// The addresses in its result.
     pub addresses: Vec<String>,
+    /// The addresses that it was told not to give again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub declined: Vec<Declined>,
     /// Its error's code, if it failed.
     pub code: Option<Code>,
     /// Its error's message, if it failed.
@@ -71,6 +74,7 @@ pub(crate) fn append(environment: &Environment, reply: &Result<Option<Value>, Va
         ifname: variable("CNI_IFNAME"),
         seconds: took.as_secs_f64(),
         addresses: result.unwrap_or_default().ips.iter().map(|ip| ip.address.to_string()).collect(),
+        declined: Declined::all_in(environment).unwrap_or_default(),
         code: failure.and_then(|failure| Code::deserialize(&failure["code"]).ok()),
         error: failure.and_then(|failure| failure["msg"].as_str()).map(cut),
     };

@@ -18,7 +18,7 @@ use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
 use crate::environment::Verb;
-use crate::{Attachment, Call, Code, Coded, Config, Environment, NetworkResult, UnknownKeys};
+use crate::{Attachment, Call, Code, Coded, Config, Declined, Environment, NetworkResult, UnknownKeys};
 
 /// An IPAM plugin, with the environment and the config that it is to receive.
 #[derive(Clone, Debug)]
@@ -80,6 +80,12 @@ impl Ipam {
     pub fn with_arguments(mut self, arguments: &str) -> Self {
         self.environment.variables.insert("CNI_ARGS".into(), arguments.into());
         self
+    }
+
+    /// For an ADD that is to give other addresses in place of these. Only Railyard's IPAM heeds it.
+    pub fn declining(mut self, declined: &[Declined]) -> Result<Self> {
+        self.environment.variables.insert(Declined::VARIABLE.into(), serde_json::to_string(declined)?.into());
+        Ok(self)
     }
 
     /// With another root folder, in which the folders of `CNI_PATH` are the same as here.

@@ -54,6 +54,7 @@ fn duplicate_in(history: &[Event]) -> Option<String> {
     for (time, event) in history.iter().enumerate() {
         match event {
             Event::Ended(pod) => users.retain(|_, user| user != pod),
+            Event::Declined => {}
             Event::Given(pod, addresses) => {
                 for address in addresses {
                     if let Some(user) = users.insert(*address, pod).filter(|user| user != pod) {
@@ -71,6 +72,7 @@ fn changed_pod_in(history: &[Event]) -> Option<&String> {
     let mut given = BTreeMap::new();
     history.iter().find_map(|event| match event {
         Event::Ended(pod) => given.remove(pod).and(None),
+        Event::Declined => None,
         Event::Given(pod, addresses) => given.insert(pod, addresses).filter(|had| *had != addresses).map(|_| pod),
     })
 }
@@ -104,6 +106,39 @@ fn under_every_fault_no_address_is_held_twice_and_none_is_leaked() {
     let successes = history.iter().filter(|event| matches!(event, Event::Given(..))).count();
     println!("{operations} operations with seed {seed}: {successes} ADDs succeeded; requests: {fates:?}");
     assert!(FAULTS.iter().chain([&EXPIRED_TOKEN]).all(|fault| fates.contains_key(fault)) && successes >= 20);
+}
+
+#[test]
+fn a_clone_a_deleted_node_and_restores_leave_each_address_one_user_and_that_users_lease() {
+    let (rig, seed) = (Rig::on_cluster(), scale("RAILYARD_HISTORY_SEED", 1));
+    let proxy = Proxy::before(&rig);
+    let mut workload = Workload::new(&rig, &proxy, seed);
+    let assert_whole = |workload: &Workload| {
+        assert_eq!(duplicate_in(&workload.history()), None);
+        let held = BTreeSet::from_iter(rig.leases().iter().map(|lease| (lease.holder.to_string(), lease.slot.address)));
+        let in_use = workload.sweep_what_is_not_in_use();
+        assert!(!in_use.is_empty() && in_use.is_subset(&held), "{in_use:?} are in use, and the Leases are {held:?}");
+    };
+    inject_faults(&proxy, seed, &[LoseReply, Delay, LandAndFail], |_| {});
+    workload.run(48, || {});
+    let clone = workload.clone_a_node();
+    workload.run(48, clone);
+    let cluster_sweep = workload.lose_a_node();
+    workload.run(48, cluster_sweep);
+    assert_eq!(duplicate_in(&workload.history()), None);
+
+    workload.has_probe = true;
+    let has_declined = |workload: &Workload| workload.history().iter().any(|event| matches!(event, Event::Declined));
+    let restore = || rig.held().into_iter().for_each(|address| rig.remove_lease(address));
+    assert!((0..20).any(|_| {
+        workload.run(48, restore);
+        has_declined(&workload)
+    }));
+    proxy.set(|_| Pass);
+    proxy.deliver(|| true);
+    workload.sweep_what_is_not_in_use();
+    workload.repair();
+    assert_whole(&workload);
 }
 
 #[test]

@@ -5,21 +5,38 @@ use std::net::IpAddr;
 use std::sync::Mutex;
 use std::thread;
 
+use addresses::lease::{Lease, Stored};
+use addresses::store::Query;
 use fastrand::Rng;
 use serde_json::json;
-use support::{Invocation, Pod, kill, wait_until};
+use support::{Invocation, Pod, kill, sh, wait_until};
 
 use crate::proxy::Proxy;
 use crate::rig::{EXHAUSTED, IPAM, Rig, addresses_in};
 
 const NODES: [&str; 4] = ["node-a", "node-b", "node-c", "node-d"];
 const RUNTIMES: usize = 16;
+const CLONE: &str = "clone";
 
 /// A pod uses its addresses from just after `Given` until just before `Ended`.
 #[derive(Clone, Debug)]
 pub enum Event {
     Given(String, Vec<IpAddr>),
     Ended(String),
+    Declined,
+}
+
+/// What the wire would say.
+fn is_in_use(history: &[Event], address: IpAddr) -> bool {
+    let mut ended = BTreeSet::new();
+    history.iter().rev().any(|event| match event {
+        Event::Ended(pod) => {
+            ended.insert(pod);
+            false
+        }
+        Event::Given(pod, addresses) => addresses.contains(&address) && !ended.contains(pod),
+        Event::Declined => false,
+    })
 }
 
 pub struct Workload<'a> {
@@ -27,6 +44,8 @@ pub struct Workload<'a> {
     proxy: &'a Proxy,
     history: Mutex<Vec<Event>>,
     runtimes: Vec<Runtime>,
+    /// Whether an ADD that is given an address in use declines it, as `cni-sriov-rdma` has it do.
+    pub has_probe: bool,
 }
 
 /// Runs one pod at a time, always under the same name, as a StatefulSet does.
@@ -48,23 +67,59 @@ impl<'a> Workload<'a> {
             pod: Pod::named(&format!("worker-{number}")),
             addresses: None,
         };
-        Self { rig, proxy, history: Mutex::default(), runtimes: (0..RUNTIMES).map(runtime).collect() }
+        Self { rig, proxy, history: Mutex::default(), runtimes: (0..RUNTIMES).map(runtime).collect(), has_probe: false }
     }
 
     /// Runs at least this many calls of the plugin, and `meanwhile` beside them.
     pub fn run(&mut self, operations: u64, meanwhile: impl FnOnce()) {
-        let (rig, proxy, history) = (self.rig, self.proxy, &self.history);
+        let (rig, proxy, history, has_probe) = (self.rig, self.proxy, &self.history, self.has_probe);
         thread::scope(|scope| {
             for runtime in &mut self.runtimes {
                 scope.spawn(move || {
                     for _ in 0..operations.div_ceil(RUNTIMES as u64) {
-                        runtime.operate(rig, history);
+                        runtime.operate(rig, history, has_probe);
                         proxy.deliver(|| runtime.random.u8(..16) == 0);
                     }
                 });
             }
             meanwhile();
         });
+    }
+
+    /// Copies the first node's disk, and returns what a machine that boots from it does: DELs, and a sweep.
+    pub fn clone_a_node(&self) -> impl Fn() + use<'a> {
+        let (rig, copy) = (self.rig, self.rig.data_dir(CLONE).display().to_string());
+        // The lab has one boot and one firmware, so the copy is made to come from others.
+        sh(&format!(
+            r#"cp -r {} {copy}; find {copy} -name '*.json' | xargs sed -i -E 's/("bootId"|"productUuid"):"/&other/g'"#,
+            rig.data_dir(NODES[0]).display()
+        ));
+        let of_first = self.runtimes.iter().filter(|runtime| runtime.node == NODES[0]);
+        let calls = Vec::from_iter(of_first.map(|runtime| rig.call_on(CLONE, &json!({"timeout": 1.5}), &runtime.pod)));
+        move || {
+            _ = (rig.sweep(CLONE), rig.repair(CLONE));
+            calls.iter().for_each(|call| _ = call.del());
+        }
+    }
+
+    /// Ends the last node's pods with no DEL, and returns what the cluster sweep does once its Node is deleted.
+    pub fn lose_a_node(&mut self) -> impl Fn() + use<'a> {
+        let (rig, mut gone) = (self.rig, Vec::new());
+        for runtime in self.runtimes.iter_mut().filter(|runtime| runtime.node == NODES[3]) {
+            self.history.lock().unwrap().push(Event::Ended(runtime.pod.container_id.clone()));
+            gone.push(runtime.pod.container_id.clone());
+            runtime.addresses = None;
+            runtime.replace_pod();
+        }
+        let is_gone =
+            move |it: &&Stored| it.lease.tenant().is_some_and(|it| gone.contains(&it.owner.container_id.to_string()));
+        move || {
+            rig.session(async |session| {
+                for stored in session.list(&Query::Node(NODES[3].into())).await.unwrap().iter().filter(&is_gone) {
+                    session.delete(&stored.lease.slot, &stored.revision).await.unwrap();
+                }
+            });
+        }
     }
 
     pub fn history(&self) -> Vec<Event> {
@@ -77,13 +132,17 @@ impl<'a> Workload<'a> {
         idle.iter().for_each(|runtime| runtime.pod.netns.destroy());
         let is_running = |container: &str| running.iter().any(|runtime| runtime.pod.container_id == container);
         self.sweep_until(|| {
-            self.rig.leases().iter().all(|lease| is_running(lease.tenant().unwrap().owner.container_id.as_str()))
+            self.rig.leases().iter().filter_map(Lease::tenant).all(|it| is_running(it.owner.container_id.as_str()))
         });
         let uses = running.iter().flat_map(|runtime| {
             let holder = format!("default/{}/net1 on node {}", runtime.pod.name, runtime.node);
             runtime.addresses.iter().flatten().map(move |address| (holder.clone(), *address))
         });
         uses.collect()
+    }
+
+    pub fn repair(&self) {
+        NODES.iter().for_each(|node| _ = self.rig.repair(node).unwrap());
     }
 
     pub fn crash_and_sweep(&self) {
@@ -108,8 +167,10 @@ impl Runtime {
     }
 
     /// One call of the plugin, and what else may befall a pod around it.
-    fn operate(&mut self, rig: &Rig, history: &Mutex<Vec<Event>>) {
-        let is_add = self.random.u8(..10) < if self.addresses.is_some() { 2 } else { 8 };
+    fn operate(&mut self, rig: &Rig, history: &Mutex<Vec<Event>>, has_probe: bool) {
+        // A runtime repeats no ADD that has succeeded, and a repeated one would decline what its pod uses.
+        let repeats = if has_probe { 0 } else { 2 };
+        let is_add = self.random.u8(..10) < if self.addresses.is_some() { repeats } else { 8 };
         if !is_add {
             history.lock().unwrap().push(Event::Ended(self.pod.container_id.clone()));
             self.addresses = None;
@@ -117,7 +178,7 @@ impl Runtime {
         let call = self.call(rig);
         match (is_add, self.random.u8(..10)) {
             (true, 0) => _ = kill::before_step(&call, "ADD", self.random.usize(..12)),
-            (true, _) => self.add(&call, history),
+            (true, _) => self.add(&call, history, has_probe),
             (false, 0) => _ = kill::before_step(&call, "DEL", self.random.usize(..8)),
             // The sandbox goes with no DEL, and the runtime asks after the plugin's health instead.
             (false, 1) => {
@@ -136,17 +197,24 @@ impl Runtime {
             self.replace_pod();
         }
         if self.random.u8(..25) == 0 {
-            _ = rig.sweep(self.node);
+            _ = (rig.sweep(self.node), rig.repair(self.node));
         }
     }
 
-    fn add(&mut self, call: &Invocation, history: &Mutex<Vec<Event>>) {
+    fn add(&mut self, call: &Invocation, history: &Mutex<Vec<Event>>, has_probe: bool) {
         let reply = call.add();
         if !reply.succeeded {
             return assert!(reply.body["code"] == 11 || reply.body["code"] == EXHAUSTED, "{reply:?}");
         }
         let addresses = addresses_in(&reply.body);
-        history.lock().unwrap().push(Event::Given(self.pod.container_id.clone(), addresses.clone()));
+        let mut events = history.lock().unwrap();
+        if let Some(address) = addresses.iter().find(|&&address| has_probe && is_in_use(&events, address)) {
+            events.push(Event::Declined);
+            drop(events);
+            let declined = json!([{"address": address, "mac": "its user's"}]).to_string();
+            return self.add(&call.clone().env("RAILYARD_DECLINED", declined), history, true);
+        }
+        events.push(Event::Given(self.pod.container_id.clone(), addresses.clone()));
         self.addresses = Some(addresses);
     }
 

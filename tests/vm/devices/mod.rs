@@ -8,6 +8,7 @@ mod hardware;
 mod identity;
 mod kill;
 mod pod_author;
+mod probe;
 mod promised;
 mod rdma;
 mod routes;

@@ -29,7 +29,8 @@ pub fn places(configured: Option<&Path>) -> Vec<PathBuf> {
 
 /// The keys that `decode` finds in the first flat file that exists, if one does.
 ///
-/// Under whereabouts' name its own file still gives the defaults that Railyard's lacks, but never the kubeconfig.
+/// Under whereabouts' name its own file still gives the defaults that Railyard's lacks, but not the kubeconfig or the
+/// node's name.
 pub fn flat_keys(places: &[PathBuf], dialect: Dialect, decode: impl Fn(&Config) -> Result<Keys>) -> Result<Keys> {
     let read = |path: &PathBuf| {
         let origin = format!("the flat file {}", path.display());
@@ -42,7 +43,7 @@ pub fn flat_keys(places: &[PathBuf], dialect: Dialect, decode: impl Fn(&Config) 
         return read(first);
     }
     let mut upstreams = files.next().map(read).transpose()?.unwrap_or_default();
-    upstreams.kubernetes.kubeconfig = None;
+    (upstreams.kubernetes.kubeconfig, upstreams.configuration_path) = (None, None);
     Ok(read(first)?.or(upstreams))
 }
 

@@ -182,6 +182,7 @@ impl RangeKeys {
 #[serde(default)]
 pub struct TorKeys {
     pub name: Option<String>,
+    pub rail: Option<String>,
     pub range: Option<RangeText>,
     pub range_start: Option<Address>,
     pub range_end: Option<Address>,

@@ -72,6 +72,8 @@ pub struct Range {
 pub struct Tor {
     /// Its name in messages.
     pub name: String,
+    /// The rail that it serves, as other racks' ToRs do.
+    pub rail: Option<String>,
     /// One or more ranges.
     pub ranges: Vec<Range>,
     /// The PF has one of these addresses. They are its own subnets if the config gives no condition.
@@ -243,7 +245,8 @@ fn tor((index, keys): (usize, TorKeys)) -> Result<Tor> {
         pf_addresses = ranges.iter().map(|range| range.subnet.into()).collect();
     }
     let name = keys.name.unwrap_or(format!("tors[{index}]"));
-    Ok(Tor { name, ranges, pf_addresses, pfs: keys.pfs, nodes: keys.nodes, node_labels: keys.node_labels })
+    let rail = keys.rail.map(|rail| rail.trim().to_lowercase()).filter(|rail| !rail.is_empty());
+    Ok(Tor { name, rail, ranges, pf_addresses, pfs: keys.pfs, nodes: keys.nodes, node_labels: keys.node_labels })
 }
 
 fn pf_subnets(PfSubnetKeys { ipv4, ipv6 }: PfSubnetKeys) -> Result<Vec<PfSubnet>> {

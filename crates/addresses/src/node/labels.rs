@@ -18,6 +18,7 @@ use crate::deadline::Deadline;
 use crate::protocol::retry;
 use crate::store::{Answer, ApiServer};
 
+const FILE: &str = "ipam/labels.json";
 const FRESH_FOR: Duration = Duration::from_secs(300);
 
 /// A Node's labels.
@@ -44,9 +45,17 @@ impl Record for LabelFile {
 }
 
 impl<'a> LabelCache<'a> {
+    /// Removes the copy under `data_dir` unless it has the Node's `present` labels.
+    pub fn drop_unless(data_dir: &Path, present: &Labels) -> Result<()> {
+        match record::read(&data_dir.join(FILE)) {
+            Ok(Found::Whole(LabelFile { labels, .. })) if labels != *present => record::remove(&data_dir.join(FILE)),
+            _ => Ok(()),
+        }
+    }
+
     /// The copy under `data_dir`, which is refreshed from `server`.
     pub fn new(data_dir: &Path, identity: &'a Identity, server: ApiServer) -> Self {
-        Self { path: data_dir.join("ipam/labels.json"), identity, server }
+        Self { path: data_dir.join(FILE), identity, server }
     }
 
     /// The labels, if they were read in the last five minutes of this boot.

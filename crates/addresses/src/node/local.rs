@@ -70,6 +70,10 @@ impl LocalNode {
         if self.sees_every_file { self.store.stands_for(store) } else { self.store == *store }
     }
 
+    fn is_elsewhere(&self, file: &RecordFile) -> bool {
+        !self.answers_for(&file.store) && self.identity.owns(&file.attachment.tenant)
+    }
+
     /// The store that new records name.
     pub fn store(&self) -> &Location {
         &self.store
@@ -78,7 +82,7 @@ impl LocalNode {
     /// Turns to the store that an attachment's record names, since the config may have been edited after its ADD.
     pub fn following(mut self, key: &str) -> Result<Self> {
         if let (Found::Whole(file), _) = self.read(key)?
-            && !self.answers_for(&file.store)
+            && self.is_elsewhere(&file)
         {
             self.store = file.store;
         }
@@ -154,11 +158,21 @@ impl Node for LocalNode {
         Ok(keys)
     }
 
-    fn load(&self, key: &str) -> Result<Noted> {
+    fn attached(&self) -> Result<Vec<Record>> {
+        let of_this_boot = |path: PathBuf| match record::read(&path) {
+            Ok(Found::Whole(RecordFile { store, attachment })) if self.answers_for(&store) => {
+                Some(attachment).filter(|record| self.identity.shares_boot_with(&record.tenant))
+            }
+            _ => None,
+        };
+        Ok(record::list(&self.folder.join(ATTACHED), "json")?.into_iter().filter_map(of_this_boot).collect())
+    }
+
+    fn load_any(&self, key: &str) -> Result<Noted> {
         Ok(match self.read(key)? {
             (Found::Missing, _) => Noted::Nothing,
             (Found::Damaged(_), _) => Noted::Damaged,
-            (Found::Whole(file), _) if !self.answers_for(&file.store) => Noted::Elsewhere,
+            (Found::Whole(file), _) if self.is_elsewhere(&file) => Noted::Elsewhere,
             (Found::Whole(file), RELEASED) => Noted::Released(file.attachment),
             (Found::Whole(file), _) => Noted::Attached(file.attachment),
         })

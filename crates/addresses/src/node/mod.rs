@@ -8,7 +8,7 @@ use anyhow::Result;
 use sandbox::{Owner, Sandbox};
 use serde::{Deserialize, Serialize};
 
-use crate::lease::{Revision, Slot, Tenant};
+use crate::lease::{Lease, Revision, Slot, Tenant};
 pub use labels::{LabelCache, Labels};
 pub use local::LocalNode;
 pub use recent::RecentCalls;
@@ -45,13 +45,31 @@ impl Identity {
     }
 
     /// Whether the tenant is provably of this machine, and not of another that has had the same node name.
-    ///
-    /// The firmware's ID decides where both have one: a new image changes the machine ID, and a cloned one shares it.
     pub fn is_machine_of(&self, tenant: &Tenant) -> bool {
-        let same = |own: &Option<String>, theirs: &Option<String>| Some(own.as_ref()? == theirs.as_ref()?);
-        let by_id = same(&self.product_uuid, &tenant.product_uuid).or(same(&self.machine_id, &tenant.machine_id));
-        self.shares_boot_with(tenant) || by_id == Some(true)
+        self.shares_boot_with(tenant) || self.compare_ids(tenant) == Some(true)
     }
+
+    /// Whether the tenant's record and Leases are this node's to change.
+    ///
+    /// A copy of a machine may have all of its IDs, so under another name only the boot can say so.
+    pub fn owns(&self, tenant: &Tenant) -> bool {
+        self.shares_boot_with(tenant) || (tenant.node == self.name && self.compare_ids(tenant) != Some(false))
+    }
+
+    /// Whether the Lease is that of an attachment of this machine, which had this node name at its ADD.
+    pub fn holds(&self, lease: &Lease, owner: &Owner, node: &str) -> bool {
+        lease.is_held_by(owner, node) && lease.tenant().is_some_and(|tenant| self.owns(tenant))
+    }
+
+    /// The firmware's ID decides where both have one: a new image changes the machine ID, and a cloned one shares it.
+    fn compare_ids(&self, tenant: &Tenant) -> Option<bool> {
+        same(&self.product_uuid, &tenant.product_uuid).or(same(&self.machine_id, &tenant.machine_id))
+    }
+}
+
+/// None unless both are known.
+fn same(one: &Option<String>, other: &Option<String>) -> Option<bool> {
+    Some(one.as_ref()? == other.as_ref()?)
 }
 
 /// An address that an attachment holds, or may hold.
@@ -75,6 +93,13 @@ pub struct Record {
     pub claims: Vec<Claim>,
 }
 
+impl Record {
+    /// The addresses that the pod was given.
+    pub fn given(&self) -> impl Iterator<Item = &Slot> {
+        self.claims.iter().filter(|claim| self.is_given && claim.revision.is_some()).map(|claim| &claim.slot)
+    }
+}
+
 /// What a node has under an attachment's key.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Noted {
@@ -84,6 +109,8 @@ pub enum Noted {
     Damaged,
     /// A record whose Leases are in another store.
     Elsewhere,
+    /// A record that another node wrote, as on a copy of its disk. Nothing is done about it.
+    Foreign(Record),
     /// The record of an attachment that has had no DEL.
     Attached(Record),
     /// The record of an attachment that has ended, whose Leases are still to be deleted.
@@ -128,8 +155,21 @@ pub trait Node {
     /// The keys of attachments, sorted.
     fn keys(&self, scope: Scope) -> Result<Vec<String>>;
 
-    /// Reads a record.
-    fn load(&self, key: &str) -> Result<Noted>;
+    /// Reads a record, whoever wrote it. Only [`Node::load`] calls this.
+    fn load_any(&self, key: &str) -> Result<Noted>;
+
+    /// Reads a record, and asks whether this node wrote it.
+    fn load(&self, key: &str) -> Result<Noted> {
+        Ok(match self.load_any(key)? {
+            Noted::Attached(record) | Noted::Released(record) if !self.identity().owns(&record.tenant) => {
+                Noted::Foreign(record)
+            }
+            noted => noted,
+        })
+    }
+
+    /// The readable records of this boot's attachments that have had no DEL.
+    fn attached(&self) -> Result<Vec<Record>>;
 
     /// Writes a record, as attached.
     fn save(&self, key: &str, record: &Record) -> Result<()>;

@@ -146,13 +146,34 @@ impl Addressing {
         }
         let mut seen: HashSet<&Route> = self.routes.iter().collect();
         let of_pools = pools.iter().flat_map(|pool| &pool.routes).filter(|route| seen.insert(route));
-        let routes = self.routes.iter().chain(of_pools).copied().collect();
+        let mut routes: Vec<Route> = self.routes.iter().chain(of_pools).copied().collect();
+        let mut routed: HashSet<IpNetwork> = routes.iter().map(|route| route.dst).collect();
+        routed.extend(pools.iter().map(|pool| pool.subnet));
+        let to_other_racks = pools.iter().flat_map(|pool| self.routes_along_rail(pool));
+        routes.extend(to_other_racks.filter(|route| routed.insert(route.dst)));
         let want = |(pool, &own): (Pool, &Option<IpAddr>)| {
             let of_others = requested.iter().flatten().copied().filter(|&address| Some(address) != own);
             Want { pool: Pool { usable: pool.usable.without(of_others), ..pool }, requested: own }
         };
         let wants = pools.into_iter().zip(&requested).map(want).collect();
         Ok(Plan { wants, statics, routes, dns: self.dns.clone() })
+    }
+
+    /// The ToR that a pool belongs to.
+    pub fn tor_of(&self, pool: &Pool) -> Option<&Tor> {
+        let Source::Tors(tors) = &self.source else { return None };
+        let has_range = |tor: &Tor| tor.ranges.iter().any(|range| range.subnet == pool.subnet);
+        tors.iter().find(|tor| pool.tor.as_ref() == Some(&tor.name) && has_range(tor))
+    }
+
+    /// RDMA's connection manager looks a peer up with no source address, so the rail's subnets need routes of their own.
+    fn routes_along_rail(&self, pool: &Pool) -> Vec<Route> {
+        let rail = self.tor_of(pool).and_then(|tor| tor.rail.as_ref());
+        let (Source::Tors(tors), Some(_), Some(_)) = (&self.source, rail, pool.gateway) else { return Vec::new() };
+        let ranges = tors.iter().filter(|tor| tor.rail.as_ref() == rail).flat_map(|tor| &tor.ranges);
+        let subnets = ranges.map(|range| range.subnet).filter(|subnet| subnet.is_ipv4() == pool.subnet.is_ipv4());
+        let (mtu, advmss, priority, table, scope) = Default::default();
+        subnets.map(|dst| Route { dst, gw: pool.gateway, mtu, advmss, priority, table, scope }).collect()
     }
 
     /// A requested address that no pool has. It must not become a way to an address that belongs to someone.

@@ -1,6 +1,7 @@
 //! Which ToR a PF hangs from.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
+use ipnetwork::IpNetwork;
 
 use super::Host;
 use crate::config::Tor;
@@ -18,11 +19,17 @@ pub fn fits_but_for_labels(tor: &Tor, host: &Host) -> bool {
 pub fn choose<'a>(tors: &'a [Tor], host: &Host) -> Result<Vec<&'a Tor>> {
     let has_labels = |tor: &Tor| tor.node_labels.iter().all(|(key, value)| host.labels.get(key) == Some(value));
     let chosen: Vec<&Tor> = tors.iter().filter(|tor| fits_but_for_labels(tor, host) && has_labels(tor)).collect();
-    ensure!(
-        !chosen.is_empty(),
-        "no ToR matches {host}; tried {}. Add one to ipam.tors for its subnet, or with pfs, nodes or node_labels",
-        names(tors)
-    );
+    if chosen.is_empty() {
+        let spans = || tors.iter().flat_map(|tor| &tor.pf_addresses);
+        let is_of_a_wanted_family = |own: &IpNetwork| spans().any(|span| span.first().is_ipv4() == own.is_ipv4());
+        let lacks_address = spans().next().is_some()
+            && host.pf.as_ref().is_some_and(|pf| !pf.addresses.iter().any(is_of_a_wanted_family));
+        let remedy = match lacks_address {
+            true => "Give the PF its address in its ToR's subnet",
+            false => "Add one to ipam.tors for its subnet, or with pfs, nodes or node_labels",
+        };
+        bail!("no ToR matches {host}; tried {}. {remedy}", names(tors));
+    }
     for is_ipv4 in [true, false] {
         let has_family = |tor: &&Tor| tor.ranges.iter().any(|range| range.subnet.is_ipv4() == is_ipv4);
         let rivals: Vec<&Tor> = chosen.iter().copied().filter(has_family).collect();

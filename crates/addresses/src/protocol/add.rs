@@ -32,7 +32,9 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         let key = tenant.owner.key();
         let _guard = self.node.lock(&key).await?;
         let record = self.record_to_resume(&key, tenant).await?;
-        let mut claimant = Claimant { allocator: self, key, record };
+        let mut neighbours = self.node.attached()?;
+        neighbours.retain(|other| other.tenant.owner != tenant.owner);
+        let mut claimant = Claimant { allocator: self, key, record, neighbours };
         let outcome = claimant.take_all(space, wants).await;
         if outcome.is_err() && !claimant.record.is_given {
             self.session.patience.start_undo();
@@ -45,7 +47,7 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
 
     async fn record_to_resume(&self, key: &str, tenant: &Tenant) -> Result<Record> {
         let (node, is_given, claims) = match self.node.load(key)? {
-            Noted::Nothing => (tenant.node.clone(), false, Vec::new()),
+            Noted::Nothing | Noted::Foreign(_) => (tenant.node.clone(), false, Vec::new()),
             // Its Leases bear the name that the node had when they were made.
             Noted::Attached(record) => (record.tenant.node, record.is_given, record.claims),
             Noted::Released(record) => (record.tenant.node, false, record.claims),
@@ -94,7 +96,16 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
 
     async fn take_requested(&mut self, slot: &Slot) -> Result<IpAddr> {
         let mut has_swept = false;
+        let taken = |Lease { slot, holder, .. }: Lease| {
+            Err(TAKEN.error(format_args!(
+                "the requested address {} is held by {holder}: request another, or free that one",
+                slot.address
+            )))
+        };
         while !self.take(slot).await? {
+            if let Some(lease) = self.of_neighbours(|other| other == slot)?.pop() {
+                return taken(lease);
+            }
             let Some(stored) = self.allocator.session.get(slot).await? else { continue };
             if self.is_mine(&stored.lease) {
                 if self.recover(slot).await? {
@@ -103,11 +114,7 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
             } else if !has_swept && self.allocator.sweep_among(slice::from_ref(&stored)).await? {
                 has_swept = true;
             } else {
-                let Lease { slot, holder, .. } = stored.lease;
-                return Err(TAKEN.error(format_args!(
-                    "the requested address {} is held by {holder}: request another, or free that one",
-                    slot.address
-                )));
+                return taken(stored.lease);
             }
         }
         Ok(slot.address)
@@ -207,7 +214,10 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
             {
                 return Ok(own.slot.address);
             }
-            let free = open.without(leases.iter().chain(&unlisted).map(|lease| lease.slot.address));
+            let without_lease = open.without(leases.iter().chain(&unlisted).map(|lease| lease.slot.address));
+            let lost = self.of_neighbours(|slot| slot.space == space && without_lease.contains(slot.address))?;
+            let free = without_lease.without(lost.iter().map(|lease| lease.slot.address));
+            leases.extend(lost);
             if free.is_empty() {
                 if has_swept || !self.allocator.sweep_among(&listed).await? {
                     leases.append(&mut unlisted);

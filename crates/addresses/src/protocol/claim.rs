@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use super::Allocator;
 use crate::deadline::Patience;
-use crate::lease::{Holder, Lease, Revision, Slot};
-use crate::node::{Claim, Node, Record};
+use crate::lease::{Lease, Revision, Slot};
+use crate::node::{Claim, Node, Noted, Record};
 use crate::store::Store;
 
 /// One ADD, under its attachment's lock.
@@ -13,11 +13,27 @@ pub(super) struct Claimant<'a, S, P, N> {
     pub allocator: &'a Allocator<'a, S, P, N>,
     pub key: String,
     pub record: Record,
+    /// The node's other attachments. Their addresses are in use even if the store has lost their Leases.
+    pub neighbours: Vec<Record>,
 }
 
 impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
     pub fn is_mine(&self, lease: &Lease) -> bool {
-        lease.is_held_by(&self.record.tenant.owner, &self.record.tenant.node)
+        self.allocator.node.identity().holds(lease, &self.record.tenant.owner, &self.record.tenant.node)
+    }
+
+    /// The Leases that live neighbours should have, by their records, among the slots that are `wanted`.
+    pub fn of_neighbours(&self, wanted: impl Fn(&Slot) -> bool) -> Result<Vec<Lease>> {
+        let is_wanted = |slot: &&Slot| wanted(slot) && self.record.given().all(|own| own != *slot);
+        let mut leases = Vec::new();
+        for earlier in self.neighbours.iter().filter(|record| record.given().any(|slot| is_wanted(&slot))) {
+            if let Ok(Noted::Attached(record)) = self.allocator.node.load(&earlier.tenant.owner.key())
+                && self.allocator.may_be_alive(&record.tenant)?
+            {
+                leases.extend(record.given().filter(is_wanted).map(|slot| Lease::of(slot, &record.tenant)));
+            }
+        }
+        Ok(leases)
     }
 
     pub fn save(&self) -> Result<()> {
@@ -34,6 +50,9 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
 
     /// Creates the slot's Lease, or adopts it if it is this attachment's. False if it is another's.
     pub async fn take(&mut self, slot: &Slot) -> Result<bool> {
+        if !self.of_neighbours(|other| other == slot)?.is_empty() {
+            return Ok(false);
+        }
         let mut is_in_doubt = self.record.claims.iter().any(|claim| claim.slot == *slot);
         if !is_in_doubt {
             self.note(slot, None);
@@ -55,7 +74,7 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
 
     async fn write(&self, slot: &Slot, is_in_doubt: &mut bool) -> Result<Option<Revision>> {
         let session = &self.allocator.session;
-        let lease = Lease::new(slot.clone(), Holder::Tenant(Box::new(self.record.tenant.clone())));
+        let lease = Lease::of(slot, &self.record.tenant);
         loop {
             // Without doubt a conflict is another's Lease, and is not worth a request.
             let existing = if *is_in_doubt { session.get(slot).await? } else { None };

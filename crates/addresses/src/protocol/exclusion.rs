@@ -38,7 +38,8 @@ impl<S: Store, P: Patience> Session<'_, S, P> {
                 return Ok(Some(lease));
             }
             // The DELETE of an earlier `unexclude` may still be on its way.
-            if self.replace(&lease.adopted(), &revision).await?.is_some() {
+            let holder = if lease.expires.is_some() { &exclusion.holder } else { &lease.holder }.clone();
+            if self.replace(&Lease { holder, expires: None, ..lease.adopted() }, &revision).await?.is_some() {
                 break;
             }
         }

@@ -96,7 +96,7 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         let slots: Vec<Slot> = result.iter().filter_map(slot_of).collect();
         for slot in &slots {
             match self.session.get(slot).await?.map(|stored| stored.lease) {
-                Some(lease) if lease.is_held_by(owner, &node) => {}
+                Some(lease) if self.node.identity().holds(&lease, owner, &node) => {}
                 Some(lease) => return damaged(format!("{} is held by {}, not by {owner}", slot.address, lease.holder)),
                 None => return damaged(format!("the Lease of {} is gone, so another pod may get it", slot.address)),
             }

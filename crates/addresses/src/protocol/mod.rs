@@ -6,15 +6,18 @@
 
 mod add;
 mod claim;
+mod decline;
 mod exclusion;
 mod inspect;
 mod release;
+mod repair;
 mod session;
 mod sweep;
 
 pub use exclusion::{Exclusion, MOST_EXCLUDED_AT_ONCE};
 pub use inspect::Usage;
 pub use release::Siblings;
+pub use repair::Repair;
 pub use session::{Session, retry};
 pub use sweep::Sweep;
 

@@ -29,9 +29,16 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
     pub async fn del(&self, owner: &Owner) -> Result<Siblings> {
         let key = owner.key();
         let _guard = self.node.lock(&key).await?;
-        if let Noted::Attached(record) | Noted::Released(record) = self.node.load(&key)? {
-            let released = self.release_record(&key, &record).await.map(|()| Siblings::Unknown);
-            return released.context("the addresses stay held until a later call on this node").code(Code::TRY_LATER);
+        match self.node.load(&key)? {
+            Noted::Attached(record) | Noted::Released(record) => {
+                let released = self.release_record(&key, &record).await.map(|()| Siblings::Unknown);
+                return released
+                    .context("the addresses stay held until a later call on this node")
+                    .code(Code::TRY_LATER);
+            }
+            // The runtime's own state was copied with the disk, and the pod may still run on the other node.
+            Noted::Foreign(_) => return Ok(Siblings::Unknown),
+            Noted::Nothing | Noted::Damaged | Noted::Elsewhere => {}
         }
         let siblings = match self.free_unrecorded(owner).await {
             Ok(siblings) => siblings,
@@ -55,7 +62,8 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
     async fn free_unrecorded(&self, owner: &Owner) -> Result<Siblings> {
         let (node, mut siblings) = (&self.node.identity().name, Siblings::Recorded);
         for Stored { lease, revision } in self.session.list(&Query::Node(node.clone())).await? {
-            let Some(other) = lease.tenant().map(|tenant| tenant.owner.clone()) else { continue };
+            let own = lease.tenant().filter(|tenant| self.node.identity().owns(tenant));
+            let Some(other) = own.map(|tenant| tenant.owner.clone()) else { continue };
             if other == *owner {
                 self.free(owner, node, &[Claim { slot: lease.slot, revision: Some(revision) }]).await?;
             } else if other.container_id == owner.container_id
@@ -87,7 +95,7 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         for stored in self.session.list(&Query::Node(identity.name.clone())).await? {
             let Some(tenant) = stored.lease.tenant().filter(|tenant| is_stale(&tenant.owner)) else { continue };
             // This runtime cannot speak for another machine that has had the node's name.
-            if (tenant.machine_id.is_none() && tenant.product_uuid.is_none()) || identity.is_machine_of(tenant) {
+            if identity.owns(tenant) {
                 failures.extend(self.session.delete(&stored.lease.slot, &stored.revision).await.err());
             }
         }
@@ -122,13 +130,15 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
 
     pub(super) async fn claims_by_label(&self, owner: &Owner, node: &str) -> Result<Vec<Claim>> {
         let leases = self.session.list(&Query::Owner(owner.clone())).await?.into_iter();
-        let own = leases.filter(|stored| stored.lease.is_held_by(owner, node));
+        let own = leases.filter(|stored| self.node.identity().holds(&stored.lease, owner, node));
         Ok(own.map(|stored| Claim { slot: stored.lease.slot, revision: Some(stored.revision) }).collect())
     }
 
     async fn free(&self, owner: &Owner, node: &str, claims: &[Claim]) -> Result<()> {
         for Claim { slot, revision } in claims {
-            self.session.delete_if(slot, revision.clone(), |lease| lease.is_held_by(owner, node)).await?;
+            self.session
+                .delete_if(slot, revision.clone(), |lease| self.node.identity().holds(lease, owner, node))
+                .await?;
         }
         Ok(())
     }

@@ -36,12 +36,13 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         self.sweep_surveyed(self.survey().await?).await
     }
 
-    /// Those of some Leases, just read, that are this node's and whose sandbox is gone or whose DEL has begun.
+    /// Those of some Leases, just read, that have expired, or are this node's with a sandbox gone or a DEL begun.
     pub(super) fn ended_among(&self, leases: &[Stored]) -> Result<Vec<(Stored, Verdict)>> {
         let of_this_node = |stored: &&Stored| Query::Node(self.node.identity().name.clone()).matches(&stored.lease);
         let is_released = |tenant: &Tenant| matches!(self.node.load(&tenant.owner.key()), Ok(Noted::Released(_)));
         let mut survey = self.survey_of(leases.iter().filter(of_this_node).cloned().collect())?;
         survey.retain(|(stored, verdict)| *verdict == Verdict::Gone || stored.lease.tenant().is_some_and(is_released));
+        survey.extend(leases.iter().filter(|it| it.lease.has_expired()).map(|it| (it.clone(), Verdict::Gone)));
         Ok(survey)
     }
 
@@ -60,7 +61,7 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
                 // A Lease that has changed since may be a new sandbox's, so it is left for the next sweep.
                 Verdict::Gone => {
                     if self.session.delete(&lease.slot, &revision).await? == Deletion::Done {
-                        log::info!("freed {}: the sandbox of {} is gone", lease.slot.address, lease.holder);
+                        log::info!("freed {}: {} has ended", lease.slot.address, lease.holder);
                         sweep.freed.push(lease);
                     }
                 }
@@ -84,7 +85,7 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
                 Some(Noted::Attached(record)) => verdict == Verdict::Gone || record.tenant.sandbox.is_none(),
                 Some(Noted::Released(_) | Noted::Nothing) => true,
                 // A damaged file tells a repeated ADD to look for its Leases.
-                Some(Noted::Damaged | Noted::Elsewhere) | None => false,
+                Some(Noted::Damaged | Noted::Elsewhere | Noted::Foreign(_)) | None => false,
             };
             if is_over
                 && let Some(_guard) = self.node.try_lock(key)?

@@ -35,6 +35,7 @@ pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
         Holder::Excluded { reason } => {
             annotations.push(("reason", reason.clone()));
             annotations.extend((lease.adoptions > 0).then(|| ("adoptions", lease.adoptions.to_string())));
+            annotations.extend(lease.expires.map(|end| ("expires", end.to_string())));
             EXCLUDED.into()
         }
         Holder::Unknown(description) => description.clone(),
@@ -92,7 +93,8 @@ pub fn decode_at(slot: Slot, object: &Object) -> Stored {
         None => Holder::Unknown(format!("{identity:?} (Lease {} is in an unknown format)", slot.name())),
     };
     let adoptions = annotation(object, "adoptions").and_then(|count| count.parse().ok()).unwrap_or_default();
-    Stored { lease: Lease { slot, holder, adoptions }, revision: revision_of(object) }
+    let expires = annotation(object, "expires").filter(|_| identity == EXCLUDED).and_then(|end| end.parse().ok());
+    Stored { lease: Lease { slot, holder, adoptions, expires }, revision: revision_of(object) }
 }
 
 /// The revision of an object that a store returned.

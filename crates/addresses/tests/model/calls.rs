@@ -8,7 +8,7 @@ use addresses::node::{Identity, Node};
 use addresses::plan::{Pool, Want};
 use addresses::protocol::Allocator;
 use addresses::set::Span;
-use addresses::store::Store;
+use addresses::store::{Query, Store};
 use cni::Code;
 use ipnetwork::IpNetwork;
 use netlink::PeerId;
@@ -26,7 +26,13 @@ pub struct Pod {
 pub enum Call {
     /// One address from each of these subnets.
     Add(Pod, &'static [&'static str]),
+    /// The same again, once the wire has shown that this address is in use.
+    Decline(Pod, &'static [&'static str], IpAddr),
     Del(Pod),
+    /// What the cluster sweep does once this pod and its Node are gone.
+    FreeOrphans(Pod),
+    /// The repair of this node.
+    Repair(usize),
     /// The sweep of this node.
     Sweep(usize),
     /// What any later call on this node does.
@@ -52,22 +58,46 @@ impl Pod {
 impl Call {
     pub fn node(self) -> usize {
         match self {
-            Self::Add(pod, _) | Self::Del(pod) => pod.node,
-            Self::Sweep(node) | Self::FinishReleased(node) => node,
+            Self::Add(pod, _) | Self::Decline(pod, ..) | Self::Del(pod) | Self::FreeOrphans(pod) => pod.node,
+            Self::Sweep(node) | Self::Repair(node) | Self::FinishReleased(node) => node,
             Self::Exclude(_) | Self::Unexclude(_) => 0,
         }
     }
 
     pub fn identity(self) -> Identity {
         let name = self.node().to_string();
-        Identity { machine_id: Some(name.clone()), product_uuid: None, boot_id: name.clone(), name }
+        // The worst case: nodes of one image, with no ID in their firmware.
+        Identity { machine_id: Some("image".into()), product_uuid: None, boot_id: name.clone(), name }
     }
 
     pub async fn run(self, allocator: &Allocator<'_, impl Store, impl Patience, impl Node>) -> Outcome {
         let session = &allocator.session;
+        let add = async |pod: Pod, subnets: &[&str]| {
+            allocator.add(&pod.tenant(), "", &Vec::from_iter(subnets.iter().map(want))).await
+        };
+        let of_node = Query::Node(self.identity().name);
         let outcome = match self {
-            Self::Add(pod, subnets) => {
-                allocator.add(&pod.tenant(), "", &Vec::from_iter(subnets.iter().map(want))).await
+            Self::Add(pod, subnets) => add(pod, subnets).await,
+            Self::Decline(pod, subnets, address) => {
+                match allocator.decline(&pod.tenant().owner, address, "", u64::MAX).await {
+                    Ok(()) => add(pod, subnets).await,
+                    Err(error) => Err(error),
+                }
+            }
+            Self::Repair(_) => {
+                let repaired = async { allocator.repair(&session.list(&of_node).await?, false).await };
+                repaired.await.map(|_| Vec::new())
+            }
+            Self::FreeOrphans(pod) => {
+                let freed = async {
+                    for stored in
+                        session.list(&of_node).await?.iter().filter(|it| it.lease.tenant() == Some(&pod.tenant()))
+                    {
+                        session.delete(&stored.lease.slot, &stored.revision).await?;
+                    }
+                    Ok(Vec::new())
+                };
+                freed.await
             }
             Self::Del(pod) => allocator.del(&pod.tenant().owner).await.map(|_| Vec::new()),
             Self::Sweep(_) => allocator.sweep().await.map(|_| Vec::new()),

@@ -10,7 +10,7 @@ mod world;
 
 use stateright::{Checker, HasDiscoveries, Model};
 
-use calls::Call::{self, Add, Del, Exclude, FinishReleased, Sweep, Unexclude};
+use calls::Call::{self, Add, Del, Exclude, FinishReleased, FreeOrphans, Repair, Sweep, Unexclude};
 use calls::Pod;
 use replay::Position;
 use system::{Event, NEVER_TWICE, System};
@@ -36,8 +36,14 @@ fn calls<const N: usize>(calls: [Call; N]) -> Vec<Event> {
 }
 
 fn verify(faults: u8, threads: Vec<Vec<Event>>) {
+    verify_with(faults, threads, false);
+}
+
+fn verify_with(faults: u8, threads: Vec<Vec<Event>>, has_probe: bool) {
     let more: u8 = std::env::var("RAILYARD_MODEL_FAULTS").map_or(0, |count| count.parse().unwrap());
-    let checker = System::new(threads, faults + more, Preconditions::Both).checker().spawn_dfs().join();
+    let mut system = System::new(threads, faults + more, Preconditions::Both);
+    system.has_probe = has_probe;
+    let checker = system.checker().spawn_dfs().join();
     println!("{} states with up to {} faults", checker.unique_state_count(), faults + more);
     checker.assert_properties();
 }
@@ -83,6 +89,54 @@ fn a_dual_stack_add_undoes_only_its_own_half() {
 #[test]
 fn an_exclusion_and_an_add_never_both_win() {
     verify(2, vec![calls([Exclude("10.0.0.1"), Unexclude("10.0.0.1"), Exclude("10.0.0.1")]), calls([Add(FAR, ONE)])]);
+}
+
+/// The backup has the Lease of a pod that has ended since, and lacks that of one that lives.
+fn restore_beside_a_rival(rival: Pod) -> Vec<Vec<Event>> {
+    let mut events = vec![call(Add(A, &["10.0.0.0/32"])), Event::Backup, call(Del(A)), call(Add(A_AGAIN, ONE))];
+    events.extend([Event::Restore, call(Add(rival, ONE))]);
+    vec![events, calls([Repair(0)])]
+}
+
+#[test]
+fn after_a_restore_the_probe_keeps_another_nodes_pod_off_a_live_address() {
+    verify_with(1, restore_beside_a_rival(FAR), true);
+    let unprobed = System::new(restore_beside_a_rival(FAR), 0, Preconditions::Both).checker();
+    unprobed
+        .finish_when(HasDiscoveries::AnyOf([NEVER_TWICE].into()))
+        .spawn_dfs()
+        .join()
+        .assert_any_discovery(NEVER_TWICE);
+}
+
+#[test]
+fn after_a_restore_the_records_keep_a_neighbour_off_it_with_no_probe() {
+    verify(1, restore_beside_a_rival(NEIGHBOUR));
+}
+
+#[test]
+fn a_repair_beside_a_del_leaves_nothing_even_if_it_has_written_the_record() {
+    verify(
+        1,
+        vec![
+            vec![call(Add(A, ONE)), Event::RecordIsLost(A), call(Del(A)), call(Add(FAR, ONE))],
+            calls([Repair(0), Repair(0)]),
+        ],
+    );
+}
+
+#[test]
+fn a_clone_of_a_nodes_disk_frees_nothing_of_that_node() {
+    let mut clone = vec![Event::DiskIsCloned];
+    clone.extend(calls([Sweep(1), Repair(1), Del(FAR_TWIN), Add(FAR_TWIN, ONE)]));
+    verify(1, vec![calls([Add(A, ONE), Del(A), Add(A, ONE)]), clone]);
+}
+
+#[test]
+fn a_deleted_node_that_comes_back_spares_the_next_holder_of_its_address() {
+    let mut lost = vec![call(Add(A, ONE)), Event::SandboxDies(A)];
+    lost.extend(calls([FreeOrphans(A), Repair(0), Del(A), Add(NEIGHBOUR, ONE)]));
+    verify(1, vec![lost, calls([Add(FAR, ONE)])]);
 }
 
 #[test]

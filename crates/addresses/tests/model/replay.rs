@@ -209,7 +209,12 @@ impl<'a> Node for TapeNode<'a> {
         expect!(Keys in self.ask(|| Local::Keys(scope)))
     }
 
-    fn load(&self, key: &str) -> Result<Noted> {
+    fn attached(&self) -> Result<Vec<Record>> {
+        let records = expect!(Records in self.ask(|| Local::Attached)).map(|records| records.cloned());
+        records.map(|all| all.into_iter().filter(|record| self.identity.shares_boot_with(&record.tenant)).collect())
+    }
+
+    fn load_any(&self, key: &str) -> Result<Noted> {
         expect!(Noted in self.ask(|| Local::Load(key.into()))).map(|noted| noted.cloned())
     }
 
@@ -226,6 +231,8 @@ impl<'a> Node for TapeNode<'a> {
     }
 
     fn judge(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Verdict>> {
-        expect!(Verdicts in self.ask(|| Local::Judge(sandboxes.iter().map(|sandbox| sandbox.cookie).collect())))
+        // As on a real node, another machine's sandbox looks like one of an earlier boot.
+        let cookie = |sandbox: &&Sandbox| (sandbox.boot_id == self.identity.boot_id).then_some(sandbox.cookie);
+        expect!(Verdicts in self.ask(|| Local::Judge(sandboxes.iter().map(cookie).collect())))
     }
 }

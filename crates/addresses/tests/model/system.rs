@@ -1,9 +1,11 @@
 //! Threads of calls, every order of their steps, and every fault within a budget.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
+use std::sync::Mutex;
 
 use addresses::lease::Holder;
+use addresses::node::Noted;
 use stateright::{Model, Property};
 
 use crate::calls::{Call, Outcome, Pod};
@@ -19,18 +21,28 @@ pub enum Event {
     Call(Position),
     SandboxDies(Pod),
     RecordIsLost(Pod),
+    Backup,
+    /// The Leases are as they were at the backup, or else gone.
+    Restore,
+    /// Node 1 starts from a copy of node 0's disk.
+    DiskIsCloned,
 }
 
 pub struct System {
     threads: Vec<Vec<Event>>,
     faults: u8,
     preconditions: Preconditions,
-    final_sweeps: [Position; NODES],
+    /// Whether an ADD learns that its address is in use, and declines it.
+    pub has_probe: bool,
+    /// The calls that no thread lists. Equal ones must be one position.
+    starts: Mutex<HashMap<Call, Position>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub struct State {
     server: Shared<Server>,
+    backup: Shared<Server>,
+    is_restored: bool,
     disks: [Shared<Disk>; NODES],
     /// For each thread, how many events it has started, and the call that it is in.
     threads: Vec<(usize, Option<Position>)>,
@@ -58,7 +70,36 @@ pub enum Action {
 
 impl System {
     pub fn new(threads: Vec<Vec<Event>>, faults: u8, preconditions: Preconditions) -> Self {
-        Self { threads, faults, preconditions, final_sweeps: [0, 1].map(|node| Position::start(Call::Sweep(node))) }
+        Self { threads, faults, preconditions, has_probe: false, starts: Mutex::default() }
+    }
+
+    fn start(&self, call: Call) -> Position {
+        self.starts.lock().unwrap().entry(call).or_insert_with(|| Position::start(call)).clone()
+    }
+
+    /// Runs each call to its end, with no fault.
+    fn run(&self, state: &mut State, calls: impl IntoIterator<Item = Call>) {
+        for mut position in calls.into_iter().map(|call| self.start(call)) {
+            while !matches!(position.next(), Step::Return(_)) {
+                position = position.after(self.step(state, 0, &position));
+            }
+        }
+    }
+
+    fn advance(&self, state: &mut State, thread: usize, position: &Position, reply: Reply) {
+        let position = position.after(reply);
+        state.threads[thread].1 = match (position.call(), position.next()) {
+            (Call::Add(pod, subnets) | Call::Decline(pod, subnets, _), Step::Return(Ok(given)))
+                if self.has_probe && state.uses().any(|(user, address)| user != Some(pod) && address == given[0]) =>
+            {
+                Some(self.start(Call::Decline(pod, subnets, given[0])))
+            }
+            (call, Step::Return(outcome)) => {
+                state.returned(call, outcome);
+                None
+            }
+            _ => Some(position.clone()),
+        };
     }
 
     fn serve(&self, state: &mut State, request: &Request) -> Reply {
@@ -94,6 +135,15 @@ impl System {
                 state.dead |= 1 << pod.sandbox;
                 state.in_use.change(|in_use| in_use.remove(&Some(*pod)));
             }
+            Event::Backup => state.backup = state.server.clone(),
+            Event::Restore => {
+                state.server.change(|server| server.leases = state.backup.leases.clone());
+                state.is_restored = true;
+            }
+            Event::DiskIsCloned => {
+                let records = state.disks[0].records.clone();
+                state.disks[1].change(|disk| disk.records.extend(records));
+            }
             Event::RecordIsLost(pod) => {
                 state.disks[pod.node].change(|disk| disk.records.remove(&pod.tenant().owner.key()));
             }
@@ -111,36 +161,31 @@ impl System {
     /// Ends every sandbox, sweeps each node once, and says whether that left nothing.
     fn is_clean_after_sweeps(&self, state: &State) -> bool {
         let mut state = State { dead: u64::MAX, ..state.clone() };
-        for mut position in self.final_sweeps.clone() {
-            while !matches!(position.next(), Step::Return(_)) {
-                position = position.after(self.step(&mut state, 0, &position));
-            }
-        }
+        self.run(&mut state, [0, 1].map(Call::Sweep));
+        let is_copy = |noted: &Shared<Noted>| matches!(&**noted, Noted::Attached(it) | Noted::Released(it) if it.tenant.node == "0");
         state.server.leases.values().all(|stored| stored.lease.tenant().is_none())
-            && state.disks.iter().all(|disk| disk.records.is_empty())
+            && state.disks[0].records.is_empty()
+            && state.disks[1].records.values().all(is_copy)
+    }
+
+    /// Ends the sandboxes that use no address, sweeps and repairs each node, and says whether all others have Leases.
+    fn is_whole_after_repairs(&self, state: &State) -> bool {
+        let live = state.uses().filter_map(|(pod, _)| pod).fold(0, |live, pod| live | 1 << pod.sandbox);
+        let mut state = State { dead: !live, ..state.clone() };
+        self.run(&mut state, [Call::Sweep(0), Call::Sweep(1), Call::Repair(0), Call::Repair(1)]);
+        state.uses().all(|(user, address)| state.is_backed(user, address))
     }
 }
 
 impl State {
-    fn advance(&mut self, thread: usize, position: &Position, reply: Reply) {
-        let position = position.after(reply);
-        self.threads[thread].1 = match position.next() {
-            Step::Return(outcome) => {
-                self.returned(position.call(), outcome);
-                None
-            }
-            _ => Some(position),
-        };
-    }
-
     fn returned(&mut self, call: Call, outcome: &Outcome) {
         match (call, outcome) {
-            (Call::Add(pod, _), Ok(given)) => {
+            (Call::Add(pod, _) | Call::Decline(pod, ..), Ok(given)) => {
                 let earlier = self.in_use.change(|in_use| in_use.insert(Some(pod), given.clone()));
                 self.has_changed_address |= earlier.is_some_and(|earlier| earlier != *given);
             }
             (Call::Exclude(_), Ok(held)) => _ = self.in_use.change(|in_use| in_use.insert(None, held.clone())),
-            (Call::Del(pod), Ok(_)) if !self.was_delayed => {
+            (Call::Del(pod), Ok(_)) if !self.was_delayed && !self.is_restored => {
                 let tenant = pod.tenant();
                 let mut leases = self.server.leases.values();
                 self.has_del_left_a_lease |= leases.any(|stored| stored.lease.is_held_by(&tenant.owner, &tenant.node));
@@ -171,6 +216,8 @@ impl Model for System {
     fn init_states(&self) -> Vec<State> {
         vec![State {
             server: Shared::new(Server::default()),
+            backup: Shared::new(Server::default()),
+            is_restored: false,
             disks: [(); NODES].map(|()| Shared::new(Disk::default())),
             threads: vec![(0, None); self.threads.len()],
             delayed: Vec::new(),
@@ -242,7 +289,7 @@ impl Model for System {
             (Action::GiveUp(_), _) => Reply::Flag(false),
             _ => self.step(&mut state, thread, &position),
         };
-        state.advance(thread, &position, reply);
+        self.advance(&mut state, thread, &position, reply);
         Some(state)
     }
 
@@ -252,7 +299,10 @@ impl Model for System {
                 state.uses().all(|(_, address)| state.uses().filter(|(_, other)| *other == address).count() == 1)
             }),
             Property::always("an address in use has its Lease", |_, state: &State| {
-                state.uses().all(|(user, address)| state.is_backed(user, address))
+                state.is_restored || state.uses().all(|(user, address)| state.is_backed(user, address))
+            }),
+            Property::always("after a restore, the repairs give it its Lease again", |system: &Self, state: &State| {
+                !state.is_restored || !system.is_over(state) || system.is_whole_after_repairs(state)
             }),
             Property::always("a repeated ADD gives the same addresses", |_, state: &State| !state.has_changed_address),
             Property::always("DEL leaves nothing that had landed", |_, state: &State| !state.has_del_left_a_lease),

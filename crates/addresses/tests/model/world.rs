@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use addresses::lease::{Lease, Revision, Slot, Stored};
-use addresses::node::{Noted, Scope, Verdict};
+use addresses::node::{Noted, Record, Scope, Verdict};
 use addresses::store::{Deletion, Query};
 
 /// A value that is cheap to clone and to hash, as every state is.
@@ -68,12 +68,13 @@ pub enum Local {
     TryLock(String),
     Unlock(String),
     Keys(Scope),
+    Attached,
     Load(String),
     Save(String, Shared<Noted>),
     MarkReleased(String),
     Forget(String),
-    /// Sandboxes, by their cookies.
-    Judge(Vec<u64>),
+    /// Sandboxes of this boot, by their cookies.
+    Judge(Vec<Option<u64>>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -85,6 +86,7 @@ pub enum Reply {
     Leases(Vec<Shared<Stored>>),
     Keys(Vec<String>),
     Noted(Shared<Noted>),
+    Records(Shared<Vec<Record>>),
     Verdicts(Vec<Verdict>),
 }
 
@@ -172,13 +174,20 @@ pub fn serve_locally(disk: &mut Shared<Disk>, step: &Local, thread: usize, dead:
         Local::Load(key) => {
             return Reply::Noted(disk.records.get(key).cloned().unwrap_or_else(|| Shared::new(Noted::Nothing)));
         }
+        Local::Attached => {
+            let attached =
+                |noted: &Shared<Noted>| if let Noted::Attached(record) = noted.cloned() { Some(record) } else { None };
+            return Reply::Records(Shared::new(disk.records.values().filter_map(attached).collect()));
+        }
         Local::Keys(scope) => {
             let wanted =
                 disk.records.iter().filter(|(_, noted)| *scope == Scope::All || matches!(***noted, Noted::Released(_)));
             return Reply::Keys(wanted.map(|(key, _)| key.clone()).collect());
         }
         Local::Judge(cookies) => {
-            let verdict = |cookie: &u64| if dead & 1 << cookie == 0 { Verdict::Alive } else { Verdict::Gone };
+            let verdict = |cookie: &Option<u64>| {
+                if cookie.is_some_and(|cookie| dead & 1 << cookie == 0) { Verdict::Alive } else { Verdict::Gone }
+            };
             return Reply::Verdicts(cookies.iter().map(verdict).collect());
         }
     }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::libc;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{
     AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, SockaddrLike, bind, recvfrom, sendto, socket,
 };
@@ -20,6 +20,12 @@ use packet::Packet;
 /// A question is sent this many times over the wait, since a link that has just come up may drop the first.
 const ROUNDS: u32 = 3;
 const EVERY_ETHER_TYPE: u16 = 3;
+const MOST_LATE_FRAMES: usize = 256;
+const MOST_ANSWERS: usize = 4096;
+
+fn have_all(answers: &[(IpAddr, Mac)], targets: &[IpAddr]) -> bool {
+    targets.iter().all(|target| answers.iter().any(|(address, _)| address == target))
+}
 
 /// A packet socket on one Ethernet link. It stays in the namespace of the thread that opened it.
 ///
@@ -48,18 +54,52 @@ impl Wire {
     ///
     /// A question comes from the first of `sources` in its family. With none it is a probe for a duplicate.
     pub fn ask(&self, targets: &[IpAddr], sources: &[IpAddr], patience: Duration) -> Result<HashMap<IpAddr, Mac>> {
+        let question = |target: IpAddr| {
+            let source = sources.iter().copied().find(|source| source.is_ipv4() == target.is_ipv4());
+            packet::question(self.mac, source, target)
+        };
+        let answers = self.exchange(targets, question, patience, |answers| have_all(answers, targets))?;
+        Ok(answers.into_iter().collect())
+    }
+
+    /// Probes for duplicates of `targets`, and returns every answer that comes in all of `patience`.
+    pub fn probe(&self, targets: &[IpAddr], patience: Duration) -> Result<Vec<(IpAddr, Mac)>> {
+        self.exchange(targets, |target| packet::question(self.mac, None, target), patience, |_| false)
+    }
+
+    /// Probes in frames to one MAC, and returns the targets that it answers for.
+    ///
+    /// A switch that answers from its own table lets such a frame through (RFC 9161, section 3.3).
+    pub fn probe_host(&self, host: Mac, targets: &[IpAddr], patience: Duration) -> Result<Vec<IpAddr>> {
+        let question = |target| Packet { destination: host, ..packet::question(self.mac, None, target) };
+        let its_own =
+            |answers: &[(IpAddr, Mac)]| Vec::from_iter(answers.iter().filter(|it| it.1 == host).map(|it| it.0));
+        Ok(its_own(&self.exchange(targets, question, patience, |answers| its_own(answers).len() == targets.len())?))
+    }
+
+    /// Returns each distinct answer for one of `targets`, once they are `enough` or `patience` runs out.
+    fn exchange(
+        &self,
+        targets: &[IpAddr],
+        question: impl Fn(IpAddr) -> Packet,
+        patience: Duration,
+        enough: impl Fn(&[(IpAddr, Mac)]) -> bool,
+    ) -> Result<Vec<(IpAddr, Mac)>> {
         bind(self.socket.as_raw_fd(), &self.address(EVERY_ETHER_TYPE, self.mac)?)
             .context("cannot listen on the link")?;
-        let mut answers = HashMap::new();
+        let mut answers = Vec::new();
         for _ in 0..ROUNDS {
-            for &target in targets.iter().filter(|target| !answers.contains_key(*target)) {
-                let source = sources.iter().copied().find(|source| source.is_ipv4() == target.is_ipv4());
-                self.send(&packet::question(self.mac, source, target))
-                    .with_context(|| format!("cannot ask for {target}"))?;
+            if enough(&answers) {
+                break;
             }
-            let end = Instant::now() + patience / ROUNDS;
-            while targets.iter().any(|target| !answers.contains_key(target)) && self.is_readable_before(end)? {
-                answers.extend(self.receive_claim()?.filter(|(address, _)| targets.contains(address)));
+            for &target in targets {
+                self.send(&question(target)).with_context(|| format!("cannot ask for {target}"))?;
+            }
+            // What has come while this process was held up still counts, but a flood must not keep it here.
+            let (end, mut late) = (Instant::now() + patience / ROUNDS, 0..MOST_LATE_FRAMES);
+            while !enough(&answers) && (Instant::now() < end || late.next().is_some()) && self.is_readable_by(end)? {
+                let answer = self.receive_claim()?.filter(|answer| targets.contains(&answer.0));
+                answers.extend(answer.filter(|answer| !answers.contains(answer) && answers.len() < MOST_ANSWERS));
             }
         }
         Ok(answers)
@@ -71,9 +111,9 @@ impl Wire {
         Ok(())
     }
 
-    fn is_readable_before(&self, end: Instant) -> Result<bool> {
-        let Some(left) = end.checked_duration_since(Instant::now()) else { return Ok(false) };
-        Ok(poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], PollTimeout::try_from(left)?)? > 0)
+    fn is_readable_by(&self, end: Instant) -> Result<bool> {
+        let left = end.saturating_duration_since(Instant::now());
+        Ok(ppoll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], Some(left.into()), None)? > 0)
     }
 
     fn receive_claim(&self) -> Result<Option<(IpAddr, Mac)>> {
@@ -81,8 +121,8 @@ impl Wire {
         let (length, sender) =
             recvfrom::<LinkAddr>(self.socket.as_raw_fd(), &mut bytes).context("cannot read the link")?;
         Ok(sender.and_then(|sender| {
-            let mac = sender.addr().map(Mac).filter(|mac| *mac != self.mac)?;
-            Some((packet::claimed_address(u16::from_be(sender.protocol()), &bytes[..length])?, mac))
+            let (address, named) = packet::claim(u16::from_be(sender.protocol()), &bytes[..length])?;
+            Some((address, named.or(sender.addr().map(Mac)).filter(|mac| *mac != self.mac)?))
         }))
     }
 

@@ -55,12 +55,16 @@ pub fn question(mac: Mac, source: Option<IpAddr>, target: IpAddr) -> Packet {
     }
 }
 
-/// The address that a packet's sender says it has.
-pub fn claimed_address(ether_type: u16, bytes: &[u8]) -> Option<IpAddr> {
+/// The address that a packet says is in use, and at which MAC if it names one. A switch may say so for a host.
+pub fn claim(ether_type: u16, bytes: &[u8]) -> Option<(IpAddr, Option<Mac>)> {
+    let mac_at = |start: usize| Some(Mac(*bytes.get(start..)?.first_chunk()?));
     match ether_type {
-        ARP if bytes.starts_with(&ARP_PREAMBLE) => Some(IpAddr::from(*bytes.get(14..)?.first_chunk::<4>()?)),
+        ARP if bytes.starts_with(&ARP_PREAMBLE) => {
+            Some((IpAddr::from(*bytes.get(14..)?.first_chunk::<4>()?), mac_at(8)))
+        }
         IPV6 if *bytes.get(6)? == ICMPV6 && *bytes.get(40)? == ADVERTISEMENT => {
-            Some(IpAddr::from(*bytes.get(48..)?.first_chunk::<16>()?))
+            let mac = mac_at(66).filter(|_| bytes[64] == TARGET_MAC_OPTION);
+            Some((IpAddr::from(*bytes.get(48..)?.first_chunk::<16>()?), mac))
         }
         _ => None,
     }

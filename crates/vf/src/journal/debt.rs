@@ -23,11 +23,15 @@ const MOST_DEBTS: usize = 64;
 
 /// What it takes to send an IPAM a DEL later.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct IpamCall {
     /// Its stdin.
     pub config: String,
     /// `CNI_ARGS`.
     pub arguments: String,
+    /// The ID in the firmware of the machine that made the call, if that has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub product_uuid: Option<String>,
 }
 
 /// A DEL that an IPAM is still to get.
@@ -49,7 +53,13 @@ impl IpamCall {
     /// The IPAM's part in `call`.
     pub fn of(call: &Call, ipam: &Ipam) -> Self {
         let arguments = call.environment.get("CNI_ARGS").map(|text| text.to_string_lossy().into_owned());
-        Self { config: String::from_utf8_lossy(ipam.stdin()).into_owned(), arguments: arguments.unwrap_or_default() }
+        let config = String::from_utf8_lossy(ipam.stdin()).into_owned();
+        Self { config, arguments: arguments.unwrap_or_default(), product_uuid: sandbox::product_uuid() }
+    }
+
+    /// Whether it came with a copy of another machine's disk. An IPAM such as whereabouts would not ask.
+    fn is_foreign(&self) -> bool {
+        self.product_uuid.as_ref().zip(sandbox::product_uuid()).is_some_and(|(theirs, own)| *theirs != own)
     }
 
     /// Whether `ipam` is set up as this call's was. A NAD can be edited while its pods run.
@@ -91,6 +101,9 @@ impl Ledger {
     /// Sends the journal's IPAM a DEL, or else notes the debt.
     pub(super) async fn give_back(&self, journal: &Journal, present: Option<&Ipam>) -> Result<()> {
         let Journal { owner, ipam: Some(saved), .. } = journal else { return Ok(()) };
+        if saved.is_foreign() {
+            return Ok(());
+        }
         let is_later = |other: &Journal| other.plan.device != journal.plan.device && !other.is_released;
         let outcome = match present.filter(|ipam| saved.is_like(ipam)) {
             Some(ipam) => ipam.del().await,
@@ -129,6 +142,9 @@ impl Ledger {
     }
 
     async fn replay(&self, owner: &Owner, saved: &IpamCall) -> Result<()> {
+        if saved.is_foreign() {
+            return Ok(());
+        }
         let ipam = Ipam::of_earlier_call(saved.config.as_bytes(), &owner.attachment(), &self.environment)?;
         let ipam = ipam.context("the saved config names no IPAM")?;
         ipam.with_arguments(&saved.arguments).under(self.ipam_root.clone()).del().await

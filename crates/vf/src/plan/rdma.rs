@@ -3,8 +3,9 @@
 use anyhow::{Error, Result};
 use cni::Code;
 use netlink::RdmaMode;
+use topology::DeviceId;
 
-use super::{Change, Isolation, Observed, RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState, Request, Role};
+use super::{Change, Isolation, Observed, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState, Request, Role};
 
 /// The RDMA device's changes, by where they go among the others.
 #[derive(Default)]
@@ -40,11 +41,18 @@ pub fn plan(request: &Request, observed: &Observed) -> Result<Stages> {
         }
         _ => {
             let name = name.or(found.map(|rdma| rdma.name.clone()));
-            let name = name.unwrap_or_else(|| format!("rxe_{}", observed.device).replace([':', '.'], "_"));
+            let name = name.unwrap_or_else(|| soft_name(&observed.device));
             let before_link = Vec::from_iter(found.map(|_| Change::RemoveSoftRdma));
             Stages { mending, before_link, after_link: [Change::AddSoftRdma(name)].into_iter().chain(rest).collect() }
         }
     })
+}
+
+/// The end of the function's ID, which is what tells functions apart.
+fn soft_name(device: &DeviceId) -> String {
+    const PREFIX: &str = "rxe_";
+    let id = device.to_string().replace(|letter: char| !letter.is_ascii_alphanumeric(), "");
+    format!("{PREFIX}{}", &id[id.len().saturating_sub(RdmaName::LONGEST_FOR_UCX - PREFIX.len())..])
 }
 
 fn no_device(observed: &Observed) -> Error {

@@ -119,6 +119,19 @@ impl RdmaName {
     /// Leaves room, within the kernel's 63 bytes, for any number.
     const LONGEST: usize = 48;
     const NUMBER: &str = "{vf}";
+    /// UCX cuts a longer name short, and then does not find the device.
+    pub const LONGEST_FOR_UCX: usize = 15;
+
+    /// Says so if UCX could not open one of the first hundred VFs by this name.
+    pub fn warning(&self) -> Option<String> {
+        let most = Self::LONGEST_FOR_UCX;
+        (self.with_number("99").len() > most).then(|| {
+            format!(
+                "UCX cannot open an RDMA device named {:?}: use at most {most} characters, its number included",
+                self.0
+            )
+        })
+    }
 
     /// With a VF's number on its PF, or the number that ends a scalable function's name.
     pub(crate) fn for_function(&self, device: &DeviceId, index: Option<u32>) -> String {

@@ -136,6 +136,6 @@ fn soft_roce_is_only_for_a_vf_without_an_rdma_device() {
     let mut observed = ethernet(OWN_GUID);
     assert_eq!(plan(&request, &observed).changes, [MoveRdma, MoveLink(net1())]);
     observed.original.rdma = None;
-    let add = Change::AddSoftRdma("rxe_0000_3b_00_3".into());
+    let add = Change::AddSoftRdma("rxe_00003b003".into());
     assert_eq!(plan(&request, &observed).changes, [MoveLink(net1()), add, MoveRdma]);
 }

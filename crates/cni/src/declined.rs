@@ -1,0 +1,29 @@
+//! How a plugin tells Railyard's IPAM that an address is in use already, as a DHCP client declines one.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::{Code, Coded, Environment};
+
+/// An address that the IPAM has just given, and that something on the wire answers for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Declined {
+    /// The address.
+    pub address: IpAddr,
+    /// Who answers.
+    pub mac: String,
+}
+
+impl Declined {
+    /// The variable of a repeated ADD that lists them, as JSON.
+    pub const VARIABLE: &str = "RAILYARD_DECLINED";
+
+    /// Those of a call.
+    pub fn all_in(environment: &Environment) -> Result<Vec<Self>> {
+        let Some(text) = environment.get(Self::VARIABLE) else { return Ok(Vec::new()) };
+        let parsed = serde_json::from_slice(text.as_encoded_bytes());
+        parsed.with_context(|| format!("{} is {text:?}: unset it", Self::VARIABLE)).code(Code::BAD_ENVIRONMENT)
+    }
+}
