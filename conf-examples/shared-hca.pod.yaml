@@ -9,7 +9,7 @@ spec:
   containers:
     - name: worker
       image: pytorch/pytorch
-      command: [torchrun, --nproc-per-node, gpu, train.py]
+      command: [railyard, env, --, torchrun, --nproc-per-node, gpu, train.py]
       env:
         - {name: NCCL_SOCKET_IFNAME, value: eth0}
       resources:

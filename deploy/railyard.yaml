@@ -261,6 +261,7 @@ spec:
             - install
             - --namespace=railyard
             - --token-lifetime=48h
+            - --upstream-names
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false

@@ -23,6 +23,9 @@ devicePlugin:
   # The kubelet's --root-dir.
   kubeletRoot: /var/lib/kubelet
 
+# Take Railyard off every node, in place of running its agent. Set it before `helm uninstall`: see docs/runbooks.md.
+uninstall: false
+
 # Whether each agent labels its Node with its rails.
 nodeLabels: true
 

@@ -7,7 +7,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::output::Output;
-use crate::{Verdict, agent, check, cluster, doctor, env, install, ip, migrate, prepare, resources, sweep};
+use crate::{Verdict, agent, check, cluster, doctor, env, install, ip, migrate, prepare, resources, sweep, uninstall};
 
 /// Install, inspect and repair the RDMA networks of a cluster's pods.
 #[derive(Debug, Parser)]
@@ -42,6 +42,7 @@ pub struct Global {
 #[derive(Debug, Subcommand)]
 enum Command {
     Install(install::Command),
+    Uninstall(uninstall::Command),
     Agent(agent::Command),
     #[command(subcommand)]
     Ip(ip::Command),
@@ -68,6 +69,7 @@ impl Cli {
         let Self { global, command } = self;
         match command {
             Command::Install(command) => command.run(&global).await,
+            Command::Uninstall(command) => command.run(&global).await,
             Command::Agent(command) => command.run(&global).await,
             Command::Ip(command) => command.run(&global).await,
             Command::Sweep(command) => command.run(&global).await,

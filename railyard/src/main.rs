@@ -14,6 +14,7 @@ mod output;
 mod prepare;
 mod resources;
 mod sweep;
+mod uninstall;
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;

@@ -1,7 +1,7 @@
 //! This node: its name, and where the plugins keep their files on it.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -31,6 +31,22 @@ impl Options {
         let name = self.node.clone().or_else(written).map(|name| name.trim().to_owned());
         name.filter(|name| !name.is_empty())
             .context("this node's name is unknown: pass --node, as `kubectl get nodes` spells it")
+    }
+
+    /// Without a cluster, the plugins know the machine by its host name unless they were told another.
+    pub fn name_or_host(&self) -> Result<String> {
+        self.name().or_else(|_| Ok(nix::unistd::gethostname()?.to_string_lossy().to_lowercase()))
+    }
+
+    /// The folder itself, for a lock on it.
+    pub fn open_data_dir(&self) -> Result<File> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.data_dir)?;
+        Ok(File::open(&self.data_dir)?)
+    }
+
+    /// Where existing NADs look for whereabouts' kubeconfig.
+    pub fn whereabouts_kubeconfig(&self) -> PathBuf {
+        self.config_dir.with_file_name("whereabouts.d").join("whereabouts.kubeconfig")
     }
 
     pub fn name_file(&self) -> PathBuf {

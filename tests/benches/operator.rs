@@ -149,6 +149,31 @@ fn idle_percent(agent: &Agent) -> f64 {
     (hundredths() - before) / f64::from(SECONDS)
 }
 
+/// Eight NADs of 256 ToRs in each of 100 namespaces, as where every tenant has a copy.
+fn add_tenants(deployment: &Deployment, agent: &Agent) {
+    let cluster = &deployment.cluster;
+    let nad = |rail: usize| {
+        let tor = |tor| {
+            let subnet = format!("10.{}.{tor}", 100 + rail);
+            json!({"name": format!("tor-{rail}-{tor}"), "range": format!("{subnet}.0/24"), "gateway": format!("{subnet}.1")})
+        };
+        let config = json!({"ipam": {"type": "ipam-whereabouts-rs", "tors": Vec::from_iter((0..256).map(tor))}});
+        let (metadata, spec) = (json!({"name": format!("rail{rail}")}), json!({"config": config.to_string()}));
+        json!({"apiVersion": "k8s.cni.cncf.io/v1", "kind": "NetworkAttachmentDefinition", "metadata": metadata, "spec": spec})
+    };
+    let namespaces = Vec::from_iter((0..100).map(|number| format!("tenant-{number}")));
+    let objects = namespaces.iter().map(|name| json!({"metadata": {"name": name}}));
+    cluster.block_on(create_all(&cluster.client, "/api/v1/namespaces", objects));
+    for namespace in namespaces {
+        let path = format!("/apis/k8s.cni.cncf.io/v1/namespaces/{namespace}/network-attachment-definitions");
+        cluster.block_on(create_all(&cluster.client, &path, (0..8).map(nad)));
+    }
+    let passes = || agent.metric(r#"railyard_duty_passes_total{duty="cluster-sweep",outcome="ok"}"#).unwrap();
+    let before = passes();
+    wait_until("the agent has counted them", || passes() > before + 1.0);
+    assert!(agent.get("/metrics").1.contains("tor-7-255"));
+}
+
 fn main() -> ExitCode {
     let deployment = Deployment::installed();
     populate(&deployment);
@@ -162,10 +187,14 @@ fn main() -> ExitCode {
     let calls = allocation_times(&tree);
     println!("{lists}\n{calls}\nThe slowest Allocate took {:.2} ms.", calls.percentile("Allocate", 100));
     println!("Idle, the agent takes {:.1}% of a core.\n", idle_percent(&agent));
+    let mebibytes = || peak_kib(agent.id()) as f64 / 1024.0;
+    let without_tenants = mebibytes();
+    add_tenants(&deployment, &agent);
     judge(&[
         Figure::at_most("The time of ip list against kubectl's", lists.ratio(OURS, KUBECTL), 1.5),
         Figure::at_most("Seconds until a dead sandbox's address is free", seconds, 60.0),
         Figure::at_most("Allocate's 99th percentile, ms", calls.percentile("Allocate", 99), 5.0),
-        Figure::at_most("The coordinating agent's peak resident MiB", peak_kib(agent.id()) as f64 / 1024.0, 30.0),
+        Figure::at_most("The coordinating agent's peak resident MiB", without_tenants, 30.0),
+        Figure::at_most("The same, with 8 NADs of 256 ToRs in each of 100 namespaces", mebibytes(), 64.0),
     ])
 }

@@ -8,4 +8,5 @@ mod migration;
 mod multus_calls;
 mod neighbours;
 mod retries;
+mod runbooks;
 mod site;

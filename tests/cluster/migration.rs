@@ -1,4 +1,4 @@
-//! The manual's migration from the real whereabouts, while pods come and go.
+//! The manual's migration from the real whereabouts and back, while pods come and go.
 
 use std::collections::VecDeque;
 use std::fs;
@@ -11,7 +11,7 @@ use support::rig::address_in;
 use support::{Invocation, Pod, lab, manual, sh, wait_until};
 
 use crate::neighbours::install_whereabouts;
-use crate::site::{Site, apply, nad, type_in};
+use crate::site::{CHECKOUT, Site, apply, nad, type_in};
 
 /// Whereabouts hands out the lowest free address, and so the same ones again and again.
 const RANGE: &str = "10.77.0.0/28";
@@ -47,6 +47,15 @@ fn assert_no_duplicate() {
     assert!(!(has_duplicate() && has_duplicate()), "{:?}", on_the_wire());
 }
 
+/// With one, each of its calls would wait a minute or two. With no kubeconfig it fails at once.
+#[track_caller]
+fn assert_whereabouts_has_no_dead_token() {
+    let kubeconfig = "/etc/cni/net.d/whereabouts.d/whereabouts.kubeconfig";
+    if fs::exists(kubeconfig).unwrap() {
+        sh(&format!("kubectl --kubeconfig {kubeconfig} auth whoami"));
+    }
+}
+
 fn the_rest_of_the_range_is_free_and_no_more() {
     let (mut taken, pod) = (on_the_wire(), Pod::create());
     let call = Invocation::of(format!("{BIN_DIR}/whereabouts").into(), &network()).pod(&pod);
@@ -61,7 +70,7 @@ fn the_rest_of_the_range_is_free_and_no_more() {
 #[test]
 fn no_address_is_given_twice_or_lost_while_a_pod_comes_and_one_goes_at_each_step() {
     let site = Site::installed();
-    install_whereabouts();
+    let manifest = install_whereabouts();
     fs::copy(lab::upstream("macvlan"), format!("{BIN_DIR}/macvlan")).unwrap();
     apply(&[nad("legacy", None, &network())]);
     let create = |name: &str| RunningPod::on_networks(&site.jobs, name, &["legacy"], &[]);
@@ -77,6 +86,7 @@ fn no_address_is_given_twice_or_lost_while_a_pod_comes_and_one_goes_at_each_step
         deleted.extend(pods.pop_front().inspect(RunningPod::delete));
         eprintln!("{}", type_in(step));
         assert_no_duplicate();
+        assert_whereabouts_has_no_dead_token();
     }
     pods.iter().for_each(RunningPod::wait_until_running);
     drop(deleted);
@@ -88,5 +98,24 @@ fn no_address_is_given_twice_or_lost_while_a_pod_comes_and_one_goes_at_each_step
     drop(stays);
     assert_eq!((leased(&site), on_the_wire().len()), (on_the_wire(), 4));
     the_rest_of_the_range_is_free_and_no_more();
+    wait_until("the agent has swept that sandbox", || leased(&site) == on_the_wire());
+
+    fs::write(
+        format!("{CHECKOUT}/whereabouts.yaml"),
+        json!({"apiVersion": "v1", "kind": "List", "items": manifest}).to_string(),
+    )
+    .unwrap();
+    for (number, step) in manual::commands("docs/migration.md", "## Back to whereabouts").iter().enumerate() {
+        pods.push_back(create(&format!("back-{number}")));
+        let deleted = pods.pop_front().inspect(RunningPod::delete);
+        eprintln!("{}", type_in(step));
+        assert_no_duplicate();
+        assert_whereabouts_has_no_dead_token();
+        std::mem::forget(deleted);
+    }
+    pods.iter().for_each(RunningPod::wait_until_running);
+    wait_until("only these pods are left", || on_the_wire().len() == pods.len());
+    assert_no_duplicate();
+    assert!(fs::read(format!("{BIN_DIR}/whereabouts")).unwrap() == fs::read(lab::released("whereabouts")).unwrap());
     pods.iter().for_each(RunningPod::delete);
 }

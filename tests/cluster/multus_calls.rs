@@ -70,6 +70,7 @@ fn plugins_get_the_recorded_calls_for_a_pod_that_starts_and_for_one_that_fails()
     wait_until("the kubelet has tried a second sandbox", || calls_for(&bad_uid).len() > 1);
     bad.delete();
     drop((good, bad));
+    support::sh("kubectl delete network-attachment-definitions chain broken single");
 
     let sent = [("A pod that starts", good_uid), ("A sandbox that fails", bad_uid)]
         .map(|(title, uid)| format!("# {title}\n{}\n", calls_for(&uid)[0].join("\n")))

@@ -44,16 +44,17 @@ impl Multus {
     }
 }
 
-/// Installs whereabouts with its CRDs.
-pub fn install_whereabouts() {
+/// Installs whereabouts with its CRDs, and returns the objects of its DaemonSet's manifest.
+pub fn install_whereabouts() -> Vec<Value> {
     for kind in ["ippools", "nodeslicepools", "overlappingrangeipreservations"] {
         apply(&objects_in(&format!("whereabouts.cni.cncf.io_{kind}.yaml")));
     }
-    apply_released("daemonset-install.yaml", "lab/whereabouts:1");
+    let objects = apply_released("daemonset-install.yaml", "lab/whereabouts:1");
     sh("kubectl -n kube-system rollout status daemonset whereabouts --timeout 5m");
     let copied = || fs::metadata(format!("{BIN_DIR}/whereabouts")).map(|file| file.len()).ok();
     let whole = fs::metadata(lab::released("whereabouts")).unwrap().len();
     wait_until("whereabouts has copied itself", || copied() == Some(whole));
+    objects
 }
 
 fn objects_in(manifest: &str) -> Vec<Value> {
@@ -63,7 +64,7 @@ fn objects_in(manifest: &str) -> Vec<Value> {
 }
 
 /// Applies a manifest with the lab's image, and with no limit on CPU: an emulated one has no tenth to spare.
-fn apply_released(manifest: &str, image: &str) {
+fn apply_released(manifest: &str, image: &str) -> Vec<Value> {
     let mut objects = objects_in(manifest);
     let pod = &mut objects.iter_mut().find(|object| object["kind"] == "DaemonSet").unwrap()["spec"]["template"]["spec"];
     for kind in ["initContainers", "containers"] {
@@ -75,4 +76,5 @@ fn apply_released(manifest: &str, image: &str) {
         }
     }
     apply(&objects);
+    objects
 }

@@ -16,7 +16,7 @@ use tempfile::NamedTempFile;
 use crate::neighbours::Multus;
 
 /// The operator's copy of the chart and the examples.
-const CHECKOUT: &str = "/run/checkout";
+pub const CHECKOUT: &str = "/run/checkout";
 
 /// A cluster with Multus, whose node has addresses on its PFs, and GPUs as far as the scheduler knows.
 pub struct Site {
@@ -98,7 +98,7 @@ pub fn nad(name: &str, rail: Option<&str>, config: &Value) -> Value {
 
 /// The example's pod gets the lab's image, and keeps all else.
 fn copy_checkout() {
-    sh(&format!("mkdir {CHECKOUT}; cd {:?}; cp -r deploy conf-examples {CHECKOUT}", lab::repository("")));
+    sh(&format!("mkdir {CHECKOUT}; cd {:?}; cp -r deploy conf-examples docs {CHECKOUT}", lab::repository("")));
     let pod = format!("{CHECKOUT}/conf-examples/two-rails.pod.yaml");
     fs::write(&pod, fs::read_to_string(&pod).unwrap().replace("pytorch/pytorch", IMAGE)).unwrap();
 }

@@ -61,6 +61,9 @@ fn a_pfs_exclusion_leaves_an_address_space_with_its_last_network() {
     deployment.apply_nad(&json!({"metadata": {"name": "test"}, "spec": {"config": config.to_string()}}));
     sweep(&deployment, "", 0);
     assert_eq!(sweep(&deployment, "", 0), [""; 0]);
+    let slip = config.to_string().replace("range", "rnage");
+    deployment.apply_nad(&json!({"metadata": {"name": "test"}, "spec": {"config": slip}}));
+    assert_eq!(sweep(&deployment, "", 0), [""; 0]);
     kubectl("get lease test.192.168.8.1");
 
     kubectl("delete network-attachment-definitions test");

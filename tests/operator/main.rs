@@ -14,6 +14,7 @@ mod metrics;
 mod neighbours;
 mod resources;
 mod secrets;
+mod uninstall;
 
 use serde_json::{Value, json};
 

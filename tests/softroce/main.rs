@@ -3,4 +3,5 @@
 
 mod devices;
 mod env;
+mod jobs;
 mod routes;

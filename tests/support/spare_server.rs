@@ -37,7 +37,8 @@ impl SpareServer {
         });
     }
 
-    fn stop(&mut self) {
+    /// `kill -9`.
+    pub fn stop(&mut self) {
         _ = self.process.kill();
         _ = self.process.wait();
     }

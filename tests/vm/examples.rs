@@ -5,7 +5,7 @@ use std::fs;
 use k8s_openapi::api::core::v1::Pod as PodObject;
 use kube::Api;
 use kube::api::PostParams;
-use serde_json::Value;
+use serde_json::{Value, json};
 use support::host::{self, PfAddresses, Vf};
 use support::{Cluster, Cnitool, Pod, lab};
 
@@ -55,6 +55,23 @@ fn every_conflist_and_every_nad_attaches_and_detaches_a_pod() {
     }
     assert_eq!(host::snapshot(), before);
     assert_eq!(cluster.holders(), [""; 0]);
+}
+
+#[test]
+fn with_a_second_rack_each_rail_reaches_its_own_subnet_there_by_its_own_router() {
+    let (_pfs, pod, mut example) =
+        (PfAddresses::add(), Pod::create(), lab::json_file("conf-examples/one-machine.conflist"));
+    let tors = example["plugins"][0]["ipam"]["tors"].as_array_mut().unwrap();
+    tors.extend([0, 1].map(|rail| json!({"rail": format!("rail{rail}"), "range": format!("192.168.1{rail}.0/24")})));
+    let rails = [0, 1].map(|rail| Cnitool::with_device(&example, &format!("net{rail}"), &Vf::new(rail, 0).address));
+    rails.iter().for_each(|rail| _ = rail.run("add", &pod).unwrap());
+    let way = |to: &str| {
+        let route = pod.netns.json(&format!("ip -j route get {to}"))[0].take();
+        json!([route["dev"], route["gateway"]])
+    };
+    let ways = json!(["192.168.10.5", "192.168.11.5", "192.168.9.5"].map(way));
+    assert_eq!(ways, json!([["net0", "192.168.8.30"], ["net1", "192.168.9.30"], ["net1", null]]));
+    rails.iter().for_each(|rail| _ = rail.run("del", &pod).unwrap());
 }
 
 #[test]

@@ -57,6 +57,10 @@ pub fn uverbs_numbers(files: &[String]) -> Vec<u32> {
     files.iter().filter_map(|file| file.strip_prefix(UVERBS)?.parse().ok()).collect()
 }
 
+fn children(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
 /// A node's promises at one moment: by the kubelet's checkpoint, and failing that by the agent's notes.
 #[derive(Debug)]
 pub struct Promises {
@@ -75,6 +79,15 @@ impl Promises {
         self.notes.join(resource).join(format!("{id}.json"))
     }
 
+    /// The resource and the ID of each device that was ever given out.
+    pub fn noted(&self) -> Vec<(String, String)> {
+        let named = |note: PathBuf| {
+            let resource = note.parent()?.strip_prefix(&self.notes).ok()?;
+            Some((resource.to_str()?.to_owned(), note.file_stem()?.to_str()?.to_owned()))
+        };
+        children(self.notes.clone()).flat_map(children).flat_map(children).filter_map(named).collect()
+    }
+
     /// Notes a promise. That may fail only where the kubelet is seen to keep its own.
     pub fn note(&self, resource: &str, id: &str, promise: &Promise) -> Result<()> {
         let path = self.note_file(resource, id);
@@ -86,8 +99,14 @@ impl Promises {
     }
 
     /// The promise of the container that has this device of this resource; none if nothing was ever noted.
-    pub fn of_device(&self, resource: &str, id: &str) -> Result<Option<Promise>> {
-        match self.entries_of(id).find(|entry| entry.resource_name == resource) {
+    ///
+    /// An init container's devices pass to the pod's others. The one with exactly `all` counts, or else the one with most.
+    pub fn of_device(&self, resource: &str, id: &str, all: &[String]) -> Result<Option<Promise>> {
+        let is_exact = |entry: &Entry| {
+            entry.devices().count() == all.len() && entry.devices().all(|it| all.iter().any(|id| id == it))
+        };
+        let entries = self.entries_of(id).filter(|entry| entry.resource_name == resource);
+        match entries.max_by_key(|entry| (is_exact(entry), entry.devices().count())) {
             Some(entry) => self.of_entry(entry, id).map(Some),
             None => read_note(&self.note_file(resource, id)),
         }
@@ -97,7 +116,8 @@ impl Promises {
     pub fn of_pod(&self, pod: &Pod, device: &DeviceId) -> Result<Option<Promise>> {
         let id = device.to_string();
         if self.checkpoint.is_some() {
-            let entry = self.entries_of(&id).find(|entry| pod.uid.as_ref().is_none_or(|uid| *uid == entry.pod_uid));
+            let own = self.entries_of(&id).filter(|entry| pod.uid.as_ref().is_none_or(|uid| *uid == entry.pod_uid));
+            let entry = own.max_by_key(|entry| entry.devices().count());
             return entry.map(|entry| self.of_entry(entry, &id)).transpose();
         }
         if let Ok(Found::Whole(Renumbered { pod_uid, file })) = record::read(&renumbered_file(device))
@@ -105,7 +125,6 @@ impl Promises {
         {
             return Ok(Some(Promise { files: vec![file], cdi: false }));
         }
-        let children = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let notes = children(self.notes.clone()).flat_map(children).map(|resource| resource.join(format!("{id}.json")));
         let latest = notes.filter_map(|path| Some((path.metadata().ok()?.modified().ok()?, path))).max();
         latest.map_or(Ok(None), |(_, path)| read_note(&path))

@@ -29,15 +29,27 @@ spec:
       tolerations: {{ toJson .Values.tolerations }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       initContainers:
+        {{- if .Values.uninstall }}
+        - name: uninstall
+          {{- include "railyard.container" . | nindent 10 }}
+          args: [uninstall, --namespace={{ .Release.Namespace }}]
+          # It sweeps first, as the agent does.
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          volumeMounts:
+            {{- include "railyard.mounts" . | nindent 12 }}
+      containers:
+        # A DaemonSet's pod cannot end. It is ready once its node is clean.
+        - name: rest
+          {{- include "railyard.container" . | nindent 10 }}
+          args: [uninstall, --rest]
+        {{- else }}
         - name: install
           {{- include "railyard.container" . | nindent 10 }}
           args:
             - install
             - --namespace={{ .Release.Namespace }}
             - --token-lifetime={{ .Values.tokenLifetime }}
-            {{- with .Values.upstreamNames }}
-            - --upstream-names={{ join "," . }}
-            {{- end }}
+            - --upstream-names{{ with .Values.upstreamNames }}={{ join "," . }}{{ end }}
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
@@ -77,30 +89,13 @@ spec:
             httpGet: {path: /readyz, port: metrics}
             timeoutSeconds: 10
           volumeMounts:
-            # The agent repairs the plugins, and runs IPAMs from here under the host's root.
-            - {name: bin, mountPath: {{ include "railyard.binDir" . | quote }}}
-            - {name: config, mountPath: /etc/cni/net.d}
-            - {name: state, mountPath: /var/lib/cni}
-            - {name: log, mountPath: /var/log/railyard}
-            # A sweep takes the plugins' locks, and removes a dead pod's device-info file.
-            - {name: locks, mountPath: /run/railyard}
-            - {name: rdma-lock, mountPath: /var/run/cni}
-            - {name: device-info, mountPath: /var/run/k8s.cni.cncf.io}
-            - {name: machine-id, mountPath: /etc/machine-id, readOnly: true}
-            # Runtimes name a sandbox by either path. Propagation also lets a namespace die when the host unmounts it.
-            - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
-            - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
-            {{- if .Values.devicePlugin.enabled }}
-            - {name: device-config, mountPath: /etc/railyard, readOnly: true}
-            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
-            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
-            - {name: cdi, mountPath: /var/run/cdi}
-            {{- end }}
+            {{- include "railyard.mounts" . | nindent 12 }}
+        {{- end }}
       volumes:
         - {name: bin, hostPath: {path: {{ include "railyard.binDir" . | quote }}, type: DirectoryOrCreate}}
         - {name: config, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: /var/lib/cni, type: DirectoryOrCreate}}
-        - {name: log, hostPath: {path: /var/log/railyard, type: DirectoryOrCreate}}
+        - {name: log, hostPath: {path: {{ include "railyard.logs" . }}, type: DirectoryOrCreate}}
         - {name: locks, hostPath: {path: /run/railyard, type: DirectoryOrCreate}}
         - {name: rdma-lock, hostPath: {path: /var/run/cni, type: DirectoryOrCreate}}
         - {name: device-info, hostPath: {path: /var/run/k8s.cni.cncf.io, type: DirectoryOrCreate}}

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use cni::Code;
 use cni::call_log::{self, Entry, Follower};
+use cni::{Code, Declined};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -68,11 +68,16 @@ impl Duty for Calls {
             if let (Some(pod), Some(reason), Some(error)) =
                 (&entry.pod, entry.code.and_then(event_reason), &entry.error)
             {
-                warnings.entry((pod, reason)).or_insert(error);
+                warnings.entry((pod, reason)).or_insert(error.clone());
+            }
+            if let (Some(pod), Some(Declined { address, mac })) = (&entry.pod, entry.declined.first()) {
+                let note =
+                    format!("{mac} answers for {address} on the wire of {}, so the pod did not get it", entry.ifname);
+                warnings.entry((pod, "AddressDeclined")).or_insert(note);
             }
         }
         for ((pod, reason), error) in warnings.into_iter().take(MOST_EVENTS_PER_PASS) {
-            if let Err(failure) = self.events.warn(pod, reason, error).await {
+            if let Err(failure) = self.events.warn(pod, reason, &error).await {
                 log::warn!("{failure:#}");
             }
         }

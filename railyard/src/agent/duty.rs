@@ -1,6 +1,7 @@
 //! Repeating a duty, and knowing how its last pass went.
 
 use std::collections::BTreeMap;
+use std::future::pending;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -14,6 +15,8 @@ use super::Agent;
 use crate::Verdict;
 
 const PASS_LIMIT: Duration = Duration::from_secs(300);
+/// Bounds the work that a stream of changes can cause.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// A piece of work that the agent repeats. A pass may be dropped at any `await`, and must be safe to run again.
 pub trait Duty {
@@ -23,6 +26,11 @@ pub trait Duty {
     const LONGEST_PAUSE: Duration = Duration::MAX;
 
     async fn pass(&mut self, agent: &Agent) -> Result<()>;
+
+    /// Returns if the next pass must not wait for the end of the pause.
+    async fn until_due(&mut self, _agent: &Agent) {
+        pending().await
+    }
 }
 
 struct LastPass {
@@ -61,7 +69,9 @@ impl Duties {
                         None => log::info!("{}: ok", D::NAME),
                     }
                 }
-                sleep(self.interval.min(D::LONGEST_PAUSE)).await;
+                let pause = self.interval.min(D::LONGEST_PAUSE);
+                sleep(pause.min(SHORTEST_PAUSE)).await;
+                _ = timeout(pause.saturating_sub(SHORTEST_PAUSE), duty.until_due(agent)).await;
             }
         }
     }

@@ -10,7 +10,7 @@ use super::Agent;
 /// The API server's limit for an event's text, in bytes.
 const LONGEST_NOTE: usize = 1024;
 
-/// Posts warnings about pods. A repeated one becomes a count on the first.
+/// Posts warnings about pods and NADs. A repeated one becomes a count on the first.
 pub struct Events(Recorder);
 
 impl Events {
@@ -28,12 +28,14 @@ impl Events {
             uid: pod.uid.clone(),
             ..ObjectReference::default()
         };
+        self.post(&regarding, reason, note).await
+    }
+
+    pub async fn post(&self, regarding: &ObjectReference, reason: &str, note: &str) -> Result<()> {
         let note = Some(note[..note.floor_char_boundary(LONGEST_NOTE)].to_owned());
         let event =
             Event { type_: EventType::Warning, reason: reason.into(), note, action: "Attach".into(), secondary: None };
-        self.0
-            .publish(&event, &regarding)
-            .await
-            .with_context(|| format!("cannot post the event {reason} for pod {pod}"))
+        let name = regarding.name.as_deref().unwrap_or_default();
+        self.0.publish(&event, regarding).await.with_context(|| format!("cannot post the event {reason} for {name}"))
     }
 }

@@ -1,13 +1,14 @@
 //! Labelling the Node with what it has, for scheduling.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::future::pending;
 
-use addresses::node::Labels;
+use addresses::node::{LabelCache, Labels};
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Node as NodeObject;
-use kube::Api;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher::Config;
+use kube::{Api, Client};
 use netlink::RdmaMode;
 use serde_json::{Map, Value, json};
 use vf::Node;
@@ -26,8 +27,9 @@ const TOR: &str = "tor.railyard.cni/";
 
 /// It also finds each PF's ToR for the device plugin, with or without labelling.
 pub struct NodeLabels {
-    api: Api<NodeObject>,
     own_node: Watch<NodeObject, Labels>,
+    /// The Node's, at the last pass.
+    present: Option<Labels>,
     survey: Survey,
     is_labelling: bool,
 }
@@ -37,8 +39,8 @@ impl NodeLabels {
         let api: Api<NodeObject> = Api::all(agent.client.clone());
         let escaped = agent.node_name.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
         let only_own = Config::default().fields(&format!("metadata.name={escaped}")).any_semantic();
-        let own_node = Watch::new(api.clone(), only_own, |node| Some(node.metadata.labels.unwrap_or_default()));
-        Self { api, own_node, survey: Survey::default(), is_labelling }
+        let own_node = Watch::new(api, only_own, |node| Some(node.metadata.labels.unwrap_or_default()));
+        Self { own_node, present: None, survey: Survey::default(), is_labelling }
     }
 
     fn wanted(&self, node: &Node, tors: &Tors, resources: &Resources) -> Result<Labels> {
@@ -65,6 +67,8 @@ impl NodeLabels {
 
     /// A rail is a resource whose PFs have one ToR, or else a PF.
     fn tor_labels(&self, tors: &Tors, resources: &Resources) -> Labels {
+        let tors: BTreeMap<_, _> =
+            tors.iter().filter_map(|(&pf, placement)| Some((pf, placement.tor.clone()?))).collect();
         let (mut rails, mut unnamed) = (Vec::new(), tors.clone());
         for (name, resource) in resources {
             let of_its_pfs: BTreeSet<_> = resource.offers().map(|offer| tors.get(&offer.pf)).collect();
@@ -85,27 +89,43 @@ impl Duty for NodeLabels {
 
     async fn pass(&mut self, agent: &Agent) -> Result<()> {
         let present = self.own_node.read(|nodes| nodes.next().cloned()).await?;
-        let node = Node::open()?;
+        self.present.clone_from(&present);
+        let (node, data_dir) = (Node::open()?, &agent.node.data_dir);
+        present.iter().try_for_each(|present| LabelCache::drop_unless(data_dir, present))?;
         self.survey = Survey::take(&node, &Tors::new(), &self.survey)?;
-        // Nodes without rails need not watch the networks.
-        let has_rails = self.survey.functions.values().any(|it| it.number.is_some() || it.has_rdma);
-        let networks = if has_rails { agent.networks.lock().await.read().await? } else { Vec::new() };
-        let tors = tors::of(&self.survey, &agent.node_name, &present.clone().unwrap_or_default(), networks);
+        let (nads, earlier) = (agent.nads.lock().await.read().await?, tors::last_found(data_dir));
+        let tors = tors::of(&self.survey, &agent.node_name, &present.clone().unwrap_or_default(), &nads, &earlier);
+        if tors != earlier
+            && let Err(error) = tors::keep(data_dir, &tors)
+        {
+            log::warn!("the PFs' ToRs are not kept for a restart: {error:#}");
+        }
         agent.board.tors.replace(Some(tors.clone()));
         // The rails have their names only once the resources have.
         let resources = agent.board.resources.borrow().clone().filter(|_| self.is_labelling);
         let Some((present, resources)) = present.zip(resources) else { return Ok(()) };
-        let changes = changes(&present, &self.wanted(&node, &tors, &resources)?);
-        if !changes.is_empty() {
-            let patch = Patch::Merge(json!({"metadata": {"labels": changes}}));
-            let patched = self.api.patch_metadata(&agent.node_name, &PatchParams::default(), &patch).await;
-            patched.context("cannot label the Node (apply this release's chart, or pass --no-node-labels)")?;
+        apply(&agent.client, &agent.node_name, changes(&present, &self.wanted(&node, &tors, &resources)?)).await
+    }
+
+    /// A label may choose the node's ToRs.
+    async fn until_due(&mut self, _: &Agent) {
+        if !self.own_node.until(|nodes| nodes.next() != self.present.as_ref()).await {
+            pending().await
         }
-        Ok(())
     }
 }
 
-fn changes(present: &Labels, wanted: &Labels) -> Map<String, Value> {
+pub async fn apply(client: &Client, node: &str, changes: Map<String, Value>) -> Result<()> {
+    if !changes.is_empty() {
+        let (api, patch) = (Api::<NodeObject>::all(client.clone()), json!({"metadata": {"labels": changes}}));
+        let patched = api.patch_metadata(node, &PatchParams::default(), &Patch::Merge(patch)).await;
+        patched.context("cannot label the Node (apply this release's chart, or pass --no-node-labels)")?;
+    }
+    Ok(())
+}
+
+/// A patch from the `present` labels to the `wanted` ones, which touches only Railyard's.
+pub fn changes(present: &Labels, wanted: &Labels) -> Map<String, Value> {
     let own = present.keys().filter(|key| OWN.contains(&key.as_str()) || key.starts_with(TOR));
     let changed = own.chain(wanted.keys()).filter(|key| present.get(*key) != wanted.get(*key));
     changed.map(|key| (key.clone(), json!(wanted.get(key)))).collect()

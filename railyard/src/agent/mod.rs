@@ -3,14 +3,16 @@
 //! No plugin needs it to be running.
 
 mod calls;
+mod confirmed;
 mod coordinator;
 mod credential;
-mod devices;
+pub mod devices;
 mod duty;
 mod election;
 mod endpoints;
 mod events;
-mod labels;
+pub mod labels;
+mod nads;
 mod node_sweep;
 mod plugins;
 mod rdma;
@@ -33,7 +35,7 @@ use crate::ip::ledger::Ledger;
 use crate::resources::offer::Resources;
 use crate::{Verdict, install, node, resources, sweep};
 use duty::Duties;
-use watch::Networks;
+use nads::Nads;
 
 /// Run this node's agent: offer VFs to the kubelet, keep the plugins' credential fresh, sweep, and serve metrics
 #[derive(Debug, clap::Args)]
@@ -80,6 +82,7 @@ pub struct Agent {
     /// Where the Leases are.
     pub namespace: String,
     pub ledger: Ledger,
+    pub interval: Duration,
     pub node_name: String,
     pub node: node::Options,
     /// Set when a plugin could not use the API server, so that its token is not trusted on its date alone.
@@ -87,19 +90,22 @@ pub struct Agent {
     /// Whether this is the agent that does the duties of the whole cluster.
     pub is_coordinator: Cell<bool>,
     /// One watch serves every duty.
-    pub networks: Mutex<Networks>,
+    pub nads: Mutex<Nads>,
     pub board: devices::Board,
 }
 
 impl Command {
     pub async fn run(self, global: &Global) -> Result<Verdict> {
         let client = global.cluster.client().await?;
+        // `railyard uninstall` knows by this lock that an agent runs. A faulty disk must not stop the agent.
+        let _running = self.node.open_data_dir().and_then(|folder| Ok(folder.try_lock_shared().map(|()| folder)?));
         let agent = Agent {
-            networks: Mutex::new(Networks::new(&client)),
+            nads: Mutex::new(Nads::new(&client)),
             board: devices::Board::default(),
             client,
             namespace: global.cluster.namespace.clone(),
             ledger: Ledger::connect(&global.cluster).await?,
+            interval: self.interval,
             node_name: self.node.name()?,
             node: self.node,
             is_credential_suspect: Cell::new(true),

@@ -1,6 +1,7 @@
 //! Turning the outcomes of sweeps into log lines, metrics and events.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use prometheus_client::metrics::counter::Counter;
@@ -12,7 +13,8 @@ use super::Agent;
 use super::events::Events;
 use crate::ip::outcome::{Action, Outcome};
 
-const CHANGES: [Action; 5] = [Action::Freed, Action::Restored, Action::Recreated, Action::Excluded, Action::Identified];
+const CHANGES: [Action; 6] =
+    [Action::Freed, Action::Restored, Action::Recreated, Action::Recorded, Action::Excluded, Action::Identified];
 const STANDING: [Action; 4] = [Action::Kept, Action::Waiting, Action::Conflict, Action::Failed];
 
 type Labels = [(&'static str, String); 2];
@@ -39,11 +41,26 @@ pub struct Tally {
     events: Events,
     /// What stood after the last pass, and is not said again.
     told: HashSet<Outcome>,
+    /// Since when each conflict has stood.
+    conflicts: HashMap<Outcome, Instant>,
+    /// The other holder may be about to decline the address, or be a dead pod that its node's next pass frees.
+    patience: Duration,
 }
 
 impl Tally {
     pub fn new(sweep: &'static str, agent: &Agent, metrics: &Metrics) -> Self {
-        Self { sweep, metrics: metrics.clone(), events: Events::new(agent), told: HashSet::new() }
+        Self {
+            sweep,
+            metrics: metrics.clone(),
+            events: Events::new(agent),
+            told: HashSet::new(),
+            conflicts: HashMap::new(),
+            patience: agent.interval * 3 / 2,
+        }
+    }
+
+    pub fn has_conflict(&self) -> bool {
+        !self.conflicts.is_empty()
     }
 
     /// Fails if a part of the pass did.
@@ -57,8 +74,11 @@ impl Tally {
             self.metrics.standing.get_or_create(&labels(action)).set(count(action).try_into()?);
         }
         self.told.retain(|told| outcomes.contains(told));
+        self.conflicts.retain(|conflict, _| outcomes.contains(conflict));
         for outcome in outcomes.iter().filter(|outcome| outcome.action != Action::Failed) {
-            if !self.told.contains(outcome) && self.tell(outcome).await && !outcome.action.is_change() {
+            let is_early = outcome.action == Action::Conflict
+                && self.conflicts.entry(outcome.clone()).or_insert_with(Instant::now).elapsed() < self.patience;
+            if !is_early && !self.told.contains(outcome) && self.tell(outcome).await && !outcome.action.is_change() {
                 self.told.insert(outcome.clone());
             }
         }

@@ -3,25 +3,19 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::pin::pin;
-use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use futures_util::StreamExt;
-use kube::api::DynamicObject;
 use kube::runtime::watcher::{Config, Event, watcher};
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch::{Receiver, Sender, channel};
 use tokio::task::JoinHandle;
-
-use crate::ip::networks::{self, Network};
-use crate::ip::pages;
 
 /// The server ends a watch before the client's read timeout does, and it is resumed with no list.
 const WATCH_SECONDS: u32 = 75;
 /// The most objects that are in memory whole.
 const PAGE: u32 = 100;
-const ASK_FOR_MULTUS_EVERY: Duration = Duration::from_secs(120);
 
 /// None until the first list has ended.
 type State<T> = Option<Result<BTreeMap<String, T>, String>>;
@@ -47,7 +41,8 @@ impl<T> Drop for Running<T> {
 
 impl<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static, T: Send + Sync + 'static> Watch<K, T> {
     pub fn new(api: Api<K>, config: Config, keep: fn(K) -> Option<T>) -> Self {
-        Self { api, config: config.timeout(WATCH_SECONDS).page_size(PAGE), keep, running: None }
+        let page = config.page_size.map_or(PAGE, |size| size.min(PAGE));
+        Self { api, config: config.timeout(WATCH_SECONDS).page_size(page), keep, running: None }
     }
 
     /// After any failure the next read lists anew: the server may have come back with an older etcd.
@@ -63,6 +58,19 @@ impl<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static, T: Send + 
         };
         self.stop();
         Err(anyhow!("cannot watch {}: {failure}", self.api.resource_url()))
+    }
+
+    /// Waits until the copy is such, and says so. False as soon as the watch fails, or if it does not run.
+    pub async fn until(&mut self, holds: impl Fn(&mut dyn Iterator<Item = &T>) -> bool) -> bool {
+        let Some(running) = &mut self.running else { return false };
+        let is_over = |state: &State<T>| {
+            state.as_ref().is_some_and(|it| it.as_ref().map_or(true, |all| holds(&mut all.values())))
+        };
+        running.state.wait_for(is_over).await.is_ok_and(|state| matches!(*state, Some(Ok(_))))
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.running.is_some()
     }
 
     pub fn stop(&mut self) {
@@ -93,30 +101,6 @@ where
             // The copy has only fallen too far behind, and the watcher lists again.
             Err(kube::runtime::watcher::Error::WatchError(status)) if status.code == 410 => {}
             Err(error) => return drop(state.send_replace(Some(Err(error.to_string())))),
-        }
-    }
-}
-
-/// The cluster's networks, of which there are none until Multus is installed.
-pub struct Networks {
-    client: Client,
-    watch: Watch<DynamicObject, Vec<Network>>,
-    found_absent: Option<Instant>,
-}
-
-impl Networks {
-    pub fn new(client: &Client) -> Self {
-        let watch = Watch::new(networks::api(client), Config::default(), |nad| Some(Network::all_in(nad)));
-        Self { client: client.clone(), watch, found_absent: None }
-    }
-
-    pub async fn read(&mut self) -> Result<Vec<Network>> {
-        if self.watch.running.is_none() && self.found_absent.is_none_or(|then| then.elapsed() > ASK_FOR_MULTUS_EVERY) {
-            self.found_absent = (!pages::is_served(&self.client, networks::GROUP).await?).then(Instant::now);
-        }
-        match self.found_absent {
-            Some(_) => Ok(Vec::new()),
-            None => self.watch.read(|networks| networks.flatten().cloned().collect()).await,
         }
     }
 }

@@ -1,10 +1,12 @@
 //! A network's `ipam` section as the IPAM reads it, and the room in its ranges.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use addresses::config::{Addressing, Dialect, Request, Section, Settings, Source};
 use addresses::deadline::Deadline;
+use addresses::lease::Lease;
 use addresses::node::{Identity, LabelCache};
 use addresses::plan::{Host, Pool};
 use addresses::protocol::Session;
@@ -12,10 +14,10 @@ use addresses::store::{ApiServer, Location, Query};
 use anyhow::Result;
 use cni::{Config, Environment, NetworkResult, UnknownKeys};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use topology::DeviceId;
 
-use crate::doctor::report::{Finding, Topic, listed};
+use crate::doctor::report::{Finding, Topic, listed, some_of};
 use crate::ip::ledger::Entry;
 use crate::ip::room::{Census, Room, Taken};
 
@@ -32,7 +34,10 @@ struct Typed {
 /// What one network's config tells Railyard's IPAM.
 #[derive(Clone)]
 pub struct Ipam {
+    /// Its name in findings.
     pub network: String,
+    /// The config's `name`, which its Leases have.
+    pub name: String,
     pub settings: Settings,
     pub addressing: Addressing,
     /// How its config may lead to a kubeconfig that is not Railyard's.
@@ -55,7 +60,8 @@ impl Ipam {
         let section = Section::read(config, dialect)?;
         let settings = section.settings(&Environment::current())?;
         let foreign_kubeconfig = section.foreign_kubeconfig();
-        Ok(Self { network: network.to_owned(), settings, addressing: section.addressing()?, foreign_kubeconfig })
+        let name = config.get("name").and_then(Value::as_str).unwrap_or_default().to_owned();
+        Ok(Self { network: network.to_owned(), name, settings, addressing: section.addressing()?, foreign_kubeconfig })
     }
 
     /// What ADD would give a pod under each ToR, as far as the config alone tells; each after its ranges in words.
@@ -98,12 +104,32 @@ impl Ipam {
     }
 }
 
-/// What is taken in a store, asked in the plugins' own way.
-pub async fn census_at(location: &Location) -> Result<Census> {
+/// A warning for each network that some of these Leases were taken on. `subject` names it, given the config's name.
+pub fn outside_ranges(leases: &[&Lease], subject: impl Fn(&str) -> String) -> Vec<Finding> {
+    let mut holders = BTreeMap::<_, Vec<String>>::new();
+    for (lease, tenant) in leases.iter().filter_map(|lease| Some((lease, lease.tenant()?))) {
+        holders.entry(tenant.owner.network.as_str()).or_default().push(format!("{} ({tenant})", lease.slot.address));
+    }
+    let finding = |(name, holders): (&str, Vec<String>)| {
+        Topic::new(subject(name), "holders").warning(
+            format!("its pods hold addresses outside its ranges: {}", some_of(holders)),
+            "they keep them until they end: replace those pods before anything else gets the addresses",
+        )
+    };
+    holders.into_iter().map(finding).collect()
+}
+
+/// A store's Leases, asked for in the plugins' own way.
+pub async fn entries_at(location: &Location) -> Result<Vec<Entry>> {
     // Listing would make a file store's folder.
     if matches!(location, Location::Folder(folder) if !folder.exists()) {
-        return Ok(Census::from_iter([]));
+        return Ok(Vec::new());
     }
     let listed = Session { store: &location.open(), patience: &Deadline::after(PATIENCE) }.list(&Query::All).await?;
-    Ok(listed.into_iter().map(|stored| Taken::from(&Entry { stored, pf: None })).collect())
+    Ok(listed.into_iter().map(|stored| Entry { stored, pf: None, orphaned_since: None }).collect())
+}
+
+/// What is taken there.
+pub async fn census_at(location: &Location) -> Result<Census> {
+    Ok(entries_at(location).await?.iter().map(Taken::from).collect())
 }

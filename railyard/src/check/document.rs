@@ -25,7 +25,7 @@ pub struct Document {
 /// What Multus takes from a NAD besides its config.
 pub struct Nad {
     pub name: String,
-    pub has_resource: bool,
+    pub resource: Option<String>,
 }
 
 /// The bytes of a file, or of stdin for `-`.
@@ -111,7 +111,7 @@ impl Document {
                 .map(Some),
             _ => Err(anyhow!("spec.config is not text: write `config: |`, with the JSON below it")),
         };
-        let has_resource = metadata["annotations"][RESOURCE_ANNOTATION].as_str().is_some_and(|name| !name.is_empty());
-        Self { label, config, nad: Some(Nad { name, has_resource }) }
+        let resource = metadata["annotations"][RESOURCE_ANNOTATION].as_str().filter(|name| !name.is_empty());
+        Self { label, config, nad: Some(Nad { name, resource: resource.map(str::to_owned) }) }
     }
 }

@@ -10,6 +10,7 @@ pub mod schema;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
+use std::slice;
 
 use addresses::config::Source;
 use addresses::store::{Location, Query};
@@ -17,10 +18,10 @@ use anyhow::Result;
 
 use crate::Verdict;
 use crate::cli::Global;
-use crate::doctor::report::{Finding, Topic, conclude};
-use crate::ip::ledger::Ledger;
+use crate::doctor::report::{Finding, Topic, conclude, some_of};
+use crate::ip::ledger::{Entry, Ledger};
 use crate::ip::room::{Census, Taken};
-use addressing::{Ipam, census_at};
+use addressing::{Ipam, entries_at, outside_ranges};
 use network::Review;
 
 /// Say whether the plugins accept a config, and whether its ranges have room
@@ -47,12 +48,12 @@ impl Command {
         for path in &self.files {
             review.add_file(&path.to_string_lossy(), &document::read(path)?);
         }
-        let Review { mut findings, ipams } = review;
+        let Review { mut findings, ipams, .. } = review;
         let (on_files, in_cluster): (Vec<Ipam>, _) =
             ipams.into_iter().partition(|ipam| matches!(ipam.settings.store, Location::Folder(_)));
         for ipam in &on_files {
-            match census_at(&ipam.settings.store).await {
-                Ok(census) => findings.extend(room(ipam, &census)),
+            match entries_at(&ipam.settings.store).await {
+                Ok(entries) => findings.extend(against(slice::from_ref(ipam), &entries)),
                 Err(error) => findings.push(Topic::new(&ipam.network, "room").warning(error, "run this as root")),
             }
         }
@@ -69,12 +70,17 @@ async fn room_in_cluster(global: &Global, ipams: &[Ipam]) -> Vec<Finding> {
         return vec![topic.note("not checked: there is no cluster to ask", "set KUBECONFIG, or pass --kubeconfig")];
     };
     match ledger.list(&Query::All).await {
-        Ok(entries) => {
-            let census = entries.iter().map(Taken::from).collect();
-            ipams.iter().flat_map(|ipam| room(ipam, &census)).collect()
-        }
+        Ok(entries) => against(ipams, &entries),
         Err(error) => vec![topic.warning(format!("not checked: {error:#}"), "try again, or pass --no-cluster")],
     }
+}
+
+/// The room that these Leases leave in each range, and those of them that the ranges leave out.
+fn against(ipams: &[Ipam], entries: &[Entry]) -> Vec<Finding> {
+    let census: Census = entries.iter().map(Taken::from).collect();
+    let outside = census.outside(&Vec::from_iter(ipams.iter().map(|it| (&*it.name, &it.addressing))), entries);
+    let label_of = |name: &str| some_of(ipams.iter().filter(|it| it.name == name).map(|it| &it.network));
+    ipams.iter().flat_map(|ipam| room(ipam, &census)).chain(outside_ranges(&outside, label_of)).collect()
 }
 
 fn room(ipam: &Ipam, census: &Census) -> Vec<Finding> {

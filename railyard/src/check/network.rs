@@ -24,6 +24,8 @@ pub struct Review {
     pub findings: Vec<Finding>,
     /// The sections of Railyard's IPAM that are right.
     pub ipams: Vec<Ipam>,
+    /// Whether a `type` that is nearly one of Railyard's is a fault, as where a pod of that network does not start.
+    pub is_strict: bool,
 }
 
 impl Review {
@@ -52,7 +54,7 @@ impl Review {
             }
             Err(error) => return self.findings.push(topic.fault(error, CORRECT_IT)),
         };
-        let lacks_resource = nad.is_some_and(|nad| !nad.has_resource);
+        let lacks_resource = nad.is_some_and(|nad| nad.resource.is_none());
         let mut network = Network { topic, label, lacks_resource, results: Vec::new(), review: self };
         for (position, link) in links.iter().enumerate() {
             if let Err(error) = network.judge(position, link) {
@@ -161,6 +163,7 @@ impl Network<'_> {
     fn pass_over<'n>(&mut self, link: &Link, key: &str, name: &str, ours: impl IntoIterator<Item = &'n str>) {
         let message = format!("{}{key} is {name:?}, which is not Railyard's, so its keys are not checked", link.place);
         self.review.findings.push(match nearest(name, ours.into_iter().filter(|ours| ours.len() > 2 * SLIP)) {
+            Some(meant) if self.review.is_strict => self.topic.fault(message, format!("did you mean {meant}?")),
             Some(meant) => self.topic.warning(message, format!("did you mean {meant}?")),
             None => self.topic.note(message, "see that plugin's manual, and that every node has it"),
         });

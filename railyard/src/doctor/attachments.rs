@@ -37,7 +37,7 @@ pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
             found.insert(owner.clone(), Attachment { owner, pod, sandbox, journal: Some(journal), record: None });
         }
     }
-    let identity = Identity::of_this_machine(String::new())?;
+    let identity = Identity::of_this_machine(node.name_or_host()?)?;
     let usual_store = Location::Kubeconfig(node.plugin_kubeconfig());
     let records = || LocalNode::new(identity.clone(), &node.data_dir, usual_store.clone(), Duration::ZERO);
     for key in records().keys(Scope::All)? {

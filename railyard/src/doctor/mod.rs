@@ -1,9 +1,11 @@
 //! `railyard doctor`.
 
 pub mod attachments;
+mod cluster;
 mod credential;
 pub mod inventory;
 pub mod nics;
+mod offers;
 pub mod pod;
 pub mod processes;
 pub mod report;
@@ -14,31 +16,40 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use addresses::store::Location;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use netlink::Rdma;
 use nix::unistd::geteuid;
 use sandbox::record::Found;
 use vf::{Ledger, Node};
 
+use crate::check::network::Review;
 use crate::cli::Global;
-use crate::{Verdict, node};
+use crate::ip::ledger::Ledger as Leases;
+use crate::resources::config::Config;
+use crate::resources::present::Offered;
+use crate::sweep::Part;
+use crate::{Verdict, node, resources};
 use inventory::Pf;
 use report::{Finding, Topic};
 
-/// On a node: say what keeps it, or one of its pods, from working, and what to do about it
+/// Say what keeps the cluster, this node or one of its pods from working, and what to do about it
 ///
-/// Run it as root on the node, or in the node's agent.
+/// For a node or a pod, run it as root on the node, or in the node's agent. Without root it judges only the cluster.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
   railyard doctor
+  railyard doctor --only cluster     from anywhere: whether NADs, device config, PFs and Leases fit together
   railyard doctor --pf ens1f0,ens2f0 --config rails.nad.yaml
   railyard doctor default/worker-0
   kubectl -n railyard exec AGENT_POD -c agent -- railyard doctor default/worker-0")]
 pub struct Command {
     /// The pod to examine, in place of the node
-    #[arg(value_name = "NAMESPACE/POD", conflicts_with_all = ["pfs", "configs"])]
+    #[arg(value_name = "NAMESPACE/POD", conflicts_with_all = ["pfs", "configs", "only"])]
     pod: Option<pod::Name>,
+    /// Judge only this node, or only the cluster
+    #[arg(long, ignore_case = true, value_name = "PART")]
+    only: Option<Part>,
     /// The PFs that are rails, by link name or PCI address [default: every NIC with SR-IOV or RDMA]
     #[arg(long = "pf", value_name = "NAMES", value_delimiter = ',')]
     pfs: Vec<String>,
@@ -46,23 +57,56 @@ pub struct Command {
     #[arg(long = "config", value_name = "FILE")]
     configs: Vec<PathBuf>,
     #[command(flatten)]
+    resources: resources::Options,
+    #[command(flatten)]
     node: node::Options,
 }
 
 impl Command {
     pub async fn run(self, global: &Global) -> Result<Verdict> {
-        ensure!(geteuid().is_root(), "only root can read the plugins' files and enter a pod's namespace: use sudo");
-        let node = Node::open()?;
+        let names_a_part = self.pod.is_some() || !self.pfs.is_empty() || !self.configs.is_empty();
+        let only = self.only.or((!geteuid().is_root() && !names_a_part).then_some(Part::Cluster));
+        ensure!(
+            geteuid().is_root() || only == Some(Part::Cluster),
+            "only root can read the plugins' files and enter a pod's namespace: use sudo"
+        );
+        let config = self.resources.config(&self.node);
+        let bad_config =
+            config.as_ref().err().map(|error| Topic::new("device config", "config").fault(error, "correct it"));
+        let config = config.unwrap_or_default();
         let findings = match &self.pod {
-            Some(name) => pod::examine(global, &self.node, &node, name).await?,
-            None => self.examine_node(global, &node).await?,
+            Some(name) => pod::examine(global, &self.node, config.as_ref(), name).await?,
+            None => self.examine(global, only, config.as_ref()).await?,
         };
-        report::conclude(findings, global.output)
+        report::conclude(findings.into_iter().chain(bad_config).collect(), global.output)
     }
 
-    async fn examine_node(&self, global: &Global, node: &Node) -> Result<Vec<Finding>> {
+    async fn examine(&self, global: &Global, only: Option<Part>, config: Option<&Config>) -> Result<Vec<Finding>> {
+        if only == Some(Part::Cluster) {
+            let nads = tors::nads(global).await.context("cannot judge the cluster (for this node, use sudo)")?;
+            let whole = cluster::judge(&Leases::connect(&global.cluster).await?, &nads, config).await?;
+            return Ok([tors::networks(&self.configs, &Ok(nads))?.findings, whole].concat());
+        }
+        if !self.configs.is_empty() {
+            return self.examine_node(tors::networks(&self.configs, &Ok(Vec::new()))?).await;
+        }
+        let (nads, files) = (tors::nads(global).await, tors::files_in(&self.node.config_dir.with_file_name(""))?);
+        let mut findings = self.examine_node(tors::networks(&files, &nads)?).await?;
+        let unjudged = |subject, error| vec![Topic::new(subject, "whole").note(error, "run this with a kubeconfig")];
+        if let Some(config) = config {
+            let offered = Offered::by(config, global, &self.resources, &self.node).await;
+            findings.extend(offered.map_or_else(|error| unjudged("node", error), |offered| offered.findings()));
+        }
+        if let (Ok(nads), None) = (&nads, only) {
+            let whole = cluster::judge(&Leases::connect(&global.cluster).await?, nads, config).await;
+            findings.extend(whole.unwrap_or_else(|error| unjudged("cluster", error)));
+        }
+        Ok(findings)
+    }
+
+    async fn examine_node(&self, networks: Review) -> Result<Vec<Finding>> {
+        let node = &Node::open()?;
         let (pfs, ledger) = (Pf::select(node, &self.pfs)?, attachments::ledger(&self.node));
-        let networks = tors::networks(global, &self.configs, &self.node.config_dir.with_file_name("")).await?;
         let mut findings = vec![nics::rdma_mode(node.host.rdma.as_ref().map(Rdma::mode).transpose()?)];
         findings.extend(nics::connection_manager(&node.sysfs).filter(|_| node.host.rdma.is_some()));
         findings.extend(processes::memlock_of_runtimes());

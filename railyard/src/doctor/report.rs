@@ -98,6 +98,8 @@ fn rows(finding: &Finding) -> impl Iterator<Item = [String; 4]> {
     [first].into_iter().chain(remedy)
 }
 
+pub use addresses::some_of;
+
 /// The items with commas between them.
 pub fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();

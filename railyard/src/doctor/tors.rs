@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use addresses::config::{Addressing, Source};
 use addresses::plan::{Host, Pool};
 use anyhow::{Context, Error, Result};
-use kube::api::ListParams;
 use sandbox::record;
 use serde_json::Value;
 use tokio::time::timeout;
@@ -17,19 +16,22 @@ use crate::check::addressing::{Ipam, PATIENCE, census_at};
 use crate::check::document::{self, Document};
 use crate::check::network::Review;
 use crate::cli::Global;
-use crate::ip::{networks, pages};
+use crate::ip::networks;
 
 const FIX_TORS: &str = "give the PF its address in the ToR's subnet, or correct the network's ipam section";
 const NAME_THEM: &str = "pass --config FILE, or pipe `kubectl get net-attach-def -A -o yaml` into `--config -`";
 
-/// The networks in `files`; without any, the cluster's NADs and the configs in `folder`. Only their flaws are kept.
-pub async fn networks(global: &Global, files: &[PathBuf], folder: &Path) -> Result<Review> {
+/// The configs in a node's folder.
+pub fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    Ok([record::list(folder, "conflist")?, record::list(folder, "conf")?].concat())
+}
+
+/// The networks in `files` and `nads`. Only their flaws are kept.
+pub fn networks(files: &[PathBuf], nads: &Result<Vec<Value>>) -> Result<Review> {
     let mut review = Review::default();
-    let on_node = || anyhow::Ok([record::list(folder, "conflist")?, record::list(folder, "conf")?].concat());
-    for path in if files.is_empty() { on_node()? } else { files.to_vec() } {
-        review.add_file(&path.to_string_lossy(), &document::read(&path)?);
+    for path in files {
+        review.add_file(&path.to_string_lossy(), &document::read(path)?);
     }
-    let nads = if files.is_empty() { nads(global).await } else { Ok(Vec::new()) };
     nads.iter().flatten().for_each(|nad| review.add(Document::of_nad(nad)));
     review.findings.retain(|finding| matches!(finding.status, Status::Warning | Status::Fault));
     let topic = Topic::new("node", "networks");
@@ -43,15 +45,9 @@ pub async fn networks(global: &Global, files: &[PathBuf], folder: &Path) -> Resu
     Ok(review)
 }
 
-async fn nads(global: &Global) -> Result<Vec<Value>> {
+pub async fn nads(global: &Global) -> Result<Vec<Value>> {
     let client = global.cluster.client().await.ok().context("KUBECONFIG leads to no cluster")?;
-    let list = async {
-        if !pages::is_served(&client, networks::GROUP).await? {
-            return Ok(Vec::new());
-        }
-        pages::list(&client, networks::api(&client).resource_url(), ListParams::default(), Some).await
-    };
-    timeout(PATIENCE, list).await.context("the API server does not answer")?
+    timeout(PATIENCE, networks::read(&client, Some)).await.context("the API server does not answer")?
 }
 
 /// For each PF with VFs: the ranges that each network gives it, and their room.

@@ -1,26 +1,27 @@
 //! `railyard env`.
 
 pub mod rails;
+mod variables;
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::net::IpAddr;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process;
 
 use anyhow::{Error, Result, anyhow, ensure};
-use serde::Serialize;
+use netlink::{RdmaDevice, RdmaPort};
+use topology::Gid;
 use vf::Node;
 
 use crate::Verdict;
 use crate::cli::Global;
 use crate::doctor::report::listed;
 use crate::output::Output;
-use rails::{Rail, addresses_of};
+use rails::{Rail, addresses_of, ports_in};
+use variables::{Published, Report};
 
-const GID_INDEX: &str = "NCCL_IB_GID_INDEX";
-
-/// Inside a pod: run a job with the variables that point NCCL and UCX at its rails, or print them
+/// Inside a pod: run a job with the variables that point NCCL, UCX and Open MPI at its rails, or print them
 ///
 /// It needs no privilege and no cluster. Without rails it fails, and runs nothing. Where one GID index does not serve
 /// every rail, it says so and unsets NCCL_IB_GID_INDEX; it then still runs the job, or exits with 3 after printing.
@@ -28,6 +29,7 @@ const GID_INDEX: &str = "NCCL_IB_GID_INDEX";
 #[command(after_help = "\
 Examples:
   railyard env -- torchrun train.py
+  mpirun -H worker-0,worker-1 railyard env -- ./job
   railyard env --family ipv6 net1 net3 -- ./job
   railyard env             the variables, as shell assignments
   railyard env -o json     each rail's device, port, address and GID index")]
@@ -49,31 +51,11 @@ enum Family {
     Ipv6,
 }
 
-/// What a job needs to know of one rail.
-#[derive(Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Published {
-    interface: String,
-    device: String,
-    port: u32,
-    address: Option<IpAddr>,
-    /// On InfiniBand, 0. None if RoCE has no GID to use.
-    gid_index: Option<u32>,
-}
-
-#[derive(Debug, Serialize)]
-struct Report {
-    /// None for a variable that must not be set.
-    variables: BTreeMap<&'static str, Option<String>>,
-    rails: Vec<Published>,
-    problems: Vec<String>,
-}
-
 impl Command {
     pub fn run(self, global: &Global) -> Result<Verdict> {
         let report = self.report();
         if let Some((program, arguments)) = self.job.split_first() {
-            return Err(report?.exec(program, arguments));
+            return Err(exec(&report?, program, arguments));
         }
         if report.is_err() && global.output == Output::Table {
             // `eval "$(railyard env)"` loses the exit status, and succeeds on no text.
@@ -87,8 +69,16 @@ impl Command {
     fn report(&self) -> Result<Report> {
         let node = Node::open()?;
         let rails = Rail::all(&node.host, &node.sysfs)?;
-        let published = self.choose(&rails)?.into_iter().map(|rail| self.publish(&node, rail));
-        let report = Report::of(published.collect::<Result<_>>()?);
+        let published: Vec<Published> = match rails[..] {
+            [] if self.interfaces.is_empty() => self.shared_hcas(&node)?,
+            _ => self.choose(&rails)?.into_iter().map(|rail| self.publish(&node, rail)).collect::<Result<_>>()?,
+        };
+        ensure!(
+            !published.is_empty(),
+            "no interface here has an RDMA device, and no HCA is shared with it: run this inside the pod, or `railyard \
+             doctor NAMESPACE/POD` on its node"
+        );
+        let report = Report::of(published);
         for problem in &report.problems {
             eprintln!("warning: {problem}");
         }
@@ -96,10 +86,6 @@ impl Command {
     }
 
     fn choose<'a>(&self, rails: &'a [Rail]) -> Result<Vec<&'a Rail>> {
-        ensure!(
-            !rails.is_empty(),
-            "no interface here has an RDMA device: run this inside the pod, or `railyard doctor NAMESPACE/POD` on its node"
-        );
         if self.interfaces.is_empty() {
             return Ok(rails.iter().collect());
         }
@@ -111,75 +97,57 @@ impl Command {
         self.interfaces.iter().map(find).collect()
     }
 
+    fn wants(&self, address: IpAddr) -> bool {
+        self.family.is_none_or(|family| (family == Family::Ipv4) == address.is_ipv4())
+    }
+
+    /// For a pod that has the files of the node's HCAs, and no link on them. It sends from the node's own GIDs.
+    fn shared_hcas(&self, node: &Node) -> Result<Vec<Published>> {
+        let has_file = |(device, port): &(RdmaDevice, RdmaPort)| {
+            let file = node.host.rdma.as_ref().and_then(|rdma| rdma.uverbs_name(device.index).ok()?);
+            port.is_active && file.is_some_and(|file| Path::new("/dev/infiniband").join(file).exists())
+        };
+        let mut published = Vec::new();
+        for (device, port) in ports_in(&node.host)?.into_iter().filter(has_file) {
+            let gids: Vec<Gid> = node.sysfs.gids(&device.name)?.filter(|gid| gid.port == port.number).collect();
+            let is_link_local = |gid: &Gid| matches!(gid.address, IpAddr::V6(ip) if ip.is_unicast_link_local());
+            let routable = gids.iter().filter(|gid| gid.is_roce_v2 && !is_link_local(gid) && self.wants(gid.address));
+            // The first GID is of the port's own link. Those of other links may be other pods'.
+            let best = routable.min_by_key(|gid| (gid.link != gids[0].link, gid.address.is_ipv6()));
+            let is_infiniband = device.protocol.as_deref() == Some("ib");
+            published.extend(best.or(gids.first().filter(|_| is_infiniband)).map(|gid| Published {
+                interface: gid.link.clone().unwrap_or_default(),
+                address: (!is_infiniband).then_some(gid.address),
+                gid_index: Some(gid.index),
+                is_soft: node.sysfs.is_soft_roce(&device.name),
+                device: device.name,
+                port: port.number,
+            }));
+        }
+        Ok(published)
+    }
+
     fn publish(&self, node: &Node, rail: &Rail) -> Result<Published> {
-        let is_wanted =
-            |address: &IpAddr| self.family.is_none_or(|family| (family == Family::Ipv4) == address.is_ipv4());
-        let address = addresses_of(&node.host.netlink, &rail.link)?.into_iter().find(is_wanted);
+        let address = addresses_of(&node.host.netlink, &rail.link)?.into_iter().find(|&address| self.wants(address));
         let gid_index = match address {
             _ if !rail.is_roce() => Some(0),
             Some(address) => rail.gid_index(&node.sysfs, address)?,
             None => None,
         };
         let (interface, device) = (rail.link.name.clone(), rail.device.name.clone());
-        Ok(Published { interface, device, port: rail.port.number, address, gid_index })
+        let is_soft = node.sysfs.is_soft_roce(&device);
+        Ok(Published { interface, device, port: rail.port.number, address, gid_index, is_soft })
     }
 }
 
-impl Report {
-    fn of(rails: Vec<Published>) -> Self {
-        let each = |text: fn(&Published) -> String| rails.iter().map(text).collect::<Vec<_>>().join(",");
-        let ports = each(|rail| format!("{}:{}", rail.device, rail.port));
-        let shared = rails.iter().map(|rail| rail.gid_index).reduce(|one, next| one.filter(|_| one == next)).flatten();
-        let variables = BTreeMap::from([
-            // Without the `=`, NCCL would take mlx5_1 to mean mlx5_10 too.
-            ("NCCL_IB_HCA", Some(format!("={ports}"))),
-            (GID_INDEX, shared.map(|index| index.to_string())),
-            ("UCX_NET_DEVICES", Some(ports)),
-            ("RAILYARD_INTERFACES", Some(each(|rail| rail.interface.clone()))),
-            (
-                "RAILYARD_GID_INDEXES",
-                Some(each(|rail| rail.gid_index.map(|index| index.to_string()).unwrap_or_default())),
-            ),
-        ]);
-        let mut problems: Vec<String> = rails.iter().filter_map(Published::problem).collect();
-        if problems.is_empty() && shared.is_none() {
-            let indexes = rails.iter().filter_map(|rail| Some(format!("{} has {}", rail.interface, rail.gid_index?)));
-            problems.push(format!(
-                "the GID indexes differ ({}), so {GID_INDEX} is unset: NCCL 2.21 and later then choose one for each \
-                 device; for other programs use RAILYARD_GID_INDEXES",
-                listed(indexes)
-            ));
-        }
-        Self { variables, rails, problems }
-    }
-
-    /// Returns only if the program cannot be run.
-    fn exec(&self, program: &OsString, arguments: &[OsString]) -> Error {
-        let mut job = process::Command::new(program);
-        for (name, value) in &self.variables {
-            match value {
-                Some(value) => job.env(name, value),
-                None => job.env_remove(name),
-            };
-        }
-        Error::new(job.args(arguments).exec()).context(format!("cannot run {program:?}"))
-    }
-
-    fn as_shell(&self) -> String {
-        let line = |(name, value): (&&str, &Option<String>)| match value {
-            Some(value) => format!("export {name}='{}'", value.replace('\'', r"'\''")),
-            None => format!("unset {name}"),
+/// Returns only if the program cannot be run.
+fn exec(report: &Report, program: &OsString, arguments: &[OsString]) -> Error {
+    let mut job = process::Command::new(program);
+    for (name, value) in &report.variables {
+        match value {
+            Some(value) => job.env(name, value),
+            None => job.env_remove(name),
         };
-        self.variables.iter().map(line).collect::<Vec<_>>().join("\n")
     }
-}
-
-impl Published {
-    fn problem(&self) -> Option<String> {
-        let Self { interface, device, address, gid_index: None, .. } = self else { return None };
-        let cause = address.map_or(format!("{interface} has no address to use"), |address| {
-            format!("{device} has no RoCE v2 GID for {address} of {interface}")
-        });
-        Some(format!("{cause}, so {GID_INDEX} is unset: run `railyard doctor NAMESPACE/POD` on the node"))
-    }
+    Error::new(job.args(arguments).exec()).context(format!("cannot run {program:?}"))
 }

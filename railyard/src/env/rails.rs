@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use netlink::{Link, Netlink, RdmaDevice, RdmaPort};
-use topology::Sysfs;
+use topology::{Gid, Sysfs};
 use vf::Side;
 
 /// A link and the RDMA port behind it.
@@ -17,18 +17,23 @@ pub struct Rail {
 impl Rail {
     /// The rails of a namespace, in the order of their links' names. `sysfs` must show its RDMA devices.
     pub fn all(side: &Side, sysfs: &Sysfs) -> Result<Vec<Self>> {
-        let Some(rdma) = &side.rdma else { return Ok(Vec::new()) };
-        let mut ports = Vec::new();
-        for device in rdma.devices()? {
-            ports.extend(rdma.ports(device.index)?.into_iter().map(|port| (device.clone(), port)));
-        }
-        let mut rails = Vec::new();
+        let (ports, mut rails) = (ports_in(side)?, Vec::new());
         for link in side.netlink.links()? {
             // An InfiniBand port names no link, so there the two are tied only by their function.
             let function = link.device.as_ref().filter(|_| link.is_infiniband).and_then(|device| device.parse().ok());
             let names = function.map_or(Ok(Vec::new()), |function| sysfs.rdma_names(&function))?;
             let found =
                 ports.iter().find(|(device, port)| port.link == Some(link.index) || names.contains(&device.name));
+            let addresses =
+                if found.is_some() || link.lower.is_none() { Vec::new() } else { addresses_of(&side.netlink, &link)? };
+            // A macvlan, an ipvlan or a VLAN is known to the device below it only by its GIDs.
+            let has_its_gid = |(device, port): &&(RdmaDevice, RdmaPort)| {
+                let is_its = |gid: Gid| {
+                    gid.port == port.number && gid.link.as_ref() == Some(&link.name) && addresses.contains(&gid.address)
+                };
+                !addresses.is_empty() && sysfs.gids(&device.name).is_ok_and(|mut gids| gids.any(is_its))
+            };
+            let found = found.or_else(|| ports.iter().find(has_its_gid));
             rails.extend(found.cloned().map(|(device, port)| Self { link, device, port }));
         }
         rails.sort_by_key(|rail| natural_order(&rail.link.name));
@@ -47,6 +52,16 @@ impl Rail {
             .find(|gid| gid.port == self.port.number && gid.is_roce_v2 && gid.address == address)
             .map(|gid| gid.index))
     }
+}
+
+/// The RDMA ports that a namespace sees. In shared mode those are all of the node's.
+pub fn ports_in(side: &Side) -> Result<Vec<(RdmaDevice, RdmaPort)>> {
+    let Some(rdma) = &side.rdma else { return Ok(Vec::new()) };
+    let mut ports = Vec::new();
+    for device in rdma.devices()? {
+        ports.extend(rdma.ports(device.index)?.into_iter().map(|port| (device.clone(), port)));
+    }
+    Ok(ports)
 }
 
 /// A link's global addresses, IPv4 first.

@@ -10,7 +10,8 @@ use clap::ValueEnum;
 use sandbox::record::Record;
 use serde::{Deserialize, Serialize};
 
-use super::files::{Content, Step};
+use super::files::{Content, Step, original_of};
+use crate::node;
 
 /// The IPAM comes first, so that a new plugin never calls an older one.
 pub const EXECUTABLES: [&str; 3] = ["ipam-whereabouts-rs", "cni-sbr", "cni-sriov-rdma"];
@@ -69,6 +70,21 @@ pub fn steps(from: impl Fn(&str) -> std::path::PathBuf, bin_dir: &Path, names: &
         }
     }
     Ok(steps)
+}
+
+/// The steps that give these names back to upstream's executables, or leave them empty.
+pub fn giving_back(names: &[UpstreamName], node: &node::Options) -> Vec<Step> {
+    let paths = names.iter().map(|name| node.bin_dir.join(name.file_and_executable().0));
+    let mut steps =
+        Vec::from_iter(paths.filter(|path| is_railyards(path)).map(|path| Step::plan(path, Content::Original)));
+    // Its old token has died. With that, whereabouts would wait a minute in each call; with no kubeconfig it fails at once.
+    let link = node.whereabouts_kubeconfig();
+    if names.contains(&UpstreamName::Whereabouts)
+        && link.read_link().is_ok_and(|to| to.ends_with("railyard.kubeconfig"))
+    {
+        steps.extend([original_of(&link), link].map(|path| Step::plan(path, Content::Nothing)));
+    }
+    steps
 }
 
 #[cfg(test)]

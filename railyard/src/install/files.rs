@@ -20,6 +20,11 @@ pub enum Content {
     /// A symbolic link.
     Link(PathBuf),
     Folder,
+    /// The file that was kept as `NAME.upstream`, or else nothing.
+    Original,
+    Nothing,
+    /// A folder goes if nothing is left in it by then.
+    NoEmptyFolder,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -27,6 +32,8 @@ pub enum Content {
 pub enum Action {
     Created,
     Replaced,
+    Restored,
+    Removed,
     Unchanged,
 }
 
@@ -49,15 +56,18 @@ pub struct Step {
 
 impl Step {
     pub fn plan(path: PathBuf, content: Content) -> Self {
-        let action = match path.symlink_metadata() {
-            Err(_) => Action::Created,
-            Ok(_) if content.is_at(&path) => Action::Unchanged,
-            Ok(_) => Action::Replaced,
+        let action = match (&content, path.symlink_metadata().is_ok()) {
+            (Content::Original, _) if original_of(&path).exists() => Action::Restored,
+            (Content::Original | Content::Nothing | Content::NoEmptyFolder, true) => Action::Removed,
+            (Content::Original | Content::Nothing | Content::NoEmptyFolder, false) => Action::Unchanged,
+            (_, false) => Action::Created,
+            _ if content.is_at(&path) => Action::Unchanged,
+            _ => Action::Replaced,
         };
         Self { path, action, content, keeps_original: false }
     }
 
-    /// Keeps a file that it replaces as `NAME.upstream`, if `keeps_original`, so that going back is one rename.
+    /// Keeps a file that it replaces as `NAME.upstream`, if `keeps_original`.
     pub fn keeping_original(self, keeps_original: bool) -> Self {
         Self { keeps_original, ..self }
     }
@@ -83,6 +93,7 @@ impl Content {
             Self::Private(bytes) => holds(bytes, PRIVATE_MODE),
             Self::Link(target) => fs::read_link(path).is_ok_and(|found| found == *target),
             Self::Folder => path.is_dir(),
+            Self::Original | Self::Nothing | Self::NoEmptyFolder => false,
         }
     }
 
@@ -96,6 +107,10 @@ impl Content {
                 tempfile::Builder::new().make_in(&folder, |draft| symlink(target, draft))?.persist(path)?;
             }
             Self::Folder => fs::create_dir_all(path)?,
+            Self::Original if original_of(path).exists() => fs::rename(original_of(path), path)?,
+            Self::Nothing if path.symlink_metadata()?.is_dir() => fs::remove_dir_all(path)?,
+            Self::Original | Self::Nothing => fs::remove_file(path)?,
+            Self::NoEmptyFolder => _ = fs::remove_dir(path),
         }
         File::open(folder)?.sync_all()
     }
@@ -110,10 +125,14 @@ fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     Ok(draft.into_temp_path().persist(path)?)
 }
 
+pub fn original_of(path: &Path) -> PathBuf {
+    path.with_added_extension("upstream")
+}
+
 fn keep_original(path: &Path) -> io::Result<()> {
     if path.symlink_metadata().is_ok_and(|file| file.is_file()) {
         let copy = tempfile::Builder::new().make_in(path.with_file_name(""), |draft| fs::hard_link(path, draft))?;
-        copy.persist(path.with_added_extension("upstream"))?;
+        copy.persist(original_of(path))?;
     }
     Ok(())
 }

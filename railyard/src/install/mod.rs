@@ -8,14 +8,15 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use sandbox::record::{self, Found};
 use serde_json::json;
 
 use crate::cli::Global;
-use crate::output::table;
+use crate::output::{Output, table};
 use crate::{Verdict, migrate, node};
 use credential::Issuer;
 use executables::{TakenOver, UpstreamName, is_railyards};
-use files::{Content, Step};
+use files::{Content, Step, original_of};
 
 /// Put the plugins, the node's name and the plugins' kubeconfig on this node
 ///
@@ -30,9 +31,10 @@ pub struct Command {
     /// The folder that holds the plugins to install [default: this executable's]
     #[arg(long, value_name = "FOLDER")]
     from: Option<PathBuf>,
-    /// Also make copies under these names, so that existing NADs run unchanged. What they replace is kept beside them
-    #[arg(long, value_name = "NAMES", value_delimiter = ',', ignore_case = true)]
-    upstream_names: Vec<UpstreamName>,
+    /// Also make copies under these names, so that existing NADs run unchanged. What they replace is kept beside them,
+    /// and put back by a list without that name, which may be empty [default: those of the last install]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', ignore_case = true, num_args = 0..)]
+    upstream_names: Option<Vec<UpstreamName>>,
     /// Write no kubeconfig and no node name
     #[arg(long)]
     no_cluster: bool,
@@ -50,23 +52,40 @@ impl Command {
         // Everything is read first, so that a missing part changes nothing; the credential goes in place first.
         let mut steps = self.cluster_steps(global).await?;
         steps.extend(self.flat_file_step());
-        steps.extend(self.executable_steps()?);
-        // Last, so that a running agent finds the files as this says.
+        let (kept, dropped) = self.names();
+        steps.extend(self.executable_steps(&kept)?);
+        // Between the two, so that a running agent finds the files as this says.
         if !self.no_cluster {
-            let names = sandbox::record::encode(&TakenOver { names: self.upstream_names.clone() })?;
+            let names = record::encode(&TakenOver { names: self.asked_for() })?;
             steps.push(Step::plan(self.node.upstream_names_file(), Content::Private(names)));
         }
-        if !self.dry_run {
-            steps.iter().try_for_each(Step::apply)?;
+        steps.extend(executables::giving_back(&dropped, &self.node));
+        carry_out(&steps, self.dry_run, global.output)
+    }
+
+    fn earlier(&self) -> Vec<UpstreamName> {
+        match record::read(&self.node.upstream_names_file()) {
+            Ok(Found::Whole(TakenOver { names })) if !self.no_cluster => names,
+            _ => Vec::new(),
         }
-        let suffix = if self.dry_run { " (dry run)" } else { "" };
-        global.output.print(&steps, |steps| {
-            table(
-                ["PATH", "ACTION"],
-                steps.iter().map(|step| [step.path.display().to_string(), format!("{}{suffix}", step.action)]),
-            )
-        })?;
-        Ok(Verdict::Fine)
+    }
+
+    /// An install by hand, as for a new credential, must not undo a migration.
+    fn asked_for(&self) -> Vec<UpstreamName> {
+        self.upstream_names.clone().unwrap_or_else(|| self.earlier())
+    }
+
+    /// The upstream names that are to be Railyard's, and those that an earlier install took and this one gives back.
+    fn names(&self) -> (Vec<UpstreamName>, Vec<UpstreamName>) {
+        let (earlier, asked_for) = (self.earlier(), self.asked_for());
+        let path = |name: &UpstreamName| self.node.bin_dir.join(name.file_and_executable().0);
+        let was_taken = |name: &UpstreamName| earlier.contains(name) || original_of(&path(name)).exists();
+        // Any other copy must not stay behind at an older release.
+        let ours = UpstreamName::value_variants()
+            .iter()
+            .copied()
+            .filter(|it| asked_for.contains(it) || is_railyards(&path(it)));
+        ours.partition(|name| self.upstream_names.is_none() || asked_for.contains(name) || !was_taken(name))
     }
 
     async fn cluster_steps(&self, global: &Global) -> Result<Vec<Step>> {
@@ -80,16 +99,13 @@ impl Command {
             Step::plan(self.node.name_file(), Content::Private(name.into_bytes())),
             Step::plan(self.node.plugin_kubeconfig(), Content::Private(kubeconfig)),
         ];
-        if self.upstream_names.contains(&UpstreamName::Whereabouts) {
+        if self.asked_for().contains(&UpstreamName::Whereabouts) {
             if !is_railyards(&self.node.bin_dir.join("whereabouts")) {
                 migrate::ensure_begun(&global.cluster.client().await?).await?;
             }
             // Existing NADs name this file, which leads to another namespace and dies with whereabouts' pod.
-            let named = self.node.config_dir.with_file_name("whereabouts.d").join("whereabouts.kubeconfig");
-            steps.push(
-                Step::plan(named, Content::Link(std::path::absolute(self.node.plugin_kubeconfig())?))
-                    .keeping_original(true),
-            );
+            let link = Content::Link(std::path::absolute(self.node.plugin_kubeconfig())?);
+            steps.push(Step::plan(self.node.whereabouts_kubeconfig(), link));
         }
         Ok(steps)
     }
@@ -102,19 +118,25 @@ impl Command {
         (!self.no_cluster && !path.exists()).then(|| Step::plan(path, Content::Private(format!("{keys:#}\n").into())))
     }
 
-    fn executable_steps(&self) -> Result<Vec<Step>> {
+    fn executable_steps(&self, names: &[UpstreamName]) -> Result<Vec<Step>> {
         let from = match &self.from {
             Some(folder) => folder.clone(),
             None => std::env::current_exe()?.with_file_name(""),
         };
         let log_folder = PathBuf::from(cni::call_log::PATH).with_file_name("");
         let mut steps = vec![Step::plan(log_folder, Content::Folder)];
-        // A copy that an earlier install has made must not stay behind at an older release.
-        let is_taken = |name: &UpstreamName| {
-            self.upstream_names.contains(name) || is_railyards(&self.node.bin_dir.join(name.file_and_executable().0))
-        };
-        let names: Vec<UpstreamName> = UpstreamName::value_variants().iter().copied().filter(is_taken).collect();
-        steps.extend(executables::steps(|name| from.join(name), &self.node.bin_dir, &names)?);
+        steps.extend(executables::steps(|name| from.join(name), &self.node.bin_dir, names)?);
         Ok(steps)
     }
+}
+
+/// Applies the steps, and prints them.
+pub fn carry_out(steps: &[Step], is_dry_run: bool, output: Output) -> Result<Verdict> {
+    if !is_dry_run {
+        steps.iter().try_for_each(Step::apply)?;
+    }
+    let suffix = if is_dry_run { " (dry run)" } else { "" };
+    let row = |step: &Step| [step.path.display().to_string(), format!("{}{suffix}", step.action)];
+    output.print(&steps, |steps| table(["PATH", "ACTION"], steps.iter().map(row)))?;
+    Ok(Verdict::Fine)
 }

@@ -118,7 +118,7 @@ impl Unexclude {
         self.target.warn_of_other_space(ledger).await;
         let progress = progress("freeing".into(), Some(exclusions.len() as u64));
         let mut outcomes = Vec::new();
-        for Entry { stored, pf } in progress.wrap_iter(exclusions.into_iter()) {
+        for Entry { stored, pf, .. } in progress.wrap_iter(exclusions.into_iter()) {
             if pf.is_some() {
                 let note = "a PF's own: if its node is gone, use `railyard ip release`";
                 outcomes.push(Outcome::of(&stored.lease, Action::Kept, note));

@@ -1,16 +1,16 @@
 //! The cluster's Leases, with the caller's own credential.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use addresses::deadline::Deadline;
-use addresses::lease::Stored;
+use addresses::lease::{Slot, Stored};
 use addresses::protocol::Session;
 use addresses::store::object::{self, Object};
 use addresses::store::{ApiServer, LeaseStore, Query};
-use anyhow::Result;
-use kube::api::ListParams;
-use kube::{Api, Client};
+use anyhow::{Context, Result};
+use kube::api::{ListParams, PostParams};
+use kube::{Api, Client, ResourceExt};
 
 use super::pages;
 use super::pf::PfAddress;
@@ -19,17 +19,26 @@ use crate::cluster;
 /// How long the requests about one address are tried.
 const PATIENCE: Duration = Duration::from_secs(30);
 
+const ORPHANED_SINCE: &str = "railyard.cni/orphaned-since";
+
 /// A Lease, and whose PF has its address if that is why it is excluded.
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub stored: Stored,
     pub pf: Option<PfAddress>,
+    /// When a sweep first found its node and its pod gone.
+    pub orphaned_since: Option<SystemTime>,
 }
 
 impl Entry {
     /// None for an object that stands for no address.
     pub fn of(object: Object) -> Option<Self> {
-        Some(Self { stored: object::decode(&object)?, pf: PfAddress::of(&object) })
+        Some(Self::with(object::decode(&object)?, &object))
+    }
+
+    fn with(stored: Stored, object: &Object) -> Self {
+        let since = object.annotations().get(ORPHANED_SINCE).and_then(|time| humantime::parse_rfc3339(time).ok());
+        Self { stored, pf: PfAddress::of(object), orphaned_since: since }
     }
 
     /// The node of its pod or PF.
@@ -68,6 +77,29 @@ impl Ledger {
     /// Requests that are tried again until `deadline`, which is usually [`deadline`].
     pub fn session<'a>(&'a self, deadline: &'a Deadline) -> Session<'a, LeaseStore, Deadline> {
         Session { store: &self.store, patience: deadline }
+    }
+
+    /// A slot's Lease, from etcd and not from the server's cache. It may be one that was made by hand, and is in no list.
+    pub async fn get(&self, slot: &Slot) -> Result<Option<Entry>> {
+        let object = self.object(slot).await?;
+        Ok(object.map(|object| Entry::with(object::decode_at(slot.clone(), &object), &object)))
+    }
+
+    async fn object(&self, slot: &Slot) -> Result<Option<Object>> {
+        self.api().get_opt(&slot.name()).await.with_context(|| format!("cannot read the Lease {}", slot.name()))
+    }
+
+    /// Sets or clears [`Entry::orphaned_since`], unless the Lease has changed.
+    pub async fn mark(&self, Entry { stored, .. }: &Entry, since: Option<SystemTime>) -> Result<()> {
+        let found = self.object(&stored.lease.slot).await?;
+        let Some(mut object) = found.filter(|it| object::revision_of(it) == stored.revision) else { return Ok(()) };
+        object.annotations_mut().remove(ORPHANED_SINCE);
+        let mark = since.map(|time| (ORPHANED_SINCE.into(), humantime::format_rfc3339_seconds(time).to_string()));
+        object.annotations_mut().extend(mark);
+        match self.api().replace(&object.name_any(), &PostParams::default(), &object).await {
+            Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => Ok(()),
+            replaced => replaced.map(drop).context("cannot mark a Lease"),
+        }
     }
 
     /// The matching Leases, by address space and address. A node's include the exclusions of its PFs' addresses.

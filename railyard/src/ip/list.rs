@@ -1,8 +1,9 @@
 //! `railyard ip list`.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use addresses::lease::Holder;
+use addresses::lease::{Holder, Slot};
 use addresses::set::Span;
 use addresses::store::Query;
 use anyhow::{Result, ensure};
@@ -50,7 +51,7 @@ pub struct Command {
 struct Report<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     addresses: Option<Vec<Row<'a>>>,
-    ranges: Vec<&'a Room>,
+    ranges: Vec<&'a Room<'a>>,
 }
 
 #[derive(Serialize)]
@@ -61,6 +62,8 @@ struct Row<'a> {
     tor: Option<&'a str>,
     state: &'static str,
     holder: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    note: Option<&'static str>,
     node: Option<&'a str>,
     pod: Option<&'a Pod>,
     #[serde(flatten)]
@@ -70,13 +73,15 @@ struct Row<'a> {
 impl Command {
     pub async fn run(self, ledger: &Ledger, output: Output) -> Result<Verdict> {
         let (entries, networks) = tokio::try_join!(ledger.list(&Query::All), networks::list(&ledger.client))?;
-        let rooms = entries.iter().map(Taken::from).collect::<Census>().rooms(&networks);
+        let census: Census = entries.iter().map(Taken::from).collect();
+        let rooms = census.rooms(&networks);
+        let outside = census.outside(&networks::named(&networks), &entries).into_iter().map(|it| &it.slot).collect();
         let tors: Vec<&Room> = rooms.iter().filter(|room| room.tor.is_some()).collect();
         if let Some(tor) = &self.tor {
             let is_known = tors.iter().any(|room| room.tor == self.tor);
             ensure!(is_known, "no NetworkAttachmentDefinition has a ToR {tor:?}: `railyard ip list --summary` has all");
         }
-        let rows = entries.iter().map(|entry| Row::of(entry, &tors, self.tor.as_deref()));
+        let rows = entries.iter().map(|entry| Row::of(entry, &tors, self.tor.as_deref(), &outside));
         let rows: Vec<Row> = rows.filter(|row| self.shows(row)).collect();
         let ranges = rooms.iter().filter(|room| self.shows_range(room, &rows)).collect();
         let report = Report { addresses: (!self.summary).then_some(rows), ranges };
@@ -104,7 +109,7 @@ impl Command {
 
 impl<'a> Row<'a> {
     /// Of two ToRs that have the address, the `wanted` one is named.
-    fn of(entry: &'a Entry, tors: &[&'a Room], wanted: Option<&str>) -> Self {
+    fn of(entry: &'a Entry, tors: &[&'a Room], wanted: Option<&str>, outside: &BTreeSet<&Slot>) -> Self {
         let (lease, tenant) = (&entry.stored.lease, entry.stored.lease.tenant());
         let (space, address) = (lease.slot.space.as_str(), lease.slot.address);
         let tors = tors.iter().filter(|room| room.range.contains(address) && room.space == space);
@@ -118,6 +123,8 @@ impl<'a> Row<'a> {
                 Holder::Unknown(_) => "unknown",
             },
             holder: holder_text(&lease.holder),
+            note: (entry.orphaned_since.map(|_| "its node is gone"))
+                .or(outside.contains(&lease.slot).then_some("outside its network's ranges")),
             node: entry.node(),
             pod: tenant.and_then(|tenant| tenant.pod.as_ref()),
             owner: tenant.map(|tenant| &tenant.owner),
@@ -130,7 +137,8 @@ impl Report<'_> {
         let cell = |text: Option<&str>| text.filter(|text| !text.is_empty()).unwrap_or("-").to_owned();
         let address = |row: &Row| {
             let network = cell(row.owner.map(|owner| owner.network.as_str()));
-            [row.address.to_string(), cell(Some(row.space)), cell(row.tor), cell(row.node), network, row.holder.clone()]
+            let holder = row.note.map_or(row.holder.clone(), |note| format!("{} ({note})", row.holder));
+            [row.address.to_string(), cell(Some(row.space)), cell(row.tor), cell(row.node), network, holder]
         };
         let range = |room: &&Room| {
             let [used, excluded, free] = [room.used, room.excluded, room.free].map(|count| count.to_string());

@@ -1,19 +1,37 @@
 //! The networks that take their addresses from Leases, or from whereabouts, by their NetworkAttachmentDefinitions.
 
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
 use addresses::config::{Addressing, Dialect, Section, Source};
 use addresses::lease::Slot;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use cni::Config;
+use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::pages;
 
 pub const GROUP: &str = "k8s.cni.cncf.io";
 const IPAMS: [&str; 2] = ["ipam-whereabouts-rs", "whereabouts"];
+/// No other IPAM has this key, so it shows a config whose `ipam` or `type` is misspelt.
+const TORS: &str = "\"tors\"";
+
+/// A NAD that is meant for one of those IPAMs.
+#[derive(Clone, Debug)]
+pub struct Nad {
+    /// `namespace/name`.
+    pub definition: String,
+    pub reference: ObjectReference,
+    pub networks: Vec<Network>,
+    /// Why its config cannot be read.
+    pub mistake: Option<String>,
+}
 
 /// One `ipam` section.
 #[derive(Clone, Debug)]
@@ -24,7 +42,10 @@ pub struct Network {
     pub created: Option<Time>,
     /// The config's `name`, which is part of every attachment's identity.
     pub name: String,
-    pub addressing: Addressing,
+    /// Equal sections share one.
+    pub addressing: Arc<Addressing>,
+    /// The node's link that a plugin such as macvlan attaches to.
+    pub master: Option<String>,
     /// How its config may lead to a kubeconfig that is not Railyard's.
     pub foreign_kubeconfig: Option<String>,
 }
@@ -34,6 +55,7 @@ pub struct Network {
 struct ConfigKeys {
     name: String,
     plugins: Vec<Value>,
+    master: String,
     ipam: IpamKeys,
 }
 
@@ -46,38 +68,95 @@ struct IpamKeys {
 
 /// The NADs of every namespace.
 pub fn api(client: &Client) -> Api<DynamicObject> {
-    let kind = GroupVersionKind::gvk(GROUP, "v1", "NetworkAttachmentDefinition");
-    Api::all_with(client.clone(), &ApiResource::from_gvk_with_plural(&kind, "network-attachment-definitions"))
+    Api::all_with(client.clone(), &resource())
 }
 
-/// All of a cluster's; none if it has no Multus.
-pub async fn list(client: &Client) -> Result<Vec<Network>> {
+fn resource() -> ApiResource {
+    let kind = GroupVersionKind::gvk(GROUP, "v1", "NetworkAttachmentDefinition");
+    ApiResource::from_gvk_with_plural(&kind, "network-attachment-definitions")
+}
+
+/// What `keep` makes of a cluster's NADs; nothing if it has no Multus.
+pub async fn read<T: DeserializeOwned, Kept>(client: &Client, keep: fn(T) -> Option<Kept>) -> Result<Vec<Kept>> {
     if !pages::is_served(client, GROUP).await? {
         return Ok(Vec::new());
     }
-    pages::list(client, api(client).resource_url(), ListParams::default(), Network::all_in).await
+    pages::list(client, api(client).resource_url(), ListParams::default(), keep).await
+}
+
+/// All of a cluster's. Anyone with a namespace can write a bad NAD, so that is only a warning.
+pub async fn list(client: &Client) -> Result<Vec<Network>> {
+    let nads = read(client, Nad::of).await?;
+    for (nad, mistake) in nads.iter().filter_map(|nad| Some((&nad.definition, nad.mistake.as_ref()?))) {
+        log::warn!("left out the ranges of NAD {nad}: {mistake}");
+    }
+    Ok(nads.into_iter().flat_map(|nad| nad.networks).collect())
+}
+
+/// The networks by their sections, each group where its first was.
+pub fn grouped<'a>(networks: impl IntoIterator<Item = &'a Network>) -> Vec<Vec<&'a Network>> {
+    let (mut places, mut groups) = (HashMap::new(), Vec::<Vec<&Network>>::new());
+    for network in networks {
+        let place = *places.entry((Arc::as_ptr(&network.addressing), &network.master)).or_insert(groups.len());
+        groups.resize_with(groups.len().max(place + 1), Vec::new);
+        groups[place].push(network);
+    }
+    groups
+}
+
+/// The first of each group.
+pub fn distinct<'a>(networks: impl IntoIterator<Item = &'a Network>) -> Vec<&'a Network> {
+    grouped(networks).into_iter().map(|copies| copies[0]).collect()
+}
+
+/// Each distinct pair of a config's name and its section.
+pub fn named(networks: &[Network]) -> Vec<(&str, &Addressing)> {
+    let mut seen = HashSet::new();
+    let distinct = networks.iter().filter(|&it| seen.insert((&it.name, Arc::as_ptr(&it.addressing))));
+    distinct.map(|network| (network.name.as_str(), &*network.addressing)).collect()
+}
+
+/// Tenants copy one config into many namespaces, and it is kept once.
+fn shared_addressing(ipam: &Value, section: Section) -> Result<Arc<Addressing>> {
+    static KNOWN: Mutex<BTreeMap<u128, Weak<Addressing>>> = Mutex::new(BTreeMap::new());
+    let (key, mut known) =
+        (sandbox::digest(&[&ipam.to_string()]), KNOWN.lock().unwrap_or_else(PoisonError::into_inner));
+    if let Some(addressing) = known.get(&key).and_then(Weak::upgrade) {
+        return Ok(addressing);
+    }
+    let addressing = Arc::new(section.addressing()?);
+    known.retain(|_, other| other.strong_count() > 0);
+    known.insert(key, Arc::downgrade(&addressing));
+    Ok(addressing)
+}
+
+impl Nad {
+    pub fn of(nad: DynamicObject) -> Option<Self> {
+        let definition = format!("{}/{}", nad.namespace().unwrap_or_default(), nad.name_any());
+        let is_meant = |text: &&str| IPAMS.iter().chain(&[TORS]).any(|word| text.contains(word));
+        let parsed = Network::parse(&definition, &nad, nad.data["spec"]["config"].as_str().filter(is_meant)?);
+        let mistake = parsed.as_ref().err().map(|error| format!("{error:#}"));
+        Some(Self { definition, reference: nad.object_ref(&resource()), networks: parsed.unwrap_or_default(), mistake })
+    }
+
+    /// Whether nothing is known of its ranges, for a mistake.
+    pub fn is_unread(&self) -> bool {
+        self.mistake.is_some() && self.networks.is_empty()
+    }
 }
 
 impl Network {
-    /// Those of one NAD. Anyone with a namespace can write a bad one, so that is only a warning.
-    pub fn all_in(nad: DynamicObject) -> Vec<Self> {
-        let definition = format!("{}/{}", nad.namespace().unwrap_or_default(), nad.name_any());
-        let text = nad.data["spec"]["config"].as_str().filter(|text| IPAMS.iter().any(|ipam| text.contains(ipam)));
-        let networks = text.map(|text| Self::parse(&definition, &nad, text)).transpose();
-        let warn = |error: &anyhow::Error| log::warn!("left out the ranges of NAD {definition}: {error:#}");
-        networks.inspect_err(warn).ok().flatten().unwrap_or_default()
-    }
-
     fn parse(definition: &str, nad: &DynamicObject, text: &str) -> Result<Vec<Self>> {
         let whole = Config::parse(text.as_bytes(), "spec.config")?;
         let ConfigKeys { name, plugins, .. } = whole.decode()?;
         // Multus names a config that has no name after its NAD.
         let name = if name.is_empty() { nad.name_any() } else { name };
         let plugins = plugins.iter().map(|plugin| Config::parse(plugin.to_string().as_bytes(), "a plugin"));
-        let mut networks = Vec::new();
+        let (mut networks, mut has_ipam) = (Vec::new(), false);
         for config in plugins.chain([Ok(whole)]) {
             let config = config?;
-            let IpamKeys { r#type, datastore } = config.decode::<ConfigKeys>()?.ipam;
+            let ConfigKeys { master, ipam: IpamKeys { r#type, datastore }, .. } = config.decode()?;
+            has_ipam |= IPAMS.contains(&r#type.as_str());
             if IPAMS.contains(&r#type.as_str()) && !datastore.eq_ignore_ascii_case("file") {
                 let section = Section::read(&config, Dialect::of(&r#type))?;
                 networks.push(Self {
@@ -85,10 +164,12 @@ impl Network {
                     created: nad.creation_timestamp(),
                     name: name.clone(),
                     foreign_kubeconfig: section.foreign_kubeconfig(),
-                    addressing: section.addressing()?,
+                    master: Some(master).filter(|master| !master.is_empty()),
+                    addressing: shared_addressing(config.get("ipam").unwrap_or_default(), section)?,
                 });
             }
         }
+        ensure!(has_ipam || !text.contains(TORS), "it has tors, and no ipam.type is {:?}: correct that key", IPAMS[0]);
         Ok(networks)
     }
 
@@ -107,7 +188,16 @@ pub mod tests {
 
     pub fn of_nad(name: &str, config: &str) -> Vec<Network> {
         let nad = json!({"metadata": {"namespace": "default", "name": name}, "spec": {"config": config}});
-        Network::all_in(serde_json::from_value(nad).unwrap())
+        Nad::of(serde_json::from_value(nad).unwrap()).map(|nad| nad.networks).unwrap_or_default()
+    }
+
+    #[test]
+    fn copies_of_a_section_are_kept_once_whatever_their_networks_names() {
+        let config = |name, range| json!({"name": name, "ipam": {"type": "whereabouts", "range": range}}).to_string();
+        let networks = [("a", "10.9.0.0/24"), ("b", "10.9.1.0/24"), ("c", "10.9.0.0/24")]
+            .map(|(name, range)| of_nad(name, &config(name, range)).remove(0));
+        let names = |copies: Vec<&Network>| copies.iter().map(|network| network.name.as_str()).collect::<String>();
+        assert_eq!(Vec::from_iter(grouped(&networks).into_iter().map(names)), ["ac", "b"]);
     }
 
     #[test]

@@ -20,6 +20,8 @@ pub enum Action {
     Restored,
     /// A Lease that had vanished was made again.
     Recreated,
+    /// A node's record that had vanished was written again.
+    Recorded,
     /// An imported Lease now names its sandbox.
     Identified,
     Imported,

@@ -1,11 +1,17 @@
 //! What the API server says of a Lease's pod and node.
 
+use std::collections::HashMap;
+
+use addresses::lease::Tenant;
+use addresses::node::Identity;
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{GetParams, ObjectMeta};
 use kube::core::Request;
 use kube::{Api, Client};
 use serde::Deserialize;
+
+use super::ledger::Entry;
 
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
@@ -31,10 +37,20 @@ struct PodStatus {
 }
 
 impl PodObject {
+    /// The runtime knows a static pod by its manifest's hash, not by the UID of its mirror.
+    pub fn mirrored_uid(&self) -> Option<&String> {
+        self.metadata.annotations.as_ref()?.get("kubernetes.io/config.mirror")
+    }
+
     /// Whether it has a node and has not ended.
     pub fn may_have_a_sandbox(&self) -> bool {
         !self.spec.node_name.is_empty() && !["Succeeded", "Failed"].contains(&self.status.phase.as_str())
     }
+}
+
+/// The pod that a tenant names, if the API server can be asked about it.
+pub fn pod_of(tenant: &Tenant) -> Option<&cni::Pod> {
+    tenant.pod.as_ref().filter(|pod| !pod.namespace.is_empty())
 }
 
 /// This very pod, and not a successor of its name; any of its name if the runtime gave no UID.
@@ -45,9 +61,7 @@ pub async fn pod(client: &Client, pod: &cni::Pod) -> Result<Option<PodObject>> {
         Err(kube::Error::Api(status)) if status.reason == "NotFound" => return Ok(None),
         found => found.with_context(|| format!("cannot look up pod {pod}"))?,
     };
-    // The runtime knows a static pod by its manifest's hash, not by the UID of its mirror.
-    let mirrored = found.metadata.annotations.as_ref().and_then(|notes| notes.get("kubernetes.io/config.mirror"));
-    let is_same = pod.uid.is_none() || pod.uid == found.metadata.uid || pod.uid.as_ref() == mirrored;
+    let is_same = pod.uid.is_none() || pod.uid == found.metadata.uid || pod.uid.as_ref() == found.mirrored_uid();
     Ok(is_same.then_some(found))
 }
 
@@ -61,12 +75,57 @@ fn path_segment(name: &str) -> String {
     form_urlencoded::byte_serialize(name.as_bytes()).collect()
 }
 
-pub fn is_ready(node: &Node) -> bool {
-    let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
-    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+/// The little of a Node that bears on its addresses.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    /// As its kubelet reports it.
+    pub identity: Identity,
+    pub is_ready: bool,
+    /// Whether an operator has declared it powered off.
+    pub is_out_of_service: bool,
 }
 
-/// Whether an operator has declared it powered off.
-pub fn is_out_of_service(node: &Node) -> bool {
-    node.spec.iter().flat_map(|spec| &spec.taints).flatten().any(|taint| taint.key == OUT_OF_SERVICE)
+impl Machine {
+    pub fn of(node: Node) -> Self {
+        let (status, taints) = (node.status.unwrap_or_default(), node.spec.and_then(|spec| spec.taints));
+        let (info, known) = (status.node_info.unwrap_or_default(), |id: String| Some(id).filter(|id| !id.is_empty()));
+        Self {
+            identity: Identity {
+                name: node.metadata.name.unwrap_or_default(),
+                machine_id: known(info.machine_id),
+                product_uuid: known(info.system_uuid.to_lowercase()),
+                boot_id: info.boot_id,
+            },
+            is_ready: status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "True"),
+            is_out_of_service: taints.iter().flatten().any(|taint| taint.key == OUT_OF_SERVICE),
+        }
+    }
+}
+
+/// What has become of a Lease's node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// Also for a Lease that names no node.
+    InService,
+    OutOfService,
+    Deleted,
+    /// Another machine has its name.
+    Replaced,
+}
+
+impl Standing {
+    pub fn of(entry: &Entry, node: Option<&Machine>) -> Self {
+        match node {
+            _ if entry.node().is_none() => Self::InService,
+            None => Self::Deleted,
+            Some(node) if node.is_out_of_service => Self::OutOfService,
+            Some(node) if entry.stored.lease.tenant().is_some_and(|it| !node.identity.owns(it)) => Self::Replaced,
+            Some(_) => Self::InService,
+        }
+    }
+
+    pub fn of_each(entries: Vec<Entry>, nodes: &HashMap<String, Machine>) -> Vec<(Entry, Self)> {
+        let standing = |entry: &Entry| Self::of(entry, entry.node().and_then(|name| nodes.get(name)));
+        entries.into_iter().map(|entry| (standing(&entry), entry)).map(|(standing, entry)| (entry, standing)).collect()
+    }
 }

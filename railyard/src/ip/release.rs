@@ -11,13 +11,13 @@ use sandbox::{Liveness, Observer};
 use super::ledger::{Entry, Ledger, deadline};
 use super::outcome::{Action, Outcome, report};
 use super::pages::progress;
-use super::presence;
+use super::presence::{self, Machine};
 use crate::Verdict;
 use crate::output::Output;
 
 /// Free an address, or all of a node's, that no sweep can prove dead
 ///
-/// It refuses an address whose pod runs on a Ready node, or whose sandbox it can see. For the rest it takes your word
+/// It refuses an address of a Ready node, or one whose sandbox it can see. For the rest it takes your word
 /// that the holder is off: a node that is only cut off from the API server still uses its addresses.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
@@ -74,13 +74,7 @@ impl Command {
         let Some(address) = self.address else {
             return ledger.list(&Query::Node(self.node.clone().unwrap_or_default())).await;
         };
-        // By name, because a Lease that was made by hand is in no list.
-        let slot = Slot::new(self.space.as_deref().unwrap_or_default(), address);
-        let entry = |object| Entry {
-            stored: addresses::store::object::decode_at(slot.clone(), &object),
-            pf: super::pf::PfAddress::of(&object),
-        };
-        Ok(Vec::from_iter(ledger.api().get_opt(&slot.name()).await?.map(entry)))
+        Ok(Vec::from_iter(ledger.get(&Slot::new(self.space.as_deref().unwrap_or_default(), address)).await?))
     }
 }
 
@@ -108,15 +102,21 @@ fn rule_by_sandbox(tenant: &Tenant) -> Option<Ruling> {
 }
 
 async fn rule_by_pod(ledger: &Ledger, tenant: &Tenant) -> Result<Ruling> {
-    let Some(pod) = tenant.pod.as_ref().filter(|pod| !pod.namespace.is_empty()) else {
-        return Ok((Action::Freed, "it names no pod".into()));
+    let pod = match presence::pod_of(tenant) {
+        Some(pod) => presence::pod(&ledger.client, pod).await?.filter(presence::PodObject::may_have_a_sandbox),
+        None => None,
     };
-    let Some(pod) = presence::pod(&ledger.client, pod).await?.filter(presence::PodObject::may_have_a_sandbox) else {
-        // The name is only what the runtime was told. The sandbox is what uses the address.
+    let Some(pod) = pod else {
+        // The sandbox is what uses the address, and it outlives a pod that is deleted by force.
         let node = &tenant.node;
-        let caution = format!("; node {node} is Ready, so `railyard sweep` there is safer");
-        let caution = if is_ready(ledger, node).await? { caution.as_str() } else { "" };
-        return Ok((Action::Freed, format!("its pod has ended{caution}")));
+        return Ok(match machine(ledger, node).await? {
+            Some(machine) if machine.is_ready && can_sweep(&machine, tenant) => (
+                Action::Kept,
+                format!("node {node} is Ready, and may still have its sandbox: run `railyard sweep` there"),
+            ),
+            _ if presence::pod_of(tenant).is_none() => (Action::Freed, "it names no pod".into()),
+            _ => (Action::Freed, "its pod has ended".into()),
+        });
     };
     let node = &pod.spec.node_name;
     Ok(if is_ready(ledger, node).await? {
@@ -126,6 +126,16 @@ async fn rule_by_pod(ledger: &Ledger, tenant: &Tenant) -> Result<Ruling> {
     })
 }
 
+/// Whether the Node is the tenant's machine, and its sweep can tell that it is.
+fn can_sweep(Machine { identity, .. }: &Machine, tenant: &Tenant) -> bool {
+    let has_id = tenant.machine_id.is_some() || tenant.product_uuid.is_some();
+    identity.shares_boot_with(tenant) || (has_id && identity.owns(tenant))
+}
+
 async fn is_ready(ledger: &Ledger, node: &str) -> Result<bool> {
-    Ok(presence::node(&ledger.client, node).await?.as_ref().is_some_and(presence::is_ready))
+    Ok(machine(ledger, node).await?.is_some_and(|machine| machine.is_ready))
+}
+
+async fn machine(ledger: &Ledger, node: &str) -> Result<Option<Machine>> {
+    Ok(presence::node(&ledger.client, node).await?.map(Machine::of))
 }

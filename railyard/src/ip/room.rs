@@ -1,15 +1,15 @@
 //! How much of each range is used, and how much is free.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use addresses::config::{Addressing, Source};
-use addresses::lease::{Holder, Slot};
+use addresses::lease::{Holder, Lease, Slot};
 use addresses::plan::{Host, Pf, Pool};
 use ipnetwork::IpNetwork;
 use serde::Serialize;
 
 use super::ledger::Entry;
-use super::networks::Network;
+use super::networks::{self, Network};
 use super::pf::PfAddress;
 
 /// The least of a Lease that counting needs.
@@ -21,7 +21,7 @@ pub struct Taken {
 }
 
 impl From<&Entry> for Taken {
-    fn from(Entry { stored, pf }: &Entry) -> Self {
+    fn from(Entry { stored, pf, .. }: &Entry) -> Self {
         let is_excluded = matches!(stored.lease.holder, Holder::Excluded { .. });
         Self { slot: stored.lease.slot.clone(), is_excluded, pf: pf.clone().map(Box::new) }
     }
@@ -29,7 +29,7 @@ impl From<&Entry> for Taken {
 
 /// The use of one range.
 #[derive(Debug, PartialEq, Eq, Serialize)]
-pub struct Room {
+pub struct Room<'a> {
     pub space: String,
     pub range: IpNetwork,
     pub tor: Option<String>,
@@ -40,7 +40,7 @@ pub struct Room {
     pub excluded: u128,
     pub free: u128,
     /// The NADs that have this range.
-    pub networks: Vec<String>,
+    pub networks: Vec<&'a str>,
 }
 
 /// Which of a cluster's addresses are taken: `ledger.list(&Query::All).await?.iter().map(Taken::from).collect()`.
@@ -56,22 +56,44 @@ impl FromIterator<Taken> for Census {
 
 impl Census {
     /// The room in each range of these networks. A range that several have alike is counted once.
-    pub fn rooms<'a>(&self, networks: impl IntoIterator<Item = &'a Network>) -> Vec<Room> {
+    pub fn rooms<'a>(&self, networks: impl IntoIterator<Item = &'a Network>) -> Vec<Room<'a>> {
         let mut rooms = BTreeMap::new();
-        for Network { definition, addressing, .. } in networks {
+        for copies in networks::grouped(networks) {
+            let addressing = &copies[0].addressing;
             for pool in self.pools(addressing) {
                 let key = (&addressing.space, pool.subnet, pool.tor.clone(), pool.usable.extent(), pool.usable.size());
                 let room = rooms.entry(key).or_insert_with(|| self.room(&addressing.space, &pool));
-                if !room.networks.contains(definition) {
-                    room.networks.push(definition.clone());
-                }
+                room.networks.extend(copies.iter().map(|network| network.definition.as_str()));
             }
+        }
+        for room in rooms.values_mut() {
+            room.networks.sort_unstable();
+            room.networks.dedup();
         }
         rooms.into_values().collect()
     }
 
+    /// The pods' Leases that were taken on one of these networks, each with its `name`, and that none of them gives now.
+    pub fn outside<'a>(&self, networks: &[(&str, &Addressing)], entries: &'a [Entry]) -> Vec<&'a Lease> {
+        let mut pools = BTreeMap::<_, Vec<Pool>>::new();
+        // The ranges of `pf_subnet` are known only as far as the agents have published them.
+        let mut partly_known = BTreeSet::new();
+        for &(name, addressing) in networks {
+            pools.entry((name, &*addressing.space)).or_default().extend(self.pools(addressing));
+            partly_known.extend(matches!(addressing.source, Source::PfSubnets(_)).then_some(name));
+        }
+        let is_outside = |lease: &&Lease| {
+            let (name, address) = (lease.tenant().map_or("", |it| it.owner.network.as_str()), lease.slot.address);
+            pools.get(&(name, &*lease.slot.space)).is_some_and(|pools| {
+                pools.iter().all(|pool| !pool.usable.contains(address))
+                    && (!partly_known.contains(name) || pools.iter().any(|pool| pool.subnet.contains(address)))
+            })
+        };
+        entries.iter().map(|entry| &entry.stored.lease).filter(is_outside).collect()
+    }
+
     /// The room in one pool.
-    pub fn room(&self, space: &str, pool: &Pool) -> Room {
+    pub fn room(&self, space: &str, pool: &Pool) -> Room<'static> {
         let (mut used, mut excluded) = (0, 0);
         if let Some(extent) = pool.usable.extent() {
             let (first, last) = (Slot::new(space, extent.first()), Slot::new(space, extent.last()));

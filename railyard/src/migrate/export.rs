@@ -43,6 +43,7 @@ pub fn plan(survey: &Survey, namespace: &str) -> Plan {
     for Lease { slot, holder, .. } in survey.leases.values().map(|stored| &stored.lease) {
         let outcome = |action, note| Outcome::of(&survey.leases[slot].lease, action, note);
         outcomes.push(match holder {
+            Holder::Tenant(tenant) if is_gone(survey, tenant) => outcome(Action::Unchanged, "its pod is gone"),
             Holder::Tenant(tenant) => {
                 let (name, allocation) = (whereabouts::reservation_name(slot), allocation(tenant));
                 let old = old_reservations.get(&name).cloned().unwrap_or_else(|| new(&name, Allocation::default()));
@@ -62,7 +63,9 @@ pub fn plan(survey: &Survey, namespace: &str) -> Plan {
                     None => outcome(Action::Kept, "no pool can have it, so only a reservation does"),
                 }
             }
-            _ if is_usable(survey, slot) => outcome(Action::Kept, "whereabouts can give it out: add it to `exclude`"),
+            _ if is_usable(survey, slot) && survey.leases[slot].lease.expires.is_none() => {
+                outcome(Action::Kept, "whereabouts can give it out: add it to `exclude`")
+            }
             _ => outcome(Action::Unchanged, ""),
         });
     }
@@ -85,10 +88,15 @@ fn new<Spec>(name: &str, spec: Spec) -> Object<Spec> {
     Object { metadata: ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() }, spec }
 }
 
+/// No DEL will come for it, so whereabouts would keep its address for good.
+fn is_gone(survey: &Survey, tenant: &Tenant) -> bool {
+    tenant.pod.is_some() && survey.pod_of(tenant).is_none()
+}
+
 /// What cannot be read is left as it is.
 fn is_current(survey: &Survey, slot: Option<Slot>, old: &Allocation) -> bool {
     slot.is_none_or(|slot| match survey.leases.get(&slot).and_then(|stored| stored.lease.tenant()) {
-        Some(tenant) => old.id == tenant.owner.container_id.as_str(),
+        Some(tenant) => old.id == tenant.owner.container_id.as_str() && !is_gone(survey, tenant),
         None => {
             survey.pods.get(&old.podref).is_some_and(|live| live.reported.is_none() || live.report_of(&slot).is_some())
         }

@@ -33,6 +33,7 @@ pub struct Survey {
 #[derive(Debug)]
 pub struct LivePod {
     pub pod: cni::Pod,
+    mirrored_uid: Option<String>,
     pub node: String,
     pub is_ending: bool,
     /// The networks that it asks Multus for, as written.
@@ -79,7 +80,7 @@ impl Survey {
     /// The tenant's pod, if it lives.
     pub fn pod_of(&self, tenant: &Tenant) -> Option<&LivePod> {
         let pod = tenant.pod.as_ref()?;
-        self.pods.get(&pod.to_string()).filter(|live| pod.uid.is_none() || pod.uid == live.pod.uid)
+        self.pods.get(&pod.to_string()).filter(|live| [&None, &live.pod.uid, &live.mirrored_uid].contains(&&pod.uid))
     }
 
     /// A pool's address space, which only its name tells. That of a node's slice has the node after it.
@@ -128,6 +129,7 @@ impl LivePod {
         if !object.may_have_a_sandbox() {
             return None;
         }
+        let mirrored_uid = object.mirrored_uid().cloned();
         let (metadata, node) = (object.metadata, object.spec.node_name);
         let pod = cni::Pod { namespace: metadata.namespace?, name: metadata.name?, uid: metadata.uid };
         let mut annotations = metadata.annotations.unwrap_or_default();
@@ -135,7 +137,14 @@ impl LivePod {
         let reported =
             statuses.map(|all| all.iter().flat_map(|status| status.addresses(&pod.namespace, networks)).collect());
         let is_ending = metadata.deletion_timestamp.is_some();
-        Some(Self { pod, node, is_ending, request: annotations.remove(REQUEST).unwrap_or_default(), reported })
+        Some(Self {
+            pod,
+            mirrored_uid,
+            node,
+            is_ending,
+            request: annotations.remove(REQUEST).unwrap_or_default(),
+            reported,
+        })
     }
 
     pub fn report_of(&self, slot: &Slot) -> Option<&Reported> {

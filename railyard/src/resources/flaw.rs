@@ -10,6 +10,7 @@ pub enum Flaw {
     RdmaPending,
     LostRdma,
     NoCarrier(String),
+    NoAddress { pf: String, lost: String },
     ZeroGuid,
     UsedByHost,
     HeldAs { resource: String, pod: String },
@@ -25,6 +26,9 @@ impl Display for Flaw {
             Self::RdmaPending => "its PF has RDMA and it has none so far: the agent waits 30 s for that".into(),
             Self::LostRdma => "its RDMA device is gone: see the kernel's log, and rebind it".into(),
             Self::NoCarrier(pf) => format!("its PF {pf} has no carrier: set that up, or check its cable"),
+            Self::NoAddress { pf, lost } => {
+                format!("its PF {pf} has lost {lost}, which chooses its pods' range: give the PF its address")
+            }
             Self::ZeroGuid => "its node GUID is zero: if the agent does not mend that, run `railyard prepare`".into(),
             Self::UsedByHost => {
                 "the host uses its link, which has a static address, the default route, a bond or another link on it: \

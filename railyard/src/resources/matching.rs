@@ -29,9 +29,13 @@ impl Selector {
         self.matches_itself(function) && self.matches_its_pf(function)
     }
 
+    pub fn takes_tor(&self, tor: Option<&String>, rail: Option<&String>) -> bool {
+        allows(&self.tors, tor) && any_or_none(&self.rails, |own| rail == Some(&own.trim().to_lowercase()))
+    }
+
     fn matches_itself(&self, function: &Function) -> bool {
         // A rail's PF must not be given to a pod in the moment before its VFs are made.
-        let is_meant = function.kind != Kind::WholeNic || (self.tors.is_empty() && self.pf_subnets.is_empty());
+        let is_meant = function.kind != Kind::WholeNic || (!self.needs_tors() && self.pf_subnets.is_empty());
         let has_vdpa = |kind| {
             let driver = if kind == VdpaType::Vhost { "vhost" } else { "virtio" };
             function.vdpa.as_ref().is_some_and(|vdpa| vdpa.kind == driver)
@@ -55,7 +59,7 @@ impl Selector {
         any_or_none(&self.pf_names, |part| has_name(&part.pf) && part.has(*number))
             && any_or_none(&self.root_devices, |part| part.pf == pf.address && part.has(*number))
             && allows_link_type(&self.link_types, pf.is_infiniband)
-            && allows(&self.tors, pf.tor.as_ref())
+            && self.takes_tor(pf.tor(), pf.rail())
             && any_or_none(&self.pf_subnets, is_in)
     }
 }

@@ -7,36 +7,33 @@ pub mod flaw;
 pub mod hca;
 mod matching;
 pub mod offer;
+pub mod present;
 pub mod survey;
 pub mod tors;
 pub mod tree;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::Node as NodeObject;
-use kube::Api;
+use anyhow::Result;
 use kubelet::{Client, Method};
 use serde::Serialize;
-use vf::Node;
 
+use crate::agent::devices::source::Source;
 use crate::cli::Global;
-use crate::ip::networks;
+use crate::doctor::report::Status;
 use crate::output::table;
 use crate::{Verdict, node};
 use config::{Config, ResourceName};
-use flaw::Flaw;
-use hca::Hcas;
 use offer::{Holders, Resource};
-use survey::Survey;
-use tors::Tors;
+use present::Offered;
 
 /// What the agent offers, and to which kubelet.
 #[derive(Clone, Debug, clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "Device plugin options")]
 pub struct Options {
-    /// The JSON file that names the resources [default: each PF's VFs, as railyard.cni/PF]
+    /// The JSON file that names the resources [default: each PF's VFs, as railyard.cni/PF; for other commands than
+    /// `agent`, the config that the agent last served]
     #[arg(long, env = "RAILYARD_DEVICE_CONFIG", value_name = "FILE")]
     pub device_config: Option<PathBuf>,
     /// The folder that holds the kubelet's device-plugins and pod-resources
@@ -46,7 +43,8 @@ pub struct Options {
 
 /// On a node: show the resources that the agent offers, or would with another config, and why any is unhealthy
 ///
-/// It changes nothing, and exits with 3 if a device is unhealthy or an entry of the config is left out.
+/// It changes nothing, and exits with 3 if a device is unhealthy, an entry of the config is left out, or a PF that has
+/// a ToR has no VF in any resource.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -82,32 +80,30 @@ pub async fn holders(kubelet_dir: &Path) -> Result<Holders> {
 
 impl Command {
     pub async fn run(self, global: &Global) -> Result<Verdict> {
-        let config = match &self.options.device_config {
-            Some(path) => Config::parse(&config::read(path)?, path)?,
-            None => Config::default(),
-        };
+        let config = self.options.config(&self.node)?.unwrap_or_default();
         config.warnings().for_each(|warning| log::warn!("{warning}"));
-        let node = Node::open()?;
-        let mut survey = Survey::take(&node, &Tors::new(), &Survey::default())?;
-        if config.needs_tors() {
-            let tors = self.tors(global, &survey).await.context("the config names ToRs, which the cluster knows")?;
-            survey = Survey::take(&node, &tors, &survey)?;
-        }
-        // Only the agent knows for how long a VF has been without.
-        survey.functions.values_mut().for_each(|function| function.flaws.retain(|flaw| *flaw != Flaw::RdmaPending));
-        let holders = holders(&self.options.kubelet_dir).await.unwrap_or_default();
-        let resources = offer::resources(&config, &survey, &Hcas::observe(&node)?, &holders);
+        let offered = Offered::by(&config, global, &self.options, &self.node).await?;
+        let left_out = offered.left_out();
+        left_out
+            .iter()
+            .for_each(|it| log::warn!("{}: {}: {}", it.subject, it.message, it.remedy.as_deref().unwrap_or_default()));
+        let resources = offered.resources;
         let reports: Vec<Report> = resources.into_iter().map(|(name, resource)| Report::of(name, &resource)).collect();
         global.output.print(&reports, |reports| Report::as_text(reports))?;
-        let is_fine = config.refused.is_empty() && reports.iter().all(|report| report.problems.is_empty());
+        let is_fine = config.refused.is_empty()
+            && left_out.iter().all(|it| it.status != Status::Fault)
+            && reports.iter().all(|report| report.problems.is_empty());
         Ok(if is_fine { Verdict::Fine } else { Verdict::Faults })
     }
+}
 
-    async fn tors(&self, global: &Global, survey: &Survey) -> Result<Tors> {
-        let (client, name) = (global.cluster.client().await?, self.node.name()?);
-        let object = Api::<NodeObject>::all(client.clone()).get_opt(&name).await?;
-        let labels = object.and_then(|node| node.metadata.labels).unwrap_or_default();
-        Ok(tors::of(survey, &name, &labels, networks::list(&client).await?))
+impl Options {
+    /// The named config, or else the agent's copy of its own, if it has one.
+    pub fn config(&self, node: &node::Options) -> Result<Option<Config>> {
+        match &self.device_config {
+            Some(path) => Config::parse(&config::read(path)?, path).map(Some),
+            None => Ok(Source::last_good(&node.data_dir).map(|(config, _)| config)),
+        }
     }
 }
 

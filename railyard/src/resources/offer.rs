@@ -8,7 +8,7 @@ use topology::{DeviceId, PciAddress, Vdpa};
 use super::config::{Config, DeviceType, Listed, Name, NameBy, ResourceName, Selector, Shared};
 use super::flaw::Flaw;
 use super::hca::{Hca, Hcas};
-use super::survey::{Function, Kind, Survey};
+use super::survey::{Function, Kind, Pf, Survey};
 
 /// What the kubelet has given out: the resource and the pod, by the device's ID.
 pub type Holders = BTreeMap<String, (String, String)>;
@@ -64,6 +64,13 @@ pub fn resources(config: &Config, survey: &Survey, hcas: &Hcas, holders: &Holder
     resources
 }
 
+/// The PFs that have VFs, and none of them in a resource.
+pub fn left_out<'a>(survey: &'a Survey, resources: &Resources) -> Vec<&'a Pf> {
+    let has_vfs = |pf: &Pf| survey.functions.values().any(|it| it.kind == Kind::Vf && it.pf.address == pf.address);
+    let is_offered = |pf: &Pf| resources.values().flat_map(Resource::offers).any(|offer| offer.pf == pf.address);
+    survey.pfs.values().map(AsRef::as_ref).filter(|pf| has_vfs(pf) && !is_offered(pf)).collect()
+}
+
 fn listed(config: &Config, function: &Function) -> Option<(ResourceName, Device)> {
     let device_type = match function.kind {
         Kind::Vf | Kind::WholeNic => DeviceType::NetDevice,
@@ -102,7 +109,7 @@ fn named(config: &Config, function: &Function) -> Option<(ResourceName, Device)>
     let (prefix, by) = config.name_by.as_ref().filter(|_| function.kind == Kind::Vf)?;
     let name = match by {
         NameBy::Pf => Name::like(function.pf.wiring.names.first()?)?,
-        NameBy::Tor => Name::like(function.pf.tor.as_ref()?)?,
+        NameBy::Tor => Name::like(function.pf.tor()?)?,
         NameBy::Gpu => Name(format!("gpu{}", function.gpu?)),
     };
     let name = ResourceName::new(prefix, &name);

@@ -7,13 +7,15 @@ use std::time::{Duration, Instant};
 
 use addresses::plan::Pf as Wiring;
 use anyhow::Result;
+use ipnetwork::IpNetwork;
 use netlink::{Address, Guid, Link, MAIN_TABLE, Netlink, Route, RouteKind};
 use topology::{Affinity, DeviceId, PciAddress, Sysfs, Vdpa};
 use vf::{Node, Original};
 
 use super::config::PciId;
 use super::flaw::Flaw;
-use super::tors::Tors;
+use super::tors::{Placement, Tors};
+use crate::doctor::report::listed;
 
 /// How long a function that has vanished stays in its resource, unhealthy.
 const MISSED_FOR: Duration = Duration::from_secs(600);
@@ -26,11 +28,13 @@ pub struct Pf {
     pub address: PciAddress,
     /// Its last known names and addresses: a link can lose those with its carrier.
     pub wiring: Wiring,
+    /// The addresses that it has now.
+    pub addresses: Vec<IpNetwork>,
     pub is_infiniband: bool,
     /// True too if the host cannot tell.
     pub has_carrier: bool,
     pub numa_node: Option<u32>,
-    pub tor: Option<String>,
+    pub placement: Option<Placement>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -151,6 +155,10 @@ impl Look<'_> {
         let (id, earlier) = (address.into(), self.earlier.pfs.get(&address));
         let link = self.sysfs.pf_link_name(&id).ok().and_then(|name| self.link_named(&name));
         let mut wiring = link.map(|link| Wiring::of(link, &self.links, &self.addresses)).unwrap_or_default();
+        let (addresses, placement) = (wiring.addresses.clone(), tors.get(&address).cloned());
+        if addresses.is_empty() {
+            wiring.addresses.extend(placement.iter().flat_map(|placement| &placement.needs));
+        }
         if let Some(earlier) = earlier {
             if wiring.names.is_empty() {
                 wiring.names.clone_from(&earlier.wiring.names);
@@ -165,8 +173,8 @@ impl Look<'_> {
         // InfiniBand works while the PF's IPoIB link is down. Elsewhere the state can cost a question to the firmware.
         let is_active = is_infiniband.then(|| port("state")).flatten().map(|state| state.ends_with("ACTIVE"));
         let has_carrier = is_active.or(link.map(|link| link.has_carrier)).unwrap_or(true);
-        let (numa_node, tor) = (self.sysfs.numa_node(address), tors.get(&address).cloned());
-        Pf { address, wiring, is_infiniband, has_carrier, numa_node, tor }
+        let numa_node = self.sysfs.numa_node(address);
+        Pf { address, wiring, addresses, is_infiniband, has_carrier, numa_node, placement }
     }
 
     fn function(&self, id: DeviceId, kind: Kind, pf: &Arc<Pf>, number: Option<u32>) -> Function {
@@ -191,6 +199,7 @@ impl Look<'_> {
             (kind == Kind::Vf && has_zero_guid).then_some(Flaw::ZeroGuid),
             // A NIC that is not in use is down, and so has none.
             (number.is_some() && !pf.has_carrier).then(|| Flaw::NoCarrier(pf.name())),
+            number.and(pf.lost_addresses()).map(|lost| Flaw::NoAddress { pf: pf.name(), lost }),
         ];
         Function {
             kind,
@@ -230,8 +239,7 @@ impl Look<'_> {
         let Some(defaults) = self.default_routes.get_or_init(read) else { return true };
         let rank = |route: &Route| (route.destination.is_ipv6(), route.priority.unwrap_or_default());
         let best = defaults.iter().map(rank).min();
-        // One over several links names none.
-        defaults.iter().any(|route| Some(rank(route)) == best && route.link.is_none_or(|index| index == link.index))
+        defaults.iter().any(|route| Some(rank(route)) == best && route.link == Some(link.index))
     }
 }
 
@@ -240,6 +248,18 @@ fn is_main_default(route: &Route) -> bool {
 }
 
 impl Pf {
+    pub fn tor(&self) -> Option<&String> {
+        self.placement.as_ref()?.tor.as_ref()
+    }
+
+    pub fn rail(&self) -> Option<&String> {
+        self.placement.as_ref()?.rail.as_ref()
+    }
+
+    fn lost_addresses(&self) -> Option<String> {
+        self.placement.as_ref().filter(|it| it.is_lost_among(&self.addresses)).map(|it| listed(&it.needs))
+    }
+
     pub fn name(&self) -> String {
         self.wiring.names.first().cloned().unwrap_or_else(|| self.address.to_string())
     }

@@ -1,32 +1,119 @@
 //! Which ToR each PF hangs from, as the IPAM would find for the cluster's networks.
+//!
+//! The agent keeps what it last found, so that neither a slip in a NAD nor a lost address takes a rail off the node.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use addresses::config::{Source, Tor};
 use addresses::node::Labels;
-use addresses::plan::Host;
+use addresses::plan::{Host, Pf as Wiring};
+use anyhow::Result;
+use ipnetwork::IpNetwork;
+use sandbox::record::{self, Found, Record};
+use serde::{Deserialize, Serialize};
 use topology::PciAddress;
 
 use super::survey::{Pf, Survey};
-use crate::ip::networks::Network;
+use crate::ip::networks::{self, Nad, Network};
 
-/// The name of each PF's ToR.
-pub type Tors = BTreeMap<PciAddress, String>;
+/// The PFs that a network knows.
+pub type Tors = BTreeMap<PciAddress, Placement>;
 
-/// The oldest network that knows a PF decides, so that no one can rename a node's resources by adding a NAD.
-pub fn of(survey: &Survey, node: &str, labels: &Labels, mut networks: Vec<Network>) -> Tors {
-    networks.sort_by(|one, other| (&one.created, &one.definition).cmp(&(&other.created, &other.definition)));
-    let tor_of = |pf: &Pf| {
-        let host = Host { node: node.into(), pf: Some(pf.wiring.clone()), labels: labels.clone(), ..Host::default() };
-        networks.iter().find_map(|network| in_network(network, &host))
-    };
-    survey.pfs.values().filter_map(|pf| Some((pf.address, tor_of(pf)?))).collect()
+/// Where a network places a PF.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placement {
+    /// Its NAD.
+    pub nad: String,
+    /// None with `pf_subnet`.
+    pub tor: Option<String>,
+    pub rail: Option<String>,
+    /// The PF's addresses, if no network knows it without them.
+    pub needs: Vec<IpNetwork>,
 }
 
-fn in_network(Network { addressing, .. }: &Network, host: &Host) -> Option<String> {
-    let Source::Tors(tors) = &addressing.source else { return None };
+impl Placement {
+    /// Whether a PF with these addresses has none in the families that it needs.
+    pub fn is_lost_among(&self, addresses: &[IpNetwork]) -> bool {
+        let lacks = |needed: &IpNetwork| addresses.iter().all(|own| own.is_ipv4() != needed.is_ipv4());
+        !self.needs.is_empty() && self.needs.iter().all(lacks)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct LastFound {
+    pfs: Tors,
+}
+
+impl Record for LastFound {
+    const VERSION: u32 = 1;
+    const IS_DURABLE: bool = true;
+}
+
+fn file(data_dir: &Path) -> PathBuf {
+    data_dir.join("resources/tors.json")
+}
+
+/// What the agent last found; nothing if that cannot be read.
+pub fn last_found(data_dir: &Path) -> Tors {
+    match record::read(&file(data_dir)) {
+        Ok(Found::Whole(LastFound { pfs })) => pfs,
+        _ => Tors::new(),
+    }
+}
+
+pub fn keep(data_dir: &Path, tors: &Tors) -> Result<()> {
+    record::write(&file(data_dir), &LastFound { pfs: tors.clone() })
+}
+
+/// The oldest network that knows a PF decides, so that no one can rename a node's resources by adding a NAD.
+pub fn of(survey: &Survey, node: &str, labels: &Labels, nads: &[Nad], earlier: &Tors) -> Tors {
+    let mut networks: Vec<&Network> = nads.iter().flat_map(|nad| &nad.networks).collect();
+    networks.sort_by_key(|&it| (!matches!(it.addressing.source, Source::Tors(_)), &it.created, &it.definition));
+    let networks = networks::distinct(networks);
+    let is_unread = |name: &str| nads.iter().any(|nad| nad.definition == name && nad.is_unread());
+    let place = |pf: &Pf| {
+        let with = |addresses: &[IpNetwork]| {
+            let wiring = Wiring { addresses: addresses.to_vec(), vf_index: Some(0), names: pf.wiring.names.clone() };
+            let host = Host { node: node.into(), pf: Some(wiring), labels: labels.clone(), ..Host::default() };
+            networks.iter().find_map(|network| in_network(network, &host))
+        };
+        let earlier = earlier.get(&pf.address);
+        let by = |addresses: &[IpNetwork]| {
+            let family = |is_ipv4| Vec::from_iter(addresses.iter().copied().filter(|own| own.is_ipv4() == is_ipv4));
+            let (placement, fewest) = (with(addresses)?, [Vec::new(), family(true), family(false)]);
+            let needs = fewest.into_iter().find(|some| with(some).is_some_and(|it| it.tor == placement.tor));
+            Some(Placement { needs: needs.unwrap_or(addresses.to_vec()), ..placement })
+        };
+        let kept = earlier.filter(|placement| is_unread(&placement.nad)).cloned();
+        kept.or_else(|| by(&pf.addresses)).or_else(|| by(&earlier.filter(|it| it.is_lost_among(&pf.addresses))?.needs))
+    };
+    survey.pfs.values().filter_map(|pf| Some((pf.address, place(pf)?))).collect()
+}
+
+fn in_network(Network { definition, addressing, master, .. }: &Network, host: &Host) -> Option<Placement> {
     // One that matches by the node alone is the ToR of that network's rail, whichever PF that is.
-    let tells_pfs_apart = |tor: &Tor| !tor.pf_addresses.is_empty() || !tor.pfs.is_empty();
-    let mut chosen = addressing.pools(host).ok()?.into_iter().filter_map(|pool| pool.tor);
-    chosen.find(|name| tors.iter().any(|tor| tor.name == *name && tells_pfs_apart(tor)))
+    let tells_pfs_apart = |tor: &&Tor| !tor.pf_addresses.is_empty() || !tor.pfs.is_empty();
+    let pools = addressing.pools(host).ok()?;
+    let (tor, rail) = match addressing.source {
+        Source::PfSubnets(_) if master.is_none() => (None, None),
+        _ => {
+            let tor = pools.iter().filter_map(|pool| addressing.tor_of(pool)).find(tells_pfs_apart)?;
+            (Some(tor.name.clone()), tor.rail.clone())
+        }
+    };
+    Some(Placement { nad: definition.clone(), tor, rail, needs: Vec::new() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_opens_and_is_what_is_written() {
+        let text = include_str!("tors-1.json");
+        let found: LastFound = serde_json::from_str(text).unwrap();
+        assert_eq!(found.pfs[&"0000:3b:00.0".parse().unwrap()].tor.as_deref(), Some("tor-a"));
+        assert_eq!(record::encode(&found).unwrap(), text.trim().as_bytes());
+    }
 }

@@ -1,18 +1,18 @@
 //! The cluster sweep: freeing the addresses of a node that cannot sweep for itself.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use addresses::lease::{Revision, Stored};
 use addresses::store::Deletion;
 use anyhow::{Result, ensure};
-use k8s_openapi::api::core::v1::Node;
 
 use crate::ip::ledger::{Entry, Ledger, deadline};
 use crate::ip::outcome::{Action, Outcome};
-use crate::ip::presence;
+use crate::ip::presence::{self, Machine, Standing};
 
-const WHY: &str = "its pod is gone and its node is out of service";
+const OUT_OF_SERVICE: &str = "its pod is gone and its node is out of service";
+const GONE: &str = "its node is gone";
 
 #[derive(Clone, Debug, clap::Args)]
 #[group(skip)]
@@ -20,6 +20,9 @@ pub struct Options {
     /// How long a pod must be gone, and its node tainted out-of-service, before its addresses are freed
     #[arg(long, default_value = "2m", value_name = "DURATION", value_parser = parse_grace)]
     pub grace: Duration,
+    /// The same for a Node that is deleted, or that another machine has taken the name of
+    #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = parse_grace)]
+    deleted_node_grace: Duration,
 }
 
 fn parse_grace(text: &str) -> Result<Duration> {
@@ -28,54 +31,110 @@ fn parse_grace(text: &str) -> Result<Duration> {
     Ok(grace)
 }
 
-pub fn name_if_dead(node: Node) -> Option<String> {
-    presence::is_out_of_service(&node).then_some(node.metadata.name).flatten()
-}
-
-/// The grace period runs on this process's own clock, from when it first saw both conditions hold.
+/// A taint's grace period runs on this process's own clock. A deleted Node's outlasts sweepers, so the Lease has it.
 pub struct ClusterSweep {
-    grace: Duration,
+    options: Options,
     is_dry_run: bool,
-    orphaned_since: HashMap<Revision, Instant>,
+    tainted_since: HashMap<Revision, Instant>,
 }
 
 impl ClusterSweep {
     pub fn new(options: &Options, is_dry_run: bool) -> Self {
-        Self { grace: options.grace, is_dry_run, orphaned_since: HashMap::new() }
+        Self { options: options.clone(), is_dry_run, tainted_since: HashMap::new() }
     }
 
-    /// `entries` are all the Leases of the nodes that are out of service. The clock of any other is reset.
-    pub async fn pass(&mut self, ledger: &Ledger, entries: &[Entry]) -> Vec<Outcome> {
-        self.orphaned_since.retain(|revision, _| entries.iter().any(|entry| entry.stored.revision == *revision));
+    /// Whether a Lease waits for a taint's grace period.
+    pub fn is_timing(&self) -> bool {
+        !self.tainted_since.is_empty()
+    }
+
+    /// `entries` are at least the Leases that are marked, have expired, or whose node is not in service.
+    pub async fn pass(&mut self, ledger: &Ledger, entries: &[(Entry, Standing)]) -> Vec<Outcome> {
+        let tainted = entries.iter().filter(|(_, standing)| *standing == Standing::OutOfService);
+        let tainted: Vec<&Revision> = tainted.map(|(entry, _)| &entry.stored.revision).collect();
+        self.tainted_since.retain(|revision, _| tainted.contains(&revision));
         let mut outcomes = Vec::new();
-        for Entry { stored, .. } in entries {
-            let failed = |error| Some(Outcome::of(&stored.lease, Action::Failed, format!("{error:#}")));
-            outcomes.extend(self.judge(ledger, stored).await.unwrap_or_else(failed));
+        for (entry, standing) in entries {
+            let outcome = match standing {
+                _ if entry.stored.lease.has_expired() => self.free(ledger, entry, "its exclusion has expired").await,
+                Standing::InService => self.unmark(ledger, entry).await,
+                Standing::OutOfService => self.of_tainted_node(ledger, entry).await,
+                Standing::Deleted | Standing::Replaced => self.of_lost_node(ledger, entry, *standing).await,
+            };
+            let failed = |error| Some(Outcome::of(&entry.stored.lease, Action::Failed, format!("{error:#}")));
+            outcomes.extend(outcome.unwrap_or_else(failed));
         }
         outcomes
     }
 
-    async fn judge(&mut self, ledger: &Ledger, Stored { lease, revision }: &Stored) -> Result<Option<Outcome>> {
+    async fn of_tainted_node(&mut self, ledger: &Ledger, entry: &Entry) -> Result<Option<Outcome>> {
+        let (Stored { lease, revision }, grace) = (&entry.stored, self.options.grace);
         let Some(tenant) = lease.tenant() else { return Ok(None) };
         let outcome = |action, note: &str| Ok(Some(Outcome::of(lease, action, note)));
-        let Some(pod) = tenant.pod.as_ref().filter(|pod| !pod.namespace.is_empty()) else {
+        let Some(pod) = presence::pod_of(tenant) else {
             return outcome(Action::Kept, "its node is out of service, but it names no pod: use `railyard ip release`");
         };
         if presence::pod(&ledger.client, pod).await?.is_some() {
-            self.orphaned_since.remove(revision);
+            self.tainted_since.remove(revision);
             return outcome(Action::Kept, "its node is out of service, but its pod still exists");
         }
-        if self.orphaned_since.entry(revision.clone()).or_insert_with(Instant::now).elapsed() < self.grace {
-            return outcome(Action::Waiting, &format!("{WHY}: free after {}", humantime::format_duration(self.grace)));
+        if self.tainted_since.entry(revision.clone()).or_insert_with(Instant::now).elapsed() < grace {
+            let note = format!("{OUT_OF_SERVICE}: free after {}", humantime::format_duration(grace));
+            return outcome(Action::Waiting, &note);
         }
-        // The list of nodes may be stale.
-        if !presence::node(&ledger.client, &tenant.node).await?.as_ref().is_some_and(presence::is_out_of_service) {
-            self.orphaned_since.remove(revision);
+        self.tainted_since.remove(revision);
+        if standing_now(ledger, entry).await? != Standing::OutOfService {
             return Ok(None);
         }
-        if self.is_dry_run || ledger.session(&deadline()).delete(&lease.slot, revision).await? == Deletion::Done {
-            return outcome(Action::Freed, WHY);
-        }
-        Ok(None)
+        self.free(ledger, entry, OUT_OF_SERVICE).await
     }
+
+    /// A marked Lease costs no request until its time has come.
+    async fn of_lost_node(&self, ledger: &Ledger, entry: &Entry, standing: Standing) -> Result<Option<Outcome>> {
+        let (lease, now) = (&entry.stored.lease, SystemTime::now());
+        let due = entry.orphaned_since.unwrap_or(now) + self.options.deleted_node_grace;
+        let waiting = |note: String| Ok(Some(Outcome::of(lease, Action::Waiting, note)));
+        let until_due = || waiting(format!("{GONE}: free at {}", humantime::format_rfc3339_seconds(due)));
+        if entry.orphaned_since.is_some() && now < due {
+            return until_due();
+        }
+        if let Some(tenant) = lease.tenant() {
+            // Without a pod it may be of a machine that never was a Node.
+            let Some(pod) = presence::pod_of(tenant) else { return Ok(None) };
+            if presence::pod(&ledger.client, pod).await?.is_some() {
+                let is_deleted = standing == Standing::Deleted;
+                return if is_deleted { waiting(format!("{GONE}, but its pod still exists")) } else { Ok(None) };
+            }
+        }
+        if standing_now(ledger, entry).await? != standing {
+            return Ok(None);
+        }
+        if now >= due {
+            return self.free(ledger, entry, GONE).await;
+        }
+        if !self.is_dry_run {
+            ledger.mark(entry, Some(now)).await?;
+        }
+        until_due()
+    }
+
+    async fn unmark(&self, ledger: &Ledger, entry: &Entry) -> Result<Option<Outcome>> {
+        if entry.orphaned_since.is_some() && !self.is_dry_run {
+            ledger.mark(entry, None).await?;
+        }
+        Ok(entry.orphaned_since.map(|_| Outcome::of(&entry.stored.lease, Action::Unchanged, "its node is back")))
+    }
+
+    async fn free(&self, ledger: &Ledger, entry: &Entry, why: &str) -> Result<Option<Outcome>> {
+        let Stored { lease, revision } = &entry.stored;
+        let is_freed =
+            self.is_dry_run || ledger.session(&deadline()).delete(&lease.slot, revision).await? == Deletion::Done;
+        Ok(is_freed.then(|| Outcome::of(lease, Action::Freed, why)))
+    }
+}
+
+/// The list of nodes may be stale.
+async fn standing_now(ledger: &Ledger, entry: &Entry) -> Result<Standing> {
+    let node = presence::node(&ledger.client, entry.node().unwrap_or_default()).await?;
+    Ok(Standing::of(entry, node.map(Machine::of).as_ref()))
 }

@@ -2,8 +2,9 @@
 
 use std::net::IpAddr;
 
-use addresses::lease::{Holder, Lease, Stored};
+use addresses::lease::{Holder, Lease, Stored, Tenant};
 use addresses::node::Identity;
+use addresses::store::Deletion;
 use anyhow::Result;
 use netlink::{Namespace, Netlink};
 use sandbox::{Observer, visible_namespaces};
@@ -11,6 +12,7 @@ use sandbox::{Observer, visible_namespaces};
 use super::NodeSweep;
 use crate::ip::ledger::{Ledger, deadline};
 use crate::ip::outcome::{Action, Outcome};
+use crate::ip::presence;
 
 /// Whether it was imported, and names no sandbox yet.
 pub fn is(lease: &Lease) -> bool {
@@ -33,8 +35,14 @@ impl NodeSweep<'_> {
             let Some(tenant) = lease.tenant().cloned() else { continue };
             let having: Vec<_> = sandboxes.iter().filter(|(own, ..)| own.contains(&lease.slot.address)).collect();
             let [(_, namespace, path)] = having[..] else {
-                let note = format!("imported, and {} sandboxes of this node have the address", having.len());
-                self.outcomes.push(Outcome::of(lease, Action::Kept, note));
+                if having.is_empty() && has_ended(ledger, &tenant).await? {
+                    let is_freed = self.is_dry_run
+                        || ledger.session(&deadline()).delete(&lease.slot, revision).await? == Deletion::Done;
+                    self.outcomes.extend(is_freed.then(|| Outcome::of(lease, Action::Freed, "its pod has ended")));
+                } else {
+                    let note = format!("imported, and {} sandboxes of this node have the address", having.len());
+                    self.outcomes.push(Outcome::of(lease, Action::Kept, note));
+                }
                 continue;
             };
             if !self.is_dry_run {
@@ -49,6 +57,11 @@ impl NodeSweep<'_> {
         }
         Ok(())
     }
+}
+
+async fn has_ended(ledger: &Ledger, tenant: &Tenant) -> Result<bool> {
+    let Some(pod) = presence::pod_of(tenant) else { return Ok(false) };
+    Ok(presence::pod(&ledger.client, pod).await?.is_none_or(|pod| !pod.may_have_a_sandbox()))
 }
 
 /// None for the host's namespace, which is no pod's.

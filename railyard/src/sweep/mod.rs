@@ -6,9 +6,9 @@ pub mod cluster;
 mod devices;
 mod imported;
 mod node;
-pub mod pfs;
-mod repair;
+mod pfs;
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use addresses::store::Query;
@@ -19,6 +19,7 @@ use crate::Verdict;
 use crate::cli::Global;
 use crate::ip::ledger::{Entry, Ledger};
 use crate::ip::outcome::{Action, Outcome, report};
+use crate::ip::presence::{Machine, Standing};
 use crate::ip::{networks, pages, presence};
 use cluster::ClusterSweep;
 
@@ -30,10 +31,10 @@ use cluster::ClusterSweep;
 #[command(after_help = "\
 Examples:
   railyard sweep --dry-run
-  railyard sweep --only cluster --grace 30s    from anywhere, for nodes that are tainted out-of-service
+  railyard sweep --only cluster --grace 30s    from anywhere, for nodes that are out of service or deleted
   railyard sweep --no-cluster                  on a machine with the file store")]
 pub struct Command {
-    /// Sweep only this node, or only the nodes that are out of service
+    /// Sweep only this node, or only the nodes that are out of service or deleted
     #[arg(long, ignore_case = true, value_name = "PART")]
     only: Option<Part>,
     /// Sweep this node's VFs and file store, and ask no API server
@@ -49,7 +50,7 @@ pub struct Command {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-enum Part {
+pub enum Part {
     Node,
     Cluster,
 }
@@ -67,6 +68,20 @@ impl<'a> NodeSweep<'a> {
         Self { name, node, is_dry_run, outcomes: Vec::new() }
     }
 
+    /// What the node's dead pods held: first VFs, then addresses. Without a ledger, only those of the file store.
+    pub async fn of_pods(&mut self, ledger: Option<&Ledger>) -> Result<Vec<Entry>> {
+        let Some(ledger) = ledger else {
+            self.devices().await;
+            self.addresses(None).await;
+            return Ok(Vec::new());
+        };
+        ensure_is_this_machine(ledger, self.name).await?;
+        self.devices().await;
+        let entries = ledger.list(&Query::Node(self.name.into())).await?;
+        self.addresses(Some((ledger, &entries))).await;
+        Ok(entries)
+    }
+
     /// One part's failure does not stop the others.
     fn note(&mut self, subject: impl ToString, outcome: Result<Option<Outcome>>) {
         let failed = |error| Some(Outcome::new(subject.to_string(), self.name, Action::Failed, format!("{error:#}")));
@@ -78,12 +93,9 @@ impl Command {
     pub async fn run(self, global: &Global) -> Result<Verdict> {
         let mut outcomes = Vec::new();
         if self.no_cluster {
-            // The file store knows the machine by its host name, unless it was told another.
-            let host = nix::unistd::gethostname()?.to_string_lossy().to_lowercase();
-            let name = self.node.name().unwrap_or(host);
+            let name = self.node.name_or_host()?;
             let mut sweep = NodeSweep::new(&name, &self.node, self.dry_run);
-            sweep.devices().await;
-            sweep.addresses(None).await;
+            sweep.of_pods(None).await?;
             return report(global.output, &sweep.outcomes, self.dry_run);
         }
         let ledger = Ledger::connect(&global.cluster).await?;
@@ -98,23 +110,17 @@ impl Command {
 
     async fn sweep_node(&self, ledger: &Ledger) -> Result<Vec<Outcome>> {
         let name = self.node.name()?;
-        ensure_is_this_machine(ledger, &name).await?;
         let mut sweep = NodeSweep::new(&name, &self.node, self.dry_run);
-        sweep.devices().await;
-        let entries = ledger.list(&Query::Node(name.clone())).await?;
-        sweep.addresses(Some((ledger, &entries))).await;
-        let own = pfs::addresses(&name)?;
-        if pfs::has_work(&entries, &own) {
-            sweep.pfs(ledger, &entries, &own, &networks::list(&ledger.client).await?).await;
-        }
+        let entries = sweep.of_pods(Some(ledger)).await?;
+        sweep.own_addresses(ledger, &entries, &networks::read(&ledger.client, networks::Nad::of).await?).await?;
         Ok(sweep.outcomes)
     }
 
     /// Looks twice, a grace period apart, if the first look finds something to free.
     async fn sweep_cluster(&self, ledger: &Ledger) -> Result<Vec<Outcome>> {
         let mut sweep = ClusterSweep::new(&self.cluster, self.dry_run);
-        let outcomes = sweep.pass(ledger, &leases_of_dead_nodes(ledger).await?).await;
-        if self.dry_run || !outcomes.iter().any(|outcome| outcome.action == Action::Waiting) {
+        let outcomes = sweep.pass(ledger, &self.leases_of_others(ledger).await?).await;
+        if self.dry_run || !sweep.is_timing() {
             return Ok(outcomes);
         }
         let seconds = self.cluster.grace.as_secs() + 1;
@@ -123,7 +129,17 @@ impl Command {
             sleep(Duration::from_secs(1)).await;
         }
         let earlier = outcomes.into_iter().filter(|outcome| outcome.action.is_change());
-        Ok(earlier.chain(sweep.pass(ledger, &leases_of_dead_nodes(ledger).await?).await).collect())
+        Ok(earlier.chain(sweep.pass(ledger, &self.leases_of_others(ledger).await?).await).collect())
+    }
+
+    /// The node that has just swept for itself is there, whatever the API server says.
+    async fn leases_of_others(&self, ledger: &Ledger) -> Result<Vec<(Entry, Standing)>> {
+        let own = self.node.name().ok().filter(|_| self.only.is_none());
+        let mut entries = ledger.list(&Query::All).await?;
+        entries.retain(|entry| own.is_none() || entry.node() != own.as_deref());
+        let named = |node| Some(Machine::of(node)).map(|machine| (machine.identity.name.clone(), machine));
+        let nodes = pages::list(&ledger.client, "/api/v1/nodes", Default::default(), named).await?;
+        Ok(Standing::of_each(entries, &HashMap::from_iter(nodes)))
     }
 }
 
@@ -136,14 +152,4 @@ async fn ensure_is_this_machine(ledger: &Ledger, name: &str) -> Result<()> {
         "node {name} reports another boot ID than this machine's: run the sweep on that node, once its kubelet is up"
     );
     Ok(())
-}
-
-async fn leases_of_dead_nodes(ledger: &Ledger) -> Result<Vec<Entry>> {
-    let dead = pages::list(&ledger.client, "/api/v1/nodes", Default::default(), cluster::name_if_dead).await?;
-    if dead.is_empty() {
-        return Ok(Vec::new());
-    }
-    let mut entries = ledger.list(&Query::All).await?;
-    entries.retain(|entry| dead.iter().any(|node| entry.node() == Some(node)));
-    Ok(entries)
 }

@@ -1,19 +1,21 @@
 //! The node's sweep of addresses: the plugins' own, run on a list that the caller already has.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::net::IpAddr;
 use std::time::Duration;
 
 use addresses::deadline::Deadline;
-use addresses::lease::{Lease, Revision, Slot, Stored};
+use addresses::lease::{Holder, Lease, Revision, Slot, Stored};
 use addresses::node::{Identity, LocalNode, Node, Noted, Scope, Verdict};
-use addresses::protocol::Allocator;
+use addresses::protocol::{Allocator, Repair};
 use addresses::set::Span;
 use addresses::store::{Answer, Deletion, Location, Query, Store};
 use anyhow::Result;
 
 use super::NodeSweep;
+use crate::doctor::report::listed;
 use crate::ip::ledger::{Entry, Ledger};
 use crate::ip::outcome::{Action, Outcome};
 use crate::node::is_same_file;
@@ -89,6 +91,8 @@ impl NodeSweep<'_> {
             };
             self.note("addresses", swept.map(|()| None));
         }
+        let foreign = self.foreign_records(&locations[0]);
+        self.note("records", foreign);
         if let Some((ledger, _)) = cluster {
             let identified = self.identify_imported(ledger, &leases).await;
             self.note("imported addresses", identified.map(|()| None));
@@ -98,6 +102,20 @@ impl NodeSweep<'_> {
     fn records(&self, location: &Location) -> Result<LocalNode> {
         let identity = Identity::of_this_machine(self.name.into())?;
         Ok(LocalNode::new(identity, &self.node.data_dir, location.clone(), Duration::ZERO).in_container())
+    }
+
+    fn foreign_records(&self, location: &Location) -> Result<Option<Outcome>> {
+        let records = self.records(location)?;
+        let writer = |key: &String| match records.load(key) {
+            Ok(Noted::Foreign(record)) => Some(record.tenant.node),
+            _ => None,
+        };
+        let writers: BTreeSet<String> = records.keys(Scope::All)?.iter().filter_map(writer).collect();
+        let note = format!(
+            "another machine wrote some, as on a copy of its disk: delete the files in {:?} that name it",
+            self.node.data_dir.join("ipam")
+        );
+        Ok((!writers.is_empty()).then(|| Outcome::new("records", listed(writers), Action::Kept, note)))
     }
 
     /// The installed kubeconfig, and then every other store that a record names or that has files here.
@@ -150,9 +168,29 @@ impl NodeSweep<'_> {
                 self.outcomes.push(Outcome::of(lease, Action::Freed, "its DEL was unfinished"));
             }
         }
-        match known {
-            Some(leases) => self.repair(store, &records, leases).await,
-            None => Ok(()),
+        if let Some(known) = known {
+            self.outcomes.extend(allocator.repair(known, self.is_dry_run).await?.into_iter().map(outcome_of));
+        }
+        Ok(())
+    }
+}
+
+fn outcome_of(repair: Repair) -> Outcome {
+    match repair {
+        Repair::Recreated(lease) => Outcome::of(&lease, Action::Recreated, "its Lease had vanished"),
+        Repair::Recorded(lease) => Outcome::of(&lease, Action::Recorded, "its record on the node had vanished"),
+        // The other pod could take the address only once the Lease was gone, unless a restore brought back a dead one's.
+        Repair::Conflict(lease, Holder::Tenant(newer)) => {
+            let note = format!(
+                "its Lease vanished, and {newer} on node {} holds it: if that pod runs, it is the newer: replace it",
+                newer.node
+            );
+            Outcome { victim: newer.pod, ..Outcome::of(&lease, Action::Conflict, note) }
+        }
+        Repair::Conflict(lease, holder) => {
+            let note = format!("its Lease vanished, and {holder} now holds it: replace this pod");
+            let victim = lease.tenant().and_then(|tenant| tenant.pod.clone());
+            Outcome { victim, ..Outcome::of(&lease, Action::Conflict, note) }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Excluding each PF's own address. The IPAM skips its own node's; only a Lease keeps it from pods of the other nodes.
+//! Excluding the own address of each PF and each `master`. The IPAM skips its own node's; only a Lease keeps it from pods of the other nodes.
 
 use std::collections::BTreeSet;
 
@@ -12,15 +12,16 @@ use topology::Sysfs;
 
 use super::NodeSweep;
 use crate::ip::ledger::{Entry, Ledger, deadline};
-use crate::ip::networks::Network;
+use crate::ip::networks::{self, Nad, Network};
 use crate::ip::outcome::{Action, Outcome};
 use crate::ip::pf::PfAddress;
 
-/// The global addresses of this node's SR-IOV PFs, and of the bonds, bridges and VLANs on top of them.
-pub fn addresses(node: &str) -> Result<Vec<PfAddress>> {
+/// The global addresses of this node's SR-IOV PFs, and of the bonds, bridges and VLANs on top of them. Another link
+/// counts if a network attaches to it and could give its address out, or once did.
+fn addresses(node: &str, known: &[Entry], networks: &[&Network]) -> Result<Vec<PfAddress>> {
     let (host, sysfs) = (Netlink::open()?, Sysfs::default());
     let (links, addresses) = (host.links()?, host.addresses()?);
-    let is_pf = |link: &&Link| {
+    let is_pf = |link: &Link| {
         let device = link.device.as_ref().and_then(|device| device.parse().ok());
         device.is_some_and(|device| sysfs.most_vfs(device) > 0)
     };
@@ -28,21 +29,31 @@ pub fn addresses(node: &str) -> Result<Vec<PfAddress>> {
         let own = Pf::of(link, &links, &addresses).addresses.into_iter();
         own.map(|address| PfAddress { node: node.into(), pf: link.name.clone(), address }).collect::<Vec<_>>()
     };
-    let mut own: Vec<PfAddress> = links.iter().filter(is_pf).flat_map(of_pf).collect();
+    let is_master = |link: &Link| {
+        let names_it = |network: &&&Network| link.names().any(|name| network.master.as_deref() == Some(name));
+        let may_give = |network: &Network| {
+            of_pf(link).iter().any(|own| network.may_give(&Slot::new(&network.addressing.space, own.address.ip())))
+        };
+        networks.iter().filter(names_it).any(|network| may_give(network))
+            || known.iter().filter_map(|entry| entry.pf.as_ref()).any(|old| old.pf == link.name)
+    };
+    let mut own: Vec<PfAddress> = links.iter().filter(|link| is_pf(link) || is_master(link)).flat_map(of_pf).collect();
     // Both ports of a bond have its address.
     own.sort_by_key(|own| own.address.ip());
     own.dedup_by_key(|own| own.address.ip());
     Ok(own)
 }
 
-/// Whether the node has a PF's address to exclude, or an exclusion that may be due to be lifted.
-pub fn has_work(known: &[Entry], own: &[PfAddress]) -> bool {
-    !own.is_empty() || known.iter().any(|entry| entry.pf.is_some())
-}
-
 impl NodeSweep<'_> {
-    /// Excludes each of `own` in the default address space, and in that of every network that could give it out.
-    pub async fn pfs(&mut self, ledger: &Ledger, known: &[Entry], own: &[PfAddress], networks: &[Network]) {
+    /// Excludes each own address in the default address space, and in that of every network that could give it out.
+    pub async fn own_addresses(&mut self, ledger: &Ledger, known: &[Entry], nads: &[Nad]) -> Result<()> {
+        let networks = networks::distinct(nads.iter().flat_map(|nad| &nad.networks));
+        let is_unused = |space: &str| {
+            !space.is_empty()
+                && !nads.iter().any(Nad::is_unread)
+                && networks.iter().all(|it| it.addressing.space != space)
+        };
+        let own = &addresses(self.name, known, &networks)?;
         for address in own {
             let slot_in = |space: &str| Slot::new(space, address.address.ip());
             let giving = networks.iter().filter(|network| network.may_give(&slot_in(&network.addressing.space)));
@@ -54,22 +65,25 @@ impl NodeSweep<'_> {
                 }
             }
         }
-        for entry @ Entry { stored: Stored { lease: Lease { slot, .. }, .. }, pf } in known {
+        for entry @ Entry { stored: Stored { lease: Lease { slot, .. }, .. }, pf, .. } in known {
             let why = match pf {
                 Some(old) if is_renumbered(old, own) => "the PF has another address now",
-                Some(_) if !slot.space.is_empty() && networks.iter().all(|it| it.addressing.space != slot.space) => {
-                    "no network uses its address space"
-                }
+                Some(_) if is_unused(&slot.space) => "no network uses its address space",
                 _ => continue,
             };
             let outcome = self.unexclude(ledger, entry, why).await;
             self.note(slot.address, outcome);
         }
+        Ok(())
     }
 
     async fn exclude(&self, ledger: &Ledger, own: &PfAddress, space: &str) -> Result<Option<Outcome>> {
         let exclusion = own.exclusion(space);
-        match ledger.session(&deadline()).get(&exclusion.slot).await?.map(|stored| stored.lease.holder) {
+        let mut found = ledger.get(&exclusion.slot).await?;
+        // These exclusions would end: that of a declined address, and that of a deleted node which had it before.
+        let ending =
+            found.take_if(|it| it.stored.lease.expires.is_some() || it.orphaned_since.and(it.pf.as_ref()).is_some());
+        match found.map(|entry| entry.stored.lease.holder) {
             Some(Holder::Tenant(tenant)) => {
                 let note = format!("{tenant} on node {} has this address too: replace that pod", tenant.node);
                 Ok(Some(Outcome { victim: tenant.pod, ..Outcome::of(&exclusion, Action::Conflict, note) }))
@@ -77,8 +91,14 @@ impl NodeSweep<'_> {
             Some(_) => Ok(None),
             None => {
                 if !self.is_dry_run {
-                    let created = ledger.api().create(&PostParams::default(), &own.object(space)).await;
-                    created.context("cannot exclude a PF's address")?;
+                    let (api, mut object, parameters) = (ledger.api(), own.object(space), PostParams::default());
+                    object.metadata.resource_version =
+                        ending.as_ref().map(|it| it.stored.revision.resource_version.clone());
+                    let written = match ending {
+                        Some(_) => api.replace(&exclusion.slot.name(), &parameters, &object).await,
+                        None => api.create(&parameters, &object).await,
+                    };
+                    written.context("cannot exclude a PF's address")?;
                 }
                 Ok(Some(Outcome::of(&exclusion, Action::Excluded, "no pod of any node may get it")))
             }

@@ -1,10 +1,11 @@
 //! The duties that one agent has for the whole cluster, and what idle agents ask of the API server.
 
+use kube::ResourceExt;
 use serde_json::json;
 use support::operator::Agent;
 use support::{Pod, sh, wait_until};
 
-use super::world::{NODES, PODS, World, holder, only, outcomes, passes, wait_for_passes};
+use super::world::{LEASES, NODES, PODS, World, holder, only, outcomes, passes, wait_for_passes};
 use crate::network;
 
 fn finding(agent: &Agent, action: &str) -> Option<f64> {
@@ -65,6 +66,62 @@ fn the_command_waits_out_the_grace_itself() {
     assert_eq!(world.cluster.leases(), []);
 }
 
+#[test]
+fn a_deleted_nodes_addresses_are_marked_at_once_kept_if_it_returns_and_freed_after_an_hour() {
+    let (world, mark) = (World::create(), "railyard.cni/orphaned-since");
+    let [replaced, deleted] = [("a", "10.1.0.1"), ("b", "10.1.0.2")].map(|(node, address)| {
+        let pod = world.pod_on(node);
+        world.node(node, true);
+        world.ipam_on(node, &only(address), &pod).add().ok();
+        world.see_from_afar(address);
+        pod
+    });
+    let marked = || world.cluster.leases().iter().filter(|lease| lease.annotations().contains_key(mark)).count();
+    let agent = world.start_agent("");
+    ["a", "b"].into_iter().for_each(|node| world.delete(NODES, node));
+    world.put(NODES, "a", json!({"status": {"nodeInfo": {"machineID": "another", "systemUUID": "another"}}}));
+    wait_until("the agent has seen it", || finding(&agent, "waiting") == Some(1.0));
+    wait_for_passes(&agent, "cluster-sweep", 2);
+    assert_eq!(marked(), 0, "their pods exist");
+
+    [&replaced, &deleted].into_iter().for_each(|pod| world.delete(PODS, &pod.name));
+    wait_until("both are marked and counted", || marked() == 2 && finding(&agent, "waiting") == Some(2.0));
+    world.as_administrator("ip list").exits(0, &[&format!("{} (its node is gone)", holder(&deleted))]);
+    world.as_administrator("doctor --only cluster").exits(0, &["2 addresses are held for nodes that are gone: a, b"]);
+    assert_eq!(world.outcomes("sweep --only cluster", 0), ["waiting 10.1.0.1", "waiting 10.1.0.2"]);
+    world.node("b", false);
+    wait_until("the mark has gone", || marked() == 1);
+    world.delete(NODES, "b");
+    wait_until("the mark is back", || marked() == 2);
+
+    // The hour is the Lease's, so another agent need not begin it again.
+    drop(agent);
+    for (address, minutes) in [("10.1.0.1", 61), ("10.1.0.2", 50)] {
+        let mut lease = world.get(LEASES, address);
+        lease["metadata"]["annotations"][mark] = json!(sh(&format!("date -u -d '{minutes} minutes ago' +%FT%TZ")));
+        world.put(LEASES, address, lease);
+    }
+    let agent = world.start_agent("");
+    wait_until("the older is freed", || world.cluster.holders() == [holder(&deleted)]);
+    wait_for_passes(&agent, "cluster-sweep", 2);
+    assert_eq!(world.cluster.holders(), [holder(&deleted)]);
+}
+
+#[test]
+fn the_runbook_for_a_removed_node_frees_its_addresses_and_no_others() {
+    let world = World::create();
+    let [removed, stays] = [("gpu-17", "10.1.0.1"), ("gpu-18", "10.1.0.2")].map(|(node, address)| {
+        let pod = world.pod_on(node);
+        world.node(node, node != "gpu-17");
+        world.ipam_on(node, &only(address), &pod).add().ok();
+        world.see_from_afar(address);
+        pod
+    });
+    assert!(world.follow_runbook("## A node is removed", 0).unwrap().contains(&holder(&removed)));
+    world.follow_runbook("## A node is removed", 1).unwrap();
+    assert_eq!((world.cluster.holders(), world.get(NODES, "gpu-17")), (vec![holder(&stays)], json!(null)));
+}
+
 /// All that service accounts have asked, by the API server's own count.
 fn requests() -> f64 {
     let series = r#"^apiserver_flowcontrol_dispatched_requests_total{flow_schema="service-accounts""#;
@@ -72,13 +129,14 @@ fn requests() -> f64 {
 }
 
 #[test]
-fn one_agent_counts_the_ranges_idle_ones_ask_nothing_and_another_takes_over() {
+fn one_agent_counts_the_ranges_idle_ones_ask_for_one_lease_a_pass_and_another_takes_over() {
     let (world, pods) = (World::create(), [(); 3].map(|()| Pod::create()));
     let config = network("10.1.0.0/28");
     world.nad("rail0", &config);
     world.as_administrator("ip exclude 10.1.0.1").exits(0, &[]);
     let mut agents = Vec::new();
     for (node, pod) in ["a", "b", "c"].into_iter().zip(&pods) {
+        world.node(node, true);
         world.ipam_on(node, &config, pod).add().ok();
         agents.push(world.agent_on(node, ""));
         agents.last().unwrap().wait_until_ready();
@@ -93,10 +151,11 @@ fn one_agent_counts_the_ranges_idle_ones_ask_nothing_and_another_takes_over() {
     assert_eq!(agents.iter().map(is_coordinator).collect::<Vec<_>>(), [true, false, false]);
     assert_eq!(room(&agents[1]), [None; 3]);
 
-    let (renewals_before, before) = (passes(&agents[0], "election"), requests());
+    let due = || passes(&agents[0], "election") + agents.iter().map(|agent| passes(agent, "node-sweep")).sum::<f64>();
+    let (due_before, before) = (due(), requests());
     wait_for_passes(&agents[2], "node-sweep", 8);
-    let (asked, renewals) = (requests() - before, passes(&agents[0], "election") - renewals_before);
-    assert!(asked > 0.0 && asked <= renewals + 1.0, "{asked} requests, and {renewals} renewals of the coordinator");
+    let (asked, due) = (requests() - before, due() - due_before);
+    assert!(asked > 0.0 && asked <= due + 4.0, "{asked} requests, for {due} renewals and passes");
 
     agents.remove(0);
     wait_until("one other agent has taken over", || agents.iter().filter(|agent| room(agent) == counted).count() == 1);

@@ -9,6 +9,32 @@ use super::world::{LEASES, PODS, holder};
 const EXPORT: &str = "migrate export --settle 0s";
 
 #[test]
+fn a_lease_whose_pod_is_gone_is_not_exported_and_its_old_entry_goes() {
+    let (world, four) = (Whereabouts::create(), config("10.3.0.0/30"));
+    world.nad("blue", &four);
+    let old = world.running("old", "blue", &["10.3.0.1"]);
+    world.pool("10.3.0.0-30", "10.3.0.0/30", json!({"1": entry(&old)})).unwrap();
+    world.switch();
+    world.as_administrator("migrate import --settle 0s").exits(0, &[]);
+    let new = world.pod_on(NODE);
+    world.call(&four, &new).add().ok();
+    [&old, &new].into_iter().for_each(|pod| world.delete(PODS, &pod.name));
+    assert_eq!(world.outcomes(EXPORT, 0), ["unchanged 10.3.0.1", "unchanged 10.3.0.2"]);
+    assert_eq!(world.get(POOLS, "10.3.0.0-30")["spec"]["allocations"], json!({}));
+    assert!(world.get(RESERVATIONS, "10.3.0.2").is_null());
+}
+
+#[test]
+fn a_static_pods_lease_is_exported_though_its_mirror_has_another_uid() {
+    let (world, four) = (Whereabouts::create(), config("10.3.0.1-10.3.0.1/24"));
+    world.nad("blue", &four);
+    world.as_administrator("migrate hold whereabouts --settle 0s").exits(0, &[]);
+    let mirror = world.register(support::Pod::create(), NODE, &json!({"kubernetes.io/config.mirror": "hash"}));
+    world.ipam(&four, &support::Pod { uid: "hash".into(), ..mirror }).add().ok();
+    assert_eq!(world.outcomes(EXPORT, 0), ["exported 10.3.0.1"]);
+}
+
+#[test]
 fn going_back_leaves_whereabouts_exactly_the_present_addresses_and_a_second_migration_works() {
     let (world, four) = (Whereabouts::create(), config("10.3.0.0/30"));
     let mut six = config("fd00:3::7-fd00:3::7/64");

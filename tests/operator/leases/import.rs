@@ -206,3 +206,19 @@ fn a_repeated_import_frees_a_restarted_pods_old_address_and_spares_a_lease_that_
     world.as_administrator("migrate import --free-stale").exits(3, &["10.3.0.1", "default/outdated"]);
     assert_eq!(world.cluster.holders(), [holder(&restarted), holder(&rightful)]);
 }
+
+#[test]
+fn the_sweep_frees_an_imported_lease_that_has_no_sandbox_once_its_pod_is_gone() {
+    let world = Whereabouts::create();
+    world.nad("blue", &config("10.3.0.0/30"));
+    let [waiting, ending] =
+        [("waiting", "10.3.0.1"), ("ending", "10.3.0.2")].map(|(name, ip)| world.running(name, "blue", &[ip]));
+    world.pool("10.3.0.0-30", "10.3.0.0/30", json!({"1": entry(&waiting), "2": entry(&ending)})).unwrap();
+    world.switch();
+    world.as_administrator("migrate import --settle 0s").exits(0, &[]);
+    [&waiting, &ending].into_iter().for_each(Pod::crash);
+    world.delete(PODS, "ending");
+    let _successor = world.register(Pod::named("ending"), NODE, &json!({}));
+    world.on_node("sweep --only node").exits(3, &["its pod has ended"]);
+    assert_eq!(world.cluster.holders(), [holder(&waiting)]);
+}

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use support::Pod;
 use support::operator::{NODE, Run, railyard};
 
-use super::world::{LEASES, PODS, World, holder, only};
+use super::world::{LEASES, NODES, PODS, World, holder, only};
 use crate::network;
 
 fn two_tors() -> Value {
@@ -91,19 +91,13 @@ fn bad_input_is_named_and_changes_nothing() {
     assert_eq!(world.cluster.leases(), []);
 }
 
-/// Makes a Lease look as it does from any machine but its own.
-fn see_from_afar(world: &World, name: &str) {
-    let lease = world.get(LEASES, name).to_string().replace(&sandbox::boot_id().unwrap(), "another-boot");
-    world.put(LEASES, name, serde_json::from_str(&lease).unwrap());
-}
-
 #[test]
 fn release_shows_what_it_would_free_and_refuses_what_is_provably_alive() {
     let world = World::create();
     let [running, deleted] = ["10.1.0.1", "10.1.0.2"].map(|address| {
         let pod = world.pod_on("far");
         world.ipam_on("far", &only(address), &pod).add().ok();
-        see_from_afar(&world, address);
+        world.see_from_afar(address);
         pod
     });
     world.node("far", true);
@@ -112,8 +106,18 @@ fn release_shows_what_it_would_free_and_refuses_what_is_provably_alive() {
     let here = world.pod_on(NODE);
     world.ipam(&only("10.1.0.3"), &here).add().ok();
 
+    // The deleted pod's sandbox may live on, as after a delete by force.
+    world.as_administrator("ip release 10.1.0.2 --yes").exits(3, &["far is Ready", "`railyard sweep` there"]);
+    assert_eq!(world.outcomes("ip release --node far --yes", 3), ["kept 10.1.0.1", "kept 10.1.0.2"]);
+
+    world.delete(NODES, "far");
+    let another = json!({"machineID": "another", "systemUUID": "another"});
+    world.put(
+        NODES,
+        "far",
+        json!({"status": {"conditions": [{"type": "Ready", "status": "True"}], "nodeInfo": another}}),
+    );
     world.as_administrator("ip release --node far").exits(3, &["freed (dry run)", "which is Ready", "--yes"]);
-    world.as_administrator("ip release 10.1.0.2").exits(3, &["its pod has ended", "`railyard sweep` there is safer"]);
     assert_eq!(world.outcomes("ip release 10.1.0.2 --yes --dry-run", 0), ["freed 10.1.0.2"]);
     assert_eq!(world.cluster.leases().len(), 3);
     assert_eq!(world.outcomes("ip release --node far --yes", 3), ["kept 10.1.0.1", "freed 10.1.0.2"]);

@@ -6,7 +6,7 @@ use kube::Api;
 use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, PostParams};
 use serde_json::{Value, json};
 use support::operator::{Agent, Deployment, NODE};
-use support::{Invocation, Pod, wait_until};
+use support::{Invocation, Pod, manual, sh_json, try_sh, wait_until};
 
 /// An API version, a kind, and its plural.
 pub type Kind = (&'static str, &'static str, &'static str);
@@ -126,6 +126,30 @@ impl World {
     /// The agent of another node.
     pub fn agent_on(&self, node: &str, arguments: &str) -> Agent {
         self.start_agent(&format!("--node {node} --data-dir {} {arguments}", data_dir(node)))
+    }
+
+    /// Makes a Lease look as it does from any machine but its own.
+    pub fn see_from_afar(&self, name: &str) {
+        let lease = self.get(LEASES, name).to_string().replace(&sandbox::boot_id().unwrap(), "another-boot");
+        self.put(LEASES, name, serde_json::from_str(&lease).unwrap());
+    }
+
+    /// The notes of the events that have this reason, about objects of this name.
+    pub fn events(&self, reason: &str, name: &str) -> Vec<String> {
+        let selector = format!("reason={reason},regarding.name={name}");
+        let events =
+            sh_json(&format!("kubectl get events.events.k8s.io -n default --field-selector {selector} -o json"));
+        events["items"].as_array().unwrap().iter().map(|event| event["note"].as_str().unwrap().to_owned()).collect()
+    }
+
+    /// Types the commands under a heading of the runbooks, and returns what they print.
+    pub fn follow_runbook(&self, heading: &str, block: usize) -> Result<String, String> {
+        let commands = manual::commands("docs/runbooks.md", heading).remove(block);
+        let railyard = format!(r#"railyard() {{ "$RAILYARD_BIN/railyard" "$@" -n {}; }}"#, self.cluster.namespace);
+        try_sh(&format!(
+            "cd {:?}; {railyard}; kubectl() {{ command kubectl -n default \"$@\"; }}\n{commands}",
+            self.bin_dir()
+        ))
     }
 
     /// Runs a command as the administrator, and returns `action subject` for each outcome.

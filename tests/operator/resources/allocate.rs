@@ -102,6 +102,34 @@ fn a_container_whose_note_is_unreadable_is_checked_by_the_kubelets_checkpoint_or
 }
 
 #[test]
+fn an_init_container_with_fewer_vfs_is_held_to_its_own_files_and_a_vf_without_any_to_none() {
+    let (deployment, (tree, [a, _])) = (Deployment::installed(), two_rails());
+    let _agent = tree.start_agent(&deployment, "");
+    let resource = tree.resource("railyard.cni/ens1");
+    let entry = |count: usize| {
+        let ids = Vec::from_iter(a[..count].iter().map(String::as_str));
+        let answer = BASE64_STANDARD.encode(resource.allocate(&ids).unwrap().encode_to_vec());
+        json!({"PodUID": "u1", "ResourceName": "railyard.cni/ens1", "DeviceIDs": {"0": ids}, "AllocResp": answer})
+    };
+    for order in [[1, 2], [2, 1]] {
+        let checkpoint = json!({"Data": {"PodDeviceEntries": order.map(entry)}}).to_string();
+        Tree::write(&tree.path("run/kubelet").join(kubelet::checkpoint::FILE), &checkpoint);
+        resource.pre_start(&[&a[0]]).unwrap();
+        resource.pre_start(&[&a[0], &a[1]]).unwrap();
+    }
+
+    let select = |pfs: &str| {
+        tree.configure(json!({"resourceList": [{"resourceName": "plain", "selectors": {"pfNames": [pfs]}}]}))
+    };
+    select("ens1");
+    let plain = tree.resource("intel.com/plain");
+    plain.allocate(&[&a[3]]).unwrap();
+    select("ens1#0");
+    support::wait_until("the VF has left the resource", || plain.health().len() == 1);
+    plain.pre_start(&[&a[3]]).unwrap();
+}
+
+#[test]
 fn a_pod_whose_files_could_never_be_checked_is_not_admitted() {
     let (deployment, (tree, [a, _])) = (Deployment::installed(), two_rails());
     Tree::write(&tree.data_dir().join("resources/given"), "a file in the folder's place");

@@ -4,6 +4,7 @@ mod allocate;
 mod config;
 mod gpus;
 mod labels;
+mod racks;
 mod selectors;
 
 use serde_json::Value;

@@ -100,11 +100,12 @@ fn a_vf_that_the_host_uses_is_unhealthy() {
         (0, &["4 of 4"], by_dhcp),
         (3, &used, &format!("{by_dhcp}; ip route add default via 10.7.0.1 metric 200")),
         (0, &[], &format!("{by_dhcp}; ip route add default via 10.7.0.1 metric 200; ip route add default dev ens2")),
+        (0, &[], &format!("{by_dhcp}; ip route add default nexthop dev ens1 nexthop dev ens2")),
         (3, &used, "ip link add child link spare type macvlan"),
     ] {
         sh(&format!("ip link add spare up type bridge; {what}"));
         let run = tree.railyard("resources");
-        sh("ip link delete spare");
+        sh("ip link delete spare; ip route flush exact 0/0");
         run.exits(status, parts);
     }
 }

@@ -26,7 +26,7 @@ use crate::resources::config::ResourceName;
 use crate::resources::offer::{Device, Offer};
 
 const DEVICE_INFO: &str = "/var/run/k8s.cni.cncf.io/devinfo/dp";
-const CDI_SPECS: &str = "/var/run/cdi";
+pub const CDI_SPECS: &str = "/var/run/cdi";
 const CDI_KIND: &str = "railyard.cni/net";
 /// Under SELinux a container may neither read nor run a file with the label of `/var/lib/cni`.
 const CONTAINER_LABEL: &[u8] = b"system_u:object_r:container_ro_file_t:s0\0";
@@ -106,8 +106,7 @@ impl Host {
 
     /// Multus publishes it in the pod's `network-status`.
     pub fn write_device_info(&self, name: &ResourceName, id: &str, content: &Value) -> Result<()> {
-        let file = format!("{}-{id}-device.json", name.as_str().replace('/', "-"));
-        write_json(&Path::new(DEVICE_INFO).join(file), content)
+        write_json(&device_info_file(name.as_str(), id), content)
     }
 
     /// Returns the device's CDI name; none if it has no files, which CDI does not allow.
@@ -125,6 +124,10 @@ impl Host {
         write_json(&Path::new(CDI_SPECS).join(format!("railyard-{name}.json")), &spec)?;
         Ok(Some(format!("{CDI_KIND}={name}")))
     }
+}
+
+pub fn device_info_file(resource: &str, id: &str) -> PathBuf {
+    Path::new(DEVICE_INFO).join(format!("{}-{id}-device.json", resource.replace('/', "-")))
 }
 
 fn write_json(path: &Path, content: &Value) -> Result<()> {

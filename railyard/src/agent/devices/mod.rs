@@ -1,13 +1,13 @@
 //! The device plugin: keeping the kubelet's view of this node's resources true.
 
 mod grant;
-mod host;
+pub mod host;
 pub mod mend;
 mod plugin;
 mod prefer;
 pub mod renumber;
 mod socket;
-mod source;
+pub mod source;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};

@@ -116,7 +116,8 @@ impl Plugin {
         }
         let promises = self.host.promises();
         for device in ids.filter_map(|id| resource.device(id)) {
-            if let Some(promise) = promises.of_device(self.name.as_str(), &device.id).ok().flatten().filter(|it| it.cdi)
+            if let Some(promise) =
+                promises.of_device(self.name.as_str(), &device.id, &[]).ok().flatten().filter(|it| it.cdi)
             {
                 self.refresh_cdi_spec(&promises, device, &promise, &self.grant(&resource, device)?)?;
             }
@@ -181,11 +182,19 @@ impl DevicePlugin for Plugin {
         // The container has the files of all its devices, so these may have traded theirs.
         let (mut given, mut now) = (BTreeSet::new(), BTreeSet::new());
         for id in ids {
-            let promise = promises.of_device(self.name.as_str(), id)?;
+            let promise = promises.of_device(self.name.as_str(), id, ids)?;
             let Some(device) = resource.device(id) else {
                 // It has left the resource, as after a change of config, and only its RDMA files can still be told.
-                now.extend(id.parse().map_or(Ok(Vec::new()), |id| self.host.sysfs.rdma_files(&id))?);
-                given.extend(promise.into_iter().flat_map(|it| it.files).filter(|file| file.contains("/uverbs")));
+                let uverbs =
+                    Vec::from_iter(promise.into_iter().flat_map(|it| it.files).filter(|it| it.contains("/uverbs")));
+                let sysfs = &self.host.sysfs;
+                let own = id
+                    .parse()
+                    .map_or_else(|_| sysfs.rdma_files_of_names(&resource.hcas), |id| sysfs.rdma_files(&id))?;
+                if !uverbs.is_empty() {
+                    now.extend(own);
+                    given.extend(uverbs);
+                }
                 continue;
             };
             let grant = self.grant(&resource, device)?;

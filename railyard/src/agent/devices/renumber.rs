@@ -53,7 +53,7 @@ impl Uverbs {
                 home.spare.insert(own, id.clone());
                 continue;
             };
-            let promise = promises.of_device(resource, &id.to_string()).ok().flatten().unwrap_or_default();
+            let promise = promises.of_device(resource, &id.to_string(), &[]).ok().flatten().unwrap_or_default();
             // A container's VFs of one resource may have its numbers in any order.
             let siblings = holders.iter().filter(|(_, other)| *other == holder).filter_map(|(id, _)| id.parse().ok());
             let of_siblings: Vec<u32> = siblings.filter_map(|id| number_of(&id)).collect();
@@ -75,8 +75,11 @@ impl Uverbs {
         let Some(&(own, target)) = wanted.get(id) else { return Ok(()) };
         let ledger = attachments::ledger(&agent.node);
         let ensure_idle = |id: &DeviceId| {
-            let pf = Pf::observe(node, node.sysfs.pf_of(id)?)?;
-            usage::ensure_idle(node, &ledger, &pf, &Vf::observe(node, node.sysfs.function(id)?)?, true)
+            let (pf, vf) = (Pf::observe(node, node.sysfs.pf_of(id)?)?, Vf::observe(node, node.sysfs.function(id)?)?);
+            // A link that is up with an address may carry the host's storage, or a pod of the host's network.
+            let addresses =
+                vf.link.as_ref().map_or(Ok(Vec::new()), |link| node.host.netlink.addresses_of(link.index))?;
+            usage::ensure_idle(node, &ledger, &pf, &vf, addresses.iter().all(|address| !address.is_global))
         };
         // A pod that shares the host's network runs with its VF where it is.
         ensure_idle(id)?;

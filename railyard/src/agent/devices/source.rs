@@ -9,6 +9,8 @@ use serde_json::Value;
 
 use crate::resources::config::{self, Config, Refused, values_of};
 
+const COPY: &str = "resources/config.json";
+
 #[derive(Serialize, Deserialize)]
 struct LastGood {
     text: String,
@@ -30,13 +32,19 @@ pub struct Source {
 
 impl Source {
     pub fn new(path: Option<PathBuf>, data_dir: &Path) -> Self {
-        let copy = data_dir.join("resources/config.json");
-        let in_force = match (&path, record::read(&copy)) {
-            (None, _) => Some((Config::default(), None)),
-            (Some(_), Ok(Found::Whole(LastGood { text }))) => Config::parse(&text, &copy).ok().zip(Some(Some(text))),
-            (Some(_), _) => None,
-        };
+        let copy = data_dir.join(COPY);
+        if path.is_none() {
+            // `railyard resources` would take it for the config in force.
+            _ = record::remove(&copy);
+        }
+        let in_force = if path.is_some() { Self::last_good(data_dir) } else { Some((Config::default(), None)) };
         Self { path, copy, in_force, seen: None }
+    }
+
+    pub fn last_good(data_dir: &Path) -> Option<(Config, Option<String>)> {
+        let copy = data_dir.join(COPY);
+        let Ok(Found::Whole(LastGood { text })) = record::read(&copy) else { return None };
+        Config::parse(&text, &copy).ok().zip(Some(Some(text)))
     }
 
     pub fn config(&self) -> Option<&Config> {

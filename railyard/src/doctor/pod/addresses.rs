@@ -47,7 +47,7 @@ impl Interface<'_> {
     }
 
     /// The config that ADD was given.
-    fn ipam(&self) -> Option<Ipam> {
+    pub fn ipam(&self) -> Option<Ipam> {
         let saved = &self.attachment.journal.as_ref()?.ipam.as_ref()?.config;
         Ipam::of(self.attachment.owner.network.as_str(), &Config::parse(saved.as_bytes(), "the journal").ok()?).ok()?
     }
@@ -86,17 +86,17 @@ impl Interface<'_> {
                 claims().any(|claim| claim.slot == slot) || pools.iter().any(|pool| pool.usable.contains(address));
             findings.push(match session.get(&slot).await?.map(|stored| stored.lease) {
                 Some(lease) if is_own(&lease) => topic.ok(format!("{} is held by {}", slot.name(), lease.holder)),
-                Some(lease) => topic.fault(
+                Some(lease) if lease.expires.is_none() => topic.fault(
                     format!("{address} is held by {}, so it may be in use twice", lease.holder),
-                    "delete this pod at once",
+                    lease.tenant().map_or("delete this pod at once".into(), |newer| {
+                        format!("delete the pod of {newer} at once, which got the address later")
+                    }),
                 ),
-                None if is_managed => topic.fault(
+                _ if is_managed => topic.fault(
                     format!("{address} has no Lease, so another pod may get it"),
                     "run `railyard sweep` on this node, which makes a vanished Lease again, or delete the pod",
                 ),
-                None => {
-                    topic.note(format!("{address} is in no range, and has no Lease"), "keep it unique by other means")
-                }
+                _ => topic.note(format!("{address} is in no range, and has no Lease"), "keep it unique by other means"),
             });
         }
         for stored in session.list(&Query::Owner(owner.clone())).await? {

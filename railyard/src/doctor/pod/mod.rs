@@ -1,9 +1,10 @@
 //! `railyard doctor NAMESPACE/POD`.
 
-mod absent;
 mod addresses;
 mod device;
+mod failed_adds;
 mod routing;
+mod unattached;
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
@@ -23,6 +24,7 @@ use super::report::{Finding, Topic, listed};
 use crate::cli::Global;
 use crate::env::rails::{Rail, addresses_of, natural_order};
 use crate::node;
+use crate::resources::config::Config;
 
 const REPLACE: &str = "delete the pod, so that it is attached anew";
 
@@ -108,12 +110,19 @@ impl Interface<'_> {
         findings.extend(of_addresses);
         findings.extend(self.judge_rdma()?);
         findings.extend(self.judge_routing(&gateways)?);
+        findings.extend(self.judge_other_racks()?);
         findings.push(self.judge_counters()?);
         Ok(findings)
     }
 }
 
-pub async fn examine(global: &Global, options: &node::Options, node: &Node, name: &Name) -> Result<Vec<Finding>> {
+pub async fn examine(
+    global: &Global,
+    options: &node::Options,
+    config: Option<&Config>,
+    name: &Name,
+) -> Result<Vec<Finding>> {
+    let node = &Node::open()?;
     let own = attachments::all(options)?.into_iter().filter(|attachment| name.is(attachment.pod.as_ref()));
     let (observer, topic) = (Observer::new()?, Topic::new("pod", "sandbox"));
     let (mut findings, mut is_here) = (Vec::new(), false);
@@ -137,9 +146,9 @@ pub async fn examine(global: &Global, options: &node::Options, node: &Node, name
             }
         }
     }
-    let failures = absent::failed_adds(name);
+    let failures = failed_adds::of(name);
     if !is_here && failures.is_empty() {
-        findings.push(absent::whereabouts(global, options, name).await);
+        findings.extend(unattached::explain(global, options, config, name).await?);
     }
     Ok([findings, failures].concat())
 }

@@ -3,11 +3,12 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
+use addresses::config::{Source, Tor};
 use anyhow::Result;
-use netlink::{RouteKind, Rule, Wire};
+use netlink::{MAIN_TABLE, RouteKind, Rule, Wire};
 
 use super::{Inside, Interface, REPLACE};
-use crate::doctor::report::{Finding, Topic, listed};
+use crate::doctor::report::{Finding, Topic, listed, some_of};
 use crate::env::rails::addresses_of;
 
 const GATEWAY_PATIENCE: Duration = Duration::from_millis(1500);
@@ -31,6 +32,35 @@ impl Interface<'_> {
             findings.push(self.judge_gateway(address, configured)?);
         }
         Ok(findings)
+    }
+
+    /// RDMA's connection manager looks a peer up with no source, so only a route of `main` takes it to another rack.
+    pub fn judge_other_racks(&self) -> Result<Option<Finding>> {
+        let ipam = self.ipam().filter(|_| self.rail().is_some());
+        let Some(Source::Tors(tors)) = ipam.as_ref().map(|ipam| &ipam.addressing.source) else { return Ok(None) };
+        let holds = |tor: &Tor, ip: IpAddr| tor.ranges.iter().any(|range| range.subnet.contains(ip));
+        let Some(own) = tors.iter().find(|tor| self.addresses.iter().any(|&ip| holds(tor, ip))) else {
+            return Ok(None);
+        };
+        let (on_node, routes) = (self.node.host.netlink.addresses()?, self.inside.side.netlink.routes()?);
+        let is_far = |tor: &&Tor| tor.name != own.name && on_node.iter().all(|it| !holds(tor, it.address.ip()));
+        let far: Vec<&Tor> =
+            tors.iter().filter(|tor| own.rail.is_none() || tor.rail == own.rail).filter(is_far).collect();
+        let is_reached = |tor: &&&Tor| {
+            let by_link = routes.iter().filter(|it| it.table == MAIN_TABLE && it.link == Some(self.link.index));
+            by_link.clone().any(|route| tor.ranges.iter().any(|range| route.destination.contains(range.subnet.ip())))
+        };
+        let (topic, reached) = (self.topic("racks"), far.iter().filter(is_reached).count());
+        Ok((!far.is_empty()).then(|| match reached {
+            0 => topic.warning(
+                format!("RDMA's connection manager has no route by it to {}", some_of(far.iter().map(|tor| &tor.name))),
+                format!(
+                    "give each ToR of network {} its rail and its gateway, and {REPLACE}",
+                    self.attachment.owner.network
+                ),
+            ),
+            _ => topic.ok(format!("unbound traffic reaches {reached} other ToRs by it")),
+        }))
     }
 
     fn judge_rules(&self, address: IpAddr) -> Result<Finding> {

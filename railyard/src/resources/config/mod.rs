@@ -111,7 +111,7 @@ struct Keys {
     config_list: Option<Vec<Value>>,
     /// Upstream's pause between its searches. The agent never stops looking.
     #[serde(rename = "periodicUpdateInterval")]
-    _interval: Option<u64>,
+    _interval: Option<Value>,
 }
 
 /// The text of a config's file.
@@ -236,7 +236,7 @@ impl Config {
     /// Whether a device's resource can depend on its ToR.
     pub fn needs_tors(&self) -> bool {
         let mut selectors = self.listed.iter().flat_map(|(_, listed)| &listed.selectors);
-        matches!(self.name_by, Some((_, NameBy::Tor))) || selectors.any(|selector| !selector.tors.is_empty())
+        matches!(self.name_by, Some((_, NameBy::Tor))) || selectors.any(Selector::needs_tors)
     }
 }
 

@@ -65,7 +65,7 @@ impl<T: FromStr<Err: Into<Error>>> TryFrom<String> for Part<T> {
 #[derive(Debug, Deserialize)]
 pub struct Subnet(#[serde(deserialize_with = "cni::text::cidr")] pub IpNetwork);
 
-/// One object of a `resourceList` entry's `selectors`. `tors`, `pfSubnets` and `gpus` are Railyard's own.
+/// One object of a `resourceList` entry's `selectors`. `rails`, `tors`, `pfSubnets` and `gpus` are Railyard's own.
 ///
 /// An unknown key is refused, as upstream does not: a selector with a misspelt one would match every device.
 #[derive(Debug, Default, Deserialize)]
@@ -85,12 +85,17 @@ pub struct Selector {
     pub is_rdma: bool,
     pub need_vhost_net: bool,
     pub vdpa_type: Option<VdpaType>,
+    pub rails: Vec<String>,
     pub tors: Vec<String>,
     pub pf_subnets: Vec<Subnet>,
     pub gpus: Vec<usize>,
 }
 
 impl Selector {
+    pub fn needs_tors(&self) -> bool {
+        !self.tors.is_empty() || !self.rails.is_empty()
+    }
+
     pub(super) fn validate(&self, key: &str) -> Result<()> {
         ensure!(!self.is_rdma || self.vdpa_type.is_none(), "{key} has both isRdma and vdpaType: remove one");
         ensure!(
