@@ -1,4 +1,6 @@
-//! Excluding the own address of each PF and each `master`. The IPAM skips its own node's; only a Lease keeps it from pods of the other nodes.
+//! Excluding the own address of each PF and each `master`.
+//!
+//! The IPAM skips its own node's; only a Lease keeps it from pods of the other nodes.
 
 use std::collections::BTreeSet;
 
