@@ -24,9 +24,9 @@ impl Rail {
             let names = function.map_or(Ok(Vec::new()), |function| sysfs.rdma_names(&function))?;
             let found =
                 ports.iter().find(|(device, port)| port.link == Some(link.index) || names.contains(&device.name));
-            let addresses =
-                if found.is_some() || link.lower.is_none() { Vec::new() } else { addresses_of(&side.netlink, &link)? };
-            // A macvlan, an ipvlan or a VLAN is known to the device below it only by its GIDs.
+            // A link on top of another is known to the device only by its GIDs.
+            let is_on_top = matches!(link.kind.as_deref(), Some("macvlan" | "ipvlan" | "vlan"));
+            let addresses = if is_on_top { addresses_of(&side.netlink, &link)? } else { Vec::new() };
             let has_its_gid = |(device, port): &&(RdmaDevice, RdmaPort)| {
                 let is_its = |gid: Gid| {
                     gid.port == port.number && gid.link.as_ref() == Some(&link.name) && addresses.contains(&gid.address)

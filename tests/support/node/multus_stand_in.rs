@@ -105,7 +105,12 @@ impl Multus {
             // A device plugin need not write one.
             _ = fs::copy(source, copy);
         }
-        let next = |result, plugin| outcome(self.call(sandbox, network, plugin, result).add()).map(Some);
+        let next = |previous, plugin: &Value| {
+            let mut result = outcome(self.call(sandbox, network, plugin, previous).add())?;
+            // libcni gives a result that has no version the config's.
+            result.as_object_mut().unwrap().entry("cniVersion").or_insert(plugin["cniVersion"].clone());
+            Ok::<_, Value>(Some(result))
+        };
         let result = network.plugins.iter().try_fold(None, next)?.unwrap();
         self.results.lock().unwrap().insert(sandbox.key(network), result.clone());
         Ok(result)
