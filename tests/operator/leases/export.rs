@@ -31,7 +31,7 @@ fn a_static_pods_lease_is_exported_though_its_mirror_has_another_uid() {
     world.as_administrator("migrate hold whereabouts --settle 0s").exits(0, &[]);
     let mirror = world.register(support::Pod::create(), NODE, &json!({"kubernetes.io/config.mirror": "hash"}));
     world.ipam(&four, &support::Pod { uid: "hash".into(), ..mirror }).add().ok();
-    assert_eq!(world.outcomes(EXPORT, 0), ["exported 10.3.0.1"]);
+    assert_eq!(world.outcomes(&format!("{EXPORT} --whereabouts-namespace default"), 0), ["exported 10.3.0.1"]);
 }
 
 #[test]

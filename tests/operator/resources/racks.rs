@@ -34,10 +34,10 @@ fn start_agent(world: &World, tree: &Tree) -> Agent {
 /// The healthy VFs of each rail, once the agent has looked again.
 fn healthy(agent: &Agent) -> [Option<f64>; 2] {
     wait_for_passes(agent, "node-labels", 2);
-    let failed =
-        || agent.metric(r#"railyard_duty_passes_total{duty="device-plugin",outcome="failed"}"#).unwrap_or_default();
-    let before = failed();
-    wait_until("the device plugin has looked again", || failed() > before + 1.0);
+    let series = |outcome| format!(r#"railyard_duty_passes_total{{duty="device-plugin",outcome="{outcome}"}}"#);
+    let passes = || ["ok", "failed"].into_iter().filter_map(|outcome| agent.metric(&series(outcome))).sum::<f64>();
+    let before = passes();
+    wait_until("the device plugin has looked again", || passes() > before + 1.0);
     [0, 1].map(|rail| {
         agent.metric(&format!(r#"railyard_resource_devices{{resource="railyard.cni/rail{rail}",health="healthy"}}"#))
     })
