@@ -43,8 +43,8 @@ pub struct Options {
 
 /// On a node: show the resources that the agent offers, or would with another config, and why any is unhealthy
 ///
-/// It changes nothing, and exits with 3 if a device is unhealthy, an entry of the config is left out, or a PF that has
-/// a ToR has no VF in any resource.
+/// It changes nothing, and exits with 3 if a device is unhealthy, an entry of the config is left out, or it selects
+/// by ToR and passes over that of a PF.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:

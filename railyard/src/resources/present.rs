@@ -18,6 +18,7 @@ use crate::node;
 
 pub struct Offered {
     survey: Survey,
+    is_by_tor: bool,
     pub resources: Resources,
 }
 
@@ -33,7 +34,8 @@ impl Offered {
         // Only the agent knows for how long a VF has been without.
         survey.functions.values_mut().for_each(|function| function.flaws.retain(|flaw| *flaw != Flaw::RdmaPending));
         let holders = holders(&options.kubelet_dir).await.unwrap_or_default();
-        Ok(Self { resources: offer::resources(config, &survey, &Hcas::observe(&host)?, &holders), survey })
+        let resources = offer::resources(config, &survey, &Hcas::observe(&host)?, &holders);
+        Ok(Self { survey, is_by_tor: config.needs_tors(), resources })
     }
 
     /// Why devices are unhealthy, and which PFs are left out.
@@ -47,11 +49,11 @@ impl Offered {
         problems.map(finding).chain(self.left_out()).collect()
     }
 
-    /// The PFs whose VFs no pod can get. One without a ToR may be meant for something else.
+    /// The PFs whose VFs no pod can get. Unless the config passes over its ToR, one may be meant for something else.
     pub fn left_out(&self) -> Vec<Finding> {
         let finding = |pf: &Pf| {
             let topic = Topic::new(pf.name(), "resource");
-            match pf.placement.as_ref().zip(pf.tor()) {
+            match pf.placement.as_ref().zip(pf.tor()).filter(|_| self.is_by_tor) {
                 Some((placement, tor)) => topic.fault(
                     format!("its VFs are in no resource, though it hangs from ToR {tor}"),
                     format!("give {tor} its rail in NAD {}, or select {tor} in the device config", placement.nad),
