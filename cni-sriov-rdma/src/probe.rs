@@ -13,7 +13,7 @@ use crate::addressing;
 use crate::config::{AddressProbe, Readiness};
 
 /// Every ADD waits this long. A host's kernel answers in a small part of it.
-const BRIEF: Duration = Duration::from_micros(7500);
+const BRIEF: Duration = Duration::from_millis(6);
 /// For the second question, to whoever has answered the first.
 const CONFIRMATION: Duration = Duration::from_millis(150);
 /// How often one ADD asks for other addresses. The IPAM remembers each, so the runtime's retry gets further.

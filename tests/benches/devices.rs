@@ -64,8 +64,13 @@ fn main() -> ExitCode {
     for round in 0..=rounds {
         // The first round reads the executables from the host.
         let samples = if round == 0 { &mut Samples::new("") } else { &mut samples };
-        plugin_round(samples, &calls[0], ["ADD", "DEL", "waits"]);
-        plugin_round(samples, &without_probe, ["ADD, no probe", "DEL, no probe", "waits, no probe"]);
+        let mut pair = [
+            (&calls[0], ["ADD", "DEL", "waits"]),
+            (&without_probe, ["ADD, no probe", "DEL, no probe", "waits, no probe"]),
+        ];
+        // Their difference is small, and the second of two like calls is the quicker.
+        pair.rotate_left(usize::from(round % 2 == 0));
+        pair.into_iter().for_each(|(call, names)| plugin_round(samples, call, names));
         floor_round(samples, &vfs[0], &pods[0], "home");
         plugin_round(samples, &without_ipam, ["ADD, no IPAM", "DEL, no IPAM", "waits, no IPAM"]);
     }
