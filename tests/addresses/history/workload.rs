@@ -87,7 +87,13 @@ impl<'a> Workload<'a> {
     }
 
     /// Copies the first node's disk, and returns what a machine that boots from it does: DELs, and a sweep.
-    pub fn clone_a_node(&self) -> impl Fn() + use<'a> {
+    pub fn clone_a_node(&mut self) -> impl Fn() + use<'a> {
+        // The disk of an idle node has no record that could mislead a clone.
+        let is_busy = |runtime: &Runtime| runtime.node == NODES[0] && runtime.addresses.is_some();
+        assert!((0..50).any(|_| {
+            self.run(1, || {});
+            self.runtimes.iter().any(is_busy)
+        }));
         let (rig, copy) = (self.rig, self.rig.data_dir(CLONE).display().to_string());
         // The lab has one boot and one firmware, so the copy is made to come from others.
         sh(&format!(
