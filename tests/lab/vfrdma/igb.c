@@ -1,0 +1,143 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * The personality `igb`: give every VF of the real igb an RDMA device, as a ConnectX VF has.
+ *
+ * Like mlx5, the device lives as long as the VF's driver is bound. Setting the admin MAC through the PF also sets the
+ * node GUID that "firmware" keeps, and the device shows it from the next bind on.
+ */
+#include "vfrdma.h"
+
+/* Each VF's RDMA device. */
+static DEFINE_XARRAY(devices);
+
+/* What firmware keeps: the MAC behind each VF's node GUID, or ZERO_GUID. */
+static DEFINE_XARRAY(firmware);
+#define ZERO_GUID BIT_ULL(48)
+
+static const struct net_device_ops *pf_own_ops;
+static struct net_device_ops pf_watched_ops;
+
+static struct net_device *netdev_of(struct pci_dev *function)
+{
+	struct net_device *netdev, *found = NULL;
+
+	rcu_read_lock();
+	for_each_netdev_rcu(&init_net, netdev)
+		if (netdev->dev.parent == &function->dev)
+			found = netdev;
+	dev_hold(found);
+	rcu_read_unlock();
+	return found;
+}
+
+static unsigned long slot_of(struct pci_dev *pf, int index)
+{
+	return pci_dev_id(pf) << 8 | index;
+}
+
+static unsigned long slot_of_vf(struct pci_dev *vf)
+{
+	return slot_of(pci_physfn(vf), pci_iov_vf_id(vf));
+}
+
+static int set_admin_mac(struct net_device *pf, int index, u8 *mac)
+{
+	int error = pf_own_ops->ndo_set_vf_mac(pf, index, mac);
+
+	if (!error)
+		xa_store(&firmware, slot_of(to_pci_dev(pf->dev.parent), index), xa_mk_value(ether_addr_to_u64(mac)),
+			 GFP_KERNEL);
+	return error;
+}
+
+/* The lab's PFs have one driver, so one copy of its operations serves them all. */
+static void watch_admin_macs(struct pci_dev *vf)
+{
+	struct net_device *pf = netdev_of(pci_physfn(vf));
+
+	if (!pf)
+		return;
+	rtnl_lock();
+	if (!pf_own_ops) {
+		pf_own_ops = pf->netdev_ops;
+		pf_watched_ops = *pf_own_ops;
+		pf_watched_ops.ndo_set_vf_mac = set_admin_mac;
+	}
+	pf->netdev_ops = &pf_watched_ops;
+	rtnl_unlock();
+	dev_put(pf);
+}
+
+/* A VF that is seen for the first time takes its link's MAC, as if the node had been prepared. */
+static u64 node_guid(struct pci_dev *vf, struct net_device *netdev)
+{
+	void *first = xa_mk_value(ether_addr_to_u64(netdev->dev_addr));
+	u64 mac = xa_to_value(xa_cmpxchg(&firmware, slot_of_vf(vf), NULL, first, GFP_KERNEL) ?: first);
+
+	return mac == ZERO_GUID ? 0 : guid_of_mac(mac);
+}
+
+int igb_zero_guid(struct pci_dev *vf)
+{
+	return xa_err(xa_store(&firmware, slot_of_vf(vf), xa_mk_value(ZERO_GUID), GFP_KERNEL));
+}
+
+static void add_device(struct pci_dev *vf)
+{
+	struct net_device *netdev = netdev_of(vf);
+	struct ib_device *rdma;
+
+	if (!netdev)
+		return;
+	watch_admin_macs(vf);
+	rdma = rdma_add(vf, NULL, netdev, node_guid(vf, netdev));
+	if (xa_is_err(xa_store(&devices, slot_of_vf(vf), rdma, GFP_KERNEL)))
+		rdma_remove(rdma);
+	dev_put(netdev);
+}
+
+static int on_pci_event(struct notifier_block *block, unsigned long event, void *device)
+{
+	struct pci_dev *vf = to_pci_dev((struct device *)device);
+
+	if (!vf->is_virtfn)
+		return NOTIFY_OK;
+	if (event == BUS_NOTIFY_BOUND_DRIVER)
+		add_device(vf);
+	if (event == BUS_NOTIFY_UNBIND_DRIVER)
+		rdma_remove(xa_erase(&devices, slot_of_vf(vf)));
+	if (event == BUS_NOTIFY_DEL_DEVICE)
+		xa_erase(&firmware, slot_of_vf(vf));
+	return NOTIFY_OK;
+}
+
+static struct notifier_block pci_events = { .notifier_call = on_pci_event };
+
+int igb_init(void)
+{
+	struct pci_dev *pci = NULL;
+
+	for_each_pci_dev(pci)
+		if (pci->is_virtfn)
+			add_device(pci);
+	return bus_register_notifier(&pci_bus_type, &pci_events);
+}
+
+void igb_exit(void)
+{
+	struct net_device *netdev;
+	struct ib_device *rdma;
+	unsigned long slot;
+
+	bus_unregister_notifier(&pci_bus_type, &pci_events);
+	xa_for_each(&devices, slot, rdma)
+		rdma_remove(rdma);
+	rtnl_lock();
+	for_each_netdev(&init_net, netdev)
+		if (netdev->netdev_ops == &pf_watched_ops)
+			netdev->netdev_ops = pf_own_ops;
+	rtnl_unlock();
+	synchronize_net();
+	xa_destroy(&devices);
+	xa_destroy(&firmware);
+}
