@@ -13,6 +13,8 @@ const LONGEST_LIST: usize = 1024;
 /// Unspecified, and the kernel's `compat`, `default`, `main` and `local`.
 pub const RESERVED_TABLES: [u32; 5] = [0, 252, 253, 254, 255];
 
+const KEYS: [&str; 7] = ["table", "gateways", "addSourceHints", "unbound", "remotePrefixes", "sysctls", "podGateways"];
+
 /// Whose layout of tables to follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
@@ -102,6 +104,9 @@ impl TryFrom<String> for Prefix {
 impl Config {
     pub fn parse(call: &Call) -> Result<Self> {
         let dialect = if call.is_invoked_as("sbr") { Dialect::Upstream } else { Dialect::Railyard };
+        if dialect == Dialect::Railyard {
+            call.config.refuse_mistaken_keys(&KEYS, &[])?;
+        }
         Self::new(call.config.decode()?, dialect).code(Code::INVALID_CONFIG)
     }
 
@@ -120,6 +125,10 @@ impl Config {
         ensure!(
             !keys.add_source_hints || keys.unbound != Some(Unbound::Eth0),
             "addSourceHints is true, which sends unbound traffic by the rail, but unbound is \"eth0\": remove one"
+        );
+        ensure!(
+            !has_prefixes || keys.unbound != Some(Unbound::Eth0),
+            "remotePrefixes sends unbound traffic by the rail, but unbound is \"eth0\": remove one"
         );
         let addresses = |gateways: Vec<Gateway>| gateways.into_iter().map(|Gateway(gateway)| gateway).collect();
         let config = Self {
@@ -155,4 +164,14 @@ pub fn ensure_short(key: &str, length: usize) -> Result<()> {
 /// The same prefix without its host bits.
 pub fn subnet_of(address: IpNetwork) -> IpNetwork {
     IpNetwork::new(address.network(), address.prefix()).unwrap_or(address)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_list_of_keys_is_the_schemas() {
+        let schema = crate::schema();
+        let keys = schema.get("properties").unwrap().as_object().unwrap();
+        assert!(keys.len() == super::KEYS.len() && super::KEYS.iter().all(|key| keys.contains_key(*key)), "{keys:?}");
+    }
 }

@@ -1,11 +1,11 @@
 //! ADD: parse, plan, journal, apply.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use cni::{Attachment, Call, Code, Interface, InterfaceName, Ipam, NetworkResult};
 use log::{error, info, warn};
-use netlink::{Link, RdmaMode, VfSetting};
+use netlink::{Link, RdmaMode};
 use sandbox::record::Found;
 use sandbox::{Observer, Owner, open_namespace};
 use topology::DeviceId;
@@ -13,7 +13,8 @@ use vf::{
     DeviceLock, IpamCall, Isolation, Journal, Ledger, Node, Observed, Plan, Promises, Role, Side, upstream, wait,
 };
 
-use crate::config::{self, Persona, Settings};
+use crate::config::{self, Persona, Readiness, Settings};
+use crate::inspection::Inspection;
 use crate::readiness::Watch;
 use crate::{addressing, device_info};
 
@@ -23,6 +24,7 @@ struct Add<'a> {
     netns: &'a Path,
     owner: Owner,
     settings: Settings,
+    data_dir: PathBuf,
     ledger: Ledger,
     node: Node,
     pod: Side,
@@ -40,8 +42,9 @@ pub async fn add(call: &Call, attachment: &Attachment, netns: &Path) -> Result<N
     ensure!(settings.device.is_some() || settings.persona == Persona::Rdma, config::missing_device());
     ipam.as_ref().map(Ipam::executable).transpose()?;
     let (node, pod) = (Node::open()?, Side::enter(open_namespace(netns)?)?);
-    let add =
-        Add { call, netns, owner: Owner::of(call, attachment), settings, ledger: config::ledger(call), node, pod };
+    let data_dir = config::data_dir(call);
+    let ledger = Ledger::new(&data_dir, &call.environment);
+    let add = Add { call, netns, owner: Owner::of(call, attachment), settings, data_dir, ledger, node, pod };
     add.run(previous, ipam).await.inspect_err(|error| error!("ADD of {} failed: {error:#}", add.owner))
 }
 
@@ -63,10 +66,11 @@ impl Add<'_> {
         let observed = self.node.observe((&device, index), request, &self.pod, ifname).await?;
         let ipam = self.usable_ipam(ipam, &observed)?;
         let mut journal = self.journal(self.plan(&observed)?, ipam.as_ref())?;
+        let readiness = self.settings.readiness.behind_representor(request, &observed)?;
         self.ledger.write(&lock, &journal)?;
         drop(reservation);
 
-        match self.attach(&mut journal, &observed, ipam.as_ref()).await {
+        match self.attach((&lock, &mut journal), &observed, &readiness, ipam.as_ref()).await {
             Ok(own) => {
                 drop(lock);
                 if ipam.is_some() {
@@ -104,7 +108,7 @@ impl Add<'_> {
     fn plan(&self, observed: &Observed) -> Result<Plan> {
         let mut plan = Plan::new(&self.settings.request, observed, &self.owner.ifname)?;
         if let Some(pod) = self.call.arguments.pod().filter(|_| plan.uverbs().is_some()) {
-            let promises = Promises::read(&config::data_dir(self.call), Path::new(kubelet::FOLDER));
+            let promises = Promises::read(&self.data_dir, Path::new(kubelet::FOLDER));
             self.node.hold_to(&promises.of_pod(&pod, &plan.device)?.unwrap_or_default(), &mut plan)?;
         }
         Ok(plan)
@@ -135,7 +139,13 @@ impl Add<'_> {
         })
     }
 
-    async fn attach(&self, journal: &mut Journal, observed: &Observed, ipam: Option<&Ipam>) -> Result<NetworkResult> {
+    async fn attach(
+        &self,
+        (lock, journal): (&DeviceLock, &mut Journal),
+        observed: &Observed,
+        readiness: &Readiness,
+        ipam: Option<&Ipam>,
+    ) -> Result<NetworkResult> {
         self.ledger.prepare_to_take(journal).await?;
         let (plan, ifname) = (&journal.plan, &self.owner.ifname);
         let (granted, applied) =
@@ -145,11 +155,18 @@ impl Add<'_> {
             journal.ipam = None;
         }
         let mut result = applied.and(granted)?;
-        let link = self.pod.netlink.link_named(ifname.as_str())?;
-        if let Some(link) = &link {
-            let watch = Watch { node: &self.node, pod: &self.pod, plan, link, readiness: &self.settings.readiness };
-            watch.bring_into_service(&mut result, ipam).await?;
+        let (node, pod, request) = (&self.node, &self.pod, &self.settings.request);
+        if let Some(link) = &pod.netlink.link_named(ifname.as_str())? {
+            Watch { node, pod, plan, link, readiness }.bring_into_service(&mut result, ipam).await?;
         }
+        let link = pod.netlink.link_named(ifname.as_str())?;
+        let inspection = Inspection { node, pod, ifname, link: link.as_ref(), request, readiness };
+        if let Some(plan) = inspection.without_unmet_mtu(plan)? {
+            journal.plan = plan;
+            self.ledger.write(lock, journal)?;
+        }
+        let plan = &journal.plan;
+        inspection.confirm(plan)?;
         if let Some(path) = &journal.device_info {
             device_info::write(path, plan, self.node.sysfs.pf_of(&plan.device)?)?;
         }
@@ -169,10 +186,7 @@ impl Add<'_> {
 
     fn interface(&self, plan: &Plan, link: Option<&Link>) -> Interface {
         let Settings { persona, request, .. } = &self.settings;
-        let admin_mac = plan.original.settings.iter().find_map(|setting| match setting {
-            VfSetting::Mac(mac) if mac.is_assignable() => Some(*mac),
-            _ => None,
-        });
+        let admin_mac = plan.original.admin_mac().filter(|mac| mac.is_assignable());
         let bytes =
             link.map(|link| link.hardware_address.clone()).or(request.mac.or(admin_mac).map(|mac| mac.0.into()));
         let mac = bytes.map(|bytes| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":"));
@@ -181,7 +195,8 @@ impl Add<'_> {
         Interface {
             name: self.owner.ifname.to_string(),
             mac: mac.filter(|_| is_detailed),
-            mtu: link.map(|link| link.mtu).filter(|_| is_detailed),
+            // IPoIB learns its MTU as it gets carrier.
+            mtu: link.filter(|link| is_detailed && (link.has_carrier || !link.is_infiniband)).map(|link| link.mtu),
             sandbox: Some(self.netns.to_string_lossy().into_owned()),
             pci_id: has_pci_id.then(|| plan.device.to_string()),
             ..Interface::default()

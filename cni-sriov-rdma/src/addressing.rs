@@ -1,6 +1,7 @@
 //! The IPAM's addresses and routes, on the pod's link.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use cni::{Code, Coded, Ipam, NetworkResult};
@@ -24,7 +25,7 @@ pub async fn take(ipam: Option<&Ipam>) -> Result<NetworkResult> {
 
 /// Sets the link's sysctls. It must run in the pod's namespace.
 pub fn tune(link: &str, granted: &NetworkResult, ignores_advertisements: bool) -> Result<()> {
-    // With these the kernel announces the addresses again whenever carrier returns.
+    // With these the kernel announces the addresses when the link is set up again, or gets another MAC.
     Sysctl::Ipv4("arp_notify").write(link, 1)?;
     // The kernel may lack IPv6, or optimistic duplicate detection.
     for name in ["ndisc_notify", "optimistic_dad"] {
@@ -57,11 +58,14 @@ pub fn apply(pod: &Netlink, link: &Link, granted: &NetworkResult) -> Result<()> 
     if routes.is_empty() { Ok(()) } else { warn_of_rivals(pod, link, &routes) }
 }
 
-fn on_link(route: &cni::Route, link: &Link, granted: &NetworkResult) -> Route {
+fn gateway_of(route: &cni::Route, result: &NetworkResult) -> Option<IpAddr> {
     let is_direct = route.scope.is_some_and(|scope| scope >= LINK_SCOPE);
-    let gateway = route.gw.or(granted.gateway_for(route.dst).filter(|_| !is_direct));
+    route.gw.or(result.gateway_for(route.dst).filter(|_| !is_direct)).filter(|gateway| !gateway.is_unspecified())
+}
+
+fn on_link(route: &cni::Route, link: &Link, granted: &NetworkResult) -> Route {
     Route {
-        gateway: gateway.filter(|gateway| !gateway.is_unspecified()),
+        gateway: gateway_of(route, granted),
         table: route.table.filter(|table| *table != 0).unwrap_or(MAIN_TABLE),
         priority: route.priority,
         scope: route.scope,
@@ -109,11 +113,10 @@ pub fn verify(pod: &Netlink, link: &Link, result: &NetworkResult, ips: &[cni::Ip
         ensure!(routes.iter().any(is_it), "{} has lost its route to {}", link.name, wanted.dst);
         Ok(())
     };
-    let is_ours =
-        |route: &&cni::Route| match route.gw.or(result.gateway_for(route.dst)).filter(|ip| !ip.is_unspecified()) {
-            Some(gateway) => ips.iter().any(|ip| ip.address.contains(gateway)),
-            None => ips.len() == result.ips.len(),
-        };
+    let is_ours = |route: &&cni::Route| match gateway_of(route, result) {
+        Some(gateway) => ips.iter().any(|ip| ip.address.contains(gateway)),
+        None => ips.len() == result.ips.len(),
+    };
     let mut failures = Failures::default();
     for outcome in ips.iter().map(has_address).chain(result.routes.iter().filter(is_ours).map(has_route)) {
         failures.note(outcome);

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use cni::{Attachment, Call, Code, Coded, InterfaceName, IpConfig, Ipam, NetworkResult};
+use netlink::VfSetting;
 use sandbox::record::Found;
 use sandbox::{Owner, open_namespace};
 use vf::{Change, Failures, Journal, Ledger, Node, Plan, Role, Side, upstream};
@@ -19,7 +20,11 @@ pub async fn check(call: &Call, attachment: &Attachment, netns: &Path) -> Result
     let (node, pod) = (Node::open()?, Side::enter(open_namespace(netns)?)?);
     let journal = journal_of(&config::ledger(call), &owner, role)?;
     let (verdict, has_addresses) = match &journal {
-        Some(journal) => (compare(&node, &pod, journal, &settings, &result), journal.ipam.is_some()),
+        Some(journal) => {
+            let is_present = journal.is_of_present_device(&node)?;
+            let on_pf = if is_present { node.present_settings(&journal.plan)? } else { Vec::new() };
+            (compare(&node, &pod, (journal, &on_pf), &settings, &result), journal.ipam.is_some())
+        }
         None if upstream::attachments(role).iter().any(|one| one.is(&call.network, attachment)) => {
             (compare_link(&pod, &owner.ifname, &result), true)
         }
@@ -44,7 +49,13 @@ fn journal_of(ledger: &Ledger, owner: &Owner, role: Role) -> Result<Option<Journ
     }))
 }
 
-fn compare(node: &Node, pod: &Side, journal: &Journal, settings: &Settings, result: &NetworkResult) -> Result<()> {
+fn compare(
+    node: &Node,
+    pod: &Side,
+    (journal, on_pf): (&Journal, &[VfSetting]),
+    settings: &Settings,
+    result: &NetworkResult,
+) -> Result<()> {
     let (plan, ifname) = (&journal.plan, &journal.owner.ifname);
     ensure!(journal.is_of_present_device(node)?, "{} has been removed or made anew", plan.device);
     ensure!(
@@ -52,7 +63,7 @@ fn compare(node: &Node, pod: &Side, journal: &Journal, settings: &Settings, resu
         "CNI_NETNS is not the namespace that was given the device"
     );
     let mut failures = Failures::default();
-    failures.note(node.verify(&without_what_was_tuned(plan, ifname, result), pod, ifname));
+    failures.note(node.verify(&without_what_was_tuned(plan, ifname, result), on_pf, pod, ifname));
     if let Some(link) = pod.netlink.link_named(ifname.as_str())? {
         if plan.original.link.is_some() {
             failures.note(compare_link(pod, ifname, result));

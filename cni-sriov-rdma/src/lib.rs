@@ -6,6 +6,7 @@ mod addressing;
 mod check;
 mod config;
 mod device_info;
+mod inspection;
 mod probe;
 mod readiness;
 mod status;

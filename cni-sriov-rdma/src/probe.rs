@@ -7,7 +7,7 @@ use anyhow::{Error, Result};
 use cni::{Code, Declined, Ipam, NetworkResult};
 use ipnetwork::IpNetwork;
 use log::{debug, warn};
-use netlink::{Link, Mac, Netlink, Wire};
+use netlink::{HardwareAddress, Link, Netlink, Wire};
 
 use crate::addressing;
 use crate::config::{AddressProbe, Readiness};
@@ -76,8 +76,8 @@ impl Probe<'_> {
     }
 
     /// A switch may answer for a host that has left, and a router for every address.
-    fn is_holder(&self, mac: Mac, address: IpNetwork) -> Result<bool> {
-        if self.pod.links()?.iter().any(|own| own.mac() == Some(mac)) {
+    fn is_holder(&self, mac: HardwareAddress, address: IpNetwork) -> Result<bool> {
+        if self.pod.links()?.iter().any(|own| HardwareAddress::of(&own.hardware_address) == Some(mac)) {
             return Ok(false);
         }
         let others = others_near(address);

@@ -9,11 +9,38 @@ use cni::{Code, Ipam, NetworkResult};
 use log::{debug, warn};
 use netlink::{Link, RdmaMode, Wire};
 use topology::Sysfs;
-use vf::{Node, Plan, Side, wait};
+use vf::{Node, Observed, Outage, Plan, Request, Side, wait};
 
 use crate::addressing;
 use crate::config::Readiness;
 use crate::probe::Probe;
+
+impl Readiness {
+    /// Before anything is changed: a representor that is down gives its function no carrier, however long ADD waits.
+    pub fn behind_representor(self, request: &Request, observed: &Observed) -> Result<Self> {
+        let representor = observed.uplink.as_ref().and_then(|uplink| uplink.representor.clone());
+        let Some(mut representor) = representor.filter(|_| observed.link.is_some() && self.expects_carrier) else {
+            return Ok(self);
+        };
+        representor.is_up |= request.link_state().is_some();
+        let Some(outage) = Outage::of_representor(&representor) else { return Ok(self) };
+        if representor.is_up {
+            warn!("{} may carry no traffic, since {outage}", observed.device);
+            return Ok(self);
+        }
+        self.give_up(&format!("{} can have no carrier, since {outage}", observed.device))?;
+        Ok(Self { expects_carrier: false, ..self })
+    }
+
+    /// Fails with "try later", or under upstream's names only warns.
+    pub fn give_up(&self, message: &str) -> Result<()> {
+        if self.is_required {
+            return Err(Code::TRY_LATER.error(message));
+        }
+        warn!("{message}");
+        Ok(())
+    }
+}
 
 /// A pod's link, with the plan that put it or its RDMA device there.
 pub struct Watch<'a> {
@@ -34,15 +61,17 @@ impl Watch<'_> {
         let mut missing = None;
         wait::until(self.readiness.timeout, || {
             missing = table.first_missing()?;
-            Ok(missing.is_none().then_some(()))
+            Ok((missing.is_none() || table.is_gone()).then_some(()))
         })
         .await?;
         debug!("waited {} us for GIDs", started.elapsed().as_micros());
-        let Some(address) = missing else { return Ok(()) };
-        self.give_up(
-            &format!("{} has no RoCE v2 GID for {address}", table.device),
-            "see that RoCE is enabled on the NIC, and that its GID table is not full",
-        )
+        let Some(address) = missing.filter(|_| !table.is_gone()) else { return Ok(()) };
+        self.readiness.give_up(&format!(
+            "{} has no RoCE v2 GID for {address} after {} ms: see that RoCE is enabled on the NIC, and that its GID \
+             table is not full",
+            table.device,
+            self.readiness.timeout.as_millis()
+        ))
     }
 
     async fn address(&self, granted: &mut NetworkResult, ipam: Option<&Ipam>) -> Result<()> {
@@ -77,20 +106,12 @@ impl Watch<'_> {
         let has_carrier = wait::until(self.readiness.timeout, look).await?.is_some();
         debug!("waited {} us for carrier", started.elapsed().as_micros());
         if !has_carrier {
-            let pf = self.node.pf_link(&self.plan.device)?.name;
-            let remedy = format!("see that its PF {pf} is up and cabled, or raise readyTimeoutMs");
-            self.give_up(&format!("{} ({}) has no carrier", self.link.name, self.plan.device), &remedy)?;
+            let (Plan { device, index, .. }, waited) = (self.plan, self.readiness.timeout.as_millis());
+            let outage = self.node.why_no_carrier(device, *index)?;
+            self.readiness
+                .give_up(&format!("{} ({device}) has no carrier after {waited} ms, and {outage}", self.link.name))?;
         }
         Ok(has_carrier)
-    }
-
-    fn give_up(&self, problem: &str, remedy: &str) -> Result<()> {
-        let message = format!("{problem} after {} ms: {remedy}", self.readiness.timeout.as_millis());
-        if self.readiness.is_required {
-            return Err(Code::TRY_LATER.error(message));
-        }
-        warn!("{message}");
-        Ok(())
     }
 
     /// The GIDs that the pod's programs will use; none if they have no RoCE device, or the link has no address.
@@ -116,6 +137,10 @@ pub struct GidTable {
 }
 
 impl GidTable {
+    fn is_gone(&self) -> bool {
+        !self.sysfs.rdma_folder(&self.device).exists()
+    }
+
     /// The first address that has no RoCE v2 GID.
     pub fn first_missing(&self) -> Result<Option<IpAddr>> {
         for &address in &self.addresses {

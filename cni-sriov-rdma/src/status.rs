@@ -17,12 +17,8 @@ pub async fn status(call: &Call) -> Result<()> {
     if settings.request.role == Role::RdmaOnly {
         return Ok(());
     }
-    if let Some(Ok(pf)) = settings.device.as_ref().map(|device| node.pf_link(device))
-        && !pf.has_carrier
-    {
-        return Err(
-            Code::DEGRADED.error(format_args!("the PF {} has no carrier: see that it is up and cabled", pf.name))
-        );
+    if let Some(Ok(Some(outage))) = settings.device.as_ref().map(|device| node.outage_of_pf(device)) {
+        return Err(Code::DEGRADED.error(format_args!("the VFs have no carrier, since {outage}")));
     }
     match Ipam::of(call)? {
         Some(ipam) => ipam.status().await,

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use addresses::config::{Addressing, Request, Source};
 use addresses::deadline::Deadline;
-use addresses::node::Node;
+use addresses::node::{ForeignRanges, Node};
 use addresses::plan::{Host, Pool};
 use addresses::store::Query;
 use anyhow::{Result, bail};
@@ -38,6 +38,10 @@ impl Plugin for Whereabouts {
             context.settings.ensure_meant_namespace()?;
             let mut host = Host::observe(&tenant.node, &call.config, &addressing)?;
             let pools = context.pools(&addressing, &mut host, &deadline).await?;
+            // Under whereabouts' name, those ranges have become this executable's own.
+            if !call.is_invoked_as("whereabouts") {
+                ForeignRanges::read(&context.settings.data_dir).ensure_apart(&addressing.space, &pools)?;
+            }
             let plan = addressing.plan(pools, &request, &host)?;
             // A requested address is given again, so that the pod gets it as soon as the other host has left.
             let can_be_replaced = |it: &Declined| plan.wants.iter().all(|want| want.requested != Some(it.address));

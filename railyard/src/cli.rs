@@ -7,7 +7,9 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::output::Output;
-use crate::{Verdict, agent, check, cluster, doctor, env, install, ip, migrate, prepare, resources, sweep, uninstall};
+use crate::{
+    Verdict, agent, check, cluster, doctor, env, install, ip, migrate, prepare, resources, selftest, sweep, uninstall,
+};
 
 /// Install, inspect and repair the RDMA networks of a cluster's pods.
 #[derive(Debug, Parser)]
@@ -54,6 +56,7 @@ enum Command {
     Schema(check::schema::Command),
     Env(env::Command),
     Prepare(prepare::Command),
+    Selftest(selftest::Command),
     Resources(resources::Command),
     Topology(resources::tree::Command),
     /// Print a shell's completions
@@ -79,6 +82,7 @@ impl Cli {
             Command::Schema(command) => command.run(),
             Command::Env(command) => command.run(&global),
             Command::Prepare(command) => command.run(&global).await,
+            Command::Selftest(command) => command.run(&global).await,
             Command::Resources(command) => command.run(&global).await,
             Command::Topology(command) => command.run(&global),
             Command::Completion { shell } => {

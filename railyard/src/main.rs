@@ -13,6 +13,7 @@ mod node;
 mod output;
 mod prepare;
 mod resources;
+mod selftest;
 mod sweep;
 mod uninstall;
 
@@ -37,7 +38,9 @@ async fn main() -> ExitCode {
     let cli = Cli::parse();
     addresses::store::use_built_in_name_services();
     // Only our own lines: the libraries' could hold a credential.
-    env_logger::Builder::new().parse_filters("warn,railyard=info,addresses=info,vf=info").format_target(false).init();
+    // The plugin's would only repeat the self-test's report.
+    let filters = "warn,railyard=info,addresses=info,vf=info,cni_sriov_rdma=off";
+    env_logger::Builder::new().parse_filters(filters).format_target(false).init();
     match cli.run().await {
         Ok(verdict) => ExitCode::from(verdict as u8),
         // The reader, such as `head`, has what it wanted.

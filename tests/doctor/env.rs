@@ -13,7 +13,7 @@ use crate::rig::{Guest, network_on_files};
 
 /// As a container without any capability runs it.
 fn env(guest: &Guest, arguments: &str) -> Run {
-    env_with_files(guest, &[], arguments)
+    env_with_files(guest, &["$(seq -f uverbs%g 0 7)"], arguments)
 }
 
 /// The same, with only these files in /dev/infiniband.
@@ -37,6 +37,16 @@ fn env_with_files(guest: &Guest, files: &[&str], arguments: &str) -> Run {
         "--bounding-set=-all",
     ]);
     Run::of(command.arg(lab::executable("railyard")).arg("env").args(arguments.split_whitespace()))
+}
+
+#[test]
+fn a_container_that_has_a_rail_and_not_its_file_starts_no_job() {
+    let (_pfs, mut guest) = (PfAddresses::add(), Guest::create());
+    guest.attach(&network_on_files(), "net1", &Vf::new(0, 0));
+    let printed =
+        env_with_files(&guest, &[], "-- echo started").exits(1, &["no file in /dev/infiniband", "net1", "isRdma"]);
+    assert_eq!(printed, "");
+    assert_eq!(env(&guest, "-- echo started").exits(0, &[]), "started\n");
 }
 
 #[test]

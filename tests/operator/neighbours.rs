@@ -73,6 +73,33 @@ fn an_agent_whose_folder_the_runtime_does_not_use_is_unready_and_names_the_right
     runtime.wait().unwrap();
 }
 
+#[test]
+fn a_range_that_the_real_whereabouts_serves_is_refused_for_as_long_as_it_does() {
+    let (deployment, pod) = (Deployment::installed(), Pod::create());
+    let mut theirs = as_whereabouts(&json!({"range": "10.77.0.0/24", "range_end": "10.77.0.99"}));
+    theirs["type"] = json!("sriov");
+    deployment.apply_nad(&json!({"metadata": {"name": "old"}, "spec": {"config": theirs.to_string()}}));
+    let real = deployment.bin_dir().join("whereabouts");
+    fs::copy(lab::upstream("host-local"), &real).unwrap();
+    let _agent = deployment.start_agent("--no-device-plugin");
+    let add = |keys: Value| {
+        let mut config = network("10.77.0.0/24");
+        config["ipam"] = support::rig::merged(config["ipam"].take(), &keys);
+        let call = deployment.plugin("ipam-whereabouts-rs", &config).pod(&pod);
+        let reply = call.add();
+        call.del().ok();
+        reply
+    };
+    wait_until("the agent has noted the range", || !add(json!({})).succeeded);
+    add(json!({})).refused(7, &["10.77.0.99", "/old", "railyard migrate"]);
+    add(json!({"range_start": "10.77.0.100"})).ok();
+    add(json!({"network_name": "other"})).ok();
+    fs::copy(lab::executable("ipam-whereabouts-rs"), &real).unwrap();
+    wait_until("the range is Railyard's", || add(json!({})).succeeded);
+    let kubectl = format!("kubectl --kubeconfig {}", deployment.cluster.kubeconfig().display());
+    sh(&format!("exec {kubectl} -n {} delete network-attachment-definitions old", deployment.cluster.namespace));
+}
+
 fn as_whereabouts(keys: &Value) -> Value {
     let mut config = network("10.1.0.0/24");
     config["ipam"] = support::rig::merged(config["ipam"].take(), keys);

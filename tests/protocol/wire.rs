@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use netlink::{Mac, Netlink, Wire};
+use netlink::{HardwareAddress, Netlink, Wire};
 use support::{Netns, wait_until};
 
 const PEER_MAC: &str = "02:00:00:00:00:02";
@@ -31,7 +31,7 @@ fn only_addresses_in_use_are_answered_for_with_a_source_or_without() {
     let (used, free) = (addresses(["10.1.0.2", "fd01::2"]), addresses(["10.1.0.3", "fd01::3"]));
     for sources in [&[][..], &addresses(["10.1.0.1", "fd01::1"])] {
         let answers = wire.ask(&[used, free].concat(), sources, Duration::from_millis(600)).unwrap();
-        assert_eq!(answers, used.map(|address| (address, PEER_MAC.parse::<Mac>().unwrap())).into());
+        assert_eq!(answers, used.map(|address| (address, HardwareAddress::Ethernet(PEER_MAC.parse().unwrap()))).into());
     }
 }
 

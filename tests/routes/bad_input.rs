@@ -61,6 +61,8 @@ fn a_bad_key_is_named_with_its_value() {
         (json!({"table": 100, "unbound": "eth0"}), &["table is 100", "unbound"]),
         (json!({"unbound": "net1"}), &["unbound", "net1", "rail, eth0"]),
         (json!({"unbound": "eth0", "addSourceHints": true}), &["addSourceHints", "unbound"]),
+        (json!({"unbound": "eth0", "remotePrefixes": ["10.40.6.0/24"]}), &["remotePrefixes", "unbound"]),
+        (json!({"remotePrefix": ["10.40.6.0/24"]}), &["remotePrefix is not a known key", "remotePrefixes?"]),
         (json!({"remotePrefixes": ["10.40.6.0"]}), &["remotePrefixes[0]", "10.40.6.0", "prefix length"]),
         (json!({"remotePrefixes": ["::/0"]}), &["remotePrefixes[0]", "::/0", "default route"]),
         (json!({"remotePrefixes": vec!["10.40.6.0/24"; 1025]}), &["remotePrefixes", "at most 1024"]),

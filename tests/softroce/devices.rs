@@ -5,6 +5,7 @@ use std::thread;
 use serde_json::{Value, json};
 use support::host::{self, Vf};
 use support::kill::{self, Ending};
+use support::operator::{Run, railyard};
 use support::rig::{Rig, SharedRdma, address_in, bury, scale};
 use support::{Invocation, Pod, sh, wait_until};
 
@@ -103,6 +104,48 @@ fn in_shared_mode_two_pods_connect_through_rdma_cm_with_their_tos() {
     b.detach();
     assert_eq!(host::rdma_devices(), [""; 0]);
     rig.assert_clean("after DEL");
+}
+
+/// In this kernel each namespace has its own RDMA names, while rdma_cm's folder has one entry for each name.
+#[test]
+fn a_second_pod_does_not_get_the_name_of_anothers_device_nor_change_its_tos() {
+    let (rig, rival) = (Rig::start(), Pod::create());
+    mount_configfs();
+    let first = Attached::new(&rig, &Vf::new(0, 0), "soft_a", json!({"tos": 106}));
+    let call = rig.call(&Vf::new(1, 0), &rival, &json!({"rdma": {"soft": true, "name": "soft_a", "tos": 32}}));
+    call.add().refused(7, &["soft_a", &first.pod.name, "{vf}"]);
+    assert_eq!(rdma_cm_default("soft_a", "default_roce_tos"), "106");
+    first.detach();
+    rig.assert_clean("after DEL");
+}
+
+#[test]
+fn a_device_whose_name_is_taken_on_the_host_comes_home_under_another() {
+    let (rig, vf, pod) = (Rig::start(), Vf::new(0, 0), Pod::create());
+    let link = rig.call_as("sriov", &vf, &pod, &json!({}));
+    let result = link.add().ok();
+    pod.netns.sh("exec rdma link add twin type rxe netdev net1");
+    let device = rig.call_as("rdma", &vf, &pod, &json!({"prevResult": result}));
+    device.add().ok();
+    sh("exec rdma link add twin type rxe netdev rail1");
+
+    let reply = device.del();
+    let (in_pod, on_host) = (pod.netns.enter(host::rdma_devices), host::rdma_devices());
+    sh("exec rdma link delete twin");
+    assert!(in_pod.is_empty() && on_host.len() == 2 && on_host[1].starts_with("twin_"), "{on_host:?} {reply:?}");
+    link.del().ok();
+    wait_until("the device has ended with its link", || host::rdma_devices().is_empty());
+    rig.assert_clean("after DEL");
+}
+
+#[test]
+fn the_selftest_sends_rdma_traffic() {
+    sh("ip link set rail1v3 up; rdma link add soft_own type rxe netdev rail1v3; ip link set rail1v3 down");
+    let run = Run::of(railyard("selftest --pf rail1 -o json").env("PATH", std::env::var_os("PATH").unwrap()));
+    sh("exec rdma link delete soft_own");
+    let report: Value = serde_json::from_str(&run.stdout).unwrap_or_else(|_| panic!("{run:?}"));
+    let row = report["behaviours"].as_array().unwrap().iter().find(|row| row["behaviour"] == "RDMA traffic");
+    assert_eq!(row.unwrap()["outcome"], "passed", "{report:#}");
 }
 
 #[test]

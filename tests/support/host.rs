@@ -66,7 +66,10 @@ pub fn snapshot() -> BTreeMap<String, Value> {
     let describe = |vf: Vf| {
         let link = find("parentdev", &vf.address).map(|link| {
             let is_up = link["flags"].as_array().unwrap().contains(&json!("UP"));
-            json!({"name": link["ifname"], "altnames": link["altnames"], "mac": link["address"], "mtu": link["mtu"], "up": is_up})
+            // An IPoIB address starts with a queue pair's number, which is new with each link.
+            let address = link["address"].as_str().unwrap();
+            let mac = if link["link_type"] == "infiniband" { &address[12..] } else { address };
+            json!({"name": link["ifname"], "altnames": link["altnames"], "mac": mac, "mtu": link["mtu"], "up": is_up})
         });
         let name = vf.rdma_device();
         let device = devices.iter().find(|device| Some(&device.name) == name.as_ref()).map(|device| {
@@ -106,7 +109,10 @@ pub fn unbind(vf: &Vf) {
 
 /// Gives it to the driver, under its usual name.
 pub fn bind(vf: &Vf) {
-    fs::write("/sys/bus/pci/drivers/igbvf/bind", &vf.address).unwrap();
+    let drivers = fs::read_dir("/sys/bus/pci/drivers").unwrap().map(|driver| driver.unwrap().path());
+    // The lab's module brings a driver of its own for each personality but igb.
+    let mut own = drivers.filter(|path| path.ends_with("igbvf") || path.join("module/parameters/personality").exists());
+    assert!(own.any(|driver| fs::write(driver.join("bind"), &vf.address).is_ok()), "no driver takes {vf:?}");
     let host = Netlink::open().unwrap();
     let link = host.links().unwrap().into_iter().find(|link| link.device.as_ref() == Some(&vf.address)).unwrap();
     host.change_link(link.index, LinkChange::Name(&vf.name)).unwrap();

@@ -5,9 +5,10 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
+use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use nix::errno::Errno;
 use nix::libc;
@@ -16,8 +17,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use crate::Invocation;
 use crate::invocation::with_a_slot;
+use crate::rig::scale;
+use crate::{Invocation, lab};
 
 /// How a traced call ended.
 #[derive(Debug, PartialEq, Eq)]
@@ -31,6 +33,18 @@ pub enum Ending {
     },
 }
 
+/// Which points a test kills at: one in `RAILYARD_KILL_STRIDE`, from `RAILYARD_KILL_OFFSET` on.
+///
+/// The offset follows from the commit, so that successive commits cover them all. It is printed, to repeat a run.
+pub fn stride_and_offset(usual_stride: u64) -> (usize, usize) {
+    let (stride, commit) =
+        (scale("RAILYARD_KILL_STRIDE", usual_stride), lab::require("RAILYARD_COMMIT", "the commit's ID"));
+    let offset = scale("RAILYARD_KILL_OFFSET", u64::from_str_radix(&commit[..8], 16).unwrap()) % stride;
+    #[expect(clippy::explicit_write, reason = "the harness would swallow what `eprintln` prints")]
+    writeln!(io::stderr(), "RAILYARD_KILL_OFFSET={offset}, of {stride}").unwrap();
+    (stride.try_into().unwrap(), offset.try_into().unwrap())
+}
+
 /// Runs a verb, and kills all of its processes just before step number `step`, counted from 0.
 pub fn before_step(invocation: &Invocation, verb: &str, step: usize) -> Ending {
     let mut steps = 0..;
@@ -39,8 +53,13 @@ pub fn before_step(invocation: &Invocation, verb: &str, step: usize) -> Ending {
 
 /// Runs a verb, and calls `must_die` before each step, with its description. The step waits for the answer, so a
 /// test can also act between two steps.
-pub fn trace(invocation: &Invocation, verb: &str, mut must_die: impl FnMut(&str) -> bool) -> Ending {
-    trace_threads(invocation, verb, |_, step| must_die(step))
+pub fn trace(invocation: &Invocation, verb: &str, must_die: impl FnMut(&str) -> bool) -> Ending {
+    trace_command(invocation.command(verb), must_die)
+}
+
+/// The same for any command.
+pub fn trace_command(command: Command, mut must_die: impl FnMut(&str) -> bool) -> Ending {
+    trace_threads(command, |_, step| must_die(step))
 }
 
 /// Runs a verb that must succeed, and returns the most KiB that its own process had resident, and not its IPAM's.
@@ -49,7 +68,7 @@ pub fn trace(invocation: &Invocation, verb: &str, mut must_die: impl FnMut(&str)
 pub fn peak_memory(invocation: &Invocation, verb: &str) -> u64 {
     let mut peak = 0;
     // The plugin waits for its IPAM, so its own exit is the last.
-    let ending = trace_threads(invocation, verb, |thread, step| {
+    let ending = trace_threads(invocation.command(verb), |thread, step| {
         if step == "exit" {
             peak = crate::measure::peak_kib(thread);
         }
@@ -59,8 +78,7 @@ pub fn peak_memory(invocation: &Invocation, verb: &str) -> u64 {
     peak
 }
 
-fn trace_threads(invocation: &Invocation, verb: &str, must_die: impl FnMut(Pid, &str) -> bool) -> Ending {
-    let mut command = invocation.command(verb);
+fn trace_threads(mut command: Command, must_die: impl FnMut(Pid, &str) -> bool) -> Ending {
     command.stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
     // SAFETY: ptrace is a single system call, which is safe between fork and exec.
     unsafe { command.pre_exec(|| Ok(ptrace::traceme()?)) };

@@ -1,10 +1,11 @@
 //! ib-sriov-cni's keys.
 
-use anyhow::{Error, Result, ensure};
-use cni::{Code, Config};
+use anyhow::{Context, Error, Result, ensure};
+use cni::{Code, Coded, Config};
 use netlink::Guid;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use topology::Partition;
 use vf::Request;
 
 use super::{Args, Persona};
@@ -13,6 +14,8 @@ use super::{Args, Persona};
 #[serde(default, rename_all = "camelCase")]
 pub struct Keys {
     guid: Option<PortGuid>,
+    /// The partition into which the subnet manager is to have put the VF, in hex.
+    pkey: Option<String>,
     ib_kubernetes_enabled: bool,
     vfio_pci_mode: bool,
     runtime_config: RuntimeKeys,
@@ -47,9 +50,18 @@ impl TryFrom<Guid> for PortGuid {
     }
 }
 
-pub fn parse(persona: Persona, config: &Config, request: &mut Request) -> Result<()> {
+fn partition_of(pkey: &str) -> Result<Partition> {
+    pkey.parse().with_context(|| format!("pkey is {pkey:?}")).code(Code::INVALID_CONFIG)
+}
+
+pub fn parse(persona: Persona, config: &Config, request: &mut Request, warnings: &mut Vec<String>) -> Result<()> {
     let keys: Keys = config.decode()?;
     request.guid = keys.runtime_config.guid.or(keys.args.cni.guid).or(keys.guid).map(|guid| guid.0);
+    match keys.pkey.as_deref().map(partition_of).transpose() {
+        Ok(partition) => request.partition = partition,
+        Err(error) if persona == Persona::IbSriov => warnings.push(format!("{error:#}")),
+        Err(error) => return Err(error),
+    }
     request.needs_vfio = keys.vfio_pci_mode;
     request.accepts_vfio_pf = keys.vfio_pci_mode || persona == Persona::IbSriov;
     if !keys.ib_kubernetes_enabled {

@@ -24,6 +24,33 @@ use vf::{DEFAULT_DATA_DIR, Ledger, RdmaName, Request, Role};
 const READY_TIMEOUT: Duration = Duration::from_secs(15);
 const PROBE_TIMEOUT: Duration = Duration::from_millis(300);
 
+/// Its top-level keys, but for those that every plugin has.
+const KEYS: [&str; 21] = [
+    "dataDir",
+    "readyTimeoutMs",
+    "mtu",
+    "link_state",
+    "vlan",
+    "vlanQoS",
+    "vlanProto",
+    "mac",
+    "min_tx_rate",
+    "max_tx_rate",
+    "spoofchk",
+    "trust",
+    "guid",
+    "ibKubernetesEnabled",
+    "vfioPciMode",
+    "rdma",
+    "rdmaQoS",
+    "rdmaIsolation",
+    "probe",
+    "logLevel",
+    "logFile",
+];
+/// The IPAM's keys that decide which address a pod gets, and where its traffic goes.
+const IPAM_KEYS: [&str; 8] = ["range", "range_start", "range_end", "ipRanges", "tors", "exclude", "gateway", "routes"];
+
 /// The name that the plugin was started under, which decides the keys that it reads and their defaults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Persona {
@@ -62,7 +89,7 @@ pub struct Settings {
 }
 
 /// What ADD waits for, and what it asks the wire.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Readiness {
     pub timeout: Duration,
     /// Upstream's plugins go ahead without carrier.
@@ -176,6 +203,9 @@ impl Settings {
     }
 
     fn parse(persona: Persona, config: &Config, arguments: &Arguments) -> Result<Self> {
+        if persona == Persona::Railyard {
+            config.refuse_mistaken_keys(&KEYS, &IPAM_KEYS)?;
+        }
         let keys: Keys = config.decode()?;
         let mut request = Request { role: persona.role(), rdma: rdma::parse(persona, config)?, ..Request::default() };
         let mut warnings = Vec::new();
@@ -183,12 +213,13 @@ impl Settings {
             warnings = ethernet::parse(persona, config, arguments, &mut request)?;
         }
         if persona.speaks_for(Persona::IbSriov) {
-            infiniband::parse(persona, config, &mut request)?;
+            infiniband::parse(persona, config, &mut request, &mut warnings)?;
         }
         if request.role == Role::Function {
             let LinkKeys { mtu, link_state } = config.decode()?;
             request.mtu = mtu.and_then(|mtu| mtu.0);
             request.is_mtu_optional = persona != Persona::Railyard;
+            request.inherits_mtu = persona == Persona::Railyard;
             request.settings.extend(link_state.map(VfSetting::LinkState));
         }
         warnings.extend(request.rdma.name.as_ref().and_then(RdmaName::warning));
@@ -196,7 +227,7 @@ impl Settings {
         let readiness = Readiness {
             is_required: persona == Persona::Railyard || keys.ready_timeout_ms.is_some(),
             timeout: keys.ready_timeout_ms.map_or(READY_TIMEOUT, |given| given.0),
-            expects_carrier: !request.settings.contains(&VfSetting::LinkState(VfLinkState::Disable)),
+            expects_carrier: request.link_state() != Some(VfLinkState::Disable),
             ignores_advertisements: persona == Persona::Railyard,
             address_probe: match probe.address {
                 None => AddressProbe::Brief,

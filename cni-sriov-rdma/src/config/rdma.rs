@@ -63,6 +63,7 @@ pub fn parse(persona: Persona, config: &Config) -> Result<RdmaRequest> {
         name: upstream.args.cni.name.or(object.name),
         settings: settings.into_iter().flatten().collect(),
         is_traffic_class_optional: object.traffic_class.is_none() && tc != 0,
+        is_guid_optional: persona != Persona::Railyard,
         may_renumber: object.check_uverbs == Some(false),
     };
     if !is_used && (request.is_soft || request.name.is_some() || !request.settings.is_empty()) {

@@ -1,4 +1,6 @@
 use netlink::{Guid, VlanProtocol};
+use std::collections::BTreeSet;
+
 use serde_json::json;
 use vf::{Isolation, RdmaSetting, RoceMode};
 
@@ -14,6 +16,26 @@ fn request(persona: Persona, config: &Value) -> Request {
 }
 
 #[test]
+fn the_list_of_keys_is_the_schemas() {
+    let schema = schema::schema();
+    let keys = schema.get("properties").unwrap().as_object().unwrap().keys().map(String::as_str);
+    let own: BTreeSet<&str> = keys.filter(|key| !cni::COMMON_KEYS.contains(key)).collect();
+    assert_eq!(own, BTreeSet::from(KEYS));
+}
+
+#[test]
+fn a_key_that_was_surely_meant_is_refused_but_under_upstreams_names() {
+    for (key, remedy) in
+        [("vlanId", "did you mean vlan?"), ("linkState", "link_state?"), ("exclude", "move it into ipam")]
+    {
+        let config = Config::parse(json!({key: 240}).to_string().as_bytes(), "the config").unwrap();
+        let parse = |persona| Settings::parse(persona, &config, &Arguments::default());
+        assert!(parse(Railyard).unwrap_err().to_string().ends_with(remedy), "{key}");
+        assert!(parse(Sriov).is_ok());
+    }
+}
+
+#[test]
 fn sriovs_keys_are_read_in_any_case_and_absent_ones_change_nothing() {
     let config = json!({
         "VLAN": 240, "vlanQos": 3, "vlanProto": "802.1AD", "max_tx_rate": 100, "spoofchk": "OFF", "trust": "on",
@@ -26,9 +48,15 @@ fn sriovs_keys_are_read_in_any_case_and_absent_ones_change_nothing() {
         VfSetting::Trust(true),
         VfSetting::LinkState(VfLinkState::Enable),
     ];
-    assert_eq!(request(Railyard, &config), Request { settings: expected.into(), ..Request::default() });
+    assert_eq!(
+        request(Railyard, &config),
+        Request { settings: expected.into(), inherits_mtu: true, ..Request::default() }
+    );
     assert_eq!(request(Sriov, &config).settings, expected);
-    assert_eq!(request(Railyard, &json!({"vlan": null, "trust": "", "rdma": null, "args": {}})), Request::default());
+    assert_eq!(
+        request(Railyard, &json!({"vlan": null, "trust": "", "rdma": null, "args": {}})),
+        Request { inherits_mtu: true, ..Request::default() }
+    );
 }
 
 #[test]

@@ -21,7 +21,9 @@ mod version;
 
 pub use arguments::{Arguments, Pod};
 pub use call::{Attachment, Call};
-pub use config::{Config, IgnoredKey, UnknownKeys, decode_noting, decode_strictly, key_meant, syntax_error};
+pub use config::{
+    COMMON_KEYS, Config, IgnoredKey, UnknownKeys, decode_noting, decode_strictly, key_meant, syntax_error,
+};
 pub use declined::Declined;
 pub use delegate::Ipam;
 pub use environment::Environment;

@@ -26,8 +26,14 @@ pub struct Link {
     pub alternative_names: Vec<String>,
     /// Its hardware address: 6 bytes on Ethernet, 20 on InfiniBand.
     pub hardware_address: Vec<u8>,
+    /// The hardware address that it came with, which a bond does not replace; empty if it has none.
+    pub permanent_address: Vec<u8>,
+    /// The hardware address of all its neighbours.
+    pub broadcast_address: Vec<u8>,
     /// Its MTU.
     pub mtu: u32,
+    /// The highest MTU that its driver takes, if that says.
+    pub max_mtu: Option<u32>,
     /// Whether it has been set up.
     pub is_up: bool,
     /// Whether it is up and has carrier.
@@ -42,6 +48,8 @@ pub struct Link {
     pub lower: Option<u32>,
     /// Its device's name on its bus, such as a PCI address. Unlike sysfs, this is right in every namespace.
     pub device: Option<String>,
+    /// What the ports of one NIC's embedded switch have in common; empty for other links.
+    pub switch_id: Vec<u8>,
 }
 
 /// One property of a link.
@@ -94,7 +102,11 @@ impl Link {
             match attribute.kind() {
                 libc::IFLA_IFNAME => link.name = text_of(value),
                 libc::IFLA_ADDRESS => link.hardware_address = value.to_vec(),
+                libc::IFLA_PERM_ADDRESS => link.permanent_address = value.to_vec(),
+                libc::IFLA_BROADCAST => link.broadcast_address = value.to_vec(),
+                libc::IFLA_PHYS_SWITCH_ID => link.switch_id = value.to_vec(),
                 libc::IFLA_MTU => link.mtu = parse_u32(value)?,
+                libc::IFLA_MAX_MTU => link.max_mtu = Some(parse_u32(value)?).filter(|mtu| *mtu != 0),
                 libc::IFLA_MASTER => link.controller = Some(parse_u32(value)?),
                 libc::IFLA_LINK => link.lower = Some(parse_u32(value)?),
                 libc::IFLA_LINK_NETNSID => is_lower_elsewhere = true,

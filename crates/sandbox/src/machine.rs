@@ -32,6 +32,12 @@ fn is_placeholder(id: &str) -> bool {
     SAMPLES.iter().any(|end| id.ends_with(end)) || id.chars().all(|digit| "f-".contains(digit))
 }
 
+/// The running kernel's version, as `uname -r` prints it.
+pub fn kernel_release() -> Result<String> {
+    const PATH: &str = "/proc/sys/kernel/osrelease";
+    Ok(fs::read_to_string(PATH).with_context(|| format!("cannot read {PATH}"))?.trim().to_owned())
+}
+
 /// How long ago this boot began.
 pub fn uptime() -> Result<Duration> {
     let text = fs::read_to_string("/proc/uptime").context("cannot read /proc/uptime")?;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::sysfs::entries;
 use crate::{Function, PciAddress, Sysfs};
@@ -33,6 +33,10 @@ impl Sysfs {
         let write = |count: u32| {
             fs::write(&path, count.to_string()).with_context(|| format!("cannot write {count} to {}", path.display()))
         };
-        write(0).and_then(|()| write(count))
+        write(0).and_then(|()| write(count))?;
+        // The kernel only logs it when a driver makes fewer.
+        let made = self.virtual_functions(pf)?.len();
+        ensure!(made == usize::try_from(count)?, "its driver made {made} VFs, not {count}");
+        Ok(())
     }
 }

@@ -46,6 +46,12 @@ impl Sysfs {
         fs::read_to_string(self.rdma_folder(name).join(file)).ok().map(|text| text.trim().to_owned())
     }
 
+    /// Whether the first port of a function's RDMA device can carry traffic, if this view shows the device.
+    pub fn is_port_active(&self, id: &DeviceId) -> Option<bool> {
+        let state = self.rdma_attribute(self.rdma_names(id).ok()?.first()?, "ports/1/state")?;
+        Some(state.ends_with("ACTIVE"))
+    }
+
     /// The function that an RDMA device belongs to. Soft-RoCE has none.
     pub fn function_of_rdma(&self, name: &str) -> Option<DeviceId> {
         target_name(&self.rdma_folder(name).join("device")).ok()??.parse().ok()

@@ -121,15 +121,42 @@ impl Sysfs {
     /// The link of a device's PF, wherever the device's own link is. The error is a remedy, as in [`Sysfs::function`].
     pub fn pf_link_name(&self, id: &DeviceId) -> Result<String> {
         let pf = self.pf_of(id)?.into();
-        let mut names = self.link_names(&pf)?;
-        if names.len() > 1 {
+        let names = self.link_names(&pf)?;
+        let is_uplink = |name: &&String| {
+            let read = |file| self.link_attribute(&pf, name, file);
             // In switchdev mode the PF also has a link for each function, on a port such as pf0vf3; its own is p0.
-            let port =
-                |name: &str| fs::read_to_string(self.folder_of(&pf).join("net").join(name).join("phys_port_name"));
-            names.retain(|name| !port(name).is_ok_and(|port| port.contains("pf") || port.contains("vf")));
+            let is_representor = read("phys_port_name").is_some_and(|port| port.contains("pf") || port.contains("vf"));
+            // A partition's link names the PF's as its lower link, if a driver lists it here at all.
+            !is_representor && read("iflink") == read("ifindex")
+        };
+        let name = if names.len() == 1 { names.first() } else { names.iter().find(is_uplink) };
+        name.cloned().with_context(|| format!("its PF {pf} has no link on the host; bind the PF to its network driver"))
+    }
+
+    /// The link that stands for a VF or a scalable function on the host, if its PF is in switchdev mode.
+    pub fn representor_name(&self, id: &DeviceId, index: Option<u32>) -> Result<Option<String>> {
+        let pf = self.pf_of(id)?.into();
+        let names = self.link_names(&pf)?;
+        if names.len() < 2 {
+            return Ok(None);
         }
-        let name = names.into_iter().next();
-        name.with_context(|| format!("its PF {pf} has no link on the host; bind the PF to its network driver"))
+        let ending = index.map(|index| format!("vf{index}"));
+        let Some(ending) = ending.or_else(|| Some(format!("sf{}", self.attribute(id, "sfnum")?))) else {
+            return Ok(None);
+        };
+        // The ports of another host's functions start with its number, as c1pf0vf3 does.
+        let is_its_port = |port: String| port.starts_with("pf") && port.ends_with(&ending);
+        Ok(names.into_iter().find(|name| self.link_attribute(&pf, name, "phys_port_name").is_some_and(is_its_port)))
+    }
+
+    /// Whether a PF has representors.
+    pub fn is_in_switchdev_mode(&self, pf: PciAddress) -> bool {
+        let port_of = |name: &String| self.link_attribute(&pf.into(), name, "phys_port_name");
+        self.link_names(&pf.into()).unwrap_or_default().iter().filter_map(port_of).any(|port| port.starts_with("pf"))
+    }
+
+    fn link_attribute(&self, id: &DeviceId, link: &str, file: &str) -> Option<String> {
+        self.attribute(id, &format!("net/{link}/{file}"))
     }
 }
 

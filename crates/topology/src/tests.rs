@@ -1,4 +1,4 @@
-//! Trees laid out as the kernel does, for what the lab's NIC cannot show: scalable functions and switchdev mode.
+//! Trees laid out as the kernel does, for what the lab's NIC cannot show, such as scalable functions.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -44,6 +44,28 @@ fn every_kind_of_function_leads_to_the_pfs_own_link() {
     for device in [PF, VF, SF] {
         assert_eq!(sysfs.pf_link_name(&id(device)).unwrap(), "ens1f0np0");
     }
+}
+
+#[test]
+fn a_vf_and_a_scalable_function_each_have_their_own_representor() {
+    let (_root, sysfs) = switchdev_card();
+    fs::write(sysfs.folder_of(&id(SF)).join("sfnum"), "4\n").unwrap();
+    let representor = |device, index| sysfs.representor_name(&id(device), index).unwrap();
+    assert_eq!([representor(VF, Some(1)).unwrap(), representor(SF, None).unwrap()], ["ens1f0_1", "en3f0pf0sf4"]);
+    assert_eq!(representor("0000:3b:00.2", Some(0)), None);
+}
+
+#[test]
+fn a_partitions_link_that_is_listed_under_the_pf_is_not_the_pfs_own() {
+    let (_root, sysfs) = switchdev_card();
+    let links = sysfs.folder_of(&id(PF)).join("net");
+    fs::remove_dir_all(&links).unwrap();
+    for (link, index) in [("ib0.8001", "5\n"), ("ibp59s0", "4\n")] {
+        fs::create_dir_all(links.join(link)).unwrap();
+        fs::write(links.join(link).join("ifindex"), index).unwrap();
+        fs::write(links.join(link).join("iflink"), "4\n").unwrap();
+    }
+    assert_eq!(sysfs.pf_link_name(&id(VF)).unwrap(), "ibp59s0");
 }
 
 #[test]

@@ -1,14 +1,19 @@
 //! Waiting for what the kernel or a driver does in its own time.
 
 use std::path::Path;
+use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
+use cni::{Code, Coded};
+use netlink::{Errno, errno_of};
 use sandbox::Lock;
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+/// Intel's drivers reset a VF after some settings, and refuse most requests until that is over.
+const RESET_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Looks until something is found; none if `patience` runs out first. The first look is at once.
 pub async fn until<T>(patience: Duration, mut look: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
@@ -22,6 +27,23 @@ pub async fn until<T>(patience: Duration, mut look: impl FnMut() -> Result<Optio
         }
         sleep(pause).await;
         pause = (pause * 2).min(LONGEST_PAUSE);
+    }
+}
+
+/// Repeats a request for as long as the driver is resetting the VF. A link that it has detached meanwhile is `ENODEV`.
+pub(crate) fn through_reset<T>(mut request: impl FnMut() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + RESET_PATIENCE;
+    loop {
+        let outcome = request();
+        if !matches!(outcome.as_ref().err().and_then(errno_of), Some(Errno::EBUSY | Errno::EAGAIN | Errno::ENODEV)) {
+            return outcome;
+        }
+        if Instant::now() >= deadline {
+            let seconds = RESET_PATIENCE.as_secs();
+            let explain = |error| anyhow::anyhow!("{error:#}, for {seconds} s: see the kernel's log, and try again");
+            return outcome.map_err(explain).code(Code::TRY_LATER);
+        }
+        thread::sleep(LONGEST_PAUSE);
     }
 }
 

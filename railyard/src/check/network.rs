@@ -145,7 +145,7 @@ impl Network<'_> {
         Ok(())
     }
 
-    /// A plugin must ignore what it does not know, since runtimes add keys. So only here can a misspelt one be seen.
+    /// Runtimes add keys, so a plugin refuses only one that was surely meant for it. Only here are the others seen.
     fn judge_keys(&mut self, plugin: Plugin, link: &Link) {
         let known = plugin.keys();
         for key in link.keys.iter().filter(|key| !known.iter().any(|known| known.eq_ignore_ascii_case(key))) {

@@ -1,25 +1,9 @@
 //! Railyard's two plugins that a config can name in `type`.
 
 use anyhow::Result;
-use cni::Call;
+use cni::{COMMON_KEYS, Call};
 use schemars::Schema;
 use serde_json::Value;
-
-/// What the specification, runtimes, Multus and upstream's tools put into any plugin's config.
-const COMMON_KEYS: [&str; 12] = [
-    "cniVersion",
-    "name",
-    "type",
-    "ipam",
-    "dns",
-    "args",
-    "capabilities",
-    "runtimeConfig",
-    "deviceID",
-    "pciBusID",
-    "master",
-    "pkey",
-];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Plugin {

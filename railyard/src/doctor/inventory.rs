@@ -1,9 +1,10 @@
 //! The node's NICs and their VFs, as they are at one moment. `doctor` judges this, and `prepare` acts on it.
 
 use anyhow::{Context, Result};
-use netlink::{Guid, Link, RdmaDevice};
-use topology::{Function, PciAddress};
-use vf::{Node, Original};
+use netlink::{Guid, Link, Rdma, RdmaDevice, VfSetting};
+use sandbox::record::Found;
+use topology::{DeviceId, Function, PciAddress};
+use vf::{Entry, Ledger, Node, Outage, is_userspace_driver};
 
 use super::report::listed;
 
@@ -12,6 +13,7 @@ use super::report::listed;
 pub struct Pf {
     pub address: PciAddress,
     pub link: Option<Link>,
+    pub outage: Option<Outage>,
     pub has_rdma: bool,
     /// 0 without SR-IOV.
     pub most_vfs: u32,
@@ -26,6 +28,21 @@ pub struct Vf {
     pub link: Option<Link>,
     /// None unless the host sees it.
     pub rdma: Option<RdmaDevice>,
+}
+
+/// An RDMA device's node GUID. The name alone does not tell two devices apart, since each namespace has its own names.
+#[derive(Clone, Debug)]
+pub struct GuidHolder {
+    pub function: Option<DeviceId>,
+    pub name: String,
+    pub guid: Guid,
+}
+
+/// What a PF has for one of its VFs.
+#[derive(Clone, Debug, Default)]
+pub struct Port {
+    pub settings: Vec<VfSetting>,
+    pub representor: Option<Link>,
 }
 
 impl Pf {
@@ -49,10 +66,26 @@ impl Pf {
         Ok(Self {
             address,
             link: node.pf_link(&address.into()).ok(),
+            outage: node.outage_of_pf(&address.into()).unwrap_or_default(),
             has_rdma: !node.sysfs.rdma_names(&address.into())?.is_empty(),
             most_vfs: node.sysfs.most_vfs(address),
             vfs: vfs.collect::<Result<_>>()?,
         })
+    }
+
+    /// The ports of its VFs, in their order.
+    pub fn ports(&self, node: &Node) -> Result<Vec<Port>> {
+        let Some(link) = &self.link else { return Ok(Vec::new()) };
+        let all = node.host.netlink.settings_of_all_vfs(link.index)?;
+        let port = |Vf { function: Function { id, index, .. }, .. }: &Vf| {
+            let settings = all.iter().filter(|(vf, _)| Some(*vf) == *index).map(|(_, setting)| *setting).collect();
+            Ok(Port { settings, representor: node.representor(id, *index)? })
+        };
+        self.vfs.iter().map(port).collect()
+    }
+
+    pub fn is_infiniband(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.is_infiniband)
     }
 
     pub fn name(&self) -> String {
@@ -73,32 +106,44 @@ impl Vf {
 
     /// Whether a program such as DPDK or a hypervisor drives it.
     pub fn is_userspace(&self) -> bool {
-        Original { driver: self.driver.clone(), ..Original::default() }.is_userspace()
+        is_userspace_driver(self.driver.as_deref())
     }
 
     /// What is wrong with its node GUID, among the node's `others`.
-    pub fn guid_flaw(&self, others: &[RdmaDevice]) -> Option<String> {
+    pub fn guid_flaw(&self, others: &[GuidHolder]) -> Option<String> {
         let own = self.rdma.as_ref()?;
         let guid = Guid(own.node_guid);
         if guid.is_blank() {
             return Some(format!("the node GUID of {} is zero ({guid})", own.name));
         }
-        let twin = others.iter().find(|other| other.node_guid == own.node_guid && other.name != own.name)?;
+        let is_another = |other: &&GuidHolder| other.function.as_ref() != Some(&self.function.id);
+        let twin = others.iter().filter(is_another).find(|other| other.guid == guid)?;
         Some(format!("{} has the node GUID of {} ({guid})", own.name, twin.name))
     }
 }
 
-/// The RDMA devices that the host sees, and those that journals say are in pods.
-pub fn rdma_devices(node: &Node, ledger: &vf::Ledger) -> Result<Vec<RdmaDevice>> {
-    let mut devices = node.host.rdma.as_ref().map_or(Ok(Vec::new()), netlink::Rdma::devices)?;
-    for entry in ledger.entries()? {
-        if let sandbox::record::Found::Whole(journal) = ledger.read(&entry)?
-            && node.sysfs.rdma_names(&entry.device)?.is_empty()
-            && journal.is_of_present_device(node)?
-            && let Some(rdma) = journal.plan.original.rdma
-        {
-            devices.push(RdmaDevice { index: 0, name: rdma.name, node_guid: rdma.guid.0, protocol: None });
+impl GuidHolder {
+    /// The RDMA devices that the host sees, and those that journals say are in pods.
+    pub fn all(node: &Node, ledger: &Ledger) -> Result<Vec<Self>> {
+        let on_host = |RdmaDevice { name, node_guid, .. }| Self {
+            function: node.sysfs.function_of_rdma(&name),
+            name,
+            guid: Guid(node_guid),
+        };
+        let devices = node.host.rdma.as_ref().map_or(Ok(Vec::new()), Rdma::devices)?;
+        let mut holders: Vec<Self> = devices.into_iter().map(on_host).collect();
+        for entry in ledger.entries()? {
+            if node.sysfs.rdma_names(&entry.device)?.is_empty() {
+                holders.extend(Self::in_pod(node, ledger, &entry)?);
+            }
         }
+        Ok(holders)
     }
-    Ok(devices)
+
+    /// The RDMA device that a journal has taken into a pod.
+    pub fn in_pod(node: &Node, ledger: &Ledger, entry: &Entry) -> Result<Option<Self>> {
+        let Found::Whole(journal) = ledger.read(entry)? else { return Ok(None) };
+        let rdma = journal.is_of_present_device(node)?.then_some(journal.plan.original.rdma).flatten();
+        Ok(rdma.map(|rdma| Self { function: Some(entry.device.clone()), name: rdma.name, guid: rdma.guid }))
+    }
 }

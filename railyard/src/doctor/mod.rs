@@ -13,7 +13,7 @@ pub mod runtime;
 mod tors;
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use addresses::store::Location;
 use anyhow::{Context, Result, ensure};
@@ -25,12 +25,16 @@ use vf::{Ledger, Node};
 use crate::check::network::Review;
 use crate::cli::Global;
 use crate::ip::ledger::Ledger as Leases;
+use crate::prepare::boot::MissedOption;
 use crate::resources::config::Config;
 use crate::resources::present::Offered;
 use crate::sweep::Part;
 use crate::{Verdict, node, resources};
-use inventory::Pf;
+use inventory::{GuidHolder, Pf};
 use report::{Finding, Topic};
+
+/// The agent's container has no mount of it, but shares the host's processes.
+const HOSTS_MODPROBE_DIR: &str = "/proc/1/root/etc/modprobe.d";
 
 /// Say what keeps the cluster, this node or one of its pods from working, and what to do about it
 ///
@@ -107,7 +111,8 @@ impl Command {
     async fn examine_node(&self, networks: Review) -> Result<Vec<Finding>> {
         let node = &Node::open()?;
         let (pfs, ledger) = (Pf::select(node, &self.pfs)?, attachments::ledger(&self.node));
-        let mut findings = vec![nics::rdma_mode(node.host.rdma.as_ref().map(Rdma::mode).transpose()?)];
+        let mode = node.host.rdma.as_ref().map(Rdma::mode).transpose()?;
+        let mut findings = vec![nics::rdma_mode(mode, MissedOption::at_this_boot(Path::new(HOSTS_MODPROBE_DIR)))];
         findings.extend(nics::connection_manager(&node.sysfs).filter(|_| node.host.rdma.is_some()));
         findings.extend(processes::memlock_of_runtimes());
         let mut kubeconfigs = BTreeSet::from_iter(networks.ipams.is_empty().then(|| self.node.plugin_kubeconfig()));
@@ -120,7 +125,10 @@ impl Command {
             findings.extend(credential::judge(&kubeconfig).await);
         }
         findings.extend(networks.findings);
-        findings.extend(nics::all(&pfs, !self.pfs.is_empty(), &inventory::rdma_devices(node, &ledger)?));
+        findings.extend(nics::all(&pfs, !self.pfs.is_empty(), &GuidHolder::all(node, &ledger)?));
+        for pf in &pfs {
+            findings.extend(nics::ports(pf, &pf.ports(node)?));
+        }
         let gap = nics::uverbs_gap(&node.sysfs)?;
         findings.extend(gap.map(|(problem, remedy)| Topic::new("node", "uverbs").warning(problem, remedy)));
         findings.extend(tors::judge(&pfs, &networks.ipams).await);

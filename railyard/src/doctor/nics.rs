@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use netlink::{Link, RdmaDevice, RdmaMode};
+use netlink::{Guid, Link, RdmaMode};
 use topology::Sysfs;
+use vf::{Outage, spoof_check_mismatch};
 
-use super::inventory::{Pf, Vf};
+use super::inventory::{GuidHolder, Pf, Port, Vf};
 use super::report::{Finding, Status, Topic, listed};
+use crate::prepare::boot::MissedOption;
 
 /// What the kernel takes off a link's MTU for RoCE's headers.
 const ROCE_HEADERS: u32 = 96;
@@ -15,14 +17,16 @@ const PATH_MTUS: [u32; 5] = [4096, 2048, 1024, 512, 256];
 const ENABLE_SRIOV: &str = "switch SR-IOV on in the BIOS and in the NIC's firmware (ConnectX: `mlxconfig -d PCI_ADDRESS \
                             set SRIOV_EN=1 NUM_OF_VFS=8`), then reboot";
 
-pub fn rdma_mode(mode: Option<RdmaMode>) -> Finding {
+/// `missed` says why the option for exclusive mode did not reach this boot, if that is so.
+pub fn rdma_mode(mode: Option<RdmaMode>, missed: Option<MissedOption>) -> Finding {
+    const SHARED: &str = "shared: every pod sees every RDMA device, and networks that require isolation fail";
     let topic = Topic::new("node", "rdma-mode");
     match mode {
         Some(RdmaMode::Exclusive) => topic.ok("exclusive: a pod sees only its own RDMA devices"),
-        Some(RdmaMode::Shared) => topic.warning(
-            "shared: every pod sees every RDMA device, and networks that require isolation fail",
-            "run `railyard prepare --exclusive next-boot` and reboot",
-        ),
+        Some(RdmaMode::Shared) => match missed {
+            Some(MissedOption { cause, remedy }) => topic.warning(format!("{SHARED}; {cause}"), remedy),
+            None => topic.warning(SHARED, "run `railyard prepare --exclusive next-boot` and reboot"),
+        },
         None => topic.fault("the kernel has no RDMA core", "load ib_core and the NIC's RDMA driver, such as mlx5_ib"),
     }
 }
@@ -47,7 +51,7 @@ pub fn uverbs_gap(sysfs: &Sysfs) -> Result<Option<(String, String)>> {
 }
 
 /// `are_named` says that the operator has called these PFs rails. Otherwise one without VFs may serve something else.
-pub fn all(pfs: &[Pf], are_named: bool, rdma_devices: &[RdmaDevice]) -> Vec<Finding> {
+pub fn all(pfs: &[Pf], are_named: bool, holders: &[GuidHolder]) -> Vec<Finding> {
     let candidates: Vec<&Pf> = pfs.iter().filter(|pf| are_named || pf.most_vfs > 0 || pf.has_rdma).collect();
     if candidates.is_empty() {
         return vec![Topic::new("node", "sr-iov").fault("no NIC has SR-IOV", ENABLE_SRIOV)];
@@ -55,12 +59,12 @@ pub fn all(pfs: &[Pf], are_named: bool, rdma_devices: &[RdmaDevice]) -> Vec<Find
     let (rails, idle): (Vec<&Pf>, Vec<&Pf>) = candidates.into_iter().partition(|pf| !pf.vfs.is_empty());
     let mut findings = Vec::new();
     for pf in &rails {
-        findings.extend(rail(pf, rdma_devices));
+        findings.extend(rail(pf, holders));
     }
     for pf in idle {
         findings.push(without_vfs(pf, are_named || rails.is_empty()));
     }
-    let links: Vec<&Link> = rails.iter().filter_map(|pf| pf.link.as_ref()).collect();
+    let links: Vec<&Link> = rails.iter().filter_map(|pf| pf.link.as_ref()).filter(|link| !link.is_infiniband).collect();
     if links.iter().map(|link| link.mtu).collect::<BTreeSet<_>>().len() > 1 {
         let mtus = listed(links.iter().map(|link| format!("{} has {}", link.name, link.mtu)));
         let remedy = "give every PF the switches' MTU: `ip link set PF mtu N`";
@@ -92,7 +96,7 @@ fn no_link(pf: &Pf, status: Status) -> Finding {
     Topic::new(pf.name(), "carrier").finding(status, "it has no link on the host", remedy)
 }
 
-fn rail(pf: &Pf, rdma_devices: &[RdmaDevice]) -> Vec<Finding> {
+fn rail(pf: &Pf, holders: &[GuidHolder]) -> Vec<Finding> {
     let topic = |check| Topic::new(pf.name(), check);
     let on_host = pf.vfs.iter().filter(|vf| vf.link.is_some()).count();
     let mut findings = vec![
@@ -100,9 +104,9 @@ fn rail(pf: &Pf, rdma_devices: &[RdmaDevice]) -> Vec<Finding> {
         topic("vfs").ok(format!("{} VFs, {on_host} of them on the host", pf.vfs.len())),
     ];
     findings.extend(pf.vfs.iter().filter_map(|vf| driver(&topic("vfs"), vf)));
-    findings.extend(guids(&topic("guid"), pf, rdma_devices));
+    findings.extend(guids(&topic("guid"), pf, holders));
     let Some(link) = &pf.link else { return [findings, vec![no_link(pf, Status::Fault)]].concat() };
-    findings.push(carrier(&topic("carrier"), link));
+    findings.push(carrier(&topic("carrier"), link, pf.outage.as_ref()));
     findings.push(topic("mtu").ok(describe_mtu(link)));
     findings.extend(pf.vfs.iter().filter_map(|vf| excess_mtu(&topic("mtu"), vf.link.as_ref()?, link)));
     findings
@@ -116,15 +120,24 @@ fn driver(topic: &Topic, vf: &Vf) -> Option<Finding> {
         }
         Vf { link: Some(_), rdma: None, .. } => Some(topic.warning(
             format!("VF {id} has no RDMA device on the host"),
-            "load the NIC's RDMA driver, such as mlx5_ib; networks with rdma.soft or without RDMA need none",
+            "load the NIC's RDMA driver, such as mlx5_ib (Linux's iavf has none); networks with rdma.soft or without \
+             RDMA need none",
         )),
         _ => None,
     }
 }
 
-fn guids(topic: &Topic, pf: &Pf, rdma_devices: &[RdmaDevice]) -> Vec<Finding> {
-    let remedy = format!("run `railyard prepare --pf {}`", pf.name());
-    let judge = |vf: &Vf| Some(topic.fault(format!("VF {}: {}", vf.function.id, vf.guid_flaw(rdma_devices)?), &remedy));
+fn guids(topic: &Topic, pf: &Pf, holders: &[GuidHolder]) -> Vec<Finding> {
+    let name = pf.name();
+    let judge = |vf: &Vf| {
+        let flaw = format!("VF {}: {}", vf.function.id, vf.guid_flaw(holders)?);
+        if !pf.is_infiniband() {
+            return Some(topic.fault(flaw, format!("run `railyard prepare --pf {name}`")));
+        }
+        // A network can bring a GUID with each pod, as ib-kubernetes does.
+        let is_zero = vf.rdma.as_ref().is_some_and(|rdma| Guid(rdma.node_guid).is_blank());
+        Some(topic.finding(if is_zero { Status::Warning } else { Status::Fault }, flaw, infiniband_guid_remedy(&name)))
+    };
     let flaws: Vec<Finding> = pf.vfs.iter().filter_map(judge).collect();
     match pf.vfs.iter().filter(|vf| vf.rdma.is_some()).count() {
         count if count > 0 && flaws.is_empty() => vec![topic.ok(format!("{count} on the host, none zero or shared"))],
@@ -132,27 +145,60 @@ fn guids(topic: &Topic, pf: &Pf, rdma_devices: &[RdmaDevice]) -> Vec<Finding> {
     }
 }
 
-pub fn carrier(topic: &Topic, pf: &Link) -> Finding {
-    let name = &pf.name;
-    match (pf.is_up, pf.has_carrier) {
-        (false, _) => topic.fault(format!("{name} is down"), format!("run `ip link set {name} up` on the node")),
-        (true, false) => topic.fault(
-            format!("{name} has no carrier"),
-            format!("check its cable, its transceiver and the switch's port: `ethtool {name}` says more"),
-        ),
-        (true, true) => topic.ok(format!("{name} is up")),
+pub fn infiniband_guid_remedy(pf: &str) -> String {
+    format!(
+        "give it a GUID of its partition, through the network's config or `ip link set {pf} vf N node_guid GUID \
+         port_guid GUID` and a rebind; if the default partition takes every port, run `railyard prepare --pf {pf} \
+         --generate-guids`"
+    )
+}
+
+/// What the PF has for each of its VFs. ADD makes the MACs agree, so they matter only for a link that the host uses.
+pub fn ports(pf: &Pf, ports: &[Port]) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for (vf, port) in pf.vfs.iter().zip(ports) {
+        let (topic, id) = (|check| Topic::new(pf.name(), check), &vf.function.id);
+        let outage = port.representor.as_ref().and_then(Outage::of_representor);
+        findings.extend(outage.map(|it| topic("representor").warning(format!("VF {id}: {}", it.cause), it.remedy)));
+        let link = vf.link.as_ref().filter(|link| link.is_up);
+        let remedy = format!("give it the link's: `ip link set {} vf N mac MAC`", pf.name());
+        let mismatch = link.and_then(|link| spoof_check_mismatch(&port.settings, link));
+        findings.extend(mismatch.map(|mismatch| topic("spoofchk").warning(format!("VF {id}: {mismatch}"), remedy)));
     }
+    findings
+}
+
+pub fn carrier(topic: &Topic, pf: &Link, outage: Option<&Outage>) -> Finding {
+    match outage {
+        Some(Outage { cause, remedy }) => topic.fault(cause, remedy),
+        None if pf.has_carrier => topic.ok(format!("{} is up", pf.name)),
+        None if pf.is_infiniband => topic.ok(format!("the InfiniBand port of {} is active", pf.name)),
+        None => topic.warning(
+            format!("{} has no carrier, so its VFs use another port of its bond", pf.name),
+            format!("see that it is up and cabled: `ethtool {}` says more", pf.name),
+        ),
+    }
+}
+
+fn path_mtu(link: &Link) -> Option<u32> {
+    PATH_MTUS.into_iter().find(|path| path + ROCE_HEADERS <= link.mtu).filter(|_| !link.is_infiniband)
 }
 
 pub fn describe_mtu(link: &Link) -> String {
-    match PATH_MTUS.into_iter().find(|path| path + ROCE_HEADERS <= link.mtu).filter(|_| !link.is_infiniband) {
-        Some(path) => format!("{}, for a RoCE path MTU of {path}", link.mtu),
-        None => link.mtu.to_string(),
-    }
+    path_mtu(link).map_or(link.mtu.to_string(), |path| format!("{}, for a RoCE path MTU of {path}", link.mtu))
+}
+
+/// For a link whose network has no `mtu`.
+pub fn small_mtu(topic: &Topic, vf: &Link, pf: &Link) -> Option<Finding> {
+    (path_mtu(vf) < path_mtu(pf)).then(|| {
+        let message = format!("{}, though its PF {} has {}", describe_mtu(vf), pf.name, describe_mtu(pf));
+        topic.warning(message, format!("set mtu to {} in the network's config", pf.mtu))
+    })
 }
 
 pub fn excess_mtu(topic: &Topic, vf: &Link, pf: &Link) -> Option<Finding> {
-    (vf.mtu > pf.mtu).then(|| {
+    // An IPoIB link's MTU is its partition's, and says nothing before it has carrier.
+    (vf.mtu > pf.mtu && !vf.is_infiniband).then(|| {
         topic.fault(
             format!("{} has MTU {}, above the {} of {}, so large packets are lost", vf.name, vf.mtu, pf.mtu, pf.name),
             format!("run `ip link set {} mtu {}` on the node, or lower the VF's", pf.name, vf.mtu),
@@ -164,17 +210,16 @@ pub fn excess_mtu(topic: &Topic, vf: &Link, pf: &Link) -> Option<Finding> {
 mod tests {
     use super::*;
 
-    // The lab's emulated NICs have no cable to pull, and its PFs no RDMA device.
-    #[test]
-    fn a_pulled_cable_is_told_from_a_link_that_is_down() {
-        let finding = carrier(&Topic::new("p0", "carrier"), &Link { is_up: true, ..Link::default() });
-        assert_eq!(finding.status, Status::Fault);
-        assert!(finding.remedy.unwrap().contains("cable"));
-    }
-
     #[test]
     fn an_rdma_nic_whose_firmware_has_sriov_off_is_named() {
-        let pf = Pf { address: "3b:00.0".parse().unwrap(), link: None, has_rdma: true, most_vfs: 0, vfs: Vec::new() };
+        let pf = Pf {
+            address: "3b:00.0".parse().unwrap(),
+            link: None,
+            outage: None,
+            has_rdma: true,
+            most_vfs: 0,
+            vfs: Vec::new(),
+        };
         let [finding] = all(&[pf], false, &[]).try_into().unwrap();
         assert_eq!((finding.status, finding.subject.as_str()), (Status::Fault, "0000:3b:00.0"));
         assert!(finding.remedy.unwrap().contains("SRIOV_EN=1"));

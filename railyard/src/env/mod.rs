@@ -12,7 +12,7 @@ use std::process;
 use anyhow::{Error, Result, anyhow, ensure};
 use netlink::{RdmaDevice, RdmaPort};
 use topology::Gid;
-use vf::Node;
+use vf::{Node, published_tos};
 
 use crate::Verdict;
 use crate::cli::Global;
@@ -103,10 +103,7 @@ impl Command {
 
     /// For a pod that has the files of the node's HCAs, and no link on them. It sends from the node's own GIDs.
     fn shared_hcas(&self, node: &Node) -> Result<Vec<Published>> {
-        let has_file = |(device, port): &(RdmaDevice, RdmaPort)| {
-            let file = node.host.rdma.as_ref().and_then(|rdma| rdma.uverbs_name(device.index).ok()?);
-            port.is_active && file.is_some_and(|file| Path::new("/dev/infiniband").join(file).exists())
-        };
+        let has_file = |(device, port): &(RdmaDevice, RdmaPort)| port.is_active && has_file_of(node, device);
         let mut published = Vec::new();
         for (device, port) in ports_in(&node.host)?.into_iter().filter(has_file) {
             let gids: Vec<Gid> = node.sysfs.gids(&device.name)?.filter(|gid| gid.port == port.number).collect();
@@ -119,6 +116,7 @@ impl Command {
                 interface: gid.link.clone().unwrap_or_default(),
                 address: (!is_infiniband).then_some(gid.address),
                 gid_index: Some(gid.index),
+                tos: None,
                 is_soft: node.sysfs.is_soft_roce(&device.name),
                 device: device.name,
                 port: port.number,
@@ -128,6 +126,13 @@ impl Command {
     }
 
     fn publish(&self, node: &Node, rail: &Rail) -> Result<Published> {
+        ensure!(
+            has_file_of(node, &rail.device),
+            "this container has no file in /dev/infiniband for {} of {}, so the job could not use it: ask for the VF in \
+             this container's resources, and set isRdma in the device config's selector",
+            rail.device.name,
+            rail.link.name
+        );
         let address = addresses_of(&node.host.netlink, &rail.link)?.into_iter().find(|&address| self.wants(address));
         let gid_index = match address {
             _ if !rail.is_roce() => Some(0),
@@ -136,8 +141,14 @@ impl Command {
         };
         let (interface, device) = (rail.link.name.clone(), rail.device.name.clone());
         let is_soft = node.sysfs.is_soft_roce(&device);
-        Ok(Published { interface, device, port: rail.port.number, address, gid_index, is_soft })
+        let tos = published_tos(&node.host, &device)?;
+        Ok(Published { interface, device, port: rail.port.number, address, gid_index, tos, is_soft })
     }
+}
+
+fn has_file_of(node: &Node, device: &RdmaDevice) -> bool {
+    let file = node.host.rdma.as_ref().and_then(|rdma| rdma.uverbs_name(device.index).ok()?);
+    file.is_some_and(|file| Path::new("/dev/infiniband").join(file).exists())
 }
 
 /// Returns only if the program cannot be run.

@@ -10,6 +10,7 @@ use vf::RdmaName;
 use crate::doctor::report::listed;
 
 const GID_INDEX: &str = "NCCL_IB_GID_INDEX";
+const TRAFFIC_CLASS: &str = "NCCL_IB_TC";
 
 /// What a job needs to know of one rail.
 #[derive(Debug, Serialize)]
@@ -22,6 +23,8 @@ pub struct Published {
     pub address: Option<IpAddr>,
     /// On InfiniBand, 0. None if RoCE has no GID to use.
     pub gid_index: Option<u32>,
+    /// The network's `rdma.tos`.
+    pub tos: Option<u8>,
     #[serde(skip)]
     pub is_soft: bool,
 }
@@ -51,7 +54,8 @@ impl Report {
                 Some(each(|rail| rail.gid_index.map(|index| index.to_string()).unwrap_or_default())),
             ),
         ]);
-        variables.extend(defaults(&rails).map(|(name, value)| (name, Some(value.into()))));
+        let tos = rails.iter().map(|rail| rail.tos).reduce(|one, next| one.filter(|_| one == next)).flatten();
+        variables.extend(defaults(&rails, tos).map(|(name, value)| (name, Some(value))));
         let mut problems: Vec<String> = rails.iter().filter_map(Published::problem).collect();
         if problems.is_empty() && shared.is_none() {
             let indexes = rails.iter().filter_map(|rail| Some(format!("{} has {}", rail.interface, rail.gid_index?)));
@@ -59,6 +63,14 @@ impl Report {
                 "the GID indexes differ ({}), so {GID_INDEX} is unset: NCCL 2.21 and later then choose one for each \
                  device, as UCX does, which prefers IPv4; for other programs use RAILYARD_GID_INDEXES",
                 listed(indexes)
+            ));
+        }
+        if tos.is_none() && rails.iter().any(|rail| rail.tos.is_some()) && env::var_os(TRAFFIC_CLASS).is_none() {
+            let of = |rail: &Published| rail.tos.map_or("none".into(), |tos| tos.to_string());
+            problems.push(format!(
+                "the rails' rdma.tos differ ({}), and a job has one {TRAFFIC_CLASS}: give their networks the same, or \
+                 set that variable",
+                listed(rails.iter().map(|rail| format!("{} has {}", rail.interface, of(rail))))
             ));
         }
         let most = RdmaName::LONGEST_FOR_UCX;
@@ -81,7 +93,7 @@ impl Report {
 }
 
 /// The settings that a job may make otherwise.
-fn defaults(rails: &[Published]) -> impl Iterator<Item = (&'static str, &'static str)> {
+fn defaults(rails: &[Published], tos: Option<u8>) -> impl Iterator<Item = (&'static str, String)> {
     let is_ipv6 = rails.iter().all(|rail| rail.address.is_some_and(|address| address.is_ipv6()));
     let wanted = [
         // Left to itself, Open MPI takes UCX only for an mlx driver, and falls back to TCP in silence.
@@ -91,7 +103,11 @@ fn defaults(rails: &[Published]) -> impl Iterator<Item = (&'static str, &'static
         // With this check, UCX 1.13 drops every datagram that Soft-RoCE delivers.
         rails.iter().any(|rail| rail.is_soft).then_some(("UCX_UD_VERBS_ETH_DGID_CHECK", "n")),
     ];
-    wanted.into_iter().flatten().filter(|(name, value)| env::var_os(name).is_none_or(|own| own == *value))
+    // NCCL and UCX connect by plain verbs, which rdma_cm's default does not reach.
+    let classes =
+        tos.into_iter().flat_map(|tos| [TRAFFIC_CLASS, "UCX_IB_TRAFFIC_CLASS"].map(|name| (name, tos.to_string())));
+    let all = wanted.into_iter().flatten().map(|(name, value)| (name, value.to_owned())).chain(classes);
+    all.filter(|(name, value)| env::var_os(name).is_none_or(|own| own == value.as_str()))
 }
 
 impl Published {

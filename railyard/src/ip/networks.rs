@@ -42,6 +42,8 @@ pub struct Network {
     pub created: Option<Time>,
     /// The config's `name`, which is part of every attachment's identity.
     pub name: String,
+    /// By the name under which the config calls its IPAM.
+    pub dialect: Dialect,
     /// Equal sections share one.
     pub addressing: Arc<Addressing>,
     /// The node's link that a plugin such as macvlan attaches to.
@@ -163,6 +165,7 @@ impl Network {
                     definition: definition.into(),
                     created: nad.creation_timestamp(),
                     name: name.clone(),
+                    dialect: Dialect::of(&r#type),
                     foreign_kubeconfig: section.foreign_kubeconfig(),
                     master: Some(master).filter(|master| !master.is_empty()),
                     addressing: shared_addressing(config.get("ipam").unwrap_or_default(), section)?,

@@ -151,7 +151,7 @@ fn duplicate(slot: &Slot, users: &[&LivePod], existing: Option<&Stored>, is_repe
 
 fn used(survey: &Survey, slot: &Slot, claims: &Claims, user: &LivePod, old: Option<&Stored>, is_repeat: bool) -> Step {
     let (tenant, notes) = tenant(survey, slot, claims, user);
-    let lease = Lease::new(slot.clone(), Holder::Tenant(Box::new(tenant.clone())));
+    let lease = Lease::of(slot, &tenant);
     let step = |action, note: String, write| Step { outcome: Outcome::of(&lease, action, note), write };
     let Some(Stored { lease: old, revision }) = old else {
         return step(Action::Imported, notes.join("; "), Some(Write::Create(lease.clone())));

@@ -1,6 +1,6 @@
 //! `railyard prepare`.
 
-pub mod guid;
+pub mod boot;
 mod mode;
 pub mod usage;
 
@@ -10,15 +10,17 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::unistd::geteuid;
 use serde::Serialize;
-use vf::{DeviceLock, Ledger, Node, wait};
+use vf::{DeviceLock, GuidRepair, InfinibandGuids, Ledger, Node, UverbsNumber, wait};
 
 use crate::cli::Global;
-use crate::doctor::inventory::{self, Pf, Vf};
+use crate::doctor::inventory::{GuidHolder, Pf, Vf};
 use crate::doctor::{attachments, nics};
 use crate::output::table;
 use crate::{Verdict, node};
 
 const PROBE_PATIENCE: Duration = Duration::from_secs(30);
+/// For a new VF's RDMA device, once it has its link. Some drivers give only the PF one.
+const RDMA_PATIENCE: Duration = Duration::from_secs(3);
 
 /// On a node: make its VFs, give each a node GUID of its own, and set the RDMA namespace mode
 ///
@@ -36,6 +38,9 @@ pub struct Command {
     /// The number of VFs of each. Changing it replaces all of a PF's VFs
     #[arg(long, value_name = "NUMBER", requires = "pfs")]
     vfs: Option<u32>,
+    /// Give InfiniBand VFs GUIDs too. The subnet manager puts such a port only into a partition that takes all
+    #[arg(long)]
+    generate_guids: bool,
     /// When to switch to exclusive RDMA namespace mode
     #[arg(long, value_name = "WHEN", ignore_case = true)]
     exclusive: Option<When>,
@@ -71,7 +76,7 @@ struct Step {
     subject: String,
     goal: String,
     outcome: Outcome,
-    /// Why it was refused, and what to do.
+    /// Why it was refused or left undone, and what to do.
     reason: Option<String>,
 }
 
@@ -81,11 +86,16 @@ impl Step {
         Self { subject: subject.to_string(), goal, outcome: outcome.unwrap_or(Outcome::Refused), reason }
     }
 
+    /// A goal that is not `prepare`'s to reach.
+    fn left_undone(subject: impl ToString, goal: String, reason: String) -> Self {
+        Self { subject: subject.to_string(), goal, outcome: Outcome::Unchanged, reason: Some(reason) }
+    }
+
     fn row(&self, dry_run: bool) -> [String; 3] {
         let outcome = match self.outcome {
             Outcome::Changed if dry_run => "changed (dry run)".into(),
             Outcome::Changed => "changed".into(),
-            Outcome::Unchanged => "unchanged".into(),
+            Outcome::Unchanged => self.reason.as_ref().map_or("unchanged".into(), |why| format!("unchanged: {why}")),
             Outcome::Refused => format!("refused: {}", self.reason.as_deref().unwrap_or_default()),
         };
         [self.subject.clone(), self.goal.clone(), outcome]
@@ -95,13 +105,16 @@ impl Step {
 struct Work {
     node: Node,
     ledger: Ledger,
+    infiniband: InfinibandGuids,
     dry_run: bool,
 }
 
 impl Command {
     pub async fn run(self, global: &Global) -> Result<Verdict> {
         ensure!(geteuid().is_root(), "only root can see which VFs are in use, and change them: use sudo");
-        let work = Work { node: Node::open()?, ledger: attachments::ledger(&self.node), dry_run: self.dry_run };
+        let infiniband = if self.generate_guids { InfinibandGuids::Generate } else { InfinibandGuids::Keep };
+        let ledger = attachments::ledger(&self.node);
+        let work = Work { node: Node::open()?, ledger, infiniband, dry_run: self.dry_run };
         let pfs = Pf::select(&work.node, &self.pfs)?;
         let mut steps = Vec::from_iter(self.exclusive.map(|_| mode::at_next_boot(&self.modprobe_dir, self.dry_run)));
         steps.extend((self.exclusive == Some(When::Now)).then(|| mode::now(self.dry_run)));
@@ -122,16 +135,24 @@ impl Command {
 impl Work {
     async fn prepare(&self, pf: &Pf, count: Option<u32>) -> Result<Vec<Step>> {
         let mut steps = Vec::new();
-        if let Some(count) = count {
-            steps.push(Step::new(pf.name(), format!("{count} VFs"), self.set_count(pf, count).await));
+        for id in pf.vfs.iter().map(|vf| &vf.function.id) {
+            if self.ledger.has_unfinished_change(id)? {
+                let finished = if self.dry_run { Ok(()) } else { self.ledger.finish_change(&self.node, id).await };
+                let goal = "an interrupted rebind finished".into();
+                steps.push(Step::new(id, goal, finished.map(|()| Outcome::Changed)));
+            }
         }
-        let are_new = steps.iter().any(|step| step.outcome == Outcome::Changed);
+        let mut are_new = false;
+        if let Some(count) = count {
+            let step = Step::new(pf.name(), format!("{count} VFs"), self.set_count(pf, count).await);
+            are_new = step.outcome == Outcome::Changed;
+            steps.push(step);
+        }
         // The VFs that a dry run would make have no GUIDs to look at.
         if !(are_new && self.dry_run) {
             let pf = Pf::observe(&self.node, pf.address)?;
             for vf in &pf.vfs {
-                let outcome = self.mend(&pf, vf, are_new).await;
-                steps.push(Step::new(&vf.function.id, "a node GUID of its own".into(), outcome));
+                steps.push(self.give_guid(&pf, vf, are_new).await?);
             }
         }
         Ok(steps)
@@ -144,37 +165,61 @@ impl Work {
         }
         let mut locks = Vec::new();
         for vf in &pf.vfs {
-            locks.push(self.claim(pf, vf, false).await.context("a new number would replace all of its VFs")?);
+            locks.push(self.claim(vf, false).await.context("a new number would replace all of its VFs")?);
         }
         if !self.dry_run {
             let _numbers = vf::lock_node().await?;
             log::info!("making {count} VFs on {}", pf.name());
-            self.node.sysfs.recreate_vfs(pf.address, count).context("see the kernel's log")?;
-            let is_ready = |vf: &Vf| vf.driver.is_none() || (vf.link.is_some() && (vf.rdma.is_some() || !pf.has_rdma));
-            let look = || Ok(Pf::observe(&self.node, pf.address)?.vfs.iter().all(is_ready).then_some(()));
-            wait::until(PROBE_PATIENCE, look)
-                .await?
-                .context("their links or RDMA devices are missing: see the kernel's log")?;
+            self.node.sysfs.recreate_vfs(pf.address, count).map_err(|error| match &pf.link {
+                Some(link) if !link.is_up => anyhow!(
+                    "{error:#}, and some drivers make none while the PF is down: run `ip link set {} up` first",
+                    link.name
+                ),
+                _ => anyhow!("{error:#}: see the kernel's log"),
+            })?;
+            let all = |holds: fn(&Vf) -> bool| {
+                let vfs = Pf::observe(&self.node, pf.address)?.vfs;
+                Ok(vfs.iter().all(|vf| vf.driver.is_none() || vf.is_userspace() || holds(vf)).then_some(()))
+            };
+            let have_links = wait::until(PROBE_PATIENCE, || all(|vf| vf.link.is_some())).await?;
+            have_links.context("their links are missing: see the kernel's log")?;
+            if pf.has_rdma {
+                wait::until(RDMA_PATIENCE, || all(|vf| vf.rdma.is_some())).await?;
+            }
         }
         Ok(Outcome::Changed)
     }
 
-    async fn mend(&self, pf: &Pf, vf: &Vf, is_new: bool) -> Result<Outcome> {
-        let Some(flaw) = vf.guid_flaw(&inventory::rdma_devices(&self.node, &self.ledger)?) else {
-            return Ok(Outcome::Unchanged);
-        };
-        let _lock = self.claim(pf, vf, is_new).await.context(flaw.clone())?;
-        if !self.dry_run {
-            log::info!("rebinding {}, since {flaw}", vf.function.id);
-            guid::renew(&self.node, pf, vf, false).await?;
+    async fn give_guid(&self, pf: &Pf, vf: &Vf, is_new: bool) -> Result<Step> {
+        let (id, goal) = (&vf.function.id, "a node GUID of its own".to_owned());
+        if !self.node.sysfs.has_rdma(id) {
+            let lacking = if vf.driver.is_none() { "driver" } else { "RDMA device" };
+            return Ok(Step::left_undone(id, goal, format!("it has no {lacking}")));
         }
-        Ok(Outcome::Changed)
+        let Some(flaw) = vf.guid_flaw(&GuidHolder::all(&self.node, &self.ledger)?) else {
+            return Ok(Step::new(id, goal, Ok(Outcome::Unchanged)));
+        };
+        let Some(link) = &pf.link else {
+            return Ok(Step::new(id, goal, Err(anyhow!("its PF has no link: bind that to its network driver"))));
+        };
+        let Some(repair) = GuidRepair::on(link, pf.address, self.infiniband) else {
+            return Ok(Step::left_undone(id, goal, format!("{flaw}: {}", nics::infiniband_guid_remedy(&link.name))));
+        };
+        let repaired = async {
+            let lock = self.claim(vf, is_new).await.context(flaw.clone())?;
+            if !self.dry_run {
+                log::info!("rebinding {id}, since {flaw}");
+                self.ledger.repair_guid(&self.node, &lock, repair, UverbsNumber::Keep).await?;
+            }
+            Ok(Outcome::Changed)
+        };
+        Ok(Step::new(id, goal, repaired.await))
     }
 
     /// Keeps every ADD away from a VF, and then proves it idle.
-    async fn claim(&self, pf: &Pf, vf: &Vf, is_new: bool) -> Result<DeviceLock> {
+    async fn claim(&self, vf: &Vf, is_new: bool) -> Result<DeviceLock> {
         let lock = DeviceLock::acquire(&vf.function.id).await?;
-        usage::ensure_idle(&self.node, &self.ledger, pf, &Vf::observe(&self.node, vf.function.clone())?, is_new)?;
+        usage::ensure_idle(&self.node, &self.ledger, &Vf::observe(&self.node, vf.function.clone())?, is_new)?;
         Ok(lock)
     }
 }

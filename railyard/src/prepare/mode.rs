@@ -6,9 +6,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use netlink::{Errno, Rdma, RdmaMode, errno_of};
 
+use super::boot::MissedOption;
 use super::{Outcome, Step};
 
-const FILE: &str = "railyard-rdma.conf";
+pub const FILE: &str = "railyard-rdma.conf";
 const OPTION: &str = "options ib_core netns_mode=0\n";
 const SUBJECT: &str = "RDMA mode";
 
@@ -26,7 +27,15 @@ pub fn at_next_boot(modprobe_dir: &Path, dry_run: bool) -> Step {
         }
         Ok(Outcome::Changed)
     };
-    Step::new(SUBJECT, format!("exclusive from the next boot on, by {}", path.display()), write())
+    let reach_the_boot = |outcome| match MissedOption::at_next_boot(modprobe_dir) {
+        Some(MissedOption { cause, remedy }) => Err(anyhow::anyhow!("{cause}: {remedy}")),
+        None => Ok(outcome),
+    };
+    Step::new(
+        SUBJECT,
+        format!("exclusive from the next boot on, by {}", path.display()),
+        write().and_then(reach_the_boot),
+    )
 }
 
 /// Switches the running kernel.

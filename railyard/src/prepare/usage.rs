@@ -3,15 +3,14 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use netlink::{Rdma, RdmaMode};
 use sandbox::record::Found;
 use vf::{Ledger, Node};
 
-use crate::doctor::inventory::{Pf, Vf};
+use crate::doctor::inventory::Vf;
 use crate::doctor::processes::Process;
 
 /// A VF that `is_new` may be up without being used: a network manager sets every new link up.
-pub fn ensure_idle(node: &Node, ledger: &Ledger, pf: &Pf, vf: &Vf, is_new: bool) -> Result<()> {
+pub fn ensure_idle(node: &Node, ledger: &Ledger, vf: &Vf, is_new: bool) -> Result<()> {
     let id = &vf.function.id;
     for entry in ledger.entries()?.iter().filter(|entry| entry.device == *id) {
         if let Found::Whole(journal) = ledger.read(entry)?
@@ -29,10 +28,8 @@ pub fn ensure_idle(node: &Node, ledger: &Ledger, pf: &Pf, vf: &Vf, is_new: bool)
         let name = &link.name;
         bail!("{id} may be in use on the host: if it is not, run `ip link set {name} down nomaster`");
     }
-    let has_rdma_sibling = pf.has_rdma || pf.vfs.iter().any(|sibling| sibling.rdma.is_some());
-    let mode = node.host.rdma.as_ref().map(Rdma::mode).transpose()?;
-    if vf.rdma.is_none() && has_rdma_sibling && mode == Some(RdmaMode::Exclusive) {
-        bail!("{id} may be in use: its RDMA device is not on the host, and may be in another network namespace");
+    if vf.rdma.is_none() && node.sysfs.has_rdma(id) {
+        bail!("{id} is in use: its RDMA device is not on the host, but in another network namespace");
     }
     let (Some(device), Some(rdma)) = (&vf.rdma, &node.host.rdma) else { return Ok(()) };
     let Some(file) = rdma.uverbs_name(device.index)?.map(|name| Path::new("/dev/infiniband").join(name)) else {

@@ -2,6 +2,9 @@
 
 use std::fmt::{self, Display};
 
+use topology::DeviceId;
+use vf::Outage;
+
 /// Why a pod should not be given a device now.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Flaw {
@@ -9,11 +12,19 @@ pub enum Flaw {
     NoDriver,
     RdmaPending,
     LostRdma,
-    NoCarrier(String),
-    NoAddress { pf: String, lost: String },
+    PfOutage(Outage),
+    NoAddress {
+        pf: String,
+        lost: String,
+    },
     ZeroGuid,
+    /// With the function that has the same.
+    SharedGuid(DeviceId),
     UsedByHost,
-    HeldAs { resource: String, pod: String },
+    HeldAs {
+        resource: String,
+        pod: String,
+    },
     ExclusiveMode,
     NoActivePort,
 }
@@ -25,11 +36,14 @@ impl Display for Flaw {
             Self::NoDriver => "it has no driver: bind it to one".into(),
             Self::RdmaPending => "its PF has RDMA and it has none so far: the agent waits 30 s for that".into(),
             Self::LostRdma => "its RDMA device is gone: see the kernel's log, and rebind it".into(),
-            Self::NoCarrier(pf) => format!("its PF {pf} has no carrier: set that up, or check its cable"),
+            Self::PfOutage(outage) => outage.to_string(),
             Self::NoAddress { pf, lost } => {
                 format!("its PF {pf} has lost {lost}, which chooses its pods' range: give the PF its address")
             }
             Self::ZeroGuid => "its node GUID is zero: if the agent does not mend that, run `railyard prepare`".into(),
+            Self::SharedGuid(twin) => {
+                format!("it has the node GUID of {twin}: if the agent does not mend that, run `railyard prepare`")
+            }
             Self::UsedByHost => {
                 "the host uses its link, which has a static address, the default route, a bond or another link on it: \
                  take that away, or leave it out of the device config"

@@ -4,6 +4,7 @@ pub mod config;
 #[cfg(test)]
 mod config_tests;
 pub mod flaw;
+pub mod guids;
 pub mod hca;
 mod matching;
 pub mod offer;

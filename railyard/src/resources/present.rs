@@ -9,8 +9,9 @@ use super::hca::Hcas;
 use super::offer::{self, Resources};
 use super::survey::{Pf, Survey};
 use super::tors::{self, Tors};
-use super::{Options, holders};
+use super::{Options, guids, holders};
 use crate::cli::Global;
+use crate::doctor::attachments;
 use crate::doctor::report::{Finding, Topic};
 use crate::ip::networks::{self, Nad};
 use crate::ip::presence;
@@ -31,6 +32,7 @@ impl Offered {
             tors = found.context("the config names ToRs, which the cluster knows")?;
             survey = Survey::take(&host, &tors, &survey)?;
         }
+        guids::flag_shared(&mut survey, &host, &attachments::ledger(node));
         // Only the agent knows for how long a VF has been without.
         survey.functions.values_mut().for_each(|function| function.flaws.retain(|flaw| *flaw != Flaw::RdmaPending));
         let holders = holders(&options.kubelet_dir).await.unwrap_or_default();

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use addresses::plan::Pf as Wiring;
 use anyhow::Result;
 use ipnetwork::IpNetwork;
-use netlink::{Address, Guid, Link, MAIN_TABLE, Netlink, Route, RouteKind};
-use topology::{Affinity, DeviceId, PciAddress, Sysfs, Vdpa};
-use vf::{Node, Original};
+use netlink::{Address, Guid, Link, MAIN_TABLE, Route, RouteKind};
+use topology::{Affinity, DeviceId, PciAddress, Vdpa};
+use vf::{InfinibandGuids, Node, Outage, is_userspace_driver};
 
 use super::config::PciId;
 use super::flaw::Flaw;
@@ -31,8 +31,8 @@ pub struct Pf {
     /// The addresses that it has now.
     pub addresses: Vec<IpNetwork>,
     pub is_infiniband: bool,
-    /// True too if the host cannot tell.
-    pub has_carrier: bool,
+    /// None too if the host cannot tell.
+    pub outage: Option<Outage>,
     pub numa_node: Option<u32>,
     pub placement: Option<Placement>,
 }
@@ -64,6 +64,8 @@ pub struct Function {
     pub p_key: Option<PciId>,
     pub vdpa: Option<Vdpa>,
     pub has_rdma: bool,
+    /// Its last known node GUID.
+    pub guid: Option<Guid>,
     pub gpu: Option<usize>,
     /// The gravest first.
     pub flaws: Vec<Flaw>,
@@ -83,8 +85,7 @@ pub struct Survey {
 
 /// One look at the node.
 struct Look<'a> {
-    sysfs: &'a Sysfs,
-    netlink: &'a Netlink,
+    node: &'a Node,
     links: Vec<Link>,
     addresses: Vec<Address>,
     /// Read only when they matter, since a node may have a route to every other.
@@ -99,7 +100,7 @@ impl Survey {
         let (sysfs, netlink) = (&node.sysfs, &node.host.netlink);
         let vdpa = sysfs.vdpa_devices()?.into_iter().collect();
         let (links, addresses) = (netlink.links()?, netlink.addresses()?);
-        let look = Look { sysfs, netlink, links, addresses, default_routes: OnceCell::new(), vdpa, earlier };
+        let look = Look { node, links, addresses, default_routes: OnceCell::new(), vdpa, earlier };
         let (mut survey, mut found) = (Self::default(), Vec::new());
         // A VF that is being removed first loses its link to the PF, and then looks like one.
         let was_vf = |address: PciAddress| earlier.missed().any(|old| old.id == address.into());
@@ -148,12 +149,12 @@ impl Look<'_> {
     }
 
     fn rdma_name(&self, id: &DeviceId) -> Option<String> {
-        self.sysfs.rdma_names(id).ok()?.into_iter().next()
+        self.node.sysfs.rdma_names(id).ok()?.into_iter().next()
     }
 
     fn pf(&self, address: PciAddress, tors: &Tors) -> Pf {
-        let (id, earlier) = (address.into(), self.earlier.pfs.get(&address));
-        let link = self.sysfs.pf_link_name(&id).ok().and_then(|name| self.link_named(&name));
+        let (sysfs, id, earlier) = (&self.node.sysfs, address.into(), self.earlier.pfs.get(&address));
+        let link = sysfs.pf_link_name(&id).ok().and_then(|name| self.link_named(&name));
         let mut wiring = link.map(|link| Wiring::of(link, &self.links, &self.addresses)).unwrap_or_default();
         let (addresses, placement) = (wiring.addresses.clone(), tors.get(&address).cloned());
         if addresses.is_empty() {
@@ -167,28 +168,32 @@ impl Look<'_> {
                 wiring.addresses.clone_from(&earlier.wiring.addresses);
             }
         }
-        let port = |file: &str| self.sysfs.rdma_attribute(&self.rdma_name(&id)?, &format!("ports/1/{file}"));
+        let port = |file: &str| sysfs.rdma_attribute(&self.rdma_name(&id)?, &format!("ports/1/{file}"));
         let is_infiniband = link.map(|link| link.is_infiniband).or_else(|| Some(port("link_layer")? == "InfiniBand"));
         let is_infiniband = is_infiniband.or(earlier.map(|pf| pf.is_infiniband)).unwrap_or_default();
-        // InfiniBand works while the PF's IPoIB link is down. Elsewhere the state can cost a question to the firmware.
-        let is_active = is_infiniband.then(|| port("state")).flatten().map(|state| state.ends_with("ACTIVE"));
-        let has_carrier = is_active.or(link.map(|link| link.has_carrier)).unwrap_or(true);
-        let numa_node = self.sysfs.numa_node(address);
-        Pf { address, wiring, addresses, is_infiniband, has_carrier, numa_node, placement }
+        let outage = match link {
+            Some(link) => Outage::of_pf(sysfs, address, link, &self.links),
+            None if is_infiniband => Outage::of_infiniband_port(sysfs, address, &address.to_string()),
+            None => None,
+        };
+        Pf { address, wiring, addresses, is_infiniband, outage, numa_node: sysfs.numa_node(address), placement }
     }
 
     fn function(&self, id: DeviceId, kind: Kind, pf: &Arc<Pf>, number: Option<u32>) -> Function {
-        let (sysfs, earlier) = (self.sysfs, self.earlier.functions.get(&id));
+        let (sysfs, earlier) = (&self.node.sysfs, self.earlier.functions.get(&id));
         let on_pci = if kind == Kind::Scalable { pf.address.into() } else { id.clone() };
         let pci_id = |file: &str| sysfs.attribute(&on_pci, file)?.try_into().ok();
         let (driver, rdma) = (sysfs.driver(&id).ok().flatten(), self.rdma_name(&id));
         let of_rdma = |file: &str| sysfs.rdma_attribute(rdma.as_ref()?, file);
         let p_key = pf.is_infiniband.then(|| of_rdma("ports/1/pkeys/0")?.try_into().ok()).flatten();
-        let has_zero_guid = of_rdma("node_guid").and_then(|guid| guid.parse().ok()).is_some_and(Guid::is_blank);
+        let shown_guid: Option<Guid> = of_rdma("node_guid").and_then(|guid| guid.parse().ok());
+        // On InfiniBand a network may bring a GUID with each pod, and ADD refuses one that does not.
+        let needs_guid = kind == Kind::Vf && InfinibandGuids::Keep.allow_repair(pf.is_infiniband);
         let has_rdma = sysfs.has_rdma(&id);
+        let guid = shown_guid.or(earlier.and_then(|old| old.guid).filter(|_| has_rdma));
         let had_rdma = earlier.is_some_and(|old| old.has_rdma && (driver.is_none() || driver == old.driver));
         let first_seen = earlier.map_or_else(Instant::now, |old| old.first_seen);
-        let is_userspace = Original { driver: driver.clone(), ..Original::default() }.is_userspace();
+        let is_userspace = is_userspace_driver(driver.as_deref());
         let may_get_rdma = !has_rdma && !is_userspace && sysfs.has_rdma(&pf.address.into());
         let links = sysfs.link_names(&id).unwrap_or_default();
         let flaws = [
@@ -196,9 +201,9 @@ impl Look<'_> {
             (may_get_rdma && first_seen.elapsed() < RDMA_PATIENCE).then_some(Flaw::RdmaPending),
             (had_rdma && !has_rdma).then_some(Flaw::LostRdma),
             links.iter().any(|name| self.is_used_by_host(name)).then_some(Flaw::UsedByHost),
-            (kind == Kind::Vf && has_zero_guid).then_some(Flaw::ZeroGuid),
+            (needs_guid && shown_guid.is_some_and(Guid::is_blank)).then_some(Flaw::ZeroGuid),
             // A NIC that is not in use is down, and so has none.
-            (number.is_some() && !pf.has_carrier).then(|| Flaw::NoCarrier(pf.name())),
+            number.and(pf.outage.clone()).map(Flaw::PfOutage),
             number.and(pf.lost_addresses()).map(|lost| Flaw::NoAddress { pf: pf.name(), lost }),
         ];
         Function {
@@ -212,6 +217,7 @@ impl Look<'_> {
             vdpa: self.vdpa.get(&id).cloned(),
             has_rdma: has_rdma || had_rdma,
             driver: driver.or_else(|| earlier?.driver.clone()),
+            guid,
             gpu: None,
             flaws: flaws.into_iter().flatten().collect(),
             is_hidden: links.is_empty() || (has_rdma && rdma.is_none()),
@@ -235,7 +241,7 @@ impl Look<'_> {
 
     /// Whether the host's traffic may leave by it: by the default route of the lowest metric, in IPv4 if there is one.
     fn has_default_route(&self, link: &Link) -> bool {
-        let read = || self.netlink.routes().ok().map(|all| all.into_iter().filter(is_main_default).collect());
+        let read = || self.node.host.netlink.routes().ok().map(|all| all.into_iter().filter(is_main_default).collect());
         let Some(defaults) = self.default_routes.get_or_init(read) else { return true };
         let rank = |route: &Route| (route.destination.is_ipv6(), route.priority.unwrap_or_default());
         let best = defaults.iter().map(rank).min();

@@ -74,7 +74,7 @@ fn a_pf_that_loses_its_address_with_its_carrier_keeps_its_resource() {
     wait_until("it is offered", || healthy(&agent, "intel.com/rail") == Some(4.0));
     sh("ip address flush dev ens2; ip link set ens2-tor down");
     wait_until("it is unhealthy", || healthy(&agent, "intel.com/rail") == Some(0.0));
-    assert!(agent.log().contains("its PF ens2 has no carrier"));
+    assert!(agent.log().contains("the PF ens2 has no carrier"));
 }
 
 #[test]

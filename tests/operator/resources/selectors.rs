@@ -84,7 +84,7 @@ fn scalable_functions_accelerators_and_partitions_are_found() {
     let partition = json!({"linkTypes": ["infiniband"], "pKeys": ["8005"]});
     assert_eq!(taken_by(&tree, "netDevice", &partition), json!(["0000:d8:01.1"]));
     port("ibp216", "state", "1: DOWN");
-    tree.railyard("resources").exits(3, &["0 of 1", "0000:d8:01.1: its PF 0000:d8:00.0 has no carrier"]);
+    tree.railyard("resources").exits(3, &["0 of 1", "0000:d8:01.1: the InfiniBand port of 0000:d8:00.0 is not active"]);
 }
 
 #[test]

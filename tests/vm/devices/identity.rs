@@ -53,7 +53,11 @@ fn the_guid_that_a_zero_admin_mac_leaves_is_mended_too_also_as_sriov() {
 
     let without = rig.call_as("sriov", &vf, &pod, &json!({"rdma": {"isolation": "off"}}));
     let result = without.add().ok();
-    rig.call_as("rdma", &vf, &pod, &json!({"prevResult": result})).add().refused(999, &["GUID", "zero", "rebind"]);
+    let chained = rig.call_as("rdma", &vf, &pod, &json!({"prevResult": result}));
+    let reply = chained.add();
+    assert!(reply.log.contains("is zero, so connections through rdma_cm fail"), "{reply:?}");
+    chained.check(&reply.ok()).ok();
+    assert!(netlink::Guid(guid_in(&pod)).is_blank());
     without.del().ok();
 
     let link = rig.call_as("sriov", &vf, &pod, &json!({}));

@@ -3,13 +3,11 @@
 //! One case in `RAILYARD_KILL_STRIDE` is run. Which one follows from the commit, so that successive commits cover them
 //! all; `RAILYARD_KILL_OFFSET` repeats a run. A stride of 1 runs them all.
 
-use std::io::{self, Write};
-
 use serde_json::{Value, json};
 use support::host::{self, Vf};
 use support::kill::{self, Ending};
-use support::rig::{Rig, merged, scale};
-use support::{Cluster, Invocation, Pod, lab, sh};
+use support::rig::{Rig, merged};
+use support::{Cluster, Invocation, Pod, sh};
 
 use super::every_setting;
 use super::hardware::zero_guid;
@@ -73,13 +71,10 @@ impl Matrix<'_> {
     fn run(&self, before_each: impl Fn(), verify: impl Fn(&str)) {
         before_each();
         let steps = self.count_steps();
-        let (stride, commit) = (scale("RAILYARD_KILL_STRIDE", 11), lab::require("RAILYARD_COMMIT", "the commit's ID"));
-        let offset = scale("RAILYARD_KILL_OFFSET", u64::from_str_radix(&commit[..8], 16).unwrap()) % stride;
-        #[expect(clippy::explicit_write, reason = "the harness would swallow what `eprintln` prints")]
-        writeln!(io::stderr(), "RAILYARD_KILL_OFFSET={offset}, of {stride}").unwrap();
+        let (stride, offset) = kill::stride_and_offset(11);
         let cases = (0..steps).flat_map(|step| RECOVERIES.map(|recovery| (step, recovery)));
         let (mut run, mut killed) = (0, 0);
-        for (step, recovery) in cases.skip(offset.try_into().unwrap()).step_by(stride.try_into().unwrap()) {
+        for (step, recovery) in cases.skip(offset).step_by(stride) {
             before_each();
             let ending = self.kill_and_recover(step, recovery);
             verify(&format!("after {} step {step} ({ending:?}) and {recovery:?}", self.verb));

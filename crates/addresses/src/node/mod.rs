@@ -1,5 +1,6 @@
 //! What a node knows of its own attachments: a record and a lock for each, and whether its sandbox lives.
 
+mod foreign;
 mod labels;
 mod local;
 mod recent;
@@ -9,6 +10,7 @@ use sandbox::{Owner, Sandbox};
 use serde::{Deserialize, Serialize};
 
 use crate::lease::{Lease, Revision, Slot, Tenant};
+pub use foreign::ForeignRanges;
 pub use labels::{LabelCache, Labels};
 pub use local::LocalNode;
 pub use recent::RecentCalls;

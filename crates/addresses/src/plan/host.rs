@@ -83,11 +83,14 @@ fn observe_pf(keys: DeviceKeys, netlink: &Netlink, addresses: &[Address]) -> Res
 impl Pf {
     /// The PF with this link, among all of a namespace's links and addresses.
     pub fn of(link: &Link, links: &[Link], addresses: &[Address]) -> Self {
-        // The kernel allows no cycle among stacked links.
         let mut stack = vec![link];
         let mut next = 0;
         while let Some(&lower) = stack.get(next) {
-            stack.extend(links.iter().filter(|upper| is_controller_of(upper, lower) || is_vlan_on(upper, lower)));
+            let is_above = |upper: &&Link| {
+                is_controller_of(upper, lower) || is_vlan_on(upper, lower) || is_ovs_bridge_of(upper, lower)
+            };
+            let above: Vec<&Link> = links.iter().filter(|upper| is_above(upper) && !stack.contains(upper)).collect();
+            stack.extend(above);
             next += 1;
         }
         let named = stack.iter().filter(|each| each.index == link.index || each.kind.as_deref() != Some("vlan"));
@@ -103,6 +106,12 @@ impl Pf {
 /// A VRF also has ports, but they need not share a wire.
 fn is_controller_of(upper: &Link, lower: &Link) -> bool {
     lower.controller == Some(upper.index) && matches!(upper.kind.as_deref(), Some("bond" | "team" | "bridge"))
+}
+
+/// The kernel knows only the one datapath of all Open vSwitch bridges. A bridge's link takes the MAC of its NIC's port.
+fn is_ovs_bridge_of(upper: &Link, lower: &Link) -> bool {
+    let is_ovs = |link: &Link| link.kind.as_deref() == Some("openvswitch");
+    is_ovs(upper) && lower.controller.is_some() && upper.hardware_address == lower.hardware_address
 }
 
 fn is_vlan_on(upper: &Link, lower: &Link) -> bool {

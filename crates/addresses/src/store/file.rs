@@ -1,6 +1,7 @@
 //! Leases as files in one folder, for one machine.
 
 use std::fmt::{self, Display};
+use std::fs;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
@@ -108,6 +109,8 @@ impl Store for FileStore {
 
     async fn list(&self, query: &Query) -> Answer<Vec<Stored>> {
         let _lock = self.lock().await?;
+        // Under the lock a draft can only be a killed write's. The undo of that call lists, so it ends here.
+        record::list(&self.folder, "draft")?.iter().for_each(|draft| _ = fs::remove_file(draft));
         let mut leases = Vec::new();
         for path in record::list(&self.folder, "json")? {
             if let Found::Whole(file) = record::read::<LeaseFile<false>>(&path)? {

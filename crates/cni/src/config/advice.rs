@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 /// Keys of other plugins, of `ip`, or of another place in a config, each with the key that says the same here.
-const MEANINGS: [(&[&str], &str); 20] = [
+const MEANINGS: [(&[&str], &str); 21] = [
     (&["subnet", "cidr", "pool", "network", "prefix"], "range"),
     (&["ranges", "subnets", "pools"], "ipRanges"),
     (&["start", "first"], "range_start"),
@@ -18,6 +18,7 @@ const MEANINGS: [(&[&str], &str); 20] = [
     (&["namespace"], "kubernetes.namespace"),
     (&["vlanId", "vlan_id", "vid"], "vlan"),
     (&["spoofCheck", "spoof_check"], "spoofchk"),
+    (&["trusted"], "trust"),
     (&["tc"], "trafficClass"),
     (&["dscp"], "tos (DSCP times 4)"),
     (&["ifNames"], "pfNames"),

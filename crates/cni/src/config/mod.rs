@@ -4,6 +4,7 @@ mod advice;
 mod decoder;
 mod limits;
 mod mismatch;
+mod mistaken;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +17,7 @@ use serde_json::Value;
 use crate::Code;
 pub use advice::{IgnoredKey, key_meant, syntax_error};
 use decoder::{Rules, is_same_key};
+pub use mistaken::COMMON_KEYS;
 
 /// What becomes of a key that the type being decoded does not have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,5 +1,6 @@
 //! Telling a link's neighbours of an address, and asking them for one.
 
+mod hardware;
 mod packet;
 
 use std::collections::HashMap;
@@ -8,14 +9,15 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::libc;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{
-    AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, SockaddrLike, bind, recvfrom, sendto, socket,
+    AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, SockaddrLike, SockaddrStorage, bind, recvfrom, sendto,
+    socket,
 };
 
-use crate::{Link, Mac};
-use packet::Packet;
+use crate::Link;
+pub use hardware::HardwareAddress;
+use packet::{Packet, Sender};
 
 /// A question is sent this many times over the wait, since a link that has just come up may drop the first.
 const ROUNDS: u32 = 3;
@@ -23,57 +25,77 @@ const EVERY_ETHER_TYPE: u16 = 3;
 const MOST_LATE_FRAMES: usize = 256;
 const MOST_ANSWERS: usize = 4096;
 
-fn have_all(answers: &[(IpAddr, Mac)], targets: &[IpAddr]) -> bool {
+fn have_all(answers: &[(IpAddr, HardwareAddress)], targets: &[IpAddr]) -> bool {
     targets.iter().all(|target| answers.iter().any(|(address, _)| address == target))
 }
 
-/// A packet socket on one Ethernet link. It stays in the namespace of the thread that opened it.
+/// `sockaddr_ll`, whose own last field is too short for IPoIB.
+#[repr(C)]
+struct LinkAddress {
+    family: u16,
+    protocol: u16,
+    link: i32,
+    hardware_type: u16,
+    packet_type: u8,
+    length: u8,
+    address: [u8; 20],
+}
+
+/// A packet socket on one Ethernet or IPoIB link. It stays in the namespace of the thread that opened it.
 ///
 /// Closing one costs the kernel an RCU grace period, several milliseconds, so open one for all of a link's addresses.
 #[derive(Debug)]
 pub struct Wire {
     socket: OwnedFd,
     index: u32,
-    mac: Mac,
+    sender: Sender,
 }
 
 impl Wire {
-    /// Opens a link of the calling thread's namespace; none if it is not Ethernet.
+    /// Opens a link of the calling thread's namespace; none if it is of another kind.
     pub fn open(link: &Link) -> Result<Option<Self>> {
-        let Some(mac) = link.mac() else { return Ok(None) };
+        let addresses = HardwareAddress::of(&link.hardware_address).zip(HardwareAddress::of(&link.broadcast_address));
+        let Some((own, broadcast)) = addresses else { return Ok(None) };
         let socket = socket(AddressFamily::Packet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None);
-        Ok(Some(Self { socket: socket.context("cannot open a packet socket")?, index: link.index, mac }))
+        let socket = socket.context("cannot open a packet socket")?;
+        Ok(Some(Self { socket, index: link.index, sender: Sender { own, broadcast } }))
     }
 
-    /// Makes neighbours that know `address` under another MAC update it: a gratuitous ARP, or an unsolicited NA.
+    /// Makes neighbours that know `address` elsewhere update it: a gratuitous ARP, or an unsolicited NA.
     pub fn announce(&self, address: IpAddr) -> Result<()> {
-        self.send(&packet::announcement(self.mac, address)).with_context(|| format!("cannot announce {address}"))
+        self.send(&self.sender.announcement(address)).with_context(|| format!("cannot announce {address}"))
     }
 
     /// Finds who answers for each of `targets`, until all have or `patience` runs out.
     ///
     /// A question comes from the first of `sources` in its family. With none it is a probe for a duplicate.
-    pub fn ask(&self, targets: &[IpAddr], sources: &[IpAddr], patience: Duration) -> Result<HashMap<IpAddr, Mac>> {
+    pub fn ask(
+        &self,
+        targets: &[IpAddr],
+        sources: &[IpAddr],
+        patience: Duration,
+    ) -> Result<HashMap<IpAddr, HardwareAddress>> {
         let question = |target: IpAddr| {
             let source = sources.iter().copied().find(|source| source.is_ipv4() == target.is_ipv4());
-            packet::question(self.mac, source, target)
+            self.sender.question(source, target)
         };
         let answers = self.exchange(targets, question, patience, |answers| have_all(answers, targets))?;
         Ok(answers.into_iter().collect())
     }
 
     /// Probes for duplicates of `targets`, and returns every answer that comes in all of `patience`.
-    pub fn probe(&self, targets: &[IpAddr], patience: Duration) -> Result<Vec<(IpAddr, Mac)>> {
-        self.exchange(targets, |target| packet::question(self.mac, None, target), patience, |_| false)
+    pub fn probe(&self, targets: &[IpAddr], patience: Duration) -> Result<Vec<(IpAddr, HardwareAddress)>> {
+        self.exchange(targets, |target| self.sender.question(None, target), patience, |_| false)
     }
 
-    /// Probes in frames to one MAC, and returns the targets that it answers for.
+    /// Probes in frames to one host, and returns the targets that it answers for.
     ///
     /// A switch that answers from its own table lets such a frame through (RFC 9161, section 3.3).
-    pub fn probe_host(&self, host: Mac, targets: &[IpAddr], patience: Duration) -> Result<Vec<IpAddr>> {
-        let question = |target| Packet { destination: host, ..packet::question(self.mac, None, target) };
-        let its_own =
-            |answers: &[(IpAddr, Mac)]| Vec::from_iter(answers.iter().filter(|it| it.1 == host).map(|it| it.0));
+    pub fn probe_host(&self, host: HardwareAddress, targets: &[IpAddr], patience: Duration) -> Result<Vec<IpAddr>> {
+        let question = |target| Packet { destination: host, ..self.sender.question(None, target) };
+        let its_own = |answers: &[(IpAddr, HardwareAddress)]| {
+            Vec::from_iter(answers.iter().filter(|it| it.1 == host).map(|it| it.0))
+        };
         Ok(its_own(&self.exchange(targets, question, patience, |answers| its_own(answers).len() == targets.len())?))
     }
 
@@ -83,9 +105,9 @@ impl Wire {
         targets: &[IpAddr],
         question: impl Fn(IpAddr) -> Packet,
         patience: Duration,
-        enough: impl Fn(&[(IpAddr, Mac)]) -> bool,
-    ) -> Result<Vec<(IpAddr, Mac)>> {
-        bind(self.socket.as_raw_fd(), &self.address(EVERY_ETHER_TYPE, self.mac)?)
+        enough: impl Fn(&[(IpAddr, HardwareAddress)]) -> bool,
+    ) -> Result<Vec<(IpAddr, HardwareAddress)>> {
+        bind(self.socket.as_raw_fd(), &self.address(EVERY_ETHER_TYPE, self.sender.own)?)
             .context("cannot listen on the link")?;
         let mut answers = Vec::new();
         for _ in 0..ROUNDS {
@@ -116,27 +138,32 @@ impl Wire {
         Ok(ppoll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], Some(left.into()), None)? > 0)
     }
 
-    fn receive_claim(&self) -> Result<Option<(IpAddr, Mac)>> {
+    fn receive_claim(&self) -> Result<Option<(IpAddr, HardwareAddress)>> {
         let mut bytes = [0; 128];
         let (length, sender) =
             recvfrom::<LinkAddr>(self.socket.as_raw_fd(), &mut bytes).context("cannot read the link")?;
         Ok(sender.and_then(|sender| {
-            let (address, named) = packet::claim(u16::from_be(sender.protocol()), &bytes[..length])?;
-            Some((address, named.or(sender.addr().map(Mac)).filter(|mac| *mac != self.mac)?))
+            let (address, named) = self.sender.claim(u16::from_be(sender.protocol()), &bytes[..length])?;
+            // IPoIB does not tell a frame's source.
+            let of_frame = sender.addr().filter(|_| sender.halen() == 6).and_then(|bytes| HardwareAddress::of(&bytes));
+            Some((address, named.or(of_frame).filter(|host| *host != self.sender.own)?))
         }))
     }
 
-    fn address(&self, ether_type: u16, Mac([a, b, c, d, e, f]): Mac) -> Result<LinkAddr> {
-        let raw = libc::sockaddr_ll {
-            sll_family: AddressFamily::Packet as u16,
-            sll_protocol: ether_type.to_be(),
-            sll_ifindex: self.index.cast_signed(),
-            sll_hatype: 0,
-            sll_pkttype: 0,
-            sll_halen: 6,
-            sll_addr: [a, b, c, d, e, f, 0, 0],
+    fn address(&self, ether_type: u16, hardware: HardwareAddress) -> Result<SockaddrStorage> {
+        let (bytes, mut address) = (hardware.bytes(), [0; 20]);
+        address[..bytes.len()].copy_from_slice(bytes);
+        let raw = LinkAddress {
+            family: AddressFamily::Packet as u16,
+            protocol: ether_type.to_be(),
+            link: self.index.cast_signed(),
+            hardware_type: 0,
+            packet_type: 0,
+            length: bytes.len().try_into()?,
+            address,
         };
-        // SAFETY: `raw` is a whole `sockaddr_ll`, which the call copies.
-        unsafe { LinkAddr::from_raw((&raw const raw).cast(), None) }.context("not a link address")
+        let size = size_of::<LinkAddress>().try_into()?;
+        // SAFETY: `raw` has `size` bytes and no padding, and the call copies them.
+        unsafe { SockaddrStorage::from_raw((&raw const raw).cast(), Some(size)) }.context("not a link address")
     }
 }

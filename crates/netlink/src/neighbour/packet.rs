@@ -2,91 +2,99 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use crate::Mac;
+use super::HardwareAddress;
 
-pub const ARP: u16 = 0x0806;
-pub const IPV6: u16 = 0x86dd;
+const ARP: u16 = 0x0806;
+const IPV6: u16 = 0x86dd;
 
-/// Ethernet hardware, IPv4, and the lengths of their addresses.
-const ARP_PREAMBLE: [u8; 6] = [0, 1, 8, 0, 6, 4];
 const ARP_REQUEST: [u8; 2] = [0, 1];
 const ICMPV6: u8 = 58;
 const SOLICITATION: u8 = 135;
 const ADVERTISEMENT: u8 = 136;
 const OVERRIDE: u8 = 0x20;
-const SOURCE_MAC_OPTION: u8 = 1;
-const TARGET_MAC_OPTION: u8 = 2;
+const SOURCE_OPTION: u8 = 1;
+const TARGET_OPTION: u8 = 2;
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 const SOLICITED_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
 
 pub struct Packet {
     pub ether_type: u16,
-    pub destination: Mac,
+    pub destination: HardwareAddress,
     pub bytes: Vec<u8>,
 }
 
-/// Says that `address` is now at `mac`.
-pub fn announcement(mac: Mac, address: IpAddr) -> Packet {
-    match address {
-        IpAddr::V4(address) => arp_request(mac, address, address),
-        IpAddr::V6(address) => {
-            let body =
-                [&[ADVERTISEMENT, 0, 0, 0, OVERRIDE, 0, 0, 0][..], &address.octets(), &[TARGET_MAC_OPTION, 1], &mac.0];
-            icmpv6(address, ALL_NODES, body.concat())
-        }
-    }
+/// A link, as the sender of packets.
+#[derive(Clone, Copy, Debug)]
+pub struct Sender {
+    pub own: HardwareAddress,
+    pub broadcast: HardwareAddress,
 }
 
-/// Asks who has `target`. Without a source of the same family it is a probe, which changes no one's cache.
-pub fn question(mac: Mac, source: Option<IpAddr>, target: IpAddr) -> Packet {
-    match (source, target) {
-        (Some(IpAddr::V4(source)), IpAddr::V4(target)) => arp_request(mac, source, target),
-        (_, IpAddr::V4(target)) => arp_request(mac, Ipv4Addr::UNSPECIFIED, target),
-        (source, IpAddr::V6(target)) => {
-            let group = Ipv6Addr::from_bits(SOLICITED_NODES.to_bits() | (target.to_bits() & 0xff_ffff));
-            let body = [&[SOLICITATION, 0, 0, 0, 0, 0, 0, 0][..], &target.octets()].concat();
-            match source {
-                Some(IpAddr::V6(source)) => {
-                    icmpv6(source, group, [&body[..], &[SOURCE_MAC_OPTION, 1], &mac.0].concat())
-                }
-                _ => icmpv6(Ipv6Addr::UNSPECIFIED, group, body),
+impl Sender {
+    /// Says that `address` is now at this link.
+    pub fn announcement(self, address: IpAddr) -> Packet {
+        match address {
+            IpAddr::V4(address) => self.arp_request(address, address),
+            IpAddr::V6(address) => {
+                let header = [ADVERTISEMENT, 0, 0, 0, OVERRIDE, 0, 0, 0];
+                self.icmpv6(address, ALL_NODES, [&header[..], &address.octets(), &self.option(TARGET_OPTION)].concat())
             }
         }
     }
-}
 
-/// The address that a packet says is in use, and at which MAC if it names one. A switch may say so for a host.
-pub fn claim(ether_type: u16, bytes: &[u8]) -> Option<(IpAddr, Option<Mac>)> {
-    let mac_at = |start: usize| Some(Mac(*bytes.get(start..)?.first_chunk()?));
-    match ether_type {
-        ARP if bytes.starts_with(&ARP_PREAMBLE) => {
-            Some((IpAddr::from(*bytes.get(14..)?.first_chunk::<4>()?), mac_at(8)))
+    /// Asks who has `target`. Without a source of the same family it is a probe, which changes no one's cache.
+    pub fn question(self, source: Option<IpAddr>, target: IpAddr) -> Packet {
+        match (source, target) {
+            (Some(IpAddr::V4(source)), IpAddr::V4(target)) => self.arp_request(source, target),
+            (_, IpAddr::V4(target)) => self.arp_request(Ipv4Addr::UNSPECIFIED, target),
+            (source, IpAddr::V6(target)) => {
+                let group = Ipv6Addr::from_bits(SOLICITED_NODES.to_bits() | (target.to_bits() & 0xff_ffff));
+                let body = [&[SOLICITATION, 0, 0, 0, 0, 0, 0, 0][..], &target.octets()].concat();
+                match source {
+                    Some(IpAddr::V6(source)) => self.icmpv6(source, group, [body, self.option(SOURCE_OPTION)].concat()),
+                    _ => self.icmpv6(Ipv6Addr::UNSPECIFIED, group, body),
+                }
+            }
         }
-        IPV6 if *bytes.get(6)? == ICMPV6 && *bytes.get(40)? == ADVERTISEMENT => {
-            let mac = mac_at(66).filter(|_| bytes[64] == TARGET_MAC_OPTION);
-            Some((IpAddr::from(*bytes.get(48..)?.first_chunk::<16>()?), mac))
-        }
-        _ => None,
     }
-}
 
-fn arp_request(mac: Mac, source: Ipv4Addr, target: Ipv4Addr) -> Packet {
-    let bytes = [&ARP_PREAMBLE[..], &ARP_REQUEST, &mac.0, &source.octets(), &[0; 6], &target.octets()].concat();
-    Packet { ether_type: ARP, destination: Mac([0xff; 6]), bytes }
-}
+    /// The address that a packet on this link says is in use, and where if it names that. A switch may say so for a host.
+    pub fn claim(self, ether_type: u16, bytes: &[u8]) -> Option<(IpAddr, Option<HardwareAddress>)> {
+        let length = self.own.bytes().len();
+        let hardware_in = |rest: &[u8]| HardwareAddress::of(rest.get(..length)?);
+        match ether_type {
+            ARP if bytes.starts_with(&self.own.arp_preamble()) => {
+                Some((IpAddr::from(*bytes.get(8 + length..)?.first_chunk::<4>()?), hardware_in(&bytes[8..])))
+            }
+            IPV6 if *bytes.get(6)? == ICMPV6 && *bytes.get(40)? == ADVERTISEMENT => {
+                let (target, options) = bytes.get(48..)?.split_first_chunk::<16>()?;
+                let named = options.strip_prefix(self.own.option_header(TARGET_OPTION).as_slice());
+                Some((IpAddr::from(*target), named.and_then(hardware_in)))
+            }
+            _ => None,
+        }
+    }
 
-fn icmpv6(source: Ipv6Addr, group: Ipv6Addr, mut body: Vec<u8>) -> Packet {
-    let [.., length_high, length_low] = body.len().to_be_bytes();
-    let addresses = [source.octets(), group.octets()].concat();
-    let sum = checksum(&[&addresses[..], &[length_high, length_low, 0, ICMPV6], &body].concat());
-    body[2..4].copy_from_slice(&sum.to_be_bytes());
-    // Receivers drop neighbour discovery with any hop limit but 255.
-    let header = [0x60, 0, 0, 0, length_high, length_low, ICMPV6, 255];
-    let [.., a, b, c, d] = group.octets();
-    Packet {
-        ether_type: IPV6,
-        destination: Mac([0x33, 0x33, a, b, c, d]),
-        bytes: [&header[..], &addresses, &body].concat(),
+    fn option(self, kind: u8) -> Vec<u8> {
+        [&self.own.option_header(kind), self.own.bytes()].concat()
+    }
+
+    fn arp_request(self, source: Ipv4Addr, target: Ipv4Addr) -> Packet {
+        let (preamble, own) = (self.own.arp_preamble(), self.own.bytes());
+        let bytes =
+            [&preamble[..], &ARP_REQUEST, own, &source.octets(), &vec![0; own.len()], &target.octets()].concat();
+        Packet { ether_type: ARP, destination: self.broadcast, bytes }
+    }
+
+    fn icmpv6(self, source: Ipv6Addr, group: Ipv6Addr, mut body: Vec<u8>) -> Packet {
+        let [.., length_high, length_low] = body.len().to_be_bytes();
+        let addresses = [source.octets(), group.octets()].concat();
+        let sum = checksum(&[&addresses[..], &[length_high, length_low, 0, ICMPV6], &body].concat());
+        body[2..4].copy_from_slice(&sum.to_be_bytes());
+        // Receivers drop neighbour discovery with any hop limit but 255.
+        let header = [0x60, 0, 0, 0, length_high, length_low, ICMPV6, 255];
+        let bytes = [&header[..], &addresses, &body].concat();
+        Packet { ether_type: IPV6, destination: self.broadcast.of_group(group), bytes }
     }
 }
 
@@ -96,4 +104,33 @@ fn checksum(bytes: &[u8]) -> u16 {
         let (sum, carry) = sum.overflowing_add(word);
         sum + u16::from(carry)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OWN: HardwareAddress = HardwareAddress::Ipoib([7; 20]);
+    const BROADCAST: [u8; 20] =
+        [0, 255, 255, 255, 255, 0x12, 0x40, 0x1b, 0x80, 1, 0, 0, 0, 0, 0, 0, 255, 255, 255, 255];
+    const ON_IPOIB: Sender = Sender { own: OWN, broadcast: HardwareAddress::Ipoib(BROADCAST) };
+
+    #[test]
+    fn on_ipoib_an_ipv6_announcement_goes_to_all_nodes_of_the_partition_with_a_padded_option() {
+        let address = "fd00::5".parse().unwrap();
+        let Packet { ether_type, destination, bytes } = ON_IPOIB.announcement(address);
+        let all_nodes = [0, 255, 255, 255, 255, 0x12, 0x60, 0x1b, 0x80, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1];
+        assert_eq!(destination.bytes(), all_nodes);
+        assert_eq!((bytes[5], &bytes[64..68], &bytes[68..]), (48, &[2, 3, 0, 0][..], &[7; 20][..]));
+        assert_eq!(ON_IPOIB.claim(ether_type, &bytes), Some((address, Some(OWN))));
+    }
+
+    #[test]
+    fn on_ipoib_an_ipv4_announcement_is_a_request_for_the_address_itself() {
+        let address = "10.0.0.5".parse().unwrap();
+        let Packet { ether_type, destination, bytes } = ON_IPOIB.announcement(address);
+        assert_eq!((destination.bytes(), bytes.len()), (&BROADCAST[..], 56));
+        assert_eq!((&bytes[..8], &bytes[52..]), (&[0, 32, 8, 0, 20, 4, 0, 1][..], &[10, 0, 0, 5][..]));
+        assert_eq!(ON_IPOIB.claim(ether_type, &bytes), Some((address, Some(OWN))));
+    }
 }

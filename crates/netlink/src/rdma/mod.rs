@@ -2,6 +2,7 @@
 
 mod message;
 
+use std::cell::Cell;
 use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::{Context, Result, bail};
@@ -29,7 +30,7 @@ pub enum RdmaMode {
 pub struct RdmaDevice {
     /// Its index, which is unique on the machine and survives a move, but not a rebind.
     pub index: u32,
-    /// Its name, which is unique on the machine.
+    /// Its name, which is unique in its namespace, and before Linux 7.3 on the machine.
     pub name: String,
     /// Its node GUID.
     pub node_guid: u64,
@@ -55,13 +56,17 @@ pub struct RdmaPort {
 #[derive(Debug)]
 pub struct Rdma {
     channel: Channel,
+    /// The index of the device that was last found by its name.
+    last_found: Cell<Option<u32>>,
 }
 
 impl Rdma {
     /// Connects to the calling thread's namespace; none if the kernel has no RDMA core.
     pub fn open() -> Result<Option<Self>> {
         let channel = unless(Errno::EPROTONOSUPPORT, Channel::open(NETLINK_RDMA));
-        Ok(channel.context("cannot open an RDMA netlink socket")?.map(|channel| Self { channel }))
+        Ok(channel
+            .context("cannot open an RDMA netlink socket")?
+            .map(|channel| Self { channel, last_found: Cell::new(None) }))
     }
 
     /// The machine's namespace mode.
@@ -92,6 +97,27 @@ impl Rdma {
         bail!("the list of RDMA devices changed during each of {LIST_TRIES} readings: try again")
     }
 
+    /// The device of this name, if it is in sight.
+    ///
+    /// The kernel finds one only by its index, and lists each in a datagram of its own. A call asks for the same one
+    /// again and again, on a node that may have hundreds, so the list is read only when that cannot be avoided.
+    pub fn device_named(&self, name: &str) -> Result<Option<RdmaDevice>> {
+        let is_it = |device: &RdmaDevice| device.name == name;
+        let mut found = self.last_found.get().map_or(Ok(None), |index| self.device_at(index))?.filter(is_it);
+        for read in [Self::devices_once, Self::devices] {
+            if found.is_none() {
+                found = read(self)?.into_iter().find(is_it);
+            }
+        }
+        self.last_found.set(found.as_ref().map(|device| device.index));
+        Ok(found)
+    }
+
+    fn device_at(&self, index: u32) -> Result<Option<RdmaDevice>> {
+        let reply = unless(Errno::EINVAL, self.channel.get(Request::about(Command::Get, index)));
+        reply.context("cannot read an RDMA device")?.map(|reply| RdmaDevice::decode(&reply)).transpose()
+    }
+
     fn devices_once(&self) -> Result<Vec<RdmaDevice>> {
         let replies = self.channel.dump(Request::new(Command::Get)).context("cannot list RDMA devices")?;
         replies.iter().map(|reply| RdmaDevice::decode(reply)).collect()
@@ -110,6 +136,12 @@ impl Rdma {
         let reply = unless(Errno::EOPNOTSUPP, unless(Errno::ENOENT, self.channel.get(request)));
         let reply = reply.context("cannot read the RDMA device's uverbs node")?.flatten();
         reply.map(|reply| Reply::decode(&reply)?.text(Key::CharacterDeviceName)).transpose()
+    }
+
+    /// Has the kernel load `rdma_ucm` if it can, as rdma-core does on a host. A container cannot, once it has started.
+    pub fn load_connection_manager(&self) -> Result<()> {
+        let request = Request::new(Command::GetCharacterDevice).text(Key::CharacterDeviceType, "rdma_cm");
+        self.channel.get(request).map(drop).context("cannot load rdma_ucm")
     }
 
     /// Renames a device.

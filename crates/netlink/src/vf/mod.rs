@@ -4,7 +4,7 @@ mod setting;
 #[cfg(test)]
 mod tests;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use netlink_packet_route::RouteNetlinkMessage::{GetLink, SetLink};
 use netlink_packet_route::link::{
     self, LinkAttribute, LinkExtentMask, LinkHeader, LinkMessage, LinkVfInfo, VfInfo, VfInfoGuid, VfInfoLinkState,
@@ -15,7 +15,7 @@ use rtnetlink::LinkUnspec;
 use rtnetlink::packet_core::Emitable;
 
 use crate::link::attributes;
-use crate::{Guid, Mac, Netlink};
+use crate::{Errno, Guid, KernelError, Mac, Netlink};
 pub use setting::{VfLinkState, VfSetting, VlanProtocol};
 
 // `IFLA_VF_*`. Each value starts with the VF's index.
@@ -31,9 +31,17 @@ const ATTRIBUTE_HEADER: usize = 4;
 
 impl Netlink {
     /// The settings that the PF with the link index `pf` reports for its VF number `vf`.
+    ///
+    /// The kernel leaves a VF out of the list if its driver fails to describe it, as during a reset. That is `EAGAIN`.
     pub fn vf_settings(&self, pf: u32, vf: u32) -> Result<Vec<VfSetting>> {
-        let all = self.settings_of_all_vfs(pf).with_context(|| format!("cannot read the settings of VF {vf}"))?;
-        Ok(all.into_iter().filter(|(number, _)| *number == vf).map(|(_, setting)| setting).collect())
+        let read = || {
+            let own = self.settings_of_all_vfs(pf)?.into_iter().filter(|(number, _)| *number == vf);
+            let settings: Vec<VfSetting> = own.map(|(_, setting)| setting).collect();
+            let explanation = Some("its PF does not list it".into());
+            ensure!(!settings.is_empty(), KernelError { errno: Errno::EAGAIN, explanation });
+            Ok(settings)
+        };
+        read().with_context(|| format!("cannot read the settings of VF {vf}"))
     }
 
     /// Those of all its VFs, each after its VF's number.

@@ -3,10 +3,13 @@
 use anyhow::{Context, Error, Result};
 use cni::{Code, InterfaceName};
 use log::{debug, warn};
-use netlink::{Errno, LinkChange, errno_of};
+use netlink::{Errno, Link, LinkChange, errno_of};
 
-use super::{Node, Side, roce};
-use crate::{Change, Plan};
+use super::{Node, Side, roce, tos};
+use crate::{Change, Plan, RdmaSetting};
+
+pub(crate) const RDMA_NAME_REMEDY: &str =
+    "RDMA names are unique on the whole node; put {vf} in rdma.name, and give each PF its own name";
 
 impl Node {
     /// Makes the changes in order, up to the first that fails. The plan must be in a journal by now.
@@ -15,14 +18,13 @@ impl Node {
             debug!("{}: {change}", plan.device);
             let outcome = self.make(plan, change, pod, ifname).await;
             outcome
-                .map_err(|error| explain(change, error))
+                .map_err(|error| self.explain(plan, change, error))
                 .with_context(|| format!("{}: cannot {change}", plan.device))?;
         }
         Ok(())
     }
 
     async fn make(&self, plan: &Plan, change: &Change, pod: &Side, ifname: &InterfaceName) -> Result<()> {
-        let on_link = |change| self.host.netlink.change_link(self.required_host_link(&plan.device)?.index, change);
         let rdma_name = || plan.rdma_name().context("there is no RDMA device");
         match change {
             Change::MendGuid { mac, is_optional } => match self.mend_guid(plan, *mac).await {
@@ -40,15 +42,28 @@ impl Node {
             Change::Mac(mac) => {
                 self.set_macs(plan, plan.index.map(|_| *mac), plan.original.link.as_ref().map(|_| *mac)).await
             }
-            Change::Mtu(mtu) => on_link(LinkChange::Mtu(*mtu)),
-            Change::DropAlternativeName(name) => on_link(LinkChange::RemoveAlternativeName(name)),
+            Change::Mtu(mtu) => {
+                let (side, link) = self.link_before_its_move(plan, pod)?;
+                side.change_link(&link, LinkChange::Mtu(*mtu))
+            }
+            Change::DropAlternativeName(name) => match self.link_before_its_move(plan, pod)? {
+                (side, link) if link.alternative_names.contains(name) => {
+                    side.change_link(&link, LinkChange::RemoveAlternativeName(name))
+                }
+                _ => Ok(()),
+            },
             Change::RenameRdma(name) => self.host.rdma_core()?.rename(self.required_host_rdma(plan)?.index, name),
-            Change::RdmaSetting(setting) => roce::write(&self.sysfs, rdma_name()?, *setting),
+            Change::RdmaSetting(setting) => {
+                roce::write(&self.sysfs, rdma_name()?, *setting)?;
+                if let RdmaSetting::Tos(value) = setting { tos::publish(pod, rdma_name()?, *value) } else { Ok(()) }
+            }
             Change::MoveRdma => self.move_rdma(plan, pod).await,
             Change::MoveLink(name) => {
-                on_link(LinkChange::NamespaceAndName(&pod.namespace, name.as_str()))?;
+                // To a link that is in the pod already, this only gives the name.
+                let (side, link) = self.link_before_its_move(plan, pod)?;
+                side.change_link(&link, LinkChange::NamespaceAndName(&pod.namespace, name.as_str()))?;
                 let link = pod.netlink.link_named(name.as_str())?.context("it has left the pod again")?;
-                pod.netlink.change_link(link.index, LinkChange::Up)
+                pod.change_link(&link, LinkChange::Up)
             }
             Change::RemoveSoftRdma => {
                 let original = plan.original.rdma.as_ref().context("there is none")?;
@@ -57,27 +72,53 @@ impl Node {
             Change::AddSoftRdma(name) => self.add_soft_rdma(name, pod, ifname.as_str()).await,
         }
     }
-}
 
-/// Adds the remedy to a refusal of the kernel's, where there is one.
-fn explain(change: &Change, error: Error) -> Error {
-    let Some(errno) = errno_of(&error) else { return error };
-    let (code, remedy) = match (change, errno) {
-        (
-            Change::Setting(_) | Change::Mac(_) | Change::Mtu(_),
-            Errno::EOPNOTSUPP | Errno::EPROTONOSUPPORT | Errno::EINVAL | Errno::ERANGE,
-        ) => (Code::UNSUPPORTED_FIELD, "the NIC's driver does not support that; change the value, or remove the key"),
-        (Change::RenameRdma(_) | Change::AddSoftRdma(_), Errno::EEXIST | Errno::ENFILE) => (
-            Code::INVALID_CONFIG,
-            "RDMA names are unique on the whole node; put {vf} in rdma.name, and give each PF its own name",
-        ),
-        (Change::AddSoftRdma(_), _) => {
-            (Code::UNSUPPORTED_FIELD, "rdma.soft needs the rdma_rxe of a kernel in which it works inside namespaces")
+    /// An IPoIB link is made anew when its RDMA device moves: on the host, or since Linux 6.17 in the pod.
+    fn link_before_its_move<'a>(&'a self, plan: &Plan, pod: &'a Side) -> Result<(&'a Side, Link)> {
+        if let Some(link) = self.host_link(&plan.device)? {
+            return Ok((&self.host, link));
         }
-        (Change::MoveRdma, Errno::EOPNOTSUPP) => {
-            (Code::UNSUPPORTED_FIELD, "its driver cannot do that; use the shared RDMA namespace mode on this node")
+        match pod.link_of(&plan.device)? {
+            Some(link) => Ok((pod, link)),
+            None => Ok((&self.host, self.required_host_link(&plan.device)?)),
         }
-        _ => return error,
-    };
-    code.error(format_args!("{error:#}: {remedy}"))
+    }
+
+    /// Adds the cause and the remedy to a refusal of the kernel's, where they are known.
+    fn explain(&self, plan: &Plan, change: &Change, error: Error) -> Error {
+        let Some(errno) = errno_of(&error) else { return error };
+        let representor = self.representor(&plan.device, plan.index).ok().flatten();
+        let (code, remedy) = match (change, errno, representor) {
+            (Change::Setting(_), Errno::EOPNOTSUPP, Some(Link { name, .. })) => {
+                return Code::UNSUPPORTED_FIELD.error(format_args!(
+                    "{error:#}: its PF is in switchdev mode, where that is left to the bridge of its representor \
+                     {name}; set it on that port of the bridge, and remove the key"
+                ));
+            }
+            (Change::Setting(_), Errno::EPERM, _) => (
+                Code::UNSUPPORTED_FIELD,
+                "this host does not manage the NIC's switch, as with a BlueField in DPU mode; make the setting on the \
+                 DPU, and remove the key",
+            ),
+            (
+                Change::Setting(_) | Change::Mac(_) | Change::Mtu(_),
+                Errno::EOPNOTSUPP | Errno::EPROTONOSUPPORT | Errno::EINVAL | Errno::ERANGE,
+                _,
+            ) => {
+                (Code::UNSUPPORTED_FIELD, "the NIC's driver does not support that; change the value, or remove the key")
+            }
+            (Change::RenameRdma(_) | Change::AddSoftRdma(_) | Change::MoveRdma, Errno::EEXIST | Errno::ENFILE, _) => {
+                (Code::INVALID_CONFIG, RDMA_NAME_REMEDY)
+            }
+            (Change::AddSoftRdma(_), ..) => (
+                Code::UNSUPPORTED_FIELD,
+                "rdma.soft needs the rdma_rxe of a kernel in which it works inside namespaces",
+            ),
+            (Change::MoveRdma, Errno::EOPNOTSUPP, _) => {
+                (Code::UNSUPPORTED_FIELD, "its driver cannot do that; use the shared RDMA namespace mode on this node")
+            }
+            _ => return error,
+        };
+        code.error(format_args!("{error:#}: {remedy}"))
+    }
 }

@@ -1,15 +1,27 @@
 //! Finding a device's link, bringing it home, and making it as it was.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail};
 use log::warn;
 use netlink::{Link, LinkChange, Mac};
 use topology::DeviceId;
 
 use super::{Node, Side, is_link_of};
-use crate::{Failures, LinkState, Plan};
+use crate::{Failures, LinkState, Plan, wait};
 
 /// The kernel's own pattern for a link whose name is taken.
 const ANY_FREE_NAME: &str = "dev%d";
+/// An IPoIB link is made anew just after its RDMA device has come back.
+const REMAKING_PATIENCE: Duration = Duration::from_secs(2);
+
+/// What has become of a name that a link is to get.
+#[derive(PartialEq, Eq)]
+enum Name {
+    Free,
+    /// udev has given it to that link meanwhile.
+    Own,
+}
 
 impl Node {
     pub(super) fn host_links(&self, device: &DeviceId) -> Result<Vec<Link>> {
@@ -48,8 +60,9 @@ impl Node {
 
     /// Makes the link on the host as `wanted`, and the admin MAC with it, since drivers tie the two MACs together.
     pub(super) async fn restore_link(&self, plan: &Plan, wanted: &LinkState, admin: Option<Mac>) -> Result<()> {
-        let link = self.required_host_link(&plan.device)?;
-        let change = |change| self.host.netlink.change_link(link.index, change);
+        let link = wait::until(REMAKING_PATIENCE, || self.host_link(&plan.device)).await?;
+        let link = link.with_context(|| format!("{} has no link on the host", plan.device))?;
+        let change = |change| self.host.change_link(&link, change);
         let mut failures = Failures::default();
         // Older kernels rename only a link that is down.
         let must_go_down = link.is_up && (!wanted.is_up || link.name != wanted.name);
@@ -77,13 +90,13 @@ impl Node {
             change(LinkChange::RemoveAlternativeName(name))
                 .with_context(|| format!("cannot remove the name {name}"))?;
         }
-        if link.name != wanted.name {
-            self.vacate(&wanted.name)?;
+        if link.name != wanted.name && self.vacate(&wanted.name, link)? == Name::Free {
             change(LinkChange::Name(&wanted.name))
                 .with_context(|| format!("cannot restore the name {}", wanted.name))?;
         }
         for name in alternatives[kept..].iter().filter(|name| is_wanted(name)) {
-            if let Err(error) = self.vacate(name).and_then(|()| change(LinkChange::AddAlternativeName(name))) {
+            let add = |found| if found == Name::Free { change(LinkChange::AddAlternativeName(name)) } else { Ok(()) };
+            if let Err(error) = self.vacate(name, link).and_then(add) {
                 warn!("{} stays without its alternative name {name}: {error:#}", wanted.name);
             }
         }
@@ -92,14 +105,17 @@ impl Node {
 
     /// Takes a name from an idle VF that the kernel gave it to, after a rebind or a namespace's death. If that VF has a
     /// journal, its own undo gives it its own name.
-    fn vacate(&self, name: &str) -> Result<()> {
+    fn vacate(&self, name: &str, own: &Link) -> Result<Name> {
         let holder = self.host.netlink.links()?.into_iter().find(|link| link.names().any(|held| held == name));
-        let Some(holder) = holder else { return Ok(()) };
+        let Some(holder) = holder else { return Ok(Name::Free) };
+        if holder.index == own.index {
+            return Ok(Name::Own);
+        }
         let device = holder.device.as_ref().and_then(|device| device.parse().ok());
         if holder.name != name || holder.is_up || device.is_none_or(|device| self.sysfs.function(&device).is_err()) {
             bail!("another link of the host has taken the name {name}: rename that link");
         }
         warn!("another VF has taken the name {name}, and is renamed");
-        self.host.netlink.change_link(holder.index, LinkChange::Name(ANY_FREE_NAME))
+        self.host.netlink.change_link(holder.index, LinkChange::Name(ANY_FREE_NAME)).map(|()| Name::Free)
     }
 }

@@ -1,23 +1,31 @@
 //! The kernel's side of a plan: observing, applying, comparing and undoing.
 
 mod apply;
+mod carrier;
 mod link;
 mod observe;
 mod pf;
 mod rdma;
 mod roce;
 mod stray;
+mod tos;
 mod undo;
 mod uverbs;
 mod verify;
 
 use anyhow::{Context, Result};
-use netlink::{Link, Namespace, Netlink, Rdma, RdmaDevice};
+use netlink::{Link, LinkChange, Namespace, Netlink, Rdma, RdmaDevice};
 use topology::{DeviceId, Sysfs};
 
+use crate::wait;
+pub(crate) use apply::RDMA_NAME_REMEDY;
+pub use carrier::Outage;
+pub use tos::published_tos;
 pub use undo::Place;
 pub use uverbs::lock_node;
+pub use verify::spoof_check_mismatch;
 
+const LOOPBACK: u32 = 1;
 const NO_RDMA_CORE: &str = "the kernel has no RDMA core: load ib_core";
 
 /// The host's devices.
@@ -67,8 +75,11 @@ impl Side {
 
     /// The RDMA device of this name, if it is in sight.
     pub fn rdma_named(&self, name: &str) -> Result<Option<RdmaDevice>> {
-        let devices = self.rdma.as_ref().map_or(Ok(Vec::new()), Rdma::devices)?;
-        Ok(devices.into_iter().find(|device| device.name == name))
+        self.rdma.as_ref().map_or(Ok(None), |rdma| rdma.device_named(name))
+    }
+
+    fn change_link(&self, link: &Link, change: LinkChange<'_>) -> Result<()> {
+        wait::through_reset(|| self.netlink.change_link(link.index, change))
     }
 
     fn rdma_core(&self) -> Result<&Rdma> {

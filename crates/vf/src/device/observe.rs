@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cni::{Code, Coded, InterfaceName};
-use netlink::{Guid, Link, Rdma, VfSetting};
+use netlink::{Guid, Link, Rdma};
 use topology::DeviceId;
 
+use super::pf::Slot;
 use super::{Node, Side, roce};
 use crate::{
     Isolation, LinkState, Observed, Original, RdmaOrigin, RdmaRequest, RdmaState, Request, Role, Uplink, wait,
@@ -47,29 +48,34 @@ impl Node {
             device: device.clone(),
             index,
             original: Original { driver: self.sysfs.driver(device)?, ..Original::default() },
+            link: None,
             uplink: None,
             rdma_mode: self.host.rdma.as_ref().map(Rdma::mode).transpose()?,
             names_in_pod: links_in_pod.iter().flat_map(Link::names).cloned().collect(),
         };
-        let link = match request.role {
+        observed.link = match request.role {
             Role::RdmaOnly => links_in_pod.into_iter().find(|link| link.name == ifname.as_str()),
             Role::Function if self.is_accepted_pf(device, request)? => None,
-            Role::Function => self.observe_function(&mut observed).await?,
+            Role::Function => self.observe_function(&mut observed, request).await?,
         };
         if request.rdma.isolation != Isolation::Off {
-            observed.original.rdma = self.observe_rdma(device, link.as_ref(), &request.rdma)?;
+            observed.original.rdma = self.observe_rdma(device, observed.link.as_ref(), &request.rdma)?;
         }
         Ok(observed)
     }
 
-    async fn observe_function(&self, observed: &mut Observed) -> Result<Option<Link>> {
+    async fn observe_function(&self, observed: &mut Observed, request: &Request) -> Result<Option<Link>> {
         let pf = self.pf_link(&observed.device)?;
+        let representor = self.representor(&observed.device, observed.index)?;
         if let Some(index) = observed.index {
-            observed.original.settings = self.host.netlink.vf_settings(pf.index, index)?;
-            // IPoIB reports a part of the PF's own address there.
-            observed.original.settings.retain(|setting| !(pf.is_infiniband && matches!(setting, VfSetting::Mac(_))));
+            let slot = Slot::new(&self.host, &pf, index, representor.clone());
+            // What undo cannot restore must not be changed. Some drivers never list their VFs, and serve all else.
+            observed.original.settings = match request.has_settings() || pf.is_infiniband {
+                true => slot.settings().with_context(|| format!("deviceID is \"{}\"", observed.device))?,
+                false => slot.settings_if_listed()?,
+            };
         }
-        observed.uplink = Some(Uplink { name: pf.name, mtu: pf.mtu, is_infiniband: pf.is_infiniband });
+        observed.uplink = Some(Uplink { name: pf.name, mtu: pf.mtu, is_infiniband: pf.is_infiniband, representor });
         if observed.original.is_userspace() {
             return Ok(None);
         }

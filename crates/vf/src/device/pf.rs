@@ -3,29 +3,57 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use netlink::{Errno, Link, LinkChange, Mac, Netlink, VfSetting, errno_of};
+use netlink::{Errno, Link, LinkChange, Mac, VfLinkState, VfSetting, errno_of};
 use topology::DeviceId;
 
-use super::Node;
+use super::{Node, Side};
 use crate::{Plan, wait};
 
-/// Some drivers reset the VF when its admin MAC changes, and refuse everything until that is over.
+/// Some drivers reset the VF when its admin MAC changes, and refuse its link's, each with an error of its own.
 const MAC_PATIENCE: Duration = Duration::from_secs(3);
 
-/// A VF as its PF knows it.
+/// A VF as its PF knows it. In switchdev mode its link state is whether its representor is up.
 pub struct Slot<'a> {
-    netlink: &'a Netlink,
+    host: &'a Side,
     pf: u32,
+    is_infiniband: bool,
     index: u32,
+    pub representor: Option<Link>,
 }
 
-impl Slot<'_> {
+impl<'a> Slot<'a> {
+    pub fn new(host: &'a Side, pf: &Link, index: u32, representor: Option<Link>) -> Self {
+        Self { host, pf: pf.index, is_infiniband: pf.is_infiniband, index, representor }
+    }
+
     pub fn settings(&self) -> Result<Vec<VfSetting>> {
-        self.netlink.vf_settings(self.pf, self.index)
+        wait::through_reset(|| self.read())
+    }
+
+    pub fn settings_if_listed(&self) -> Result<Vec<VfSetting>> {
+        match self.read() {
+            Err(error) if errno_of(&error) == Some(Errno::EAGAIN) => Ok(Vec::new()),
+            outcome => outcome,
+        }
+    }
+
+    fn read(&self) -> Result<Vec<VfSetting>> {
+        let mut settings = self.host.netlink.vf_settings(self.pf, self.index)?;
+        // IPoIB reports a part of the PF's own address there.
+        settings.retain(|setting| !(self.is_infiniband && matches!(setting, VfSetting::Mac(_))));
+        if let Some(Link { is_up, .. }) = self.representor {
+            settings.retain(|setting| !matches!(setting, VfSetting::LinkState(_)));
+            settings.push(VfSetting::LinkState(if is_up { VfLinkState::Enable } else { VfLinkState::Disable }));
+        }
+        Ok(settings)
     }
 
     pub fn set(&self, setting: VfSetting) -> Result<()> {
-        self.netlink.change_vf(self.pf, self.index, setting)
+        match (setting, &self.representor) {
+            (VfSetting::LinkState(VfLinkState::Disable), Some(link)) => self.host.change_link(link, LinkChange::Down),
+            (VfSetting::LinkState(_), Some(link)) => self.host.change_link(link, LinkChange::Up),
+            _ => wait::through_reset(|| self.host.netlink.change_vf(self.pf, self.index, setting)),
+        }
     }
 
     fn ensure(&self, setting: VfSetting) -> Result<()> {
@@ -40,9 +68,22 @@ impl Node {
         self.host.netlink.link_named(&name)?.with_context(|| format!("the PF's link {name} is gone: try again"))
     }
 
+    /// The link that stands for a function on the host, if its PF is in switchdev mode. `index` is a VF's number.
+    pub fn representor(&self, device: &DeviceId, index: Option<u32>) -> Result<Option<Link>> {
+        self.sysfs.representor_name(device, index)?.map_or(Ok(None), |name| self.host.netlink.link_named(&name))
+    }
+
+    /// What a VF's PF holds for it; nothing if the PF does not list it just now.
+    pub fn settings_of(&self, device: &DeviceId, index: u32) -> Result<Vec<VfSetting>> {
+        self.slot_of(device, index)?.settings_if_listed()
+    }
+
     pub(super) fn slot(&self, plan: &Plan) -> Result<Slot<'_>> {
-        let index = plan.index.context("only a VF has settings on its PF")?;
-        Ok(Slot { netlink: &self.host.netlink, pf: self.pf_link(&plan.device)?.index, index })
+        self.slot_of(&plan.device, plan.index.context("only a VF has settings on its PF")?)
+    }
+
+    fn slot_of(&self, device: &DeviceId, index: u32) -> Result<Slot<'_>> {
+        Ok(Slot::new(&self.host, &self.pf_link(device)?, index, self.representor(device, Some(index))?))
     }
 
     /// Sets the admin MAC and the MAC of the link on the host, and reads the link's back.
@@ -66,7 +107,7 @@ impl Node {
         if link.mac() == Some(own) {
             return Ok(());
         }
-        let set_own = || self.host.netlink.change_link(link.index, LinkChange::Mac(own));
+        let set_own = || self.host.change_link(&link, LinkChange::Mac(own));
         match (set_own(), admin) {
             // While there is an admin MAC, igb and ixgbe refuse the link any address, even that one. Without one they
             // report the link's in its place, so it is written again whatever is reported.

@@ -7,25 +7,36 @@ use log::warn;
 use netlink::{Errno, Guid, LinkChange, Mac, RdmaDevice, VfSetting, errno_of};
 use sandbox::Lock;
 
-use super::{Node, Side, lock_node};
-use crate::{Plan, RdmaOrigin, wait};
+use super::{LOOPBACK, Node, Side, lock_node};
+use crate::{LinkState, Plan, RdmaOrigin, wait};
 
 const PROBE_PATIENCE: Duration = Duration::from_secs(10);
-const LOOPBACK: u32 = 1;
+/// What the kernel calls a device that it returns from a dead namespace, if its name is taken on the host.
+const KERNELS_SPARE_NAME: &str = "ibdev";
+
+/// The name of a device whose own is taken. No other device has its index.
+fn spare_name(name: &str, device: &RdmaDevice) -> String {
+    format!("{name}_{}", device.index)
+}
+
+/// The plan's RDMA device among those of `side`, where it has no function to be known by.
+fn find_by_guid(plan: &Plan, side: &Side) -> Result<Option<RdmaDevice>> {
+    let Some(original) = &plan.original.rdma else { return Ok(None) };
+    // A pod's author chooses the new name, which may be another device's.
+    let is_it = |device: &RdmaDevice| {
+        let names = [&original.name, plan.rdma_name().unwrap_or_default(), &spare_name(&original.name, device)];
+        let has_a_name = names.contains(&device.name.as_str()) || device.name.starts_with(KERNELS_SPARE_NAME);
+        has_a_name && Guid(device.node_guid) == original.guid
+    };
+    Ok(side.rdma_core()?.devices()?.into_iter().find(is_it))
+}
 
 impl Node {
     /// The plan's RDMA device, under whatever name, if the host sees it.
     pub(super) fn host_rdma(&self, plan: &Plan) -> Result<Option<RdmaDevice>> {
         let names = match &plan.original.rdma {
             _ if plan.adds_soft_rdma() => Vec::from_iter(plan.rdma_name().map(str::to_owned)),
-            Some(rdma) if rdma.origin != RdmaOrigin::Function => {
-                // A pod's author chooses the new name, which may be another device's.
-                let is_it = |device: &RdmaDevice| {
-                    let has_a_name = device.name == rdma.name || plan.rdma_name() == Some(&device.name);
-                    has_a_name && Guid(device.node_guid) == rdma.guid
-                };
-                return Ok(self.host.rdma_core()?.devices()?.into_iter().find(is_it));
-            }
+            Some(rdma) if rdma.origin != RdmaOrigin::Function => return find_by_guid(plan, &self.host),
             _ => self.sysfs.rdma_names(&plan.device)?,
         };
         names.iter().find_map(|name| self.host.rdma_named(name).transpose()).transpose()
@@ -49,17 +60,26 @@ impl Node {
             // A privileged pod can rename it.
             device = pod.sysfs()?.rdma_names(&plan.device)?.first().map_or(Ok(None), |name| pod.rdma_named(name))?;
         }
-        let Some(device) = device else { return Ok(()) };
+        let Some(device) = device.map_or_else(|| find_by_guid(plan, pod), |device| Ok(Some(device)))? else {
+            return Ok(());
+        };
         let _lock = lock_node().await?;
-        let home = &self.host.namespace;
-        pod.change_rdma(|rdma| rdma.move_to(device.index, home))?;
+        let (home, name) = (&self.host.namespace, plan.original.rdma.as_ref().map_or(&device.name, |rdma| &rdma.name));
+        pod.change_rdma(|rdma| match rdma.move_to(device.index, home) {
+            // Since Linux 7.3, a device that is bound meanwhile can take the name of one that is in a pod.
+            Err(error) if errno_of(&error) == Some(Errno::EEXIST) => {
+                rdma.rename(device.index, &spare_name(name, &device))?;
+                rdma.move_to(device.index, home)
+            }
+            outcome => outcome,
+        })?;
         if let Err(error) = Self::check_uverbs(plan, &self.host, &device) {
             warn!("{} is back, but {error:#}", device.name);
         }
         Ok(())
     }
 
-    /// Rebinds the driver for an ADD. The new link and RDMA device are made like the old ones.
+    /// Rebinds the driver for an ADD. The new link and RDMA device are made like the old ones, but for the MAC.
     pub(super) async fn rebind_for_pod(&self, plan: &Plan, mending: Option<Mac>) -> Result<()> {
         let lock = self.lock_keeping_uverbs(plan).await?;
         if let Some(mac) = mending {
@@ -67,7 +87,7 @@ impl Node {
         }
         self.rebind(plan, &lock).await?;
         if let Some(link) = &plan.original.link {
-            self.restore_link(plan, link, mending).await?;
+            self.restore_link(plan, &LinkState { mac: mending.or(link.mac), ..link.clone() }, mending).await?;
         }
         plan.original
             .rdma
@@ -109,8 +129,9 @@ impl Node {
         let rename = |name: &str| self.host.rdma_core()?.rename(device.index, name);
         let outcome = match rename(name) {
             Err(error) if errno_of(&error) == Some(Errno::EEXIST) => {
-                warn!("another RDMA device has taken the name {name}: using {name}_{}", device.index);
-                rename(&format!("{name}_{}", device.index))
+                let spare = spare_name(name, device);
+                warn!("another RDMA device has taken the name {name}: using {spare}");
+                rename(&spare)
             }
             outcome => outcome,
         };

@@ -21,16 +21,20 @@ impl Node {
         ifname: &InterfaceName,
     ) -> Result<Option<Plan>> {
         let link = pod.netlink.link_named(ifname.as_str())?.filter(|link| is_link_of(link, device));
-        let (Some(_), Ok(function)) = (link, self.sysfs.function(device)) else { return Ok(None) };
+        let (Some(link), Ok(function)) = (link, self.sysfs.function(device)) else { return Ok(None) };
         let name = format!("vf{:08x}", sandbox::digest(&[&device.to_string()]) >> 96);
         let rdma = pod.sysfs()?.rdma_names(device)?.pop().map(|name| RdmaState { name, ..RdmaState::default() });
+        let changes = settings.iter().copied().map(Change::Setting).chain([Change::MoveRdma]).collect();
+        let mut settings = Vec::from_iter(settings.iter().filter_map(|it| function.index.and(value_when_new(*it))));
+        // mlx5's spoof check lets out only frames from the admin MAC.
+        settings.extend(link.mac().filter(|_| settings.contains(&VfSetting::SpoofCheck(true))).map(VfSetting::Mac));
         let original = Original {
             driver: self.sysfs.driver(device)?,
-            settings: settings.iter().filter_map(|setting| function.index.and(value_when_new(*setting))).collect(),
+            settings,
             link: Some(LinkState { name, ..LinkState::default() }),
             rdma,
         };
-        Ok(Some(Plan { device: function.id, index: function.index, original, changes: vec![Change::MoveRdma] }))
+        Ok(Some(Plan { device: function.id, index: function.index, original, changes }))
     }
 }
 

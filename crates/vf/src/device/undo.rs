@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cni::Code;
-use netlink::{Guid, Mac};
+use log::warn;
+use netlink::{Errno, Guid, Mac, RdmaDevice, VfSetting, errno_of};
 use sandbox::Liveness;
 
-use super::{Node, Side, lock_node, roce};
-use crate::{Change, Failures, Plan, RdmaOrigin, RdmaState, wait};
+use super::{Node, Side, lock_node, roce, tos};
+use crate::{Change, Failures, LinkState, Plan, RdmaOrigin, RdmaState, wait};
 
 /// The kernel returns a dead namespace's devices from a queue, which a node full of ending pods makes long.
 const RETURN_PATIENCE: Duration = Duration::from_secs(20);
@@ -102,6 +103,9 @@ impl Node {
         if let Some(rdma) = rdma.filter(|_| !plan.adds_soft_rdma()) {
             failures.note(self.restore_rdma(plan, rdma, place).await);
         }
+        if let Place::Pod(pod) = place {
+            failures.note(tos::withdraw(plan, pod));
+        }
         failures.note(self.restore_settings(plan));
         // A rebind that ADD refused or never reached must not happen now: it could renumber the device's file.
         let shown = failures.note(self.host_rdma(plan)).flatten().map(|device| Guid(device.node_guid));
@@ -109,9 +113,13 @@ impl Node {
         if has_driver && plan.changes.contains(&Change::Rebind) && !shows_first_guid {
             failures.note(async { self.rebind(plan, &lock_node().await?).await }.await);
         }
-        let admin = failures.note(self.lasting_admin_mac(plan)).flatten();
+        let mended = failures.note(self.mac_of_mended_guid(plan)).flatten();
+        let admin = mended.or(plan.original.admin_mac());
         match plan.original.link.as_ref().filter(|_| has_driver) {
-            Some(link) => failures.note(self.restore_link(plan, link, admin).await),
+            Some(link) => {
+                let link = LinkState { mac: mended.or(link.mac), ..link.clone() };
+                failures.note(self.restore_link(plan, &link, admin).await)
+            }
             None => failures.note(self.set_macs(plan, admin, None).await.context("cannot restore the admin MAC")),
         };
         if let (Some(rdma), Some(link)) = (rdma, &plan.original.link)
@@ -136,7 +144,7 @@ impl Node {
                 self.bring_rdma_home(plan, pod).await.context("cannot move the RDMA device back to the host")?;
             }
             device = match original.origin {
-                RdmaOrigin::Function => Some(place.wait_for("the RDMA device", || self.host_rdma(plan)).await?),
+                RdmaOrigin::Function => self.wait_for_rdma(plan, place).await?,
                 // It may have ended with its link.
                 RdmaOrigin::Link | RdmaOrigin::SoftRoce => self.host_rdma(plan)?,
             };
@@ -151,24 +159,51 @@ impl Node {
         failures.finish()
     }
 
+    /// Some drivers end the RDMA device when its link moves. It is then in no namespace, and a rebind makes it again.
+    async fn wait_for_rdma(&self, plan: &Plan, place: &Place) -> Result<Option<RdmaDevice>> {
+        let is_anywhere = || Ok(self.sysfs.has_rdma(&plan.device).then_some(()));
+        if wait::until(LAST_CHANCE, is_anywhere).await?.is_some() {
+            return place.wait_for("the RDMA device", || self.host_rdma(plan)).await.map(Some);
+        }
+        // The link of a plan that has only the RDMA device is another plugin's, and a rebind would take it away.
+        if plan.original.link.is_some()
+            && let Err(error) = self.rebind(plan, &lock_node().await?).await
+        {
+            warn!("{} has lost its RDMA device, and after a rebind {error:#}", plan.device);
+        }
+        self.host_rdma(plan)
+    }
+
     fn restore_settings(&self, plan: &Plan) -> Result<()> {
-        let wanted = plan.lasting_settings();
+        let mut wanted = plan.lasting_settings();
         if wanted.is_empty() {
             return Ok(());
         }
         let slot = self.slot(plan)?;
-        let present = slot.settings()?;
+        // A representor belongs to whatever bridges it, unless the config has a link_state.
+        if slot.representor.is_some() && !plan.sets_link_state() {
+            wanted.retain(|setting| !matches!(setting, VfSetting::LinkState(_)));
+        }
+        let mut present = slot.settings()?;
+        // bnxt reports 802.1q whatever tag it uses.
+        present.retain(|setting| !(matches!(setting, VfSetting::Vlan { .. }) && plan.sets_outer_vlan()));
         let mut failures = Failures::default();
         for setting in wanted.into_iter().filter(|setting| !present.contains(setting)) {
-            failures.note(slot.set(setting).with_context(|| format!("cannot restore {setting}")));
+            match slot.set(setting) {
+                // The NIC's mode has no such setting, so no pod is affected by it, and no later try would pass.
+                Err(error) if matches!(errno_of(&error), Some(Errno::EOPNOTSUPP | Errno::EPERM)) => {
+                    warn!("{} stays without {setting}: {error:#}", plan.device);
+                }
+                outcome => _ = failures.note(outcome.with_context(|| format!("cannot restore {setting}"))),
+            }
         }
         failures.finish()
     }
 
-    /// A mended GUID would be lost at the next bind if the admin MAC behind it were taken away.
-    fn lasting_admin_mac(&self, plan: &Plan) -> Result<Option<Mac>> {
-        let Some(mending) = plan.mending_mac() else { return Ok(plan.original.admin_mac()) };
-        let is_mended = self.host_rdma(plan)?.is_some_and(|device| !Guid(device.node_guid).is_blank());
-        Ok(if is_mended { Some(mending) } else { plan.original.admin_mac() })
+    /// The MAC from which the GUID was mended, if it was. It stays, since the GUID would be lost with it at the next bind.
+    fn mac_of_mended_guid(&self, plan: &Plan) -> Result<Option<Mac>> {
+        let (Some(mac), Some(original)) = (plan.mending_mac(), &plan.original.rdma) else { return Ok(None) };
+        let shown = self.host_rdma(plan)?.map(|device| Guid(device.node_guid));
+        Ok(shown.filter(|guid| !guid.is_blank() && *guid != original.guid).map(|_| mac))
     }
 }

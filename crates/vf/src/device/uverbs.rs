@@ -46,7 +46,7 @@ impl Node {
     }
 
     /// Takes the node's lock, and refuses if the device would come back as another `uverbsN`.
-    pub(super) async fn lock_keeping_uverbs(&self, plan: &Plan) -> Result<Lock> {
+    pub(crate) async fn lock_keeping_uverbs(&self, plan: &Plan) -> Result<Lock> {
         let lock = lock_node().await?;
         let Some(promised) = plan.uverbs() else { return Ok(lock) };
         let mut gap = None;
@@ -64,7 +64,8 @@ impl Node {
         })
     }
 
-    pub(super) fn check_uverbs(plan: &Plan, side: &Side, device: &RdmaDevice) -> Result<()> {
+    /// Fails if the RDMA device, which `side` sees, no longer has the file that the container is given.
+    pub fn check_uverbs(plan: &Plan, side: &Side, device: &RdmaDevice) -> Result<()> {
         let Some(promised) = plan.uverbs() else { return Ok(()) };
         match side.rdma_core()?.uverbs_name(device.index)? {
             Some(now) if now == promised => Ok(()),

@@ -1,7 +1,8 @@
 //! Who holds each device, and what they are owed.
 
 mod debt;
-mod rebind;
+mod idle;
+
 mod release;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ use topology::DeviceId;
 
 use crate::{Plan, Role, upstream, wait};
 pub use debt::{Debt, IpamCall};
+pub use idle::UverbsNumber;
 pub use unique::Reservation;
 
 /// The default of a config's `dataDir`.

@@ -12,6 +12,7 @@ use sandbox::{Lock, Owner};
 use topology::DeviceId;
 
 use super::{DeviceLock, Journal, LOCK_PATIENCE, Ledger, RUN_DIR};
+use crate::device::RDMA_NAME_REMEDY;
 use crate::{Change, Node, Plan, Request, Role, upstream, wait};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,15 +43,24 @@ impl Ledger {
         request: &Request,
         owner: &Owner,
     ) -> Result<Reservation> {
-        let name = request.rdma.name.as_ref().map(|name| Identity::RdmaName(name.for_function(device, index)));
+        let name = match &request.rdma.name {
+            Some(name) => Some(name.for_function(device, index)),
+            // Since Linux 7.3 two namespaces can have one name, and rdma_cm would change the wrong device.
+            None if request.rdma.settings.iter().any(|setting| setting.is_of_rdma_cm()) => {
+                node.sysfs.rdma_names(device)?.pop()
+            }
+            None => None,
+        };
+        let name = name.map(Identity::RdmaName);
         let mut reservation = Reservation(Vec::new());
         for identity in [request.mac.map(Identity::Mac), request.guid.map(Identity::Guid), name].into_iter().flatten() {
             let path = Path::new(RUN_DIR).join(format!("{:032x}.lock", sandbox::digest(&[&identity.to_string()])));
             reservation.0.push(wait::for_lock(&path, LOCK_PATIENCE).await?);
-            let cleared = self.clear(node, &identity, device, owner).await;
-            // The kernel keeps names apart by itself, and its refusal has the better remedy.
-            if !matches!(identity, Identity::RdmaName(_)) {
-                cleared?;
+            match (self.clear(node, &identity, device, owner).await, identity) {
+                (Err(error), Identity::RdmaName(_)) => {
+                    return Err(Code::INVALID_CONFIG.error(format_args!("{error:#}; or else: {RDMA_NAME_REMEDY}")));
+                }
+                (cleared, _) => cleared?,
             }
         }
         Ok(reservation)
@@ -164,7 +174,7 @@ impl Display for Identity {
         match self {
             Self::Mac(mac) => write!(formatter, "mac is {mac}"),
             Self::Guid(guid) => write!(formatter, "the GUID is {guid}"),
-            Self::RdmaName(name) => write!(formatter, "rdma.name is {name}"),
+            Self::RdmaName(name) => write!(formatter, "the RDMA device's name is {name}"),
         }
     }
 }
@@ -173,7 +183,6 @@ impl Display for Identity {
 mod tests {
     use super::*;
 
-    // The lab has no InfiniBand, so no journal of its holds a requested GUID.
     #[test]
     fn a_plan_holds_the_guid_that_it_sets_and_the_one_that_it_will_restore() {
         let mut plan = serde_json::from_str::<Journal>(include_str!("../../fixtures/journal-v1.json")).unwrap().plan;

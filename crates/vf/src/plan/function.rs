@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use cni::{Code, InterfaceName};
-use netlink::VfSetting;
+use netlink::{Mac, VfLinkState, VfSetting};
 
-use super::{Change, Observed, Request, guid_in};
+use super::{Change, Observed, Request, Uplink, guid, link_state_in};
 
 /// What is changed through the PF.
 pub fn settings(request: &Request, observed: &Observed) -> Result<Vec<Change>> {
@@ -17,6 +17,10 @@ pub fn settings(request: &Request, observed: &Observed) -> Result<Vec<Change>> {
     }
     let Some(uplink) = &observed.uplink else { return Ok(Vec::new()) };
     let mut settings = request.settings.clone();
+    if let Some(state) = link_state(request, observed, uplink) {
+        settings.retain(|setting| !matches!(setting, VfSetting::LinkState(_)));
+        settings.push(VfSetting::LinkState(state));
+    }
     if let Some(guid) = request.guid {
         if !uplink.is_infiniband {
             return Err(Code::UNSUPPORTED_FIELD.error(format_args!(
@@ -26,7 +30,7 @@ pub fn settings(request: &Request, observed: &Observed) -> Result<Vec<Change>> {
         }
         settings.extend([VfSetting::NodeGuid(guid), VfSetting::PortGuid(guid)]);
     } else if uplink.is_infiniband && !original.is_userspace() {
-        require_own_guid(observed)?;
+        guid::require_own_on_infiniband(observed)?;
     }
     if observed.index.is_none() {
         // NADs often spell out `"vlan": 0`, which asks for nothing.
@@ -42,18 +46,30 @@ pub fn settings(request: &Request, observed: &Observed) -> Result<Vec<Change>> {
     Ok(settings.into_iter().map(Change::Setting).chain(rebind).collect())
 }
 
-/// The subnet manager knows a port by its GUID, so one that is made up here would be in no partition.
-fn require_own_guid(observed: &Observed) -> Result<()> {
-    let reported = observed.original.settings.iter().copied().find_map(guid_in);
-    let guid = observed.original.rdma.as_ref().map(|rdma| rdma.guid).or(reported);
-    match guid.filter(|guid| guid.is_blank()) {
-        None => Ok(()),
-        Some(guid) => Err(Code::INVALID_CONFIG.error(format_args!(
-            "{} has the GUID {guid}, which is no GUID: give it one through the infinibandGUID capability or the guid \
-             key, or on the node with `ip link set PF vf N node_guid GUID port_guid GUID`",
-            observed.device
-        ))),
+/// The link state to set, where that is not the config's own.
+fn link_state(request: &Request, observed: &Observed, uplink: &Uplink) -> Option<VfLinkState> {
+    match (request.link_state(), link_state_in(&observed.original.settings)) {
+        // A representor is only up or down.
+        (Some(VfLinkState::Auto), _) if uplink.representor.is_some() => Some(VfLinkState::Enable),
+        // ConnectX firmware starts an InfiniBand VF with its port down.
+        (None, Some(VfLinkState::Disable)) if uplink.is_infiniband => Some(VfLinkState::Auto),
+        _ => None,
     }
+}
+
+/// mlx5's spoof check lets out only frames from the admin MAC, even if that is zero, so the two MACs must be one.
+fn mac_for_spoof_check(request: &Request, Observed { original, .. }: &Observed) -> Option<Mac> {
+    let on = VfSetting::SpoofCheck(true);
+    let is_on = on.counterpart_in(&request.settings).or(on.counterpart_in(&original.settings)) == Some(on);
+    let (admin, own) = (original.admin_mac()?, original.link.as_ref()?.mac?);
+    (is_on && admin != own).then_some(if admin.is_assignable() { admin } else { own })
+}
+
+/// RoCE's path MTU follows the link's. IPoIB gets its own from the partition.
+fn inherited_mtu(observed: &Observed, uplink: &Uplink) -> Option<u32> {
+    let link = observed.link.as_ref().filter(|_| !uplink.is_infiniband)?;
+    let limits = [link.max_mtu, uplink.representor.as_ref().map(|representor| representor.mtu)];
+    Some(limits.into_iter().flatten().fold(uplink.mtu, u32::min)).filter(|mtu| *mtu != link.mtu)
 }
 
 /// What is done to the link, up to its move.
@@ -64,8 +80,9 @@ pub fn link(request: &Request, observed: &Observed, ifname: &InterfaceName) -> R
             format!("mac is {mac}, and {} is InfiniBand, which has none: ask for a GUID instead", uplink.name);
         return Err(Code::UNSUPPORTED_FIELD.error(message));
     }
-    let mut mtu = request.mtu;
-    if let Some(mtu) = mtu.take_if(|mtu| *mtu > uplink.mtu) {
+    let mut mtu = request.mtu.or_else(|| inherited_mtu(observed, uplink).filter(|_| request.inherits_mtu));
+    // On InfiniBand the PF's link may be in another partition than the VF's.
+    if let Some(mtu) = mtu.take_if(|mtu| *mtu > uplink.mtu && !uplink.is_infiniband) {
         let message = format!(
             "mtu is {mtu}, above the {} of the PF {name}: lower it, or run `ip link set {name} mtu {mtu}` on the node",
             uplink.mtu,
@@ -76,7 +93,7 @@ pub fn link(request: &Request, observed: &Observed, ifname: &InterfaceName) -> R
         }
         log::warn!("ignored: {message}");
     }
-    let mut changes = Vec::from_iter(request.mac.map(Change::Mac));
+    let mut changes = Vec::from_iter(request.mac.or_else(|| mac_for_spoof_check(request, observed)).map(Change::Mac));
     if let Some(link) = &observed.original.link {
         let is_taken = |name: &&String| *name == ifname.as_str() || observed.names_in_pod.contains(name);
         let clashing = link.alternative_names.iter().flatten().filter(is_taken);

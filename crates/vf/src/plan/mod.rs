@@ -1,6 +1,7 @@
 //! The changes that give a device to a pod, as data. Nothing here touches the kernel.
 
 mod function;
+mod guid;
 mod rdma;
 mod request;
 mod state;
@@ -11,12 +12,16 @@ use std::fmt::{self, Display};
 
 use anyhow::Result;
 use cni::InterfaceName;
+use netlink::VlanProtocol::Dot1Ad;
 use netlink::{Guid, Mac, VfSetting};
 use serde::{Deserialize, Serialize};
 use topology::DeviceId;
 
+pub use guid::{GuidRepair, InfinibandGuids};
+pub(crate) use request::link_state_in;
 pub use request::{Isolation, RdmaName, RdmaRequest, RdmaSetting, Request, RoceMode, Role};
-pub use state::{LinkState, Observed, Original, RdmaOrigin, RdmaState, Uplink};
+pub(crate) use state::admin_mac_in;
+pub use state::{LinkState, Observed, Original, RdmaOrigin, RdmaState, Uplink, is_userspace_driver};
 
 /// What ADD applies, CHECK compares and DEL undoes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,7 +80,7 @@ impl Plan {
             Role::Function => (function::settings(request, observed)?, function::link(request, observed, ifname)?),
             Role::RdmaOnly => Default::default(),
         };
-        // Moving an RDMA device makes its IPoIB link anew on the host, so nothing is done to a link before that.
+        // Moving an RDMA device makes its IPoIB link anew, so nothing is done to a link before that.
         let changes = [rdma.mending, settings, rdma.before_link, link, rdma.after_link].concat();
         Ok(Self {
             device: observed.device.clone(),
@@ -97,6 +102,11 @@ impl Plan {
     /// Whether the RDMA device goes into the pod's namespace.
     pub fn moves_rdma(&self) -> bool {
         self.changes.contains(&Change::MoveRdma)
+    }
+
+    /// The MTU that the link is given.
+    pub fn mtu(&self) -> Option<u32> {
+        self.changes.iter().find_map(|change| if let Change::Mtu(mtu) = change { Some(*mtu) } else { None })
     }
 
     /// The device file that the RDMA device must keep, if it must keep one.
@@ -125,6 +135,15 @@ impl Plan {
             _ => None,
         }));
         settings
+    }
+
+    pub(crate) fn sets_link_state(&self) -> bool {
+        self.changes.iter().any(|change| matches!(change, Change::Setting(VfSetting::LinkState(_))))
+    }
+
+    pub(crate) fn sets_outer_vlan(&self) -> bool {
+        let is_it = |change: &Change| matches!(change, Change::Setting(VfSetting::Vlan { protocol: Dot1Ad, .. }));
+        self.changes.iter().any(is_it)
     }
 
     pub(crate) fn adds_soft_rdma(&self) -> bool {

@@ -5,7 +5,7 @@ use cni::Code;
 use netlink::RdmaMode;
 use topology::DeviceId;
 
-use super::{Change, Isolation, Observed, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState, Request, Role};
+use super::{Change, Isolation, Observed, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, Request, Role, guid};
 
 /// The RDMA device's changes, by where they go among the others.
 #[derive(Default)]
@@ -22,7 +22,7 @@ pub fn plan(request: &Request, observed: &Observed) -> Result<Stages> {
         return Ok(Stages::default());
     }
     let found = observed.original.rdma.as_ref();
-    let mending = found.map_or(Ok(Vec::new()), |rdma| mending(request, observed, rdma))?;
+    let mending = found.map_or(Ok(Vec::new()), |rdma| guid::mending(request, observed, rdma))?;
     if wanted.isolation == Isolation::Stays {
         return Ok(Stages { mending, ..Stages::default() });
     }
@@ -32,6 +32,15 @@ pub fn plan(request: &Request, observed: &Observed) -> Result<Stages> {
     let name = wanted.name.as_ref().map(|name| name.for_function(&observed.device, observed.index));
     let (class, defaults) = settings(wanted, observed)?;
     let moving = Vec::from_iter(moves(wanted.isolation, observed.rdma_mode)?.then_some(Change::MoveRdma));
+    if let Some(link) = observed.link.as_ref().filter(|link| link.is_infiniband && request.role == Role::RdmaOnly)
+        && !moving.is_empty()
+    {
+        return Err(Code::INVALID_CONFIG.error(format_args!(
+            "type is \"rdma\", and moving the RDMA device of {} would destroy the IPoIB link {} with its addresses: \
+             remove rdma from the chain, and set \"rdmaIsolation\": true in the plugin before it",
+            observed.device, link.name
+        )));
+    }
     // A move resets rdma_cm's defaults, and takes the traffic class's file out of the host's sight.
     let rest = [class, moving, defaults].concat();
     Ok(match found {
@@ -59,6 +68,7 @@ fn no_device(observed: &Observed) -> Error {
     let remedy = match (&observed.original.driver, observed.rdma_mode) {
         (Some(driver), _) if observed.original.is_userspace() => format!("take it off {driver}"),
         (_, None) => "load ib_core and the NIC's RDMA driver".into(),
+        (Some(driver), _) if driver == "iavf" => "Linux's iavf gives a VF none, so install Intel's own driver".into(),
         _ => "load the NIC's RDMA driver, such as mlx5_ib, or use \"rdma\": {\"soft\": true} for development".into(),
     };
     Code::INVALID_CONFIG.error(format_args!(
@@ -81,7 +91,7 @@ fn moves(isolation: Isolation, mode: Option<RdmaMode>) -> Result<bool> {
 
 /// The traffic class, and rdma_cm's defaults.
 fn settings(wanted: &RdmaRequest, observed: &Observed) -> Result<(Vec<Change>, Vec<Change>)> {
-    let is_class = |setting: &RdmaSetting| matches!(setting, RdmaSetting::TrafficClass(_));
+    let is_class = |setting: &RdmaSetting| !setting.is_of_rdma_cm();
     let (mut class, defaults): (Vec<RdmaSetting>, Vec<_>) = wanted.settings.iter().copied().partition(is_class);
     let has_classes = observed.original.rdma.as_ref().is_some_and(|rdma| rdma.settings.iter().any(is_class));
     if let Some(class) = class.pop_if(|_| !has_classes).filter(|_| !wanted.is_traffic_class_optional) {
@@ -93,23 +103,4 @@ fn settings(wanted: &RdmaRequest, observed: &Observed) -> Result<(Vec<Change>, V
     }
     let changes = |settings: Vec<RdmaSetting>| settings.into_iter().map(Change::RdmaSetting).collect();
     Ok((changes(class), changes(defaults)))
-}
-
-fn mending(request: &Request, observed: &Observed, rdma: &RdmaState) -> Result<Vec<Change>> {
-    if !rdma.guid.is_blank() || observed.uplink.as_ref().is_some_and(|uplink| uplink.is_infiniband) {
-        return Ok(Vec::new());
-    }
-    let is_optional = request.rdma.isolation == Isolation::Stays;
-    let own_mac = observed.original.link.as_ref().and_then(|link| link.mac);
-    let mac = [observed.original.admin_mac(), own_mac].into_iter().flatten().find(|mac| mac.is_assignable());
-    match mac.filter(|_| observed.index.is_some() && rdma.origin == RdmaOrigin::Function) {
-        Some(mac) => Ok(vec![Change::MendGuid { mac, is_optional }]),
-        None if is_optional => Ok(Vec::new()),
-        None => Err(Code::INTERNAL.error(format_args!(
-            "the node GUID of {} is zero, so RDMA connections would fail, and it cannot be mended from here: give {} a \
-             MAC through its PF (`ip link set PF vf N mac MAC`, or `devlink port function set PORT hw_addr MAC`) and \
-             rebind its driver",
-            rdma.name, observed.device
-        ))),
-    }
 }

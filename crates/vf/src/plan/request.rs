@@ -3,10 +3,10 @@
 use std::fmt::{self, Display};
 
 use anyhow::{Error, Result, ensure};
-use netlink::{Guid, Mac, VfSetting};
+use netlink::{Guid, Mac, VfLinkState, VfSetting};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use topology::DeviceId;
+use topology::{DeviceId, Partition};
 
 /// How much of a device an attachment takes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -32,14 +32,34 @@ pub struct Request {
     pub mtu: Option<u32>,
     /// Whether an MTU above the PF's is left out, as upstream's plugins leave out any.
     pub is_mtu_optional: bool,
+    /// Whether an Ethernet link without `mtu` takes its PF's.
+    pub inherits_mtu: bool,
     /// On InfiniBand, the node and port GUID.
     pub guid: Option<Guid>,
+    /// On InfiniBand, the partition that the port must be in.
+    pub partition: Option<Partition>,
     /// Whether the device must be on `vfio-pci`.
     pub needs_vfio: bool,
     /// Whether a PF on `vfio-pci` is accepted, and left alone.
     pub accepts_vfio_pf: bool,
     /// What becomes of the RDMA device.
     pub rdma: RdmaRequest,
+}
+
+impl Request {
+    /// The link state that is asked for, if any.
+    pub fn link_state(&self) -> Option<VfLinkState> {
+        link_state_in(&self.settings)
+    }
+
+    /// Whether it changes anything that the PF holds for the VF.
+    pub(crate) fn has_settings(&self) -> bool {
+        !self.settings.is_empty() || self.mac.is_some() || self.guid.is_some()
+    }
+}
+
+pub(crate) fn link_state_in(settings: &[VfSetting]) -> Option<VfLinkState> {
+    settings.iter().find_map(|setting| if let VfSetting::LinkState(state) = setting { Some(*state) } else { None })
 }
 
 /// What is wanted of the RDMA device.
@@ -55,6 +75,8 @@ pub struct RdmaRequest {
     pub settings: Vec<RdmaSetting>,
     /// Whether a driver without traffic classes is let off, as upstream's `rdmaQoS` does.
     pub is_traffic_class_optional: bool,
+    /// Whether a zero node GUID that cannot be mended is let off. Only the connection manager needs a GUID.
+    pub is_guid_optional: bool,
     /// Whether the device may end up with another `uverbsN`.
     pub may_renumber: bool,
 }
@@ -95,6 +117,13 @@ pub enum RoceMode {
     V1,
     /// Over UDP.
     V2,
+}
+
+impl RdmaSetting {
+    /// Whether rdma_cm keeps it, which knows a device only by its name.
+    pub(crate) fn is_of_rdma_cm(self) -> bool {
+        !matches!(self, Self::TrafficClass(_))
+    }
 }
 
 impl Display for RdmaSetting {

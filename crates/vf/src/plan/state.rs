@@ -18,6 +18,8 @@ pub struct Observed {
     pub index: Option<u32>,
     /// What undo will restore.
     pub original: Original,
+    /// Its link: on the host, or in the pod if only the RDMA device is taken.
+    pub link: Option<Link>,
     /// Its PF's link, unless only the RDMA device is taken, or the device is itself a PF.
     pub uplink: Option<Uplink>,
     /// The node's RDMA namespace mode; none without an RDMA core.
@@ -35,6 +37,8 @@ pub struct Uplink {
     pub mtu: u32,
     /// Whether it is InfiniBand rather than Ethernet.
     pub is_infiniband: bool,
+    /// In switchdev mode, the link that stands for the device on the host.
+    pub representor: Option<Link>,
 }
 
 /// The state that undo restores. What is absent is left alone.
@@ -99,16 +103,26 @@ pub enum RdmaOrigin {
 impl Original {
     /// Whether a program drives the device, so that it has neither link nor RDMA device.
     pub fn is_userspace(&self) -> bool {
-        self.driver.as_deref().is_some_and(|driver| USERSPACE_DRIVERS.contains(&driver))
+        is_userspace_driver(self.driver.as_deref())
     }
 
     pub(crate) fn is_vfio(&self) -> bool {
         self.driver.as_deref() == Some("vfio-pci")
     }
 
-    pub(crate) fn admin_mac(&self) -> Option<Mac> {
-        self.settings.iter().find_map(|setting| if let VfSetting::Mac(mac) = setting { Some(*mac) } else { None })
+    /// The admin MAC, which may be zero; none if the PF keeps none.
+    pub fn admin_mac(&self) -> Option<Mac> {
+        admin_mac_in(&self.settings)
     }
+}
+
+/// Whether this driver hands its devices to a program.
+pub fn is_userspace_driver(driver: Option<&str>) -> bool {
+    driver.is_some_and(|driver| USERSPACE_DRIVERS.contains(&driver))
+}
+
+pub(crate) fn admin_mac_in(settings: &[VfSetting]) -> Option<Mac> {
+    settings.iter().find_map(|setting| if let VfSetting::Mac(mac) = setting { Some(*mac) } else { None })
 }
 
 impl From<&Link> for LinkState {

@@ -1,7 +1,7 @@
-//! Plans, above all for what the lab has no hardware for: InfiniBand, scalable functions and traffic classes.
+//! Plans, from what was observed.
 
 use cni::Code;
-use netlink::{RdmaMode, VfLinkState, VlanProtocol};
+use netlink::{Link, RdmaMode, VfLinkState, VlanProtocol};
 
 use super::Change::{Mac as SetMac, MendGuid, MoveLink, MoveRdma, Rebind, RenameRdma, Setting};
 use super::*;
@@ -26,7 +26,8 @@ fn ethernet(guid: Guid) -> Observed {
         device: "0000:3b:00.3".parse().unwrap(),
         index: Some(1),
         original,
-        uplink: Some(Uplink { name: "ens1f0".into(), mtu: 1500, is_infiniband: false }),
+        link: Some(Link { mtu: 1500, ..Link::default() }),
+        uplink: Some(Uplink { name: "ens1f0".into(), mtu: 1500, is_infiniband: false, representor: None }),
         rdma_mode: Some(RdmaMode::Exclusive),
         names_in_pod: vec!["lo".into()],
     }
@@ -128,6 +129,83 @@ fn the_traffic_class_is_written_before_the_move_and_the_tos_after_it() {
     assert_eq!(plan(&request, &observed).changes, [MoveRdma, Change::RdmaSetting(tos)]);
     observed.original.rdma.as_mut().unwrap().settings.push(RdmaSetting::TrafficClass(None));
     assert_eq!(plan(&request, &observed).changes, [Change::RdmaSetting(class), MoveRdma, Change::RdmaSetting(tos)]);
+}
+
+#[test]
+fn wherever_the_spoof_check_ends_up_on_the_two_macs_are_made_one() {
+    const ADMIN_MAC: Mac = Mac([2, 0, 0, 0, 0, 9]);
+    let macs_set = |wanted: Option<bool>, was_on, admin| {
+        let request = Request { settings: Vec::from_iter(wanted.map(VfSetting::SpoofCheck)), ..Request::default() };
+        let mut observed = ethernet(OWN_GUID);
+        observed.original.settings = vec![VfSetting::Mac(admin), VfSetting::SpoofCheck(was_on)];
+        plan(&request, &observed).changes.into_iter().filter(|change| matches!(change, SetMac(_))).collect::<Vec<_>>()
+    };
+    for (wanted, was_on) in [(Some(true), false), (Some(true), true), (None, true)] {
+        assert_eq!(macs_set(wanted, was_on, Mac::default()), [SetMac(OWN_MAC)]);
+        assert_eq!(macs_set(wanted, was_on, ADMIN_MAC), [SetMac(ADMIN_MAC)]);
+        assert_eq!(macs_set(wanted, was_on, OWN_MAC), []);
+    }
+    for (wanted, was_on) in [(Some(false), true), (None, false)] {
+        assert_eq!(macs_set(wanted, was_on, ADMIN_MAC), []);
+    }
+}
+
+#[test]
+fn a_link_inherits_as_much_of_its_pfs_mtu_as_its_driver_and_its_representor_take() {
+    let request = Request { inherits_mtu: true, ..Request::default() };
+    let mtu = |request: &Request, max_mtu, representor: Option<u32>| {
+        let mut observed = ethernet(OWN_GUID);
+        observed.link.as_mut().unwrap().max_mtu = max_mtu;
+        let uplink = observed.uplink.as_mut().unwrap();
+        (uplink.mtu, uplink.representor) = (9000, representor.map(|mtu| Link { mtu, ..Link::default() }));
+        plan(request, &observed).mtu()
+    };
+    assert_eq!(mtu(&request, None, None), Some(9000));
+    assert_eq!(mtu(&request, Some(4200), None), Some(4200));
+    assert_eq!(mtu(&request, None, Some(1500)), None);
+    assert_eq!(mtu(&Request::default(), None, None), None);
+    assert_eq!(mtu(&Request { mtu: Some(1400), ..request }, None, None), Some(1400));
+}
+
+#[test]
+fn the_rdma_device_does_not_move_from_under_a_pods_ipoib_link() {
+    let link = Some(Link { is_infiniband: true, ..Link::default() });
+    let (request, observed) =
+        (Request { role: Role::RdmaOnly, ..Request::default() }, Observed { link, ..ethernet(OWN_GUID) });
+    assert_refused(&request, &observed, Code::INVALID_CONFIG, "rdmaIsolation");
+    assert_eq!(plan(&request, &Observed { rdma_mode: Some(RdmaMode::Shared), ..observed }).changes, []);
+}
+
+#[test]
+fn under_upstreams_names_a_zero_guid_that_cannot_be_mended_stops_nothing() {
+    let request = with_rdma(RdmaRequest { is_guid_optional: true, ..RdmaRequest::default() });
+    assert_eq!(plan(&request, &scalable_function(Guid(0))).changes, [MoveRdma, MoveLink(net1())]);
+}
+
+#[test]
+fn no_caller_makes_up_an_infiniband_guid_unless_an_operator_says_so() {
+    let pf = Link { is_infiniband: true, hardware_address: vec![1; 20], ..Link::default() };
+    let address = "3b:00.0".parse().unwrap();
+    assert!(GuidRepair::on(&pf, address, InfinibandGuids::default()).is_none());
+    let plan = GuidRepair::on(&pf, address, InfinibandGuids::Generate).unwrap().plan(&infiniband(Guid(0)));
+    let guid = plan.original.rdma.as_ref().unwrap().guid;
+    assert!(!guid.is_blank());
+    assert_eq!(plan.lasting_settings()[1..], [VfSetting::NodeGuid(guid), VfSetting::PortGuid(guid)]);
+}
+
+#[test]
+fn every_vf_of_bonded_pfs_gets_a_mac_of_its_own_with_or_without_a_permanent_address() {
+    for has_permanent in [true, false] {
+        let mut macs = std::collections::HashSet::new();
+        for (number, index) in (0..64).flat_map(|pf| (0..16).map(move |index| (pf, index))) {
+            let permanent_address = if has_permanent { vec![number; 6] } else { Vec::new() };
+            let pf = Link { hardware_address: vec![7; 6], permanent_address, ..Link::default() };
+            let repair = GuidRepair::on(&pf, format!("{number:02x}:00.0").parse().unwrap(), InfinibandGuids::Keep);
+            let mac =
+                repair.unwrap().plan(&Observed { index: Some(index), ..ethernet(Guid(0)) }).mending_mac().unwrap();
+            assert!(mac.is_assignable() && macs.insert(mac));
+        }
+    }
 }
 
 #[test]

@@ -1,18 +1,19 @@
-//! Giving a node GUID to each VF that is held back for want of one.
+//! Giving a node GUID to each VF that is held back for want of one of its own.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use topology::DeviceId;
-use vf::{DeviceLock, Node};
+use vf::{DeviceLock, GuidRepair, InfinibandGuids, Node, UverbsNumber};
 
 use crate::agent::Agent;
 use crate::agent::duty::Duty;
 use crate::doctor::attachments;
-use crate::doctor::inventory::{Pf, Vf};
-use crate::prepare::{guid, usage};
+use crate::doctor::inventory::Vf;
+use crate::prepare::usage;
 use crate::resources::flaw::Flaw;
+use crate::resources::guids;
 use crate::resources::survey::Survey;
 use crate::resources::tors::Tors;
 
@@ -54,22 +55,35 @@ impl Duty for Guids {
 fn flawed(agent: &Agent) -> Vec<DeviceId> {
     let resources = agent.board.resources.borrow();
     let devices = resources.iter().flatten().flat_map(|(_, resource)| &resource.devices);
-    let flawed = devices.filter(|device| device.flaw == Some(Flaw::ZeroGuid));
+    // A VF may be without a driver because a repair was interrupted.
+    let flawed = devices.filter(|it| matches!(it.flaw, Some(Flaw::ZeroGuid | Flaw::SharedGuid(_) | Flaw::NoDriver)));
     flawed.filter_map(|device| Some(device.function.as_ref()?.id.clone())).collect()
 }
 
 async fn mend(agent: &Agent, node: &Node, id: &DeviceId) -> Result<()> {
-    let _lock = DeviceLock::acquire(id).await?;
-    let pf = Pf::observe(node, node.sysfs.pf_of(id)?)?;
-    let vf: &Vf = pf.vfs.iter().find(|vf| vf.function.id == *id).context("it is gone")?;
-    // The host may have begun to use it since it was last looked at.
-    let survey = Survey::take(node, &Tors::new(), &Survey::default())?;
-    if survey.functions.get(id).is_some_and(|function| function.flaws.first() == Some(&Flaw::ZeroGuid)) {
-        // It is meant for pods and nothing is on its link, so that is not in use just because it is up.
-        usage::ensure_idle(node, &attachments::ledger(&agent.node), &pf, vf, true)?;
-        // It has never been offered, so its `uverbsN` is promised to no one.
-        guid::renew(node, &pf, vf, true).await?;
-        log::info!("gave {id} a node GUID");
+    let ledger = attachments::ledger(&agent.node);
+    if ledger.has_unfinished_change(id)? {
+        ledger.finish_change(node, id).await?;
     }
+    if node.sysfs.driver(id)?.is_none() {
+        return Ok(());
+    }
+    let (pf, address) = (node.pf_link(id)?, node.sysfs.pf_of(id)?);
+    let repair = GuidRepair::on(&pf, address, InfinibandGuids::Keep);
+    let repair = repair.context("on InfiniBand, a GUID must be one that the subnet manager knows")?;
+    let lock = DeviceLock::acquire(id).await?;
+    // The host may have begun to use it since it was last looked at, and its twin may have been repaired.
+    let mut survey = Survey::take(node, &Tors::new(), &Survey::default())?;
+    guids::flag_shared(&mut survey, node, &ledger);
+    let number = match survey.functions.get(id).and_then(|function| function.flaws.first()) {
+        // It has never been offered, so its `uverbsN` is promised to no one.
+        Some(Flaw::ZeroGuid) => UverbsNumber::MayChange,
+        Some(Flaw::SharedGuid(_)) => UverbsNumber::Keep,
+        _ => return Ok(()),
+    };
+    // It is meant for pods and nothing is on its link, so that is not in use just because it is up.
+    usage::ensure_idle(node, &ledger, &Vf::observe(node, node.sysfs.function(id)?)?, true)?;
+    ledger.repair_guid(node, &lock, repair, number).await?;
+    log::info!("gave {id} a node GUID");
     Ok(())
 }

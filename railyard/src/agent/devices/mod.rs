@@ -23,12 +23,13 @@ use vf::{Failures, Node};
 
 use super::Agent;
 use super::duty::Duty;
+use crate::doctor::attachments;
 use crate::resources::config::ResourceName;
 use crate::resources::hca::Hcas;
 use crate::resources::offer::{self, Holders, Resource, Resources};
 use crate::resources::survey::Survey;
 use crate::resources::tors::Tors;
-use crate::resources::{self, Options};
+use crate::resources::{self, Options, guids};
 use host::Host;
 use socket::{Server, Socket};
 use source::Source;
@@ -48,6 +49,8 @@ pub struct Devices {
     survey: Survey,
     /// The shared HCAs' links that have been set up. It is done once, so that an operator can take one down.
     raised: BTreeSet<u32>,
+    /// Set once loading that module has failed, so that it is not tried at every pass.
+    lacks_rdma_ucm: bool,
     server: Server,
     sockets: BTreeMap<ResourceName, Socket>,
     counts: Family<[(&'static str, String); 2], Gauge>,
@@ -62,6 +65,7 @@ impl Devices {
             source: Source::new(options.device_config.clone(), &agent.node.data_dir),
             survey: Survey::default(),
             raised: BTreeSet::new(),
+            lacks_rdma_ucm: false,
             server: Server::start(&options.kubelet_dir, host)?,
             sockets: BTreeMap::new(),
             counts,
@@ -77,6 +81,7 @@ impl Devices {
         let asked = resources::holders(&self.options.kubelet_dir).await.map(|now| agent.board.holders.replace(now));
         let node = Node::open()?;
         self.survey = Survey::take(&node, &tors, &self.survey)?;
+        guids::flag_shared(&mut self.survey, &node, &attachments::ledger(&agent.node));
         let hcas = if config.shared.is_empty() { Hcas::default() } else { Hcas::observe(&node)? };
         let found = offer::resources(config, &self.survey, &hcas, &agent.board.holders.borrow());
         if !found.is_empty() {
@@ -84,10 +89,24 @@ impl Devices {
                 asked.context("cannot ask the kubelet which pod has which device (is the chart's kubeletRoot right?)"),
             );
         }
+        if !found.is_empty() {
+            self.load_connection_manager(&node);
+        }
         if hcas.mode == Some(RdmaMode::Shared) {
             self.raise_links(&node, &hcas, &found);
         }
         Ok(found)
+    }
+
+    /// A container gets the file only if it exists when the pod is admitted.
+    fn load_connection_manager(&mut self, node: &Node) {
+        if let Some(rdma) =
+            node.host.rdma.as_ref().filter(|_| !self.lacks_rdma_ucm && node.sysfs.rdma_cm_file().is_none())
+            && let Err(error) = rdma.load_connection_manager()
+        {
+            log::warn!("{error:#}, so pods get no /dev/infiniband/rdma_cm");
+            self.lacks_rdma_ucm = true;
+        }
     }
 
     /// Upstream's plugin does this, and on its nodes nothing else may.

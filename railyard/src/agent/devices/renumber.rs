@@ -14,7 +14,7 @@ use vf::{DeviceLock, Node, Promises, uverbs_numbers};
 use crate::agent::Agent;
 use crate::agent::duty::Duty;
 use crate::doctor::attachments;
-use crate::doctor::inventory::{Pf, Vf};
+use crate::doctor::inventory::Vf;
 use crate::prepare::usage;
 use crate::resources::offer::Holders;
 
@@ -75,11 +75,11 @@ impl Uverbs {
         let Some(&(own, target)) = wanted.get(id) else { return Ok(()) };
         let ledger = attachments::ledger(&agent.node);
         let ensure_idle = |id: &DeviceId| {
-            let (pf, vf) = (Pf::observe(node, node.sysfs.pf_of(id)?)?, Vf::observe(node, node.sysfs.function(id)?)?);
+            let vf = Vf::observe(node, node.sysfs.function(id)?)?;
             // A link that is up with an address may carry the host's storage, or a pod of the host's network.
             let addresses =
                 vf.link.as_ref().map_or(Ok(Vec::new()), |link| node.host.netlink.addresses_of(link.index))?;
-            usage::ensure_idle(node, &ledger, &pf, &vf, addresses.iter().all(|address| !address.is_global))
+            usage::ensure_idle(node, &ledger, &vf, addresses.iter().all(|address| !address.is_global))
         };
         // A pod that shares the host's network runs with its VF where it is.
         ensure_idle(id)?;

@@ -2,6 +2,8 @@
 
 use anyhow::Result;
 use netlink::Guid;
+use topology::DeviceId;
+use vf::{Journal, Outage, spoof_check_mismatch};
 
 use super::{Interface, REPLACE};
 use crate::doctor::nics;
@@ -18,11 +20,16 @@ impl Interface<'_> {
         let (link, topic) = (&self.link, self.topic("vf"));
         let Some(device) = self.device() else {
             let message = format!("it is a {} link, not a VF", link.kind.as_deref().unwrap_or("virtual"));
-            return Ok(vec![topic.note(message, "see the manual of the plugin that made it"), self.judge_carrier()]);
+            return Ok(vec![
+                topic.note(message, "see the manual of the plugin that made it"),
+                self.judge_carrier(None),
+            ]);
         };
         // The plugin's own CHECK: the PF's settings for the VF, its MAC and MTU, and its device file.
         let journal = self.attachment.journal.as_ref();
-        let verified = journal.map(|journal| self.node.verify(&journal.plan, &self.inside.side, &journal.owner.ifname));
+        let verified = journal.map(|Journal { plan, owner, .. }| {
+            self.node.verify(plan, &self.node.present_settings(plan)?, &self.inside.side, &owner.ifname)
+        });
         let number = self.node.sysfs.function(&device).ok().and_then(|function| function.index);
         let described = number.map_or(device.to_string(), |number| format!("{device}, VF {number}"));
         let mut findings = vec![match verified {
@@ -32,20 +39,40 @@ impl Interface<'_> {
         match self.node.pf_link(&device) {
             Ok(pf) => {
                 let mtu = self.topic("mtu");
-                findings.push(nics::carrier(&self.topic("pf"), &pf));
-                findings.push(nics::excess_mtu(&mtu, link, &pf).unwrap_or(mtu.ok(nics::describe_mtu(link))));
+                let is_chosen = journal.is_some_and(|journal| journal.plan.mtu().is_some());
+                let odd = nics::excess_mtu(&mtu, link, &pf).or(nics::small_mtu(&mtu, link, &pf).filter(|_| !is_chosen));
+                findings.push(nics::carrier(&self.topic("pf"), &pf, self.node.outage_of_pf(&device)?.as_ref()));
+                findings.push(odd.unwrap_or(mtu.ok(nics::describe_mtu(link))));
+                findings.extend(self.judge_port(&device, number)?);
             }
             Err(error) => findings.push(self.topic("pf").fault(error, "run `railyard doctor` on the node")),
         }
-        findings.push(self.judge_carrier());
+        let outage = (!link.has_carrier).then(|| self.node.why_no_carrier(&device, number).ok()).flatten();
+        findings.push(self.judge_carrier(outage));
         Ok(findings)
     }
 
-    fn judge_carrier(&self) -> Finding {
+    /// What stops the VF's frames inside the NIC, although it has carrier.
+    fn judge_port(&self, device: &DeviceId, number: Option<u32>) -> Result<Vec<Finding>> {
+        let settings = number.map_or(Ok(Vec::new()), |number| self.node.settings_of(device, number))?;
+        let remedy = format!("let nothing but cni-sriov-rdma's mac key change its MAC, and {REPLACE}");
+        let mismatch = spoof_check_mismatch(&settings, &self.link).map(|it| self.topic("spoofchk").fault(it, remedy));
+        let representor = self.node.representor(device, number)?.filter(|link| link.is_up);
+        let unbridged = representor.as_ref().and_then(Outage::of_representor);
+        Ok(mismatch
+            .into_iter()
+            .chain(unbridged.map(|it| self.topic("representor").warning(it.cause, it.remedy)))
+            .collect())
+    }
+
+    fn judge_carrier(&self, outage: Option<Outage>) -> Finding {
         let topic = self.topic("carrier");
         match (self.link.is_up, self.link.has_carrier) {
             (false, _) => topic.fault("it is down, and has lost its routes", REPLACE),
-            (true, false) => topic.fault("it has no carrier", "see that its PF is up, and link_state is not disable"),
+            (true, false) => match outage {
+                Some(Outage { cause, remedy }) => topic.fault(format!("it has no carrier, and {cause}"), remedy),
+                None => topic.fault("it has no carrier", "see that the link below it is up"),
+            },
             (true, true) => topic.ok("it is up"),
         }
     }

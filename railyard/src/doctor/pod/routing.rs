@@ -113,7 +113,7 @@ impl Interface<'_> {
         let link = &self.link;
         let wire = self.inside.side.namespace.run(|| Wire::open(link))?;
         let Some(wire) = wire.filter(|_| self.link.has_carrier) else {
-            let message = format!("{gateway} is not asked, since that needs an Ethernet link with carrier");
+            let message = format!("{gateway} is not asked, since that needs an Ethernet or IPoIB link with carrier");
             return Ok(topic.note(message, format!("run `ping -I {} {gateway}` in the pod", self.link.name)));
         };
         Ok(match wire.ask(&[gateway], &[address], GATEWAY_PATIENCE)?.get(&gateway) {

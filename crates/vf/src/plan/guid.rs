@@ -1,0 +1,125 @@
+//! Who gives a VF its node GUID. ADD, `railyard prepare` and the agent all decide that here.
+//!
+//! On Ethernet a GUID only has to be unique, so one is made where it is missing. On InfiniBand the subnet manager puts a
+//! port into partitions by its GUID, so one is made only on an operator's word.
+
+use anyhow::Result;
+use cni::Code;
+use log::warn;
+use netlink::{Guid, Link, Mac, VfSetting};
+use topology::PciAddress;
+
+use super::{Change, Isolation, Observed, Plan, RdmaOrigin, RdmaState, Request, guid_in};
+
+/// Whether InfiniBand VFs may be given GUIDs that the subnet manager has not been told of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum InfinibandGuids {
+    /// They are left to the network's config, or to the operator.
+    #[default]
+    Keep,
+    /// They are generated, for a fabric whose default partition takes every port.
+    Generate,
+}
+
+/// How an idle VF whose node GUID is zero or shared gets one of its own.
+#[derive(Clone, Copy, Debug)]
+pub struct GuidRepair<'a> {
+    pf: &'a Link,
+    address: PciAddress,
+}
+
+impl InfinibandGuids {
+    /// Whether a VF's GUID may be replaced, on a PF of this link type.
+    pub fn allow_repair(self, is_infiniband: bool) -> bool {
+        !is_infiniband || self == Self::Generate
+    }
+}
+
+impl<'a> GuidRepair<'a> {
+    /// The repair of this PF's VFs; none where their GUIDs are not Railyard's to choose.
+    pub fn on(pf: &'a Link, address: PciAddress, infiniband: InfinibandGuids) -> Option<Self> {
+        infiniband.allow_repair(pf.is_infiniband).then_some(Self { pf, address })
+    }
+
+    /// A plan whose undo keeps the new GUID.
+    pub(crate) fn plan(self, observed: &Observed) -> Plan {
+        let (index, mut original) = (observed.index.unwrap_or_default(), observed.original.clone());
+        let present = original.rdma.as_ref().map(|rdma| rdma.guid).unwrap_or_default();
+        let changes = if self.pf.is_infiniband {
+            let guid = self.hashes(index).map(|bytes| Guid(u64::from_be_bytes(bytes))).find(|guid| *guid != present);
+            let guids = [VfSetting::NodeGuid, VfSetting::PortGuid].map(|kind| kind(guid.unwrap_or_default()));
+            // Undo makes the device as `original` says, so with these it does the whole repair.
+            original.settings.retain(|setting| guid_in(*setting).is_none());
+            original.settings.extend(guids);
+            original.rdma.iter_mut().for_each(|rdma| rdma.guid = guid.unwrap_or_default());
+            guids.map(Change::Setting).into_iter().chain([Change::Rebind]).collect()
+        } else {
+            // An admin MAC that an operator has set only waits for a rebind. If it has given a shared GUID, it must go.
+            let admin = original.admin_mac();
+            let kept = admin.filter(|mac| present.is_blank() && mac.is_assignable());
+            let mut macs = self.hashes(index).map(|[a, b, c, d, e, f, ..]| Mac([a, b, c, d, e, f]));
+            let mac = kept.or_else(|| macs.find(|mac| Some(*mac) != admin)).unwrap_or_default();
+            vec![Change::MendGuid { mac, is_optional: false }]
+        };
+        Plan { device: observed.device.clone(), index: observed.index, original, changes }
+    }
+
+    /// Two locally administered identifiers that are the same at every boot, and differ from every other VF's.
+    fn hashes(self, index: u32) -> impl Iterator<Item = [u8; 8]> {
+        let Self { pf: link, address } = self;
+        // Of an IPoIB address only the last 8 bytes, the port's GUID, last.
+        let lasting = |bytes: &[u8]| format!("{:02x?}", &bytes[bytes.len().saturating_sub(8)..]);
+        // The ports of a bond all have its MAC.
+        let pf = match link.permanent_address.as_slice() {
+            [] => format!("{}{address}", lasting(&link.hardware_address)),
+            permanent => lasting(permanent),
+        };
+        let [first, second] = [index.to_string(), format!("{index}+")].map(|vf| sandbox::digest(&[&pf, &vf]));
+        [first, second].into_iter().map(|digest| {
+            let [a, b, c, d, e, f, g, h, ..] = digest.to_be_bytes();
+            [a & !1 | 2, b, c, d, e, f, g, h]
+        })
+    }
+}
+
+/// For an ADD that brings no GUID.
+pub fn require_own_on_infiniband(observed: &Observed) -> Result<()> {
+    let reported = observed.original.settings.iter().copied().find_map(guid_in);
+    let guid = observed.original.rdma.as_ref().map(|rdma| rdma.guid).or(reported);
+    match guid.filter(|guid| guid.is_blank()) {
+        None => Ok(()),
+        Some(guid) => Err(Code::INVALID_CONFIG.error(format_args!(
+            "{} has the GUID {guid}, which is no GUID: give it one through the infinibandGUID capability or the guid \
+             key, or on the node with `ip link set PF vf N node_guid GUID port_guid GUID` and a rebind; if the default \
+             partition takes every port, `railyard prepare --generate-guids` does that",
+            observed.device
+        ))),
+    }
+}
+
+/// What an ADD does about a zero GUID on Ethernet.
+pub fn mending(request: &Request, observed: &Observed, rdma: &RdmaState) -> Result<Vec<Change>> {
+    if !rdma.guid.is_blank() || observed.uplink.as_ref().is_some_and(|uplink| uplink.is_infiniband) {
+        return Ok(Vec::new());
+    }
+    let is_unused = request.rdma.isolation == Isolation::Stays;
+    let is_optional = is_unused || request.rdma.is_guid_optional;
+    let own_mac = observed.original.link.as_ref().and_then(|link| link.mac);
+    let mac = [observed.original.admin_mac(), own_mac].into_iter().flatten().find(|mac| mac.is_assignable());
+    if let Some(mac) = mac.filter(|_| observed.index.is_some() && rdma.origin == RdmaOrigin::Function) {
+        return Ok(vec![Change::MendGuid { mac, is_optional }]);
+    }
+    let message = format!(
+        "the node GUID of {} is zero, so connections through rdma_cm fail, and it cannot be mended from here: give {} a \
+         MAC through its PF (`ip link set PF vf N mac MAC`, or `devlink port function set PORT hw_addr MAC`) and \
+         rebind its driver",
+        rdma.name, observed.device
+    );
+    if !is_optional {
+        return Err(Code::INTERNAL.error(message));
+    }
+    if !is_unused {
+        warn!("{message}");
+    }
+    Ok(Vec::new())
+}

@@ -1,0 +1,251 @@
+//! What Railyard expects of a driver, one behaviour at a time.
+
+use anyhow::{Context, Error, Result, ensure};
+use cni::Code;
+use netlink::{Mac, RdmaMode, VfSetting};
+use serde_json::{Value, json};
+use vf::{Outage, RdmaOrigin};
+
+use super::probes;
+use super::scratch::{Network, Scratch};
+use super::subject::Subject;
+use super::{Outcome, Row};
+
+/// Below every link's usual MTU, and above the least that IPv6 takes.
+const SMALL_MTU: u32 = 1400;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Behaviour {
+    ZeroGuid,
+    Attach,
+    Frames,
+    Rebind,
+    DeadNamespace,
+    Mtu,
+    Mac,
+    SpoofCheck,
+    Vlan,
+    OuterVlan,
+    MaxRate,
+    MinRate,
+    Trust,
+    LinkState,
+    Guid,
+    RdmaName,
+    DeviceFiles,
+    Gid,
+    RoceDefaults,
+    TrafficClass,
+    RdmaTraffic,
+}
+
+impl Behaviour {
+    pub const ALL: [Self; 21] = [
+        Self::ZeroGuid,
+        Self::Attach,
+        Self::Frames,
+        Self::Rebind,
+        Self::DeadNamespace,
+        Self::Mtu,
+        Self::Mac,
+        Self::SpoofCheck,
+        Self::Vlan,
+        Self::OuterVlan,
+        Self::MaxRate,
+        Self::MinRate,
+        Self::Trust,
+        Self::LinkState,
+        Self::Guid,
+        Self::RdmaName,
+        Self::DeviceFiles,
+        Self::Gid,
+        Self::RoceDefaults,
+        Self::TrafficClass,
+        Self::RdmaTraffic,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ZeroGuid => "mending a zero GUID",
+            Self::Attach => "ADD, CHECK and DEL",
+            Self::Frames => "frames reach the PF",
+            Self::Rebind => "a rebind",
+            Self::DeadNamespace => "return from a dead namespace",
+            Self::Mtu => "mtu",
+            Self::Mac => "mac",
+            Self::SpoofCheck => "spoofchk",
+            Self::Vlan => "vlan",
+            Self::OuterVlan => "vlanProto 802.1ad",
+            Self::MaxRate => "max_tx_rate",
+            Self::MinRate => "min_tx_rate",
+            Self::Trust => "trust",
+            Self::LinkState => "link_state",
+            Self::Guid => "guid",
+            Self::RdmaName => "rdma.name",
+            Self::DeviceFiles => "device files",
+            Self::Gid => "a GID for an address",
+            Self::RoceDefaults => "rdma.tos and rdma.roceMode",
+            Self::TrafficClass => "rdma.trafficClass",
+            Self::RdmaTraffic => "RDMA traffic",
+        }
+    }
+
+    /// The config's keys that ask for it.
+    fn keys(self, subject: &Subject) -> Value {
+        let [_, _, c, d, e, f, g, _] = subject.guid.0.to_be_bytes();
+        match self {
+            Self::Mtu => json!({"mtu": SMALL_MTU}),
+            Self::Mac => json!({"mac": Mac([2, c, d, e, f, g])}),
+            Self::SpoofCheck => json!({"spoofchk": "on"}),
+            Self::Vlan => json!({"vlan": 4094}),
+            Self::OuterVlan => json!({"vlan": 4094, "vlanProto": "802.1ad"}),
+            Self::MaxRate => json!({"max_tx_rate": 100}),
+            Self::MinRate => json!({"min_tx_rate": 100}),
+            Self::Trust => json!({"trust": "on"}),
+            Self::LinkState => json!({"link_state": "disable"}),
+            Self::Guid => json!({"guid": subject.guid}),
+            Self::RdmaName => json!({"rdma": {"name": "selftest_{vf}"}}),
+            Self::RoceDefaults => json!({"rdma": {"tos": 106, "roceMode": "v2"}}),
+            Self::TrafficClass => json!({"rdma": {"trafficClass": 106}}),
+            _ => json!({}),
+        }
+    }
+
+    /// Why it cannot be tried on this VF, or could not be undone.
+    fn obstacle(self, subject: &Subject) -> Option<String> {
+        use Behaviour::*;
+        let is_of_ethernet = matches!(self, ZeroGuid | Mac | SpoofCheck | Vlan | OuterVlan | MaxRate | MinRate | Trust);
+        let is_of_roce = matches!(self, Gid | RoceDefaults | TrafficClass);
+        let needs_rdma = is_of_roce || matches!(self, ZeroGuid | RdmaName | DeviceFiles | RdmaTraffic);
+        let reason = match self {
+            _ if !subject.can_attach => "a plain ADD has failed",
+            _ if subject.is_infiniband() && (is_of_ethernet || is_of_roce) => "only for Ethernet",
+            Guid if !subject.is_infiniband() => "only for InfiniBand",
+            _ if needs_rdma && !subject.has_usable_rdma => "the VF has no usable RDMA device",
+            ZeroGuid if !subject.had_zero_guid() => "the VF has a GUID",
+            Mac | SpoofCheck if has_guid_from_elsewhere(subject) => "an admin MAC could replace the VF's GUID for good",
+            Rebind => return obstacle_to_rebind(subject),
+            Frames => return obstacle_to_frames(subject),
+            RdmaTraffic if !probes::has_perftest() => "ib_write_bw is not on the PATH: install perftest",
+            _ => return None,
+        };
+        Some(reason.into())
+    }
+
+    pub async fn run(self, subject: &mut Subject) -> Row {
+        let row = |outcome, detail| Row { behaviour: self.name(), outcome, detail };
+        if let Some(reason) = self.obstacle(subject) {
+            return row(Outcome::Skipped, reason);
+        }
+        match self.attempt(subject).await {
+            Ok(Attempt::Passed(detail)) => row(Outcome::Passed, detail),
+            Ok(Attempt::Refused(error)) => row(Outcome::Unsupported, format!("{error:#}")),
+            Err(error) => {
+                subject.can_attach &= self != Self::Attach;
+                subject.has_usable_rdma &= self != Self::ZeroGuid;
+                Row::of(self.name(), Err(error))
+            }
+        }
+    }
+
+    async fn attempt(self, subject: &Subject) -> Result<Attempt> {
+        let before = subject.state().await?;
+        let attempt = match self {
+            Self::Rebind => {
+                subject.ledger.rebind(&subject.node, &[subject.claim().await?]).await?;
+                Attempt::Passed(String::new())
+            }
+            _ => self.attach_and_probe(subject).await?,
+        };
+        if self != Self::ZeroGuid {
+            subject.ensure_as(&before).await.context("it was not undone")?;
+        }
+        Ok(attempt)
+    }
+
+    async fn attach_and_probe(self, subject: &Subject) -> Result<Attempt> {
+        let keys = self.keys(subject);
+        let is_optional = keys != json!({});
+        let (scratch, network) = (Scratch::create()?, Network::new(subject, keys)?);
+        let result = match network.add(&scratch).await {
+            Ok(result) => result,
+            Err(error) if is_optional && Code::of(&error) == Code::UNSUPPORTED_FIELD => {
+                return Ok(Attempt::Refused(error));
+            }
+            Err(error) => return Err(error.context("ADD failed")),
+        };
+        let probed = async {
+            network.check(&scratch, &result).await.context("CHECK failed")?;
+            self.probe(subject, &scratch).await
+        };
+        let probed = probed.await;
+        let living = (self != Self::DeadNamespace).then_some(scratch);
+        network.del().await.context("DEL failed")?;
+        drop(living);
+        probed.map(Attempt::Passed)
+    }
+
+    /// Looks at what ADD and CHECK take the driver's word for.
+    async fn probe(self, subject: &Subject, scratch: &Scratch) -> Result<String> {
+        let link = scratch.link()?;
+        match self {
+            Self::Attach => {
+                let moves = subject.has_usable_rdma && subject.first.rdma_mode == Some(RdmaMode::Exclusive);
+                Ok(format!("mtu {}{}", link.mtu, if moves { ", and the RDMA device moved" } else { "" }))
+            }
+            Self::Frames | Self::SpoofCheck | Self::Mac if obstacle_to_frames(subject).is_none() => {
+                probes::frames(subject, scratch)
+            }
+            Self::LinkState => {
+                ensure!(probes::loses_carrier(scratch).await?, "the link has carrier, though its state is disable");
+                Ok(String::new())
+            }
+            Self::DeviceFiles => probes::device_files(scratch),
+            Self::Gid => probes::gid(scratch).await.map(|(device, index)| format!("index {index} of {device}")),
+            Self::RdmaTraffic => probes::rdma_traffic(scratch).await,
+            _ => Ok(String::new()),
+        }
+    }
+}
+
+enum Attempt {
+    Passed(String),
+    Refused(Error),
+}
+
+/// Whether the GUID is from a vendor's tool. One that follows from a MAC ends as that MAC does.
+fn has_guid_from_elsewhere(subject: &Subject) -> bool {
+    let original = &subject.first.original;
+    let Some(rdma) = original.rdma.as_ref().filter(|rdma| !rdma.guid.is_blank()) else { return false };
+    let mut macs = [original.admin_mac(), original.link.as_ref().and_then(|link| link.mac)].into_iter().flatten();
+    !macs.any(|mac| rdma.guid.0.to_be_bytes().ends_with(&mac.0[3..]))
+}
+
+fn obstacle_to_rebind(subject: &Subject) -> Option<String> {
+    let original = &subject.first.original;
+    let rdma = original.rdma.as_ref()?;
+    let is_pending = |admin: &Mac| admin.is_assignable() && !rdma.guid.0.to_be_bytes().ends_with(&admin.0[3..]);
+    if rdma.origin != RdmaOrigin::Function {
+        return Some("its RDMA device would end with its link".into());
+    }
+    if !rdma.guid.is_blank() && original.admin_mac().as_ref().is_some_and(is_pending) {
+        return Some("it could take a new GUID from its admin MAC".into());
+    }
+    // bnxt_re makes its GUID from the link's MAC as IPv6 does, and a VF without an admin MAC draws one at each bind.
+    let [first, ..] = rdma.guid.0.to_be_bytes();
+    if original.link.as_ref()?.mac.is_some_and(|mac| !rdma.guid.is_blank() && mac.0[0] ^ 2 == first) {
+        return Some("it could take a new GUID from a new MAC".into());
+    }
+    let gap = subject.node.sysfs.uverbs_gap_below(rdma.uverbs.as_ref()?).ok()??;
+    Some(format!("it would become {gap}, which is free"))
+}
+
+fn obstacle_to_frames(subject: &Subject) -> Option<String> {
+    if subject.first.original.settings.iter().any(|setting| matches!(setting, VfSetting::Vlan { id: 1.., .. })) {
+        return Some("the VF is in a VLAN".into());
+    }
+    let unbridged = subject.representor().filter(|link| link.controller.is_none()).and_then(Outage::of_representor);
+    unbridged
+        .map(|outage| outage.cause)
+        .or_else(|| probes::address_of_pf(subject).err().map(|error| format!("{error:#}")))
+}

@@ -1,0 +1,155 @@
+//! Using the VF in its scratch namespace. Traffic goes only to the VF itself, or to its own PF.
+
+use std::env;
+use std::io::{ErrorKind, Read};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV6, TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use netlink::Link;
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use vf::wait;
+
+use super::scratch::Scratch;
+use super::subject::Subject;
+use crate::env::rails::Rail;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+const PERFTEST: &str = "ib_write_bw";
+const PERFTEST_PATIENCE: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_millis(50);
+/// Of the block that RFC 2544 keeps for tests. Nothing announces it.
+const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 1));
+
+/// The IPv6 link-local address of the PF, or of the bond or bridge above it, and the link that has it.
+pub fn address_of_pf(subject: &Subject) -> Result<(Ipv6Addr, Link)> {
+    let (netlink, mut link) = (&subject.node.host.netlink, subject.node.pf_link(&subject.first.device)?);
+    while let Some(upper) = link.controller.map_or(Ok(None), |index| netlink.link_at(index))? {
+        link = upper;
+    }
+    let link_local = netlink.addresses_of(link.index)?.into_iter().find_map(|held| match held.address.ip() {
+        IpAddr::V6(address) if address.is_unicast_link_local() => Some(address),
+        _ => None,
+    });
+    let address = link_local.with_context(|| format!("{} has no IPv6 link-local address to answer from", link.name))?;
+    Ok((address, link))
+}
+
+/// Connects from the VF to a port of its PF, which takes frames in both directions.
+pub fn frames(subject: &Subject, scratch: &Scratch) -> Result<String> {
+    let (address, pf) = address_of_pf(subject)?;
+    let listener = TcpListener::bind(SocketAddrV6::new(address, 0, 0, pf.index)).context("cannot listen on the PF")?;
+    let target = SocketAddrV6::new(address, listener.local_addr()?.port(), 0, scratch.link()?.index).into();
+    let deadline = Instant::now() + PATIENCE;
+    scratch.side.namespace.run(|| {
+        loop {
+            match TcpStream::connect_timeout(&target, PATIENCE).map_err(|error| (error.kind(), error)) {
+                Ok(_) => return Ok(format!("{} answers", pf.name)),
+                // The VF's own address is not ready yet.
+                Err((ErrorKind::AddrNotAvailable | ErrorKind::NetworkUnreachable, _)) if Instant::now() < deadline => {
+                    thread::sleep(PAUSE);
+                }
+                Err((ErrorKind::HostUnreachable, _)) => bail!("{} does not answer neighbour discovery", pf.name),
+                // The kernel gives up on a neighbour sooner than this waits, and a refusal is an answer too.
+                Err((ErrorKind::TimedOut | ErrorKind::ConnectionRefused | ErrorKind::PermissionDenied, _)) => {
+                    return Ok(format!("{} answers neighbour discovery, and its firewall stops the rest", pf.name));
+                }
+                Err((_, error)) => return Err(error.into()),
+            }
+        }
+    })
+}
+
+pub async fn loses_carrier(scratch: &Scratch) -> Result<bool> {
+    // A link that has only just been set up has no carrier in any case.
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    Ok(wait::until(PATIENCE, || Ok((!scratch.link()?.has_carrier).then_some(()))).await?.is_some())
+}
+
+pub fn device_files(scratch: &Scratch) -> Result<String> {
+    let files = scratch.side.sysfs()?.rdma_files_of_names(&[rail_in(scratch)?.device.name])?;
+    ensure!(!vf::uverbs_numbers(&files).is_empty(), "its RDMA device has no uverbs file: load ib_uverbs");
+    Ok(files.join(" "))
+}
+
+fn rail_in(scratch: &Scratch) -> Result<Rail> {
+    Rail::all(&scratch.side, &scratch.side.sysfs()?)?.pop().context("no RDMA port belongs to the link")
+}
+
+/// Gives the link an address, and returns its RDMA device with the index of that address's GID.
+pub async fn gid(scratch: &Scratch) -> Result<(String, u32)> {
+    let (rail, sysfs) = (rail_in(scratch)?, scratch.side.sysfs()?);
+    if !rail.is_roce() {
+        return Ok((rail.device.name, 0));
+    }
+    scratch.side.netlink.add_address(rail.link.index, ADDRESS.into())?;
+    let index = wait::until(PATIENCE, || rail.gid_index(&sysfs, ADDRESS)).await?;
+    let index = index.with_context(|| format!("{} has no RoCE v2 GID for {ADDRESS}", rail.device.name))?;
+    Ok((rail.device.name, index))
+}
+
+pub fn has_perftest() -> bool {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(PERFTEST).is_file())
+}
+
+/// RDMA writes from the VF to itself.
+pub async fn rdma_traffic(scratch: &Scratch) -> Result<String> {
+    let (device, index) = gid(scratch).await?;
+    let start = |peer: &[&str]| {
+        let mut command = Command::new(PERFTEST);
+        command.args(["-d", &device, "-x", &index.to_string(), "-n", "50", "-s", "1024", "-F"]).args(peer);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().map(Perftest)
+    };
+    scratch.side.namespace.run(|| {
+        // libibverbs reads sysfs, which shows the devices of the namespace that mounted it.
+        unshare(CloneFlags::CLONE_NEWNS)?;
+        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_SLAVE | MsFlags::MS_REC, None::<&str>)?;
+        mount(Some("sysfs"), "/sys", Some("sysfs"), MsFlags::empty(), None::<&str>)?;
+        let deadline = Instant::now() + PERFTEST_PATIENCE;
+        let mut server = start(&[])?;
+        while !is_listening() {
+            ensure!(!server.has_ended(deadline)?, "{PERFTEST} ended before it listened");
+        }
+        let mut client = start(&["127.0.0.1"])?;
+        while !client.has_ended(deadline)? {}
+        Ok(format!("{PERFTEST} on {device}, to itself"))
+    })
+}
+
+/// Nothing else in the namespace has a socket.
+fn is_listening() -> bool {
+    let count = |table: &str| std::fs::read_to_string(table).unwrap_or_default().lines().skip(1).count();
+    count("/proc/thread-self/net/tcp") + count("/proc/thread-self/net/tcp6") > 0
+}
+
+/// A process that ends with its value, and so does not keep the namespace alive.
+struct Perftest(Child);
+
+impl Perftest {
+    /// After a short pause. It is an error if the process has failed, or outlasts the deadline.
+    fn has_ended(&mut self, deadline: Instant) -> Result<bool> {
+        thread::sleep(PAUSE);
+        let Some(status) = self.0.try_wait()? else {
+            ensure!(Instant::now() < deadline, "{PERFTEST} did not end in {} s", PERFTEST_PATIENCE.as_secs());
+            return Ok(false);
+        };
+        let mut complaint = String::new();
+        self.0.stderr.take().map(|mut stderr| stderr.read_to_string(&mut complaint)).transpose()?;
+        ensure!(
+            status.success(),
+            "{PERFTEST} failed ({status}): {}",
+            Vec::from_iter(complaint.split_whitespace()).join(" ")
+        );
+        Ok(true)
+    }
+}
+
+impl Drop for Perftest {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}

@@ -1,0 +1,150 @@
+//! The VF under test: choosing it, and putting it back.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use netlink::{Guid, Link, VfLinkState, VfSetting};
+use serde_json::json;
+use topology::DeviceId;
+use vf::{DeviceLock, Ledger, Node, Observed, Original, UverbsNumber};
+
+use crate::doctor::attachments;
+use crate::doctor::inventory::{Pf, Vf};
+use crate::node;
+use crate::prepare::usage;
+use crate::resources::offer::Holders;
+
+pub struct Subject {
+    pub node: Node,
+    pub ledger: Ledger,
+    pub data_dir: PathBuf,
+    /// What it was like at the start.
+    pub first: Observed,
+    /// For InfiniBand.
+    pub guid: Guid,
+    /// Whether it has an RDMA device that ADD accepts.
+    pub has_usable_rdma: bool,
+    /// False once a plain ADD has failed, since every other would fail in the same way.
+    pub can_attach: bool,
+}
+
+/// The VF with this number, or else the last one that is idle.
+pub async fn choose(
+    node: &Node,
+    options: &node::Options,
+    pf: &Pf,
+    number: Option<u32>,
+    holders: &Holders,
+) -> Result<DeviceId> {
+    let (name, count) = (pf.name(), pf.vfs.len());
+    let mut refusal = match number {
+        Some(number) => anyhow!("--vf is {number}, and {name} has {count} VFs: count from 0"),
+        None => anyhow!("{name} has no VFs: run `railyard prepare --pf {name} --vfs 1`"),
+    };
+    for vf in pf.vfs.iter().rev().filter(|vf| number.is_none() || vf.function.index == number) {
+        let id = &vf.function.id;
+        let claimed = async {
+            ensure!(vf.driver.is_some(), "{id} has no driver: bind it to its network driver");
+            if let Some((_, pod)) = holders.get(&id.to_string()) {
+                return Err(anyhow!("{id} is in use by pod {pod}: delete that, or choose another VF"));
+            }
+            claim(node, &attachments::ledger(options), id).await
+        };
+        match claimed.await {
+            Ok(_) => return Ok(id.clone()),
+            Err(error) => refusal = error.context(format!("no VF of {name} can be tested")),
+        }
+    }
+    Err(refusal)
+}
+
+async fn claim(node: &Node, ledger: &Ledger, id: &DeviceId) -> Result<DeviceLock> {
+    let lock = DeviceLock::acquire(id).await?;
+    usage::ensure_idle(node, ledger, &Vf::observe(node, node.sysfs.function(id)?)?, false)?;
+    Ok(lock)
+}
+
+impl Subject {
+    pub async fn observe(node: Node, options: &node::Options, id: DeviceId, guid: Option<Guid>) -> Result<Self> {
+        let first = node.observe_idle(&id, UverbsNumber::Keep).await?;
+        let digest = sandbox::digest(&[&sandbox::boot_id()?, &id.to_string()]);
+        let [_, b, c, d, e, f, g, h, ..] = digest.to_be_bytes();
+        Ok(Self {
+            guid: guid.unwrap_or(Guid(u64::from_be_bytes([2, b, c, d, e, f, g, h]))),
+            has_usable_rdma: first.original.rdma.is_some(),
+            can_attach: true,
+            ledger: attachments::ledger(options),
+            data_dir: std::path::absolute(&options.data_dir)?,
+            node,
+            first,
+        })
+    }
+
+    pub fn is_infiniband(&self) -> bool {
+        self.first.uplink.as_ref().is_some_and(|uplink| uplink.is_infiniband)
+    }
+
+    pub fn representor(&self) -> Option<&Link> {
+        self.first.uplink.as_ref()?.representor.as_ref()
+    }
+
+    /// Whether its link state, or its representor, keeps it without carrier.
+    pub fn is_disabled(&self) -> bool {
+        self.first.original.settings.contains(&VfSetting::LinkState(VfLinkState::Disable))
+    }
+
+    pub fn had_zero_guid(&self) -> bool {
+        self.first.original.rdma.as_ref().is_some_and(|rdma| rdma.guid.is_blank())
+    }
+
+    /// Keeps every ADD away from it, and proves that no pod has taken it meanwhile.
+    pub async fn claim(&self) -> Result<DeviceLock> {
+        claim(&self.node, &self.ledger, &self.first.device).await
+    }
+
+    pub async fn state(&self) -> Result<Original> {
+        Ok(self.node.observe_idle(&self.first.device, UverbsNumber::Keep).await?.original)
+    }
+
+    /// Fails with each way in which it is not as `earlier`.
+    pub async fn ensure_as(&self, earlier: &Original) -> Result<()> {
+        let [earlier, now] = [earlier.clone(), self.state().await?].map(|state| self.comparable(state));
+        ensure!(now.link == earlier.link, "its link was {}, and is now {}", json!(earlier.link), json!(now.link));
+        ensure!(
+            now.rdma == earlier.rdma,
+            "its RDMA device was {}, and is now {}",
+            json!(earlier.rdma),
+            json!(now.rdma)
+        );
+        let lost = earlier.settings.iter().find(|setting| !now.settings.contains(setting));
+        lost.map_or(Ok(()), |setting| Err(anyhow!("its PF no longer has {setting} for it")))
+    }
+
+    /// Without what no one can restore: a GUID of exactly zero, and the MTU of an IPoIB link that has had no carrier.
+    fn comparable(&self, mut state: Original) -> Original {
+        let guids = state.settings.iter_mut().filter_map(|setting| match setting {
+            VfSetting::NodeGuid(guid) | VfSetting::PortGuid(guid) => Some(guid),
+            _ => None,
+        });
+        guids
+            .chain(state.rdma.as_mut().map(|rdma| &mut rdma.guid))
+            .filter(|guid| guid.is_blank())
+            .for_each(|guid| *guid = Guid(0));
+        state.link.iter_mut().filter(|_| self.is_infiniband()).for_each(|link| link.mtu = None);
+        state
+    }
+
+    /// Each DEL has undone its own ADD, but for the mending of a zero GUID, which is meant to last.
+    pub async fn put_back(&self) -> Result<()> {
+        let first = &self.first.original;
+        if self.ensure_as(first).await.is_ok() {
+            return Ok(());
+        }
+        let lock = self.claim().await.context("it is left as it is")?;
+        self.ledger.restore(&self.node, &lock, first.clone()).await?;
+        if self.had_zero_guid() && self.ensure_as(first).await.is_err() {
+            self.ledger.rebind(&self.node, &[lock]).await?;
+        }
+        self.ensure_as(first).await
+    }
+}
