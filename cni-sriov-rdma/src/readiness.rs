@@ -80,8 +80,8 @@ impl Watch<'_> {
             addressing::tune(&link.name, granted, self.readiness.ignores_advertisements)?;
             if granted.ips.is_empty() { Ok(None) } else { Wire::open(link) }
         })?;
-        let has_carrier = self.wait_for_carrier().await?;
-        let Some(wire) = wire.filter(|_| has_carrier) else {
+        let with_carrier = self.wait_for_carrier().await?;
+        let Some(wire) = wire.zip(with_carrier).map(|(wire, link)| wire.refreshed(&link)) else {
             return addressing::apply(&self.pod.netlink, link, granted);
         };
         let probe = Probe { wire: &wire, pod: &self.pod.netlink, link, readiness: self.readiness };
@@ -97,21 +97,22 @@ impl Watch<'_> {
         Ok(())
     }
 
-    async fn wait_for_carrier(&self) -> Result<bool> {
+    /// Returns the link as it is once it has carrier.
+    async fn wait_for_carrier(&self) -> Result<Option<Link>> {
         if !self.readiness.expects_carrier {
-            return Ok(false);
+            return Ok(None);
         }
         let started = Instant::now();
         let look = || Ok(self.pod.netlink.link_at(self.link.index)?.filter(|link| link.has_carrier));
-        let has_carrier = wait::until(self.readiness.timeout, look).await?.is_some();
+        let link = wait::until(self.readiness.timeout, look).await?;
         debug!("waited {} us for carrier", started.elapsed().as_micros());
-        if !has_carrier {
+        if link.is_none() {
             let (Plan { device, index, .. }, waited) = (self.plan, self.readiness.timeout.as_millis());
             let outage = self.node.why_no_carrier(device, *index)?;
             self.readiness
                 .give_up(&format!("{} ({device}) has no carrier after {waited} ms, and {outage}", self.link.name))?;
         }
-        Ok(has_carrier)
+        Ok(link)
     }
 
     /// The GIDs that the pod's programs will use; none if they have no RoCE device, or the link has no address.

@@ -48,6 +48,14 @@ fn a_vf_that_has_the_guid_of_one_in_a_pod_is_withheld_and_repaired() {
     assert!(problems.len() == 1 && problems["railyard.cni/rail1"].contains(&held.address), "{problems:?}");
     card::doctor().has("fault rail1 guid", &[&twin.address, "has the node GUID of"]);
 
+    // The host may be using it, with an address from DHCP.
+    sh("ip link set rail1v0 up; ip address add 10.9.0.5/24 dev rail1v0 valid_lft 900 preferred_lft 900");
+    let plugin = DevicePlugin::start(&deployment, "");
+    wait_until("the agent has left it alone", || plugin.agent.log().contains("may be in use on the host"));
+    plugin.wait_for_health("rail1", [false, true, true, true]);
+    drop(plugin);
+
+    sh("exec ip address flush dev rail1v0");
     let plugin = DevicePlugin::start(&deployment, "");
     wait_until("the agent has repaired it", || {
         plugin.agent.log().contains(&format!("gave {} a node GUID", twin.address))

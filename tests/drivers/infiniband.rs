@@ -44,13 +44,15 @@ fn the_result_has_the_mtu_of_the_partition_and_a_higher_one_is_refused() {
     let attached = Attached::new(&rig, &vf, &json!({}));
     assert_eq!(attached.result["interfaces"][0]["mtu"], 2044);
     attached.detach();
-    rig.call(&vf, &pod, &json!({"mtu": 4092})).add().refused(7, &["mtu is 4092", "partition", "2044"]);
-
-    let as_upstream = rig.call_as("ib-sriov", &vf, &pod, &json!({"mtu": 4092, "rdmaIsolation": true}));
-    let reply = as_upstream.add();
-    assert!(reply.log.contains("ignored: mtu is 4092"), "{reply:?}");
-    as_upstream.check(&reply.ok()).ok();
-    as_upstream.del().ok();
+    for mtu in [4092, 9000] {
+        let named = format!("mtu is {mtu}");
+        rig.call(&vf, &pod, &json!({"mtu": mtu})).add().refused(7, &[&named, "partition", "2044"]);
+        let as_upstream = rig.call_as("ib-sriov", &vf, &pod, &json!({"mtu": mtu, "rdmaIsolation": true}));
+        let reply = as_upstream.add();
+        assert!(reply.log.contains(&format!("ignored: {named}")), "{reply:?}");
+        as_upstream.check(&reply.ok()).ok();
+        as_upstream.del().ok();
+    }
 
     sh("exec ip link set rail0 mtu 1400");
     Attached::new(&rig, &vf, &json!({"mtu": 2000})).detach();
@@ -107,12 +109,12 @@ fn a_partitions_link_is_not_taken_for_the_pfs() {
 #[test]
 fn a_port_that_is_not_in_the_networks_partition_is_refused() {
     let (rig, vf, pod) = (card::prepared("infiniband"), Vf::new(0, 0), Pod::create());
-    for isolation in ["auto", "off"] {
-        Attached::new(&rig, &vf, &json!({"pkey": "0x1", "rdma": {"isolation": isolation}})).detach();
-    }
     rig.call(&vf, &pod, &json!({"pkey": "0x8005"})).add().refused(11, &["pkey is 0x5", "subnet manager"]);
     rig.call(&vf, &pod, &json!({"pkey": "five"})).add().refused(7, &["pkey is \"five\"", "0x8005"]);
     rig.assert_clean("after the refusals");
+    for isolation in ["auto", "off"] {
+        Attached::new(&rig, &vf, &json!({"pkey": "0x1", "rdma": {"isolation": isolation}})).detach();
+    }
 }
 
 #[test]

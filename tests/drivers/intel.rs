@@ -32,6 +32,17 @@ fn every_step_of_add_and_of_its_undo_outlasts_the_reset() {
 }
 
 #[test]
+fn a_pod_can_change_its_mac_as_a_bond_does_although_the_spoof_check_is_on() {
+    card::insert("intel");
+    let (rig, vf) = (Rig::start(), Vf::new(0, 0));
+    let attached = Attached::new(&rig, &vf, &json!({"rdma": {"isolation": "off"}}));
+    assert_eq!(vf.settings()["spoofchk"], true);
+    attached.pod.netns.sh("exec ip link set net1 address 02:40:00:00:00:09");
+    attached.call.del().ok();
+    rig.assert_clean("after DEL");
+}
+
+#[test]
 fn a_reset_that_does_not_end_is_try_later_and_the_next_call_finishes_the_undo() {
     card::insert("intel reset_ms=14000");
     let (rig, vf, pod) = (Rig::start(), Vf::new(0, 0), Pod::create());

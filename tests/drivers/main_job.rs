@@ -49,8 +49,7 @@ impl Job {
     }
 
     fn kill(&self, verb: &str) {
-        let (vf, keys) =
-            (Vf::new(0, 1), merged(merged(self.keys.clone(), &self.identity), &json!({"logLevel": "error"})));
+        let (vf, keys) = (Vf::new(0, 1), merged(self.keys.clone(), &self.identity));
         let (stride, offset) = kill::stride_and_offset(7);
         for (round, step) in (offset..).step_by(stride).enumerate() {
             let pod = Pod::create();

@@ -91,6 +91,17 @@ fn a_vf_that_its_pf_does_not_list_gets_no_setting_and_loses_none() {
 }
 
 #[test]
+fn a_guid_is_not_mended_while_the_admin_mac_cannot_be_read() {
+    card::insert("mlx5");
+    sh(&format!("exec ip link set rail0 vf 0 mac {ADMIN_MAC}"));
+    let (rig, pod) = (Rig::start(), Pod::create());
+    card::set("no_vf_config", "1");
+    rig.call(&Vf::new(0, 0), &pod, &json!({})).add().refused(11, &["does not list it"]);
+    card::set("no_vf_config", "0");
+    rig.assert_clean("after the refusal");
+}
+
+#[test]
 fn add_does_not_take_the_drivers_word_for_a_setting() {
     let (rig, pod) = (card::prepared("mlx5"), Pod::create());
     card::set("fault", "ignores_vlan");

@@ -124,7 +124,8 @@ fn it_refuses_a_vf_in_use_and_takes_another() {
     let attached = Attached::new(&rig, &vf, &json!({"dataDir": "/var/lib/cni/railyard"}));
     selftest("--vf 3").exits(1, &[&vf.address, "in use", &attached.pod.name]);
     selftest("--vf 4").exits(1, &["--vf is 4", "4 VFs"]);
-    sh("for vf in 0 1 2; do ip link set rail0v$vf up; done");
+    sh("ip link set rail0v0 up; ip link set rail0v1 up; ip address add 10.9.0.5/24 dev rail0v2");
+    selftest("--vf 2").exits(1, &["has an address"]);
     selftest("").exits(1, &["no VF of rail0 can be tested"]);
     sh("exec ip link set rail0v1 down");
     let report = interrupted(&Vf::new(0, 1));
@@ -146,8 +147,10 @@ fn interrupted(vf: &Vf) -> Value {
 #[test]
 fn after_ctrl_c_the_vf_is_as_it_was() {
     card::insert("mlx5");
+    sh("exec ip link set rail0 vf 3 mac 02:40:00:00:00:09");
+    selftest("--vf 3").exits(1, &["waits for a rebind"]);
     let before = state();
-    let report = interrupted(&Vf::new(0, 3));
+    let report = interrupted(&Vf::new(0, 2));
     assert!(with(&report, "skipped").contains(&"rdma.name") && with(&report, "failed").is_empty(), "{report:#}");
     assert_eq!(state().0, before.0);
 }

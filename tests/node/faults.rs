@@ -7,7 +7,7 @@ use support::device_plugin::Resource;
 use support::host::{self, PfAddresses, SpareRail, Vf};
 use support::node::pods::RunningPod;
 use support::node::{node, offered, wait_for_both_rails, wait_for_offer};
-use support::operator::{Agent, Deployment};
+use support::operator::{Agent, Deployment, Run, railyard};
 use support::{Cluster, sh, wait_until};
 
 use crate::status::{deploy, start_agent};
@@ -49,6 +49,8 @@ fn a_vf_whose_rdma_device_is_in_a_pod_is_refused_by_that_pods_name(pod: &Running
     let parts =
         [&format!("the RDMA device of {vf} is still in pod "), &format!("/{}: create this pod again", pod.name)];
     assert!(parts.iter().all(|part| refusal.contains(*part)), "{refusal}");
+    // The self-test asks the kubelet before it looks for a journal.
+    Run::of(&mut railyard("selftest --pf rail1 --data-dir /run/no-journals")).exits(1, &["is in use by pod"]);
 }
 
 /// A partition key is one such thing: the host cannot read it while the RDMA device is in a pod.
@@ -87,7 +89,7 @@ fn one_pf_loses_its_carrier_and_regains_it(cluster: &Cluster, agent: &Agent) {
     sh("ip link set rail1 up");
     wait_for_both_rails(cluster, [4, 4]);
     let log = agent.log();
-    assert!(log.contains("its PF rail1 has no carrier"), "{log}");
+    assert!(log.contains("the PF rail1 has no carrier"), "{log}");
     let changes = log.lines().filter(|line| line.contains("railyard.cni/rail0: ") && line.ends_with(" healthy"));
     assert_eq!(changes.count(), 1, "{log}");
 }

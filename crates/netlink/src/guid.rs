@@ -6,6 +6,8 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::Mac;
+
 /// Eight bytes, written as `02:40:00:ff:fe:00:00:01`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -14,12 +16,15 @@ pub struct Guid(pub u64);
 impl Guid {
     /// All ones, which takes a VF's GUID away on InfiniBand.
     pub const UNSET: Self = Self(u64::MAX);
-    /// What mlx5 derives from a zero admin MAC, on every VF that has one.
-    const OF_ZERO_MAC: Self = Self(0x0000_00ff_fe00_0000);
+
+    /// What mlx5 derives from an admin MAC.
+    pub fn of_admin_mac(Mac([a, b, c, d, e, f]): Mac) -> Self {
+        Self(u64::from_be_bytes([a, b, c, 0xff, 0xfe, d, e, f]))
+    }
 
     /// Whether it identifies no device.
     pub fn is_blank(self) -> bool {
-        [Self(0), Self::UNSET, Self::OF_ZERO_MAC].contains(&self)
+        [Self(0), Self::UNSET, Self::of_admin_mac(Mac::default())].contains(&self)
     }
 }
 

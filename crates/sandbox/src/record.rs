@@ -86,8 +86,13 @@ pub fn write<T: Record>(path: &Path, record: &T) -> Result<()> {
 
 /// Removes the record at `path`, and what a killed write left beside it.
 pub fn remove(path: &Path) -> Result<()> {
-    remove_file(&draft_of(path))?;
+    remove_draft(path)?;
     remove_file(path)
+}
+
+/// Removes only what a killed write left beside it.
+pub fn remove_draft(path: &Path) -> Result<()> {
+    remove_file(&draft_of(path))
 }
 
 /// The files in `folder` with this extension, sorted; none if the folder is missing.
@@ -102,7 +107,8 @@ pub fn list(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn draft_of(path: &Path) -> PathBuf {
+/// Where the record at `path` is written before it is put in place.
+pub fn draft_of(path: &Path) -> PathBuf {
     path.with_added_extension("draft")
 }
 

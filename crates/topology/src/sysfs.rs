@@ -118,6 +118,11 @@ impl Sysfs {
         entries(&self.folder_of(id).join("net"))
     }
 
+    /// Whether a device has a link in any namespace. One that has moved leaves its empty folder behind.
+    pub fn has_link(&self, id: &DeviceId) -> bool {
+        self.folder_of(id).join("net").exists()
+    }
+
     /// The link of a device's PF, wherever the device's own link is. The error is a remedy, as in [`Sysfs::function`].
     pub fn pf_link_name(&self, id: &DeviceId) -> Result<String> {
         let pf = self.pf_of(id)?.into();

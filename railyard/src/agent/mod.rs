@@ -26,7 +26,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use futures_util::future::{OptionFuture, join, join3};
+use futures_util::future::{OptionFuture, join3};
 use kube::Client;
 use prometheus_client::registry::Registry;
 use tokio::sync::Mutex;
@@ -125,7 +125,7 @@ impl Command {
         let cluster_sweep = duties.repeat(&agent, coordinator);
         let rdma = duties.repeat(&agent, rdma::RdmaCounters::new(&mut metrics));
         let labels = duties.repeat(&agent, labels::NodeLabels::new(&agent, !self.no_node_labels));
-        let labels = join(labels, duties.repeat(&agent, whereabouts::Ranges));
+        let ranges = duties.repeat(&agent, whereabouts::Ranges);
         let device_plugin = if self.no_device_plugin {
             agent.board.resources.replace(Some(Resources::new()));
             None
@@ -138,6 +138,18 @@ impl Command {
         let address = endpoints::serve((self.listen, self.port).into(), metrics, Arc::clone(&duties))?;
         log::info!("the agent of node {} serves http://{address}", agent.node_name);
         let device_plugin = OptionFuture::from(device_plugin);
-        tokio::join!(device_plugin, labels, credential, plugins, calls, node_sweep, election, cluster_sweep, rdma).2
+        tokio::join!(
+            device_plugin,
+            labels,
+            credential,
+            plugins,
+            calls,
+            node_sweep,
+            election,
+            cluster_sweep,
+            rdma,
+            ranges
+        )
+        .1
     }
 }

@@ -162,7 +162,7 @@ pub fn ports(pf: &Pf, ports: &[Port]) -> Vec<Finding> {
         findings.extend(outage.map(|it| topic("representor").warning(format!("VF {id}: {}", it.cause), it.remedy)));
         let link = vf.link.as_ref().filter(|link| link.is_up);
         let remedy = format!("give it the link's: `ip link set {} vf N mac MAC`", pf.name());
-        let mismatch = link.and_then(|link| spoof_check_mismatch(&port.settings, link));
+        let mismatch = link.and_then(|link| spoof_check_mismatch(vf.driver.as_deref(), &port.settings, link));
         findings.extend(mismatch.map(|mismatch| topic("spoofchk").warning(format!("VF {id}: {mismatch}"), remedy)));
     }
     findings

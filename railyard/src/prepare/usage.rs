@@ -9,6 +9,13 @@ use vf::{Ledger, Node};
 use crate::doctor::inventory::Vf;
 use crate::doctor::processes::Process;
 
+/// Whether the host has put an address or another link on a VF's link. A move or a rebind would take those away.
+pub fn is_configured(node: &Node, vf: &Vf) -> Result<bool> {
+    let Some(link) = &vf.link else { return Ok(false) };
+    let has_address = node.host.netlink.addresses_of(link.index)?.iter().any(|address| address.is_global);
+    Ok(has_address || node.host.netlink.links()?.iter().any(|upper| upper.lower == Some(link.index)))
+}
+
 /// A VF that `is_new` may be up without being used: a network manager sets every new link up.
 pub fn ensure_idle(node: &Node, ledger: &Ledger, vf: &Vf, is_new: bool) -> Result<()> {
     let id = &vf.function.id;

@@ -123,7 +123,9 @@ impl Behaviour {
             Guid if !subject.is_infiniband() => "only for InfiniBand",
             _ if needs_rdma && !subject.has_usable_rdma => "the VF has no usable RDMA device",
             ZeroGuid if !subject.had_zero_guid() => "the VF has a GUID",
-            Mac | SpoofCheck if has_guid_from_elsewhere(subject) => "an admin MAC could replace the VF's GUID for good",
+            Mac | SpoofCheck if subject.has_guid_from_elsewhere() => {
+                "an admin MAC could replace the VF's GUID for good"
+            }
             Rebind => return obstacle_to_rebind(subject),
             Frames => return obstacle_to_frames(subject),
             RdmaTraffic if !probes::has_perftest() => "ib_write_bw is not on the PATH: install perftest",
@@ -149,13 +151,17 @@ impl Behaviour {
     }
 
     async fn attempt(self, subject: &Subject) -> Result<Attempt> {
-        let before = subject.state().await?;
+        let (lock, before) = (subject.claim().await?, subject.state().await?);
         let attempt = match self {
             Self::Rebind => {
-                subject.ledger.rebind(&subject.node, &[subject.claim().await?]).await?;
+                subject.ledger.rebind(&subject.node, &[lock]).await?;
                 Attempt::Passed(String::new())
             }
-            _ => self.attach_and_probe(subject).await?,
+            _ => {
+                // ADD takes that lock itself.
+                drop(lock);
+                self.attach_and_probe(subject).await?
+            }
         };
         if self != Self::ZeroGuid {
             subject.ensure_as(&before).await.context("it was not undone")?;
@@ -211,14 +217,6 @@ impl Behaviour {
 enum Attempt {
     Passed(String),
     Refused(Error),
-}
-
-/// Whether the GUID is from a vendor's tool. One that follows from a MAC ends as that MAC does.
-fn has_guid_from_elsewhere(subject: &Subject) -> bool {
-    let original = &subject.first.original;
-    let Some(rdma) = original.rdma.as_ref().filter(|rdma| !rdma.guid.is_blank()) else { return false };
-    let mut macs = [original.admin_mac(), original.link.as_ref().and_then(|link| link.mac)].into_iter().flatten();
-    !macs.any(|mac| rdma.guid.0.to_be_bytes().ends_with(&mac.0[3..]))
 }
 
 fn obstacle_to_rebind(subject: &Subject) -> Option<String> {

@@ -6,9 +6,9 @@ mod probes;
 mod scratch;
 mod subject;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures_util::FutureExt;
 use netlink::Guid;
 use nix::unistd::geteuid;
@@ -19,6 +19,7 @@ use vf::Node;
 use crate::cli::Global;
 use crate::doctor::inventory::Pf;
 use crate::output::table;
+use crate::resources::offer::Holders;
 use crate::{Verdict, node, resources};
 use behaviours::Behaviour;
 use card::Card;
@@ -95,7 +96,7 @@ impl Command {
         ensure!(geteuid().is_root(), "only root can move a VF: use sudo");
         let (node, mut interrupts) = (Node::open()?, Interrupts::catch()?);
         let pf = Pf::select(&node, &[self.pf])?.remove(0);
-        let holders = resources::holders(&self.kubelet_dir).await.unwrap_or_default();
+        let holders = holders(&self.kubelet_dir).await?;
         let vf = subject::choose(&node, &self.node, &pf, self.vf, &holders).await?;
         let mut subject = Subject::observe(node, &self.node, vf, self.guid).await?;
         let card = Card::of(&subject, &pf)?;
@@ -117,6 +118,15 @@ impl Command {
         }
         Ok(if failed == 0 { Verdict::Fine } else { Verdict::Faults })
     }
+}
+
+async fn holders(kubelet_dir: &Path) -> Result<Holders> {
+    if !kubelet_dir.join(kubelet::POD_RESOURCES).exists() {
+        log::warn!("no kubelet runs in {}: if this node has one, pass --kubelet-dir", kubelet_dir.display());
+        return Ok(Holders::new());
+    }
+    let asked = resources::holders(kubelet_dir).await;
+    asked.context("cannot ask the kubelet which VFs it has given to pods: start it, or remove its socket")
 }
 
 impl Row {

@@ -1,14 +1,14 @@
 //! Using the VF in its scratch namespace. Traffic goes only to the VF itself, or to its own PF.
 
 use std::env;
-use std::io::{ErrorKind, Read};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV6, TcpListener, TcpStream};
+use std::io::Read;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use netlink::Link;
+use anyhow::{Context, Result, ensure};
+use netlink::{Link, Wire};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use vf::wait;
@@ -18,6 +18,8 @@ use super::subject::Subject;
 use crate::env::rails::Rail;
 
 const PATIENCE: Duration = Duration::from_secs(10);
+const ANSWER_PATIENCE: Duration = Duration::from_secs(3);
+const LINK_LOCAL: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0);
 const PERFTEST: &str = "ib_write_bw";
 const PERFTEST_PATIENCE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(50);
@@ -38,29 +40,15 @@ pub fn address_of_pf(subject: &Subject) -> Result<(Ipv6Addr, Link)> {
     Ok((address, link))
 }
 
-/// Connects from the VF to a port of its PF, which takes frames in both directions.
+/// Asks for the PF's address by neighbour discovery, which takes frames in both directions.
 pub fn frames(subject: &Subject, scratch: &Scratch) -> Result<String> {
-    let (address, pf) = address_of_pf(subject)?;
-    let listener = TcpListener::bind(SocketAddrV6::new(address, 0, 0, pf.index)).context("cannot listen on the PF")?;
-    let target = SocketAddrV6::new(address, listener.local_addr()?.port(), 0, scratch.link()?.index).into();
-    let deadline = Instant::now() + PATIENCE;
-    scratch.side.namespace.run(|| {
-        loop {
-            match TcpStream::connect_timeout(&target, PATIENCE).map_err(|error| (error.kind(), error)) {
-                Ok(_) => return Ok(format!("{} answers", pf.name)),
-                // The VF's own address is not ready yet.
-                Err((ErrorKind::AddrNotAvailable | ErrorKind::NetworkUnreachable, _)) if Instant::now() < deadline => {
-                    thread::sleep(PAUSE);
-                }
-                Err((ErrorKind::HostUnreachable, _)) => bail!("{} does not answer neighbour discovery", pf.name),
-                // The kernel gives up on a neighbour sooner than this waits, and a refusal is an answer too.
-                Err((ErrorKind::TimedOut | ErrorKind::ConnectionRefused | ErrorKind::PermissionDenied, _)) => {
-                    return Ok(format!("{} answers neighbour discovery, and its firewall stops the rest", pf.name));
-                }
-                Err((_, error)) => return Err(error.into()),
-            }
-        }
-    })
+    let ((address, pf), link) = (address_of_pf(subject)?, scratch.link()?);
+    let wire = scratch.side.namespace.run(|| Wire::open(&link))?.context("its link is neither Ethernet nor IPoIB")?;
+    // Without a source it would be a probe for a duplicate, to which a PF that has only just come up would yield.
+    let source = Ipv6Addr::from_bits(LINK_LOCAL.to_bits() | u128::from(subject.guid.0));
+    let answers = wire.ask(&[address.into()], &[source.into()], ANSWER_PATIENCE)?;
+    ensure!(!answers.is_empty(), "{} does not answer neighbour discovery for {address}", pf.name);
+    Ok(format!("{} answers", pf.name))
 }
 
 pub async fn loses_carrier(scratch: &Scratch) -> Result<bool> {

@@ -63,6 +63,8 @@ impl Network {
         }
         if !subject.is_infiniband() {
             config["link_state"] = json!(subject.is_disabled().then_some("auto"));
+            // While the check is on, ADD sets the admin MAC.
+            config["spoofchk"] = json!(subject.has_guid_from_elsewhere().then_some("off"));
         }
         for (key, value) in keys.as_object().into_iter().flatten() {
             config[key] = value.clone();

@@ -48,6 +48,13 @@ pub async fn choose(
             if let Some((_, pod)) = holders.get(&id.to_string()) {
                 return Err(anyhow!("{id} is in use by pod {pod}: delete that, or choose another VF"));
             }
+            // Mending the GUID from that MAC could not be undone.
+            let settings = vf.function.index.map_or(Ok(Vec::new()), |index| node.settings_of(id, index))?;
+            let has_admin_mac = settings.iter().any(|it| matches!(it, VfSetting::Mac(mac) if mac.is_assignable()));
+            ensure!(
+                !has_admin_mac || vf.guid_flaw(&[]).is_none(),
+                "{id} has an admin MAC that waits for a rebind: run `railyard prepare --pf {name}`"
+            );
             claim(node, &attachments::ledger(options), id).await
         };
         match claimed.await {
@@ -60,7 +67,9 @@ pub async fn choose(
 
 async fn claim(node: &Node, ledger: &Ledger, id: &DeviceId) -> Result<DeviceLock> {
     let lock = DeviceLock::acquire(id).await?;
-    usage::ensure_idle(node, ledger, &Vf::observe(node, node.sysfs.function(id)?)?, false)?;
+    let vf = Vf::observe(node, node.sysfs.function(id)?)?;
+    usage::ensure_idle(node, ledger, &vf, false)?;
+    ensure!(!usage::is_configured(node, &vf)?, "{id} has an address or another link on the host: choose another VF");
     Ok(lock)
 }
 
@@ -95,6 +104,14 @@ impl Subject {
 
     pub fn had_zero_guid(&self) -> bool {
         self.first.original.rdma.as_ref().is_some_and(|rdma| rdma.guid.is_blank())
+    }
+
+    /// Whether its GUID is from a vendor's tool or a DPU, so that an admin MAC would replace it for good.
+    pub fn has_guid_from_elsewhere(&self) -> bool {
+        let original = &self.first.original;
+        let is_from_admin_mac =
+            |guid: Guid| original.admin_mac().is_some_and(|mac| guid.0.to_be_bytes().ends_with(&mac.0[3..]));
+        original.rdma.as_ref().is_some_and(|rdma| !rdma.guid.is_blank() && !is_from_admin_mac(rdma.guid))
     }
 
     /// Keeps every ADD away from it, and proves that no pod has taken it meanwhile.

@@ -28,6 +28,8 @@ struct queue_pair {
 	struct function *function;
 	enum ib_qp_state state;
 	u16 pkey_index;
+	/* ipoib_ib_dev_open_default would miss the interrupt of a packet that came before its first join. */
+	bool has_joined;
 	DECLARE_KFIFO_PTR(buffers, struct buffer);
 	/* For a port's management queue pair: the administrator's answers, and the port's state as last announced. */
 	struct list_head answers;
@@ -190,7 +192,7 @@ static bool is_for(const struct queue_pair *qp, const struct queue_pair *sender,
 	    infiniband_state(qp->function) != IB_PORT_ACTIVE)
 		return false;
 	if (request->remote_qpn == IB_MULTICAST_QPN)
-		return qp != sender;
+		return qp != sender && READ_ONCE(qp->has_joined);
 	return request->remote_qpn == qp->ib.qp_num && lid == lid_of(qp->function);
 }
 
@@ -282,8 +284,10 @@ static int modify_qp(struct ib_qp *ib, struct ib_qp_attr *attr, int mask, struct
 		qp->state = attr->qp_state;
 	if (qp->state == IB_QPS_ERR)
 		flush_buffers(qp);
-	if (qp->state == IB_QPS_RESET)
+	if (qp->state == IB_QPS_RESET) {
 		kfifo_reset(&qp->buffers);
+		qp->has_joined = false;
+	}
 	return 0;
 }
 
@@ -348,7 +352,13 @@ static int dealloc_pd(struct ib_pd *pd, struct ib_udata *user)
 	return 0;
 }
 
-static int attach_or_detach(struct ib_qp *qp, union ib_gid *group, u16 lid)
+static int attach_group(struct ib_qp *qp, union ib_gid *group, u16 lid)
+{
+	WRITE_ONCE(qp_of(qp)->has_joined, true);
+	return 0;
+}
+
+static int detach_group(struct ib_qp *qp, union ib_gid *group, u16 lid)
 {
 	return 0;
 }
@@ -423,8 +433,8 @@ const struct ib_device_ops verbs_ops = {
 	.destroy_qp = destroy_qp,
 	.post_send = post_send,
 	.post_recv = post_recv,
-	.attach_mcast = attach_or_detach,
-	.detach_mcast = attach_or_detach,
+	.attach_mcast = attach_group,
+	.detach_mcast = detach_group,
 	.get_vf_config = get_config,
 	.set_vf_link_state = set_link_state,
 	.get_vf_guid = get_guids,

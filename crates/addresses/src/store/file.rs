@@ -1,7 +1,6 @@
 //! Leases as files in one folder, for one machine.
 
 use std::fmt::{self, Display};
-use std::fs;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
@@ -89,7 +88,13 @@ impl Store for FileStore {
     }
 
     async fn get(&self, slot: &Slot) -> Answer<Option<Stored>> {
-        Ok(self.read(slot)?)
+        let (stored, path) = (self.read(slot)?, self.path_of(slot));
+        // The undo of a create that was killed asks for its Lease, and so finds the draft that it has left.
+        if stored.is_none() && record::draft_of(&path).exists() {
+            let _lock = self.lock().await?;
+            record::remove_draft(&path)?;
+        }
+        Ok(stored)
     }
 
     async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>> {
@@ -109,8 +114,6 @@ impl Store for FileStore {
 
     async fn list(&self, query: &Query) -> Answer<Vec<Stored>> {
         let _lock = self.lock().await?;
-        // Under the lock a draft can only be a killed write's. The undo of that call lists, so it ends here.
-        record::list(&self.folder, "draft")?.iter().for_each(|draft| _ = fs::remove_file(draft));
         let mut leases = Vec::new();
         for path in record::list(&self.folder, "json")? {
             if let Found::Whole(file) = record::read::<LeaseFile<false>>(&path)? {

@@ -61,6 +61,12 @@ impl Wire {
         Ok(Some(Self { socket, index: link.index, sender: Sender { own, broadcast } }))
     }
 
+    /// With the hardware address that its link has now. An IPoIB link's changes as its port comes up.
+    pub fn refreshed(mut self, link: &Link) -> Self {
+        self.sender.own = HardwareAddress::of(&link.hardware_address).unwrap_or(self.sender.own);
+        self
+    }
+
     /// Makes neighbours that know `address` elsewhere update it: a gratuitous ARP, or an unsolicited NA.
     pub fn announce(&self, address: IpAddr) -> Result<()> {
         self.send(&self.sender.announcement(address)).with_context(|| format!("cannot announce {address}"))

@@ -44,7 +44,13 @@ impl Node {
             }
             Change::Mtu(mtu) => {
                 let (side, link) = self.link_before_its_move(plan, pod)?;
-                side.change_link(&link, LinkChange::Mtu(*mtu))
+                match side.change_link(&link, LinkChange::Mtu(*mtu)) {
+                    // Only at carrier does IPoIB learn its real limit, which the caller then names.
+                    Err(error) if link.is_infiniband && *mtu > link.mtu && errno_of(&error) == Some(Errno::EINVAL) => {
+                        Ok(())
+                    }
+                    outcome => outcome,
+                }
             }
             Change::DropAlternativeName(name) => match self.link_before_its_move(plan, pod)? {
                 (side, link) if link.alternative_names.contains(name) => {

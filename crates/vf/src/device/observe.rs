@@ -61,6 +61,13 @@ impl Node {
         if request.rdma.isolation != Isolation::Off {
             observed.original.rdma = self.observe_rdma(device, observed.link.as_ref(), &request.rdma)?;
         }
+        // Mending a GUID sets the admin MAC, so it too must know the one that the VF has.
+        let has_zero_guid = observed.original.rdma.as_ref().is_some_and(|rdma| rdma.guid.is_blank());
+        if let Some(index) = index.filter(|_| has_zero_guid && observed.uplink.is_some())
+            && observed.original.settings.is_empty()
+        {
+            observed.original.settings = self.slot_of(device, index)?.settings()?;
+        }
         Ok(observed)
     }
 
@@ -90,7 +97,11 @@ impl Node {
             return refuse(Code::INVALID_CONFIG, "which has no driver: bind it to its network driver, or to vfio-pci");
         }
         let Some(link) = wait::until(ARRIVAL_PATIENCE, || self.host_link(device)).await? else {
-            return refuse(Code::TRY_LATER, "whose link is in another namespace: try again once its holder has let go");
+            let problem = match self.sysfs.has_link(device) {
+                true => "whose link is in another namespace: try again once its holder has let go",
+                false => "whose driver has made no link: see the kernel's log, and rebind it",
+            };
+            return refuse(Code::TRY_LATER, problem);
         };
         if self.host_links(device)?.len() > 1 {
             return refuse(Code::UNSUPPORTED_FIELD, "which has several links: make VFs with one port each");

@@ -82,7 +82,7 @@ impl Node {
         self.slot_of(&plan.device, plan.index.context("only a VF has settings on its PF")?)
     }
 
-    fn slot_of(&self, device: &DeviceId, index: u32) -> Result<Slot<'_>> {
+    pub(super) fn slot_of(&self, device: &DeviceId, index: u32) -> Result<Slot<'_>> {
         Ok(Slot::new(&self.host, &self.pf_link(device)?, index, self.representor(device, Some(index))?))
     }
 

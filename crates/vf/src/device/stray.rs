@@ -6,6 +6,7 @@ use netlink::{VfLinkState, VfSetting, VlanProtocol};
 use topology::DeviceId;
 
 use super::{Node, Side, is_link_of};
+use crate::plan::admits_only_admin_mac;
 use crate::{Change, LinkState, Original, Plan, RdmaState};
 
 impl Node {
@@ -26,14 +27,9 @@ impl Node {
         let rdma = pod.sysfs()?.rdma_names(device)?.pop().map(|name| RdmaState { name, ..RdmaState::default() });
         let changes = settings.iter().copied().map(Change::Setting).chain([Change::MoveRdma]).collect();
         let mut settings = Vec::from_iter(settings.iter().filter_map(|it| function.index.and(value_when_new(*it))));
-        // mlx5's spoof check lets out only frames from the admin MAC.
-        settings.extend(link.mac().filter(|_| settings.contains(&VfSetting::SpoofCheck(true))).map(VfSetting::Mac));
-        let original = Original {
-            driver: self.sysfs.driver(device)?,
-            settings,
-            link: Some(LinkState { name, ..LinkState::default() }),
-            rdma,
-        };
+        let driver = self.sysfs.driver(device)?;
+        settings.extend(link.mac().filter(|_| admits_only_admin_mac(driver.as_deref(), &settings)).map(VfSetting::Mac));
+        let original = Original { driver, settings, link: Some(LinkState { name, ..LinkState::default() }), rdma };
         Ok(Some(Plan { device: function.id, index: function.index, original, changes }))
     }
 }

@@ -50,6 +50,11 @@ impl Place {
     }
 }
 
+/// Whether something exists, or does once its driver has had a moment to make it anew.
+async fn exists_soon(exists: impl Fn() -> bool) -> Result<bool> {
+    Ok(wait::until(LAST_CHANCE, || Ok(exists().then_some(()))).await?.is_some())
+}
+
 impl Node {
     /// The whole undo, for a plan that holds no address.
     pub async fn undo(&self, plan: &Plan, place: &Place) -> Result<()> {
@@ -73,6 +78,11 @@ impl Node {
         }
         if let Place::Pod(pod) = place {
             self.bring_link_home(&plan.device, pod, &link.name).context("cannot move the link back to the host")?;
+        }
+        // IPoIB fails to make its link anew if the process that moves the RDMA device is killed meanwhile.
+        if !exists_soon(|| self.sysfs.has_link(&plan.device)).await? {
+            warn!("{} has lost its link, and is rebound", plan.device);
+            self.rebind(plan, &lock_node().await?).await?;
         }
         place.wait_for("the link", || self.host_link(&plan.device)).await.map(drop)
     }
@@ -114,7 +124,7 @@ impl Node {
             failures.note(async { self.rebind(plan, &lock_node().await?).await }.await);
         }
         let mended = failures.note(self.mac_of_mended_guid(plan)).flatten();
-        let admin = mended.or(plan.original.admin_mac());
+        let admin = mended.or(plan.lasting_admin_mac());
         match plan.original.link.as_ref().filter(|_| has_driver) {
             Some(link) => {
                 let link = LinkState { mac: mended.or(link.mac), ..link.clone() };
@@ -161,8 +171,7 @@ impl Node {
 
     /// Some drivers end the RDMA device when its link moves. It is then in no namespace, and a rebind makes it again.
     async fn wait_for_rdma(&self, plan: &Plan, place: &Place) -> Result<Option<RdmaDevice>> {
-        let is_anywhere = || Ok(self.sysfs.has_rdma(&plan.device).then_some(()));
-        if wait::until(LAST_CHANCE, is_anywhere).await?.is_some() {
+        if exists_soon(|| self.sysfs.has_rdma(&plan.device)).await? {
             return place.wait_for("the RDMA device", || self.host_rdma(plan)).await.map(Some);
         }
         // The link of a plan that has only the RDMA device is another plugin's, and a rebind would take it away.

@@ -5,7 +5,7 @@ use cni::InterfaceName;
 use netlink::{Guid, Link, RdmaDevice, RdmaMode, VfSetting, VlanProtocol};
 
 use super::{Node, Side, is_link_of, roce};
-use crate::plan::admin_mac_in;
+use crate::plan::{admin_mac_in, admits_only_admin_mac};
 use crate::{Change, Failures, Plan};
 
 /// What an attachment is like at one moment.
@@ -48,7 +48,8 @@ impl Node {
         for change in &plan.changes {
             failures.note(self.verify_change(plan, change, &present));
         }
-        if let Some(mismatch) = present.link.as_ref().and_then(|link| spoof_check_mismatch(settings, link)) {
+        let driver = plan.original.driver.as_deref();
+        if let Some(mismatch) = present.link.as_ref().and_then(|link| spoof_check_mismatch(driver, settings, link)) {
             failures.note::<()>(Err(anyhow::anyhow!(mismatch)));
         }
         failures.finish()
@@ -94,10 +95,10 @@ impl Node {
     }
 }
 
-/// Says so if the spoof check is on, and the admin MAC is not the link's. mlx5 then lets no frame out.
-pub fn spoof_check_mismatch(settings: &[VfSetting], link: &Link) -> Option<String> {
+/// Says so if the spoof check drops the link's frames, for its MAC is not the admin MAC. `driver` is the VF's.
+pub fn spoof_check_mismatch(driver: Option<&str>, settings: &[VfSetting], link: &Link) -> Option<String> {
     let (admin, own) = (admin_mac_in(settings)?, link.mac()?);
-    (settings.contains(&VfSetting::SpoofCheck(true)) && admin != own).then(|| {
+    (admits_only_admin_mac(driver, settings) && admin != own).then(|| {
         format!(
             "spoofchk is on, and {} has mac {own} while the PF has {admin} for it, so its frames are dropped",
             link.name

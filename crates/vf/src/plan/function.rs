@@ -4,7 +4,7 @@ use anyhow::Result;
 use cni::{Code, InterfaceName};
 use netlink::{Mac, VfLinkState, VfSetting};
 
-use super::{Change, Observed, Request, Uplink, guid, link_state_in};
+use super::{Change, Observed, Request, Uplink, admits_only_admin_mac, guid, link_state_in};
 
 /// What is changed through the PF.
 pub fn settings(request: &Request, observed: &Observed) -> Result<Vec<Change>> {
@@ -57,10 +57,11 @@ fn link_state(request: &Request, observed: &Observed, uplink: &Uplink) -> Option
     }
 }
 
-/// mlx5's spoof check lets out only frames from the admin MAC, even if that is zero, so the two MACs must be one.
+/// The one MAC to give both the PF and the link, where the spoof check would otherwise drop the link's frames.
 fn mac_for_spoof_check(request: &Request, Observed { original, .. }: &Observed) -> Option<Mac> {
-    let on = VfSetting::SpoofCheck(true);
-    let is_on = on.counterpart_in(&request.settings).or(on.counterpart_in(&original.settings)) == Some(on);
+    let kind = VfSetting::SpoofCheck(true);
+    let check = kind.counterpart_in(&request.settings).or(kind.counterpart_in(&original.settings))?;
+    let is_on = admits_only_admin_mac(original.driver.as_deref(), &[check]);
     let (admin, own) = (original.admin_mac()?, original.link.as_ref()?.mac?);
     (is_on && admin != own).then_some(if admin.is_assignable() { admin } else { own })
 }

@@ -20,8 +20,8 @@ use topology::DeviceId;
 pub use guid::{GuidRepair, InfinibandGuids};
 pub(crate) use request::link_state_in;
 pub use request::{Isolation, RdmaName, RdmaRequest, RdmaSetting, Request, RoceMode, Role};
-pub(crate) use state::admin_mac_in;
 pub use state::{LinkState, Observed, Original, RdmaOrigin, RdmaState, Uplink, is_userspace_driver};
+pub(crate) use state::{admin_mac_in, admits_only_admin_mac};
 
 /// What ADD applies, CHECK compares and DEL undoes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -135,6 +135,17 @@ impl Plan {
             _ => None,
         }));
         settings
+    }
+
+    /// The admin MAC after undo.
+    ///
+    /// The host of a DPU reports zero for a MAC that the DPU has set. Writing that back would take the VF's GUID with it.
+    pub(crate) fn lasting_admin_mac(&self) -> Option<Mac> {
+        let Original { link, rdma, .. } = &self.original;
+        let admin = self.original.admin_mac()?;
+        let is_lost = !admin.is_assignable() && self.changes.iter().any(|change| matches!(change, Change::Mac(_)));
+        let gave_the_guid = |own: &Mac| rdma.as_ref().is_some_and(|rdma| rdma.guid == Guid::of_admin_mac(*own));
+        link.as_ref().and_then(|link| link.mac).filter(|own| is_lost && gave_the_guid(own)).or(Some(admin))
     }
 
     pub(crate) fn sets_link_state(&self) -> bool {

@@ -121,6 +121,13 @@ pub fn is_userspace_driver(driver: Option<&str>) -> bool {
     driver.is_some_and(|driver| USERSPACE_DRIVERS.contains(&driver))
 }
 
+/// Whether these settings let out only frames from the admin MAC, even if that is zero, as mlx5's spoof check does.
+///
+/// Intel's PF learns an `iavf` VF's own MAC instead, and an admin MAC would keep a bond from changing that.
+pub(crate) fn admits_only_admin_mac(driver: Option<&str>, settings: &[VfSetting]) -> bool {
+    settings.contains(&VfSetting::SpoofCheck(true)) && driver != Some("iavf")
+}
+
 pub(crate) fn admin_mac_in(settings: &[VfSetting]) -> Option<Mac> {
     settings.iter().find_map(|setting| if let VfSetting::Mac(mac) = setting { Some(*mac) } else { None })
 }

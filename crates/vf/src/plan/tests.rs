@@ -151,6 +151,14 @@ fn wherever_the_spoof_check_ends_up_on_the_two_macs_are_made_one() {
 }
 
 #[test]
+fn undo_does_not_write_a_reported_zero_over_the_mac_that_gave_the_vf_its_guid() {
+    let with_mac = Request { mac: Some(Mac([2, 0x40, 0, 0, 0, 2])), ..Request::default() };
+    assert_eq!(plan(&with_mac, &ethernet(OWN_GUID)).lasting_admin_mac(), Some(OWN_MAC));
+    assert_eq!(plan(&with_mac, &ethernet(POD_GUID)).lasting_admin_mac(), Some(Mac::default()));
+    assert_eq!(plan(&Request::default(), &ethernet(OWN_GUID)).lasting_admin_mac(), Some(Mac::default()));
+}
+
+#[test]
 fn a_link_inherits_as_much_of_its_pfs_mtu_as_its_driver_and_its_representor_take() {
     let request = Request { inherits_mtu: true, ..Request::default() };
     let mtu = |request: &Request, max_mtu, representor: Option<u32>| {

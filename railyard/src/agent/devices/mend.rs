@@ -56,7 +56,12 @@ fn flawed(agent: &Agent) -> Vec<DeviceId> {
     let resources = agent.board.resources.borrow();
     let devices = resources.iter().flatten().flat_map(|(_, resource)| &resource.devices);
     // A VF may be without a driver because a repair was interrupted.
-    let flawed = devices.filter(|it| matches!(it.flaw, Some(Flaw::ZeroGuid | Flaw::SharedGuid(_) | Flaw::NoDriver)));
+    let flawed = devices.filter(|it| match it.flaw {
+        Some(Flaw::ZeroGuid | Flaw::NoDriver) => true,
+        // A pod may be using it where it is.
+        Some(Flaw::SharedGuid(_)) => !agent.board.holders.borrow().contains_key(&it.id),
+        _ => false,
+    });
     flawed.filter_map(|device| Some(device.function.as_ref()?.id.clone())).collect()
 }
 
@@ -75,14 +80,15 @@ async fn mend(agent: &Agent, node: &Node, id: &DeviceId) -> Result<()> {
     // The host may have begun to use it since it was last looked at, and its twin may have been repaired.
     let mut survey = Survey::take(node, &Tors::new(), &Survey::default())?;
     guids::flag_shared(&mut survey, node, &ledger);
-    let number = match survey.functions.get(id).and_then(|function| function.flaws.first()) {
-        // It has never been offered, so its `uverbsN` is promised to no one.
-        Some(Flaw::ZeroGuid) => UverbsNumber::MayChange,
-        Some(Flaw::SharedGuid(_)) => UverbsNumber::Keep,
+    let vf = Vf::observe(node, node.sysfs.function(id)?)?;
+    let (number, may_be_up) = match survey.functions.get(id).and_then(|function| function.flaws.first()) {
+        // It has never been offered, so its `uverbsN` is promised to no one, and its link is up only by default.
+        Some(Flaw::ZeroGuid) => (UverbsNumber::MayChange, true),
+        // It works, so it may carry the host's storage, or a pod of the host's network.
+        Some(Flaw::SharedGuid(_)) => (UverbsNumber::Keep, !usage::is_configured(node, &vf)?),
         _ => return Ok(()),
     };
-    // It is meant for pods and nothing is on its link, so that is not in use just because it is up.
-    usage::ensure_idle(node, &ledger, &Vf::observe(node, node.sysfs.function(id)?)?, true)?;
+    usage::ensure_idle(node, &ledger, &vf, may_be_up)?;
     ledger.repair_guid(node, &lock, repair, number).await?;
     log::info!("gave {id} a node GUID");
     Ok(())

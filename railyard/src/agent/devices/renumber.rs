@@ -77,9 +77,7 @@ impl Uverbs {
         let ensure_idle = |id: &DeviceId| {
             let vf = Vf::observe(node, node.sysfs.function(id)?)?;
             // A link that is up with an address may carry the host's storage, or a pod of the host's network.
-            let addresses =
-                vf.link.as_ref().map_or(Ok(Vec::new()), |link| node.host.netlink.addresses_of(link.index))?;
-            usage::ensure_idle(node, &ledger, &vf, addresses.iter().all(|address| !address.is_global))
+            usage::ensure_idle(node, &ledger, &vf, !usage::is_configured(node, &vf)?)
         };
         // A pod that shares the host's network runs with its VF where it is.
         ensure_idle(id)?;

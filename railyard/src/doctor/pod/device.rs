@@ -56,7 +56,8 @@ impl Interface<'_> {
     fn judge_port(&self, device: &DeviceId, number: Option<u32>) -> Result<Vec<Finding>> {
         let settings = number.map_or(Ok(Vec::new()), |number| self.node.settings_of(device, number))?;
         let remedy = format!("let nothing but cni-sriov-rdma's mac key change its MAC, and {REPLACE}");
-        let mismatch = spoof_check_mismatch(&settings, &self.link).map(|it| self.topic("spoofchk").fault(it, remedy));
+        let mismatch = spoof_check_mismatch(self.node.sysfs.driver(device)?.as_deref(), &settings, &self.link);
+        let mismatch = mismatch.map(|mismatch| self.topic("spoofchk").fault(mismatch, remedy));
         let representor = self.node.representor(device, number)?.filter(|link| link.is_up);
         let unbridged = representor.as_ref().and_then(Outage::of_representor);
         Ok(mismatch
