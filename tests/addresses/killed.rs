@@ -2,7 +2,6 @@
 
 use serde_json::{Value, json};
 use support::kill::{Ending, before_step};
-use support::rig::files_under;
 use support::{Invocation, Pod};
 
 use crate::proxy::Proxy;
@@ -25,9 +24,7 @@ fn at_each_step(verb: &str, before: impl Fn(&Invocation), after: impl Fn(&Rig, &
             let ending = before_step(&call, verb, step);
             after(&rig, &call, &pod);
             assert_eq!((rig.leases(), rig.node_files()), (vec![], vec![]), "{ending:?}");
-            let drafts =
-                files_under(rig.folder.path()).into_iter().filter(|file| file.extension() == Some("draft".as_ref()));
-            assert_eq!(drafts.count(), 0, "{ending:?}");
+            assert_eq!(rig.drafts(), "", "{ending:?}");
             if let Ending::Finished { succeeded } = ending {
                 assert!(succeeded && step > 5, "{verb} had {step} steps");
                 break;

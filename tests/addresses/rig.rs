@@ -132,6 +132,11 @@ impl Rig {
         found.lines().map(PathBuf::from).collect()
     }
 
+    /// The files that killed writes have left.
+    pub fn drafts(&self) -> String {
+        sh(&format!("find {} -name '*.draft'", self.folder.path().display()))
+    }
+
     pub fn lose_records(&self) {
         self.node_files().iter().for_each(|file| fs::remove_file(file).unwrap());
     }
