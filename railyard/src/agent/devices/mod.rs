@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use netlink::{LinkChange, RdmaMode};
+use netlink::{LinkChange, Rdma, RdmaMode};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
@@ -88,8 +88,6 @@ impl Devices {
             failures.note(
                 asked.context("cannot ask the kubelet which pod has which device (is the chart's kubeletRoot right?)"),
             );
-        }
-        if !found.is_empty() {
             self.load_connection_manager(&node);
         }
         if hcas.mode == Some(RdmaMode::Shared) {
@@ -100,10 +98,10 @@ impl Devices {
 
     /// A container gets the file only if it exists when the pod is admitted.
     fn load_connection_manager(&mut self, node: &Node) {
-        if let Some(rdma) =
-            node.host.rdma.as_ref().filter(|_| !self.lacks_rdma_ucm && node.sysfs.rdma_cm_file().is_none())
-            && let Err(error) = rdma.load_connection_manager()
-        {
+        if self.lacks_rdma_ucm || node.sysfs.rdma_cm_file().is_some() {
+            return;
+        }
+        if let Some(Err(error)) = node.host.rdma.as_ref().map(Rdma::load_connection_manager) {
             log::warn!("{error:#}, so pods get no /dev/infiniband/rdma_cm");
             self.lacks_rdma_ucm = true;
         }
