@@ -126,10 +126,6 @@ impl Config {
             !keys.add_source_hints || keys.unbound != Some(Unbound::Eth0),
             "addSourceHints is true, which sends unbound traffic by the rail, but unbound is \"eth0\": remove one"
         );
-        ensure!(
-            !has_prefixes || keys.unbound != Some(Unbound::Eth0),
-            "remotePrefixes sends unbound traffic by the rail, but unbound is \"eth0\": remove one"
-        );
         let addresses = |gateways: Vec<Gateway>| gateways.into_iter().map(|Gateway(gateway)| gateway).collect();
         let config = Self {
             dialect,

@@ -61,8 +61,6 @@ fn a_bad_key_is_named_with_its_value() {
         (json!({"table": 100, "unbound": "eth0"}), &["table is 100", "unbound"]),
         (json!({"unbound": "net1"}), &["unbound", "net1", "rail, eth0"]),
         (json!({"unbound": "eth0", "addSourceHints": true}), &["addSourceHints", "unbound"]),
-        (json!({"unbound": "eth0", "remotePrefixes": ["10.40.6.0/24"]}), &["remotePrefixes", "unbound"]),
-        (json!({"remotePrefix": ["10.40.6.0/24"]}), &["remotePrefix is not a known key", "remotePrefixes?"]),
         (json!({"remotePrefixes": ["10.40.6.0"]}), &["remotePrefixes[0]", "10.40.6.0", "prefix length"]),
         (json!({"remotePrefixes": ["::/0"]}), &["remotePrefixes[0]", "::/0", "default route"]),
         (json!({"remotePrefixes": vec!["10.40.6.0/24"; 1025]}), &["remotePrefixes", "at most 1024"]),
@@ -77,6 +75,8 @@ fn a_call_that_the_pod_cannot_serve_is_refused() {
     port.result = json!({"ips": [{"address": "10.40.4.50/24"}]});
     let (call, before) = (guest.call(&port, json!({})), guest.state());
     call.clone().with("remotePrefixes", json!(["10.40.6.0/24"])).add().refused(7, &["10.40.6.0/24", "no gateway"]);
+    let misspelt = call.clone().with("remotePrefix", json!(["10.40.6.0/24"]));
+    misspelt.add().refused(7, &["remotePrefix is not a known key", "remotePrefixes?"]);
     call.clone().ifname("net9").add().refused(4, &["CNI_IFNAME", "net9"]);
     call.clone().env("CNI_NETNS", "/run/netns/none").add().refused(8, &["CNI_NETNS", "/run/netns/none"]);
     let two = json!({"gateways": ["10.40.4.1", "10.40.4.2"]});
