@@ -89,7 +89,7 @@ fn one_pf_loses_its_carrier_and_regains_it(cluster: &Cluster, agent: &Agent) {
     sh("ip link set rail1 up");
     wait_for_both_rails(cluster, [4, 4]);
     let log = agent.log();
-    assert!(log.contains("the PF rail1 has no carrier"), "{log}");
+    assert!(log.contains("the PF rail1 is down"), "{log}");
     let changes = log.lines().filter(|line| line.contains("railyard.cni/rail0: ") && line.ends_with(" healthy"));
     assert_eq!(changes.count(), 1, "{log}");
 }
