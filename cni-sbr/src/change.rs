@@ -14,7 +14,12 @@ pub enum Change {
     RemoveRule(Rule),
     AddRoute(Route),
     RemoveRoute(Route),
-    Set { link: String, sysctl: Sysctl, from: i32, to: i32 },
+    Set {
+        link: String,
+        sysctl: Sysctl,
+        from: i32,
+        to: i32,
+    },
 }
 
 impl Change {
@@ -25,7 +30,17 @@ impl Change {
             Self::RemoveRule(rule) => Self::AddRule(rule),
             Self::AddRoute(route) => Self::RemoveRoute(route),
             Self::RemoveRoute(route) => Self::AddRoute(route),
-            Self::Set { link, sysctl, from, to } => Self::Set { link, sysctl, from: to, to: from },
+            Self::Set {
+                link,
+                sysctl,
+                from,
+                to,
+            } => Self::Set {
+                link,
+                sysctl,
+                from: to,
+                to: from,
+            },
         }
     }
 }
@@ -38,7 +53,12 @@ impl Display for Change {
             Self::RemoveRule(rule) => write!(formatter, "the rule {rule} should not be there"),
             Self::AddRoute(route) => write!(formatter, "the route {route} is missing"),
             Self::RemoveRoute(route) => write!(formatter, "the route {route} should not be there"),
-            Self::Set { link, sysctl, from, to } => write!(formatter, "{sysctl} of {link} is {from}, not {to}"),
+            Self::Set {
+                link,
+                sysctl,
+                from,
+                to,
+            } => write!(formatter, "{sysctl} of {link} is {from}, not {to}"),
         }
     }
 }
@@ -72,5 +92,9 @@ pub fn between(present: &Routing, wanted: &Routing) -> Vec<Change> {
 /// The items that `others` lacks, each once.
 fn lacking<T: Clone + Eq + Hash>(items: &[T], others: &[T], identity: impl Fn(&T) -> T) -> Vec<T> {
     let mut seen: HashSet<T> = others.iter().map(&identity).collect();
-    items.iter().filter(|item| seen.insert(identity(item))).cloned().collect()
+    items
+        .iter()
+        .filter(|item| seen.insert(identity(item)))
+        .cloned()
+        .collect()
 }

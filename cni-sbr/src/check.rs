@@ -18,15 +18,25 @@ const MOST_NAMED: usize = 8;
 pub fn compare(request: &Request, observed: &Observed) -> Result<()> {
     let changes = plan::verify(request, observed).code(Code::DAMAGED)?;
     let later = LaterRoutes::find(request, observed);
-    let damage: Vec<&Change> = changes.iter().filter(|change| !later.excuses(change)).collect();
+    let damage: Vec<&Change> = changes
+        .iter()
+        .filter(|change| !later.excuses(change))
+        .collect();
     if damage.is_empty() {
         return Ok(());
     }
-    let mut named: Vec<String> = damage.iter().take(MOST_NAMED).map(ToString::to_string).collect();
-    named.extend((damage.len() > MOST_NAMED).then(|| format!("and {} more", damage.len() - MOST_NAMED)));
+    let mut named: Vec<String> = damage
+        .iter()
+        .take(MOST_NAMED)
+        .map(ToString::to_string)
+        .collect();
+    named.extend(
+        (damage.len() > MOST_NAMED).then(|| format!("and {} more", damage.len() - MOST_NAMED)),
+    );
     let (name, named) = (&observed.name, named.join("; "));
-    Err(Code::DAMAGED
-        .error(format_args!("the routing of {name} has changed: {named}. Repeat ADD, or recreate the pod")))
+    Err(Code::DAMAGED.error(format_args!(
+        "the routing of {name} has changed: {named}. Repeat ADD, or recreate the pod"
+    )))
 }
 
 /// The routes in `main` that nothing in the call accounts for, so that a later plugin may have added them.
@@ -38,23 +48,42 @@ struct LaterRoutes<'a> {
 impl<'a> LaterRoutes<'a> {
     fn find(request: &Request, observed: &'a Observed) -> Self {
         let subnets = request.ips.iter().map(|ip| subnet_of(ip.address));
-        let known: HashSet<IpNetwork> = subnets.chain(request.routes.iter().map(|route| route.dst)).collect();
-        let on_rail = observed.link.iter().flat_map(|link| observed.main_routes_of(link));
+        let known: HashSet<IpNetwork> = subnets
+            .chain(request.routes.iter().map(|route| route.dst))
+            .collect();
+        let on_rail = observed
+            .link
+            .iter()
+            .flat_map(|link| observed.main_routes_of(link));
         let on_rail = on_rail.filter(|route| !known.contains(&route.destination));
-        let on_pod_link = observed.pod_link.iter().flat_map(|link| observed.main_routes_of(link));
+        let on_pod_link = observed
+            .pod_link
+            .iter()
+            .flat_map(|link| observed.main_routes_of(link));
         let on_pod_link = on_pod_link.filter(|route| !route.is_direct() && !route.is_default());
-        Self { observed, routes: on_rail.chain(on_pod_link).map(|route| (route.link, route.destination)).collect() }
+        Self {
+            observed,
+            routes: on_rail
+                .chain(on_pod_link)
+                .map(|route| (route.link, route.destination))
+                .collect(),
+        }
     }
 
     fn excuses(&self, change: &Change) -> bool {
         let is_later = |route: &Route| self.routes.contains(&(route.link, route.destination));
         match change {
-            Change::AddRoute(route) => is_later(route) && (!route.is_default() || self.has_default(route.table)),
+            Change::AddRoute(route) => {
+                is_later(route) && (!route.is_default() || self.has_default(route.table))
+            }
             // Multus puts a default route into `main` after the chain, if the pod asks for one.
-            Change::RemoveRoute(route) => route.protocol.is_ours() || route.is_default() || is_later(route),
+            Change::RemoveRoute(route) => {
+                route.protocol.is_ours() || route.is_default() || is_later(route)
+            }
             Change::AddRule(rule) => {
                 let link = self.observed.link.as_ref().map(|link| link.index);
-                rule.destination.is_some_and(|destination| self.routes.contains(&(link, destination)))
+                rule.destination
+                    .is_some_and(|destination| self.routes.contains(&(link, destination)))
             }
             Change::RemoveRule(_) => true,
             Change::Set { .. } => false,
@@ -63,6 +92,8 @@ impl<'a> LaterRoutes<'a> {
 
     fn has_default(&self, table: u32) -> bool {
         let routes = &self.observed.routing.routes;
-        routes.iter().any(|route| route.table == table && route.is_default() && route.kind == RouteKind::UNICAST)
+        routes.iter().any(|route| {
+            route.table == table && route.is_default() && route.kind == RouteKind::UNICAST
+        })
     }
 }

@@ -65,20 +65,36 @@ impl<'a> Claim<'a> {
     pub fn find(observed: &'a Observed, addresses: &[IpAddr]) -> Self {
         let Routing { rules, routes } = &observed.routing;
         let blocks = blocks_of(observed, addresses);
-        let (own_rules, other_rules): (Vec<&Rule>, Vec<&Rule>) =
-            rules.iter().partition(|rule| is_rail_rule(rule) && blocks.contains(&Block::of(rule)));
-        let shared: HashSet<u32> =
-            other_rules.iter().filter(|rule| is_rail_rule(rule)).map(|rule| rule.table).collect();
+        let (own_rules, other_rules): (Vec<&Rule>, Vec<&Rule>) = rules
+            .iter()
+            .partition(|rule| is_rail_rule(rule) && blocks.contains(&Block::of(rule)));
+        let shared: HashSet<u32> = other_rules
+            .iter()
+            .filter(|rule| is_rail_rule(rule))
+            .map(|rule| rule.table)
+            .collect();
         let tables: HashSet<u32> = own_rules.iter().map(|rule| rule.table).collect();
-        let pod_table = rules.iter().find(|rule| is_pod_network_rule(rule)).map(|rule| rule.table);
+        let pod_table = rules
+            .iter()
+            .find(|rule| is_pod_network_rule(rule))
+            .map(|rule| rule.table);
         let link = observed.link.as_ref().map(|link| link.index);
         let is_own = |route: &&Route| {
             let is_on_link = link.is_some() && route.link == link;
             let is_in_table = tables.contains(&route.table) && !shared.contains(&route.table);
-            route.protocol.is_ours() && Some(route.table) != pod_table && (is_on_link || is_in_table)
+            route.protocol.is_ours()
+                && Some(route.table) != pod_table
+                && (is_on_link || is_in_table)
         };
         let routes = routes.iter().filter(is_own).cloned().collect();
-        Self { observed, made: Routing { rules: own_rules.into_iter().cloned().collect(), routes }, other_rules }
+        Self {
+            observed,
+            made: Routing {
+                rules: own_rules.into_iter().cloned().collect(),
+                routes,
+            },
+            other_rules,
+        }
     }
 
     /// Whether another interface of the pod has rules of ours.
@@ -89,20 +105,39 @@ impl<'a> Claim<'a> {
     /// The block that it has, or else one ahead of every rule but `local`'s, where the kernel would put a new rule.
     pub fn block(&self) -> Block {
         self.made.rules.first().map(Block::of).unwrap_or_else(|| {
-            let others = || self.other_rules.iter().filter(|rule| rule.priority > 0).map(|rule| Block::of(rule).0);
+            let others = || {
+                self.other_rules
+                    .iter()
+                    .filter(|rule| rule.priority > 0)
+                    .map(|rule| Block::of(rule).0)
+            };
             let ahead = others().min().unwrap_or(u32::MAX).min(Block::LAST + 1);
             let taken: HashSet<u32> = others().collect();
             let mut candidates = (1..ahead).rev().chain(ahead.max(1)..=Block::LAST);
-            Block(candidates.find(|block| !taken.contains(block)).unwrap_or(Block::LAST))
+            Block(
+                candidates
+                    .find(|block| !taken.contains(block))
+                    .unwrap_or(Block::LAST),
+            )
         })
     }
 
     /// So many tables, in rising order: those that it has filled, and then the lowest free ones.
     pub fn tables(&self, count: usize, dialect: Dialect) -> Vec<u32> {
-        let mut taken: HashSet<u32> = self.other_rules.iter().map(|rule| rule.table).chain(RESERVED_TABLES).collect();
+        let mut taken: HashSet<u32> = self
+            .other_rules
+            .iter()
+            .map(|rule| rule.table)
+            .chain(RESERVED_TABLES)
+            .collect();
         // Upstream looks only at the rules, and its numbers are to be ours.
         if dialect == Dialect::Railyard {
-            let foreign = self.observed.routing.routes.iter().filter(|route| !route.protocol.is_ours());
+            let foreign = self
+                .observed
+                .routing
+                .routes
+                .iter()
+                .filter(|route| !route.protocol.is_ours());
             taken.extend(foreign.map(|route| route.table));
         }
         let filled = self.made.routes.iter().map(|route| route.table);
@@ -115,13 +150,26 @@ impl<'a> Claim<'a> {
 }
 
 fn blocks_of(observed: &Observed, addresses: &[IpAddr]) -> HashSet<Block> {
-    let rules = || observed.routing.rules.iter().filter(|rule| is_rail_rule(rule));
+    let rules = || {
+        observed
+            .routing
+            .rules
+            .iter()
+            .filter(|rule| is_rail_rule(rule))
+    };
     let is_named = |rule: &Rule| rule.output_link.as_ref() == Some(&observed.name);
-    let others: HashSet<Block> =
-        rules().filter(|rule| rule.output_link.is_some() && !is_named(rule)).map(Block::of).collect();
+    let others: HashSet<Block> = rules()
+        .filter(|rule| rule.output_link.is_some() && !is_named(rule))
+        .map(Block::of)
+        .collect();
     let is_for_address = |rule: &Rule| {
-        let has = |ip: IpAddr| addresses.contains(&ip) || observed.link.as_ref().is_some_and(|link| link.has(ip));
+        let has = |ip: IpAddr| {
+            addresses.contains(&ip) || observed.link.as_ref().is_some_and(|link| link.has(ip))
+        };
         rule.source.is_some_and(|source| has(source.ip())) && !others.contains(&Block::of(rule))
     };
-    rules().filter(|rule| is_named(rule) || is_for_address(rule)).map(Block::of).collect()
+    rules()
+        .filter(|rule| is_named(rule) || is_for_address(rule))
+        .map(Block::of)
+        .collect()
 }

@@ -13,7 +13,15 @@ const LONGEST_LIST: usize = 1024;
 /// Unspecified, and the kernel's `compat`, `default`, `main` and `local`.
 pub const RESERVED_TABLES: [u32; 5] = [0, 252, 253, 254, 255];
 
-const KEYS: [&str; 7] = ["table", "gateways", "addSourceHints", "unbound", "remotePrefixes", "sysctls", "podGateways"];
+const KEYS: [&str; 7] = [
+    "table",
+    "gateways",
+    "addSourceHints",
+    "unbound",
+    "remotePrefixes",
+    "sysctls",
+    "podGateways",
+];
 
 /// Whose layout of tables to follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +76,10 @@ impl TryFrom<u32> for Table {
     type Error = Error;
 
     fn try_from(number: u32) -> Result<Self> {
-        ensure!(!RESERVED_TABLES.contains(&number), "the kernel reserves 0 and 252 to 255; use another, such as 5000");
+        ensure!(
+            !RESERVED_TABLES.contains(&number),
+            "the kernel reserves 0 and 252 to 255; use another, such as 5000"
+        );
         Ok(Self(number))
     }
 }
@@ -96,14 +107,21 @@ impl TryFrom<String> for Prefix {
 
     fn try_from(text: String) -> Result<Self> {
         let prefix = text::parse_cidr(&text)?;
-        ensure!(prefix.prefix() > 0, "that would take the pod's default route; list the rail's own prefixes");
+        ensure!(
+            prefix.prefix() > 0,
+            "that would take the pod's default route; list the rail's own prefixes"
+        );
         Ok(Self(subnet_of(prefix)))
     }
 }
 
 impl Config {
     pub fn parse(call: &Call) -> Result<Self> {
-        let dialect = if call.is_invoked_as("sbr") { Dialect::Upstream } else { Dialect::Railyard };
+        let dialect = if call.is_invoked_as("sbr") {
+            Dialect::Upstream
+        } else {
+            Dialect::Railyard
+        };
         if dialect == Dialect::Railyard {
             call.config.refuse_mistaken_keys(&KEYS, &[])?;
         }
@@ -126,18 +144,35 @@ impl Config {
             !keys.add_source_hints || keys.unbound != Some(Unbound::Eth0),
             "addSourceHints is true, which sends unbound traffic by the rail, but unbound is \"eth0\": remove one"
         );
-        let addresses = |gateways: Vec<Gateway>| gateways.into_iter().map(|Gateway(gateway)| gateway).collect();
+        let addresses = |gateways: Vec<Gateway>| {
+            gateways
+                .into_iter()
+                .map(|Gateway(gateway)| gateway)
+                .collect()
+        };
         let config = Self {
             dialect,
             table: keys.table.map(|Table(table)| table),
             gateways: addresses(keys.gateways),
             pod_gateways: addresses(keys.pod_gateways),
             adds_source_hints: keys.add_source_hints,
-            unbound: keys.unbound.unwrap_or(if is_railyard || has_prefixes { Unbound::Rail } else { Unbound::Eth0 }),
-            remote_prefixes: keys.remote_prefixes.into_iter().map(|Prefix(prefix)| prefix).collect(),
+            unbound: keys.unbound.unwrap_or(if is_railyard || has_prefixes {
+                Unbound::Rail
+            } else {
+                Unbound::Eth0
+            }),
+            remote_prefixes: keys
+                .remote_prefixes
+                .into_iter()
+                .map(|Prefix(prefix)| prefix)
+                .collect(),
             sets_sysctls: keys.sysctls.unwrap_or(is_railyard),
         };
-        let ipv4 = config.gateways.iter().filter(|gateway| gateway.is_ipv4()).count();
+        let ipv4 = config
+            .gateways
+            .iter()
+            .filter(|gateway| gateway.is_ipv4())
+            .count();
         ensure!(
             is_railyard || config.table.is_some() || ipv4.max(config.gateways.len() - ipv4) <= 1,
             "gateways is {:?}, but sbr takes one per address family: remove the others, or use cni-sbr",
@@ -153,7 +188,10 @@ impl Config {
 }
 
 pub fn ensure_short(key: &str, length: usize) -> Result<()> {
-    ensure!(length <= LONGEST_LIST, "{key} has {length} entries: use at most {LONGEST_LIST}");
+    ensure!(
+        length <= LONGEST_LIST,
+        "{key} has {length} entries: use at most {LONGEST_LIST}"
+    );
     Ok(())
 }
 
@@ -168,6 +206,10 @@ mod tests {
     fn the_list_of_keys_is_the_schemas() {
         let schema = crate::schema();
         let keys = schema.get("properties").unwrap().as_object().unwrap();
-        assert!(keys.len() == super::KEYS.len() && super::KEYS.iter().all(|key| keys.contains_key(*key)), "{keys:?}");
+        assert!(
+            keys.len() == super::KEYS.len()
+                && super::KEYS.iter().all(|key| keys.contains_key(*key)),
+            "{keys:?}"
+        );
     }
 }

@@ -39,12 +39,20 @@ pub fn schema() -> schemars::Schema {
 pub struct Sbr;
 
 impl Plugin for Sbr {
-    const ABOUT: &str =
-        concat!("cni-sbr ", env!("CARGO_PKG_VERSION"), ": makes each address's traffic leave by its own interface");
+    const ABOUT: &str = concat!(
+        "cni-sbr ",
+        env!("CARGO_PKG_VERSION"),
+        ": makes each address's traffic leave by its own interface"
+    );
     const TIME_LIMIT: Duration = Duration::from_secs(30);
     const AWAITS: bool = false;
 
-    async fn add(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<NetworkResult> {
+    async fn add(
+        &self,
+        call: &Call,
+        attachment: &Attachment,
+        netns: &Path,
+    ) -> Result<NetworkResult> {
         let result = call.required_previous_result()?;
         let request = Request::parse(call, &result, &attachment.ifname)?;
         let namespace = open_namespace(netns)?;
@@ -63,21 +71,32 @@ impl Plugin for Sbr {
 
     /// Needs neither a valid config nor `prevResult`: the marks in the pod say what there is to undo.
     async fn del(&self, call: &Call, attachment: &Attachment, netns: Option<&Path>) -> Result<()> {
-        let Some(namespace) = netns.map(Namespace::at).transpose()?.flatten() else { return Ok(()) };
+        let Some(namespace) = netns.map(Namespace::at).transpose()?.flatten() else {
+            return Ok(());
+        };
         let sets_sysctls = Config::parse(call).is_ok_and(|config| config.sets_sysctls);
         let result = call.previous_result().ok().flatten().unwrap_or_default();
-        let addresses: Vec<_> = result.ips_of(&attachment.ifname).map(|ip| ip.address.ip()).collect();
+        let addresses: Vec<_> = result
+            .ips_of(&attachment.ifname)
+            .map(|ip| ip.address.ip())
+            .collect();
         // A process in the pod can hold this lock, and must not hold up the VF's return.
         _ = apply::lock(&namespace);
         let pod = enter(&namespace)?;
         let observed = Observed::read(&pod, &attachment.ifname, sets_sysctls)?;
-        apply::as_far_as_possible(&pod, &plan::detach(&addresses, &observed, &observed.default_sysctls()?))
+        apply::as_far_as_possible(
+            &pod,
+            &plan::detach(&addresses, &observed, &observed.default_sysctls()?),
+        )
     }
 
     async fn check(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<()> {
         let request = Request::parse(call, &call.required_previous_result()?, &attachment.ifname)?;
-        let observed =
-            Observed::read(&enter(&open_namespace(netns)?)?, &attachment.ifname, request.config.sets_sysctls)?;
+        let observed = Observed::read(
+            &enter(&open_namespace(netns)?)?,
+            &attachment.ifname,
+            request.config.sets_sysctls,
+        )?;
         check::compare(&request, &observed)
     }
 

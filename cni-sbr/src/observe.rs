@@ -56,16 +56,37 @@ impl Observed {
     pub fn read(pod: &Netlink, ifname: &InterfaceName, with_sysctls: bool) -> Result<Self> {
         let name = ifname.to_string();
         let link = Interface::read(pod, &name)?;
-        let pod_link = if name == POD_LINK { None } else { Interface::read(pod, POD_LINK)? };
-        let routing = Routing { rules: pod.rules()?, routes: pod.routes()? };
-        let (sysctls, arp_ignore_of_all) =
-            if with_sysctls && link.is_some() { (sysctls_of(&name)?, ARP_IGNORE.read("all")?) } else { (vec![], 0) };
-        Ok(Self { name, link, pod_link, routing, sysctls, arp_ignore_of_all })
+        let pod_link = if name == POD_LINK {
+            None
+        } else {
+            Interface::read(pod, POD_LINK)?
+        };
+        let routing = Routing {
+            rules: pod.rules()?,
+            routes: pod.routes()?,
+        };
+        let (sysctls, arp_ignore_of_all) = if with_sysctls && link.is_some() {
+            (sysctls_of(&name)?, ARP_IGNORE.read("all")?)
+        } else {
+            (vec![], 0)
+        };
+        Ok(Self {
+            name,
+            link,
+            pod_link,
+            routing,
+            sysctls,
+            arp_ignore_of_all,
+        })
     }
 
     /// The values that the link got when it came into the pod; empty if its own were not read.
     pub fn default_sysctls(&self) -> Result<Vec<i32>> {
-        if self.sysctls.is_empty() { Ok(Vec::new()) } else { sysctls_of("default") }
+        if self.sysctls.is_empty() {
+            Ok(Vec::new())
+        } else {
+            sysctls_of("default")
+        }
     }
 
     /// The routes that others have given to a link in `main`, apart from the one that every IPv6 link has.
@@ -83,17 +104,28 @@ impl Observed {
 impl Interface {
     fn read(pod: &Netlink, name: &str) -> Result<Option<Self>> {
         // An alternative name finds a link too, but neither its sysctls nor its rules.
-        let Some(link) = pod.link_named(name)?.filter(|link| link.name == name) else { return Ok(None) };
-        Ok(Some(Self { index: link.index, is_up: link.is_up, addresses: pod.addresses_of(link.index)? }))
+        let Some(link) = pod.link_named(name)?.filter(|link| link.name == name) else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            index: link.index,
+            is_up: link.is_up,
+            addresses: pod.addresses_of(link.index)?,
+        }))
     }
 
     pub fn has(&self, ip: IpAddr) -> bool {
-        self.addresses.iter().any(|address| address.address.ip() == ip)
+        self.addresses
+            .iter()
+            .any(|address| address.address.ip() == ip)
     }
 }
 
 fn sysctls_of(link: &str) -> Result<Vec<i32>> {
-    RAIL_SYSCTLS.iter().map(|(sysctl, _)| sysctl.read(link)).collect()
+    RAIL_SYSCTLS
+        .iter()
+        .map(|(sysctl, _)| sysctl.read(link))
+        .collect()
 }
 
 /// Whether it is in `fe80::/10`, which is on every link.

@@ -12,8 +12,25 @@ use crate::request::Request;
 pub fn rehearse(call: &Call, result: &NetworkResult) -> Result<()> {
     let (name, link) = ("net1", 2);
     let request = Request::parse(call, result, &name.parse()?)?;
-    let on_link = |ip: &cni::IpConfig| Address { link, address: ip.address, is_global: true, is_permanent: true };
-    let interface = Interface { index: link, is_up: true, addresses: request.ips.iter().map(on_link).collect() };
+    let on_link = |ip: &cni::IpConfig| Address {
+        link,
+        address: ip.address,
+        is_global: true,
+        is_permanent: true,
+    };
+    let interface = Interface {
+        index: link,
+        is_up: true,
+        addresses: request.ips.iter().map(on_link).collect(),
+    };
     // Unlike ADD as `sbr`, this takes the result's routes for the link's.
-    plan::verify(&request, &Observed { name: name.into(), link: Some(interface), ..Observed::default() }).map(drop)
+    plan::verify(
+        &request,
+        &Observed {
+            name: name.into(),
+            link: Some(interface),
+            ..Observed::default()
+        },
+    )
+    .map(drop)
 }

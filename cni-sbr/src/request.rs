@@ -22,7 +22,12 @@ impl Request {
         Self::new(Config::parse(call)?, result, ifname, call.version).code(Code::INVALID_CONFIG)
     }
 
-    fn new(config: Config, result: &NetworkResult, ifname: &InterfaceName, version: Version) -> Result<Self> {
+    fn new(
+        config: Config,
+        result: &NetworkResult,
+        ifname: &InterfaceName,
+        version: Version,
+    ) -> Result<Self> {
         ensure_short("prevResult.ips", result.ips.len())?;
         ensure_short("prevResult.routes", result.routes.len())?;
         let ips: Vec<IpConfig> = result.ips_of(ifname).copied().collect();
@@ -33,15 +38,30 @@ impl Request {
         // A route names no interface, so where the result has several only its gateway can tell whose it is.
         let is_only_interface = ips.len() == result.ips.len();
         let routes = result.routes.iter().filter(|route| {
-            route.table.is_none_or(|table| [0, MAIN_TABLE].contains(&table))
+            route
+                .table
+                .is_none_or(|table| [0, MAIN_TABLE].contains(&table))
                 && (route.gw.is_some() || is_only_interface)
-                && ips.iter().any(|ip| ip.address.is_ipv4() == route.dst.is_ipv4())
+                && ips
+                    .iter()
+                    .any(|ip| ip.address.is_ipv4() == route.dst.is_ipv4())
         });
         let routes = routes.map(|route| {
             let is_routed = route.scope.is_none_or(|scope| scope == 0);
-            let gw = route.gw.or_else(|| result.gateway_for(route.dst).filter(|_| is_routed));
-            Route { dst: subnet_of(route.dst), gw: gw.filter(|gateway| !gateway.is_unspecified()), ..*route }
+            let gw = route
+                .gw
+                .or_else(|| result.gateway_for(route.dst).filter(|_| is_routed));
+            Route {
+                dst: subnet_of(route.dst),
+                gw: gw.filter(|gateway| !gateway.is_unspecified()),
+                ..*route
+            }
         });
-        Ok(Self { config, routes: routes.collect(), ips, may_omit_addresses: version < Version::V0_3_0 })
+        Ok(Self {
+            config,
+            routes: routes.collect(),
+            ips,
+            may_omit_addresses: version < Version::V0_3_0,
+        })
     }
 }

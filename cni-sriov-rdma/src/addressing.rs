@@ -13,14 +13,21 @@ const MISFIT: &str = "ipam.routes do not fit the addresses (give each a gw in th
 
 /// Asks the IPAM, if there is one.
 pub async fn take(ipam: Option<&Ipam>) -> Result<NetworkResult> {
-    let Some(ipam) = ipam else { return Ok(NetworkResult::default()) };
+    let Some(ipam) = ipam else {
+        return Ok(NetworkResult::default());
+    };
     let granted = ipam.add().await?;
     if granted.ips.is_empty() {
-        let message =
-            format!("{} gave no address: give it a range, or remove ipam for a link without one", ipam.name());
+        let message = format!(
+            "{} gave no address: give it a range, or remove ipam for a link without one",
+            ipam.name()
+        );
         return Err(Code::INVALID_CONFIG.error(message));
     }
-    Ok(NetworkResult { interfaces: Vec::new(), ..granted })
+    Ok(NetworkResult {
+        interfaces: Vec::new(),
+        ..granted
+    })
 }
 
 /// Sets the link's sysctls. It must run in the pod's namespace.
@@ -37,7 +44,9 @@ pub fn tune(link: &str, granted: &NetworkResult, ignores_advertisements: bool) -
     }
     if granted.ips.iter().any(|ip| ip.address.is_ipv6()) {
         // The pod reaches its own addresses through `lo`.
-        ["lo", link].into_iter().try_for_each(|link| Sysctl::Ipv6("disable_ipv6").write(link, 0))?;
+        ["lo", link]
+            .into_iter()
+            .try_for_each(|link| Sysctl::Ipv6("disable_ipv6").write(link, 0))?;
         Sysctl::Ipv6("keep_addr_on_down").write(link, 1)?;
     }
     Ok(())
@@ -47,7 +56,11 @@ pub fn apply(pod: &Netlink, link: &Link, granted: &NetworkResult) -> Result<()> 
     for ip in &granted.ips {
         pod.add_address(link.index, ip.address)?;
     }
-    let routes: Vec<Route> = granted.routes.iter().map(|route| on_link(route, link, granted)).collect();
+    let routes: Vec<Route> = granted
+        .routes
+        .iter()
+        .map(|route| on_link(route, link, granted))
+        .collect();
     for route in &routes {
         // In front of any route with the same prefix and metric, such as `eth0`'s default.
         match pod.prepend_route(route) {
@@ -55,18 +68,28 @@ pub fn apply(pod: &Netlink, link: &Link, granted: &NetworkResult) -> Result<()> 
             added => added.context(MISFIT).code(Code::INVALID_CONFIG)?,
         }
     }
-    if routes.is_empty() { Ok(()) } else { warn_of_rivals(pod, link, &routes) }
+    if routes.is_empty() {
+        Ok(())
+    } else {
+        warn_of_rivals(pod, link, &routes)
+    }
 }
 
 fn gateway_of(route: &cni::Route, result: &NetworkResult) -> Option<IpAddr> {
     let is_direct = route.scope.is_some_and(|scope| scope >= LINK_SCOPE);
-    route.gw.or(result.gateway_for(route.dst).filter(|_| !is_direct)).filter(|gateway| !gateway.is_unspecified())
+    route
+        .gw
+        .or(result.gateway_for(route.dst).filter(|_| !is_direct))
+        .filter(|gateway| !gateway.is_unspecified())
 }
 
 fn on_link(route: &cni::Route, link: &Link, granted: &NetworkResult) -> Route {
     Route {
         gateway: gateway_of(route, granted),
-        table: route.table.filter(|table| *table != 0).unwrap_or(MAIN_TABLE),
+        table: route
+            .table
+            .filter(|table| *table != 0)
+            .unwrap_or(MAIN_TABLE),
         priority: route.priority,
         scope: route.scope,
         mtu: route.mtu,
@@ -77,11 +100,26 @@ fn on_link(route: &cni::Route, link: &Link, granted: &NetworkResult) -> Route {
 
 /// Another link's route wins by a lower metric. In IPv6 an equal one comes first, or shares the traffic.
 fn warn_of_rivals(pod: &Netlink, link: &Link, configured: &[Route]) -> Result<()> {
-    let place = |route: &Route| (route.table, route.destination.network(), route.destination.prefix());
+    let place = |route: &Route| {
+        (
+            route.table,
+            route.destination.network(),
+            route.destination.prefix(),
+        )
+    };
     let metric = |route: &Route| route.identity().priority.unwrap_or_default();
-    let own: HashMap<_, u32> = configured.iter().map(|route| (place(route), metric(route))).collect();
-    for rival in pod.routes()?.iter().filter(|rival| rival.link != Some(link.index)) {
-        let wins = |own: &&u32| metric(rival) < **own || (rival.destination.is_ipv6() && metric(rival) == **own);
+    let own: HashMap<_, u32> = configured
+        .iter()
+        .map(|route| (place(route), metric(route)))
+        .collect();
+    for rival in pod
+        .routes()?
+        .iter()
+        .filter(|rival| rival.link != Some(link.index))
+    {
+        let wins = |own: &&u32| {
+            metric(rival) < **own || (rival.destination.is_ipv6() && metric(rival) == **own)
+        };
         if let Some(own) = own.get(&place(rival)).filter(wins) {
             log::warn!(
                 "the route of {} to {} has metric {own}, so another link's ({rival}, metric {}) takes some or all of its \
@@ -98,10 +136,20 @@ fn warn_of_rivals(pod: &Netlink, link: &Link, configured: &[Route]) -> Result<()
 /// Fails for each address and route of the chain's result that the link has lost.
 ///
 /// A later plugin may have moved a route to another table, and one through another subnet's gateway is not this link's.
-pub fn verify(pod: &Netlink, link: &Link, result: &NetworkResult, ips: &[cni::IpConfig]) -> Result<()> {
+pub fn verify(
+    pod: &Netlink,
+    link: &Link,
+    result: &NetworkResult,
+    ips: &[cni::IpConfig],
+) -> Result<()> {
     let (addresses, routes) = (pod.addresses_of(link.index)?, pod.routes()?);
     let has_address = |ip: &cni::IpConfig| {
-        ensure!(addresses.iter().any(|held| held.address == ip.address), "{} has lost {}", link.name, ip.address);
+        ensure!(
+            addresses.iter().any(|held| held.address == ip.address),
+            "{} has lost {}",
+            link.name,
+            ip.address
+        );
         Ok(())
     };
     let has_route = |wanted: &cni::Route| {
@@ -110,7 +158,12 @@ pub fn verify(pod: &Netlink, link: &Link, result: &NetworkResult, ips: &[cni::Ip
                 && (route.destination.network(), route.destination.prefix())
                     == (wanted.dst.network(), wanted.dst.prefix())
         };
-        ensure!(routes.iter().any(is_it), "{} has lost its route to {}", link.name, wanted.dst);
+        ensure!(
+            routes.iter().any(is_it),
+            "{} has lost its route to {}",
+            link.name,
+            wanted.dst
+        );
         Ok(())
     };
     let is_ours = |route: &&cni::Route| match gateway_of(route, result) {
@@ -118,7 +171,11 @@ pub fn verify(pod: &Netlink, link: &Link, result: &NetworkResult, ips: &[cni::Ip
         None => ips.len() == result.ips.len(),
     };
     let mut failures = Failures::default();
-    for outcome in ips.iter().map(has_address).chain(result.routes.iter().filter(is_ours).map(has_route)) {
+    for outcome in ips
+        .iter()
+        .map(has_address)
+        .chain(result.routes.iter().filter(is_ours).map(has_route))
+    {
         failures.note(outcome);
     }
     failures.finish()

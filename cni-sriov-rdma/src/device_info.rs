@@ -11,8 +11,12 @@ use vf::Plan;
 
 /// Adds the device and its RDMA device to whatever the device plugin has said.
 pub fn write(path: &Path, plan: &Plan, pf: PciAddress) -> Result<()> {
-    let given = fs::read(path).ok().and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
-    let mut info = given.filter(Value::is_object).unwrap_or_else(|| json!({"type": "pci", "version": "1.1.0"}));
+    let given = fs::read(path)
+        .ok()
+        .and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
+    let mut info = given
+        .filter(Value::is_object)
+        .unwrap_or_else(|| json!({"type": "pci", "version": "1.1.0"}));
     if !info["pci"].is_object() {
         info["pci"] = json!({});
     }
@@ -24,6 +28,11 @@ pub fn write(path: &Path, plan: &Plan, pf: PciAddress) -> Result<()> {
         info["pci"]["rdma-device"] = name.into();
     }
     // Multus reads it only after ADD has returned, so it need not be replaced in one step.
-    let written = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(path, info.to_string()));
-    written.with_context(|| format!("cannot write the device-info file {}", path.display())).code(Code::IO)
+    let written = path
+        .parent()
+        .map_or(Ok(()), fs::create_dir_all)
+        .and_then(|()| fs::write(path, info.to_string()));
+    written
+        .with_context(|| format!("cannot write the device-info file {}", path.display()))
+        .code(Code::IO)
 }

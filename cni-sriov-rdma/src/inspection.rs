@@ -22,7 +22,10 @@ pub struct Inspection<'a> {
 impl Inspection<'_> {
     /// IPoIB takes any MTU, and then lowers it to its partition's. Returns the plan without it, where that is let pass.
     pub fn without_unmet_mtu(&self, plan: &Plan) -> Result<Option<Plan>> {
-        let Some((link, mtu)) = self.link.zip(plan.mtu()).filter(|(link, mtu)| link.is_infiniband && link.mtu != *mtu)
+        let Some((link, mtu)) = self
+            .link
+            .zip(plan.mtu())
+            .filter(|(link, mtu)| link.is_infiniband && link.mtu != *mtu)
         else {
             return Ok(None);
         };
@@ -31,7 +34,10 @@ impl Inspection<'_> {
              subnet manager",
             plan.device, link.mtu
         );
-        ensure!(self.request.is_mtu_optional, Code::INVALID_CONFIG.error(message));
+        ensure!(
+            self.request.is_mtu_optional,
+            Code::INVALID_CONFIG.error(message)
+        );
         warn!("ignored: {message}");
         let mut plan = plan.clone();
         plan.changes.retain(|change| *change != Change::Mtu(mtu));
@@ -41,13 +47,25 @@ impl Inspection<'_> {
     pub fn confirm(&self, plan: &Plan) -> Result<()> {
         self.confirm_rdma(plan)?;
         let settings = self.node.present_settings(plan)?;
-        let verified = self.node.verify_changes(plan, &settings, self.pod, self.ifname);
-        let context = || format!("{} is not as its driver said that it would be (see the kernel's log)", plan.device);
+        let verified = self
+            .node
+            .verify_changes(plan, &settings, self.pod, self.ifname);
+        let context = || {
+            format!(
+                "{} is not as its driver said that it would be (see the kernel's log)",
+                plan.device
+            )
+        };
         verified.with_context(context).code(Code::TRY_LATER)?;
-        let is_needed = plan.original.link.is_some() && self.readiness.expects_carrier && self.readiness.is_required;
+        let is_needed = plan.original.link.is_some()
+            && self.readiness.expects_carrier
+            && self.readiness.is_required;
         if is_needed && self.link.is_some_and(|link| !link.has_carrier) {
             let outage = self.node.why_no_carrier(&plan.device, plan.index)?;
-            let message = format!("{} ({}) has lost its carrier again, and {outage}", self.ifname, plan.device);
+            let message = format!(
+                "{} ({}) has lost its carrier again, and {outage}",
+                self.ifname, plan.device
+            );
             return Err(Code::TRY_LATER.error(message));
         }
         self.confirm_partition(plan)
@@ -55,10 +73,21 @@ impl Inspection<'_> {
 
     /// The subnet manager fills a port's table of partitions before it lets the port come up.
     fn confirm_partition(&self, plan: &Plan) -> Result<()> {
-        let is_up = self.link.is_some_and(|link| link.is_infiniband && link.has_carrier);
-        let Some(wanted) = self.request.partition.filter(|_| is_up) else { return Ok(()) };
-        let sysfs = if plan.moves_rdma() { self.pod.sysfs()? } else { self.node.sysfs.clone() };
-        if sysfs.partitions(&plan.device)?.any(|partition| partition == wanted) {
+        let is_up = self
+            .link
+            .is_some_and(|link| link.is_infiniband && link.has_carrier);
+        let Some(wanted) = self.request.partition.filter(|_| is_up) else {
+            return Ok(());
+        };
+        let sysfs = if plan.moves_rdma() {
+            self.pod.sysfs()?
+        } else {
+            self.node.sysfs.clone()
+        };
+        if sysfs
+            .partitions(&plan.device)?
+            .any(|partition| partition == wanted)
+        {
             return Ok(());
         }
         self.readiness.give_up(&format!(
@@ -69,8 +98,13 @@ impl Inspection<'_> {
     }
 
     fn confirm_rdma(&self, plan: &Plan) -> Result<()> {
-        let is_wanted = matches!(self.request.rdma.isolation, Isolation::Required | Isolation::Auto);
-        let Some(name) = plan.rdma_name().filter(|_| is_wanted) else { return Ok(()) };
+        let is_wanted = matches!(
+            self.request.rdma.isolation,
+            Isolation::Required | Isolation::Auto
+        );
+        let Some(name) = plan.rdma_name().filter(|_| is_wanted) else {
+            return Ok(());
+        };
         match self.pod.rdma_named(name)? {
             Some(device) => Node::check_uverbs(plan, self.pod, &device),
             None => Err(Code::UNSUPPORTED_FIELD.error(format_args!(

@@ -29,11 +29,19 @@ pub fn validate(call: &Call) -> Result<Vec<String>> {
 pub struct SriovRdma;
 
 impl Plugin for SriovRdma {
-    const ABOUT: &str =
-        concat!("cni-sriov-rdma ", env!("CARGO_PKG_VERSION"), ": moves a VF and its RDMA device into a pod");
+    const ABOUT: &str = concat!(
+        "cni-sriov-rdma ",
+        env!("CARGO_PKG_VERSION"),
+        ": moves a VF and its RDMA device into a pod"
+    );
     const TIME_LIMIT: Duration = Duration::from_secs(180);
 
-    async fn add(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<NetworkResult> {
+    async fn add(
+        &self,
+        call: &Call,
+        attachment: &Attachment,
+        netns: &Path,
+    ) -> Result<NetworkResult> {
         add::add(call, attachment, netns).await
     }
 

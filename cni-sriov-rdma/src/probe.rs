@@ -31,17 +31,31 @@ pub struct Probe<'a> {
 
 impl Probe<'_> {
     /// Has the IPAM replace each address that is in use, and fails if it cannot.
-    pub async fn replace_what_is_in_use(&self, granted: &mut NetworkResult, ipam: Option<&Ipam>) -> Result<()> {
+    pub async fn replace_what_is_in_use(
+        &self,
+        granted: &mut NetworkResult,
+        ipam: Option<&Ipam>,
+    ) -> Result<()> {
         let mut declines = 0..MOST_DECLINES;
         loop {
             let in_use = self.in_use(&Vec::from_iter(granted.ips.iter().map(|ip| ip.address)))?;
-            let Some(first) = in_use.first() else { return Ok(()) };
-            let Some(ipam) = ipam.filter(|ipam| REPEATABLE.contains(&ipam.name()) && declines.next().is_some()) else {
+            let Some(first) = in_use.first() else {
+                return Ok(());
+            };
+            let Some(ipam) =
+                ipam.filter(|ipam| REPEATABLE.contains(&ipam.name()) && declines.next().is_some())
+            else {
                 return Err(self.refusal(first));
             };
-            warn!("{} answers for {} on the wire of {}, so it is declined", first.mac, first.address, self.link.name);
+            warn!(
+                "{} answers for {} on the wire of {}, so it is declined",
+                first.mac, first.address, self.link.name
+            );
             *granted = addressing::take(Some(&ipam.clone().declining(&in_use)?)).await?;
-            if let Some(kept) = in_use.iter().find(|it| granted.ips.iter().any(|ip| ip.address.ip() == it.address)) {
+            if let Some(kept) = in_use
+                .iter()
+                .find(|it| granted.ips.iter().any(|ip| ip.address.ip() == it.address))
+            {
                 return Err(self.refusal(kept));
             }
         }
@@ -56,18 +70,34 @@ impl Probe<'_> {
     }
 
     fn in_use(&self, addresses: &[IpNetwork]) -> Result<Vec<Declined>> {
-        let (targets, started) = (Vec::from_iter(addresses.iter().map(IpNetwork::ip)), Instant::now());
+        let (targets, started) = (
+            Vec::from_iter(addresses.iter().map(IpNetwork::ip)),
+            Instant::now(),
+        );
         let answers = match self.readiness.address_probe {
             AddressProbe::Off => return Ok(Vec::new()),
-            AddressProbe::Strict => self.wire.ask(&targets, &[], self.readiness.probe_timeout)?.into_iter().collect(),
+            AddressProbe::Strict => self
+                .wire
+                .ask(&targets, &[], self.readiness.probe_timeout)?
+                .into_iter()
+                .collect(),
             AddressProbe::Brief => self.wire.probe(&targets, BRIEF)?,
         };
         debug!("probed for {} us", started.elapsed().as_micros());
         let mut in_use = Vec::new();
         for &address in addresses {
-            for &(_, mac) in answers.iter().filter(|(answered, _)| *answered == address.ip()).take(MOST_DECLINES) {
-                if self.readiness.address_probe == AddressProbe::Strict || self.is_holder(mac, address)? {
-                    in_use.push(Declined { address: address.ip(), mac: mac.to_string() });
+            for &(_, mac) in answers
+                .iter()
+                .filter(|(answered, _)| *answered == address.ip())
+                .take(MOST_DECLINES)
+            {
+                if self.readiness.address_probe == AddressProbe::Strict
+                    || self.is_holder(mac, address)?
+                {
+                    in_use.push(Declined {
+                        address: address.ip(),
+                        mac: mac.to_string(),
+                    });
                     break;
                 }
             }
@@ -77,22 +107,40 @@ impl Probe<'_> {
 
     /// A switch may answer for a host that has left, and a router for every address.
     fn is_holder(&self, mac: HardwareAddress, address: IpNetwork) -> Result<bool> {
-        if self.pod.links()?.iter().any(|own| HardwareAddress::of(&own.hardware_address) == Some(mac)) {
+        if self
+            .pod
+            .links()?
+            .iter()
+            .any(|own| HardwareAddress::of(&own.hardware_address) == Some(mac))
+        {
             return Ok(false);
         }
         let others = others_near(address);
-        let answered = self.wire.probe_host(mac, &[&[address.ip()], &others[..]].concat(), CONFIRMATION)?;
-        let is_proxy = others.iter().filter(|other| answered.contains(other)).count() * 2 > others.len();
+        let answered =
+            self.wire
+                .probe_host(mac, &[&[address.ip()], &others[..]].concat(), CONFIRMATION)?;
+        let is_proxy = others
+            .iter()
+            .filter(|other| answered.contains(other))
+            .count()
+            * 2
+            > others.len();
         Ok(answered.contains(&address.ip()) && !is_proxy)
     }
 
     pub fn gateways(&self, granted: &NetworkResult, sources: &[IpAddr]) -> Result<()> {
-        let named = granted.ips.iter().map(|ip| ip.gateway).chain(granted.routes.iter().map(|route| route.gw));
+        let named = granted
+            .ips
+            .iter()
+            .map(|ip| ip.gateway)
+            .chain(granted.routes.iter().map(|route| route.gw));
         let is_router = |gateway: &IpAddr| !gateway.is_unspecified() && !sources.contains(gateway);
         let mut gateways: Vec<IpAddr> = named.flatten().filter(is_router).collect();
         gateways.sort();
         gateways.dedup();
-        let answers = self.wire.ask(&gateways, sources, self.readiness.probe_timeout)?;
+        let answers = self
+            .wire
+            .ask(&gateways, sources, self.readiness.probe_timeout)?;
         gateways.iter().find(|gateway| !answers.contains_key(gateway)).map_or(Ok(()), |gateway| {
             Err(Code::TRY_LATER.error(format_args!(
                 "the gateway {gateway} does not answer on {} within {} ms: see that the VLAN and the range are those of \
@@ -108,12 +156,18 @@ impl Probe<'_> {
 fn others_near(address: IpNetwork) -> Vec<IpAddr> {
     let host_bits = u32::from(if address.is_ipv4() { 32 } else { 128 } - address.prefix());
     let flipped = |mask: u128| match address.ip() {
-        IpAddr::V4(own) => Some(Ipv4Addr::from_bits(own.to_bits() ^ u32::try_from(mask).ok()?).into()),
+        IpAddr::V4(own) => {
+            Some(Ipv4Addr::from_bits(own.to_bits() ^ u32::try_from(mask).ok()?).into())
+        }
         IpAddr::V6(own) => Some(Ipv6Addr::from_bits(own.to_bits() ^ mask).into()),
     };
     let others = (1..8_u128).filter_map(|eighth| flipped(eighth << host_bits.saturating_sub(3)));
-    let is_host = |other: &IpAddr| host_bits == 1 || ![address.network(), address.broadcast()].contains(other);
-    others.filter(|other| host_bits == 0 || (address.contains(*other) && is_host(other))).collect()
+    let is_host = |other: &IpAddr| {
+        host_bits == 1 || ![address.network(), address.broadcast()].contains(other)
+    };
+    others
+        .filter(|other| host_bits == 0 || (address.contains(*other) && is_host(other)))
+        .collect()
 }
 
 #[cfg(test)]
@@ -122,10 +176,25 @@ mod tests {
 
     #[test]
     fn the_other_addresses_are_hosts_of_the_subnet_and_spread_over_it() {
-        let others = |text: &str| Vec::from_iter(others_near(text.parse().unwrap()).iter().map(ToString::to_string));
-        assert_eq!(others("10.0.0.32/24"), [96, 64, 160, 128, 224, 192].map(|host| format!("10.0.0.{host}")));
-        assert_eq!((others("10.0.0.1/30"), others("10.0.0.1/31")), (vec!["10.0.0.2".into()], vec!["10.0.0.0".into()]));
+        let others = |text: &str| {
+            Vec::from_iter(
+                others_near(text.parse().unwrap())
+                    .iter()
+                    .map(ToString::to_string),
+            )
+        };
+        assert_eq!(
+            others("10.0.0.32/24"),
+            [96, 64, 160, 128, 224, 192].map(|host| format!("10.0.0.{host}"))
+        );
+        assert_eq!(
+            (others("10.0.0.1/30"), others("10.0.0.1/31")),
+            (vec!["10.0.0.2".into()], vec!["10.0.0.0".into()])
+        );
         assert_eq!(others("fd00::5/64")[0], "fd00::2000:0:0:5");
-        assert_eq!(["10.0.0.1/32", "10.0.0.1/0", "fd00::1/0"].map(|text| others(text).len()), [7; 3]);
+        assert_eq!(
+            ["10.0.0.1/32", "10.0.0.1/0", "fd00::1/0"].map(|text| others(text).len()),
+            [7; 3]
+        );
     }
 }

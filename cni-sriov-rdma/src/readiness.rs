@@ -18,18 +18,31 @@ use crate::probe::Probe;
 impl Readiness {
     /// Before anything is changed: a representor that is down gives its function no carrier, however long ADD waits.
     pub fn behind_representor(self, request: &Request, observed: &Observed) -> Result<Self> {
-        let representor = observed.uplink.as_ref().and_then(|uplink| uplink.representor.clone());
-        let Some(mut representor) = representor.filter(|_| observed.link.is_some() && self.expects_carrier) else {
+        let representor = observed
+            .uplink
+            .as_ref()
+            .and_then(|uplink| uplink.representor.clone());
+        let Some(mut representor) =
+            representor.filter(|_| observed.link.is_some() && self.expects_carrier)
+        else {
             return Ok(self);
         };
         representor.is_up |= request.link_state().is_some();
-        let Some(outage) = Outage::of_representor(&representor) else { return Ok(self) };
+        let Some(outage) = Outage::of_representor(&representor) else {
+            return Ok(self);
+        };
         if representor.is_up {
             warn!("{} may carry no traffic, since {outage}", observed.device);
             return Ok(self);
         }
-        self.give_up(&format!("{} can have no carrier, since {outage}", observed.device))?;
-        Ok(Self { expects_carrier: false, ..self })
+        self.give_up(&format!(
+            "{} can have no carrier, since {outage}",
+            observed.device
+        ))?;
+        Ok(Self {
+            expects_carrier: false,
+            ..self
+        })
     }
 
     /// Fails with "try later", or under upstream's names only warns.
@@ -52,12 +65,18 @@ pub struct Watch<'a> {
 }
 
 impl Watch<'_> {
-    pub async fn bring_into_service(&self, granted: &mut NetworkResult, ipam: Option<&Ipam>) -> Result<()> {
+    pub async fn bring_into_service(
+        &self,
+        granted: &mut NetworkResult,
+        ipam: Option<&Ipam>,
+    ) -> Result<()> {
         if self.plan.original.link.is_some() {
             self.address(granted, ipam).await?;
         }
         let started = Instant::now();
-        let Some(table) = self.gid_table()? else { return Ok(()) };
+        let Some(table) = self.gid_table()? else {
+            return Ok(());
+        };
         let mut missing = None;
         wait::until(self.readiness.timeout, || {
             missing = table.first_missing()?;
@@ -65,7 +84,9 @@ impl Watch<'_> {
         })
         .await?;
         debug!("waited {} us for GIDs", started.elapsed().as_micros());
-        let Some(address) = missing.filter(|_| !table.is_gone()) else { return Ok(()) };
+        let Some(address) = missing.filter(|_| !table.is_gone()) else {
+            return Ok(());
+        };
         self.readiness.give_up(&format!(
             "{} has no RoCE v2 GID for {address} after {} ms: see that RoCE is enabled on the NIC, and that its GID \
              table is not full",
@@ -78,17 +99,31 @@ impl Watch<'_> {
         let link = self.link;
         let wire = self.pod.namespace.run(|| {
             addressing::tune(&link.name, granted, self.readiness.ignores_advertisements)?;
-            if granted.ips.is_empty() { Ok(None) } else { Wire::open(link) }
+            if granted.ips.is_empty() {
+                Ok(None)
+            } else {
+                Wire::open(link)
+            }
         })?;
         let with_carrier = self.wait_for_carrier().await?;
-        let Some(wire) = wire.zip(with_carrier).map(|(wire, link)| wire.refreshed(&link)) else {
+        let Some(wire) = wire
+            .zip(with_carrier)
+            .map(|(wire, link)| wire.refreshed(&link))
+        else {
             return addressing::apply(&self.pod.netlink, link, granted);
         };
-        let probe = Probe { wire: &wire, pod: &self.pod.netlink, link, readiness: self.readiness };
+        let probe = Probe {
+            wire: &wire,
+            pod: &self.pod.netlink,
+            link,
+            readiness: self.readiness,
+        };
         probe.replace_what_is_in_use(granted, ipam).await?;
         let addresses: Vec<IpAddr> = granted.ips.iter().map(|ip| ip.address.ip()).collect();
         addressing::apply(&self.pod.netlink, link, granted)?;
-        addresses.iter().try_for_each(|address| wire.announce(*address))?;
+        addresses
+            .iter()
+            .try_for_each(|address| wire.announce(*address))?;
         if self.readiness.probes_gateway {
             probe.gateways(granted, &addresses)?;
         }
@@ -103,30 +138,55 @@ impl Watch<'_> {
             return Ok(None);
         }
         let started = Instant::now();
-        let look = || Ok(self.pod.netlink.link_at(self.link.index)?.filter(|link| link.has_carrier));
+        let look = || {
+            Ok(self
+                .pod
+                .netlink
+                .link_at(self.link.index)?
+                .filter(|link| link.has_carrier))
+        };
         let link = wait::until(self.readiness.timeout, look).await?;
         debug!("waited {} us for carrier", started.elapsed().as_micros());
         if link.is_none() {
-            let (Plan { device, index, .. }, waited) = (self.plan, self.readiness.timeout.as_millis());
+            let (Plan { device, index, .. }, waited) =
+                (self.plan, self.readiness.timeout.as_millis());
             let outage = self.node.why_no_carrier(device, *index)?;
-            self.readiness
-                .give_up(&format!("{} ({device}) has no carrier after {waited} ms, and {outage}", self.link.name))?;
+            self.readiness.give_up(&format!(
+                "{} ({device}) has no carrier after {waited} ms, and {outage}",
+                self.link.name
+            ))?;
         }
         Ok(link)
     }
 
     /// The GIDs that the pod's programs will use; none if they have no RoCE device, or the link has no address.
     pub fn gid_table(&self) -> Result<Option<GidTable>> {
-        let (Some(name), Some(rdma)) = (self.plan.rdma_name(), &self.pod.rdma) else { return Ok(None) };
+        let (Some(name), Some(rdma)) = (self.plan.rdma_name(), &self.pod.rdma) else {
+            return Ok(None);
+        };
         let addresses = self.pod.netlink.addresses_of(self.link.index)?;
-        let addresses: Vec<IpAddr> =
-            addresses.iter().filter(|held| held.is_global).map(|held| held.address.ip()).collect();
-        let is_roce = self.pod.rdma_named(name)?.is_some_and(|device| device.protocol.as_deref() == Some("roce"));
+        let addresses: Vec<IpAddr> = addresses
+            .iter()
+            .filter(|held| held.is_global)
+            .map(|held| held.address.ip())
+            .collect();
+        let is_roce = self
+            .pod
+            .rdma_named(name)?
+            .is_some_and(|device| device.protocol.as_deref() == Some("roce"));
         if !is_roce || addresses.is_empty() {
             return Ok(None);
         }
-        let sysfs = if rdma.mode()? == RdmaMode::Shared { self.node.sysfs.clone() } else { self.pod.sysfs()? };
-        Ok(Some(GidTable { sysfs, device: name.to_owned(), addresses }))
+        let sysfs = if rdma.mode()? == RdmaMode::Shared {
+            self.node.sysfs.clone()
+        } else {
+            self.pod.sysfs()?
+        };
+        Ok(Some(GidTable {
+            sysfs,
+            device: name.to_owned(),
+            addresses,
+        }))
     }
 }
 
@@ -145,7 +205,12 @@ impl GidTable {
     /// The first address that has no RoCE v2 GID.
     pub fn first_missing(&self) -> Result<Option<IpAddr>> {
         for &address in &self.addresses {
-            if self.sysfs.roce_v2_gid(&self.device, address).context("cannot read the GID table")?.is_none() {
+            if self
+                .sysfs
+                .roce_v2_gid(&self.device, address)
+                .context("cannot read the GID table")?
+                .is_none()
+            {
                 return Ok(Some(address));
             }
         }

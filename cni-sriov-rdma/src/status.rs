@@ -17,7 +17,11 @@ pub async fn status(call: &Call) -> Result<()> {
     if settings.request.role == Role::RdmaOnly {
         return Ok(());
     }
-    if let Some(Ok(Some(outage))) = settings.device.as_ref().map(|device| node.outage_of_pf(device)) {
+    if let Some(Ok(Some(outage))) = settings
+        .device
+        .as_ref()
+        .map(|device| node.outage_of_pf(device))
+    {
         return Err(Code::DEGRADED.error(format_args!("the VFs have no carrier, since {outage}")));
     }
     match Ipam::of(call)? {
@@ -29,7 +33,10 @@ pub async fn status(call: &Call) -> Result<()> {
 fn can_attach(node: &Node, settings: &Settings) -> Result<()> {
     match &settings.device {
         Some(device) => _ = node.identify(device, &settings.request)?,
-        None => ensure!(node.sysfs.has_functions()?, "this node has no VF: write a number to a PF's sriov_numvfs"),
+        None => ensure!(
+            node.sysfs.has_functions()?,
+            "this node has no VF: write a number to a PF's sriov_numvfs"
+        ),
     }
     let isolation = settings.request.rdma.isolation;
     let mode = node.host.rdma.as_ref().map(Rdma::mode).transpose()?;
@@ -46,11 +53,19 @@ fn can_attach(node: &Node, settings: &Settings) -> Result<()> {
 }
 
 fn can_write(ledger: &Ledger) -> Result<()> {
-    let folder = ledger.folder().ancestors().find(|folder| folder.exists()).context("dataDir leads nowhere")?;
+    let folder = ledger
+        .folder()
+        .ancestors()
+        .find(|folder| folder.exists())
+        .context("dataDir leads nowhere")?;
     let disk = statvfs(folder)?;
     // A file system with no limit on its inodes reports none at all.
     let has_room = disk.blocks_free() > 0 && (disk.files_free() > 0 || disk.files() == 0);
     let is_usable = folder.is_dir() && access(folder, AccessFlags::W_OK).is_ok() && has_room;
-    ensure!(is_usable, "no journal can be written in {}: its disk is full or read-only", ledger.folder().display());
+    ensure!(
+        is_usable,
+        "no journal can be written in {}: its disk is full or read-only",
+        ledger.folder().display()
+    );
     Ok(())
 }

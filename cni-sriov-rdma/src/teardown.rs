@@ -22,35 +22,61 @@ struct Teardown<'a> {
 
 pub async fn del(call: &Call, attachment: &Attachment, netns: Option<&Path>) -> Result<()> {
     let teardown = Teardown::start(call)?;
-    let Teardown { ledger, node, role, .. } = &teardown;
+    let Teardown {
+        ledger, node, role, ..
+    } = &teardown;
     let owner = Owner::of(call, attachment);
-    let ipam = Ipam::of(call).unwrap_or_default().filter(|_| *role == Role::Function);
-    let device: Option<DeviceId> = call.config.section("deviceID", UnknownKeys::Ignore).unwrap_or_default();
+    let ipam = Ipam::of(call)
+        .unwrap_or_default()
+        .filter(|_| *role == Role::Function);
+    let device: Option<DeviceId> = call
+        .config
+        .section("deviceID", UnknownKeys::Ignore)
+        .unwrap_or_default();
 
     // What is left keeps its journal or its cache file, and failing would only keep the pod from ending.
-    let later = |error: anyhow::Error| warn!("a later call will finish the DEL of {owner}: {error:#}");
+    let later =
+        |error: anyhow::Error| warn!("a later call will finish the DEL of {owner}: {error:#}");
     let mut is_accounted_for = false;
     for entry in teardown.entries()? {
         // Another device's unreadable journal is not this pod's trouble.
         if device.as_ref() != Some(&entry.device) && ledger.read(&entry).is_err() {
             continue;
         }
-        if let Some(undone) = teardown.release(&entry, async |journal| journal.owner == owner, ipam.as_ref()).await? {
+        if let Some(undone) = teardown
+            .release(
+                &entry,
+                async |journal| journal.owner == owner,
+                ipam.as_ref(),
+            )
+            .await?
+        {
             undone.unwrap_or_else(later);
             is_accounted_for |= entry.role == Role::Function;
         }
     }
     // An address is freed only once its link has left the pod.
     let mut may_be_in_use = false;
-    for inherited in upstream::attachments(*role).iter().filter(|inherited| inherited.is(&call.network, attachment)) {
-        may_be_in_use |= inherited.release(node, ledger, netns).await.map_err(later).is_err();
+    for inherited in upstream::attachments(*role)
+        .iter()
+        .filter(|inherited| inherited.is(&call.network, attachment))
+    {
+        may_be_in_use |= inherited
+            .release(node, ledger, netns)
+            .await
+            .map_err(later)
+            .is_err();
     }
     if *role == Role::RdmaOnly {
         return Ok(());
     }
     if !is_accounted_for {
         if let (Some(device), Some(netns)) = (device, netns) {
-            may_be_in_use |= teardown.recover_stray(&device, attachment, netns).await.map_err(later).is_err();
+            may_be_in_use |= teardown
+                .recover_stray(&device, attachment, netns)
+                .await
+                .map_err(later)
+                .is_err();
         }
         if !may_be_in_use {
             teardown.give_back(&owner, ipam.as_ref()).await?;
@@ -64,27 +90,48 @@ pub async fn del(call: &Call, attachment: &Attachment, netns: Option<&Path>) -> 
 
 pub async fn gc(call: &Call, valid: Option<&[Attachment]>) -> Result<()> {
     let teardown = Teardown::start(call)?;
-    let Teardown { ledger, node, role, .. } = &teardown;
+    let Teardown {
+        ledger, node, role, ..
+    } = &teardown;
     let mut failures = Failures::default();
     let is_stale = async |journal: &Journal| {
         journal.owner.network == call.network
             && match valid {
                 Some(valid) => !valid.contains(&journal.owner.attachment()),
-                None => journal.reason_to_keep(node).await.is_ok_and(|reason| reason.is_none()),
+                None => journal
+                    .reason_to_keep(node)
+                    .await
+                    .is_ok_and(|reason| reason.is_none()),
             }
     };
     let mut is_all_back = true;
     for entry in teardown.entries()? {
-        let undone = teardown.release(&entry, &is_stale, None).await.and_then(|undone| undone.unwrap_or(Ok(())));
+        let undone = teardown
+            .release(&entry, &is_stale, None)
+            .await
+            .and_then(|undone| undone.unwrap_or(Ok(())));
         is_all_back &= failures.note(undone).is_some();
     }
-    for inherited in valid.map(|valid| upstream::stale_attachments(*role, &call.network, valid)).unwrap_or_default() {
-        is_all_back &= failures.note(inherited.release(node, ledger, None).await).is_some();
+    for inherited in valid
+        .map(|valid| upstream::stale_attachments(*role, &call.network, valid))
+        .unwrap_or_default()
+    {
+        is_all_back &= failures
+            .note(inherited.release(node, ledger, None).await)
+            .is_some();
     }
     if *role == Role::Function {
-        failures.note(ledger.pay_debts(|owner| owner.network == call.network).await);
+        failures.note(
+            ledger
+                .pay_debts(|owner| owner.network == call.network)
+                .await,
+        );
         // The IPAM would free the address of a link that is still in a pod.
-        if let Some(ipam) = failures.note(Ipam::of(call)).flatten().filter(|_| is_all_back) {
+        if let Some(ipam) = failures
+            .note(Ipam::of(call))
+            .flatten()
+            .filter(|_| is_all_back)
+        {
             failures.note(ipam.gc().await);
         }
     }
@@ -94,11 +141,21 @@ pub async fn gc(call: &Call, valid: Option<&[Attachment]>) -> Result<()> {
 impl<'a> Teardown<'a> {
     fn start(call: &'a Call) -> Result<Self> {
         config::start_log(call);
-        Ok(Self { call, role: Persona::of(call).role(), ledger: config::ledger(call), node: Node::open()? })
+        Ok(Self {
+            call,
+            role: Persona::of(call).role(),
+            ledger: config::ledger(call),
+            node: Node::open()?,
+        })
     }
 
     fn entries(&self) -> Result<Vec<Entry>> {
-        Ok(self.ledger.entries()?.into_iter().filter(|entry| entry.role <= self.role).collect())
+        Ok(self
+            .ledger
+            .entries()?
+            .into_iter()
+            .filter(|entry| entry.role <= self.role)
+            .collect())
     }
 
     /// Undoes a journal if its owner is one of those that have let go, and returns how that went.
@@ -112,26 +169,47 @@ impl<'a> Teardown<'a> {
         match self.ledger.read(entry)? {
             Found::Whole(journal) if has_let_go(&journal).await => {}
             Found::Whole(_) => return Ok(None),
-            Found::Missing | Found::Damaged(_) => return self.ledger.tidy(entry).await.map(|()| None),
+            Found::Missing | Found::Damaged(_) => {
+                return self.ledger.tidy(entry).await.map(|()| None);
+            }
         }
         let lock = DeviceLock::acquire(&entry.device).await?;
         match self.ledger.read(entry)? {
             Found::Whole(journal) if has_let_go(&journal).await => {
                 info!("{}: taking it back from {}", entry.device, journal.owner);
-                self.ledger.release(&self.node, &lock, journal, ipam).await.map(Some)
+                self.ledger
+                    .release(&self.node, &lock, journal, ipam)
+                    .await
+                    .map(Some)
             }
             _ => Ok(None),
         }
     }
 
     /// Takes the device out of the pod although its journal is lost, so that the address is off it before it is freed.
-    async fn recover_stray(&self, device: &DeviceId, attachment: &Attachment, netns: &Path) -> Result<()> {
-        let Some(namespace) = Namespace::at(netns)? else { return Ok(()) };
+    async fn recover_stray(
+        &self,
+        device: &DeviceId,
+        attachment: &Attachment,
+        netns: &Path,
+    ) -> Result<()> {
+        let Some(namespace) = Namespace::at(netns)? else {
+            return Ok(());
+        };
         let pod = Side::enter(namespace)?;
-        let settings = Settings::of(self.call).map(|settings| settings.request.settings).unwrap_or_default();
-        let Some(plan) = self.node.plan_of_stray(device, &settings, &pod, &attachment.ifname)? else { return Ok(()) };
+        let settings = Settings::of(self.call)
+            .map(|settings| settings.request.settings)
+            .unwrap_or_default();
+        let Some(plan) = self
+            .node
+            .plan_of_stray(device, &settings, &pod, &attachment.ifname)?
+        else {
+            return Ok(());
+        };
         let lock = DeviceLock::acquire(device).await?;
-        let is_inherited = upstream::attachments(Role::Function).iter().any(|one| one.device() == device);
+        let is_inherited = upstream::attachments(Role::Function)
+            .iter()
+            .any(|one| one.device() == device);
         if is_inherited || self.ledger.path(&lock.entry(Role::Function)).exists() {
             return Ok(());
         }
@@ -147,9 +225,17 @@ impl<'a> Teardown<'a> {
             return Ok(());
         }
         let Some(ipam) = ipam else { return Ok(()) };
-        let never_worked =
-            [Code::INCOMPATIBLE_VERSION, Code::UNSUPPORTED_FIELD, Code::UNDECODABLE, Code::INVALID_CONFIG];
-        match self.ledger.give_back_unrecorded(self.call, owner, ipam).await {
+        let never_worked = [
+            Code::INCOMPATIBLE_VERSION,
+            Code::UNSUPPORTED_FIELD,
+            Code::UNDECODABLE,
+            Code::INVALID_CONFIG,
+        ];
+        match self
+            .ledger
+            .give_back_unrecorded(self.call, owner, ipam)
+            .await
+        {
             Err(error) if never_worked.contains(&Code::of(&error)) => {
                 warn!("this config can have given {owner} no address: {error:#}");
                 Ok(())

@@ -37,7 +37,12 @@ impl Context {
 
     fn new(node: LocalNode, settings: Settings) -> Self {
         let recent = RecentCalls::of(&settings.node_name, &settings.data_dir, node.store());
-        Self { store: node.store().open(), node, recent, settings }
+        Self {
+            store: node.store().open(),
+            node,
+            recent,
+            settings,
+        }
     }
 
     /// Parses only what a DEL needs, and turns to the store of the attachment's ADD.
@@ -49,12 +54,20 @@ impl Context {
         }
         let node = settings.node()?.following(&owner.key())?;
         let is_in_sweep = call.environment.get(IN_SWEEP).is_some();
-        Ok(Self::new(if is_in_sweep { node.in_container() } else { node }, settings))
+        Ok(Self::new(
+            if is_in_sweep {
+                node.in_container()
+            } else {
+                node
+            },
+            settings,
+        ))
     }
 
     /// Whether the runtime is only tearing down a network that the sandbox never got.
     pub fn has_nothing_for(&self, owner: &Owner) -> bool {
-        self.recent.is_fully_recorded(&owner.container_id) && matches!(self.node.load(&owner.key()), Ok(Noted::Nothing))
+        self.recent.is_fully_recorded(&owner.container_id)
+            && matches!(self.node.load(&owner.key()), Ok(Noted::Nothing))
     }
 
     pub async fn del(&self, owner: &Owner) -> Result<()> {
@@ -66,14 +79,17 @@ impl Context {
         match self.allocator(&deadline).del(owner).await {
             Ok(siblings) => {
                 if siblings == Siblings::Recorded {
-                    self.recent.set_fully_recorded(&owner.container_id, true).await;
+                    self.recent
+                        .set_fully_recorded(&owner.container_id, true)
+                        .await;
                 }
                 self.after_success(&deadline).await;
                 Ok(())
             }
             Err(error) => {
                 // A single try does not prolong the outage, so that a server that is only slow gets its full time again.
-                self.after_failure(owner, !is_away && Code::of(&error) == Code::TRY_LATER).await;
+                self.after_failure(owner, !is_away && Code::of(&error) == Code::TRY_LATER)
+                    .await;
                 Err(error)
             }
         }
@@ -81,8 +97,13 @@ impl Context {
 
     /// Spares the DELs that follow a failed ADD their lists: a sandbox whose ADDs run here has no imported Lease.
     pub async fn after_failed_add(&self, owner: &Owner, code: Code) {
-        if matches!(self.node.load(&owner.key()), Ok(Noted::Nothing | Noted::Released(_))) {
-            self.recent.set_fully_recorded(&owner.container_id, true).await;
+        if matches!(
+            self.node.load(&owner.key()),
+            Ok(Noted::Nothing | Noted::Released(_))
+        ) {
+            self.recent
+                .set_fully_recorded(&owner.container_id, true)
+                .await;
         }
         self.after_failure(owner, code == Code::TRY_LATER).await;
     }
@@ -91,15 +112,25 @@ impl Context {
         if is_store_away && matches!(self.store, AnyStore::Leases(_)) {
             self.recent.set_store_away(true).await;
         }
-        self.node.limit_pending(&owner.key()).unwrap_or_else(|error| log::warn!("{error:#}"));
+        self.node
+            .limit_pending(&owner.key())
+            .unwrap_or_else(|error| log::warn!("{error:#}"));
     }
 
-    pub fn allocator<'a>(&'a self, deadline: &'a Deadline) -> Allocator<'a, AnyStore, Deadline, LocalNode> {
+    pub fn allocator<'a>(
+        &'a self,
+        deadline: &'a Deadline,
+    ) -> Allocator<'a, AnyStore, Deadline, LocalNode> {
         Allocator::new(&self.store, deadline, &self.node)
     }
 
     /// The pools for this host, whose labels are filled in if the choice depends on them.
-    pub async fn pools(&self, addressing: &Addressing, host: &mut Host, deadline: &Deadline) -> Result<Vec<Pool>> {
+    pub async fn pools(
+        &self,
+        addressing: &Addressing,
+        host: &mut Host,
+        deadline: &Deadline,
+    ) -> Result<Vec<Pool>> {
         if !addressing.needs_labels(host) {
             return addressing.pools(host);
         }

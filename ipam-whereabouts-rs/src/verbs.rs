@@ -21,18 +21,38 @@ const DECLINED_FOR: Duration = Duration::from_mins(10);
 pub struct Whereabouts;
 
 impl Plugin for Whereabouts {
-    const ABOUT: &str = concat!("ipam-whereabouts-rs ", env!("CARGO_PKG_VERSION"), ": ", env!("CARGO_PKG_DESCRIPTION"));
+    const ABOUT: &str = concat!(
+        "ipam-whereabouts-rs ",
+        env!("CARGO_PKG_VERSION"),
+        ": ",
+        env!("CARGO_PKG_DESCRIPTION")
+    );
     /// Above the longest `timeout`, and below what a calling plugin waits.
     const TIME_LIMIT: Duration = Duration::from_secs(38);
 
-    async fn add(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<NetworkResult> {
+    async fn add(
+        &self,
+        call: &Call,
+        attachment: &Attachment,
+        netns: &Path,
+    ) -> Result<NetworkResult> {
         let (context, addressing) = Context::of(call)?;
-        addressing.ignored.iter().for_each(|mistake| log::warn!("ignored: {mistake}"));
+        addressing
+            .ignored
+            .iter()
+            .for_each(|mistake| log::warn!("ignored: {mistake}"));
         let request = Request::of(call)?;
         let deadline = Deadline::with_time_to_undo(context.settings.timeout);
         let sandbox = Some(Observer::new()?.identify(&open_namespace(netns)?, netns)?);
-        let tenant = context.node.identity().tenant(Owner::of(call, attachment), call.arguments.pod(), sandbox);
-        context.recent.set_fully_recorded(&attachment.container_id, false).await;
+        let tenant = context.node.identity().tenant(
+            Owner::of(call, attachment),
+            call.arguments.pod(),
+            sandbox,
+        );
+        context
+            .recent
+            .set_fully_recorded(&attachment.container_id, false)
+            .await;
 
         let outcome = async {
             context.settings.ensure_meant_namespace()?;
@@ -40,24 +60,44 @@ impl Plugin for Whereabouts {
             let pools = context.pools(&addressing, &mut host, &deadline).await?;
             // Under whereabouts' name, those ranges have become this executable's own.
             if !call.is_invoked_as("whereabouts") {
-                ForeignRanges::read(&context.settings.data_dir).ensure_apart(&addressing.space, &pools)?;
+                ForeignRanges::read(&context.settings.data_dir)
+                    .ensure_apart(&addressing.space, &pools)?;
             }
             let plan = addressing.plan(pools, &request, &host)?;
             // A requested address is given again, so that the pod gets it as soon as the other host has left.
-            let can_be_replaced = |it: &Declined| plan.wants.iter().all(|want| want.requested != Some(it.address));
-            for declined in Declined::all_in(&call.environment)?.into_iter().filter(can_be_replaced) {
+            let can_be_replaced = |it: &Declined| {
+                plan.wants
+                    .iter()
+                    .all(|want| want.requested != Some(it.address))
+            };
+            for declined in Declined::all_in(&call.environment)?
+                .into_iter()
+                .filter(can_be_replaced)
+            {
                 let expires = (SystemTime::UNIX_EPOCH.elapsed()? + DECLINED_FOR).as_secs();
                 let reason = format!("{} answers for it", declined.mac);
-                context.allocator(&deadline).decline(&tenant.owner, declined.address, &reason, expires).await?;
+                context
+                    .allocator(&deadline)
+                    .decline(&tenant.owner, declined.address, &reason, expires)
+                    .await?;
             }
-            let given = context.allocator(&deadline).add(&tenant, &addressing.space, &plan.wants).await?;
+            let given = context
+                .allocator(&deadline)
+                .add(&tenant, &addressing.space, &plan.wants)
+                .await?;
             log::info!("ADD {}: gave {tenant} {given:?}", tenant.owner);
             plan.result(&given)
         };
-        let outcome = outcome.await.inspect_err(|error| log::error!("ADD {}: {error:#}", tenant.owner));
+        let outcome = outcome
+            .await
+            .inspect_err(|error| log::error!("ADD {}: {error:#}", tenant.owner));
         match &outcome {
             Ok(_) => context.after_success(&deadline).await,
-            Err(error) => context.after_failed_add(&tenant.owner, Code::of(error)).await,
+            Err(error) => {
+                context
+                    .after_failed_add(&tenant.owner, Code::of(error))
+                    .await
+            }
         }
         outcome
     }
@@ -67,7 +107,10 @@ impl Plugin for Whereabouts {
         let context = Context::for_teardown(call, &owner)?;
         // A runtime that has a result has seen an ADD succeed, whatever the node remembers.
         if call.config.get("prevResult").is_some() || !context.has_nothing_for(&owner) {
-            context.del(&owner).await.inspect_err(|error| log::error!("DEL {owner}: {error:#}"))?;
+            context
+                .del(&owner)
+                .await
+                .inspect_err(|error| log::error!("DEL {owner}: {error:#}"))?;
         }
         log::info!("DEL {owner}: done");
         Ok(())
@@ -80,19 +123,37 @@ impl Plugin for Whereabouts {
         if matches!(&addressing.source, Source::Ranges(ranges) if ranges.is_empty()) {
             return Ok(());
         }
-        let is_static = |address: &IpAddr| addressing.statics.iter().any(|ip| ip.address.ip() == *address);
-        let addresses = previous.ips_of(&attachment.ifname).map(|ip| ip.address.ip());
+        let is_static = |address: &IpAddr| {
+            addressing
+                .statics
+                .iter()
+                .any(|ip| ip.address.ip() == *address)
+        };
+        let addresses = previous
+            .ips_of(&attachment.ifname)
+            .map(|ip| ip.address.ip());
         let addresses: Vec<IpAddr> = addresses.filter(|address| !is_static(address)).collect();
-        let (owner, deadline) = (Owner::of(call, attachment), Deadline::after(context.settings.timeout));
+        let (owner, deadline) = (
+            Owner::of(call, attachment),
+            Deadline::after(context.settings.timeout),
+        );
         let is_managed = |address| addressing.is_in_a_range(address);
-        context.allocator(&deadline).check(&owner, &addressing.space, &addresses, is_managed).await
+        context
+            .allocator(&deadline)
+            .check(&owner, &addressing.space, &addresses, is_managed)
+            .await
     }
 
     async fn gc(&self, call: &Call, valid: Option<&[Attachment]>) -> Result<()> {
         let (context, _) = Context::of(call)?;
         let deadline = Deadline::after(context.settings.timeout);
         match valid {
-            Some(valid) => context.allocator(&deadline).gc(&call.network, valid).await?,
+            Some(valid) => {
+                context
+                    .allocator(&deadline)
+                    .gc(&call.network, valid)
+                    .await?
+            }
             None => _ = context.allocator(&deadline).sweep().await?,
         }
         context.after_success(&deadline).await;
@@ -101,7 +162,9 @@ impl Plugin for Whereabouts {
 
     async fn status(&self, call: &Call) -> Result<()> {
         let (context, addressing) = Context::of(call)?;
-        readiness(call, &context, &addressing).await.code(Code::UNAVAILABLE)
+        readiness(call, &context, &addressing)
+            .await
+            .code(Code::UNAVAILABLE)
     }
 }
 
@@ -112,11 +175,16 @@ async fn readiness(call: &Call, context: &Context, addressing: &Addressing) -> R
     let mut host = Host::observe(&context.settings.node_name, &call.config, addressing)?;
     // STATUS usually comes without a device, so any ToR may be the next ADD's.
     let choices: Vec<Vec<Pool>> = match &addressing.source {
-        Source::Tors(tors) if addressing.needs_pf() && host.pf.is_none() => {
-            tors.iter().map(|tor| addressing.pools_of(tor, &host.addresses)).collect()
-        }
+        Source::Tors(tors) if addressing.needs_pf() && host.pf.is_none() => tors
+            .iter()
+            .map(|tor| addressing.pools_of(tor, &host.addresses))
+            .collect(),
         Source::PfSubnets(_) if host.pf.is_none() => {
-            return allocator.session.list(&Query::Node(host.node)).await.map(drop);
+            return allocator
+                .session
+                .list(&Query::Node(host.node))
+                .await
+                .map(drop);
         }
         _ => vec![context.pools(addressing, &mut host, &deadline).await?],
     };

@@ -8,7 +8,8 @@ use clap_complete::Shell;
 
 use crate::output::Output;
 use crate::{
-    Verdict, agent, check, cluster, doctor, env, install, ip, migrate, prepare, resources, selftest, sweep, uninstall,
+    Verdict, agent, check, cluster, doctor, env, install, ip, migrate, prepare, resources,
+    selftest, sweep, uninstall,
 };
 
 /// Install, inspect and repair the RDMA networks of a cluster's pods.
@@ -37,7 +38,13 @@ pub struct Global {
     #[command(flatten)]
     pub cluster: cluster::Options,
     /// How to print the result
-    #[arg(short, long, global = true, default_value = "table", ignore_case = true)]
+    #[arg(
+        short,
+        long,
+        global = true,
+        default_value = "table",
+        ignore_case = true
+    )]
     pub output: Output,
 }
 
@@ -103,8 +110,15 @@ mod tests {
     fn every_command_has_examples_in_its_help() {
         let mut commands = vec![Cli::command()];
         while let Some(command) = commands.pop() {
-            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-            assert!(help.contains("Examples:") || command.has_subcommands(), "{} has none", command.get_name());
+            let help = command
+                .get_after_help()
+                .map(ToString::to_string)
+                .unwrap_or_default();
+            assert!(
+                help.contains("Examples:") || command.has_subcommands(),
+                "{} has none",
+                command.get_name()
+            );
             commands.extend(command.get_subcommands().cloned());
         }
         Cli::command().debug_assert();

@@ -35,10 +35,12 @@ impl Options {
     /// Reads the server's address and the credential. It sends nothing.
     pub async fn config(&self) -> Result<Config> {
         let loaded = self.load().await.map_err(without_the_files_text);
-        let mut config = loaded.context("no cluster to talk to: set KUBECONFIG, or pass --kubeconfig")?;
+        let mut config =
+            loaded.context("no cluster to talk to: set KUBECONFIG, or pass --kubeconfig")?;
         // kube reads a token's file again when it is renewed, but refuses one that an editor has ended with a newline.
         let user = &mut config.auth_info;
-        let is_edited = |file: &String| fs::read_to_string(file).is_ok_and(|token| token != token.trim());
+        let is_edited =
+            |file: &String| fs::read_to_string(file).is_ok_and(|token| token != token.trim());
         if user.token.is_some() || user.token_file.as_ref().is_some_and(is_edited) {
             clean_token(user).context("in the kubeconfig")?;
         }
@@ -53,9 +55,14 @@ impl Options {
     }
 
     async fn load(&self) -> Result<Config> {
-        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let options = KubeConfigOptions {
+            context: self.context.clone(),
+            ..KubeConfigOptions::default()
+        };
         Ok(match (&self.kubeconfig, &self.context) {
-            (Some(path), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
+            (Some(path), _) => {
+                Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?
+            }
             (None, Some(_)) => Config::from_kubeconfig(&options).await?,
             (None, None) => Config::infer().await?,
         })
@@ -68,22 +75,33 @@ pub fn client_of(config: Config) -> Result<Client> {
         kube::Error::Auth(cause) => without_the_helpers_text(cause),
         other => other.into(),
     })?;
-    let at_renewal =
-        |error: BoxError| error.downcast().map_or_else(|other| other, |cause| without_the_helpers_text(*cause).into());
+    let at_renewal = |error: BoxError| {
+        error.downcast().map_or_else(
+            |other| other,
+            |cause| without_the_helpers_text(*cause).into(),
+        )
+    };
     Ok(builder.with_layer(&MapErrLayer::new(at_renewal)).build())
 }
 
 fn without_the_helpers_text(error: AuthError) -> Error {
     match error {
-        AuthError::AuthExecStart(_) | AuthError::ReadTokenFile(..) | AuthError::MissingCommand => error.into(),
+        AuthError::AuthExecStart(_) | AuthError::ReadTokenFile(..) | AuthError::MissingCommand => {
+            error.into()
+        }
         _ => anyhow!("the kubeconfig's user gave no credential (run its command to see why)"),
     }
 }
 
 /// The parser's message quotes the file, token and all.
 fn without_the_files_text(error: Error) -> Error {
-    if error.chain().any(|cause| matches!(cause.downcast_ref(), Some(KubeconfigError::Parse(_)))) {
-        return anyhow!("the file is not a kubeconfig: `kubectl config view` shows where it is wrong");
+    if error
+        .chain()
+        .any(|cause| matches!(cause.downcast_ref(), Some(KubeconfigError::Parse(_))))
+    {
+        return anyhow!(
+            "the file is not a kubeconfig: `kubectl config view` shows where it is wrong"
+        );
     }
     error
 }

@@ -40,11 +40,18 @@ async fn main() -> ExitCode {
     // Only our own lines: the libraries' could hold a credential.
     // The plugin's would only repeat the self-test's report.
     let filters = "warn,railyard=info,addresses=info,vf=info,cni_sriov_rdma=off";
-    env_logger::Builder::new().parse_filters(filters).format_target(false).init();
+    env_logger::Builder::new()
+        .parse_filters(filters)
+        .format_target(false)
+        .init();
     match cli.run().await {
         Ok(verdict) => ExitCode::from(verdict as u8),
         // The reader, such as `head`, has what it wanted.
-        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) => {
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
+        {
             ExitCode::SUCCESS
         }
         Err(error) => {

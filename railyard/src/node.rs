@@ -15,10 +15,19 @@ pub struct Options {
     #[arg(long, env = "NODE_NAME", value_name = "NAME")]
     node: Option<String>,
     /// The folder of the CNI plugins
-    #[arg(long, env = "RAILYARD_BIN_DIR", default_value = "/opt/cni/bin", value_name = "FOLDER")]
+    #[arg(
+        long,
+        env = "RAILYARD_BIN_DIR",
+        default_value = "/opt/cni/bin",
+        value_name = "FOLDER"
+    )]
     pub bin_dir: PathBuf,
     /// The folder of the plugins' kubeconfig and of the node's name
-    #[arg(long, default_value = "/etc/cni/net.d/railyard.d", value_name = "FOLDER")]
+    #[arg(
+        long,
+        default_value = "/etc/cni/net.d/railyard.d",
+        value_name = "FOLDER"
+    )]
     pub config_dir: PathBuf,
     /// The folder of the plugins' records and journals: the configs' dataDir
     #[arg(long, default_value = addresses::config::DATA_DIR, value_name = "FOLDER")]
@@ -28,25 +37,35 @@ pub struct Options {
 impl Options {
     pub fn name(&self) -> Result<String> {
         let written = || fs::read_to_string(self.name_file()).ok();
-        let name = self.node.clone().or_else(written).map(|name| name.trim().to_owned());
+        let name = self
+            .node
+            .clone()
+            .or_else(written)
+            .map(|name| name.trim().to_owned());
         name.filter(|name| !name.is_empty())
             .context("this node's name is unknown: pass --node, as `kubectl get nodes` spells it")
     }
 
     /// Without a cluster, the plugins know the machine by its host name unless they were told another.
     pub fn name_or_host(&self) -> Result<String> {
-        self.name().or_else(|_| Ok(nix::unistd::gethostname()?.to_string_lossy().to_lowercase()))
+        self.name()
+            .or_else(|_| Ok(nix::unistd::gethostname()?.to_string_lossy().to_lowercase()))
     }
 
     /// The folder itself, for a lock on it.
     pub fn open_data_dir(&self) -> Result<File> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.data_dir)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.data_dir)?;
         Ok(File::open(&self.data_dir)?)
     }
 
     /// Where existing NADs look for whereabouts' kubeconfig.
     pub fn whereabouts_kubeconfig(&self) -> PathBuf {
-        self.config_dir.with_file_name("whereabouts.d").join("whereabouts.kubeconfig")
+        self.config_dir
+            .with_file_name("whereabouts.d")
+            .join("whereabouts.kubeconfig")
     }
 
     pub fn name_file(&self) -> PathBuf {
@@ -66,8 +85,11 @@ impl Options {
     /// The host's root folder, if this process sees it through `hostPID` and shares the plugins' folders with it.
     pub fn host_root(&self) -> Option<&'static Path> {
         let root = Path::new("/proc/1/root");
-        let is_shared =
-            |folder: &Path| folder.strip_prefix("/").is_ok_and(|rest| is_same_file(folder, &root.join(rest)));
+        let is_shared = |folder: &Path| {
+            folder
+                .strip_prefix("/")
+                .is_ok_and(|rest| is_same_file(folder, &root.join(rest)))
+        };
         (is_shared(&self.bin_dir) && is_shared(&self.data_dir)).then_some(root)
     }
 }

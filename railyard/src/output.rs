@@ -25,7 +25,10 @@ impl Output {
 }
 
 /// Columns as kubectl prints them. Cells may hold users' text, so control characters are escaped.
-pub fn table<const N: usize>(headers: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(
+    headers: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
     let mut table = comfy_table::Table::new();
     table.load_style(NOTHING).set_header(headers);
     table.add_rows(rows.into_iter().map(|row| row.map(printable)));
@@ -36,5 +39,9 @@ pub fn table<const N: usize>(headers: [&str; N], rows: impl IntoIterator<Item = 
 }
 
 fn printable(cell: String) -> String {
-    if cell.contains(char::is_control) { cell.escape_debug().to_string() } else { cell }
+    if cell.contains(char::is_control) {
+        cell.escape_debug().to_string()
+    } else {
+        cell
+    }
 }

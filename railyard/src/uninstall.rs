@@ -57,8 +57,16 @@ impl Command {
             return Ok(Verdict::Fine);
         }
         let _alone = self.ensure_is_idle()?;
-        let name = if self.no_cluster { self.node.name_or_host() } else { self.node.name() }?;
-        let ledger = if self.no_cluster { None } else { Some(Ledger::connect(&global.cluster).await?) };
+        let name = if self.no_cluster {
+            self.node.name_or_host()
+        } else {
+            self.node.name()
+        }?;
+        let ledger = if self.no_cluster {
+            None
+        } else {
+            Some(Ledger::connect(&global.cluster).await?)
+        };
         if !self.dry_run {
             self.give_back(&name, ledger.as_ref()).await?;
         }
@@ -67,7 +75,9 @@ impl Command {
             && let Some(object) = presence::node(&ledger.client, &name).await?
         {
             let removed = labels::changes(object.labels(), &Default::default());
-            removed.keys().for_each(|label| log::info!("the label {label} goes from node {name}"));
+            removed
+                .keys()
+                .for_each(|label| log::info!("the label {label} goes from node {name}"));
             if !self.dry_run {
                 labels::apply(&ledger.client, &name, removed).await?;
             }
@@ -80,12 +90,20 @@ impl Command {
         let observer = Observer::new()?;
         let attached = attachments::all(&self.node)?.into_iter();
         let live = attached.filter(|it| !matches!(observer.liveness(&it.sandbox), Liveness::Gone));
-        let mut pods: Vec<String> = live.map(|it| it.pod.map_or(it.owner.to_string(), |pod| pod.to_string())).collect();
+        let mut pods: Vec<String> = live
+            .map(|it| it.pod.map_or(it.owner.to_string(), |pod| pod.to_string()))
+            .collect();
         pods.dedup();
-        ensure!(pods.is_empty(), "pods are still attached on this node: delete {} first", some_of(pods));
+        ensure!(
+            pods.is_empty(),
+            "pods are still attached on this node: delete {} first",
+            some_of(pods)
+        );
         let folder = fs::File::open(&self.node.data_dir).ok();
         ensure!(
-            folder.as_ref().is_none_or(|folder| folder.try_lock().is_ok()),
+            folder
+                .as_ref()
+                .is_none_or(|folder| folder.try_lock().is_ok()),
             "the agent runs on this node, and would put its files back: stop it, or set the chart's uninstall=true"
         );
         Ok(folder)
@@ -97,32 +115,58 @@ impl Command {
         sweep.of_pods(ledger).await?;
         // A pod from before a migration has a Lease and no record, as does one whose record is lost.
         let is_in_the_way = |it: &&outcome::Outcome| {
-            matches!(it.action, outcome::Action::Failed | outcome::Action::Identified | outcome::Action::Recorded)
+            matches!(
+                it.action,
+                outcome::Action::Failed | outcome::Action::Identified | outcome::Action::Recorded
+            )
         };
         if let Some(outcome) = sweep.outcomes.iter().find(is_in_the_way) {
-            bail!("this node still holds something for a pod ({outcome}): end or mend that, and run this again");
+            bail!(
+                "this node still holds something for a pod ({outcome}): end or mend that, and run this again"
+            );
         }
-        sweep.outcomes.iter().for_each(|outcome| log::info!("{outcome}"));
+        sweep
+            .outcomes
+            .iter()
+            .for_each(|outcome| log::info!("{outcome}"));
         Ok(())
     }
 
     /// The credential goes last, so that a run that is cut short can be repeated.
     fn steps(&self) -> Result<Vec<Step>> {
-        let node::Options { bin_dir, config_dir, data_dir, .. } = &self.node;
+        let node::Options {
+            bin_dir,
+            config_dir,
+            data_dir,
+            ..
+        } = &self.node;
         let mut steps = executables::giving_back(UpstreamName::value_variants(), &self.node);
         let mut paths = Vec::from_iter(EXECUTABLES.iter().rev().map(|name| bin_dir.join(name)));
         let given = Promises::read(data_dir, &self.kubelet_dir).noted();
-        paths.extend(given.iter().map(|(resource, id)| device_info_file(resource, id)));
+        paths.extend(
+            given
+                .iter()
+                .map(|(resource, id)| device_info_file(resource, id)),
+        );
         paths.extend(own_files(Path::new(CDI_SPECS), "json")?);
         paths.extend(own_files(&self.kubelet_dir.join(kubelet::PLUGINS), "sock")?);
         // `dataDir` may be a folder that holds more than Railyard's.
         paths.extend(["ipam", "vf", "resources"].map(|folder| data_dir.join(folder)));
         paths.extend(["ipam", "vf"].map(|folder| Path::new(LOCKS).join(folder)));
         paths.push(Path::new(cni::call_log::PATH).with_file_name(""));
-        paths.extend([self.node.upstream_names_file(), config_dir.join("railyard.conf")]);
+        paths.extend([
+            self.node.upstream_names_file(),
+            config_dir.join("railyard.conf"),
+        ]);
         paths.extend([self.node.plugin_kubeconfig(), self.node.name_file()]);
-        steps.extend(paths.into_iter().map(|path| Step::plan(path, Content::Nothing)));
-        steps.extend([data_dir, config_dir].map(|folder| Step::plan(folder.clone(), Content::NoEmptyFolder)));
+        steps.extend(
+            paths
+                .into_iter()
+                .map(|path| Step::plan(path, Content::Nothing)),
+        );
+        steps.extend(
+            [data_dir, config_dir].map(|folder| Step::plan(folder.clone(), Content::NoEmptyFolder)),
+        );
         steps.retain(|step| step.action != Action::Unchanged);
         Ok(steps)
     }
@@ -130,7 +174,12 @@ impl Command {
 
 /// Railyard's files in a folder that other programs use too.
 fn own_files(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
-    let is_own =
-        |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"railyard-"));
-    Ok(record::list(folder, extension)?.into_iter().filter(is_own).collect())
+    let is_own = |path: &PathBuf| {
+        path.file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"railyard-"))
+    };
+    Ok(record::list(folder, extension)?
+        .into_iter()
+        .filter(is_own)
+        .collect())
 }

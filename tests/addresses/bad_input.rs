@@ -18,29 +18,89 @@ fn a_bad_key_is_refused_with_its_value_and_the_remedy() {
     let offsets = |keys: Value| json!({"range": null, "pf_subnet": {"ipv4": keys}});
     let cases: [(Value, &[&str]); 24] = [
         (json!({"range": null}), &["ipam.range is missing", "tors"]),
-        (json!({"range": "10.40.0.0/33"}), &["ipam.range", "10.40.0.0/33", "prefix length"]),
-        (json!({"range": "10.40.0.0"}), &["ipam.range", "prefix length"]),
-        (json!({"range": "10.41.0.5-10.40.0.9/24"}), &["ipam.range", "10.40.0.0/24"]),
-        (json!({"range": "10.40.0.9-10.40.0.5/24"}), &["ipam.range", "10.40.0.5", "from 10.40.0.9 to"]),
-        (json!({"range_end": "fd00::1"}), &["ipam.range_end", "fd00::1", "10.40.0.0/24"]),
-        (json!({"exclude": ["10.40.0.1", "10.40.0.300"]}), &["ipam.exclude[1]", "10.40.0.300"]),
+        (
+            json!({"range": "10.40.0.0/33"}),
+            &["ipam.range", "10.40.0.0/33", "prefix length"],
+        ),
+        (
+            json!({"range": "10.40.0.0"}),
+            &["ipam.range", "prefix length"],
+        ),
+        (
+            json!({"range": "10.41.0.5-10.40.0.9/24"}),
+            &["ipam.range", "10.40.0.0/24"],
+        ),
+        (
+            json!({"range": "10.40.0.9-10.40.0.5/24"}),
+            &["ipam.range", "10.40.0.5", "from 10.40.0.9 to"],
+        ),
+        (
+            json!({"range_end": "fd00::1"}),
+            &["ipam.range_end", "fd00::1", "10.40.0.0/24"],
+        ),
+        (
+            json!({"exclude": ["10.40.0.1", "10.40.0.300"]}),
+            &["ipam.exclude[1]", "10.40.0.300"],
+        ),
         (json!({"exclude": "10.40.0.1"}), &["ipam.exclude", "list"]),
-        (json!({"exclude": vec!["10.40.0.1"; 65_537]}), &["ipam.exclude", "at most 65536"]),
-        (json!({"exclued": []}), &["ipam.exclued", "did you mean exclude?"]),
-        (json!({"rangeStart": "10.40.0.5"}), &["did you mean range_start?"]),
-        (json!({"kubernetes": {"kubeconfg": "/k"}}), &["ipam.kubernetes.kubeconfg", "did you mean kubeconfig?"]),
-        (json!({"ipRanges": [{"range_start": "10.40.0.5"}]}), &["ipam.ipRanges[0].range is missing"]),
-        (json!({"routes": [{"dst": "10.1.0.0"}]}), &["ipam.routes[0].dst", "10.1.0.0"]),
-        (json!({"datastore": "files"}), &["ipam.datastore", "files", "kubernetes or file"]),
-        (json!({"dataDir": "state"}), &["ipam.dataDir", "state", "starts with /"]),
+        (
+            json!({"exclude": vec!["10.40.0.1"; 65_537]}),
+            &["ipam.exclude", "at most 65536"],
+        ),
+        (
+            json!({"exclued": []}),
+            &["ipam.exclued", "did you mean exclude?"],
+        ),
+        (
+            json!({"rangeStart": "10.40.0.5"}),
+            &["did you mean range_start?"],
+        ),
+        (
+            json!({"kubernetes": {"kubeconfg": "/k"}}),
+            &["ipam.kubernetes.kubeconfg", "did you mean kubeconfig?"],
+        ),
+        (
+            json!({"ipRanges": [{"range_start": "10.40.0.5"}]}),
+            &["ipam.ipRanges[0].range is missing"],
+        ),
+        (
+            json!({"routes": [{"dst": "10.1.0.0"}]}),
+            &["ipam.routes[0].dst", "10.1.0.0"],
+        ),
+        (
+            json!({"datastore": "files"}),
+            &["ipam.datastore", "files", "kubernetes or file"],
+        ),
+        (
+            json!({"dataDir": "state"}),
+            &["ipam.dataDir", "state", "starts with /"],
+        ),
         (json!({"timeout": 40}), &["ipam.timeout", "40", "35"]),
         (json!({"tors": [range()]}), &["more than one", "keep one"]),
-        (tor(json!({"gatway": "10.40.0.1"})), &["ipam.tors[0].gatway", "did you mean gateway?"]),
-        (tor(json!({"range": null})), &["ipam.tors[0].range is missing"]),
-        (tor(json!({"gateway": "fd00::1"})), &["ipam.tors[0].gateway", "family"]),
-        (offsets(json!({"range_start": "10.40.0.5"})), &["ipam.pf_subnet.ipv4.range_start", "offset"]),
-        (offsets(json!({"vf_prefix": 33})), &["ipam.pf_subnet.ipv4.vf_prefix", "33"]),
-        (json!({"range": null, "pf_subnet": {}}), &["ipam.pf_subnet", "ipv4"]),
+        (
+            tor(json!({"gatway": "10.40.0.1"})),
+            &["ipam.tors[0].gatway", "did you mean gateway?"],
+        ),
+        (
+            tor(json!({"range": null})),
+            &["ipam.tors[0].range is missing"],
+        ),
+        (
+            tor(json!({"gateway": "fd00::1"})),
+            &["ipam.tors[0].gateway", "family"],
+        ),
+        (
+            offsets(json!({"range_start": "10.40.0.5"})),
+            &["ipam.pf_subnet.ipv4.range_start", "offset"],
+        ),
+        (
+            offsets(json!({"vf_prefix": 33})),
+            &["ipam.pf_subnet.ipv4.vf_prefix", "33"],
+        ),
+        (
+            json!({"range": null, "pf_subnet": {}}),
+            &["ipam.pf_subnet", "ipv4"],
+        ),
     ];
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
     for (keys, parts) in cases {
@@ -55,11 +115,19 @@ fn a_bad_key_is_refused_with_its_value_and_the_remedy() {
 fn an_unknown_device_and_a_missing_namespace_are_refused() {
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
     let call = rig.call(&json!({"tors": [range()]}), &pod);
-    call.clone().with("deviceID", json!("ffff:ff:1f.7")).add().refused(7, &["deviceID", "ffff:ff:1f.7", "no such"]);
-    call.with("deviceID", json!("../x")).add().refused(7, &["deviceID", "../x"]);
+    call.clone()
+        .with("deviceID", json!("ffff:ff:1f.7"))
+        .add()
+        .refused(7, &["deviceID", "ffff:ff:1f.7", "no such"]);
+    call.with("deviceID", json!("../x"))
+        .add()
+        .refused(7, &["deviceID", "../x"]);
     pod.netns.unmount();
     rig.call(&range(), &pod).add().refused(8, &["CNI_NETNS"]);
-    rig.call(&range(), &pod).env("CNI_NETNS", "/none").add().refused(8, &["/none"]);
+    rig.call(&range(), &pod)
+        .env("CNI_NETNS", "/none")
+        .add()
+        .refused(8, &["/none"]);
     rig.assert_empty();
 }
 
@@ -72,9 +140,19 @@ fn a_bad_kubeconfig_is_named_and_its_token_is_not() {
     for (content, part) in [
         (String::new(), "context"),
         (good[..good.len() - 3].to_owned(), "not a kubeconfig"),
-        (good.replace(token, &format!("\"{token}\\n{token}\"")), "one word"),
-        (good.replace("token: ", "tokenFile: /none/").replace(token, "t"), "/none/t"),
-        (good.replace(&rig.cluster().namespace, "absent"), "namespace exists"),
+        (
+            good.replace(token, &format!("\"{token}\\n{token}\"")),
+            "one word",
+        ),
+        (
+            good.replace("token: ", "tokenFile: /none/")
+                .replace(token, "t"),
+            "/none/t",
+        ),
+        (
+            good.replace(&rig.cluster().namespace, "absent"),
+            "namespace exists",
+        ),
     ] {
         fs::write(rig.kubeconfig(), content).unwrap();
         let reply = call.add();
@@ -83,7 +161,10 @@ fn a_bad_kubeconfig_is_named_and_its_token_is_not() {
         call.del().ok();
     }
     fs::remove_file(rig.kubeconfig()).unwrap();
-    call.add().refused(7, &["ipam.kubernetes.kubeconfig", "no such file", "datastore"]);
+    call.add().refused(
+        7,
+        &["ipam.kubernetes.kubeconfig", "no such file", "datastore"],
+    );
     call.run("STATUS").refused(50, &["kubeconfig"]);
     call.del().ok();
     rig.assert_empty();

@@ -11,14 +11,26 @@ use support::{Cnitool, Invocation, Netns, Pod, lab, sh};
 use crate::rig::{IPAM, NODE, Rig, addresses_in, given, ip};
 
 fn as_whereabouts(rig: &Rig, keys: &Value, pod: &Pod) -> Invocation {
-    rig.invocation("whereabouts", NODE, &merged(json!({"type": "whereabouts"}), keys)).pod(pod)
+    rig.invocation(
+        "whereabouts",
+        NODE,
+        &merged(json!({"type": "whereabouts"}), keys),
+    )
+    .pod(pod)
 }
 
 /// Runs `work` with an /etc/cni of its own, so that its flat files reach no other test.
 fn with_own_etc(work: impl FnOnce() + Send) {
     let inside = || {
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
-        mount(Some("test"), "/etc/cni", Some("tmpfs"), MsFlags::empty(), None::<&str>).unwrap();
+        mount(
+            Some("test"),
+            "/etc/cni",
+            Some("tmpfs"),
+            MsFlags::empty(),
+            None::<&str>,
+        )
+        .unwrap();
         sh("mkdir -p /etc/cni/net.d/whereabouts.d /etc/cni/net.d/railyard.d");
         work();
     };
@@ -33,7 +45,11 @@ fn as_whereabouts_each_key_and_value_that_is_ignored_gets_a_line_at_any_depth() 
         "routes": [{"dst": "10.1.0.0/16", "gateway": "10.9.0.1"}],
     });
     let reply = as_whereabouts(&rig, &keys, &pod).add();
-    let lines: Vec<&str> = reply.log.lines().filter_map(|line| Some(line.split_once("ignored: ")?.1)).collect();
+    let lines: Vec<&str> = reply
+        .log
+        .lines()
+        .filter_map(|line| Some(line.split_once("ignored: ")?.1))
+        .collect();
     let expected = [
         "ipam.rangeStart is not a known key: did you mean range_start?",
         "ipam.rangeEnd is not a known key: did you mean range_end?",
@@ -58,13 +74,24 @@ fn every_key_of_whereabouts_is_accepted_under_both_names() {
         "etcd_host": "h", "etcd_username": "u", "etcd_password": "p", "etcd_key_file": "k", "etcd_cert_file": "c",
         "etcd_ca_cert_file": "a", "reconciler_cron_expression": "30 4 * * *",
     });
-    let shouted: Value =
-        keys.as_object().unwrap().iter().map(|(key, value)| (key.to_uppercase(), value.clone())).collect();
+    let shouted: Value = keys
+        .as_object()
+        .unwrap()
+        .iter()
+        .map(|(key, value)| (key.to_uppercase(), value.clone()))
+        .collect();
     let ips = json!([{"address": "10.40.0.7/24", "gateway": "10.40.0.1", "version": "4"}, {"address": "fd40::7/64", "version": "6"}]);
     let pod = Pod::create();
-    for call in [rig.call(&keys, &pod), rig.call(&shouted, &pod), as_whereabouts(&rig, &keys, &pod)] {
+    for call in [
+        rig.call(&keys, &pod),
+        rig.call(&shouted, &pod),
+        as_whereabouts(&rig, &keys, &pod),
+    ] {
         let call = call.with("cniVersion", json!("0.3.1"));
-        assert_eq!(call.add().ok(), json!({"cniVersion": "0.3.1", "ips": ips, "dns": {}}));
+        assert_eq!(
+            call.add().ok(),
+            json!({"cniVersion": "0.3.1", "ips": ips, "dns": {}})
+        );
         call.del().ok();
     }
 }
@@ -82,9 +109,18 @@ fn under_whereabouts_name_what_it_ignores_is_ignored() {
         json!({"gateway": "fd40::1"}),
     ];
     for mistake in mistakes {
-        let keys = merged(json!({"range": "10.40.0.0/30", "exclude": ["10.40.0.1/32"]}), &mistake);
-        rig.call(&keys, &pod).add().refused(7, &[mistake.as_object().unwrap().keys().next_back().unwrap()]);
-        assert_eq!(as_whereabouts(&rig, &keys, &pod).add().ok()["ips"], json!([{"address": "10.40.0.2/30"}]));
+        let keys = merged(
+            json!({"range": "10.40.0.0/30", "exclude": ["10.40.0.1/32"]}),
+            &mistake,
+        );
+        rig.call(&keys, &pod).add().refused(
+            7,
+            &[mistake.as_object().unwrap().keys().next_back().unwrap()],
+        );
+        assert_eq!(
+            as_whereabouts(&rig, &keys, &pod).add().ok()["ips"],
+            json!([{"address": "10.40.0.2/30"}])
+        );
         as_whereabouts(&rig, &keys, &pod).del().ok();
     }
 }
@@ -92,9 +128,16 @@ fn under_whereabouts_name_what_it_ignores_is_ignored() {
 #[test]
 fn static_addresses_alone_need_no_range_and_no_lease() {
     let (rig, pod) = (Rig::on_files(), Pod::create());
-    let call = as_whereabouts(&rig, &json!({"addresses": [{"address": "10.40.0.5/24"}]}), &pod);
+    let call = as_whereabouts(
+        &rig,
+        &json!({"addresses": [{"address": "10.40.0.5/24"}]}),
+        &pod,
+    );
     let result = call.add().ok();
-    assert_eq!((addresses_in(&result), rig.held()), (vec![ip("10.40.0.5")], vec![]));
+    assert_eq!(
+        (addresses_in(&result), rig.held()),
+        (vec![ip("10.40.0.5")], vec![])
+    );
     call.check(&result).ok();
     call.del().ok();
     rig.assert_empty();
@@ -113,10 +156,15 @@ fn a_flat_file_fills_only_what_the_config_leaves_empty() {
         "exclude": [], "routes": [{"dst": "10.2.0.0/16"}],
     });
     let result = rig.call(&keys, &pod).add().ok();
-    assert_eq!(result["ips"], json!([{"address": "10.40.0.3/24", "gateway": "10.40.0.1"}]));
+    assert_eq!(
+        result["ips"],
+        json!([{"address": "10.40.0.3/24", "gateway": "10.40.0.1"}])
+    );
     assert_eq!(result["routes"], json!([{"dst": "10.2.0.0/16"}]));
     fs::write(rig.path("flat.conf"), r#"{"gateway": "x"}"#).unwrap();
-    rig.call(&keys, &pod).add().refused(7, &["flat.conf", "gateway"]);
+    rig.call(&keys, &pod)
+        .add()
+        .refused(7, &["flat.conf", "gateway"]);
     rig.call(&keys, &pod).del().ok();
     rig.assert_empty();
 }
@@ -125,17 +173,22 @@ fn a_flat_file_fills_only_what_the_config_leaves_empty() {
 fn each_name_finds_its_installed_files_and_the_nodes_name() {
     let (ours, theirs, pod) = (Rig::on_cluster(), Rig::on_cluster(), Pod::create());
     let node_seen_by = |name: &str, rig: &Rig| {
-        let config =
-            json!({"cniVersion": "1.0.0", "name": "installed", "ipam": {"type": name, "range": "10.40.0.0/24"}});
+        let config = json!({"cniVersion": "1.0.0", "name": "installed", "ipam": {"type": name, "range": "10.40.0.0/24"}});
         let call = Invocation::new(name, &config).pod(&pod);
         call.add().ok();
         let node = rig.leases()[0].tenant().unwrap().node.clone();
-        assert_eq!(fs::read_dir("/var/lib/cni/railyard/ipam/attached").unwrap().count(), 1);
+        assert_eq!(
+            fs::read_dir("/var/lib/cni/railyard/ipam/attached")
+                .unwrap()
+                .count(),
+            1
+        );
         call.del().ok();
         node
     };
     with_own_etc(|| {
-        ours.cluster().install_kubeconfig("/etc/cni/net.d/railyard.d/railyard.kubeconfig");
+        ours.cluster()
+            .install_kubeconfig("/etc/cni/net.d/railyard.d/railyard.kubeconfig");
         assert_eq!(node_seen_by(IPAM, &ours), sh("uname -n").to_lowercase());
 
         let folder = "/etc/cni/net.d/whereabouts.d";
@@ -154,7 +207,11 @@ fn each_name_finds_its_installed_files_and_the_nodes_name() {
 fn a_kubeconfig_without_a_namespace_means_kube_system() {
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
     let kubeconfig = fs::read_to_string(rig.kubeconfig()).unwrap();
-    fs::write(rig.kubeconfig(), kubeconfig.replace(&format!(", namespace: {}", rig.cluster().namespace), "")).unwrap();
+    fs::write(
+        rig.kubeconfig(),
+        kubeconfig.replace(&format!(", namespace: {}", rig.cluster().namespace), ""),
+    )
+    .unwrap();
     let call = rig.call(&json!({"range": "10.40.0.7/32"}), &pod);
     call.add().ok();
     assert!(sh("kubectl get lease --namespace kube-system 10.40.0.7").contains(&pod.name));
@@ -168,13 +225,24 @@ fn upstreams_macvlan_and_bridge_apply_the_address_and_give_it_back() {
         lab::upstream(plugin);
         host.sh("ip link add pf type veth peer name tor; ip address add 10.40.0.1/24 dev pf; ip link set pf up; ip link set tor up");
         let tor = json!({"range": "10.40.0.0/24", "gateway": "10.40.0.254", "routes": [{"dst": "10.41.0.0/16"}]});
-        let keys = if plugin == "bridge" { tor } else { json!({"tors": [tor]}) };
-        let config = json!({"type": plugin, "master": "pf", "ipam": rig.config_on(NODE, &keys)["ipam"]});
-        let network = Cnitool::new(&json!({"cniVersion": "1.0.0", "name": plugin, "plugins": [config]}), "net1");
+        let keys = if plugin == "bridge" {
+            tor
+        } else {
+            json!({"tors": [tor]})
+        };
+        let config =
+            json!({"type": plugin, "master": "pf", "ipam": rig.config_on(NODE, &keys)["ipam"]});
+        let network = Cnitool::new(
+            &json!({"cniVersion": "1.0.0", "name": plugin, "plugins": [config]}),
+            "net1",
+        );
         let result = host.enter(|| network.run("add", &pod)).unwrap();
         assert_eq!(rig.held(), addresses_in(&result));
         let route = &pod.netns.json("ip -j route get 10.41.0.1")[0];
-        assert_eq!((&route["gateway"], &route["prefsrc"]), (&json!("10.40.0.254"), &json!(rig.held()[0])));
+        assert_eq!(
+            (&route["gateway"], &route["prefsrc"]),
+            (&json!("10.40.0.254"), &json!(rig.held()[0]))
+        );
         host.enter(|| network.run("del", &pod)).unwrap();
         rig.assert_empty();
     }
@@ -185,10 +253,14 @@ fn the_environment_cannot_choose_the_server_or_a_proxy() {
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
     let call = |keys: Value| {
         let call = rig.call(&keys, &pod).env("KUBECONFIG", rig.kubeconfig());
-        call.env("HTTPS_PROXY", "not a URL").env("https_proxy", "http://127.0.0.1:9")
+        call.env("HTTPS_PROXY", "not a URL")
+            .env("https_proxy", "http://127.0.0.1:9")
     };
     call(json!({"range": "10.40.0.7/32", "kubernetes": null}))
         .add()
         .refused(7, &["railyard.kubeconfig", "no such file"]);
-    assert_eq!(given(call(json!({"range": "10.40.0.7/32"})).add()), [ip("10.40.0.7")]);
+    assert_eq!(
+        given(call(json!({"range": "10.40.0.7/32"})).add()),
+        [ip("10.40.0.7")]
+    );
 }

@@ -8,17 +8,32 @@ use support::{in_parallel, wait_until};
 use crate::rig::{Rig, ip};
 
 fn lease(space: &str, address: &str, container: &str, node: &str) -> Lease {
-    let (container_id, ifname, network) = (container.parse().unwrap(), "net1".parse().unwrap(), "n".parse().unwrap());
-    let pod = Some(cni::Pod { namespace: "a b".into(), name: "ü,=\n".repeat(60), uid: None });
+    let (container_id, ifname, network) = (
+        container.parse().unwrap(),
+        "net1".parse().unwrap(),
+        "n".parse().unwrap(),
+    );
+    let pod = Some(cni::Pod {
+        namespace: "a b".into(),
+        name: "ü,=\n".repeat(60),
+        uid: None,
+    });
     let tenant = Tenant {
-        owner: Owner { container_id, ifname, network },
+        owner: Owner {
+            container_id,
+            ifname,
+            network,
+        },
         pod,
         node: node.into(),
         machine_id: None,
         product_uuid: None,
         sandbox: None,
     };
-    Lease::new(Slot::new(space, ip(address)), Holder::Tenant(Box::new(tenant)))
+    Lease::new(
+        Slot::new(space, ip(address)),
+        Holder::Tenant(Box::new(tenant)),
+    )
 }
 
 fn on_both(test: impl AsyncFn(&AnyStore)) {
@@ -34,12 +49,29 @@ async fn created(store: &AnyStore, lease: &Lease) -> Revision {
 #[test]
 fn a_slot_is_created_once_and_read_back_as_it_was_written() {
     on_both(async |store| {
-        for (space, address) in [("", "10.0.0.1"), ("", "::1"), ("Not/Valid", "fd00::"), ("blue", "10.0.0.1")] {
+        for (space, address) in [
+            ("", "10.0.0.1"),
+            ("", "::1"),
+            ("Not/Valid", "fd00::"),
+            ("blue", "10.0.0.1"),
+        ] {
             let first = lease(space, address, &"c".repeat(255), &"n".repeat(253));
             assert_eq!(store.get(&first.slot).await.unwrap(), None);
             let revision = created(store, &first).await;
-            assert_eq!(store.create(&lease(space, address, "other", "b")).await.unwrap(), None);
-            assert_eq!(store.get(&first.slot).await.unwrap(), Some(Stored { lease: first, revision }));
+            assert_eq!(
+                store
+                    .create(&lease(space, address, "other", "b"))
+                    .await
+                    .unwrap(),
+                None
+            );
+            assert_eq!(
+                store.get(&first.slot).await.unwrap(),
+                Some(Stored {
+                    lease: first,
+                    revision
+                })
+            );
         }
     });
 }
@@ -48,7 +80,13 @@ fn a_slot_is_created_once_and_read_back_as_it_was_written() {
 fn a_write_to_an_earlier_revision_misses() {
     on_both(async |store| {
         let first = lease("", "10.0.0.1", "a", "n");
-        let (slot, adopted) = (&first.slot, Lease { adoptions: 1, ..first.clone() });
+        let (slot, adopted) = (
+            &first.slot,
+            Lease {
+                adoptions: 1,
+                ..first.clone()
+            },
+        );
         let old = created(store, &first).await;
         let new = store.replace(&adopted, &old).await.unwrap().unwrap();
         assert_eq!(store.replace(&first, &old).await.unwrap(), None);
@@ -61,7 +99,14 @@ fn a_write_to_an_earlier_revision_misses() {
         assert_eq!(store.get(slot).await.unwrap(), None);
 
         let successor = created(store, &first).await;
-        for stale in [old, new.clone(), Revision { uid: new.uid, ..successor }] {
+        for stale in [
+            old,
+            new.clone(),
+            Revision {
+                uid: new.uid,
+                ..successor
+            },
+        ] {
             assert_eq!(store.delete(slot, &stale).await.unwrap(), Deletion::Changed);
             assert_eq!(store.replace(&adopted, &stale).await.unwrap(), None);
         }
@@ -89,26 +134,55 @@ fn a_list_has_exactly_what_was_asked_for() {
             (within("blue", "10.0.0.0/18"), &[3]),
             (within("", "::/0"), &[4]),
             (Query::Node("one".into()), &[0, 1]),
-            (Query::Owner(all[0].tenant().unwrap().owner.clone()), &[0, 2]),
+            (
+                Query::Owner(all[0].tenant().unwrap().owner.clone()),
+                &[0, 2],
+            ),
         ] {
             let listed = store.list(&query).await.unwrap();
-            let places = (0..all.len()).filter(|&place| listed.iter().any(|stored| stored.lease == all[place]));
-            assert_eq!((Vec::from_iter(places).as_slice(), listed.len()), (expected, expected.len()), "{query:?}");
+            let places = (0..all.len())
+                .filter(|&place| listed.iter().any(|stored| stored.lease == all[place]));
+            assert_eq!(
+                (Vec::from_iter(places).as_slice(), listed.len()),
+                (expected, expected.len()),
+                "{query:?}"
+            );
         }
     });
 }
 
 #[test]
 fn a_glance_comes_to_show_the_taken_addresses_of_its_space_and_span() {
-    let taken = [("", "10.0.0.9"), ("", "10.0.1.9"), ("", "fd00::a"), ("blue", "10.0.0.8"), ("Not/Valid", "fd00::b")];
+    let taken = [
+        ("", "10.0.0.9"),
+        ("", "10.0.1.9"),
+        ("", "fd00::a"),
+        ("blue", "10.0.0.8"),
+        ("Not/Valid", "fd00::b"),
+    ];
     for rig in Rig::both() {
         for (space, address) in taken {
-            rig.session(async |session| created(session.store, &lease(space, address, "a", "n")).await);
+            rig.session(async |session| {
+                created(session.store, &lease(space, address, "a", "n")).await
+            });
         }
-        let spans = ["10.0.0.0/25", "10.0.1.9-10.9.0.0", "fd00::/64", "10.0.0.0/8", "::/0"];
+        let spans = [
+            "10.0.0.0/25",
+            "10.0.1.9-10.9.0.0",
+            "fd00::/64",
+            "10.0.0.0/8",
+            "::/0",
+        ];
         for ((space, address), span) in taken.into_iter().zip(spans) {
-            let glance =
-                || rig.session(async |session| session.glance(space, span.parse().unwrap()).await.unwrap().unwrap());
+            let glance = || {
+                rig.session(async |session| {
+                    session
+                        .glance(space, span.parse().unwrap())
+                        .await
+                        .unwrap()
+                        .unwrap()
+                })
+            };
             wait_until("the server's cache has the Lease", || !glance().is_empty());
             assert_eq!(glance(), [ip(address)], "{span} of {space:?}");
         }
@@ -118,13 +192,25 @@ fn a_glance_comes_to_show_the_taken_addresses_of_its_space_and_span() {
 #[test]
 fn of_many_writers_at_once_exactly_one_wins() {
     for rig in Rig::both() {
-        let own = |writer: u32| Lease { adoptions: writer, ..lease("", "10.0.0.1", "a", "n") };
-        let winners = |outcomes: Vec<Option<Revision>>| Vec::from_iter(outcomes.into_iter().flatten());
-        let create = |writer| rig.session(async |session| session.store.create(&own(writer)).await.unwrap());
+        let own = |writer: u32| Lease {
+            adoptions: writer,
+            ..lease("", "10.0.0.1", "a", "n")
+        };
+        let winners =
+            |outcomes: Vec<Option<Revision>>| Vec::from_iter(outcomes.into_iter().flatten());
+        let create =
+            |writer| rig.session(async |session| session.store.create(&own(writer)).await.unwrap());
         let created = winners(in_parallel(16, 0..16, create));
         assert_eq!(created.len(), 1);
-        let replace =
-            |writer| rig.session(async |session| session.store.replace(&own(writer), &created[0]).await.unwrap());
+        let replace = |writer| {
+            rig.session(async |session| {
+                session
+                    .store
+                    .replace(&own(writer), &created[0])
+                    .await
+                    .unwrap()
+            })
+        };
         assert_eq!(winners(in_parallel(16, 16..32, replace)).len(), 1);
     }
 }

@@ -50,11 +50,18 @@ fn a_disk_that_fills_at_any_step_leaves_add_with_all_or_nothing_and_does_not_sto
         for step in 0.. {
             let mut steps = 0..;
             let ending = kill::trace(&call, "ADD", |_| {
-                steps.next().filter(|&now| now == step).inspect(|_| disk.suffer(DiskFault::Full));
+                steps
+                    .next()
+                    .filter(|&now| now == step)
+                    .inspect(|_| disk.suffer(DiskFault::Full));
                 false
             });
             let succeeded = ending == Ending::Finished { succeeded: true };
-            assert_eq!(rig.held().len(), if succeeded { 2 } else { 0 }, "step {step}");
+            assert_eq!(
+                rig.held().len(),
+                if succeeded { 2 } else { 0 },
+                "step {step}"
+            );
             failed_adds += usize::from(!succeeded);
             call.del().ok();
             disk.mend();
@@ -88,12 +95,16 @@ fn a_record_that_is_cut_short_keeps_a_live_pod_its_address_and_a_dead_one_loses_
 #[test]
 fn a_lease_file_that_is_cut_short_holds_its_address_and_is_named_until_it_is_deleted() {
     let (rig, pod, next) = (Rig::on_files(), Pod::create(), Pod::create());
-    let (call, file) =
-        (|pod| rig.call(&json!({"range": "10.40.0.7/32"}), pod), rig.data_dir(NODE).join("leases/10.40.0.7.json"));
+    let (call, file) = (
+        |pod| rig.call(&json!({"range": "10.40.0.7/32"}), pod),
+        rig.data_dir(NODE).join("leases/10.40.0.7.json"),
+    );
     call(&pod).add().ok();
     cut_short(&file);
     call(&pod).del().ok();
-    call(&next).add().refused(EXHAUSTED, &["damaged", file.to_str().unwrap()]);
+    call(&next)
+        .add()
+        .refused(EXHAUSTED, &["damaged", file.to_str().unwrap()]);
     fs::remove_file(file).unwrap();
     assert_eq!(given(call(&next).add()), [ip("10.40.0.7")]);
 }

@@ -9,19 +9,32 @@ use crate::rig::{EXHAUSTED, Rig, as_pod};
 
 fn eight_rails(rig: &Rig, pod: &Pod, container: &str) -> Vec<Invocation> {
     let rail = |number: usize| {
-        let call = rig.call(&json!({"range": format!("10.40.{number}.0/28"), "timeout": 2}), pod);
-        as_pod(&call, container).with("name", json!(format!("rail{number}"))).ifname(&format!("net{number}"))
+        let call = rig.call(
+            &json!({"range": format!("10.40.{number}.0/28"), "timeout": 2}),
+            pod,
+        );
+        as_pod(&call, container)
+            .with("name", json!(format!("rail{number}")))
+            .ifname(&format!("net{number}"))
     };
     (1..=8).map(rail).collect()
 }
 
 /// Multus undoes the rails up to the one that failed, and then the runtime has it undo all of them.
 fn tear_down(rails: &[Invocation], failed: usize) {
-    rails[..=failed].iter().rev().chain(rails.iter().rev()).for_each(|rail| _ = rail.del().ok());
+    rails[..=failed]
+        .iter()
+        .rev()
+        .chain(rails.iter().rev())
+        .for_each(|rail| _ = rail.del().ok());
 }
 
 fn lists(proxy: &Proxy) -> usize {
-    proxy.take_methods().iter().filter(|method| ["LIST", "GLANCE"].contains(&method.as_str())).count()
+    proxy
+        .take_methods()
+        .iter()
+        .filter(|method| ["LIST", "GLANCE"].contains(&method.as_str()))
+        .count()
 }
 
 #[test]
@@ -29,7 +42,11 @@ fn five_retries_on_a_full_range_make_ten_lists_whichever_rail_it_is() {
     for full in [0, 5] {
         let (rig, pod) = (Rig::on_cluster(), Pod::create());
         let proxy = Proxy::before(&rig);
-        (0..14).for_each(|other| _ = eight_rails(&rig, &pod, &format!("other{other}"))[full].add().ok());
+        (0..14).for_each(|other| {
+            _ = eight_rails(&rig, &pod, &format!("other{other}"))[full]
+                .add()
+                .ok()
+        });
         let files = rig.node_files().len();
         proxy.take_seen();
         for retry in 0..5 {
@@ -38,7 +55,10 @@ fn five_retries_on_a_full_range_make_ten_lists_whichever_rail_it_is() {
             rails[full].add().refused(EXHAUSTED, &[]);
             tear_down(&rails, full);
         }
-        assert_eq!((lists(&proxy), rig.held().len(), rig.node_files().len()), (10, 14, files));
+        assert_eq!(
+            (lists(&proxy), rig.held().len(), rig.node_files().len()),
+            (10, 14, files)
+        );
     }
 }
 
@@ -71,12 +91,24 @@ fn with_a_dead_token_or_a_busy_server_the_dels_ask_nothing_and_leave_no_file() {
 #[test]
 fn calls_that_stay_in_doubt_keep_at_most_64_records_and_never_push_out_a_certain_one() {
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
-    let (proxy, call) = (Proxy::before(&rig), rig.call(&json!({"range": "10.40.0.0/24"}), &pod));
+    let (proxy, call) = (
+        Proxy::before(&rig),
+        rig.call(&json!({"range": "10.40.0.0/24"}), &pod),
+    );
     call.add().ok();
     proxy.script(&[UNAUTHORIZED]);
-    (0..70).for_each(|retry| as_pod(&call, &format!("retry{retry}")).del().refused(11, &[]));
+    (0..70).for_each(|retry| {
+        as_pod(&call, &format!("retry{retry}"))
+            .del()
+            .refused(11, &[])
+    });
     proxy.script(&[Stall]);
-    as_pod(&rig.call(&json!({"range": "10.40.0.0/24", "timeout": 0.5}), &pod), "stalled").add().refused(11, &[]);
+    as_pod(
+        &rig.call(&json!({"range": "10.40.0.0/24", "timeout": 0.5}), &pod),
+        "stalled",
+    )
+    .add()
+    .refused(11, &[]);
     assert_eq!(rig.node_files().len(), 1 + 64);
     call.del().refused(11, &[]);
     assert_eq!(rig.node_files().len(), 1 + 64);

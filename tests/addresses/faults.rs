@@ -31,15 +31,28 @@ fn rig_with_proxy() -> (Rig, Proxy, Pod) {
 fn a_passing_fault_costs_neither_the_call_nor_a_second_address() {
     let (rig, proxy, pod) = rig_with_proxy();
     let call = rig.call(&range(), &pod);
-    for fault in [LoseReply, LandAndFail, Delay, Throttle(0), SERVER_ERROR, Page(404), Page(409), Page(502), Page(200)]
-    {
+    for fault in [
+        LoseReply,
+        LandAndFail,
+        Delay,
+        Throttle(0),
+        SERVER_ERROR,
+        Page(404),
+        Page(409),
+        Page(502),
+        Page(200),
+    ] {
         for verb in ["ADD", "ADD", "DEL"] {
             // A repeated ADD's write is its second request.
             let is_repeat = verb == "ADD" && !rig.held().is_empty();
             proxy.script(&[Pass, fault, Pass][usize::from(!is_repeat)..]);
             call.run(verb).ok();
             proxy.deliver(|| true);
-            assert_eq!(rig.held().len(), usize::from(verb == "ADD"), "{verb} after {fault:?}");
+            assert_eq!(
+                rig.held().len(),
+                usize::from(verb == "ADD"),
+                "{verb} after {fault:?}"
+            );
         }
         rig.assert_empty();
     }
@@ -62,14 +75,24 @@ fn retry_after_is_heeded() {
 
 #[test]
 fn a_server_that_stalls_throttles_or_fails_gives_try_later_in_every_verb() {
-    for (fault, cause) in [(Stall, "no answer"), (Throttle(30), "429"), (SERVER_ERROR, "500"), (UNAUTHORIZED, "401")] {
+    for (fault, cause) in [
+        (Stall, "no answer"),
+        (Throttle(30), "429"),
+        (SERVER_ERROR, "500"),
+        (UNAUTHORIZED, "401"),
+    ] {
         let (rig, proxy, pod) = rig_with_proxy();
         let result = rig.call(&range(), &pod).add().ok();
         proxy.script(&[fault]);
         let call = rig.call(&hurried(&range()), &pod);
         let message = call.add().body["msg"].to_string();
-        assert!(message.contains(cause) || message.contains("time limit"), "{message}");
-        as_pod(&call, "new").add().refused(11, &["API server", "try again"]);
+        assert!(
+            message.contains(cause) || message.contains("time limit"),
+            "{message}"
+        );
+        as_pod(&call, "new")
+            .add()
+            .refused(11, &["API server", "try again"]);
         call.check(&result).refused(11, &["try again"]);
         call.run("STATUS").refused(50, &["API server"]);
         call.del().refused(11, &["later call", "try again"]);
@@ -81,9 +104,22 @@ fn a_server_that_stalls_throttles_or_fails_gives_try_later_in_every_verb() {
 fn a_server_that_is_down_is_named_and_nothing_is_kept() {
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
     // Nothing listens there, in the lab's own network namespace.
-    fs::write(rig.kubeconfig(), fs::read_to_string(rig.kubeconfig()).unwrap().replace(":6443", ":9")).unwrap();
+    fs::write(
+        rig.kubeconfig(),
+        fs::read_to_string(rig.kubeconfig())
+            .unwrap()
+            .replace(":6443", ":9"),
+    )
+    .unwrap();
     let keys = merged(range(), &json!({"timeout": 3}));
-    rig.call(&keys, &pod).add().refused(11, &["127.0.0.1:9", rig.kubeconfig().to_str().unwrap(), "try again"]);
+    rig.call(&keys, &pod).add().refused(
+        11,
+        &[
+            "127.0.0.1:9",
+            rig.kubeconfig().to_str().unwrap(),
+            "try again",
+        ],
+    );
     rig.assert_empty();
 }
 
@@ -91,7 +127,10 @@ fn a_server_that_is_down_is_named_and_nothing_is_kept() {
 fn any_later_call_finishes_a_del_or_a_failed_add_that_could_not_reach_the_server() {
     let (rig, proxy, pod) = rig_with_proxy();
     let call = rig.call(&range(), &pod);
-    for (verb, fates) in [("DEL", &[UNAUTHORIZED][..]), ("ADD", &[LoseReply, UNAUTHORIZED])] {
+    for (verb, fates) in [
+        ("DEL", &[UNAUTHORIZED][..]),
+        ("ADD", &[LoseReply, UNAUTHORIZED]),
+    ] {
         for later in ["ADD", "DEL"] {
             if verb == "DEL" {
                 call.add().ok();
@@ -103,7 +142,11 @@ fn any_later_call_finishes_a_del_or_a_failed_add_that_could_not_reach_the_server
             proxy.script(&[Pass]);
             let other = as_pod(&call, "other").with("name", json!("another-network"));
             other.run(later).ok();
-            assert!(rig.leases().iter().all(|lease| !lease.holder.to_string().contains(&pod.name)));
+            assert!(
+                rig.leases()
+                    .iter()
+                    .all(|lease| !lease.holder.to_string().contains(&pod.name))
+            );
             other.del().ok();
             rig.assert_empty();
         }
@@ -146,25 +189,45 @@ fn a_list_whose_token_expires_starts_again() {
     proxy.take_seen();
     proxy.set(move |request| {
         request.shrink_pages();
-        if request.is_later_page() && !has_expired.swap(true, Ordering::Relaxed) { EXPIRED_TOKEN } else { Pass }
+        if request.is_later_page() && !has_expired.swap(true, Ordering::Relaxed) {
+            EXPIRED_TOKEN
+        } else {
+            Pass
+        }
     });
     call.add().refused(EXHAUSTED, &["6 by pods"]);
-    let lists: Vec<Fate> =
-        proxy.take_seen().into_iter().filter(|(method, _)| method == "LIST").map(|(_, fate)| fate).collect();
+    let lists: Vec<Fate> = proxy
+        .take_seen()
+        .into_iter()
+        .filter(|(method, _)| method == "LIST")
+        .map(|(_, fate)| fate)
+        .collect();
     assert_eq!(lists[..5], [Pass, EXPIRED_TOKEN, Pass, Pass, Pass]);
 }
 
 #[test]
 fn a_rotated_token_is_used_at_once_and_a_dead_one_is_named() {
     let (rig, first, second) = (Rig::on_cluster(), Pod::create(), Pod::create());
-    let kubectl = |arguments: &str| sh(&format!("kubectl --namespace {} {arguments}", rig.cluster().namespace));
+    let kubectl = |arguments: &str| {
+        sh(&format!(
+            "kubectl --namespace {} {arguments}",
+            rig.cluster().namespace
+        ))
+    };
     let kubeconfig = fs::read_to_string(rig.kubeconfig()).unwrap();
-    fs::write(rig.kubeconfig(), format!("{}tokenFile: token}}}}]", kubeconfig.split_once("token: ").unwrap().0))
-        .unwrap();
+    fs::write(
+        rig.kubeconfig(),
+        format!(
+            "{}tokenFile: token}}}}]",
+            kubeconfig.split_once("token: ").unwrap().0
+        ),
+    )
+    .unwrap();
     let install = |token: &str| fs::write(rig.path("token"), format!("{token}\n")).unwrap();
     kubectl("create serviceaccount plugin");
     kubectl("create secret generic anchor");
-    let dying = kubectl("create token plugin --bound-object-kind Secret --bound-object-name anchor");
+    let dying =
+        kubectl("create token plugin --bound-object-kind Secret --bound-object-name anchor");
     kubectl("delete secret anchor");
     let [one, other] = [(&first, "10.40.0.1/32"), (&second, "10.40.0.2/32")]
         .map(|(pod, range)| rig.call(&json!({"range": range}), pod));
@@ -172,11 +235,16 @@ fn a_rotated_token_is_used_at_once_and_a_dead_one_is_named() {
     install(&kubectl("create token plugin"));
     one.add().refused(11, &["403", "leases", "grant"]);
     kubectl("create role plugin --resource leases --verb create,get,list,update,delete");
-    kubectl(&format!("create rolebinding plugin --role plugin --serviceaccount {}:plugin", rig.cluster().namespace));
+    kubectl(&format!(
+        "create rolebinding plugin --role plugin --serviceaccount {}:plugin",
+        rig.cluster().namespace
+    ));
     support::wait_until("the role is in force", || one.add().succeeded);
 
     install(&dying);
-    other.add().refused(11, &["401", rig.kubeconfig().to_str().unwrap(), "renew"]);
+    other
+        .add()
+        .refused(11, &["401", rig.kubeconfig().to_str().unwrap(), "renew"]);
     one.del().refused(11, &["401", "renew"]);
     assert_eq!(rig.held(), [ip("10.40.0.1")]);
 

@@ -24,8 +24,15 @@ fn rewrite_tenant(rig: &Rig, change: impl FnOnce(&mut Tenant)) {
         let stored = session.list(&Query::All).await.unwrap().remove(0);
         let mut tenant = stored.lease.tenant().unwrap().clone();
         change(&mut tenant);
-        let lease = Lease { holder: Holder::Tenant(Box::new(tenant)), ..stored.lease };
-        session.replace(&lease, &stored.revision).await.unwrap().unwrap();
+        let lease = Lease {
+            holder: Holder::Tenant(Box::new(tenant)),
+            ..stored.lease
+        };
+        session
+            .replace(&lease, &stored.revision)
+            .await
+            .unwrap()
+            .unwrap();
     });
 }
 
@@ -40,7 +47,10 @@ fn fifty_dels_without_a_namespace_leave_nothing() {
             let pod = Pod::create();
             rig.call(&only_address(), &pod).add().ok();
             pod.netns.destroy();
-            rig.call(&only_address(), &pod).env("CNI_NETNS", "").del().ok();
+            rig.call(&only_address(), &pod)
+                .env("CNI_NETNS", "")
+                .del()
+                .ok();
         }
         rig.assert_empty();
     }
@@ -51,9 +61,14 @@ fn an_add_that_finds_its_range_full_frees_what_is_dead_and_not_what_lives() {
     for rig in Rig::both() {
         let (first, second) = (Pod::create(), Pod::create());
         rig.call(&only_address(), &first).add().ok();
-        rig.call(&only_address(), &second).add().refused(EXHAUSTED, &[]);
+        rig.call(&only_address(), &second)
+            .add()
+            .refused(EXHAUSTED, &[]);
         first.crash();
-        assert_eq!(given(rig.call(&only_address(), &second).add()), [ip("10.40.1.17")]);
+        assert_eq!(
+            given(rig.call(&only_address(), &second).add()),
+            [ip("10.40.1.17")]
+        );
         rig.call(&only_address(), &second).del().ok();
         rig.assert_empty();
     }
@@ -63,15 +78,23 @@ fn an_add_that_finds_its_range_full_frees_what_is_dead_and_not_what_lives() {
 fn no_sweep_frees_an_unmounted_sandbox_that_a_process_or_a_socket_keeps_alive() {
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
     rig.call(&only_address(), &pod).add().ok();
-    let mut process = pod.netns.enter(|| Command::new("cat").stdin(Stdio::piped()).spawn().unwrap());
-    let socket = pod.netns.enter(|| std::net::UdpSocket::bind("127.0.0.1:0").unwrap());
+    let mut process = pod
+        .netns
+        .enter(|| Command::new("cat").stdin(Stdio::piped()).spawn().unwrap());
+    let socket = pod
+        .netns
+        .enter(|| std::net::UdpSocket::bind("127.0.0.1:0").unwrap());
     pod.netns.unmount();
     assert_eq!(rig.sweep(NODE).unwrap().freed, []);
     process.wait().unwrap();
-    wait_until("the sweep says why it cannot judge", || rig.sweep(NODE).unwrap().unknown.len() == 1);
+    wait_until("the sweep says why it cannot judge", || {
+        rig.sweep(NODE).unwrap().unknown.len() == 1
+    });
     assert_eq!(rig.held().len(), 1);
     drop(socket);
-    wait_until("the sweep frees it", || rig.sweep(NODE).is_ok() && rig.node_files().is_empty());
+    wait_until("the sweep frees it", || {
+        rig.sweep(NODE).is_ok() && rig.node_files().is_empty()
+    });
     for _ in 0..2 {
         rig.call(&only_address(), &pod).del().ok();
     }
@@ -88,7 +111,10 @@ fn a_reboot_frees_by_the_lease_alone_but_another_machine_of_the_same_name_does_n
         (tenant.machine_id, tenant.product_uuid) = (Some("another".into()), None);
     });
     assert_eq!(rig.sweep(NODE).unwrap().unknown.len(), 1);
-    rig.call(&only_address(), &pod).with_none_valid().run("GC").ok();
+    rig.call(&only_address(), &pod)
+        .with_none_valid()
+        .run("GC")
+        .ok();
     assert_eq!(rig.held().len(), 1);
     rewrite_tenant(&rig, |tenant| {
         tenant.machine_id = Some(sandbox::machine_id().expect("this test needs /etc/machine-id"))
@@ -104,7 +130,9 @@ fn del_and_a_repeated_add_work_from_a_record_that_is_missing_empty_or_cut() {
         for kept_bytes in [None, Some(0), Some(40)] {
             let (old, new) = (Pod::named("worker"), Pod::named("worker"));
             let damage = || match (kept_bytes, &rig.node_files()[0]) {
-                (Some(length), file) => fs::write(file, &fs::read(file).unwrap()[..length]).unwrap(),
+                (Some(length), file) => {
+                    fs::write(file, &fs::read(file).unwrap()[..length]).unwrap()
+                }
                 (None, _) => rig.lose_records(),
             };
             let address = given(rig.call(&keys, &old).add());
@@ -124,8 +152,15 @@ fn del_and_a_repeated_add_work_from_a_record_that_is_missing_empty_or_cut() {
 
 #[test]
 fn a_crashed_nodes_lease_stays_until_it_is_released_and_its_old_del_spares_the_next_holder() {
-    let (rig, on_a, on_b) = (Rig::on_cluster(), Pod::named("worker"), Pod::named("worker"));
-    let (a, b) = (rig.call(&only_address(), &on_a), rig.call_on("node-b", &only_address(), &on_b));
+    let (rig, on_a, on_b) = (
+        Rig::on_cluster(),
+        Pod::named("worker"),
+        Pod::named("worker"),
+    );
+    let (a, b) = (
+        rig.call(&only_address(), &on_a),
+        rig.call_on("node-b", &only_address(), &on_b),
+    );
     a.add().ok();
     on_a.crash();
     assert_eq!(rig.sweep("node-b").unwrap().freed, []);
@@ -145,7 +180,10 @@ fn a_late_del_at_any_step_of_the_next_holders_add_leaves_that_its_address() {
     for rig in Rig::both() {
         for step in 0.. {
             let (old, new) = (Pod::named("worker"), Pod::named("worker"));
-            let (late, next) = (rig.call(&only_address(), &old), rig.call(&only_address(), &new));
+            let (late, next) = (
+                rig.call(&only_address(), &old),
+                rig.call(&only_address(), &new),
+            );
             let result = late.add().ok();
             old.crash();
             // The ADD may be stopped while it holds a lock that the DEL needs, so the DEL's time is short.
@@ -156,7 +194,11 @@ fn a_late_del_at_any_step_of_the_next_holders_add_leaves_that_its_address() {
                 steps += 1;
                 false
             });
-            assert_eq!(ending, kill::Ending::Finished { succeeded: true }, "step {step}");
+            assert_eq!(
+                ending,
+                kill::Ending::Finished { succeeded: true },
+                "step {step}"
+            );
             late.del().ok();
             next.check(&result).ok();
             next.del().ok();
@@ -209,9 +251,15 @@ fn a_pod_that_is_born_at_any_step_of_a_sweep_keeps_its_lease() {
 #[test]
 fn a_sweep_at_any_step_of_an_add_frees_nothing() {
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
-    let call = rig.call(&json!({"range": "10.40.1.17/32", "ipRanges": [{"range": "fd40::/64"}]}), &pod);
+    let call = rig.call(
+        &json!({"range": "10.40.1.17/32", "ipRanges": [{"range": "fd40::/64"}]}),
+        &pod,
+    );
     let ending = kill::trace(&call, "ADD", |_| !rig.sweep(NODE).unwrap().freed.is_empty());
-    assert_eq!((ending, rig.held().len()), (kill::Ending::Finished { succeeded: true }, 2));
+    assert_eq!(
+        (ending, rig.held().len()),
+        (kill::Ending::Finished { succeeded: true }, 2)
+    );
     call.del().ok();
     rig.assert_empty();
 }

@@ -12,22 +12,58 @@ fn with_taken(count: usize) -> Rig {
     let rig = Rig::on_cluster();
     rig.session(async |session| {
         for slot in (1..=count).map(|last| Slot::new("", ip(&format!("10.40.0.{last}")))) {
-            session.create(&Lease::new(slot, Holder::Excluded { reason: String::new() }), &mut false).await.unwrap();
+            session
+                .create(
+                    &Lease::new(
+                        slot,
+                        Holder::Excluded {
+                            reason: String::new(),
+                        },
+                    ),
+                    &mut false,
+                )
+                .await
+                .unwrap();
         }
     });
-    let glance = || rig.session(async |session| session.glance("", "10.40.0.0/24".parse().unwrap()).await.unwrap());
-    wait_until("the server's cache has every Lease", || glance().unwrap().len() == count);
+    let glance = || {
+        rig.session(async |session| {
+            session
+                .glance("", "10.40.0.0/24".parse().unwrap())
+                .await
+                .unwrap()
+        })
+    };
+    wait_until("the server's cache has every Lease", || {
+        glance().unwrap().len() == count
+    });
     rig
 }
 
 /// How an ADD looks for the last of 60 addresses, when `policy` decides on its glances.
-fn looks_under(rig: &Rig, policy: impl Fn(&mut Request) -> Fate + Send + Sync + 'static) -> Vec<String> {
+fn looks_under(
+    rig: &Rig,
+    policy: impl Fn(&mut Request) -> Fate + Send + Sync + 'static,
+) -> Vec<String> {
     let (proxy, pod) = (Proxy::before(rig), Pod::create());
-    proxy.set(move |request| if request.is_glance() { policy(request) } else { Fate::Pass });
+    proxy.set(move |request| {
+        if request.is_glance() {
+            policy(request)
+        } else {
+            Fate::Pass
+        }
+    });
     // A pod's name fixes its draws, and this one's miss that address.
-    let call = as_pod(&rig.call(&json!({"range": "10.40.0.1-10.40.0.60/24"}), &pod), "last");
+    let call = as_pod(
+        &rig.call(&json!({"range": "10.40.0.1-10.40.0.60/24"}), &pod),
+        "last",
+    );
     assert_eq!(given(call.add()), [ip("10.40.0.60")]);
-    proxy.take_methods().into_iter().filter(|method| method != "POST").collect()
+    proxy
+        .take_methods()
+        .into_iter()
+        .filter(|method| method != "POST")
+        .collect()
 }
 
 /// The same, when its glances show a cluster in which `shown` are taken.
@@ -47,7 +83,10 @@ fn a_true_glance_saves_the_list() {
 
 #[test]
 fn one_that_shows_taken_addresses_as_free_costs_only_requests() {
-    assert_eq!(looks_for_the_last_address(0), ["GLANCE", "GLANCE", "GLANCE", "LIST"]);
+    assert_eq!(
+        looks_for_the_last_address(0),
+        ["GLANCE", "GLANCE", "GLANCE", "LIST"]
+    );
 }
 
 #[test]
@@ -57,12 +96,23 @@ fn one_that_shows_none_free_does_not_make_the_range_exhausted() {
 
 #[test]
 fn one_that_fails_gives_way_to_the_list() {
-    for fate in [Fate::Refuse(406, "NotAcceptable"), Fate::Page(406), Fate::Page(200)] {
-        assert_eq!(looks_under(&with_taken(59), move |_| fate), ["GLANCE", "LIST"], "{fate:?}");
+    for fate in [
+        Fate::Refuse(406, "NotAcceptable"),
+        Fate::Page(406),
+        Fate::Page(200),
+    ] {
+        assert_eq!(
+            looks_under(&with_taken(59), move |_| fate),
+            ["GLANCE", "LIST"],
+            "{fate:?}"
+        );
     }
     let forget_the_table = |request: &mut Request| {
         request.accept = "application/json".into();
         Fate::Pass
     };
-    assert_eq!(looks_under(&with_taken(59), forget_the_table), ["LIST", "LIST"]);
+    assert_eq!(
+        looks_under(&with_taken(59), forget_the_table),
+        ["LIST", "LIST"]
+    );
 }

@@ -23,7 +23,11 @@ fn at_each_step(verb: &str, before: impl Fn(&Invocation), after: impl Fn(&Rig, &
             before(&call);
             let ending = before_step(&call, verb, step);
             after(&rig, &call, &pod);
-            assert_eq!((rig.leases(), rig.node_files()), (vec![], vec![]), "{ending:?}");
+            assert_eq!(
+                (rig.leases(), rig.node_files()),
+                (vec![], vec![]),
+                "{ending:?}"
+            );
             assert_eq!(rig.drafts(), "", "{ending:?}");
             if let Ending::Finished { succeeded } = ending {
                 assert!(succeeded && step > 5, "{verb} had {step} steps");

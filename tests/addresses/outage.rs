@@ -10,8 +10,13 @@ use crate::rig::Rig;
 /// The requests and the reply of each DEL, in a runtime's order, for a pod of eight rails.
 fn dels_under(fate: Fate) -> Vec<(usize, Reply)> {
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
-    let (proxy, call) = (Proxy::before(&rig), rig.call(&json!({"range": "10.40.0.0/24", "timeout": 35}), &pod));
-    let rails: Vec<Invocation> = (1..=8).map(|number| call.clone().ifname(&format!("net{number}"))).collect();
+    let (proxy, call) = (
+        Proxy::before(&rig),
+        rig.call(&json!({"range": "10.40.0.0/24", "timeout": 35}), &pod),
+    );
+    let rails: Vec<Invocation> = (1..=8)
+        .map(|number| call.clone().ifname(&format!("net{number}")))
+        .collect();
     rails.iter().for_each(|rail| _ = rail.add().ok());
     proxy.script(&[fate]);
     proxy.take_seen();
@@ -20,10 +25,17 @@ fn dels_under(fate: Fate) -> Vec<(usize, Reply)> {
         reply.clone().refused(11, &["later call"]);
         (proxy.take_seen().len(), reply)
     };
-    let dels = rails.iter().rev().chain(rails.iter().rev()).map(del).collect();
+    let dels = rails
+        .iter()
+        .rev()
+        .chain(rails.iter().rev())
+        .map(del)
+        .collect();
 
     proxy.script(&[Pass]);
-    wait_until("a repeated DEL has finished them all", || rails[0].del().succeeded && rig.node_files().is_empty());
+    wait_until("a repeated DEL has finished them all", || {
+        rails[0].del().succeeded && rig.node_files().is_empty()
+    });
     rig.assert_empty();
     dels
 }
@@ -44,13 +56,22 @@ fn only_the_first_rail_waits_3_s_for_a_silent_server() {
             .unwrap()
     };
     let waits: Vec<u32> = dels_under(Stall).iter().map(waited).collect();
-    assert!((501..=3000).contains(&waits[0]) && waits[1..].iter().all(|&wait| wait <= 500), "{waits:?}");
+    assert!(
+        (501..=3000).contains(&waits[0]) && waits[1..].iter().all(|&wait| wait <= 500),
+        "{waits:?}"
+    );
 }
 
 #[test]
 fn only_the_first_rail_asks_a_busy_or_broken_server_again() {
     for fate in [Throttle(1), Page(503)] {
-        let requests: Vec<usize> = dels_under(fate).into_iter().map(|(requests, _)| requests).collect();
-        assert!(requests[0] > 1 && requests[1..].iter().all(|&count| count <= 1), "{fate:?}: {requests:?}");
+        let requests: Vec<usize> = dels_under(fate)
+            .into_iter()
+            .map(|(requests, _)| requests)
+            .collect();
+        assert!(
+            requests[0] > 1 && requests[1..].iter().all(|&count| count <= 1),
+            "{fate:?}: {requests:?}"
+        );
     }
 }

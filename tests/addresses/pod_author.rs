@@ -11,12 +11,25 @@ use crate::rig::{NODE, Rig, TAKEN, given, ip};
 
 /// The call with `keys` in every place that a pod's network selection can reach, or could if Multus let it.
 fn smuggling(call: Invocation, pod: &Pod, keys: &Value) -> Invocation {
-    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let pairs: String =
-        keys.as_object().unwrap().iter().map(|(key, value)| format!(";{key}={}", text(value))).collect();
+    let text = |value: &Value| {
+        value
+            .as_str()
+            .map_or_else(|| value.to_string(), str::to_owned)
+    };
+    let pairs: String = keys
+        .as_object()
+        .unwrap()
+        .iter()
+        .map(|(key, value)| format!(";{key}={}", text(value)))
+        .collect();
     let keys = merged(keys.clone(), &json!({"ipam": keys}));
-    let call = call.with("args", merged(keys.clone(), &json!({"cni": keys}))).with("runtimeConfig", keys);
-    call.env("CNI_ARGS", format!("{};MAC=02:40:00:00:00:02{pairs}", pod.arguments()))
+    let call = call
+        .with("args", merged(keys.clone(), &json!({"cni": keys})))
+        .with("runtimeConfig", keys);
+    call.env(
+        "CNI_ARGS",
+        format!("{};MAC=02:40:00:00:00:02{pairs}", pod.arguments()),
+    )
 }
 
 #[test]
@@ -38,13 +51,30 @@ fn no_key_that_a_pod_can_send_changes_the_store_the_files_or_the_range() {
             "name": "theirs", "range": "10.41.0.0/24", "exclude": ["10.40.0.7"], "addresses": [{"address": "10.41.0.5/24"}],
             "master": other, "deviceID": "0000:3b:00.3", "NODENAME": "node-b", "allow_unmanaged_ips": true,
         });
-        let call = smuggling(rig.call(&tors, &pod).with("master", json!(own)), &pod, &keys);
+        let call = smuggling(
+            rig.call(&tors, &pod).with("master", json!(own)),
+            &pod,
+            &keys,
+        );
         assert_eq!(given(call.add()), [ip("10.40.0.7")]);
-        let [lease] = &rig.leases()[..] else { panic!("{:?}", rig.leases()) };
+        let [lease] = &rig.leases()[..] else {
+            panic!("{:?}", rig.leases())
+        };
         let tenant = lease.tenant().unwrap();
-        assert_eq!([&lease.slot.space, &tenant.node, tenant.owner.network.as_str()], ["", NODE, "rail"]);
+        assert_eq!(
+            [
+                &lease.slot.space,
+                &tenant.node,
+                tenant.owner.network.as_str()
+            ],
+            ["", NODE, "rail"]
+        );
         call.del().ok();
-        let asking = smuggling(call, &pod, &merged(keys.clone(), &json!({"ips": ["172.16.0.5/16"]})));
+        let asking = smuggling(
+            call,
+            &pod,
+            &merged(keys.clone(), &json!({"ips": ["172.16.0.5/16"]})),
+        );
         asking.add().refused(7, &["172.16.0.5", "outside"]);
         rig.assert_empty();
         assert_eq!(files_under(decoy.path()), [bait]);
@@ -55,15 +85,24 @@ fn no_key_that_a_pod_can_send_changes_the_store_the_files_or_the_range() {
 fn no_name_of_an_interface_or_a_pod_becomes_part_of_a_path() {
     let (rig, pod) = (Rig::on_files(), Pod::create());
     let call = rig.call(&json!({"range": "10.40.0.7/32"}), &pod);
-    let call = call.env("CNI_ARGS", "K8S_POD_NAMESPACE=../../evil;K8S_POD_NAME=/evil;K8S_POD_UID=../evil");
+    let call = call.env(
+        "CNI_ARGS",
+        "K8S_POD_NAMESPACE=../../evil;K8S_POD_NAME=/evil;K8S_POD_UID=../evil",
+    );
     for verb in ["ADD", "DEL"] {
         let mut steps = Vec::new();
-        let ending =
-            kill::trace(&call.clone().ifname("..evil\\$(*).x"), verb, |step| (steps.push(step.to_owned()), false).1);
+        let ending = kill::trace(&call.clone().ifname("..evil\\$(*).x"), verb, |step| {
+            (steps.push(step.to_owned()), false).1
+        });
         assert_eq!(ending, Ending::Finished { succeeded: true });
         steps.retain(|step| step.contains('/'));
-        let is_in_place = |step: &String| step.contains(rig.data_dir(NODE).to_str().unwrap()) && !step.contains("evil");
-        assert!(!steps.is_empty() && steps.iter().all(is_in_place), "{steps:?}");
+        let is_in_place = |step: &String| {
+            step.contains(rig.data_dir(NODE).to_str().unwrap()) && !step.contains("evil")
+        };
+        assert!(
+            !steps.is_empty() && steps.iter().all(is_in_place),
+            "{steps:?}"
+        );
     }
     for name in ["../evil", "/evil", "..", "a b", "a\nb"] {
         call.clone().ifname(name).add().refused(4, &["CNI_IFNAME"]);
@@ -80,11 +119,19 @@ fn a_pod_that_passes_for_another_neither_takes_nor_frees_its_address() {
         let result = call(&victim).add().ok();
         let (held, leases) = (rig.held()[0], rig.leases());
         let posing = |pairs: &str| {
-            call(&impostor).env("CNI_ARGS", format!("{};{pairs};{}", impostor.arguments(), victim.arguments()))
+            call(&impostor).env(
+                "CNI_ARGS",
+                format!("{};{pairs};{}", impostor.arguments(), victim.arguments()),
+            )
         };
-        posing(&format!("IP={held}")).add().refused(TAKEN, &[&victim.name]);
+        posing(&format!("IP={held}"))
+            .add()
+            .refused(TAKEN, &[&victim.name]);
         assert_ne!(given(posing("IP=").add()), [held]);
-        posing(&format!("IP={held}")).with("prevResult", result).del().ok();
+        posing(&format!("IP={held}"))
+            .with("prevResult", result)
+            .del()
+            .ok();
         assert_eq!(rig.leases(), leases);
     }
 }
@@ -97,11 +144,20 @@ fn an_exclusion_of_any_kind_holds_against_a_request() {
             {"range": "10.40.0.0/24", "exclude": ["172.16.0.2"], "nodes": [NODE]},
             {"ipRanges": [{"range": "10.41.0.0/24", "exclude": ["172.16.0.3"]}], "nodes": ["node-b"]}
         ]});
-        let asking = |address: &str| rig.call(&keys, &pod).with("runtimeConfig", json!({"ips": [address]})).add();
+        let asking = |address: &str| {
+            rig.call(&keys, &pod)
+                .with("runtimeConfig", json!({"ips": [address]}))
+                .add()
+        };
         for address in ["172.16.0.1/16", "172.16.0.2/16", "::ffff:172.16.0.3/16"] {
             asking(address).refused(7, &["172.16.0.", "outside"]);
         }
-        rig.session(async |session| session.exclude("", ip("10.40.0.9").into(), "a probe").await.unwrap());
+        rig.session(async |session| {
+            session
+                .exclude("", ip("10.40.0.9").into(), "a probe")
+                .await
+                .unwrap()
+        });
         asking("10.40.0.9").refused(TAKEN, &["an exclusion (a probe)"]);
     }
 }

@@ -88,7 +88,11 @@ impl Proxy {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let kubeconfig = fs::read_to_string(rig.cluster().kubeconfig()).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        fs::write(rig.kubeconfig(), kubeconfig.replace("https://127.0.0.1:6443", &url)).unwrap();
+        fs::write(
+            rig.kubeconfig(),
+            kubeconfig.replace("https://127.0.0.1:6443", &url),
+        )
+        .unwrap();
         let server = proxy.clone();
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
@@ -105,7 +109,10 @@ impl Proxy {
 
     /// Gives the next requests these fates, and all after them the last one.
     pub fn script(&self, fates: &[Fate]) {
-        let (last, rest) = (*fates.last().unwrap(), Mutex::new(Vec::from(fates).into_iter()));
+        let (last, rest) = (
+            *fates.last().unwrap(),
+            Mutex::new(Vec::from(fates).into_iter()),
+        );
         self.set(move |_| rest.lock().unwrap().next().unwrap_or(last));
     }
 
@@ -115,23 +122,42 @@ impl Proxy {
     }
 
     pub fn take_methods(&self) -> Vec<String> {
-        self.take_seen().into_iter().map(|(method, _)| method).collect()
+        self.take_seen()
+            .into_iter()
+            .map(|(method, _)| method)
+            .collect()
     }
 
     /// Lets those of the delayed requests land that `is_due` picks, and says how many did.
     pub fn deliver(&self, mut is_due: impl FnMut() -> bool) -> usize {
-        let due: Vec<Request> = self.0.delayed.lock().unwrap().extract_if(.., |_| is_due()).collect();
-        due.iter().filter_map(|request| self.forward(request)).count()
+        let due: Vec<Request> = self
+            .0
+            .delayed
+            .lock()
+            .unwrap()
+            .extract_if(.., |_| is_due())
+            .collect();
+        due.iter()
+            .filter_map(|request| self.forward(request))
+            .count()
     }
 
     /// The API server's reply; none while that is down.
     pub fn forward(&self, request: &Request) -> Option<(u16, Vec<u8>)> {
-        let head = http::Request::builder().method(request.method.as_str()).uri(&request.target);
+        let head = http::Request::builder()
+            .method(request.method.as_str())
+            .uri(&request.target);
         let head = head.header("accept", &request.accept);
-        let request = head.header("content-type", "application/json").body(Body::from(request.body.clone())).unwrap();
+        let request = head
+            .header("content-type", "application/json")
+            .body(Body::from(request.body.clone()))
+            .unwrap();
         RUNTIME.block_on(async {
             let (head, body) = self.0.upstream.send(request).await.ok()?.into_parts();
-            Some((head.status.as_u16(), body.collect_bytes().await.ok()?.to_vec()))
+            Some((
+                head.status.as_u16(),
+                body.collect_bytes().await.ok()?.to_vec(),
+            ))
         })
     }
 
@@ -153,16 +179,24 @@ impl Proxy {
             let (code, body) = match fate {
                 Fate::Pass => self.forward(&request)?,
                 Fate::LoseReply => return self.forward(&request).map(drop),
-                Fate::LandAndFail => self.forward(&request).map(|_| status(500, "InternalError"))?,
+                Fate::LandAndFail => self
+                    .forward(&request)
+                    .map(|_| status(500, "InternalError"))?,
                 Fate::Delay => status(504, "Timeout"),
                 Fate::Stall => return reader.read_to_end(&mut Vec::new()).ok().map(drop),
                 Fate::Throttle(_) => (429, b"Too many requests, please try again later.".into()),
                 Fate::Refuse(code, reason) => status(code, reason),
                 Fate::Page(code) => (code, b"<html>no backend</html>".into()),
             };
-            let wait =
-                if let Fate::Throttle(seconds) = fate { format!("Retry-After: {seconds}\r\n") } else { String::new() };
-            let head = format!("HTTP/1.1 {code} -\r\n{wait}Content-Length: {}\r\n\r\n", body.len());
+            let wait = if let Fate::Throttle(seconds) = fate {
+                format!("Retry-After: {seconds}\r\n")
+            } else {
+                String::new()
+            };
+            let head = format!(
+                "HTTP/1.1 {code} -\r\n{wait}Content-Length: {}\r\n\r\n",
+                body.len()
+            );
             stream.write_all(&[head.as_bytes(), &body].concat()).ok()?;
         }
     }
@@ -178,12 +212,25 @@ fn status(code: u16, reason: &str) -> (u16, Vec<u8>) {
 }
 
 fn read_request(reader: &mut impl BufRead) -> Option<Request> {
-    let head: Vec<String> = reader.lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let head: Vec<String> = reader
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
     let mut words = head.first()?.split(' ').map(str::to_owned);
-    let header = |name: &str| head.iter().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
+    let header = |name: &str| {
+        head.iter()
+            .find_map(|line| line.strip_prefix(name))
+            .unwrap_or_default()
+    };
     let mut body = vec![0; header("content-length: ").parse().unwrap_or(0)];
     reader.read_exact(&mut body).ok()?;
-    Some(Request { method: words.next()?, target: words.next()?, accept: header("accept: ").into(), body })
+    Some(Request {
+        method: words.next()?,
+        target: words.next()?,
+        accept: header("accept: ").into(),
+        body,
+    })
 }
 
 impl Request {

@@ -27,13 +27,19 @@ pub struct Rig {
 
 impl Rig {
     pub fn on_cluster() -> Self {
-        let rig = Self { cluster: Some(Cluster::create()), folder: tempfile::tempdir().unwrap() };
+        let rig = Self {
+            cluster: Some(Cluster::create()),
+            folder: tempfile::tempdir().unwrap(),
+        };
         rig.cluster().install_kubeconfig(rig.kubeconfig());
         rig
     }
 
     pub fn on_files() -> Self {
-        Self { cluster: None, folder: tempfile::tempdir().unwrap() }
+        Self {
+            cluster: None,
+            folder: tempfile::tempdir().unwrap(),
+        }
     }
 
     pub fn both() -> [Self; 2] {
@@ -60,7 +66,9 @@ impl Rig {
 
     fn location(&self, kubeconfig: impl FnOnce(&Cluster) -> PathBuf) -> Location {
         let on_files = Location::Folder(self.data_dir(NODE).join("leases"));
-        self.cluster.as_ref().map_or(on_files, |cluster| Location::Kubeconfig(kubeconfig(cluster)))
+        self.cluster.as_ref().map_or(on_files, |cluster| {
+            Location::Kubeconfig(kubeconfig(cluster))
+        })
     }
 
     /// A config whose `ipam` has these keys, and those that lead to the rig's store.
@@ -69,7 +77,13 @@ impl Rig {
             Some(_) => json!({"kubernetes": {"kubeconfig": self.kubeconfig()}}),
             None => json!({"datastore": "file"}),
         };
-        let ipam = merged(merged(json!({"type": IPAM, "dataDir": self.data_dir(node)}), &store), keys);
+        let ipam = merged(
+            merged(
+                json!({"type": IPAM, "dataDir": self.data_dir(node)}),
+                &store,
+            ),
+            keys,
+        );
         json!({"cniVersion": "1.1.0", "name": "rail", "ipam": ipam})
     }
 
@@ -88,7 +102,13 @@ impl Rig {
     /// Works on the store through the library.
     pub fn session<T>(&self, work: impl AsyncFnOnce(Session<'_, AnyStore, Deadline>) -> T) -> T {
         let store = self.location(Cluster::kubeconfig).open();
-        block_on(async { work(Session { store: &store, patience: &Deadline::after(Duration::from_secs(120)) }).await })
+        block_on(async {
+            work(Session {
+                store: &store,
+                patience: &Deadline::after(Duration::from_secs(120)),
+            })
+            .await
+        })
     }
 
     pub fn leases(&self) -> Vec<Lease> {
@@ -103,42 +123,76 @@ impl Rig {
 
     /// Deletes a Lease behind its holder's back, as an operator or a restore of etcd does.
     pub fn remove_lease(&self, address: IpAddr) {
-        self.session(async |session| session.delete_if(&Slot::new("", address), None, |_| true).await.unwrap());
+        self.session(async |session| {
+            session
+                .delete_if(&Slot::new("", address), None, |_| true)
+                .await
+                .unwrap()
+        });
     }
 
     /// The node's sweep, as the agent runs it: through the plugins' kubeconfig.
     pub fn sweep(&self, node: &str) -> anyhow::Result<Sweep> {
-        let (location, wait) = (self.location(|_| self.kubeconfig()), Duration::from_secs(30));
+        let (location, wait) = (
+            self.location(|_| self.kubeconfig()),
+            Duration::from_secs(30),
+        );
         let identity = Identity::of_this_machine(node.into()).unwrap();
-        let (store, node) = (location.open(), LocalNode::new(identity, &self.data_dir(node), location, wait));
-        block_on(async { Allocator::new(&store, &Deadline::after(wait), &node).sweep().await })
+        let (store, node) = (
+            location.open(),
+            LocalNode::new(identity, &self.data_dir(node), location, wait),
+        );
+        block_on(async {
+            Allocator::new(&store, &Deadline::after(wait), &node)
+                .sweep()
+                .await
+        })
     }
 
     /// The repair that follows it.
     pub fn repair(&self, node: &str) -> anyhow::Result<Vec<Repair>> {
-        let (location, wait) = (self.location(|_| self.kubeconfig()), Duration::from_secs(30));
-        let (identity, own) = (Identity::of_this_machine(node.into()).unwrap(), Query::Node(node.into()));
-        let (store, node) = (location.open(), LocalNode::new(identity, &self.data_dir(node), location, wait));
+        let (location, wait) = (
+            self.location(|_| self.kubeconfig()),
+            Duration::from_secs(30),
+        );
+        let (identity, own) = (
+            Identity::of_this_machine(node.into()).unwrap(),
+            Query::Node(node.into()),
+        );
+        let (store, node) = (
+            location.open(),
+            LocalNode::new(identity, &self.data_dir(node), location, wait),
+        );
         block_on(async {
             let deadline = Deadline::after(wait);
             let allocator = Allocator::new(&store, &deadline, &node);
-            allocator.repair(&allocator.session.list(&own).await?, false).await
+            allocator
+                .repair(&allocator.session.list(&own).await?, false)
+                .await
         })
     }
 
     /// The records, locks and drafts of every node.
     pub fn node_files(&self) -> Vec<PathBuf> {
-        let found = sh(&format!("find {} -type f -path '*/ipam/*/*'", self.folder.path().display()));
+        let found = sh(&format!(
+            "find {} -type f -path '*/ipam/*/*'",
+            self.folder.path().display()
+        ));
         found.lines().map(PathBuf::from).collect()
     }
 
     /// The files that killed writes have left.
     pub fn drafts(&self) -> String {
-        sh(&format!("find {} -name '*.draft'", self.folder.path().display()))
+        sh(&format!(
+            "find {} -name '*.draft'",
+            self.folder.path().display()
+        ))
     }
 
     pub fn lose_records(&self) {
-        self.node_files().iter().for_each(|file| fs::remove_file(file).unwrap());
+        self.node_files()
+            .iter()
+            .for_each(|file| fs::remove_file(file).unwrap());
     }
 
     #[track_caller]
@@ -163,7 +217,16 @@ pub fn sorted(addresses: impl IntoIterator<Item = IpAddr>) -> Vec<IpAddr> {
 
 pub fn addresses_in(result: &Value) -> Vec<IpAddr> {
     let entries = result["ips"].as_array().unwrap().iter();
-    entries.map(|entry| ip(entry["address"].as_str().unwrap().split_once('/').unwrap().0)).collect()
+    entries
+        .map(|entry| {
+            ip(entry["address"]
+                .as_str()
+                .unwrap()
+                .split_once('/')
+                .unwrap()
+                .0)
+        })
+        .collect()
 }
 
 /// The addresses of an ADD that must have succeeded.
@@ -174,5 +237,8 @@ pub fn given(reply: Reply) -> Vec<IpAddr> {
 
 /// The call for another pod, which shares the sandbox: thousands of namespaces would only slow a test down.
 pub fn as_pod(call: &Invocation, name: &str) -> Invocation {
-    call.clone().env("CNI_CONTAINERID", name).env("CNI_ARGS", format!("K8S_POD_NAMESPACE=default;K8S_POD_NAME={name}"))
+    call.clone().env("CNI_CONTAINERID", name).env(
+        "CNI_ARGS",
+        format!("K8S_POD_NAMESPACE=default;K8S_POD_NAME={name}"),
+    )
 }

@@ -12,10 +12,14 @@ use crate::rig::{Rig, as_pod, given, sorted};
 #[test]
 fn a_burst_of_1024_pods_takes_2048_addresses_at_a_flat_cost() {
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
-    let keys = json!({"ipRanges": [{"range": "10.40.0.0/18"}, {"range": "fd40::/64"}], "timeout": 35});
+    let keys =
+        json!({"ipRanges": [{"range": "10.40.0.0/18"}, {"range": "fd40::/64"}], "timeout": 35});
     let proxy = Proxy::before(&rig);
     let start = |number: usize| {
-        let call = as_pod(&rig.call_on(&format!("node-{}", number / 8), &keys, &pod), &format!("pod-{number}"));
+        let call = as_pod(
+            &rig.call_on(&format!("node-{}", number / 8), &keys, &pod),
+            &format!("pod-{number}"),
+        );
         if number.is_multiple_of(16) {
             kill::before_step(&call, "ADD", number / 16 % 16);
             call.del().ok();
@@ -26,7 +30,10 @@ fn a_burst_of_1024_pods_takes_2048_addresses_at_a_flat_cost() {
     for quarter in 0..4 {
         all.extend(in_parallel(16, quarter * 256..(quarter + 1) * 256, start).concat());
         let requests = proxy.take_seen().len();
-        assert!(requests <= 512 * 5 / 4, "quarter {quarter} made {requests} requests for 512 addresses");
+        assert!(
+            requests <= 512 * 5 / 4,
+            "quarter {quarter} made {requests} requests for 512 addresses"
+        );
     }
     assert_eq!(BTreeSet::from_iter(&all).len(), 2048);
     assert_eq!(rig.held(), sorted(all));
@@ -40,7 +47,10 @@ fn churn_at_nine_tenths_full_never_doubles_an_address_or_says_exhausted() {
         let (pod, live) = (Pod::create(), Mutex::new(BTreeSet::new()));
         let keys = json!({"range": "10.40.0.1-10.40.0.60/24", "timeout": 35});
         let call = |round: usize, place: usize| {
-            as_pod(&rig.call_on(&format!("node-{}", place % 8), &keys, &pod), &format!("job-{round}-{place}"))
+            as_pod(
+                &rig.call_on(&format!("node-{}", place % 8), &keys, &pod),
+                &format!("job-{round}-{place}"),
+            )
         };
         let mut job = vec![None; PODS];
         for round in 1..=ROUNDS {
@@ -51,7 +61,10 @@ fn churn_at_nine_tenths_full_never_doubles_an_address_or_says_exhausted() {
                     call(round - 1, place).del().ok();
                 }
                 let new = (round < ROUNDS).then(|| given(call(round, place).add())[0]);
-                assert!(new.is_none_or(|address| live.lock().unwrap().insert(address)), "{new:?} is live twice");
+                assert!(
+                    new.is_none_or(|address| live.lock().unwrap().insert(address)),
+                    "{new:?} is live twice"
+                );
                 new
             });
         }

@@ -30,17 +30,29 @@ fn no_token_is_logged_printed_or_stored() {
             "range": "10.40.0.0/24", "log_level": "debug", "log_file": log_file, "etcd_password": WRONG,
             "timeout": if works { 20 } else { 1 }, "dataDir": logs.join(number.to_string()),
         });
-        let call = rig.call(&keys, &pod).env("RUST_LOG", "trace").env("RUST_BACKTRACE", "full");
+        let call = rig
+            .call(&keys, &pod)
+            .env("RUST_LOG", "trace")
+            .env("RUST_BACKTRACE", "full");
         let added = call.add();
         assert_eq!(added.succeeded, works, "{kubeconfig}\n{added:?}");
         seen += &format!("{added:?} {:?}", rig.cluster().leases());
-        seen.extend(files_under(logs).iter().map(|file| fs::read_to_string(file).unwrap()));
+        seen.extend(
+            files_under(logs)
+                .iter()
+                .map(|file| fs::read_to_string(file).unwrap()),
+        );
         seen += &format!("{:?} {:?}", call.run("STATUS"), call.del());
         assert_eq!(leak_in(&seen, token), None, "{kubeconfig}");
     }
-    for sign_of_logging in
-        ["DEBUG", "POST /apis/", "401 Unauthorized", "no new credential", r#""verb":"ADD""#, r#""isGiven":true"#]
-    {
+    for sign_of_logging in [
+        "DEBUG",
+        "POST /apis/",
+        "401 Unauthorized",
+        "no new credential",
+        r#""verb":"ADD""#,
+        r#""isGiven":true"#,
+    ] {
         assert!(seen.contains(sign_of_logging), "{sign_of_logging}");
     }
 }

@@ -19,8 +19,14 @@ fn an_add_is_one_post_and_a_del_one_delete() {
     let (proxy, call) = (Proxy::before(&rig), rig.call(&range(), &pod));
     let address = given(call.add())[0];
     assert_eq!(proxy.take_methods(), ["POST"]);
-    assert_eq!(rig.cluster().leases()[0].metadata.name, Some(address.to_string()));
-    assert_eq!(rig.cluster().holders(), [format!("default/{}/net1", pod.name)]);
+    assert_eq!(
+        rig.cluster().leases()[0].metadata.name,
+        Some(address.to_string())
+    );
+    assert_eq!(
+        rig.cluster().holders(),
+        [format!("default/{}/net1", pod.name)]
+    );
     call.del().ok();
     assert_eq!(proxy.take_methods(), ["DELETE"]);
     rig.assert_empty();
@@ -28,7 +34,10 @@ fn an_add_is_one_post_and_a_del_one_delete() {
 
 #[test]
 fn the_result_has_the_gateway_routes_dns_and_static_addresses() {
-    let (routes, dns) = (json!([{"dst": "10.0.0.0/8", "gw": "10.40.0.1"}]), json!({"nameservers": ["10.0.0.2"]}));
+    let (routes, dns) = (
+        json!([{"dst": "10.0.0.0/8", "gw": "10.40.0.1"}]),
+        json!({"nameservers": ["10.0.0.2"]}),
+    );
     let fixed = json!({"address": "172.16.0.5/16", "gateway": "172.16.0.1"});
     let keys = json!({
         "range": "10.40.0.9-10.40.0.9/24", "ipRanges": [{"range": "fd40::9-fd40::9/64"}],
@@ -38,7 +47,10 @@ fn the_result_has_the_gateway_routes_dns_and_static_addresses() {
     for rig in Rig::both() {
         let pod = Pod::create();
         let result = rig.call(&keys, &pod).add().ok();
-        assert_eq!(result, json!({"cniVersion": "1.1.0", "ips": ips, "routes": routes, "dns": dns}));
+        assert_eq!(
+            result,
+            json!({"cniVersion": "1.1.0", "ips": ips, "routes": routes, "dns": dns})
+        );
         assert_eq!(rig.held(), [ip("10.40.0.9"), ip("fd40::9")]);
         rig.call(&keys, &pod).check(&result).ok();
     }
@@ -51,7 +63,13 @@ fn a_repeated_add_gives_the_same_addresses_even_if_they_have_been_excluded_since
         let pod = Pod::create();
         let first = given(rig.call(&keys, &pod).add());
         assert_eq!(given(rig.call(&keys, &pod).add()), first);
-        assert_eq!(given(rig.call(&merged(keys.clone(), &json!({"exclude": [first[2]]})), &pod).add()), first);
+        assert_eq!(
+            given(
+                rig.call(&merged(keys.clone(), &json!({"exclude": [first[2]]})), &pod)
+                    .add()
+            ),
+            first
+        );
         assert_eq!(rig.held(), sorted(first));
     }
 }
@@ -70,10 +88,14 @@ fn a_pods_successor_gets_its_address_back_but_never_shares_it() {
 #[test]
 fn a_runtime_that_names_no_pod_is_served_and_its_container_ids_may_recur_on_other_nodes() {
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
-    let [here, there] = [NODE, "node-b"].map(|node| rig.call_on(node, &range(), &pod).env("CNI_ARGS", ""));
+    let [here, there] =
+        [NODE, "node-b"].map(|node| rig.call_on(node, &range(), &pod).env("CNI_ARGS", ""));
     let (own, other) = (given(here.add()), given(there.add()));
     assert_ne!(own, other);
-    assert_eq!(rig.cluster().holders()[0], format!("{}/net1", pod.container_id));
+    assert_eq!(
+        rig.cluster().holders()[0],
+        format!("{}/net1", pod.container_id)
+    );
     rig.lose_records();
     here.del().ok();
     assert_eq!(rig.held(), other);
@@ -86,8 +108,13 @@ fn a_failed_dual_stack_add_keeps_nothing_but_what_an_earlier_add_gave() {
     for rig in Rig::both() {
         let (first, second) = (Pod::create(), Pod::create());
         rig.call(&full, &first).add().ok();
-        rig.call(&dual, &second).add().refused(EXHAUSTED, &["fd40::7/128"]);
-        assert_eq!((rig.held(), rig.node_files().len()), (vec![ip("fd40::7")], 1));
+        rig.call(&dual, &second)
+            .add()
+            .refused(EXHAUSTED, &["fd40::7/128"]);
+        assert_eq!(
+            (rig.held(), rig.node_files().len()),
+            (vec![ip("fd40::7")], 1)
+        );
         let in_use = given(rig.call(&range(), &second).add())[0];
         rig.call(&dual, &second).add().refused(EXHAUSTED, &[]);
         assert_eq!(rig.held(), [in_use, ip("fd40::7")]);
@@ -120,15 +147,19 @@ fn check_sees_a_lease_that_is_gone_or_anothers_with_or_without_the_record() {
         let call = rig.call(&keys, &pod);
         let result = call.add().ok();
         call.check(&result).ok();
-        call.check(&json!({"ips": [{"address": "10.9.9.9/24"}]})).refused(100, &["holds none", "10.9.9.9"]);
+        call.check(&json!({"ips": [{"address": "10.9.9.9/24"}]}))
+            .refused(100, &["holds none", "10.9.9.9"]);
         call.run("CHECK").refused(7, &["prevResult"]);
         rig.lose_records();
         call.check(&result).ok();
-        rig.call(&json!({"range": "10.99.0.0/24"}), &pod).check(&result).ok();
+        rig.call(&json!({"range": "10.99.0.0/24"}), &pod)
+            .check(&result)
+            .ok();
         rig.remove_lease(addresses_in(&result)[0]);
         call.check(&result).refused(100, &["10.40.0.7", "is gone"]);
         rig.call(&keys, &thief).add().ok();
-        call.check(&result).refused(100, &["10.40.0.7", &format!("default/{}/net1", thief.name)]);
+        call.check(&result)
+            .refused(100, &["10.40.0.7", &format!("default/{}/net1", thief.name)]);
     }
 }
 
@@ -149,8 +180,14 @@ fn gc_frees_only_this_nodes_unlisted_attachments_of_this_network() {
             rig.lose_records();
         }
         let valid = json!([{"containerID": pods[0].container_id, "ifname": "net1"}]);
-        rig.invocation(IPAM, NODE, &range()).with("cni.dev/valid-attachments", valid).run("GC").ok();
-        assert_eq!((rig.held(), rig.node_files().len()), (kept, if has_records { 3 } else { 0 }));
+        rig.invocation(IPAM, NODE, &range())
+            .with("cni.dev/valid-attachments", valid)
+            .run("GC")
+            .ok();
+        assert_eq!(
+            (rig.held(), rig.node_files().len()),
+            (kept, if has_records { 3 } else { 0 })
+        );
     }
 }
 
@@ -159,7 +196,9 @@ fn status_fails_only_while_an_add_would() {
     let keys = json!({"range": "10.40.0.7/32"});
     let tors = json!({"tors": [keys, {"range": "10.40.1.0/24"}]});
     for rig in Rig::both() {
-        let (pod, status) = (Pod::create(), |keys: &Value| rig.invocation(IPAM, NODE, keys).run("STATUS"));
+        let (pod, status) = (Pod::create(), |keys: &Value| {
+            rig.invocation(IPAM, NODE, keys).run("STATUS")
+        });
         status(&keys).ok();
         rig.call(&keys, &pod).add().ok();
         status(&keys).refused(50, &["10.40.0.7/32", "exhausted"]);
@@ -175,10 +214,25 @@ fn status_fails_only_while_an_add_would() {
 #[test]
 fn the_log_names_the_address_and_never_the_token() {
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
-    let config = rig.config_on(NODE, &merged(range(), &json!({"log_level": "debug", "log_file": rig.path("log")})));
-    let reply = Invocation::new(IPAM, &config).pod(&pod).env("RUST_LOG", "trace").add();
+    let config = rig.config_on(
+        NODE,
+        &merged(
+            range(),
+            &json!({"log_level": "debug", "log_file": rig.path("log")}),
+        ),
+    );
+    let reply = Invocation::new(IPAM, &config)
+        .pod(&pod)
+        .env("RUST_LOG", "trace")
+        .add();
     let log = fs::read_to_string(rig.path("log")).unwrap() + &reply.log;
     let kubeconfig = fs::read_to_string(rig.kubeconfig()).unwrap();
-    assert!(log.contains(&given(reply)[0].to_string()) && log.contains("POST"), "{log}");
-    assert!(!log.contains(&kubeconfig.split_once("token: ").unwrap().1[..32]), "{log}");
+    assert!(
+        log.contains(&given(reply)[0].to_string()) && log.contains("POST"),
+        "{log}"
+    );
+    assert!(
+        !log.contains(&kubeconfig.split_once("token: ").unwrap().1[..32]),
+        "{log}"
+    );
 }

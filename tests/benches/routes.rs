@@ -2,7 +2,11 @@
 //!
 //! Each round gives every plugin a fresh pod with a Calico-like `eth0`, and the plugins take turns at each interface.
 //! A time is that of the whole process. RAILYARD_ROUNDS sets the rounds, RAILYARD_UPSTREAM_SBR another upstream.
-#![allow(clippy::unwrap_used, clippy::print_stdout, reason = "a benchmark prints its figures, and panics on failure")]
+#![allow(
+    clippy::unwrap_used,
+    clippy::print_stdout,
+    reason = "a benchmark prints its figures, and panics on failure"
+)]
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -53,27 +57,53 @@ fn new_pod() -> Pod {
 fn plug(pod: &Pod, number: usize, is_dual_stack: bool, program: &Path) -> Invocation {
     let name = format!("net{number}");
     let mut ips = vec![(format!("10.40.{number}.50/24"), format!("10.40.{number}.1"))];
-    ips.extend(is_dual_stack.then(|| (format!("fd40:{number}::50/64"), format!("fd40:{number}::1"))));
-    let lines: String = ips.iter().map(|(address, _)| format!("address add {address} dev {name}\n")).collect();
+    ips.extend(
+        is_dual_stack.then(|| (format!("fd40:{number}::50/64"), format!("fd40:{number}::1"))),
+    );
+    let lines: String = ips
+        .iter()
+        .map(|(address, _)| format!("address add {address} dev {name}\n"))
+        .collect();
     add_link(pod, &name, &lines);
-    let ips: Vec<_> = ips.iter().map(|(address, gateway)| json!({"address": address, "gateway": gateway})).collect();
+    let ips: Vec<_> = ips
+        .iter()
+        .map(|(address, gateway)| json!({"address": address, "gateway": gateway}))
+        .collect();
     let result = json!({"cniVersion": "1.0.0", "ips": ips});
-    let config = json!({"cniVersion": "1.0.0", "name": "rail", "type": "sbr", "prevResult": result});
-    Invocation::of(program.to_owned(), &config).pod(pod).ifname(&name)
+    let config =
+        json!({"cniVersion": "1.0.0", "name": "rail", "type": "sbr", "prevResult": result});
+    Invocation::of(program.to_owned(), &config)
+        .pod(pod)
+        .ifname(&name)
 }
 
 /// Returns the pods too: tearing one down would take the kernel's routing lock in the middle of a measurement.
 fn measure(rounds: usize, is_dual_stack: bool) -> ([Contender; 3], Vec<Pod>) {
-    let upstream = env::var_os("RAILYARD_UPSTREAM_SBR").map_or_else(|| lab::upstream("sbr"), PathBuf::from);
-    let programs =
-        [("cni-sbr", lab::executable("cni-sbr")), ("as sbr", lab::executable("sbr")), ("upstream", upstream)];
-    let mut contenders = programs.map(|(label, program)| Contender { label, program, times: Default::default() });
+    let upstream =
+        env::var_os("RAILYARD_UPSTREAM_SBR").map_or_else(|| lab::upstream("sbr"), PathBuf::from);
+    let programs = [
+        ("cni-sbr", lab::executable("cni-sbr")),
+        ("as sbr", lab::executable("sbr")),
+        ("upstream", upstream),
+    ];
+    let mut contenders = programs.map(|(label, program)| Contender {
+        label,
+        program,
+        times: Default::default(),
+    });
     let mut kept = Vec::new();
     for round in 0..rounds {
         let pods = [(); 3].map(|()| new_pod());
-        for (interface, turn) in (0..INTERFACES).flat_map(|interface| (0..3).map(move |turn| (interface, turn))) {
+        for (interface, turn) in
+            (0..INTERFACES).flat_map(|interface| (0..3).map(move |turn| (interface, turn)))
+        {
             let place = (round + turn) % 3;
-            let call = plug(&pods[place], interface + 1, is_dual_stack, &contenders[place].program);
+            let call = plug(
+                &pods[place],
+                interface + 1,
+                is_dual_stack,
+                &contenders[place].program,
+            );
             let (time, reply) = timed(|| call.add());
             contenders[place].times[interface].push(time);
             reply.ok();
@@ -86,16 +116,29 @@ fn measure(rounds: usize, is_dual_stack: bool) -> ([Contender; 3], Vec<Pod>) {
 /// Prints the figures, and returns whether they reach the targets.
 fn report(contenders: &[Contender; 3]) -> bool {
     let last = INTERFACES - 1;
-    println!("{:10}{:>28}{:>28}{:>28}{:>12}", "", "1st", "2nd", "16th", "16th / 1st");
+    println!(
+        "{:10}{:>28}{:>28}{:>28}{:>12}",
+        "", "1st", "2nd", "16th", "16th / 1st"
+    );
     for contender in contenders {
         let cells = [0, 1, last].map(|interface| {
-            let [best, low, median, high] = [0, 25, 50, 75].map(|percent| contender.quantile(interface, percent));
-            format!("{:>28}", format!("{median:.2} ({low:.2}-{high:.2}) {best:.2}"))
+            let [best, low, median, high] =
+                [0, 25, 50, 75].map(|percent| contender.quantile(interface, percent));
+            format!(
+                "{:>28}",
+                format!("{median:.2} ({low:.2}-{high:.2}) {best:.2}")
+            )
         });
-        println!("{:10}{}{:>12.2}", contender.label, cells.concat(), contender.median(last) / contender.median(0));
+        println!(
+            "{:10}{}{:>12.2}",
+            contender.label,
+            cells.concat(),
+            contender.median(last) / contender.median(0)
+        );
     }
     let [ours, _, upstream] = contenders;
-    let [first, sixteenth] = [0, last].map(|interface| upstream.median(interface) / ours.median(interface));
+    let [first, sixteenth] =
+        [0, last].map(|interface| upstream.median(interface) / ours.median(interface));
     let growth = ours.median(last) / ours.median(0);
     let is_reached = first.min(sixteenth) >= LEAST_SPEED_UP && growth <= MOST_GROWTH;
     println!(
@@ -116,5 +159,7 @@ fn main() -> ExitCode {
         let (contenders, pods) = measure(rounds, is_dual_stack);
         (report(&contenders), pods)
     });
-    ExitCode::from(u8::from(!outcomes.iter().all(|(is_reached, _)| *is_reached)))
+    ExitCode::from(u8::from(
+        !outcomes.iter().all(|(is_reached, _)| *is_reached),
+    ))
 }

@@ -14,7 +14,9 @@ use crate::site::{Site, readme_steps, type_in};
 
 /// Runs a command in the agent's container. The lab's API server cannot reach the kubelet, as `kubectl exec` needs.
 fn in_the_agent(command: &str) -> String {
-    let container = sh("kubectl -n railyard get pods -o jsonpath={.items[0].status.containerStatuses[0].containerID}");
+    let container = sh(
+        "kubectl -n railyard get pods -o jsonpath={.items[0].status.containerStatuses[0].containerID}",
+    );
     sh(&format!(
         "runc --root /run/containerd/runc/k8s.io exec {} {command}",
         container.trim_start_matches("containerd://")
@@ -26,43 +28,85 @@ fn words(text: &str) -> BTreeSet<String> {
 }
 
 /// Returns the pod's RDMA devices.
-fn the_job_runs_unprivileged_on_its_own_rails(pod: &RunningPod, idle: &BTreeMap<String, Value>) -> [String; 2] {
+fn the_job_runs_unprivileged_on_its_own_rails(
+    pod: &RunningPod,
+    idle: &BTreeMap<String, Value>,
+) -> [String; 2] {
     pod.wait_until_running();
-    wait_until("the job has started", || pod.exec("cat /proc/1/comm") == "sleep");
+    wait_until("the job has started", || {
+        pod.exec("cat /proc/1/comm") == "sleep"
+    });
     let variables = pod.exec("cat /proc/1/environ");
     let variable = |name: &str| {
-        let value = variables.split('\0').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+        let value = variables
+            .split('\0')
+            .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
         value.unwrap_or_else(|| panic!("the job has no {name}: {variables:?}"))
     };
-    let vfs = ["PCIDEVICE_RAILYARD_CNI_RAIL0", "PCIDEVICE_RAILYARD_CNI_RAIL1"].map(variable);
-    let [devices, files] = ["name", "uverbs"].map(|key| vfs.map(|vf| idle[vf]["rdma"][key].as_str().unwrap()));
-    assert_eq!(variable("NCCL_IB_HCA"), format!("={}:1,{}:1", devices[0], devices[1]));
+    let vfs = [
+        "PCIDEVICE_RAILYARD_CNI_RAIL0",
+        "PCIDEVICE_RAILYARD_CNI_RAIL1",
+    ]
+    .map(variable);
+    let [devices, files] =
+        ["name", "uverbs"].map(|key| vfs.map(|vf| idle[vf]["rdma"][key].as_str().unwrap()));
+    assert_eq!(
+        variable("NCCL_IB_HCA"),
+        format!("={}:1,{}:1", devices[0], devices[1])
+    );
     assert_eq!(variable("NCCL_IB_GID_INDEX"), "3");
-    assert_eq!(words(&pod.exec("ls /sys/class/infiniband")), words(&devices.join(" ")));
-    assert_eq!(words(&pod.exec("ls /dev/infiniband")), words(&format!("rdma_cm {}", files.join(" "))));
-    let rights = format!("sh -ec ': <>/dev/infiniband/{}; echo $(id -u) $(grep CapBnd /proc/1/status)'", files[0]);
+    assert_eq!(
+        words(&pod.exec("ls /sys/class/infiniband")),
+        words(&devices.join(" "))
+    );
+    assert_eq!(
+        words(&pod.exec("ls /dev/infiniband")),
+        words(&format!("rdma_cm {}", files.join(" ")))
+    );
+    let rights = format!(
+        "sh -ec ': <>/dev/infiniband/{}; echo $(id -u) $(grep CapBnd /proc/1/status)'",
+        files[0]
+    );
     assert_eq!(pod.exec(&rights), format!("1000 CapBnd: {:016}", 0));
     devices.map(str::to_owned)
 }
 
 fn multus_publishes_each_rails_address_and_rdma_device(pod: &RunningPod, devices: &[String; 2]) {
-    let status: Value = serde_json::from_str(&pod.object().annotations()["k8s.v1.cni.cncf.io/network-status"]).unwrap();
+    let status: Value =
+        serde_json::from_str(&pod.object().annotations()["k8s.v1.cni.cncf.io/network-status"])
+            .unwrap();
     for (place, interface) in ["net1", "net2"].into_iter().enumerate() {
         let rail = &status[place + 1];
-        assert_eq!((&rail["interface"], &rail["ips"]), (&json!(interface), &json!([pod.address(interface)])));
-        assert_eq!(rail["device-info"]["pci"]["rdma-device"], devices[place], "{status}");
+        assert_eq!(
+            (&rail["interface"], &rail["ips"]),
+            (&json!(interface), &json!([pod.address(interface)]))
+        );
+        assert_eq!(
+            rail["device-info"]["pci"]["rdma-device"], devices[place],
+            "{status}"
+        );
     }
 }
 
 fn the_agent_gives_back_what_a_sandbox_held_that_died_without_a_del(site: &Site) {
     let (before, holders, pod) = (host::snapshot(), site.holders(), Pod::create());
-    let vf = Vf::all().into_iter().find(|vf| vf.rdma_device().is_some()).unwrap();
+    let vf = Vf::all()
+        .into_iter()
+        .find(|vf| vf.rdma_device().is_some())
+        .unwrap();
     let mut config = lab::json_file("conf-examples/two-rails.conflist")["plugins"][0].take();
-    (config["name"], config["deviceID"], config["vlan"]) = (json!("rails"), json!(vf.address), json!(240));
-    Invocation::of(format!("{BIN_DIR}/cni-sriov-rdma").into(), &config).env("CNI_PATH", BIN_DIR).pod(&pod).add().ok();
+    (config["name"], config["deviceID"], config["vlan"]) =
+        (json!("rails"), json!(vf.address), json!(240));
+    Invocation::of(format!("{BIN_DIR}/cni-sriov-rdma").into(), &config)
+        .env("CNI_PATH", BIN_DIR)
+        .pod(&pod)
+        .add()
+        .ok();
     assert_eq!(site.holders().len(), holders.len() + 1);
     pod.netns.destroy();
-    wait_until("the agent has swept", || site.holders() == holders && host::snapshot() == before);
+    wait_until("the agent has swept", || {
+        site.holders() == holders && host::snapshot() == before
+    });
 }
 
 fn the_node_is_labelled(site: &Site) {
@@ -76,7 +120,9 @@ fn the_node_is_labelled(site: &Site) {
     ];
     wait_until("the Node is labelled", || {
         let found = node(&site.jobs).metadata.labels.unwrap();
-        labels.iter().all(|(key, value)| found.get(*key).is_some_and(|found| found == value))
+        labels
+            .iter()
+            .all(|(key, value)| found.get(*key).is_some_and(|found| found == value))
     });
 }
 
@@ -84,11 +130,15 @@ fn the_node_is_labelled(site: &Site) {
 fn the_readmes_steps_give_two_unprivileged_jobs_their_own_rails_until_they_are_deleted() {
     let (idle, site) = (host::snapshot(), Site::installed());
     type_in(&readme_steps().1);
-    let pods =
-        [RunningPod::named(&site.jobs, "worker-0"), RunningPod::example(&site.jobs, "two-rails.pod.yaml", "other")];
+    let pods = [
+        RunningPod::named(&site.jobs, "worker-0"),
+        RunningPod::example(&site.jobs, "two-rails.pod.yaml", "other"),
+    ];
     type_in("kubectl -n railyard rollout status daemonset railyard --timeout 5m");
     wait_for_both_rails(&site.jobs, [4, 4]);
-    let devices = pods.each_ref().map(|pod| the_job_runs_unprivileged_on_its_own_rails(pod, &idle));
+    let devices = pods
+        .each_ref()
+        .map(|pod| the_job_runs_unprivileged_on_its_own_rails(pod, &idle));
     assert_eq!(BTreeSet::from_iter(devices.iter().flatten()).len(), 4);
     assert_eq!(site.holders().len(), 4);
     if Multus::chosen() != Multus::StandIn {
@@ -99,15 +149,23 @@ fn the_readmes_steps_give_two_unprivileged_jobs_their_own_rails_until_they_are_d
     sh(&format!("ping -c 1 -w 20 -I rail1 {address}"));
 
     let diagnosis = in_the_agent("railyard doctor default/worker-0 || true");
-    assert!(diagnosis.contains(&address) && diagnosis.contains("tor-b"), "{diagnosis}");
-    assert_eq!(in_the_agent("railyard resources").matches("4 of 4").count(), 2);
+    assert!(
+        diagnosis.contains(&address) && diagnosis.contains("tor-b"),
+        "{diagnosis}"
+    );
+    assert_eq!(
+        in_the_agent("railyard resources").matches("4 of 4").count(),
+        2
+    );
     the_agent_gives_back_what_a_sandbox_held_that_died_without_a_del(&site);
     the_node_is_labelled(&site);
 
     // The agent's pod takes its own token with it, as in an upgrade. The plugins' must still work.
     let select = |selector: Value| {
         let patch = json!({"spec": {"template": {"spec": {"nodeSelector": selector}}}});
-        type_in(&format!("kubectl -n railyard patch daemonset railyard -p '{patch}'"));
+        type_in(&format!(
+            "kubectl -n railyard patch daemonset railyard -p '{patch}'"
+        ));
     };
     select(json!({"absent": "label"}));
     type_in("kubectl -n railyard wait --for delete pods --all --timeout 3m");

@@ -25,17 +25,28 @@ fn network() -> Value {
 
 /// The range's addresses that the kernel has in some pod, sorted.
 fn on_the_wire() -> Vec<Ipv4Addr> {
-    let lines = sh(&format!("ip -all netns exec ip -brief address show to {RANGE} 2>/dev/null || true"));
-    let mut addresses: Vec<Ipv4Addr> = lines.split([' ', '/']).filter_map(|word| word.parse().ok()).collect();
+    let lines = sh(&format!(
+        "ip -all netns exec ip -brief address show to {RANGE} 2>/dev/null || true"
+    ));
+    let mut addresses: Vec<Ipv4Addr> = lines
+        .split([' ', '/'])
+        .filter_map(|word| word.parse().ok())
+        .collect();
     addresses.sort();
     addresses
 }
 
 /// The range's addresses that have Leases, sorted.
 fn leased(site: &Site) -> Vec<Ipv4Addr> {
-    let names = site.railyard.leases().into_iter().map(|lease| lease.metadata.name.unwrap());
-    let mut addresses: Vec<Ipv4Addr> =
-        names.filter(|name| name.starts_with("10.77.")).flat_map(|name| name.parse()).collect();
+    let names = site
+        .railyard
+        .leases()
+        .into_iter()
+        .map(|lease| lease.metadata.name.unwrap());
+    let mut addresses: Vec<Ipv4Addr> = names
+        .filter(|name| name.starts_with("10.77."))
+        .flat_map(|name| name.parse())
+        .collect();
     addresses.sort();
     addresses
 }
@@ -60,11 +71,18 @@ fn the_rest_of_the_range_is_free_and_no_more() {
     let (mut taken, pod) = (on_the_wire(), Pod::create());
     let call = Invocation::of(format!("{BIN_DIR}/whereabouts").into(), &network()).pod(&pod);
     for number in taken.len()..SIZE {
-        taken.push(address_in(&call.clone().ifname(&format!("net{number}")).add().ok()).parse().unwrap());
+        taken.push(
+            address_in(&call.clone().ifname(&format!("net{number}")).add().ok())
+                .parse()
+                .unwrap(),
+        );
     }
     call.ifname("last").add().refused(EXHAUSTED, &[RANGE]);
     taken.sort();
-    assert_eq!(taken, Vec::from_iter((1..).take(SIZE).map(|host| Ipv4Addr::new(10, 77, 0, host))));
+    assert_eq!(
+        taken,
+        Vec::from_iter((1..).take(SIZE).map(|host| Ipv4Addr::new(10, 77, 0, host)))
+    );
 }
 
 #[test]
@@ -74,12 +92,20 @@ fn no_address_is_given_twice_or_lost_while_a_pod_comes_and_one_goes_at_each_step
     fs::copy(lab::upstream("macvlan"), format!("{BIN_DIR}/macvlan")).unwrap();
     apply(&[nad("legacy", None, &network())]);
     let create = |name: &str| RunningPod::on_networks(&site.jobs, name, &["legacy"], &[]);
-    let (stays, mut pods) = (create("stays"), VecDeque::from(["old-0", "old-1", "old-2", "old-3"].map(create)));
-    pods.iter().chain([&stays]).for_each(RunningPod::wait_until_running);
+    let (stays, mut pods) = (
+        create("stays"),
+        VecDeque::from(["old-0", "old-1", "old-2", "old-3"].map(create)),
+    );
+    pods.iter()
+        .chain([&stays])
+        .for_each(RunningPod::wait_until_running);
     let first_address = stays.address("net1");
     assert_eq!((on_the_wire().len(), leased(&site)), (5, vec![]));
 
-    let (steps, mut deleted) = (manual::commands("docs/migration.md", "## To Railyard"), Vec::new());
+    let (steps, mut deleted) = (
+        manual::commands("docs/migration.md", "## To Railyard"),
+        Vec::new(),
+    );
     let (steps, [free_stale, _clean_up]) = steps.split_last_chunk().unwrap();
     for (number, step) in steps.iter().enumerate() {
         pods.push_back(create(&format!("new-{number}")));
@@ -92,20 +118,30 @@ fn no_address_is_given_twice_or_lost_while_a_pod_comes_and_one_goes_at_each_step
     drop(deleted);
     assert_no_duplicate();
     eprintln!("{}", type_in(free_stale));
-    wait_until("each pod's address has a Lease, and no other", || leased(&site) == on_the_wire());
-    assert_eq!((on_the_wire().len(), stays.address("net1")), (5, first_address));
+    wait_until("each pod's address has a Lease, and no other", || {
+        leased(&site) == on_the_wire()
+    });
+    assert_eq!(
+        (on_the_wire().len(), stays.address("net1")),
+        (5, first_address)
+    );
 
     drop(stays);
     assert_eq!((leased(&site), on_the_wire().len()), (on_the_wire(), 4));
     the_rest_of_the_range_is_free_and_no_more();
-    wait_until("the agent has swept that sandbox", || leased(&site) == on_the_wire());
+    wait_until("the agent has swept that sandbox", || {
+        leased(&site) == on_the_wire()
+    });
 
     fs::write(
         format!("{CHECKOUT}/whereabouts.yaml"),
         json!({"apiVersion": "v1", "kind": "List", "items": manifest}).to_string(),
     )
     .unwrap();
-    for (number, step) in manual::commands("docs/migration.md", "## Back to whereabouts").iter().enumerate() {
+    for (number, step) in manual::commands("docs/migration.md", "## Back to whereabouts")
+        .iter()
+        .enumerate()
+    {
         pods.push_back(create(&format!("back-{number}")));
         let deleted = pods.pop_front().inspect(RunningPod::delete);
         eprintln!("{}", type_in(step));
@@ -114,8 +150,13 @@ fn no_address_is_given_twice_or_lost_while_a_pod_comes_and_one_goes_at_each_step
         std::mem::forget(deleted);
     }
     pods.iter().for_each(RunningPod::wait_until_running);
-    wait_until("only these pods are left", || on_the_wire().len() == pods.len());
+    wait_until("only these pods are left", || {
+        on_the_wire().len() == pods.len()
+    });
     assert_no_duplicate();
-    assert!(fs::read(format!("{BIN_DIR}/whereabouts")).unwrap() == fs::read(lab::released("whereabouts")).unwrap());
+    assert!(
+        fs::read(format!("{BIN_DIR}/whereabouts")).unwrap()
+            == fs::read(lab::released("whereabouts")).unwrap()
+    );
     pods.iter().for_each(RunningPod::delete);
 }

@@ -32,7 +32,11 @@ impl Multus {
         let manifest = match self {
             Self::StandIn => {
                 let nads = "network-attachment-definitions";
-                apply(&[definition("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", nads)]);
+                apply(&[definition(
+                    "k8s.cni.cncf.io/v1",
+                    "NetworkAttachmentDefinition",
+                    nads,
+                )]);
                 return multus_stand_in::start(BIN_DIR);
             }
             Self::Thin => "multus-daemonset.yml",
@@ -40,18 +44,28 @@ impl Multus {
         };
         install_pod_network();
         apply_released(manifest, "lab/multus:1");
-        wait_until("Multus has written its config", || fs::exists("/etc/cni/net.d/00-multus.conf").unwrap());
+        wait_until("Multus has written its config", || {
+            fs::exists("/etc/cni/net.d/00-multus.conf").unwrap()
+        });
     }
 }
 
 /// Installs whereabouts with its CRDs, and returns the objects of its DaemonSet's manifest.
 pub fn install_whereabouts() -> Vec<Value> {
-    for kind in ["ippools", "nodeslicepools", "overlappingrangeipreservations"] {
+    for kind in [
+        "ippools",
+        "nodeslicepools",
+        "overlappingrangeipreservations",
+    ] {
         apply(&objects_in(&format!("whereabouts.cni.cncf.io_{kind}.yaml")));
     }
     let objects = apply_released("daemonset-install.yaml", "lab/whereabouts:1");
     sh("kubectl -n kube-system rollout status daemonset whereabouts --timeout 5m");
-    let copied = || fs::metadata(format!("{BIN_DIR}/whereabouts")).map(|file| file.len()).ok();
+    let copied = || {
+        fs::metadata(format!("{BIN_DIR}/whereabouts"))
+            .map(|file| file.len())
+            .ok()
+    };
     let whole = fs::metadata(lab::released("whereabouts")).unwrap().len();
     wait_until("whereabouts has copied itself", || copied() == Some(whole));
     objects
@@ -59,16 +73,26 @@ pub fn install_whereabouts() -> Vec<Value> {
 
 fn objects_in(manifest: &str) -> Vec<Value> {
     // Kubernetes reads a file's mode as YAML 1.1 does.
-    let text = fs::read_to_string(lab::released(manifest)).unwrap().replace("Mode: 0", "Mode: 0o");
+    let text = fs::read_to_string(lab::released(manifest))
+        .unwrap()
+        .replace("Mode: 0", "Mode: 0o");
     serde_saphyr::from_multiple(&text).unwrap()
 }
 
 /// Applies a manifest with the lab's image, and with no limit on CPU: an emulated one has no tenth to spare.
 fn apply_released(manifest: &str, image: &str) -> Vec<Value> {
     let mut objects = objects_in(manifest);
-    let pod = &mut objects.iter_mut().find(|object| object["kind"] == "DaemonSet").unwrap()["spec"]["template"]["spec"];
+    let pod = &mut objects
+        .iter_mut()
+        .find(|object| object["kind"] == "DaemonSet")
+        .unwrap()["spec"]["template"]["spec"];
     for kind in ["initContainers", "containers"] {
-        for container in pod.get_mut(kind).and_then(Value::as_array_mut).into_iter().flatten() {
+        for container in pod
+            .get_mut(kind)
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .flatten()
+        {
             container["image"] = json!(image);
             if let Some(limits) = container["resources"].get_mut("limits") {
                 limits.as_object_mut().unwrap().remove("cpu");

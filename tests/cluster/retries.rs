@@ -20,45 +20,68 @@ const RETRIES: usize = 3;
 fn apply_networks() -> [(String, &'static str); 8] {
     std::array::from_fn(|number| {
         let (name, rail) = (format!("retried{number}"), ["rail0", "rail1"][number % 2]);
-        let last = if number == 0 { ONLY_ADDRESS.into() } else { format!("10.66.{number}.9") };
+        let last = if number == 0 {
+            ONLY_ADDRESS.into()
+        } else {
+            format!("10.66.{number}.9")
+        };
         let ipam = json!({
             "type": "ipam-whereabouts-rs", "range": format!("10.66.{number}.0/24"), "range_end": last,
             "log_level": "debug", "log_file": LOG,
         });
         let plugins = json!([{"type": "cni-sriov-rdma", "ipam": ipam}, {"type": "cni-sbr"}]);
-        apply(&[nad(&name, Some(rail), &json!({"cniVersion": "1.0.0", "name": name, "plugins": plugins}))]);
+        apply(&[nad(
+            &name,
+            Some(rail),
+            &json!({"cniVersion": "1.0.0", "name": name, "plugins": plugins}),
+        )]);
         (name, rail)
     })
 }
 
 fn failed_sandboxes() -> usize {
     let calls = fs::read_to_string("/var/log/railyard/calls.jsonl").unwrap_or_default();
-    let is_refused_add = |call: &&str| call.contains(r#""cni-sriov-rdma""#) && call.contains(r#""code":110"#);
+    let is_refused_add =
+        |call: &&str| call.contains(r#""cni-sriov-rdma""#) && call.contains(r#""code":110"#);
     calls.lines().filter(is_refused_add).count()
 }
 
 #[test]
-fn each_retry_makes_at_most_two_lists_and_leaves_no_file_and_the_pod_starts_once_an_address_is_free() {
+fn each_retry_makes_at_most_two_lists_and_leaves_no_file_and_the_pod_starts_once_an_address_is_free()
+ {
     let (idle, site) = (host::snapshot(), Site::installed());
     wait_for_both_rails(&site.jobs, [4, 4]);
     let networks = apply_networks();
     type_in(&format!("railyard ip exclude {ONLY_ADDRESS}"));
-    let (names, rails): (Vec<&str>, Vec<&str>) = networks.iter().map(|(name, rail)| (name.as_str(), *rail)).unzip();
+    let (names, rails): (Vec<&str>, Vec<&str>) = networks
+        .iter()
+        .map(|(name, rail)| (name.as_str(), *rail))
+        .unzip();
     let pod = RunningPod::on_networks(&site.jobs, "retried", &names, &rails);
 
-    wait_until("the kubelet has tried several sandboxes", || failed_sandboxes() > RETRIES);
+    wait_until("the kubelet has tried several sandboxes", || {
+        failed_sandboxes() > RETRIES
+    });
     type_in(&format!("railyard ip unexclude {ONLY_ADDRESS}"));
     pod.wait_until_running();
-    assert_eq!((pod.address("net1").as_str(), site.holders().len()), (ONLY_ADDRESS, 8));
+    assert_eq!(
+        (pod.address("net1").as_str(), site.holders().len()),
+        (ONLY_ADDRESS, 8)
+    );
     drop(pod);
 
     let log = fs::read_to_string(LOG).unwrap();
-    let lists = log.lines().filter(|line| line.contains("GET ") && line.contains("/leases?")).count();
+    let lists = log
+        .lines()
+        .filter(|line| line.contains("GET ") && line.contains("/leases?"))
+        .count();
     eprintln!("{} failed sandboxes made {lists} lists", failed_sandboxes());
     assert!((1..=2 * failed_sandboxes()).contains(&lists), "{log}");
     assert_eq!((site.holders(), host::snapshot()), (vec![], idle));
     let of_sandboxes = |folder: &str| files_under(&Path::new("/var/lib/cni/railyard").join(folder));
     wait_until("no sandbox has left a file", || {
-        ["vf/owed", "ipam/released"].into_iter().all(|it| of_sandboxes(it).is_empty())
+        ["vf/owed", "ipam/released"]
+            .into_iter()
+            .all(|it| of_sandboxes(it).is_empty())
     });
 }

@@ -30,14 +30,21 @@ impl Site {
     /// The cluster without Railyard.
     pub fn prepared() -> Self {
         static PREPARED: Once = Once::new();
-        let site = Self { jobs: Cluster::in_namespace("default"), railyard: Cluster::in_namespace("railyard") };
+        let site = Self {
+            jobs: Cluster::in_namespace("default"),
+            railyard: Cluster::in_namespace("railyard"),
+        };
         PREPARED.call_once(|| {
             std::mem::forget(PfAddresses::add());
             serve_the_kubernetes_service();
             copy_checkout();
-            wait_until("the kubelet has registered", || node(&site.jobs).status.is_some());
+            wait_until("the kubelet has registered", || {
+                node(&site.jobs).status.is_some()
+            });
             let gpus = json!({"status": {"capacity": {"nvidia.com/gpu": "8"}}});
-            sh(&format!("kubectl patch node {NODE} --subresource status -p '{gpus}'"));
+            sh(&format!(
+                "kubectl patch node {NODE} --subresource status -p '{gpus}'"
+            ));
             Multus::chosen().install();
         });
         site
@@ -53,7 +60,11 @@ impl Site {
 
     /// The holders of pods' addresses. The agent also excludes each PF's.
     pub fn holders(&self) -> Vec<String> {
-        self.railyard.holders().into_iter().filter(|holder| holder != "excluded").collect()
+        self.railyard
+            .holders()
+            .into_iter()
+            .filter(|holder| holder != "excluded")
+            .collect()
     }
 }
 
@@ -69,7 +80,11 @@ impl Drop for Site {
 /// The README's commands for a cluster: those that install, and those from its pod on.
 pub fn readme_steps() -> (String, String) {
     let steps = manual::commands("README.md", "## On a cluster").remove(0);
-    let (install, job) = steps.split_at(steps.find("kubectl apply -f conf-examples/two-rails.pod.yaml").unwrap());
+    let (install, job) = steps.split_at(
+        steps
+            .find("kubectl apply -f conf-examples/two-rails.pod.yaml")
+            .unwrap(),
+    );
     (install.to_owned(), job.to_owned())
 }
 
@@ -77,19 +92,28 @@ pub fn readme_steps() -> (String, String) {
 #[track_caller]
 pub fn type_in(commands: &str) -> String {
     eprintln!("$ {commands}");
-    sh(&format!("cd {CHECKOUT}; PATH=$RAILYARD_BIN:$PATH\n{}", commands.replace("REGISTRY/", "")))
+    sh(&format!(
+        "cd {CHECKOUT}; PATH=$RAILYARD_BIN:$PATH\n{}",
+        commands.replace("REGISTRY/", "")
+    ))
 }
 
 /// Creates or updates objects.
 pub fn apply(objects: &[Value]) {
     let mut file = NamedTempFile::new().unwrap();
-    write!(file, "{}", json!({"apiVersion": "v1", "kind": "List", "items": objects})).unwrap();
+    write!(
+        file,
+        "{}",
+        json!({"apiVersion": "v1", "kind": "List", "items": objects})
+    )
+    .unwrap();
     sh(&format!("exec kubectl apply -f {}", file.path().display()));
 }
 
 /// A NAD whose VFs come from a rail of the example's device config, if it names one.
 pub fn nad(name: &str, rail: Option<&str>, config: &Value) -> Value {
-    let resource = rail.map(|rail| json!({"k8s.v1.cni.cncf.io/resourceName": format!("railyard.cni/{rail}")}));
+    let resource =
+        rail.map(|rail| json!({"k8s.v1.cni.cncf.io/resourceName": format!("railyard.cni/{rail}")}));
     json!({
         "apiVersion": "k8s.cni.cncf.io/v1", "kind": "NetworkAttachmentDefinition",
         "metadata": {"name": name, "annotations": resource}, "spec": {"config": config.to_string()}
@@ -98,9 +122,18 @@ pub fn nad(name: &str, rail: Option<&str>, config: &Value) -> Value {
 
 /// The example's pod gets the lab's image, and keeps all else.
 fn copy_checkout() {
-    sh(&format!("mkdir {CHECKOUT}; cd {:?}; cp -r deploy conf-examples docs {CHECKOUT}", lab::repository("")));
+    sh(&format!(
+        "mkdir {CHECKOUT}; cd {:?}; cp -r deploy conf-examples docs {CHECKOUT}",
+        lab::repository("")
+    ));
     let pod = format!("{CHECKOUT}/conf-examples/two-rails.pod.yaml");
-    fs::write(&pod, fs::read_to_string(&pod).unwrap().replace("pytorch/pytorch", IMAGE)).unwrap();
+    fs::write(
+        &pod,
+        fs::read_to_string(&pod)
+            .unwrap()
+            .replace("pytorch/pytorch", IMAGE),
+    )
+    .unwrap();
 }
 
 /// What kube-proxy would do for the pods of the host's network.

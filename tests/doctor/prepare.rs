@@ -19,12 +19,21 @@ fn prepare(arguments: &str) -> Run {
 
 /// The subjects of the steps with this outcome.
 fn subjects(steps: &Value, outcome: &str) -> Vec<String> {
-    let steps = steps.as_array().unwrap().iter().filter(|step| step["outcome"] == outcome);
-    steps.map(|step| step["subject"].as_str().unwrap().to_owned()).collect()
+    let steps = steps
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|step| step["outcome"] == outcome);
+    steps
+        .map(|step| step["subject"].as_str().unwrap().to_owned())
+        .collect()
 }
 
 fn vf_count() -> String {
-    fs::read_to_string("/sys/class/net/rail1/device/sriov_numvfs").unwrap().trim().to_owned()
+    fs::read_to_string("/sys/class/net/rail1/device/sriov_numvfs")
+        .unwrap()
+        .trim()
+        .to_owned()
 }
 
 #[test]
@@ -33,28 +42,51 @@ fn zero_and_shared_guids_are_found_and_mended_and_nothing_else_changes() {
     let [zero, twin, other_twin] = [0, 1, 2].map(|index| Vf::new(1, index));
     host::zero_guid(&zero);
     for vf in [&twin, &other_twin] {
-        sh(&format!("exec ip link set rail1 vf {} mac 02:40:00:00:00:07", vf.index));
+        sh(&format!(
+            "exec ip link set rail1 vf {} mac 02:40:00:00:00:07",
+            vf.index
+        ));
         host::unbind(vf);
         host::bind(vf);
     }
     doctor("")
         .only(&["fault rail1 guid"; 3])
-        .has("fault rail1 guid", &[&zero.address, "is zero", "railyard prepare --pf rail1"])
+        .has(
+            "fault rail1 guid",
+            &[&zero.address, "is zero", "railyard prepare --pf rail1"],
+        )
         .has("fault rail1 guid", &[&twin.address, "has the node GUID of"]);
     let before = host::snapshot();
     prepare("--dry-run").exits(0, &["changed (dry run)"]);
     assert_eq!(host::snapshot(), before);
 
-    assert_eq!(subjects(&prepare("-o json").json(0), "changed"), [zero.address.as_str(), &twin.address]);
+    assert_eq!(
+        subjects(&prepare("-o json").json(0), "changed"),
+        [zero.address.as_str(), &twin.address]
+    );
     let after = host::snapshot();
-    let guids: BTreeSet<&str> = after.values().map(|vf| vf["rdma"]["guid"].as_str().unwrap()).collect();
-    assert!(guids.len() == 8 && !guids.contains("0000000000000000"), "{guids:?}");
+    let guids: BTreeSet<&str> = after
+        .values()
+        .map(|vf| vf["rdma"]["guid"].as_str().unwrap())
+        .collect();
+    assert!(
+        guids.len() == 8 && !guids.contains("0000000000000000"),
+        "{guids:?}"
+    );
     for (address, vf) in &after {
-        let kept = |vf: &Value| ["/link/name", "/rdma/name", "/rdma/uverbs"].map(|path| vf.pointer(path).cloned());
+        let kept = |vf: &Value| {
+            ["/link/name", "/rdma/name", "/rdma/uverbs"].map(|path| vf.pointer(path).cloned())
+        };
         assert_eq!(kept(vf), kept(&before[address]));
-        assert!([&zero.address, &twin.address].contains(&address) || *vf == before[address], "{address}");
+        assert!(
+            [&zero.address, &twin.address].contains(&address) || *vf == before[address],
+            "{address}"
+        );
     }
-    let macs: BTreeSet<String> = after.values().map(|vf| vf["link"]["mac"].to_string()).collect();
+    let macs: BTreeSet<String> = after
+        .values()
+        .map(|vf| vf["link"]["mac"].to_string())
+        .collect();
     assert_eq!(macs.len(), 8, "{macs:?}");
     assert_eq!(subjects(&prepare("-o json").json(0), "unchanged").len(), 8);
     doctor("").only(&[]);
@@ -69,16 +101,34 @@ fn the_number_of_vfs_changes_only_while_none_is_in_use() {
     prepare("--pf rail1 --vfs 2").exits(3, &[&in_pod.address, &guest.pod.name]);
     drop(guest);
 
-    [&elsewhere, &up, &opened].into_iter().for_each(host::zero_guid);
-    let uverbs = host::snapshot()[&opened.address]["rdma"]["uverbs"].as_str().unwrap().to_owned();
+    [&elsewhere, &up, &opened]
+        .into_iter()
+        .for_each(host::zero_guid);
+    let uverbs = host::snapshot()[&opened.address]["rdma"]["uverbs"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     let file = File::open(Path::new("/dev/infiniband").join(&uverbs)).unwrap();
-    sh(&format!("ip link set rail1v1 netns {}; ip link set rail1v2 up", foreign.name()));
+    sh(&format!(
+        "ip link set rail1v1 netns {}; ip link set rail1v2 up",
+        foreign.name()
+    ));
     let before = host::snapshot();
-    prepare("--pf rail1 --vfs 2").exits(3, &["another network namespace", "ip link set rail1v2 down", &uverbs]);
+    prepare("--pf rail1 --vfs 2").exits(
+        3,
+        &[
+            "another network namespace",
+            "ip link set rail1v2 down",
+            &uverbs,
+        ],
+    );
     assert_eq!((host::snapshot(), vf_count()), (before, "4".into()));
 
     drop(file);
-    sh(&format!("ip -n {} link set rail1v1 netns 1; ip link set rail1v2 down", foreign.name()));
+    sh(&format!(
+        "ip -n {} link set rail1v1 netns 1; ip link set rail1v2 down",
+        foreign.name()
+    ));
     let device = up.rdma_device().unwrap();
     sh(&format!("rdma dev set {device} netns {}", foreign.name()));
     prepare("--pf rail1 --vfs 2").exits(3, &[&up.address, "its RDMA device is not on the host"]);
@@ -87,9 +137,15 @@ fn the_number_of_vfs_changes_only_while_none_is_in_use() {
     prepare("--pf rail1 --vfs 8 --dry-run").exits(3, &["can have 7"]);
     prepare("--pf rail1 --vfs 2 --dry-run").exits(0, &["changed (dry run)"]);
     assert_eq!(vf_count(), "4");
-    assert_eq!(subjects(&prepare("--pf rail1 --vfs 2 -o json").json(0), "changed"), ["rail1"]);
+    assert_eq!(
+        subjects(&prepare("--pf rail1 --vfs 2 -o json").json(0), "changed"),
+        ["rail1"]
+    );
     assert_eq!(vf_count(), "2");
-    assert_eq!(subjects(&prepare("--pf rail1 --vfs 2 -o json").json(0), "unchanged").len(), 3);
+    assert_eq!(
+        subjects(&prepare("--pf rail1 --vfs 2 -o json").json(0), "unchanged").len(),
+        3
+    );
     prepare("--vfs 2").exits(2, &["--pf"]);
 }
 
@@ -106,6 +162,9 @@ fn exclusive_mode_is_set_for_the_next_boot_or_now() {
     assert!(sh("exec modprobe --show-depends ib_core").ends_with("netns_mode=0"));
     let steps = prepare("--exclusive now -o json").json(0);
     fs::remove_file(FILE).unwrap();
-    assert_eq!([&steps[0]["outcome"], &steps[1]["outcome"]], ["unchanged", "changed"]);
+    assert_eq!(
+        [&steps[0]["outcome"], &steps[1]["outcome"]],
+        ["unchanged", "changed"]
+    );
     assert!(is_exclusive());
 }

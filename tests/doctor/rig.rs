@@ -32,12 +32,17 @@ pub struct Guest {
 
 impl Guest {
     pub fn create() -> Self {
-        Self { pod: Pod::create(), calls: Vec::new() }
+        Self {
+            pod: Pod::create(),
+            calls: Vec::new(),
+        }
     }
 
     /// The call of one plugin of a conflist.
     pub fn call(&self, network: &Value, plugin: &Value, ifname: &str, vf: &Vf) -> Invocation {
-        let call = Invocation::new(plugin["type"].as_str().unwrap(), plugin).pod(&self.pod).ifname(ifname);
+        let call = Invocation::new(plugin["type"].as_str().unwrap(), plugin)
+            .pod(&self.pod)
+            .ifname(ifname);
         call.with("name", network["name"].clone())
             .with("cniVersion", json!("1.0.0"))
             .with("deviceID", json!(vf.address))
@@ -46,11 +51,22 @@ impl Guest {
     /// Runs the chain, and returns the first address.
     pub fn attach(&mut self, network: &Value, ifname: &str, vf: &Vf) -> String {
         let mut result = Value::Null;
-        self.calls.push(self.call(network, &network["plugins"][0], ifname, vf));
+        self.calls
+            .push(self.call(network, &network["plugins"][0], ifname, vf));
         for plugin in network["plugins"].as_array().unwrap() {
-            result = self.call(network, plugin, ifname, vf).with("prevResult", result).add().ok();
+            result = self
+                .call(network, plugin, ifname, vf)
+                .with("prevResult", result)
+                .add()
+                .ok();
         }
-        result["ips"][0]["address"].as_str().unwrap().split('/').next().unwrap().to_owned()
+        result["ips"][0]["address"]
+            .as_str()
+            .unwrap()
+            .split('/')
+            .next()
+            .unwrap()
+            .to_owned()
     }
 
     pub fn doctor(&self) -> Findings {
@@ -86,7 +102,10 @@ pub fn in_agents_container(arguments: &str, kubeconfig: &Path) -> Command {
         for path in /proc /sys /run/netns /var/lib/cni /etc/cni/net.d; do mount --mkdir --rbind $path .$path; done
         mount -o remount,ro $root && exec env -i KUBECONFIG=/kubeconfig NODE_NAME=lab /usr/sbin/chroot . /railyard "$@""#;
     let mut command = Command::new("unshare");
-    command.args(["--mount", "sh", "-ec", SCRIPT, "sh"]).arg(lab::executable("railyard")).arg(kubeconfig);
+    command
+        .args(["--mount", "sh", "-ec", SCRIPT, "sh"])
+        .arg(lab::executable("railyard"))
+        .arg(kubeconfig);
     command.args(arguments.split_whitespace());
     command
 }

@@ -20,7 +20,8 @@ fn refuses_and_gives_the_vf_back() {
     let (rig, vf, pod) = (Rig::start(), Vf::new(1, 3), Pod::create());
     for keys in [json!({}), json!({"ipam": {}})] {
         let call = rig.call(&vf, &pod, &keys);
-        call.add().refused(2, &["ended when its link moved", "Linux 6.3"]);
+        call.add()
+            .refused(2, &["ended when its link moved", "Linux 6.3"]);
         call.del().ok();
         wait_until("the RDMA device is back", || host::snapshot() == rig.before);
         rig.assert_clean("after the refusal");

@@ -18,7 +18,10 @@ pub fn insert(personality: &str) {
     lab::require("LAB_MODULE", "the lab's VM");
     _ = fs::remove_dir_all("/var/lib/cni/railyard");
     _ = fs::remove_dir_all("/run/railyard");
-    sh(&format!("exec {} {personality}", lab::repository("tests/lab/personality").display()));
+    sh(&format!(
+        "exec {} {personality}",
+        lab::repository("tests/lab/personality").display()
+    ));
 }
 
 /// The same, as on a node whose operator has run `prepare`.
@@ -29,7 +32,11 @@ pub fn prepared(personality: &str) -> Rig {
 }
 
 pub fn set(parameter: &str, value: &str) {
-    fs::write(format!("/sys/module/vfrdma/parameters/{parameter}"), format!("{value}\n")).unwrap();
+    fs::write(
+        format!("/sys/module/vfrdma/parameters/{parameter}"),
+        format!("{value}\n"),
+    )
+    .unwrap();
 }
 
 pub fn prepare(arguments: &str) -> Run {
@@ -39,13 +46,18 @@ pub fn prepare(arguments: &str) -> Run {
 /// The node, judged for a network that needs no cluster.
 pub fn doctor() -> Findings {
     let ipam = json!({"type": "ipam-whereabouts-rs", "datastore": "file", "range": "10.40.4.0/24"});
-    let network = json!({"cniVersion": "1.0.0", "name": "rail", "type": "cni-sriov-rdma", "ipam": ipam});
+    let network =
+        json!({"cniVersion": "1.0.0", "name": "rail", "type": "cni-sriov-rdma", "ipam": ipam});
     fs::write("/run/doctor.conf", network.to_string()).unwrap();
     Findings::of(railyard("doctor --config /run/doctor.conf").env("NODENAME", NODE))
 }
 
 pub fn doctor_of(rig: &Rig, pod: &Pod) -> Findings {
-    Findings::of(railyard(&format!("doctor default/{}", pod.name)).arg("--data-dir").arg(rig.data_dir()))
+    Findings::of(
+        railyard(&format!("doctor default/{}", pod.name))
+            .arg("--data-dir")
+            .arg(rig.data_dir()),
+    )
 }
 
 /// Both PFs as the ports of `bond0`, which gives them its MAC.
@@ -73,12 +85,19 @@ impl Attached {
     pub fn new(rig: &Rig, vf: &Vf, keys: &Value) -> Self {
         let pod = Pod::create();
         let call = rig.call(vf, &pod, keys);
-        Self { result: call.add().ok(), pod, call }
+        Self {
+            result: call.add().ok(),
+            pod,
+            call,
+        }
     }
 
     #[track_caller]
     pub fn ping(&self, peer: &Self) {
-        self.pod.netns.sh(&format!("exec ping -c 1 -w 20 {}", address_in(&peer.result)));
+        self.pod.netns.sh(&format!(
+            "exec ping -c 1 -w 20 {}",
+            address_in(&peer.result)
+        ));
     }
 
     /// CHECK, then DEL.
@@ -101,7 +120,9 @@ impl DevicePlugin {
     }
 
     pub fn start(deployment: &Deployment, arguments: &str) -> Self {
-        Self { agent: deployment.start_agent(&format!("{} {arguments}", Self::arguments())) }
+        Self {
+            agent: deployment.start_agent(&format!("{} {arguments}", Self::arguments())),
+        }
     }
 
     pub fn resource(&self, name: &str) -> Resource {
@@ -110,7 +131,9 @@ impl DevicePlugin {
 
     pub fn wait_for_health(&self, resource: &str, expected: [bool; 4]) {
         let resource = self.resource(resource);
-        wait_until(&format!("its health is {expected:?}"), || resource.health().into_values().eq(expected));
+        wait_until(&format!("its health is {expected:?}"), || {
+            resource.health().into_values().eq(expected)
+        });
     }
 }
 
@@ -118,6 +141,15 @@ impl DevicePlugin {
 pub fn problems() -> BTreeMap<String, String> {
     let run = Run::of(&mut railyard("resources -o json"));
     let reports: Vec<Value> = serde_json::from_str(&run.stdout).unwrap();
-    let troubled = reports.iter().filter(|report| report["problems"] != json!([]));
-    troubled.map(|report| (report["name"].as_str().unwrap().to_owned(), report["problems"].to_string())).collect()
+    let troubled = reports
+        .iter()
+        .filter(|report| report["problems"] != json!([]));
+    troubled
+        .map(|report| {
+            (
+                report["name"].as_str().unwrap().to_owned(),
+                report["problems"].to_string(),
+            )
+        })
+        .collect()
 }

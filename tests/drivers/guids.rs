@@ -16,11 +16,19 @@ const DATA_DIR: &str = "/var/lib/cni/railyard";
 const ZERO: &str = "0000000000000000";
 
 fn distinct(pointer: &str) -> usize {
-    BTreeSet::from_iter(host::snapshot().values().map(|vf| vf.pointer(pointer).unwrap().to_string())).len()
+    BTreeSet::from_iter(
+        host::snapshot()
+            .values()
+            .map(|vf| vf.pointer(pointer).unwrap().to_string()),
+    )
+    .len()
 }
 
 fn journals() -> usize {
-    files_under(&Path::new(DATA_DIR).join("vf")).iter().filter(|file| file.extension().unwrap() == "json").count()
+    files_under(&Path::new(DATA_DIR).join("vf"))
+        .iter()
+        .filter(|file| file.extension().unwrap() == "json")
+        .count()
 }
 
 #[test]
@@ -30,7 +38,10 @@ fn the_vfs_of_bonded_pfs_get_macs_and_guids_of_their_own_and_the_same_as_without
     card::insert("mlx5");
     card::bond();
     card::prepare("").exits(0, &[]);
-    assert_eq!(["/rdma/guid", "/link/mac", "/settings/address"].map(distinct), [8; 3]);
+    assert_eq!(
+        ["/rdma/guid", "/link/mac", "/settings/address"].map(distinct),
+        [8; 3]
+    );
     assert_eq!(host::snapshot(), unbonded);
 }
 
@@ -39,26 +50,39 @@ fn a_vf_that_has_the_guid_of_one_in_a_pod_is_withheld_and_repaired() {
     card::prepared("mlx5");
     let (deployment, held, twin) = (Deployment::installed(), Vf::new(0, 0), Vf::new(1, 0));
     // The twin in the pod has the MAC that is the other's own, so a repair must find a second one.
-    sh(&format!("exec ip link set rail0 vf 0 mac {}", twin.settings()["address"].as_str().unwrap()));
+    sh(&format!(
+        "exec ip link set rail0 vf 0 mac {}",
+        twin.settings()["address"].as_str().unwrap()
+    ));
     host::unbind(&held);
     host::bind(&held);
     let rig = Rig::start();
     let attached = Attached::new(&rig, &held, &json!({"dataDir": DATA_DIR}));
     let problems = card::problems();
-    assert!(problems.len() == 1 && problems["railyard.cni/rail1"].contains(&held.address), "{problems:?}");
+    assert!(
+        problems.len() == 1 && problems["railyard.cni/rail1"].contains(&held.address),
+        "{problems:?}"
+    );
     card::doctor().has("fault rail1 guid", &[&twin.address, "has the node GUID of"]);
 
     // The host may be using it, with an address from DHCP.
-    sh("ip link set rail1v0 up; ip address add 10.9.0.5/24 dev rail1v0 valid_lft 900 preferred_lft 900");
+    sh(
+        "ip link set rail1v0 up; ip address add 10.9.0.5/24 dev rail1v0 valid_lft 900 preferred_lft 900",
+    );
     let plugin = DevicePlugin::start(&deployment, "");
-    wait_until("the agent has left it alone", || plugin.agent.log().contains("may be in use on the host"));
+    wait_until("the agent has left it alone", || {
+        plugin.agent.log().contains("may be in use on the host")
+    });
     plugin.wait_for_health("rail1", [false, true, true, true]);
     drop(plugin);
 
     sh("exec ip address flush dev rail1v0");
     let plugin = DevicePlugin::start(&deployment, "");
     wait_until("the agent has repaired it", || {
-        plugin.agent.log().contains(&format!("gave {} a node GUID", twin.address))
+        plugin
+            .agent
+            .log()
+            .contains(&format!("gave {} a node GUID", twin.address))
     });
     plugin.wait_for_health("rail1", [true; 4]);
     attached.detach();
@@ -68,8 +92,11 @@ fn a_vf_that_has_the_guid_of_one_in_a_pod_is_withheld_and_repaired() {
 /// Makes VF 0 of `rail0` as new again.
 fn forget_guid(is_infiniband: bool) {
     let (vf, unset) = (Vf::new(0, 0), "ff:ff:ff:ff:ff:ff:ff:ff");
-    let settings =
-        if is_infiniband { format!("node_guid {unset} port_guid {unset}") } else { "mac 0:0:0:0:0:0".into() };
+    let settings = if is_infiniband {
+        format!("node_guid {unset} port_guid {unset}")
+    } else {
+        "mac 0:0:0:0:0:0".into()
+    };
     sh(&format!("exec ip link set rail0 vf 0 {settings}"));
     host::unbind(&vf);
     host::bind(&vf);
@@ -81,7 +108,9 @@ fn kill_prepare_at_each_step(personality: &str) {
         forget_guid(is_infiniband);
         let mut steps = 0..;
         let command = railyard("prepare --pf rail0 --generate-guids");
-        let ending = kill::trace_command(command, |it| !it.starts_with("write /dev") && steps.next() == Some(step));
+        let ending = kill::trace_command(command, |it| {
+            !it.starts_with("write /dev") && steps.next() == Some(step)
+        });
         card::prepare("--pf rail0 --generate-guids").exits(0, &[]);
         rig.assert_clean(&format!("after step {step} ({ending:?}) and the next run"));
         assert_eq!(journals(), 0);
@@ -104,17 +133,26 @@ fn so_is_one_on_infiniband() {
 
 #[test]
 fn a_repair_that_is_killed_between_unbind_and_bind_is_finished_by_an_add_or_by_the_agent() {
-    let (rig, vf, deployment) = (card::prepared("mlx5"), Vf::new(0, 0), Deployment::installed());
+    let (rig, vf, deployment) = (
+        card::prepared("mlx5"),
+        Vf::new(0, 0),
+        Deployment::installed(),
+    );
     let kill_before_bind = |command| {
         forget_guid(false);
-        assert!(matches!(kill::trace_command(command, |step| step.ends_with("/bind")), Ending::Killed(_)));
+        assert!(matches!(
+            kill::trace_command(command, |step| step.ends_with("/bind")),
+            Ending::Killed(_)
+        ));
         assert!(host::snapshot()[&vf.address]["link"].is_null());
     };
     kill_before_bind(railyard("prepare"));
     Attached::new(&rig, &vf, &json!({"dataDir": DATA_DIR})).detach();
     rig.assert_clean("after an ADD");
 
-    kill_before_bind(deployment.node_command(&format!("agent --port 0 {}", DevicePlugin::arguments())));
+    kill_before_bind(
+        deployment.node_command(&format!("agent --port 0 {}", DevicePlugin::arguments())),
+    );
     let plugin = DevicePlugin::start(&deployment, "");
     plugin.wait_for_health("rail0", [true; 4]);
     wait_until("no journal is left", || journals() == 0);
@@ -129,13 +167,23 @@ fn on_infiniband_no_guid_is_made_up_and_a_network_that_brings_one_gets_the_vf() 
     card::doctor().has("warning rail0 guid", &[&vf.address, "partition"]);
     let plugin = DevicePlugin::start(&deployment, "");
     plugin.wait_for_health("rail0", [true; 4]);
-    let passes = || plugin.agent.metric(r#"railyard_duty_passes_total{duty="guids",outcome="ok"}"#).unwrap_or_default();
+    let passes = || {
+        plugin
+            .agent
+            .metric(r#"railyard_duty_passes_total{duty="guids",outcome="ok"}"#)
+            .unwrap_or_default()
+    };
     let first = passes();
     wait_until("the agent has had its chance", || passes() > first + 1.0);
     rig.assert_clean("after prepare and the agent");
     assert_eq!(rig.before[&vf.address]["rdma"]["guid"], ZERO);
 
-    rig.call(&vf, &support::Pod::create(), &json!({})).add().refused(7, &["infinibandGUID", "--generate-guids"]);
+    rig.call(&vf, &support::Pod::create(), &json!({}))
+        .add()
+        .refused(7, &["infinibandGUID", "--generate-guids"]);
     Attached::new(&rig, &vf, &json!({"guid": card::GUID})).detach();
-    assert_eq!(host::snapshot()[&vf.address]["rdma"]["guid"], "ffffffffffffffff");
+    assert_eq!(
+        host::snapshot()[&vf.address]["rdma"]["guid"],
+        "ffffffffffffffff"
+    );
 }

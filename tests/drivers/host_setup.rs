@@ -18,12 +18,18 @@ fn a_link_that_udev_has_just_given_its_name_is_not_taken_for_anothers() {
     const REMOVAL_OF_A_NAME: &str = "netlink 109";
     let (rig, vf) = (card::prepared("mlx5"), Vf::new(0, 0));
     let attached = Attached::new(&rig, &vf, &json!({}));
-    attached.pod.netns.sh("exec ip link property add dev net1 altname spare");
+    attached
+        .pod
+        .netns
+        .sh("exec ip link property add dev net1 altname spare");
     bury(&attached.pod, &[&vf]);
     // DEL has read the link by now. udev renames it, and a network manager sets it up.
     let ending = kill::trace(&attached.call, "DEL", |step| {
         if step == REMOVAL_OF_A_NAME {
-            sh(&format!("exec ip link set {} name rail0v0 up", host_link(&vf).unwrap().name));
+            sh(&format!(
+                "exec ip link set {} name rail0v0 up",
+                host_link(&vf).unwrap().name
+            ));
         }
         false
     });
@@ -39,9 +45,15 @@ fn the_agent_has_the_connection_manager_loaded_before_a_pod_is_admitted() {
     sh("exec rmmod rdma_ucm");
     let deployment = Deployment::installed();
     let plugin = DevicePlugin::start(&deployment, "");
-    let given = plugin.resource("rail0").allocate(&[&Vf::new(0, 0).address]).unwrap();
+    let given = plugin
+        .resource("rail0")
+        .allocate(&[&Vf::new(0, 0).address])
+        .unwrap();
     sh("exec modprobe rdma_ucm");
-    assert!(files(&given).contains(&"/dev/infiniband/rdma_cm"), "{given:?}");
+    assert!(
+        files(&given).contains(&"/dev/infiniband/rdma_cm"),
+        "{given:?}"
+    );
 }
 
 const OPTION_FILE: &str = "/etc/modprobe.d/railyard-rdma.conf";
@@ -51,7 +63,9 @@ struct Leftovers;
 
 impl Drop for Leftovers {
     fn drop(&mut self) {
-        sh(&format!("rm -rf {OPTION_FILE} /boot/initrd.img-$(uname -r) /run/initramfs"));
+        sh(&format!(
+            "rm -rf {OPTION_FILE} /boot/initrd.img-$(uname -r) /run/initramfs"
+        ));
     }
 }
 
@@ -59,7 +73,11 @@ impl Drop for Leftovers {
 fn an_option_that_the_initramfs_lacks_is_named_with_the_step_that_is_left() {
     card::prepared("mlx5");
     let (_shared, _files) = (SharedRdma::enter(), Leftovers);
-    let prepare = || Run::of(railyard("prepare --exclusive next-boot").env("PATH", "/run/initramfs/bin:/usr/bin"));
+    let prepare = || {
+        Run::of(
+            railyard("prepare --exclusive next-boot").env("PATH", "/run/initramfs/bin:/usr/bin"),
+        )
+    };
     // The lab has no initramfs-tools, whose lister does the same for an image that is not compressed.
     let build = |files: &str| {
         sh(&format!(
@@ -71,12 +89,25 @@ fn an_option_that_the_initramfs_lacks_is_named_with_the_step_that_is_left() {
     build("/etc/hostname");
     prepare().exits(0, &["changed"]);
     build(&core);
-    prepare().exits(3, &["has ib_core, and not yet railyard-rdma.conf", "update-initramfs -u", "ib_core.netns_mode=0"]);
-    card::doctor().has("warning node rdma-mode", &["railyard prepare --exclusive next-boot"]);
+    prepare().exits(
+        3,
+        &[
+            "has ib_core, and not yet railyard-rdma.conf",
+            "update-initramfs -u",
+            "ib_core.netns_mode=0",
+        ],
+    );
+    card::doctor().has(
+        "warning node rdma-mode",
+        &["railyard prepare --exclusive next-boot"],
+    );
 
     // The node has been rebooted, and is in shared mode all the same.
     sh(&format!("exec touch -d yesterday {OPTION_FILE}"));
-    card::doctor().has("warning node rdma-mode", &["railyard-rdma.conf", "initramfs", "ib_core.netns_mode=0"]);
+    card::doctor().has(
+        "warning node rdma-mode",
+        &["railyard-rdma.conf", "initramfs", "ib_core.netns_mode=0"],
+    );
     build(&format!("{core} {OPTION_FILE}"));
     prepare().exits(0, &["unchanged"]);
     fs::remove_file(format!("/boot/initrd.img-{}", sh("exec uname -r"))).unwrap();
@@ -90,12 +121,18 @@ fn a_vf_takes_its_pfs_mtu_and_under_upstreams_name_doctor_says_that_it_has_not()
     let (rig, vf, pod) = (Rig::start(), Vf::new(0, 0), Pod::create());
     let attached = Attached::new(&rig, &vf, &json!({}));
     assert_eq!(
-        (link_in(&attached.pod, "net1").unwrap().mtu, &attached.result["interfaces"][0]["mtu"]),
+        (
+            link_in(&attached.pod, "net1").unwrap().mtu,
+            &attached.result["interfaces"][0]["mtu"]
+        ),
         (9000, &json!(9000))
     );
     attached.detach();
 
-    for (keys, heading) in [(json!({}), "warning net1 mtu"), (json!({"mtu": 1500}), "ok net1 mtu")] {
+    for (keys, heading) in [
+        (json!({}), "warning net1 mtu"),
+        (json!({"mtu": 1500}), "ok net1 mtu"),
+    ] {
         let as_upstream = rig.call_as("sriov", &vf, &pod, &keys);
         assert_eq!(as_upstream.add().ok()["interfaces"][0]["mtu"], 1500);
         card::doctor_of(&rig, &pod).has(heading, &["path MTU of 1024"]);
@@ -107,22 +144,50 @@ fn a_vf_takes_its_pfs_mtu_and_under_upstreams_name_doctor_says_that_it_has_not()
 #[test]
 fn a_job_gets_its_networks_tos_as_its_traffic_class() {
     let (rig, pod) = (card::prepared("mlx5"), Pod::create());
-    let call =
-        |rail, ifname, tos: Value| rig.call(&Vf::new(rail, 0), &pod, &json!({"rdma": {"tos": tos}})).ifname(ifname);
+    let call = |rail, ifname, tos: Value| {
+        rig.call(&Vf::new(rail, 0), &pod, &json!({"rdma": {"tos": tos}}))
+            .ifname(ifname)
+    };
     let env = |own: &[(&str, &str)]| {
         let mut command = Command::new("ip");
-        command.args(["netns", "exec", pod.netns.name(), "setpriv", "--bounding-set=-all"]).envs(own.iter().copied());
+        command
+            .args([
+                "netns",
+                "exec",
+                pod.netns.name(),
+                "setpriv",
+                "--bounding-set=-all",
+            ])
+            .envs(own.iter().copied());
         Run::of(command.arg(lab::executable("railyard")).arg("env"))
     };
-    let (first, same, other) = (call(0, "net1", json!(106)), call(1, "net2", json!(106)), call(1, "net2", Value::Null));
+    let (first, same, other) = (
+        call(0, "net1", json!(106)),
+        call(1, "net2", json!(106)),
+        call(1, "net2", Value::Null),
+    );
     first.add().ok();
     same.add().ok();
-    env(&[]).exits(0, &["export NCCL_IB_TC='106'", "export UCX_IB_TRAFFIC_CLASS='106'"]);
-    assert!(!env(&[("NCCL_IB_TC", "32")]).exits(0, &[]).contains("NCCL_IB_TC"));
+    env(&[]).exits(
+        0,
+        &[
+            "export NCCL_IB_TC='106'",
+            "export UCX_IB_TRAFFIC_CLASS='106'",
+        ],
+    );
+    assert!(
+        !env(&[("NCCL_IB_TC", "32")])
+            .exits(0, &[])
+            .contains("NCCL_IB_TC")
+    );
 
     same.del().ok();
     other.add().ok();
-    assert!(!env(&[]).exits(3, &["net1 has 106, net2 has none"]).contains("NCCL_IB_TC"));
+    assert!(
+        !env(&[])
+            .exits(3, &["net1 has 106, net2 has none"])
+            .contains("NCCL_IB_TC")
+    );
     first.del().ok();
     other.del().ok();
     assert_eq!(link_in(&pod, "lo").unwrap().alternative_names, [""; 0]);

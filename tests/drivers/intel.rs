@@ -13,7 +13,10 @@ fn vfs_without_rdma_devices_are_made_with_a_note_and_their_number_can_change_aga
     for count in [2, 4] {
         let steps = card::prepare(&format!("--pf rail1 --vfs {count} -o json")).json(0);
         assert_eq!(steps[0]["outcome"], "changed");
-        assert_eq!([&steps[count]["outcome"], &steps[count]["reason"]], ["unchanged", "it has no RDMA device"]);
+        assert_eq!(
+            [&steps[count]["outcome"], &steps[count]["reason"]],
+            ["unchanged", "it has no RDMA device"]
+        );
     }
 }
 
@@ -37,7 +40,10 @@ fn a_pod_can_change_its_mac_as_a_bond_does_although_the_spoof_check_is_on() {
     let (rig, vf) = (Rig::start(), Vf::new(0, 0));
     let attached = Attached::new(&rig, &vf, &json!({"rdma": {"isolation": "off"}}));
     assert_eq!(vf.settings()["spoofchk"], true);
-    attached.pod.netns.sh("exec ip link set net1 address 02:40:00:00:00:09");
+    attached
+        .pod
+        .netns
+        .sh("exec ip link set net1 address 02:40:00:00:00:09");
     attached.call.del().ok();
     rig.assert_clean("after DEL");
 }
@@ -46,9 +52,15 @@ fn a_pod_can_change_its_mac_as_a_bond_does_although_the_spoof_check_is_on() {
 fn a_reset_that_does_not_end_is_try_later_and_the_next_call_finishes_the_undo() {
     card::insert("intel reset_ms=14000");
     let (rig, vf, pod) = (Rig::start(), Vf::new(0, 0), Pod::create());
-    let call = rig.call(&vf, &pod, &json!({"vlan": 240, "rdma": {"isolation": "off"}}));
+    let call = rig.call(
+        &vf,
+        &pod,
+        &json!({"vlan": 240, "rdma": {"isolation": "off"}}),
+    );
     call.add().refused(11, &["for 5 s", "try again"]);
     card::set("reset_ms", "100");
-    support::wait_until("a DEL has finished the undo", || call.del().succeeded && rig.files().is_empty());
+    support::wait_until("a DEL has finished the undo", || {
+        call.del().succeeded && rig.files().is_empty()
+    });
     rig.assert_clean("after DEL");
 }

@@ -33,13 +33,23 @@ impl Job {
     }
 
     fn attach_two_pods(&self) {
-        let first = Attached::new(&self.rig, &Vf::new(0, 0), &merged(self.keys.clone(), &self.identity));
+        let first = Attached::new(
+            &self.rig,
+            &Vf::new(0, 0),
+            &merged(self.keys.clone(), &self.identity),
+        );
         let second = Attached::new(&self.rig, &Vf::new(1, 0), &self.keys);
         first.ping(&second);
         for Attached { pod, result, .. } in [&first, &second] {
             let link = link_in(pod, "net1").unwrap();
-            assert!(link.has_carrier && result["interfaces"][0]["mtu"] == link.mtu, "{link:?} {result}");
-            assert_eq!(pod.netns.enter(host::rdma_devices).len(), usize::from(self.has_rdma));
+            assert!(
+                link.has_carrier && result["interfaces"][0]["mtu"] == link.mtu,
+                "{link:?} {result}"
+            );
+            assert_eq!(
+                pod.netns.enter(host::rdma_devices).len(),
+                usize::from(self.has_rdma)
+            );
         }
         first.detach();
         // The second ends as a pod does whose runtime has lost it.
@@ -62,7 +72,9 @@ impl Job {
                 pod.netns.destroy();
             }
             let reply = call.del();
-            self.rig.assert_clean(&format!("after {verb} step {step} ({ending:?}) and DEL: {reply:?}"));
+            self.rig.assert_clean(&format!(
+                "after {verb} step {step} ({ending:?}) and DEL: {reply:?}"
+            ));
             if let Ending::Finished { succeeded } = ending {
                 assert!(succeeded && round > 0);
                 return;
@@ -79,17 +91,30 @@ impl Job {
         plugin.wait_for_health("rail", [true; 4]);
         let vf = Vf::new(0, 2);
         let given = plugin.resource("rail").allocate(&[&vf.address]).unwrap();
-        let uverbs =
-            self.rig.before[&vf.address]["rdma"]["uverbs"].as_str().map(|name| format!("/dev/infiniband/{name}"));
-        assert_eq!(files(&given).into_iter().find(|file| file.contains("uverbs")), uverbs.as_deref());
+        let uverbs = self.rig.before[&vf.address]["rdma"]["uverbs"]
+            .as_str()
+            .map(|name| format!("/dev/infiniband/{name}"));
+        assert_eq!(
+            files(&given)
+                .into_iter()
+                .find(|file| file.contains("uverbs")),
+            uverbs.as_deref()
+        );
         card::set("unplugged", "1");
         plugin.wait_for_health("rail", [false; 4]);
-        wait_until("the agent names the cable", || plugin.agent.log().contains("check its cable"));
+        wait_until("the agent names the cable", || {
+            plugin.agent.log().contains("check its cable")
+        });
     }
 }
 
 fn on_ethernet(rig: Rig, keys: Value) -> Job {
-    Job { rig, keys, identity: json!({"mac": "02:40:00:00:00:02"}), has_rdma: true }
+    Job {
+        rig,
+        keys,
+        identity: json!({"mac": "02:40:00:00:00:02"}),
+        has_rdma: true,
+    }
 }
 
 #[test]
@@ -111,12 +136,22 @@ fn mlx5_in_switchdev_mode() {
 
 #[test]
 fn mlx5_on_the_host_of_a_dpu() {
-    on_ethernet(card::prepared("dpu"), json!({"vlan": 0, "spoofchk": "off", "trust": "off", "mtu": 1400})).run();
+    on_ethernet(
+        card::prepared("dpu"),
+        json!({"vlan": 0, "spoofchk": "off", "trust": "off", "mtu": 1400}),
+    )
+    .run();
 }
 
 fn on_infiniband(parameters: &str) {
     let rig = card::prepared(&format!("infiniband kernel_ipoib=1 {parameters}"));
-    Job { rig, keys: json!({"mtu": 2000}), identity: json!({"guid": GUID}), has_rdma: true }.run();
+    Job {
+        rig,
+        keys: json!({"mtu": 2000}),
+        identity: json!({"guid": GUID}),
+        has_rdma: true,
+    }
+    .run();
 }
 
 #[test]
@@ -132,10 +167,18 @@ fn mlx5_on_infiniband_since_linux_6_17() {
 #[test]
 fn intel() {
     let keys = json!({"vlan": 240, "trust": "on", "mtu": 1400, "rdma": {"isolation": "off"}});
-    Job { has_rdma: false, ..on_ethernet(card::prepared("intel reset_ms=150"), keys) }.run();
+    Job {
+        has_rdma: false,
+        ..on_ethernet(card::prepared("intel reset_ms=150"), keys)
+    }
+    .run();
 }
 
 #[test]
 fn broadcom() {
-    on_ethernet(card::prepared("broadcom"), json!({"vlan": 240, "vlanProto": "802.1ad", "mtu": 1400})).run();
+    on_ethernet(
+        card::prepared("broadcom"),
+        json!({"vlan": 240, "vlanProto": "802.1ad", "mtu": 1400}),
+    )
+    .run();
 }

@@ -20,7 +20,11 @@ fn selftest(arguments: &str) -> Run {
 
 /// The behaviours with this outcome.
 fn with<'a>(report: &'a Value, outcome: &str) -> Vec<&'a str> {
-    let rows = report["behaviours"].as_array().unwrap().iter().filter(|row| row["outcome"] == outcome);
+    let rows = report["behaviours"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|row| row["outcome"] == outcome);
     rows.map(|row| row["behaviour"].as_str().unwrap()).collect()
 }
 
@@ -32,22 +36,38 @@ fn state() -> (BTreeMap<String, Value>, String) {
             .to_string()
             .replace("000000fffe000000", "0000000000000000")
             .replace("ffffffffffffffff", "0000000000000000");
-        *vf = serde_json::from_str(&text.replace("ff:ff:ff:ff:ff:ff:ff:ff", "00:00:00:00:00:00:00:00")).unwrap();
+        *vf = serde_json::from_str(
+            &text.replace("ff:ff:ff:ff:ff:ff:ff:ff", "00:00:00:00:00:00:00:00"),
+        )
+        .unwrap();
     }
-    (vfs, sh("ip -br link show up; ip -br address show rail0; cat /sys/class/net/rail0/mtu"))
+    (
+        vfs,
+        sh("ip -br link show up; ip -br address show rail0; cat /sys/class/net/rail0/mtu"),
+    )
 }
 
 /// Runs it on a new card, and asserts that nothing fails and nothing is left changed.
 fn passes(set_up: impl FnOnce(), passed: &[&str], unsupported: &[&str]) -> Value {
     set_up();
-    wait_until("the PF has its address", || !sh("exec ip -6 address show").contains("tentative"));
+    wait_until("the PF has its address", || {
+        !sh("exec ip -6 address show").contains("tentative")
+    });
     let before = state();
     let report = selftest("-o json").json(0);
     assert_eq!(with(&report, "unsupported"), unsupported, "{report:#}");
-    let always =
-        ["ADD, CHECK and DEL", "frames reach the PF", "return from a dead namespace", "mtu", "the VF is as it was"];
+    let always = [
+        "ADD, CHECK and DEL",
+        "frames reach the PF",
+        "return from a dead namespace",
+        "mtu",
+        "the VF is as it was",
+    ];
     for behaviour in always.iter().chain(passed) {
-        assert!(with(&report, "passed").contains(behaviour), "{behaviour}: {report:#}");
+        assert!(
+            with(&report, "passed").contains(behaviour),
+            "{behaviour}: {report:#}"
+        );
     }
     assert_eq!(state(), before);
     report["card"].clone()
@@ -57,13 +77,27 @@ const CLASS: &str = "rdma.trafficClass";
 
 #[test]
 fn it_passes_on_mlx5_and_names_the_card() {
-    let passed = ["mending a zero GUID", "a rebind", "spoofchk", "vlan", "link_state", "a GID for an address"];
-    let card = passes(|| card::insert("mlx5"), &passed, &["vlanProto 802.1ad", CLASS]);
+    let passed = [
+        "mending a zero GUID",
+        "a rebind",
+        "spoofchk",
+        "vlan",
+        "link_state",
+        "a GID for an address",
+    ];
+    let card = passes(
+        || card::insert("mlx5"),
+        &passed,
+        &["vlanProto 802.1ad", CLASS],
+    );
     assert_eq!(
         [&card["kernel"], &card["vf"], &card["mode"]],
         [&sh("exec uname -r"), &Vf::new(0, 3).address, "Ethernet"]
     );
-    assert!(card["driver"].is_string() && card["firmware"].is_string(), "{card}");
+    assert!(
+        card["driver"].is_string() && card["firmware"].is_string(),
+        "{card}"
+    );
 }
 
 #[test]
@@ -72,31 +106,55 @@ fn it_passes_in_switchdev_mode() {
         card::insert("switchdev");
         card::bridge();
     };
-    let card =
-        passes(set_up, &["link_state", "max_tx_rate"], &["spoofchk", "vlan", "vlanProto 802.1ad", "trust", CLASS]);
+    let card = passes(
+        set_up,
+        &["link_state", "max_tx_rate"],
+        &["spoofchk", "vlan", "vlanProto 802.1ad", "trust", CLASS],
+    );
     assert_eq!(card["mode"], "Ethernet, switchdev");
 }
 
 #[test]
 fn it_passes_on_the_host_of_a_dpu() {
-    let refused = ["spoofchk", "vlan", "vlanProto 802.1ad", "max_tx_rate", "min_tx_rate", "trust", "link_state", CLASS];
+    let refused = [
+        "spoofchk",
+        "vlan",
+        "vlanProto 802.1ad",
+        "max_tx_rate",
+        "min_tx_rate",
+        "trust",
+        "link_state",
+        CLASS,
+    ];
     passes(|| card::insert("dpu"), &["mac"], &refused);
 }
 
 #[test]
 fn it_passes_on_infiniband() {
-    let card = passes(|| card::insert("infiniband ipoib_follows=1"), &["guid", "link_state", "device files"], &[]);
+    let card = passes(
+        || card::insert("infiniband ipoib_follows=1"),
+        &["guid", "link_state", "device files"],
+        &[],
+    );
     assert_eq!(card["mode"], "InfiniBand");
 }
 
 #[test]
 fn it_passes_on_intel() {
-    passes(|| card::insert("intel reset_ms=100"), &["vlan", "trust", "mac"], &[]);
+    passes(
+        || card::insert("intel reset_ms=100"),
+        &["vlan", "trust", "mac"],
+        &[],
+    );
 }
 
 #[test]
 fn it_passes_on_broadcom() {
-    passes(|| card::insert("broadcom"), &["vlanProto 802.1ad", "a GID for an address"], &[CLASS]);
+    passes(
+        || card::insert("broadcom"),
+        &["vlanProto 802.1ad", "a GID for an address"],
+        &[CLASS],
+    );
 }
 
 #[test]
@@ -114,7 +172,10 @@ fn it_reports_a_driver_that_misbehaves() {
         assert_eq!(state().0, before.0);
     }
     card::insert("broadcom rdma_ends_with_link=1");
-    selftest("").exits(3, &["FAILED", "ended when its link moved", "Kernel", "Firmware"]);
+    selftest("").exits(
+        3,
+        &["FAILED", "ended when its link moved", "Kernel", "Firmware"],
+    );
 }
 
 #[test]
@@ -135,9 +196,15 @@ fn it_refuses_a_vf_in_use_and_takes_another() {
 
 /// Presses Ctrl-C while the VF is in the scratch namespace.
 fn interrupted(vf: &Vf) -> Value {
-    let process = railyard("selftest --pf rail0 -o json").stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let process = railyard("selftest --pf rail0 -o json")
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
     let journal = format!("/var/lib/cni/railyard/vf/{}.json", vf.address);
-    wait_until("the VF is in the scratch namespace", || host_link(vf).is_none() && Path::new(&journal).exists());
+    wait_until("the VF is in the scratch namespace", || {
+        host_link(vf).is_none() && Path::new(&journal).exists()
+    });
     kill(Pid::from_raw(process.id().cast_signed()), Signal::SIGINT).unwrap();
     let output = process.wait_with_output().unwrap();
     assert_eq!(output.status.code(), Some(1));
@@ -151,6 +218,9 @@ fn after_ctrl_c_the_vf_is_as_it_was() {
     selftest("--vf 3").exits(1, &["waits for a rebind"]);
     let before = state();
     let report = interrupted(&Vf::new(0, 2));
-    assert!(with(&report, "skipped").contains(&"rdma.name") && with(&report, "failed").is_empty(), "{report:#}");
+    assert!(
+        with(&report, "skipped").contains(&"rdma.name") && with(&report, "failed").is_empty(),
+        "{report:#}"
+    );
     assert_eq!(state().0, before.0);
 }

@@ -16,17 +16,31 @@ fn vfs_are_offered_by_the_gpus_of_their_switch_with_their_numa_node() {
     fs::write("/run/devices.json", r#"{"nameBy": "gpu"}"#).unwrap();
     let _agent = start_agent(&deployment, "--device-config /run/devices.json");
     // Each NUMA node has one switch, with two GPUs on the buses after its NIC's.
-    for (gpu, numa_node, bus, indexes) in
-        [(0, 0, "43", [0, 2]), (1, 0, "43", [1, 3]), (2, 1, "83", [0, 2]), (3, 1, "83", [1, 3])]
-    {
+    for (gpu, numa_node, bus, indexes) in [
+        (0, 0, "43", [0, 2]),
+        (1, 0, "43", [1, 3]),
+        (2, 1, "83", [0, 2]),
+        (3, 1, "83", [1, 3]),
+    ] {
         let name = format!("railyard.cni/gpu{gpu}");
         wait_for_offer(&deployment.cluster, &name, [2, 2]);
-        let expected = vfs.iter().filter(|vf| &vf.address[5..7] == bus && indexes.contains(&vf.index));
+        let expected = vfs
+            .iter()
+            .filter(|vf| &vf.address[5..7] == bus && indexes.contains(&vf.index));
         let devices = Resource::connect(kubelet::FOLDER, &name).devices();
-        let found = devices.iter().map(|device| (&device.id, device.topology.as_ref().unwrap().items[0].id));
-        assert_eq!(Vec::from_iter(found), Vec::from_iter(expected.map(|vf| (&vf.address, numa_node))));
+        let found = devices
+            .iter()
+            .map(|device| (&device.id, device.topology.as_ref().unwrap().items[0].id));
+        assert_eq!(
+            Vec::from_iter(found),
+            Vec::from_iter(expected.map(|vf| (&vf.address, numa_node)))
+        );
     }
-    let lines = ["NUMA node 1\n  0000:81:00.0 switch\n", "      0000:83:10.2 VF for gpu3\n", "    0000:85:00.0 gpu3"];
+    let lines = [
+        "NUMA node 1\n  0000:81:00.0 switch\n",
+        "      0000:83:10.2 VF for gpu3\n",
+        "    0000:85:00.0 gpu3",
+    ];
     Run::of(&mut railyard("topology")).exits(0, &lines);
 }
 
@@ -41,7 +55,11 @@ fn vfs_that_vanish_appear_or_have_no_guid_are_followed_without_a_restart() {
     sh("ip link set rail1v1 up; ip address add 10.9.0.1/24 dev rail1v2; ip link set rail1v2 up");
     let agent = start_agent(&deployment, "");
     wait_for_offer(cluster, rail, [4, 2]);
-    assert!(agent.log().contains(&format!("{}: its node GUID is zero", idle.address)));
+    assert!(
+        agent
+            .log()
+            .contains(&format!("{}: its node GUID is zero", idle.address))
+    );
     assert_ne!(guid(&idle), "0000000000000000");
     assert_eq!(guid(&on_host), "0000000000000000");
 

@@ -36,16 +36,25 @@ impl Drop for Hcas {
 }
 
 fn uverbs_of(device: &str) -> String {
-    sh(&format!("cd /sys/class/infiniband_verbs; grep -lx {device} */ibdev | cut -d / -f 1"))
+    sh(&format!(
+        "cd /sys/class/infiniband_verbs; grep -lx {device} */ibdev | cut -d / -f 1"
+    ))
 }
 
 fn ib_write_bw(server: &RunningPod, client: &RunningPod) -> String {
-    let (inside, command) = (server.inside(), "/usr/bin/ib_write_bw -d hca -x 1 -F -n 20 -s 4096");
+    let (inside, command) = (
+        server.inside(),
+        "/usr/bin/ib_write_bw -d hca -x 1 -F -n 20 -s 4096",
+    );
     thread::scope(|scope| {
         scope.spawn(|| sh(&format!("exec timeout 150 {inside} {command}")));
         let listens = format!("{inside} grep -q ':4853 0*:0000 0A' /proc/net/tcp /proc/net/tcp6");
         wait_until("the server listens", || try_sh(&listens).is_ok());
-        sh(&format!("exec timeout 120 {} {command} {}", client.inside(), server.status().pod_ip.unwrap()))
+        sh(&format!(
+            "exec timeout 120 {} {command} {}",
+            client.inside(),
+            server.status().pod_ip.unwrap()
+        ))
     })
 }
 
@@ -62,21 +71,36 @@ fn in_exclusive_mode_it_says_why_not_and_in_shared_mode_two_pods_write_to_each_o
     wait_for_offer(cluster, RESOURCE, [1000, 0]);
     wait_for_both_rails(cluster, [4, 4]);
     let reason = "rdma/hca_shared_devices_a: hca: the node is in exclusive RDMA namespace mode";
-    Run::of(&mut railyard("resources --device-config /run/devices.json")).exits(3, &[reason, "netns shared"]);
+    Run::of(&mut railyard("resources --device-config /run/devices.json"))
+        .exits(3, &[reason, "netns shared"]);
     assert!(agent.log().contains(reason));
     agent.wait_until_ready();
 
     let _shared = SharedRdma::enter();
     wait_for_offer(cluster, RESOURCE, [1000, 1000]);
-    let pods = ["sharer-0", "sharer-1"].map(|name| RunningPod::example(cluster, "shared-hca.pod.yaml", name));
+    let pods = ["sharer-0", "sharer-1"]
+        .map(|name| RunningPod::example(cluster, "shared-hca.pod.yaml", name));
     wait_for_offer(cluster, "rdma/bond", [2, 2]);
-    let of_bond = Resource::connect(kubelet::FOLDER, "rdma/bond").allocate(&["1"]).unwrap();
-    assert_eq!(files(&of_bond), ["rdma_cm", &uverbs_of("bonded")].map(|file| format!("/dev/infiniband/{file}")));
+    let of_bond = Resource::connect(kubelet::FOLDER, "rdma/bond")
+        .allocate(&["1"])
+        .unwrap();
+    assert_eq!(
+        files(&of_bond),
+        ["rdma_cm", &uverbs_of("bonded")].map(|file| format!("/dev/infiniband/{file}"))
+    );
     for pod in &pods {
         pod.wait_until_running();
-        assert_eq!(pod.exec("ls /dev/infiniband"), format!("rdma_cm\n{}", uverbs_of("hca")));
+        assert_eq!(
+            pod.exec("ls /dev/infiniband"),
+            format!("rdma_cm\n{}", uverbs_of("hca"))
+        );
     }
     let report = ib_write_bw(&pods[0], &pods[1]);
-    assert!(report.lines().any(|line| line.split_whitespace().take(2).eq(["4096", "20"])), "{report}");
+    assert!(
+        report
+            .lines()
+            .any(|line| line.split_whitespace().take(2).eq(["4096", "20"])),
+        "{report}"
+    );
     pods.iter().for_each(RunningPod::delete);
 }

@@ -10,9 +10,13 @@ use support::{lab, wait_until};
 /// The chart's objects and the example's NADs, on a node whose network is the stand-in for Multus.
 pub fn deploy() -> Deployment {
     static STARTED: Once = Once::new();
-    STARTED.call_once(|| multus_stand_in::start(&lab::require("RAILYARD_BIN", "the built executables")));
+    STARTED.call_once(|| {
+        multus_stand_in::start(&lab::require("RAILYARD_BIN", "the built executables"))
+    });
     let deployment = Deployment::apply();
-    lab::yaml_file("conf-examples/two-rails.nad.yaml").iter().for_each(|nad| deployment.apply_nad(nad));
+    lab::yaml_file("conf-examples/two-rails.nad.yaml")
+        .iter()
+        .for_each(|nad| deployment.apply_nad(nad));
     // What an earlier test's agent offered must not be taken for this one's.
     let is_offered = |(name, amount): (String, Quantity)| name.contains('/') && amount.0 != "0";
     let allocatable = || node(&deployment.cluster).status?.allocatable;

@@ -17,41 +17,67 @@ fn objects(text: &str) -> Vec<Value> {
 }
 
 fn made_with(options: &str) -> Vec<Value> {
-    objects(&sh(&format!("helm template railyard {} --namespace railyard {options}", chart())))
+    objects(&sh(&format!(
+        "helm template railyard {} --namespace railyard {options}",
+        chart()
+    )))
 }
 
 fn agents_pod(objects: &[Value]) -> &Value {
-    &objects.iter().find(|object| object["kind"] == "DaemonSet").unwrap()["spec"]["template"]["spec"]
+    &objects
+        .iter()
+        .find(|object| object["kind"] == "DaemonSet")
+        .unwrap()["spec"]["template"]["spec"]
 }
 
 #[test]
 fn each_distribution_gets_its_own_folder_of_plugins_and_openshift_the_right_to_be_privileged() {
     for (options, folder) in [
         ("", "/opt/cni/bin"),
-        ("--kube-version v1.33.4+k3s1", "/var/lib/rancher/k3s/data/cni"),
+        (
+            "--kube-version v1.33.4+k3s1",
+            "/var/lib/rancher/k3s/data/cni",
+        ),
         ("--kube-version v1.33.4+rke2r1", "/opt/cni/bin"),
         ("--kube-version v1.33.4-gke.1172000", "/home/kubernetes/bin"),
-        ("--api-versions security.openshift.io/v1", "/var/lib/cni/bin"),
+        (
+            "--api-versions security.openshift.io/v1",
+            "/var/lib/cni/bin",
+        ),
         ("--kube-version v1.33.4+k3s1 --set binDir=/x", "/x"),
     ] {
         let objects = made_with(options);
         let pod = agents_pod(&objects);
         assert_eq!(pod["volumes"][0]["hostPath"]["path"], folder);
         for container in [&pod["initContainers"][0], &pod["containers"][0]] {
-            assert_eq!(container["volumeMounts"][0], json!({"name": "bin", "mountPath": folder}));
+            assert_eq!(
+                container["volumeMounts"][0],
+                json!({"name": "bin", "mountPath": folder})
+            );
             assert!(
-                container["env"].as_array().unwrap().contains(&json!({"name": "RAILYARD_BIN_DIR", "value": folder}))
+                container["env"]
+                    .as_array()
+                    .unwrap()
+                    .contains(&json!({"name": "RAILYARD_BIN_DIR", "value": folder}))
             );
         }
-        let granting = objects.iter().filter(|object| object.to_string().contains("securitycontextconstraints"));
+        let granting = objects
+            .iter()
+            .filter(|object| object.to_string().contains("securitycontextconstraints"));
         let names: Vec<&Value> = granting.map(|role| &role["metadata"]["name"]).collect();
-        assert_eq!(names, Vec::from_iter(options.contains("openshift").then_some("railyard-agent")));
+        assert_eq!(
+            names,
+            Vec::from_iter(options.contains("openshift").then_some("railyard-agent"))
+        );
     }
 }
 
 #[test]
 fn agents_run_only_on_the_architectures_that_the_image_has() {
-    for (options, expected) in [("", json!(["amd64"])), ("--set image.architectures={arm64}", json!(["arm64"]))] {
+    for (options, expected) in [
+        ("", json!(["amd64"])),
+        ("--set image.architectures={arm64}", json!(["arm64"])),
+    ] {
         let objects = made_with(options);
         let terms = &agents_pod(&objects)["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
         let wanted = json!([{"key": "kubernetes.io/arch", "operator": "In", "values": expected}]);
@@ -66,7 +92,8 @@ fn a_cluster_that_limits_the_critical_priority_class_admits_the_agents_pod() {
         fs::write(folder.path().join(name), content.to_string()).unwrap();
         folder.path().join(name).display().to_string()
     };
-    let scope = json!({"scopeName": "PriorityClass", "operator": "In", "values": ["system-node-critical"]});
+    let scope =
+        json!({"scopeName": "PriorityClass", "operator": "In", "values": ["system-node-critical"]});
     let limits = json!({
         "apiVersion": "apiserver.config.k8s.io/v1", "kind": "ResourceQuotaConfiguration",
         "limitedResources": [{"resource": "pods", "matchScopes": [scope]}],
@@ -75,34 +102,58 @@ fn a_cluster_that_limits_the_critical_priority_class_admits_the_agents_pod() {
         "apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration",
         "plugins": [{"name": "ResourceQuota", "configuration": limits}],
     });
-    let mut server =
-        SpareServer::start(&[format!("--admission-control-config-file={}", write("admission", admission))]);
+    let mut server = SpareServer::start(&[format!(
+        "--admission-control-config-file={}",
+        write("admission", admission)
+    )]);
     server.wait_until_ready();
     let spec = agents_pod(&made_with("")).clone();
-    let pod = write("pod", json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "agent"}, "spec": spec}));
+    let pod = write(
+        "pod",
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "agent"}, "spec": spec}),
+    );
     let namespace = &deployment.cluster.namespace;
     let kubectl = |arguments: &str| {
-        try_sh(&format!("kubectl -s https://127.0.0.1:{} -n {namespace} {arguments}", SpareServer::PORT))
+        try_sh(&format!(
+            "kubectl -s https://127.0.0.1:{} -n {namespace} {arguments}",
+            SpareServer::PORT
+        ))
     };
     // As the controller manager would.
     let status = json!({"status": {"hard": {"pods": "1G"}, "used": {"pods": "0"}}});
-    kubectl(&format!("patch quota railyard-priority --subresource status -p '{status}'")).unwrap();
+    kubectl(&format!(
+        "patch quota railyard-priority --subresource status -p '{status}'"
+    ))
+    .unwrap();
     let create = || kubectl(&format!("create --dry-run=server -f {pod}"));
     wait_until("the pod is admitted", || create().is_ok());
     kubectl("delete quota railyard-priority").unwrap();
-    wait_until("it is refused without the quota", || create().is_err_and(|why| why.contains("insufficient quota")));
+    wait_until("it is refused without the quota", || {
+        create().is_err_and(|why| why.contains("insufficient quota"))
+    });
 }
 
 #[test]
 fn the_manifest_is_what_the_chart_makes() {
     let manifest = fs::read_to_string(lab::repository("deploy/railyard.yaml")).unwrap();
-    let made = sh(&format!("helm template railyard {} --namespace railyard", chart()));
-    assert_eq!(objects(&manifest), objects(&made), "run `deploy/build manifest`");
+    let made = sh(&format!(
+        "helm template railyard {} --namespace railyard",
+        chart()
+    ));
+    assert_eq!(
+        objects(&manifest),
+        objects(&made),
+        "run `deploy/build manifest`"
+    );
 }
 
 #[test]
 fn the_chart_refuses_kube_system() {
-    let refusal = try_sh(&format!("helm template railyard {} --namespace kube-system", chart())).unwrap_err();
+    let refusal = try_sh(&format!(
+        "helm template railyard {} --namespace kube-system",
+        chart()
+    ))
+    .unwrap_err();
     assert!(refusal.contains("outside kube-system"), "{refusal}");
 }
 
@@ -119,12 +170,17 @@ fn helm_installs_it_and_uninstalling_keeps_the_leases() {
          --set apiServer.host=fd00::1 --set image.tag=2",
         chart()
     ));
-    let agents = sh(&format!("kubectl get daemonset railyard -n {namespace} -o yaml"));
+    let agents = sh(&format!(
+        "kubectl get daemonset railyard -n {namespace} -o yaml"
+    ));
     for part in ["--upstream-names=sriov,sbr", "fd00::1", "image: railyard:2"] {
         assert!(agents.contains(part), "{part} is not in {agents}");
     }
     cluster.install_kubeconfig(PLUGIN_KUBECONFIG);
-    support::Invocation::new("ipam-whereabouts-rs", &network("10.1.0.0/24")).pod(&pod).add().ok();
+    support::Invocation::new("ipam-whereabouts-rs", &network("10.1.0.0/24"))
+        .pod(&pod)
+        .add()
+        .ok();
     sh(&format!("helm uninstall railyard -n {namespace}"));
     assert_eq!(cluster.holders(), [format!("default/{}/net1", pod.name)]);
 }
@@ -132,15 +188,31 @@ fn helm_installs_it_and_uninstalling_keeps_the_leases() {
 #[test]
 fn neither_account_can_do_more_than_its_job() {
     let deployment = Deployment::installed();
-    let (own, agent) = (&deployment.cluster.namespace, deployment.agent_kubeconfig().display().to_string());
-    let may =
-        |kubeconfig: &str, what: &str| try_sh(&format!("kubectl --kubeconfig {kubeconfig} auth can-i {what}")).is_ok();
+    let (own, agent) = (
+        &deployment.cluster.namespace,
+        deployment.agent_kubeconfig().display().to_string(),
+    );
+    let may = |kubeconfig: &str, what: &str| {
+        try_sh(&format!(
+            "kubectl --kubeconfig {kubeconfig} auth can-i {what}"
+        ))
+        .is_ok()
+    };
     assert!(may(PLUGIN_KUBECONFIG, &format!("create leases -n {own}")));
-    assert!(!may(PLUGIN_KUBECONFIG, &format!("create serviceaccounts/railyard-plugins --subresource token -n {own}")));
+    assert!(!may(
+        PLUGIN_KUBECONFIG,
+        &format!("create serviceaccounts/railyard-plugins --subresource token -n {own}")
+    ));
     assert!(!may(PLUGIN_KUBECONFIG, "get pods -n default"));
     for kubeconfig in [PLUGIN_KUBECONFIG, &agent] {
-        let other_token = format!("create serviceaccounts/railyard-agent --subresource token -n {own}");
-        for what in ["delete leases -n kube-system", &format!("get secrets -n {own}"), "delete nodes", &other_token] {
+        let other_token =
+            format!("create serviceaccounts/railyard-agent --subresource token -n {own}");
+        for what in [
+            "delete leases -n kube-system",
+            &format!("get secrets -n {own}"),
+            "delete nodes",
+            &other_token,
+        ] {
             assert!(!may(kubeconfig, what), "{kubeconfig} may {what}");
         }
     }

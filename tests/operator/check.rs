@@ -22,7 +22,9 @@ fn check(text: impl AsRef<[u8]>) -> Findings {
 fn with(path: &str, value: Value) -> Value {
     let mut conflist = lab::json_file("conf-examples/two-rails.conflist");
     let (parent, key) = path.rsplit_once('/').unwrap();
-    conflist["plugins"].pointer_mut(&format!("/{parent}")).unwrap()[key] = value;
+    conflist["plugins"]
+        .pointer_mut(&format!("/{parent}"))
+        .unwrap()[key] = value;
     conflist
 }
 
@@ -32,10 +34,18 @@ fn nad(config: Value) -> Value {
 }
 
 fn examples() -> Vec<PathBuf> {
-    let paths = fs::read_dir(lab::repository("conf-examples")).unwrap().map(|entry| entry.unwrap().path());
-    let is_network =
-        |path: &PathBuf| [".conflist", ".conf", ".nad.yaml"].iter().any(|end| path.to_str().unwrap().ends_with(end));
-    paths.filter(is_network).chain([lab::repository("tests/vm/fixtures/upstream-names.conflist")]).collect()
+    let paths = fs::read_dir(lab::repository("conf-examples"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let is_network = |path: &PathBuf| {
+        [".conflist", ".conf", ".nad.yaml"]
+            .iter()
+            .any(|end| path.to_str().unwrap().ends_with(end))
+    };
+    paths
+        .filter(is_network)
+        .chain([lab::repository("tests/vm/fixtures/upstream-names.conflist")])
+        .collect()
 }
 
 /// Mistakes in one key, which both the plugins and the schema refuse.
@@ -61,8 +71,13 @@ fn every_example_is_accepted_and_nothing_is_written() {
     let state = || support::sh("find /var/lib/cni /etc/cni /var/log -printf '%p %s\n'");
     let before = state();
     let findings = Findings::of(railyard("check").args(examples()));
-    findings.only(&[]).has("ok rail1 config", &["plugins[0]", "cni-sriov-rdma, ipam-whereabouts-rs"]);
-    findings.has("note cluster room", &["KUBECONFIG"]).has("ok one-machine room", &["tor-b"]);
+    findings.only(&[]).has(
+        "ok rail1 config",
+        &["plugins[0]", "cni-sriov-rdma, ipam-whereabouts-rs"],
+    );
+    findings
+        .has("note cluster room", &["KUBECONFIG"])
+        .has("ok one-machine room", &["tor-b"]);
     assert_eq!(state(), before);
 }
 
@@ -70,21 +85,39 @@ fn every_example_is_accepted_and_nothing_is_written() {
 fn a_refusal_is_the_plugins_own_word_for_word() {
     let pod = Pod::create();
     let previous = json!({"ips": [{"address": "192.168.8.40/24"}]});
-    let conflicts =
-        [("0/vlanQoS", json!(3)), ("0/ipam/range", json!("10.0.0.0/24")), ("0/ipam/datastore", json!("etcd"))];
+    let conflicts = [
+        ("0/vlanQoS", json!(3)),
+        ("0/ipam/range", json!("10.0.0.0/24")),
+        ("0/ipam/datastore", json!("etcd")),
+    ];
     for (path, value) in bad_keys().into_iter().chain(conflicts) {
         let conflist = with(path, value);
         let plugin = &conflist["plugins"][usize::from(path.starts_with('1'))];
-        let name = if path.contains("ipam") { &plugin["ipam"]["type"] } else { &plugin["type"] };
-        let call = Invocation::new(name.as_str().unwrap(), plugin).pod(&pod).with("prevResult", previous.clone());
-        let reply = call.with("name", json!("rails")).with("cniVersion", json!("1.0.0")).add();
+        let name = if path.contains("ipam") {
+            &plugin["ipam"]["type"]
+        } else {
+            &plugin["type"]
+        };
+        let call = Invocation::new(name.as_str().unwrap(), plugin)
+            .pod(&pod)
+            .with("prevResult", previous.clone());
+        let reply = call
+            .with("name", json!("rails"))
+            .with("cniVersion", json!("1.0.0"))
+            .add();
         assert_eq!(reply.body["code"], 7, "{path}: {reply:?}");
-        check(conflist.to_string()).only(&[FAULT]).has(FAULT, &[reply.body["msg"].as_str().unwrap()]);
+        check(conflist.to_string())
+            .only(&[FAULT])
+            .has(FAULT, &[reply.body["msg"].as_str().unwrap()]);
     }
 }
 
 fn sriov(keys: &Value) -> String {
-    support::rig::merged(json!({"cniVersion": "1.0.0", "name": "rails", "type": "sriov"}), keys).to_string()
+    support::rig::merged(
+        json!({"cniVersion": "1.0.0", "name": "rails", "type": "sriov"}),
+        keys,
+    )
+    .to_string()
 }
 
 fn whereabouts(keys: &Value) -> Value {
@@ -94,16 +127,25 @@ fn whereabouts(keys: &Value) -> Value {
 #[test]
 fn a_device_config_and_a_flat_file_are_checked_as_what_they_are() {
     for name in ["two-rails", "shared-hca"] {
-        let text = fs::read(lab::repository(&format!("conf-examples/{name}.devices.json"))).unwrap();
-        check(text).only(&[]).has("ok - device config", &["the agent takes it"]);
+        let text = fs::read(lab::repository(&format!(
+            "conf-examples/{name}.devices.json"
+        )))
+        .unwrap();
+        check(text)
+            .only(&[])
+            .has("ok - device config", &["the agent takes it"]);
     }
-    let entries = json!([{"resourceName": "a", "isRdma": true, "selectors": {}}, {"resourceName": "b"}]);
+    let entries =
+        json!([{"resourceName": "a", "isRdma": true, "selectors": {}}, {"resourceName": "b"}]);
     let findings = check(json!({"resourceList": entries}).to_string());
     findings
         .has("warning - device config", &["move it into selectors"])
         .has("fault - device config", &["[1].selectors"]);
-    check(r#"{"datastore": "kubernetes", "kubernetes": {"kubeconfig": "/k"}}"#).only(&[]).has("ok - flat file", &[]);
-    check(r#"{"log_level": "debug", "exclud": []}"#).has("fault - flat file", &["did you mean exclude?"]);
+    check(r#"{"datastore": "kubernetes", "kubernetes": {"kubeconfig": "/k"}}"#)
+        .only(&[])
+        .has("ok - flat file", &[]);
+    check(r#"{"log_level": "debug", "exclud": []}"#)
+        .has("fault - flat file", &["did you mean exclude?"]);
 }
 
 #[test]
@@ -112,27 +154,61 @@ fn whatever_an_add_of_the_chain_would_refuse_or_log_is_a_finding() {
         let first: Value = serde_json::from_str(&sriov(first)).unwrap();
         json!({"cniVersion": "1.0.0", "name": "rails", "plugins": [first, second]}).to_string()
     };
-    let (sbr, plain) = (|key: &str, list: &str| json!({"type": "cni-sbr", key: [list]}), whereabouts(&json!({})));
-    let foreign =
-        json!({"kubernetes": {"kubeconfig": "/etc/kubernetes/cni/net.d/whereabouts.d/whereabouts.kubeconfig"}});
+    let (sbr, plain) = (
+        |key: &str, list: &str| json!({"type": "cni-sbr", key: [list]}),
+        whereabouts(&json!({})),
+    );
+    let foreign = json!({"kubernetes": {"kubeconfig": "/etc/kubernetes/cni/net.d/whereabouts.d/whereabouts.kubeconfig"}});
     let cases: [(String, &str, &[&str]); 9] = [
         (
-            sriov(&whereabouts(&json!({"routes": [{"dst": "10.1.0.0/16", "gw": "10.8.0.1"}]}))),
+            sriov(&whereabouts(
+                &json!({"routes": [{"dst": "10.1.0.0/16", "gw": "10.8.0.1"}]}),
+            )),
             WARNING,
             &["10.8.0.1 is outside"],
         ),
-        (sriov(&whereabouts(&json!({"routes": [{"dst": "10.1.0.1/16"}]}))), WARNING, &["host bits"]),
-        (sriov(&json!({"spoofchk": "enable"})), WARNING, &["spoofchk", "\"off\""]),
-        (sriov(&whereabouts(&foreign)), WARNING, &["not the one that Railyard installs", "kubernetes.namespace"]),
         (
-            sriov(&whereabouts(&json!({"configuration_path": "/opt/whereabouts.conf"}))),
+            sriov(&whereabouts(&json!({"routes": [{"dst": "10.1.0.1/16"}]}))),
+            WARNING,
+            &["host bits"],
+        ),
+        (
+            sriov(&json!({"spoofchk": "enable"})),
+            WARNING,
+            &["spoofchk", "\"off\""],
+        ),
+        (
+            sriov(&whereabouts(&foreign)),
+            WARNING,
+            &["not the one that Railyard installs", "kubernetes.namespace"],
+        ),
+        (
+            sriov(&whereabouts(
+                &json!({"configuration_path": "/opt/whereabouts.conf"}),
+            )),
             WARNING,
             &["another kubeconfig"],
         ),
-        (chain(&json!({}), json!({"type": "sbr"})), FAULT, &["no address for net1"]),
-        (chain(&plain, sbr("gateways", "10.8.0.1")), FAULT, &["gateways has 10.8.0.1"]),
-        (chain(&plain, sbr("remotePrefixes", "10.8.0.0/24")), FAULT, &["no gateway"]),
-        (sriov(&json!({"type": "ib-sriov", "ipam": {"type": "dhcp"}})), FAULT, &["IPoIB"]),
+        (
+            chain(&json!({}), json!({"type": "sbr"})),
+            FAULT,
+            &["no address for net1"],
+        ),
+        (
+            chain(&plain, sbr("gateways", "10.8.0.1")),
+            FAULT,
+            &["gateways has 10.8.0.1"],
+        ),
+        (
+            chain(&plain, sbr("remotePrefixes", "10.8.0.0/24")),
+            FAULT,
+            &["no gateway"],
+        ),
+        (
+            sriov(&json!({"type": "ib-sriov", "ipam": {"type": "dhcp"}})),
+            FAULT,
+            &["IPoIB"],
+        ),
     ];
     for (config, heading, parts) in cases {
         check(config).only(&[heading]).has(heading, parts);
@@ -143,24 +219,60 @@ fn whatever_an_add_of_the_chain_would_refuse_or_log_is_a_finding() {
 fn advice_follows_what_a_key_means() {
     let own = |keys: Value| json!({"ipam": support::rig::merged(json!({"type": "ipam-whereabouts-rs"}), &keys)});
     for (keys, heading, advice) in [
-        (own(json!({"subnet": "10.9.0.0/24"})), FAULT, "did you mean range?"),
-        (own(json!({"ranges": [[{"subnet": "10.9.0.0/24"}]]})), FAULT, "did you mean ipRanges?"),
-        (own(json!({"routes": [{"dst": "10.1.0.0/16", "gateway": "10.9.0.1"}]})), FAULT, "did you mean gw?"),
-        (own(json!({"kubeconfig": "/k"})), FAULT, "did you mean kubernetes.kubeconfig?"),
-        (own(json!({"pf_subnet": {"ipv4": {"vf_prefix": "28"}}})), FAULT, "from 1 to 128, without quotes"),
-        (json!({"vlan": "28"}), FAULT, "from 0 to 4094, without quotes"),
+        (
+            own(json!({"subnet": "10.9.0.0/24"})),
+            FAULT,
+            "did you mean range?",
+        ),
+        (
+            own(json!({"ranges": [[{"subnet": "10.9.0.0/24"}]]})),
+            FAULT,
+            "did you mean ipRanges?",
+        ),
+        (
+            own(json!({"routes": [{"dst": "10.1.0.0/16", "gateway": "10.9.0.1"}]})),
+            FAULT,
+            "did you mean gw?",
+        ),
+        (
+            own(json!({"kubeconfig": "/k"})),
+            FAULT,
+            "did you mean kubernetes.kubeconfig?",
+        ),
+        (
+            own(json!({"pf_subnet": {"ipv4": {"vf_prefix": "28"}}})),
+            FAULT,
+            "from 1 to 128, without quotes",
+        ),
+        (
+            json!({"vlan": "28"}),
+            FAULT,
+            "from 0 to 4094, without quotes",
+        ),
         (json!({"vlanQoS": 1.5}), FAULT, "from 0 to 7"),
-        (json!({"mtu": "9000"}), FAULT, "from 0 to 65535, without quotes"),
+        (
+            json!({"mtu": "9000"}),
+            FAULT,
+            "from 0 to 65535, without quotes",
+        ),
         (json!({"readyTimeoutMs": "5s"}), FAULT, "from 1 to 30000"),
         (json!({"rdma": {"dscp": 26}}), FAULT, "did you mean tos"),
         (json!({"vid": 28}), WARNING, "did you mean vlan?"),
-        (json!({"range": "10.9.0.0/24"}), WARNING, "move it into ipam"),
+        (
+            json!({"range": "10.9.0.0/24"}),
+            WARNING,
+            "move it into ipam",
+        ),
     ] {
         check(sriov(&keys)).only(&[heading]).has(heading, &[advice]);
     }
-    let config = format!("{:#}", serde_json::from_str::<Value>(&sriov(&json!({}))).unwrap());
+    let config = format!(
+        "{:#}",
+        serde_json::from_str::<Value>(&sriov(&json!({}))).unwrap()
+    );
     for comment in ["// rail 0", "/* rail 0 */", "# rail 0"] {
-        check(format!("{comment}\n{config}")).has("fault - syntax", &["line 1", "JSON has no comments"]);
+        check(format!("{comment}\n{config}"))
+            .has("fault - syntax", &["line 1", "JSON has no comments"]);
         check(nad(config.replacen('\n', &format!("\n{comment}\n"), 1).into()).to_string())
             .has(FAULT, &["line 2", "no comments"]);
     }
@@ -170,25 +282,68 @@ fn advice_follows_what_a_key_means() {
 fn what_only_the_whole_config_shows_is_found() {
     let mut without_resource = nad(with("0/vlan", json!(0)).to_string().into());
     without_resource["metadata"]["annotations"] = Value::Null;
-    let upstreams = json!({"type": "whereabouts", "range": "10.0.0.0/24", "range_strat": "10.0.0.9"});
+    let upstreams =
+        json!({"type": "whereabouts", "range": "10.0.0.0/24", "range_strat": "10.0.0.9"});
     let cases: [(Value, &str, &[&str]); 12] = [
         (without_resource, FAULT, &["deviceID", "resourceName"]),
         (nad(json!({"type": "sriov"})), FAULT, &["config: |"]),
-        (nad("{\"type\": \"sriov\",}".into()), FAULT, &["spec.config is not JSON", "line 1"]),
-        (json!({"cniVersion": "1.0.0", "name": "rails", "type": "cni-sbr"}), FAULT, &["comes first"]),
-        (json!({"cniVersion": "1.0.0", "name": "rails", "plugins": []}), FAULT, &["plugins lists nothing"]),
-        (json!({"cniVersion": "2.0", "name": "rails", "type": "sriov"}), FAULT, &["cniVersion", "1.1.0"]),
-        (with("0/ipam/exclude", json!(["192.168.9.0/24"])), FAULT, &["tor-b", "no address"]),
-        (with("0/vlna", json!(5)), WARNING, &["vlna", "did you mean vlan?"]),
-        (with("1/type", json!("cni-srb")), WARNING, &["did you mean cni-sbr?"]),
-        (with("1/ipam", json!({"type": "static"})), WARNING, &["calls no IPAM"]),
-        (with("0/ipam/tors/0/gateway", json!("192.168.9.30")), WARNING, &["192.168.9.30", "tor-a"]),
-        (with("0/ipam", upstreams), WARNING, &["range_start?", "ignored"]),
+        (
+            nad("{\"type\": \"sriov\",}".into()),
+            FAULT,
+            &["spec.config is not JSON", "line 1"],
+        ),
+        (
+            json!({"cniVersion": "1.0.0", "name": "rails", "type": "cni-sbr"}),
+            FAULT,
+            &["comes first"],
+        ),
+        (
+            json!({"cniVersion": "1.0.0", "name": "rails", "plugins": []}),
+            FAULT,
+            &["plugins lists nothing"],
+        ),
+        (
+            json!({"cniVersion": "2.0", "name": "rails", "type": "sriov"}),
+            FAULT,
+            &["cniVersion", "1.1.0"],
+        ),
+        (
+            with("0/ipam/exclude", json!(["192.168.9.0/24"])),
+            FAULT,
+            &["tor-b", "no address"],
+        ),
+        (
+            with("0/vlna", json!(5)),
+            WARNING,
+            &["vlna", "did you mean vlan?"],
+        ),
+        (
+            with("1/type", json!("cni-srb")),
+            WARNING,
+            &["did you mean cni-sbr?"],
+        ),
+        (
+            with("1/ipam", json!({"type": "static"})),
+            WARNING,
+            &["calls no IPAM"],
+        ),
+        (
+            with("0/ipam/tors/0/gateway", json!("192.168.9.30")),
+            WARNING,
+            &["192.168.9.30", "tor-a"],
+        ),
+        (
+            with("0/ipam", upstreams),
+            WARNING,
+            &["range_start?", "ignored"],
+        ),
     ];
     let misnamed = nad(json!("{}")).to_string().replace("rails", "Rail_0");
     check(misnamed).has("fault Rail_0 config", &["metadata.name", "small letters"]);
     for (config, heading, parts) in cases {
-        check(config.to_string()).only(&[heading]).has(heading, parts);
+        check(config.to_string())
+            .only(&[heading])
+            .has(heading, parts);
     }
 }
 
@@ -196,7 +351,9 @@ fn what_only_the_whole_config_shows_is_found() {
 fn files_are_read_as_kubectl_and_runtimes_read_them() {
     let nads = fs::read_to_string(lab::repository("conf-examples/two-rails.nad.yaml")).unwrap();
     let pod = fs::read_to_string(lab::repository("conf-examples/two-rails.pod.yaml")).unwrap();
-    check(format!("\u{feff}---\n{pod}---\n{nads}---\n").replace('\n', "\r\n")).only(&[]).has("ok rail1 config", &[]);
+    check(format!("\u{feff}---\n{pod}---\n{nads}---\n").replace('\n', "\r\n"))
+        .only(&[])
+        .has("ok rail1 config", &[]);
     let conflist = with("0/VLAN", Value::Null).to_string();
     check(json!({"kind": "List", "items": [nad(conflist.as_str().into())]}).to_string())
         .only(&[])
@@ -215,7 +372,9 @@ fn files_are_read_as_kubectl_and_runtimes_read_them() {
         (vec![0xff, 0xfe, b'{', 0], "not UTF-8"),
     ];
     for (bytes, cause) in unreadable {
-        check(bytes).only(&["fault - syntax"]).has("fault - syntax", &[cause]);
+        check(bytes)
+            .only(&["fault - syntax"])
+            .has("fault - syntax", &[cause]);
     }
     Run::of(&mut railyard("check /nonexistent")).exits(1, &["/nonexistent"]);
     Run::of(&mut railyard("check /dev/zero")).exits(1, &["16 MiB"]);
@@ -252,29 +411,55 @@ fn with_a_cluster_it_says_whether_each_tor_has_room() {
 fn schema_refusal(chart: &Path, config: &Value) -> Option<String> {
     let values = NamedTempFile::new().unwrap();
     fs::write(&values, config.to_string()).unwrap();
-    let run = Run::of(Command::new("helm").arg("template").arg(chart).arg("--values").arg(values.path()));
+    let run = Run::of(
+        Command::new("helm")
+            .arg("template")
+            .arg(chart)
+            .arg("--values")
+            .arg(values.path()),
+    );
     (run.status != 0).then_some(run.stderr)
 }
 
 #[test]
 fn the_published_schema_is_current_accepts_every_example_and_refuses_mistakes() {
-    let (schema, chart) = (Run::of(&mut railyard("schema")).exits(0, &[]), tempfile::tempdir().unwrap());
+    let (schema, chart) = (
+        Run::of(&mut railyard("schema")).exits(0, &[]),
+        tempfile::tempdir().unwrap(),
+    );
     let published = fs::read_to_string(lab::repository("deploy/config.schema.json")).unwrap();
-    assert!(schema == published, "run `cargo run -p railyard -- schema >deploy/config.schema.json`");
-    fs::write(chart.path().join("Chart.yaml"), "{apiVersion: v2, name: schema, version: 0.0.0}").unwrap();
+    assert!(
+        schema == published,
+        "run `cargo run -p railyard -- schema >deploy/config.schema.json`"
+    );
+    fs::write(
+        chart.path().join("Chart.yaml"),
+        "{apiVersion: v2, name: schema, version: 0.0.0}",
+    )
+    .unwrap();
     fs::write(chart.path().join("values.schema.json"), schema).unwrap();
 
     let documents = examples()
         .into_iter()
         .flat_map(|path| serde_saphyr::from_multiple(&fs::read_to_string(path).unwrap()).unwrap());
-    let unwrap =
-        |document: Value| document["spec"]["config"].as_str().map_or(document.clone(), |text| text.parse().unwrap());
-    let good = documents
-        .map(unwrap)
-        .chain([with("0/ipam/exclude", Value::Null), with("0/ipam/node_slice_size", json!("/28"))]);
-    in_parallel(2, good, |config| assert_eq!(schema_refusal(chart.path(), &config), None, "{config}"));
+    let unwrap = |document: Value| {
+        document["spec"]["config"]
+            .as_str()
+            .map_or(document.clone(), |text| text.parse().unwrap())
+    };
+    let good = documents.map(unwrap).chain([
+        with("0/ipam/exclude", Value::Null),
+        with("0/ipam/node_slice_size", json!("/28")),
+    ]);
+    in_parallel(2, good, |config| {
+        assert_eq!(schema_refusal(chart.path(), &config), None, "{config}")
+    });
     in_parallel(2, bad_keys(), |(path, value)| {
-        let refusal = schema_refusal(chart.path(), &with(path, value)).unwrap_or_else(|| panic!("{path} is accepted"));
-        assert!(refusal.contains(path.rsplit('/').next().unwrap()), "{path}: {refusal}");
+        let refusal = schema_refusal(chart.path(), &with(path, value))
+            .unwrap_or_else(|| panic!("{path} is accepted"));
+        assert!(
+            refusal.contains(path.rsplit('/').next().unwrap()),
+            "{path}: {refusal}"
+        );
     });
 }

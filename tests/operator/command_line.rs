@@ -29,5 +29,8 @@ fn bash_completes_a_command() {
 fn a_reader_that_leaves_early_is_no_error() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    assert_eq!(Run::of(railyard("completion zsh").stdout(Stdio::from(writer))).exits(0, &[]), "");
+    assert_eq!(
+        Run::of(railyard("completion zsh").stdout(Stdio::from(writer))).exits(0, &[]),
+        ""
+    );
 }

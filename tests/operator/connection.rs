@@ -22,14 +22,24 @@ const CERTIFICATES: &str = "
 /// Points the agent's kubeconfig at another server, and has the agent write the plugins' from it.
 fn install_with_server(deployment: &Deployment, flags: &str) {
     let kubeconfig = deployment.agent_kubeconfig();
-    sh(&format!("kubectl --kubeconfig {kubeconfig:?} config set-cluster lab {flags}"));
+    sh(&format!(
+        "kubectl --kubeconfig {kubeconfig:?} config set-cluster lab {flags}"
+    ));
     deployment.on_node("install").exits(0, &[]);
 }
 
 fn the_plugin_and_the_agent_work(deployment: &Deployment, server: &str) {
-    assert!(fs::read_to_string(PLUGIN_KUBECONFIG).unwrap().contains(server));
+    assert!(
+        fs::read_to_string(PLUGIN_KUBECONFIG)
+            .unwrap()
+            .contains(server)
+    );
     let pod = Pod::create();
-    deployment.plugin("ipam-whereabouts-rs", &network("10.40.0.0/24")).pod(&pod).add().ok();
+    deployment
+        .plugin("ipam-whereabouts-rs", &network("10.40.0.0/24"))
+        .pod(&pod)
+        .add()
+        .ok();
     assert_eq!(deployment.cluster.holders().len(), 1);
     deployment.start_agent("").wait_until_ready();
 }
@@ -39,14 +49,23 @@ fn a_server_with_p521_keys_and_sha512_signatures_is_trusted_and_one_of_another_a
     let (deployment, folder) = (Deployment::apply(), tempfile::tempdir().unwrap());
     let folder = folder.path().display();
     sh(&format!("cd {folder}; {CERTIFICATES}"));
-    let flags = [format!("--tls-cert-file={folder}/chain.crt"), format!("--tls-private-key-file={folder}/server.key")];
+    let flags = [
+        format!("--tls-cert-file={folder}/chain.crt"),
+        format!("--tls-private-key-file={folder}/server.key"),
+    ];
     let mut server = SpareServer::start(&flags);
     server.wait_until_ready();
     let url = format!("https://127.0.0.1:{}", SpareServer::PORT);
 
-    sh(&format!("kubectl --kubeconfig {:?} config set-cluster lab --server {url}", deployment.agent_kubeconfig()));
+    sh(&format!(
+        "kubectl --kubeconfig {:?} config set-cluster lab --server {url}",
+        deployment.agent_kubeconfig()
+    ));
     deployment.on_node("install").exits(1, &["UnknownIssuer"]);
-    install_with_server(&deployment, &format!("--certificate-authority {folder}/root.crt --embed-certs"));
+    install_with_server(
+        &deployment,
+        &format!("--certificate-authority {folder}/root.crt --embed-certs"),
+    );
     the_plugin_and_the_agent_work(&deployment, &url);
 }
 
@@ -54,18 +73,25 @@ fn a_server_with_p521_keys_and_sha512_signatures_is_trusted_and_one_of_another_a
 fn a_server_with_a_name_is_found_whatever_modules_the_nodes_name_service_lists() {
     for module in ["myhostname", "systemd"] {
         let file = format!("/usr/lib/x86_64-linux-gnu/libnss_{module}.so.2");
-        assert!(Path::new(&file).exists(), "{file} is missing: run tests/lab/setup tests");
+        assert!(
+            Path::new(&file).exists(),
+            "{file} is missing: run tests/lab/setup tests"
+        );
     }
     let deployment = Deployment::apply();
     unshare(CloneFlags::CLONE_NEWNS).unwrap();
     sh("mount --make-rprivate /; cd /etc/cni
         printf 'passwd: systemd files\\nhosts: myhostname files dns\\n' >nsswitch.conf
         mount --bind nsswitch.conf /etc/nsswitch.conf");
-    install_with_server(&deployment, "--server https://localhost:6443 --tls-server-name kubernetes");
+    install_with_server(
+        &deployment,
+        "--server https://localhost:6443 --tls-server-name kubernetes",
+    );
     the_plugin_and_the_agent_work(&deployment, "https://localhost:6443");
 
     // With neither KUBECONFIG nor HOME, the user's home folder is looked up. The module serves users of this number.
     fs::copy(lab::executable("railyard"), "/etc/cni/railyard").unwrap();
     let mut as_user = Command::new("/etc/cni/railyard");
-    Run::of(as_user.args(["ip", "list"]).env_clear().uid(61234)).exits(1, &["no cluster to talk to"]);
+    Run::of(as_user.args(["ip", "list"]).env_clear().uid(61234))
+        .exits(1, &["no cluster to talk to"]);
 }

@@ -13,7 +13,11 @@ fn without_rails(command: &[&str]) -> Run {
     let torchrun = folder.path().join("torchrun");
     fs::write(&torchrun, "#!/bin/sh\necho started\n").unwrap();
     fs::set_permissions(torchrun, fs::Permissions::from_mode(0o755)).unwrap();
-    let path = format!("{}:{}:/bin", folder.path().display(), lab::require("RAILYARD_BIN", "the built executables"));
+    let path = format!(
+        "{}:{}:/bin",
+        folder.path().display(),
+        lab::require("RAILYARD_BIN", "the built executables")
+    );
     Run::of(Command::new("/usr/bin/env").env("PATH", path).args(command))
 }
 
@@ -23,7 +27,13 @@ fn the_examples_own_command_fails_without_rails_and_so_does_an_eval() {
     let example = pod["spec"]["containers"][0]["command"].as_array().unwrap();
     let example = Vec::from_iter(example.iter().map(|word| word.as_str().unwrap()));
     assert_eq!(without_rails(&["torchrun"]).exits(0, &[]), "started\n");
-    for command in [&example[..], &["sh", "-c", r#"eval "$(railyard env)" && exec torchrun"#]] {
-        assert_eq!(without_rails(command).exits(1, &["no interface here has an RDMA device"]), "");
+    for command in [
+        &example[..],
+        &["sh", "-c", r#"eval "$(railyard env)" && exec torchrun"#],
+    ] {
+        assert_eq!(
+            without_rails(command).exits(1, &["no interface here has an RDMA device"]),
+            ""
+        );
     }
 }

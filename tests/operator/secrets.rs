@@ -13,22 +13,33 @@ fn no_token_is_printed() {
     let mut seen = String::new();
     for is_named in [true, false] {
         let folder = tempfile::tempdir().unwrap();
-        let (file, (token, kubeconfigs)) =
-            (folder.path().join("config"), kubeconfigs(&good, &folder.path().join("token")));
+        let (file, (token, kubeconfigs)) = (
+            folder.path().join("config"),
+            kubeconfigs(&good, &folder.path().join("token")),
+        );
         for (kubeconfig, works) in kubeconfigs {
             fs::write(&file, &kubeconfig).unwrap();
             let mut command = railyard(&format!("ip release 10.40.0.1 -n {}", cluster.namespace));
-            command.env("RUST_LOG", "trace").env("PATH", "/usr/bin:/bin");
+            command
+                .env("RUST_LOG", "trace")
+                .env("PATH", "/usr/bin:/bin");
             if is_named {
                 command.arg("--kubeconfig").arg(&file);
             } else {
                 command.env("KUBECONFIG", &file);
             }
-            let Run { status, stdout, stderr } = Run::of(&mut command);
+            let Run {
+                status,
+                stdout,
+                stderr,
+            } = Run::of(&mut command);
             seen.extend([stdout, stderr]);
             assert_eq!(leak_in(&seen, token), None, "{kubeconfig}");
             assert_eq!(status, i32::from(!works), "{kubeconfig}\n{seen}");
         }
     }
-    assert!(seen.contains("is not a kubeconfig") && seen.contains("gave no credential"), "{seen}");
+    assert!(
+        seen.contains("is not a kubeconfig") && seen.contains("gave no credential"),
+        "{seen}"
+    );
 }

@@ -42,9 +42,18 @@ impl Plugin for Delegating {
 }
 
 fn serve(verb: &str, pod: &Pod, version: &str, ipam: &Value, cni_path: &str) -> Reply {
-    let command = Invocation::of("unused".into(), &Value::Null).pod(pod).env("CNI_PATH", cni_path).command(verb);
-    let variables = command.get_envs().map(|(name, value)| (name.to_owned(), value.unwrap().to_owned())).collect();
-    let environment = Environment { invoked_as: "delegating".into(), variables };
+    let command = Invocation::of("unused".into(), &Value::Null)
+        .pod(pod)
+        .env("CNI_PATH", cni_path)
+        .command(verb);
+    let variables = command
+        .get_envs()
+        .map(|(name, value)| (name.to_owned(), value.unwrap().to_owned()))
+        .collect();
+    let environment = Environment {
+        invoked_as: "delegating".into(),
+        variables,
+    };
     let stdin =
         json!({"cniVersion": version, "name": "rail0", "ipam": ipam, "cni.dev/valid-attachments": null}).to_string();
     let runtime = support::runtime();
@@ -67,10 +76,14 @@ fn host_local_gives_checks_and_takes_back_an_address_and_its_errors_arrive() {
     let given = json!([{"address": "10.1.0.2/30", "gateway": "10.1.0.1"}]);
     assert_eq!(delegate("ADD", &first, "1.0.0", &ipam).ok()["ips"], given);
     delegate("CHECK", &first, "1.0.0", &ipam).ok();
-    delegate("ADD", &second, "1.0.0", &ipam).refused(999, &["host-local", "no IP addresses available"]);
+    delegate("ADD", &second, "1.0.0", &ipam)
+        .refused(999, &["host-local", "no IP addresses available"]);
     delegate("DEL", &first, "1.0.0", &ipam).ok();
     delegate("CHECK", &first, "1.0.0", &ipam).refused(999, &["host-local"]);
-    assert_eq!(delegate("ADD", &second, "0.2.0", &ipam).ok()["ip4"]["ip"], "10.1.0.2/30");
+    assert_eq!(
+        delegate("ADD", &second, "0.2.0", &ipam).ok()["ip4"]["ip"],
+        "10.1.0.2/30"
+    );
 }
 
 #[test]
@@ -86,9 +99,12 @@ fn gc_and_status_reach_the_ipam_and_its_code_is_kept() {
 #[test]
 fn an_ipam_is_a_name_in_cni_path() {
     let pod = Pod::create();
-    delegate("ADD", &pod, "1.0.0", &json!({"type": "hostlocal"})).refused(7, &["ipam.type", "hostlocal", "install"]);
-    delegate("ADD", &pod, "1.0.0", &json!({"type": "../bin/sh"})).refused(7, &["ipam.type", "../bin/sh", "CNI_PATH"]);
-    delegate("ADD", &pod, "1.0.0", &json!({"range": "10.1.0.0/24"})).refused(7, &["ipam.type is missing"]);
+    delegate("ADD", &pod, "1.0.0", &json!({"type": "hostlocal"}))
+        .refused(7, &["ipam.type", "hostlocal", "install"]);
+    delegate("ADD", &pod, "1.0.0", &json!({"type": "../bin/sh"}))
+        .refused(7, &["ipam.type", "../bin/sh", "CNI_PATH"]);
+    delegate("ADD", &pod, "1.0.0", &json!({"range": "10.1.0.0/24"}))
+        .refused(7, &["ipam.type is missing"]);
     delegate("ADD", &pod, "1.0.0", &json!({})).refused(999, &["there is no IPAM"]);
     serve("ADD", &pod, "1.0.0", &json!({"type": "static"}), "").refused(4, &["CNI_PATH"]);
 }
@@ -100,6 +116,13 @@ fn an_ipam_that_breaks_the_protocol_is_named() {
         let path = folder.path().join(name);
         fs::write(&path, format!("#!/bin/sh\n{script}\n")).unwrap();
         fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
-        serve("ADD", &pod, "1.0.0", &json!({"type": name}), folder.path().to_str().unwrap()).refused(code, &[name]);
+        serve(
+            "ADD",
+            &pod,
+            "1.0.0",
+            &json!({"type": name}),
+            folder.path().to_str().unwrap(),
+        )
+        .refused(code, &[name]);
     }
 }

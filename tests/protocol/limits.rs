@@ -20,14 +20,25 @@ const TO_SERVE: u64 = 256;
 const PROCESSOR_SECONDS: u64 = 5;
 
 fn capped(mut command: Command, mebibytes: u64) -> Reply {
-    let caps = [(Resource::RLIMIT_DATA, mebibytes << 20), (Resource::RLIMIT_CPU, PROCESSOR_SECONDS)];
+    let caps = [
+        (Resource::RLIMIT_DATA, mebibytes << 20),
+        (Resource::RLIMIT_CPU, PROCESSOR_SECONDS),
+    ];
     // SAFETY: setrlimit is a single system call, which is safe between fork and exec.
-    unsafe { command.pre_exec(move || Ok(caps.into_iter().try_for_each(|(what, most)| setrlimit(what, most, most))?)) };
+    unsafe {
+        command.pre_exec(move || {
+            Ok(caps
+                .into_iter()
+                .try_for_each(|(what, most)| setrlimit(what, most, most))?)
+        })
+    };
     Reply::from(command.output().unwrap())
 }
 
 fn with_text(plugin: &str, pod: &Pod, key: &str, text: &str) -> Invocation {
-    Invocation::new(plugin, &Value::Null).pod(pod).stdin(format!(r#"{{"name": "rail", "{key}": {{"cni": {text}}}}}"#))
+    Invocation::new(plugin, &Value::Null)
+        .pod(pod)
+        .stdin(format!(r#"{{"name": "rail", "{key}": {{"cni": {text}}}}}"#))
 }
 
 fn nested(levels: usize) -> String {
@@ -35,8 +46,15 @@ fn nested(levels: usize) -> String {
 }
 
 fn ipam(data: &TempDir, pod: &Pod, keys: &Value) -> Invocation {
-    let ipam = merged(json!({"datastore": "file", "dataDir": data.path(), "range": "10.0.0.0/8"}), keys);
-    Invocation::new("ipam-whereabouts-rs", &json!({"cniVersion": "1.1.0", "name": "rail", "ipam": ipam})).pod(pod)
+    let ipam = merged(
+        json!({"datastore": "file", "dataDir": data.path(), "range": "10.0.0.0/8"}),
+        keys,
+    );
+    Invocation::new(
+        "ipam-whereabouts-rs",
+        &json!({"cniVersion": "1.1.0", "name": "rail", "ipam": ipam}),
+    )
+    .pod(pod)
 }
 
 fn list(count: usize, entry: impl Fn(usize) -> Value) -> Value {
@@ -50,17 +68,29 @@ fn input_that_is_too_long_too_deep_or_has_too_many_values_is_refused_by_every_pl
     let cases = [
         (nested(99), "100 levels"),
         (nested(1_000_000), "100 levels"),
-        (format!("[{}0]", "0,".repeat(MOST_VALUES)), "262144 values: shorten"),
-        (format!("[{}0]", "[0],".repeat(1_000_000)), "262144 values: shorten"),
+        (
+            format!("[{}0]", "0,".repeat(MOST_VALUES)),
+            "262144 values: shorten",
+        ),
+        (
+            format!("[{}0]", "[0],".repeat(1_000_000)),
+            "262144 values: shorten",
+        ),
     ];
     for plugin in PLUGINS {
         let mut endless = Invocation::new(plugin, &Value::Null).command("ADD");
         endless.stdin(File::open("/dev/zero").unwrap());
         capped(endless, TO_REFUSE).refused(7, &["stdin", "over 4 MiB", "split"]);
         for (text, limit) in &cases {
-            capped(with_text(plugin, &pod, "extra", text).command("ADD"), TO_REFUSE).refused(7, &["extra.cni", limit]);
+            capped(
+                with_text(plugin, &pod, "extra", text).command("ADD"),
+                TO_REFUSE,
+            )
+            .refused(7, &["extra.cni", limit]);
         }
-        with_text(plugin, &pod, "extra", &nested(98)).add().refused(7, &["is missing"]);
+        with_text(plugin, &pod, "extra", &nested(98))
+            .add()
+            .refused(7, &["is missing"]);
     }
 }
 
@@ -85,18 +115,45 @@ fn a_list_past_its_limit_is_refused_with_its_key_its_length_and_the_limit() {
     let huge_file = data.path().join("huge");
     File::create(&huge_file).unwrap().set_len(1 << 40).unwrap();
     let cases: [(Value, &[&str]); 9] = [
-        (tors(8193, range.clone()), &["ipam.tors is [{", "at most 8192", "8193"]),
-        (tors(250_000, json!({})), &["ipam.tors", "at most 8192", "250000"]),
-        (json!({"exclude": vec!["10.0.0.1"; 65_537]}), &["ipam.exclude is [", "at most 65536", "65537"]),
-        (json!({"routes": vec![&route; 1025]}), &["ipam.routes is [", "at most 1024", "1025"]),
         (
-            tors(1, merged(range.clone(), &json!({"routes": vec![&route; 1025]}))),
+            tors(8193, range.clone()),
+            &["ipam.tors is [{", "at most 8192", "8193"],
+        ),
+        (
+            tors(250_000, json!({})),
+            &["ipam.tors", "at most 8192", "250000"],
+        ),
+        (
+            json!({"exclude": vec!["10.0.0.1"; 65_537]}),
+            &["ipam.exclude is [", "at most 65536", "65537"],
+        ),
+        (
+            json!({"routes": vec![&route; 1025]}),
+            &["ipam.routes is [", "at most 1024", "1025"],
+        ),
+        (
+            tors(
+                1,
+                merged(range.clone(), &json!({"routes": vec![&route; 1025]})),
+            ),
             &["ipam.tors[0].routes", "at most 1024"],
         ),
-        (tors(5, crowded_tor), &["ipam.tors has 327680", "at most 262144", "moving"]),
-        (json!({"ipRanges": vec![&range; 65]}), &["ipam.ipRanges", "at most 64", "65"]),
-        (json!({"addresses": vec![json!({"address": "10.0.0.1/8"}); 65]}), &["ipam.addresses", "at most 64"]),
-        (json!({"configuration_path": huge_file}), &["the flat file", "huge", "over 4 MiB"]),
+        (
+            tors(5, crowded_tor),
+            &["ipam.tors has 327680", "at most 262144", "moving"],
+        ),
+        (
+            json!({"ipRanges": vec![&range; 65]}),
+            &["ipam.ipRanges", "at most 64", "65"],
+        ),
+        (
+            json!({"addresses": vec![json!({"address": "10.0.0.1/8"}); 65]}),
+            &["ipam.addresses", "at most 64"],
+        ),
+        (
+            json!({"configuration_path": huge_file}),
+            &["the flat file", "huge", "over 4 MiB"],
+        ),
     ];
     for (keys, parts) in cases {
         capped(ipam(&data, &pod, &keys).command("ADD"), TO_REFUSE).refused(7, parts);
@@ -111,24 +168,46 @@ fn the_longest_lists_and_the_most_values_are_served() {
     let tor = |number| json!({"range": format!("{}/24", address(number << 8)), "pfs": [format!("pf{number}")]});
     let mut tors = list(8192, tor);
     tors[8191]["pfs"] = json!(["lo"]);
-    let call = ipam(&data, &pod, &json!({"range": null, "tors": tors, "exclude": exclude}));
+    let call = ipam(
+        &data,
+        &pod,
+        &json!({"range": null, "tors": tors, "exclude": exclude}),
+    );
     // Without a device, STATUS looks at every ToR.
     capped(call.command("STATUS"), TO_SERVE).ok();
     let call = call.with("master", json!("lo"));
     assert!(
-        capped(call.command("ADD"), TO_SERVE).ok()["ips"][0]["address"].as_str().unwrap().starts_with("10.31.255.")
+        capped(call.command("ADD"), TO_SERVE).ok()["ips"][0]["address"]
+            .as_str()
+            .unwrap()
+            .starts_with("10.31.255.")
     );
     capped(call.command("DEL"), TO_SERVE).ok();
 
-    let routes = |range| list(1024, |number| json!({"dst": format!("{}/32", address(range << 10 | number))}));
-    let ranges = list(64, |range| json!({"range": format!("172.16.{range}.0/24"), "routes": routes(range)}));
+    let routes = |range| {
+        list(
+            1024,
+            |number| json!({"dst": format!("{}/32", address(range << 10 | number))}),
+        )
+    };
+    let ranges = list(
+        64,
+        |range| json!({"range": format!("172.16.{range}.0/24"), "routes": routes(range)}),
+    );
     let call = ipam(&data, &pod, &json!({"ipRanges": ranges}));
-    assert_eq!(capped(call.command("ADD"), TO_SERVE).ok()["routes"].as_array().unwrap().len(), 65_536);
+    assert_eq!(
+        capped(call.command("ADD"), TO_SERVE).ok()["routes"]
+            .as_array()
+            .unwrap()
+            .len(),
+        65_536
+    );
     capped(call.command("DEL"), TO_SERVE).ok();
 
     // Nothing takes more memory for its values than objects of one key.
     let chain = (0..90).fold(json!(0), |inner, _| json!({"k": inner}));
-    let call = ipam(&data, &pod, &json!({})).with("extra", json!(vec![chain; MOST_VALUES / 91 - 1]));
+    let call =
+        ipam(&data, &pod, &json!({})).with("extra", json!(vec![chain; MOST_VALUES / 91 - 1]));
     capped(call.command("ADD"), TO_SERVE).ok();
 }
 
@@ -136,12 +215,25 @@ fn the_longest_lists_and_the_most_values_are_served() {
 fn one_key_in_thousands_of_spellings_costs_no_more_than_other_keys() {
     let spelt = |number: usize| -> String {
         let letter = |(place, letter): (usize, char)| {
-            if number >> place & 1 == 1 { letter.to_ascii_uppercase() } else { letter }
+            if number >> place & 1 == 1 {
+                letter.to_ascii_uppercase()
+            } else {
+                letter
+            }
         };
-        "ibkubernetesenabled".chars().enumerate().map(letter).collect()
+        "ibkubernetesenabled"
+            .chars()
+            .enumerate()
+            .map(letter)
+            .collect()
     };
-    let keys = (0..90_000).map(|number| number.to_string()).chain((0..90_000).map(spelt));
-    let config: Value = keys.map(|key| (key, json!(false))).chain([("name".into(), json!("rail"))]).collect();
+    let keys = (0..90_000)
+        .map(|number| number.to_string())
+        .chain((0..90_000).map(spelt));
+    let config: Value = keys
+        .map(|key| (key, json!(false)))
+        .chain([("name".into(), json!("rail"))])
+        .collect();
     let pod = Pod::create();
     let call = Invocation::new("cni-sriov-rdma", &config).pod(&pod);
     capped(call.command("ADD"), TO_SERVE).refused(7, &["deviceID is missing"]);

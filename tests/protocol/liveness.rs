@@ -8,7 +8,10 @@ use sandbox::{Liveness, Observer, Sandbox};
 use support::{Netns, sh, wait_until};
 
 fn identified(netns: &Netns) -> Sandbox {
-    Observer::new().unwrap().identify(&netns.open(), netns.path()).unwrap()
+    Observer::new()
+        .unwrap()
+        .identify(&netns.open(), netns.path())
+        .unwrap()
 }
 
 fn liveness(sandbox: &Sandbox) -> Liveness {
@@ -17,13 +20,20 @@ fn liveness(sandbox: &Sandbox) -> Liveness {
 
 #[track_caller]
 fn assert_alive(sandbox: &Sandbox) {
-    let Liveness::Alive(namespace) = liveness(sandbox) else { panic!("it is {:?}", liveness(sandbox)) };
-    assert_eq!(Netlink::open_in(&namespace).unwrap().cookie().unwrap(), sandbox.cookie);
+    let Liveness::Alive(namespace) = liveness(sandbox) else {
+        panic!("it is {:?}", liveness(sandbox))
+    };
+    assert_eq!(
+        Netlink::open_in(&namespace).unwrap().cookie().unwrap(),
+        sandbox.cookie
+    );
 }
 
 #[track_caller]
 fn wait_until_gone(sandbox: &Sandbox) {
-    wait_until("the sandbox is gone", || matches!(liveness(sandbox), Liveness::Gone));
+    wait_until("the sandbox is gone", || {
+        matches!(liveness(sandbox), Liveness::Gone)
+    });
 }
 
 #[test]
@@ -53,7 +63,10 @@ fn an_open_file_or_a_mount_elsewhere_keeps_it_alive() {
     let sandbox = identified(&netns);
     let elsewhere = format!("{}-elsewhere", netns.path().display());
     let handle = netns.open();
-    sh(&format!("touch {elsewhere}; mount --bind {} {elsewhere}", netns.path().display()));
+    sh(&format!(
+        "touch {elsewhere}; mount --bind {} {elsewhere}",
+        netns.path().display()
+    ));
     netns.destroy();
     assert_alive(&sandbox);
     sh(&format!("umount --lazy {elsewhere}"));
@@ -86,7 +99,9 @@ fn a_sandbox_whose_number_went_to_another_namespace_is_gone() {
         sh(&format!("ip netns set {} 7", first.name()));
         let sandbox = identified(&first);
         first.destroy();
-        wait_until("the number is free", || support::try_sh(&format!("ip netns set {} 7", second.name())).is_ok());
+        wait_until("the number is free", || {
+            support::try_sh(&format!("ip netns set {} 7", second.name())).is_ok()
+        });
         assert!(matches!(liveness(&sandbox), Liveness::Gone));
     });
 }
@@ -104,5 +119,11 @@ fn an_observer_outside_the_hosts_namespace_proves_nothing_gone() {
 #[test]
 fn a_sandbox_of_an_earlier_boot_is_gone() {
     let netns = Netns::new("rebooted");
-    assert!(matches!(liveness(&Sandbox { boot_id: "earlier".into(), ..identified(&netns) }), Liveness::Gone));
+    assert!(matches!(
+        liveness(&Sandbox {
+            boot_id: "earlier".into(),
+            ..identified(&netns)
+        }),
+        Liveness::Gone
+    ));
 }

@@ -4,7 +4,10 @@ use serde_json::{Value, json};
 use support::{Invocation, Pod, lab};
 
 fn without_empty_dns(mut result: Value) -> Value {
-    result.as_object_mut().unwrap().retain(|key, value| key != "dns" || *value != json!({}));
+    result
+        .as_object_mut()
+        .unwrap()
+        .retain(|key, value| key != "dns" || *value != json!({}));
     result
 }
 
@@ -23,8 +26,18 @@ fn every_version_is_answered_in_upstreams_shape() {
             "subnet": "10.1.0.0/24", "rangeStart": "10.1.0.7", "gateway": "10.1.0.1", "routes": routes
         }));
         assert_eq!(
-            without_empty_dns(Invocation::new("ipam-whereabouts-rs", &ours).pod(&pod).add().ok()),
-            without_empty_dns(Invocation::of(lab::upstream("host-local"), &theirs).pod(&pod).add().ok()),
+            without_empty_dns(
+                Invocation::new("ipam-whereabouts-rs", &ours)
+                    .pod(&pod)
+                    .add()
+                    .ok()
+            ),
+            without_empty_dns(
+                Invocation::of(lab::upstream("host-local"), &theirs)
+                    .pod(&pod)
+                    .add()
+                    .ok()
+            ),
             "at version {version:?}"
         );
     }
@@ -40,6 +53,12 @@ fn a_config_as_people_type_it_gives_the_clean_result() {
         folder.path()
     );
     let repeated = format!("{0};IgnoreUnknown=1;{0};NOTE=a=b", pod.arguments());
-    let call = Invocation::new("ipam-whereabouts-rs", &Value::Null).pod(&pod).env("CNI_ARGS", repeated).stdin(typed);
-    assert_eq!(call.add().ok(), json!({"cniVersion": "1.1.0", "ips": [{"address": "10.1.0.7/24"}]}));
+    let call = Invocation::new("ipam-whereabouts-rs", &Value::Null)
+        .pod(&pod)
+        .env("CNI_ARGS", repeated)
+        .stdin(typed);
+    assert_eq!(
+        call.add().ok(),
+        json!({"cniVersion": "1.1.0", "ips": [{"address": "10.1.0.7/24"}]})
+    );
 }

@@ -15,9 +15,22 @@ fn pair() -> (Netns, Netns, Wire) {
         far.name()
     ));
     far.sh("ip link set net1 up; ip address add 10.1.0.2/24 dev net1; ip address add fd01::2/64 dev net1 nodad");
-    wait_until("both ends are up", || [&near, &far].iter().all(|end| end.sh("ip link show net1").contains("state UP")));
-    let wire =
-        near.enter(|| Wire::open(&Netlink::open().unwrap().link_named("net1").unwrap().unwrap()).unwrap().unwrap());
+    wait_until("both ends are up", || {
+        [&near, &far]
+            .iter()
+            .all(|end| end.sh("ip link show net1").contains("state UP"))
+    });
+    let wire = near.enter(|| {
+        Wire::open(
+            &Netlink::open()
+                .unwrap()
+                .link_named("net1")
+                .unwrap()
+                .unwrap(),
+        )
+        .unwrap()
+        .unwrap()
+    });
     (near, far, wire)
 }
 
@@ -28,10 +41,22 @@ fn addresses<const N: usize>(texts: [&str; N]) -> [IpAddr; N] {
 #[test]
 fn only_addresses_in_use_are_answered_for_with_a_source_or_without() {
     let (_near, _far, wire) = pair();
-    let (used, free) = (addresses(["10.1.0.2", "fd01::2"]), addresses(["10.1.0.3", "fd01::3"]));
+    let (used, free) = (
+        addresses(["10.1.0.2", "fd01::2"]),
+        addresses(["10.1.0.3", "fd01::3"]),
+    );
     for sources in [&[][..], &addresses(["10.1.0.1", "fd01::1"])] {
-        let answers = wire.ask(&[used, free].concat(), sources, Duration::from_millis(600)).unwrap();
-        assert_eq!(answers, used.map(|address| (address, HardwareAddress::Ethernet(PEER_MAC.parse().unwrap()))).into());
+        let answers = wire
+            .ask(&[used, free].concat(), sources, Duration::from_millis(600))
+            .unwrap();
+        assert_eq!(
+            answers,
+            used.map(|address| (
+                address,
+                HardwareAddress::Ethernet(PEER_MAC.parse().unwrap())
+            ))
+            .into()
+        );
     }
 }
 
@@ -39,10 +64,13 @@ fn only_addresses_in_use_are_answered_for_with_a_source_or_without() {
 fn an_announcement_replaces_the_mac_that_a_neighbour_knew() {
     let (_near, far, wire) = pair();
     for address in addresses(["10.1.0.1", "fd01::1"]) {
-        far.sh(&format!("ip neighbour add {address} dev net1 lladdr 02:00:00:00:00:99 nud reachable"));
+        far.sh(&format!(
+            "ip neighbour add {address} dev net1 lladdr 02:00:00:00:00:99 nud reachable"
+        ));
         wire.announce(address).unwrap();
         wait_until("the entry changes", || {
-            far.sh(&format!("ip neighbour show {address}")).contains("02:00:00:00:00:01")
+            far.sh(&format!("ip neighbour show {address}"))
+                .contains("02:00:00:00:00:01")
         });
     }
 }

@@ -10,18 +10,37 @@ use crate::repeat::every_layout;
 fn removals(guest: &Guest, with_main: bool) -> Vec<(String, String)> {
     let mut removals = Vec::new();
     for family in ["-4", "-6"] {
-        for rule in guest.lines(&format!("{family} rule")).iter().filter(|rule| rule.contains("proto 21")) {
-            let table = rule.split(" lookup ").nth(1).unwrap().split(' ').next().unwrap();
+        for rule in guest
+            .lines(&format!("{family} rule"))
+            .iter()
+            .filter(|rule| rule.contains("proto 21"))
+        {
+            let table = rule
+                .split(" lookup ")
+                .nth(1)
+                .unwrap()
+                .split(' ')
+                .next()
+                .unwrap();
             removals.push((
                 format!("{family} rule del priority {}", rule.replacen(": ", " ", 1)),
                 format!("lookup {table}"),
             ));
         }
         for route in guest.lines(&format!("{family} route show table all")) {
-            let is_in_main = !route.contains(" table ") && route.contains("dev net1") && !route.starts_with("fe80");
+            let is_in_main = !route.contains(" table ")
+                && route.contains("dev net1")
+                && !route.starts_with("fe80");
             if route.contains("proto 21") || (with_main && is_in_main) {
-                let first = route.trim_start_matches("unreachable ").split(' ').next().unwrap();
-                removals.push((format!("{family} route del {route}"), first.replace("default", "/0")));
+                let first = route
+                    .trim_start_matches("unreachable ")
+                    .split(' ')
+                    .next()
+                    .unwrap();
+                removals.push((
+                    format!("{family} route del {route}"),
+                    first.replace("default", "/0"),
+                ));
             }
         }
     }
@@ -40,7 +59,8 @@ fn check_names_any_missing_rule_or_route_and_add_puts_it_back() {
             call.run("CHECK").ok();
             guest.lines(&removal);
             println!("{name} {keys}: ip {removal}");
-            call.run("CHECK").refused(100, &["net1", "is missing", &word]);
+            call.run("CHECK")
+                .refused(100, &["net1", "is missing", &word]);
             // As `sbr` only the kernel's routes are moved, so a lost one has to come from elsewhere.
             if name == "sbr" && removal.contains("proto 211") {
                 guest.lines(&removal.replace(" del ", " append "));
@@ -57,7 +77,8 @@ fn check_names_any_changed_setting() {
     let call = guest.attach(&guest.usual_rail(), json!({}));
     for name in SYSCTLS {
         set(&guest.pod.netns, &[(&format!("ipv4/conf/net1/{name}"), 0)]);
-        call.run("CHECK").refused(100, &[&format!("{name} of net1 is 0")]);
+        call.run("CHECK")
+            .refused(100, &[&format!("{name} of net1 is 0")]);
         call.add().ok();
     }
     set(&guest.pod.netns, &[("ipv4/conf/all/arp_ignore", 3)]);
@@ -67,8 +88,14 @@ fn check_names_any_changed_setting() {
 #[test]
 fn check_notices_a_changed_route_a_lost_address_and_a_link_that_went_down_or_away() {
     for (damage, words) in [
-        ("route replace default via 10.40.4.9 table 100 proto 210", "via 10.40.4.1 table 100 is missing"),
-        ("route add 10.40.4.0/24 dev net1", "10.40.4.0/24 table main should not be there"),
+        (
+            "route replace default via 10.40.4.9 table 100 proto 210",
+            "via 10.40.4.1 table 100 is missing",
+        ),
+        (
+            "route add 10.40.4.0/24 dev net1",
+            "10.40.4.0/24 table main should not be there",
+        ),
         ("address del 10.40.4.50/24 dev net1", "10.40.4.50/24"),
         ("link set net1 down", "net1 is down"),
         ("link del net1", "no such link"),

@@ -29,8 +29,12 @@ fn del_leaves_other_interfaces_alone_and_eth0s_table_until_the_last() {
     for (name, keys) in every_layout() {
         let guest = Guest::new();
         let net1 = guest.routed_rail();
-        let net10 = guest.rail("net10", &["10.40.4.51/24 via 10.40.4.1", "fd40:4::51/64 via fd40:4::1"]);
-        let [net1, net10] = [net1, net10].map(|port| guest.call_of(lab::executable(name), &port, keys.clone()));
+        let net10 = guest.rail(
+            "net10",
+            &["10.40.4.51/24 via 10.40.4.1", "fd40:4::51/64 via fd40:4::1"],
+        );
+        let [net1, net10] =
+            [net1, net10].map(|port| guest.call_of(lab::executable(name), &port, keys.clone()));
         net10.add().ok();
         let with_one = guest.state();
         net1.add().ok();
@@ -51,22 +55,34 @@ fn del_leaves_what_others_made_even_where_it_looks_like_ours() {
     set(&guest.pod.netns, &[("ipv4/conf/net1/arp_ignore", 2)]);
     let (ours, mut others) = (guest.marked(), guest.state());
     others.retain(|line| !ours.contains(line));
-    others.iter_mut().for_each(|line| *line = line.replace("net1: [2, 2, 2, 1]", "net1: [2, 0, 1, 0]"));
+    others
+        .iter_mut()
+        .for_each(|line| *line = line.replace("net1: [2, 2, 2, 1]", "net1: [2, 0, 1, 0]"));
     call.del().ok();
     assert_eq!(guest.state(), others);
 }
 
 #[test]
 fn del_needs_neither_the_link_nor_its_addresses_nor_a_result_nor_a_valid_config() {
-    let losses =
-        ["link del net1", "address flush dev net1", "link set net1 down\nlink set net1 name gone", "link show"];
-    for (loss, name) in losses.into_iter().flat_map(|loss| [(loss, "cni-sbr"), (loss, "sbr")]) {
+    let losses = [
+        "link del net1",
+        "address flush dev net1",
+        "link set net1 down\nlink set net1 name gone",
+        "link show",
+    ];
+    for (loss, name) in losses
+        .into_iter()
+        .flat_map(|loss| [(loss, "cni-sbr"), (loss, "sbr")])
+    {
         for result in [Value::Null, json!({"ips": "none"})] {
             let guest = Guest::new();
             let call = guest.call_of(lab::executable(name), &guest.routed_rail(), json!({}));
             call.add().ok();
             guest.ip(loss);
-            call.with("prevResult", result).with("table", json!("edited")).del().ok();
+            call.with("prevResult", result)
+                .with("table", json!("edited"))
+                .del()
+                .ok();
             assert_eq!(guest.marked(), [""; 0], "{name} after {loss}");
         }
     }
@@ -101,7 +117,9 @@ fn a_late_del_leaves_the_next_pod_at_that_path_alone() {
     let guest = Guest::new();
     let call = guest.attach(&guest.usual_rail(), json!({}));
     let state = guest.state();
-    call.with("prevResult", json!({"ips": [{"address": "10.40.4.49/24"}]})).del().ok();
+    call.with("prevResult", json!({"ips": [{"address": "10.40.4.49/24"}]}))
+        .del()
+        .ok();
     assert_eq!(guest.state(), state);
 }
 

@@ -32,9 +32,17 @@ pub struct Numbering {
 }
 
 /// 192.168.8.0/24 and up, with the node at .1.
-pub const NODE_FIRST: Numbering = Numbering { first_subnet: [192, 168, 8], gateway: 30, node: 1 };
+pub const NODE_FIRST: Numbering = Numbering {
+    first_subnet: [192, 168, 8],
+    gateway: 30,
+    node: 1,
+};
 /// 10.40.4.0/24 and up, with the ToR at .1 and the node at .2.
-pub const TOR_FIRST: Numbering = Numbering { first_subnet: [10, 40, 4], gateway: 1, node: 2 };
+pub const TOR_FIRST: Numbering = Numbering {
+    first_subnet: [10, 40, 4],
+    gateway: 1,
+    node: 2,
+};
 
 pub struct Fabric {
     pub numbering: Numbering,
@@ -46,7 +54,10 @@ pub struct Fabric {
 fn router(prefix: &str, rp_filter: i32) -> Netns {
     let netns = Netns::new(prefix);
     prepare(&netns, rp_filter);
-    set(&netns, &[("ipv4/ip_forward", 1), ("ipv6/conf/all/forwarding", 1)]);
+    set(
+        &netns,
+        &[("ipv4/ip_forward", 1), ("ipv6/conf/all/forwarding", 1)],
+    );
     netns
 }
 
@@ -62,11 +73,23 @@ impl Family {
 
 /// The address of a pod's `eth0`.
 pub fn pod_address(family: Family, rack: u8, host: u8) -> IpAddr {
-    family.pick(format!("10.244.{rack}.{host}"), format!("fd44:{rack}::{host}")).parse().unwrap()
+    family
+        .pick(
+            format!("10.244.{rack}.{host}"),
+            format!("fd44:{rack}::{host}"),
+        )
+        .parse()
+        .unwrap()
 }
 
 fn uplink_address(family: Family, rack: u8, rail: u8) -> IpAddr {
-    family.pick(format!("172.16.0.1{rack}{rail}"), format!("fd16::1{rack}{rail}")).parse().unwrap()
+    family
+        .pick(
+            format!("172.16.0.1{rack}{rail}"),
+            format!("fd16::1{rack}{rail}"),
+        )
+        .parse()
+        .unwrap()
 }
 
 impl Fabric {
@@ -75,14 +98,37 @@ impl Fabric {
         ip(&backbone, "link add lan up type bridge mcast_snooping 0");
         let tors = [(); 2].map(|()| [(); 2].map(|()| router("tor", 0)));
         for tor in tors.iter().flatten() {
-            ip(tor, "link add lan address 02:00:00:00:00:fe up type bridge mcast_snooping 0");
+            ip(
+                tor,
+                "link add lan address 02:00:00:00:00:fe up type bridge mcast_snooping 0",
+            );
             cable(tor, "uplink", &backbone, Some("lan"));
         }
-        let fabric = Self { numbering, nodes: [(); 2].map(|()| router("node", 1)), tors, _backbone: backbone };
+        let fabric = Self {
+            numbering,
+            nodes: [(); 2].map(|()| router("node", 1)),
+            tors,
+            _backbone: backbone,
+        };
         for (rack, rail) in PLACES {
-            cable(fabric.node(rack), &format!("pf{rail}"), fabric.tor(rack, rail), Some("lan"));
-            ip(fabric.tor(rack, rail), &FAMILIES.map(|family| fabric.tor_lines(family, rack, rail)).concat());
-            ip(fabric.node(rack), &FAMILIES.map(|family| fabric.node_lines(family, rack, rail)).concat());
+            cable(
+                fabric.node(rack),
+                &format!("pf{rail}"),
+                fabric.tor(rack, rail),
+                Some("lan"),
+            );
+            ip(
+                fabric.tor(rack, rail),
+                &FAMILIES
+                    .map(|family| fabric.tor_lines(family, rack, rail))
+                    .concat(),
+            );
+            ip(
+                fabric.node(rack),
+                &FAMILIES
+                    .map(|family| fabric.node_lines(family, rack, rail))
+                    .concat(),
+            );
         }
         fabric
     }
@@ -99,14 +145,21 @@ impl Fabric {
             uplink_address(family, 1 - rack, rail),
         );
         for (rack, rail) in PLACES.into_iter().filter(|&place| place != (rack, rail)) {
-            lines +=
-                &format!("route add {} via {}\n", self.prefix(family, rack, rail), uplink_address(family, rack, rail));
+            lines += &format!(
+                "route add {} via {}\n",
+                self.prefix(family, rack, rail),
+                uplink_address(family, rack, rail)
+            );
         }
         lines
     }
 
     fn node_lines(&self, family: Family, rack: u8, rail: u8) -> String {
-        let beyond = if rail == 0 { "default".to_owned() } else { self.prefix(family, 1 - rack, rail) };
+        let beyond = if rail == 0 {
+            "default".to_owned()
+        } else {
+            self.prefix(family, 1 - rack, rail)
+        };
         format!(
             "address add {} dev pf{rail}\nroute add {beyond} via {}\n",
             family.subnet(self.address(family, rack, rail, self.numbering.node)),
@@ -125,7 +178,13 @@ impl Fabric {
     pub fn address(&self, family: Family, rack: u8, rail: u8, host: u8) -> IpAddr {
         let [first, second, third] = self.numbering.first_subnet;
         let third = third + 2 * rack + rail;
-        family.pick(format!("{first}.{second}.{third}.{host}"), format!("fd40:{third}::{host}")).parse().unwrap()
+        family
+            .pick(
+                format!("{first}.{second}.{third}.{host}"),
+                format!("fd40:{third}::{host}"),
+            )
+            .parse()
+            .unwrap()
     }
 
     pub fn prefix(&self, family: Family, rack: u8, rail: u8) -> String {
@@ -137,20 +196,42 @@ impl Fabric {
         let (guest, node) = (Guest::bare(), self.node(rack));
         let [ipv4, ipv6] = FAMILIES.map(|family| pod_address(family, rack, host).to_string());
         let end = guest.add_eth0(node, &ipv4, &ipv6);
-        ip(node, &format!("address add fe80::1/64 dev {end}\nroute add {ipv4} dev {end}\nroute add {ipv6} dev {end}"));
+        ip(
+            node,
+            &format!(
+                "address add fe80::1/64 dev {end}\nroute add {ipv4} dev {end}\nroute add {ipv6} dev {end}"
+            ),
+        );
         let (conf, neigh) = (format!("ipv4/conf/{end}"), format!("ipv4/neigh/{end}"));
-        set(node, &[(&format!("{conf}/proxy_arp"), 1), (&format!("{neigh}/proxy_delay"), 0)]);
+        set(
+            node,
+            &[
+                (&format!("{conf}/proxy_arp"), 1),
+                (&format!("{neigh}/proxy_delay"), 0),
+            ],
+        );
         set(node, &[(&format!("{neigh}/retrans_time_ms"), 100)]);
         guest
     }
 
     /// Cables a link of the pod to a ToR, and gives it an address of each family, with or without the gateway.
-    pub fn plug(&self, guest: &Guest, name: &str, (rack, rail): (u8, u8), host: u8, with_gateway: bool) -> Port {
+    pub fn plug(
+        &self,
+        guest: &Guest,
+        name: &str,
+        (rack, rail): (u8, u8),
+        host: u8,
+        with_gateway: bool,
+    ) -> Port {
         cable(&guest.pod.netns, name, self.tor(rack, rail), Some("lan"));
         let ips = FAMILIES.map(|family| {
             let address = family.subnet(self.address(family, rack, rail, host));
             let gateway = self.address(family, rack, rail, self.numbering.gateway);
-            if with_gateway { format!("{address} via {gateway}") } else { address }
+            if with_gateway {
+                format!("{address} via {gateway}")
+            } else {
+                address
+            }
         });
         guest.address(name, &[&ips[0], &ips[1]])
     }
@@ -159,9 +240,16 @@ impl Fabric {
     pub fn two_rail_pod(&self, rack: u8, host: u8, keys: &Value) -> Guest {
         let guest = self.pod(rack, host);
         for rail in [0, 1] {
-            let port = self.plug(&guest, &format!("net{}", rail + 1), (rack, rail), host, true);
+            let port = self.plug(
+                &guest,
+                &format!("net{}", rail + 1),
+                (rack, rail),
+                host,
+                true,
+            );
             let mut keys = keys.clone();
-            keys["remotePrefixes"] = json!(FAMILIES.map(|family| self.prefix(family, 1 - rack, rail)));
+            keys["remotePrefixes"] =
+                json!(FAMILIES.map(|family| self.prefix(family, 1 - rack, rail)));
             guest.attach(&port, keys);
         }
         guest

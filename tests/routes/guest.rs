@@ -26,7 +26,10 @@ pub struct Port {
 /// Runs lines of `ip` in a namespace.
 #[track_caller]
 pub fn ip(netns: &Netns, lines: &str) -> String {
-    sh(&format!("exec ip -n {} -batch - <<'END'\n{lines}\nEND", netns.name()))
+    sh(&format!(
+        "exec ip -n {} -batch - <<'END'\n{lines}\nEND",
+        netns.name()
+    ))
 }
 
 /// Sets sysctls under /proc/sys/net.
@@ -40,10 +43,22 @@ pub fn set(netns: &Netns, settings: &[(&str, i32)]) {
 
 /// A namespace whose IPv6 addresses work at once, and whose IPv4 defaults do not depend on this machine's.
 pub fn prepare(netns: &Netns, rp_filter: i32) {
-    set(netns, &[("ipv6/conf/all/accept_dad", 0), ("ipv6/conf/default/accept_dad", 0)]);
+    set(
+        netns,
+        &[
+            ("ipv6/conf/all/accept_dad", 0),
+            ("ipv6/conf/default/accept_dad", 0),
+        ],
+    );
     for scope in ["all", "default"] {
         for name in SYSCTLS {
-            set(netns, &[(&format!("ipv4/conf/{scope}/{name}"), if name == "rp_filter" { rp_filter } else { 0 })]);
+            set(
+                netns,
+                &[(
+                    &format!("ipv4/conf/{scope}/{name}"),
+                    if name == "rp_filter" { rp_filter } else { 0 },
+                )],
+            );
         }
     }
 }
@@ -51,15 +66,32 @@ pub fn prepare(netns: &Netns, rp_filter: i32) {
 /// Joins two namespaces by a veth, and returns the name of the far end. Both ends are up.
 pub fn cable(near: &Netns, name: &str, far: &Netns, bridge: Option<&str>) -> String {
     let end = unique("end");
-    ip(near, &format!("link add {name} up type veth peer name {end} netns {}", far.name()));
-    ip(far, &format!("link set {end} up {}", bridge.map(|bridge| format!("master {bridge}")).unwrap_or_default()));
+    ip(
+        near,
+        &format!(
+            "link add {name} up type veth peer name {end} netns {}",
+            far.name()
+        ),
+    );
+    ip(
+        far,
+        &format!(
+            "link set {end} up {}",
+            bridge
+                .map(|bridge| format!("master {bridge}"))
+                .unwrap_or_default()
+        ),
+    );
     end
 }
 
 impl Guest {
     /// With no link but `lo`, and a strict `rp_filter` as a Calico node hands down.
     pub fn bare() -> Self {
-        let guest = Self { pod: Pod::create(), stubs: Netns::new("stubs") };
+        let guest = Self {
+            pod: Pod::create(),
+            stubs: Netns::new("stubs"),
+        };
         prepare(&guest.pod.netns, 1);
         guest
     }
@@ -90,7 +122,10 @@ impl Guest {
 
     /// `net1`, in both families and with gateways.
     pub fn usual_rail(&self) -> Port {
-        self.rail("net1", &["10.40.4.50/24 via 10.40.4.1", "fd40:4::50/64 via fd40:4::1"])
+        self.rail(
+            "net1",
+            &["10.40.4.50/24 via 10.40.4.1", "fd40:4::50/64 via fd40:4::1"],
+        )
     }
 
     /// `net1` with routes that stay in `main` and routes that leave it, all of them in its result.
@@ -106,22 +141,39 @@ impl Guest {
 
     /// Gives an existing link its addresses.
     pub fn address(&self, name: &str, ips: &[&str]) -> Port {
-        let ips: Vec<_> =
-            ips.iter().map(|ip| ip.split_once(" via ").map_or((*ip, None), |(a, g)| (a, Some(g)))).collect();
+        let ips: Vec<_> = ips
+            .iter()
+            .map(|ip| {
+                ip.split_once(" via ")
+                    .map_or((*ip, None), |(a, g)| (a, Some(g)))
+            })
+            .collect();
         let flags = |address: &str| if address.contains(':') { "nodad" } else { "" };
-        let lines = ips.iter().map(|(address, _)| format!("address add {address} dev {name} {}\n", flags(address)));
+        let lines = ips
+            .iter()
+            .map(|(address, _)| format!("address add {address} dev {name} {}\n", flags(address)));
         self.ip(&lines.collect::<String>());
-        let ips = ips.iter().map(|(address, gateway)| json!({"address": address, "gateway": gateway, "interface": 0}));
+        let ips = ips.iter().map(
+            |(address, gateway)| json!({"address": address, "gateway": gateway, "interface": 0}),
+        );
         let interfaces = json!([{"name": name, "sandbox": self.pod.netns.path()}]);
         let result = json!({"cniVersion": "1.0.0", "interfaces": interfaces, "ips": ips.collect::<Vec<_>>()});
-        Port { name: name.to_owned(), result }
+        Port {
+            name: name.to_owned(),
+            result,
+        }
     }
 
     /// Adds routes to `main` and to the result, as an IPAM's are.
     pub fn route(&self, mut port: Port, routes: &[(&str, &str)]) -> Port {
-        let lines = routes.iter().map(|(dst, gw)| format!("route append {dst} via {gw} dev {}\n", port.name));
+        let lines = routes
+            .iter()
+            .map(|(dst, gw)| format!("route append {dst} via {gw} dev {}\n", port.name));
         self.ip(&lines.collect::<String>());
-        port.result["routes"] = routes.iter().map(|(dst, gw)| json!({"dst": dst, "gw": gw})).collect();
+        port.result["routes"] = routes
+            .iter()
+            .map(|(dst, gw)| json!({"dst": dst, "gw": gw}))
+            .collect();
         port
     }
 
@@ -132,8 +184,13 @@ impl Guest {
 
     pub fn call_of(&self, program: PathBuf, port: &Port, keys: Value) -> Invocation {
         let mut config = json!({"cniVersion": "1.0.0", "name": "rail", "type": "sbr", "prevResult": port.result});
-        config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
-        Invocation::of(program, &config).pod(&self.pod).ifname(&port.name)
+        config
+            .as_object_mut()
+            .unwrap()
+            .extend(keys.as_object().unwrap().clone());
+        Invocation::of(program, &config)
+            .pod(&self.pod)
+            .ifname(&port.name)
     }
 
     /// A successful ADD, which a CHECK then accepts.
@@ -152,22 +209,37 @@ impl Guest {
 
     /// The lines that `ip` prints for a command, with single spaces.
     pub fn lines(&self, command: &str) -> Vec<String> {
-        let text = sh(&format!("exec ip -o -n {} {command}", self.pod.netns.name()));
-        let words =
-            |line: &str| line.split_whitespace().filter(|&word| word != "linkdown").collect::<Vec<_>>().join(" ");
+        let text = sh(&format!(
+            "exec ip -o -n {} {command}",
+            self.pod.netns.name()
+        ));
+        let words = |line: &str| {
+            line.split_whitespace()
+                .filter(|&word| word != "linkdown")
+                .collect::<Vec<_>>()
+                .join(" ")
+        };
         text.lines().map(words).collect()
     }
 
     /// The kernel's answer to `ip route get QUERY`, as `LINK[ via GATEWAY][ table N]` or `unreachable`.
     #[track_caller]
     pub fn way(&self, query: &str) -> String {
-        match try_sh(&format!("exec ip -j -n {} route get {query}", self.pod.netns.name())) {
+        match try_sh(&format!(
+            "exec ip -j -n {} route get {query}",
+            self.pod.netns.name()
+        )) {
             Ok(text) => {
                 let route = &serde_json::from_str::<Value>(&text).unwrap()[0];
                 let parts = [("", "dev"), (" via ", "gateway"), (" table ", "table")];
-                parts.iter().filter_map(|(label, key)| Some(format!("{label}{}", route[key].as_str()?))).collect()
+                parts
+                    .iter()
+                    .filter_map(|(label, key)| Some(format!("{label}{}", route[key].as_str()?)))
+                    .collect()
             }
-            Err(text) if text.contains("No route to host") || text.contains("unreachable") => "unreachable".into(),
+            Err(text) if text.contains("No route to host") || text.contains("unreachable") => {
+                "unreachable".into()
+            }
             Err(text) => panic!("{text}"),
         }
     }
@@ -175,22 +247,43 @@ impl Guest {
     #[track_caller]
     pub fn assert_ways(&self, expected: &[(&str, &str)]) {
         for (query, way) in expected {
-            assert_eq!(self.way(query), *way, "ip route get {query}\n{}", self.state().join("\n"));
+            assert_eq!(
+                self.way(query),
+                *way,
+                "ip route get {query}\n{}",
+                self.state().join("\n")
+            );
         }
     }
 
     pub fn sysctls(&self, link: &str) -> [i32; 4] {
-        let read = |name| fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{link}/{name}")).unwrap();
-        self.pod.netns.enter(|| SYSCTLS.map(|name| read(name).trim().parse().unwrap()))
+        let read =
+            |name| fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{link}/{name}")).unwrap();
+        self.pod
+            .netns
+            .enter(|| SYSCTLS.map(|name| read(name).trim().parse().unwrap()))
     }
 
     /// Every rule, route and setting, sorted, but for the routes that the kernel adds in its own time.
     pub fn state(&self) -> Vec<String> {
-        let mut state = [self.lines("-4 rule"), self.lines("-6 rule"), self.lines("route show table all")].concat();
-        let is_kernels = |line: &str| line.starts_with("fe80::/64") && line.contains("proto kernel");
+        let mut state = [
+            self.lines("-4 rule"),
+            self.lines("-6 rule"),
+            self.lines("route show table all"),
+        ]
+        .concat();
+        let is_kernels =
+            |line: &str| line.starts_with("fe80::/64") && line.contains("proto kernel");
         state.retain(|line| !line.contains("table local") && !is_kernels(line));
-        let links = self.pod.netns.enter(|| fs::read_dir("/proc/sys/net/ipv4/conf").unwrap().collect::<Vec<_>>());
-        for link in links.into_iter().map(|entry| entry.unwrap().file_name().into_string().unwrap()) {
+        let links = self.pod.netns.enter(|| {
+            fs::read_dir("/proc/sys/net/ipv4/conf")
+                .unwrap()
+                .collect::<Vec<_>>()
+        });
+        for link in links
+            .into_iter()
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        {
             state.push(format!("{link}: {:?}", self.sysctls(&link)));
         }
         state.sort();
@@ -199,6 +292,9 @@ impl Guest {
 
     /// The rules and routes that carry one of our marks.
     pub fn marked(&self) -> Vec<String> {
-        self.state().into_iter().filter(|line| line.contains("proto 210") || line.contains("proto 211")).collect()
+        self.state()
+            .into_iter()
+            .filter(|line| line.contains("proto 210") || line.contains("proto 211"))
+            .collect()
     }
 }

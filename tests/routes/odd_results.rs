@@ -13,7 +13,10 @@ fn a_gateway_of_zeros_is_none_and_as_sbr_a_default_route_onto_the_link() {
         let call = guest.call_of(lab::executable(name), &port, json!({}));
         call.add().ok();
         call.run("CHECK").ok();
-        guest.assert_ways(&[("192.0.2.1 from 10.9.0.5", way), ("10.9.0.9 from 10.9.0.5", "net1 table 100")]);
+        guest.assert_ways(&[
+            ("192.0.2.1 from 10.9.0.5", way),
+            ("10.9.0.9 from 10.9.0.5", "net1 table 100"),
+        ]);
         call.del().ok();
         assert_eq!(guest.marked(), [""; 0]);
     }
@@ -21,10 +24,19 @@ fn a_gateway_of_zeros_is_none_and_as_sbr_a_default_route_onto_the_link() {
 
 #[test]
 fn a_gateway_that_cannot_be_one_gives_way_to_that_of_the_links_routes() {
-    for odd in ["0.0.0.0", "10.40.5.1", "fd40:4::1", "10.40.4.50", "10.40.4.255"] {
+    for odd in [
+        "0.0.0.0",
+        "10.40.5.1",
+        "fd40:4::1",
+        "10.40.4.50",
+        "10.40.4.255",
+    ] {
         let guest = Guest::new();
         let port = guest.rail("net1", &[&format!("10.40.4.50/24 via {odd}")]);
-        guest.attach(&guest.route(port, &[("10.40.0.0/16", "10.40.4.2")]), json!({}));
+        guest.attach(
+            &guest.route(port, &[("10.40.0.0/16", "10.40.4.2")]),
+            json!({}),
+        );
         guest.assert_ways(&[("192.0.2.1 from 10.40.4.50", "net1 via 10.40.4.2 table 100")]);
     }
 }

@@ -54,7 +54,11 @@ impl Seen {
 
 impl<'a> End<'a> {
     pub fn open(netns: &'a Netns, binding: Binding<'_>, peer: IpAddr) -> Self {
-        let any = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let any = if peer.is_ipv4() {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
         let (address, link) = match binding {
             Binding::Nothing => (any, None),
             Binding::Address(address) => (address, None),
@@ -67,18 +71,25 @@ impl<'a> End<'a> {
             if let Some(link) = link {
                 setsockopt(&socket, sockopt::BindToDevice, &OsString::from(link)).unwrap();
             }
-            Self { socket, tap: Tap::open(netns) }
+            Self {
+                socket,
+                tap: Tap::open(netns),
+            }
         })
     }
 
     /// Whether the kernel refuses to send there, and nothing has left by any link.
     pub fn is_refused(&self, to: IpAddr) -> bool {
         let token = unique("<refused") + ">";
-        self.socket.send_to(token.as_bytes(), (to, 9)).is_err() && self.seen(&token, &token).sent_by.is_empty()
+        self.socket.send_to(token.as_bytes(), (to, 9)).is_err()
+            && self.seen(&token, &token).sent_by.is_empty()
     }
 
     fn receive(&self) -> Option<SocketAddr> {
-        self.socket.recv_from(&mut [0; 64]).ok().map(|(_, from)| from)
+        self.socket
+            .recv_from(&mut [0; 64])
+            .ok()
+            .map(|(_, from)| from)
     }
 
     fn seen(&self, sent: &str, received: &str) -> Seen {
@@ -100,23 +111,43 @@ impl<'a> End<'a> {
 /// An exchange with a server that is bound to its address, as an accepted TCP connection is.
 #[track_caller]
 pub fn exchange(client: &Netns, binding: Binding<'_>, server: &Netns, to: IpAddr) -> Exchange {
-    between(&End::open(client, binding, to), &End::open(server, Binding::Address(to), to))
+    between(
+        &End::open(client, binding, to),
+        &End::open(server, Binding::Address(to), to),
+    )
 }
 
 /// Asks again until it is answered, since a new link takes a moment to carry frames.
 #[track_caller]
 pub fn between(client: &End<'_>, server: &End<'_>) -> Exchange {
     let (question, answer) = (unique("<question") + ">", unique("<answer") + ">");
-    let (to, deadline) = (server.socket.local_addr().unwrap(), Instant::now() + PATIENCE);
-    let seen = || (client.seen(&question, &answer), server.seen(&answer, &question));
+    let (to, deadline) = (
+        server.socket.local_addr().unwrap(),
+        Instant::now() + PATIENCE,
+    );
+    let seen = || {
+        (
+            client.seen(&question, &answer),
+            server.seen(&answer, &question),
+        )
+    };
     while Instant::now() < deadline {
         client.socket.send_to(question.as_bytes(), to).unwrap();
-        let Some(from) = server.receive() else { continue };
+        let Some(from) = server.receive() else {
+            continue;
+        };
         server.socket.send_to(answer.as_bytes(), from).unwrap();
         if client.receive().is_some() {
             let (client, server) = seen();
-            return Exchange { client, server, source: from.ip() };
+            return Exchange {
+                client,
+                server,
+                source: from.ip(),
+            };
         }
     }
-    panic!("no answer from {to}; the client and the server saw {:?}", seen());
+    panic!(
+        "no answer from {to}; the client and the server saw {:?}",
+        seen()
+    );
 }

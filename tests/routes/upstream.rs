@@ -15,20 +15,39 @@ use crate::guest::{Guest, POD_IPV4, POD_IPV6, Port};
 type Case = fn(&Guest, &mut dyn FnMut(Port));
 
 const CASES: [(&str, Case); 10] = [
-    ("a gateway of zeros", |guest, add| add(guest.rail("net1", &["10.40.4.50/24 via 0.0.0.0"]))),
+    ("a gateway of zeros", |guest, add| {
+        add(guest.rail("net1", &["10.40.4.50/24 via 0.0.0.0"]))
+    }),
     ("one rail", |guest, add| add(guest.usual_rail())),
-    ("no gateway", |guest, add| add(guest.rail("net1", &["10.40.4.50/24", "fd40:4::50/64"]))),
+    ("no gateway", |guest, add| {
+        add(guest.rail("net1", &["10.40.4.50/24", "fd40:4::50/64"]))
+    }),
     ("two rails", |guest, add| {
-        add(guest.rail("net2", &["fd40:5::50/64 via fd40:5::1", "10.40.5.50/24 via 10.40.5.1"]));
+        add(guest.rail(
+            "net2",
+            &["fd40:5::50/64 via fd40:5::1", "10.40.5.50/24 via 10.40.5.1"],
+        ));
         add(guest.usual_rail());
     }),
     ("two rails in one subnet", |guest, add| {
         add(guest.usual_rail());
-        add(guest.rail("net2", &["10.40.4.51/24 via 10.40.4.1", "fd40:4::51/64 via fd40:4::1"]));
+        add(guest.rail(
+            "net2",
+            &["10.40.4.51/24 via 10.40.4.1", "fd40:4::51/64 via fd40:4::1"],
+        ));
     }),
     ("several addresses", |guest, add| {
-        let ips = ["10.40.4.50/24 via 10.40.4.1", "10.40.4.51/24", "10.40.5.50/24", "fd40:4::50/64", "fd40:5::50/64"];
-        add(guest.route(guest.rail("net1", &ips), &[("10.40.6.0/24", "10.40.5.2"), ("fd40:6::/64", "fd40:5::2")]));
+        let ips = [
+            "10.40.4.50/24 via 10.40.4.1",
+            "10.40.4.51/24",
+            "10.40.5.50/24",
+            "fd40:4::50/64",
+            "fd40:5::50/64",
+        ];
+        add(guest.route(
+            guest.rail("net1", &ips),
+            &[("10.40.6.0/24", "10.40.5.2"), ("fd40:6::/64", "fd40:5::2")],
+        ));
     }),
     ("routes with attributes", |guest, add| {
         let port = guest.route(guest.usual_rail(), &[("0.0.0.0/0", "10.40.4.3")]);
@@ -47,8 +66,10 @@ const CASES: [(&str, Case); 10] = [
         add(port);
     }),
     ("other people's rules and tables", |guest, add| {
-        guest.ip("rule add priority 900 to 10.40.6.0/24 lookup 100\nroute add prohibit default table 100
-             rule add fwmark 1 lookup 102\nroute add blackhole 10.40.7.0/24 table 101");
+        guest.ip(
+            "rule add priority 900 to 10.40.6.0/24 lookup 100\nroute add prohibit default table 100
+             rule add fwmark 1 lookup 102\nroute add blackhole 10.40.7.0/24 table 101",
+        );
         add(guest.usual_rail());
     }),
 ];
@@ -61,7 +82,10 @@ fn newer_upstream() -> Option<PathBuf> {
 fn answers(program: &Path, case: Case, keys: &Value) -> Vec<String> {
     let (guest, mut answers) = (Guest::new(), Vec::new());
     case(&guest, &mut |port| {
-        let result = guest.call_of(program.to_owned(), &port, keys.clone()).add().ok();
+        let result = guest
+            .call_of(program.to_owned(), &port, keys.clone())
+            .add()
+            .ok();
         answers.push(format!(
             "{} {} {:?}",
             result["ips"].as_array().unwrap().len(),
@@ -71,24 +95,39 @@ fn answers(program: &Path, case: Case, keys: &Value) -> Vec<String> {
     });
     let mut rules = [guest.lines("-4 rule"), guest.lines("-6 rule")].concat();
     rules.retain(|rule| !rule.contains(" oif "));
-    let mut rules: Vec<String> =
-        rules.iter().map(|rule| without(rule.split_once(' ').unwrap().1, &["proto"])).collect();
+    let mut rules: Vec<String> = rules
+        .iter()
+        .map(|rule| without(rule.split_once(' ').unwrap().1, &["proto"]))
+        .collect();
     rules.sort();
     answers.extend(rules);
 
     let mut queries = String::new();
     for (pod, prefix, join) in [(POD_IPV4, "10.40.", "."), (POD_IPV6, "fd40:", "::")] {
         let address = |subnet, host| format!("{prefix}{subnet}{join}{host}");
-        let sources =
-            [pod.to_owned(), address(4, 50), address(4, 51), address(5, 50)].map(|from| format!("from {from}"));
+        let sources = [
+            pod.to_owned(),
+            address(4, 50),
+            address(4, 51),
+            address(5, 50),
+        ]
+        .map(|from| format!("from {from}"));
         for source in sources.iter().map(String::as_str).chain([""]) {
-            queries.extend((4..=8).map(|subnet| format!("route get {} {source}\n", address(subnet, 9))));
+            queries.extend(
+                (4..=8).map(|subnet| format!("route get {} {source}\n", address(subnet, 9))),
+            );
         }
     }
     let name = guest.pod.netns.name();
-    let output = sh(&format!("ip -o -n {name} -force -batch - 2>&1 <<'END' || true\n{queries}END"));
+    let output = sh(&format!(
+        "ip -o -n {name} -force -batch - 2>&1 <<'END' || true\n{queries}END"
+    ));
     assert!(output.matches(" dev ").count() >= 30, "{output}");
-    answers.extend(output.lines().map(|line| without(line, &["proto", "metric"])));
+    answers.extend(
+        output
+            .lines()
+            .map(|line| without(line, &["proto", "metric"])),
+    );
     answers
 }
 
@@ -96,16 +135,28 @@ fn answers(program: &Path, case: Case, keys: &Value) -> Vec<String> {
 fn without(line: &str, keys: &[&str]) -> String {
     let (mut words, mut kept) = (line.split_whitespace(), Vec::new());
     while let Some(word) = words.next() {
-        if keys.contains(&word) { _ = words.next() } else { kept.push(word) }
+        if keys.contains(&word) {
+            _ = words.next()
+        } else {
+            kept.push(word)
+        }
     }
     kept.join(" ")
 }
 
 fn assert_same_answers(upstream: &Path, cases: &[(&str, Case)], keys: &Value) {
     for &(name, case) in cases {
-        let [ours, theirs] = [&lab::executable("sbr"), upstream].map(|program| answers(program, case, keys));
-        let differences: Vec<_> = ours.iter().zip(&theirs).filter(|(ours, theirs)| ours != theirs).collect();
-        assert!(ours == theirs, "{name}, with {keys}; ours, then upstream's: {differences:#?}");
+        let [ours, theirs] =
+            [&lab::executable("sbr"), upstream].map(|program| answers(program, case, keys));
+        let differences: Vec<_> = ours
+            .iter()
+            .zip(&theirs)
+            .filter(|(ours, theirs)| ours != theirs)
+            .collect();
+        assert!(
+            ours == theirs,
+            "{name}, with {keys}; ours, then upstream's: {differences:#?}"
+        );
     }
 }
 
@@ -124,15 +175,34 @@ fn attached(keys: &Value, compared: &[(&str, Case)]) -> Guest {
 
 #[test]
 fn lookups_and_table_numbers_are_upstreams() {
-    assert_same_answers(&newer_upstream().unwrap_or_else(|| lab::upstream("sbr")), &CASES, &json!({}));
+    assert_same_answers(
+        &newer_upstream().unwrap_or_else(|| lab::upstream("sbr")),
+        &CASES,
+        &json!({}),
+    );
 }
 
 #[test]
 fn table_adds_rules_and_touches_no_route() {
-    let guest = attached(&json!({"table": 5000, "gateways": ["10.9.9.9"], "addSourceHints": true}), &CASES);
-    assert!(guest.marked().iter().all(|line| line.contains("lookup 5000")), "{:#?}", guest.marked());
-    guest.assert_ways(&[("10.40.6.9", "net1 via 10.40.4.2"), ("10.9.9.9 from 10.40.4.50", "eth0 via 169.254.1.1")]);
-    guest.ip("route add default via 10.40.4.7 table 5000\nroute add default via fd40:4::7 table 5000");
+    let guest = attached(
+        &json!({"table": 5000, "gateways": ["10.9.9.9"], "addSourceHints": true}),
+        &CASES,
+    );
+    assert!(
+        guest
+            .marked()
+            .iter()
+            .all(|line| line.contains("lookup 5000")),
+        "{:#?}",
+        guest.marked()
+    );
+    guest.assert_ways(&[
+        ("10.40.6.9", "net1 via 10.40.4.2"),
+        ("10.9.9.9 from 10.40.4.50", "eth0 via 169.254.1.1"),
+    ]);
+    guest.ip(
+        "route add default via 10.40.4.7 table 5000\nroute add default via fd40:4::7 table 5000",
+    );
     guest.assert_ways(&[
         ("10.9.9.9 from 10.40.4.50", "net1 via 10.40.4.7 table 5000"),
         ("fd40:9::9 from fd40:4::50", "net1 via fd40:4::7 table 5000"),
@@ -142,7 +212,10 @@ fn table_adds_rules_and_touches_no_route() {
 #[test]
 fn gateways_override_the_results() {
     // Upstream fails on a rail that one of the gateways is not on.
-    let compared: Vec<_> = CASES.into_iter().filter(|(name, _)| *name != "two rails").collect();
+    let compared: Vec<_> = CASES
+        .into_iter()
+        .filter(|(name, _)| *name != "two rails")
+        .collect();
     attached(&json!({"gateways": ["10.40.4.9", "fd40:4::9"]}), &compared).assert_ways(&[
         ("10.9.9.9 from 10.40.4.50", "net1 via 10.40.4.9 table 100"),
         ("fd40:9::9 from fd40:4::50", "net1 via fd40:4::9 table 101"),
@@ -153,8 +226,16 @@ fn gateways_override_the_results() {
 #[test]
 fn source_hints_keep_the_subnet_in_main_with_its_address() {
     let guest = attached(&json!({"addSourceHints": true}), &CASES);
-    guest.assert_ways(&[("10.40.4.60", "net1"), ("fd40:4::60", "net1"), ("10.40.6.9", "eth0 via 169.254.1.1")]);
-    assert!(guest.ip("route show 10.40.4.0/24").contains("src 10.40.4.50"));
+    guest.assert_ways(&[
+        ("10.40.4.60", "net1"),
+        ("fd40:4::60", "net1"),
+        ("10.40.6.9", "eth0 via 169.254.1.1"),
+    ]);
+    assert!(
+        guest
+            .ip("route show 10.40.4.0/24")
+            .contains("src 10.40.4.50")
+    );
     assert!(guest.lines("-6 route show fd40:4::/64")[0].contains("src fd40:4::50"));
 }
 
@@ -171,7 +252,16 @@ fn a_sender_bound_to_the_link_and_link_local_traffic_work_where_upstreams_do_not
 fn our_own_keys_work_under_upstreams_name() {
     let guest = Guest::new();
     let keys = json!({"unbound": "rail", "sysctls": true});
-    guest.call_of(lab::executable("sbr"), &guest.usual_rail(), keys).add().ok();
-    guest.assert_ways(&[("10.40.4.2", "net1"), ("10.40.4.2 from 10.244.0.5", "eth0 via 169.254.1.1 table 32765")]);
+    guest
+        .call_of(lab::executable("sbr"), &guest.usual_rail(), keys)
+        .add()
+        .ok();
+    guest.assert_ways(&[
+        ("10.40.4.2", "net1"),
+        (
+            "10.40.4.2 from 10.244.0.5",
+            "eth0 via 169.254.1.1 table 32765",
+        ),
+    ]);
     assert_eq!(guest.sysctls("net1"), [1, 2, 2, 1]);
 }

@@ -25,7 +25,11 @@ impl Guest {
         let pod = Pod::create();
         let call = Invocation::new("cni-sriov-rdma", &config).pod(&pod);
         let result = call.add().ok();
-        let address = result["ips"][ranges.len() - 1]["address"].as_str().unwrap().trim_end_matches("/24").to_owned();
+        let address = result["ips"][ranges.len() - 1]["address"]
+            .as_str()
+            .unwrap()
+            .trim_end_matches("/24")
+            .to_owned();
         Self { pod, call, address }
     }
 
@@ -38,21 +42,34 @@ impl Guest {
     }
 
     fn write_to(&self, server: &Self) -> Result<String, String> {
-        let perftest = "exec timeout 120 ib_write_bw -d $device -i $port -x $index -s 1024 -n 20 -F";
+        let perftest =
+            "exec timeout 120 ib_write_bw -d $device -i $port -x $index -s 1024 -n 20 -F";
         thread::scope(|scope| {
             let serving = scope.spawn(|| server.with_published(perftest));
-            let is_listening = || fs::read_to_string("/proc/thread-self/net/tcp").unwrap().contains(":4853 ");
-            wait_until("the server listens", || serving.is_finished() || server.pod.netns.enter(is_listening));
+            let is_listening = || {
+                fs::read_to_string("/proc/thread-self/net/tcp")
+                    .unwrap()
+                    .contains(":4853 ")
+            };
+            wait_until("the server listens", || {
+                serving.is_finished() || server.pod.netns.enter(is_listening)
+            });
             let sent = self.with_published(&format!("{perftest} {}", server.address));
             serving.join().unwrap().and(sent)
         })
     }
 
     fn counter(&self, agent: &Agent, name: &str) -> Option<u64> {
-        let start =
-            format!(r#"railyard_pod_rdma_total{{namespace="default",pod="{}",interface="net1","#, self.pod.name);
+        let start = format!(
+            r#"railyard_pod_rdma_total{{namespace="default",pod="{}",interface="net1","#,
+            self.pod.name
+        );
         let end = format!(r#",port="1",counter="{name}"}} "#);
-        agent.get("/metrics").1.lines().find_map(|line| line.strip_prefix(&start)?.split_once(&end)?.1.parse().ok())
+        agent
+            .get("/metrics")
+            .1
+            .lines()
+            .find_map(|line| line.strip_prefix(&start)?.split_once(&end)?.1.parse().ok())
     }
 
     fn doctor(&self) -> Findings {
@@ -68,13 +85,18 @@ fn start_agent() -> Agent {
         "clusters": [{"name": "none", "cluster": {"server": "http://127.0.0.1:9"}}],
     });
     fs::write("/run/closed.kubeconfig", kubeconfig.to_string()).unwrap();
-    Agent::start(railyard("agent --node lab --port 0 --interval 500ms --kubeconfig /run/closed.kubeconfig"))
+    Agent::start(railyard(
+        "agent --node lab --port 0 --interval 500ms --kubeconfig /run/closed.kubeconfig",
+    ))
 }
 
 #[test]
 fn pods_with_different_gid_indexes_talk_by_the_published_values_and_are_counted() {
     let client = Guest::attach(&Vf::new(0, 0), &["10.40.6.0/24"]);
-    let server = Guest::attach(&Vf::new(1, 0), &["fd40:6::/64", "fd40:7::/64", "10.40.6.0/24"]);
+    let server = Guest::attach(
+        &Vf::new(1, 0),
+        &["fd40:6::/64", "fd40:7::/64", "10.40.6.0/24"],
+    );
     let indexes = [&client, &server].map(|guest| {
         let script =
             "cd /sys/class/infiniband/$device/ports/$port; echo $index; cat gids/$index gid_attrs/types/$index";
@@ -88,7 +110,11 @@ fn pods_with_different_gid_indexes_talk_by_the_published_values_and_are_counted(
     client.doctor().has("ok net1 counters", &[]);
     client.write_to(&server).unwrap();
     let agent = start_agent();
-    wait_until("the writes are counted", || server.counter(&agent, "rcvd_pkts").is_some_and(|count| count >= 20));
+    wait_until("the writes are counted", || {
+        server
+            .counter(&agent, "rcvd_pkts")
+            .is_some_and(|count| count >= 20)
+    });
     assert_eq!(client.counter(&agent, "lifespan"), None);
 
     // For a while, the server's acknowledgements go to a router that does not exist.
@@ -96,16 +122,28 @@ fn pods_with_different_gid_indexes_talk_by_the_published_values_and_are_counted(
     server.pod.netns.sh("ip route add default via 10.41.0.1 dev net1 onlink table 9; ip rule add ipproto udp table 9");
     thread::scope(|scope| {
         let writing = scope.spawn(|| client.write_to(&server));
-        wait_until("the client retries", || client.counter(&agent, "completer_retry_err") > retries);
+        wait_until("the client retries", || {
+            client.counter(&agent, "completer_retry_err") > retries
+        });
         server.pod.netns.sh("ip rule del table 9");
         writing.join().unwrap().unwrap();
     });
-    let report = Run::of(&mut railyard(&format!("doctor default/{}", client.pod.name)));
-    assert!(!report.exits(0, &["completer_retry_err is", "cable"]).contains("ack_deferred"));
+    let report = Run::of(&mut railyard(&format!(
+        "doctor default/{}",
+        client.pod.name
+    )));
+    assert!(
+        !report
+            .exits(0, &["completer_retry_err is", "cable"])
+            .contains("ack_deferred")
+    );
 
     client.call.del().ok();
     wait_until("the client's series are gone", || {
-        !agent.get("/metrics").1.contains(&format!("\"{}\"", client.pod.name))
+        !agent
+            .get("/metrics")
+            .1
+            .contains(&format!("\"{}\"", client.pod.name))
     });
     assert!(server.counter(&agent, "rcvd_pkts").is_some());
     server.call.del().ok();

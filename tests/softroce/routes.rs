@@ -20,10 +20,16 @@ struct Node {
 
 impl Node {
     fn prepare() -> Self {
-        let mode = sh("rdma system show").split_whitespace().nth(1).unwrap().to_owned();
+        let mode = sh("rdma system show")
+            .split_whitespace()
+            .nth(1)
+            .unwrap()
+            .to_owned();
         set_mode("shared");
-        sh("for rail in 0 1; do ip address add 10.40.$((4 + rail)).1/24 dev rail$rail
-            echo 1 >/proc/sys/net/ipv4/conf/rail$rail/forwarding; done");
+        sh(
+            "for rail in 0 1; do ip address add 10.40.$((4 + rail)).1/24 dev rail$rail
+            echo 1 >/proc/sys/net/ipv4/conf/rail$rail/forwarding; done",
+        );
         Self { mode }
     }
 }
@@ -37,7 +43,9 @@ impl Drop for Node {
 }
 
 fn set_mode(mode: &str) {
-    wait_until("the last pod's namespace has died", || try_sh(&format!("rdma system set netns {mode}")).is_ok());
+    wait_until("the last pod's namespace has died", || {
+        try_sh(&format!("rdma system set netns {mode}")).is_ok()
+    });
 }
 
 /// A pod whose `net1`, `net2` and so on each have a Soft-RoCE device.
@@ -49,16 +57,21 @@ struct RdmaPod {
 impl RdmaPod {
     /// Each interface is a rail, a VF of it, and its two addresses.
     fn create(interfaces: &[(usize, usize, &str, &str)]) -> Self {
-        let mut this = Self { pod: Pod::create(), networks: Vec::new() };
+        let mut this = Self {
+            pod: Pod::create(),
+            networks: Vec::new(),
+        };
         for (number, &(rail, vf_index, ipv4, ipv6)) in (1..).zip(interfaces) {
             let gateway = format!("10.40.{}.1", 4 + rail);
-            let addresses =
-                json!([{"address": format!("{ipv4}/24"), "gateway": gateway}, {"address": format!("{ipv6}/64")}]);
+            let addresses = json!([{"address": format!("{ipv4}/24"), "gateway": gateway}, {"address": format!("{ipv6}/64")}]);
             let ipam = json!({"type": "static", "addresses": addresses});
-            let plugins =
-                json!([{"type": "cni-sriov-rdma", "rdma": {"soft": true}, "ipam": ipam}, {"type": "cni-sbr"}]);
+            let plugins = json!([{"type": "cni-sriov-rdma", "rdma": {"soft": true}, "ipam": ipam}, {"type": "cni-sbr"}]);
             let conflist = json!({"cniVersion": "1.0.0", "name": "rails", "plugins": plugins});
-            let network = Cnitool::with_device(&conflist, &format!("net{number}"), &Vf::new(rail, vf_index).address);
+            let network = Cnitool::with_device(
+                &conflist,
+                &format!("net{number}"),
+                &Vf::new(rail, vf_index).address,
+            );
             network.run("add", &this.pod).unwrap();
             this.networks.push(network);
         }
@@ -66,19 +79,37 @@ impl RdmaPod {
     }
 
     fn mac(&self, link: &str) -> String {
-        self.pod.netns.json(&format!("ip -j link show {link}"))[0]["address"].as_str().unwrap().to_owned()
+        self.pod.netns.json(&format!("ip -j link show {link}"))[0]["address"]
+            .as_str()
+            .unwrap()
+            .to_owned()
     }
 
     /// Has `rping` validate data between this pod and a server, and returns the RoCE frames on this pod's links.
     fn rping(&self, source: Option<&str>, server: &Self, to: &str) -> Result<Vec<Frame>, String> {
         let tap = Tap::open(&self.pod.netns);
         let mut listener = Command::new("rping");
-        listener.args(["-s", "-C", "2", "-a", to]).stdout(Stdio::null()).stderr(Stdio::null());
+        listener
+            .args(["-s", "-C", "2", "-a", to])
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
         let mut listener = server.pod.netns.enter(|| listener.spawn()).unwrap();
-        let is_listening = || server.pod.netns.enter(|| sh("rdma resource show cm_id")).contains("LISTEN");
+        let is_listening = || {
+            server
+                .pod
+                .netns
+                .enter(|| sh("rdma resource show cm_id"))
+                .contains("LISTEN")
+        };
         wait_until("rping listens", is_listening);
-        let source = source.map(|source| format!("-I {source}")).unwrap_or_default();
-        let outcome = self.pod.netns.enter(|| try_sh(&format!("exec timeout 40 rping -c -v -V -C 2 {source} -a {to}")));
+        let source = source
+            .map(|source| format!("-I {source}"))
+            .unwrap_or_default();
+        let outcome = self.pod.netns.enter(|| {
+            try_sh(&format!(
+                "exec timeout 40 rping -c -v -V -C 2 {source} -a {to}"
+            ))
+        });
         listener.kill().unwrap();
         listener.wait().unwrap();
         let output = outcome?;
@@ -99,8 +130,13 @@ impl Drop for RdmaPod {
 
 /// UDP to port 4791.
 fn is_roce(frame: &Frame) -> bool {
-    let (protocol, port) = if frame.bytes[12..14] == [0x08, 0x00] { (23, 36) } else { (20, 56) };
-    frame.bytes.get(protocol) == Some(&17) && frame.bytes.get(port..port + 2) == Some(&4791_u16.to_be_bytes())
+    let (protocol, port) = if frame.bytes[12..14] == [0x08, 0x00] {
+        (23, 36)
+    } else {
+        (20, 56)
+    };
+    frame.bytes.get(protocol) == Some(&17)
+        && frame.bytes.get(port..port + 2) == Some(&4791_u16.to_be_bytes())
 }
 
 #[test]
@@ -111,7 +147,10 @@ fn rping_takes_the_right_rail_with_a_source_without_one_and_within_one_pod() {
         (0, 1, "10.40.4.11", "fd40:4::b"),
         (1, 0, "10.40.5.10", "fd40:5::a"),
     ]);
-    let server = RdmaPod::create(&[(0, 2, "10.40.4.60", "fd40:4::60"), (1, 2, "10.40.5.60", "fd40:5::60")]);
+    let server = RdmaPod::create(&[
+        (0, 2, "10.40.4.60", "fd40:4::60"),
+        (1, 2, "10.40.5.60", "fd40:5::60"),
+    ]);
     for (source, to, link) in [
         (None, "10.40.4.60", "net1"),
         (None, "10.40.5.60", "net3"),
@@ -122,15 +161,31 @@ fn rping_takes_the_right_rail_with_a_source_without_one_and_within_one_pod() {
         (Some("10.40.4.10"), "10.40.5.60", "net1"),
     ] {
         let frames = client.rping(source, &server, to).unwrap();
-        let used: BTreeSet<_> = frames.iter().map(|frame| (frame.link.as_str(), frame.is_outgoing)).collect();
-        assert_eq!(used, [(link, true), (link, false)].into(), "from {source:?} to {to}");
+        let used: BTreeSet<_> = frames
+            .iter()
+            .map(|frame| (frame.link.as_str(), frame.is_outgoing))
+            .collect();
+        assert_eq!(
+            used,
+            [(link, true), (link, false)].into(),
+            "from {source:?} to {to}"
+        );
     }
 
     assert_net1_reaches_net2(&client, "10.40.4.10", "10.40.4.11");
     // For IPv6 the kernel tells RDMA that the other rail is `lo`, until rules go before `local`'s, as the docs say.
-    assert_eq!(client.pod.netns.json("ip -j route get fd40:4::b from fd40:4::a oif net1")[0]["dev"], "lo");
+    assert_eq!(
+        client
+            .pod
+            .netns
+            .json("ip -j route get fd40:4::b from fd40:4::a oif net1")[0]["dev"],
+        "lo"
+    );
     let page = fs::read_to_string(lab::repository("docs/routing.md")).unwrap();
-    client.pod.netns.sh(page.split("```").find_map(|block| block.strip_prefix("sh\n# In the pod")).unwrap());
+    client.pod.netns.sh(page
+        .split("```")
+        .find_map(|block| block.strip_prefix("sh\n# In the pod"))
+        .unwrap());
     assert_net1_reaches_net2(&client, "fd40:4::a", "fd40:4::b");
 }
 
@@ -138,6 +193,11 @@ fn rping_takes_the_right_rail_with_a_source_without_one_and_within_one_pod() {
 fn assert_net1_reaches_net2(pod: &RdmaPod, source: &str, to: &str) {
     let frames = pod.rping(Some(source), pod, to).unwrap();
     let sent = frames.iter().filter(|frame| frame.is_outgoing);
-    let sent: BTreeSet<_> = sent.map(|frame| (frame.link.as_str(), frame.destination_mac())).collect();
-    assert_eq!(sent, [("net1", pod.mac("net2")), ("net2", pod.mac("net1"))].into());
+    let sent: BTreeSet<_> = sent
+        .map(|frame| (frame.link.as_str(), frame.destination_mac()))
+        .collect();
+    assert_eq!(
+        sent,
+        [("net1", pod.mac("net2")), ("net2", pod.mac("net1"))].into()
+    );
 }

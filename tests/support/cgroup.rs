@@ -33,7 +33,11 @@ pub fn within_multus_limits<T>(work: impl FnOnce() -> T) -> (T, Usage) {
         work()
     };
     let read = |file: &str| fs::read_to_string(format!("{group}/{file}")).unwrap();
-    let entry = |file: &str, key: &str| read(file).lines().find_map(|line| line.strip_prefix(key)?.trim().parse().ok());
+    let entry = |file: &str, key: &str| {
+        read(file)
+            .lines()
+            .find_map(|line| line.strip_prefix(key)?.trim().parse().ok())
+    };
     let usage = Usage {
         cpu: f64::from(entry("cpu.stat", "usage_usec ").unwrap()) / 1e3,
         memory: read("memory.peak").trim().parse::<f64>().unwrap() / f64::from(1 << 20),

@@ -26,20 +26,37 @@ impl Cluster {
     /// Makes the namespace and the kubeconfig.
     pub fn create() -> Self {
         let cluster = Self::in_namespace(&unique("test"));
-        let metadata = ObjectMeta { name: Some(cluster.namespace.clone()), ..ObjectMeta::default() };
-        let namespace = Namespace { metadata, ..Namespace::default() };
-        cluster.block_on(Api::all(cluster.client.clone()).create(&PostParams::default(), &namespace)).unwrap();
+        let metadata = ObjectMeta {
+            name: Some(cluster.namespace.clone()),
+            ..ObjectMeta::default()
+        };
+        let namespace = Namespace {
+            metadata,
+            ..Namespace::default()
+        };
+        cluster
+            .block_on(Api::all(cluster.client.clone()).create(&PostParams::default(), &namespace))
+            .unwrap();
         cluster
     }
 
     /// The same view of a namespace that others make.
     pub fn in_namespace(namespace: &str) -> Self {
         lab::require("LAB_CONTROL_PLANE", "the lab's etcd and kube-apiserver");
-        let kubeconfig = fs::read_to_string(lab::require("KUBECONFIG", "the lab's kubeconfig")).unwrap();
+        let kubeconfig =
+            fs::read_to_string(lab::require("KUBECONFIG", "the lab's kubeconfig")).unwrap();
         let runtime = crate::runtime();
         let client = runtime.block_on(Client::try_default()).unwrap();
-        let cluster = Self { namespace: namespace.to_owned(), client, runtime, folder: tempfile::tempdir().unwrap() };
-        let kubeconfig = kubeconfig.replace("namespace: railyard", &format!("namespace: {}", cluster.namespace));
+        let cluster = Self {
+            namespace: namespace.to_owned(),
+            client,
+            runtime,
+            folder: tempfile::tempdir().unwrap(),
+        };
+        let kubeconfig = kubeconfig.replace(
+            "namespace: railyard",
+            &format!("namespace: {}", cluster.namespace),
+        );
         fs::write(cluster.kubeconfig(), kubeconfig).unwrap();
         cluster
     }
@@ -67,13 +84,18 @@ impl Cluster {
 
     /// The namespace's Leases, by name.
     pub fn leases(&self) -> Vec<Lease> {
-        self.block_on(self.lease_api().list(&ListParams::default())).unwrap().items
+        self.block_on(self.lease_api().list(&ListParams::default()))
+            .unwrap()
+            .items
     }
 
     /// Their `holderIdentity`s, sorted.
     pub fn holders(&self) -> Vec<String> {
-        let mut holders: Vec<String> =
-            self.leases().into_iter().filter_map(|lease| lease.spec?.holder_identity).collect();
+        let mut holders: Vec<String> = self
+            .leases()
+            .into_iter()
+            .filter_map(|lease| lease.spec?.holder_identity)
+            .collect();
         holders.sort();
         holders
     }

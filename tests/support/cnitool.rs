@@ -22,7 +22,11 @@ impl Cnitool {
     pub fn new(conflist: &Value, ifname: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("network.conflist"), conflist.to_string()).unwrap();
-        Self { folder, network: conflist["name"].as_str().unwrap().to_owned(), ifname: ifname.to_owned() }
+        Self {
+            folder,
+            network: conflist["name"].as_str().unwrap().to_owned(),
+            ifname: ifname.to_owned(),
+        }
     }
 
     /// The conflist with a device named in every plugin, as Multus passes it on.
@@ -39,9 +43,14 @@ impl Cnitool {
     pub fn run(&self, verb: &str, pod: &Pod) -> Result<Value, String> {
         let mut command = Command::new("cnitool");
         command.args([verb, &self.network]).arg(pod.netns.path());
-        command.env("NETCONFPATH", self.folder.path()).env("CNI_PATH", lab::cni_path());
-        command.env("CNI_IFNAME", &self.ifname).env("CNI_ARGS", pod.arguments());
-        let output = with_a_slot(|| command.output()).expect("cnitool is missing: `tests/run SUITE` installs it");
+        command
+            .env("NETCONFPATH", self.folder.path())
+            .env("CNI_PATH", lab::cni_path());
+        command
+            .env("CNI_IFNAME", &self.ifname)
+            .env("CNI_ARGS", pod.arguments());
+        let output = with_a_slot(|| command.output())
+            .expect("cnitool is missing: `tests/run SUITE` installs it");
         match (output.status.success(), output.stdout.is_empty()) {
             (true, true) => Ok(Value::Null),
             (true, false) => Ok(serde_json::from_slice(&output.stdout).unwrap()),

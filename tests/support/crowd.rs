@@ -13,13 +13,24 @@ const WRITERS: usize = 16;
 
 /// Creates `count` Leases as the ADDs of pods like this one would, eight to a node.
 pub fn fill(location: &Location, count: u32, like: &Pod) {
-    let sandbox = Observer::new().unwrap().identify(&like.netns.open(), like.netns.path()).unwrap();
+    let sandbox = Observer::new()
+        .unwrap()
+        .identify(&like.netns.open(), like.netns.path())
+        .unwrap();
     let lease = |number: u32| {
         let (ifname, network) = ("net1".parse().unwrap(), "rail".parse().unwrap());
         let name = format!("worker-{number}");
         let tenant = Tenant {
-            owner: Owner { container_id: format!("{number:064x}").parse().unwrap(), ifname, network },
-            pod: Some(cni::Pod { namespace: "other".into(), name, uid: Some(like.uid.clone()) }),
+            owner: Owner {
+                container_id: format!("{number:064x}").parse().unwrap(),
+                ifname,
+                network,
+            },
+            pod: Some(cni::Pod {
+                namespace: "other".into(),
+                name,
+                uid: Some(like.uid.clone()),
+            }),
             node: format!("node-{}", number / 8),
             machine_id: sandbox::machine_id(),
             product_uuid: sandbox::product_uuid(),
@@ -40,5 +51,10 @@ pub fn fill(location: &Location, count: u32, like: &Pod) {
 
 /// That many addresses after 10.0.0.0.
 pub fn address(number: usize) -> String {
-    format!("10.{}.{}.{}", number >> 16, (number >> 8) & 255, number & 255)
+    format!(
+        "10.{}.{}.{}",
+        number >> 16,
+        (number >> 8) & 255,
+        number & 255
+    )
 }

@@ -22,7 +22,11 @@ pub fn definition(api_version: &str, kind: &str, plural: &str) -> Value {
 impl Deployment {
     /// Creates or updates a NetworkAttachmentDefinition in the test's namespace, and Multus's resource before it.
     pub fn apply_nad(&self, nad: &Value) {
-        let (mut nad, version, kind) = (nad.clone(), "k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition");
+        let (mut nad, version, kind) = (
+            nad.clone(),
+            "k8s.cni.cncf.io/v1",
+            "NetworkAttachmentDefinition",
+        );
         self.define(version, kind, "network-attachment-definitions");
         (nad["apiVersion"], nad["kind"]) = (json!(version), json!(kind));
         nad["metadata"]["namespace"] = json!(self.cluster.namespace);
@@ -35,9 +39,20 @@ impl Deployment {
         let group = api_version.split_once('/').unwrap().0;
         let (cluster, client) = (&self.cluster, &self.cluster.client);
         wait_until("the resource is served", || {
-            cluster.block_on(client.list_api_groups()).unwrap().groups.iter().any(|served| served.name == group)
-                && (cluster.block_on(client.list_api_group_resources(api_version)))
-                    .is_ok_and(|served| served.resources.iter().any(|resource| resource.name == plural))
+            cluster
+                .block_on(client.list_api_groups())
+                .unwrap()
+                .groups
+                .iter()
+                .any(|served| served.name == group)
+                && (cluster.block_on(client.list_api_group_resources(api_version))).is_ok_and(
+                    |served| {
+                        served
+                            .resources
+                            .iter()
+                            .any(|resource| resource.name == plural)
+                    },
+                )
         });
     }
 }

@@ -29,40 +29,73 @@ impl Resource {
             client = runtime.block_on(Client::connect(&socket)).ok();
             client.is_some()
         });
-        Self { client: client.unwrap(), runtime }
+        Self {
+            client: client.unwrap(),
+            runtime,
+        }
     }
 
     /// Its devices now.
     pub fn devices(&self) -> Vec<Device> {
-        let first = async { self.client.watch(Method::LIST_AND_WATCH, ()).await.unwrap().message().await };
+        let first = async {
+            self.client
+                .watch(Method::LIST_AND_WATCH, ())
+                .await
+                .unwrap()
+                .message()
+                .await
+        };
         self.runtime.block_on(first).unwrap().unwrap().items
     }
 
     /// Whether each is healthy, by its ID.
     pub fn health(&self) -> BTreeMap<String, bool> {
-        self.devices().into_iter().map(|device| (device.id, device.health == "Healthy")).collect()
+        self.devices()
+            .into_iter()
+            .map(|device| (device.id, device.health == "Healthy"))
+            .collect()
     }
 
     /// The devices that it prefers for one container.
     pub fn prefer(&self, available: &[&str], must_include: &[&str], size: i32) -> Vec<String> {
-        let choice = Choice { available: owned(available), must_include: owned(must_include), size };
-        self.runtime.block_on(self.client.call(Method::PREFER, List::from_iter([choice]))).unwrap().items.remove(0).ids
+        let choice = Choice {
+            available: owned(available),
+            must_include: owned(must_include),
+            size,
+        };
+        self.runtime
+            .block_on(self.client.call(Method::PREFER, List::from_iter([choice])))
+            .unwrap()
+            .items
+            .remove(0)
+            .ids
     }
 
     /// What one container is given, or why not.
     pub fn allocate(&self, ids: &[&str]) -> Result<Allocation, String> {
-        let call = self.client.call(Method::ALLOCATE, List::from_iter([Ids { ids: owned(ids) }]));
-        self.runtime.block_on(call).map(|mut answer| answer.items.remove(0)).map_err(|error| error.to_string())
+        let call = self
+            .client
+            .call(Method::ALLOCATE, List::from_iter([Ids { ids: owned(ids) }]));
+        self.runtime
+            .block_on(call)
+            .map(|mut answer| answer.items.remove(0))
+            .map_err(|error| error.to_string())
     }
 
     /// Whether that container may start.
     pub fn pre_start(&self, ids: &[&str]) -> Result<(), String> {
         let call = self.client.call(Method::PRE_START, Ids { ids: owned(ids) });
-        self.runtime.block_on(call).map_err(|error| error.to_string())
+        self.runtime
+            .block_on(call)
+            .map_err(|error| error.to_string())
     }
 }
 
 /// The host's device files in an allocation.
 pub fn files(allocation: &Allocation) -> Vec<&str> {
-    allocation.devices.iter().map(|device| device.host_path.as_str()).collect()
+    allocation
+        .devices
+        .iter()
+        .map(|device| device.host_path.as_str())
+        .collect()
 }

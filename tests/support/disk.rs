@@ -25,7 +25,14 @@ impl Disk {
     /// Mounts one on this folder, which is made if need be.
     pub fn at(folder: &Path) -> Self {
         fs::create_dir_all(folder).unwrap();
-        mount(Some("disk"), folder, Some("tmpfs"), MsFlags::empty(), Some("size=128k,nr_inodes=48")).unwrap();
+        mount(
+            Some("disk"),
+            folder,
+            Some("tmpfs"),
+            MsFlags::empty(),
+            Some("size=128k,nr_inodes=48"),
+        )
+        .unwrap();
         Self(folder.to_owned())
     }
 
@@ -34,10 +41,11 @@ impl Disk {
         let filler = self.0.join("filler");
         let failure = match fault {
             DiskFault::ReadOnly => return self.remount(MsFlags::MS_RDONLY),
-            DiskFault::Full => io::copy(&mut io::repeat(0), &mut File::create(filler).unwrap()).err(),
-            DiskFault::OutOfInodes => {
-                (0..).find_map(|number| File::create(filler.with_extension(number.to_string())).err())
+            DiskFault::Full => {
+                io::copy(&mut io::repeat(0), &mut File::create(filler).unwrap()).err()
             }
+            DiskFault::OutOfInodes => (0..)
+                .find_map(|number| File::create(filler.with_extension(number.to_string())).err()),
         };
         assert_eq!(failure.unwrap().kind(), ErrorKind::StorageFull);
     }
@@ -45,12 +53,23 @@ impl Disk {
     /// Ends every fault.
     pub fn mend(&self) {
         self.remount(MsFlags::empty());
-        let files = fs::read_dir(&self.0).unwrap().map(|file| file.unwrap().path());
-        files.filter(|file| file.file_stem().unwrap() == "filler").for_each(|file| fs::remove_file(file).unwrap());
+        let files = fs::read_dir(&self.0)
+            .unwrap()
+            .map(|file| file.unwrap().path());
+        files
+            .filter(|file| file.file_stem().unwrap() == "filler")
+            .for_each(|file| fs::remove_file(file).unwrap());
     }
 
     fn remount(&self, flags: MsFlags) {
-        mount(None::<&str>, &self.0, None::<&str>, MsFlags::MS_REMOUNT | flags, None::<&str>).unwrap();
+        mount(
+            None::<&str>,
+            &self.0,
+            None::<&str>,
+            MsFlags::MS_REMOUNT | flags,
+            None::<&str>,
+        )
+        .unwrap();
     }
 }
 

@@ -15,14 +15,22 @@ impl Findings {
     #[track_caller]
     pub fn of(command: &mut Command) -> Self {
         let run = Run::of(command.args(["-o", "json"]));
-        let report: Value = serde_json::from_str(&run.stdout).unwrap_or_else(|_| panic!("no report: {run:?}"));
+        let report: Value =
+            serde_json::from_str(&run.stdout).unwrap_or_else(|_| panic!("no report: {run:?}"));
         let findings = report["findings"].as_array().unwrap();
         let has_faults = findings.iter().any(|finding| finding["status"] == "fault");
         assert_eq!(run.status, if has_faults { 3 } else { 0 }, "{run:?}");
         let flatten = |finding: &Value| {
             let text = |key: &str| finding[key].as_str().unwrap_or_default();
-            assert_eq!(text("status") == "ok", text("remedy").is_empty(), "{finding}");
-            (["status", "subject", "check"].map(text).join(" "), ["message", "remedy"].map(text).join(" -> "))
+            assert_eq!(
+                text("status") == "ok",
+                text("remedy").is_empty(),
+                "{finding}"
+            );
+            (
+                ["status", "subject", "check"].map(text).join(" "),
+                ["message", "remedy"].map(text).join(" -> "),
+            )
         };
         Self(findings.iter().map(flatten).collect())
     }
@@ -30,8 +38,14 @@ impl Findings {
     /// Asserts a finding, such as `fault rail0 carrier`, with each part in its message or its remedy.
     #[track_caller]
     pub fn has(&self, heading: &str, parts: &[&str]) -> &Self {
-        let is_it = |(own, text): &(String, String)| own == heading && parts.iter().all(|part| text.contains(part));
-        assert!(self.0.iter().any(is_it), "no {heading:?} with {parts:?} in:\n{}", self.text());
+        let is_it = |(own, text): &(String, String)| {
+            own == heading && parts.iter().all(|part| text.contains(part))
+        };
+        assert!(
+            self.0.iter().any(is_it),
+            "no {heading:?} with {parts:?} in:\n{}",
+            self.text()
+        );
         self
     }
 
@@ -39,7 +53,12 @@ impl Findings {
     #[track_caller]
     pub fn only(&self, headings: &[&str]) -> &Self {
         let is_trouble = |own: &&str| own.starts_with("warning ") || own.starts_with("fault ");
-        let mut found: Vec<&str> = self.0.iter().map(|(own, _)| own.as_str()).filter(is_trouble).collect();
+        let mut found: Vec<&str> = self
+            .0
+            .iter()
+            .map(|(own, _)| own.as_str())
+            .filter(is_trouble)
+            .collect();
         // A VF's counters outlive its pods, and one packet sent before carrier is a drop.
         found.retain(|own| !own.ends_with(" counters") || headings.contains(own));
         let mut expected = headings.to_vec();
@@ -50,6 +69,9 @@ impl Findings {
     }
 
     fn text(&self) -> String {
-        self.0.iter().map(|(heading, text)| format!("{heading}: {text}\n")).collect()
+        self.0
+            .iter()
+            .map(|(heading, text)| format!("{heading}: {text}\n"))
+            .collect()
     }
 }

@@ -26,20 +26,32 @@ impl Vf {
     /// VF `index` (0 to 3) of rail 0 or 1.
     pub fn new(rail: usize, index: usize) -> Self {
         lab::require("LAB_VM", "the lab's VM");
-        let device = fs::read_link(format!("/sys/class/net/rail{rail}/device/virtfn{index}")).unwrap();
+        let device =
+            fs::read_link(format!("/sys/class/net/rail{rail}/device/virtfn{index}")).unwrap();
         let address = device.file_name().unwrap().to_str().unwrap().to_owned();
-        Self { pf: format!("rail{rail}"), index, address, name: format!("rail{rail}v{index}") }
+        Self {
+            pf: format!("rail{rail}"),
+            index,
+            address,
+            name: format!("rail{rail}v{index}"),
+        }
     }
 
     /// All eight.
     pub fn all() -> Vec<Self> {
-        (0..8).map(|number| Self::new(number / 4, number % 4)).collect()
+        (0..8)
+            .map(|number| Self::new(number / 4, number % 4))
+            .collect()
     }
 
     /// The name of its RDMA device, if that is on the host.
     pub fn rdma_device(&self) -> Option<String> {
-        let mut entries =
-            fs::read_dir(Path::new("/sys/bus/pci/devices").join(&self.address).join("infiniband")).ok()?;
+        let mut entries = fs::read_dir(
+            Path::new("/sys/bus/pci/devices")
+                .join(&self.address)
+                .join("infiniband"),
+        )
+        .ok()?;
         entries.next()?.unwrap().file_name().into_string().ok()
     }
 
@@ -51,8 +63,14 @@ impl Vf {
 
 /// The names of the RDMA devices that the calling thread's namespace sees, sorted.
 pub fn rdma_devices() -> Vec<String> {
-    let mut names: Vec<String> =
-        Rdma::open().unwrap().unwrap().devices().unwrap().into_iter().map(|device| device.name).collect();
+    let mut names: Vec<String> = Rdma::open()
+        .unwrap()
+        .unwrap()
+        .devices()
+        .unwrap()
+        .into_iter()
+        .map(|device| device.name)
+        .collect();
     names.sort();
     names
 }
@@ -60,7 +78,13 @@ pub fn rdma_devices() -> Vec<String> {
 /// Everything of the host that an attachment may change and must give back, by PCI address. Links are read by `ip`.
 pub fn snapshot() -> BTreeMap<String, Value> {
     let links = sh_json("exec ip -j -d link");
-    let find = |key: &str, value: &str| links.as_array().unwrap().iter().find(|link| link[key] == value);
+    let find = |key: &str, value: &str| {
+        links
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|link| link[key] == value)
+    };
     let rdma = Rdma::open().unwrap().unwrap();
     let devices = rdma.devices().unwrap();
     let describe = |vf: Vf| {
@@ -76,7 +100,10 @@ pub fn snapshot() -> BTreeMap<String, Value> {
             json!({"name": device.name, "guid": format!("{:016x}", device.node_guid), "uverbs": rdma.uverbs_name(device.index).unwrap()})
         });
         let settings = &find("ifname", &vf.pf).unwrap()["vfinfo_list"][vf.index];
-        (vf.address, json!({"link": link, "settings": settings, "rdma": device}))
+        (
+            vf.address,
+            json!({"link": link, "settings": settings, "rdma": device}),
+        )
     };
     Vf::all().into_iter().map(describe).collect()
 }
@@ -90,7 +117,11 @@ impl PfAddresses {
     pub fn add() -> Self {
         let host = Netlink::open().unwrap();
         for (pf, address) in [("rail0", "192.168.8.1/24"), ("rail1", "192.168.9.1/24")] {
-            host.add_address(host.link_named(pf).unwrap().unwrap().index, address.parse().unwrap()).unwrap();
+            host.add_address(
+                host.link_named(pf).unwrap().unwrap().index,
+                address.parse().unwrap(),
+            )
+            .unwrap();
         }
         Self(())
     }
@@ -104,18 +135,35 @@ impl Drop for PfAddresses {
 
 /// Takes a VF from its driver.
 pub fn unbind(vf: &Vf) {
-    fs::write(format!("/sys/bus/pci/devices/{}/driver/unbind", vf.address), &vf.address).unwrap();
+    fs::write(
+        format!("/sys/bus/pci/devices/{}/driver/unbind", vf.address),
+        &vf.address,
+    )
+    .unwrap();
 }
 
 /// Gives it to the driver, under its usual name.
 pub fn bind(vf: &Vf) {
-    let drivers = fs::read_dir("/sys/bus/pci/drivers").unwrap().map(|driver| driver.unwrap().path());
+    let drivers = fs::read_dir("/sys/bus/pci/drivers")
+        .unwrap()
+        .map(|driver| driver.unwrap().path());
     // The lab's module brings a driver of its own for each personality but igb.
-    let mut own = drivers.filter(|path| path.ends_with("igbvf") || path.join("module/parameters/personality").exists());
-    assert!(own.any(|driver| fs::write(driver.join("bind"), &vf.address).is_ok()), "no driver takes {vf:?}");
+    let mut own = drivers.filter(|path| {
+        path.ends_with("igbvf") || path.join("module/parameters/personality").exists()
+    });
+    assert!(
+        own.any(|driver| fs::write(driver.join("bind"), &vf.address).is_ok()),
+        "no driver takes {vf:?}"
+    );
     let host = Netlink::open().unwrap();
-    let link = host.links().unwrap().into_iter().find(|link| link.device.as_ref() == Some(&vf.address)).unwrap();
-    host.change_link(link.index, LinkChange::Name(&vf.name)).unwrap();
+    let link = host
+        .links()
+        .unwrap()
+        .into_iter()
+        .find(|link| link.device.as_ref() == Some(&vf.address))
+        .unwrap();
+    host.change_link(link.index, LinkChange::Name(&vf.name))
+        .unwrap();
 }
 
 /// Makes a VF's node GUID zero, as a new ConnectX VF's is.
@@ -133,7 +181,9 @@ impl Drop for SpareRail {
         sh("cd /sys/class/net/rail1/device; echo 0 >sriov_numvfs; echo 0 >sriov_drivers_autoprobe; echo 4 >sriov_numvfs
             echo 1 >sriov_drivers_autoprobe; ip link set rail1 mtu 1500 up");
         // A VF that is bound earlier may never get carrier.
-        wait_until("rail1 has carrier", || fs::read("/sys/class/net/rail1/carrier").unwrap() == b"1\n");
+        wait_until("rail1 has carrier", || {
+            fs::read("/sys/class/net/rail1/carrier").unwrap() == b"1\n"
+        });
         (0..4).for_each(|index| bind(&Vf::new(1, index)));
     }
 }

@@ -43,8 +43,16 @@ impl Invocation {
 
     /// A call of any executable.
     pub fn of(program: PathBuf, config: &Value) -> Self {
-        let variables = [("CNI_PATH", lab::cni_path().into()), ("PATH", std::env::var_os("PATH").unwrap())].into();
-        Self { program, stdin: config.to_string().into_bytes(), variables }
+        let variables = [
+            ("CNI_PATH", lab::cni_path().into()),
+            ("PATH", std::env::var_os("PATH").unwrap()),
+        ]
+        .into();
+        Self {
+            program,
+            stdin: config.to_string().into_bytes(),
+            variables,
+        }
     }
 
     /// For this pod's `net1`.
@@ -85,7 +93,11 @@ impl Invocation {
         stdin.write_all(&self.stdin).unwrap();
         stdin.rewind().unwrap();
         let mut command = Command::new(&self.program);
-        command.env_clear().envs(&self.variables).env("CNI_COMMAND", verb).stdin(stdin);
+        command
+            .env_clear()
+            .envs(&self.variables)
+            .env("CNI_COMMAND", verb)
+            .stdin(stdin);
         command
     }
 
@@ -106,7 +118,8 @@ impl Invocation {
 
     /// The call of a runtime that has no attachment left, for GC.
     pub fn with_none_valid(&self) -> Self {
-        self.clone().with("cni.dev/valid-attachments", Value::Array(Vec::new()))
+        self.clone()
+            .with("cni.dev/valid-attachments", Value::Array(Vec::new()))
     }
 
     /// Runs CHECK, with ADD's result as `prevResult`.
@@ -120,7 +133,9 @@ pub(crate) fn with_a_slot<T>(work: impl FnOnce() -> T) -> T {
     static RUNNING: Mutex<u64> = Mutex::new(0);
     static FREED: Condvar = Condvar::new();
     let bound = crate::rig::scale("RAILYARD_AT_ONCE", MOST_AT_ONCE).min(MOST_AT_ONCE);
-    *FREED.wait_while(RUNNING.lock().unwrap(), |running| *running >= bound).unwrap() += 1;
+    *FREED
+        .wait_while(RUNNING.lock().unwrap(), |running| *running >= bound)
+        .unwrap() += 1;
     let outcome = work();
     *RUNNING.lock().unwrap() -= 1;
     FREED.notify_one();
@@ -130,10 +145,15 @@ pub(crate) fn with_a_slot<T>(work: impl FnOnce() -> T) -> T {
 impl From<Output> for Reply {
     fn from(output: Output) -> Self {
         let stdout = String::from_utf8_lossy(&output.stdout);
-        let body = if stdout.is_empty() { Ok(Value::Null) } else { serde_json::from_str(&stdout) };
+        let body = if stdout.is_empty() {
+            Ok(Value::Null)
+        } else {
+            serde_json::from_str(&stdout)
+        };
         Self {
             succeeded: output.status.success(),
-            body: body.unwrap_or_else(|error| panic!("stdout is not one JSON value ({error}): {stdout}")),
+            body: body
+                .unwrap_or_else(|error| panic!("stdout is not one JSON value ({error}): {stdout}")),
             log: String::from_utf8_lossy(&output.stderr).into_owned(),
         }
     }
@@ -143,7 +163,11 @@ impl Reply {
     /// Asserts success, and returns the result.
     #[track_caller]
     pub fn ok(self) -> Value {
-        assert!(self.succeeded, "the plugin failed: {}\n{}", self.body, self.log);
+        assert!(
+            self.succeeded,
+            "the plugin failed: {}\n{}",
+            self.body, self.log
+        );
         self.body
     }
 

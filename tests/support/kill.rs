@@ -37,10 +37,18 @@ pub enum Ending {
 ///
 /// The offset follows from the commit, so that successive commits cover them all. It is printed, to repeat a run.
 pub fn stride_and_offset(usual_stride: u64) -> (usize, usize) {
-    let (stride, commit) =
-        (scale("RAILYARD_KILL_STRIDE", usual_stride), lab::require("RAILYARD_COMMIT", "the commit's ID"));
-    let offset = scale("RAILYARD_KILL_OFFSET", u64::from_str_radix(&commit[..8], 16).unwrap()) % stride;
-    #[expect(clippy::explicit_write, reason = "the harness would swallow what `eprintln` prints")]
+    let (stride, commit) = (
+        scale("RAILYARD_KILL_STRIDE", usual_stride),
+        lab::require("RAILYARD_COMMIT", "the commit's ID"),
+    );
+    let offset = scale(
+        "RAILYARD_KILL_OFFSET",
+        u64::from_str_radix(&commit[..8], 16).unwrap(),
+    ) % stride;
+    #[expect(
+        clippy::explicit_write,
+        reason = "the harness would swallow what `eprintln` prints"
+    )]
     writeln!(io::stderr(), "RAILYARD_KILL_OFFSET={offset}, of {stride}").unwrap();
     (stride.try_into().unwrap(), offset.try_into().unwrap())
 }
@@ -79,11 +87,17 @@ pub fn peak_memory(invocation: &Invocation, verb: &str) -> u64 {
 }
 
 fn trace_threads(mut command: Command, must_die: impl FnMut(Pid, &str) -> bool) -> Ending {
-    command.stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
+    command
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .process_group(0);
     // SAFETY: ptrace is a single system call, which is safe between fork and exec.
     unsafe { command.pre_exec(|| Ok(ptrace::traceme()?)) };
     with_a_slot(|| {
-        #[expect(clippy::zombie_processes, reason = "`follow` waits for the whole process group")]
+        #[expect(
+            clippy::zombie_processes,
+            reason = "`follow` waits for the whole process group"
+        )]
         let child = command.spawn().unwrap();
         follow(Pid::from_raw(child.id().cast_signed()), must_die)
     })
@@ -92,15 +106,21 @@ fn trace_threads(mut command: Command, must_die: impl FnMut(Pid, &str) -> bool) 
 fn follow(leader: Pid, mut must_die: impl FnMut(Pid, &str) -> bool) -> Ending {
     let group = Pid::from_raw(-leader.as_raw());
     waitpid(leader, None).unwrap();
-    let followed = Options::PTRACE_O_TRACECLONE | Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK;
-    let options = followed | Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD | Options::PTRACE_O_EXITKILL;
+    let followed =
+        Options::PTRACE_O_TRACECLONE | Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK;
+    let options = followed
+        | Options::PTRACE_O_TRACEEXEC
+        | Options::PTRACE_O_TRACESYSGOOD
+        | Options::PTRACE_O_EXITKILL;
     ptrace::setoptions(leader, options).unwrap();
     ptrace::syscall(leader, None).unwrap();
     let (mut killed_before, mut succeeded, mut started) = (None, false, HashSet::from([leader]));
     loop {
         // A thread can be killed by its siblings at any moment, so resuming it may fail.
         match waitpid(group, Some(WaitPidFlag::__WALL)) {
-            Err(Errno::ECHILD) => return killed_before.map_or(Ending::Finished { succeeded }, Ending::Killed),
+            Err(Errno::ECHILD) => {
+                return killed_before.map_or(Ending::Finished { succeeded }, Ending::Killed);
+            }
             Ok(WaitStatus::PtraceSyscall(thread)) if killed_before.is_none() => {
                 match step_of(thread).filter(|step| must_die(thread, step)) {
                     Some(step) => {
@@ -125,18 +145,29 @@ fn follow(leader: Pid, mut must_die: impl FnMut(Pid, &str) -> bool) -> Ending {
 fn step_of(thread: Pid) -> Option<String> {
     let registers = ptrace::getregs(thread).ok()?;
     let is_entry = registers.rax.cast_signed() == -i64::from(libc::ENOSYS);
-    let file = || fs::read_link(format!("/proc/{thread}/fd/{}", registers.rdi)).ok().map(|to| to.display().to_string());
+    let file = || {
+        fs::read_link(format!("/proc/{thread}/fd/{}", registers.rdi))
+            .ok()
+            .map(|to| to.display().to_string())
+    };
     let path = |address: u64| {
-        Some(String::from_utf8_lossy(memory(thread, address)?.split(|&byte| byte == 0).next()?).into_owned())
+        Some(
+            String::from_utf8_lossy(memory(thread, address)?.split(|&byte| byte == 0).next()?)
+                .into_owned(),
+        )
     };
     let is_netlink = || registers.r9 == size_of::<libc::sockaddr_nl>() as u64;
     match is_entry.then_some(registers.orig_rax.cast_signed())? {
         libc::SYS_sendto if is_netlink() => netlink_change(&memory(thread, registers.rsi)?),
         libc::SYS_sendto | libc::SYS_sendmsg => Some("send".into()),
-        libc::SYS_recvfrom if registers.r10 == 0 && !is_netlink_socket(thread, &file()?) => Some("receive".into()),
+        libc::SYS_recvfrom if registers.r10 == 0 && !is_netlink_socket(thread, &file()?) => {
+            Some("receive".into())
+        }
         // Writes to pipes, event counters and /dev/null stay among the call's own processes.
         libc::SYS_write | libc::SYS_writev => file()
-            .filter(|file| file.starts_with("socket:") || (file.starts_with('/') && file != "/dev/null"))
+            .filter(|file| {
+                file.starts_with("socket:") || (file.starts_with('/') && file != "/dev/null")
+            })
             .map(|file| format!("write {file}")),
         libc::SYS_rename | libc::SYS_link => Some(format!("place {}", path(registers.rsi)?)),
         libc::SYS_renameat2 | libc::SYS_linkat => Some(format!("place {}", path(registers.r10)?)),
@@ -149,15 +180,21 @@ fn step_of(thread: Pid) -> Option<String> {
 
 fn memory(thread: Pid, address: u64) -> Option<Vec<u8>> {
     let mut bytes = vec![0; 256];
-    let length = File::open(format!("/proc/{thread}/mem")).ok()?.read_at(&mut bytes, address).ok()?;
+    let length = File::open(format!("/proc/{thread}/mem"))
+        .ok()?
+        .read_at(&mut bytes, address)
+        .ok()?;
     bytes.truncate(length);
     Some(bytes)
 }
 
 fn is_netlink_socket(thread: Pid, file: &str) -> bool {
     let inode = file.trim_start_matches("socket:[").trim_end_matches(']');
-    let netlink_sockets = fs::read_to_string(format!("/proc/{thread}/net/netlink")).unwrap_or_default();
-    netlink_sockets.lines().any(|line| line.split_whitespace().last() == Some(inode))
+    let netlink_sockets =
+        fs::read_to_string(format!("/proc/{thread}/net/netlink")).unwrap_or_default();
+    netlink_sockets
+        .lines()
+        .any(|line| line.split_whitespace().last() == Some(inode))
 }
 
 fn netlink_change(message: &[u8]) -> Option<String> {
@@ -165,6 +202,10 @@ fn netlink_change(message: &[u8]) -> Option<String> {
     const RDMA_CHANGES: [u16; 4] = [RDMA + 2, RDMA + 3, RDMA + 4, RDMA + 7];
     let kind = u16::from_ne_bytes([*message.get(4)?, *message.get(5)?]);
     // Routing messages come in fours: new, delete, get, set.
-    let is_change = if kind >= RDMA { RDMA_CHANGES.contains(&kind) } else { kind % 4 != 2 };
+    let is_change = if kind >= RDMA {
+        RDMA_CHANGES.contains(&kind)
+    } else {
+        kind % 4 != 2
+    };
     is_change.then(|| format!("netlink {kind}"))
 }

@@ -8,7 +8,9 @@ use serde_json::Value;
 
 /// A variable that the lab's scripts set once `prerequisite` is there.
 pub fn require(variable: &str, prerequisite: &str) -> String {
-    env::var(variable).unwrap_or_else(|_| panic!("this test needs {prerequisite}: start it with `tests/run SUITE`"))
+    env::var(variable).unwrap_or_else(|_| {
+        panic!("this test needs {prerequisite}: start it with `tests/run SUITE`")
+    })
 }
 
 /// One of Railyard's executables, or a link to one under an upstream name.
@@ -24,18 +26,30 @@ pub fn upstream(name: &str) -> PathBuf {
 /// One of upstream's released files, in the folder that `tests/run upstream` was given.
 pub fn released(name: &str) -> PathBuf {
     let path = Path::new(&require("RAILYARD_UPSTREAM", "upstream's released files")).join(name);
-    assert!(path.exists(), "{} is missing: docs/testing.md lists the files that the folder must hold", path.display());
+    assert!(
+        path.exists(),
+        "{} is missing: docs/testing.md lists the files that the folder must hold",
+        path.display()
+    );
     path
 }
 
 fn existing(path: PathBuf) -> PathBuf {
-    assert!(path.exists(), "{} is missing: `tests/run SUITE` builds and installs it", path.display());
+    assert!(
+        path.exists(),
+        "{} is missing: `tests/run SUITE` builds and installs it",
+        path.display()
+    );
     path
 }
 
 /// A `CNI_PATH` with our executables first and upstream's second.
 pub fn cni_path() -> String {
-    format!("{}:{}", require("RAILYARD_BIN", "the built executables"), require("LAB_CNI_PLUGINS", "upstream's plugins"))
+    format!(
+        "{}:{}",
+        require("RAILYARD_BIN", "the built executables"),
+        require("LAB_CNI_PLUGINS", "upstream's plugins")
+    )
 }
 
 /// A path in the repository.

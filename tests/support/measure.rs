@@ -18,7 +18,15 @@ pub fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
 /// The most KiB that a living process has had resident.
 pub fn peak_kib(process: impl Display) -> u64 {
     let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
-    status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    status
+        .split_once("VmHWM:")
+        .unwrap()
+        .1
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 /// The value that this many of a hundred lie below.
@@ -30,7 +38,10 @@ pub fn percentile(values: &[f64], percent: usize) -> f64 {
 
 /// A number with at least three significant digits.
 pub fn rounded(value: f64) -> String {
-    let decimals = [100.0, 10.0].into_iter().filter(|&bound| value.abs() < bound).count();
+    let decimals = [100.0, 10.0]
+        .into_iter()
+        .filter(|&bound| value.abs() < bound)
+        .count();
     format!("{value:.decimals$}")
 }
 
@@ -45,7 +56,10 @@ pub struct Samples {
 impl Samples {
     /// None yet.
     pub fn new(title: &str) -> Self {
-        Self { title: title.into(), series: Vec::new() }
+        Self {
+            title: title.into(),
+            series: Vec::new(),
+        }
     }
 
     /// Adds one measurement.
@@ -63,7 +77,15 @@ impl Samples {
 
     /// A [`percentile`] of one thing.
     pub fn percentile(&self, name: &str, percent: usize) -> f64 {
-        percentile(&self.series.iter().find(|(known, _)| known == name).unwrap().1, percent)
+        percentile(
+            &self
+                .series
+                .iter()
+                .find(|(known, _)| known == name)
+                .unwrap()
+                .1,
+            percent,
+        )
     }
 
     /// One median over another.
@@ -74,16 +96,25 @@ impl Samples {
     /// Each thing's name, number of measurements and quartiles, in the order in which they were first noted.
     pub fn quartiles(&self) -> impl Iterator<Item = (&str, usize, [f64; 3])> {
         let of = |values| [25, 50, 75].map(|percent| percentile(values, percent));
-        self.series.iter().map(move |(name, values)| (name.as_str(), values.len(), of(values)))
+        self.series
+            .iter()
+            .map(move |(name, values)| (name.as_str(), values.len(), of(values)))
     }
 }
 
 impl Display for Samples {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(formatter, "| {} | Median | Quartiles | Samples |\n|---|---|---|---|", self.title)?;
+        writeln!(
+            formatter,
+            "| {} | Median | Quartiles | Samples |\n|---|---|---|---|",
+            self.title
+        )?;
         self.quartiles().try_for_each(|(name, count, quartiles)| {
             let [low, median, high] = quartiles.map(rounded);
-            writeln!(formatter, "| {name} | {median} | {low} to {high} | {count} |")
+            writeln!(
+                formatter,
+                "| {name} | {median} | {low} to {high} | {count} |"
+            )
         })
     }
 }
@@ -100,20 +131,40 @@ pub struct Figure {
 impl Figure {
     /// One that must reach `least`.
     pub fn at_least(what: &str, value: f64, least: f64) -> Self {
-        Self { what: what.into(), value, target: format!("at least {least}"), is_met: value >= least }
+        Self {
+            what: what.into(),
+            value,
+            target: format!("at least {least}"),
+            is_met: value >= least,
+        }
     }
 
     /// One that must not pass `most`.
     pub fn at_most(what: &str, value: f64, most: f64) -> Self {
-        Self { what: what.into(), value, target: format!("at most {most}"), is_met: value <= most }
+        Self {
+            what: what.into(),
+            value,
+            target: format!("at most {most}"),
+            is_met: value <= most,
+        }
     }
 }
 
 /// Prints each figure beside its target, and fails if one is missed.
 pub fn judge(figures: &[Figure]) -> ExitCode {
     println!("| Measure | Result | Target | |\n|---|---|---|---|");
-    for Figure { what, value, target, is_met } in figures {
-        println!("| {what} | {} | {target} | {} |", rounded(*value), if *is_met { "met" } else { "**missed**" });
+    for Figure {
+        what,
+        value,
+        target,
+        is_met,
+    } in figures
+    {
+        println!(
+            "| {what} | {} | {target} | {} |",
+            rounded(*value),
+            if *is_met { "met" } else { "**missed**" }
+        );
     }
     ExitCode::from(u8::from(!figures.iter().all(|figure| figure.is_met)))
 }

@@ -32,11 +32,24 @@ impl Netns {
         File::create(&path).unwrap();
         let create = || {
             unshare(CloneFlags::CLONE_NEWNET).unwrap();
-            mount(Some("/proc/thread-self/ns/net"), &path, None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
-            Netlink::open().unwrap().change_link(1, LinkChange::Up).unwrap();
+            mount(
+                Some("/proc/thread-self/ns/net"),
+                &path,
+                None::<&str>,
+                MsFlags::MS_BIND,
+                None::<&str>,
+            )
+            .unwrap();
+            Netlink::open()
+                .unwrap()
+                .change_link(1, LinkChange::Up)
+                .unwrap();
         };
         thread::scope(|scope| scope.spawn(create).join().unwrap());
-        Self { name: name.to_owned(), path }
+        Self {
+            name: name.to_owned(),
+            path,
+        }
     }
 
     /// Its name, for `ip -n`.
@@ -77,7 +90,11 @@ impl Netns {
     }
 
     fn inside(&self, script: &str) -> String {
-        format!("exec ip netns exec {} sh -ec '{}'", self.name, script.replace('\'', r"'\''"))
+        format!(
+            "exec ip netns exec {} sh -ec '{}'",
+            self.name,
+            script.replace('\'', r"'\''")
+        )
     }
 
     /// Unmounts it and leaves a plain file at its path. It dies soon after, unless something holds it.

@@ -37,7 +37,11 @@ impl Run {
     pub fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
         let text = |bytes: Vec<u8>| String::from_utf8(bytes).unwrap();
-        Self { status: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
+        Self {
+            status: output.status.code().unwrap(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
     }
 
     /// Asserts the exit status, and that each part was printed on either stream. Returns stdout.
@@ -61,7 +65,10 @@ impl Run {
 /// `railyard` with these arguments, which white space separates, and no cluster.
 pub fn railyard(arguments: &str) -> Command {
     let mut command = Command::new(lab::executable("railyard"));
-    command.env_clear().env("KUBECONFIG", "/nonexistent").args(arguments.split_whitespace());
+    command
+        .env_clear()
+        .env("KUBECONFIG", "/nonexistent")
+        .args(arguments.split_whitespace());
     command
 }
 
@@ -69,8 +76,14 @@ pub fn railyard(arguments: &str) -> Command {
 pub fn manifest(namespace: &str) -> Vec<Value> {
     let text = fs::read_to_string(lab::repository("deploy/railyard.yaml")).unwrap();
     let text = text.replace("namespace: railyard", &format!("namespace: {namespace}"));
-    let text = text.replace("serviceaccount:railyard:", &format!("serviceaccount:{namespace}:"));
-    serde_saphyr::from_multiple(&text.replace("--namespace=railyard", &format!("--namespace={namespace}"))).unwrap()
+    let text = text.replace(
+        "serviceaccount:railyard:",
+        &format!("serviceaccount:{namespace}:"),
+    );
+    serde_saphyr::from_multiple(
+        &text.replace("--namespace=railyard", &format!("--namespace={namespace}")),
+    )
+    .unwrap()
 }
 
 /// The chart's objects in a fresh namespace, and this machine as a node with empty CNI folders. One at a time.
@@ -83,8 +96,15 @@ pub struct Deployment {
 impl Deployment {
     /// Applies the manifest, and waits until its rights hold.
     pub fn apply() -> Self {
-        let deployment = Self { cluster: Cluster::create(), folder: tempfile::tempdir().unwrap() };
-        for folder in ["/etc/cni/net.d/railyard.d", "/var/lib/cni/railyard", "/var/log/railyard"] {
+        let deployment = Self {
+            cluster: Cluster::create(),
+            folder: tempfile::tempdir().unwrap(),
+        };
+        for folder in [
+            "/etc/cni/net.d/railyard.d",
+            "/var/lib/cni/railyard",
+            "/var/log/railyard",
+        ] {
             _ = fs::remove_dir_all(folder);
         }
         for object in manifest(&deployment.cluster.namespace) {
@@ -92,9 +112,14 @@ impl Deployment {
         }
         let administrator = fs::read_to_string(deployment.cluster.kubeconfig()).unwrap();
         let (before_user, _) = administrator.split_once("user: {token:").unwrap();
-        let kubeconfig = format!("{before_user}user: {{token: {}}}}}]\n", deployment.token_of("railyard-agent"));
+        let kubeconfig = format!(
+            "{before_user}user: {{token: {}}}}}]\n",
+            deployment.token_of("railyard-agent")
+        );
         fs::write(deployment.agent_kubeconfig(), kubeconfig).unwrap();
-        wait_until("the agent's rights hold", || deployment.on_node("install --dry-run").status == 0);
+        wait_until("the agent's rights hold", || {
+            deployment.on_node("install --dry-run").status == 0
+        });
         deployment
     }
 
@@ -108,16 +133,25 @@ impl Deployment {
     /// Creates or updates any object, as the administrator.
     pub fn apply_object(&self, object: &Value) {
         let object: DynamicObject = serde_json::from_value(object.clone()).unwrap();
-        let mut resource = ApiResource::from_gvk(&GroupVersionKind::try_from(object.types.as_ref().unwrap()).unwrap());
-        resource.plural = resource.plural.replace("networkattachmentdefinitions", "network-attachment-definitions");
+        let mut resource = ApiResource::from_gvk(
+            &GroupVersionKind::try_from(object.types.as_ref().unwrap()).unwrap(),
+        );
+        resource.plural = resource.plural.replace(
+            "networkattachmentdefinitions",
+            "network-attachment-definitions",
+        );
         let client = self.cluster.client.clone();
         let api: Api<DynamicObject> = match &object.metadata.namespace {
             Some(namespace) => Api::namespaced_with(client, namespace, &resource),
             None => Api::all_with(client, &resource),
         };
-        let (name, params) =
-            (object.metadata.name.as_ref().unwrap(), PatchParams::apply("test").force().validation_strict());
-        self.cluster.block_on(api.patch(name, &params, &Patch::Apply(&object))).unwrap();
+        let (name, params) = (
+            object.metadata.name.as_ref().unwrap(),
+            PatchParams::apply("test").force().validation_strict(),
+        );
+        self.cluster
+            .block_on(api.patch(name, &params, &Patch::Apply(&object)))
+            .unwrap();
     }
 
     /// The namespace's service accounts.
@@ -127,8 +161,17 @@ impl Deployment {
 
     /// A new token of one of them.
     pub fn token_of(&self, account: &str) -> String {
-        let (accounts, params, request) = (self.accounts(), PostParams::default(), TokenRequest::default());
-        self.cluster.block_on(accounts.create_token_request(account, &params, &request)).unwrap().status.unwrap().token
+        let (accounts, params, request) = (
+            self.accounts(),
+            PostParams::default(),
+            TokenRequest::default(),
+        );
+        self.cluster
+            .block_on(accounts.create_token_request(account, &params, &request))
+            .unwrap()
+            .status
+            .unwrap()
+            .token
     }
 
     /// A kubeconfig with the agent's service account.
@@ -148,14 +191,23 @@ impl Deployment {
 
     /// Runs a command as the cluster's administrator.
     pub fn as_administrator(&self, arguments: &str) -> Run {
-        Run::of(railyard(arguments).args(["-n", &self.cluster.namespace]).env("KUBECONFIG", self.cluster.kubeconfig()))
+        Run::of(
+            railyard(arguments)
+                .args(["-n", &self.cluster.namespace])
+                .env("KUBECONFIG", self.cluster.kubeconfig()),
+        )
     }
 
     /// A command that takes the node's options, as the agent's pod would run it.
     pub fn node_command(&self, arguments: &str) -> Command {
         let mut command = railyard(arguments);
-        command.args(["-n", &self.cluster.namespace]).arg("--bin-dir").arg(self.bin_dir());
-        command.env("NODE_NAME", NODE).env("KUBECONFIG", self.agent_kubeconfig());
+        command
+            .args(["-n", &self.cluster.namespace])
+            .arg("--bin-dir")
+            .arg(self.bin_dir());
+        command
+            .env("NODE_NAME", NODE)
+            .env("KUBECONFIG", self.agent_kubeconfig());
         command
     }
 
@@ -183,12 +235,23 @@ impl Agent {
     pub fn start(mut command: Command) -> Self {
         let log = NamedTempFile::new().unwrap();
         let process = command.stderr(File::create(&log).unwrap()).spawn().unwrap();
-        let mut agent = Self { process, log, address: String::new() };
+        let mut agent = Self {
+            process,
+            log,
+            address: String::new(),
+        };
         wait_until("the agent listens", || {
-            assert!(agent.process.try_wait().unwrap().is_none(), "the agent ended");
+            assert!(
+                agent.process.try_wait().unwrap().is_none(),
+                "the agent ended"
+            );
             let log = agent.log();
-            let address = log.split_once("serves http://").and_then(|(_, rest)| rest.split_once('\n'));
-            address.map(|(address, _)| agent.address = address.to_owned()).is_some()
+            let address = log
+                .split_once("serves http://")
+                .and_then(|(_, rest)| rest.split_once('\n'));
+            address
+                .map(|(address, _)| agent.address = address.to_owned())
+                .is_some()
         });
         agent
     }
@@ -215,12 +278,18 @@ impl Agent {
         let mut reply = String::new();
         connection.read_to_string(&mut reply).unwrap();
         let (head, body) = reply.split_once("\r\n\r\n").unwrap();
-        (head.split(' ').nth(1).unwrap().parse().unwrap(), body.to_owned())
+        (
+            head.split(' ').nth(1).unwrap().parse().unwrap(),
+            body.to_owned(),
+        )
     }
 
     /// The value of one series, named with its labels as `/metrics` prints them.
     pub fn metric(&self, series: &str) -> Option<f64> {
-        self.get("/metrics").1.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+        self.get("/metrics")
+            .1
+            .lines()
+            .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }
 
     /// Waits until the last pass of every duty has succeeded.

@@ -27,20 +27,42 @@ impl Pod {
     pub fn named(name: &str) -> Self {
         let netns = Netns::new("sandbox");
         let hex = format!("{:032x}", sandbox::digest(&[name, netns.name()]));
-        let uid = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-");
-        Self { name: name.to_owned(), container_id: hex.repeat(2), uid, netns }
+        let uid = [
+            &hex[..8],
+            &hex[8..12],
+            &hex[12..16],
+            &hex[16..20],
+            &hex[20..],
+        ]
+        .join("-");
+        Self {
+            name: name.to_owned(),
+            container_id: hex.repeat(2),
+            uid,
+            netns,
+        }
     }
 
     /// Destroys its namespace with no DEL, and waits until the kernel has let go of that.
     pub fn crash(&self) {
-        let sandbox = Observer::new().unwrap().identify(&self.netns.open(), self.netns.path()).unwrap();
+        let sandbox = Observer::new()
+            .unwrap()
+            .identify(&self.netns.open(), self.netns.path())
+            .unwrap();
         self.netns.destroy();
-        wait_until("the sandbox is gone", || matches!(Observer::new().unwrap().liveness(&sandbox), Liveness::Gone));
+        wait_until("the sandbox is gone", || {
+            matches!(Observer::new().unwrap().liveness(&sandbox), Liveness::Gone)
+        });
     }
 
     /// `CNI_ARGS` as Multus writes them.
     pub fn arguments(&self) -> String {
-        let Self { name, container_id, uid, .. } = self;
+        let Self {
+            name,
+            container_id,
+            uid,
+            ..
+        } = self;
         format!(
             "IgnoreUnknown=true;K8S_POD_NAMESPACE=default;K8S_POD_NAME={name};\
              K8S_POD_INFRA_CONTAINER_ID={container_id};K8S_POD_UID={uid}"

@@ -8,7 +8,10 @@ use std::thread;
 pub fn relay(listener: &TcpListener, target: &str) {
     for client in listener.incoming() {
         let (client, server) = (client.unwrap(), TcpStream::connect(target).unwrap());
-        for (mut from, mut to) in [(client.try_clone().unwrap(), server.try_clone().unwrap()), (server, client)] {
+        for (mut from, mut to) in [
+            (client.try_clone().unwrap(), server.try_clone().unwrap()),
+            (server, client),
+        ] {
             thread::spawn(move || {
                 _ = copy(&mut from, &mut to);
                 _ = to.shutdown(Shutdown::Write);

@@ -22,7 +22,10 @@ pub struct Rig {
 impl Rig {
     /// Notes what the host is like.
     pub fn start() -> Self {
-        Self { data: tempfile::tempdir_in("/run").unwrap(), before: host::snapshot() }
+        Self {
+            data: tempfile::tempdir_in("/run").unwrap(),
+            before: host::snapshot(),
+        }
     }
 
     /// The `dataDir` of the plugin and of its IPAM.
@@ -64,12 +67,18 @@ impl Rig {
 
     /// Every journal, debt, record and file-store Lease. The file store's one lock stays for good.
     pub fn files(&self) -> Vec<PathBuf> {
-        files_under(self.data_dir()).into_iter().filter(|file| !file.ends_with("leases/lock")).collect()
+        files_under(self.data_dir())
+            .into_iter()
+            .filter(|file| !file.ends_with("leases/lock"))
+            .collect()
     }
 
     /// The addresses that the file store has given out.
     pub fn leases(&self) -> Vec<PathBuf> {
-        self.files().into_iter().filter(|file| file.starts_with(self.data_dir().join("leases"))).collect()
+        self.files()
+            .into_iter()
+            .filter(|file| file.starts_with(self.data_dir().join("leases")))
+            .collect()
     }
 
     /// Asserts that the host is as it was, and that no file is left.
@@ -84,35 +93,64 @@ impl Rig {
 
 /// `base` with the top-level `keys` set.
 pub fn merged(mut base: Value, keys: &Value) -> Value {
-    base.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+    base.as_object_mut()
+        .unwrap()
+        .extend(keys.as_object().unwrap().clone());
     base
 }
 
 /// The files under a folder, at any depth.
 pub fn files_under(folder: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
-    paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+    let paths = fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .map(|entry| entry.unwrap().path());
+    paths
+        .flat_map(|path| {
+            if path.is_dir() {
+                files_under(&path)
+            } else {
+                vec![path]
+            }
+        })
+        .collect()
 }
 
 /// A pod's link.
 pub fn link_in(pod: &Pod, name: &str) -> Option<Link> {
-    Netlink::open_in(&pod.netns.open()).unwrap().link_named(name).unwrap()
+    Netlink::open_in(&pod.netns.open())
+        .unwrap()
+        .link_named(name)
+        .unwrap()
 }
 
 /// A VF's link, if it is on the host.
 pub fn host_link(vf: &Vf) -> Option<Link> {
-    Netlink::open().unwrap().links().unwrap().into_iter().find(|link| link.device.as_ref() == Some(&vf.address))
+    Netlink::open()
+        .unwrap()
+        .links()
+        .unwrap()
+        .into_iter()
+        .find(|link| link.device.as_ref() == Some(&vf.address))
 }
 
 /// Destroys a pod's namespace, and waits until the kernel has returned these VFs' links.
 pub fn bury(pod: &Pod, vfs: &[&Vf]) {
     pod.netns.destroy();
-    wait_until("the VFs are back", || vfs.iter().all(|vf| host_link(vf).is_some()));
+    wait_until("the VFs are back", || {
+        vfs.iter().all(|vf| host_link(vf).is_some())
+    });
 }
 
 /// The first address of a result, without its prefix length.
 pub fn address_in(result: &Value) -> String {
-    result["ips"][0]["address"].as_str().unwrap().split('/').next().unwrap().to_owned()
+    result["ips"][0]["address"]
+        .as_str()
+        .unwrap()
+        .split('/')
+        .next()
+        .unwrap()
+        .to_owned()
 }
 
 /// A number from a `RAILYARD_*` variable, by which a test is scaled.
@@ -128,7 +166,10 @@ impl SharedRdma {
     /// Switches to it.
     pub fn enter() -> Self {
         switch_rdma_mode("shared");
-        assert_eq!(Rdma::open().unwrap().unwrap().mode().unwrap(), netlink::RdmaMode::Shared);
+        assert_eq!(
+            Rdma::open().unwrap().unwrap().mode().unwrap(),
+            netlink::RdmaMode::Shared
+        );
         Self(())
     }
 }
@@ -140,5 +181,7 @@ impl Drop for SharedRdma {
 }
 
 fn switch_rdma_mode(mode: &str) {
-    wait_until("no other namespace exists", || try_sh(&format!("exec rdma system set netns {mode}")).is_ok());
+    wait_until("no other namespace exists", || {
+        try_sh(&format!("exec rdma system set netns {mode}")).is_ok()
+    });
 }

@@ -15,7 +15,11 @@ pub fn try_sh(script: &str) -> Result<String, String> {
     if output.status.success() {
         Ok(stdout)
     } else {
-        Err(format!("`{script}` failed ({}): {stdout}\n{}", output.status, String::from_utf8_lossy(&output.stderr)))
+        Err(format!(
+            "`{script}` failed ({}): {stdout}\n{}",
+            output.status,
+            String::from_utf8_lossy(&output.stderr)
+        ))
     }
 }
 
@@ -58,14 +62,25 @@ pub fn in_parallel<I: Send, O: Send>(
     items: impl IntoIterator<Item = I>,
     work: impl Fn(I) -> O + Sync,
 ) -> Vec<O> {
-    let queue = Mutex::new(items.into_iter().enumerate().collect::<Vec<_>>().into_iter());
+    let queue = Mutex::new(
+        items
+            .into_iter()
+            .enumerate()
+            .collect::<Vec<_>>()
+            .into_iter(),
+    );
     let worker = || {
         let next = || queue.lock().unwrap().next();
-        std::iter::from_fn(next).map(|(place, item)| (place, work(item))).collect::<Vec<_>>()
+        std::iter::from_fn(next)
+            .map(|(place, item)| (place, work(item)))
+            .collect::<Vec<_>>()
     };
     let mut outcomes: Vec<(usize, O)> = thread::scope(|scope| {
         let workers: Vec<_> = (0..width).map(|_| scope.spawn(worker)).collect();
-        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+        workers
+            .into_iter()
+            .flat_map(|worker| worker.join().unwrap())
+            .collect()
     });
     outcomes.sort_by_key(|(place, _)| *place);
     outcomes.into_iter().map(|(_, outcome)| outcome).collect()
@@ -73,5 +88,8 @@ pub fn in_parallel<I: Send, O: Send>(
 
 /// A runtime on the calling thread, and so in its namespaces.
 pub fn runtime() -> tokio::runtime::Runtime {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap()
 }

@@ -18,8 +18,15 @@ impl SpareServer {
     /// Starts one with these flags besides the lab's own.
     pub fn start(flags: &[String]) -> Self {
         let mut command = Command::new(lab::require("LAB_APISERVER", "the lab's control plane"));
-        command.arg(format!("--secure-port={}", Self::PORT)).args(flags).stdout(Stdio::null()).stderr(Stdio::null());
-        Self { process: command.spawn().unwrap(), flags: flags.to_vec() }
+        command
+            .arg(format!("--secure-port={}", Self::PORT))
+            .args(flags)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        Self {
+            process: command.spawn().unwrap(),
+            flags: flags.to_vec(),
+        }
     }
 
     /// `kill -9`, and a new process.
@@ -30,9 +37,16 @@ impl SpareServer {
 
     /// Waits until it serves.
     pub fn wait_until_ready(&mut self) {
-        let ask = format!("kubectl -s https://127.0.0.1:{} --insecure-skip-tls-verify get --raw /readyz", Self::PORT);
+        let ask = format!(
+            "kubectl -s https://127.0.0.1:{} --insecure-skip-tls-verify get --raw /readyz",
+            Self::PORT
+        );
         wait_until("the second API server is ready", || {
-            assert_eq!(self.process.try_wait().unwrap(), None, "the second API server has exited");
+            assert_eq!(
+                self.process.try_wait().unwrap(),
+                None,
+                "the second API server has exited"
+            );
             try_sh(&ask).is_ok()
         });
     }

@@ -26,11 +26,19 @@ pub struct Tree {
 
 impl Default for Tree {
     fn default() -> Self {
-        let (memory, disk) = (tempfile::tempdir_in("/dev/shm").unwrap(), tempfile::tempdir().unwrap());
+        let (memory, disk) = (
+            tempfile::tempdir_in("/dev/shm").unwrap(),
+            tempfile::tempdir().unwrap(),
+        );
         for folder in ["sys/class/misc/rdma_cm", "run/kubelet/device-plugins"] {
             fs::create_dir_all(memory.path().join(folder)).unwrap();
         }
-        let tree = Self { memory, disk, links: Vec::new(), next_uverbs: Cell::new(0) };
+        let tree = Self {
+            memory,
+            disk,
+            links: Vec::new(),
+            next_uverbs: Cell::new(0),
+        };
         tree.configure("{}");
         tree
     }
@@ -66,7 +74,12 @@ impl Tree {
     }
 
     /// Adds a PCI device at a `place` such as `ROOT-PORT/UPSTREAM/DOWNSTREAM/ADDRESS`, and returns its folder.
-    pub fn add(&self, place: &str, [class, vendor, device, driver]: [&str; 4], numa_node: i32) -> PathBuf {
+    pub fn add(
+        &self,
+        place: &str,
+        [class, vendor, device, driver]: [&str; 4],
+        numa_node: i32,
+    ) -> PathBuf {
         let folder = self.folder(place.rsplit('/').next().unwrap());
         let real = self.path("sys/devices/pci0000:00").join(place);
         for (file, text) in [("class", class), ("vendor", vendor), ("device", device)] {
@@ -83,12 +96,18 @@ impl Tree {
         let pf = self.add(place, ["020000", "15b3", "1021", "mlx5_core"], numa_node);
         fs::create_dir_all(pf.join("net").join(name)).unwrap();
         Self::write(&pf.join("sriov_totalvfs"), "127");
-        sh(&format!("ip link add {name} up type veth peer name {name}-tor; ip link set {name}-tor up"));
+        sh(&format!(
+            "ip link add {name} up type veth peer name {name}-tor; ip link set {name}-tor up"
+        ));
         self.links.push(name.to_owned());
         let (above, own) = place.rsplit_once('/').unwrap();
         let add_vf = |index: u32| {
             let address = format!("{}:{:02x}.{}", &own[..7], 1 + index / 8, index % 8);
-            let vf = self.add(&format!("{above}/{address}"), ["020000", "15b3", "101e", "mlx5_core"], numa_node);
+            let vf = self.add(
+                &format!("{above}/{address}"),
+                ["020000", "15b3", "101e", "mlx5_core"],
+                numa_node,
+            );
             Self::link(&vf.join("physfn"), format!("../{own}"));
             Self::link(&pf.join(format!("virtfn{index}")), format!("../{address}"));
             self.add_rdma(&vf);
@@ -99,9 +118,23 @@ impl Tree {
 
     fn add_rdma(&self, function: &Path) {
         let number = self.next_uverbs.replace(self.next_uverbs.get() + 1);
-        let (name, guid) = (format!("mlx5_{number}"), format!("0200:00ff:fe00:{number:04x}"));
-        Self::write(&self.path("sys/class/infiniband").join(&name).join("node_guid"), &guid);
-        for folder in ["infiniband/mlx5_", "infiniband_verbs/uverbs", "infiniband_mad/umad", "infiniband_mad/issm"] {
+        let (name, guid) = (
+            format!("mlx5_{number}"),
+            format!("0200:00ff:fe00:{number:04x}"),
+        );
+        Self::write(
+            &self
+                .path("sys/class/infiniband")
+                .join(&name)
+                .join("node_guid"),
+            &guid,
+        );
+        for folder in [
+            "infiniband/mlx5_",
+            "infiniband_verbs/uverbs",
+            "infiniband_mad/umad",
+            "infiniband_mad/issm",
+        ] {
             fs::create_dir_all(function.join(format!("{folder}{number}"))).unwrap();
         }
     }
@@ -116,9 +149,15 @@ impl Tree {
     pub fn command(&self, inner: &Command) -> Command {
         const SCRIPT: &str = r#"mount --bind "$0/sys" /sys; mount --bind "$0/run" /run; exec "$@""#;
         let mut command = Command::new("unshare");
-        command.args(["--mount", "sh", "-ec", SCRIPT]).arg(self.memory.path());
+        command
+            .args(["--mount", "sh", "-ec", SCRIPT])
+            .arg(self.memory.path());
         command.arg(inner.get_program()).args(inner.get_args());
-        command.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        command.envs(
+            inner
+                .get_envs()
+                .filter_map(|(name, value)| Some((name, value?))),
+        );
         command.env("RAILYARD_DEVICE_CONFIG", "/run/devices.json");
         command
     }
@@ -130,7 +169,9 @@ impl Tree {
 
     /// Starts an agent. No kubelet listens, so it serves its resources but is never ready.
     pub fn start_agent(&self, deployment: &Deployment, arguments: &str) -> Agent {
-        let mut agent = deployment.node_command(&format!("agent --port 0 --kubelet-dir /run/kubelet {arguments}"));
+        let mut agent = deployment.node_command(&format!(
+            "agent --port 0 --kubelet-dir /run/kubelet {arguments}"
+        ));
         Agent::start(self.command(agent.arg("--data-dir").arg(self.disk.path())))
     }
 
@@ -147,6 +188,8 @@ impl Tree {
 
 impl Drop for Tree {
     fn drop(&mut self) {
-        self.links.iter().for_each(|name| _ = try_sh(&format!("exec ip link delete {name}")));
+        self.links
+            .iter()
+            .for_each(|name| _ = try_sh(&format!("exec ip link delete {name}")));
     }
 }

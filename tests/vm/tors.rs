@@ -9,8 +9,11 @@ fn add(vf: &Vf, mut ipam: Value) -> Reply {
     let (folder, pod) = (tempfile::tempdir().unwrap(), Pod::create());
     ipam["datastore"] = json!("file");
     ipam["dataDir"] = json!(folder.path());
-    let config = json!({"cniVersion": "1.0.0", "name": "rails", "deviceID": vf.address, "ipam": ipam});
-    Invocation::new("ipam-whereabouts-rs", &config).pod(&pod).add()
+    let config =
+        json!({"cniVersion": "1.0.0", "name": "rails", "deviceID": vf.address, "ipam": ipam});
+    Invocation::new("ipam-whereabouts-rs", &config)
+        .pod(&pod)
+        .add()
 }
 
 fn address_of(vf: &Vf, ipam: &Value) -> Value {
@@ -34,8 +37,7 @@ impl Drop for Afterwards {
 fn a_vf_gets_the_tor_of_its_pfs_address_or_name() {
     let (first, second) = (Vf::new(0, 3), Vf::new(1, 0));
     add(&first, tors()).refused(7, &["no ToR matches", "rail0", "192.168.9.0/24"]);
-    let by_name =
-        json!({"tors": [{"range": "10.0.0.1/32", "pfs": ["rail0"]}, {"range": "10.0.0.2/32", "pfs": ["rail1"]}]});
+    let by_name = json!({"tors": [{"range": "10.0.0.1/32", "pfs": ["rail0"]}, {"range": "10.0.0.2/32", "pfs": ["rail1"]}]});
     assert_eq!(address_of(&second, &by_name), "10.0.0.2/32");
     let _pfs = PfAddresses::add();
     assert_eq!(address_of(&first, &tors()), "192.168.8.40/24");
@@ -45,7 +47,9 @@ fn a_vf_gets_the_tor_of_its_pfs_address_or_name() {
 #[test]
 fn the_address_may_be_on_the_pfs_vlan() {
     let _vlan = Afterwards("ip link delete rail1.9");
-    sh("modprobe 8021q; ip link add link rail1 name rail1.9 type vlan id 9; ip address add 192.168.9.1/24 dev rail1.9");
+    sh(
+        "modprobe 8021q; ip link add link rail1 name rail1.9 type vlan id 9; ip address add 192.168.9.1/24 dev rail1.9",
+    );
     assert_eq!(address_of(&Vf::new(1, 2), &tors()), "192.168.9.40/24");
     add(&Vf::new(0, 2), tors()).refused(7, &["no ToR matches"]);
 }
@@ -64,8 +68,14 @@ fn the_address_may_be_on_a_bond_or_on_the_bonds_vlan() {
             {"range": "fd09::40/128", "pfs": ["bond7"], "pf_addresses": ["192.168.9.0/24"]},
         ],
     }});
-    let result = Invocation::new("ipam-whereabouts-rs", &config).pod(&pod).add().ok();
-    assert_eq!(result["ips"], json!([{"address": "192.168.8.40/24"}, {"address": "fd09::40/128"}]));
+    let result = Invocation::new("ipam-whereabouts-rs", &config)
+        .pod(&pod)
+        .add()
+        .ok();
+    assert_eq!(
+        result["ips"],
+        json!([{"address": "192.168.8.40/24"}, {"address": "fd09::40/128"}])
+    );
 }
 
 #[test]
@@ -82,22 +92,36 @@ fn each_vf_has_a_point_to_point_subnet_of_its_own() {
     ] {
         let ips = [(four, 31), (six, 127)]
             .map(|([own, gateway], prefix)| json!({"address": format!("{own}/{prefix}"), "gateway": gateway}));
-        assert_eq!(add(&Vf::new(0, index), ipam.clone()).ok()["ips"], json!(ips));
+        assert_eq!(
+            add(&Vf::new(0, index), ipam.clone()).ok()["ips"],
+            json!(ips)
+        );
     }
     add(&Vf::new(0, 2), ipam).refused(7, &["vf_prefix", "rail0", "VF 2"]);
 }
 
 #[test]
 fn upstreams_ipvlan_applies_the_address_of_its_masters_tor_and_gives_it_back() {
-    let (_pfs, folder, pod) = (PfAddresses::add(), tempfile::tempdir().unwrap(), Pod::create());
+    let (_pfs, folder, pod) = (
+        PfAddresses::add(),
+        tempfile::tempdir().unwrap(),
+        Pod::create(),
+    );
     sh("modprobe ipvlan");
-    let ipam =
-        json!({"type": "ipam-whereabouts-rs", "datastore": "file", "dataDir": folder.path(), "tors": tors()["tors"]});
+    let ipam = json!({"type": "ipam-whereabouts-rs", "datastore": "file", "dataDir": folder.path(), "tors": tors()["tors"]});
     let plugins = json!([{"type": "ipvlan", "master": "rail1", "ipam": ipam}]);
-    let network = Cnitool::new(&json!({"cniVersion": "1.0.0", "name": "ipvlan", "plugins": plugins}), "net1");
+    let network = Cnitool::new(
+        &json!({"cniVersion": "1.0.0", "name": "ipvlan", "plugins": plugins}),
+        "net1",
+    );
     let lease = folder.path().join("leases/192.168.9.40.json");
     network.run("add", &pod).unwrap();
-    assert!(pod.netns.sh("ip -4 -brief address show net1").contains("192.168.9.40/24") && lease.exists());
+    assert!(
+        pod.netns
+            .sh("ip -4 -brief address show net1")
+            .contains("192.168.9.40/24")
+            && lease.exists()
+    );
     network.run("del", &pod).unwrap();
     assert!(!lease.exists());
 }

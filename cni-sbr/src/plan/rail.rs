@@ -35,11 +35,29 @@ impl<'a> Rail<'a> {
         let is_railyard = request.config.dialect == Dialect::Railyard;
         // Where the result and the link differ on a prefix length, the kernel goes by the link's.
         let as_on_link = |ip: &IpConfig| {
-            let held = link.addresses.iter().map(|held| held.address).filter(|held| held.ip() == ip.address.ip());
-            IpConfig { address: held.max_by_key(|held| *held == ip.address).unwrap_or(ip.address), ..*ip }
+            let held = link
+                .addresses
+                .iter()
+                .map(|held| held.address)
+                .filter(|held| held.ip() == ip.address.ip());
+            IpConfig {
+                address: held
+                    .max_by_key(|held| *held == ip.address)
+                    .unwrap_or(ip.address),
+                ..*ip
+            }
         };
-        let (ips, routes) = (request.ips.iter().map(as_on_link).collect(), original_routes(observed, link, claim));
-        let mut rail = Self { request, name: &observed.name, link: link.index, ips, routes };
+        let (ips, routes) = (
+            request.ips.iter().map(as_on_link).collect(),
+            original_routes(observed, link, claim),
+        );
+        let mut rail = Self {
+            request,
+            name: &observed.name,
+            link: link.index,
+            ips,
+            routes,
+        };
         if is_railyard && request.may_omit_addresses {
             rail.add_unlisted_addresses(link);
         }
@@ -55,9 +73,18 @@ impl<'a> Rail<'a> {
     }
 
     fn add_unlisted_addresses(&mut self, link: &Interface) {
-        for address in link.addresses.iter().filter(|address| address.is_global).map(|address| address.address) {
+        for address in link
+            .addresses
+            .iter()
+            .filter(|address| address.is_global)
+            .map(|address| address.address)
+        {
             if !self.ips.iter().any(|ip| ip.address.ip() == address.ip()) {
-                self.ips.push(IpConfig { address, gateway: None, interface: None });
+                self.ips.push(IpConfig {
+                    address,
+                    gateway: None,
+                    interface: None,
+                });
             }
         }
     }
@@ -65,28 +92,51 @@ impl<'a> Rail<'a> {
     fn add_lost_subnets(&mut self) {
         for address in self.ips.iter().map(|ip| ip.address) {
             let subnet = subnet_of(address);
-            if subnet != IpNetwork::from(address.ip()) && !self.routes.iter().any(|route| route.destination == subnet) {
-                let (source, priority) =
-                    if subnet.is_ipv4() { (Some(address.ip()), None) } else { (None, Some(IPV6_SUBNET_PRIORITY)) };
+            if subnet != IpNetwork::from(address.ip())
+                && !self.routes.iter().any(|route| route.destination == subnet)
+            {
+                let (source, priority) = if subnet.is_ipv4() {
+                    (Some(address.ip()), None)
+                } else {
+                    (None, Some(IPV6_SUBNET_PRIORITY))
+                };
                 let protocol = Protocol::KERNEL;
-                self.routes.push(Route { source, priority, protocol, ..Route::new(subnet, self.link) });
+                self.routes.push(Route {
+                    source,
+                    priority,
+                    protocol,
+                    ..Route::new(subnet, self.link)
+                });
             }
         }
     }
 
     fn add_result_routes(&mut self) {
-        let installed: HashSet<IpNetwork> = self.routes.iter().map(|route| route.destination).collect();
+        let installed: HashSet<IpNetwork> =
+            self.routes.iter().map(|route| route.destination).collect();
         let lacking = self.request.routes.iter().filter(|route| {
-            let is_usable = |gateway: IpAddr| gateway.is_ipv4() == route.dst.is_ipv4() && self.reaches(gateway);
-            !installed.contains(&route.dst) && !is_link_local(route.dst.ip()) && route.gw.is_none_or(is_usable)
+            let is_usable =
+                |gateway: IpAddr| gateway.is_ipv4() == route.dst.is_ipv4() && self.reaches(gateway);
+            !installed.contains(&route.dst)
+                && !is_link_local(route.dst.ip())
+                && route.gw.is_none_or(is_usable)
         });
         let lacking: Vec<Route> = lacking
-            .map(|&cni::Route { dst, gw, mtu, advmss, priority, .. }| Route {
-                mtu,
-                advmss,
-                priority,
-                ..self.route_to(dst, gw)
-            })
+            .map(
+                |&cni::Route {
+                     dst,
+                     gw,
+                     mtu,
+                     advmss,
+                     priority,
+                     ..
+                 }| Route {
+                    mtu,
+                    advmss,
+                    priority,
+                    ..self.route_to(dst, gw)
+                },
+            )
             .collect();
         self.routes.extend(lacking);
     }
@@ -94,7 +144,8 @@ impl<'a> Rail<'a> {
     /// Whether the kernel will take this gateway on the link.
     pub fn reaches(&self, gateway: IpAddr) -> bool {
         let leads_there = |route: &Route| {
-            (route.is_direct() && route.destination.contains(gateway)) || route.gateway == Some(gateway)
+            (route.is_direct() && route.destination.contains(gateway))
+                || route.gateway == Some(gateway)
         };
         is_link_local(gateway) || self.has_subnet_of(gateway) || self.routes.iter().any(leads_there)
     }
@@ -105,24 +156,55 @@ impl<'a> Rail<'a> {
 
     /// A route of our own making, in `main`.
     pub fn route_to(&self, destination: IpNetwork, gateway: Option<IpAddr>) -> Route {
-        let is_onlink =
-            gateway.is_some() && self.routes.iter().any(|route| route.is_onlink && route.gateway == gateway);
-        Route { gateway, is_onlink, protocol: Protocol::RAILYARD, ..Route::new(destination, self.link) }
+        let is_onlink = gateway.is_some()
+            && self
+                .routes
+                .iter()
+                .any(|route| route.is_onlink && route.gateway == gateway);
+        Route {
+            gateway,
+            is_onlink,
+            protocol: Protocol::RAILYARD,
+            ..Route::new(destination, self.link)
+        }
     }
 }
 
 /// The link's routes in `main`, and those that we took from there.
 pub fn original_routes(observed: &Observed, link: &Interface, claim: &Claim<'_>) -> Vec<Route> {
     let mut routes: Vec<Route> = observed.main_routes_of(link).cloned().collect();
-    let key = |route: &Route| Route { table: MAIN_TABLE, protocol: Protocol::BOOT, ..route.identity() };
+    let key = |route: &Route| Route {
+        table: MAIN_TABLE,
+        protocol: Protocol::BOOT,
+        ..route.identity()
+    };
     let place = |route: &Route| (route.destination, route.gateway, route.priority);
     let refilled: HashSet<_> = routes.iter().map(place).collect();
     let mut seen = HashSet::new();
-    for moved in claim.made.routes.iter().filter(|route| route.protocol == Protocol::RAILYARD_MOVED) {
-        if moved.link == Some(link.index) && !refilled.contains(&place(moved)) && seen.insert(key(moved)) {
-            let is_subnet = link.addresses.iter().any(|address| subnet_of(address.address) == moved.destination);
-            let protocol = if is_subnet && moved.is_direct() { Protocol::KERNEL } else { Protocol::BOOT };
-            routes.push(Route { table: MAIN_TABLE, protocol, ..moved.clone() });
+    for moved in claim
+        .made
+        .routes
+        .iter()
+        .filter(|route| route.protocol == Protocol::RAILYARD_MOVED)
+    {
+        if moved.link == Some(link.index)
+            && !refilled.contains(&place(moved))
+            && seen.insert(key(moved))
+        {
+            let is_subnet = link
+                .addresses
+                .iter()
+                .any(|address| subnet_of(address.address) == moved.destination);
+            let protocol = if is_subnet && moved.is_direct() {
+                Protocol::KERNEL
+            } else {
+                Protocol::BOOT
+            };
+            routes.push(Route {
+                table: MAIN_TABLE,
+                protocol,
+                ..moved.clone()
+            });
         }
     }
     routes
@@ -131,14 +213,24 @@ pub fn original_routes(observed: &Observed, link: &Interface, claim: &Claim<'_>)
 /// The destination of a default route in the family of `like`.
 pub fn everywhere(like: IpNetwork) -> IpNetwork {
     match like {
-        IpNetwork::V4(_) => const { Ipv4Network::new_checked(Ipv4Addr::UNSPECIFIED, 0).unwrap() }.into(),
-        IpNetwork::V6(_) => const { Ipv6Network::new_checked(Ipv6Addr::UNSPECIFIED, 0).unwrap() }.into(),
+        IpNetwork::V4(_) => {
+            const { Ipv4Network::new_checked(Ipv4Addr::UNSPECIFIED, 0).unwrap() }.into()
+        }
+        IpNetwork::V6(_) => {
+            const { Ipv6Network::new_checked(Ipv6Addr::UNSPECIFIED, 0).unwrap() }.into()
+        }
     }
 }
 
 /// Keeps `fe80::/64` from following a table's default route. The kernel's own appears only with carrier.
 pub fn link_local_route(link: u32, table: u32) -> Route {
-    let destination = const { Ipv6Network::new_checked(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 64).unwrap() };
+    let destination =
+        const { Ipv6Network::new_checked(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 64).unwrap() };
     let priority = Some(IPV6_SUBNET_PRIORITY);
-    Route { table, priority, protocol: Protocol::RAILYARD, ..Route::new(destination.into(), link) }
+    Route {
+        table,
+        priority,
+        protocol: Protocol::RAILYARD,
+        ..Route::new(destination.into(), link)
+    }
 }

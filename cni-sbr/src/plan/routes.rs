@@ -16,9 +16,17 @@ const DEFAULT_IPV6_PRIORITY: u32 = 1024;
 pub fn all(rail: &Rail<'_>, subnets: &[Subnet], observed: &Observed) -> Result<Vec<Route>> {
     let config = &rail.request.config;
     let pod_defaults = pod_network::default_routes(observed);
-    let (kept, moved): (Vec<&Route>, Vec<&Route>) =
-        rail.routes.iter().partition(|route| stays_in_main(rail, subnets, &pod_defaults, route));
-    let mark = |route: &Route| if route.protocol.is_ours() { route.protocol } else { Protocol::RAILYARD_MOVED };
+    let (kept, moved): (Vec<&Route>, Vec<&Route>) = rail
+        .routes
+        .iter()
+        .partition(|route| stays_in_main(rail, subnets, &pod_defaults, route));
+    let mark = |route: &Route| {
+        if route.protocol.is_ours() {
+            route.protocol
+        } else {
+            Protocol::RAILYARD_MOVED
+        }
+    };
     let marked: Vec<(&Route, Protocol)> = (kept.iter().map(|&route| (route, Protocol::RAILYARD)))
         .chain(moved.iter().map(|&route| (route, mark(route))))
         .collect();
@@ -36,36 +44,69 @@ pub fn all(rail: &Rail<'_>, subnets: &[Subnet], observed: &Observed) -> Result<V
     Ok(routes)
 }
 
-fn stays_in_main(rail: &Rail<'_>, subnets: &[Subnet], pod_defaults: &[&Route], route: &Route) -> bool {
+fn stays_in_main(
+    rail: &Rail<'_>,
+    subnets: &[Subnet],
+    pod_defaults: &[&Route],
+    route: &Route,
+) -> bool {
     let config = &rail.request.config;
     let is_same_family = |other: IpNetwork| other.is_ipv4() == route.destination.is_ipv4();
-    if config.dialect == Dialect::Railyard && !subnets.iter().any(|subnet| is_same_family(subnet.prefix)) {
+    if config.dialect == Dialect::Railyard
+        && !subnets.iter().any(|subnet| is_same_family(subnet.prefix))
+    {
         return true;
     }
-    if config.adds_source_hints && subnets.iter().any(|subnet| subnet.prefix == route.destination) {
+    if config.adds_source_hints
+        && subnets
+            .iter()
+            .any(|subnet| subnet.prefix == route.destination)
+    {
         return false;
     }
     match config.unbound {
-        Unbound::Rail => !route.is_default() || !pod_defaults.iter().any(|pod| is_same_family(pod.destination)),
+        Unbound::Rail => {
+            !route.is_default()
+                || !pod_defaults
+                    .iter()
+                    .any(|pod| is_same_family(pod.destination))
+        }
         // Upstream keeps what has link scope, which no IPv6 route has.
-        Unbound::Eth0 => config.adds_source_hints && route.is_direct() && route.destination.is_ipv4(),
+        Unbound::Eth0 => {
+            config.adds_source_hints && route.is_direct() && route.destination.is_ipv4()
+        }
     }
 }
 
 fn table_of(rail: &Rail<'_>, subnet: &Subnet, marked: &[(&Route, Protocol)]) -> Vec<Route> {
-    let (table, is_railyard) = (subnet.table, rail.request.config.dialect == Dialect::Railyard);
-    let own = marked.iter().filter(|(route, _)| belongs(rail, subnet, route));
-    let mut routes: Vec<Route> = own.map(|&(route, mark)| completed(rail, copy_into(table, mark, route))).collect();
+    let (table, is_railyard) = (
+        subnet.table,
+        rail.request.config.dialect == Dialect::Railyard,
+    );
+    let own = marked
+        .iter()
+        .filter(|(route, _)| belongs(rail, subnet, route));
+    let mut routes: Vec<Route> = own
+        .map(|&(route, mark)| completed(rail, copy_into(table, mark, route)))
+        .collect();
 
-    let default = Route { table, ..rail.route_to(everywhere(subnet.prefix), subnet.gateway) };
+    let default = Route {
+        table,
+        ..rail.route_to(everywhere(subnet.prefix), subnet.gateway)
+    };
     if is_railyard && subnet.is_gateway_configured && subnet.gateway.is_some() {
-        let overridden = routes.iter_mut().filter(|route| route.is_default() && route.gateway.is_some());
+        let overridden = routes
+            .iter_mut()
+            .filter(|route| route.is_default() && route.gateway.is_some());
         overridden.for_each(|route| route.gateway = subnet.gateway);
     }
     // Upstream lets a moved default route replace its own only if their metrics are equal.
-    let replaces = |route: &Route| is_railyard || route.identity().priority == default.identity().priority;
+    let replaces =
+        |route: &Route| is_railyard || route.identity().priority == default.identity().priority;
     if (subnet.gateway.is_some() || subnet.has_direct_default)
-        && !routes.iter().any(|route| route.is_default() && replaces(route))
+        && !routes
+            .iter()
+            .any(|route| route.is_default() && replaces(route))
     {
         routes.push(default);
     }
@@ -74,8 +115,16 @@ fn table_of(rail: &Rail<'_>, subnet: &Subnet, marked: &[(&Route, Protocol)]) -> 
     }
     // Also behind a gateway: setting the link down empties the table of all but this.
     if is_railyard {
-        let last = Route { table, priority: Some(u32::MAX), ..rail.route_to(everywhere(subnet.prefix), None) };
-        routes.push(Route { kind: RouteKind::UNREACHABLE, link: None, ..last });
+        let last = Route {
+            table,
+            priority: Some(u32::MAX),
+            ..rail.route_to(everywhere(subnet.prefix), None)
+        };
+        routes.push(Route {
+            kind: RouteKind::UNREACHABLE,
+            link: None,
+            ..last
+        });
     }
     routes
 }
@@ -84,9 +133,13 @@ fn belongs(rail: &Rail<'_>, subnet: &Subnet, route: &Route) -> bool {
     let inside = |ip| subnet.prefix.contains(ip);
     route.destination.is_ipv4() == subnet.prefix.is_ipv4()
         && match (rail.request.config.dialect, route.source, route.gateway) {
-            (Dialect::Railyard, _, gateway) => gateway.is_none_or(|ip| inside(ip) || !rail.has_subnet_of(ip)),
+            (Dialect::Railyard, _, gateway) => {
+                gateway.is_none_or(|ip| inside(ip) || !rail.has_subnet_of(ip))
+            }
             (Dialect::Upstream, None, None) => true,
-            (Dialect::Upstream, source, gateway) => source.is_some_and(inside) || gateway.is_some_and(inside),
+            (Dialect::Upstream, source, gateway) => {
+                source.is_some_and(inside) || gateway.is_some_and(inside)
+            }
         }
 }
 
@@ -95,8 +148,17 @@ fn completed(rail: &Rail<'_>, route: Route) -> Route {
     if route.destination.is_ipv4() {
         return route;
     }
-    match rail.request.routes.iter().find(|told| told.dst == route.destination && told.gw == route.gateway) {
-        Some(told) => Route { mtu: route.mtu.or(told.mtu), advmss: route.advmss.or(told.advmss), ..route },
+    match rail
+        .request
+        .routes
+        .iter()
+        .find(|told| told.dst == route.destination && told.gw == route.gateway)
+    {
+        Some(told) => Route {
+            mtu: route.mtu.or(told.mtu),
+            advmss: route.advmss.or(told.advmss),
+            ..route
+        },
         None => route,
     }
 }
@@ -105,8 +167,15 @@ fn completed(rail: &Rail<'_>, route: Route) -> Route {
 fn source_hints(rail: &Rail<'_>, subnets: &[Subnet]) -> Vec<Route> {
     let hint = |subnet: &Subnet| {
         let priority = DEFAULT_IPV6_PRIORITY.saturating_sub(subnet.table).max(1);
-        let (source, priority) = (subnet.addresses.last().copied(), subnet.prefix.is_ipv6().then_some(priority));
-        Route { source, priority, ..rail.route_to(subnet.prefix, None) }
+        let (source, priority) = (
+            subnet.addresses.last().copied(),
+            subnet.prefix.is_ipv6().then_some(priority),
+        );
+        Route {
+            source,
+            priority,
+            ..rail.route_to(subnet.prefix, None)
+        }
     };
     subnets.iter().map(hint).collect()
 }
@@ -115,10 +184,15 @@ fn source_hints(rail: &Rail<'_>, subnets: &[Subnet]) -> Vec<Route> {
 fn remote_routes(rail: &Rail<'_>, subnets: &[Subnet]) -> Result<Vec<Route>> {
     let mut routes = Vec::new();
     for &prefix in &rail.request.config.remote_prefixes {
-        let family = || subnets.iter().filter(|subnet| subnet.prefix.is_ipv4() == prefix.is_ipv4());
+        let family = || {
+            subnets
+                .iter()
+                .filter(|subnet| subnet.prefix.is_ipv4() == prefix.is_ipv4())
+        };
         // One list serves every rack, so it may hold the pod's own subnet.
-        let is_local =
-            |subnet: &Subnet| subnet.prefix.contains(prefix.ip()) && subnet.prefix.prefix() <= prefix.prefix();
+        let is_local = |subnet: &Subnet| {
+            subnet.prefix.contains(prefix.ip()) && subnet.prefix.prefix() <= prefix.prefix()
+        };
         if family().next().is_none() || family().any(is_local) {
             continue;
         }
@@ -128,7 +202,10 @@ fn remote_routes(rail: &Rail<'_>, subnets: &[Subnet]) -> Result<Vec<Route>> {
                 rail.name
             );
         };
-        routes.push(Route { priority: Some(subnet.table), ..rail.route_to(prefix, subnet.gateway) });
+        routes.push(Route {
+            priority: Some(subnet.table),
+            ..rail.route_to(prefix, subnet.gateway)
+        });
     }
     Ok(routes)
 }

@@ -28,7 +28,8 @@ pub fn all(rail: &Rail<'_>, claim: &Claim<'_>) -> Result<Vec<Subnet>> {
     for ip in &rail.ips {
         let (prefix, address) = (subnet_of(ip.address), ip.address.ip());
         let shares = |subnet: &&mut Subnet| {
-            subnet.addresses.contains(&address) || (config.dialect == Dialect::Railyard && subnet.prefix == prefix)
+            subnet.addresses.contains(&address)
+                || (config.dialect == Dialect::Railyard && subnet.prefix == prefix)
         };
         if let Some(subnet) = subnets.iter_mut().find(shares) {
             subnet.addresses.push(address);
@@ -58,8 +59,10 @@ pub fn all(rail: &Rail<'_>, claim: &Claim<'_>) -> Result<Vec<Subnet>> {
 
 /// The config's, else the address's, else that of a route.
 fn choose_gateway(rail: &Rail<'_>, subnet: &mut Subnet) -> Result<()> {
-    let (configured, is_railyard) =
-        (configured_gateway(rail, subnet.prefix), rail.request.config.dialect == Dialect::Railyard);
+    let (configured, is_railyard) = (
+        configured_gateway(rail, subnet.prefix),
+        rail.request.config.dialect == Dialect::Railyard,
+    );
     let routed = routed_gateway(rail, subnet.prefix);
     subnet.is_gateway_configured = configured.is_some();
     subnet.gateway = match (configured, subnet.gateway) {
@@ -67,12 +70,16 @@ fn choose_gateway(rail: &Rail<'_>, subnet: &mut Subnet) -> Result<()> {
             subnet.has_direct_default = !is_railyard;
             routed.filter(|_| is_railyard)
         }
-        (Some(gateway), _) => ensure_usable(rail, subnet, gateway, "gateways has").map(|()| Some(gateway))?,
+        (Some(gateway), _) => {
+            ensure_usable(rail, subnet, gateway, "gateways has").map(|()| Some(gateway))?
+        }
         // Where the result's cannot be a router, the link's own routes say which is.
-        (None, Some(gateway)) => match ensure_usable(rail, subnet, gateway, "prevResult.ips has the gateway") {
-            Ok(()) => Some(gateway),
-            Err(error) => Some(routed.filter(|routed| *routed != gateway).ok_or(error)?),
-        },
+        (None, Some(gateway)) => {
+            match ensure_usable(rail, subnet, gateway, "prevResult.ips has the gateway") {
+                Ok(()) => Some(gateway),
+                Err(error) => Some(routed.filter(|routed| *routed != gateway).ok_or(error)?),
+            }
+        }
         (None, None) => routed.filter(|_| is_railyard),
     };
     Ok(())
@@ -81,28 +88,50 @@ fn choose_gateway(rail: &Rail<'_>, subnet: &mut Subnet) -> Result<()> {
 /// That of the link's widest route, among those that can serve this subnet.
 fn routed_gateway(rail: &Rail<'_>, prefix: IpNetwork) -> Option<IpAddr> {
     let serves = |gateway: IpAddr| {
-        gateway.is_ipv4() == prefix.is_ipv4() && (prefix.contains(gateway) || !rail.has_subnet_of(gateway))
+        gateway.is_ipv4() == prefix.is_ipv4()
+            && (prefix.contains(gateway) || !rail.has_subnet_of(gateway))
     };
-    let routed = rail.routes.iter().filter(|route| route.gateway.is_some_and(serves));
-    routed.min_by_key(|route| (route.destination.prefix(), route.identity().priority, route.gateway))?.gateway
+    let routed = rail
+        .routes
+        .iter()
+        .filter(|route| route.gateway.is_some_and(serves));
+    routed
+        .min_by_key(|route| {
+            (
+                route.destination.prefix(),
+                route.identity().priority,
+                route.gateway,
+            )
+        })?
+        .gateway
 }
 
 /// One list can serve every rail, so a gateway of some other subnet is a mistake only where this one has none.
 fn configured_gateway(rail: &Rail<'_>, prefix: IpNetwork) -> Option<IpAddr> {
     let config = &rail.request.config;
-    let listed = || config.gateways.iter().copied().filter(|gateway| gateway.is_ipv4() == prefix.is_ipv4());
+    let listed = || {
+        config
+            .gateways
+            .iter()
+            .copied()
+            .filter(|gateway| gateway.is_ipv4() == prefix.is_ipv4())
+    };
     if config.dialect == Dialect::Upstream {
         return listed().next();
     }
     let outside = || listed().filter(|&gateway| !rail.has_subnet_of(gateway));
     let inside = listed().find(|&gateway| prefix.contains(gateway));
-    inside.or_else(|| outside().find(|&gateway| rail.reaches(gateway))).or_else(|| outside().next())
+    inside
+        .or_else(|| outside().find(|&gateway| rail.reaches(gateway)))
+        .or_else(|| outside().next())
 }
 
 fn ensure_usable(rail: &Rail<'_>, subnet: &Subnet, gateway: IpAddr, origin: &str) -> Result<()> {
     let (name, prefix) = (rail.name, subnet.prefix);
     if gateway.is_ipv4() != prefix.is_ipv4() || !rail.reaches(gateway) {
-        bail!("{origin} {gateway}, which is outside {name}'s subnet {prefix}: name the router in that subnet");
+        bail!(
+            "{origin} {gateway}, which is outside {name}'s subnet {prefix}: name the router in that subnet"
+        );
     }
     ensure!(
         !rail.ips.iter().any(|ip| ip.address.ip() == gateway),

@@ -41,7 +41,10 @@ impl<const MOST: u16> TryFrom<Value> for UpTo<MOST> {
 
     fn try_from(value: Value) -> Result<Self> {
         let number = text::parse_number(&value, 0..=MOST.into());
-        ensure!(number.is_ok() || !value.is_i64(), "use 1 to {MOST}, or 0 for none");
+        ensure!(
+            number.is_ok() || !value.is_i64(),
+            "use 1 to {MOST}, or 0 for none"
+        );
         Ok(Self(number?.try_into()?))
     }
 }
@@ -55,25 +58,48 @@ impl TryFrom<Mac> for LinkMac {
     type Error = Error;
 
     fn try_from(mac: Mac) -> Result<Self> {
-        ensure!(mac.is_assignable(), "a link cannot have a zero or multicast address; use one like 02:40:00:00:00:01");
+        ensure!(
+            mac.is_assignable(),
+            "a link cannot have a zero or multicast address; use one like 02:40:00:00:00:01"
+        );
         Ok(Self(mac))
     }
 }
 
 /// Returns what it has let pass as sriov-cni would.
-pub fn parse(persona: Persona, config: &Config, arguments: &Arguments, request: &mut Request) -> Result<Vec<String>> {
+pub fn parse(
+    persona: Persona,
+    config: &Config,
+    arguments: &Arguments,
+    request: &mut Request,
+) -> Result<Vec<String>> {
     let (keys, mut warnings): (Keys, _) = (config.decode()?, Vec::new());
-    let mut switch =
-        |key, text: &Option<String>| text.as_deref().map(|text| switch(persona, key, text, &mut warnings)).transpose();
+    let mut switch = |key, text: &Option<String>| {
+        text.as_deref()
+            .map(|text| switch(persona, key, text, &mut warnings))
+            .transpose()
+    };
     request.settings.extend(keys.vlan()?);
     request.settings.extend(keys.rate()?);
-    request.settings.extend(switch("spoofchk", &keys.spoofchk)?.map(VfSetting::SpoofCheck));
-    request.settings.extend(switch("trust", &keys.trust)?.map(VfSetting::Trust));
+    request
+        .settings
+        .extend(switch("spoofchk", &keys.spoofchk)?.map(VfSetting::SpoofCheck));
+    request
+        .settings
+        .extend(switch("trust", &keys.trust)?.map(VfSetting::Trust));
     let argument = arguments.get("MAC").map(|text| {
         let mac = text.parse::<Mac>().and_then(LinkMac::try_from);
-        mac.with_context(|| format!("MAC in CNI_ARGS is {text:?}")).code(Code::BAD_ENVIRONMENT)
+        mac.with_context(|| format!("MAC in CNI_ARGS is {text:?}"))
+            .code(Code::BAD_ENVIRONMENT)
     });
-    request.mac = keys.runtime.mac.map(Ok).or(argument).transpose()?.or(keys.mac).map(|mac| mac.0);
+    request.mac = keys
+        .runtime
+        .mac
+        .map(Ok)
+        .or(argument)
+        .transpose()?
+        .or(keys.mac)
+        .map(|mac| mac.0);
     Ok(warnings)
 }
 
@@ -82,7 +108,9 @@ fn switch(persona: Persona, key: &str, text: &str, warnings: &mut Vec<String>) -
         "on" => Ok(true),
         "off" => Ok(false),
         _ if persona == Persona::Sriov => {
-            warnings.push(format!("{key} is {text:?}, which sriov takes for \"off\": write on or off"));
+            warnings.push(format!(
+                "{key} is {text:?}, which sriov takes for \"off\": write on or off"
+            ));
             Ok(false)
         }
         _ => Err(Code::INVALID_CONFIG.error(format_args!("{key} is {text:?}: use one of on, off"))),
@@ -91,13 +119,20 @@ fn switch(persona: Persona, key: &str, text: &str, warnings: &mut Vec<String>) -
 
 impl Keys {
     fn vlan(&self) -> Result<Option<VfSetting>> {
-        let (qos, protocol) = (self.qos.map_or(0, |qos| qos.0).try_into()?, self.protocol.unwrap_or_default());
+        let (qos, protocol) = (
+            self.qos.map_or(0, |qos| qos.0).try_into()?,
+            self.protocol.unwrap_or_default(),
+        );
         let needs_a_tag = |key: &str| {
-            Err(Code::INVALID_CONFIG.error(format_args!("{key}, which needs a VLAN tag: set vlan to 1 to 4094")))
+            Err(Code::INVALID_CONFIG.error(format_args!(
+                "{key}, which needs a VLAN tag: set vlan to 1 to 4094"
+            )))
         };
         match self.vlan.map(|id| id.0) {
             None | Some(0) if qos != 0 => needs_a_tag(&format!("vlanQoS is {qos}")),
-            None | Some(0) if protocol == VlanProtocol::Dot1Ad => needs_a_tag("vlanProto is \"802.1ad\""),
+            None | Some(0) if protocol == VlanProtocol::Dot1Ad => {
+                needs_a_tag("vlanProto is \"802.1ad\"")
+            }
             id => Ok(id.map(|id| VfSetting::Vlan { id, qos, protocol })),
         }
     }
@@ -106,9 +141,13 @@ impl Keys {
     fn rate(&self) -> Result<Option<VfSetting>> {
         let (min, max) = (self.min_tx_rate.unwrap_or(0), self.max_tx_rate.unwrap_or(0));
         if max != 0 && min > max {
-            let message = format!("min_tx_rate is {min}, above max_tx_rate, which is {max}: lower it");
+            let message =
+                format!("min_tx_rate is {min}, above max_tx_rate, which is {max}: lower it");
             return Err(Code::INVALID_CONFIG.error(message));
         }
-        Ok(self.min_tx_rate.or(self.max_tx_rate).map(|_| VfSetting::Rate { min, max }))
+        Ok(self
+            .min_tx_rate
+            .or(self.max_tx_rate)
+            .map(|_| VfSetting::Rate { min, max }))
     }
 }

@@ -45,18 +45,33 @@ impl TryFrom<Guid> for PortGuid {
     type Error = Error;
 
     fn try_from(guid: Guid) -> Result<Self> {
-        ensure!(!guid.is_blank(), "that GUID stands for none; use one like 02:40:00:ff:fe:00:00:01");
+        ensure!(
+            !guid.is_blank(),
+            "that GUID stands for none; use one like 02:40:00:ff:fe:00:00:01"
+        );
         Ok(Self(guid))
     }
 }
 
 fn partition_of(pkey: &str) -> Result<Partition> {
-    pkey.parse().with_context(|| format!("pkey is {pkey:?}")).code(Code::INVALID_CONFIG)
+    pkey.parse()
+        .with_context(|| format!("pkey is {pkey:?}"))
+        .code(Code::INVALID_CONFIG)
 }
 
-pub fn parse(persona: Persona, config: &Config, request: &mut Request, warnings: &mut Vec<String>) -> Result<()> {
+pub fn parse(
+    persona: Persona,
+    config: &Config,
+    request: &mut Request,
+    warnings: &mut Vec<String>,
+) -> Result<()> {
     let keys: Keys = config.decode()?;
-    request.guid = keys.runtime_config.guid.or(keys.args.cni.guid).or(keys.guid).map(|guid| guid.0);
+    request.guid = keys
+        .runtime_config
+        .guid
+        .or(keys.args.cni.guid)
+        .or(keys.guid)
+        .map(|guid| guid.0);
     match keys.pkey.as_deref().map(partition_of).transpose() {
         Ok(partition) => request.partition = partition,
         Err(error) if persona == Persona::IbSriov => warnings.push(format!("{error:#}")),

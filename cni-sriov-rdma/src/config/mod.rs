@@ -49,7 +49,16 @@ const KEYS: [&str; 21] = [
     "logFile",
 ];
 /// The IPAM's keys that decide which address a pod gets, and where its traffic goes.
-const IPAM_KEYS: [&str; 8] = ["range", "range_start", "range_end", "ipRanges", "tors", "exclude", "gateway", "routes"];
+const IPAM_KEYS: [&str; 8] = [
+    "range",
+    "range_start",
+    "range_end",
+    "ipRanges",
+    "tors",
+    "exclude",
+    "gateway",
+    "routes",
+];
 
 /// The name that the plugin was started under, which decides the keys that it reads and their defaults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,12 +71,23 @@ pub enum Persona {
 
 impl Persona {
     pub fn of(call: &Call) -> Self {
-        let names = [("sriov", Self::Sriov), ("rdma", Self::Rdma), ("ib-sriov", Self::IbSriov)];
-        names.into_iter().find(|(name, _)| call.is_invoked_as(name)).map_or(Self::Railyard, |(_, persona)| persona)
+        let names = [
+            ("sriov", Self::Sriov),
+            ("rdma", Self::Rdma),
+            ("ib-sriov", Self::IbSriov),
+        ];
+        names
+            .into_iter()
+            .find(|(name, _)| call.is_invoked_as(name))
+            .map_or(Self::Railyard, |(_, persona)| persona)
     }
 
     pub fn role(self) -> Role {
-        if self == Self::Rdma { Role::RdmaOnly } else { Role::Function }
+        if self == Self::Rdma {
+            Role::RdmaOnly
+        } else {
+            Role::Function
+        }
     }
 
     /// Whether it reads the keys of the upstream plugin `other`. A pod's arguments reach every plugin of a chain.
@@ -117,7 +137,10 @@ pub enum AddressProbe {
 struct Keys {
     /// Never `runtimeConfig.deviceID`, which a pod's author can choose.
     #[serde(rename = "deviceID")]
-    #[schemars(with = "Option<String>", description = "A VF's PCI address. Multus fills it in.")]
+    #[schemars(
+        with = "Option<String>",
+        description = "A VF's PCI address. Multus fills it in."
+    )]
     device: Option<DeviceId>,
     #[serde(rename = "dataDir")]
     _data_dir: Option<AbsolutePath>,
@@ -164,7 +187,10 @@ impl TryFrom<String> for AbsolutePath {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        ensure!(text.starts_with('/') && !text.contains('\0'), "write an absolute path");
+        ensure!(
+            text.starts_with('/') && !text.contains('\0'),
+            "write an absolute path"
+        );
         Ok(Self(text.into()))
     }
 }
@@ -178,7 +204,8 @@ impl TryFrom<Value> for Milliseconds {
     type Error = Error;
 
     fn try_from(value: Value) -> Result<Self> {
-        let count = text::parse_number(&value, 1..=30_000).map_err(|error| anyhow!("{error} (milliseconds)"))?;
+        let count = text::parse_number(&value, 1..=30_000)
+            .map_err(|error| anyhow!("{error} (milliseconds)"))?;
         Ok(Self(Duration::from_millis(count.into())))
     }
 }
@@ -193,7 +220,9 @@ impl TryFrom<Value> for Mtu {
     type Error = Error;
 
     fn try_from(value: Value) -> Result<Self> {
-        Ok(Self(Some(text::parse_number(&value, 0..=65_535)?).filter(|mtu| *mtu != 0)))
+        Ok(Self(
+            Some(text::parse_number(&value, 0..=65_535)?).filter(|mtu| *mtu != 0),
+        ))
     }
 }
 
@@ -207,7 +236,11 @@ impl Settings {
             config.refuse_mistaken_keys(&KEYS, &IPAM_KEYS)?;
         }
         let keys: Keys = config.decode()?;
-        let mut request = Request { role: persona.role(), rdma: rdma::parse(persona, config)?, ..Request::default() };
+        let mut request = Request {
+            role: persona.role(),
+            rdma: rdma::parse(persona, config)?,
+            ..Request::default()
+        };
         let mut warnings = Vec::new();
         if persona.speaks_for(Persona::Sriov) {
             warnings = ethernet::parse(persona, config, arguments, &mut request)?;
@@ -220,10 +253,14 @@ impl Settings {
             request.mtu = mtu.and_then(|mtu| mtu.0);
             request.is_mtu_optional = persona != Persona::Railyard;
             request.inherits_mtu = persona == Persona::Railyard;
-            request.settings.extend(link_state.map(VfSetting::LinkState));
+            request
+                .settings
+                .extend(link_state.map(VfSetting::LinkState));
         }
         warnings.extend(request.rdma.name.as_ref().and_then(RdmaName::warning));
-        let probe: ProbeKeys = config.section("probe", UnknownKeys::Refuse)?.unwrap_or_default();
+        let probe: ProbeKeys = config
+            .section("probe", UnknownKeys::Refuse)?
+            .unwrap_or_default();
         let readiness = Readiness {
             is_required: persona == Persona::Railyard || keys.ready_timeout_ms.is_some(),
             timeout: keys.ready_timeout_ms.map_or(READY_TIMEOUT, |given| given.0),
@@ -238,7 +275,14 @@ impl Settings {
             probe_timeout: probe.timeout_ms.map_or(PROBE_TIMEOUT, |given| given.0),
         };
         let device_info = keys.runtime_config.device_info.map(|path| path.0);
-        Ok(Self { persona, device: keys.device, request, readiness, device_info, warnings })
+        Ok(Self {
+            persona,
+            device: keys.device,
+            request,
+            readiness,
+            device_info,
+            warnings,
+        })
     }
 }
 
@@ -253,7 +297,10 @@ pub fn missing_device() -> Error {
 
 /// A `dataDir` that ADD would refuse holds nothing, so no other verb fails over it.
 pub fn data_dir(call: &Call) -> PathBuf {
-    let given: Option<AbsolutePath> = call.config.section("dataDir", UnknownKeys::Ignore).unwrap_or_default();
+    let given: Option<AbsolutePath> = call
+        .config
+        .section("dataDir", UnknownKeys::Ignore)
+        .unwrap_or_default();
     given.map_or(DEFAULT_DATA_DIR.into(), |path| path.0)
 }
 
@@ -263,8 +310,16 @@ pub fn ledger(call: &Call) -> Ledger {
 
 /// Starts the log. As upstream, it takes a value that it does not know for `info`.
 pub fn start_log(call: &Call) {
-    let text = |key| call.config.get(key).and_then(Value::as_str).filter(|text| !text.is_empty());
-    let is_debug = call.config.get("args").is_some_and(|args| args["cni"]["debug"] == true);
+    let text = |key| {
+        call.config
+            .get(key)
+            .and_then(Value::as_str)
+            .filter(|text| !text.is_empty())
+    };
+    let is_debug = call
+        .config
+        .get("args")
+        .is_some_and(|args| args["cni"]["debug"] == true);
     let level = match text("logLevel").unwrap_or_default().to_lowercase().as_str() {
         _ if is_debug => LevelFilter::Debug,
         "debug" => LevelFilter::Debug,

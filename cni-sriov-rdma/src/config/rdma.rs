@@ -49,13 +49,23 @@ pub fn parse(persona: Persona, config: &Config) -> Result<RdmaRequest> {
     let isolation = isolation(persona, config, object.as_ref())?;
     let object = object.unwrap_or_default();
     let is_used = matches!(isolation, Isolation::Required | Isolation::Auto);
-    let upstream = if is_used && persona.speaks_for(Persona::Rdma) { config.decode()? } else { RdmaCniKeys::default() };
+    let upstream = if is_used && persona.speaks_for(Persona::Rdma) {
+        config.decode()?
+    } else {
+        RdmaCniKeys::default()
+    };
     // The network's owner decides a pod's share of the fabric, so the pod's own values come last.
     let Qos { tos, tc } = upstream.qos.or(upstream.args.cni.qos).unwrap_or_default();
     let settings = [
         object.roce_mode.map(RdmaSetting::RoceMode),
-        object.tos.or((tos != 0).then_some(tos)).map(RdmaSetting::Tos),
-        object.traffic_class.or((tc != 0).then_some(tc)).map(|class| RdmaSetting::TrafficClass(Some(class))),
+        object
+            .tos
+            .or((tos != 0).then_some(tos))
+            .map(RdmaSetting::Tos),
+        object
+            .traffic_class
+            .or((tc != 0).then_some(tc))
+            .map(|class| RdmaSetting::TrafficClass(Some(class))),
     ];
     let request = RdmaRequest {
         isolation,
@@ -76,12 +86,18 @@ pub fn parse(persona: Persona, config: &Config) -> Result<RdmaRequest> {
 
 fn isolation(persona: Persona, config: &Config, object: Option<&Object>) -> Result<Isolation> {
     let reads_flag = persona.speaks_for(Persona::IbSriov);
-    let flag: Option<bool> = if reads_flag { config.section("rdmaIsolation", UnknownKeys::Ignore)? } else { None };
-    Ok(match (object.and_then(|object| object.isolation), flag, persona) {
-        (Some(given), ..) => given,
-        (_, Some(true), _) | (.., Persona::Rdma) => Isolation::Required,
-        _ if object.is_some() => Isolation::Auto,
-        (_, None, Persona::Railyard) => Isolation::Auto,
-        _ => Isolation::Stays,
-    })
+    let flag: Option<bool> = if reads_flag {
+        config.section("rdmaIsolation", UnknownKeys::Ignore)?
+    } else {
+        None
+    };
+    Ok(
+        match (object.and_then(|object| object.isolation), flag, persona) {
+            (Some(given), ..) => given,
+            (_, Some(true), _) | (.., Persona::Rdma) => Isolation::Required,
+            _ if object.is_some() => Isolation::Auto,
+            (_, None, Persona::Railyard) => Isolation::Auto,
+            _ => Isolation::Stays,
+        },
+    )
 }

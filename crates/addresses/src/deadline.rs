@@ -50,22 +50,33 @@ impl Deadline {
 
     /// The same, for a time so short that one request may have all of it.
     pub fn brief(total: Duration) -> Self {
-        Self { longest_try: total, ..Self::after(total) }
+        Self {
+            longest_try: total,
+            ..Self::after(total)
+        }
     }
 
     /// The same, with no second try.
     pub fn one_try(total: Duration) -> Self {
-        Self { may_retry: false, ..Self::brief(total) }
+        Self {
+            may_retry: false,
+            ..Self::brief(total)
+        }
     }
 
     /// The same, with the last quarter kept for [`Patience::start_undo`].
     pub fn with_time_to_undo(total: Duration) -> Self {
-        Self { reserve: Cell::new(total / 4), ..Self::after(total) }
+        Self {
+            reserve: Cell::new(total / 4),
+            ..Self::after(total)
+        }
     }
 
     /// The time until it ends.
     pub fn left(&self) -> Duration {
-        self.end.saturating_duration_since(Instant::now()).saturating_sub(self.reserve.get())
+        self.end
+            .saturating_duration_since(Instant::now())
+            .saturating_sub(self.reserve.get())
     }
 }
 
@@ -73,9 +84,17 @@ impl Patience for Deadline {
     async fn limit<T>(&self, request: impl Future<Output = Answer<T>>) -> Answer<T> {
         let wait = self.left().min(self.longest_try);
         if wait.is_zero() {
-            return Err(Fault::not_done(format!("the time limit of {} ms is used up", self.total.as_millis())));
+            return Err(Fault::not_done(format!(
+                "the time limit of {} ms is used up",
+                self.total.as_millis()
+            )));
         }
-        let unanswered = |_| Err(Fault::Unclear(format!("no answer in {} ms", wait.as_millis())));
+        let unanswered = |_| {
+            Err(Fault::Unclear(format!(
+                "no answer in {} ms",
+                wait.as_millis()
+            )))
+        };
         timeout(wait, request).await.unwrap_or_else(unanswered)
     }
 

@@ -20,13 +20,21 @@ pub struct Slot {
 impl Slot {
     /// An address in `space`.
     pub fn new(space: &str, address: IpAddr) -> Self {
-        Self { space: space.to_owned(), address }
+        Self {
+            space: space.to_owned(),
+            address,
+        }
     }
 
     /// The slot of `space` that has this [`Slot::name`], if one does.
     pub fn named(space: &str, name: &str) -> Option<Self> {
-        let address = if space.is_empty() { name } else { name.split_once('.')?.1 };
-        Some(Self::new(space, address.replace('-', ":").parse().ok()?)).filter(|slot| slot.name() == name)
+        let address = if space.is_empty() {
+            name
+        } else {
+            name.split_once('.')?.1
+        };
+        Some(Self::new(space, address.replace('-', ":").parse().ok()?))
+            .filter(|slot| slot.name() == name)
     }
 
     /// The Lease's name, which is valid for a Kubernetes object and for a file, and which no other slot has.
@@ -35,11 +43,17 @@ impl Slot {
             IpAddr::V4(v4) => v4.to_string(),
             IpAddr::V6(v6) => v6.segments().map(|group| format!("{group:x}")).join("-"),
         };
-        let is_word =
-            |word: &str| !word.is_empty() && word.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9'));
+        let is_word = |word: &str| {
+            !word.is_empty()
+                && word
+                    .bytes()
+                    .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9'))
+        };
         match self.space.as_str() {
             "" => address,
-            plain if plain.len() <= 63 && plain.split('-').all(is_word) => format!("{plain}.{address}"),
+            plain if plain.len() <= 63 && plain.split('-').all(is_word) => {
+                format!("{plain}.{address}")
+            }
             // No plain space has two hyphens in a row.
             other => format!("x--{:032x}.{address}", digest(&[other])),
         }
@@ -69,7 +83,11 @@ impl Display for Tenant {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.pod {
             Some(pod) => write!(formatter, "{pod}/{}", self.owner.ifname),
-            None => write!(formatter, "{}/{}", self.owner.container_id, self.owner.ifname),
+            None => write!(
+                formatter,
+                "{}/{}",
+                self.owner.container_id, self.owner.ifname
+            ),
         }
     }
 }
@@ -116,7 +134,12 @@ pub struct Lease {
 impl Lease {
     /// A Lease that has never been adopted.
     pub fn new(slot: Slot, holder: Holder) -> Self {
-        Self { slot, holder, adoptions: 0, expires: None }
+        Self {
+            slot,
+            holder,
+            adoptions: 0,
+            expires: None,
+        }
     }
 
     /// A tenant's Lease that has never been adopted.
@@ -126,12 +149,19 @@ impl Lease {
 
     /// Whether it is the exclusion of a declined address, and its time is over.
     pub fn has_expired(&self) -> bool {
-        self.expires.is_some_and(|end| SystemTime::UNIX_EPOCH.elapsed().is_ok_and(|now| now.as_secs() >= end))
+        self.expires.is_some_and(|end| {
+            SystemTime::UNIX_EPOCH
+                .elapsed()
+                .is_ok_and(|now| now.as_secs() >= end)
+        })
     }
 
     /// The same Lease, changed just enough to get a new revision.
     pub fn adopted(self) -> Self {
-        Self { adoptions: self.adoptions.wrapping_add(1), ..self }
+        Self {
+            adoptions: self.adoptions.wrapping_add(1),
+            ..self
+        }
     }
 
     /// The holder, if it is a pod's interface.
@@ -144,7 +174,8 @@ impl Lease {
 
     /// Whether this attachment holds it. The node counts because `cnitool` makes the same container ID on each.
     pub fn is_held_by(&self, owner: &Owner, node: &str) -> bool {
-        self.tenant().is_some_and(|tenant| tenant.owner == *owner && tenant.node == node)
+        self.tenant()
+            .is_some_and(|tenant| tenant.owner == *owner && tenant.node == node)
     }
 }
 

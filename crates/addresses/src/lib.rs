@@ -24,7 +24,11 @@ pub const TAKEN: Code = Code(111);
 pub fn some_of<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     const MOST: usize = 8;
     let mut items = items.into_iter();
-    let shown: Vec<String> = items.by_ref().take(MOST).map(|item| item.to_string()).collect();
+    let shown: Vec<String> = items
+        .by_ref()
+        .take(MOST)
+        .map(|item| item.to_string())
+        .collect();
     match items.count() {
         0 if shown.is_empty() => "none".into(),
         0 => shown.join(", "),

@@ -25,7 +25,9 @@ pub fn below(address: IpAddr, distance: u128) -> Option<IpAddr> {
 
 fn in_family_of(sample: IpAddr, number: u128) -> Option<IpAddr> {
     match sample {
-        IpAddr::V4(_) => u32::try_from(number).ok().map(|bits| Ipv4Addr::from_bits(bits).into()),
+        IpAddr::V4(_) => u32::try_from(number)
+            .ok()
+            .map(|bits| Ipv4Addr::from_bits(bits).into()),
         IpAddr::V6(_) => Some(Ipv6Addr::from_bits(number).into()),
     }
 }
@@ -88,7 +90,10 @@ impl Span {
 
 impl From<IpAddr> for Span {
     fn from(address: IpAddr) -> Self {
-        Self { first: address, last: address }
+        Self {
+            first: address,
+            last: address,
+        }
     }
 }
 
@@ -169,7 +174,10 @@ impl AddressSet {
 
     /// How many addresses it has.
     pub fn size(&self) -> u128 {
-        self.0.iter().map(|span| span.size()).fold(0, u128::saturating_add)
+        self.0
+            .iter()
+            .map(|span| span.size())
+            .fold(0, u128::saturating_add)
     }
 
     /// Whether it has no address.
@@ -179,7 +187,9 @@ impl AddressSet {
 
     /// Whether it has this address.
     pub fn contains(&self, address: IpAddr) -> bool {
-        self.0.get(self.0.partition_point(|span| span.last < address)).is_some_and(|span| span.contains(address))
+        self.0
+            .get(self.0.partition_point(|span| span.last < address))
+            .is_some_and(|span| span.contains(address))
     }
 
     /// From its lowest address to its highest.

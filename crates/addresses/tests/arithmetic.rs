@@ -29,11 +29,16 @@ fn at(window: usize, offset: u8) -> IpAddr {
 }
 
 fn members(set: &AddressSet) -> Vec<IpAddr> {
-    (0..set.size()).map(|place| set.pick(place).unwrap()).collect()
+    (0..set.size())
+        .map(|place| set.pick(place).unwrap())
+        .collect()
 }
 
 fn holes() -> impl Strategy<Value = Vec<(u8, u8)>> {
-    vec((any::<u8>(), 0..40_u8).prop_map(|(first, more)| (first, first.saturating_add(more))), 0..12)
+    vec(
+        (any::<u8>(), 0..40_u8).prop_map(|(first, more)| (first, first.saturating_add(more))),
+        0..12,
+    )
 }
 
 proptest! {
@@ -123,7 +128,11 @@ fn the_widest_ranges_are_counted_and_drawn_from_to_their_ends() {
     for (subnet, size, last) in [
         ("0.0.0.0/0", (1 << 32) - 2, "255.255.255.254"),
         ("fd00::/64", (1 << 64) - 2, "fd00::ffff:ffff:ffff:fffe"),
-        ("::/0", u128::MAX - 1, "ffff:ffff:ffff:ffff:ffff:ffff:ffff:fffe"),
+        (
+            "::/0",
+            u128::MAX - 1,
+            "ffff:ffff:ffff:ffff:ffff:ffff:ffff:fffe",
+        ),
     ] {
         let set = AddressSet::from(Span::hosts_of(subnet.parse().unwrap()));
         assert_eq!((set.size(), set.pick(size - 1)), (size, last.parse().ok()));

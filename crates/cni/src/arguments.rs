@@ -24,18 +24,24 @@ pub struct Pod {
 impl Arguments {
     /// Reads `KEY=VALUE;KEY=VALUE`. A value may hold `=`.
     pub fn parse(text: &str) -> Result<Self> {
-        let pairs = text.split(';').filter(|pair| !pair.trim().is_empty()).map(|pair| {
-            let (key, value) = pair
-                .split_once('=')
-                .with_context(|| format!("CNI_ARGS holds {pair:?}: write KEY=VALUE pairs with ';' between them"))?;
-            Ok((key.trim().to_owned(), value.trim().to_owned()))
-        });
+        let pairs = text
+            .split(';')
+            .filter(|pair| !pair.trim().is_empty())
+            .map(|pair| {
+                let (key, value) = pair.split_once('=').with_context(|| {
+                    format!("CNI_ARGS holds {pair:?}: write KEY=VALUE pairs with ';' between them")
+                })?;
+                Ok((key.trim().to_owned(), value.trim().to_owned()))
+            });
         pairs.collect::<Result<_>>().map(Self)
     }
 
     /// The value of a key, unless it is absent or empty.
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.0.get(key).map(String::as_str).filter(|value| !value.is_empty())
+        self.0
+            .get(key)
+            .map(String::as_str)
+            .filter(|value| !value.is_empty())
     }
 
     /// The pod, if the runtime is a Kubernetes one.
@@ -60,14 +66,28 @@ mod tests {
 
     #[test]
     fn the_last_of_a_repeated_key_counts() {
-        let arguments =
-            Arguments::parse("K8S_POD_NAME=a;K8S_POD_UID=;X=k=v;K8S_POD_NAME=b;K8S_POD_NAMESPACE=n;").unwrap();
-        assert_eq!(arguments.pod(), Some(Pod { namespace: "n".into(), name: "b".into(), uid: None }));
+        let arguments = Arguments::parse(
+            "K8S_POD_NAME=a;K8S_POD_UID=;X=k=v;K8S_POD_NAME=b;K8S_POD_NAMESPACE=n;",
+        )
+        .unwrap();
+        assert_eq!(
+            arguments.pod(),
+            Some(Pod {
+                namespace: "n".into(),
+                name: "b".into(),
+                uid: None
+            })
+        );
         assert_eq!(arguments.get("X"), Some("k=v"));
     }
 
     #[test]
     fn a_pair_without_a_value_is_named() {
-        assert!(Arguments::parse("A=1;oops").unwrap_err().to_string().contains("\"oops\""));
+        assert!(
+            Arguments::parse("A=1;oops")
+                .unwrap_err()
+                .to_string()
+                .contains("\"oops\"")
+        );
     }
 }

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::environment::Verb;
 use crate::{
-    Arguments, Code, Coded, Config, ContainerId, Environment, InterfaceName, NetworkName, NetworkResult, UnknownKeys,
-    Version,
+    Arguments, Code, Coded, Config, ContainerId, Environment, InterfaceName, NetworkName,
+    NetworkResult, UnknownKeys, Version,
 };
 
 /// One interface of one pod.
@@ -23,7 +23,11 @@ pub struct Attachment {
 
 impl Display for Attachment {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} of container {}", self.ifname, self.container_id)
+        write!(
+            formatter,
+            "{} of container {}",
+            self.ifname, self.container_id
+        )
     }
 }
 
@@ -57,30 +61,62 @@ struct Named {
 
 pub(crate) fn version_of(config: &Config) -> Result<Version> {
     let Versioned { version } = config.decode()?;
-    version.map_or(Ok(Version::V0_1_0), |text| Version::parse(&text).code(Code::INCOMPATIBLE_VERSION))
+    version.map_or(Ok(Version::V0_1_0), |text| {
+        Version::parse(&text).code(Code::INCOMPATIBLE_VERSION)
+    })
 }
 
 impl Call {
-    pub(crate) fn new(verb: Verb, environment: Environment, config: Config, stdin: Vec<u8>) -> Result<Self> {
+    pub(crate) fn new(
+        verb: Verb,
+        environment: Environment,
+        config: Config,
+        stdin: Vec<u8>,
+    ) -> Result<Self> {
         let version = version_of(&config)?;
         if version < verb.since() {
             let (verb, since) = (verb.as_str(), verb.since());
-            let message = format!("cniVersion is \"{version}\", which has no {verb}: use {since} or later");
+            let message =
+                format!("cniVersion is \"{version}\", which has no {verb}: use {since} or later");
             return Err(Code::INCOMPATIBLE_VERSION.error(message));
         }
         let Named { name: network } = config.decode()?;
-        let arguments = Arguments::parse(&environment.get("CNI_ARGS").cloned().unwrap_or_default().to_string_lossy());
+        let arguments = Arguments::parse(
+            &environment
+                .get("CNI_ARGS")
+                .cloned()
+                .unwrap_or_default()
+                .to_string_lossy(),
+        );
         // Teardown needs no argument, and must not be held up by one.
-        let arguments =
-            if verb == Verb::Del { arguments.unwrap_or_default() } else { arguments.code(Code::BAD_ENVIRONMENT)? };
-        Ok(Self { environment, version, network, config, arguments, stdin })
+        let arguments = if verb == Verb::Del {
+            arguments.unwrap_or_default()
+        } else {
+            arguments.code(Code::BAD_ENVIRONMENT)?
+        };
+        Ok(Self {
+            environment,
+            version,
+            network,
+            config,
+            arguments,
+            stdin,
+        })
     }
 
     /// The call that the plugin of this name would get for an ADD, with no pod. For checking a config beforehand.
     pub fn rehearsal(plugin: &str, stdin: Vec<u8>) -> Result<Self> {
-        let environment = Environment { invoked_as: plugin.to_owned(), ..Environment::default() };
+        let environment = Environment {
+            invoked_as: plugin.to_owned(),
+            ..Environment::default()
+        };
         let stdin = Config::read_text(stdin.as_slice(), "the config")?;
-        Self::new(Verb::Add, environment, Config::parse(&stdin, "the config")?, stdin)
+        Self::new(
+            Verb::Add,
+            environment,
+            Config::parse(&stdin, "the config")?,
+            stdin,
+        )
     }
 
     /// Whether the executable was started under this file name, as a link with an upstream plugin's name is.
@@ -90,7 +126,9 @@ impl Call {
 
     /// `prevResult`, if the runtime sent one.
     pub fn previous_result(&self) -> Result<Option<NetworkResult>> {
-        self.config.section("prevResult", UnknownKeys::Ignore).code(Code::UNDECODABLE)
+        self.config
+            .section("prevResult", UnknownKeys::Ignore)
+            .code(Code::UNDECODABLE)
     }
 
     /// `prevResult`, for a chained plugin's ADD and for every CHECK.
@@ -109,7 +147,9 @@ impl Call {
         for key in ["cni.dev/valid-attachments", "cni.dev/attachments"] {
             let listed: Option<Vec<Attachment>> = self.config.section(key, UnknownKeys::Ignore)?;
             if listed.is_some() || self.config.as_json().get(key).is_some() {
-                valid.get_or_insert_default().extend(listed.unwrap_or_default());
+                valid
+                    .get_or_insert_default()
+                    .extend(listed.unwrap_or_default());
             }
         }
         Ok(valid)

@@ -55,25 +55,48 @@ pub struct Entry {
 }
 
 /// Notes a finished call. A log that cannot be written costs no pod its network.
-pub(crate) fn append(environment: &Environment, reply: &Result<Option<Value>, Value>, took: Duration) {
+pub(crate) fn append(
+    environment: &Environment,
+    reply: &Result<Option<Value>, Value>,
+    took: Duration,
+) {
     let cut = |text: &str| text.chars().take(LONGEST_TEXT).collect::<String>();
-    let variable = |name: &str| cut(&environment.get(name).cloned().unwrap_or_default().to_string_lossy());
+    let variable = |name: &str| {
+        cut(&environment
+            .get(name)
+            .cloned()
+            .unwrap_or_default()
+            .to_string_lossy())
+    };
     let verb = variable("CNI_COMMAND");
     if (verb != "ADD" && verb != "DEL") || !Path::new(PATH).with_file_name("").exists() {
         return;
     }
-    let result = reply.as_ref().ok().and_then(|result| NetworkResult::deserialize(result.as_ref()?).ok());
+    let result = reply
+        .as_ref()
+        .ok()
+        .and_then(|result| NetworkResult::deserialize(result.as_ref()?).ok());
     let failure = reply.as_ref().err();
     let entry = Entry {
         version: VERSION,
-        time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+        time: SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .as_secs(),
         plugin: environment.invoked_as.clone(),
         verb,
-        pod: Arguments::parse(&variable("CNI_ARGS")).ok().and_then(|arguments| arguments.pod()),
+        pod: Arguments::parse(&variable("CNI_ARGS"))
+            .ok()
+            .and_then(|arguments| arguments.pod()),
         container_id: variable("CNI_CONTAINERID"),
         ifname: variable("CNI_IFNAME"),
         seconds: took.as_secs_f64(),
-        addresses: result.unwrap_or_default().ips.iter().map(|ip| ip.address.to_string()).collect(),
+        addresses: result
+            .unwrap_or_default()
+            .ips
+            .iter()
+            .map(|ip| ip.address.to_string())
+            .collect(),
         declined: Declined::all_in(environment).unwrap_or_default(),
         code: failure.and_then(|failure| Code::deserialize(&failure["code"]).ok()),
         error: failure.and_then(|failure| failure["msg"].as_str()).map(cut),
@@ -85,7 +108,11 @@ pub(crate) fn append(environment: &Environment, reply: &Result<Option<Value>, Va
 }
 
 fn write(path: &Path, entry: &Entry) -> io::Result<()> {
-    let mut file = OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
+    let mut file = OpenOptions::new()
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(path)?;
     file.write_all(format!("{}\n", serde_json::to_string(entry)?).as_bytes())?;
     // Of several calls that find it full, only one may rename it, or a nearly empty log would replace the full one.
     if file.metadata()?.len() > ROTATION_SIZE && file.try_lock().is_ok() && is_at(&file, path) {
@@ -109,13 +136,22 @@ pub struct Follower {
 impl Follower {
     /// Starts at the log's present end.
     pub fn from_end(path: &Path) -> Self {
-        let file = File::open(path).and_then(|mut file| file.seek(SeekFrom::End(0)).map(|_| file)).ok();
-        Self { path: path.to_owned(), file: file.map(BufReader::new), unfinished_line: Vec::new() }
+        let file = File::open(path)
+            .and_then(|mut file| file.seek(SeekFrom::End(0)).map(|_| file))
+            .ok();
+        Self {
+            path: path.to_owned(),
+            file: file.map(BufReader::new),
+            unfinished_line: Vec::new(),
+        }
     }
 
     /// The entries added since the last call. Lines that a full disk cut short are skipped.
     pub fn read(&mut self) -> io::Result<Vec<Entry>> {
-        let is_current = self.file.as_ref().is_some_and(|file| is_at(file.get_ref(), &self.path));
+        let is_current = self
+            .file
+            .as_ref()
+            .is_some_and(|file| is_at(file.get_ref(), &self.path));
         let mut entries = self.drain()?;
         if !is_current {
             self.file = File::open(&self.path).ok().map(BufReader::new);
@@ -131,7 +167,9 @@ impl Follower {
             && file.read_until(b'\n', &mut self.unfinished_line)? > 0
             && self.unfinished_line.ends_with(b"\n")
         {
-            entries.extend(serde_json::from_slice::<Entry>(&std::mem::take(&mut self.unfinished_line)));
+            entries.extend(serde_json::from_slice::<Entry>(&std::mem::take(
+                &mut self.unfinished_line,
+            )));
         }
         Ok(entries)
     }
@@ -152,7 +190,11 @@ mod tests {
         let [released, written] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
         let mut follower = Follower::from_end(released.path());
         fs::write(&released, VERSION_1).unwrap();
-        follower.read().unwrap().iter().for_each(|entry| write(written.path(), entry).unwrap());
+        follower
+            .read()
+            .unwrap()
+            .iter()
+            .for_each(|entry| write(written.path(), entry).unwrap());
         assert_eq!(fs::read_to_string(written).unwrap(), VERSION_1);
     }
 
@@ -160,17 +202,30 @@ mod tests {
     fn the_log_stays_bounded_and_a_follower_misses_no_entry() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("calls.jsonl");
-        let entry = Entry { error: Some("e".repeat(LONGEST_TEXT)), ..sample() };
+        let entry = Entry {
+            error: Some("e".repeat(LONGEST_TEXT)),
+            ..sample()
+        };
         write(&path, &entry).unwrap();
         let (mut follower, mut seen) = (Follower::from_end(&path), Vec::new());
         for time in 1..=7000 {
-            write(&path, &Entry { time, ..entry.clone() }).unwrap();
+            write(
+                &path,
+                &Entry {
+                    time,
+                    ..entry.clone()
+                },
+            )
+            .unwrap();
             if time % 700 == 0 {
                 seen.extend(follower.read().unwrap().iter().map(|entry| entry.time));
             }
         }
         assert_eq!(seen, (1..=7000).collect::<Vec<_>>());
-        let size: u64 = fs::read_dir(&folder).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
+        let size: u64 = fs::read_dir(&folder)
+            .unwrap()
+            .map(|file| file.unwrap().metadata().unwrap().len())
+            .sum();
         assert!(size <= 2 * ROTATION_SIZE + 2000, "{size}");
     }
 }

@@ -22,8 +22,12 @@ impl Declined {
 
     /// Those of a call.
     pub fn all_in(environment: &Environment) -> Result<Vec<Self>> {
-        let Some(text) = environment.get(Self::VARIABLE) else { return Ok(Vec::new()) };
+        let Some(text) = environment.get(Self::VARIABLE) else {
+            return Ok(Vec::new());
+        };
         let parsed = serde_json::from_slice(text.as_encoded_bytes());
-        parsed.with_context(|| format!("{} is {text:?}: unset it", Self::VARIABLE)).code(Code::BAD_ENVIRONMENT)
+        parsed
+            .with_context(|| format!("{} is {text:?}: unset it", Self::VARIABLE))
+            .code(Code::BAD_ENVIRONMENT)
     }
 }

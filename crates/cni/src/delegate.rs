@@ -18,7 +18,9 @@ use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
 use crate::environment::Verb;
-use crate::{Attachment, Call, Code, Coded, Config, Declined, Environment, NetworkResult, UnknownKeys};
+use crate::{
+    Attachment, Call, Code, Coded, Config, Declined, Environment, NetworkResult, UnknownKeys,
+};
 
 /// An IPAM plugin, with the environment and the config that it is to receive.
 #[derive(Clone, Debug)]
@@ -42,7 +44,10 @@ impl TryFrom<String> for PluginName {
     type Error = Error;
 
     fn try_from(name: String) -> Result<Self> {
-        ensure!(!name.contains(['/', '\0']), "name an executable in CNI_PATH, without its folder");
+        ensure!(
+            !name.contains(['/', '\0']),
+            "name an executable in CNI_PATH, without its folder"
+        );
         Ok(Self(name))
     }
 }
@@ -65,26 +70,42 @@ impl Ipam {
     }
 
     /// The IPAM of an earlier call, from its [`Ipam::stdin`], to be run for `attachment`, which has no namespace now.
-    pub fn of_earlier_call(stdin: &[u8], attachment: &Attachment, now: &Environment) -> Result<Option<Self>> {
+    pub fn of_earlier_call(
+        stdin: &[u8],
+        attachment: &Attachment,
+        now: &Environment,
+    ) -> Result<Option<Self>> {
         let mut environment = now.clone();
         environment.variables.extend([
-            ("CNI_CONTAINERID".into(), attachment.container_id.as_str().into()),
+            (
+                "CNI_CONTAINERID".into(),
+                attachment.container_id.as_str().into(),
+            ),
             ("CNI_IFNAME".into(), attachment.ifname.as_str().into()),
             ("CNI_NETNS".into(), "".into()),
             ("CNI_ARGS".into(), "".into()),
         ]);
-        Self::named_in(&Config::parse(stdin, "the saved config")?, environment, stdin.to_vec())
+        Self::named_in(
+            &Config::parse(stdin, "the saved config")?,
+            environment,
+            stdin.to_vec(),
+        )
     }
 
     /// With the `CNI_ARGS` of an earlier call. whereabouts frees nothing unless they name the pod.
     pub fn with_arguments(mut self, arguments: &str) -> Self {
-        self.environment.variables.insert("CNI_ARGS".into(), arguments.into());
+        self.environment
+            .variables
+            .insert("CNI_ARGS".into(), arguments.into());
         self
     }
 
     /// For an ADD that is to give other addresses in place of these. Only Railyard's IPAM heeds it.
     pub fn declining(mut self, declined: &[Declined]) -> Result<Self> {
-        self.environment.variables.insert(Declined::VARIABLE.into(), serde_json::to_string(declined)?.into());
+        self.environment.variables.insert(
+            Declined::VARIABLE.into(),
+            serde_json::to_string(declined)?.into(),
+        );
         Ok(self)
     }
 
@@ -94,13 +115,24 @@ impl Ipam {
     }
 
     fn named_in(config: &Config, environment: Environment, stdin: Vec<u8>) -> Result<Option<Self>> {
-        let Some(section) = config.section::<Section>("ipam", UnknownKeys::Ignore)? else { return Ok(None) };
-        let mut values =
-            config.get("ipam").and_then(|ipam| ipam.as_object()).into_iter().flat_map(|ipam| ipam.values());
+        let Some(section) = config.section::<Section>("ipam", UnknownKeys::Ignore)? else {
+            return Ok(None);
+        };
+        let mut values = config
+            .get("ipam")
+            .and_then(|ipam| ipam.as_object())
+            .into_iter()
+            .flat_map(|ipam| ipam.values());
         match section.r#type {
-            Some(PluginName(name)) => Ok(Some(Self { name, environment, stdin, root: None })),
+            Some(PluginName(name)) => Ok(Some(Self {
+                name,
+                environment,
+                stdin,
+                root: None,
+            })),
             None if values.all(|value| value.is_null() || value == "") => Ok(None),
-            None => Err(Code::INVALID_CONFIG.error("ipam.type is missing: name the IPAM, such as ipam-whereabouts-rs")),
+            None => Err(Code::INVALID_CONFIG
+                .error("ipam.type is missing: name the IPAM, such as ipam-whereabouts-rs")),
         }
     }
 
@@ -117,13 +149,20 @@ impl Ipam {
     /// The first executable of the IPAM's name in `CNI_PATH`.
     pub fn executable(&self) -> Result<PathBuf> {
         self.environment.require(&["CNI_PATH"])?;
-        let folders = self.environment.get("CNI_PATH").cloned().unwrap_or_default();
+        let folders = self
+            .environment
+            .get("CNI_PATH")
+            .cloned()
+            .unwrap_or_default();
         let is_executable = |path: &PathBuf| {
             // Under another root a link leads elsewhere than here.
             (self.root.is_some() && path.is_symlink())
-                || path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+                || path
+                    .metadata()
+                    .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
         };
-        let searched = std::env::split_paths(&folders).filter(|folder| !folder.as_os_str().is_empty());
+        let searched =
+            std::env::split_paths(&folders).filter(|folder| !folder.as_os_str().is_empty());
         searched.map(|folder| folder.join(&self.name)).find(is_executable).ok_or_else(|| {
             Code::INVALID_CONFIG.error(format_args!(
                 "ipam.type is {:?}, and CNI_PATH ({folders:?}) has no such executable: install it, or correct the name",
@@ -136,7 +175,9 @@ impl Ipam {
     pub async fn add(&self) -> Result<NetworkResult> {
         let stdout = self.call(Verb::Add).await?;
         let result = Config::parse(&stdout, "it").and_then(|result| result.decode());
-        result.with_context(|| format!("the result of {} is unreadable", self.name)).code(Code::UNDECODABLE)
+        result
+            .with_context(|| format!("the result of {} is unreadable", self.name))
+            .code(Code::UNDECODABLE)
     }
 
     /// Gives the addresses back.
@@ -161,20 +202,32 @@ impl Ipam {
 
     async fn call(&self, verb: Verb) -> Result<Vec<u8>> {
         let name = &self.name;
-        let output = timeout(Self::TIME_LIMIT, self.run(verb)).await.map_err(|_| {
-            let (verb, seconds) = (verb.as_str(), Self::TIME_LIMIT.as_secs());
-            Code::TRY_LATER
-                .error(format_args!("{name} did not answer {verb} in {seconds} s: check its store, and try again"))
-        })??;
+        let output = timeout(Self::TIME_LIMIT, self.run(verb))
+            .await
+            .map_err(|_| {
+                let (verb, seconds) = (verb.as_str(), Self::TIME_LIMIT.as_secs());
+                Code::TRY_LATER.error(format_args!(
+                    "{name} did not answer {verb} in {seconds} s: check its store, and try again"
+                ))
+            })??;
         if output.status.success() {
             return Ok(output.stdout);
         }
         Err(match serde_json::from_slice(&output.stdout) {
-            Ok(Refusal { code, msg, details: None }) => code.error(format_args!("{name}: {msg}")),
-            Ok(Refusal { code, msg, details: Some(details) }) => code.error(format_args!("{name}: {msg}; {details}")),
-            Err(_) => {
-                Code::INTERNAL.error(format_args!("{name} failed ({}) without a CNI error: see its log", output.status))
-            }
+            Ok(Refusal {
+                code,
+                msg,
+                details: None,
+            }) => code.error(format_args!("{name}: {msg}")),
+            Ok(Refusal {
+                code,
+                msg,
+                details: Some(details),
+            }) => code.error(format_args!("{name}: {msg}; {details}")),
+            Err(_) => Code::INTERNAL.error(format_args!(
+                "{name} failed ({}) without a CNI error: see its log",
+                output.status
+            )),
         })
     }
 
@@ -182,18 +235,35 @@ impl Ipam {
         let mut child = self.spawn(verb).await?;
         let mut pipe = child.stdin.take().context("the IPAM has no stdin")?;
         // An IPAM that fails early does not read its stdin, and its own answer says more than a broken pipe.
-        let (_, output) = tokio::join!(async move { pipe.write_all(&self.stdin).await }, child.wait_with_output());
-        output.with_context(|| format!("cannot read the answer of {}", self.name)).code(Code::IO)
+        let (_, output) = tokio::join!(
+            async move { pipe.write_all(&self.stdin).await },
+            child.wait_with_output()
+        );
+        output
+            .with_context(|| format!("cannot read the answer of {}", self.name))
+            .code(Code::IO)
     }
 
     async fn spawn(&self, verb: Verb) -> Result<Child> {
         let executable = self.executable()?;
         let mut command = Command::new(&executable);
-        command.env_clear().envs(&self.environment.variables).env("CNI_COMMAND", verb.as_str());
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::inherit()).kill_on_drop(true);
-        let root = self.root.as_ref().map(|root| CString::new(root.as_os_str().as_bytes())).transpose()?;
+        command
+            .env_clear()
+            .envs(&self.environment.variables)
+            .env("CNI_COMMAND", verb.as_str());
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::inherit())
+            .kill_on_drop(true);
+        let root = self
+            .root
+            .as_ref()
+            .map(|root| CString::new(root.as_os_str().as_bytes()))
+            .transpose()?;
         let prepare = move || {
-            root.as_deref().map_or(Ok(()), |root| chroot(root).and_then(|()| chdir(c"/")))?;
+            root.as_deref()
+                .map_or(Ok(()), |root| chroot(root).and_then(|()| chdir(c"/")))?;
             // An IPAM that outlived a killed plugin could take an address after the runtime's DEL.
             Ok(set_pdeathsig(Signal::SIGKILL)?)
         };
@@ -202,9 +272,13 @@ impl Ipam {
         loop {
             match command.spawn() {
                 // An installer is still writing the file.
-                Err(error) if error.kind() == ErrorKind::ExecutableFileBusy => sleep(Duration::from_millis(50)).await,
+                Err(error) if error.kind() == ErrorKind::ExecutableFileBusy => {
+                    sleep(Duration::from_millis(50)).await
+                }
                 spawned => {
-                    return spawned.with_context(|| format!("cannot run {}", executable.display())).code(Code::IO);
+                    return spawned
+                        .with_context(|| format!("cannot run {}", executable.display()))
+                        .code(Code::IO);
                 }
             }
         }

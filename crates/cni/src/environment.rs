@@ -54,7 +54,10 @@ impl FromStr for Verb {
 
     fn from_str(text: &str) -> Result<Self> {
         let verbs = [Self::Add, Self::Del, Self::Check, Self::Gc, Self::Status];
-        verbs.into_iter().find(|verb| verb.as_str() == text).context("use ADD, DEL, CHECK, GC, STATUS or VERSION")
+        verbs
+            .into_iter()
+            .find(|verb| verb.as_str() == text)
+            .context("use ADD, DEL, CHECK, GC, STATUS or VERSION")
     }
 }
 
@@ -62,32 +65,58 @@ impl Environment {
     /// This process's own.
     pub fn current() -> Self {
         let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
-        let invoked_as = program.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Self { invoked_as, variables: std::env::vars_os().collect() }
+        let invoked_as = program
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned();
+        Self {
+            invoked_as,
+            variables: std::env::vars_os().collect(),
+        }
     }
 
     /// A variable's value, unless it is unset or empty.
     pub fn get(&self, name: &str) -> Option<&OsString> {
-        self.variables.get(&OsString::from(name)).filter(|value| !value.is_empty())
+        self.variables
+            .get(&OsString::from(name))
+            .filter(|value| !value.is_empty())
     }
 
     /// Names all that are missing at once, so that a caller needs one more try and not three.
     pub(crate) fn require(&self, names: &[&str]) -> Result<()> {
-        let missing: Vec<&str> = names.iter().copied().filter(|name| self.get(name).is_none()).collect();
+        let missing: Vec<&str> = names
+            .iter()
+            .copied()
+            .filter(|name| self.get(name).is_none())
+            .collect();
         if missing.is_empty() {
             return Ok(());
         }
-        Err(Code::BAD_ENVIRONMENT.error(format_args!("required variables are empty: set {}", missing.join(", "))))
+        Err(Code::BAD_ENVIRONMENT.error(format_args!(
+            "required variables are empty: set {}",
+            missing.join(", ")
+        )))
     }
 
     pub(crate) fn parse<T: FromStr<Err = Error>>(&self, name: &str) -> Result<T> {
-        let text = self.get(name).cloned().unwrap_or_default().to_string_lossy().into_owned();
-        text.parse().with_context(|| format!("{name} is {text:?}")).code(Code::BAD_ENVIRONMENT)
+        let text = self
+            .get(name)
+            .cloned()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned();
+        text.parse()
+            .with_context(|| format!("{name} is {text:?}"))
+            .code(Code::BAD_ENVIRONMENT)
     }
 
     pub(crate) fn attachment(&self) -> Result<Attachment> {
         self.require(&["CNI_CONTAINERID", "CNI_IFNAME"])?;
-        Ok(Attachment { container_id: self.parse("CNI_CONTAINERID")?, ifname: self.parse("CNI_IFNAME")? })
+        Ok(Attachment {
+            container_id: self.parse("CNI_CONTAINERID")?,
+            ifname: self.parse("CNI_IFNAME")?,
+        })
     }
 
     pub(crate) fn has_unusable_ifname(&self) -> bool {
@@ -98,9 +127,11 @@ impl Environment {
     pub(crate) fn pod_namespace(&self) -> Option<&Path> {
         let path = Path::new(self.get("CNI_NETNS")?);
         let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-        let is_own = identity(path).is_some_and(|pod| Some(pod) == identity(Path::new("/proc/self/ns/net")));
-        let overridden =
-            self.get("CNI_NETNS_OVERRIDE").is_some_and(|flag| flag == "1" || flag.eq_ignore_ascii_case("true"));
+        let is_own =
+            identity(path).is_some_and(|pod| Some(pod) == identity(Path::new("/proc/self/ns/net")));
+        let overridden = self
+            .get("CNI_NETNS_OVERRIDE")
+            .is_some_and(|flag| flag == "1" || flag.eq_ignore_ascii_case("true"));
         (!is_own || overridden).then_some(path)
     }
 }

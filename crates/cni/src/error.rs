@@ -39,12 +39,17 @@ impl Code {
 
     /// An error of this kind.
     pub fn error(self, message: impl Display) -> anyhow::Error {
-        anyhow::Error::new(Failure { code: self, message: message.to_string() })
+        anyhow::Error::new(Failure {
+            code: self,
+            message: message.to_string(),
+        })
     }
 
     /// The kind of an error, through any context added since; [`Code::INTERNAL`] if it was given none.
     pub fn of(error: &anyhow::Error) -> Self {
-        error.downcast_ref::<Failure>().map_or(Self::INTERNAL, |failure| failure.code)
+        error
+            .downcast_ref::<Failure>()
+            .map_or(Self::INTERNAL, |failure| failure.code)
     }
 }
 
@@ -85,8 +90,14 @@ mod tests {
 
     #[test]
     fn a_code_survives_added_context() {
-        let error = Err::<(), _>(anyhow!("busy")).code(Code::TRY_LATER).context("locking").unwrap_err();
-        assert_eq!((Code::of(&error), format!("{error:#}")), (Code::TRY_LATER, "locking: busy".into()));
+        let error = Err::<(), _>(anyhow!("busy"))
+            .code(Code::TRY_LATER)
+            .context("locking")
+            .unwrap_err();
+        assert_eq!(
+            (Code::of(&error), format!("{error:#}")),
+            (Code::TRY_LATER, "locking: busy".into())
+        );
     }
 
     #[test]

@@ -22,7 +22,8 @@ mod version;
 pub use arguments::{Arguments, Pod};
 pub use call::{Attachment, Call};
 pub use config::{
-    COMMON_KEYS, Config, IgnoredKey, UnknownKeys, decode_noting, decode_strictly, key_meant, syntax_error,
+    COMMON_KEYS, Config, IgnoredKey, UnknownKeys, decode_noting, decode_strictly, key_meant,
+    syntax_error,
 };
 pub use declined::Declined;
 pub use delegate::Ipam;

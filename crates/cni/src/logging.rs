@@ -9,21 +9,39 @@ use log::LevelFilter;
 use nix::fcntl::OFlag;
 
 /// The libraries' debug lines could hold a credential, so only these crates' lines follow the configured level.
-const OUR_CRATES: [&str; 7] = ["addresses", "cni", "ipam_whereabouts_rs", "netlink", "sandbox", "topology", "vf"];
+const OUR_CRATES: [&str; 7] = [
+    "addresses",
+    "cni",
+    "ipam_whereabouts_rs",
+    "netlink",
+    "sandbox",
+    "topology",
+    "vf",
+];
 
 /// Starts the log; later calls do nothing. A file that cannot be opened costs no pod its network: stderr serves.
 pub fn start(level: LevelFilter, file: Option<&Path>) {
     let mut builder = Builder::new();
-    builder.filter_level(level.min(LevelFilter::Warn)).format_timestamp_millis();
+    builder
+        .filter_level(level.min(LevelFilter::Warn))
+        .format_timestamp_millis();
     for name in OUR_CRATES {
         builder.filter_module(name, level);
     }
     if let Some(path) = file {
         // Logs are often kept in /tmp, where anyone could have put a link or a pipe under that name.
         let flags = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
-        match OpenOptions::new().append(true).create(true).mode(0o600).custom_flags(flags.bits()).open(path) {
+        match OpenOptions::new()
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .custom_flags(flags.bits())
+            .open(path)
+        {
             Ok(file) => _ = builder.target(Target::Pipe(Box::new(file))),
-            Err(error) => eprintln!("cannot open the log file {path:?} ({error}): logging to stderr"),
+            Err(error) => {
+                eprintln!("cannot open the log file {path:?} ({error}): logging to stderr")
+            }
         }
     }
     _ = builder.try_init();

@@ -65,19 +65,30 @@ const LONGEST_IDENTIFIER: usize = 255;
 const LONGEST_INTERFACE_NAME: usize = 15;
 
 fn check_identifier(text: &str) -> Result<()> {
-    ensure!(text.len() <= LONGEST_IDENTIFIER, "use at most {LONGEST_IDENTIFIER} characters");
+    ensure!(
+        text.len() <= LONGEST_IDENTIFIER,
+        "use at most {LONGEST_IDENTIFIER} characters"
+    );
     ensure!(
         text.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && text.chars().all(|character| character.is_ascii_alphanumeric() || "_.-".contains(character)),
+            && text
+                .chars()
+                .all(|character| character.is_ascii_alphanumeric() || "_.-".contains(character)),
         "use letters, digits, '_', '.' and '-', and start with a letter or a digit"
     );
     Ok(())
 }
 
 fn check_interface_name(text: &str) -> Result<()> {
-    ensure!((1..=LONGEST_INTERFACE_NAME).contains(&text.len()), "use 1 to {LONGEST_INTERFACE_NAME} bytes");
+    ensure!(
+        (1..=LONGEST_INTERFACE_NAME).contains(&text.len()),
+        "use 1 to {LONGEST_INTERFACE_NAME} bytes"
+    );
     // `all` and `default` would reach every link's settings under /proc/sys/net.
-    ensure!(![".", "..", "all", "default"].contains(&text), "the kernel reserves that name; use another, such as net1");
+    ensure!(
+        ![".", "..", "all", "default"].contains(&text),
+        "the kernel reserves that name; use another, such as net1"
+    );
     // The kernel would take `%d` as a pattern and give the link another name.
     ensure!(
         !text.contains(|character: char| "/:%".contains(character)
@@ -94,7 +105,16 @@ mod tests {
 
     #[test]
     fn an_identifier_cannot_leave_its_folder() {
-        for bad in ["", "..", "../x", "a/b", "-a", "a b", "a\n", &"a".repeat(256)] {
+        for bad in [
+            "",
+            "..",
+            "../x",
+            "a/b",
+            "-a",
+            "a b",
+            "a\n",
+            &"a".repeat(256),
+        ] {
             assert!(bad.parse::<ContainerId>().is_err(), "{bad:?}");
         }
         assert_eq!("A1_.-".parse::<NetworkName>().unwrap().as_str(), "A1_.-");
@@ -102,7 +122,18 @@ mod tests {
 
     #[test]
     fn an_interface_name_is_one_that_the_kernel_keeps_as_it_is() {
-        for bad in ["", ".", "..", "all", "default", "a/b", "a:1", "a b", "net%d", "sixteen-letters!"] {
+        for bad in [
+            "",
+            ".",
+            "..",
+            "all",
+            "default",
+            "a/b",
+            "a:1",
+            "a b",
+            "net%d",
+            "sixteen-letters!",
+        ] {
             assert!(bad.parse::<InterfaceName>().is_err(), "{bad:?}");
         }
         for good in ["net1", "rail0.100", "fifteen-letters"] {

@@ -29,7 +29,12 @@ pub trait Plugin {
     const AWAITS: bool = true;
 
     /// Sets the attachment up, in the namespace at `netns`.
-    async fn add(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<NetworkResult>;
+    async fn add(
+        &self,
+        call: &Call,
+        attachment: &Attachment,
+        netns: &Path,
+    ) -> Result<NetworkResult>;
 
     /// Undoes whatever is left of the attachment. `netns` may be absent, gone or a plain file.
     async fn del(&self, call: &Call, attachment: &Attachment, netns: Option<&Path>) -> Result<()>;
@@ -47,16 +52,29 @@ pub trait Plugin {
 }
 
 /// Serves one call. Either side of the result is what belongs on stdout; an error also means a failing exit status.
-pub async fn serve<P: Plugin>(plugin: &P, environment: Environment, stdin: impl Read) -> Result<Option<Value>, Value> {
-    if environment.get("CNI_COMMAND").is_some_and(|command| command == "VERSION") {
+pub async fn serve<P: Plugin>(
+    plugin: &P,
+    environment: Environment,
+    stdin: impl Read,
+) -> Result<Option<Value>, Value> {
+    if environment
+        .get("CNI_COMMAND")
+        .is_some_and(|command| command == "VERSION")
+    {
         let supported = Version::ALL.map(Version::as_str);
-        return Ok(Some(json!({"cniVersion": Version::LATEST.as_str(), "supportedVersions": supported})));
+        return Ok(Some(
+            json!({"cniVersion": Version::LATEST.as_str(), "supportedVersions": supported}),
+        ));
     }
     let mut version = Version::LATEST;
     let outcome = async {
         let verb = environment.parse("CNI_COMMAND")?;
         let bytes = Config::read_text(stdin, STDIN)?;
-        let config = if verb == Verb::Del { Config::parse_for_teardown } else { Config::parse }(&bytes, STDIN)?;
+        let config = if verb == Verb::Del {
+            Config::parse_for_teardown
+        } else {
+            Config::parse
+        }(&bytes, STDIN)?;
         version = version_of(&config)?;
         dispatch(plugin, verb, &Call::new(verb, environment, config, bytes)?).await
     };
@@ -93,8 +111,20 @@ async fn dispatch<P: Plugin>(plugin: &P, verb: Verb, call: &Call) -> Result<Opti
         }
         // No ADD took such a name, and a pod's author chooses it: to refuse would keep the pod from ever ending.
         Verb::Del if environment.has_unusable_ifname() => {}
-        Verb::Del => plugin.del(call, &environment.attachment()?, environment.pod_namespace()).await?,
-        Verb::Gc => plugin.gc(call, call.valid_attachments()?.as_deref()).await?,
+        Verb::Del => {
+            plugin
+                .del(
+                    call,
+                    &environment.attachment()?,
+                    environment.pod_namespace(),
+                )
+                .await?
+        }
+        Verb::Gc => {
+            plugin
+                .gc(call, call.valid_attachments()?.as_deref())
+                .await?
+        }
         Verb::Status => plugin.status(call).await?,
     }
     Ok(None)

@@ -25,7 +25,10 @@ pub fn run<P: Plugin>(plugin: &P) -> ! {
     let environment = Environment::current();
     if environment.get("CNI_COMMAND").is_none() {
         let versions = Version::ALL.map(Version::as_str).join(", ");
-        eprintln!("{}\nA container runtime calls it. CNI protocol versions supported: {versions}", P::ABOUT);
+        eprintln!(
+            "{}\nA container runtime calls it. CNI protocol versions supported: {versions}",
+            P::ABOUT
+        );
         process::exit(0);
     }
     LazyLock::force(&STARTED);
@@ -46,7 +49,9 @@ pub fn run<P: Plugin>(plugin: &P) -> ! {
 /// By a signal: no timer on the runtime could interrupt a stdin that never ends, and a thread slows a short call.
 fn limit_time(limit: Duration) -> Result<()> {
     let seconds = limit.as_secs().try_into()?;
-    let error = Code::TRY_LATER.error(format_args!("gave up after {seconds} s: send DEL, then try again"));
+    let error = Code::TRY_LATER.error(format_args!(
+        "gave up after {seconds} s: send DEL, then try again"
+    ));
     TIMEOUT_REPLY.get_or_init(|| format!("{}\n", error_json(&error, Version::LATEST)));
     // SAFETY: the handler touches only atomics and text that is already there, and calls only `write` and `_exit`.
     unsafe { signal(Signal::SIGALRM, SigHandler::Handler(give_up)) }?;
@@ -56,7 +61,10 @@ fn limit_time(limit: Duration) -> Result<()> {
 }
 
 extern "C" fn give_up(_: libc::c_int) {
-    let reply = TIMEOUT_REPLY.get().filter(|_| !IS_ANSWERED.swap(true, Ordering::SeqCst)).map_or("", String::as_str);
+    let reply = TIMEOUT_REPLY
+        .get()
+        .filter(|_| !IS_ANSWERED.swap(true, Ordering::SeqCst))
+        .map_or("", String::as_str);
     // SAFETY: both are safe in a signal handler, and `reply` is valid for its length.
     unsafe {
         libc::write(libc::STDOUT_FILENO, reply.as_ptr().cast(), reply.len());

@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 /// The look of an IP address. Whether it is one, only a parser can say.
 pub const ADDRESS: &str = r"^ *([0-9]+(\.[0-9]+){3}|[0-9a-fA-F]*:[0-9a-fA-F:.]+)? *$";
 /// The look of an address with its prefix length.
-pub const CIDR: &str =
-    r"^ *([0-9.]+/([12]?[0-9]|3[0-2])|[0-9a-fA-F]*:[0-9a-fA-F:.]+/([1-9]?[0-9]|1[01][0-9]|12[0-8]))? *$";
+pub const CIDR: &str = r"^ *([0-9.]+/([12]?[0-9]|3[0-2])|[0-9a-fA-F]*:[0-9a-fA-F:.]+/([1-9]?[0-9]|1[01][0-9]|12[0-8]))? *$";
 /// A path from the root.
 pub const ABSOLUTE_PATH: &str = "^(/|$)";
 
@@ -23,8 +22,16 @@ pub fn of<T: JsonSchema>() -> Schema {
         for key in ["title", "format", "default"] {
             part.remove(key);
         }
-        let required = part.get("required").and_then(Value::as_array).cloned().unwrap_or_default();
-        let keys = part.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten();
+        let required = part
+            .get("required")
+            .and_then(Value::as_array)
+            .cloned()
+            .unwrap_or_default();
+        let keys = part
+            .get_mut("properties")
+            .and_then(Value::as_object_mut)
+            .into_iter()
+            .flatten();
         for (_, value) in keys.filter(|(key, _)| !required.contains(&json!(key))) {
             if let Some(kind @ Value::String(_)) = value.get_mut("type") {
                 *kind = json!([kind, "null"]);

@@ -19,8 +19,15 @@ pub enum Version {
 
 impl Version {
     /// Every version that the plugins speak, oldest first.
-    pub const ALL: [Self; 7] =
-        [Self::V0_1_0, Self::V0_2_0, Self::V0_3_0, Self::V0_3_1, Self::V0_4_0, Self::V1_0_0, Self::V1_1_0];
+    pub const ALL: [Self; 7] = [
+        Self::V0_1_0,
+        Self::V0_2_0,
+        Self::V0_3_0,
+        Self::V0_3_1,
+        Self::V0_4_0,
+        Self::V1_0_0,
+        Self::V1_1_0,
+    ];
     /// The newest of them.
     pub const LATEST: Self = Self::V1_1_0;
 
@@ -42,7 +49,12 @@ impl Version {
         Self::ALL
             .into_iter()
             .find(|version| version.as_str() == text)
-            .with_context(|| format!("cniVersion is {text:?}: use one of {}", Self::ALL.map(Self::as_str).join(", ")))
+            .with_context(|| {
+                format!(
+                    "cniVersion is {text:?}: use one of {}",
+                    Self::ALL.map(Self::as_str).join(", ")
+                )
+            })
     }
 }
 

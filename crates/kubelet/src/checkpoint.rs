@@ -54,13 +54,23 @@ impl Entry {
 
     /// The device plugin's answer for all of them.
     pub fn allocation(&self) -> Result<Allocation> {
-        Ok(Allocation::decode(&*BASE64_STANDARD.decode(self.alloc_resp.as_deref().unwrap_or_default())?)?)
+        Ok(Allocation::decode(
+            &*BASE64_STANDARD.decode(self.alloc_resp.as_deref().unwrap_or_default())?,
+        )?)
     }
 }
 
 /// Every entry. Those of an ended pod stay until the next pod is given a device.
 pub fn read(kubelet_dir: &Path) -> Result<Vec<Entry>> {
     let path = kubelet_dir.join(FILE);
-    let read = || anyhow::Ok(serde_json::from_slice::<Checkpoint>(&fs::read(&path)?)?.data.pod_device_entries);
-    Ok(read().with_context(|| format!("cannot read {path:?}"))?.unwrap_or_default())
+    let read = || {
+        anyhow::Ok(
+            serde_json::from_slice::<Checkpoint>(&fs::read(&path)?)?
+                .data
+                .pod_device_entries,
+        )
+    };
+    Ok(read()
+        .with_context(|| format!("cannot read {path:?}"))?
+        .unwrap_or_default())
 }

@@ -38,7 +38,9 @@ pub struct List<T: Message + Default + Debug> {
 
 impl<T: Message + Default + Debug> FromIterator<T> for List<T> {
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
-        Self { items: items.into_iter().collect() }
+        Self {
+            items: items.into_iter().collect(),
+        }
     }
 }
 
@@ -142,7 +144,15 @@ pub struct ContainerDevices {
 impl PodResources {
     /// Each device of each of its containers, after the name of its resource.
     pub fn devices(&self) -> impl Iterator<Item = (&str, &str)> {
-        let groups = self.containers.iter().flat_map(|container| &container.devices);
-        groups.flat_map(|group| group.device_ids.iter().map(|id| (group.resource_name.as_str(), id.as_str())))
+        let groups = self
+            .containers
+            .iter()
+            .flat_map(|container| &container.devices);
+        groups.flat_map(|group| {
+            group
+                .device_ids
+                .iter()
+                .map(|id| (group.resource_name.as_str(), id.as_str()))
+        })
     }
 }

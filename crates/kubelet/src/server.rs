@@ -52,21 +52,41 @@ pub async fn serve(listener: UnixListener, plugin: Arc<impl DevicePlugin>) -> In
             let plugin = Arc::clone(&plugin);
             async move { Ok::<_, Infallible>(route(plugin, request).await) }
         });
-        connections.spawn(http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service));
+        connections.spawn(
+            http2::Builder::new(TokioExecutor::new())
+                .serve_connection(TokioIo::new(stream), service),
+        );
     }
 }
 
-async fn route(plugin: Arc<impl DevicePlugin>, request: http::Request<Incoming>) -> http::Response<Body> {
+async fn route(
+    plugin: Arc<impl DevicePlugin>,
+    request: http::Request<Incoming>,
+) -> http::Response<Body> {
     let (plugin, path) = (&*plugin, request.uri().path());
     if path == Method::OPTIONS.0 {
-        let options = Options { pre_start_required: true, get_preferred_allocation_available: true };
+        let options = Options {
+            pre_start_required: true,
+            get_preferred_allocation_available: true,
+        };
         answer(request, |(): ()| ready(Ok(options))).await
     } else if path == Method::LIST_AND_WATCH.0 {
-        let lists = |_: Request<()>| ready(Ok(Response::new(plugin.devices().map(|items| Ok(List { items })))));
-        Grpc::new(ProstCodec::default()).server_streaming(service_fn(lists), request).await
+        let lists = |_: Request<()>| {
+            ready(Ok(Response::new(
+                plugin.devices().map(|items| Ok(List { items })),
+            )))
+        };
+        Grpc::new(ProstCodec::default())
+            .server_streaming(service_fn(lists), request)
+            .await
     } else if path == Method::PREFER.0 {
-        let each = |choice: &Choice| Ids { ids: plugin.prefer(choice) };
-        answer(request, |asked: List<Choice>| ready(Ok(List::from_iter(asked.items.iter().map(each))))).await
+        let each = |choice: &Choice| Ids {
+            ids: plugin.prefer(choice),
+        };
+        answer(request, |asked: List<Choice>| {
+            ready(Ok(List::from_iter(asked.items.iter().map(each))))
+        })
+        .await
     } else if path == Method::ALLOCATE.0 {
         answer(request, |asked: List<Ids>| allocate_each(plugin, asked)).await
     } else if path == Method::PRE_START.0 {
@@ -76,7 +96,10 @@ async fn route(plugin: Arc<impl DevicePlugin>, request: http::Request<Incoming>)
     }
 }
 
-async fn allocate_each(plugin: &impl DevicePlugin, containers: List<Ids>) -> Result<List<Allocation>> {
+async fn allocate_each(
+    plugin: &impl DevicePlugin,
+    containers: List<Ids>,
+) -> Result<List<Allocation>> {
     let mut items = Vec::new();
     for container in containers.items {
         items.push(plugin.allocate(&container.ids).await?);
@@ -84,7 +107,10 @@ async fn allocate_each(plugin: &impl DevicePlugin, containers: List<Ids>) -> Res
     Ok(List { items })
 }
 
-async fn answer<Q, A, F>(request: http::Request<Incoming>, work: impl Fn(Q) -> F) -> http::Response<Body>
+async fn answer<Q, A, F>(
+    request: http::Request<Incoming>,
+    work: impl Fn(Q) -> F,
+) -> http::Response<Body>
 where
     Q: Message + Default + 'static,
     A: Message + 'static,
@@ -92,7 +118,14 @@ where
 {
     let method = service_fn(|request: Request<Q>| {
         let outcome = work(request.into_inner());
-        async { outcome.await.map(Response::new).map_err(|error| Status::failed_precondition(format!("{error:#}"))) }
+        async {
+            outcome
+                .await
+                .map(Response::new)
+                .map_err(|error| Status::failed_precondition(format!("{error:#}")))
+        }
     });
-    Grpc::new(ProstCodec::default()).unary(method, request).await
+    Grpc::new(ProstCodec::default())
+        .unary(method, request)
+        .await
 }

@@ -5,7 +5,9 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
 use netlink_packet_route::RouteNetlinkMessage::{GetAddress, NewAddress};
-use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
+use netlink_packet_route::address::{
+    AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope,
+};
 use rtnetlink::AddressMessageBuilder;
 use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 
@@ -34,19 +36,24 @@ impl Netlink {
     pub fn addresses_of(&self, link: u32) -> Result<Vec<Address>> {
         let mut query = AddressMessage::default();
         query.header.index = link;
-        let replies: Vec<AddressMessage> = self.list(GetAddress(query)).context("cannot list addresses")?;
+        let replies: Vec<AddressMessage> = self
+            .list(GetAddress(query))
+            .context("cannot list addresses")?;
         Ok(replies.iter().filter_map(address_in).collect())
     }
 
     /// Gives a link an address. An IPv6 one skips duplicate detection, so that it can be used at once.
     pub fn add_address(&self, link: u32, address: IpNetwork) -> Result<()> {
         let request = match address {
-            IpNetwork::V4(v4) => {
-                AddressMessageBuilder::<Ipv4Addr>::new().index(link).address(v4.ip(), v4.prefix()).build()
-            }
+            IpNetwork::V4(v4) => AddressMessageBuilder::<Ipv4Addr>::new()
+                .index(link)
+                .address(v4.ip(), v4.prefix())
+                .build(),
             IpNetwork::V6(v6) => {
-                let mut request =
-                    AddressMessageBuilder::<Ipv6Addr>::new().index(link).address(v6.ip(), v6.prefix()).build();
+                let mut request = AddressMessageBuilder::<Ipv6Addr>::new()
+                    .index(link)
+                    .address(v6.ip(), v6.prefix())
+                    .build();
                 request.header.flags = AddressHeaderFlags::Nodad;
                 request
             }
@@ -69,5 +76,10 @@ fn address_in(message: &AddressMessage) -> Option<Address> {
     let address = IpNetwork::new(local.or(peer)?, message.header.prefix_len).ok()?;
     let is_global = message.header.scope == AddressScope::Universe;
     let is_permanent = message.header.flags.contains(AddressHeaderFlags::Permanent);
-    Some(Address { link: message.header.index, address, is_global, is_permanent })
+    Some(Address {
+        link: message.header.index,
+        address,
+        is_global,
+        is_permanent,
+    })
 }

@@ -12,8 +12,9 @@ use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, setsockopt, sockopt};
 use nix::sys::time::TimeVal;
 use rtnetlink::packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_ALIGNTO, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
-    NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable, NlasIterator,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_ALIGNTO, NLMSG_DONE, NLMSG_ERROR,
+    NetlinkBuffer, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+    NlasIterator,
 };
 use rtnetlink::sys::{Socket, SocketAddr};
 
@@ -35,7 +36,12 @@ pub struct KernelError {
 
 impl Display for KernelError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} ({:?})", self.explanation.as_deref().unwrap_or(self.errno.desc()), self.errno)
+        write!(
+            formatter,
+            "{} ({:?})",
+            self.explanation.as_deref().unwrap_or(self.errno.desc()),
+            self.errno
+        )
     }
 }
 
@@ -43,7 +49,9 @@ impl std::error::Error for KernelError {}
 
 /// The kernel's error number behind an error, if the kernel refused.
 pub fn errno_of(error: &anyhow::Error) -> Option<Errno> {
-    error.downcast_ref::<KernelError>().map(|refusal| refusal.errno)
+    error
+        .downcast_ref::<KernelError>()
+        .map(|refusal| refusal.errno)
 }
 
 /// Turns one kind of refusal into `None`.
@@ -73,7 +81,8 @@ impl Replies {
     /// Takes a datagram's messages for the request with this number, and says whether the last has come.
     pub fn read(&mut self, mut datagram: &[u8], sequence: u32) -> Result<bool> {
         while !datagram.is_empty() {
-            let message = NetlinkBuffer::new_checked(datagram).context("the kernel's reply is cut short")?;
+            let message =
+                NetlinkBuffer::new_checked(datagram).context("the kernel's reply is cut short")?;
             let length = (message.length() as usize).next_multiple_of(NLMSG_ALIGNTO.into());
             datagram = datagram.get(length..).unwrap_or_default();
             if message.sequence_number() != sequence {
@@ -100,7 +109,10 @@ impl Channel {
         socket.set_cap_ack(true)?;
         socket.set_netlink_get_strict_chk(true)?;
         setsockopt(&socket, sockopt::ReceiveTimeout, &REPLY_TIMEOUT)?;
-        Ok(Self { socket, sequence: Cell::new(0) })
+        Ok(Self {
+            socket,
+            sequence: Cell::new(0),
+        })
     }
 
     /// Sends one request, and returns the payloads that came before its acknowledgement.
@@ -111,7 +123,9 @@ impl Channel {
 
     /// Sends a question that has one answer.
     pub fn get(&self, message: impl NetlinkSerializable) -> Result<Vec<u8>> {
-        self.request(message, 0)?.pop().context("the kernel's reply is empty")
+        self.request(message, 0)?
+            .pop()
+            .context("the kernel's reply is empty")
     }
 
     /// Returns the payloads of a dump during which nothing changed.
@@ -135,18 +149,26 @@ impl Channel {
         request.finalize();
         let mut bytes = vec![0; request.buffer_len()];
         request.serialize(&mut bytes);
-        self.socket.send_to(&bytes, &SocketAddr::new(0, 0), 0).context("cannot send to the kernel")?;
+        self.socket
+            .send_to(&bytes, &SocketAddr::new(0, 0), 0)
+            .context("cannot send to the kernel")?;
         Ok(())
     }
 
     fn receive(&self) -> Result<Replies> {
         let mut replies = Replies::default();
-        while !replies.read(&self.next_datagram().context("no reply from the kernel")?, self.sequence.get())? {}
+        while !replies.read(
+            &self.next_datagram().context("no reply from the kernel")?,
+            self.sequence.get(),
+        )? {}
         Ok(replies)
     }
 
     fn next_datagram(&self) -> std::io::Result<Vec<u8>> {
-        let size = self.socket.recv(&mut &mut [0_u8; 0][..], (MsgFlags::MSG_PEEK | MsgFlags::MSG_TRUNC).bits())?;
+        let size = self.socket.recv(
+            &mut &mut [0_u8; 0][..],
+            (MsgFlags::MSG_PEEK | MsgFlags::MSG_TRUNC).bits(),
+        )?;
         let mut datagram = Vec::with_capacity(size.max(DUMP_DATAGRAM));
         self.socket.recv(&mut datagram, 0)?;
         Ok(datagram)
@@ -162,18 +184,27 @@ impl AsFd for Channel {
 /// Reads a closing message: a code, `echoed` bytes of the request, then the kernel's explanation.
 fn verdict(payload: &[u8], echoed: usize) -> Result<()> {
     // RDMA netlink closes a dump with no code at all.
-    let Some((code, rest)) = payload.split_first_chunk() else { return Ok(()) };
+    let Some((code, rest)) = payload.split_first_chunk() else {
+        return Ok(());
+    };
     let code = i32::from_ne_bytes(*code);
     if code >= 0 {
         return Ok(());
     }
-    let mut attributes = NlasIterator::new(rest.get(echoed..).unwrap_or_default()).map_while(Result::ok);
+    let mut attributes =
+        NlasIterator::new(rest.get(echoed..).unwrap_or_default()).map_while(Result::ok);
     let explanation = attributes.find(|attribute| attribute.kind() == EXPLANATION_ATTRIBUTE);
     let explanation = explanation.map(|attribute| text_of(attribute.value()));
-    Err(KernelError { errno: Errno::from_raw(code.saturating_neg()), explanation }.into())
+    Err(KernelError {
+        errno: Errno::from_raw(code.saturating_neg()),
+        explanation,
+    }
+    .into())
 }
 
 /// A string attribute's text, whatever bytes the kernel let someone put there.
 pub(crate) fn text_of(value: &[u8]) -> String {
-    String::from_utf8_lossy(value).trim_end_matches('\0').to_owned()
+    String::from_utf8_lossy(value)
+        .trim_end_matches('\0')
+        .to_owned()
 }

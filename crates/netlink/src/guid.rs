@@ -34,11 +34,16 @@ impl FromStr for Guid {
     /// Takes eight pairs, or the four groups of four that sysfs and `rdma` print.
     fn from_str(text: &str) -> Result<Self> {
         let groups: Vec<&str> = text.trim().split(':').collect();
-        let is_hex =
-            |group: &&str| group.len() * groups.len() == 16 && group.bytes().all(|digit| digit.is_ascii_hexdigit());
+        let is_hex = |group: &&str| {
+            group.len() * groups.len() == 16 && group.bytes().all(|digit| digit.is_ascii_hexdigit())
+        };
         let is_valid = [4, 8].contains(&groups.len()) && groups.iter().all(is_hex);
-        let number = u64::from_str_radix(&groups.concat(), 16).ok().filter(|_| is_valid);
-        number.map(Self).context("write eight pairs of hex digits, such as 02:40:00:ff:fe:00:00:01")
+        let number = u64::from_str_radix(&groups.concat(), 16)
+            .ok()
+            .filter(|_| is_valid);
+        number
+            .map(Self)
+            .context("write eight pairs of hex digits, such as 02:40:00:ff:fe:00:00:01")
     }
 }
 
@@ -58,7 +63,13 @@ impl From<Guid> for String {
 
 impl Display for Guid {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0.to_be_bytes().map(|byte| format!("{byte:02x}")).join(":"))
+        formatter.write_str(
+            &self
+                .0
+                .to_be_bytes()
+                .map(|byte| format!("{byte:02x}"))
+                .join(":"),
+        )
     }
 }
 
@@ -69,9 +80,17 @@ mod tests {
     #[test]
     fn both_usual_spellings_give_the_same_guid() {
         for text in ["02:40:00:FF:fe:00:00:01", "0240:00ff:fe00:0001"] {
-            assert_eq!(text.parse::<Guid>().unwrap().to_string(), "02:40:00:ff:fe:00:00:01");
+            assert_eq!(
+                text.parse::<Guid>().unwrap().to_string(),
+                "02:40:00:ff:fe:00:00:01"
+            );
         }
-        for text in ["", "02:40:00:00:00:01", "024000fffe000001", "+2:40:00:ff:fe:00:00:01"] {
+        for text in [
+            "",
+            "02:40:00:00:00:01",
+            "024000fffe000001",
+            "+2:40:00:ff:fe:00:00:01",
+        ] {
             assert!(text.parse::<Guid>().is_err(), "{text}");
         }
     }

@@ -9,7 +9,9 @@ use netlink_packet_route::link::{
 };
 use nix::errno::Errno;
 use nix::libc;
-use rtnetlink::packet_core::{Emitable, NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NlaBuffer, NlasIterator, parse_u32};
+use rtnetlink::packet_core::{
+    Emitable, NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NlaBuffer, NlasIterator, parse_u32,
+};
 use rtnetlink::{LinkMessageBuilder, LinkUnspec};
 
 use crate::channel::{text_of, unless};
@@ -106,13 +108,17 @@ impl Link {
                 libc::IFLA_BROADCAST => link.broadcast_address = value.to_vec(),
                 libc::IFLA_PHYS_SWITCH_ID => link.switch_id = value.to_vec(),
                 libc::IFLA_MTU => link.mtu = parse_u32(value)?,
-                libc::IFLA_MAX_MTU => link.max_mtu = Some(parse_u32(value)?).filter(|mtu| *mtu != 0),
+                libc::IFLA_MAX_MTU => {
+                    link.max_mtu = Some(parse_u32(value)?).filter(|mtu| *mtu != 0)
+                }
                 libc::IFLA_MASTER => link.controller = Some(parse_u32(value)?),
                 libc::IFLA_LINK => link.lower = Some(parse_u32(value)?),
                 libc::IFLA_LINK_NETNSID => is_lower_elsewhere = true,
                 libc::IFLA_PARENT_DEV_NAME => link.device = Some(text_of(value)),
                 libc::IFLA_LINKINFO => link.kind = nested_texts(value, libc::IFLA_INFO_KIND)?.pop(),
-                libc::IFLA_PROP_LIST => link.alternative_names = nested_texts(value, libc::IFLA_ALT_IFNAME)?,
+                libc::IFLA_PROP_LIST => {
+                    link.alternative_names = nested_texts(value, libc::IFLA_ALT_IFNAME)?
+                }
                 _ => {}
             }
         }
@@ -122,38 +128,55 @@ impl Link {
 }
 
 pub(crate) fn attributes(bytes: &[u8]) -> Result<Vec<NlaBuffer<&[u8]>>> {
-    NlasIterator::new(bytes).collect::<Result<_, _>>().context("cannot decode the kernel's reply")
+    NlasIterator::new(bytes)
+        .collect::<Result<_, _>>()
+        .context("cannot decode the kernel's reply")
 }
 
 fn nested_texts(bytes: &[u8], kind: u16) -> Result<Vec<String>> {
-    let wanted = attributes(bytes)?.into_iter().filter(|attribute| attribute.kind() == kind);
+    let wanted = attributes(bytes)?
+        .into_iter()
+        .filter(|attribute| attribute.kind() == kind);
     Ok(wanted.map(|attribute| text_of(attribute.value())).collect())
 }
 
 /// Counters would make each reply several times as long, and some drivers ask their firmware for them.
 fn without_counters(query: LinkMessageBuilder<LinkUnspec>) -> LinkMessage {
-    query.append_extra_attribute(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])).build()
+    query
+        .append_extra_attribute(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]))
+        .build()
 }
 
 fn alternative_name(link: LinkMessageBuilder<LinkUnspec>, name: &str) -> LinkMessage {
-    link.append_extra_attribute(LinkAttribute::PropList(vec![Prop::AltIfName(name.to_owned())])).build()
+    link.append_extra_attribute(LinkAttribute::PropList(vec![Prop::AltIfName(
+        name.to_owned(),
+    )]))
+    .build()
 }
 
 impl Netlink {
     /// Every link of the namespace.
     pub fn links(&self) -> Result<Vec<Link>> {
-        let replies = self.channel.dump(GetLink(without_counters(LinkUnspec::new_with_index(0))));
-        replies.context("cannot list links")?.iter().map(|payload| Link::decode(payload)).collect()
+        let replies = self
+            .channel
+            .dump(GetLink(without_counters(LinkUnspec::new_with_index(0))));
+        replies
+            .context("cannot list links")?
+            .iter()
+            .map(|payload| Link::decode(payload))
+            .collect()
     }
 
     /// The link with this name or alternative name.
     pub fn link_named(&self, name: &str) -> Result<Option<Link>> {
-        self.link(LinkUnspec::new_with_name(name)).with_context(|| format!("cannot read the link {name:?}"))
+        self.link(LinkUnspec::new_with_name(name))
+            .with_context(|| format!("cannot read the link {name:?}"))
     }
 
     /// The link with this index.
     pub fn link_at(&self, index: u32) -> Result<Option<Link>> {
-        self.link(LinkUnspec::new_with_index(index)).with_context(|| format!("cannot read link {index}"))
+        self.link(LinkUnspec::new_with_index(index))
+            .with_context(|| format!("cannot read link {index}"))
     }
 
     fn link(&self, query: LinkMessageBuilder<LinkUnspec>) -> Result<Option<Link>> {
@@ -171,10 +194,14 @@ impl Netlink {
             LinkChange::Mtu(mtu) => link.mtu(mtu),
             LinkChange::Mac(mac) => link.address(mac.0.to_vec()),
             LinkChange::Namespace(namespace) => link.setns_by_fd(namespace.as_fd().as_raw_fd()),
-            LinkChange::NamespaceAndName(namespace, name) => link.setns_by_fd(namespace.as_fd().as_raw_fd()).name(name),
+            LinkChange::NamespaceAndName(namespace, name) => {
+                link.setns_by_fd(namespace.as_fd().as_raw_fd()).name(name)
+            }
             LinkChange::AddAlternativeName(name) => {
-                return self
-                    .change(NewLinkProp(alternative_name(link, name)), NLM_F_CREATE | NLM_F_EXCL | NLM_F_APPEND);
+                return self.change(
+                    NewLinkProp(alternative_name(link, name)),
+                    NLM_F_CREATE | NLM_F_EXCL | NLM_F_APPEND,
+                );
             }
             LinkChange::RemoveAlternativeName(name) => {
                 return self.change(DelLinkProp(alternative_name(link, name)), 0);

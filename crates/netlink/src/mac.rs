@@ -25,12 +25,18 @@ impl FromStr for Mac {
     fn from_str(text: &str) -> Result<Self> {
         let parse = |separator: char, width: usize| {
             let groups: Vec<&str> = text.trim().split(separator).collect();
-            let is_hex = |group: &&str| group.len() == width && group.bytes().all(|digit| digit.is_ascii_hexdigit());
+            let is_hex = |group: &&str| {
+                group.len() == width && group.bytes().all(|digit| digit.is_ascii_hexdigit())
+            };
             (groups.len() * width == 12 && groups.iter().all(is_hex)).then_some(())?;
-            let [_, _, bytes @ ..] = u64::from_str_radix(&groups.concat(), 16).ok()?.to_be_bytes();
+            let [_, _, bytes @ ..] = u64::from_str_radix(&groups.concat(), 16)
+                .ok()?
+                .to_be_bytes();
             Some(Self(bytes))
         };
-        let mac = parse(':', 2).or_else(|| parse('-', 2)).or_else(|| parse('.', 4));
+        let mac = parse(':', 2)
+            .or_else(|| parse('-', 2))
+            .or_else(|| parse('.', 4));
         mac.context("write six pairs of hex digits, such as 02:40:00:00:00:01")
     }
 }
@@ -62,9 +68,18 @@ mod tests {
     #[test]
     fn every_usual_spelling_gives_the_same_address() {
         for text in ["02:40:00:0a:00:01", "02-40-00-0A-00-01", "0240.000a.0001"] {
-            assert_eq!(text.parse::<Mac>().unwrap().to_string(), "02:40:00:0a:00:01");
+            assert_eq!(
+                text.parse::<Mac>().unwrap().to_string(),
+                "02:40:00:0a:00:01"
+            );
         }
-        for text in ["", "02:40:00:0a:00", "02:40:00:0a:00:01:02", "+2:40:00:0a:00:01", "2:40:0:a:0:1"] {
+        for text in [
+            "",
+            "02:40:00:0a:00",
+            "02:40:00:0a:00:01:02",
+            "+2:40:00:0a:00:01",
+            "2:40:0:a:0:1",
+        ] {
             assert!(text.parse::<Mac>().is_err(), "{text}");
         }
     }

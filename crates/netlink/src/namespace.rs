@@ -22,15 +22,27 @@ pub struct Namespace(File);
 impl Namespace {
     /// The calling thread's.
     pub fn current() -> Result<Self> {
-        File::open("/proc/thread-self/ns/net").map(Self).context("cannot open this process's network namespace")
+        File::open("/proc/thread-self/ns/net")
+            .map(Self)
+            .context("cannot open this process's network namespace")
     }
 
     /// The namespace at `path`; none if nothing is there, or something else is, such as a plain file.
     pub fn at(path: &Path) -> Result<Option<Self>> {
         // Without O_NONBLOCK a pipe at that path would never open.
-        let file = match OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(None),
-            Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENXIO)) => return Ok(None),
+        let file = match OpenOptions::new()
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(path)
+        {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                return Ok(None);
+            }
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENXIO)) => {
+                return Ok(None);
+            }
             opened => opened.with_context(|| format!("cannot open {path:?}"))?,
         };
         if fstatfs(&file)?.filesystem_type() != NSFS_MAGIC {
@@ -48,7 +60,8 @@ impl Namespace {
 
     /// Moves the calling thread into the namespace for good.
     pub fn enter(&self) -> Result<()> {
-        setns(&self.0, CloneFlags::CLONE_NEWNET).context("cannot enter the network namespace: run as root")
+        setns(&self.0, CloneFlags::CLONE_NEWNET)
+            .context("cannot enter the network namespace: run as root")
     }
 
     /// Runs `work` on a thread inside the namespace. Sockets that it opens, and /proc/sys/net, are the namespace's.
@@ -58,7 +71,9 @@ impl Namespace {
                 self.enter()?;
                 work()
             })?;
-            inside.join().map_err(|_| anyhow!("the work in a network namespace panicked"))?
+            inside
+                .join()
+                .map_err(|_| anyhow!("the work in a network namespace panicked"))?
         })
     }
 }
@@ -77,9 +92,16 @@ impl Netlink {
         let socket = self.channel.as_fd().as_raw_fd();
         // SAFETY: the kernel writes at most `length` bytes, which is the size of `cookie`.
         let status = unsafe {
-            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE, (&raw mut cookie).cast(), &raw mut length)
+            libc::getsockopt(
+                socket,
+                libc::SOL_SOCKET,
+                libc::SO_NETNS_COOKIE,
+                (&raw mut cookie).cast(),
+                &raw mut length,
+            )
         };
-        Errno::result(status).context("cannot identify a network namespace: Railyard needs Linux 5.14 or later")?;
+        Errno::result(status)
+            .context("cannot identify a network namespace: Railyard needs Linux 5.14 or later")?;
         Ok(cookie)
     }
 }

@@ -25,10 +25,13 @@ impl Netlink {
     /// The number of `peer`, if it has one here.
     pub fn peer_id(&self, peer: &Namespace) -> Result<Option<PeerId>> {
         let reply: NsidMessage = decode(&self.get(GetNsId(message([descriptor(peer)])))?)?;
-        Ok(reply.attributes.iter().find_map(|attribute| match attribute {
-            NsidAttribute::Id(id) if *id != UNASSIGNED => Some(PeerId(*id)),
-            _ => None,
-        }))
+        Ok(reply
+            .attributes
+            .iter()
+            .find_map(|attribute| match attribute {
+                NsidAttribute::Id(id) if *id != UNASSIGNED => Some(PeerId(*id)),
+                _ => None,
+            }))
     }
 
     /// The number of `peer`, which is given one if it has none: `wanted` if that is free, else the lowest free one.
@@ -37,14 +40,25 @@ impl Netlink {
             if let Some(id) = self.peer_id(peer)? {
                 return Ok(id);
             }
-            unless(Errno::EEXIST, self.change(NewNsId(message([descriptor(peer), NsidAttribute::Id(id)])), 0))?;
+            unless(
+                Errno::EEXIST,
+                self.change(
+                    NewNsId(message([descriptor(peer), NsidAttribute::Id(id)])),
+                    0,
+                ),
+            )?;
         }
-        self.peer_id(peer)?.context("the kernel gave the namespace no ID")
+        self.peer_id(peer)?
+            .context("the kernel gave the namespace no ID")
     }
 
     /// Whether a live namespace has this number.
     pub fn has_peer(&self, id: PeerId) -> Result<bool> {
-        Ok(unless(Errno::ENOENT, self.get(GetNsId(message([NsidAttribute::Id(id.0)]))))?.is_some())
+        Ok(unless(
+            Errno::ENOENT,
+            self.get(GetNsId(message([NsidAttribute::Id(id.0)]))),
+        )?
+        .is_some())
     }
 }
 

@@ -106,7 +106,11 @@ impl Route {
         let stated = |value: Option<u32>| value.filter(|&value| value != 0);
         Self {
             priority: stated(self.priority).or(is_ipv6.then_some(DEFAULT_IPV6_PRIORITY)),
-            scope: Some(if is_ipv6 { libc::RT_SCOPE_UNIVERSE } else { self.scope_or_usual() }),
+            scope: Some(if is_ipv6 {
+                libc::RT_SCOPE_UNIVERSE
+            } else {
+                self.scope_or_usual()
+            }),
             mtu: stated(self.mtu),
             advmss: stated(self.advmss),
             expires: None,
@@ -115,13 +119,21 @@ impl Route {
     }
 
     fn scope_or_usual(&self) -> u8 {
-        self.scope.unwrap_or(if self.is_direct() { libc::RT_SCOPE_LINK } else { libc::RT_SCOPE_UNIVERSE })
+        self.scope.unwrap_or(if self.is_direct() {
+            libc::RT_SCOPE_LINK
+        } else {
+            libc::RT_SCOPE_UNIVERSE
+        })
     }
 }
 
 impl Display for Route {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = if self.kind == RouteKind::UNREACHABLE { "unreachable " } else { "" };
+        let kind = if self.kind == RouteKind::UNREACHABLE {
+            "unreachable "
+        } else {
+            ""
+        };
         write!(formatter, "{kind}{}", self.destination)?;
         if let Some(gateway) = self.gateway {
             write!(formatter, " via {gateway}")?;
@@ -137,7 +149,11 @@ impl Netlink {
     /// The IPv4 and IPv6 routes of every table.
     pub fn routes(&self) -> Result<Vec<Route>> {
         let mut routes = Vec::new();
-        for payload in self.channel.dump(GetRoute(RouteMessage::default())).context("cannot list routes")? {
+        for payload in self
+            .channel
+            .dump(GetRoute(RouteMessage::default()))
+            .context("cannot list routes")?
+        {
             wire::decode(&payload, &mut routes).context("cannot decode a route")?;
         }
         Ok(routes)
@@ -161,9 +177,18 @@ impl Netlink {
     /// Removes a route, if it is still there.
     pub fn remove_route(&self, route: &Route) -> Result<()> {
         // Of joined IPv6 routes the kernel lists only the first one's protocol. Zero matches any.
-        let protocol = if route.destination.is_ipv6() { Protocol(0) } else { route.protocol };
-        let request = DelRoute(wire::encode(&Route { protocol, ..route.identity() }));
+        let protocol = if route.destination.is_ipv6() {
+            Protocol(0)
+        } else {
+            route.protocol
+        };
+        let request = DelRoute(wire::encode(&Route {
+            protocol,
+            ..route.identity()
+        }));
         let outcome = unless(Errno::ESRCH, self.change(request, 0));
-        outcome.map(drop).with_context(|| format!("cannot remove the route to {route}"))
+        outcome
+            .map(drop)
+            .with_context(|| format!("cannot remove the route to {route}"))
     }
 }

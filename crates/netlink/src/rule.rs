@@ -45,30 +45,56 @@ impl Rule {
     /// A rule with Railyard's mark and no condition yet.
     pub fn new(is_ipv6: bool, priority: u32, table: u32) -> Self {
         let protocol = Protocol::RAILYARD;
-        Self { is_ipv6, priority, source: None, destination: None, output_link: None, table, protocol }
+        Self {
+            is_ipv6,
+            priority,
+            source: None,
+            destination: None,
+            output_link: None,
+            table,
+            protocol,
+        }
     }
 
     fn encode(&self) -> RuleMessage {
         let mut message = RuleMessage::default();
-        message.header.family = if self.is_ipv6 { AddressFamily::Inet6 } else { AddressFamily::Inet };
+        message.header.family = if self.is_ipv6 {
+            AddressFamily::Inet6
+        } else {
+            AddressFamily::Inet
+        };
         message.header.action = RuleAction::ToTable;
         message.header.src_len = self.source.map_or(0, |source| source.prefix());
-        message.header.dst_len = self.destination.map_or(0, |destination| destination.prefix());
+        message.header.dst_len = self
+            .destination
+            .map_or(0, |destination| destination.prefix());
         message.attributes = vec![
             RuleAttribute::Priority(self.priority),
             RuleAttribute::Table(self.table),
             RuleAttribute::Protocol(self.protocol.0.into()),
         ];
-        message.attributes.extend(self.source.map(|source| RuleAttribute::Source(source.ip())));
-        message.attributes.extend(self.destination.map(|destination| RuleAttribute::Destination(destination.ip())));
-        message.attributes.extend(self.output_link.clone().map(RuleAttribute::Oifname));
+        message
+            .attributes
+            .extend(self.source.map(|source| RuleAttribute::Source(source.ip())));
+        message.attributes.extend(
+            self.destination
+                .map(|destination| RuleAttribute::Destination(destination.ip())),
+        );
+        message
+            .attributes
+            .extend(self.output_link.clone().map(RuleAttribute::Oifname));
         message
     }
 
     fn decode(payload: &[u8]) -> Result<Option<Self>> {
         let header = RuleHeader::parse(payload)?;
-        let Some(any) = unspecified(header.family) else { return Ok(None) };
-        let mut rule = Self { protocol: Protocol(0), ..Self::new(any.is_ipv6(), 0, header.table.into()) };
+        let Some(any) = unspecified(header.family) else {
+            return Ok(None);
+        };
+        let mut rule = Self {
+            protocol: Protocol(0),
+            ..Self::new(any.is_ipv6(), 0, header.table.into())
+        };
         for attribute in attributes(payload.get(header.buffer_len()..).unwrap_or_default())? {
             let value = attribute.value();
             match attribute.kind() {
@@ -89,7 +115,11 @@ impl Display for Rule {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.source {
             Some(source) => write!(formatter, "from {source}")?,
-            None => formatter.write_str(if self.is_ipv6 { "from ::/0" } else { "from 0.0.0.0/0" })?,
+            None => formatter.write_str(if self.is_ipv6 {
+                "from ::/0"
+            } else {
+                "from 0.0.0.0/0"
+            })?,
         }
         if let Some(destination) = self.destination {
             write!(formatter, " to {destination}")?;
@@ -104,8 +134,14 @@ impl Display for Rule {
 impl Netlink {
     /// The IPv4 and IPv6 rules, each family's in the order in which they are tried.
     pub fn rules(&self) -> Result<Vec<Rule>> {
-        let payloads = self.channel.dump(GetRule(RuleMessage::default())).context("cannot list rules")?;
-        payloads.iter().filter_map(|payload| Rule::decode(payload).transpose()).collect()
+        let payloads = self
+            .channel
+            .dump(GetRule(RuleMessage::default()))
+            .context("cannot list rules")?;
+        payloads
+            .iter()
+            .filter_map(|payload| Rule::decode(payload).transpose())
+            .collect()
     }
 
     /// Adds a rule.
@@ -117,6 +153,8 @@ impl Netlink {
     /// Removes a rule, if it is still there.
     pub fn remove_rule(&self, rule: &Rule) -> Result<()> {
         let outcome = unless(Errno::ENOENT, self.change(DelRule(rule.encode()), 0));
-        outcome.map(drop).with_context(|| format!("cannot remove the rule {rule}"))
+        outcome
+            .map(drop)
+            .with_context(|| format!("cannot remove the rule {rule}"))
     }
 }

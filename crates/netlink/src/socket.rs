@@ -17,7 +17,9 @@ pub struct Netlink {
 impl Netlink {
     /// Connects to the calling thread's namespace.
     pub fn open() -> Result<Self> {
-        Ok(Self { channel: Channel::open(NETLINK_ROUTE).context("cannot open a netlink socket")? })
+        Ok(Self {
+            channel: Channel::open(NETLINK_ROUTE).context("cannot open a netlink socket")?,
+        })
     }
 
     /// Connects to another namespace, which then lives at least as long as the connection.
@@ -26,7 +28,8 @@ impl Netlink {
         let home = Namespace::current()?;
         home.enter().and_then(|()| namespace.enter())?;
         let opened = Self::open();
-        home.enter().expect("nothing may go on in the wrong network namespace");
+        home.enter()
+            .expect("nothing may go on in the wrong network namespace");
         opened
     }
 
@@ -39,7 +42,11 @@ impl Netlink {
     }
 
     pub(crate) fn list<T: Parseable<[u8]>>(&self, request: RouteNetlinkMessage) -> Result<Vec<T>> {
-        self.channel.dump(request)?.iter().map(|payload| decode(payload)).collect()
+        self.channel
+            .dump(request)?
+            .iter()
+            .map(|payload| decode(payload))
+            .collect()
     }
 }
 

@@ -34,12 +34,17 @@ impl Sysctl {
 
     /// Built from its parts and never from a dotted name, so the dots of `rail0.100` stay dots.
     fn path(self, link: &str) -> Result<PathBuf> {
-        ensure!(!["", ".", ".."].contains(&link) && !link.contains('/'), "that is not a link's name");
+        ensure!(
+            !["", ".", ".."].contains(&link) && !link.contains('/'),
+            "that is not a link's name"
+        );
         let (family, name) = match self {
             Self::Ipv4(name) => ("ipv4", name),
             Self::Ipv6(name) => ("ipv6", name),
         };
-        Ok(["/proc/sys/net", family, "conf", link, name].iter().collect())
+        Ok(["/proc/sys/net", family, "conf", link, name]
+            .iter()
+            .collect())
     }
 }
 
@@ -57,7 +62,10 @@ mod tests {
     #[test]
     fn a_links_name_is_one_folder_whatever_it_holds() {
         let path = Sysctl::Ipv6("accept_ra").path("rail0.100").unwrap();
-        assert_eq!(path, PathBuf::from("/proc/sys/net/ipv6/conf/rail0.100/accept_ra"));
+        assert_eq!(
+            path,
+            PathBuf::from("/proc/sys/net/ipv6/conf/rail0.100/accept_ra")
+        );
         for bad in ["", ".", "..", "../all", "/etc"] {
             assert!(Sysctl::Ipv4("rp_filter").path(bad).is_err(), "{bad:?}");
         }

@@ -43,8 +43,11 @@ pub enum Liveness {
 
 /// Opens `CNI_NETNS` for an ADD or a CHECK.
 pub fn open_namespace(path: &Path) -> Result<Namespace> {
-    let remedy = || format!("CNI_NETNS is {path:?}, which is not a network namespace: name the pod's");
-    Namespace::at(path).and_then(|found| found.with_context(remedy)).code(Code::BAD_NAMESPACE)
+    let remedy =
+        || format!("CNI_NETNS is {path:?}, which is not a network namespace: name the pod's");
+    Namespace::at(path)
+        .and_then(|found| found.with_context(remedy))
+        .code(Code::BAD_NAMESPACE)
 }
 
 /// Looks at sandboxes from the host's namespace.
@@ -62,7 +65,12 @@ impl Observer {
     /// An observer in the calling thread's namespace.
     pub fn new() -> Result<Self> {
         let host = Netlink::open()?;
-        Ok(Self { host_cookie: host.cookie()?, host, boot_id: boot_id()?, sightings: OnceCell::new() })
+        Ok(Self {
+            host_cookie: host.cookie()?,
+            host,
+            boot_id: boot_id()?,
+            sightings: OnceCell::new(),
+        })
     }
 
     /// Notes who the namespace at `path` is.
@@ -82,7 +90,8 @@ impl Observer {
 
     /// Judges a sandbox of this machine. Another machine's would look gone, since its boot ID differs.
     pub fn liveness(&self, sandbox: &Sandbox) -> Liveness {
-        self.judge(sandbox).unwrap_or_else(|error| Liveness::Unknown(format!("{error:#}")))
+        self.judge(sandbox)
+            .unwrap_or_else(|error| Liveness::Unknown(format!("{error:#}")))
     }
 
     fn judge(&self, sandbox: &Sandbox) -> Result<Liveness> {
@@ -101,7 +110,10 @@ impl Observer {
             return Ok(Liveness::Gone);
         }
         let sightings = self.sightings.get_or_init(|| sightings(&self.host));
-        for sighting in sightings.iter().filter(|sighting| sighting.peer_id == sandbox.peer_id) {
+        for sighting in sightings
+            .iter()
+            .filter(|sighting| sighting.peer_id == sandbox.peer_id)
+        {
             if let Some(verdict) = self.verdict_from(&sighting.path, sandbox)? {
                 return Ok(verdict);
             }
@@ -119,12 +131,14 @@ impl Observer {
 
     /// The namespace at `path` is either the sandbox, or proves it gone by having its number, or says nothing.
     fn verdict_from(&self, path: &Path, sandbox: &Sandbox) -> Result<Option<Liveness>> {
-        let Some(namespace) = Namespace::at(path)? else { return Ok(None) };
+        let Some(namespace) = Namespace::at(path)? else {
+            return Ok(None);
+        };
         if Netlink::open_in(&namespace)?.cookie()? == sandbox.cookie {
             return Ok(Some(Liveness::Alive(namespace)));
         }
-        let has_its_number =
-            sandbox.host_cookie == self.host_cookie && self.host.peer_id(&namespace)? == Some(sandbox.peer_id);
+        let has_its_number = sandbox.host_cookie == self.host_cookie
+            && self.host.peer_id(&namespace)? == Some(sandbox.peer_id);
         Ok(has_its_number.then_some(Liveness::Gone))
     }
 }

@@ -31,7 +31,10 @@ impl Lock {
                 return Ok(lock);
             }
             if Instant::now() >= deadline {
-                let message = format!("another call has held {} for {patience:.0?}: try again", path.display());
+                let message = format!(
+                    "another call has held {} for {patience:.0?}: try again",
+                    path.display()
+                );
                 return Err(Code::TRY_LATER.error(message));
             }
             sleep(POLL_INTERVAL).await;
@@ -40,9 +43,17 @@ impl Lock {
 
     /// Takes the lock if it is free.
     pub fn try_acquire(path: &Path) -> Result<Option<Self>> {
-        let remedy = || format!("cannot lock {} (is its disk full or read-only?)", path.display());
+        let remedy = || {
+            format!(
+                "cannot lock {} (is its disk full or read-only?)",
+                path.display()
+            )
+        };
         let file = lock_file(path).with_context(remedy).code(Code::IO)?;
-        Ok(file.map(|file| Self { path: path.to_owned(), _file: file }))
+        Ok(file.map(|file| Self {
+            path: path.to_owned(),
+            _file: file,
+        }))
     }
 
     /// Releases the lock and removes its file. Not for a lock that other programs share: they would not notice.
@@ -53,7 +64,10 @@ impl Lock {
 
 fn lock_file(path: &Path) -> io::Result<Option<File>> {
     loop {
-        let file = open_with_parent(OpenOptions::new().write(true).create(true).truncate(false), path)?;
+        let file = open_with_parent(
+            OpenOptions::new().write(true).create(true).truncate(false),
+            path,
+        )?;
         match FileExt::try_lock_exclusive(&file) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
             locked => locked?,
@@ -75,7 +89,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("new/a.lock");
         let held = Lock::acquire(&path, Duration::ZERO).await.unwrap();
-        assert_eq!(Code::of(&Lock::acquire(&path, Duration::ZERO).await.unwrap_err()), Code::TRY_LATER);
+        assert_eq!(
+            Code::of(&Lock::acquire(&path, Duration::ZERO).await.unwrap_err()),
+            Code::TRY_LATER
+        );
         held.remove().unwrap();
         assert!(!path.exists());
         assert!(Lock::try_acquire(&path).unwrap().is_some());

@@ -21,31 +21,59 @@ pub struct Owner {
 impl Owner {
     /// The owner that a call speaks for.
     pub fn of(call: &Call, attachment: &Attachment) -> Self {
-        let Attachment { container_id, ifname } = attachment.clone();
-        Self { container_id, ifname, network: call.network.clone() }
+        let Attachment {
+            container_id,
+            ifname,
+        } = attachment.clone();
+        Self {
+            container_id,
+            ifname,
+            network: call.network.clone(),
+        }
     }
 
     /// The owner as a runtime names it.
     pub fn attachment(&self) -> Attachment {
-        Attachment { container_id: self.container_id.clone(), ifname: self.ifname.clone() }
+        Attachment {
+            container_id: self.container_id.clone(),
+            ifname: self.ifname.clone(),
+        }
     }
 
     /// The owner as a file name or a label's value.
     pub fn key(&self) -> String {
-        format!("{:032x}", digest(&[self.container_id.as_str(), self.ifname.as_str(), self.network.as_str()]))
+        format!(
+            "{:032x}",
+            digest(&[
+                self.container_id.as_str(),
+                self.ifname.as_str(),
+                self.network.as_str()
+            ])
+        )
     }
 }
 
 impl Display for Owner {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} of container {} on network {}", self.ifname, self.container_id, self.network)
+        write!(
+            formatter,
+            "{} of container {} on network {}",
+            self.ifname, self.container_id, self.network
+        )
     }
 }
 
 /// The first half of SHA-256 over the parts, each ended by a zero byte. Stored formats depend on it.
 pub fn digest(parts: &[&str]) -> u128 {
-    let hash = parts.iter().fold(Sha256::new(), |hash, part| hash.chain_update(part).chain_update([0])).finalize();
-    hash.iter().take(16).fold(0, |number, &byte| number << 8 | u128::from(byte))
+    let hash = parts
+        .iter()
+        .fold(Sha256::new(), |hash, part| {
+            hash.chain_update(part).chain_update([0])
+        })
+        .finalize();
+    hash.iter()
+        .take(16)
+        .fold(0, |number, &byte| number << 8 | u128::from(byte))
 }
 
 #[cfg(test)]

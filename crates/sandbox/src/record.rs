@@ -47,7 +47,9 @@ struct VersionOnly {
 pub fn read<T: Record>(path: &Path) -> Result<Found<T>> {
     let bytes = match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Found::Missing),
-        read => read.with_context(|| format!("cannot read {}", path.display())).code(Code::IO)?,
+        read => read
+            .with_context(|| format!("cannot read {}", path.display()))
+            .code(Code::IO)?,
     };
     if let Ok(VersionOnly { version }) = serde_json::from_slice(&bytes)
         && version > T::VERSION
@@ -58,19 +60,26 @@ pub fn read<T: Record>(path: &Path) -> Result<Found<T>> {
             T::VERSION
         )));
     }
-    Ok(serde_json::from_slice(&bytes).map_or_else(|error| Found::Damaged(error.to_string()), Found::Whole))
+    Ok(serde_json::from_slice(&bytes)
+        .map_or_else(|error| Found::Damaged(error.to_string()), Found::Whole))
 }
 
 /// The record as its file holds it.
 pub fn encode<T: Record>(record: &T) -> Result<Vec<u8>> {
-    Ok(serde_json::to_vec(&Versioned { version: T::VERSION, record })?)
+    Ok(serde_json::to_vec(&Versioned {
+        version: T::VERSION,
+        record,
+    })?)
 }
 
 /// Replaces the record at `path`, so that a reader sees the old one or the new one.
 pub fn write<T: Record>(path: &Path, record: &T) -> Result<()> {
     let (bytes, draft) = (encode(record)?, draft_of(path));
     let replace = || {
-        let mut file = open_with_parent(OpenOptions::new().write(true).create(true).truncate(true), &draft)?;
+        let mut file = open_with_parent(
+            OpenOptions::new().write(true).create(true).truncate(true),
+            &draft,
+        )?;
         file.write_all(&bytes)?;
         if T::IS_DURABLE {
             file.sync_data()?;
@@ -78,10 +87,19 @@ pub fn write<T: Record>(path: &Path, record: &T) -> Result<()> {
             return fs::remove_file(&draft);
         }
         fs::rename(&draft, path)?;
-        path.parent().filter(|_| T::IS_DURABLE).map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+        path.parent()
+            .filter(|_| T::IS_DURABLE)
+            .map_or(Ok(()), |folder| File::open(folder)?.sync_all())
     };
     let replaced = replace().inspect_err(|_| _ = fs::remove_file(&draft));
-    replaced.with_context(|| format!("cannot write {} (is its disk full or read-only?)", path.display())).code(Code::IO)
+    replaced
+        .with_context(|| {
+            format!(
+                "cannot write {} (is its disk full or read-only?)",
+                path.display()
+            )
+        })
+        .code(Code::IO)
 }
 
 /// Removes the record at `path`, and what a killed write left beside it.
@@ -101,7 +119,9 @@ pub fn list(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         entries => entries.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()),
     };
-    let mut paths = paths.with_context(|| format!("cannot list {}", folder.display())).code(Code::IO)?;
+    let mut paths = paths
+        .with_context(|| format!("cannot list {}", folder.display()))
+        .code(Code::IO)?;
     paths.retain(|path| path.extension().is_some_and(|found| found == extension));
     paths.sort();
     Ok(paths)
@@ -115,7 +135,14 @@ pub fn draft_of(path: &Path) -> PathBuf {
 /// Swaps two files, if both exist and the system can. A rename onto a file makes ext4 write to the disk.
 fn exchange(one: &Path, other: &Path) -> bool {
     #[cfg(target_env = "gnu")]
-    return fcntl::renameat2(fcntl::AT_FDCWD, one, fcntl::AT_FDCWD, other, fcntl::RenameFlags::RENAME_EXCHANGE).is_ok();
+    return fcntl::renameat2(
+        fcntl::AT_FDCWD,
+        one,
+        fcntl::AT_FDCWD,
+        other,
+        fcntl::RenameFlags::RENAME_EXCHANGE,
+    )
+    .is_ok();
     #[cfg(not(target_env = "gnu"))]
     false
 }
@@ -124,7 +151,10 @@ fn exchange(one: &Path, other: &Path) -> bool {
 pub(crate) fn open_with_parent(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
     match (options.mode(0o600).open(path), path.parent()) {
         (Err(error), Some(folder)) if error.kind() == ErrorKind::NotFound => {
-            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(folder)?;
             options.open(path)
         }
         (opened, _) => opened,
@@ -135,7 +165,12 @@ pub(crate) fn remove_file(path: &Path) -> Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         removed => removed
-            .with_context(|| format!("cannot remove {} (is its disk full or read-only?)", path.display()))
+            .with_context(|| {
+                format!(
+                    "cannot remove {} (is its disk full or read-only?)",
+                    path.display()
+                )
+            })
             .code(Code::IO),
     }
 }
@@ -159,8 +194,14 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("note.json");
         write(&path, &Note { text: "a".into() }).unwrap();
-        assert_eq!(fs::read_to_string(&path).unwrap(), r#"{"version":1,"text":"a"}"#);
-        assert_eq!(read(&path).unwrap(), Found::Whole(Note { text: "a".into() }));
+        assert_eq!(
+            fs::read_to_string(&path).unwrap(),
+            r#"{"version":1,"text":"a"}"#
+        );
+        assert_eq!(
+            read(&path).unwrap(),
+            Found::Whole(Note { text: "a".into() })
+        );
         fs::write(draft_of(&path), "{").unwrap();
         remove(&path).unwrap();
         assert_eq!(read::<Note>(&path).unwrap(), Found::Missing);
@@ -191,8 +232,16 @@ mod tests {
     #[test]
     fn a_cut_file_is_damaged_and_a_later_format_is_refused() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        assert!(matches!(read::<Note>(file.path()).unwrap(), Found::Damaged(_)));
+        assert!(matches!(
+            read::<Note>(file.path()).unwrap(),
+            Found::Damaged(_)
+        ));
         fs::write(&file, r#"{"version":2}"#).unwrap();
-        assert!(read::<Note>(file.path()).unwrap_err().to_string().contains("upgrade Railyard"));
+        assert!(
+            read::<Note>(file.path())
+                .unwrap_err()
+                .to_string()
+                .contains("upgrade Railyard")
+        );
     }
 }

@@ -17,7 +17,12 @@ pub struct Sighting {
 
 /// The visible namespaces that have a number in the host's.
 pub fn sightings(host: &Netlink) -> Vec<Sighting> {
-    let sighting = |(namespace, path)| Some(Sighting { peer_id: host.peer_id(&namespace).ok()??, path });
+    let sighting = |(namespace, path)| {
+        Some(Sighting {
+            peer_id: host.peer_id(&namespace).ok()??,
+            path,
+        })
+    };
     visible_namespaces().filter_map(sighting).collect()
 }
 
@@ -25,29 +30,46 @@ pub fn sightings(host: &Netlink) -> Vec<Sighting> {
 pub fn visible_namespaces() -> impl Iterator<Item = (Namespace, PathBuf)> {
     let (mut mount_namespaces, mut inodes) = (HashSet::new(), HashSet::new());
     let paths_of = move |process: PathBuf| {
-        let is_new = fs::read_link(process.join("ns/mnt")).is_ok_and(|mounts| mount_namespaces.insert(mounts));
-        let mounted = if is_new { mounted_namespaces(&process) } else { Vec::new() };
+        let is_new = fs::read_link(process.join("ns/mnt"))
+            .is_ok_and(|mounts| mount_namespaces.insert(mounts));
+        let mounted = if is_new {
+            mounted_namespaces(&process)
+        } else {
+            Vec::new()
+        };
         let threads = children(&process.join("task")).map(|thread| thread.join("ns/net"));
-        mounted.into_iter().chain(threads).chain(children(&process.join("fd")).filter(|file| may_be_namespace(file)))
+        mounted
+            .into_iter()
+            .chain(threads)
+            .chain(children(&process.join("fd")).filter(|file| may_be_namespace(file)))
     };
-    let paths = children(Path::new("/proc")).filter(|folder| is_process(folder)).flat_map(paths_of);
+    let paths = children(Path::new("/proc"))
+        .filter(|folder| is_process(folder))
+        .flat_map(paths_of);
     let opened = paths.filter_map(|path| Some((Namespace::at(&path).ok()??, path)));
     opened.filter(move |(namespace, _)| namespace.inode().is_ok_and(|inode| inodes.insert(inode)))
 }
 
 fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
 }
 
 fn is_process(folder: &Path) -> bool {
-    folder.file_name().is_some_and(|name| name.as_encoded_bytes().iter().all(u8::is_ascii_digit))
+    folder
+        .file_name()
+        .is_some_and(|name| name.as_encoded_bytes().iter().all(u8::is_ascii_digit))
 }
 
 /// Judged by the link's text alone, since opening any other file could block or act on a device. A namespace that
 /// was opened through a mount which is now gone reads as `/`.
 fn may_be_namespace(descriptor: &Path) -> bool {
-    fs::read_link(descriptor)
-        .is_ok_and(|target| target == Path::new("/") || target.to_string_lossy().starts_with("net:["))
+    fs::read_link(descriptor).is_ok_and(|target| {
+        target == Path::new("/") || target.to_string_lossy().starts_with("net:[")
+    })
 }
 
 fn mounted_namespaces(process: &Path) -> Vec<PathBuf> {
@@ -55,7 +77,14 @@ fn mounted_namespaces(process: &Path) -> Vec<PathBuf> {
     let mount_point = |line: &str| {
         let mut fields = line.split(' ').skip(3);
         let (root, mount_point) = (fields.next()?, fields.next()?);
-        root.starts_with("net:[").then(|| process.join("root").join(mount_point.trim_start_matches('/')))
+        root.starts_with("net:[").then(|| {
+            process
+                .join("root")
+                .join(mount_point.trim_start_matches('/'))
+        })
     };
-    String::from_utf8_lossy(&table).lines().filter_map(mount_point).collect()
+    String::from_utf8_lossy(&table)
+        .lines()
+        .filter_map(mount_point)
+        .collect()
 }

@@ -19,8 +19,11 @@ pub struct Affinity(BTreeMap<PciAddress, Vec<usize>>);
 impl Affinity {
     /// Pairs these PFs with the node's GPUs.
     pub fn of(sysfs: &Sysfs, pfs: impl IntoIterator<Item = PciAddress>) -> Result<Self> {
-        let gpus: Vec<Bridges> =
-            sysfs.gpus()?.into_iter().map(|gpu| sysfs.bridges_above(gpu)).collect::<Result<_>>()?;
+        let gpus: Vec<Bridges> = sysfs
+            .gpus()?
+            .into_iter()
+            .map(|gpu| sysfs.bridges_above(gpu))
+            .collect::<Result<_>>()?;
         // The ports of one card stay together, so that a GPU gets each of its planes.
         let mut cards: BTreeMap<Bridges, Vec<PciAddress>> = BTreeMap::new();
         for pf in pfs {
@@ -29,7 +32,11 @@ impl Affinity {
         let closeness = |card: &Bridges| gpus.iter().map(|gpu| shared(card, gpu)).collect();
         let served = pair(&cards.keys().map(closeness).collect::<Vec<_>>(), gpus.len());
         let ports = cards.into_values().zip(served);
-        Ok(Self(ports.flat_map(|(pfs, gpus)| pfs.into_iter().map(move |pf| (pf, gpus.clone()))).collect()))
+        Ok(Self(
+            ports
+                .flat_map(|(pfs, gpus)| pfs.into_iter().map(move |pf| (pf, gpus.clone())))
+                .collect(),
+        ))
     }
 
     /// The GPUs that a PF serves.
@@ -45,7 +52,10 @@ impl Affinity {
 }
 
 fn shared(one: &Bridges, other: &Bridges) -> usize {
-    one.iter().zip(other).take_while(|(one, other)| one == other).count()
+    one.iter()
+        .zip(other)
+        .take_while(|(one, other)| one == other)
+        .count()
 }
 
 /// The GPUs of each card, from how many bridges each card shares with each GPU.
@@ -64,7 +74,9 @@ fn pair(closeness: &[Vec<usize>], gpus: usize) -> Vec<Vec<usize>> {
     }
     for gpu in (0..gpus).filter(|&gpu| cards_of[gpu] == 0) {
         let near = (0..closeness.len()).filter(|&card| closeness[card][gpu] >= ONE_SWITCH);
-        if let Some(card) = near.min_by_key(|&card| (Reverse(closeness[card][gpu]), served[card].len())) {
+        if let Some(card) =
+            near.min_by_key(|&card| (Reverse(closeness[card][gpu]), served[card].len()))
+        {
             served[card].push(gpu);
             served[card].sort_unstable();
         }

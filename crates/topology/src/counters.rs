@@ -31,6 +31,15 @@ impl Sysfs {
 
 /// A counter that the hardware lacks has a file all the same, which fails or says so in words.
 fn counters_in(folder: &Path) -> Result<Counters> {
-    let read = |name: String| Some((name.clone(), fs::read_to_string(folder.join(name)).ok()?.trim().parse().ok()?));
+    let read = |name: String| {
+        Some((
+            name.clone(),
+            fs::read_to_string(folder.join(name))
+                .ok()?
+                .trim()
+                .parse()
+                .ok()?,
+        ))
+    };
     Ok(entries(folder)?.into_iter().filter_map(read).collect())
 }

@@ -22,14 +22,21 @@ impl FromStr for PciAddress {
     /// Also takes capitals, and the form without a domain that `lspci` prints.
     fn from_str(text: &str) -> Result<Self> {
         let parse = || {
-            let (slot, function) = text.trim().split_once('.').filter(|_| !text.contains('+'))?;
+            let (slot, function) = text
+                .trim()
+                .split_once('.')
+                .filter(|_| !text.contains('+'))?;
             let (bus, device) = slot.rsplit_once(':')?;
             let (domain, bus) = bus.split_once(':').unwrap_or(("0", bus));
             Some(Self {
                 domain: u32::from_str_radix(domain, 16).ok()?,
                 bus: u8::from_str_radix(bus, 16).ok()?,
-                device: u8::from_str_radix(device, 16).ok().filter(|device| *device < 32)?,
-                function: u8::from_str_radix(function, 8).ok().filter(|function| *function < 8)?,
+                device: u8::from_str_radix(device, 16)
+                    .ok()
+                    .filter(|device| *device < 32)?,
+                function: u8::from_str_radix(function, 8)
+                    .ok()
+                    .filter(|function| *function < 8)?,
             })
         };
         parse().context("write a PCI address, such as 0000:01:10.0")
@@ -52,7 +59,11 @@ impl From<PciAddress> for String {
 
 impl Display for PciAddress {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{:04x}:{:02x}:{:02x}.{}", self.domain, self.bus, self.device, self.function)
+        write!(
+            formatter,
+            "{:04x}:{:02x}:{:02x}.{}",
+            self.domain, self.bus, self.device, self.function
+        )
     }
 }
 
@@ -66,11 +77,15 @@ impl AuxiliaryName {
     /// The kernel names each one `module.kind.number`.
     fn parse(text: &str) -> Option<Self> {
         let is_word = |part: &str| {
-            !part.is_empty() && part.bytes().all(|letter| letter.is_ascii_alphanumeric() || b"_-".contains(&letter))
+            !part.is_empty()
+                && part
+                    .bytes()
+                    .all(|letter| letter.is_ascii_alphanumeric() || b"_-".contains(&letter))
         };
         let (name, number) = text.rsplit_once('.')?;
         let is_valid = name.contains('.') && name.split('.').chain([number]).all(is_word);
-        (is_valid && number.parse::<u32>().is_ok() && text.len() <= Self::LONGEST).then(|| Self(text.to_owned()))
+        (is_valid && number.parse::<u32>().is_ok() && text.len() <= Self::LONGEST)
+            .then(|| Self(text.to_owned()))
     }
 }
 
@@ -94,7 +109,11 @@ impl FromStr for DeviceId {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let id = text.parse().ok().map(Self::Pci).or_else(|| AuxiliaryName::parse(text.trim()).map(Self::Auxiliary));
+        let id = text
+            .parse()
+            .ok()
+            .map(Self::Pci)
+            .or_else(|| AuxiliaryName::parse(text.trim()).map(Self::Auxiliary));
         id.context("write a PCI address, such as 0000:01:10.0, or an auxiliary device, such as mlx5_core.sf.4")
     }
 }
@@ -131,7 +150,18 @@ mod tests {
         for text in ["0000:3b:10.2", "mlx5_core.sf.4", "ice.sf.12"] {
             assert_eq!(text.parse::<DeviceId>().unwrap().to_string(), text);
         }
-        for text in ["", ".", "..", "...1", "eth0", "eth0.100", "../a.sf.4", "a/b.sf.4", "a.sf.4/..", "a.sf.+4"] {
+        for text in [
+            "",
+            ".",
+            "..",
+            "...1",
+            "eth0",
+            "eth0.100",
+            "../a.sf.4",
+            "a/b.sf.4",
+            "a.sf.4/..",
+            "a.sf.+4",
+        ] {
             assert!(text.parse::<DeviceId>().is_err(), "{text}");
         }
     }
@@ -139,9 +169,19 @@ mod tests {
     #[test]
     fn an_address_is_printed_as_sysfs_names_it() {
         for text in ["0000:3b:10.2", "0000:3B:10.2", "3b:10.2"] {
-            assert_eq!(text.parse::<PciAddress>().unwrap().to_string(), "0000:3b:10.2");
+            assert_eq!(
+                text.parse::<PciAddress>().unwrap().to_string(),
+                "0000:3b:10.2"
+            );
         }
-        for text in ["", "eth0", "../0000:3b:10.2", "0000:3b:20.0", "0000:3b:10.8", "0:0:0:0.0"] {
+        for text in [
+            "",
+            "eth0",
+            "../0000:3b:10.2",
+            "0000:3b:20.0",
+            "0000:3b:10.8",
+            "0:0:0:0.0",
+        ] {
             assert!(text.parse::<PciAddress>().is_err(), "{text}");
         }
     }

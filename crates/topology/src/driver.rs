@@ -21,7 +21,11 @@ impl Sysfs {
 
     /// Gives a device to a driver.
     pub fn bind(&self, id: &DeviceId, driver: &str) -> Result<()> {
-        let path = self.folder_of(id).join("subsystem/drivers").join(driver).join("bind");
+        let path = self
+            .folder_of(id)
+            .join("subsystem/drivers")
+            .join(driver)
+            .join("bind");
         fs::write(path, id.to_string()).with_context(|| format!("cannot bind {id} to {driver}"))
     }
 }

@@ -26,9 +26,16 @@ impl Sysfs {
     pub fn rdma_files(&self, id: &DeviceId) -> Result<Vec<String>> {
         let mut files = Vec::new();
         for (kind, class) in RDMA_KINDS {
-            files.extend(entries(&self.folder_of(id).join(class))?.into_iter().filter(|name| name.starts_with(kind)));
+            files.extend(
+                entries(&self.folder_of(id).join(class))?
+                    .into_iter()
+                    .filter(|name| name.starts_with(kind)),
+            );
         }
-        Ok(files.iter().map(|name| format!("/dev/infiniband/{name}")).collect())
+        Ok(files
+            .iter()
+            .map(|name| format!("/dev/infiniband/{name}"))
+            .collect())
     }
 
     /// Those of the RDMA devices of these names, which need have no function.
@@ -36,29 +43,48 @@ impl Sysfs {
         let mut files = Vec::new();
         for (kind, class) in RDMA_KINDS {
             let folder = self.root.join("class").join(class);
-            let device_of = |name: &str| fs::read_to_string(folder.join(name).join("ibdev")).unwrap_or_default();
-            let is_theirs = |name: &String| name.starts_with(kind) && devices.contains(&device_of(name).trim().into());
+            let device_of = |name: &str| {
+                fs::read_to_string(folder.join(name).join("ibdev")).unwrap_or_default()
+            };
+            let is_theirs = |name: &String| {
+                name.starts_with(kind) && devices.contains(&device_of(name).trim().into())
+            };
             files.extend(entries(&folder)?.into_iter().filter(is_theirs));
         }
-        Ok(files.iter().map(|name| format!("/dev/infiniband/{name}")).collect())
+        Ok(files
+            .iter()
+            .map(|name| format!("/dev/infiniband/{name}"))
+            .collect())
     }
 
     /// The file of RDMA's connection manager, if `rdma_ucm` is loaded.
     pub fn rdma_cm_file(&self) -> Option<String> {
-        self.root.join("class/misc/rdma_cm").exists().then(|| "/dev/infiniband/rdma_cm".into())
+        self.root
+            .join("class/misc/rdma_cm")
+            .exists()
+            .then(|| "/dev/infiniband/rdma_cm".into())
     }
 
     /// The file of a function's VFIO group: on the host, and as DPDK looks for it.
     pub fn vfio_file(&self, id: &DeviceId) -> Result<Option<(String, String)>> {
-        let Some(group) = target_name(&self.folder_of(id).join("iommu_group"))? else { return Ok(None) };
-        let has_iommu = self.attribute(id, "iommu_group/name").is_none_or(|name| name != "vfio-noiommu");
+        let Some(group) = target_name(&self.folder_of(id).join("iommu_group"))? else {
+            return Ok(None);
+        };
+        let has_iommu = self
+            .attribute(id, "iommu_group/name")
+            .is_none_or(|name| name != "vfio-noiommu");
         let prefix = if has_iommu { "" } else { "noiommu-" };
-        Ok(Some((format!("/dev/vfio/{prefix}{group}"), format!("/dev/vfio/{group}"))))
+        Ok(Some((
+            format!("/dev/vfio/{prefix}{group}"),
+            format!("/dev/vfio/{group}"),
+        )))
     }
 
     /// The file of a function that a UIO driver has.
     pub fn uio_file(&self, id: &DeviceId) -> Result<Option<String>> {
-        Ok(entries(&self.folder_of(id).join("uio"))?.first().map(|name| format!("/dev/{name}")))
+        Ok(entries(&self.folder_of(id).join("uio"))?
+            .first()
+            .map(|name| format!("/dev/{name}")))
     }
 
     /// Every vDPA device that has a driver, after its function.
@@ -66,10 +92,29 @@ impl Sysfs {
         let bus = self.root.join("bus/vdpa/devices");
         let describe = |name: String| {
             let folder = bus.join(&name);
-            let function = fs::read_link(&folder).ok()?.parent()?.file_name()?.to_str()?.parse().ok()?;
-            let kind = target_name(&folder.join("driver")).ok()??.strip_suffix("_vdpa")?.to_owned();
-            let file = entries(&folder).ok()?.into_iter().find(|child| child.starts_with("vhost-vdpa-"));
-            Some((function, Vdpa { name, kind, file: file.map(|file| format!("/dev/{file}")) }))
+            let function = fs::read_link(&folder)
+                .ok()?
+                .parent()?
+                .file_name()?
+                .to_str()?
+                .parse()
+                .ok()?;
+            let kind = target_name(&folder.join("driver"))
+                .ok()??
+                .strip_suffix("_vdpa")?
+                .to_owned();
+            let file = entries(&folder)
+                .ok()?
+                .into_iter()
+                .find(|child| child.starts_with("vhost-vdpa-"));
+            Some((
+                function,
+                Vdpa {
+                    name,
+                    kind,
+                    file: file.map(|file| format!("/dev/{file}")),
+                },
+            ))
         };
         Ok(entries(&bus)?.into_iter().filter_map(describe).collect())
     }

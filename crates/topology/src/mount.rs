@@ -24,11 +24,30 @@ impl PrivateMount {
     pub fn of(kind: &CStr) -> Result<Self> {
         // SAFETY: the only pointer is a C string, and fsopen and fsmount return new descriptors that nothing else owns.
         unsafe {
-            let own = |returned: c_long| anyhow::Ok(OwnedFd::from_raw_fd(Errno::result(returned)?.try_into()?));
-            let context = own(libc::syscall(libc::SYS_fsopen, kind.as_ptr(), CLOSE_ON_EXEC))?;
+            let own = |returned: c_long| {
+                anyhow::Ok(OwnedFd::from_raw_fd(Errno::result(returned)?.try_into()?))
+            };
+            let context = own(libc::syscall(
+                libc::SYS_fsopen,
+                kind.as_ptr(),
+                CLOSE_ON_EXEC,
+            ))?;
             let context = context.as_raw_fd();
-            Errno::result(libc::syscall(libc::SYS_fsconfig, context, FSCONFIG_CMD_CREATE, NONE, NONE, NONE))?;
-            own(libc::syscall(libc::SYS_fsmount, context, CLOSE_ON_EXEC, NONE)).map(Self)
+            Errno::result(libc::syscall(
+                libc::SYS_fsconfig,
+                context,
+                FSCONFIG_CMD_CREATE,
+                NONE,
+                NONE,
+                NONE,
+            ))?;
+            own(libc::syscall(
+                libc::SYS_fsmount,
+                context,
+                CLOSE_ON_EXEC,
+                NONE,
+            ))
+            .map(Self)
         }
     }
 
@@ -41,7 +60,11 @@ impl PrivateMount {
 impl Sysfs {
     /// The view of the calling thread's network namespace.
     pub fn of_current_namespace() -> Result<Self> {
-        let mount = PrivateMount::of(c"sysfs").context("cannot mount sysfs in the network namespace")?;
-        Ok(Self { root: mount.path(), _mount: Some(Arc::new(mount)) })
+        let mount =
+            PrivateMount::of(c"sysfs").context("cannot mount sysfs in the network namespace")?;
+        Ok(Self {
+            root: mount.path(),
+            _mount: Some(Arc::new(mount)),
+        })
     }
 }

@@ -16,8 +16,11 @@ impl FromStr for Partition {
 
     fn from_str(text: &str) -> Result<Self> {
         let lower_case = text.trim().to_lowercase();
-        let key = lower_case.strip_prefix("0x").and_then(|digits| u16::from_str_radix(digits, 16).ok());
-        key.map(|key| Self(key & 0x7fff)).context("write a partition key in hex, such as 0x8005")
+        let key = lower_case
+            .strip_prefix("0x")
+            .and_then(|digits| u16::from_str_radix(digits, 16).ok());
+        key.map(|key| Self(key & 0x7fff))
+            .context("write a partition key in hex, such as 0x8005")
     }
 }
 
@@ -31,6 +34,10 @@ impl Sysfs {
     /// The partitions of the first port of a function's RDMA device. They are read as they are asked for.
     pub fn partitions(&self, id: &DeviceId) -> Result<impl Iterator<Item = Partition> + '_> {
         let name = self.rdma_names(id)?.pop().unwrap_or_default();
-        Ok((0..).map_while(move |index| self.rdma_attribute(&name, &format!("ports/1/pkeys/{index}"))?.parse().ok()))
+        Ok((0..).map_while(move |index| {
+            self.rdma_attribute(&name, &format!("ports/1/pkeys/{index}"))?
+                .parse()
+                .ok()
+        }))
     }
 }

@@ -15,11 +15,17 @@ const INTEL_GRAPHICS: &str = "0000:00:02.0";
 
 impl Sysfs {
     /// The PCI devices that `keep` accepts, given their class, by address.
-    pub(crate) fn pci_devices(&self, keep: impl Fn(&DeviceId, &str) -> bool) -> Result<Vec<PciAddress>> {
-        let all = entries(&self.root.join("bus/pci/devices"))?.into_iter().filter_map(|name| name.parse().ok());
+    pub(crate) fn pci_devices(
+        &self,
+        keep: impl Fn(&DeviceId, &str) -> bool,
+    ) -> Result<Vec<PciAddress>> {
+        let all = entries(&self.root.join("bus/pci/devices"))?
+            .into_iter()
+            .filter_map(|name| name.parse().ok());
         let is_kept = |address: &PciAddress| {
             let id = (*address).into();
-            self.attribute(&id, "class").is_some_and(|class| keep(&id, &class))
+            self.attribute(&id, "class")
+                .is_some_and(|class| keep(&id, &class))
         };
         Ok(all.filter(is_kept).collect())
     }
@@ -36,9 +42,15 @@ impl Sysfs {
     /// The GPUs, by address, as `nvidia-smi` numbers them. A server's own VGA chip is none.
     pub fn gpus(&self) -> Result<Vec<PciAddress>> {
         self.pci_devices(|id, class| {
-            let is_of_gpu_maker = || self.attribute(id, "vendor").is_some_and(|it| NVIDIA_AND_AMD.contains(&&*it));
-            let is_display = class.starts_with(DISPLAY_CLASS) && (!class.starts_with(VGA_CLASS) || is_of_gpu_maker());
-            (is_display || class.starts_with(ACCELERATOR_CLASS)) && !self.is_vf(id) && id.to_string() != INTEL_GRAPHICS
+            let is_of_gpu_maker = || {
+                self.attribute(id, "vendor")
+                    .is_some_and(|it| NVIDIA_AND_AMD.contains(&&*it))
+            };
+            let is_display = class.starts_with(DISPLAY_CLASS)
+                && (!class.starts_with(VGA_CLASS) || is_of_gpu_maker());
+            (is_display || class.starts_with(ACCELERATOR_CLASS))
+                && !self.is_vf(id)
+                && id.to_string() != INTEL_GRAPHICS
         })
     }
 
@@ -51,7 +63,9 @@ impl Sysfs {
     pub fn bridges_above(&self, address: PciAddress) -> Result<Vec<PciAddress>> {
         let place = fs::read_link(self.folder_of(&address.into()));
         let place = place.with_context(|| format!("this node has no PCI device {address}"))?;
-        let above = place.iter().filter_map(|folder| folder.to_str()?.parse().ok());
+        let above = place
+            .iter()
+            .filter_map(|folder| folder.to_str()?.parse().ok());
         Ok(above.filter(|bridge| *bridge != address).collect())
     }
 }

@@ -17,26 +17,40 @@ impl Sysfs {
 
     /// The scalable functions of a PF.
     pub fn scalable_functions(&self, pf: PciAddress) -> Result<Vec<Function>> {
-        let children = entries(&self.folder_of(&pf.into()))?.into_iter().filter_map(|name| name.parse().ok());
+        let children = entries(&self.folder_of(&pf.into()))?
+            .into_iter()
+            .filter_map(|name| name.parse().ok());
         let scalable = children.filter(|id| self.attribute(id, "sfnum").is_some());
-        Ok(scalable.map(|id| Function { id, pf, index: None }).collect())
+        Ok(scalable
+            .map(|id| Function {
+                id,
+                pf,
+                index: None,
+            })
+            .collect())
     }
 
     /// How many VFs a PF can have: 0 if it has no SR-IOV, or its firmware has switched that off.
     pub fn most_vfs(&self, pf: PciAddress) -> u32 {
-        self.attribute(&pf.into(), "sriov_totalvfs").and_then(|text| text.parse().ok()).unwrap_or(0)
+        self.attribute(&pf.into(), "sriov_totalvfs")
+            .and_then(|text| text.parse().ok())
+            .unwrap_or(0)
     }
 
     /// Removes all of a PF's VFs, wherever they are, and makes this many. The kernel knows no other way to a new number.
     pub fn recreate_vfs(&self, pf: PciAddress, count: u32) -> Result<()> {
         let path = self.folder_of(&pf.into()).join("sriov_numvfs");
         let write = |count: u32| {
-            fs::write(&path, count.to_string()).with_context(|| format!("cannot write {count} to {}", path.display()))
+            fs::write(&path, count.to_string())
+                .with_context(|| format!("cannot write {count} to {}", path.display()))
         };
         write(0).and_then(|()| write(count))?;
         // The kernel only logs it when a driver makes fewer.
         let made = self.virtual_functions(pf)?.len();
-        ensure!(made == usize::try_from(count)?, "its driver made {made} VFs, not {count}");
+        ensure!(
+            made == usize::try_from(count)?,
+            "its driver made {made} VFs, not {count}"
+        );
         Ok(())
     }
 }

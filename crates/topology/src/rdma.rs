@@ -43,7 +43,9 @@ impl Sysfs {
 
     /// The text of a file in an RDMA device's folder, if it is there.
     pub fn rdma_attribute(&self, name: &str, file: &str) -> Option<String> {
-        fs::read_to_string(self.rdma_folder(name).join(file)).ok().map(|text| text.trim().to_owned())
+        fs::read_to_string(self.rdma_folder(name).join(file))
+            .ok()
+            .map(|text| text.trim().to_owned())
     }
 
     /// Whether the first port of a function's RDMA device can carry traffic, if this view shows the device.
@@ -54,7 +56,10 @@ impl Sysfs {
 
     /// The function that an RDMA device belongs to. Soft-RoCE has none.
     pub fn function_of_rdma(&self, name: &str) -> Option<DeviceId> {
-        target_name(&self.rdma_folder(name).join("device")).ok()??.parse().ok()
+        target_name(&self.rdma_folder(name).join("device"))
+            .ok()??
+            .parse()
+            .ok()
     }
 
     /// Whether an RDMA device is Soft-RoCE, the only kind that names a parent link.
@@ -65,45 +70,86 @@ impl Sysfs {
     /// The RDMA device that runs on a link but is not under its function, as Soft-RoCE and a bond's are.
     ///
     /// It is known by its first GID, which comes from the link's MAC, so the link may be in any namespace.
-    pub fn rdma_name_on_link(&self, link: &str, [a, b, c, d, e, f]: [u8; 6]) -> Result<Option<String>> {
-        let from_mac = IpAddr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
+    pub fn rdma_name_on_link(
+        &self,
+        link: &str,
+        [a, b, c, d, e, f]: [u8; 6],
+    ) -> Result<Option<String>> {
+        let from_mac = IpAddr::from([
+            0xfe,
+            0x80,
+            0,
+            0,
+            0,
+            0,
+            0,
+            0,
+            a ^ 2,
+            b,
+            c,
+            0xff,
+            0xfe,
+            d,
+            e,
+            f,
+        ]);
         let is_on_link = |name: &String| {
             let first = read_slot(&self.rdma_folder(name), 1, 0).flatten();
             first.is_some_and(|gid| gid.address == from_mac && gid.link.as_deref() == Some(link))
         };
-        Ok(entries(&self.root.join("class/infiniband"))?.into_iter().find(is_on_link))
+        Ok(entries(&self.root.join("class/infiniband"))?
+            .into_iter()
+            .find(is_on_link))
     }
 
     /// The GIDs of an RDMA device, by port and index. They are read as they are asked for: a table has up to 1,024.
     pub fn gids(&self, name: &str) -> Result<impl Iterator<Item = Gid> + '_> {
         let folder = self.rdma_folder(name);
-        let ports = entries(&folder.join("ports"))?.into_iter().filter_map(|port| port.parse().ok());
+        let ports = entries(&folder.join("ports"))?
+            .into_iter()
+            .filter_map(|port| port.parse().ok());
         Ok(ports.flat_map(move |port| {
             let folder = folder.clone();
-            (0..).map_while(move |index| read_slot(&folder, port, index)).flatten()
+            (0..)
+                .map_while(move |index| read_slot(&folder, port, index))
+                .flatten()
         }))
     }
 
     /// The RoCE v2 GID of an address.
     pub fn roce_v2_gid(&self, name: &str, address: IpAddr) -> Result<Option<Gid>> {
-        Ok(self.gids(name)?.find(|gid| gid.is_roce_v2 && gid.address == address))
+        Ok(self
+            .gids(name)?
+            .find(|gid| gid.is_roce_v2 && gid.address == address))
     }
 
     /// The N of every `uverbsN` in use. Every view shows those of all namespaces.
     pub fn uverbs_numbers(&self) -> Result<BTreeSet<u32>> {
         let nodes = entries(&self.root.join("class/infiniband_verbs"))?;
-        Ok(nodes.iter().filter_map(|node| node.strip_prefix("uverbs")?.parse().ok()).collect())
+        Ok(nodes
+            .iter()
+            .filter_map(|node| node.strip_prefix("uverbs")?.parse().ok())
+            .collect())
     }
 
     /// The lowest free `uverbsN` below `node`, which a move or a rebind would give the device that has `node` now.
     pub fn uverbs_gap_below(&self, node: &str) -> Result<Option<String>> {
-        let (taken, number) = (self.uverbs_numbers()?, node.trim_start_matches("uverbs").parse()?);
-        Ok((0..number).find(|lower| !taken.contains(lower)).map(|lower| format!("uverbs{lower}")))
+        let (taken, number) = (
+            self.uverbs_numbers()?,
+            node.trim_start_matches("uverbs").parse()?,
+        );
+        Ok((0..number)
+            .find(|lower| !taken.contains(lower))
+            .map(|lower| format!("uverbs{lower}")))
     }
 
     /// The lowest free `uverbsN` and the highest one in use, if that is above it.
     pub fn uverbs_gap(&self) -> Result<Option<(String, String)>> {
-        let Some(highest) = self.uverbs_numbers()?.last().map(|number| format!("uverbs{number}")) else {
+        let Some(highest) = self
+            .uverbs_numbers()?
+            .last()
+            .map(|number| format!("uverbs{number}"))
+        else {
             return Ok(None);
         };
         Ok(self.uverbs_gap_below(&highest)?.map(|gap| (gap, highest)))
@@ -112,8 +158,13 @@ impl Sysfs {
 
 /// None past the table's end, and an inner none for an empty slot.
 fn read_slot(device: &Path, port: u32, index: u32) -> Option<Option<Gid>> {
-    let read = |file: &str| fs::read_to_string(device.join(format!("ports/{port}/{file}/{index}"))).ok();
-    let gid = read("gids")?.trim().parse::<Ipv6Addr>().ok().filter(|gid| !gid.is_unspecified());
+    let read =
+        |file: &str| fs::read_to_string(device.join(format!("ports/{port}/{file}/{index}"))).ok();
+    let gid = read("gids")?
+        .trim()
+        .parse::<Ipv6Addr>()
+        .ok()
+        .filter(|gid| !gid.is_unspecified());
     Some(gid.map(|gid| Gid {
         port,
         index,

@@ -38,7 +38,10 @@ impl Default for Sysfs {
 impl Sysfs {
     /// The tree under `root`.
     pub fn at(root: impl Into<PathBuf>) -> Self {
-        Self { root: root.into(), _mount: None }
+        Self {
+            root: root.into(),
+            _mount: None,
+        }
     }
 
     /// A device's folder.
@@ -52,13 +55,21 @@ impl Sysfs {
 
     /// The text of a file in a device's folder, if it is there.
     pub fn attribute(&self, id: &DeviceId, file: &str) -> Option<String> {
-        fs::read_to_string(self.folder_of(id).join(file)).ok().map(|text| text.trim().to_owned())
+        fs::read_to_string(self.folder_of(id).join(file))
+            .ok()
+            .map(|text| text.trim().to_owned())
     }
 
     /// The VF or scalable function `id`. The error is a remedy, to follow the key and value that named it.
     pub fn function(&self, id: &DeviceId) -> Result<Function> {
         let pf = self.pf_of(id)?;
-        let DeviceId::Pci(address) = id else { return Ok(Function { id: id.clone(), pf, index: None }) };
+        let DeviceId::Pci(address) = id else {
+            return Ok(Function {
+                id: id.clone(),
+                pf,
+                index: None,
+            });
+        };
         let vfs = self.virtual_functions(pf)?;
         if pf == *address {
             let example = vfs.first().map(|vf| format!(", such as {}", vf.id));
@@ -66,7 +77,9 @@ impl Sysfs {
             bail!("that is a physical function; name a VF{example}");
         }
         let function = vfs.into_iter().find(|vf| vf.id == *id);
-        function.with_context(|| format!("its PF {pf} no longer lists it; try again once the VFs are recreated"))
+        function.with_context(|| {
+            format!("its PF {pf} no longer lists it; try again once the VFs are recreated")
+        })
     }
 
     /// The PF that a device belongs to. A PF belongs to itself.
@@ -82,8 +95,13 @@ impl Sysfs {
             }
             DeviceId::Auxiliary(_) => {
                 let place = fs::read_link(folder).ok();
-                let place = place.context("this node has no such device; name one in /sys/bus/auxiliary/devices")?;
-                let pf = place.iter().rev().find_map(|parent| parent.to_str()?.parse().ok());
+                let place = place.context(
+                    "this node has no such device; name one in /sys/bus/auxiliary/devices",
+                )?;
+                let pf = place
+                    .iter()
+                    .rev()
+                    .find_map(|parent| parent.to_str()?.parse().ok());
                 pf.context("that device is on no PCI function; name a scalable function")
             }
         }
@@ -94,7 +112,11 @@ impl Sysfs {
         let folder = self.folder_of(&pf.into());
         let mut vfs = Vec::new();
         while let Some(address) = target_name(&folder.join(format!("virtfn{}", vfs.len())))? {
-            vfs.push(Function { id: address.parse()?, pf, index: Some(vfs.len().try_into()?) });
+            vfs.push(Function {
+                id: address.parse()?,
+                pf,
+                index: Some(vfs.len().try_into()?),
+            });
         }
         Ok(vfs)
     }
@@ -103,14 +125,21 @@ impl Sysfs {
     pub fn has_functions(&self) -> Result<bool> {
         let has = |bus: &str, mark: &str| {
             let folder = self.root.join("bus").join(bus).join("devices");
-            anyhow::Ok(entries(&folder)?.iter().any(|device| folder.join(device).join(mark).exists()))
+            anyhow::Ok(
+                entries(&folder)?
+                    .iter()
+                    .any(|device| folder.join(device).join(mark).exists()),
+            )
         };
         Ok(has("pci", "physfn")? || has("auxiliary", "sfnum")?)
     }
 
     /// A number that differs, within one boot, once the device has been removed and made again; none if it is gone.
     pub fn instance(&self, id: &DeviceId) -> Option<u64> {
-        self.folder_of(id).metadata().ok().map(|folder| folder.ino())
+        self.folder_of(id)
+            .metadata()
+            .ok()
+            .map(|folder| folder.ino())
     }
 
     /// The names of a device's links that are on the host, sorted.
@@ -130,12 +159,19 @@ impl Sysfs {
         let is_uplink = |name: &&String| {
             let read = |file| self.link_attribute(&pf, name, file);
             // In switchdev mode the PF also has a link for each function, on a port such as pf0vf3; its own is p0.
-            let is_representor = read("phys_port_name").is_some_and(|port| port.contains("pf") || port.contains("vf"));
+            let is_representor = read("phys_port_name")
+                .is_some_and(|port| port.contains("pf") || port.contains("vf"));
             // A partition's link names the PF's as its lower link, if a driver lists it here at all.
             !is_representor && read("iflink") == read("ifindex")
         };
-        let name = if names.len() == 1 { names.first() } else { names.iter().find(is_uplink) };
-        name.cloned().with_context(|| format!("its PF {pf} has no link on the host; bind the PF to its network driver"))
+        let name = if names.len() == 1 {
+            names.first()
+        } else {
+            names.iter().find(is_uplink)
+        };
+        name.cloned().with_context(|| {
+            format!("its PF {pf} has no link on the host; bind the PF to its network driver")
+        })
     }
 
     /// The link that stands for a VF or a scalable function on the host, if its PF is in switchdev mode.
@@ -146,18 +182,26 @@ impl Sysfs {
             return Ok(None);
         }
         let ending = index.map(|index| format!("vf{index}"));
-        let Some(ending) = ending.or_else(|| Some(format!("sf{}", self.attribute(id, "sfnum")?))) else {
+        let Some(ending) = ending.or_else(|| Some(format!("sf{}", self.attribute(id, "sfnum")?)))
+        else {
             return Ok(None);
         };
         // The ports of another host's functions start with its number, as c1pf0vf3 does.
         let is_its_port = |port: String| port.starts_with("pf") && port.ends_with(&ending);
-        Ok(names.into_iter().find(|name| self.link_attribute(&pf, name, "phys_port_name").is_some_and(is_its_port)))
+        Ok(names.into_iter().find(|name| {
+            self.link_attribute(&pf, name, "phys_port_name")
+                .is_some_and(is_its_port)
+        }))
     }
 
     /// Whether a PF has representors.
     pub fn is_in_switchdev_mode(&self, pf: PciAddress) -> bool {
         let port_of = |name: &String| self.link_attribute(&pf.into(), name, "phys_port_name");
-        self.link_names(&pf.into()).unwrap_or_default().iter().filter_map(port_of).any(|port| port.starts_with("pf"))
+        self.link_names(&pf.into())
+            .unwrap_or_default()
+            .iter()
+            .filter_map(port_of)
+            .any(|port| port.starts_with("pf"))
     }
 
     fn link_attribute(&self, id: &DeviceId, link: &str, file: &str) -> Option<String> {
@@ -172,7 +216,10 @@ pub(crate) fn entries(folder: &Path) -> Result<Vec<String>> {
         listing => listing.and_then(Iterator::collect::<Result<Vec<_>, _>>),
     };
     let listing = listing.with_context(|| format!("cannot list {}", folder.display()))?;
-    let mut names: Vec<String> = listing.iter().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    let mut names: Vec<String> = listing
+        .iter()
+        .map(|entry| entry.file_name().to_string_lossy().into_owned())
+        .collect();
     names.sort();
     Ok(names)
 }
@@ -183,7 +230,9 @@ pub(crate) fn target_name(link: &Path) -> Result<Option<String>> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         target => {
             let target = target.with_context(|| format!("cannot read {}", link.display()))?;
-            Ok(target.file_name().map(|name| name.to_string_lossy().into_owned()))
+            Ok(target
+                .file_name()
+                .map(|name| name.to_string_lossy().into_owned()))
         }
     }
 }

@@ -18,18 +18,34 @@ fn id(text: &str) -> DeviceId {
 fn switchdev_card() -> (TempDir, Sysfs) {
     let root = tempfile::tempdir().unwrap();
     let bridge = root.path().join("devices/pci0000:3a/0000:3a:00.0");
-    let places = [("pci", PF), ("pci", "0000:3b:00.2"), ("pci", VF), ("auxiliary", &format!("{PF}/{SF}"))];
+    let places = [
+        ("pci", PF),
+        ("pci", "0000:3b:00.2"),
+        ("pci", VF),
+        ("auxiliary", &format!("{PF}/{SF}")),
+    ];
     for (bus, place) in places {
-        let (folder, listing) = (bridge.join(place), root.path().join("bus").join(bus).join("devices"));
+        let (folder, listing) = (
+            bridge.join(place),
+            root.path().join("bus").join(bus).join("devices"),
+        );
         fs::create_dir_all(&folder).unwrap();
         fs::create_dir_all(&listing).unwrap();
         symlink(&folder, listing.join(folder.file_name().unwrap())).unwrap();
     }
     for (index, vf) in ["0000:3b:00.2", VF].into_iter().enumerate() {
-        symlink(format!("../{vf}"), bridge.join(PF).join(format!("virtfn{index}"))).unwrap();
+        symlink(
+            format!("../{vf}"),
+            bridge.join(PF).join(format!("virtfn{index}")),
+        )
+        .unwrap();
         symlink(format!("../{PF}"), bridge.join(vf).join("physfn")).unwrap();
     }
-    for (link, port) in [("en3f0pf0sf4", "pf0sf4\n"), ("ens1f0_1", "pf0vf1\n"), ("ens1f0np0", "p0\n")] {
+    for (link, port) in [
+        ("en3f0pf0sf4", "pf0sf4\n"),
+        ("ens1f0_1", "pf0vf1\n"),
+        ("ens1f0np0", "p0\n"),
+    ] {
         let folder = bridge.join(PF).join("net").join(link);
         fs::create_dir_all(&folder).unwrap();
         fs::write(folder.join("phys_port_name"), port).unwrap();
@@ -51,7 +67,13 @@ fn a_vf_and_a_scalable_function_each_have_their_own_representor() {
     let (_root, sysfs) = switchdev_card();
     fs::write(sysfs.folder_of(&id(SF)).join("sfnum"), "4\n").unwrap();
     let representor = |device, index| sysfs.representor_name(&id(device), index).unwrap();
-    assert_eq!([representor(VF, Some(1)).unwrap(), representor(SF, None).unwrap()], ["ens1f0_1", "en3f0pf0sf4"]);
+    assert_eq!(
+        [
+            representor(VF, Some(1)).unwrap(),
+            representor(SF, None).unwrap()
+        ],
+        ["ens1f0_1", "en3f0pf0sf4"]
+    );
     assert_eq!(representor("0000:3b:00.2", Some(0)), None);
 }
 
@@ -81,9 +103,18 @@ fn a_vf_has_an_index_and_a_scalable_function_has_none() {
 #[test]
 fn what_is_no_function_is_refused_with_the_remedy() {
     let (_root, sysfs) = switchdev_card();
-    for (device, remedy) in
-        [(PF, "such as 0000:3b:00.2"), ("0000:99:00.0", "lspci"), ("ice.sf.1", "/sys/bus/auxiliary")]
-    {
-        assert!(sysfs.function(&id(device)).unwrap_err().to_string().contains(remedy), "{device}");
+    for (device, remedy) in [
+        (PF, "such as 0000:3b:00.2"),
+        ("0000:99:00.0", "lspci"),
+        ("ice.sf.1", "/sys/bus/auxiliary"),
+    ] {
+        assert!(
+            sysfs
+                .function(&id(device))
+                .unwrap_err()
+                .to_string()
+                .contains(remedy),
+            "{device}"
+        );
     }
 }

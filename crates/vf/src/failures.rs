@@ -15,7 +15,9 @@ impl Failures {
 
     /// Fails with every message, under the first one's code.
     pub fn finish(self) -> Result<()> {
-        let Some(first) = self.0.first() else { return Ok(()) };
+        let Some(first) = self.0.first() else {
+            return Ok(());
+        };
         let messages: Vec<String> = self.0.iter().map(|error| format!("{error:#}")).collect();
         Err(Code::of(first).error(messages.join("; ")))
     }

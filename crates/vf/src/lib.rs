@@ -14,9 +14,12 @@ pub mod wait;
 
 pub use device::{Node, Outage, Place, Side, lock_node, published_tos, spoof_check_mismatch};
 pub use failures::Failures;
-pub use journal::{DEFAULT_DATA_DIR, Debt, DeviceLock, Entry, IpamCall, Journal, Ledger, Reservation, UverbsNumber};
+pub use journal::{
+    DEFAULT_DATA_DIR, Debt, DeviceLock, Entry, IpamCall, Journal, Ledger, Reservation, UverbsNumber,
+};
 pub use plan::{
-    Change, GuidRepair, InfinibandGuids, Isolation, LinkState, Observed, Original, Plan, RdmaName, RdmaOrigin,
-    RdmaRequest, RdmaSetting, RdmaState, Request, RoceMode, Role, Uplink, is_userspace_driver,
+    Change, GuidRepair, InfinibandGuids, Isolation, LinkState, Observed, Original, Plan, RdmaName,
+    RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState, Request, RoceMode, Role, Uplink,
+    is_userspace_driver,
 };
 pub use promise::{Promise, Promises, uverbs_numbers};

@@ -54,11 +54,18 @@ impl Promise {
 
 /// The N of each `uverbsN` among some files.
 pub fn uverbs_numbers(files: &[String]) -> Vec<u32> {
-    files.iter().filter_map(|file| file.strip_prefix(UVERBS)?.parse().ok()).collect()
+    files
+        .iter()
+        .filter_map(|file| file.strip_prefix(UVERBS)?.parse().ok())
+        .collect()
 }
 
 fn children(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
 }
 
 /// A node's promises at one moment: by the kubelet's checkpoint, and failing that by the agent's notes.
@@ -71,8 +78,13 @@ pub struct Promises {
 impl Promises {
     /// Reads the checkpoint, if there is one that can be read.
     pub fn read(data_dir: &Path, kubelet_dir: &Path) -> Self {
-        let checkpoint = checkpoint::read(kubelet_dir).inspect_err(|error| log::debug!("{error:#}")).ok();
-        Self { notes: data_dir.join("resources/given"), checkpoint }
+        let checkpoint = checkpoint::read(kubelet_dir)
+            .inspect_err(|error| log::debug!("{error:#}"))
+            .ok();
+        Self {
+            notes: data_dir.join("resources/given"),
+            checkpoint,
+        }
     }
 
     fn note_file(&self, resource: &str, id: &str) -> PathBuf {
@@ -83,9 +95,16 @@ impl Promises {
     pub fn noted(&self) -> Vec<(String, String)> {
         let named = |note: PathBuf| {
             let resource = note.parent()?.strip_prefix(&self.notes).ok()?;
-            Some((resource.to_str()?.to_owned(), note.file_stem()?.to_str()?.to_owned()))
+            Some((
+                resource.to_str()?.to_owned(),
+                note.file_stem()?.to_str()?.to_owned(),
+            ))
         };
-        children(self.notes.clone()).flat_map(children).flat_map(children).filter_map(named).collect()
+        children(self.notes.clone())
+            .flat_map(children)
+            .flat_map(children)
+            .filter_map(named)
+            .collect()
     }
 
     /// Notes a promise. That may fail only where the kubelet is seen to keep its own.
@@ -103,9 +122,12 @@ impl Promises {
     /// An init container's devices pass to the pod's others. The one with exactly `all` counts, or else the one with most.
     pub fn of_device(&self, resource: &str, id: &str, all: &[String]) -> Result<Option<Promise>> {
         let is_exact = |entry: &Entry| {
-            entry.devices().count() == all.len() && entry.devices().all(|it| all.iter().any(|id| id == it))
+            entry.devices().count() == all.len()
+                && entry.devices().all(|it| all.iter().any(|id| id == it))
         };
-        let entries = self.entries_of(id).filter(|entry| entry.resource_name == resource);
+        let entries = self
+            .entries_of(id)
+            .filter(|entry| entry.resource_name == resource);
         match entries.max_by_key(|entry| (is_exact(entry), entry.devices().count())) {
             Some(entry) => self.of_entry(entry, id).map(Some),
             None => read_note(&self.note_file(resource, id)),
@@ -116,31 +138,51 @@ impl Promises {
     pub fn of_pod(&self, pod: &Pod, device: &DeviceId) -> Result<Option<Promise>> {
         let id = device.to_string();
         if self.checkpoint.is_some() {
-            let own = self.entries_of(&id).filter(|entry| pod.uid.as_ref().is_none_or(|uid| *uid == entry.pod_uid));
+            let own = self
+                .entries_of(&id)
+                .filter(|entry| pod.uid.as_ref().is_none_or(|uid| *uid == entry.pod_uid));
             let entry = own.max_by_key(|entry| entry.devices().count());
             return entry.map(|entry| self.of_entry(entry, &id)).transpose();
         }
-        if let Ok(Found::Whole(Renumbered { pod_uid, file })) = record::read(&renumbered_file(device))
+        if let Ok(Found::Whole(Renumbered { pod_uid, file })) =
+            record::read(&renumbered_file(device))
             && pod.uid == Some(pod_uid)
         {
-            return Ok(Some(Promise { files: vec![file], cdi: false }));
+            return Ok(Some(Promise {
+                files: vec![file],
+                cdi: false,
+            }));
         }
-        let notes = children(self.notes.clone()).flat_map(children).map(|resource| resource.join(format!("{id}.json")));
-        let latest = notes.filter_map(|path| Some((path.metadata().ok()?.modified().ok()?, path))).max();
+        let notes = children(self.notes.clone())
+            .flat_map(children)
+            .map(|resource| resource.join(format!("{id}.json")));
+        let latest = notes
+            .filter_map(|path| Some((path.metadata().ok()?.modified().ok()?, path)))
+            .max();
         latest.map_or(Ok(None), |(_, path)| read_note(&path))
     }
 
     fn entries_of(&self, id: &str) -> impl Iterator<Item = &Entry> {
-        self.checkpoint.iter().flatten().filter(move |entry| entry.devices().any(|device| device == id))
+        self.checkpoint
+            .iter()
+            .flatten()
+            .filter(move |entry| entry.devices().any(|device| device == id))
     }
 
     fn of_entry(&self, entry: &Entry, id: &str) -> Result<Promise> {
         let allocation = entry.allocation()?;
-        let files: Vec<String> = allocation.devices.into_iter().map(|device| device.host_path).collect();
+        let files: Vec<String> = allocation
+            .devices
+            .into_iter()
+            .map(|device| device.host_path)
+            .collect();
         if allocation.cdi_devices.is_empty() || !files.is_empty() {
             return Ok(Promise { files, cdi: false });
         }
-        let note = read_note(&self.note_file(&entry.resource_name, id)).ok().flatten().filter(|note| note.cdi);
+        let note = read_note(&self.note_file(&entry.resource_name, id))
+            .ok()
+            .flatten()
+            .filter(|note| note.cdi);
         Ok(note.unwrap_or(Promise { files, cdi: true }))
     }
 }
@@ -165,7 +207,10 @@ fn renumbered_file(device: &DeviceId) -> PathBuf {
 
 /// Notes that a device no longer has the `uverbsN` with which it went to this pod.
 pub(crate) fn note_renumbered(device: &DeviceId, pod_uid: &str, uverbs: &str) -> Result<()> {
-    let note = Renumbered { pod_uid: pod_uid.into(), file: format!("/dev/infiniband/{uverbs}") };
+    let note = Renumbered {
+        pod_uid: pod_uid.into(),
+        file: format!("/dev/infiniband/{uverbs}"),
+    };
     record::write(&renumbered_file(device), &note)
 }
 
@@ -177,12 +222,20 @@ mod tests {
     fn format_1_of_both_notes_opens_and_is_what_is_written() {
         let text = include_str!("../fixtures/promise-1.json");
         let promise: Promise = serde_json::from_str(text).unwrap();
-        assert_eq!(promise.files, ["/dev/infiniband/uverbs3", "/dev/infiniband/rdma_cm"]);
+        assert_eq!(
+            promise.files,
+            ["/dev/infiniband/uverbs3", "/dev/infiniband/rdma_cm"]
+        );
         assert_eq!(record::encode(&promise).unwrap(), text.trim().as_bytes());
-        let renumbered = Renumbered { pod_uid: "u1".into(), file: promise.files[0].clone() };
+        let renumbered = Renumbered {
+            pod_uid: "u1".into(),
+            file: promise.files[0].clone(),
+        };
         assert_eq!(
             record::encode(&renumbered).unwrap(),
-            include_str!("../fixtures/renumbered-1.json").trim().as_bytes()
+            include_str!("../fixtures/renumbered-1.json")
+                .trim()
+                .as_bytes()
         );
     }
 }

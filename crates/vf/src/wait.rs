@@ -16,7 +16,10 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 const RESET_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Looks until something is found; none if `patience` runs out first. The first look is at once.
-pub async fn until<T>(patience: Duration, mut look: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+pub async fn until<T>(
+    patience: Duration,
+    mut look: impl FnMut() -> Result<Option<T>>,
+) -> Result<Option<T>> {
     let deadline = Instant::now() + patience;
     let mut pause = Duration::from_millis(1);
     loop {
@@ -35,12 +38,17 @@ pub(crate) fn through_reset<T>(mut request: impl FnMut() -> Result<T>) -> Result
     let deadline = Instant::now() + RESET_PATIENCE;
     loop {
         let outcome = request();
-        if !matches!(outcome.as_ref().err().and_then(errno_of), Some(Errno::EBUSY | Errno::EAGAIN | Errno::ENODEV)) {
+        if !matches!(
+            outcome.as_ref().err().and_then(errno_of),
+            Some(Errno::EBUSY | Errno::EAGAIN | Errno::ENODEV)
+        ) {
             return outcome;
         }
         if Instant::now() >= deadline {
             let seconds = RESET_PATIENCE.as_secs();
-            let explain = |error| anyhow::anyhow!("{error:#}, for {seconds} s: see the kernel's log, and try again");
+            let explain = |error| {
+                anyhow::anyhow!("{error:#}, for {seconds} s: see the kernel's log, and try again")
+            };
             return outcome.map_err(explain).code(Code::TRY_LATER);
         }
         thread::sleep(LONGEST_PAUSE);
@@ -57,7 +65,10 @@ pub(crate) async fn for_lock(path: &Path, patience: Duration) -> Result<Lock> {
 }
 
 /// Does `work`, which blocks this thread in the kernel, while the IPAM's process serves `call`.
-pub async fn alongside<C, W>(call: impl Future<Output = C>, work: impl Future<Output = W>) -> (C, W) {
+pub async fn alongside<C, W>(
+    call: impl Future<Output = C>,
+    work: impl Future<Output = W>,
+) -> (C, W) {
     // The call's first turn starts the process, and its second writes the config to it.
     let work = async {
         yield_now().await;

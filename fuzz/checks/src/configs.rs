@@ -12,22 +12,39 @@ const DEVICE_PLUGINS: [&str; 4] = ["cni-sriov-rdma", "sriov", "rdma", "ib-sriov"
 
 /// The input is a plugin's stdin, or a conflist.
 pub fn check(input: &[u8]) -> bool {
-    let Some(config) = accepted(Config::parse(input, "the config")) else { return false };
-    assert_eq!(*config.as_json(), serde_json::from_slice::<Value>(input).unwrap());
-    let Some(plugins) = config.get("plugins").and_then(Value::as_array) else { return is_plugin(input) };
-    let stdins = plugins.iter().filter(|plugin| plugin.is_object()).map(|plugin| {
-        let mut stdin = plugin.clone();
-        ["name", "cniVersion"].into_iter().for_each(|key| stdin[key] = json!(config.get(key)));
-        stdin.to_string()
-    });
+    let Some(config) = accepted(Config::parse(input, "the config")) else {
+        return false;
+    };
+    assert_eq!(
+        *config.as_json(),
+        serde_json::from_slice::<Value>(input).unwrap()
+    );
+    let Some(plugins) = config.get("plugins").and_then(Value::as_array) else {
+        return is_plugin(input);
+    };
+    let stdins = plugins
+        .iter()
+        .filter(|plugin| plugin.is_object())
+        .map(|plugin| {
+            let mut stdin = plugin.clone();
+            ["name", "cniVersion"]
+                .into_iter()
+                .for_each(|key| stdin[key] = json!(config.get(key)));
+            stdin.to_string()
+        });
     stdins.filter(|stdin| !is_plugin(stdin.as_bytes())).count() == 0
 }
 
 fn is_plugin(stdin: &[u8]) -> bool {
-    let Some(mut call) = accepted(Call::rehearsal("", stdin.into())) else { return false };
+    let Some(mut call) = accepted(Call::rehearsal("", stdin.into())) else {
+        return false;
+    };
     assert_stays_in_its_folder(call.network.as_str());
     accepted(call.previous_result());
-    accepted(Ipam::of(&call)).flatten().iter().for_each(|ipam| assert!(!ipam.name().contains('/')));
+    accepted(Ipam::of(&call))
+        .flatten()
+        .iter()
+        .for_each(|ipam| assert!(!ipam.name().contains('/')));
     let [is_device_config, ..] = DEVICE_PLUGINS.map(|name| {
         call.environment.invoked_as = name.into();
         accepted(cni_sriov_rdma::validate(&call)).is_some()
@@ -38,30 +55,53 @@ fn is_plugin(stdin: &[u8]) -> bool {
     });
     let ipam = call.config.get("ipam");
     // That key names a file to read, and the fuzzer has no business with this machine's.
-    let mut keys = ipam.and_then(Value::as_object).into_iter().flat_map(|ipam| ipam.keys());
+    let mut keys = ipam
+        .and_then(Value::as_object)
+        .into_iter()
+        .flat_map(|ipam| ipam.keys());
     if keys.any(|key| key.eq_ignore_ascii_case("configuration_path")) {
         return false;
     }
-    let [is_ours, is_upstreams] = [Dialect::Railyard, Dialect::Whereabouts].map(|dialect| is_ipam(&call, dialect));
-    assert!(is_upstreams || !is_ours, "the lenient dialect refuses what the strict one takes");
+    let [is_ours, is_upstreams] =
+        [Dialect::Railyard, Dialect::Whereabouts].map(|dialect| is_ipam(&call, dialect));
+    assert!(
+        is_upstreams || !is_ours,
+        "the lenient dialect refuses what the strict one takes"
+    );
     is_device_config && is_routing_config && (ipam.is_none() || is_upstreams)
 }
 
 fn settings(section: &Section) -> Option<Settings> {
     let variables = [("NODENAME".into(), "node-a".into())].into();
-    accepted(section.settings(&Environment { variables, ..Environment::default() }))
+    accepted(section.settings(&Environment {
+        variables,
+        ..Environment::default()
+    }))
 }
 
 pub(crate) fn is_ipam(call: &Call, dialect: Dialect) -> bool {
     // No config can keep a DEL from its work, or send it to another store than its ADD's.
     let of_del = settings(&Section::salvage(&call.config, dialect).unwrap()).unwrap();
-    let Some(section) = accepted(Section::read(&call.config, dialect)) else { return false };
-    let Some(of_add) = settings(&section) else { return false };
-    assert_eq!((of_add.store, of_add.data_dir), (of_del.store, of_del.data_dir));
-    let (Some(addressing), Some(request)) = (accepted(section.addressing()), accepted(Request::of(call))) else {
+    let Some(section) = accepted(Section::read(&call.config, dialect)) else {
         return false;
     };
-    let host = host(["192.168.8.1/24", "fd00:8::1/64"].map(|address| address.parse().unwrap()).into());
+    let Some(of_add) = settings(&section) else {
+        return false;
+    };
+    assert_eq!(
+        (of_add.store, of_add.data_dir),
+        (of_del.store, of_del.data_dir)
+    );
+    let (Some(addressing), Some(request)) =
+        (accepted(section.addressing()), accepted(Request::of(call)))
+    else {
+        return false;
+    };
+    let host = host(
+        ["192.168.8.1/24", "fd00:8::1/64"]
+            .map(|address| address.parse().unwrap())
+            .into(),
+    );
     for (pool, address) in planned(&addressing, &request, &host).unwrap_or_default() {
         assert!(Span::hosts_of(pool.subnet).contains(address));
         assert!(!addressing.exclude.contains(address) && !addressing.routers.contains(&address));

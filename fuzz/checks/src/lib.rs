@@ -21,13 +21,18 @@ use cni::Code;
 
 /// Bad input is never the plugin's own fault, so its error has a code.
 fn accepted<T>(outcome: Result<T>) -> Option<T> {
-    outcome.inspect_err(|error| assert_ne!(Code::of(error), Code::INTERNAL, "{error:#}")).ok()
+    outcome
+        .inspect_err(|error| assert_ne!(Code::of(error), Code::INTERNAL, "{error:#}"))
+        .ok()
 }
 
 /// For a name that becomes part of a path.
 fn assert_stays_in_its_folder(name: &str) {
     let parts: Vec<Component<'_>> = Path::new(name).components().collect();
-    assert!(matches!(parts[..], [Component::Normal(only)] if only == name) && !name.contains('\0'), "{name:?}");
+    assert!(
+        matches!(parts[..], [Component::Normal(only)] if only == name) && !name.contains('\0'),
+        "{name:?}"
+    );
 }
 
 #[cfg(test)]
@@ -54,13 +59,23 @@ mod tests {
     #[test]
     fn every_seed_is_accepted_unless_its_name_says_otherwise_and_holds_up_when_cut_short() {
         let fuzz = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-        assert_eq!(fs::read_dir(fuzz.join("targets")).unwrap().count(), TARGETS.len());
+        assert_eq!(
+            fs::read_dir(fuzz.join("targets")).unwrap().count(),
+            TARGETS.len()
+        );
         for (target, check) in TARGETS {
-            for seed in fs::read_dir(fuzz.join("seeds").join(target)).unwrap().map(Result::unwrap) {
-                let (input, is_bad) =
-                    (fs::read(seed.path()).unwrap(), seed.file_name().to_str().unwrap().starts_with("bad-"));
+            for seed in fs::read_dir(fuzz.join("seeds").join(target))
+                .unwrap()
+                .map(Result::unwrap)
+            {
+                let (input, is_bad) = (
+                    fs::read(seed.path()).unwrap(),
+                    seed.file_name().to_str().unwrap().starts_with("bad-"),
+                );
                 assert_eq!(check(&input), !is_bad, "{}", seed.path().display());
-                (0..input.len()).step_by(7).for_each(|length| _ = check(&input[..length]));
+                (0..input.len())
+                    .step_by(7)
+                    .for_each(|length| _ = check(&input[..length]));
             }
         }
     }

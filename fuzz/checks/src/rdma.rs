@@ -11,14 +11,33 @@ const TYPE_BITS: u16 = 0x3fff;
 pub fn check(input: &[u8]) -> bool {
     let mut replies = Replies::default();
     let is_whole = replies.read(input, SEQUENCE).is_ok();
-    assert!(replies.payloads.iter().map(|payload| HEADER + payload.len()).sum::<usize>() <= input.len());
-    let understood = replies.payloads.iter().filter(|payload| is_device(payload) | is_port(payload)).count();
+    assert!(
+        replies
+            .payloads
+            .iter()
+            .map(|payload| HEADER + payload.len())
+            .sum::<usize>()
+            <= input.len()
+    );
+    let understood = replies
+        .payloads
+        .iter()
+        .filter(|payload| is_device(payload) | is_port(payload))
+        .count();
     is_whole && understood > 0
 }
 
 fn is_device(payload: &[u8]) -> bool {
-    let Ok(device) = RdmaDevice::decode(payload) else { return false };
-    let text = |key| value(payload, key).map(|bytes| String::from_utf8_lossy(bytes).trim_end_matches('\0').to_owned());
+    let Ok(device) = RdmaDevice::decode(payload) else {
+        return false;
+    };
+    let text = |key| {
+        value(payload, key).map(|bytes| {
+            String::from_utf8_lossy(bytes)
+                .trim_end_matches('\0')
+                .to_owned()
+        })
+    };
     assert_eq!(value(payload, 1), Some(&device.index.to_ne_bytes()[..]));
     assert_eq!(value(payload, 6), Some(&device.node_guid.to_ne_bytes()[..]));
     assert_eq!((text(2), text(67)), (Some(device.name), device.protocol));
@@ -26,10 +45,17 @@ fn is_device(payload: &[u8]) -> bool {
 }
 
 fn is_port(payload: &[u8]) -> bool {
-    let Ok(port) = RdmaPort::decode(payload) else { return false };
+    let Ok(port) = RdmaPort::decode(payload) else {
+        return false;
+    };
     assert_eq!(value(payload, 3), Some(&port.number.to_ne_bytes()[..]));
     assert_eq!(value(payload, 12) == Some(&[4]), port.is_active);
-    assert_eq!(value(payload, 50).and_then(|bytes| bytes.try_into().ok()).map(u32::from_ne_bytes), port.link);
+    assert_eq!(
+        value(payload, 50)
+            .and_then(|bytes| bytes.try_into().ok())
+            .map(u32::from_ne_bytes),
+        port.link
+    );
     true
 }
 

@@ -20,7 +20,11 @@ use vf::{Debt, Journal};
 use crate::{accepted, assert_stays_in_its_folder};
 
 /// The places from which the input is read. All are links to one file, which is written once.
-const PLACES: [&str; 3] = ["ipam/attached/key.json", "ipam/labels.json", "leases/blue.192.168.8.40.json"];
+const PLACES: [&str; 3] = [
+    "ipam/attached/key.json",
+    "ipam/labels.json",
+    "leases/blue.192.168.8.40.json",
+];
 
 thread_local! {
     static RUNTIME: Runtime = Builder::new_current_thread().enable_time().build().unwrap();
@@ -44,10 +48,17 @@ pub fn check(input: &[u8]) -> bool {
     fs::write(&file, "").unwrap();
     let mut call_log = Follower::from_end(&file);
     fs::write(&file, input).unwrap();
-    let identity = Identity { name: "gpu-7".into(), machine_id: None, product_uuid: None, boot_id: "b1".into() };
+    let identity = Identity {
+        name: "gpu-7".into(),
+        machine_id: None,
+        product_uuid: None,
+        boot_id: "b1".into(),
+    };
 
     let journal = whole::<Journal>(&file);
-    journal.iter().for_each(|journal| assert_stays_in_its_folder(&journal.plan.device.to_string()));
+    journal
+        .iter()
+        .for_each(|journal| assert_stays_in_its_folder(&journal.plan.device.to_string()));
     let calls = call_log.read().unwrap();
     assert!(calls.len() <= input.iter().filter(|&&byte| byte == b'\n').count());
     let labels = LabelCache::new(&folder, &identity, ApiServer::of_kubeconfig(&file)).fresh();
@@ -64,33 +75,62 @@ pub fn check(input: &[u8]) -> bool {
 
 /// A record that opens is the same after it has been written again.
 fn whole<T: Record + Debug + PartialEq>(file: &Path) -> Option<T> {
-    let Found::Whole(read) = accepted(record::read::<T>(file))? else { return None };
-    assert_eq!(serde_json::from_slice::<T>(&record::encode(&read).unwrap()).unwrap(), read);
+    let Found::Whole(read) = accepted(record::read::<T>(file))? else {
+        return None;
+    };
+    assert_eq!(
+        serde_json::from_slice::<T>(&record::encode(&read).unwrap()).unwrap(),
+        read
+    );
     Some(read)
 }
 
 fn is_node_record(folder: &Path, identity: Identity) -> bool {
-    let node = LocalNode::new(identity, folder, Location::Kubeconfig(KUBECONFIG.into()), Duration::ZERO).in_container();
-    let Some(Noted::Attached(record)) = accepted(node.load("key")) else { return false };
-    record.claims.iter().for_each(|claim| assert_stays_in_its_folder(&claim.slot.name()));
+    let node = LocalNode::new(
+        identity,
+        folder,
+        Location::Kubeconfig(KUBECONFIG.into()),
+        Duration::ZERO,
+    )
+    .in_container();
+    let Some(Noted::Attached(record)) = accepted(node.load("key")) else {
+        return false;
+    };
+    record
+        .claims
+        .iter()
+        .for_each(|claim| assert_stays_in_its_folder(&claim.slot.name()));
     node.save("copy", &record).unwrap();
     assert_eq!(node.load("copy").unwrap(), Noted::Attached(record));
     true
 }
 
 fn is_lease(folder: &Path, input: &[u8]) -> bool {
-    let (store, slot) = (FileStore::new(&folder.join("leases")), Slot::new("blue", [192, 168, 8, 40].into()));
+    let (store, slot) = (
+        FileStore::new(&folder.join("leases")),
+        Slot::new("blue", [192, 168, 8, 40].into()),
+    );
     if let Ok(stored) = RUNTIME.with(|runtime| runtime.block_on(store.get(&slot))) {
         // Whatever a file holds, its address is not given out again.
-        assert_eq!(stored.map(|stored| stored.lease.slot), (!input.is_empty()).then_some(slot));
+        assert_eq!(
+            stored.map(|stored| stored.lease.slot),
+            (!input.is_empty()).then_some(slot)
+        );
     }
     // The API server's objects are the file store's, without the wrapping.
-    let Ok(json) = serde_json::from_slice::<Value>(input) else { return false };
+    let Ok(json) = serde_json::from_slice::<Value>(input) else {
+        return false;
+    };
     let object = serde_json::from_value(json.get("lease").unwrap_or(&json).clone());
-    let Some(Stored { lease, revision }) = object.ok().as_ref().and_then(object::decode) else { return false };
+    let Some(Stored { lease, revision }) = object.ok().as_ref().and_then(object::decode) else {
+        return false;
+    };
     assert_stays_in_its_folder(&lease.slot.name());
     if !matches!(lease.holder, Holder::Unknown(_)) {
-        assert_eq!(object::decode(&object::encode(&lease, Some(&revision))), Some(Stored { lease, revision }));
+        assert_eq!(
+            object::decode(&object::encode(&lease, Some(&revision))),
+            Some(Stored { lease, revision })
+        );
     }
     true
 }

@@ -32,15 +32,33 @@ impl Calls {
         let counts = Family::default();
         let durations: Family<_, _> =
             Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.0, 17)));
-        metrics.register("calls", "ADDs and DELs of each plugin, by CNI error code (0 is success)", counts.clone());
-        metrics.register("call_duration_seconds", "How long ADDs and DELs took", durations.clone());
-        Self { log: Follower::from_end(Path::new(call_log::PATH)), events: Events::new(agent), counts, durations }
+        metrics.register(
+            "calls",
+            "ADDs and DELs of each plugin, by CNI error code (0 is success)",
+            counts.clone(),
+        );
+        metrics.register(
+            "call_duration_seconds",
+            "How long ADDs and DELs took",
+            durations.clone(),
+        );
+        Self {
+            log: Follower::from_end(Path::new(call_log::PATH)),
+            events: Events::new(agent),
+            counts,
+            durations,
+        }
     }
 
     fn count(&self, entry: &Entry) {
-        let (plugin, verb) = (("plugin", entry.plugin.clone()), ("verb", entry.verb.clone()));
+        let (plugin, verb) = (
+            ("plugin", entry.plugin.clone()),
+            ("verb", entry.verb.clone()),
+        );
         let code = ("code", entry.code.map_or(0, |code| code.0).to_string());
-        self.durations.get_or_create(&[plugin.clone(), verb.clone()]).observe(entry.seconds);
+        self.durations
+            .get_or_create(&[plugin.clone(), verb.clone()])
+            .observe(entry.seconds);
         self.counts.get_or_create(&[plugin, verb, code]).inc();
     }
 }
@@ -57,7 +75,10 @@ impl Duty for Calls {
     const NAME: &str = "calls";
 
     async fn pass(&mut self, agent: &Agent) -> Result<()> {
-        let entries = self.log.read().with_context(|| format!("cannot read {}", call_log::PATH))?;
+        let entries = self
+            .log
+            .read()
+            .with_context(|| format!("cannot read {}", call_log::PATH))?;
         // An IPAM's failure is logged again by the plugin that called it, and the kubelet retries.
         let mut warnings = HashMap::new();
         for entry in &entries {
@@ -70,9 +91,13 @@ impl Duty for Calls {
             {
                 warnings.entry((pod, reason)).or_insert(error.clone());
             }
-            if let (Some(pod), Some(Declined { address, mac })) = (&entry.pod, entry.declined.first()) {
-                let note =
-                    format!("{mac} answers for {address} on the wire of {}, so the pod did not get it", entry.ifname);
+            if let (Some(pod), Some(Declined { address, mac })) =
+                (&entry.pod, entry.declined.first())
+            {
+                let note = format!(
+                    "{mac} answers for {address} on the wire of {}, so the pod did not get it",
+                    entry.ifname
+                );
                 warnings.entry((pod, "AddressDeclined")).or_insert(note);
             }
         }

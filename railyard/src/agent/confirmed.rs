@@ -12,7 +12,8 @@ pub struct Confirmed(Vec<Stored>);
 impl Confirmed {
     /// The `watched` Leases of a node, as etcd has them. With nothing new among them, it costs one request.
     pub async fn correct(&mut self, ledger: &Ledger, watched: Vec<Entry>) -> Result<Vec<Entry>> {
-        self.0.retain(|own| watched.iter().any(|entry| entry.stored == *own));
+        self.0
+            .retain(|own| watched.iter().any(|entry| entry.stored == *own));
         if !self.is_intact(ledger).await? {
             self.0.clear();
         }
@@ -21,7 +22,8 @@ impl Confirmed {
             if self.0.contains(&entry.stored) {
                 entries.push(entry);
             } else if let Some(found) = ledger.get(&entry.stored.lease.slot).await? {
-                self.0.extend((found.stored == entry.stored).then(|| found.stored.clone()));
+                self.0
+                    .extend((found.stored == entry.stored).then(|| found.stored.clone()));
                 entries.extend((found.node() == entry.node()).then_some(found));
             }
         }
@@ -31,7 +33,12 @@ impl Confirmed {
     /// A restore loses the latest writes, so the Lease that was written last stands for all.
     pub async fn is_intact(&self, ledger: &Ledger) -> Result<bool> {
         let age = |stored: &&Stored| stored.revision.resource_version.parse::<u128>().ok();
-        let Some(latest) = self.0.iter().max_by_key(age) else { return Ok(true) };
-        Ok(ledger.get(&latest.lease.slot).await?.is_some_and(|found| found.stored == *latest))
+        let Some(latest) = self.0.iter().max_by_key(age) else {
+            return Ok(true);
+        };
+        Ok(ledger
+            .get(&latest.lease.slot)
+            .await?
+            .is_some_and(|found| found.stored == *latest))
     }
 }

@@ -45,19 +45,47 @@ fn digest(id: &str) -> u64 {
 impl Held {
     fn of(object: Object) -> Option<Self> {
         let entry = Entry::of(object)?;
-        let id = entry.stored.lease.tenant().and_then(|it| it.product_uuid.as_deref().or(it.machine_id.as_deref()));
-        let (taken, node, machine) = ((&entry).into(), entry.node().map(Into::into), id.map(digest));
+        let id = entry
+            .stored
+            .lease
+            .tenant()
+            .and_then(|it| it.product_uuid.as_deref().or(it.machine_id.as_deref()));
+        let (taken, node, machine) = (
+            (&entry).into(),
+            entry.node().map(Into::into),
+            id.map(digest),
+        );
         let is_timed = entry.orphaned_since.is_some() || entry.stored.lease.expires.is_some();
-        Some(Self { taken, node, machine, whole: is_timed.then(|| entry.into()) })
+        Some(Self {
+            taken,
+            node,
+            machine,
+            whole: is_timed.then(|| entry.into()),
+        })
     }
 
     /// Whether its node may not be in service. Only the whole Lease can tell for sure.
     fn is_in_doubt(&self, nodes: &HashMap<String, Machine>) -> bool {
-        let is_in_service = |Machine { identity, is_out_of_service, .. }: &Machine| {
-            let ids = || identity.product_uuid.iter().chain(&identity.machine_id).map(|id| digest(id));
-            !is_out_of_service && self.machine.is_none_or(|own| ids().next().is_none() || ids().any(|id| id == own))
+        let is_in_service = |Machine {
+                                 identity,
+                                 is_out_of_service,
+                                 ..
+                             }: &Machine| {
+            let ids = || {
+                identity
+                    .product_uuid
+                    .iter()
+                    .chain(&identity.machine_id)
+                    .map(|id| digest(id))
+            };
+            !is_out_of_service
+                && self
+                    .machine
+                    .is_none_or(|own| ids().next().is_none() || ids().any(|id| id == own))
         };
-        self.node.as_deref().is_some_and(|node| !nodes.get(node).is_some_and(is_in_service))
+        self.node
+            .as_deref()
+            .is_some_and(|node| !nodes.get(node).is_some_and(is_in_service))
     }
 }
 
@@ -72,12 +100,27 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    pub fn new(agent: &Agent, options: &cluster::Options, sweeps: &tally::Metrics, metrics: &mut Registry) -> Self {
+    pub fn new(
+        agent: &Agent,
+        options: &cluster::Options,
+        sweeps: &tally::Metrics,
+        metrics: &mut Registry,
+    ) -> Self {
         let room = Family::default();
-        metrics.register("range_addresses", "The used, excluded and free addresses of each range", room.clone());
+        metrics.register(
+            "range_addresses",
+            "The used, excluded and free addresses of each range",
+            room.clone(),
+        );
         Self {
-            leases: Watch::new(agent.ledger.api(), Config::default().labels(&object::selector(&Query::All)), Held::of),
-            nodes: Watch::new(Api::all(agent.client.clone()), Config::default(), |node| Some(Machine::of(node))),
+            leases: Watch::new(
+                agent.ledger.api(),
+                Config::default().labels(&object::selector(&Query::All)),
+                Held::of,
+            ),
+            nodes: Watch::new(Api::all(agent.client.clone()), Config::default(), |node| {
+                Some(Machine::of(node))
+            }),
             told: HashSet::new(),
             sweep: ClusterSweep::new(options, false),
             tally: Tally::new("cluster", agent, sweeps),
@@ -87,13 +130,19 @@ impl Coordinator {
 
     async fn leases_to_judge(&mut self, agent: &Agent) -> Result<Vec<(Entry, Standing)>> {
         let named = |machine: &Machine| (machine.identity.name.clone(), machine.clone());
-        let nodes: HashMap<String, Machine> = self.nodes.read(|all| all.map(named).collect()).await?;
+        let nodes: HashMap<String, Machine> =
+            self.nodes.read(|all| all.map(named).collect()).await?;
         let is_due = |held: &&Held| {
-            held.whole.is_some() || (held.node.as_deref() != Some(&agent.node_name) && held.is_in_doubt(&nodes))
+            held.whole.is_some()
+                || (held.node.as_deref() != Some(&agent.node_name) && held.is_in_doubt(&nodes))
         };
         let due = |held: &Held| (held.taken.slot.clone(), held.whole.clone());
         let mut entries = Vec::new();
-        for (slot, whole) in self.leases.read(|all| all.filter(is_due).map(due).collect::<Vec<_>>()).await? {
+        for (slot, whole) in self
+            .leases
+            .read(|all| all.filter(is_due).map(due).collect::<Vec<_>>())
+            .await?
+        {
             entries.extend(match whole {
                 Some(entry) => Some(*entry),
                 None => agent.ledger.get(&slot).await?,
@@ -104,14 +153,23 @@ impl Coordinator {
 
     async fn name_mistakes(&mut self, agent: &Agent, nads: &[Nad]) {
         let mut told = HashSet::new();
-        for (nad, mistake) in nads.iter().filter_map(|nad| Some((nad, nad.mistake.as_ref()?))) {
+        for (nad, mistake) in nads
+            .iter()
+            .filter_map(|nad| Some((nad, nad.mistake.as_ref()?)))
+        {
             let key = (nad.definition.clone(), mistake.clone());
-            let note = format!("no pod can attach to it, and the nodes keep its last good ToRs: {mistake}");
+            let note = format!(
+                "no pod can attach to it, and the nodes keep its last good ToRs: {mistake}"
+            );
             let is_told = self.told.contains(&key) || {
                 log::warn!("NAD {}: {note}", nad.definition);
                 // A recorder of its own, or a second mistake would only count on the first one's event.
-                let posted = Events::new(agent).post(&nad.reference, "InvalidConfig", &note).await;
-                posted.inspect_err(|failure| log::warn!("{failure:#}")).is_ok()
+                let posted = Events::new(agent)
+                    .post(&nad.reference, "InvalidConfig", &note)
+                    .await;
+                posted
+                    .inspect_err(|failure| log::warn!("{failure:#}"))
+                    .is_ok()
             };
             told.extend(is_told.then_some(key));
         }
@@ -121,15 +179,36 @@ impl Coordinator {
     async fn count_room(&mut self, agent: &Agent) -> Result<()> {
         let nads = agent.nads.lock().await.read().await?;
         self.name_mistakes(agent, &nads).await;
-        let census: Census = self.leases.read(|all| all.map(|held| held.taken.clone()).collect()).await?;
+        let census: Census = self
+            .leases
+            .read(|all| all.map(|held| held.taken.clone()).collect())
+            .await?;
         let rooms = census.rooms(nads.iter().flat_map(|nad| &nad.networks));
         self.room.clear();
-        for Room { space, range, tor, used, excluded, free, networks, .. } in rooms {
+        for Room {
+            space,
+            range,
+            tor,
+            used,
+            excluded,
+            free,
+            networks,
+            ..
+        } in rooms
+        {
             let nad = networks[..networks.len().min(MOST_NADS_IN_A_LABEL)].join(",");
             let (range, tor) = (range.to_string(), tor.unwrap_or_default());
             for (state, count) in [("used", used), ("excluded", excluded), ("free", free)] {
-                let labels = [("range", &*range), ("space", &space), ("tor", &tor), ("nads", &nad), ("state", state)];
-                self.room.get_or_create(&labels.map(|(key, text)| (key, text.to_owned()))).set(count as f64);
+                let labels = [
+                    ("range", &*range),
+                    ("space", &space),
+                    ("tor", &tor),
+                    ("nads", &nad),
+                    ("state", state),
+                ];
+                self.room
+                    .get_or_create(&labels.map(|(key, text)| (key, text.to_owned())))
+                    .set(count as f64);
             }
         }
         Ok(())
@@ -144,11 +223,17 @@ impl Duty for Coordinator {
             self.leases.stop();
             self.nodes.stop();
             self.room.clear();
-            return self.tally.count(self.sweep.pass(&agent.ledger, &[]).await).await;
+            return self
+                .tally
+                .count(self.sweep.pass(&agent.ledger, &[]).await)
+                .await;
         }
         // A pass that cannot see the nodes starts every grace period again.
         let entries = self.leases_to_judge(agent).await;
-        let outcomes = self.sweep.pass(&agent.ledger, entries.as_deref().unwrap_or_default()).await;
+        let outcomes = self
+            .sweep
+            .pass(&agent.ledger, entries.as_deref().unwrap_or_default())
+            .await;
         let swept = self.tally.count(outcomes).await;
         self.count_room(agent).await.and(entries).and(swept)
     }

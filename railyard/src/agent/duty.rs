@@ -48,19 +48,34 @@ pub struct Duties {
 impl Duties {
     pub fn new(interval: Duration, metrics: &mut Registry) -> Self {
         let passes = Family::default();
-        metrics.register("duty_passes", "Passes of each of the agent's duties, by outcome", passes.clone());
-        Self { interval, last_passes: Mutex::default(), passes }
+        metrics.register(
+            "duty_passes",
+            "Passes of each of the agent's duties, by outcome",
+            passes.clone(),
+        );
+        Self {
+            interval,
+            last_passes: Mutex::default(),
+            passes,
+        }
     }
 
     /// Registers the duty at once. The future never ends.
-    pub fn repeat<D: Duty>(&self, agent: &Agent, mut duty: D) -> impl Future<Output = Result<Verdict>> {
+    pub fn repeat<D: Duty>(
+        &self,
+        agent: &Agent,
+        mut duty: D,
+    ) -> impl Future<Output = Result<Verdict>> {
         self.note(D::NAME, Some("its first pass has not ended".into()));
         async move {
             loop {
                 let outcome = timeout(PASS_LIMIT, duty.pass(agent)).await;
-                let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("a pass took over {PASS_LIMIT:?}")));
+                let outcome =
+                    outcome.unwrap_or_else(|_| Err(anyhow!("a pass took over {PASS_LIMIT:?}")));
                 let label = if outcome.is_ok() { "ok" } else { "failed" };
-                self.passes.get_or_create(&[("duty", D::NAME), ("outcome", label)]).inc();
+                self.passes
+                    .get_or_create(&[("duty", D::NAME), ("outcome", label)])
+                    .inc();
                 let failure = outcome.err().map(|error| format!("{error:#}"));
                 // The same failure every pass would bury everything else in the log.
                 if self.note(D::NAME, failure.clone()) != failure {
@@ -78,7 +93,15 @@ impl Duties {
 
     /// Returns the failure of the pass before.
     fn note(&self, name: &'static str, failure: Option<String>) -> Option<String> {
-        self.lock().insert(name, LastPass { ended: Instant::now(), failure })?.failure
+        self.lock()
+            .insert(
+                name,
+                LastPass {
+                    ended: Instant::now(),
+                    failure,
+                },
+            )?
+            .failure
     }
 
     /// The duties that even their time limit did not end, which only a restart mends.
@@ -94,10 +117,15 @@ impl Duties {
 
     /// The duties whose last pass failed, with the reason.
     pub fn failing(&self) -> Vec<String> {
-        self.lock().iter().filter_map(|(name, pass)| Some(format!("{name}: {}", pass.failure.as_ref()?))).collect()
+        self.lock()
+            .iter()
+            .filter_map(|(name, pass)| Some(format!("{name}: {}", pass.failure.as_ref()?)))
+            .collect()
     }
 
     fn lock(&self) -> MutexGuard<'_, BTreeMap<&'static str, LastPass>> {
-        self.last_passes.lock().unwrap_or_else(PoisonError::into_inner)
+        self.last_passes
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 }

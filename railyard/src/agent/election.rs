@@ -32,32 +32,56 @@ pub struct Election {
 impl Election {
     pub fn new(agent: &Agent, interval: Duration, metrics: &mut Registry) -> Self {
         let is_coordinator = Gauge::default();
-        metrics.register("coordinator", "1 on the agent that does the cluster's duties", is_coordinator.clone());
+        metrics.register(
+            "coordinator",
+            "1 on the agent that does the cluster's duties",
+            is_coordinator.clone(),
+        );
         let api = Api::namespaced(agent.client.clone(), &agent.namespace);
-        let claim = Watch::new(api.clone(), Config::default().fields(&format!("metadata.name={NAME}")), Some);
+        let claim = Watch::new(
+            api.clone(),
+            Config::default().fields(&format!("metadata.name={NAME}")),
+            Some,
+        );
         let silence = (3 * interval).max(SHORTEST_SILENCE);
-        Self { api, claim, silence, last_change: (None, Instant::now()), is_coordinator }
+        Self {
+            api,
+            claim,
+            silence,
+            last_change: (None, Instant::now()),
+            is_coordinator,
+        }
     }
 
     async fn stand(&mut self, node: &String) -> Result<bool> {
         let claim = self.claim.read(|claims| claims.next().cloned()).await?;
-        let version = claim.as_ref().and_then(|claim| claim.metadata.resource_version.clone());
+        let version = claim
+            .as_ref()
+            .and_then(|claim| claim.metadata.resource_version.clone());
         if self.last_change.0 != version {
             self.last_change = (version.clone(), Instant::now());
         }
         let holder = claim.as_ref().and_then(holder_of);
-        if holder.is_some_and(|holder| holder != node) && self.last_change.1.elapsed() < self.silence {
+        if holder.is_some_and(|holder| holder != node)
+            && self.last_change.1.elapsed() < self.silence
+        {
             return Ok(false);
         }
         let renewed = claim_of(node, version);
         let written = match claim {
-            Some(_) => self.api.replace(NAME, &PostParams::default(), &renewed).await,
+            Some(_) => {
+                self.api
+                    .replace(NAME, &PostParams::default(), &renewed)
+                    .await
+            }
             None => self.api.create(&PostParams::default(), &renewed).await,
         };
         match written {
             // Another agent was first, or the watch has yet to bring this one's last write.
             Err(kube::Error::Api(status)) if status.code == 409 => Ok(holder == Some(node)),
-            written => written.map(|_| true).with_context(|| format!("cannot write the ConfigMap {NAME}")),
+            written => written
+                .map(|_| true)
+                .with_context(|| format!("cannot write the ConfigMap {NAME}")),
         }
     }
 }
@@ -68,10 +92,18 @@ fn holder_of(claim: &ConfigMap) -> Option<&String> {
 
 /// Each differs from the `version` before it, since the server ignores a write that changes nothing.
 fn claim_of(node: &str, version: Option<String>) -> ConfigMap {
-    let data = [("format", "1"), ("node", node), ("follows", version.as_deref().unwrap_or_default())];
+    let data = [
+        ("format", "1"),
+        ("node", node),
+        ("follows", version.as_deref().unwrap_or_default()),
+    ];
     ConfigMap {
         data: Some(data.map(|(key, value)| (key.into(), value.into())).into()),
-        metadata: ObjectMeta { name: Some(NAME.into()), resource_version: version, ..ObjectMeta::default() },
+        metadata: ObjectMeta {
+            name: Some(NAME.into()),
+            resource_version: version,
+            ..ObjectMeta::default()
+        },
         ..ConfigMap::default()
     }
 }

@@ -37,13 +37,17 @@ pub fn serve(address: SocketAddr, metrics: Registry, duties: Arc<Duties>) -> Res
     let remedy = || format!("cannot listen on {address} (change --listen or --port)");
     let listener = std::net::TcpListener::bind(address).with_context(remedy)?;
     listener.set_nonblocking(true)?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let listener = {
         let _inside = runtime.enter();
         TcpListener::from_std(listener)?
     };
     let address = listener.local_addr()?;
-    thread::Builder::new().spawn(move || runtime.block_on(Arc::new(Endpoints { metrics, duties }).accept(listener)))?;
+    thread::Builder::new().spawn(move || {
+        runtime.block_on(Arc::new(Endpoints { metrics, duties }).accept(listener))
+    })?;
     Ok(address)
 }
 
@@ -67,16 +71,29 @@ impl Endpoints {
     async fn converse(&self, stream: TcpStream) -> hyper::Result<()> {
         let service = service_fn(|request| {
             let (status, content_type, body) = self.answer(request.uri().path());
-            std::future::ready(Response::builder().status(status).header(CONTENT_TYPE, content_type).body(body))
+            std::future::ready(
+                Response::builder()
+                    .status(status)
+                    .header(CONTENT_TYPE, content_type)
+                    .body(body),
+            )
         });
         let mut server = http1::Builder::new();
-        server.keep_alive(false).max_buf_size(LONGEST_REQUEST).serve_connection(TokioIo::new(stream), service).await
+        server
+            .keep_alive(false)
+            .max_buf_size(LONGEST_REQUEST)
+            .serve_connection(TokioIo::new(stream), service)
+            .await
     }
 
     fn answer(&self, path: &str) -> (StatusCode, &'static str, String) {
         let report = |problems: Vec<String>| match problems.as_slice() {
             [] => (StatusCode::OK, TEXT, "ok\n".into()),
-            _ => (StatusCode::SERVICE_UNAVAILABLE, TEXT, problems.join("\n") + "\n"),
+            _ => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                TEXT,
+                problems.join("\n") + "\n",
+            ),
         };
         match path {
             "/healthz" => report(self.duties.stuck()),
@@ -88,7 +105,11 @@ impl Endpoints {
                     Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, error.to_string()),
                 }
             }
-            _ => (StatusCode::NOT_FOUND, TEXT, "try /metrics, /healthz or /readyz\n".into()),
+            _ => (
+                StatusCode::NOT_FOUND,
+                TEXT,
+                "try /metrics, /healthz or /readyz\n".into(),
+            ),
         }
     }
 }

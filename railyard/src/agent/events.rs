@@ -15,7 +15,10 @@ pub struct Events(Recorder);
 
 impl Events {
     pub fn new(agent: &Agent) -> Self {
-        let reporter = Reporter { controller: "railyard.cni/agent".into(), instance: Some(agent.node_name.clone()) };
+        let reporter = Reporter {
+            controller: "railyard.cni/agent".into(),
+            instance: Some(agent.node_name.clone()),
+        };
         Self(Recorder::new(agent.client.clone(), reporter))
     }
 
@@ -33,9 +36,17 @@ impl Events {
 
     pub async fn post(&self, regarding: &ObjectReference, reason: &str, note: &str) -> Result<()> {
         let note = Some(note[..note.floor_char_boundary(LONGEST_NOTE)].to_owned());
-        let event =
-            Event { type_: EventType::Warning, reason: reason.into(), note, action: "Attach".into(), secondary: None };
+        let event = Event {
+            type_: EventType::Warning,
+            reason: reason.into(),
+            note,
+            action: "Attach".into(),
+            secondary: None,
+        };
         let name = regarding.name.as_deref().unwrap_or_default();
-        self.0.publish(&event, regarding).await.with_context(|| format!("cannot post the event {reason} for {name}"))
+        self.0
+            .publish(&event, regarding)
+            .await
+            .with_context(|| format!("cannot post the event {reason} for {name}"))
     }
 }

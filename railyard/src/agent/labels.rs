@@ -22,7 +22,12 @@ use crate::resources::survey::{Kind, Survey};
 use crate::resources::tors::{self, Tors};
 
 /// With `TOR`, all of the labels that the agent sets and removes. The chart's admission policy names them too.
-const OWN: [&str; 4] = ["railyard.cni/sriov", "railyard.cni/rdma", "railyard.cni/rdma-mode", "railyard.cni/link-layer"];
+const OWN: [&str; 4] = [
+    "railyard.cni/sriov",
+    "railyard.cni/rdma",
+    "railyard.cni/rdma-mode",
+    "railyard.cni/link-layer",
+];
 const TOR: &str = "tor.railyard.cni/";
 
 /// It also finds each PF's ToR for the device plugin, with or without labelling.
@@ -37,49 +42,100 @@ pub struct NodeLabels {
 impl NodeLabels {
     pub fn new(agent: &Agent, is_labelling: bool) -> Self {
         let api: Api<NodeObject> = Api::all(agent.client.clone());
-        let escaped = agent.node_name.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
-        let only_own = Config::default().fields(&format!("metadata.name={escaped}")).any_semantic();
-        let own_node = Watch::new(api, only_own, |node| Some(node.metadata.labels.unwrap_or_default()));
-        Self { own_node, present: None, survey: Survey::default(), is_labelling }
+        let escaped = agent
+            .node_name
+            .replace('\\', "\\\\")
+            .replace(',', "\\,")
+            .replace('=', "\\=");
+        let only_own = Config::default()
+            .fields(&format!("metadata.name={escaped}"))
+            .any_semantic();
+        let own_node = Watch::new(api, only_own, |node| {
+            Some(node.metadata.labels.unwrap_or_default())
+        });
+        Self {
+            own_node,
+            present: None,
+            survey: Survey::default(),
+            is_labelling,
+        }
     }
 
     fn wanted(&self, node: &Node, tors: &Tors, resources: &Resources) -> Result<Labels> {
-        let devices = node.host.rdma.as_ref().map_or(Ok(Vec::new()), netlink::Rdma::devices)?;
+        let devices = node
+            .host
+            .rdma
+            .as_ref()
+            .map_or(Ok(Vec::new()), netlink::Rdma::devices)?;
         let functions = || self.survey.functions.values();
         // In exclusive mode the host may see none: they can all be in pods.
-        let with_rdma = functions().filter(|function| function.has_rdma).map(|function| function.pf.is_infiniband);
-        let on_host = devices.iter().map(|device| device.protocol.as_deref() == Some("ib"));
+        let with_rdma = functions()
+            .filter(|function| function.has_rdma)
+            .map(|function| function.pf.is_infiniband);
+        let on_host = devices
+            .iter()
+            .map(|device| device.protocol.as_deref() == Some("ib"));
         let layers: BTreeSet<bool> = with_rdma.chain(on_host).collect();
-        let mode = node.host.rdma.as_ref().filter(|_| !layers.is_empty()).map(netlink::Rdma::mode).transpose()?;
+        let mode = node
+            .host
+            .rdma
+            .as_ref()
+            .filter(|_| !layers.is_empty())
+            .map(netlink::Rdma::mode)
+            .transpose()?;
         let values = [
-            functions().any(|function| function.kind == Kind::Vf).then_some("true"),
+            functions()
+                .any(|function| function.kind == Kind::Vf)
+                .then_some("true"),
             (!layers.is_empty()).then_some("true"),
-            mode.map(|mode| if mode == RdmaMode::Shared { "shared" } else { "exclusive" }),
+            mode.map(|mode| {
+                if mode == RdmaMode::Shared {
+                    "shared"
+                } else {
+                    "exclusive"
+                }
+            }),
             match Vec::from_iter(layers)[..] {
                 [] => None,
-                [is_infiniband] => Some(if is_infiniband { "infiniband" } else { "ethernet" }),
+                [is_infiniband] => Some(if is_infiniband {
+                    "infiniband"
+                } else {
+                    "ethernet"
+                }),
                 _ => Some("mixed"),
             },
         ];
-        let own = OWN.into_iter().zip(values).filter_map(|(key, value)| Some((key.to_owned(), value?.to_owned())));
+        let own = OWN
+            .into_iter()
+            .zip(values)
+            .filter_map(|(key, value)| Some((key.to_owned(), value?.to_owned())));
         Ok(own.chain(self.tor_labels(tors, resources)).collect())
     }
 
     /// A rail is a resource whose PFs have one ToR, or else a PF.
     fn tor_labels(&self, tors: &Tors, resources: &Resources) -> Labels {
-        let tors: BTreeMap<_, _> =
-            tors.iter().filter_map(|(&pf, placement)| Some((pf, placement.tor.clone()?))).collect();
+        let tors: BTreeMap<_, _> = tors
+            .iter()
+            .filter_map(|(&pf, placement)| Some((pf, placement.tor.clone()?)))
+            .collect();
         let (mut rails, mut unnamed) = (Vec::new(), tors.clone());
         for (name, resource) in resources {
-            let of_its_pfs: BTreeSet<_> = resource.offers().map(|offer| tors.get(&offer.pf)).collect();
+            let of_its_pfs: BTreeSet<_> =
+                resource.offers().map(|offer| tors.get(&offer.pf)).collect();
             if let [Some(tor)] = Vec::from_iter(of_its_pfs)[..] {
                 rails.push((name.without_prefix().to_owned(), tor.clone()));
                 unnamed.retain(|pf, _| resource.offers().all(|offer| offer.pf != *pf));
             }
         }
-        let pfs = unnamed.into_iter().filter_map(|(pf, tor)| Some((self.survey.pfs.get(&pf)?.name(), tor)));
-        let label =
-            |(rail, tor): (String, String)| Some((format!("{TOR}{}", Name::like(&rail)?.0), Name::like(&tor)?.0));
+        let pfs = unnamed
+            .into_iter()
+            .filter_map(|(pf, tor)| Some((self.survey.pfs.get(&pf)?.name(), tor)));
+        let label = |(rail, tor): (String, String)| {
+            Some((
+                format!("{TOR}{}", Name::like(&rail)?.0),
+                Name::like(&tor)?.0,
+            ))
+        };
         pfs.chain(rails).filter_map(label).collect()
     }
 }
@@ -91,10 +147,21 @@ impl Duty for NodeLabels {
         let present = self.own_node.read(|nodes| nodes.next().cloned()).await?;
         self.present.clone_from(&present);
         let (node, data_dir) = (Node::open()?, &agent.node.data_dir);
-        present.iter().try_for_each(|present| LabelCache::drop_unless(data_dir, present))?;
+        present
+            .iter()
+            .try_for_each(|present| LabelCache::drop_unless(data_dir, present))?;
         self.survey = Survey::take(&node, &Tors::new(), &self.survey)?;
-        let (nads, earlier) = (agent.nads.lock().await.read().await?, tors::last_found(data_dir));
-        let tors = tors::of(&self.survey, &agent.node_name, &present.clone().unwrap_or_default(), &nads, &earlier);
+        let (nads, earlier) = (
+            agent.nads.lock().await.read().await?,
+            tors::last_found(data_dir),
+        );
+        let tors = tors::of(
+            &self.survey,
+            &agent.node_name,
+            &present.clone().unwrap_or_default(),
+            &nads,
+            &earlier,
+        );
         if tors != earlier
             && let Err(error) = tors::keep(data_dir, &tors)
         {
@@ -102,14 +169,30 @@ impl Duty for NodeLabels {
         }
         agent.board.tors.replace(Some(tors.clone()));
         // The rails have their names only once the resources have.
-        let resources = agent.board.resources.borrow().clone().filter(|_| self.is_labelling);
-        let Some((present, resources)) = present.zip(resources) else { return Ok(()) };
-        apply(&agent.client, &agent.node_name, changes(&present, &self.wanted(&node, &tors, &resources)?)).await
+        let resources = agent
+            .board
+            .resources
+            .borrow()
+            .clone()
+            .filter(|_| self.is_labelling);
+        let Some((present, resources)) = present.zip(resources) else {
+            return Ok(());
+        };
+        apply(
+            &agent.client,
+            &agent.node_name,
+            changes(&present, &self.wanted(&node, &tors, &resources)?),
+        )
+        .await
     }
 
     /// A label may choose the node's ToRs.
     async fn until_due(&mut self, _: &Agent) {
-        if !self.own_node.until(|nodes| nodes.next() != self.present.as_ref()).await {
+        if !self
+            .own_node
+            .until(|nodes| nodes.next() != self.present.as_ref())
+            .await
+        {
             pending().await
         }
     }
@@ -117,16 +200,29 @@ impl Duty for NodeLabels {
 
 pub async fn apply(client: &Client, node: &str, changes: Map<String, Value>) -> Result<()> {
     if !changes.is_empty() {
-        let (api, patch) = (Api::<NodeObject>::all(client.clone()), json!({"metadata": {"labels": changes}}));
-        let patched = api.patch_metadata(node, &PatchParams::default(), &Patch::Merge(patch)).await;
-        patched.context("cannot label the Node (apply this release's chart, or pass --no-node-labels)")?;
+        let (api, patch) = (
+            Api::<NodeObject>::all(client.clone()),
+            json!({"metadata": {"labels": changes}}),
+        );
+        let patched = api
+            .patch_metadata(node, &PatchParams::default(), &Patch::Merge(patch))
+            .await;
+        patched.context(
+            "cannot label the Node (apply this release's chart, or pass --no-node-labels)",
+        )?;
     }
     Ok(())
 }
 
 /// A patch from the `present` labels to the `wanted` ones, which touches only Railyard's.
 pub fn changes(present: &Labels, wanted: &Labels) -> Map<String, Value> {
-    let own = present.keys().filter(|key| OWN.contains(&key.as_str()) || key.starts_with(TOR));
-    let changed = own.chain(wanted.keys()).filter(|key| present.get(*key) != wanted.get(*key));
-    changed.map(|key| (key.clone(), json!(wanted.get(key)))).collect()
+    let own = present
+        .keys()
+        .filter(|key| OWN.contains(&key.as_str()) || key.starts_with(TOR));
+    let changed = own
+        .chain(wanted.keys())
+        .filter(|key| present.get(*key) != wanted.get(*key));
+    changed
+        .map(|key| (key.clone(), json!(wanted.get(key))))
+        .collect()
 }

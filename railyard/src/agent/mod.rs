@@ -73,7 +73,10 @@ pub struct Command {
 
 fn parse_interval(text: &str) -> Result<Duration> {
     let interval = humantime::parse_duration(text)?;
-    ensure!((Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&interval), "use 100ms to 1h");
+    ensure!(
+        (Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&interval),
+        "use 100ms to 1h"
+    );
     Ok(interval)
 }
 
@@ -99,7 +102,10 @@ impl Command {
     pub async fn run(self, global: &Global) -> Result<Verdict> {
         let client = global.cluster.client().await?;
         // `railyard uninstall` knows by this lock that an agent runs. A faulty disk must not stop the agent.
-        let _running = self.node.open_data_dir().and_then(|folder| Ok(folder.try_lock_shared().map(|()| folder)?));
+        let _running = self
+            .node
+            .open_data_dir()
+            .and_then(|folder| Ok(folder.try_lock_shared().map(|()| folder)?));
         let agent = Agent {
             nads: Mutex::new(Nads::new(&client)),
             board: devices::Board::default(),
@@ -119,24 +125,51 @@ impl Command {
         let plugins = duties.repeat(&agent, plugins::Plugins::default());
         let calls = duties.repeat(&agent, calls::Calls::new(&agent, &mut metrics));
         let sweeps = tally::Metrics::register(&mut metrics);
-        let node_sweep = duties.repeat(&agent, node_sweep::Sweep::new(&agent, &sweeps, &mut metrics));
-        let election = duties.repeat(&agent, election::Election::new(&agent, self.interval, &mut metrics));
-        let coordinator = coordinator::Coordinator::new(&agent, &self.cluster_sweep, &sweeps, &mut metrics);
+        let node_sweep = duties.repeat(
+            &agent,
+            node_sweep::Sweep::new(&agent, &sweeps, &mut metrics),
+        );
+        let election = duties.repeat(
+            &agent,
+            election::Election::new(&agent, self.interval, &mut metrics),
+        );
+        let coordinator =
+            coordinator::Coordinator::new(&agent, &self.cluster_sweep, &sweeps, &mut metrics);
         let cluster_sweep = duties.repeat(&agent, coordinator);
         let rdma = duties.repeat(&agent, rdma::RdmaCounters::new(&mut metrics));
-        let labels = duties.repeat(&agent, labels::NodeLabels::new(&agent, !self.no_node_labels));
+        let labels = duties.repeat(
+            &agent,
+            labels::NodeLabels::new(&agent, !self.no_node_labels),
+        );
         let ranges = duties.repeat(&agent, whereabouts::Ranges);
         let device_plugin = if self.no_device_plugin {
             agent.board.resources.replace(Some(Resources::new()));
             None
         } else {
-            let uverbs = duties.repeat(&agent, devices::renumber::Uverbs::new(self.resources.kubelet_dir.clone()));
-            let devices = duties.repeat(&agent, devices::Devices::new(&agent, self.resources, &mut metrics)?);
-            Some(join3(devices, uverbs, duties.repeat(&agent, devices::mend::Guids::default())))
+            let uverbs = duties.repeat(
+                &agent,
+                devices::renumber::Uverbs::new(self.resources.kubelet_dir.clone()),
+            );
+            let devices = duties.repeat(
+                &agent,
+                devices::Devices::new(&agent, self.resources, &mut metrics)?,
+            );
+            Some(join3(
+                devices,
+                uverbs,
+                duties.repeat(&agent, devices::mend::Guids::default()),
+            ))
         };
 
-        let address = endpoints::serve((self.listen, self.port).into(), metrics, Arc::clone(&duties))?;
-        log::info!("the agent of node {} serves http://{address}", agent.node_name);
+        let address = endpoints::serve(
+            (self.listen, self.port).into(),
+            metrics,
+            Arc::clone(&duties),
+        )?;
+        log::info!(
+            "the agent of node {} serves http://{address}",
+            agent.node_name
+        );
         let device_plugin = OptionFuture::from(device_plugin);
         tokio::join!(
             device_plugin,

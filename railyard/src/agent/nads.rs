@@ -25,14 +25,28 @@ pub struct Nads {
 
 impl Nads {
     pub fn new(client: &Client) -> Self {
-        let watch = Watch::new(networks::api(client), Config::default().page_size(PAGE), Nad::of);
-        Self { client: client.clone(), watch, found_absent: None, last_good: HashMap::new() }
+        let watch = Watch::new(
+            networks::api(client),
+            Config::default().page_size(PAGE),
+            Nad::of,
+        );
+        Self {
+            client: client.clone(),
+            watch,
+            found_absent: None,
+            last_good: HashMap::new(),
+        }
     }
 
     /// One that has a mistake keeps the networks that it last had.
     pub async fn read(&mut self) -> Result<Vec<Nad>> {
-        if !self.watch.is_running() && self.found_absent.is_none_or(|then| then.elapsed() > ASK_FOR_MULTUS_EVERY) {
-            self.found_absent = (!pages::is_served(&self.client, networks::GROUP).await?).then(Instant::now);
+        if !self.watch.is_running()
+            && self
+                .found_absent
+                .is_none_or(|then| then.elapsed() > ASK_FOR_MULTUS_EVERY)
+        {
+            self.found_absent =
+                (!pages::is_served(&self.client, networks::GROUP).await?).then(Instant::now);
         }
         if self.found_absent.is_some() {
             return Ok(Vec::new());
@@ -41,7 +55,10 @@ impl Nads {
         for nad in nads.iter_mut().filter(|nad| nad.mistake.is_some()) {
             nad.networks = self.last_good.remove(&nad.definition).unwrap_or_default();
         }
-        self.last_good = nads.iter().map(|nad| (nad.definition.clone(), nad.networks.clone())).collect();
+        self.last_good = nads
+            .iter()
+            .map(|nad| (nad.definition.clone(), nad.networks.clone()))
+            .collect();
         Ok(nads)
     }
 }

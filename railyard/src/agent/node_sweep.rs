@@ -35,9 +35,15 @@ pub struct Sweep {
 impl Sweep {
     pub fn new(agent: &Agent, sweeps: &tally::Metrics, metrics: &mut Registry) -> Self {
         let held = Gauge::default();
-        metrics.register("node_addresses", "The addresses that this node's pods hold", held.clone());
+        metrics.register(
+            "node_addresses",
+            "The addresses that this node's pods hold",
+            held.clone(),
+        );
         // From the server's cache: after its restart every agent lists at once, and a stale list is safe.
-        let own = Config::default().labels(&object::selector(&Query::Node(agent.node_name.clone()))).any_semantic();
+        let own = Config::default()
+            .labels(&object::selector(&Query::Node(agent.node_name.clone())))
+            .any_semantic();
         let leases = Watch::new(agent.ledger.api(), own, Entry::of);
         Self {
             leases,
@@ -49,10 +55,22 @@ impl Sweep {
     }
 
     async fn addresses(&mut self, agent: &Agent, sweep: &mut NodeSweep<'_>) -> Result<()> {
-        let watched: Vec<Entry> = self.leases.read(|entries| entries.cloned().collect()).await?;
-        self.watched = watched.iter().map(|entry| entry.stored.revision.clone()).collect();
+        let watched: Vec<Entry> = self
+            .leases
+            .read(|entries| entries.cloned().collect())
+            .await?;
+        self.watched = watched
+            .iter()
+            .map(|entry| entry.stored.revision.clone())
+            .collect();
         let entries = self.confirmed.correct(&agent.ledger, watched).await?;
-        self.held.set(entries.iter().filter_map(|entry| entry.stored.lease.tenant()).count().try_into()?);
+        self.held.set(
+            entries
+                .iter()
+                .filter_map(|entry| entry.stored.lease.tenant())
+                .count()
+                .try_into()?,
+        );
         sweep.addresses(Some((&agent.ledger, &entries))).await;
         let nads = agent.nads.lock().await.read().await?;
         sweep.own_addresses(&agent.ledger, &entries, &nads).await
@@ -71,7 +89,10 @@ impl Duty for Sweep {
 
     async fn until_due(&mut self, agent: &Agent) {
         let has_lost_one = |entries: &mut dyn Iterator<Item = &Entry>| {
-            entries.filter(|entry| self.watched.contains(&entry.stored.revision)).count() < self.watched.len()
+            entries
+                .filter(|entry| self.watched.contains(&entry.stored.revision))
+                .count()
+                < self.watched.len()
         };
         // The other holder's Lease is not in this watch.
         if self.tally.has_conflict() {
@@ -87,7 +108,9 @@ impl Duty for Sweep {
                 // After a mere restart, the agents' lists stay spread over a pause.
                 Ok(true) => pending().await,
                 // A server that answers with an error is spared.
-                Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(_))) => pause *= 2,
+                Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(_))) => {
+                    pause *= 2
+                }
                 Err(_) => {}
             }
             sleep(pause).await;

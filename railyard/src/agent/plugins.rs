@@ -28,21 +28,42 @@ pub struct Plugins {
 }
 
 fn stamps(bin_dir: &Path, names: &[UpstreamName]) -> Vec<Stamp> {
-    let files = EXECUTABLES.into_iter().chain(names.iter().map(|name| name.file_and_executable().0));
-    let stamp = |file| bin_dir.join(file).symlink_metadata().ok().map(|it| (it.ino(), it.ctime(), it.ctime_nsec()));
+    let files = EXECUTABLES
+        .into_iter()
+        .chain(names.iter().map(|name| name.file_and_executable().0));
+    let stamp = |file| {
+        bin_dir
+            .join(file)
+            .symlink_metadata()
+            .ok()
+            .map(|it| (it.ino(), it.ctime(), it.ctime_nsec()))
+    };
     files.map(stamp).collect()
 }
 
 /// The installed plugin counts if it is Railyard's, since an upgrade may have put it there. Else the agent's own does.
 fn repair(bin_dir: &Path, names: &[UpstreamName]) -> Result<()> {
     let own_folder = std::env::current_exe()?.with_file_name("");
-    let source = |name: &str| Some(bin_dir.join(name)).filter(|it| is_railyards(it)).unwrap_or(own_folder.join(name));
+    let source = |name: &str| {
+        Some(bin_dir.join(name))
+            .filter(|it| is_railyards(it))
+            .unwrap_or(own_folder.join(name))
+    };
     for name in EXECUTABLES {
-        ensure!(is_railyards(&source(name)), "{name} is not Railyard's, and {own_folder:?} has no copy of it");
+        ensure!(
+            is_railyards(&source(name)),
+            "{name} is not Railyard's, and {own_folder:?} has no copy of it"
+        );
     }
-    for step in executables::steps(source, bin_dir, names)?.iter().filter(|step| step.action != Action::Unchanged) {
+    for step in executables::steps(source, bin_dir, names)?
+        .iter()
+        .filter(|step| step.action != Action::Unchanged)
+    {
         step.apply()?;
-        log::warn!("put {} back: something had replaced or removed it", step.path.display());
+        log::warn!(
+            "put {} back: something had replaced or removed it",
+            step.path.display()
+        );
     }
     Ok(())
 }
@@ -54,14 +75,21 @@ impl Duty for Plugins {
 
     async fn pass(&mut self, agent: &Agent) -> Result<()> {
         let bin_dir = &agent.node.bin_dir;
-        let Found::Whole(TakenOver { names }) = record::read(&agent.node.upstream_names_file())? else { return Ok(()) };
+        let Found::Whole(TakenOver { names }) = record::read(&agent.node.upstream_names_file())?
+        else {
+            return Ok(());
+        };
         // Taken first, so that a change during the repair is seen by the next pass.
         let now = stamps(bin_dir, &names);
         if now != self.right {
-            repair(bin_dir, &names).with_context(|| format!("cannot repair {bin_dir:?} (run `railyard install`)"))?;
+            repair(bin_dir, &names)
+                .with_context(|| format!("cannot repair {bin_dir:?} (run `railyard install`)"))?;
             self.right = now;
         }
-        if self.used.is_none_or(|when| when.elapsed() > RUNTIME_INTERVAL) {
+        if self
+            .used
+            .is_none_or(|when| when.elapsed() > RUNTIME_INTERVAL)
+        {
             runtime::ensure_uses(bin_dir)?;
             self.used = Some(Instant::now());
         }

@@ -33,7 +33,9 @@ impl Collector for Samples {
         let help = "The counters of each pod's RDMA ports, under their driver's names";
         let mut metric = encoder.encode_descriptor("pod_rdma", help, None, MetricType::Counter)?;
         let samples = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        samples.iter().try_for_each(|(labels, count)| ConstCounter::new(*count).encode(metric.encode_family(labels)?))
+        samples.iter().try_for_each(|(labels, count)| {
+            ConstCounter::new(*count).encode(metric.encode_family(labels)?)
+        })
     }
 }
 
@@ -51,7 +53,8 @@ impl Duty for RdmaCounters {
     const NAME: &str = "rdma-counters";
 
     async fn pass(&mut self, agent: &Agent) -> Result<()> {
-        self.0.replace(sample_node(agent).inspect_err(|_| self.0.replace(Vec::new()))?);
+        self.0
+            .replace(sample_node(agent).inspect_err(|_| self.0.replace(Vec::new()))?);
         Ok(())
     }
 }
@@ -63,9 +66,13 @@ fn sample_node(agent: &Agent) -> Result<Vec<Sample>> {
     for (sandbox, attachments) in sandboxes {
         if let Liveness::Alive(namespace) = observer.liveness(&sandbox) {
             // A DEL may take a device away while it is read, and must not cost the other pods their series.
-            match Inside::enter(&node, namespace).and_then(|inside| sample_pod(&inside, &attachments)) {
+            match Inside::enter(&node, namespace)
+                .and_then(|inside| sample_pod(&inside, &attachments))
+            {
                 Ok(of_pod) => samples.extend(of_pod),
-                Err(error) => log::warn!("no RDMA counters of {}: {error:#}", sandbox.path.display()),
+                Err(error) => {
+                    log::warn!("no RDMA counters of {}: {error:#}", sandbox.path.display())
+                }
             }
         }
     }
@@ -75,9 +82,16 @@ fn sample_node(agent: &Agent) -> Result<Vec<Sample>> {
 fn sample_pod(inside: &Inside, attachments: &[Attachment]) -> Result<Vec<Sample>> {
     let mut samples = Vec::new();
     for rail in &inside.rails {
-        let attachment = attachments.iter().find(|attachment| attachment.owner.ifname.as_str() == rail.link.name);
-        let Some(pod) = attachment.and_then(|attachment| attachment.pod.as_ref()) else { continue };
-        for (counter, count) in inside.rdma_sysfs.rdma_counters(&rail.device.name, rail.port.number)? {
+        let attachment = attachments
+            .iter()
+            .find(|attachment| attachment.owner.ifname.as_str() == rail.link.name);
+        let Some(pod) = attachment.and_then(|attachment| attachment.pod.as_ref()) else {
+            continue;
+        };
+        for (counter, count) in inside
+            .rdma_sysfs
+            .rdma_counters(&rail.device.name, rail.port.number)?
+        {
             let labels = [
                 ("namespace", pod.namespace.clone()),
                 ("pod", pod.name.clone()),

@@ -13,9 +13,20 @@ use super::Agent;
 use super::events::Events;
 use crate::ip::outcome::{Action, Outcome};
 
-const CHANGES: [Action; 6] =
-    [Action::Freed, Action::Restored, Action::Recreated, Action::Recorded, Action::Excluded, Action::Identified];
-const STANDING: [Action; 4] = [Action::Kept, Action::Waiting, Action::Conflict, Action::Failed];
+const CHANGES: [Action; 6] = [
+    Action::Freed,
+    Action::Restored,
+    Action::Recreated,
+    Action::Recorded,
+    Action::Excluded,
+    Action::Identified,
+];
+const STANDING: [Action; 4] = [
+    Action::Kept,
+    Action::Waiting,
+    Action::Conflict,
+    Action::Failed,
+];
 
 type Labels = [(&'static str, String); 2];
 
@@ -28,8 +39,16 @@ pub struct Metrics {
 impl Metrics {
     pub fn register(registry: &mut Registry) -> Self {
         let metrics = Self::default();
-        registry.register("sweep_changes", "What sweeps did to addresses and VFs", metrics.changes.clone());
-        registry.register("sweep_findings", "What the last pass of each sweep left", metrics.standing.clone());
+        registry.register(
+            "sweep_changes",
+            "What sweeps did to addresses and VFs",
+            metrics.changes.clone(),
+        );
+        registry.register(
+            "sweep_findings",
+            "What the last pass of each sweep left",
+            metrics.standing.clone(),
+        );
         metrics
     }
 }
@@ -65,24 +84,56 @@ impl Tally {
 
     /// Fails if a part of the pass did.
     pub async fn count(&mut self, outcomes: Vec<Outcome>) -> Result<()> {
-        let labels = |action: Action| [("sweep", self.sweep.to_owned()), ("action", action.to_string())];
-        let count = |action| outcomes.iter().filter(|outcome| outcome.action == action).count();
+        let labels = |action: Action| {
+            [
+                ("sweep", self.sweep.to_owned()),
+                ("action", action.to_string()),
+            ]
+        };
+        let count = |action| {
+            outcomes
+                .iter()
+                .filter(|outcome| outcome.action == action)
+                .count()
+        };
         for action in CHANGES {
-            self.metrics.changes.get_or_create(&labels(action)).inc_by(count(action) as u64);
+            self.metrics
+                .changes
+                .get_or_create(&labels(action))
+                .inc_by(count(action) as u64);
         }
         for action in STANDING {
-            self.metrics.standing.get_or_create(&labels(action)).set(count(action).try_into()?);
+            self.metrics
+                .standing
+                .get_or_create(&labels(action))
+                .set(count(action).try_into()?);
         }
         self.told.retain(|told| outcomes.contains(told));
-        self.conflicts.retain(|conflict, _| outcomes.contains(conflict));
-        for outcome in outcomes.iter().filter(|outcome| outcome.action != Action::Failed) {
+        self.conflicts
+            .retain(|conflict, _| outcomes.contains(conflict));
+        for outcome in outcomes
+            .iter()
+            .filter(|outcome| outcome.action != Action::Failed)
+        {
             let is_early = outcome.action == Action::Conflict
-                && self.conflicts.entry(outcome.clone()).or_insert_with(Instant::now).elapsed() < self.patience;
-            if !is_early && !self.told.contains(outcome) && self.tell(outcome).await && !outcome.action.is_change() {
+                && self
+                    .conflicts
+                    .entry(outcome.clone())
+                    .or_insert_with(Instant::now)
+                    .elapsed()
+                    < self.patience;
+            if !is_early
+                && !self.told.contains(outcome)
+                && self.tell(outcome).await
+                && !outcome.action.is_change()
+            {
                 self.told.insert(outcome.clone());
             }
         }
-        match outcomes.iter().find(|outcome| outcome.action == Action::Failed) {
+        match outcomes
+            .iter()
+            .find(|outcome| outcome.action == Action::Failed)
+        {
             Some(failure) => bail!("{}: {}", failure.subject, failure.note),
             None => Ok(()),
         }
@@ -90,9 +141,23 @@ impl Tally {
 
     /// False if it must be said again.
     async fn tell(&self, outcome: &Outcome) -> bool {
-        log::log!(if outcome.action.is_fault() { log::Level::Warn } else { log::Level::Info }, "{outcome}");
-        let Some(pod) = &outcome.victim else { return true };
-        let posted = self.events.warn(pod, "AddressConflict", &outcome.to_string()).await;
-        posted.inspect_err(|failure| log::warn!("{failure:#}")).is_ok()
+        log::log!(
+            if outcome.action.is_fault() {
+                log::Level::Warn
+            } else {
+                log::Level::Info
+            },
+            "{outcome}"
+        );
+        let Some(pod) = &outcome.victim else {
+            return true;
+        };
+        let posted = self
+            .events
+            .warn(pod, "AddressConflict", &outcome.to_string())
+            .await;
+        posted
+            .inspect_err(|failure| log::warn!("{failure:#}"))
+            .is_ok()
     }
 }

@@ -39,17 +39,35 @@ impl<T> Drop for Running<T> {
     }
 }
 
-impl<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static, T: Send + Sync + 'static> Watch<K, T> {
+impl<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static, T: Send + Sync + 'static>
+    Watch<K, T>
+{
     pub fn new(api: Api<K>, config: Config, keep: fn(K) -> Option<T>) -> Self {
         let page = config.page_size.map_or(PAGE, |size| size.min(PAGE));
-        Self { api, config: config.timeout(WATCH_SECONDS).page_size(page), keep, running: None }
+        Self {
+            api,
+            config: config.timeout(WATCH_SECONDS).page_size(page),
+            keep,
+            running: None,
+        }
     }
 
     /// After any failure the next read lists anew: the server may have come back with an older etcd.
-    pub async fn read<R>(&mut self, look: impl FnOnce(&mut dyn Iterator<Item = &T>) -> R) -> Result<R> {
+    pub async fn read<R>(
+        &mut self,
+        look: impl FnOnce(&mut dyn Iterator<Item = &T>) -> R,
+    ) -> Result<R> {
         let running = self.running.get_or_insert_with(|| {
             let (sender, state) = channel(None);
-            Running { task: tokio::spawn(follow(self.api.clone(), self.config.clone(), self.keep, sender)), state }
+            Running {
+                task: tokio::spawn(follow(
+                    self.api.clone(),
+                    self.config.clone(),
+                    self.keep,
+                    sender,
+                )),
+                state,
+            }
         });
         let failure = match &*running.state.wait_for(Option::is_some).await? {
             Some(Ok(objects)) => return Ok(look(&mut objects.values())),
@@ -57,16 +75,27 @@ impl<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static, T: Send + 
             None => String::new(),
         };
         self.stop();
-        Err(anyhow!("cannot watch {}: {failure}", self.api.resource_url()))
+        Err(anyhow!(
+            "cannot watch {}: {failure}",
+            self.api.resource_url()
+        ))
     }
 
     /// Waits until the copy is such, and says so. False as soon as the watch fails, or if it does not run.
     pub async fn until(&mut self, holds: impl Fn(&mut dyn Iterator<Item = &T>) -> bool) -> bool {
-        let Some(running) = &mut self.running else { return false };
-        let is_over = |state: &State<T>| {
-            state.as_ref().is_some_and(|it| it.as_ref().map_or(true, |all| holds(&mut all.values())))
+        let Some(running) = &mut self.running else {
+            return false;
         };
-        running.state.wait_for(is_over).await.is_ok_and(|state| matches!(*state, Some(Ok(_))))
+        let is_over = |state: &State<T>| {
+            state
+                .as_ref()
+                .is_some_and(|it| it.as_ref().map_or(true, |all| holds(&mut all.values())))
+        };
+        running
+            .state
+            .wait_for(is_over)
+            .await
+            .is_ok_and(|state| matches!(*state, Some(Ok(_))))
     }
 
     pub fn is_running(&self) -> bool {
@@ -78,11 +107,21 @@ impl<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static, T: Send + 
     }
 }
 
-async fn follow<K, T>(api: Api<K>, config: Config, keep: fn(K) -> Option<T>, state: Sender<State<T>>)
-where
+async fn follow<K, T>(
+    api: Api<K>,
+    config: Config,
+    keep: fn(K) -> Option<T>,
+    state: Sender<State<T>>,
+) where
     K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
 {
-    let key = |object: &K| format!("{}/{}", object.namespace().unwrap_or_default(), object.name_any());
+    let key = |object: &K| {
+        format!(
+            "{}/{}",
+            object.namespace().unwrap_or_default(),
+            object.name_any()
+        )
+    };
     let set = |key: String, kept: Option<T>| {
         state.send_modify(|state| match (state, kept) {
             (Some(Ok(objects)), Some(kept)) => _ = objects.insert(key, kept),

@@ -46,22 +46,35 @@ pub struct Ipam {
 
 /// `ipam.type` of one plugin's config.
 pub fn ipam_type(config: &Config) -> Result<Option<String>> {
-    Ok(config.section::<Typed>("ipam", UnknownKeys::Ignore)?.and_then(|section| section.r#type))
+    Ok(config
+        .section::<Typed>("ipam", UnknownKeys::Ignore)?
+        .and_then(|section| section.r#type))
 }
 
 impl Ipam {
     /// None if the config has no IPAM, or another's.
     pub fn of(network: &str, config: &Config) -> Result<Option<Self>> {
         let name = ipam_type(config)?.filter(|name| name == IPAM || name == UPSTREAM_IPAM);
-        name.map(|name| Self::read(network, config, Dialect::of(&name))).transpose()
+        name.map(|name| Self::read(network, config, Dialect::of(&name)))
+            .transpose()
     }
 
     pub fn read(network: &str, config: &Config, dialect: Dialect) -> Result<Self> {
         let section = Section::read(config, dialect)?;
         let settings = section.settings(&Environment::current())?;
         let foreign_kubeconfig = section.foreign_kubeconfig();
-        let name = config.get("name").and_then(Value::as_str).unwrap_or_default().to_owned();
-        Ok(Self { network: network.to_owned(), name, settings, addressing: section.addressing()?, foreign_kubeconfig })
+        let name = config
+            .get("name")
+            .and_then(Value::as_str)
+            .unwrap_or_default()
+            .to_owned();
+        Ok(Self {
+            network: network.to_owned(),
+            name,
+            settings,
+            addressing: section.addressing()?,
+            foreign_kubeconfig,
+        })
     }
 
     /// What ADD would give a pod under each ToR, as far as the config alone tells; each after its ranges in words.
@@ -69,36 +82,77 @@ impl Ipam {
         let addressing = &self.addressing;
         let choices: Vec<Vec<Pool>> = match &addressing.source {
             Source::Ranges(_) => vec![addressing.pools(&Host::default())?],
-            Source::Tors(tors) => tors.iter().map(|tor| addressing.pools_of(tor, &[])).collect(),
+            Source::Tors(tors) => tors
+                .iter()
+                .map(|tor| addressing.pools_of(tor, &[]))
+                .collect(),
             Source::PfSubnets(_) => Vec::new(),
         };
         let result = |pools: Vec<Pool>| {
-            let given: Vec<IpAddr> = pools.iter().filter_map(|pool| pool.usable.pick(0)).collect();
-            Ok((listed(&pools), addressing.plan(pools, &Request::default(), &Host::default())?.result(&given)?))
+            let given: Vec<IpAddr> = pools
+                .iter()
+                .filter_map(|pool| pool.usable.pick(0))
+                .collect();
+            Ok((
+                listed(&pools),
+                addressing
+                    .plan(pools, &Request::default(), &Host::default())?
+                    .result(&given)?,
+            ))
         };
-        choices.into_iter().filter(|pools| !pools.is_empty()).map(result).collect()
+        choices
+            .into_iter()
+            .filter(|pools| !pools.is_empty())
+            .map(result)
+            .collect()
     }
 
     /// This node as an ADD of `device` would see it.
     pub async fn host_for(&self, device: &DeviceId) -> Result<Host> {
-        let Self { settings, addressing, .. } = self;
-        let config = Config::parse(json!({"deviceID": device}).to_string().as_bytes(), "deviceID")?;
+        let Self {
+            settings,
+            addressing,
+            ..
+        } = self;
+        let config = Config::parse(
+            json!({"deviceID": device}).to_string().as_bytes(),
+            "deviceID",
+        )?;
         let mut host = Host::observe(&settings.node_name, &config, addressing)?;
         if addressing.needs_labels(&host) {
             let identity = Identity::of_this_machine(settings.node_name.clone())?;
-            let cache = LabelCache::new(&settings.data_dir, &identity, ApiServer::of_kubeconfig(&settings.kubeconfig));
-            host.labels = cache.refresh(cache.fresh().as_ref(), &Deadline::after(PATIENCE)).await?;
+            let cache = LabelCache::new(
+                &settings.data_dir,
+                &identity,
+                ApiServer::of_kubeconfig(&settings.kubeconfig),
+            );
+            host.labels = cache
+                .refresh(cache.fresh().as_ref(), &Deadline::after(PATIENCE))
+                .await?;
         }
         Ok(host)
     }
 
     /// Says how many of a pool's addresses are left.
     pub fn room(&self, topic: &Topic, pool: &Pool, census: &Census) -> Finding {
-        let Room { size, used, excluded, free, .. } = census.room(&self.addressing.space, pool);
-        let message = format!("{pool} has {free} of {size} addresses free ({used} used, {excluded} excluded)");
+        let Room {
+            size,
+            used,
+            excluded,
+            free,
+            ..
+        } = census.room(&self.addressing.space, pool);
+        let message = format!(
+            "{pool} has {free} of {size} addresses free ({used} used, {excluded} excluded)"
+        );
         match free {
-            0 => topic.fault(message, "widen the range, or end some pods: `railyard ip list` shows the holders"),
-            _ if free <= size / 10 => topic.warning(message, "widen the range before the next large job"),
+            0 => topic.fault(
+                message,
+                "widen the range, or end some pods: `railyard ip list` shows the holders",
+            ),
+            _ if free <= size / 10 => {
+                topic.warning(message, "widen the range before the next large job")
+            }
             _ => topic.ok(message),
         }
     }
@@ -107,8 +161,14 @@ impl Ipam {
 /// A warning for each network that some of these Leases were taken on. `subject` names it, given the config's name.
 pub fn outside_ranges(leases: &[&Lease], subject: impl Fn(&str) -> String) -> Vec<Finding> {
     let mut holders = BTreeMap::<_, Vec<String>>::new();
-    for (lease, tenant) in leases.iter().filter_map(|lease| Some((lease, lease.tenant()?))) {
-        holders.entry(tenant.owner.network.as_str()).or_default().push(format!("{} ({tenant})", lease.slot.address));
+    for (lease, tenant) in leases
+        .iter()
+        .filter_map(|lease| Some((lease, lease.tenant()?)))
+    {
+        holders
+            .entry(tenant.owner.network.as_str())
+            .or_default()
+            .push(format!("{} ({tenant})", lease.slot.address));
     }
     let finding = |(name, holders): (&str, Vec<String>)| {
         Topic::new(subject(name), "holders").warning(
@@ -125,11 +185,27 @@ pub async fn entries_at(location: &Location) -> Result<Vec<Entry>> {
     if matches!(location, Location::Folder(folder) if !folder.exists()) {
         return Ok(Vec::new());
     }
-    let listed = Session { store: &location.open(), patience: &Deadline::after(PATIENCE) }.list(&Query::All).await?;
-    Ok(listed.into_iter().map(|stored| Entry { stored, pf: None, orphaned_since: None }).collect())
+    let listed = Session {
+        store: &location.open(),
+        patience: &Deadline::after(PATIENCE),
+    }
+    .list(&Query::All)
+    .await?;
+    Ok(listed
+        .into_iter()
+        .map(|stored| Entry {
+            stored,
+            pf: None,
+            orphaned_since: None,
+        })
+        .collect())
 }
 
 /// What is taken there.
 pub async fn census_at(location: &Location) -> Result<Census> {
-    Ok(entries_at(location).await?.iter().map(Taken::from).collect())
+    Ok(entries_at(location)
+        .await?
+        .iter()
+        .map(Taken::from)
+        .collect())
 }

@@ -24,20 +24,30 @@ pub struct Link {
 /// Does what libcni and Multus do: each plugin gets the list's name and version, and a NAD's name is the default.
 pub fn links(config: &Value, nad: Option<&Nad>) -> Result<Vec<Link>> {
     let mut config = config.clone();
-    ensure!(config.is_object(), "the config is not a JSON object: write one, in {{ }}");
+    ensure!(
+        config.is_object(),
+        "the config is not a JSON object: write one, in {{ }}"
+    );
     if let Some(nad) = nad.filter(|_| config["name"].is_null() || config["name"] == "") {
         config["name"] = nad.name.as_str().into();
     }
     // Unlike a plugin's keys, a list's own match only in this letter case.
-    let Some(plugins) = config.get("plugins") else { return Ok(vec![link(String::new(), &config)]) };
+    let Some(plugins) = config.get("plugins") else {
+        return Ok(vec![link(String::new(), &config)]);
+    };
     let plugins = plugins.as_array().filter(|plugins| !plugins.is_empty());
     let plugins = plugins.context("plugins lists nothing: write one or more plugins, in [ ]")?;
     let version = version_of(&config);
     let each = plugins.iter().enumerate().map(|(index, plugin)| {
         let mut plugin = plugin.clone();
         if let Some(keys) = plugin.as_object_mut() {
-            keys.retain(|key, _| !key.eq_ignore_ascii_case("name") && !key.eq_ignore_ascii_case("cniVersion"));
-            keys.extend([("name".into(), config["name"].clone()), ("cniVersion".into(), version.clone())]);
+            keys.retain(|key, _| {
+                !key.eq_ignore_ascii_case("name") && !key.eq_ignore_ascii_case("cniVersion")
+            });
+            keys.extend([
+                ("name".into(), config["name"].clone()),
+                ("cniVersion".into(), version.clone()),
+            ]);
         }
         link(format!("plugins[{index}]: "), &plugin)
     });
@@ -46,14 +56,30 @@ pub fn links(config: &Value, nad: Option<&Nad>) -> Result<Vec<Link>> {
 
 /// The newest of `cniVersion` and `cniVersions` that is known.
 fn version_of(list: &Value) -> Value {
-    let offered = list["cniVersions"].as_array().into_iter().flatten().chain([&list["cniVersion"]]);
-    let newest = offered.filter_map(|version| Version::parse(version.as_str()?).ok()).max();
-    newest.map_or(list["cniVersion"].clone(), |version| version.as_str().into())
+    let offered = list["cniVersions"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain([&list["cniVersion"]]);
+    let newest = offered
+        .filter_map(|version| Version::parse(version.as_str()?).ok())
+        .max();
+    newest.map_or(list["cniVersion"].clone(), |version| {
+        version.as_str().into()
+    })
 }
 
 fn link(place: String, plugin: &Value) -> Link {
     let stdin = plugin.to_string().into_bytes();
     let typed = Config::parse(&stdin, "it").and_then(|config| config.decode::<Typed>());
-    let keys = plugin.as_object().into_iter().flat_map(|keys| keys.keys().cloned()).collect();
-    Link { place, call: typed.and_then(|typed| Call::rehearsal(&typed.r#type, stdin)), keys }
+    let keys = plugin
+        .as_object()
+        .into_iter()
+        .flat_map(|keys| keys.keys().cloned())
+        .collect();
+    Link {
+        place,
+        call: typed.and_then(|typed| Call::rehearsal(&typed.r#type, stdin)),
+        keys,
+    }
 }

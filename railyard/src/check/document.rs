@@ -31,11 +31,18 @@ pub struct Nad {
 /// The bytes of a file, or of stdin for `-`.
 pub fn read(path: &Path) -> Result<Vec<u8>> {
     let read = || {
-        let source: Box<dyn Read> =
-            if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+        let source: Box<dyn Read> = if path == Path::new("-") {
+            Box::new(io::stdin())
+        } else {
+            Box::new(File::open(path)?)
+        };
         let mut bytes = Vec::new();
         source.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
-        ensure!(u64::try_from(bytes.len())? <= LARGEST_FILE, "it is over {} MiB: split it", LARGEST_FILE >> 20);
+        ensure!(
+            u64::try_from(bytes.len())? <= LARGEST_FILE,
+            "it is over {} MiB: split it",
+            LARGEST_FILE >> 20
+        );
         Ok(bytes)
     };
     read().with_context(|| format!("cannot read {path:?}"))
@@ -55,7 +62,8 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Document>> {
     }
     // kubectl skips the mark, and Go's JSON parser does not.
     ensure!(
-        !text.starts_with(BYTE_ORDER_MARK) || documents.iter().all(|document| document.nad.is_some()),
+        !text.starts_with(BYTE_ORDER_MARK)
+            || documents.iter().all(|document| document.nad.is_some()),
         "it starts with a byte order mark, which no container runtime reads"
     );
     Ok(documents)
@@ -64,11 +72,19 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Document>> {
 /// What starts as JSON must be JSON: YAML would forgive a comma that the runtime does not.
 fn values(text: &str) -> Result<Vec<Value>> {
     // kubectl takes a comment before an object, and a runtime takes none.
-    let is_comment = |line: &str| line.starts_with(['/', '*']) || (line.starts_with('#') && !text.contains("kind"));
-    let first = text.lines().map(str::trim_start).find(|line| !line.is_empty() && !is_comment(line));
+    let is_comment = |line: &str| {
+        line.starts_with(['/', '*']) || (line.starts_with('#') && !text.contains("kind"))
+    };
+    let first = text
+        .lines()
+        .map(str::trim_start)
+        .find(|line| !line.is_empty() && !is_comment(line));
     if first.is_some_and(|line| line.starts_with(['{', '['])) && !text.contains("\n---") {
-        let values: Result<_, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
-        return values.map_err(|error| anyhow!("it is not JSON: {}", syntax_error(text.as_bytes(), &error)));
+        let values: Result<_, _> = serde_json::Deserializer::from_str(text)
+            .into_iter()
+            .collect();
+        return values
+            .map_err(|error| anyhow!("it is not JSON: {}", syntax_error(text.as_bytes(), &error)));
     }
     serde_saphyr::from_multiple(text)
         .map_err(|error| anyhow!("it is neither JSON nor YAML: {}", error.without_snippet()))
@@ -79,16 +95,26 @@ fn collect(mut value: Value, documents: &mut Vec<Document>) -> Result<()> {
         _ if value.is_null() => {}
         _ if !value.is_object() => bail!("it holds something other than an object with keys"),
         Some(NAD) => documents.push(Document::of_nad(&value)),
-        Some(kind) if kind.eq_ignore_ascii_case(NAD) => bail!("kind is {kind:?}, which Kubernetes spells {NAD}"),
+        Some(kind) if kind.eq_ignore_ascii_case(NAD) => {
+            bail!("kind is {kind:?}, which Kubernetes spells {NAD}")
+        }
         Some(kind) if kind.ends_with("List") => {
-            for item in value["items"].as_array_mut().map(std::mem::take).unwrap_or_default() {
+            for item in value["items"]
+                .as_array_mut()
+                .map(std::mem::take)
+                .unwrap_or_default()
+            {
                 collect(item, documents)?;
             }
         }
         Some(_) => {}
         None => {
             let label = value["name"].as_str().unwrap_or("(no name)").to_owned();
-            documents.push(Document { label, config: Ok(Some(value)), nad: None });
+            documents.push(Document {
+                label,
+                config: Ok(Some(value)),
+                nad: None,
+            });
         }
     }
     Ok(())
@@ -98,20 +124,43 @@ impl Document {
     pub fn of_nad(object: &Value) -> Self {
         let metadata = &object["metadata"];
         let name = metadata["name"].as_str().unwrap_or_default().to_owned();
-        let label = metadata["namespace"].as_str().map_or(name.clone(), |namespace| format!("{namespace}/{name}"));
+        let label = metadata["namespace"]
+            .as_str()
+            .map_or(name.clone(), |namespace| format!("{namespace}/{name}"));
         let config = match &object["spec"]["config"] {
             _ if name.is_empty() => Err(anyhow!("metadata.name is missing: add it")),
-            _ if !name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.')) => {
-                Err(anyhow!("metadata.name is {name:?}: use small letters, digits, '-' and '.'"))
+            _ if !name
+                .bytes()
+                .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.')) =>
+            {
+                Err(anyhow!(
+                    "metadata.name is {name:?}: use small letters, digits, '-' and '.'"
+                ))
             }
             Value::Null => Ok(None),
             Value::String(text) if text.is_empty() => Ok(None),
             Value::String(text) => serde_json::from_str(text)
-                .map_err(|error| anyhow!("spec.config is not JSON: {}", syntax_error(text.as_bytes(), &error)))
+                .map_err(|error| {
+                    anyhow!(
+                        "spec.config is not JSON: {}",
+                        syntax_error(text.as_bytes(), &error)
+                    )
+                })
                 .map(Some),
-            _ => Err(anyhow!("spec.config is not text: write `config: |`, with the JSON below it")),
+            _ => Err(anyhow!(
+                "spec.config is not text: write `config: |`, with the JSON below it"
+            )),
         };
-        let resource = metadata["annotations"][RESOURCE_ANNOTATION].as_str().filter(|name| !name.is_empty());
-        Self { label, config, nad: Some(Nad { name, resource: resource.map(str::to_owned) }) }
+        let resource = metadata["annotations"][RESOURCE_ANNOTATION]
+            .as_str()
+            .filter(|name| !name.is_empty());
+        Self {
+            label,
+            config,
+            nad: Some(Nad {
+                name,
+                resource: resource.map(str::to_owned),
+            }),
+        }
     }
 }

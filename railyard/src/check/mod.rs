@@ -48,13 +48,19 @@ impl Command {
         for path in &self.files {
             review.add_file(&path.to_string_lossy(), &document::read(path)?);
         }
-        let Review { mut findings, ipams, .. } = review;
-        let (on_files, in_cluster): (Vec<Ipam>, _) =
-            ipams.into_iter().partition(|ipam| matches!(ipam.settings.store, Location::Folder(_)));
+        let Review {
+            mut findings,
+            ipams,
+            ..
+        } = review;
+        let (on_files, in_cluster): (Vec<Ipam>, _) = ipams
+            .into_iter()
+            .partition(|ipam| matches!(ipam.settings.store, Location::Folder(_)));
         for ipam in &on_files {
             match entries_at(&ipam.settings.store).await {
                 Ok(entries) => findings.extend(against(slice::from_ref(ipam), &entries)),
-                Err(error) => findings.push(Topic::new(&ipam.network, "room").warning(error, "run this as root")),
+                Err(error) => findings
+                    .push(Topic::new(&ipam.network, "room").warning(error, "run this as root")),
             }
         }
         if !self.no_cluster && !in_cluster.is_empty() {
@@ -67,30 +73,57 @@ impl Command {
 async fn room_in_cluster(global: &Global, ipams: &[Ipam]) -> Vec<Finding> {
     let topic = Topic::new("cluster", "room");
     let Ok(ledger) = Ledger::connect(&global.cluster).await else {
-        return vec![topic.note("not checked: there is no cluster to ask", "set KUBECONFIG, or pass --kubeconfig")];
+        return vec![topic.note(
+            "not checked: there is no cluster to ask",
+            "set KUBECONFIG, or pass --kubeconfig",
+        )];
     };
     match ledger.list(&Query::All).await {
         Ok(entries) => against(ipams, &entries),
-        Err(error) => vec![topic.warning(format!("not checked: {error:#}"), "try again, or pass --no-cluster")],
+        Err(error) => vec![topic.warning(
+            format!("not checked: {error:#}"),
+            "try again, or pass --no-cluster",
+        )],
     }
 }
 
 /// The room that these Leases leave in each range, and those of them that the ranges leave out.
 fn against(ipams: &[Ipam], entries: &[Entry]) -> Vec<Finding> {
     let census: Census = entries.iter().map(Taken::from).collect();
-    let outside = census.outside(&Vec::from_iter(ipams.iter().map(|it| (&*it.name, &it.addressing))), entries);
-    let label_of = |name: &str| some_of(ipams.iter().filter(|it| it.name == name).map(|it| &it.network));
-    ipams.iter().flat_map(|ipam| room(ipam, &census)).chain(outside_ranges(&outside, label_of)).collect()
+    let outside = census.outside(
+        &Vec::from_iter(ipams.iter().map(|it| (&*it.name, &it.addressing))),
+        entries,
+    );
+    let label_of = |name: &str| {
+        some_of(
+            ipams
+                .iter()
+                .filter(|it| it.name == name)
+                .map(|it| &it.network),
+        )
+    };
+    ipams
+        .iter()
+        .flat_map(|ipam| room(ipam, &census))
+        .chain(outside_ranges(&outside, label_of))
+        .collect()
 }
 
 fn room(ipam: &Ipam, census: &Census) -> Vec<Finding> {
-    let (topic, pools) = (Topic::new(&ipam.network, "room"), census.pools(&ipam.addressing));
+    let (topic, pools) = (
+        Topic::new(&ipam.network, "room"),
+        census.pools(&ipam.addressing),
+    );
     if pools.is_empty() && matches!(ipam.addressing.source, Source::PfSubnets(_)) {
         let message = "its ranges are the PFs' own subnets, which no agent has published";
         return vec![topic.note(message, "run `railyard doctor --config FILE` on a node")];
     }
     // The PFs of one rack share a subnet.
     let mut seen = HashSet::new();
-    let distinct = pools.iter().filter(|pool| seen.insert((pool.subnet, &pool.tor, pool.usable.extent())));
-    distinct.map(|pool| ipam.room(&topic, pool, census)).collect()
+    let distinct = pools
+        .iter()
+        .filter(|pool| seen.insert((pool.subnet, &pool.tor, pool.usable.extent())));
+    distinct
+        .map(|pool| ipam.room(&topic, pool, census))
+        .collect()
 }

@@ -30,35 +30,59 @@ pub struct Review {
 
 impl Review {
     pub fn add_file(&mut self, name: &str, bytes: &[u8]) {
-        if let Some(findings) = document::lone_object(bytes).and_then(|object| node_file::judge(name, &object)) {
+        if let Some(findings) =
+            document::lone_object(bytes).and_then(|object| node_file::judge(name, &object))
+        {
             return self.findings.extend(findings);
         }
         let topic = Topic::new(name, "syntax");
         match document::parse(bytes) {
-            Ok(documents) if documents.is_empty() => self.findings.push(
-                topic.fault("it holds no network", "name a conflist, a single config or a NetworkAttachmentDefinition"),
-            ),
-            Ok(documents) => documents.into_iter().for_each(|document| self.add(document)),
-            Err(error) => self.findings.push(topic.fault(error, "correct it, and save it as plain UTF-8")),
+            Ok(documents) if documents.is_empty() => self.findings.push(topic.fault(
+                "it holds no network",
+                "name a conflist, a single config or a NetworkAttachmentDefinition",
+            )),
+            Ok(documents) => documents
+                .into_iter()
+                .for_each(|document| self.add(document)),
+            Err(error) => self
+                .findings
+                .push(topic.fault(error, "correct it, and save it as plain UTF-8")),
         }
     }
 
     pub fn add(&mut self, Document { label, config, nad }: Document) {
         let topic = Topic::new(&label, "config");
-        let links = config.and_then(|config| config.map(|config| chain::links(&config, nad.as_ref())).transpose());
+        let links = config.and_then(|config| {
+            config
+                .map(|config| chain::links(&config, nad.as_ref()))
+                .transpose()
+        });
         let links = match links {
             Ok(Some(links)) => links,
             Ok(None) => {
-                let message = "spec.config is empty, so Multus looks for a file of that network on each node";
-                return self.findings.push(topic.warning(message, "add spec.config, or check that file"));
+                let message =
+                    "spec.config is empty, so Multus looks for a file of that network on each node";
+                return self
+                    .findings
+                    .push(topic.warning(message, "add spec.config, or check that file"));
             }
             Err(error) => return self.findings.push(topic.fault(error, CORRECT_IT)),
         };
         let lacks_resource = nad.is_some_and(|nad| nad.resource.is_none());
-        let mut network = Network { topic, label, lacks_resource, results: Vec::new(), review: self };
+        let mut network = Network {
+            topic,
+            label,
+            lacks_resource,
+            results: Vec::new(),
+            review: self,
+        };
         for (position, link) in links.iter().enumerate() {
             if let Err(error) = network.judge(position, link) {
-                network.review.findings.push(network.topic.fault(format!("{}{error:#}", link.place), CORRECT_IT));
+                network.review.findings.push(
+                    network
+                        .topic
+                        .fault(format!("{}{error:#}", link.place), CORRECT_IT),
+                );
             }
         }
     }
@@ -75,7 +99,10 @@ struct Network<'a> {
 
 impl Network<'_> {
     fn warn(&mut self, link: &Link, message: String, remedy: impl std::fmt::Display) {
-        self.review.findings.push(self.topic.warning(format!("{}{message}", link.place), remedy));
+        self.review.findings.push(
+            self.topic
+                .warning(format!("{}{message}", link.place), remedy),
+        );
     }
 
     /// For a parser's message, which ends in its remedy.
@@ -85,10 +112,18 @@ impl Network<'_> {
     }
 
     fn judge(&mut self, position: usize, link: &Link) -> Result<()> {
-        let call = link.call.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"))?;
+        let call = link
+            .call
+            .as_ref()
+            .map_err(|error| anyhow::anyhow!("{error:#}"))?;
         if position == 0 && call.version < Version::V0_3_0 {
-            let message = format!("cniVersion is {} or missing, whose results name no interface", call.version);
-            self.review.findings.push(self.topic.warning(message, "use 0.3.1 or later"));
+            let message = format!(
+                "cniVersion is {} or missing, whose results name no interface",
+                call.version
+            );
+            self.review
+                .findings
+                .push(self.topic.warning(message, "use 0.3.1 or later"));
         }
         let name = &call.environment.invoked_as;
         let mut checked = Vec::new();
@@ -100,18 +135,29 @@ impl Network<'_> {
             }
             None => {
                 // Only these two are known to leave the addresses and routes as they are.
-                self.results.retain(|_| ["tuning", "bandwidth"].contains(&name.as_str()));
+                self.results
+                    .retain(|_| ["tuning", "bandwidth"].contains(&name.as_str()));
                 self.pass_over(link, "type", name, Plugin::all_names());
             }
         }
         checked.extend(self.judge_ipam(link, call)?);
         if !checked.is_empty() {
-            self.review.findings.push(self.topic.ok(format!("{}accepted by {}", link.place, listed(checked))));
+            self.review.findings.push(self.topic.ok(format!(
+                "{}accepted by {}",
+                link.place,
+                listed(checked)
+            )));
         }
         Ok(())
     }
 
-    fn judge_plugin(&mut self, plugin: Plugin, position: usize, link: &Link, call: &Call) -> Result<()> {
+    fn judge_plugin(
+        &mut self,
+        plugin: Plugin,
+        position: usize,
+        link: &Link,
+        call: &Call,
+    ) -> Result<()> {
         let name = &call.environment.invoked_as;
         ensure!(
             position > 0 || !Plugin::is_chained(name),
@@ -119,16 +165,24 @@ impl Network<'_> {
         );
         // What a pod has yet to bring, such as ib-kubernetes's word, is no fault of the config.
         let is_to_come = |error: &anyhow::Error| Code::of(error) == Code::TRY_LATER;
-        for warning in
-            plugin.validate(call).or_else(|error| if is_to_come(&error) { Ok(Vec::new()) } else { Err(error) })?
-        {
+        for warning in plugin.validate(call).or_else(|error| {
+            if is_to_come(&error) {
+                Ok(Vec::new())
+            } else {
+                Err(error)
+            }
+        })? {
             self.warn_of(link, &warning);
         }
         if plugin == Plugin::Routes {
-            self.results.iter().try_for_each(|result| cni_sbr::rehearse(call, result))?;
+            self.results
+                .iter()
+                .try_for_each(|result| cni_sbr::rehearse(call, result))?;
         }
         ensure!(
-            Plugin::is_chained(name) || !self.lacks_resource || call.config.get("deviceID").is_some_and(|id| id != ""),
+            Plugin::is_chained(name)
+                || !self.lacks_resource
+                || call.config.get("deviceID").is_some_and(|id| id != ""),
             "{name} would get no deviceID: give the NAD the annotation {RESOURCE_ANNOTATION}"
         );
         if plugin == Plugin::Device && !Plugin::is_chained(name) {
@@ -139,8 +193,16 @@ impl Network<'_> {
                 "ipam.type is \"dhcp\", which does not work over IPoIB: use {IPAM}"
             );
             self.results = Vec::from_iter(ipam.is_none().then(NetworkResult::default));
-        } else if call.config.get("ipam").is_some_and(|ipam| ipam.as_object().is_none_or(|keys| !keys.is_empty())) {
-            self.warn(link, format!("{name} calls no IPAM"), "move ipam to the plugin that makes the interface");
+        } else if call
+            .config
+            .get("ipam")
+            .is_some_and(|ipam| ipam.as_object().is_none_or(|keys| !keys.is_empty()))
+        {
+            self.warn(
+                link,
+                format!("{name} calls no IPAM"),
+                "move ipam to the plugin that makes the interface",
+            );
         }
         Ok(())
     }
@@ -148,53 +210,97 @@ impl Network<'_> {
     /// Runtimes add keys, so a plugin refuses only one that was surely meant for it. Only here are the others seen.
     fn judge_keys(&mut self, plugin: Plugin, link: &Link) {
         let known = plugin.keys();
-        for key in link.keys.iter().filter(|key| !known.iter().any(|known| known.eq_ignore_ascii_case(key))) {
+        for key in link
+            .keys
+            .iter()
+            .filter(|key| !known.iter().any(|known| known.eq_ignore_ascii_case(key)))
+        {
             let known: Vec<&str> = known.iter().map(String::as_str).collect();
-            let remedy = match cni::key_meant(key, &known).or_else(|| nearest(key, known.iter().copied())) {
-                _ if node_file::is_ipam_key(key) && plugin == Plugin::Device => "move it into ipam".into(),
-                _ if key == "resourceName" => format!("move it to the NAD's annotation {RESOURCE_ANNOTATION}"),
-                Some(meant) => format!("did you mean {meant}?"),
-                None => "remove it".into(),
-            };
-            self.warn(link, format!("{key:?} is not a key of this plugin, and has no effect"), remedy);
+            let remedy =
+                match cni::key_meant(key, &known).or_else(|| nearest(key, known.iter().copied())) {
+                    _ if node_file::is_ipam_key(key) && plugin == Plugin::Device => {
+                        "move it into ipam".into()
+                    }
+                    _ if key == "resourceName" => {
+                        format!("move it to the NAD's annotation {RESOURCE_ANNOTATION}")
+                    }
+                    Some(meant) => format!("did you mean {meant}?"),
+                    None => "remove it".into(),
+                };
+            self.warn(
+                link,
+                format!("{key:?} is not a key of this plugin, and has no effect"),
+                remedy,
+            );
         }
     }
 
-    fn pass_over<'n>(&mut self, link: &Link, key: &str, name: &str, ours: impl IntoIterator<Item = &'n str>) {
-        let message = format!("{}{key} is {name:?}, which is not Railyard's, so its keys are not checked", link.place);
-        self.review.findings.push(match nearest(name, ours.into_iter().filter(|ours| ours.len() > 2 * SLIP)) {
-            Some(meant) if self.review.is_strict => self.topic.fault(message, format!("did you mean {meant}?")),
-            Some(meant) => self.topic.warning(message, format!("did you mean {meant}?")),
-            None => self.topic.note(message, "see that plugin's manual, and that every node has it"),
-        });
+    fn pass_over<'n>(
+        &mut self,
+        link: &Link,
+        key: &str,
+        name: &str,
+        ours: impl IntoIterator<Item = &'n str>,
+    ) {
+        let message = format!(
+            "{}{key} is {name:?}, which is not Railyard's, so its keys are not checked",
+            link.place
+        );
+        self.review.findings.push(
+            match nearest(name, ours.into_iter().filter(|ours| ours.len() > 2 * SLIP)) {
+                Some(meant) if self.review.is_strict => {
+                    self.topic.fault(message, format!("did you mean {meant}?"))
+                }
+                Some(meant) => self
+                    .topic
+                    .warning(message, format!("did you mean {meant}?")),
+                None => self.topic.note(
+                    message,
+                    "see that plugin's manual, and that every node has it",
+                ),
+            },
+        );
     }
 
     /// Returns the IPAM's name, if it is Railyard's.
     fn judge_ipam(&mut self, link: &Link, call: &Call) -> Result<Option<String>> {
-        let Some(name) = ipam_type(&call.config)? else { return Ok(None) };
+        let Some(name) = ipam_type(&call.config)? else {
+            return Ok(None);
+        };
         let Some(ipam) = Ipam::of(&self.label, &call.config)? else {
             self.pass_over(link, "ipam.type", &name, [IPAM, UPSTREAM_IPAM]);
             return Ok(None);
         };
         for mistake in &ipam.addressing.ignored {
-            self.warn(link, mistake.clone(), format!("correct it: under the name {name} it is ignored"));
+            self.warn(
+                link,
+                mistake.clone(),
+                format!("correct it: under the name {name} it is ignored"),
+            );
         }
         ipam.settings.ensure_meant_namespace()?;
         if let Some(foreign) = &ipam.foreign_kubeconfig {
             self.warn_of(link, foreign);
         }
         for pool in Census::from_iter([]).pools(&ipam.addressing) {
-            ensure!(!pool.usable.is_empty(), "the bounds and exclusions of {pool} leave no address: widen it");
+            ensure!(
+                !pool.usable.is_empty(),
+                "the bounds and exclusions of {pool} leave no address: widen it"
+            );
         }
         let results = ipam.sample_results()?;
-        for (message, remedy) in
-            results.iter().flat_map(|(ranges, result)| misfits(ranges, result)).collect::<BTreeSet<_>>()
+        for (message, remedy) in results
+            .iter()
+            .flat_map(|(ranges, result)| misfits(ranges, result))
+            .collect::<BTreeSet<_>>()
         {
             self.warn(link, message, remedy);
         }
         if !Plugin::is_chained(&call.environment.invoked_as) {
             // Later plugins would only repeat those warnings.
-            let fitting = results.into_iter().filter(|(ranges, result)| misfits(ranges, result).is_empty());
+            let fitting = results
+                .into_iter()
+                .filter(|(ranges, result)| misfits(ranges, result).is_empty());
             self.results = fitting.map(|(_, result)| result).collect();
         }
         self.review.ipams.push(ipam);
@@ -204,23 +310,42 @@ impl Network<'_> {
 
 /// What the kernel would refuse of a result's gateways and routes, each with its remedy.
 fn misfits(ranges: &str, result: &NetworkResult) -> Vec<(String, &'static str)> {
-    const NO_ROUTER: &str = "name the router in that subnet: unless a route leads to this one, ADD fails";
+    const NO_ROUTER: &str =
+        "name the router in that subnet: unless a route leads to this one, ADD fails";
     let is_outside = |gateway: &IpAddr| {
         let is_link_local = matches!(gateway, IpAddr::V6(ip) if ip.is_unicast_link_local());
-        !gateway.is_unspecified() && !is_link_local && result.ips.iter().all(|ip| !ip.address.contains(*gateway))
+        !gateway.is_unspecified()
+            && !is_link_local
+            && result.ips.iter().all(|ip| !ip.address.contains(*gateway))
     };
-    let gateways =
-        result.ips.iter().filter_map(|ip| ip.gateway).chain(result.routes.iter().filter_map(|route| route.gw));
-    let outside =
-        gateways.filter(is_outside).map(|gateway| (format!("the gateway {gateway} is outside {ranges}"), NO_ROUTER));
-    let with_host_bits =
-        result.routes.iter().filter(|route| route.dst.is_ipv4() && route.dst.ip() != route.dst.network());
-    let to_hosts =
-        with_host_bits.map(|route| (format!("the route to {} has host bits", route.dst), "clear them, or ADD fails"));
+    let gateways = result
+        .ips
+        .iter()
+        .filter_map(|ip| ip.gateway)
+        .chain(result.routes.iter().filter_map(|route| route.gw));
+    let outside = gateways.filter(is_outside).map(|gateway| {
+        (
+            format!("the gateway {gateway} is outside {ranges}"),
+            NO_ROUTER,
+        )
+    });
+    let with_host_bits = result
+        .routes
+        .iter()
+        .filter(|route| route.dst.is_ipv4() && route.dst.ip() != route.dst.network());
+    let to_hosts = with_host_bits.map(|route| {
+        (
+            format!("the route to {} has host bits", route.dst),
+            "clear them, or ADD fails",
+        )
+    });
     outside.chain(to_hosts).collect()
 }
 
 fn nearest<'a>(written: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let distance = |known: &&str| strsim::osa_distance(&written.to_lowercase(), &known.to_lowercase());
-    known.min_by_key(distance).filter(|known| distance(known) <= SLIP)
+    let distance =
+        |known: &&str| strsim::osa_distance(&written.to_lowercase(), &known.to_lowercase());
+    known
+        .min_by_key(distance)
+        .filter(|known| distance(known) <= SLIP)
 }

@@ -8,25 +8,45 @@ use crate::doctor::report::{Finding, Topic};
 use crate::resources::config::Config;
 
 const NETWORK_KEYS: [&str; 5] = ["kind", "cniVersion", "type", "plugins", "ipam"];
-const DEVICE_KEYS: [&str; 5] = ["resourceList", "configList", "nameBy", "resourcePrefix", "cdi"];
+const DEVICE_KEYS: [&str; 5] = [
+    "resourceList",
+    "configList",
+    "nameBy",
+    "resourcePrefix",
+    "cdi",
+];
 
 /// Whether the key is one of the IPAM's, and no plugin's.
 pub fn is_ipam_key(key: &str) -> bool {
     let schema = addresses::config::schema();
-    let mut known = schema.get("properties").and_then(Value::as_object).into_iter().flat_map(|keys| keys.keys());
+    let mut known = schema
+        .get("properties")
+        .and_then(Value::as_object)
+        .into_iter()
+        .flat_map(|keys| keys.keys());
     key != "name" && known.any(|known| known.eq_ignore_ascii_case(key))
 }
 
 /// None if the object is neither.
 pub fn judge(name: &str, object: &Value) -> Option<Vec<Finding>> {
-    let keys = || object.as_object().into_iter().flat_map(|object| object.keys());
-    let has_one_of = |known: &[&str]| keys().any(|key| known.iter().any(|known| known.eq_ignore_ascii_case(key)));
+    let keys = || {
+        object
+            .as_object()
+            .into_iter()
+            .flat_map(|object| object.keys())
+    };
+    let has_one_of = |known: &[&str]| {
+        keys().any(|key| known.iter().any(|known| known.eq_ignore_ascii_case(key)))
+    };
     if has_one_of(&NETWORK_KEYS) {
         None
     } else if has_one_of(&DEVICE_KEYS) {
         Some(device_config(name, object))
     } else {
-        keys().take(64).any(|key| is_ipam_key(key)).then(|| flat_file(name, object))
+        keys()
+            .take(64)
+            .any(|key| is_ipam_key(key))
+            .then(|| flat_file(name, object))
     }
 }
 
@@ -34,12 +54,22 @@ fn device_config(name: &str, object: &Value) -> Vec<Finding> {
     let topic = Topic::new(name, "device config");
     let config = match Config::parse(&object.to_string(), Path::new(name)) {
         Ok(config) => config,
-        Err(error) => return vec![topic.fault(error, "correct it: as it is, the agent does not take it")],
+        Err(error) => {
+            return vec![topic.fault(error, "correct it: as it is, the agent does not take it")];
+        }
     };
-    let refused = config.refused.iter().map(|entry| topic.fault(&entry.why, "correct it: that entry is left out"));
-    let ignored = config.ignored.iter().map(|mistake| topic.warning(mistake, "correct it: it is ignored"));
-    let served =
-        topic.ok(format!("the agent takes it, with {} listed resources", config.listed.len() + config.shared.len()));
+    let refused = config
+        .refused
+        .iter()
+        .map(|entry| topic.fault(&entry.why, "correct it: that entry is left out"));
+    let ignored = config
+        .ignored
+        .iter()
+        .map(|mistake| topic.warning(mistake, "correct it: it is ignored"));
+    let served = topic.ok(format!(
+        "the agent takes it, with {} listed resources",
+        config.listed.len() + config.shared.len()
+    ));
     refused.chain(ignored).chain([served]).collect()
 }
 

@@ -27,7 +27,9 @@ impl Plugin {
     }
 
     pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|plugin| plugin.names().contains(&name))
+        Self::ALL
+            .into_iter()
+            .find(|plugin| plugin.names().contains(&name))
     }
 
     /// Whether under this name it needs an earlier plugin's result.
@@ -53,7 +55,11 @@ impl Plugin {
     /// The top-level keys that mean something in its config.
     pub fn keys(self) -> Vec<String> {
         let schema = self.schema();
-        let own = schema.get("properties").and_then(Value::as_object).into_iter().flat_map(|keys| keys.keys().cloned());
+        let own = schema
+            .get("properties")
+            .and_then(Value::as_object)
+            .into_iter()
+            .flat_map(|keys| keys.keys().cloned());
         own.chain(COMMON_KEYS.map(str::to_owned)).collect()
     }
 }

@@ -32,33 +32,70 @@ pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
     let ledger = ledger(node);
     // A function's journal comes after that of its RDMA device alone, and so replaces it.
     for entry in ledger.entries()? {
-        if let Found::Whole(journal @ Journal { is_released: false, .. }) = ledger.read(&entry)? {
-            let Journal { owner, pod, sandbox, .. } = journal.clone();
-            found.insert(owner.clone(), Attachment { owner, pod, sandbox, journal: Some(journal), record: None });
+        if let Found::Whole(
+            journal @ Journal {
+                is_released: false, ..
+            },
+        ) = ledger.read(&entry)?
+        {
+            let Journal {
+                owner,
+                pod,
+                sandbox,
+                ..
+            } = journal.clone();
+            found.insert(
+                owner.clone(),
+                Attachment {
+                    owner,
+                    pod,
+                    sandbox,
+                    journal: Some(journal),
+                    record: None,
+                },
+            );
         }
     }
     let identity = Identity::of_this_machine(node.name_or_host()?)?;
     let usual_store = Location::Kubeconfig(node.plugin_kubeconfig());
-    let records = || LocalNode::new(identity.clone(), &node.data_dir, usual_store.clone(), Duration::ZERO);
+    let records = || {
+        LocalNode::new(
+            identity.clone(),
+            &node.data_dir,
+            usual_store.clone(),
+            Duration::ZERO,
+        )
+    };
     for key in records().keys(Scope::All)? {
         let records = records().following(&key)?;
         if let Noted::Attached(record) = records.load(&key)?
             && let Some(sandbox) = record.tenant.sandbox.clone()
         {
             let (owner, pod) = (record.tenant.owner.clone(), record.tenant.pod.clone());
-            let without_journal = Attachment { owner: owner.clone(), pod, sandbox, journal: None, record: None };
-            found.entry(owner).or_insert(without_journal).record = Some((records.store().clone(), record));
+            let without_journal = Attachment {
+                owner: owner.clone(),
+                pod,
+                sandbox,
+                journal: None,
+                record: None,
+            };
+            found.entry(owner).or_insert(without_journal).record =
+                Some((records.store().clone(), record));
         }
     }
     Ok(found.into_values().collect())
 }
 
 /// The attachments of each network namespace.
-pub fn by_sandbox(attachments: impl IntoIterator<Item = Attachment>) -> Vec<(Sandbox, Vec<Attachment>)> {
+pub fn by_sandbox(
+    attachments: impl IntoIterator<Item = Attachment>,
+) -> Vec<(Sandbox, Vec<Attachment>)> {
     let mut groups = BTreeMap::new();
     for attachment in attachments {
         let sandbox = attachment.sandbox.clone();
-        let group = groups.entry((sandbox.boot_id.clone(), sandbox.cookie)).or_insert((sandbox, Vec::new()));
+        let group = groups
+            .entry((sandbox.boot_id.clone(), sandbox.cookie))
+            .or_insert((sandbox, Vec::new()));
         group.1.push(attachment);
     }
     groups.into_values().collect()

@@ -21,19 +21,29 @@ pub async fn judge(kubeconfig: &Path) -> Vec<Finding> {
     let (topic, path) = (Topic::new("node", "credential"), kubeconfig.display());
     let mode = match kubeconfig.metadata() {
         Ok(file) => file.permissions().mode() & 0o777,
-        Err(error) => return vec![topic.fault(format!("the plugins' kubeconfig {path} is missing: {error}"), RENEW)],
+        Err(error) => {
+            return vec![topic.fault(
+                format!("the plugins' kubeconfig {path} is missing: {error}"),
+                RENEW,
+            )];
+        }
     };
     let store = LeaseStore::new(ApiServer::of_kubeconfig(kubeconfig));
-    let mut findings = vec![match store.missing_rights(&Deadline::after(PATIENCE)).await {
-        Ok(missing) if missing.is_empty() => topic.ok(format!("{store} accepts it")),
-        Ok(missing) => topic.fault(
-            format!("{store} does not let it {} Leases", listed(missing)),
-            "apply the chart's Role and RoleBinding again",
-        ),
-        Err(error) => topic.fault(error, RENEW),
-    }];
+    let mut findings = vec![
+        match store.missing_rights(&Deadline::after(PATIENCE)).await {
+            Ok(missing) if missing.is_empty() => topic.ok(format!("{store} accepts it")),
+            Ok(missing) => topic.fault(
+                format!("{store} does not let it {} Leases", listed(missing)),
+                "apply the chart's Role and RoleBinding again",
+            ),
+            Err(error) => topic.fault(error, RENEW),
+        },
+    ];
     if mode & 0o077 != 0 {
-        findings.push(topic.warning(format!("{path} has mode {mode:o}"), format!("run `chmod 600 {path}`")));
+        findings.push(topic.warning(
+            format!("{path} has mode {mode:o}"),
+            format!("run `chmod 600 {path}`"),
+        ));
     }
     findings.push(expiry(kubeconfig));
     findings
@@ -41,24 +51,44 @@ pub async fn judge(kubeconfig: &Path) -> Vec<Finding> {
 
 fn expiry(kubeconfig: &Path) -> Finding {
     let (topic, path) = (Topic::new("node", "expiry"), kubeconfig.display());
-    let Some(validity) = token_in(kubeconfig).and_then(|token| Validity::of_token(token.trim())) else {
-        return topic
-            .note(format!("{path} has no token with a date"), "for one that is renewed, run `railyard install`");
+    let Some(validity) = token_in(kubeconfig).and_then(|token| Validity::of_token(token.trim()))
+    else {
+        return topic.note(
+            format!("{path} has no token with a date"),
+            "for one that is renewed, run `railyard install`",
+        );
     };
-    let (now, date) = (SystemTime::now(), humantime::format_rfc3339_seconds(validity.expiry()));
+    let (now, date) = (
+        SystemTime::now(),
+        humantime::format_rfc3339_seconds(validity.expiry()),
+    );
     if validity.expiry() <= now {
         topic.fault(format!("the token in {path} expired at {date}"), RENEW)
     } else if validity.renewal() + RENEWAL_GRACE < now {
-        topic.warning(format!("the token in {path} expires at {date}, and its renewal is overdue"), RENEW)
+        topic.warning(
+            format!("the token in {path} expires at {date}, and its renewal is overdue"),
+            RENEW,
+        )
     } else {
         topic.ok(format!("the token in {path} lasts until {date}"))
     }
 }
 
 fn token_in(path: &Path) -> Option<String> {
-    let Kubeconfig { current_context, contexts, auth_infos, .. } = Kubeconfig::read_from(path).ok()?;
-    let context = contexts.into_iter().find(|named| Some(&named.name) == current_context.as_ref())?.context?;
-    let user = auth_infos.into_iter().find(|named| Some(&named.name) == context.user.as_ref())?.auth_info?;
+    let Kubeconfig {
+        current_context,
+        contexts,
+        auth_infos,
+        ..
+    } = Kubeconfig::read_from(path).ok()?;
+    let context = contexts
+        .into_iter()
+        .find(|named| Some(&named.name) == current_context.as_ref())?
+        .context?;
+    let user = auth_infos
+        .into_iter()
+        .find(|named| Some(&named.name) == context.user.as_ref())?
+        .auth_info?;
     let inline = user.token.map(|token| token.expose_secret().to_owned());
     inline.or_else(|| std::fs::read_to_string(user.token_file?).ok())
 }

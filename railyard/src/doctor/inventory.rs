@@ -48,21 +48,38 @@ pub struct Port {
 impl Pf {
     /// The PFs with these link names or PCI addresses; without names, every NIC.
     pub fn select(node: &Node, names: &[String]) -> Result<Vec<Self>> {
-        let all = node.sysfs.physical_functions()?.into_iter().map(|address| Self::observe(node, address));
+        let all = node
+            .sysfs
+            .physical_functions()?
+            .into_iter()
+            .map(|address| Self::observe(node, address));
         let all: Vec<Self> = all.collect::<Result<_>>()?;
         let find = |name: &String| {
             let is_named = |pf: &&Self| {
-                name.parse().ok() == Some(pf.address) || pf.link.iter().flat_map(Link::names).any(|own| own == name)
+                name.parse().ok() == Some(pf.address)
+                    || pf.link.iter().flat_map(Link::names).any(|own| own == name)
             };
-            let remedy =
-                || format!("--pf is {name:?}, which is no PF here: use {}", listed(all.iter().map(Self::name)));
+            let remedy = || {
+                format!(
+                    "--pf is {name:?}, which is no PF here: use {}",
+                    listed(all.iter().map(Self::name))
+                )
+            };
             all.iter().find(is_named).cloned().with_context(remedy)
         };
-        if names.is_empty() { Ok(all) } else { names.iter().map(find).collect() }
+        if names.is_empty() {
+            Ok(all)
+        } else {
+            names.iter().map(find).collect()
+        }
     }
 
     pub fn observe(node: &Node, address: PciAddress) -> Result<Self> {
-        let vfs = node.sysfs.virtual_functions(address)?.into_iter().map(|function| Vf::observe(node, function));
+        let vfs = node
+            .sysfs
+            .virtual_functions(address)?
+            .into_iter()
+            .map(|function| Vf::observe(node, function));
         Ok(Self {
             address,
             link: node.pf_link(&address.into()).ok(),
@@ -75,11 +92,23 @@ impl Pf {
 
     /// The ports of its VFs, in their order.
     pub fn ports(&self, node: &Node) -> Result<Vec<Port>> {
-        let Some(link) = &self.link else { return Ok(Vec::new()) };
+        let Some(link) = &self.link else {
+            return Ok(Vec::new());
+        };
         let all = node.host.netlink.settings_of_all_vfs(link.index)?;
-        let port = |Vf { function: Function { id, index, .. }, .. }: &Vf| {
-            let settings = all.iter().filter(|(vf, _)| Some(*vf) == *index).map(|(_, setting)| *setting).collect();
-            Ok(Port { settings, representor: node.representor(id, *index)? })
+        let port = |Vf {
+                        function: Function { id, index, .. },
+                        ..
+                    }: &Vf| {
+            let settings = all
+                .iter()
+                .filter(|(vf, _)| Some(*vf) == *index)
+                .map(|(_, setting)| *setting)
+                .collect();
+            Ok(Port {
+                settings,
+                representor: node.representor(id, *index)?,
+            })
         };
         self.vfs.iter().map(port).collect()
     }
@@ -89,7 +118,9 @@ impl Pf {
     }
 
     pub fn name(&self) -> String {
-        self.link.as_ref().map_or_else(|| self.address.to_string(), |link| link.name.clone())
+        self.link
+            .as_ref()
+            .map_or_else(|| self.address.to_string(), |link| link.name.clone())
     }
 }
 
@@ -117,20 +148,32 @@ impl Vf {
             return Some(format!("the node GUID of {} is zero ({guid})", own.name));
         }
         let is_another = |other: &&GuidHolder| other.function.as_ref() != Some(&self.function.id);
-        let twin = others.iter().filter(is_another).find(|other| other.guid == guid)?;
-        Some(format!("{} has the node GUID of {} ({guid})", own.name, twin.name))
+        let twin = others
+            .iter()
+            .filter(is_another)
+            .find(|other| other.guid == guid)?;
+        Some(format!(
+            "{} has the node GUID of {} ({guid})",
+            own.name, twin.name
+        ))
     }
 }
 
 impl GuidHolder {
     /// The RDMA devices that the host sees, and those that journals say are in pods.
     pub fn all(node: &Node, ledger: &Ledger) -> Result<Vec<Self>> {
-        let on_host = |RdmaDevice { name, node_guid, .. }| Self {
+        let on_host = |RdmaDevice {
+                           name, node_guid, ..
+                       }| Self {
             function: node.sysfs.function_of_rdma(&name),
             name,
             guid: Guid(node_guid),
         };
-        let devices = node.host.rdma.as_ref().map_or(Ok(Vec::new()), Rdma::devices)?;
+        let devices = node
+            .host
+            .rdma
+            .as_ref()
+            .map_or(Ok(Vec::new()), Rdma::devices)?;
         let mut holders: Vec<Self> = devices.into_iter().map(on_host).collect();
         for entry in ledger.entries()? {
             if node.sysfs.rdma_names(&entry.device)?.is_empty() {
@@ -142,8 +185,17 @@ impl GuidHolder {
 
     /// The RDMA device that a journal has taken into a pod.
     pub fn in_pod(node: &Node, ledger: &Ledger, entry: &Entry) -> Result<Option<Self>> {
-        let Found::Whole(journal) = ledger.read(entry)? else { return Ok(None) };
-        let rdma = journal.is_of_present_device(node)?.then_some(journal.plan.original.rdma).flatten();
-        Ok(rdma.map(|rdma| Self { function: Some(entry.device.clone()), name: rdma.name, guid: rdma.guid }))
+        let Found::Whole(journal) = ledger.read(entry)? else {
+            return Ok(None);
+        };
+        let rdma = journal
+            .is_of_present_device(node)?
+            .then_some(journal.plan.original.rdma)
+            .flatten();
+        Ok(rdma.map(|rdma| Self {
+            function: Some(entry.device.clone()),
+            name: rdma.name,
+            guid: rdma.guid,
+        }))
     }
 }

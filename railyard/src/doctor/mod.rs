@@ -69,40 +69,66 @@ pub struct Command {
 impl Command {
     pub async fn run(self, global: &Global) -> Result<Verdict> {
         let names_a_part = self.pod.is_some() || !self.pfs.is_empty() || !self.configs.is_empty();
-        let only = self.only.or((!geteuid().is_root() && !names_a_part).then_some(Part::Cluster));
+        let only = self
+            .only
+            .or((!geteuid().is_root() && !names_a_part).then_some(Part::Cluster));
         ensure!(
             geteuid().is_root() || only == Some(Part::Cluster),
             "only root can read the plugins' files and enter a pod's namespace: use sudo"
         );
         let config = self.resources.config(&self.node);
-        let bad_config =
-            config.as_ref().err().map(|error| Topic::new("device config", "config").fault(error, "correct it"));
+        let bad_config = config
+            .as_ref()
+            .err()
+            .map(|error| Topic::new("device config", "config").fault(error, "correct it"));
         let config = config.unwrap_or_default();
         let findings = match &self.pod {
             Some(name) => pod::examine(global, &self.node, config.as_ref(), name).await?,
             None => self.examine(global, only, config.as_ref()).await?,
         };
-        report::conclude(findings.into_iter().chain(bad_config).collect(), global.output)
+        report::conclude(
+            findings.into_iter().chain(bad_config).collect(),
+            global.output,
+        )
     }
 
-    async fn examine(&self, global: &Global, only: Option<Part>, config: Option<&Config>) -> Result<Vec<Finding>> {
+    async fn examine(
+        &self,
+        global: &Global,
+        only: Option<Part>,
+        config: Option<&Config>,
+    ) -> Result<Vec<Finding>> {
         if only == Some(Part::Cluster) {
-            let nads = tors::nads(global).await.context("cannot judge the cluster (for this node, use sudo)")?;
-            let whole = cluster::judge(&Leases::connect(&global.cluster).await?, &nads, config).await?;
+            let nads = tors::nads(global)
+                .await
+                .context("cannot judge the cluster (for this node, use sudo)")?;
+            let whole =
+                cluster::judge(&Leases::connect(&global.cluster).await?, &nads, config).await?;
             return Ok([tors::networks(&self.configs, &Ok(nads))?.findings, whole].concat());
         }
         if !self.configs.is_empty() {
-            return self.examine_node(tors::networks(&self.configs, &Ok(Vec::new()))?).await;
+            return self
+                .examine_node(tors::networks(&self.configs, &Ok(Vec::new()))?)
+                .await;
         }
-        let (nads, files) = (tors::nads(global).await, tors::files_in(&self.node.config_dir.with_file_name(""))?);
+        let (nads, files) = (
+            tors::nads(global).await,
+            tors::files_in(&self.node.config_dir.with_file_name(""))?,
+        );
         let mut findings = self.examine_node(tors::networks(&files, &nads)?).await?;
-        let unjudged = |subject, error| vec![Topic::new(subject, "whole").note(error, "run this with a kubeconfig")];
+        let unjudged = |subject, error| {
+            vec![Topic::new(subject, "whole").note(error, "run this with a kubeconfig")]
+        };
         if let Some(config) = config {
             let offered = Offered::by(config, global, &self.resources, &self.node).await;
-            findings.extend(offered.map_or_else(|error| unjudged("node", error), |offered| offered.findings()));
+            findings.extend(offered.map_or_else(
+                |error| unjudged("node", error),
+                |offered| offered.findings(),
+            ));
         }
         if let (Ok(nads), None) = (&nads, only) {
-            let whole = cluster::judge(&Leases::connect(&global.cluster).await?, nads, config).await;
+            let whole =
+                cluster::judge(&Leases::connect(&global.cluster).await?, nads, config).await;
             findings.extend(whole.unwrap_or_else(|error| unjudged("cluster", error)));
         }
         Ok(findings)
@@ -110,12 +136,23 @@ impl Command {
 
     async fn examine_node(&self, networks: Review) -> Result<Vec<Finding>> {
         let node = &Node::open()?;
-        let (pfs, ledger) = (Pf::select(node, &self.pfs)?, attachments::ledger(&self.node));
+        let (pfs, ledger) = (
+            Pf::select(node, &self.pfs)?,
+            attachments::ledger(&self.node),
+        );
         let mode = node.host.rdma.as_ref().map(Rdma::mode).transpose()?;
-        let mut findings = vec![nics::rdma_mode(mode, MissedOption::at_this_boot(Path::new(HOSTS_MODPROBE_DIR)))];
+        let mut findings = vec![nics::rdma_mode(
+            mode,
+            MissedOption::at_this_boot(Path::new(HOSTS_MODPROBE_DIR)),
+        )];
         findings.extend(nics::connection_manager(&node.sysfs).filter(|_| node.host.rdma.is_some()));
         findings.extend(processes::memlock_of_runtimes());
-        let mut kubeconfigs = BTreeSet::from_iter(networks.ipams.is_empty().then(|| self.node.plugin_kubeconfig()));
+        let mut kubeconfigs = BTreeSet::from_iter(
+            networks
+                .ipams
+                .is_empty()
+                .then(|| self.node.plugin_kubeconfig()),
+        );
         for ipam in &networks.ipams {
             if let Location::Kubeconfig(path) = &ipam.settings.store {
                 kubeconfigs.insert(path.clone());
@@ -125,12 +162,18 @@ impl Command {
             findings.extend(credential::judge(&kubeconfig).await);
         }
         findings.extend(networks.findings);
-        findings.extend(nics::all(&pfs, !self.pfs.is_empty(), &GuidHolder::all(node, &ledger)?));
+        findings.extend(nics::all(
+            &pfs,
+            !self.pfs.is_empty(),
+            &GuidHolder::all(node, &ledger)?,
+        ));
         for pf in &pfs {
             findings.extend(nics::ports(pf, &pf.ports(node)?));
         }
         let gap = nics::uverbs_gap(&node.sysfs)?;
-        findings.extend(gap.map(|(problem, remedy)| Topic::new("node", "uverbs").warning(problem, remedy)));
+        findings.extend(
+            gap.map(|(problem, remedy)| Topic::new("node", "uverbs").warning(problem, remedy)),
+        );
         findings.extend(tors::judge(&pfs, &networks.ipams).await);
         findings.extend(leftovers(node, &ledger).await?);
         Ok(findings)
@@ -144,8 +187,12 @@ async fn leftovers(node: &Node, ledger: &Ledger) -> Result<Vec<Finding>> {
         if let Found::Whole(journal) = ledger.read(&entry)?
             && journal.reason_to_keep(node).await?.is_none()
         {
-            let message = format!("it has not been given back by {}, which is gone", journal.holder());
-            findings.push(Topic::new(entry.device, "journal").warning(message, "run `railyard sweep`"));
+            let message = format!(
+                "it has not been given back by {}, which is gone",
+                journal.holder()
+            );
+            findings
+                .push(Topic::new(entry.device, "journal").warning(message, "run `railyard sweep`"));
         }
     }
     Ok(findings)

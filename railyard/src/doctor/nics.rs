@@ -19,15 +19,24 @@ const ENABLE_SRIOV: &str = "switch SR-IOV on in the BIOS and in the NIC's firmwa
 
 /// `missed` says why the option for exclusive mode did not reach this boot, if that is so.
 pub fn rdma_mode(mode: Option<RdmaMode>, missed: Option<MissedOption>) -> Finding {
-    const SHARED: &str = "shared: every pod sees every RDMA device, and networks that require isolation fail";
+    const SHARED: &str =
+        "shared: every pod sees every RDMA device, and networks that require isolation fail";
     let topic = Topic::new("node", "rdma-mode");
     match mode {
         Some(RdmaMode::Exclusive) => topic.ok("exclusive: a pod sees only its own RDMA devices"),
         Some(RdmaMode::Shared) => match missed {
-            Some(MissedOption { cause, remedy }) => topic.warning(format!("{SHARED}; {cause}"), remedy),
-            None => topic.warning(SHARED, "run `railyard prepare --exclusive next-boot` and reboot"),
+            Some(MissedOption { cause, remedy }) => {
+                topic.warning(format!("{SHARED}; {cause}"), remedy)
+            }
+            None => topic.warning(
+                SHARED,
+                "run `railyard prepare --exclusive next-boot` and reboot",
+            ),
         },
-        None => topic.fault("the kernel has no RDMA core", "load ib_core and the NIC's RDMA driver, such as mlx5_ib"),
+        None => topic.fault(
+            "the kernel has no RDMA core",
+            "load ib_core and the NIC's RDMA driver, such as mlx5_ib",
+        ),
     }
 }
 
@@ -52,11 +61,15 @@ pub fn uverbs_gap(sysfs: &Sysfs) -> Result<Option<(String, String)>> {
 
 /// `are_named` says that the operator has called these PFs rails. Otherwise one without VFs may serve something else.
 pub fn all(pfs: &[Pf], are_named: bool, holders: &[GuidHolder]) -> Vec<Finding> {
-    let candidates: Vec<&Pf> = pfs.iter().filter(|pf| are_named || pf.most_vfs > 0 || pf.has_rdma).collect();
+    let candidates: Vec<&Pf> = pfs
+        .iter()
+        .filter(|pf| are_named || pf.most_vfs > 0 || pf.has_rdma)
+        .collect();
     if candidates.is_empty() {
         return vec![Topic::new("node", "sr-iov").fault("no NIC has SR-IOV", ENABLE_SRIOV)];
     }
-    let (rails, idle): (Vec<&Pf>, Vec<&Pf>) = candidates.into_iter().partition(|pf| !pf.vfs.is_empty());
+    let (rails, idle): (Vec<&Pf>, Vec<&Pf>) =
+        candidates.into_iter().partition(|pf| !pf.vfs.is_empty());
     let mut findings = Vec::new();
     for pf in &rails {
         findings.extend(rail(pf, holders));
@@ -64,11 +77,27 @@ pub fn all(pfs: &[Pf], are_named: bool, holders: &[GuidHolder]) -> Vec<Finding> 
     for pf in idle {
         findings.push(without_vfs(pf, are_named || rails.is_empty()));
     }
-    let links: Vec<&Link> = rails.iter().filter_map(|pf| pf.link.as_ref()).filter(|link| !link.is_infiniband).collect();
-    if links.iter().map(|link| link.mtu).collect::<BTreeSet<_>>().len() > 1 {
-        let mtus = listed(links.iter().map(|link| format!("{} has {}", link.name, link.mtu)));
+    let links: Vec<&Link> = rails
+        .iter()
+        .filter_map(|pf| pf.link.as_ref())
+        .filter(|link| !link.is_infiniband)
+        .collect();
+    if links
+        .iter()
+        .map(|link| link.mtu)
+        .collect::<BTreeSet<_>>()
+        .len()
+        > 1
+    {
+        let mtus = listed(
+            links
+                .iter()
+                .map(|link| format!("{} has {}", link.name, link.mtu)),
+        );
         let remedy = "give every PF the switches' MTU: `ip link set PF mtu N`";
-        findings.push(Topic::new("node", "mtu").warning(format!("the rails' MTUs differ: {mtus}"), remedy));
+        findings.push(
+            Topic::new("node", "mtu").warning(format!("the rails' MTUs differ: {mtus}"), remedy),
+        );
     }
     findings
 }
@@ -81,7 +110,11 @@ fn without_vfs(pf: &Pf, must_have_some: bool) -> Finding {
         (false, false) => Status::Note,
     };
     match (pf.most_vfs, &pf.link) {
-        (0, _) => Topic::new(name, "sr-iov").finding(status, "it has no SR-IOV, or that is off", ENABLE_SRIOV),
+        (0, _) => Topic::new(name, "sr-iov").finding(
+            status,
+            "it has no SR-IOV, or that is off",
+            ENABLE_SRIOV,
+        ),
         (_, None) => no_link(pf, status),
         (most, Some(_)) => Topic::new(&name, "vfs").finding(
             status,
@@ -92,7 +125,10 @@ fn without_vfs(pf: &Pf, must_have_some: bool) -> Finding {
 }
 
 fn no_link(pf: &Pf, status: Status) -> Finding {
-    let remedy = format!("bind it to its network driver: `echo {} >/sys/bus/pci/drivers_probe`", pf.address);
+    let remedy = format!(
+        "bind it to its network driver: `echo {} >/sys/bus/pci/drivers_probe`",
+        pf.address
+    );
     Topic::new(pf.name(), "carrier").finding(status, "it has no link on the host", remedy)
 }
 
@@ -100,15 +136,27 @@ fn rail(pf: &Pf, holders: &[GuidHolder]) -> Vec<Finding> {
     let topic = |check| Topic::new(pf.name(), check);
     let on_host = pf.vfs.iter().filter(|vf| vf.link.is_some()).count();
     let mut findings = vec![
-        topic("sr-iov").ok(format!("on at {}, for up to {} VFs", pf.address, pf.most_vfs)),
-        topic("vfs").ok(format!("{} VFs, {on_host} of them on the host", pf.vfs.len())),
+        topic("sr-iov").ok(format!(
+            "on at {}, for up to {} VFs",
+            pf.address, pf.most_vfs
+        )),
+        topic("vfs").ok(format!(
+            "{} VFs, {on_host} of them on the host",
+            pf.vfs.len()
+        )),
     ];
     findings.extend(pf.vfs.iter().filter_map(|vf| driver(&topic("vfs"), vf)));
     findings.extend(guids(&topic("guid"), pf, holders));
-    let Some(link) = &pf.link else { return [findings, vec![no_link(pf, Status::Fault)]].concat() };
+    let Some(link) = &pf.link else {
+        return [findings, vec![no_link(pf, Status::Fault)]].concat();
+    };
     findings.push(carrier(&topic("carrier"), link, pf.outage.as_ref()));
     findings.push(topic("mtu").ok(describe_mtu(link)));
-    findings.extend(pf.vfs.iter().filter_map(|vf| excess_mtu(&topic("mtu"), vf.link.as_ref()?, link)));
+    findings.extend(
+        pf.vfs
+            .iter()
+            .filter_map(|vf| excess_mtu(&topic("mtu"), vf.link.as_ref()?, link)),
+    );
     findings
 }
 
@@ -135,12 +183,25 @@ fn guids(topic: &Topic, pf: &Pf, holders: &[GuidHolder]) -> Vec<Finding> {
             return Some(topic.fault(flaw, format!("run `railyard prepare --pf {name}`")));
         }
         // A network can bring a GUID with each pod, as ib-kubernetes does.
-        let is_zero = vf.rdma.as_ref().is_some_and(|rdma| Guid(rdma.node_guid).is_blank());
-        Some(topic.finding(if is_zero { Status::Warning } else { Status::Fault }, flaw, infiniband_guid_remedy(&name)))
+        let is_zero = vf
+            .rdma
+            .as_ref()
+            .is_some_and(|rdma| Guid(rdma.node_guid).is_blank());
+        Some(topic.finding(
+            if is_zero {
+                Status::Warning
+            } else {
+                Status::Fault
+            },
+            flaw,
+            infiniband_guid_remedy(&name),
+        ))
     };
     let flaws: Vec<Finding> = pf.vfs.iter().filter_map(judge).collect();
     match pf.vfs.iter().filter(|vf| vf.rdma.is_some()).count() {
-        count if count > 0 && flaws.is_empty() => vec![topic.ok(format!("{count} on the host, none zero or shared"))],
+        count if count > 0 && flaws.is_empty() => {
+            vec![topic.ok(format!("{count} on the host, none zero or shared"))]
+        }
         _ => flaws,
     }
 }
@@ -159,11 +220,22 @@ pub fn ports(pf: &Pf, ports: &[Port]) -> Vec<Finding> {
     for (vf, port) in pf.vfs.iter().zip(ports) {
         let (topic, id) = (|check| Topic::new(pf.name(), check), &vf.function.id);
         let outage = port.representor.as_ref().and_then(Outage::of_representor);
-        findings.extend(outage.map(|it| topic("representor").warning(format!("VF {id}: {}", it.cause), it.remedy)));
+        findings.extend(
+            outage.map(|it| {
+                topic("representor").warning(format!("VF {id}: {}", it.cause), it.remedy)
+            }),
+        );
         let link = vf.link.as_ref().filter(|link| link.is_up);
-        let remedy = format!("give it the link's: `ip link set {} vf N mac MAC`", pf.name());
-        let mismatch = link.and_then(|link| spoof_check_mismatch(vf.driver.as_deref(), &port.settings, link));
-        findings.extend(mismatch.map(|mismatch| topic("spoofchk").warning(format!("VF {id}: {mismatch}"), remedy)));
+        let remedy = format!(
+            "give it the link's: `ip link set {} vf N mac MAC`",
+            pf.name()
+        );
+        let mismatch =
+            link.and_then(|link| spoof_check_mismatch(vf.driver.as_deref(), &port.settings, link));
+        findings.extend(
+            mismatch
+                .map(|mismatch| topic("spoofchk").warning(format!("VF {id}: {mismatch}"), remedy)),
+        );
     }
     findings
 }
@@ -172,27 +244,48 @@ pub fn carrier(topic: &Topic, pf: &Link, outage: Option<&Outage>) -> Finding {
     match outage {
         Some(Outage { cause, remedy }) => topic.fault(cause, remedy),
         None if pf.has_carrier => topic.ok(format!("{} is up", pf.name)),
-        None if pf.is_infiniband => topic.ok(format!("the InfiniBand port of {} is active", pf.name)),
+        None if pf.is_infiniband => {
+            topic.ok(format!("the InfiniBand port of {} is active", pf.name))
+        }
         None => topic.warning(
-            format!("{} has no carrier, so its VFs use another port of its bond", pf.name),
-            format!("see that it is up and cabled: `ethtool {}` says more", pf.name),
+            format!(
+                "{} has no carrier, so its VFs use another port of its bond",
+                pf.name
+            ),
+            format!(
+                "see that it is up and cabled: `ethtool {}` says more",
+                pf.name
+            ),
         ),
     }
 }
 
 fn path_mtu(link: &Link) -> Option<u32> {
-    PATH_MTUS.into_iter().find(|path| path + ROCE_HEADERS <= link.mtu).filter(|_| !link.is_infiniband)
+    PATH_MTUS
+        .into_iter()
+        .find(|path| path + ROCE_HEADERS <= link.mtu)
+        .filter(|_| !link.is_infiniband)
 }
 
 pub fn describe_mtu(link: &Link) -> String {
-    path_mtu(link).map_or(link.mtu.to_string(), |path| format!("{}, for a RoCE path MTU of {path}", link.mtu))
+    path_mtu(link).map_or(link.mtu.to_string(), |path| {
+        format!("{}, for a RoCE path MTU of {path}", link.mtu)
+    })
 }
 
 /// For a link whose network has no `mtu`.
 pub fn small_mtu(topic: &Topic, vf: &Link, pf: &Link) -> Option<Finding> {
     (path_mtu(vf) < path_mtu(pf)).then(|| {
-        let message = format!("{}, though its PF {} has {}", describe_mtu(vf), pf.name, describe_mtu(pf));
-        topic.warning(message, format!("set mtu to {} in the network's config", pf.mtu))
+        let message = format!(
+            "{}, though its PF {} has {}",
+            describe_mtu(vf),
+            pf.name,
+            describe_mtu(pf)
+        );
+        topic.warning(
+            message,
+            format!("set mtu to {} in the network's config", pf.mtu),
+        )
     })
 }
 
@@ -200,8 +293,14 @@ pub fn excess_mtu(topic: &Topic, vf: &Link, pf: &Link) -> Option<Finding> {
     // An IPoIB link's MTU is its partition's, and says nothing before it has carrier.
     (vf.mtu > pf.mtu && !vf.is_infiniband).then(|| {
         topic.fault(
-            format!("{} has MTU {}, above the {} of {}, so large packets are lost", vf.name, vf.mtu, pf.mtu, pf.name),
-            format!("run `ip link set {} mtu {}` on the node, or lower the VF's", pf.name, vf.mtu),
+            format!(
+                "{} has MTU {}, above the {} of {}, so large packets are lost",
+                vf.name, vf.mtu, pf.mtu, pf.name
+            ),
+            format!(
+                "run `ip link set {} mtu {}` on the node, or lower the VF's",
+                pf.name, vf.mtu
+            ),
         )
     })
 }
@@ -221,14 +320,23 @@ mod tests {
             vfs: Vec::new(),
         };
         let [finding] = all(&[pf], false, &[]).try_into().unwrap();
-        assert_eq!((finding.status, finding.subject.as_str()), (Status::Fault, "0000:3b:00.0"));
+        assert_eq!(
+            (finding.status, finding.subject.as_str()),
+            (Status::Fault, "0000:3b:00.0")
+        );
         assert!(finding.remedy.unwrap().contains("SRIOV_EN=1"));
     }
 
     #[test]
     fn the_path_mtu_leaves_room_for_roces_headers() {
         for (mtu, path) in [(1500, 1024), (4191, 2048), (4192, 4096), (9000, 4096)] {
-            assert!(describe_mtu(&Link { mtu, ..Link::default() }).ends_with(&format!(" {path}")));
+            assert!(
+                describe_mtu(&Link {
+                    mtu,
+                    ..Link::default()
+                })
+                .ends_with(&format!(" {path}"))
+            );
         }
     }
 }

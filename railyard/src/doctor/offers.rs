@@ -20,16 +20,29 @@ pub struct Offers {
 
 impl Offers {
     pub async fn of(client: &Client) -> Result<Self> {
-        let mut offers = Self { nodes: 0, resources: BTreeMap::new() };
+        let mut offers = Self {
+            nodes: 0,
+            resources: BTreeMap::new(),
+        };
         let note = |node: Node| {
-            let (name, status) = (node.metadata.name.unwrap_or_default(), node.status.unwrap_or_default());
+            let (name, status) = (
+                node.metadata.name.unwrap_or_default(),
+                node.status.unwrap_or_default(),
+            );
             let allocatable = status.allocatable.unwrap_or_default();
             // The kubelet keeps a resource that has been withdrawn, at zero.
-            for (resource, count) in
-                status.capacity.into_iter().flatten().filter(|it| it.0.contains('/') && it.1.0 != "0")
+            for (resource, count) in status
+                .capacity
+                .into_iter()
+                .flatten()
+                .filter(|it| it.0.contains('/') && it.1.0 != "0")
             {
                 let is_healthy = allocatable.get(&resource) == Some(&count);
-                offers.resources.entry(resource).or_default().push((name.clone(), is_healthy));
+                offers
+                    .resources
+                    .entry(resource)
+                    .or_default()
+                    .push((name.clone(), is_healthy));
             }
             offers.nodes += 1;
             None::<()>
@@ -40,29 +53,42 @@ impl Offers {
 
     /// Finds fault with a NAD whose resource no Node has, or with the device config if that names it too.
     pub fn judge(&self, nad: &Document, config: Option<&Config>) -> Option<Finding> {
-        let resource =
-            nad.nad.as_ref()?.resource.as_ref().filter(|it| self.nodes > 0 && !self.resources.contains_key(*it))?;
-        let is_configured =
-            config.is_some_and(|config| config.listed.iter().any(|(name, _)| name.as_str() == resource));
+        let resource = nad
+            .nad
+            .as_ref()?
+            .resource
+            .as_ref()
+            .filter(|it| self.nodes > 0 && !self.resources.contains_key(*it))?;
+        let is_configured = config.is_some_and(|config| {
+            config
+                .listed
+                .iter()
+                .any(|(name, _)| name.as_str() == resource)
+        });
         let message = format!("no Node offers {resource}, which NAD {} names", nad.label);
         Some(if is_configured {
-            let remedy =
-                "run `railyard resources` on a node that should: its selectors take no VF, or the agent is down";
+            let remedy = "run `railyard resources` on a node that should: its selectors take no VF, or the agent is down";
             Topic::new("device config", "resource").fault(message, remedy)
         } else {
             let offered = some_of(self.resources.keys());
-            let remedy = format!("correct the NAD's annotation {RESOURCE_ANNOTATION}; the Nodes offer {offered}");
+            let remedy = format!(
+                "correct the NAD's annotation {RESOURCE_ANNOTATION}; the Nodes offer {offered}"
+            );
             Topic::new(&nad.label, "resource").fault(message, remedy)
         })
     }
 
     pub fn unhealthy(&self) -> impl Iterator<Item = Finding> {
         self.resources.iter().filter_map(|(resource, nodes)| {
-            let ailing: Vec<&String> =
-                nodes.iter().filter(|(_, is_healthy)| !is_healthy).map(|(node, _)| node).collect();
+            let ailing: Vec<&String> = nodes
+                .iter()
+                .filter(|(_, is_healthy)| !is_healthy)
+                .map(|(node, _)| node)
+                .collect();
             let message = format!("some of its devices are unhealthy on {}", some_of(&ailing));
-            (!ailing.is_empty())
-                .then(|| Topic::new(resource, "health").warning(message, "run `railyard resources` there"))
+            (!ailing.is_empty()).then(|| {
+                Topic::new(resource, "health").warning(message, "run `railyard resources` there")
+            })
         })
     }
 }

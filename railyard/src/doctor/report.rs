@@ -37,7 +37,10 @@ pub struct Topic {
 
 impl Topic {
     pub fn new(subject: impl Display, check: &'static str) -> Self {
-        Self { subject: subject.to_string(), check }
+        Self {
+            subject: subject.to_string(),
+            check,
+        }
     }
 
     pub fn ok(&self, message: impl Display) -> Finding {
@@ -63,7 +66,11 @@ impl Topic {
     }
 
     pub fn finding(&self, status: Status, message: impl Display, remedy: impl Display) -> Finding {
-        Finding { status, remedy: Some(remedy.to_string()), ..self.ok(message) }
+        Finding {
+            status,
+            remedy: Some(remedy.to_string()),
+            ..self.ok(message)
+        }
     }
 }
 
@@ -76,13 +83,36 @@ struct Report {
 
 /// Prints the findings. Only a fault changes the exit status.
 pub fn conclude(findings: Vec<Finding>, output: Output) -> Result<Verdict> {
-    let count = |status| findings.iter().filter(|finding| finding.status == status).count();
-    let report = Report { faults: count(Status::Fault), warnings: count(Status::Warning), findings };
-    output.print(&report, |Report { faults, warnings, findings }| {
-        let table = table(["STATUS", "SUBJECT", "CHECK", "FINDING"], findings.iter().flat_map(rows));
-        format!("{table}\n\nFaults: {faults}. Warnings: {warnings}.")
-    })?;
-    Ok(if report.faults == 0 { Verdict::Fine } else { Verdict::Faults })
+    let count = |status| {
+        findings
+            .iter()
+            .filter(|finding| finding.status == status)
+            .count()
+    };
+    let report = Report {
+        faults: count(Status::Fault),
+        warnings: count(Status::Warning),
+        findings,
+    };
+    output.print(
+        &report,
+        |Report {
+             faults,
+             warnings,
+             findings,
+         }| {
+            let table = table(
+                ["STATUS", "SUBJECT", "CHECK", "FINDING"],
+                findings.iter().flat_map(rows),
+            );
+            format!("{table}\n\nFaults: {faults}. Warnings: {warnings}.")
+        },
+    )?;
+    Ok(if report.faults == 0 {
+        Verdict::Fine
+    } else {
+        Verdict::Faults
+    })
 }
 
 fn rows(finding: &Finding) -> impl Iterator<Item = [String; 4]> {
@@ -93,8 +123,14 @@ fn rows(finding: &Finding) -> impl Iterator<Item = [String; 4]> {
         Status::Fault => "FAULT",
     };
     let first = [status, &finding.subject, finding.check, &finding.message].map(str::to_owned);
-    let remedy =
-        finding.remedy.iter().map(|remedy| [String::new(), String::new(), String::new(), format!("-> {remedy}")]);
+    let remedy = finding.remedy.iter().map(|remedy| {
+        [
+            String::new(),
+            String::new(),
+            String::new(),
+            format!("-> {remedy}"),
+        ]
+    });
     [first].into_iter().chain(remedy)
 }
 
@@ -103,5 +139,9 @@ pub use addresses::some_of;
 /// The items with commas between them.
 pub fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
-    if items.is_empty() { "none".into() } else { items.join(", ") }
+    if items.is_empty() {
+        "none".into()
+    } else {
+        items.join(", ")
+    }
 }

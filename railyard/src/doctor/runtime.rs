@@ -22,7 +22,10 @@ struct Runtime {
 
 /// Fails if a runtime is in sight and none would find a plugin in `bin_dir`. In doubt, one would.
 pub fn ensure_uses(bin_dir: &Path) -> Result<()> {
-    if ["multus", "multus-shim"].iter().any(|name| bin_dir.join(name).symlink_metadata().is_ok()) {
+    if ["multus", "multus-shim"]
+        .iter()
+        .any(|name| bin_dir.join(name).symlink_metadata().is_ok())
+    {
         return Ok(());
     }
     let mut others = Vec::new();
@@ -30,8 +33,14 @@ pub fn ensure_uses(bin_dir: &Path) -> Result<()> {
         for folder in runtime.plugin_folders() {
             let on_host = runtime.path(&folder);
             // An absolute link leads into this container, so where it leads on the host cannot be told.
-            let may_be_linked = on_host.ancestors().take_while(|up| *up != runtime.root).any(Path::is_symlink);
-            if is_same_file(&on_host, bin_dir) || may_be_linked || on_host.join("cni-sbr").is_symlink() {
+            let may_be_linked = on_host
+                .ancestors()
+                .take_while(|up| *up != runtime.root)
+                .any(Path::is_symlink);
+            if is_same_file(&on_host, bin_dir)
+                || may_be_linked
+                || on_host.join("cni-sbr").is_symlink()
+            {
                 return Ok(());
             }
             others.push(folder);
@@ -40,7 +49,10 @@ pub fn ensure_uses(bin_dir: &Path) -> Result<()> {
     if others.is_empty() {
         return Ok(());
     }
-    bail!("the container runtime looks for plugins in {}, not in {bin_dir:?}: set the chart's binDir", listed(others))
+    bail!(
+        "the container runtime looks for plugins in {}, not in {bin_dir:?}: set the chart's binDir",
+        listed(others)
+    )
 }
 
 impl Runtime {
@@ -54,14 +66,21 @@ impl Runtime {
         if !is_same_file(&process.path("ns/net"), Path::new("/proc/self/ns/net")) {
             return None;
         }
-        let mut runtime = Self { root: process.path("root"), configs: Vec::new(), usual };
+        let mut runtime = Self {
+            root: process.path("root"),
+            configs: Vec::new(),
+            usual,
+        };
         for file in config_files(process)? {
             runtime.load(&file);
         }
         for import in runtime.values_of(&["imports"]) {
             runtime.load(&import);
         }
-        let has_cri = !runtime.values_of(&["disabled_plugins"]).iter().any(|plugin| plugin.ends_with("cri"));
+        let has_cri = !runtime
+            .values_of(&["disabled_plugins"])
+            .iter()
+            .any(|plugin| plugin.ends_with("cri"));
         has_cri.then_some(runtime)
     }
 
@@ -71,18 +90,28 @@ impl Runtime {
 
     /// The files of a folder; of a pattern's folder; or the file itself.
     fn files(&self, place: &str) -> Vec<PathBuf> {
-        let place = if place.contains('*') { self.path(place).with_file_name("") } else { self.path(place) };
-        fs::read_dir(&place).map_or(vec![place], |files| files.flatten().map(|file| file.path()).collect())
+        let place = if place.contains('*') {
+            self.path(place).with_file_name("")
+        } else {
+            self.path(place)
+        };
+        fs::read_dir(&place).map_or(vec![place], |files| {
+            files.flatten().map(|file| file.path()).collect()
+        })
     }
 
     fn load(&mut self, place: &str) {
-        let parsed = self.files(place).into_iter().filter_map(|file| fs::read_to_string(file).ok()?.parse().ok());
+        let parsed = self
+            .files(place)
+            .into_iter()
+            .filter_map(|file| fs::read_to_string(file).ok()?.parse().ok());
         self.configs.extend(parsed.collect::<Vec<Table>>());
     }
 
     /// The texts under these keys at any depth, since each version of a config has them in another table.
     fn values_of(&self, keys: &[&str]) -> Vec<String> {
-        let (mut tables, mut texts): (Vec<&Table>, Vec<&Value>) = (self.configs.iter().collect(), Vec::new());
+        let (mut tables, mut texts): (Vec<&Table>, Vec<&Value>) =
+            (self.configs.iter().collect(), Vec::new());
         while let Some(table) = tables.pop() {
             for (key, value) in table {
                 match value {
@@ -92,26 +121,44 @@ impl Runtime {
                 }
             }
         }
-        texts.into_iter().filter_map(Value::as_str).filter(|text| !text.is_empty()).map(str::to_owned).collect()
+        texts
+            .into_iter()
+            .filter_map(Value::as_str)
+            .filter(|text| !text.is_empty())
+            .map(str::to_owned)
+            .collect()
     }
 
     /// Its own, and the one that thin Multus adds.
     fn plugin_folders(&self) -> Vec<String> {
         let or_usual = |named: Vec<String>, usual: &[&str]| {
-            if named.is_empty() { usual.iter().map(ToString::to_string).collect() } else { named }
+            if named.is_empty() {
+                usual.iter().map(ToString::to_string).collect()
+            } else {
+                named
+            }
         };
-        let networks = or_usual(self.values_of(&["conf_dir", "network_dir"]), &["/etc/cni/net.d"]);
+        let networks = or_usual(
+            self.values_of(&["conf_dir", "network_dir"]),
+            &["/etc/cni/net.d"],
+        );
         let networks = networks.iter().flat_map(|folder| self.files(folder));
-        let networks =
-            networks.filter_map(|file| serde_json::from_slice::<serde_json::Value>(&fs::read(file).ok()?).ok());
+        let networks = networks.filter_map(|file| {
+            serde_json::from_slice::<serde_json::Value>(&fs::read(file).ok()?).ok()
+        });
         let of_multus = networks.filter_map(|network| {
-            let multus = [&network, &network["plugins"][0]].into_iter().find(|plugin| plugin["type"] == "multus")?;
+            let multus = [&network, &network["plugins"][0]]
+                .into_iter()
+                .find(|plugin| plugin["type"] == "multus")?;
             Some(multus["binDir"].as_str().unwrap_or(USUAL_FOLDER).to_owned())
         });
-        or_usual(self.values_of(&["bin_dir", "bin_dirs", "plugin_dirs"]), self.usual)
-            .into_iter()
-            .chain(of_multus)
-            .collect()
+        or_usual(
+            self.values_of(&["bin_dir", "bin_dirs", "plugin_dirs"]),
+            self.usual,
+        )
+        .into_iter()
+        .chain(of_multus)
+        .collect()
     }
 }
 
@@ -119,14 +166,31 @@ impl Runtime {
 fn config_files(process: &Process) -> Option<Vec<String>> {
     let line = String::from_utf8_lossy(&fs::read(process.path("cmdline")).ok()?).replace('=', "\0");
     let arguments: Vec<&str> = line.split('\0').collect();
-    let named = arguments.windows(2).find(|pair| ["-c", "--config"].contains(&pair[0])).map(|pair| pair[1]);
+    let named = arguments
+        .windows(2)
+        .find(|pair| ["-c", "--config"].contains(&pair[0]))
+        .map(|pair| pair[1]);
     // k3s and RKE2 hide their containerd's arguments.
-    let executable = fs::read_link(process.path("exe")).ok()?.to_string_lossy().into_owned();
-    let of_rancher = executable.split_once("/data/").filter(|(home, _)| home.contains("/rancher/"));
+    let executable = fs::read_link(process.path("exe"))
+        .ok()?
+        .to_string_lossy()
+        .into_owned();
+    let of_rancher = executable
+        .split_once("/data/")
+        .filter(|(home, _)| home.contains("/rancher/"));
     Some(match (process.name.as_str(), named, of_rancher) {
         ("crio", ..) if arguments.contains(&"--cni-plugin-dir") => return None,
-        ("crio", named, _) => vec![named.unwrap_or("/etc/crio/crio.conf").into(), "/etc/crio/crio.conf.d".into()],
-        (_, Some(file), _) => vec![fs::read_link(process.path("cwd")).ok()?.join(file).to_string_lossy().into_owned()],
+        ("crio", named, _) => vec![
+            named.unwrap_or("/etc/crio/crio.conf").into(),
+            "/etc/crio/crio.conf.d".into(),
+        ],
+        (_, Some(file), _) => vec![
+            fs::read_link(process.path("cwd"))
+                .ok()?
+                .join(file)
+                .to_string_lossy()
+                .into_owned(),
+        ],
         (_, None, Some((home, _))) => vec![format!("{home}/agent/etc/containerd/config.toml")],
         (_, None, None) => vec!["/etc/containerd/config.toml".into()],
     })

@@ -18,12 +18,18 @@ use crate::check::network::Review;
 use crate::cli::Global;
 use crate::ip::networks;
 
-const FIX_TORS: &str = "give the PF its address in the ToR's subnet, or correct the network's ipam section";
-const NAME_THEM: &str = "pass --config FILE, or pipe `kubectl get net-attach-def -A -o yaml` into `--config -`";
+const FIX_TORS: &str =
+    "give the PF its address in the ToR's subnet, or correct the network's ipam section";
+const NAME_THEM: &str =
+    "pass --config FILE, or pipe `kubectl get net-attach-def -A -o yaml` into `--config -`";
 
 /// The configs in a node's folder.
 pub fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    Ok([record::list(folder, "conflist")?, record::list(folder, "conf")?].concat())
+    Ok([
+        record::list(folder, "conflist")?,
+        record::list(folder, "conf")?,
+    ]
+    .concat())
 }
 
 /// The networks in `files` and `nads`. Only their flaws are kept.
@@ -32,22 +38,36 @@ pub fn networks(files: &[PathBuf], nads: &Result<Vec<Value>>) -> Result<Review> 
     for path in files {
         review.add_file(&path.to_string_lossy(), &document::read(path)?);
     }
-    nads.iter().flatten().for_each(|nad| review.add(Document::of_nad(nad)));
-    review.findings.retain(|finding| matches!(finding.status, Status::Warning | Status::Fault));
+    nads.iter()
+        .flatten()
+        .for_each(|nad| review.add(Document::of_nad(nad)));
+    review
+        .findings
+        .retain(|finding| matches!(finding.status, Status::Warning | Status::Fault));
     let topic = Topic::new("node", "networks");
     match nads {
-        Err(error) => {
-            review.findings.push(topic.note(format!("the cluster's NADs are not read: {error:#}"), NAME_THEM))
-        }
-        Ok(_) if review.ipams.is_empty() => review.findings.push(topic.note("none uses Railyard's IPAM", NAME_THEM)),
+        Err(error) => review.findings.push(topic.note(
+            format!("the cluster's NADs are not read: {error:#}"),
+            NAME_THEM,
+        )),
+        Ok(_) if review.ipams.is_empty() => review
+            .findings
+            .push(topic.note("none uses Railyard's IPAM", NAME_THEM)),
         Ok(_) => {}
     }
     Ok(review)
 }
 
 pub async fn nads(global: &Global) -> Result<Vec<Value>> {
-    let client = global.cluster.client().await.ok().context("KUBECONFIG leads to no cluster")?;
-    timeout(PATIENCE, networks::read(&client, Some)).await.context("the API server does not answer")?
+    let client = global
+        .cluster
+        .client()
+        .await
+        .ok()
+        .context("KUBECONFIG leads to no cluster")?;
+    timeout(PATIENCE, networks::read(&client, Some))
+        .await
+        .context("the API server does not answer")?
 }
 
 /// For each PF with VFs: the ranges that each network gives it, and their room.
@@ -64,8 +84,10 @@ pub async fn judge(pfs: &[Pf], ipams: &[Ipam]) -> Vec<Finding> {
         let (topic, earlier) = (Topic::new(pf.name(), "tor"), findings.len());
         let mut misses = Vec::new();
         for ipam in ipams {
-            let of_network =
-                |finding: Finding| Finding { message: format!("{}: {}", ipam.network, finding.message), ..finding };
+            let of_network = |finding: Finding| Finding {
+                message: format!("{}: {}", ipam.network, finding.message),
+                ..finding
+            };
             match choice(ipam, pf).await {
                 Ok(Choice::Pools(pools)) => findings.extend(pools.iter().map(|pool| {
                     of_network(match &censuses[&ipam.settings.store] {
@@ -91,14 +113,20 @@ enum Choice {
 }
 
 async fn choice(ipam: &Ipam, pf: &Pf) -> Result<Choice> {
-    let Some(vf) = pf.vfs.first() else { return Ok(Choice::Pools(Vec::new())) };
+    let Some(vf) = pf.vfs.first() else {
+        return Ok(Choice::Pools(Vec::new()));
+    };
     let host = ipam.host_for(&vf.function.id).await?;
     match (ipam.addressing.pools(&host), &ipam.addressing.source) {
         // A plain range says nothing of its rail, unless the PF is in it.
         (Ok(pools), Source::Ranges(_)) => {
             let netlink = netlink::Netlink::open()?;
-            let own = pf.link.as_ref().map_or(Ok(Vec::new()), |link| netlink.addresses_of(link.index))?;
-            let holds_pf = |pool: &Pool| own.iter().any(|own| pool.subnet.contains(own.address.ip()));
+            let own = pf
+                .link
+                .as_ref()
+                .map_or(Ok(Vec::new()), |link| netlink.addresses_of(link.index))?;
+            let holds_pf =
+                |pool: &Pool| own.iter().any(|own| pool.subnet.contains(own.address.ip()));
             Ok(Choice::Pools(pools.into_iter().filter(holds_pf).collect()))
         }
         (Ok(pools), _) => Ok(Choice::Pools(pools)),
@@ -109,7 +137,9 @@ async fn choice(ipam: &Ipam, pf: &Pf) -> Result<Choice> {
 
 /// Whether a choice that failed did so because several ToRs match: then one of them alone would do.
 fn has_rivals(addressing: &Addressing, host: &Host) -> bool {
-    let Source::Tors(tors) = &addressing.source else { return false };
+    let Source::Tors(tors) = &addressing.source else {
+        return false;
+    };
     let mut alone = addressing.clone();
     tors.iter().any(|tor| {
         alone.source = Source::Tors(vec![tor.clone()]);

@@ -63,7 +63,11 @@ impl Command {
         }
         let report = report?;
         global.output.print(&report, Report::as_shell)?;
-        Ok(if report.problems.is_empty() { Verdict::Fine } else { Verdict::Faults })
+        Ok(if report.problems.is_empty() {
+            Verdict::Fine
+        } else {
+            Verdict::Faults
+        })
     }
 
     fn report(&self) -> Result<Report> {
@@ -71,7 +75,11 @@ impl Command {
         let rails = Rail::all(&node.host, &node.sysfs)?;
         let published: Vec<Published> = match rails[..] {
             [] if self.interfaces.is_empty() => self.shared_hcas(&node)?,
-            _ => self.choose(&rails)?.into_iter().map(|rail| self.publish(&node, rail)).collect::<Result<_>>()?,
+            _ => self
+                .choose(&rails)?
+                .into_iter()
+                .map(|rail| self.publish(&node, rail))
+                .collect::<Result<_>>()?,
         };
         ensure!(
             !published.is_empty(),
@@ -92,34 +100,50 @@ impl Command {
         let find = |name: &String| {
             let names = || listed(rails.iter().map(|rail| &rail.link.name));
             let rail = rails.iter().find(|rail| rail.link.name == *name);
-            rail.ok_or_else(|| anyhow!("{name:?} is no interface with an RDMA device: use {}", names()))
+            rail.ok_or_else(|| {
+                anyhow!(
+                    "{name:?} is no interface with an RDMA device: use {}",
+                    names()
+                )
+            })
         };
         self.interfaces.iter().map(find).collect()
     }
 
     fn wants(&self, address: IpAddr) -> bool {
-        self.family.is_none_or(|family| (family == Family::Ipv4) == address.is_ipv4())
+        self.family
+            .is_none_or(|family| (family == Family::Ipv4) == address.is_ipv4())
     }
 
     /// For a pod that has the files of the node's HCAs, and no link on them. It sends from the node's own GIDs.
     fn shared_hcas(&self, node: &Node) -> Result<Vec<Published>> {
-        let has_file = |(device, port): &(RdmaDevice, RdmaPort)| port.is_active && has_file_of(node, device);
+        let has_file =
+            |(device, port): &(RdmaDevice, RdmaPort)| port.is_active && has_file_of(node, device);
         let mut published = Vec::new();
         for (device, port) in ports_in(&node.host)?.into_iter().filter(has_file) {
-            let gids: Vec<Gid> = node.sysfs.gids(&device.name)?.filter(|gid| gid.port == port.number).collect();
-            let is_link_local = |gid: &Gid| matches!(gid.address, IpAddr::V6(ip) if ip.is_unicast_link_local());
-            let routable = gids.iter().filter(|gid| gid.is_roce_v2 && !is_link_local(gid) && self.wants(gid.address));
+            let gids: Vec<Gid> = node
+                .sysfs
+                .gids(&device.name)?
+                .filter(|gid| gid.port == port.number)
+                .collect();
+            let is_link_local =
+                |gid: &Gid| matches!(gid.address, IpAddr::V6(ip) if ip.is_unicast_link_local());
+            let routable = gids
+                .iter()
+                .filter(|gid| gid.is_roce_v2 && !is_link_local(gid) && self.wants(gid.address));
             // The first GID is of the port's own link. Those of other links may be other pods'.
             let best = routable.min_by_key(|gid| (gid.link != gids[0].link, gid.address.is_ipv6()));
             let is_infiniband = device.protocol.as_deref() == Some("ib");
-            published.extend(best.or(gids.first().filter(|_| is_infiniband)).map(|gid| Published {
-                interface: gid.link.clone().unwrap_or_default(),
-                address: (!is_infiniband).then_some(gid.address),
-                gid_index: Some(gid.index),
-                tos: None,
-                is_soft: node.sysfs.is_soft_roce(&device.name),
-                device: device.name,
-                port: port.number,
+            published.extend(best.or(gids.first().filter(|_| is_infiniband)).map(|gid| {
+                Published {
+                    interface: gid.link.clone().unwrap_or_default(),
+                    address: (!is_infiniband).then_some(gid.address),
+                    gid_index: Some(gid.index),
+                    tos: None,
+                    is_soft: node.sysfs.is_soft_roce(&device.name),
+                    device: device.name,
+                    port: port.number,
+                }
             }));
         }
         Ok(published)
@@ -133,7 +157,9 @@ impl Command {
             rail.device.name,
             rail.link.name
         );
-        let address = addresses_of(&node.host.netlink, &rail.link)?.into_iter().find(|&address| self.wants(address));
+        let address = addresses_of(&node.host.netlink, &rail.link)?
+            .into_iter()
+            .find(|&address| self.wants(address));
         let gid_index = match address {
             _ if !rail.is_roce() => Some(0),
             Some(address) => rail.gid_index(&node.sysfs, address)?,
@@ -142,12 +168,24 @@ impl Command {
         let (interface, device) = (rail.link.name.clone(), rail.device.name.clone());
         let is_soft = node.sysfs.is_soft_roce(&device);
         let tos = published_tos(&node.host, &device)?;
-        Ok(Published { interface, device, port: rail.port.number, address, gid_index, tos, is_soft })
+        Ok(Published {
+            interface,
+            device,
+            port: rail.port.number,
+            address,
+            gid_index,
+            tos,
+            is_soft,
+        })
     }
 }
 
 fn has_file_of(node: &Node, device: &RdmaDevice) -> bool {
-    let file = node.host.rdma.as_ref().and_then(|rdma| rdma.uverbs_name(device.index).ok()?);
+    let file = node
+        .host
+        .rdma
+        .as_ref()
+        .and_then(|rdma| rdma.uverbs_name(device.index).ok()?);
     file.is_some_and(|file| Path::new("/dev/infiniband").join(file).exists())
 }
 

@@ -39,7 +39,10 @@ pub struct Options {
 
 fn parse_lifetime(text: &str) -> Result<Duration> {
     let lifetime = humantime::parse_duration(text)?;
-    ensure!(lifetime >= SHORTEST_LIFETIME, "use at least 10m, the API server's minimum");
+    ensure!(
+        lifetime >= SHORTEST_LIFETIME,
+        "use at least 10m, the API server's minimum"
+    );
     Ok(lifetime)
 }
 
@@ -55,7 +58,12 @@ impl Issuer {
     pub async fn new(cluster: &cluster::Options, options: &Options) -> Result<Self> {
         let (config, namespace) = (cluster.config().await?, cluster.namespace.clone());
         let accounts = Api::namespaced(cluster::client_of(config.clone())?, &namespace);
-        Ok(Self { accounts, config, namespace, options: options.clone() })
+        Ok(Self {
+            accounts,
+            config,
+            namespace,
+            options: options.clone(),
+        })
     }
 
     /// A kubeconfig with a new token; in a dry run, with none.
@@ -73,26 +81,40 @@ impl Issuer {
 
     /// Replaces the kubeconfig at `path`.
     pub async fn renew(&self, path: &Path) -> Result<()> {
-        Step::plan(path.to_owned(), Content::Private(self.kubeconfig(false).await?)).apply()
+        Step::plan(
+            path.to_owned(),
+            Content::Private(self.kubeconfig(false).await?),
+        )
+        .apply()
     }
 
     /// Whether the kubeconfig at `path` leads to this server, with a token in the first third of its life.
     pub fn is_fresh(&self, path: &Path) -> Result<bool> {
-        let Some(kubeconfig) = read_json(path) else { return Ok(false) };
-        let is_young = Validity::of(&kubeconfig).is_some_and(|validity| SystemTime::now() < validity.renewal());
+        let Some(kubeconfig) = read_json(path) else {
+            return Ok(false);
+        };
+        let is_young = Validity::of(&kubeconfig)
+            .is_some_and(|validity| SystemTime::now() < validity.renewal());
         Ok(is_young && kubeconfig["clusters"][0]["cluster"] == self.server()?)
     }
 
     /// The authority is read afresh, since the kubelet replaces a pod's copy when the cluster's is rotated.
     fn server(&self) -> Result<Value> {
         let authority = match &self.config.root_cert_file {
-            Some(path) => fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))?,
+            Some(path) => {
+                fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))?
+            }
             None => {
                 let certificates = self.config.root_cert.iter().flatten();
-                pem::encode_many(&certificates.map(|der| pem::Pem::new("CERTIFICATE", der.clone())).collect::<Vec<_>>())
+                pem::encode_many(
+                    &certificates
+                        .map(|der| pem::Pem::new("CERTIFICATE", der.clone()))
+                        .collect::<Vec<_>>(),
+                )
             }
         };
-        let mut server = json!({"server": self.config.cluster_url.to_string().trim_end_matches('/')});
+        let mut server =
+            json!({"server": self.config.cluster_url.to_string().trim_end_matches('/')});
         if !authority.is_empty() {
             server["certificate-authority-data"] = BASE64_STANDARD.encode(authority).into();
         }
@@ -105,9 +127,18 @@ impl Issuer {
     async fn token(&self, dry_run: bool) -> Result<String> {
         let (namespace, account) = (&self.namespace, &self.options.service_account);
         let expiration_seconds = Some(self.options.token_lifetime.as_secs().try_into()?);
-        let spec = TokenRequestSpec { expiration_seconds, ..TokenRequestSpec::default() };
-        let request = TokenRequest { spec, ..TokenRequest::default() };
-        let params = PostParams { dry_run, ..PostParams::default() };
+        let spec = TokenRequestSpec {
+            expiration_seconds,
+            ..TokenRequestSpec::default()
+        };
+        let request = TokenRequest {
+            spec,
+            ..TokenRequest::default()
+        };
+        let params = PostParams {
+            dry_run,
+            ..PostParams::default()
+        };
         let reply = self.accounts.create_token_request(account, &params, &request).await.with_context(|| {
             format!(
                 "cannot get a token for the service account {namespace}/{account} from {} (the Helm chart makes the \
@@ -115,7 +146,10 @@ impl Issuer {
                 self.config.cluster_url
             )
         })?;
-        Ok(reply.status.context("the API server's reply holds no token")?.token)
+        Ok(reply
+            .status
+            .context("the API server's reply holds no token")?
+            .token)
     }
 }
 
@@ -135,7 +169,12 @@ impl Validity {
 
     /// None for a token that is no JWT, or that never expires.
     pub fn of_token(token: &str) -> Option<Self> {
-        serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()
+        serde_json::from_slice(
+            &BASE64_URL_SAFE_NO_PAD
+                .decode(token.split('.').nth(1)?)
+                .ok()?,
+        )
+        .ok()
     }
 
     /// That of the token in a kubeconfig that [`Issuer`] wrote.

@@ -58,35 +58,59 @@ impl Step {
     pub fn plan(path: PathBuf, content: Content) -> Self {
         let action = match (&content, path.symlink_metadata().is_ok()) {
             (Content::Original, _) if original_of(&path).exists() => Action::Restored,
-            (Content::Original | Content::Nothing | Content::NoEmptyFolder, true) => Action::Removed,
-            (Content::Original | Content::Nothing | Content::NoEmptyFolder, false) => Action::Unchanged,
+            (Content::Original | Content::Nothing | Content::NoEmptyFolder, true) => {
+                Action::Removed
+            }
+            (Content::Original | Content::Nothing | Content::NoEmptyFolder, false) => {
+                Action::Unchanged
+            }
             (_, false) => Action::Created,
             _ if content.is_at(&path) => Action::Unchanged,
             _ => Action::Replaced,
         };
-        Self { path, action, content, keeps_original: false }
+        Self {
+            path,
+            action,
+            content,
+            keeps_original: false,
+        }
     }
 
     /// Keeps a file that it replaces as `NAME.upstream`, if `keeps_original`.
     pub fn keeping_original(self, keeps_original: bool) -> Self {
-        Self { keeps_original, ..self }
+        Self {
+            keeps_original,
+            ..self
+        }
     }
 
     pub fn apply(&self) -> Result<()> {
         if self.action == Action::Unchanged {
             return Ok(());
         }
-        let remedy = || format!("cannot write {:?}: run as root, on a disk that is not full or read-only", self.path);
-        let kept = if self.keeps_original { keep_original(&self.path) } else { Ok(()) };
-        kept.and_then(|()| self.content.put_at(&self.path)).with_context(remedy)
+        let remedy = || {
+            format!(
+                "cannot write {:?}: run as root, on a disk that is not full or read-only",
+                self.path
+            )
+        };
+        let kept = if self.keeps_original {
+            keep_original(&self.path)
+        } else {
+            Ok(())
+        };
+        kept.and_then(|()| self.content.put_at(&self.path))
+            .with_context(remedy)
     }
 }
 
 impl Content {
     fn is_at(&self, path: &Path) -> bool {
         let holds = |bytes: &[u8], mode: u32| {
-            let is_own = |file: Metadata| file.is_file() && file.nlink() == 1 && file.mode() & 0o777 == mode;
-            path.symlink_metadata().is_ok_and(is_own) && fs::read(path).is_ok_and(|found| found == bytes)
+            let is_own =
+                |file: Metadata| file.is_file() && file.nlink() == 1 && file.mode() & 0o777 == mode;
+            path.symlink_metadata().is_ok_and(is_own)
+                && fs::read(path).is_ok_and(|found| found == bytes)
         };
         match self {
             Self::Executable(bytes) => holds(bytes, EXECUTABLE_MODE),
@@ -104,7 +128,9 @@ impl Content {
             Self::Executable(bytes) => replace(path, bytes, EXECUTABLE_MODE)?,
             Self::Private(bytes) => replace(path, bytes, PRIVATE_MODE)?,
             Self::Link(target) => {
-                tempfile::Builder::new().make_in(&folder, |draft| symlink(target, draft))?.persist(path)?;
+                tempfile::Builder::new()
+                    .make_in(&folder, |draft| symlink(target, draft))?
+                    .persist(path)?;
             }
             Self::Folder => fs::create_dir_all(path)?,
             Self::Original if original_of(path).exists() => fs::rename(original_of(path), path)?,
@@ -119,7 +145,9 @@ impl Content {
 fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     let mut draft = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
     draft.write_all(bytes)?;
-    draft.as_file().set_permissions(Permissions::from_mode(mode))?;
+    draft
+        .as_file()
+        .set_permissions(Permissions::from_mode(mode))?;
     draft.as_file().sync_all()?;
     // Closed before the rename: a file that is open for writing cannot be executed.
     Ok(draft.into_temp_path().persist(path)?)
@@ -131,7 +159,8 @@ pub fn original_of(path: &Path) -> PathBuf {
 
 fn keep_original(path: &Path) -> io::Result<()> {
     if path.symlink_metadata().is_ok_and(|file| file.is_file()) {
-        let copy = tempfile::Builder::new().make_in(path.with_file_name(""), |draft| fs::hard_link(path, draft))?;
+        let copy = tempfile::Builder::new()
+            .make_in(path.with_file_name(""), |draft| fs::hard_link(path, draft))?;
         copy.persist(original_of(path))?;
     }
     Ok(())

@@ -56,8 +56,13 @@ impl Command {
         steps.extend(self.executable_steps(&kept)?);
         // Between the two, so that a running agent finds the files as this says.
         if !self.no_cluster {
-            let names = record::encode(&TakenOver { names: self.asked_for() })?;
-            steps.push(Step::plan(self.node.upstream_names_file(), Content::Private(names)));
+            let names = record::encode(&TakenOver {
+                names: self.asked_for(),
+            })?;
+            steps.push(Step::plan(
+                self.node.upstream_names_file(),
+                Content::Private(names),
+            ));
         }
         steps.extend(executables::giving_back(&dropped, &self.node));
         carry_out(&steps, self.dry_run, global.output)
@@ -72,20 +77,25 @@ impl Command {
 
     /// An install by hand, as for a new credential, must not undo a migration.
     fn asked_for(&self) -> Vec<UpstreamName> {
-        self.upstream_names.clone().unwrap_or_else(|| self.earlier())
+        self.upstream_names
+            .clone()
+            .unwrap_or_else(|| self.earlier())
     }
 
     /// The upstream names that are to be Railyard's, and those that an earlier install took and this one gives back.
     fn names(&self) -> (Vec<UpstreamName>, Vec<UpstreamName>) {
         let (earlier, asked_for) = (self.earlier(), self.asked_for());
         let path = |name: &UpstreamName| self.node.bin_dir.join(name.file_and_executable().0);
-        let was_taken = |name: &UpstreamName| earlier.contains(name) || original_of(&path(name)).exists();
+        let was_taken =
+            |name: &UpstreamName| earlier.contains(name) || original_of(&path(name)).exists();
         // Any other copy must not stay behind at an older release.
         let ours = UpstreamName::value_variants()
             .iter()
             .copied()
             .filter(|it| asked_for.contains(it) || is_railyards(&path(it)));
-        ours.partition(|name| self.upstream_names.is_none() || asked_for.contains(name) || !was_taken(name))
+        ours.partition(|name| {
+            self.upstream_names.is_none() || asked_for.contains(name) || !was_taken(name)
+        })
     }
 
     async fn cluster_steps(&self, global: &Global) -> Result<Vec<Step>> {
@@ -115,7 +125,8 @@ impl Command {
     fn flat_file_step(&self) -> Option<Step> {
         let path = self.node.config_dir.join("railyard.conf");
         let keys = json!({"kubernetes": {"kubeconfig": self.node.plugin_kubeconfig()}});
-        (!self.no_cluster && !path.exists()).then(|| Step::plan(path, Content::Private(format!("{keys:#}\n").into())))
+        (!self.no_cluster && !path.exists())
+            .then(|| Step::plan(path, Content::Private(format!("{keys:#}\n").into())))
     }
 
     fn executable_steps(&self, names: &[UpstreamName]) -> Result<Vec<Step>> {
@@ -125,7 +136,11 @@ impl Command {
         };
         let log_folder = PathBuf::from(cni::call_log::PATH).with_file_name("");
         let mut steps = vec![Step::plan(log_folder, Content::Folder)];
-        steps.extend(executables::steps(|name| from.join(name), &self.node.bin_dir, names)?);
+        steps.extend(executables::steps(
+            |name| from.join(name),
+            &self.node.bin_dir,
+            names,
+        )?);
         Ok(steps)
     }
 }
@@ -136,7 +151,14 @@ pub fn carry_out(steps: &[Step], is_dry_run: bool, output: Output) -> Result<Ver
         steps.iter().try_for_each(Step::apply)?;
     }
     let suffix = if is_dry_run { " (dry run)" } else { "" };
-    let row = |step: &Step| [step.path.display().to_string(), format!("{}{suffix}", step.action)];
-    output.print(&steps, |steps| table(["PATH", "ACTION"], steps.iter().map(row)))?;
+    let row = |step: &Step| {
+        [
+            step.path.display().to_string(),
+            format!("{}{suffix}", step.action),
+        ]
+    };
+    output.print(&steps, |steps| {
+        table(["PATH", "ACTION"], steps.iter().map(row))
+    })?;
     Ok(Verdict::Fine)
 }

@@ -46,7 +46,12 @@ struct Target {
     /// An address, a CIDR, or FIRST-LAST
     addresses: Span,
     /// Their address space: the config's network_name
-    #[arg(long, default_value = "", hide_default_value = true, value_name = "NAME")]
+    #[arg(
+        long,
+        default_value = "",
+        hide_default_value = true,
+        value_name = "NAME"
+    )]
     space: String,
     /// Show what would change
     #[arg(long)]
@@ -54,7 +59,10 @@ struct Target {
 }
 
 fn parse_reason(text: &str) -> Result<String> {
-    ensure!(text.len() <= LONGEST_REASON, "write at most {LONGEST_REASON} bytes");
+    ensure!(
+        text.len() <= LONGEST_REASON,
+        "write at most {LONGEST_REASON} bytes"
+    );
     Ok(text.into())
 }
 
@@ -64,47 +72,76 @@ fn is_exclusion(lease: &Lease) -> bool {
 
 impl Target {
     async fn held(&self, ledger: &Ledger) -> Result<Vec<Entry>> {
-        ledger.list(&Query::Within(self.space.clone(), self.addresses)).await
+        ledger
+            .list(&Query::Within(self.space.clone(), self.addresses))
+            .await
     }
 
     /// An exclusion in the wrong address space protects nothing.
     async fn warn_of_other_space(&self, ledger: &Ledger) {
         let networks = networks::list(&ledger.client).await.unwrap_or_default();
-        let has_them = |range: &&addresses::config::Range| self.addresses.overlap(range.subnet.into()).is_some();
-        let having = networks.iter().filter(|network| network.addressing.ranges().iter().any(has_them));
+        let has_them = |range: &&addresses::config::Range| {
+            self.addresses.overlap(range.subnet.into()).is_some()
+        };
+        let having = networks
+            .iter()
+            .filter(|network| network.addressing.ranges().iter().any(has_them));
         let spaces: Vec<&String> = having.map(|network| &network.addressing.space).collect();
         if let Some(other) = spaces.first().filter(|_| !spaces.contains(&&self.space)) {
-            log::warn!("only another address space has a range with these addresses: did you mean --space {other:?}?");
+            log::warn!(
+                "only another address space has a range with these addresses: did you mean --space {other:?}?"
+            );
         }
     }
 }
 
 impl Exclude {
     pub async fn run(self, ledger: &Ledger, output: Output) -> Result<Verdict> {
-        let Target { addresses, space, dry_run } = &self.target;
+        let Target {
+            addresses,
+            space,
+            dry_run,
+        } = &self.target;
         ensure!(
             addresses.size() <= MOST_EXCLUDED_AT_ONCE,
             "{addresses} has more than {MOST_EXCLUDED_AT_ONCE} addresses: list it under ipam.exclude in the config"
         );
         let held = self.target.held(ledger).await?.into_iter();
-        let mut held: HashMap<_, _> = held.map(|entry| (entry.stored.lease.slot.address, entry)).collect();
+        let mut held: HashMap<_, _> = held
+            .map(|entry| (entry.stored.lease.slot.address, entry))
+            .collect();
         self.target.warn_of_other_space(ledger).await;
         let progress = progress("excluding".into(), Some(addresses.size().try_into()?));
         let mut outcomes = Vec::new();
         for address in progress.wrap_iter(addresses.addresses()) {
             let entry = held.remove(&address);
             // An operator's exclusion is written again, so that the DELETE of an earlier `unexclude` misses it.
-            let is_due = entry.as_ref().is_none_or(|entry| entry.pf.is_none() && is_exclusion(&entry.stored.lease));
+            let is_due = entry
+                .as_ref()
+                .is_none_or(|entry| entry.pf.is_none() && is_exclusion(&entry.stored.lease));
             let mut other = entry.map(|entry| entry.stored.lease);
             if is_due && !dry_run {
-                let in_use = ledger.session(&deadline()).exclude(space, address.into(), &self.reason).await?.in_use;
+                let in_use = ledger
+                    .session(&deadline())
+                    .exclude(space, address.into(), &self.reason)
+                    .await?
+                    .in_use;
                 other = in_use.into_iter().next().or(other);
             }
-            let exclusion = Lease::new(Slot::new(space, address), Holder::Excluded { reason: self.reason.clone() });
+            let exclusion = Lease::new(
+                Slot::new(space, address),
+                Holder::Excluded {
+                    reason: self.reason.clone(),
+                },
+            );
             outcomes.push(match other {
                 None => Outcome::of(&exclusion, Action::Excluded, ""),
                 Some(lease) if is_exclusion(&lease) => Outcome::of(&lease, Action::Unchanged, ""),
-                Some(lease) => Outcome::of(&lease, Action::Kept, "in use: run this again once it is free"),
+                Some(lease) => Outcome::of(
+                    &lease,
+                    Action::Kept,
+                    "in use: run this again once it is free",
+                ),
             });
         }
         report(output, &outcomes, *dry_run)
@@ -125,7 +162,10 @@ impl Unexclude {
                 continue;
             }
             if !self.target.dry_run {
-                ledger.session(&deadline()).unexclude(&self.target.space, stored.lease.slot.address.into()).await?;
+                ledger
+                    .session(&deadline())
+                    .unexclude(&self.target.space, stored.lease.slot.address.into())
+                    .await?;
             }
             outcomes.push(Outcome::of(&stored.lease, Action::Freed, ""));
         }

@@ -37,14 +37,25 @@ impl Entry {
     }
 
     fn with(stored: Stored, object: &Object) -> Self {
-        let since = object.annotations().get(ORPHANED_SINCE).and_then(|time| humantime::parse_rfc3339(time).ok());
-        Self { stored, pf: PfAddress::of(object), orphaned_since: since }
+        let since = object
+            .annotations()
+            .get(ORPHANED_SINCE)
+            .and_then(|time| humantime::parse_rfc3339(time).ok());
+        Self {
+            stored,
+            pf: PfAddress::of(object),
+            orphaned_since: since,
+        }
     }
 
     /// The node of its pod or PF.
     pub fn node(&self) -> Option<&str> {
         let of_pf = self.pf.as_ref().map(|pf| pf.node.as_str());
-        self.stored.lease.tenant().map(|tenant| tenant.node.as_str()).or(of_pf)
+        self.stored
+            .lease
+            .tenant()
+            .map(|tenant| tenant.node.as_str())
+            .or(of_pf)
     }
 }
 
@@ -62,7 +73,11 @@ impl Ledger {
         config.default_namespace.clone_from(&cluster.namespace);
         let url = config.cluster_url.clone();
         let client = cluster::client_of(config)?;
-        let store = LeaseStore::new(ApiServer::of_client(client.clone(), url, Path::new("of this command")));
+        let store = LeaseStore::new(ApiServer::of_client(
+            client.clone(),
+            url,
+            Path::new("of this command"),
+        ));
         Ok(Self { client, store })
     }
 
@@ -76,7 +91,10 @@ impl Ledger {
 
     /// Requests that are tried again until `deadline`, which is usually [`deadline`].
     pub fn session<'a>(&'a self, deadline: &'a Deadline) -> Session<'a, LeaseStore, Deadline> {
-        Session { store: &self.store, patience: deadline }
+        Session {
+            store: &self.store,
+            patience: deadline,
+        }
     }
 
     /// A slot's Lease, from etcd and not from the server's cache. It may be one that was made by hand, and is in no list.
@@ -86,18 +104,38 @@ impl Ledger {
     }
 
     async fn object(&self, slot: &Slot) -> Result<Option<Object>> {
-        self.api().get_opt(&slot.name()).await.with_context(|| format!("cannot read the Lease {}", slot.name()))
+        self.api()
+            .get_opt(&slot.name())
+            .await
+            .with_context(|| format!("cannot read the Lease {}", slot.name()))
     }
 
     /// Sets or clears [`Entry::orphaned_since`], unless the Lease has changed.
-    pub async fn mark(&self, Entry { stored, .. }: &Entry, since: Option<SystemTime>) -> Result<()> {
+    pub async fn mark(
+        &self,
+        Entry { stored, .. }: &Entry,
+        since: Option<SystemTime>,
+    ) -> Result<()> {
         let found = self.object(&stored.lease.slot).await?;
-        let Some(mut object) = found.filter(|it| object::revision_of(it) == stored.revision) else { return Ok(()) };
+        let Some(mut object) = found.filter(|it| object::revision_of(it) == stored.revision) else {
+            return Ok(());
+        };
         object.annotations_mut().remove(ORPHANED_SINCE);
-        let mark = since.map(|time| (ORPHANED_SINCE.into(), humantime::format_rfc3339_seconds(time).to_string()));
+        let mark = since.map(|time| {
+            (
+                ORPHANED_SINCE.into(),
+                humantime::format_rfc3339_seconds(time).to_string(),
+            )
+        });
         object.annotations_mut().extend(mark);
-        match self.api().replace(&object.name_any(), &PostParams::default(), &object).await {
-            Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => Ok(()),
+        match self
+            .api()
+            .replace(&object.name_any(), &PostParams::default(), &object)
+            .await
+        {
+            Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {
+                Ok(())
+            }
             replaced => replaced.map(drop).context("cannot mark a Lease"),
         }
     }
@@ -105,7 +143,13 @@ impl Ledger {
     /// The matching Leases, by address space and address. A node's include the exclusions of its PFs' addresses.
     pub async fn list(&self, query: &Query) -> Result<Vec<Entry>> {
         let selection = ListParams::default().labels(&object::selector(query));
-        let mut entries = pages::list(&self.client, self.api().resource_url(), selection, Entry::of).await?;
+        let mut entries = pages::list(
+            &self.client,
+            self.api().resource_url(),
+            selection,
+            Entry::of,
+        )
+        .await?;
         entries.retain(|entry| match query {
             Query::Node(node) => entry.node() == Some(node),
             _ => query.matches(&entry.stored.lease),

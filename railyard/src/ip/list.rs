@@ -72,59 +72,95 @@ struct Row<'a> {
 
 impl Command {
     pub async fn run(self, ledger: &Ledger, output: Output) -> Result<Verdict> {
-        let (entries, networks) = tokio::try_join!(ledger.list(&Query::All), networks::list(&ledger.client))?;
+        let (entries, networks) =
+            tokio::try_join!(ledger.list(&Query::All), networks::list(&ledger.client))?;
         let census: Census = entries.iter().map(Taken::from).collect();
         let rooms = census.rooms(&networks);
-        let outside = census.outside(&networks::named(&networks), &entries).into_iter().map(|it| &it.slot).collect();
+        let outside = census
+            .outside(&networks::named(&networks), &entries)
+            .into_iter()
+            .map(|it| &it.slot)
+            .collect();
         let tors: Vec<&Room> = rooms.iter().filter(|room| room.tor.is_some()).collect();
         if let Some(tor) = &self.tor {
             let is_known = tors.iter().any(|room| room.tor == self.tor);
-            ensure!(is_known, "no NetworkAttachmentDefinition has a ToR {tor:?}: `railyard ip list --summary` has all");
+            ensure!(
+                is_known,
+                "no NetworkAttachmentDefinition has a ToR {tor:?}: `railyard ip list --summary` has all"
+            );
         }
-        let rows = entries.iter().map(|entry| Row::of(entry, &tors, self.tor.as_deref(), &outside));
+        let rows = entries
+            .iter()
+            .map(|entry| Row::of(entry, &tors, self.tor.as_deref(), &outside));
         let rows: Vec<Row> = rows.filter(|row| self.shows(row)).collect();
-        let ranges = rooms.iter().filter(|room| self.shows_range(room, &rows)).collect();
-        let report = Report { addresses: (!self.summary).then_some(rows), ranges };
+        let ranges = rooms
+            .iter()
+            .filter(|room| self.shows_range(room, &rows))
+            .collect();
+        let report = Report {
+            addresses: (!self.summary).then_some(rows),
+            ranges,
+        };
         output.print(&report, |report| report.text(ledger.namespace()))?;
         Ok(Verdict::Fine)
     }
 
     fn shows(&self, row: &Row) -> bool {
-        let is_named = |name: &String| row.pod.is_some_and(|pod| pod.name == *name || pod.to_string() == *name);
+        let is_named = |name: &String| {
+            row.pod
+                .is_some_and(|pod| pod.name == *name || pod.to_string() == *name)
+        };
         self.range.is_none_or(|range| range.contains(row.address))
             && self.tor.as_deref().is_none_or(|tor| row.tor == Some(tor))
             && self.space.as_ref().is_none_or(|space| row.space == space)
-            && self.node.as_deref().is_none_or(|node| row.node == Some(node))
+            && self
+                .node
+                .as_deref()
+                .is_none_or(|node| row.node == Some(node))
             && self.pod.as_ref().is_none_or(is_named)
     }
 
     fn shows_range(&self, room: &Room, rows: &[Row]) -> bool {
         let is_by_holder = self.node.is_some() || self.pod.is_some();
-        self.range.is_none_or(|range| range.overlap(room.range.into()).is_some())
+        self.range
+            .is_none_or(|range| range.overlap(room.range.into()).is_some())
             && (self.tor.is_none() || self.tor == room.tor)
             && self.space.as_ref().is_none_or(|space| room.space == *space)
-            && (!is_by_holder || rows.iter().any(|row| row.space == room.space && room.range.contains(row.address)))
+            && (!is_by_holder
+                || rows
+                    .iter()
+                    .any(|row| row.space == room.space && room.range.contains(row.address)))
     }
 }
 
 impl<'a> Row<'a> {
     /// Of two ToRs that have the address, the `wanted` one is named.
-    fn of(entry: &'a Entry, tors: &[&'a Room], wanted: Option<&str>, outside: &BTreeSet<&Slot>) -> Self {
+    fn of(
+        entry: &'a Entry,
+        tors: &[&'a Room],
+        wanted: Option<&str>,
+        outside: &BTreeSet<&Slot>,
+    ) -> Self {
         let (lease, tenant) = (&entry.stored.lease, entry.stored.lease.tenant());
         let (space, address) = (lease.slot.space.as_str(), lease.slot.address);
-        let tors = tors.iter().filter(|room| room.range.contains(address) && room.space == space);
+        let tors = tors
+            .iter()
+            .filter(|room| room.range.contains(address) && room.space == space);
         Self {
             address,
             space,
-            tor: tors.filter_map(|room| room.tor.as_deref()).find(|&tor| wanted.is_none_or(|wanted| wanted == tor)),
+            tor: tors
+                .filter_map(|room| room.tor.as_deref())
+                .find(|&tor| wanted.is_none_or(|wanted| wanted == tor)),
             state: match lease.holder {
                 Holder::Tenant(_) => "used",
                 Holder::Excluded { .. } => "excluded",
                 Holder::Unknown(_) => "unknown",
             },
             holder: holder_text(&lease.holder),
-            note: (entry.orphaned_since.map(|_| "its node is gone"))
-                .or(outside.contains(&lease.slot).then_some("outside its network's ranges")),
+            note: (entry.orphaned_since.map(|_| "its node is gone")).or(outside
+                .contains(&lease.slot)
+                .then_some("outside its network's ranges")),
             node: entry.node(),
             pod: tenant.and_then(|tenant| tenant.pod.as_ref()),
             owner: tenant.map(|tenant| &tenant.owner),
@@ -134,25 +170,57 @@ impl<'a> Row<'a> {
 
 impl Report<'_> {
     fn text(&self, namespace: &str) -> String {
-        let cell = |text: Option<&str>| text.filter(|text| !text.is_empty()).unwrap_or("-").to_owned();
+        let cell = |text: Option<&str>| {
+            text.filter(|text| !text.is_empty())
+                .unwrap_or("-")
+                .to_owned()
+        };
         let address = |row: &Row| {
             let network = cell(row.owner.map(|owner| owner.network.as_str()));
-            let holder = row.note.map_or(row.holder.clone(), |note| format!("{} ({note})", row.holder));
-            [row.address.to_string(), cell(Some(row.space)), cell(row.tor), cell(row.node), network, holder]
+            let holder = row.note.map_or(row.holder.clone(), |note| {
+                format!("{} ({note})", row.holder)
+            });
+            [
+                row.address.to_string(),
+                cell(Some(row.space)),
+                cell(row.tor),
+                cell(row.node),
+                network,
+                holder,
+            ]
         };
         let range = |room: &&Room| {
-            let [used, excluded, free] = [room.used, room.excluded, room.free].map(|count| count.to_string());
+            let [used, excluded, free] =
+                [room.used, room.excluded, room.free].map(|count| count.to_string());
             let (space, tor) = (cell(Some(&room.space)), cell(room.tor.as_deref()));
-            [room.range.to_string(), space, tor, used, excluded, free, room.networks.join(",")]
+            [
+                room.range.to_string(),
+                space,
+                tor,
+                used,
+                excluded,
+                free,
+                room.networks.join(","),
+            ]
         };
         let addresses = self.addresses.as_deref().map(|rows| match rows {
             [] => format!("No such address is held in namespace {namespace}."),
-            rows => table(["ADDRESS", "SPACE", "TOR", "NODE", "NETWORK", "HOLDER"], rows.iter().map(address)),
+            rows => table(
+                ["ADDRESS", "SPACE", "TOR", "NODE", "NETWORK", "HOLDER"],
+                rows.iter().map(address),
+            ),
         });
         let ranges = match self.ranges.as_slice() {
             [] => "No NetworkAttachmentDefinition has such a range.".into(),
-            rooms => table(["RANGE", "SPACE", "TOR", "USED", "EXCLUDED", "FREE", "NADS"], rooms.iter().map(range)),
+            rooms => table(
+                ["RANGE", "SPACE", "TOR", "USED", "EXCLUDED", "FREE", "NADS"],
+                rooms.iter().map(range),
+            ),
         };
-        addresses.into_iter().chain([ranges]).collect::<Vec<_>>().join("\n\n")
+        addresses
+            .into_iter()
+            .chain([ranges])
+            .collect::<Vec<_>>()
+            .join("\n\n")
     }
 }

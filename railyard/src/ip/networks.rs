@@ -79,17 +79,29 @@ fn resource() -> ApiResource {
 }
 
 /// What `keep` makes of a cluster's NADs; nothing if it has no Multus.
-pub async fn read<T: DeserializeOwned, Kept>(client: &Client, keep: fn(T) -> Option<Kept>) -> Result<Vec<Kept>> {
+pub async fn read<T: DeserializeOwned, Kept>(
+    client: &Client,
+    keep: fn(T) -> Option<Kept>,
+) -> Result<Vec<Kept>> {
     if !pages::is_served(client, GROUP).await? {
         return Ok(Vec::new());
     }
-    pages::list(client, api(client).resource_url(), ListParams::default(), keep).await
+    pages::list(
+        client,
+        api(client).resource_url(),
+        ListParams::default(),
+        keep,
+    )
+    .await
 }
 
 /// All of a cluster's. Anyone with a namespace can write a bad NAD, so that is only a warning.
 pub async fn list(client: &Client) -> Result<Vec<Network>> {
     let nads = read(client, Nad::of).await?;
-    for (nad, mistake) in nads.iter().filter_map(|nad| Some((&nad.definition, nad.mistake.as_ref()?))) {
+    for (nad, mistake) in nads
+        .iter()
+        .filter_map(|nad| Some((&nad.definition, nad.mistake.as_ref()?)))
+    {
         log::warn!("left out the ranges of NAD {nad}: {mistake}");
     }
     Ok(nads.into_iter().flat_map(|nad| nad.networks).collect())
@@ -99,7 +111,9 @@ pub async fn list(client: &Client) -> Result<Vec<Network>> {
 pub fn grouped<'a>(networks: impl IntoIterator<Item = &'a Network>) -> Vec<Vec<&'a Network>> {
     let (mut places, mut groups) = (HashMap::new(), Vec::<Vec<&Network>>::new());
     for network in networks {
-        let place = *places.entry((Arc::as_ptr(&network.addressing), &network.master)).or_insert(groups.len());
+        let place = *places
+            .entry((Arc::as_ptr(&network.addressing), &network.master))
+            .or_insert(groups.len());
         groups.resize_with(groups.len().max(place + 1), Vec::new);
         groups[place].push(network);
     }
@@ -108,21 +122,30 @@ pub fn grouped<'a>(networks: impl IntoIterator<Item = &'a Network>) -> Vec<Vec<&
 
 /// The first of each group.
 pub fn distinct<'a>(networks: impl IntoIterator<Item = &'a Network>) -> Vec<&'a Network> {
-    grouped(networks).into_iter().map(|copies| copies[0]).collect()
+    grouped(networks)
+        .into_iter()
+        .map(|copies| copies[0])
+        .collect()
 }
 
 /// Each distinct pair of a config's name and its section.
 pub fn named(networks: &[Network]) -> Vec<(&str, &Addressing)> {
     let mut seen = HashSet::new();
-    let distinct = networks.iter().filter(|&it| seen.insert((&it.name, Arc::as_ptr(&it.addressing))));
-    distinct.map(|network| (network.name.as_str(), &*network.addressing)).collect()
+    let distinct = networks
+        .iter()
+        .filter(|&it| seen.insert((&it.name, Arc::as_ptr(&it.addressing))));
+    distinct
+        .map(|network| (network.name.as_str(), &*network.addressing))
+        .collect()
 }
 
 /// Tenants copy one config into many namespaces, and it is kept once.
 fn shared_addressing(ipam: &Value, section: Section) -> Result<Arc<Addressing>> {
     static KNOWN: Mutex<BTreeMap<u128, Weak<Addressing>>> = Mutex::new(BTreeMap::new());
-    let (key, mut known) =
-        (sandbox::digest(&[&ipam.to_string()]), KNOWN.lock().unwrap_or_else(PoisonError::into_inner));
+    let (key, mut known) = (
+        sandbox::digest(&[&ipam.to_string()]),
+        KNOWN.lock().unwrap_or_else(PoisonError::into_inner),
+    );
     if let Some(addressing) = known.get(&key).and_then(Weak::upgrade) {
         return Ok(addressing);
     }
@@ -136,9 +159,18 @@ impl Nad {
     pub fn of(nad: DynamicObject) -> Option<Self> {
         let definition = format!("{}/{}", nad.namespace().unwrap_or_default(), nad.name_any());
         let is_meant = |text: &&str| IPAMS.iter().chain(&[TORS]).any(|word| text.contains(word));
-        let parsed = Network::parse(&definition, &nad, nad.data["spec"]["config"].as_str().filter(is_meant)?);
+        let parsed = Network::parse(
+            &definition,
+            &nad,
+            nad.data["spec"]["config"].as_str().filter(is_meant)?,
+        );
         let mistake = parsed.as_ref().err().map(|error| format!("{error:#}"));
-        Some(Self { definition, reference: nad.object_ref(&resource()), networks: parsed.unwrap_or_default(), mistake })
+        Some(Self {
+            definition,
+            reference: nad.object_ref(&resource()),
+            networks: parsed.unwrap_or_default(),
+            mistake,
+        })
     }
 
     /// Whether nothing is known of its ranges, for a mistake.
@@ -152,12 +184,22 @@ impl Network {
         let whole = Config::parse(text.as_bytes(), "spec.config")?;
         let ConfigKeys { name, plugins, .. } = whole.decode()?;
         // Multus names a config that has no name after its NAD.
-        let name = if name.is_empty() { nad.name_any() } else { name };
-        let plugins = plugins.iter().map(|plugin| Config::parse(plugin.to_string().as_bytes(), "a plugin"));
+        let name = if name.is_empty() {
+            nad.name_any()
+        } else {
+            name
+        };
+        let plugins = plugins
+            .iter()
+            .map(|plugin| Config::parse(plugin.to_string().as_bytes(), "a plugin"));
         let (mut networks, mut has_ipam) = (Vec::new(), false);
         for config in plugins.chain([Ok(whole)]) {
             let config = config?;
-            let ConfigKeys { master, ipam: IpamKeys { r#type, datastore }, .. } = config.decode()?;
+            let ConfigKeys {
+                master,
+                ipam: IpamKeys { r#type, datastore },
+                ..
+            } = config.decode()?;
             has_ipam |= IPAMS.contains(&r#type.as_str());
             if IPAMS.contains(&r#type.as_str()) && !datastore.eq_ignore_ascii_case("file") {
                 let section = Section::read(&config, Dialect::of(&r#type))?;
@@ -172,14 +214,19 @@ impl Network {
                 });
             }
         }
-        ensure!(has_ipam || !text.contains(TORS), "it has tors, and no ipam.type is {:?}: correct that key", IPAMS[0]);
+        ensure!(
+            has_ipam || !text.contains(TORS),
+            "it has tors, and no ipam.type is {:?}: correct that key",
+            IPAMS[0]
+        );
         Ok(networks)
     }
 
     /// Whether the address is in one of its ranges, or may be, since those depend on the PFs.
     pub fn may_give(&self, slot: &Slot) -> bool {
         let follows_pfs = matches!(self.addressing.source, Source::PfSubnets(_));
-        self.addressing.space == slot.space && (follows_pfs || self.addressing.is_in_a_range(slot.address))
+        self.addressing.space == slot.space
+            && (follows_pfs || self.addressing.is_in_a_range(slot.address))
     }
 }
 
@@ -190,25 +237,52 @@ pub mod tests {
     use super::*;
 
     pub fn of_nad(name: &str, config: &str) -> Vec<Network> {
-        let nad = json!({"metadata": {"namespace": "default", "name": name}, "spec": {"config": config}});
-        Nad::of(serde_json::from_value(nad).unwrap()).map(|nad| nad.networks).unwrap_or_default()
+        let nad =
+            json!({"metadata": {"namespace": "default", "name": name}, "spec": {"config": config}});
+        Nad::of(serde_json::from_value(nad).unwrap())
+            .map(|nad| nad.networks)
+            .unwrap_or_default()
     }
 
     #[test]
     fn copies_of_a_section_are_kept_once_whatever_their_networks_names() {
-        let config = |name, range| json!({"name": name, "ipam": {"type": "whereabouts", "range": range}}).to_string();
-        let networks = [("a", "10.9.0.0/24"), ("b", "10.9.1.0/24"), ("c", "10.9.0.0/24")]
-            .map(|(name, range)| of_nad(name, &config(name, range)).remove(0));
-        let names = |copies: Vec<&Network>| copies.iter().map(|network| network.name.as_str()).collect::<String>();
-        assert_eq!(Vec::from_iter(grouped(&networks).into_iter().map(names)), ["ac", "b"]);
+        let config = |name, range| {
+            json!({"name": name, "ipam": {"type": "whereabouts", "range": range}}).to_string()
+        };
+        let networks = [
+            ("a", "10.9.0.0/24"),
+            ("b", "10.9.1.0/24"),
+            ("c", "10.9.0.0/24"),
+        ]
+        .map(|(name, range)| of_nad(name, &config(name, range)).remove(0));
+        let names = |copies: Vec<&Network>| {
+            copies
+                .iter()
+                .map(|network| network.name.as_str())
+                .collect::<String>()
+        };
+        assert_eq!(
+            Vec::from_iter(grouped(&networks).into_iter().map(names)),
+            ["ac", "b"]
+        );
     }
 
     #[test]
     fn a_nad_counts_in_any_spelling_and_only_for_this_ipam_on_a_cluster() {
         let ipam = r#""IPAM": {"Type": "whereabouts", "Range": "10.0.0.0/24", "gateway": null}"#;
-        let names = |config: &str| of_nad("nad", config).into_iter().map(|network| network.name).collect::<Vec<_>>();
+        let names = |config: &str| {
+            of_nad("nad", config)
+                .into_iter()
+                .map(|network| network.name)
+                .collect::<Vec<_>>()
+        };
         assert_eq!(names(&format!("{{\r\n{ipam}}}")), ["nad"]);
-        assert_eq!(names(&format!(r#"{{"Name": "rail", "Plugins": [{{{ipam}}}, {{"type": "sbr"}}]}}"#)), ["rail"]);
+        assert_eq!(
+            names(&format!(
+                r#"{{"Name": "rail", "Plugins": [{{{ipam}}}, {{"type": "sbr"}}]}}"#
+            )),
+            ["rail"]
+        );
         for other in [
             "",
             "whereabouts",

@@ -65,13 +65,28 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub fn new(subject: impl Display, holder: impl Display, action: Action, note: impl Display) -> Self {
+    pub fn new(
+        subject: impl Display,
+        holder: impl Display,
+        action: Action,
+        note: impl Display,
+    ) -> Self {
         let (subject, holder, note) = (subject.to_string(), holder.to_string(), note.to_string());
-        Self { subject, space: String::new(), holder, action, note, victim: None }
+        Self {
+            subject,
+            space: String::new(),
+            holder,
+            action,
+            note,
+            victim: None,
+        }
     }
 
     pub fn at(slot: &Slot, holder: impl Display, action: Action, note: impl Display) -> Self {
-        Self { space: slot.space.clone(), ..Self::new(slot.address, holder, action, note) }
+        Self {
+            space: slot.space.clone(),
+            ..Self::new(slot.address, holder, action, note)
+        }
     }
 
     pub fn of(lease: &Lease, action: Action, note: impl Display) -> Self {
@@ -79,31 +94,57 @@ impl Outcome {
     }
 
     fn name(&self) -> String {
-        if self.space.is_empty() { self.subject.clone() } else { format!("{} ({})", self.subject, self.space) }
+        if self.space.is_empty() {
+            self.subject.clone()
+        } else {
+            format!("{} ({})", self.subject, self.space)
+        }
     }
 }
 
 impl Display for Outcome {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}: {} of {}: {}", self.action, self.name(), self.holder, self.note)
+        write!(
+            formatter,
+            "{}: {} of {}: {}",
+            self.action,
+            self.name(),
+            self.holder,
+            self.note
+        )
     }
 }
 
 /// Prints the outcomes, and says whether one is a fault.
 pub fn report(output: Output, outcomes: &[Outcome], is_dry_run: bool) -> Result<Verdict> {
-    output.print(&outcomes, |outcomes| text(outcomes.iter(), is_dry_run).unwrap_or("Nothing to do.".into()))?;
+    output.print(&outcomes, |outcomes| {
+        text(outcomes.iter(), is_dry_run).unwrap_or("Nothing to do.".into())
+    })?;
     Ok(verdict(outcomes))
 }
 
 pub fn verdict(outcomes: &[Outcome]) -> Verdict {
-    if outcomes.iter().any(|outcome| outcome.action.is_fault()) { Verdict::Faults } else { Verdict::Fine }
+    if outcomes.iter().any(|outcome| outcome.action.is_fault()) {
+        Verdict::Faults
+    } else {
+        Verdict::Fine
+    }
 }
 
 /// A table, unless there are no outcomes.
 pub fn text<'a>(outcomes: impl Iterator<Item = &'a Outcome>, is_dry_run: bool) -> Option<String> {
     let row = |outcome: &Outcome| {
-        let suffix = if is_dry_run && outcome.action.is_change() { " (dry run)" } else { "" };
-        [outcome.name(), outcome.holder.clone(), format!("{}{suffix}", outcome.action), outcome.note.clone()]
+        let suffix = if is_dry_run && outcome.action.is_change() {
+            " (dry run)"
+        } else {
+            ""
+        };
+        [
+            outcome.name(),
+            outcome.holder.clone(),
+            format!("{}{suffix}", outcome.action),
+            outcome.note.clone(),
+        ]
     };
     let rows: Vec<_> = outcomes.map(row).collect();
     (!rows.is_empty()).then(|| table(["SUBJECT", "HOLDER", "ACTION", "NOTE"], rows))

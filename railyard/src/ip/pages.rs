@@ -28,7 +28,9 @@ pub async fn list<T: DeserializeOwned, Kept: IntoIterator>(
     let progress = progress(format!("reading {plural}"), None);
     let (mut parameters, mut kept) = (selection.limit(PAGE), Vec::new());
     loop {
-        let page = client.request::<Page<T>>(Request::new(path).list(&parameters)?).await;
+        let page = client
+            .request::<Page<T>>(Request::new(path).list(&parameters)?)
+            .await;
         let Page { metadata, items } = page.with_context(|| format!("cannot list {plural}"))?;
         progress.inc(items.len() as u64);
         kept.extend(items.into_iter().flat_map(&mut keep));
@@ -41,7 +43,10 @@ pub async fn list<T: DeserializeOwned, Kept: IntoIterator>(
 
 /// Whether the cluster has the custom resources of an API group.
 pub async fn is_served(client: &Client, group: &str) -> Result<bool> {
-    let served = client.list_api_groups().await.context("cannot ask the API server what it serves")?;
+    let served = client
+        .list_api_groups()
+        .await
+        .context("cannot ask the API server what it serves")?;
     Ok(served.groups.iter().any(|served| served.name == group))
 }
 
@@ -51,6 +56,9 @@ pub fn progress(work: String, total: Option<u64>) -> ProgressBar {
         Some(total) => (ProgressBar::new(total), "{msg} {wide_bar} {pos}/{len}"),
         None => (ProgressBar::new_spinner(), "{spinner} {msg}: {pos}"),
     };
-    let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
-    bar.with_style(style).with_message(work).with_finish(ProgressFinish::AndClear)
+    let style =
+        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    bar.with_style(style)
+        .with_message(work)
+        .with_finish(ProgressFinish::AndClear)
 }

@@ -39,12 +39,16 @@ struct PodStatus {
 impl PodObject {
     /// The runtime knows a static pod by its manifest's hash, not by the UID of its mirror.
     pub fn mirrored_uid(&self) -> Option<&String> {
-        self.metadata.annotations.as_ref()?.get("kubernetes.io/config.mirror")
+        self.metadata
+            .annotations
+            .as_ref()?
+            .get("kubernetes.io/config.mirror")
     }
 
     /// Whether it has a node and has not ended.
     pub fn may_have_a_sandbox(&self) -> bool {
-        !self.spec.node_name.is_empty() && !["Succeeded", "Failed"].contains(&self.status.phase.as_str())
+        !self.spec.node_name.is_empty()
+            && !["Succeeded", "Failed"].contains(&self.status.phase.as_str())
     }
 }
 
@@ -55,13 +59,21 @@ pub fn pod_of(tenant: &Tenant) -> Option<&cni::Pod> {
 
 /// This very pod, and not a successor of its name; any of its name if the runtime gave no UID.
 pub async fn pod(client: &Client, pod: &cni::Pod) -> Result<Option<PodObject>> {
-    let pods = Request::new(format!("/api/v1/namespaces/{}/pods", path_segment(&pod.namespace)));
-    let found = match client.request::<PodObject>(pods.get(&path_segment(&pod.name), &GetParams::default())?).await {
+    let pods = Request::new(format!(
+        "/api/v1/namespaces/{}/pods",
+        path_segment(&pod.namespace)
+    ));
+    let found = match client
+        .request::<PodObject>(pods.get(&path_segment(&pod.name), &GetParams::default())?)
+        .await
+    {
         // A proxy's bare 404 has no reason, and says nothing about a pod.
         Err(kube::Error::Api(status)) if status.reason == "NotFound" => return Ok(None),
         found => found.with_context(|| format!("cannot look up pod {pod}"))?,
     };
-    let is_same = pod.uid.is_none() || pod.uid == found.metadata.uid || pod.uid.as_ref() == found.mirrored_uid();
+    let is_same = pod.uid.is_none()
+        || pod.uid == found.metadata.uid
+        || pod.uid.as_ref() == found.mirrored_uid();
     Ok(is_same.then_some(found))
 }
 
@@ -87,8 +99,13 @@ pub struct Machine {
 
 impl Machine {
     pub fn of(node: Node) -> Self {
-        let (status, taints) = (node.status.unwrap_or_default(), node.spec.and_then(|spec| spec.taints));
-        let (info, known) = (status.node_info.unwrap_or_default(), |id: String| Some(id).filter(|id| !id.is_empty()));
+        let (status, taints) = (
+            node.status.unwrap_or_default(),
+            node.spec.and_then(|spec| spec.taints),
+        );
+        let (info, known) = (status.node_info.unwrap_or_default(), |id: String| {
+            Some(id).filter(|id| !id.is_empty())
+        });
         Self {
             identity: Identity {
                 name: node.metadata.name.unwrap_or_default(),
@@ -96,8 +113,15 @@ impl Machine {
                 product_uuid: known(info.system_uuid.to_lowercase()),
                 boot_id: info.boot_id,
             },
-            is_ready: status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "True"),
-            is_out_of_service: taints.iter().flatten().any(|taint| taint.key == OUT_OF_SERVICE),
+            is_ready: status
+                .conditions
+                .iter()
+                .flatten()
+                .any(|it| it.type_ == "Ready" && it.status == "True"),
+            is_out_of_service: taints
+                .iter()
+                .flatten()
+                .any(|taint| taint.key == OUT_OF_SERVICE),
         }
     }
 }
@@ -119,13 +143,26 @@ impl Standing {
             _ if entry.node().is_none() => Self::InService,
             None => Self::Deleted,
             Some(node) if node.is_out_of_service => Self::OutOfService,
-            Some(node) if entry.stored.lease.tenant().is_some_and(|it| !node.identity.owns(it)) => Self::Replaced,
+            Some(node)
+                if entry
+                    .stored
+                    .lease
+                    .tenant()
+                    .is_some_and(|it| !node.identity.owns(it)) =>
+            {
+                Self::Replaced
+            }
             Some(_) => Self::InService,
         }
     }
 
     pub fn of_each(entries: Vec<Entry>, nodes: &HashMap<String, Machine>) -> Vec<(Entry, Self)> {
-        let standing = |entry: &Entry| Self::of(entry, entry.node().and_then(|name| nodes.get(name)));
-        entries.into_iter().map(|entry| (standing(&entry), entry)).map(|(standing, entry)| (entry, standing)).collect()
+        let standing =
+            |entry: &Entry| Self::of(entry, entry.node().and_then(|name| nodes.get(name)));
+        entries
+            .into_iter()
+            .map(|entry| (standing(&entry), entry))
+            .map(|(standing, entry)| (entry, standing))
+            .collect()
     }
 }

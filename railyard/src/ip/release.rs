@@ -51,14 +51,23 @@ impl Command {
         let entries = self.entries(ledger).await?;
         let is_dry_run = self.dry_run || !self.yes;
         let mut outcomes = Vec::new();
-        for entry in progress("releasing".into(), Some(entries.len() as u64)).wrap_iter(entries.iter()) {
+        for entry in
+            progress("releasing".into(), Some(entries.len() as u64)).wrap_iter(entries.iter())
+        {
             let (lease, revision) = (&entry.stored.lease, &entry.stored.revision);
             let (mut action, mut note) = rule(ledger, entry).await?;
             if action == Action::Freed
                 && !is_dry_run
-                && ledger.session(&deadline()).delete(&lease.slot, revision).await? == Deletion::Changed
+                && ledger
+                    .session(&deadline())
+                    .delete(&lease.slot, revision)
+                    .await?
+                    == Deletion::Changed
             {
-                (action, note) = (Action::Kept, "its Lease changed meanwhile: look again".into());
+                (action, note) = (
+                    Action::Kept,
+                    "its Lease changed meanwhile: look again".into(),
+                );
             }
             outcomes.push(Outcome::of(lease, action, note));
         }
@@ -72,9 +81,18 @@ impl Command {
 
     async fn entries(&self, ledger: &Ledger) -> Result<Vec<Entry>> {
         let Some(address) = self.address else {
-            return ledger.list(&Query::Node(self.node.clone().unwrap_or_default())).await;
+            return ledger
+                .list(&Query::Node(self.node.clone().unwrap_or_default()))
+                .await;
         };
-        Ok(Vec::from_iter(ledger.get(&Slot::new(self.space.as_deref().unwrap_or_default(), address)).await?))
+        Ok(Vec::from_iter(
+            ledger
+                .get(&Slot::new(
+                    self.space.as_deref().unwrap_or_default(),
+                    address,
+                ))
+                .await?,
+        ))
     }
 }
 
@@ -84,18 +102,29 @@ async fn rule(ledger: &Ledger, entry: &Entry) -> Result<Ruling> {
             Some(ruling) => ruling,
             None => rule_by_pod(ledger, tenant).await?,
         },
-        (_, Some(pf)) if is_ready(ledger, &pf.node).await? => (Action::Kept, "alive: its node is Ready".into()),
+        (_, Some(pf)) if is_ready(ledger, &pf.node).await? => {
+            (Action::Kept, "alive: its node is Ready".into())
+        }
         (_, Some(_)) => (Action::Freed, "its node is not Ready".into()),
-        (Holder::Excluded { .. }, None) => (Action::Kept, "an exclusion: use `railyard ip unexclude`".into()),
+        (Holder::Excluded { .. }, None) => (
+            Action::Kept,
+            "an exclusion: use `railyard ip unexclude`".into(),
+        ),
         (Holder::Unknown(_), None) => (Action::Freed, "nothing is known of its holder".into()),
     })
 }
 
 /// Only a sandbox of this very boot can be seen from here.
 fn rule_by_sandbox(tenant: &Tenant) -> Option<Ruling> {
-    let sandbox = tenant.sandbox.as_ref().filter(|sandbox| sandbox::boot_id().is_ok_and(|id| id == sandbox.boot_id))?;
+    let sandbox = tenant
+        .sandbox
+        .as_ref()
+        .filter(|sandbox| sandbox::boot_id().is_ok_and(|id| id == sandbox.boot_id))?;
     match Observer::new().ok()?.liveness(sandbox) {
-        Liveness::Alive(_) => Some((Action::Kept, "alive: its sandbox exists on this machine".into())),
+        Liveness::Alive(_) => Some((
+            Action::Kept,
+            "alive: its sandbox exists on this machine".into(),
+        )),
         Liveness::Gone => Some((Action::Freed, "its sandbox is gone".into())),
         Liveness::Unknown(reason) => Some((Action::Kept, reason)),
     }
@@ -103,7 +132,9 @@ fn rule_by_sandbox(tenant: &Tenant) -> Option<Ruling> {
 
 async fn rule_by_pod(ledger: &Ledger, tenant: &Tenant) -> Result<Ruling> {
     let pod = match presence::pod_of(tenant) {
-        Some(pod) => presence::pod(&ledger.client, pod).await?.filter(presence::PodObject::may_have_a_sandbox),
+        Some(pod) => presence::pod(&ledger.client, pod)
+            .await?
+            .filter(presence::PodObject::may_have_a_sandbox),
         None => None,
     };
     let Some(pod) = pod else {
@@ -112,7 +143,9 @@ async fn rule_by_pod(ledger: &Ledger, tenant: &Tenant) -> Result<Ruling> {
         return Ok(match machine(ledger, node).await? {
             Some(machine) if machine.is_ready && can_sweep(&machine, tenant) => (
                 Action::Kept,
-                format!("node {node} is Ready, and may still have its sandbox: run `railyard sweep` there"),
+                format!(
+                    "node {node} is Ready, and may still have its sandbox: run `railyard sweep` there"
+                ),
             ),
             _ if presence::pod_of(tenant).is_none() => (Action::Freed, "it names no pod".into()),
             _ => (Action::Freed, "its pod has ended".into()),
@@ -120,9 +153,15 @@ async fn rule_by_pod(ledger: &Ledger, tenant: &Tenant) -> Result<Ruling> {
     };
     let node = &pod.spec.node_name;
     Ok(if is_ready(ledger, node).await? {
-        (Action::Kept, format!("alive: its pod runs on node {node}, which is Ready; delete the pod instead"))
+        (
+            Action::Kept,
+            format!("alive: its pod runs on node {node}, which is Ready; delete the pod instead"),
+        )
     } else {
-        (Action::Freed, format!("its pod exists, and node {node} is not Ready: be sure that it is off"))
+        (
+            Action::Freed,
+            format!("its pod exists, and node {node} is not Ready: be sure that it is off"),
+        )
     })
 }
 
@@ -133,7 +172,9 @@ fn can_sweep(Machine { identity, .. }: &Machine, tenant: &Tenant) -> bool {
 }
 
 async fn is_ready(ledger: &Ledger, node: &str) -> Result<bool> {
-    Ok(machine(ledger, node).await?.is_some_and(|machine| machine.is_ready))
+    Ok(machine(ledger, node)
+        .await?
+        .is_some_and(|machine| machine.is_ready))
 }
 
 async fn machine(ledger: &Ledger, node: &str) -> Result<Option<Machine>> {

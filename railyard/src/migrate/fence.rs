@@ -7,7 +7,9 @@ use std::fmt::{self, Display};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams};
+use kube::api::{
+    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams,
+};
 use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -35,7 +37,11 @@ pub enum Side {
 
 impl Side {
     pub fn other(self) -> Self {
-        if self == Self::Railyard { Self::Whereabouts } else { Self::Railyard }
+        if self == Self::Railyard {
+            Self::Whereabouts
+        } else {
+            Self::Railyard
+        }
     }
 }
 
@@ -58,7 +64,9 @@ impl Display for State {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match (self.allocator, self.is_paused) {
             (Side::Whereabouts, false) => "whereabouts allocates, and Railyard's ADDs are held",
-            (Side::Whereabouts, true) => "all ADDs are held until `railyard migrate import` has ended",
+            (Side::Whereabouts, true) => {
+                "all ADDs are held until `railyard migrate import` has ended"
+            }
             (Side::Railyard, false) => "Railyard allocates, and whereabouts' ADDs are held",
             (Side::Railyard, true) => "all ADDs are held until `railyard migrate export` has ended",
         })
@@ -66,19 +74,30 @@ impl Display for State {
 }
 
 fn api(client: &Client, kind: &str) -> Api<DynamicObject> {
-    Api::all_with(client.clone(), &ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, "v1", kind)))
+    Api::all_with(
+        client.clone(),
+        &ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, "v1", kind)),
+    )
 }
 
 /// None if no migration has begun.
 pub async fn state(client: &Client) -> Result<Option<State>> {
     let policy = api(client, "ValidatingAdmissionPolicy").get_opt(NAME).await;
-    policy.with_context(|| format!("cannot read the admission policy {NAME}"))?.as_ref().map(state_in).transpose()
+    policy
+        .with_context(|| format!("cannot read the admission policy {NAME}"))?
+        .as_ref()
+        .map(state_in)
+        .transpose()
 }
 
 fn state_in(policy: &DynamicObject) -> Result<State> {
     let text = |key| policy.annotations().get(key).map(String::as_str);
-    let state = text(STATE).filter(|_| text(FORMAT) == Some("1")).and_then(|json| serde_json::from_str(json).ok());
-    state.with_context(|| format!("the admission policy {NAME} is of another release of Railyard: use that one"))
+    let state = text(STATE)
+        .filter(|_| text(FORMAT) == Some("1"))
+        .and_then(|json| serde_json::from_str(json).ok());
+    state.with_context(|| {
+        format!("the admission policy {NAME} is of another release of Railyard: use that one")
+    })
 }
 
 pub struct Fence<'a>(&'a Ledger);
@@ -98,9 +117,13 @@ impl<'a> Fence<'a> {
         let enforced = self.enforce(state).await;
         if enforced.is_err() && is_first {
             // Left in place, it would tell `railyard install` that a hold is in force.
-            let removed = api(&self.0.client, "ValidatingAdmissionPolicy").delete(NAME, &DeleteParams::default()).await;
+            let removed = api(&self.0.client, "ValidatingAdmissionPolicy")
+                .delete(NAME, &DeleteParams::default())
+                .await;
             if let Err(error) = removed {
-                log::warn!("nothing is held: if the admission policy {NAME} exists, delete it ({error})");
+                log::warn!(
+                    "nothing is held: if the admission policy {NAME} exists, delete it ({error})"
+                );
             }
         }
         enforced?;
@@ -119,7 +142,13 @@ impl<'a> Fence<'a> {
         // The policy carries the state, so it comes last.
         for object in [binding, policy(state, self.0.namespace())] {
             let api = api(&self.0.client, object["kind"].as_str().unwrap_or_default());
-            let applied = api.patch(NAME, &PatchParams::apply(MANAGER).force(), &Patch::Apply(&object)).await;
+            let applied = api
+                .patch(
+                    NAME,
+                    &PatchParams::apply(MANAGER).force(),
+                    &Patch::Apply(&object),
+                )
+                .await;
             applied.context("cannot write an admission policy: that needs Kubernetes 1.30, and an administrator")?;
         }
         let enforced = async {
@@ -139,24 +168,46 @@ impl<'a> Fence<'a> {
     async fn is_refused(&self, side: Side) -> Result<bool> {
         let (client, namespace) = (&self.0.client, self.0.namespace());
         let (resource, spec) = match side {
-            Side::Railyard => (ApiResource::erase::<addresses::store::object::Object>(&()), json!({})),
-            Side::Whereabouts => {
-                (whereabouts::resource(Kind::Reservation), json!({"podref": "railyard/probe", "containerid": "probe"}))
-            }
+            Side::Railyard => (
+                ApiResource::erase::<addresses::store::object::Object>(&()),
+                json!({}),
+            ),
+            Side::Whereabouts => (
+                whereabouts::resource(Kind::Reservation),
+                json!({"podref": "railyard/probe", "containerid": "probe"}),
+            ),
         };
         let mut probe = DynamicObject::new("railyard-probe", &resource).data(json!({"spec": spec}));
-        probe.annotations_mut().insert(SANDBOX.into(), String::new());
+        probe
+            .annotations_mut()
+            .insert(SANDBOX.into(), String::new());
         let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
-        match api.create(&PostParams { dry_run: true, field_manager: None }, &probe).await {
-            Err(kube::Error::Api(status)) if status.is_forbidden() && status.message.contains(NAME) => Ok(true),
-            tried => tried.map(|_| false).with_context(|| format!("cannot try a write in namespace {namespace}")),
+        match api
+            .create(
+                &PostParams {
+                    dry_run: true,
+                    field_manager: None,
+                },
+                &probe,
+            )
+            .await
+        {
+            Err(kube::Error::Api(status))
+                if status.is_forbidden() && status.message.contains(NAME) =>
+            {
+                Ok(true)
+            }
+            tried => tried
+                .map(|_| false)
+                .with_context(|| format!("cannot try a write in namespace {namespace}")),
         }
     }
 }
 
 fn policy(state: State, namespace: &str) -> Value {
-    let is_railyards_add =
-        format!("request.resource.resource == 'leases' && '{SANDBOX}' in object.metadata.?annotations.orValue({{}})");
+    let is_railyards_add = format!(
+        "request.resource.resource == 'leases' && '{SANDBOX}' in object.metadata.?annotations.orValue({{}})"
+    );
     // Whereabouts takes a failed write of a pool for success if it can then create the reservation: refuse both.
     let is_whereabouts_add = format!(
         "request.resource.resource != 'leases' && request.options.?fieldManager.orValue('') != '{MANAGER}' && \
@@ -166,12 +217,19 @@ fn policy(state: State, namespace: &str) -> Value {
     let refuse = |condition: String, message: String| json!({"expression": format!("!({condition})"), "message": message, "reason": "Forbidden"});
     let mut validations = vec![match state.allows(Side::Railyard) {
         true => refuse(
-            format!("{is_railyards_add} && request.namespace != {}", json!(namespace)),
-            format!("Railyard's Leases belong in namespace {namespace}: use the kubeconfig of `railyard install`"),
+            format!(
+                "{is_railyards_add} && request.namespace != {}",
+                json!(namespace)
+            ),
+            format!(
+                "Railyard's Leases belong in namespace {namespace}: use the kubeconfig of `railyard install`"
+            ),
         ),
         false => refuse(is_railyards_add, state.to_string()),
     }];
-    validations.extend((!state.allows(Side::Whereabouts)).then(|| refuse(is_whereabouts_add, state.to_string())));
+    validations.extend(
+        (!state.allows(Side::Whereabouts)).then(|| refuse(is_whereabouts_add, state.to_string())),
+    );
     let rule = |group: &str, resource: &str, operations: &[&str]| json!({"apiGroups": [group], "apiVersions": ["*"], "resources": [resource], "operations": operations});
     json!({
         "apiVersion": format!("{GROUP}/v1"),
@@ -201,10 +259,24 @@ mod tests {
     fn the_released_format_is_read_and_a_later_one_is_refused() {
         let read = |format: &str| {
             let state = r#"{"allocator":"whereabouts","isPaused":true}"#;
-            let annotations = json!({"railyard.cni/format": format, "railyard.cni/migration": state});
-            state_in(&serde_json::from_value(json!({"metadata": {"annotations": annotations}})).unwrap())
+            let annotations =
+                json!({"railyard.cni/format": format, "railyard.cni/migration": state});
+            state_in(
+                &serde_json::from_value(json!({"metadata": {"annotations": annotations}})).unwrap(),
+            )
         };
-        assert_eq!(read("1").unwrap(), State { allocator: Side::Whereabouts, is_paused: true });
-        assert!(read("2").unwrap_err().to_string().contains("another release"));
+        assert_eq!(
+            read("1").unwrap(),
+            State {
+                allocator: Side::Whereabouts,
+                is_paused: true
+            }
+        );
+        assert!(
+            read("2")
+                .unwrap_err()
+                .to_string()
+                .contains("another release")
+        );
     }
 }

@@ -41,7 +41,10 @@ struct Claims<'a> {
 
 impl Claims<'_> {
     fn podrefs(&self) -> impl Iterator<Item = &String> {
-        self.entries.iter().chain(&self.reservations).map(|allocation| &allocation.podref)
+        self.entries
+            .iter()
+            .chain(&self.reservations)
+            .map(|allocation| &allocation.podref)
     }
 }
 
@@ -50,11 +53,16 @@ pub fn plan(survey: &Survey, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
     let (mut claims, mut steps) = gather(survey);
     for network in &survey.networks {
         let outcome = |why| Outcome::new(&network.definition, &network.name, Action::Kept, why);
-        steps.extend(network.foreign_kubeconfig.as_ref().map(|why| Step { outcome: outcome(why), write: None }));
+        steps.extend(network.foreign_kubeconfig.as_ref().map(|why| Step {
+            outcome: outcome(why),
+            write: None,
+        }));
     }
     if is_repeat {
         // A pod that is ending may have had its DEL, and still report the address.
-        claims.values_mut().for_each(|claims| claims.reporters.retain(|live| !live.is_ending));
+        claims
+            .values_mut()
+            .for_each(|claims| claims.reporters.retain(|live| !live.is_ending));
         claims.retain(|_, claims| !claims.reporters.is_empty());
     }
     for (slot, claims) in &claims {
@@ -65,20 +73,29 @@ pub fn plan(survey: &Survey, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
             (several, existing) => Some(duplicate(slot, several, existing, is_repeat)),
         });
     }
-    let is_used = |slot| claims.get(slot).is_some_and(|claims| !users(survey, claims, is_repeat).is_empty());
+    let is_used = |slot| {
+        claims
+            .get(slot)
+            .is_some_and(|claims| !users(survey, claims, is_repeat).is_empty())
+    };
     for Stored { lease, revision } in survey.leases.values().filter(|_| frees_stale) {
         let is_stale = match &lease.holder {
             Holder::Excluded { reason } => reason.starts_with(STALE),
             Holder::Tenant(tenant) => {
                 // A pod that was restarted during the switch is imported with its predecessor's entry too.
-                let has_another = |live: &LivePod| live.reported.is_some() && live.report_of(&lease.slot).is_none();
+                let has_another = |live: &LivePod| {
+                    live.reported.is_some() && live.report_of(&lease.slot).is_none()
+                };
                 tenant.sandbox.is_none() && survey.pod_of(tenant).is_none_or(has_another)
             }
             Holder::Unknown(_) => false,
         };
         if is_stale && !is_used(&lease.slot) {
             let write = Some(Write::Delete(lease.slot.clone(), revision.clone()));
-            steps.push(Step { outcome: Outcome::of(lease, Action::Freed, "no pod has it"), write });
+            steps.push(Step {
+                outcome: Outcome::of(lease, Action::Freed, "no pod has it"),
+                write,
+            });
         }
     }
     steps
@@ -88,8 +105,16 @@ pub fn plan(survey: &Survey, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
 fn gather(survey: &Survey) -> (BTreeMap<Slot, Claims<'_>>, Vec<Step>) {
     let (mut claims, mut unreadable) = (BTreeMap::<Slot, Claims>::new(), Vec::new());
     let mut note = |name: String, Allocation { podref, .. }: &Allocation| {
-        let outcome = Outcome::new(name, podref, Action::Kept, "not imported: it stands for no address of a range");
-        unreadable.push(Step { outcome, write: None });
+        let outcome = Outcome::new(
+            name,
+            podref,
+            Action::Kept,
+            "not imported: it stands for no address of a range",
+        );
+        unreadable.push(Step {
+            outcome,
+            write: None,
+        });
     };
     for pool in &survey.pools {
         for (offset, allocation) in &pool.spec.allocations {
@@ -101,13 +126,21 @@ fn gather(survey: &Survey) -> (BTreeMap<Slot, Claims<'_>>, Vec<Step>) {
     }
     for reservation in &survey.reservations {
         match survey.slot_of(reservation) {
-            Some(slot) => claims.entry(slot).or_default().reservations.push(&reservation.spec),
+            Some(slot) => claims
+                .entry(slot)
+                .or_default()
+                .reservations
+                .push(&reservation.spec),
             None => note(reservation.name().into(), &reservation.spec),
         }
     }
     for live in survey.pods.values() {
         for reported in live.reported.iter().flatten() {
-            claims.entry(reported.slot.clone()).or_default().reporters.push(live);
+            claims
+                .entry(reported.slot.clone())
+                .or_default()
+                .reporters
+                .push(live);
         }
     }
     (claims, unreadable)
@@ -117,55 +150,117 @@ fn gather(survey: &Survey) -> (BTreeMap<Slot, Claims<'_>>, Vec<Step>) {
 fn users<'a>(survey: &'a Survey, claims: &Claims<'a>, is_repeat: bool) -> Vec<&'a LivePod> {
     let mut users = claims.reporters.clone();
     if !is_repeat {
-        let entered = claims.entries.iter().filter_map(|entry| survey.pods.get(&entry.podref));
+        let entered = claims
+            .entries
+            .iter()
+            .filter_map(|entry| survey.pods.get(&entry.podref));
         users.extend(entered.filter(|live| live.reported.is_none()));
     }
     users.sort_by_key(|live| live.pod.to_string());
     users.dedup_by_key(|live| &live.pod);
-    if users.is_empty() { Vec::from_iter(claims.podrefs().find_map(|podref| survey.pods.get(podref))) } else { users }
+    if users.is_empty() {
+        Vec::from_iter(claims.podrefs().find_map(|podref| survey.pods.get(podref)))
+    } else {
+        users
+    }
 }
 
 fn stale(slot: &Slot, claims: &Claims, existing: Option<&Stored>) -> Option<Step> {
-    let reason = format!("{STALE}{}", claims.podrefs().next().filter(|_| existing.is_none())?);
+    let reason = format!(
+        "{STALE}{}",
+        claims.podrefs().next().filter(|_| existing.is_none())?
+    );
     let lease = Lease::new(slot.clone(), Holder::Excluded { reason });
     let outcome = Outcome::of(&lease, Action::Excluded, "stale: --free-stale frees it");
-    Some(Step { outcome, write: Some(Write::Create(lease)) })
+    Some(Step {
+        outcome,
+        write: Some(Write::Create(lease)),
+    })
 }
 
 /// As an exclusion, so that the first pod's DEL does not hand the address to a third.
 fn duplicate(slot: &Slot, users: &[&LivePod], existing: Option<&Stored>, is_repeat: bool) -> Step {
     let names: Vec<String> = users.iter().map(|live| live.pod.to_string()).collect();
-    let lease = Lease::new(slot.clone(), Holder::Excluded { reason: format!("in use by {}", names.join(" and ")) });
-    let outcome = Outcome::of(&lease, Action::Conflict, "replace these pods, then run `railyard ip unexclude`");
+    let lease = Lease::new(
+        slot.clone(),
+        Holder::Excluded {
+            reason: format!("in use by {}", names.join(" and ")),
+        },
+    );
+    let outcome = Outcome::of(
+        &lease,
+        Action::Conflict,
+        "replace these pods, then run `railyard ip unexclude`",
+    );
     let write = match existing {
         None => Some(Write::Create(lease)),
         // Railyard gave this Lease out itself, and a pod's status may be out of date or written by its author.
         Some(stored) if is_repeat => {
-            let note = format!("{} report it: replace any that does not hold it", names.join(" and "));
-            return Step { outcome: Outcome::of(&stored.lease, Action::Conflict, note), write: None };
+            let note = format!(
+                "{} report it: replace any that does not hold it",
+                names.join(" and ")
+            );
+            return Step {
+                outcome: Outcome::of(&stored.lease, Action::Conflict, note),
+                write: None,
+            };
         }
-        Some(stored) => stored.lease.tenant().map(|_| Write::Replace(lease, stored.revision.clone())),
+        Some(stored) => stored
+            .lease
+            .tenant()
+            .map(|_| Write::Replace(lease, stored.revision.clone())),
     };
     Step { outcome, write }
 }
 
-fn used(survey: &Survey, slot: &Slot, claims: &Claims, user: &LivePod, old: Option<&Stored>, is_repeat: bool) -> Step {
+fn used(
+    survey: &Survey,
+    slot: &Slot,
+    claims: &Claims,
+    user: &LivePod,
+    old: Option<&Stored>,
+    is_repeat: bool,
+) -> Step {
     let (tenant, notes) = tenant(survey, slot, claims, user);
     let lease = Lease::of(slot, &tenant);
-    let step = |action, note: String, write| Step { outcome: Outcome::of(&lease, action, note), write };
-    let Some(Stored { lease: old, revision }) = old else {
-        return step(Action::Imported, notes.join("; "), Some(Write::Create(lease.clone())));
+    let step = |action, note: String, write| Step {
+        outcome: Outcome::of(&lease, action, note),
+        write,
+    };
+    let Some(Stored {
+        lease: old,
+        revision,
+    }) = old
+    else {
+        return step(
+            Action::Imported,
+            notes.join("; "),
+            Some(Write::Create(lease.clone())),
+        );
     };
     let holder = old.tenant().map(|holder| (holder, survey.pod_of(holder)));
     match holder {
-        Some((holder, Some(live))) if live.pod == user.pod && (is_repeat || holder.owner == tenant.owner) => {
+        Some((holder, Some(live)))
+            if live.pod == user.pod && (is_repeat || holder.owner == tenant.owner) =>
+        {
             step(Action::Unchanged, String::new(), None)
         }
         // It is left from an earlier time with Railyard, and its holder no longer has the address.
-        Some((_, live)) if !is_repeat && live.is_none_or(|live| live.pod == user.pod || live.reported.is_some()) => {
-            step(Action::Imported, notes.join("; "), Some(Write::Replace(lease.clone(), revision.clone())))
+        Some((_, live))
+            if !is_repeat
+                && live.is_none_or(|live| live.pod == user.pod || live.reported.is_some()) =>
+        {
+            step(
+                Action::Imported,
+                notes.join("; "),
+                Some(Write::Replace(lease.clone(), revision.clone())),
+            )
         }
-        _ => step(Action::Conflict, format!("it is held by {}: replace this pod", old.holder), None),
+        _ => step(
+            Action::Conflict,
+            format!("it is held by {}: replace this pod", old.holder),
+            None,
+        ),
     }
 }
 
@@ -173,55 +268,108 @@ fn used(survey: &Survey, slot: &Slot, claims: &Claims, user: &LivePod, old: Opti
 fn tenant(survey: &Survey, slot: &Slot, claims: &Claims, user: &LivePod) -> (Tenant, Vec<String>) {
     let podref = user.pod.to_string();
     let entry = claims.entries.iter().find(|entry| entry.podref == podref);
-    let reservation = claims.reservations.iter().find(|reservation| reservation.podref == podref);
+    let reservation = claims
+        .reservations
+        .iter()
+        .find(|reservation| reservation.podref == podref);
     let reported = user.report_of(slot);
-    let ifnames = entry.into_iter().chain(reservation).map(|own| &own.ifname).chain(reported.map(|own| &own.ifname));
+    let ifnames = entry
+        .into_iter()
+        .chain(reservation)
+        .map(|own| &own.ifname)
+        .chain(reported.map(|own| &own.ifname));
     let ifname = ifnames.into_iter().find_map(|ifname| ifname.parse().ok());
     let container_id = entry.and_then(|entry| entry.id.parse().ok());
-    let network = reported.map(|reported| reported.network.as_str()).or_else(|| network_of(survey, slot, user));
+    let network = reported
+        .map(|reported| reported.network.as_str())
+        .or_else(|| network_of(survey, slot, user));
     let network = network.and_then(|name| name.parse().ok());
 
     let others: BTreeSet<&String> = claims.podrefs().filter(|other| **other != podref).collect();
-    let mut notes: Vec<String> = others.iter().map(|other| format!("whereabouts also names {other}")).collect();
+    let mut notes: Vec<String> = others
+        .iter()
+        .map(|other| format!("whereabouts also names {other}"))
+        .collect();
     let is_unknown = container_id.is_none() || ifname.is_none() || network.is_none();
     let remarks = [
         (entry.is_none(), "in no pool"),
-        (reservation.is_none() && !survey.reservations.is_empty(), "no reservation"),
+        (
+            reservation.is_none() && !survey.reservations.is_empty(),
+            "no reservation",
+        ),
         (reported.is_none(), "not in the pod's network status"),
-        (is_unknown, "its DEL cannot find it, so its node's agent will free it"),
+        (
+            is_unknown,
+            "its DEL cannot find it, so its node's agent will free it",
+        ),
     ];
-    notes.extend(remarks.into_iter().filter(|(applies, _)| *applies).map(|(_, remark)| remark.into()));
+    notes.extend(
+        remarks
+            .into_iter()
+            .filter(|(applies, _)| *applies)
+            .map(|(_, remark)| remark.into()),
+    );
     let owner = Owner {
         container_id: container_id.unwrap_or_else(unknown),
         ifname: ifname.unwrap_or_else(unknown),
         network: network.unwrap_or_else(unknown),
     };
     let (pod, node) = (Some(user.pod.clone()), user.node.clone());
-    (Tenant { owner, pod, node, machine_id: None, product_uuid: None, sandbox: None }, notes)
+    (
+        Tenant {
+            owner,
+            pod,
+            node,
+            machine_id: None,
+            product_uuid: None,
+            sandbox: None,
+        },
+        notes,
+    )
 }
 
-#[expect(clippy::unwrap_used, reason = "the constant is a valid name of each kind, as a test shows")]
+#[expect(
+    clippy::unwrap_used,
+    reason = "the constant is a valid name of each kind, as a test shows"
+)]
 fn unknown<Name: std::str::FromStr>() -> Name {
     UNKNOWN.parse().ok().unwrap()
 }
 
 /// The only network that has the address, or the only one of those that the pod asks for.
 fn network_of<'a>(survey: &'a Survey, slot: &Slot, user: &LivePod) -> Option<&'a str> {
-    let words: Vec<&str> = user.request.split(|c: char| !c.is_ascii_alphanumeric() && !"-.".contains(c)).collect();
+    let words: Vec<&str> = user
+        .request
+        .split(|c: char| !c.is_ascii_alphanumeric() && !"-.".contains(c))
+        .collect();
     [false, true].into_iter().find_map(|must_be_asked_for| {
-        let is_asked_for = |definition: &str| definition.rsplit('/').next().is_some_and(|name| words.contains(&name));
-        let having = survey.networks.iter().filter(|network| network.may_give(slot));
-        let having = having.filter(|network| !must_be_asked_for || is_asked_for(&network.definition));
+        let is_asked_for = |definition: &str| {
+            definition
+                .rsplit('/')
+                .next()
+                .is_some_and(|name| words.contains(&name))
+        };
+        let having = survey
+            .networks
+            .iter()
+            .filter(|network| network.may_give(slot));
+        let having =
+            having.filter(|network| !must_be_asked_for || is_asked_for(&network.definition));
         let names: BTreeSet<&str> = having.map(|network| network.name.as_str()).collect();
         names.first().copied().filter(|_| names.len() == 1)
     })
 }
 
 pub async fn apply(ledger: &Ledger, steps: &[Step]) -> Result<()> {
-    let writes: Vec<&Write> = steps.iter().filter_map(|step| step.write.as_ref()).collect();
+    let writes: Vec<&Write> = steps
+        .iter()
+        .filter_map(|step| step.write.as_ref())
+        .collect();
     let progress = progress("writing Leases".into(), Some(writes.len() as u64));
     let writes = stream::iter(progress.wrap_iter(writes.into_iter())).map(Ok);
-    writes.try_for_each_concurrent(WIDTH, |write| write.apply(ledger)).await
+    writes
+        .try_for_each_concurrent(WIDTH, |write| write.apply(ledger))
+        .await
 }
 
 impl Write {
@@ -229,11 +377,24 @@ impl Write {
         let deadline = deadline();
         let session = ledger.session(&deadline);
         let (slot, is_done) = match self {
-            Self::Create(lease) => (&lease.slot, session.create(lease, &mut false).await?.is_some()),
-            Self::Replace(lease, revision) => (&lease.slot, session.replace(lease, revision).await?.is_some()),
-            Self::Delete(slot, revision) => (slot, session.delete(slot, revision).await? != Deletion::Changed),
+            Self::Create(lease) => (
+                &lease.slot,
+                session.create(lease, &mut false).await?.is_some(),
+            ),
+            Self::Replace(lease, revision) => (
+                &lease.slot,
+                session.replace(lease, revision).await?.is_some(),
+            ),
+            Self::Delete(slot, revision) => (
+                slot,
+                session.delete(slot, revision).await? != Deletion::Changed,
+            ),
         };
-        ensure!(is_done, "the Lease {} changed meanwhile, or was made by hand and has no labels", slot.name());
+        ensure!(
+            is_done,
+            "the Lease {} changed meanwhile, or was made by hand and has no labels",
+            slot.name()
+        );
         Ok(())
     }
 }

@@ -59,7 +59,9 @@ Examples:
         options: Options,
     },
     /// Last step back: stop Railyard, write its addresses into whereabouts' objects, and let whereabouts allocate
-    #[command(after_help = "Examples:\n  railyard migrate export --dry-run\n  railyard migrate export")]
+    #[command(
+        after_help = "Examples:\n  railyard migrate export --dry-run\n  railyard migrate export"
+    )]
     Export {
         /// The namespace of whereabouts' objects [default: that of its pools, or kube-system]
         #[arg(long, value_name = "NAME")]
@@ -88,7 +90,8 @@ impl Command {
         let fence = Fence::of(&ledger);
         let state = fence.state().await?;
         ensure!(
-            matches!(self, Self::Status) || pages::is_served(&ledger.client, whereabouts::GROUP).await?,
+            matches!(self, Self::Status)
+                || pages::is_served(&ledger.client, whereabouts::GROUP).await?,
             "this cluster has no resources of {}: apply whereabouts' CRDs, or there is nothing to migrate",
             whereabouts::GROUP
         );
@@ -98,9 +101,14 @@ impl Command {
         match self {
             Self::Status => show(output, state, false),
             Self::Hold { side, options } => {
-                let held = State { allocator: side.other(), is_paused: false };
+                let held = State {
+                    allocator: side.other(),
+                    is_paused: false,
+                };
                 if let Some(state) = state.filter(|state| *state != held) {
-                    bail!("{state}: change that with `railyard migrate import` or `railyard migrate export`");
+                    bail!(
+                        "{state}: change that with `railyard migrate import` or `railyard migrate export`"
+                    );
                 }
                 if state.is_none() && side == Side::Whereabouts {
                     ensure!(
@@ -114,7 +122,10 @@ impl Command {
                 }
                 show(output, Some(held), options.dry_run)
             }
-            Self::Import { free_stale, options } => {
+            Self::Import {
+                free_stale,
+                options,
+            } => {
                 let transfer = async |survey: Survey, is_repeat| {
                     let steps = import::plan(&survey, is_repeat, free_stale);
                     if !options.dry_run {
@@ -122,21 +133,35 @@ impl Command {
                     }
                     Ok(steps.into_iter().map(|step| step.outcome).collect())
                 };
-                report(output, &hand_over(&ledger, state, Side::Railyard, &options, transfer).await?, &options)
+                report(
+                    output,
+                    &hand_over(&ledger, state, Side::Railyard, &options, transfer).await?,
+                    &options,
+                )
             }
-            Self::Export { whereabouts_namespace, options } => {
+            Self::Export {
+                whereabouts_namespace,
+                options,
+            } => {
                 let transfer = async |survey: Survey, is_repeat| {
                     // Once whereabouts has allocated, it is the Leases that are out of date.
                     if is_repeat {
                         return Ok(Vec::new());
                     }
-                    let plan = export::plan(&survey, &survey.whereabouts_namespace(whereabouts_namespace.as_deref())?);
+                    let plan = export::plan(
+                        &survey,
+                        &survey.whereabouts_namespace(whereabouts_namespace.as_deref())?,
+                    );
                     if !options.dry_run {
                         export::apply(&ledger.client, &plan).await?;
                     }
                     Ok(plan.outcomes)
                 };
-                report(output, &hand_over(&ledger, state, Side::Whereabouts, &options, transfer).await?, &options)
+                report(
+                    output,
+                    &hand_over(&ledger, state, Side::Whereabouts, &options, transfer).await?,
+                    &options,
+                )
             }
         }
     }
@@ -168,30 +193,70 @@ async fn hand_over(
     }
     let fence = Fence::of(ledger);
     if !is_repeat {
-        fence.set(State { allocator: heir.other(), is_paused: true }, options.settle).await?;
+        fence
+            .set(
+                State {
+                    allocator: heir.other(),
+                    is_paused: true,
+                },
+                options.settle,
+            )
+            .await?;
     }
     let outcomes = async { transfer(Survey::take(ledger).await?, is_repeat).await };
-    let outcomes =
-        outcomes.await.context("the transfer is unfinished, and ADDs may be held: run this command again")?;
-    fence.set(State { allocator: heir, is_paused: false }, Duration::ZERO).await?;
+    let outcomes = outcomes
+        .await
+        .context("the transfer is unfinished, and ADDs may be held: run this command again")?;
+    fence
+        .set(
+            State {
+                allocator: heir,
+                is_paused: false,
+            },
+            Duration::ZERO,
+        )
+        .await?;
     Ok(outcomes)
 }
 
 fn show(output: Output, state: Option<State>, is_dry_run: bool) -> Result<Verdict> {
     let suffix = if is_dry_run { " (dry run)" } else { "" };
-    output.print(&state, |state| state.map_or("no migration has begun".into(), |state| format!("{state}{suffix}")))?;
+    output.print(&state, |state| {
+        state.map_or("no migration has begun".into(), |state| {
+            format!("{state}{suffix}")
+        })
+    })?;
     Ok(Verdict::Fine)
 }
 
 /// The table has only the addresses of which there is something to say.
 fn report(output: Output, outcomes: &[Outcome], options: &Options) -> Result<Verdict> {
     output.print(&outcomes, |outcomes| {
-        let count = |holds: fn(Action) -> bool| outcomes.iter().filter(|outcome| holds(outcome.action)).count();
+        let count = |holds: fn(Action) -> bool| {
+            outcomes
+                .iter()
+                .filter(|outcome| holds(outcome.action))
+                .count()
+        };
         let (changes, faults) = (count(Action::is_change), count(Action::is_fault));
-        let verb = if options.dry_run { "would be written" } else { "written" };
-        let summary = format!("{} addresses: {changes} {verb}, {faults} need attention", outcomes.len());
-        let notable = outcome::text(outcomes.iter().filter(|outcome| !outcome.note.is_empty()), options.dry_run);
-        notable.into_iter().chain([summary]).collect::<Vec<_>>().join("\n\n")
+        let verb = if options.dry_run {
+            "would be written"
+        } else {
+            "written"
+        };
+        let summary = format!(
+            "{} addresses: {changes} {verb}, {faults} need attention",
+            outcomes.len()
+        );
+        let notable = outcome::text(
+            outcomes.iter().filter(|outcome| !outcome.note.is_empty()),
+            options.dry_run,
+        );
+        notable
+            .into_iter()
+            .chain([summary])
+            .collect::<Vec<_>>()
+            .join("\n\n")
     })?;
     Ok(outcome::verdict(outcomes))
 }
@@ -199,7 +264,8 @@ fn report(output: Output, outcomes: &[Outcome], options: &Options) -> Result<Ver
 /// Fails on a cluster that has whereabouts, unless the API server keeps the two from allocating at once.
 pub async fn ensure_begun(client: &Client) -> Result<()> {
     ensure!(
-        !pages::is_served(client, whereabouts::GROUP).await? || fence::state(client).await?.is_some(),
+        !pages::is_served(client, whereabouts::GROUP).await?
+            || fence::state(client).await?.is_some(),
         "this cluster uses whereabouts, whose addresses would be given out again: run `railyard migrate hold railyard` \
          first, as docs/migration.md says"
     );

@@ -60,62 +60,122 @@ struct Status {
 
 impl Survey {
     pub fn has_whereabouts_addresses(&self) -> bool {
-        !self.reservations.is_empty() || self.pools.iter().any(|pool| !pool.spec.allocations.is_empty())
+        !self.reservations.is_empty()
+            || self
+                .pools
+                .iter()
+                .any(|pool| !pool.spec.allocations.is_empty())
     }
 
     /// Pods come last: one exists before its address does, so no newborn's address looks stale.
     pub async fn take(ledger: &Ledger) -> Result<Self> {
         let client = &ledger.client;
         let networks = networks::list(client).await?;
-        let (pools, reservations) = (all(client, Kind::Pool).await?, all(client, Kind::Reservation).await?);
-        let leases = ledger.list(&Query::All).await?.into_iter().map(|entry| entry.stored);
-        let leases = leases.map(|stored| (stored.lease.slot.clone(), stored)).collect();
-        let pods =
-            pages::list(client, "/api/v1/pods", ListParams::default(), |pod| LivePod::of(pod, &networks)).await?;
+        let (pools, reservations) = (
+            all(client, Kind::Pool).await?,
+            all(client, Kind::Reservation).await?,
+        );
+        let leases = ledger
+            .list(&Query::All)
+            .await?
+            .into_iter()
+            .map(|entry| entry.stored);
+        let leases = leases
+            .map(|stored| (stored.lease.slot.clone(), stored))
+            .collect();
+        let pods = pages::list(client, "/api/v1/pods", ListParams::default(), |pod| {
+            LivePod::of(pod, &networks)
+        })
+        .await?;
         let nodes = pods.iter().map(|live| live.node.clone()).collect();
-        let pods = pods.into_iter().map(|live| (live.pod.to_string(), live)).collect();
-        Ok(Self { networks, pools, reservations, leases, pods, nodes })
+        let pods = pods
+            .into_iter()
+            .map(|live| (live.pod.to_string(), live))
+            .collect();
+        Ok(Self {
+            networks,
+            pools,
+            reservations,
+            leases,
+            pods,
+            nodes,
+        })
     }
 
     /// The tenant's pod, if it lives.
     pub fn pod_of(&self, tenant: &Tenant) -> Option<&LivePod> {
         let pod = tenant.pod.as_ref()?;
-        self.pods.get(&pod.to_string()).filter(|live| [&None, &live.pod.uid, &live.mirrored_uid].contains(&&pod.uid))
+        self.pods
+            .get(&pod.to_string())
+            .filter(|live| [&None, &live.pod.uid, &live.mirrored_uid].contains(&&pod.uid))
     }
 
     /// A pool's address space, which only its name tells. That of a node's slice has the node after it.
     pub fn space_of<'a>(&self, pool: &'a Pool) -> Option<&'a str> {
         let prefix = pool.prefix()?;
-        if self.networks.iter().any(|network| network.addressing.space == prefix) {
+        if self
+            .networks
+            .iter()
+            .any(|network| network.addressing.space == prefix)
+        {
             return Some(prefix);
         }
-        let splits = prefix.match_indices('-').map(|(at, _)| (&prefix[..at], &prefix[at + 1..]));
-        let slice = [("", prefix)].into_iter().chain(splits).find(|(_, node)| self.nodes.contains(*node));
+        let splits = prefix
+            .match_indices('-')
+            .map(|(at, _)| (&prefix[..at], &prefix[at + 1..]));
+        let slice = [("", prefix)]
+            .into_iter()
+            .chain(splits)
+            .find(|(_, node)| self.nodes.contains(*node));
         Some(slice.map_or(prefix, |(space, _)| space))
     }
 
     /// The address of one of a pool's entries.
     pub fn slot_in(&self, pool: &Pool, offset: &str) -> Option<Slot> {
-        Some(Slot::new(self.space_of(pool)?, pool.spec.address_at(offset)?))
+        Some(Slot::new(
+            self.space_of(pool)?,
+            pool.spec.address_at(offset)?,
+        ))
     }
 
     /// The address of a reservation: its name's only reading, or the one that lies in a known range.
     pub fn slot_of(&self, reservation: &Reservation) -> Option<Slot> {
         let is_in_a_range = |slot: &Slot| {
-            let has_it = |pool: &&Pool| pool.spec.subnet().is_some_and(|subnet| subnet.contains(slot.address));
+            let has_it = |pool: &&Pool| {
+                pool.spec
+                    .subnet()
+                    .is_some_and(|subnet| subnet.contains(slot.address))
+            };
             self.networks.iter().any(|network| network.may_give(slot))
-                || self.pools.iter().filter(has_it).any(|pool| self.space_of(pool) == Some(&slot.space))
+                || self
+                    .pools
+                    .iter()
+                    .filter(has_it)
+                    .any(|pool| self.space_of(pool) == Some(&slot.space))
         };
         let mut readings: Vec<Slot> = whereabouts::readings(reservation.name()).collect();
-        if readings.len() == 1 { readings.pop() } else { readings.into_iter().find(is_in_a_range) }
+        if readings.len() == 1 {
+            readings.pop()
+        } else {
+            readings.into_iter().find(is_in_a_range)
+        }
     }
 
     pub fn whereabouts_namespace(&self, chosen: Option<&str>) -> Result<String> {
-        let used: BTreeSet<&str> = self.pools.iter().filter_map(|pool| pool.metadata.namespace.as_deref()).collect();
+        let used: BTreeSet<&str> = self
+            .pools
+            .iter()
+            .filter_map(|pool| pool.metadata.namespace.as_deref())
+            .collect();
         if chosen.is_none() && used.len() > 1 {
-            bail!("there are pools in the namespaces {used:?}: choose one with --whereabouts-namespace");
+            bail!(
+                "there are pools in the namespaces {used:?}: choose one with --whereabouts-namespace"
+            );
         }
-        Ok(chosen.or(used.first().copied()).unwrap_or("kube-system").to_owned())
+        Ok(chosen
+            .or(used.first().copied())
+            .unwrap_or("kube-system")
+            .to_owned())
     }
 }
 
@@ -131,11 +191,20 @@ impl LivePod {
         }
         let mirrored_uid = object.mirrored_uid().cloned();
         let (metadata, node) = (object.metadata, object.spec.node_name);
-        let pod = cni::Pod { namespace: metadata.namespace?, name: metadata.name?, uid: metadata.uid };
+        let pod = cni::Pod {
+            namespace: metadata.namespace?,
+            name: metadata.name?,
+            uid: metadata.uid,
+        };
         let mut annotations = metadata.annotations.unwrap_or_default();
-        let statuses = annotations.get(STATUS).and_then(|json| serde_json::from_str::<Vec<Status>>(json).ok());
-        let reported =
-            statuses.map(|all| all.iter().flat_map(|status| status.addresses(&pod.namespace, networks)).collect());
+        let statuses = annotations
+            .get(STATUS)
+            .and_then(|json| serde_json::from_str::<Vec<Status>>(json).ok());
+        let reported = statuses.map(|all| {
+            all.iter()
+                .flat_map(|status| status.addresses(&pod.namespace, networks))
+                .collect()
+        });
         let is_ending = metadata.deletion_timestamp.is_some();
         Some(Self {
             pod,
@@ -148,22 +217,45 @@ impl LivePod {
     }
 
     pub fn report_of(&self, slot: &Slot) -> Option<&Reported> {
-        self.reported.iter().flatten().find(|reported| reported.slot == *slot)
+        self.reported
+            .iter()
+            .flatten()
+            .find(|reported| reported.slot == *slot)
     }
 }
 
 impl Status {
     fn addresses(&self, namespace: &str, networks: &[Network]) -> Vec<Reported> {
         // Older releases of Multus leave the namespace out.
-        let definition = if self.name.contains('/') { self.name.clone() } else { format!("{namespace}/{}", self.name) };
-        let reported = |address| {
-            networks.iter().filter(|network| network.definition == definition).find_map(|network| {
-                let slot = Slot::new(&network.addressing.space, address);
-                let is_static = network.addressing.statics.iter().any(|ip| ip.address.ip() == address);
-                let (ifname, name) = (self.interface.clone(), network.name.clone());
-                (network.may_give(&slot) && !is_static).then_some(Reported { slot, ifname, network: name })
-            })
+        let definition = if self.name.contains('/') {
+            self.name.clone()
+        } else {
+            format!("{namespace}/{}", self.name)
         };
-        self.ips.iter().flatten().filter_map(|text| parse_address(text).ok()).filter_map(reported).collect()
+        let reported = |address| {
+            networks
+                .iter()
+                .filter(|network| network.definition == definition)
+                .find_map(|network| {
+                    let slot = Slot::new(&network.addressing.space, address);
+                    let is_static = network
+                        .addressing
+                        .statics
+                        .iter()
+                        .any(|ip| ip.address.ip() == address);
+                    let (ifname, name) = (self.interface.clone(), network.name.clone());
+                    (network.may_give(&slot) && !is_static).then_some(Reported {
+                        slot,
+                        ifname,
+                        network: name,
+                    })
+                })
+        };
+        self.ips
+            .iter()
+            .flatten()
+            .filter_map(|text| parse_address(text).ok())
+            .filter_map(reported)
+            .collect()
     }
 }

@@ -32,7 +32,10 @@ pub fn resource(kind: Kind) -> ApiResource {
         Kind::Pool => "IPPool",
         Kind::Reservation => "OverlappingRangeIPReservation",
     };
-    ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(GROUP, "v1alpha1", name), kind.plural())
+    ApiResource::from_gvk_with_plural(
+        &GroupVersionKind::gvk(GROUP, "v1alpha1", name),
+        kind.plural(),
+    )
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -92,14 +95,20 @@ impl PoolSpec {
 impl Pool {
     /// What its name has before the range: the address space, a slice's node, both or nothing.
     pub fn prefix(&self) -> Option<&str> {
-        let prefix = self.name().strip_suffix(&self.spec.range.replace([':', '/'], "-"))?;
+        let prefix = self
+            .name()
+            .strip_suffix(&self.spec.range.replace([':', '/'], "-"))?;
         Some(prefix.strip_suffix('-').unwrap_or(prefix))
     }
 }
 
 fn in_space(space: &str, text: String) -> String {
     let name = text.replace([':', '/'], "-");
-    if space.is_empty() { name } else { format!("{space}-{name}") }
+    if space.is_empty() {
+        name
+    } else {
+        format!("{space}-{name}")
+    }
 }
 
 pub fn pool_name(space: &str, subnet: IpNetwork) -> String {
@@ -108,13 +117,27 @@ pub fn pool_name(space: &str, subnet: IpNetwork) -> String {
 
 pub fn reservation_name(slot: &Slot) -> String {
     let address = slot.address.to_string();
-    in_space(&slot.space, if address.ends_with(':') { address + "0" } else { address })
+    in_space(
+        &slot.space,
+        if address.ends_with(':') {
+            address + "0"
+        } else {
+            address
+        },
+    )
 }
 
 /// Each address that a reservation's name could stand for: `a-fd00--7` is fd00::7 of space `a`, or a:fd00::7.
 pub fn readings(name: &str) -> impl Iterator<Item = Slot> {
-    let splits = name.match_indices('-').map(|(at, _)| (&name[..at], &name[at + 1..]));
-    let slot = |(space, rest): (&str, &str)| Some(Slot::new(space, parse_address(&rest.replace('-', ":")).ok()?));
+    let splits = name
+        .match_indices('-')
+        .map(|(at, _)| (&name[..at], &name[at + 1..]));
+    let slot = |(space, rest): (&str, &str)| {
+        Some(Slot::new(
+            space,
+            parse_address(&rest.replace('-', ":")).ok()?,
+        ))
+    };
     [("", name)].into_iter().chain(splits).filter_map(slot)
 }
 
@@ -139,8 +162,14 @@ mod tests {
 
     #[test]
     fn an_offset_is_one_that_whereabouts_can_read() {
-        let pool = PoolSpec { range: "fd00::/64".into(), ..PoolSpec::default() };
-        assert_eq!(pool.offset_of("fd00::100".parse().unwrap()).as_deref(), Some("256"));
+        let pool = PoolSpec {
+            range: "fd00::/64".into(),
+            ..PoolSpec::default()
+        };
+        assert_eq!(
+            pool.offset_of("fd00::100".parse().unwrap()).as_deref(),
+            Some("256")
+        );
         assert_eq!(pool.address_at("256"), "fd00::100".parse().ok());
         assert_eq!(pool.offset_of("fd00::8000:0:0:0".parse().unwrap()), None);
         assert_eq!(pool.address_at("-1"), None);

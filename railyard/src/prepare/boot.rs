@@ -30,11 +30,21 @@ impl MissedOption {
     pub fn at_this_boot(modprobe_dir: &Path) -> Option<Self> {
         let (uptime, mode) = (sandbox::uptime().ok()?, Rdma::open().ok()??.mode().ok()?);
         let is_from_before_boot = |path: &PathBuf| {
-            let age = path.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
+            let age = path
+                .metadata()
+                .and_then(|file| file.modified())
+                .ok()
+                .and_then(|time| time.elapsed().ok());
             age.is_some_and(|age| age > uptime)
         };
-        let files = fs::read_dir(modprobe_dir).ok().filter(|_| mode == RdmaMode::Shared)?.flatten();
-        let file = files.map(|file| file.path()).filter(is_from_before_boot).find(|path| has_the_option(path))?;
+        let files = fs::read_dir(modprobe_dir)
+            .ok()
+            .filter(|_| mode == RdmaMode::Shared)?
+            .flatten();
+        let file = files
+            .map(|file| file.path())
+            .filter(is_from_before_boot)
+            .find(|path| has_the_option(path))?;
         Some(Self::with_remedy(
             format!(
                 "modprobe.d/{} asks for exclusive mode, but this boot loaded ib_core without it, as an initramfs does",
@@ -46,21 +56,33 @@ impl MissedOption {
 
     /// Some if the next boot will load the RDMA core without Railyard's file in `modprobe_dir`, or may.
     pub fn at_next_boot(modprobe_dir: &Path) -> Option<Self> {
-        if fs::read_to_string("/proc/cmdline").ok()?.split_whitespace().any(|word| word == ON_COMMAND_LINE) {
+        if fs::read_to_string("/proc/cmdline")
+            .ok()?
+            .split_whitespace()
+            .any(|word| word == ON_COMMAND_LINE)
+        {
             return None;
         }
         // Only a module that was loaded has a state.
         let module = Path::new("/sys/module/ib_core");
         if module.exists() && !module.join("initstate").exists() {
             let remedy = format!("add {ON_COMMAND_LINE} to the kernel's command line, and reboot");
-            return Some(Self { cause: "ib_core is built into the kernel, so it reads no file".into(), remedy });
+            return Some(Self {
+                cause: "ib_core is built into the kernel, so it reads no file".into(),
+                remedy,
+            });
         }
-        let Some(initramfs) = Initramfs::find() else { return Self::at_this_boot(modprobe_dir) };
+        let Some(initramfs) = Initramfs::find() else {
+            return Self::at_this_boot(modprobe_dir);
+        };
         let image = initramfs.image.display();
         let cause = match initramfs.loads_the_core_without_the_option() {
             Ok(false) => return None,
             Ok(true) => format!("{image} has ib_core, and not yet {FILE}"),
-            Err(error) => format!("{image} may have ib_core without {FILE} ({}: {error})", initramfs.lister),
+            Err(error) => format!(
+                "{image} may have ib_core without {FILE} ({}: {error})",
+                initramfs.lister
+            ),
         };
         Some(Self::with_remedy(cause, initramfs.rebuild))
     }
@@ -76,7 +98,8 @@ impl MissedOption {
 fn has_the_option(path: &Path) -> bool {
     let is_it = |line: &str| {
         let words: Vec<&str> = line.split_whitespace().collect();
-        matches!(words[..], ["options", "ib_core" | "ib-core", ..]) && words.contains(&"netns_mode=0")
+        matches!(words[..], ["options", "ib_core" | "ib-core", ..])
+            && words.contains(&"netns_mode=0")
     };
     path.extension().is_some_and(|it| it == "conf")
         && fs::read_to_string(path).is_ok_and(|text| text.lines().any(is_it))
@@ -86,11 +109,23 @@ impl Initramfs {
     fn find() -> Option<Self> {
         let release = sandbox::kernel_release().ok()?;
         let kinds = [
-            (format!("/boot/initrd.img-{release}"), "lsinitramfs", "`update-initramfs -u`"),
-            (format!("/boot/initramfs-{release}.img"), "lsinitrd", "`dracut -f`"),
+            (
+                format!("/boot/initrd.img-{release}"),
+                "lsinitramfs",
+                "`update-initramfs -u`",
+            ),
+            (
+                format!("/boot/initramfs-{release}.img"),
+                "lsinitrd",
+                "`dracut -f`",
+            ),
             (format!("/boot/initrd-{release}"), "lsinitrd", "`dracut -f`"),
         ];
-        let all = kinds.map(|(image, lister, rebuild)| Self { image: image.into(), lister, rebuild });
+        let all = kinds.map(|(image, lister, rebuild)| Self {
+            image: image.into(),
+            lister,
+            rebuild,
+        });
         all.into_iter().find(|initramfs| initramfs.image.exists())
     }
 

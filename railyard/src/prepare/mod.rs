@@ -83,19 +83,32 @@ struct Step {
 impl Step {
     fn new(subject: impl ToString, goal: String, outcome: Result<Outcome>) -> Self {
         let reason = outcome.as_ref().err().map(|error| format!("{error:#}"));
-        Self { subject: subject.to_string(), goal, outcome: outcome.unwrap_or(Outcome::Refused), reason }
+        Self {
+            subject: subject.to_string(),
+            goal,
+            outcome: outcome.unwrap_or(Outcome::Refused),
+            reason,
+        }
     }
 
     /// A goal that is not `prepare`'s to reach.
     fn left_undone(subject: impl ToString, goal: String, reason: String) -> Self {
-        Self { subject: subject.to_string(), goal, outcome: Outcome::Unchanged, reason: Some(reason) }
+        Self {
+            subject: subject.to_string(),
+            goal,
+            outcome: Outcome::Unchanged,
+            reason: Some(reason),
+        }
     }
 
     fn row(&self, dry_run: bool) -> [String; 3] {
         let outcome = match self.outcome {
             Outcome::Changed if dry_run => "changed (dry run)".into(),
             Outcome::Changed => "changed".into(),
-            Outcome::Unchanged => self.reason.as_ref().map_or("unchanged".into(), |why| format!("unchanged: {why}")),
+            Outcome::Unchanged => self
+                .reason
+                .as_ref()
+                .map_or("unchanged".into(), |why| format!("unchanged: {why}")),
             Outcome::Refused => format!("refused: {}", self.reason.as_deref().unwrap_or_default()),
         };
         [self.subject.clone(), self.goal.clone(), outcome]
@@ -111,24 +124,55 @@ struct Work {
 
 impl Command {
     pub async fn run(self, global: &Global) -> Result<Verdict> {
-        ensure!(geteuid().is_root(), "only root can see which VFs are in use, and change them: use sudo");
-        let infiniband = if self.generate_guids { InfinibandGuids::Generate } else { InfinibandGuids::Keep };
+        ensure!(
+            geteuid().is_root(),
+            "only root can see which VFs are in use, and change them: use sudo"
+        );
+        let infiniband = if self.generate_guids {
+            InfinibandGuids::Generate
+        } else {
+            InfinibandGuids::Keep
+        };
         let ledger = attachments::ledger(&self.node);
-        let work = Work { node: Node::open()?, ledger, infiniband, dry_run: self.dry_run };
+        let work = Work {
+            node: Node::open()?,
+            ledger,
+            infiniband,
+            dry_run: self.dry_run,
+        };
         let pfs = Pf::select(&work.node, &self.pfs)?;
-        let mut steps = Vec::from_iter(self.exclusive.map(|_| mode::at_next_boot(&self.modprobe_dir, self.dry_run)));
+        let mut steps = Vec::from_iter(
+            self.exclusive
+                .map(|_| mode::at_next_boot(&self.modprobe_dir, self.dry_run)),
+        );
         steps.extend((self.exclusive == Some(When::Now)).then(|| mode::now(self.dry_run)));
         for pf in &pfs {
             steps.extend(work.prepare(pf, self.vfs).await?);
         }
         if let Some((problem, remedy)) = nics::uverbs_gap(&work.node.sysfs)? {
-            steps.push(Step::new("node", "no gap among the uverbs files".into(), Err(anyhow!("{problem}: {remedy}"))));
+            steps.push(Step::new(
+                "node",
+                "no gap among the uverbs files".into(),
+                Err(anyhow!("{problem}: {remedy}")),
+            ));
         }
-        ensure!(!steps.is_empty(), "no PF has VFs: pass --pf and --vfs to make some");
+        ensure!(
+            !steps.is_empty(),
+            "no PF has VFs: pass --pf and --vfs to make some"
+        );
         global.output.print(&steps, |steps| {
-            table(["SUBJECT", "GOAL", "OUTCOME"], steps.iter().map(|step| step.row(self.dry_run)))
+            table(
+                ["SUBJECT", "GOAL", "OUTCOME"],
+                steps.iter().map(|step| step.row(self.dry_run)),
+            )
         })?;
-        Ok(if steps.iter().any(|step| step.outcome == Outcome::Refused) { Verdict::Faults } else { Verdict::Fine })
+        Ok(
+            if steps.iter().any(|step| step.outcome == Outcome::Refused) {
+                Verdict::Faults
+            } else {
+                Verdict::Fine
+            },
+        )
     }
 }
 
@@ -137,14 +181,22 @@ impl Work {
         let mut steps = Vec::new();
         for id in pf.vfs.iter().map(|vf| &vf.function.id) {
             if self.ledger.has_unfinished_change(id)? {
-                let finished = if self.dry_run { Ok(()) } else { self.ledger.finish_change(&self.node, id).await };
+                let finished = if self.dry_run {
+                    Ok(())
+                } else {
+                    self.ledger.finish_change(&self.node, id).await
+                };
                 let goal = "an interrupted rebind finished".into();
                 steps.push(Step::new(id, goal, finished.map(|()| Outcome::Changed)));
             }
         }
         let mut are_new = false;
         if let Some(count) = count {
-            let step = Step::new(pf.name(), format!("{count} VFs"), self.set_count(pf, count).await);
+            let step = Step::new(
+                pf.name(),
+                format!("{count} VFs"),
+                self.set_count(pf, count).await,
+            );
             are_new = step.outcome == Outcome::Changed;
             steps.push(step);
         }
@@ -159,13 +211,21 @@ impl Work {
     }
 
     async fn set_count(&self, pf: &Pf, count: u32) -> Result<Outcome> {
-        ensure!(count <= pf.most_vfs, "it can have {} VFs: ask for fewer, or raise that in its firmware", pf.most_vfs);
+        ensure!(
+            count <= pf.most_vfs,
+            "it can have {} VFs: ask for fewer, or raise that in its firmware",
+            pf.most_vfs
+        );
         if usize::try_from(count)? == pf.vfs.len() {
             return Ok(Outcome::Unchanged);
         }
         let mut locks = Vec::new();
         for vf in &pf.vfs {
-            locks.push(self.claim(vf, false).await.context("a new number would replace all of its VFs")?);
+            locks.push(
+                self.claim(vf, false)
+                    .await
+                    .context("a new number would replace all of its VFs")?,
+            );
         }
         if !self.dry_run {
             let _numbers = vf::lock_node().await?;
@@ -179,7 +239,10 @@ impl Work {
             })?;
             let all = |holds: fn(&Vf) -> bool| {
                 let vfs = Pf::observe(&self.node, pf.address)?.vfs;
-                Ok(vfs.iter().all(|vf| vf.driver.is_none() || vf.is_userspace() || holds(vf)).then_some(()))
+                Ok(vfs
+                    .iter()
+                    .all(|vf| vf.driver.is_none() || vf.is_userspace() || holds(vf))
+                    .then_some(()))
             };
             let have_links = wait::until(PROBE_PATIENCE, || all(|vf| vf.link.is_some())).await?;
             have_links.context("their links are missing: see the kernel's log")?;
@@ -193,23 +256,39 @@ impl Work {
     async fn give_guid(&self, pf: &Pf, vf: &Vf, is_new: bool) -> Result<Step> {
         let (id, goal) = (&vf.function.id, "a node GUID of its own".to_owned());
         if !self.node.sysfs.has_rdma(id) {
-            let lacking = if vf.driver.is_none() { "driver" } else { "RDMA device" };
+            let lacking = if vf.driver.is_none() {
+                "driver"
+            } else {
+                "RDMA device"
+            };
             return Ok(Step::left_undone(id, goal, format!("it has no {lacking}")));
         }
         let Some(flaw) = vf.guid_flaw(&GuidHolder::all(&self.node, &self.ledger)?) else {
             return Ok(Step::new(id, goal, Ok(Outcome::Unchanged)));
         };
         let Some(link) = &pf.link else {
-            return Ok(Step::new(id, goal, Err(anyhow!("its PF has no link: bind that to its network driver"))));
+            return Ok(Step::new(
+                id,
+                goal,
+                Err(anyhow!(
+                    "its PF has no link: bind that to its network driver"
+                )),
+            ));
         };
         let Some(repair) = GuidRepair::on(link, pf.address, self.infiniband) else {
-            return Ok(Step::left_undone(id, goal, format!("{flaw}: {}", nics::infiniband_guid_remedy(&link.name))));
+            return Ok(Step::left_undone(
+                id,
+                goal,
+                format!("{flaw}: {}", nics::infiniband_guid_remedy(&link.name)),
+            ));
         };
         let repaired = async {
             let lock = self.claim(vf, is_new).await.context(flaw.clone())?;
             if !self.dry_run {
                 log::info!("rebinding {id}, since {flaw}");
-                self.ledger.repair_guid(&self.node, &lock, repair, UverbsNumber::Keep).await?;
+                self.ledger
+                    .repair_guid(&self.node, &lock, repair, UverbsNumber::Keep)
+                    .await?;
             }
             Ok(Outcome::Changed)
         };
@@ -219,7 +298,12 @@ impl Work {
     /// Keeps every ADD away from a VF, and then proves it idle.
     async fn claim(&self, vf: &Vf, is_new: bool) -> Result<DeviceLock> {
         let lock = DeviceLock::acquire(&vf.function.id).await?;
-        usage::ensure_idle(&self.node, &self.ledger, &Vf::observe(&self.node, vf.function.clone())?, is_new)?;
+        usage::ensure_idle(
+            &self.node,
+            &self.ledger,
+            &Vf::observe(&self.node, vf.function.clone())?,
+            is_new,
+        )?;
         Ok(lock)
     }
 }

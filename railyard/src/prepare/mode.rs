@@ -22,8 +22,9 @@ pub fn at_next_boot(modprobe_dir: &Path, dry_run: bool) -> Step {
         }
         if !dry_run {
             let written = fs::create_dir_all(modprobe_dir).and_then(|()| fs::write(&path, OPTION));
-            written
-                .with_context(|| format!("cannot write {path:?}: run as root on the node, or pass --modprobe-dir"))?;
+            written.with_context(|| {
+                format!("cannot write {path:?}: run as root on the node, or pass --modprobe-dir")
+            })?;
         }
         Ok(Outcome::Changed)
     };

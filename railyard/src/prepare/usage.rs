@@ -11,9 +11,22 @@ use crate::doctor::processes::Process;
 
 /// Whether the host has put an address or another link on a VF's link. A move or a rebind would take those away.
 pub fn is_configured(node: &Node, vf: &Vf) -> Result<bool> {
-    let Some(link) = &vf.link else { return Ok(false) };
-    let has_address = node.host.netlink.addresses_of(link.index)?.iter().any(|address| address.is_global);
-    Ok(has_address || node.host.netlink.links()?.iter().any(|upper| upper.lower == Some(link.index)))
+    let Some(link) = &vf.link else {
+        return Ok(false);
+    };
+    let has_address = node
+        .host
+        .netlink
+        .addresses_of(link.index)?
+        .iter()
+        .any(|address| address.is_global);
+    Ok(has_address
+        || node
+            .host
+            .netlink
+            .links()?
+            .iter()
+            .any(|upper| upper.lower == Some(link.index)))
 }
 
 /// A VF that `is_new` may be up without being used: a network manager sets every new link up.
@@ -23,28 +36,51 @@ pub fn ensure_idle(node: &Node, ledger: &Ledger, vf: &Vf, is_new: bool) -> Resul
         if let Found::Whole(journal) = ledger.read(entry)?
             && journal.is_of_present_device(node)?
         {
-            bail!("{id} is in use by {}: delete that, or if it is gone run `railyard sweep`", journal.holder());
+            bail!(
+                "{id} is in use by {}: delete that, or if it is gone run `railyard sweep`",
+                journal.holder()
+            );
         }
     }
-    let Some(driver) = &vf.driver else { return Ok(()) };
+    let Some(driver) = &vf.driver else {
+        return Ok(());
+    };
     if vf.is_userspace() {
-        bail!("{id} is in use through {driver}: end its program, and bind it to its network driver");
+        bail!(
+            "{id} is in use through {driver}: end its program, and bind it to its network driver"
+        );
     }
-    let Some(link) = &vf.link else { bail!("{id} is in use in another network namespace: drain the node") };
+    let Some(link) = &vf.link else {
+        bail!("{id} is in use in another network namespace: drain the node")
+    };
     if link.controller.is_some() || (link.is_up && !is_new) {
         let name = &link.name;
-        bail!("{id} may be in use on the host: if it is not, run `ip link set {name} down nomaster`");
+        bail!(
+            "{id} may be in use on the host: if it is not, run `ip link set {name} down nomaster`"
+        );
     }
     if vf.rdma.is_none() && node.sysfs.has_rdma(id) {
-        bail!("{id} is in use: its RDMA device is not on the host, but in another network namespace");
+        bail!(
+            "{id} is in use: its RDMA device is not on the host, but in another network namespace"
+        );
     }
-    let (Some(device), Some(rdma)) = (&vf.rdma, &node.host.rdma) else { return Ok(()) };
-    let Some(file) = rdma.uverbs_name(device.index)?.map(|name| Path::new("/dev/infiniband").join(name)) else {
+    let (Some(device), Some(rdma)) = (&vf.rdma, &node.host.rdma) else {
+        return Ok(());
+    };
+    let Some(file) = rdma
+        .uverbs_name(device.index)?
+        .map(|name| Path::new("/dev/infiniband").join(name))
+    else {
         return Ok(());
     };
     match Process::all().find(|process| process.open_files().any(|open| open == file)) {
-        Some(Process { id: process, name, .. }) => {
-            bail!("{id} is in use by {name} (process {process}), which has {} open: end that", file.display())
+        Some(Process {
+            id: process, name, ..
+        }) => {
+            bail!(
+                "{id} is in use by {name} (process {process}), which has {} open: end that",
+                file.display()
+            )
         }
         None => Ok(()),
     }

@@ -31,11 +31,23 @@ pub struct Hcas {
 
 impl Hcas {
     pub fn observe(node: &Node) -> Result<Self> {
-        let Some(rdma) = &node.host.rdma else { return Ok(Self::default()) };
+        let Some(rdma) = &node.host.rdma else {
+            return Ok(Self::default());
+        };
         let links = node.host.netlink.links()?;
         // A device may go while it is read.
-        let describe = |device: RdmaDevice| Some(Hca::of(node, &rdma.ports(device.index).ok()?, device, &links));
-        Ok(Self { all: rdma.devices()?.into_iter().filter_map(describe).collect(), mode: Some(rdma.mode()?) })
+        let describe = |device: RdmaDevice| {
+            Some(Hca::of(
+                node,
+                &rdma.ports(device.index).ok()?,
+                device,
+                &links,
+            ))
+        };
+        Ok(Self {
+            all: rdma.devices()?.into_iter().filter_map(describe).collect(),
+            mode: Some(rdma.mode()?),
+        })
     }
 }
 
@@ -46,12 +58,17 @@ fn function_of(link: &Link) -> Option<DeviceId> {
 impl Hca {
     fn of(Node { sysfs, .. }: &Node, ports: &[RdmaPort], device: RdmaDevice, all: &[Link]) -> Self {
         let parent = sysfs.function_of_rdma(&device.name);
-        let names = parent.as_ref().and_then(|parent| sysfs.link_names(parent).ok()).unwrap_or_default();
-        let is_own =
-            |link: &&Link| names.contains(&link.name) || ports.iter().any(|port| port.link == Some(link.index));
+        let names = parent
+            .as_ref()
+            .and_then(|parent| sysfs.link_names(parent).ok())
+            .unwrap_or_default();
+        let is_own = |link: &&Link| {
+            names.contains(&link.name) || ports.iter().any(|port| port.link == Some(link.index))
+        };
         let own: Vec<&Link> = all.iter().filter(is_own).collect();
         let is_its_bond = |link: &&Link| {
-            let is_above = |own: &&Link| own.index == link.index || own.controller == Some(link.index);
+            let is_above =
+                |own: &&Link| own.index == link.index || own.controller == Some(link.index);
             link.kind.as_deref() == Some("bond") && own.iter().any(is_above)
         };
         let bonds: Vec<&Link> = all.iter().filter(is_its_bond).collect();
@@ -60,15 +77,22 @@ impl Hca {
             bonds.iter().any(|bond| link.controller == Some(bond.index))
                 && function_of(link).is_none_or(|function| !sysfs.has_rdma(&function))
         };
-        let links: Vec<Link> =
-            own.iter().chain(&bonds).copied().chain(all.iter().filter(is_served_port)).cloned().collect();
+        let links: Vec<Link> = own
+            .iter()
+            .chain(&bonds)
+            .copied()
+            .chain(all.iter().filter(is_served_port))
+            .cloned()
+            .collect();
         let function = parent.or_else(|| links.iter().find_map(function_of));
         let pci_id = |file: &str| sysfs.attribute(function.as_ref()?, file)?.try_into().ok();
         Self {
             name: device.name,
             vendor: pci_id("vendor"),
             device: pci_id("device"),
-            driver: function.as_ref().and_then(|function| sysfs.driver(function).ok()?),
+            driver: function
+                .as_ref()
+                .and_then(|function| sysfs.driver(function).ok()?),
             function,
             links,
             is_infiniband: device.protocol.as_deref() == Some("ib"),

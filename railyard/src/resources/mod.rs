@@ -74,7 +74,10 @@ pub async fn holders(kubelet_dir: &Path) -> Result<Holders> {
     let mut holders = Holders::new();
     for pod in client.call(Method::LIST_POD_RESOURCES, ()).await?.items {
         let name = format!("{}/{}", pod.namespace, pod.name);
-        holders.extend(pod.devices().map(|(resource, id)| (id.to_owned(), (resource.to_owned(), name.clone()))));
+        holders.extend(
+            pod.devices()
+                .map(|(resource, id)| (id.to_owned(), (resource.to_owned(), name.clone()))),
+        );
     }
     Ok(holders)
 }
@@ -82,19 +85,35 @@ pub async fn holders(kubelet_dir: &Path) -> Result<Holders> {
 impl Command {
     pub async fn run(self, global: &Global) -> Result<Verdict> {
         let config = self.options.config(&self.node)?.unwrap_or_default();
-        config.warnings().for_each(|warning| log::warn!("{warning}"));
+        config
+            .warnings()
+            .for_each(|warning| log::warn!("{warning}"));
         let offered = Offered::by(&config, global, &self.options, &self.node).await?;
         let left_out = offered.left_out();
-        left_out
-            .iter()
-            .for_each(|it| log::warn!("{}: {}: {}", it.subject, it.message, it.remedy.as_deref().unwrap_or_default()));
+        left_out.iter().for_each(|it| {
+            log::warn!(
+                "{}: {}: {}",
+                it.subject,
+                it.message,
+                it.remedy.as_deref().unwrap_or_default()
+            )
+        });
         let resources = offered.resources;
-        let reports: Vec<Report> = resources.into_iter().map(|(name, resource)| Report::of(name, &resource)).collect();
-        global.output.print(&reports, |reports| Report::as_text(reports))?;
+        let reports: Vec<Report> = resources
+            .into_iter()
+            .map(|(name, resource)| Report::of(name, &resource))
+            .collect();
+        global
+            .output
+            .print(&reports, |reports| Report::as_text(reports))?;
         let is_fine = config.refused.is_empty()
             && left_out.iter().all(|it| it.status != Status::Fault)
             && reports.iter().all(|report| report.problems.is_empty());
-        Ok(if is_fine { Verdict::Fine } else { Verdict::Faults })
+        Ok(if is_fine {
+            Verdict::Fine
+        } else {
+            Verdict::Faults
+        })
     }
 }
 
@@ -110,18 +129,38 @@ impl Options {
 
 impl Report {
     fn of(name: ResourceName, resource: &Resource) -> Self {
-        let devices = resource.offers().map(|offer| offer.id.to_string()).chain(resource.hcas.clone()).collect();
+        let devices = resource
+            .offers()
+            .map(|offer| offer.id.to_string())
+            .chain(resource.hcas.clone())
+            .collect();
         let (capacity, healthy) = (resource.devices.len(), resource.healthy());
-        Self { name, capacity, healthy, devices, problems: resource.problems() }
+        Self {
+            name,
+            capacity,
+            healthy,
+            devices,
+            problems: resource.problems(),
+        }
     }
 
     fn as_text(reports: &[Self]) -> String {
         if reports.is_empty() {
             return "No device of this node is in a resource: `railyard topology` shows what it has.".into();
         }
-        let row = |it: &Self| [it.name.to_string(), format!("{} of {}", it.healthy, it.capacity), it.devices.join(" ")];
-        let problems =
-            reports.iter().flat_map(|it| it.problems.iter().map(move |text| format!("\n{}: {text}", it.name)));
-        table(["RESOURCE", "HEALTHY", "DEVICES"], reports.iter().map(row)) + &problems.collect::<String>()
+        let row = |it: &Self| {
+            [
+                it.name.to_string(),
+                format!("{} of {}", it.healthy, it.capacity),
+                it.devices.join(" "),
+            ]
+        };
+        let problems = reports.iter().flat_map(|it| {
+            it.problems
+                .iter()
+                .map(move |text| format!("\n{}: {text}", it.name))
+        });
+        table(["RESOURCE", "HEALTHY", "DEVICES"], reports.iter().map(row))
+            + &problems.collect::<String>()
     }
 }

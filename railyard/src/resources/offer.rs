@@ -48,27 +48,63 @@ pub fn resources(config: &Config, survey: &Survey, hcas: &Hcas, holders: &Holder
     let mut resources = Resources::new();
     for function in survey.functions.values() {
         let found = listed(config, function).or_else(|| named(config, function));
-        let Some((name, mut device)) = found.or_else(|| still_held(config, function, holders)) else { continue };
+        let Some((name, mut device)) = found.or_else(|| still_held(config, function, holders))
+        else {
+            continue;
+        };
         // After a change of config, or beside another device plugin, the kubelet would give it out a second time.
-        if let Some((resource, pod)) = holders.get(&device.id).filter(|(resource, _)| resource != name.as_str()) {
-            device.flaw = Some(Flaw::HeldAs { resource: resource.clone(), pod: pod.clone() });
+        if let Some((resource, pod)) = holders
+            .get(&device.id)
+            .filter(|(resource, _)| resource != name.as_str())
+        {
+            device.flaw = Some(Flaw::HeldAs {
+                resource: resource.clone(),
+                pod: pod.clone(),
+            });
         }
         resources.entry(name).or_default().devices.push(device);
     }
-    let is_one_pods = |id: &DeviceId| resources.values().any(|resource| resource.offers().any(|offer| offer.id == *id));
-    let free: Vec<&Hca> = hcas.all.iter().filter(|hca| !hca.function.as_ref().is_some_and(is_one_pods)).collect();
+    let is_one_pods = |id: &DeviceId| {
+        resources
+            .values()
+            .any(|resource| resource.offers().any(|offer| offer.id == *id))
+    };
+    let free: Vec<&Hca> = hcas
+        .all
+        .iter()
+        .filter(|hca| !hca.function.as_ref().is_some_and(is_one_pods))
+        .collect();
     for shared in &config.shared {
-        resources.extend(share(shared, &free, hcas.mode).map(|resource| (shared.name.clone(), resource)));
+        resources.extend(
+            share(shared, &free, hcas.mode).map(|resource| (shared.name.clone(), resource)),
+        );
     }
-    resources.values_mut().for_each(|resource| resource.cdi = config.cdi);
+    resources
+        .values_mut()
+        .for_each(|resource| resource.cdi = config.cdi);
     resources
 }
 
 /// The PFs that have VFs, and none of them in a resource.
 pub fn left_out<'a>(survey: &'a Survey, resources: &Resources) -> Vec<&'a Pf> {
-    let has_vfs = |pf: &Pf| survey.functions.values().any(|it| it.kind == Kind::Vf && it.pf.address == pf.address);
-    let is_offered = |pf: &Pf| resources.values().flat_map(Resource::offers).any(|offer| offer.pf == pf.address);
-    survey.pfs.values().map(AsRef::as_ref).filter(|pf| has_vfs(pf) && !is_offered(pf)).collect()
+    let has_vfs = |pf: &Pf| {
+        survey
+            .functions
+            .values()
+            .any(|it| it.kind == Kind::Vf && it.pf.address == pf.address)
+    };
+    let is_offered = |pf: &Pf| {
+        resources
+            .values()
+            .flat_map(Resource::offers)
+            .any(|offer| offer.pf == pf.address)
+    };
+    survey
+        .pfs
+        .values()
+        .map(AsRef::as_ref)
+        .filter(|pf| has_vfs(pf) && !is_offered(pf))
+        .collect()
 }
 
 fn listed(config: &Config, function: &Function) -> Option<(ResourceName, Device)> {
@@ -77,23 +113,45 @@ fn listed(config: &Config, function: &Function) -> Option<(ResourceName, Device)
         Kind::Scalable => DeviceType::AuxNetDevice,
         Kind::Accelerator => DeviceType::Accelerator,
     };
-    config.listed.iter().filter(|(_, listed)| listed.device_type == device_type).find_map(|(name, listed)| {
-        let selector = listed.selectors.iter().find(|selector| selector.matches(function))?;
-        Some((name.clone(), as_listed(function, listed, selector)))
-    })
+    config
+        .listed
+        .iter()
+        .filter(|(_, listed)| listed.device_type == device_type)
+        .find_map(|(name, listed)| {
+            let selector = listed
+                .selectors
+                .iter()
+                .find(|selector| selector.matches(function))?;
+            Some((name.clone(), as_listed(function, listed, selector)))
+        })
 }
 
 /// After a restart, a selector cannot see the names or partitions of what is inside a pod.
-fn still_held(config: &Config, function: &Function, holders: &Holders) -> Option<(ResourceName, Device)> {
-    let (resource, _) = holders.get(&function.id.to_string()).filter(|_| function.is_hidden)?;
-    let (name, listed) = config.listed.iter().find(|(name, _)| name.as_str() == resource)?;
-    let selector = listed.selectors.iter().max_by_key(|selector| selector.is_rdma == function.has_rdma)?;
+fn still_held(
+    config: &Config,
+    function: &Function,
+    holders: &Holders,
+) -> Option<(ResourceName, Device)> {
+    let (resource, _) = holders
+        .get(&function.id.to_string())
+        .filter(|_| function.is_hidden)?;
+    let (name, listed) = config
+        .listed
+        .iter()
+        .find(|(name, _)| name.as_str() == resource)?;
+    let selector = listed
+        .selectors
+        .iter()
+        .max_by_key(|selector| selector.is_rdma == function.has_rdma)?;
     Some((name.clone(), as_listed(function, listed, selector)))
 }
 
 fn as_listed(function: &Function, listed: &Listed, selector: &Selector) -> Device {
     let id = function.id.to_string();
-    let extra = ["*", &id].into_iter().filter_map(|key| listed.additional_info.get(key).cloned()).flatten();
+    let extra = ["*", &id]
+        .into_iter()
+        .filter_map(|key| listed.additional_info.get(key).cloned())
+        .flatten();
     let offer = Offer {
         with_rdma: selector.is_rdma,
         with_vhost_net: selector.need_vhost_net,
@@ -102,11 +160,17 @@ fn as_listed(function: &Function, listed: &Listed, selector: &Selector) -> Devic
         ..Offer::of(function)
     };
     let device = Device::of(function, offer, selector.is_rdma);
-    Device { numa_node: device.numa_node.filter(|_| !listed.exclude_topology), ..device }
+    Device {
+        numa_node: device.numa_node.filter(|_| !listed.exclude_topology),
+        ..device
+    }
 }
 
 fn named(config: &Config, function: &Function) -> Option<(ResourceName, Device)> {
-    let (prefix, by) = config.name_by.as_ref().filter(|_| function.kind == Kind::Vf)?;
+    let (prefix, by) = config
+        .name_by
+        .as_ref()
+        .filter(|_| function.kind == Kind::Vf)?;
     let name = match by {
         NameBy::Pf => Name::like(function.pf.wiring.names.first()?)?,
         NameBy::Tor => Name::like(function.pf.tor()?)?,
@@ -121,19 +185,34 @@ fn named(config: &Config, function: &Function) -> Option<(ResourceName, Device)>
 }
 
 fn share(shared: &Shared, hcas: &[&Hca], mode: Option<RdmaMode>) -> Option<Resource> {
-    let hcas: Vec<&Hca> = hcas.iter().copied().filter(|hca| shared.selector.matches(hca)).collect();
+    let hcas: Vec<&Hca> = hcas
+        .iter()
+        .copied()
+        .filter(|hca| shared.selector.matches(hca))
+        .collect();
     let flaw = match mode {
         Some(RdmaMode::Exclusive) => Some(Flaw::ExclusiveMode),
         _ => (!hcas.iter().any(|hca| hca.is_active)).then_some(Flaw::NoActivePort),
     };
-    let user = |number: u32| Device { id: number.to_string(), flaw: flaw.clone(), numa_node: None, function: None };
+    let user = |number: u32| Device {
+        id: number.to_string(),
+        flaw: flaw.clone(),
+        numa_node: None,
+        function: None,
+    };
     let names = hcas.iter().map(|hca| hca.name.clone()).collect();
-    (!hcas.is_empty()).then(|| Resource { devices: (0..shared.users).map(user).collect(), hcas: names, cdi: false })
+    (!hcas.is_empty()).then(|| Resource {
+        devices: (0..shared.users).map(user).collect(),
+        hcas: names,
+        cdi: false,
+    })
 }
 
 impl Resource {
     pub fn offers(&self) -> impl Iterator<Item = &Offer> {
-        self.devices.iter().filter_map(|device| device.function.as_deref())
+        self.devices
+            .iter()
+            .filter_map(|device| device.function.as_deref())
     }
 
     pub fn device(&self, id: &str) -> Option<&Device> {
@@ -141,7 +220,10 @@ impl Resource {
     }
 
     pub fn healthy(&self) -> usize {
-        self.devices.iter().filter(|device| device.flaw.is_none()).count()
+        self.devices
+            .iter()
+            .filter(|device| device.flaw.is_none())
+            .count()
     }
 
     /// Each reason why devices are unhealthy, after their IDs.
@@ -149,26 +231,52 @@ impl Resource {
         let mut by_flaw: BTreeMap<String, Vec<&str>> = BTreeMap::new();
         for device in &self.devices {
             if let Some(flaw) = &device.flaw {
-                by_flaw.entry(flaw.to_string()).or_default().push(&device.id);
+                by_flaw
+                    .entry(flaw.to_string())
+                    .or_default()
+                    .push(&device.id);
             }
         }
-        let subject = |ids: Vec<&str>| if self.hcas.is_empty() { ids.join(", ") } else { self.hcas.join(", ") };
-        by_flaw.into_iter().map(|(flaw, ids)| format!("{}: {flaw}", subject(ids))).collect()
+        let subject = |ids: Vec<&str>| {
+            if self.hcas.is_empty() {
+                ids.join(", ")
+            } else {
+                self.hcas.join(", ")
+            }
+        };
+        by_flaw
+            .into_iter()
+            .map(|(flaw, ids)| format!("{}: {flaw}", subject(ids)))
+            .collect()
     }
 }
 
 impl Device {
     fn of(function: &Function, offer: Offer, wants_rdma: bool) -> Self {
         // A pod that gets no RDMA files has no use for a GUID, and the agent should rebind nothing for it.
-        let matters = |flaw: &&Flaw| wants_rdma || ![Flaw::ZeroGuid, Flaw::RdmaPending, Flaw::LostRdma].contains(flaw);
+        let matters = |flaw: &&Flaw| {
+            wants_rdma || ![Flaw::ZeroGuid, Flaw::RdmaPending, Flaw::LostRdma].contains(flaw)
+        };
         let flaw = function.flaws.iter().find(matters).cloned();
-        Self { id: function.id.to_string(), flaw, numa_node: function.pf.numa_node, function: Some(Box::new(offer)) }
+        Self {
+            id: function.id.to_string(),
+            flaw,
+            numa_node: function.pf.numa_node,
+            function: Some(Box::new(offer)),
+        }
     }
 }
 
 impl Offer {
     fn of(function: &Function) -> Self {
         let (id, pf) = (function.id.clone(), function.pf.address);
-        Self { id, pf, with_rdma: function.has_rdma, with_vhost_net: false, vdpa: None, extra: BTreeMap::new() }
+        Self {
+            id,
+            pf,
+            with_rdma: function.has_rdma,
+            with_vhost_net: false,
+            vdpa: None,
+            extra: BTreeMap::new(),
+        }
     }
 }

@@ -24,7 +24,12 @@ pub struct Offered {
 }
 
 impl Offered {
-    pub async fn by(config: &Config, global: &Global, options: &Options, node: &node::Options) -> Result<Self> {
+    pub async fn by(
+        config: &Config,
+        global: &Global,
+        options: &Options,
+        node: &node::Options,
+    ) -> Result<Self> {
         let (host, mut tors) = (Node::open()?, tors::last_found(&node.data_dir));
         let mut survey = Survey::take(&host, &tors, &Survey::default())?;
         if config.needs_tors() {
@@ -34,18 +39,29 @@ impl Offered {
         }
         guids::flag_shared(&mut survey, &host, &attachments::ledger(node));
         // Only the agent knows for how long a VF has been without.
-        survey.functions.values_mut().for_each(|function| function.flaws.retain(|flaw| *flaw != Flaw::RdmaPending));
+        survey
+            .functions
+            .values_mut()
+            .for_each(|function| function.flaws.retain(|flaw| *flaw != Flaw::RdmaPending));
         let holders = holders(&options.kubelet_dir).await.unwrap_or_default();
         let resources = offer::resources(config, &survey, &Hcas::observe(&host)?, &holders);
-        Ok(Self { survey, is_by_tor: config.needs_tors(), resources })
+        Ok(Self {
+            survey,
+            is_by_tor: config.needs_tors(),
+            resources,
+        })
     }
 
     /// Why devices are unhealthy, and which PFs are left out.
     pub fn findings(&self) -> Vec<Finding> {
-        let problems =
-            self.resources.iter().flat_map(|(name, it)| it.problems().into_iter().map(move |text| (name, text)));
+        let problems = self
+            .resources
+            .iter()
+            .flat_map(|(name, it)| it.problems().into_iter().map(move |text| (name, text)));
         let finding = |(name, text): (_, String)| {
-            let (message, remedy) = text.rsplit_once(": ").unwrap_or((&text, "see `railyard resources`"));
+            let (message, remedy) = text
+                .rsplit_once(": ")
+                .unwrap_or((&text, "see `railyard resources`"));
             Topic::new(name, "health").warning(message, remedy)
         };
         problems.map(finding).chain(self.left_out()).collect()
@@ -66,12 +82,29 @@ impl Offered {
                 ),
             }
         };
-        offer::left_out(&self.survey, &self.resources).into_iter().map(finding).collect()
+        offer::left_out(&self.survey, &self.resources)
+            .into_iter()
+            .map(finding)
+            .collect()
     }
 }
 
-async fn in_cluster(global: &Global, node: &node::Options, survey: &Survey, earlier: &Tors) -> Result<Tors> {
+async fn in_cluster(
+    global: &Global,
+    node: &node::Options,
+    survey: &Survey,
+    earlier: &Tors,
+) -> Result<Tors> {
     let (client, name) = (global.cluster.client().await?, node.name()?);
-    let labels = presence::node(&client, &name).await?.and_then(|node| node.metadata.labels).unwrap_or_default();
-    Ok(tors::of(survey, &name, &labels, &networks::read(&client, Nad::of).await?, earlier))
+    let labels = presence::node(&client, &name)
+        .await?
+        .and_then(|node| node.metadata.labels)
+        .unwrap_or_default();
+    Ok(tors::of(
+        survey,
+        &name,
+        &labels,
+        &networks::read(&client, Nad::of).await?,
+        earlier,
+    ))
 }

@@ -100,46 +100,77 @@ impl Survey {
         let (sysfs, netlink) = (&node.sysfs, &node.host.netlink);
         let vdpa = sysfs.vdpa_devices()?.into_iter().collect();
         let (links, addresses) = (netlink.links()?, netlink.addresses()?);
-        let look = Look { node, links, addresses, default_routes: OnceCell::new(), vdpa, earlier };
+        let look = Look {
+            node,
+            links,
+            addresses,
+            default_routes: OnceCell::new(),
+            vdpa,
+            earlier,
+        };
         let (mut survey, mut found) = (Self::default(), Vec::new());
         // A VF that is being removed first loses its link to the PF, and then looks like one.
         let was_vf = |address: PciAddress| earlier.missed().any(|old| old.id == address.into());
-        for address in sysfs.physical_functions()?.into_iter().filter(|&address| !was_vf(address)) {
+        for address in sysfs
+            .physical_functions()?
+            .into_iter()
+            .filter(|&address| !was_vf(address))
+        {
             let pf = Arc::new(look.pf(address, tors));
-            let (vfs, scalable) = (sysfs.virtual_functions(address)?, sysfs.scalable_functions(address)?);
+            let (vfs, scalable) = (
+                sysfs.virtual_functions(address)?,
+                sysfs.scalable_functions(address)?,
+            );
             // It is probably about to get new ones.
             let had_some = earlier.missed().any(|old| old.pf.address == address);
             if vfs.is_empty() && scalable.is_empty() && !had_some {
                 found.push(look.function(address.into(), Kind::WholeNic, &pf, None));
             }
-            found.extend(vfs.into_iter().map(|vf| look.function(vf.id, Kind::Vf, &pf, vf.index)));
+            found.extend(
+                vfs.into_iter()
+                    .map(|vf| look.function(vf.id, Kind::Vf, &pf, vf.index)),
+            );
             for function in scalable {
-                let number = sysfs.attribute(&function.id, "sfnum").and_then(|number| number.parse().ok());
+                let number = sysfs
+                    .attribute(&function.id, "sfnum")
+                    .and_then(|number| number.parse().ok());
                 found.push(look.function(function.id, Kind::Scalable, &pf, number));
             }
             survey.pfs.insert(address, pf);
         }
         for address in sysfs.accelerators()? {
-            found.push(look.function(address.into(), Kind::Accelerator, &Arc::new(look.pf(address, tors)), None));
+            found.push(look.function(
+                address.into(),
+                Kind::Accelerator,
+                &Arc::new(look.pf(address, tors)),
+                None,
+            ));
         }
         let parts = found.iter().filter(|function| function.number.is_some());
         survey.affinity = Affinity::of(sysfs, BTreeSet::from_iter(parts.map(|it| it.pf.address)))?;
         for mut function in found {
-            function.gpu = function.number.and_then(|number| survey.affinity.gpu_of(function.pf.address, number));
+            function.gpu = function
+                .number
+                .and_then(|number| survey.affinity.gpu_of(function.pf.address, number));
             survey.functions.insert(function.id.clone(), function);
         }
         for old in earlier.missed() {
             survey
                 .functions
                 .entry(old.id.clone())
-                .or_insert_with(|| Function { flaws: vec![Flaw::Gone], ..old.clone() });
+                .or_insert_with(|| Function {
+                    flaws: vec![Flaw::Gone],
+                    ..old.clone()
+                });
         }
         Ok(survey)
     }
 
     /// The functions that would be missed if they were gone now.
     fn missed(&self) -> impl Iterator<Item = &Function> {
-        self.functions.values().filter(|old| old.number.is_some() && old.seen.elapsed() < MISSED_FOR)
+        self.functions
+            .values()
+            .filter(|old| old.number.is_some() && old.seen.elapsed() < MISSED_FOR)
     }
 }
 
@@ -153,12 +184,23 @@ impl Look<'_> {
     }
 
     fn pf(&self, address: PciAddress, tors: &Tors) -> Pf {
-        let (sysfs, id, earlier) = (&self.node.sysfs, address.into(), self.earlier.pfs.get(&address));
-        let link = sysfs.pf_link_name(&id).ok().and_then(|name| self.link_named(&name));
-        let mut wiring = link.map(|link| Wiring::of(link, &self.links, &self.addresses)).unwrap_or_default();
+        let (sysfs, id, earlier) = (
+            &self.node.sysfs,
+            address.into(),
+            self.earlier.pfs.get(&address),
+        );
+        let link = sysfs
+            .pf_link_name(&id)
+            .ok()
+            .and_then(|name| self.link_named(&name));
+        let mut wiring = link
+            .map(|link| Wiring::of(link, &self.links, &self.addresses))
+            .unwrap_or_default();
         let (addresses, placement) = (wiring.addresses.clone(), tors.get(&address).cloned());
         if addresses.is_empty() {
-            wiring.addresses.extend(placement.iter().flat_map(|placement| &placement.needs));
+            wiring
+                .addresses
+                .extend(placement.iter().flat_map(|placement| &placement.needs));
         }
         if let Some(earlier) = earlier {
             if wiring.names.is_empty() {
@@ -168,30 +210,53 @@ impl Look<'_> {
                 wiring.addresses.clone_from(&earlier.wiring.addresses);
             }
         }
-        let port = |file: &str| sysfs.rdma_attribute(&self.rdma_name(&id)?, &format!("ports/1/{file}"));
-        let is_infiniband = link.map(|link| link.is_infiniband).or_else(|| Some(port("link_layer")? == "InfiniBand"));
-        let is_infiniband = is_infiniband.or(earlier.map(|pf| pf.is_infiniband)).unwrap_or_default();
+        let port =
+            |file: &str| sysfs.rdma_attribute(&self.rdma_name(&id)?, &format!("ports/1/{file}"));
+        let is_infiniband = link
+            .map(|link| link.is_infiniband)
+            .or_else(|| Some(port("link_layer")? == "InfiniBand"));
+        let is_infiniband = is_infiniband
+            .or(earlier.map(|pf| pf.is_infiniband))
+            .unwrap_or_default();
         let outage = match link {
             Some(link) => Outage::of_pf(sysfs, address, link, &self.links),
-            None if is_infiniband => Outage::of_infiniband_port(sysfs, address, &address.to_string()),
+            None if is_infiniband => {
+                Outage::of_infiniband_port(sysfs, address, &address.to_string())
+            }
             None => None,
         };
-        Pf { address, wiring, addresses, is_infiniband, outage, numa_node: sysfs.numa_node(address), placement }
+        Pf {
+            address,
+            wiring,
+            addresses,
+            is_infiniband,
+            outage,
+            numa_node: sysfs.numa_node(address),
+            placement,
+        }
     }
 
     fn function(&self, id: DeviceId, kind: Kind, pf: &Arc<Pf>, number: Option<u32>) -> Function {
         let (sysfs, earlier) = (&self.node.sysfs, self.earlier.functions.get(&id));
-        let on_pci = if kind == Kind::Scalable { pf.address.into() } else { id.clone() };
+        let on_pci = if kind == Kind::Scalable {
+            pf.address.into()
+        } else {
+            id.clone()
+        };
         let pci_id = |file: &str| sysfs.attribute(&on_pci, file)?.try_into().ok();
         let (driver, rdma) = (sysfs.driver(&id).ok().flatten(), self.rdma_name(&id));
         let of_rdma = |file: &str| sysfs.rdma_attribute(rdma.as_ref()?, file);
-        let p_key = pf.is_infiniband.then(|| of_rdma("ports/1/pkeys/0")?.try_into().ok()).flatten();
+        let p_key = pf
+            .is_infiniband
+            .then(|| of_rdma("ports/1/pkeys/0")?.try_into().ok())
+            .flatten();
         let shown_guid: Option<Guid> = of_rdma("node_guid").and_then(|guid| guid.parse().ok());
         // On InfiniBand a network may bring a GUID with each pod, and ADD refuses one that does not.
         let needs_guid = kind == Kind::Vf && InfinibandGuids::Keep.allow_repair(pf.is_infiniband);
         let has_rdma = sysfs.has_rdma(&id);
         let guid = shown_guid.or(earlier.and_then(|old| old.guid).filter(|_| has_rdma));
-        let had_rdma = earlier.is_some_and(|old| old.has_rdma && (driver.is_none() || driver == old.driver));
+        let had_rdma =
+            earlier.is_some_and(|old| old.has_rdma && (driver.is_none() || driver == old.driver));
         let first_seen = earlier.map_or_else(Instant::now, |old| old.first_seen);
         let is_userspace = is_userspace_driver(driver.as_deref());
         let may_get_rdma = !has_rdma && !is_userspace && sysfs.has_rdma(&pf.address.into());
@@ -200,11 +265,17 @@ impl Look<'_> {
             driver.is_none().then_some(Flaw::NoDriver),
             (may_get_rdma && first_seen.elapsed() < RDMA_PATIENCE).then_some(Flaw::RdmaPending),
             (had_rdma && !has_rdma).then_some(Flaw::LostRdma),
-            links.iter().any(|name| self.is_used_by_host(name)).then_some(Flaw::UsedByHost),
+            links
+                .iter()
+                .any(|name| self.is_used_by_host(name))
+                .then_some(Flaw::UsedByHost),
             (needs_guid && shown_guid.is_some_and(Guid::is_blank)).then_some(Flaw::ZeroGuid),
             // A NIC that is not in use is down, and so has none.
             number.and(pf.outage.clone()).map(Flaw::PfOutage),
-            number.and(pf.lost_addresses()).map(|lost| Flaw::NoAddress { pf: pf.name(), lost }),
+            number.and(pf.lost_addresses()).map(|lost| Flaw::NoAddress {
+                pf: pf.name(),
+                lost,
+            }),
         ];
         Function {
             kind,
@@ -229,23 +300,45 @@ impl Look<'_> {
 
     /// An address that the host took by itself says nothing: DHCP or a router may give one to every link that is up.
     fn is_used_by_host(&self, name: &str) -> bool {
-        let Some(link) = self.link_named(name) else { return false };
+        let Some(link) = self.link_named(name) else {
+            return false;
+        };
         let is_meant = |own: &Address| {
-            own.link == link.index && own.is_global && (own.is_permanent || self.has_default_route(link))
+            own.link == link.index
+                && own.is_global
+                && (own.is_permanent || self.has_default_route(link))
         };
         // Peers name each other, and some links name themselves.
-        let is_on_it = |upper: &Link| upper.lower == Some(link.index) && link.lower != Some(upper.index);
+        let is_on_it =
+            |upper: &Link| upper.lower == Some(link.index) && link.lower != Some(upper.index);
         link.controller.is_some()
-            || (link.is_up && (self.addresses.iter().any(is_meant) || self.links.iter().any(is_on_it)))
+            || (link.is_up
+                && (self.addresses.iter().any(is_meant) || self.links.iter().any(is_on_it)))
     }
 
     /// Whether the host's traffic may leave by it: by the default route of the lowest metric, in IPv4 if there is one.
     fn has_default_route(&self, link: &Link) -> bool {
-        let read = || self.node.host.netlink.routes().ok().map(|all| all.into_iter().filter(is_main_default).collect());
-        let Some(defaults) = self.default_routes.get_or_init(read) else { return true };
-        let rank = |route: &Route| (route.destination.is_ipv6(), route.priority.unwrap_or_default());
+        let read = || {
+            self.node
+                .host
+                .netlink
+                .routes()
+                .ok()
+                .map(|all| all.into_iter().filter(is_main_default).collect())
+        };
+        let Some(defaults) = self.default_routes.get_or_init(read) else {
+            return true;
+        };
+        let rank = |route: &Route| {
+            (
+                route.destination.is_ipv6(),
+                route.priority.unwrap_or_default(),
+            )
+        };
         let best = defaults.iter().map(rank).min();
-        defaults.iter().any(|route| Some(rank(route)) == best && route.link == Some(link.index))
+        defaults
+            .iter()
+            .any(|route| Some(rank(route)) == best && route.link == Some(link.index))
     }
 }
 
@@ -263,10 +356,17 @@ impl Pf {
     }
 
     fn lost_addresses(&self) -> Option<String> {
-        self.placement.as_ref().filter(|it| it.is_lost_among(&self.addresses)).map(|it| listed(&it.needs))
+        self.placement
+            .as_ref()
+            .filter(|it| it.is_lost_among(&self.addresses))
+            .map(|it| listed(&it.needs))
     }
 
     pub fn name(&self) -> String {
-        self.wiring.names.first().cloned().unwrap_or_else(|| self.address.to_string())
+        self.wiring
+            .names
+            .first()
+            .cloned()
+            .unwrap_or_else(|| self.address.to_string())
     }
 }

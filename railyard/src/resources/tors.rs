@@ -35,7 +35,11 @@ pub struct Placement {
 impl Placement {
     /// Whether a PF with these addresses has none in the families that it needs.
     pub fn is_lost_among(&self, addresses: &[IpNetwork]) -> bool {
-        let lacks = |needed: &IpNetwork| addresses.iter().all(|own| own.is_ipv4() != needed.is_ipv4());
+        let lacks = |needed: &IpNetwork| {
+            addresses
+                .iter()
+                .all(|own| own.is_ipv4() != needed.is_ipv4())
+        };
         !self.needs.is_empty() && self.needs.iter().all(lacks)
     }
 }
@@ -69,40 +73,95 @@ pub fn keep(data_dir: &Path, tors: &Tors) -> Result<()> {
 /// The oldest network that knows a PF decides, so that no one can rename a node's resources by adding a NAD.
 pub fn of(survey: &Survey, node: &str, labels: &Labels, nads: &[Nad], earlier: &Tors) -> Tors {
     let mut networks: Vec<&Network> = nads.iter().flat_map(|nad| &nad.networks).collect();
-    networks.sort_by_key(|&it| (!matches!(it.addressing.source, Source::Tors(_)), &it.created, &it.definition));
+    networks.sort_by_key(|&it| {
+        (
+            !matches!(it.addressing.source, Source::Tors(_)),
+            &it.created,
+            &it.definition,
+        )
+    });
     let networks = networks::distinct(networks);
-    let is_unread = |name: &str| nads.iter().any(|nad| nad.definition == name && nad.is_unread());
+    let is_unread = |name: &str| {
+        nads.iter()
+            .any(|nad| nad.definition == name && nad.is_unread())
+    };
     let place = |pf: &Pf| {
         let with = |addresses: &[IpNetwork]| {
-            let wiring = Wiring { addresses: addresses.to_vec(), vf_index: Some(0), names: pf.wiring.names.clone() };
-            let host = Host { node: node.into(), pf: Some(wiring), labels: labels.clone(), ..Host::default() };
-            networks.iter().find_map(|network| in_network(network, &host))
+            let wiring = Wiring {
+                addresses: addresses.to_vec(),
+                vf_index: Some(0),
+                names: pf.wiring.names.clone(),
+            };
+            let host = Host {
+                node: node.into(),
+                pf: Some(wiring),
+                labels: labels.clone(),
+                ..Host::default()
+            };
+            networks
+                .iter()
+                .find_map(|network| in_network(network, &host))
         };
         let earlier = earlier.get(&pf.address);
         let by = |addresses: &[IpNetwork]| {
-            let family = |is_ipv4| Vec::from_iter(addresses.iter().copied().filter(|own| own.is_ipv4() == is_ipv4));
+            let family = |is_ipv4| {
+                Vec::from_iter(
+                    addresses
+                        .iter()
+                        .copied()
+                        .filter(|own| own.is_ipv4() == is_ipv4),
+                )
+            };
             let (placement, fewest) = (with(addresses)?, [Vec::new(), family(true), family(false)]);
-            let needs = fewest.into_iter().find(|some| with(some).is_some_and(|it| it.tor == placement.tor));
-            Some(Placement { needs: needs.unwrap_or(addresses.to_vec()), ..placement })
+            let needs = fewest
+                .into_iter()
+                .find(|some| with(some).is_some_and(|it| it.tor == placement.tor));
+            Some(Placement {
+                needs: needs.unwrap_or(addresses.to_vec()),
+                ..placement
+            })
         };
-        let kept = earlier.filter(|placement| is_unread(&placement.nad)).cloned();
-        kept.or_else(|| by(&pf.addresses)).or_else(|| by(&earlier.filter(|it| it.is_lost_among(&pf.addresses))?.needs))
+        let kept = earlier
+            .filter(|placement| is_unread(&placement.nad))
+            .cloned();
+        kept.or_else(|| by(&pf.addresses))
+            .or_else(|| by(&earlier.filter(|it| it.is_lost_among(&pf.addresses))?.needs))
     };
-    survey.pfs.values().filter_map(|pf| Some((pf.address, place(pf)?))).collect()
+    survey
+        .pfs
+        .values()
+        .filter_map(|pf| Some((pf.address, place(pf)?)))
+        .collect()
 }
 
-fn in_network(Network { definition, addressing, master, .. }: &Network, host: &Host) -> Option<Placement> {
+fn in_network(
+    Network {
+        definition,
+        addressing,
+        master,
+        ..
+    }: &Network,
+    host: &Host,
+) -> Option<Placement> {
     // One that matches by the node alone is the ToR of that network's rail, whichever PF that is.
     let tells_pfs_apart = |tor: &&Tor| !tor.pf_addresses.is_empty() || !tor.pfs.is_empty();
     let pools = addressing.pools(host).ok()?;
     let (tor, rail) = match addressing.source {
         Source::PfSubnets(_) if master.is_none() => (None, None),
         _ => {
-            let tor = pools.iter().filter_map(|pool| addressing.tor_of(pool)).find(tells_pfs_apart)?;
+            let tor = pools
+                .iter()
+                .filter_map(|pool| addressing.tor_of(pool))
+                .find(tells_pfs_apart)?;
             (Some(tor.name.clone()), tor.rail.clone())
         }
     };
-    Some(Placement { nad: definition.clone(), tor, rail, needs: Vec::new() })
+    Some(Placement {
+        nad: definition.clone(),
+        tor,
+        rail,
+        needs: Vec::new(),
+    })
 }
 
 #[cfg(test)]
@@ -113,7 +172,10 @@ mod tests {
     fn format_1_opens_and_is_what_is_written() {
         let text = include_str!("tors-1.json");
         let found: LastFound = serde_json::from_str(text).unwrap();
-        assert_eq!(found.pfs[&"0000:3b:00.0".parse().unwrap()].tor.as_deref(), Some("tor-a"));
+        assert_eq!(
+            found.pfs[&"0000:3b:00.0".parse().unwrap()].tor.as_deref(),
+            Some("tor-a")
+        );
         assert_eq!(record::encode(&found).unwrap(), text.trim().as_bytes());
     }
 }

@@ -48,13 +48,22 @@ impl Command {
         let node = Node::open()?;
         let survey = Survey::take(&node, &Tors::new(), &Survey::default())?;
         let gpus = node.sysfs.gpus()?.into_iter().enumerate();
-        let gpus = gpus.map(|(number, address)| Device::at(&node.sysfs, address, "gpu", format!("gpu{number}")));
-        let nics = survey.pfs.values().map(|pf| Device::nic(&node.sysfs, &survey, pf));
+        let gpus = gpus.map(|(number, address)| {
+            Device::at(&node.sysfs, address, "gpu", format!("gpu{number}"))
+        });
+        let nics = survey
+            .pfs
+            .values()
+            .map(|pf| Device::nic(&node.sysfs, &survey, pf));
         let devices: Vec<Device> = gpus.chain(nics).collect::<Result<_>>()?;
         global.output.print(&devices, |devices| {
             let mut tree = Tree::default();
             devices.iter().for_each(|device| device.hang_in(&mut tree));
-            if devices.is_empty() { "This node has no GPU and no NIC on PCI.".into() } else { tree.lines().join("\n") }
+            if devices.is_empty() {
+                "This node has no GPU and no NIC on PCI.".into()
+            } else {
+                tree.lines().join("\n")
+            }
         })?;
         Ok(Verdict::Fine)
     }
@@ -62,24 +71,63 @@ impl Command {
 
 impl Device {
     fn at(sysfs: &Sysfs, address: PciAddress, kind: &'static str, name: String) -> Result<Self> {
-        let switches = sysfs.bridges_above(address)?.into_iter().skip(1).step_by(2).collect();
-        Ok(Self { kind, name, address, numa_node: sysfs.numa_node(address), switches, functions: Vec::new() })
+        let switches = sysfs
+            .bridges_above(address)?
+            .into_iter()
+            .skip(1)
+            .step_by(2)
+            .collect();
+        Ok(Self {
+            kind,
+            name,
+            address,
+            numa_node: sysfs.numa_node(address),
+            switches,
+            functions: Vec::new(),
+        })
     }
 
     fn nic(sysfs: &Sysfs, survey: &Survey, pf: &Pf) -> Result<Self> {
-        let parts = survey.functions.values().filter(|it| it.pf.address == pf.address && it.number.is_some());
-        let functions = parts.map(|function| Part { id: function.id.clone(), gpu: function.gpu }).collect();
-        Ok(Self { functions, ..Self::at(sysfs, pf.address, "nic", pf.name())? })
+        let parts = survey
+            .functions
+            .values()
+            .filter(|it| it.pf.address == pf.address && it.number.is_some());
+        let functions = parts
+            .map(|function| Part {
+                id: function.id.clone(),
+                gpu: function.gpu,
+            })
+            .collect();
+        Ok(Self {
+            functions,
+            ..Self::at(sysfs, pf.address, "nic", pf.name())?
+        })
     }
 
     fn hang_in(&self, tree: &mut Tree) {
-        let numa = self.numa_node.map_or("NUMA node unknown".into(), |number| format!("NUMA node {number}"));
-        let switches = self.switches.iter().map(|switch| format!("{switch} switch"));
+        let numa = self.numa_node.map_or("NUMA node unknown".into(), |number| {
+            format!("NUMA node {number}")
+        });
+        let switches = self
+            .switches
+            .iter()
+            .map(|switch| format!("{switch} switch"));
         let own = format!("{} {}", self.address, self.name.escape_debug());
-        let place = [numa].into_iter().chain(switches).chain([own]).fold(tree, Tree::below);
+        let place = [numa]
+            .into_iter()
+            .chain(switches)
+            .chain([own])
+            .fold(tree, Tree::below);
         for Part { id, gpu } in &self.functions {
-            let kind = if matches!(id, DeviceId::Pci(_)) { "VF" } else { "scalable function" };
-            place.below(format!("{id} {kind}{}", gpu.map(|gpu| format!(" for gpu{gpu}")).unwrap_or_default()));
+            let kind = if matches!(id, DeviceId::Pci(_)) {
+                "VF"
+            } else {
+                "scalable function"
+            };
+            place.below(format!(
+                "{id} {kind}{}",
+                gpu.map(|gpu| format!(" for gpu{gpu}")).unwrap_or_default()
+            ));
         }
     }
 }
@@ -91,6 +139,9 @@ impl Tree {
 
     fn lines(&self) -> Vec<String> {
         let indented = |tree: &Self| tree.lines().into_iter().map(|line| format!("  {line}"));
-        self.0.iter().flat_map(|(line, below)| [line.clone()].into_iter().chain(indented(below))).collect()
+        self.0
+            .iter()
+            .flat_map(|(line, below)| [line.clone()].into_iter().chain(indented(below)))
+            .collect()
     }
 }

@@ -114,9 +114,13 @@ impl Behaviour {
     /// Why it cannot be tried on this VF, or could not be undone.
     fn obstacle(self, subject: &Subject) -> Option<String> {
         use Behaviour::*;
-        let is_of_ethernet = matches!(self, ZeroGuid | Mac | SpoofCheck | Vlan | OuterVlan | MaxRate | MinRate | Trust);
+        let is_of_ethernet = matches!(
+            self,
+            ZeroGuid | Mac | SpoofCheck | Vlan | OuterVlan | MaxRate | MinRate | Trust
+        );
         let is_of_roce = matches!(self, Gid | RoceDefaults | TrafficClass);
-        let needs_rdma = is_of_roce || matches!(self, ZeroGuid | RdmaName | DeviceFiles | RdmaTraffic);
+        let needs_rdma =
+            is_of_roce || matches!(self, ZeroGuid | RdmaName | DeviceFiles | RdmaTraffic);
         let reason = match self {
             _ if !subject.can_attach => "a plain ADD has failed",
             _ if subject.is_infiniband() && (is_of_ethernet || is_of_roce) => "only for Ethernet",
@@ -128,14 +132,20 @@ impl Behaviour {
             }
             Rebind => return obstacle_to_rebind(subject),
             Frames => return obstacle_to_frames(subject),
-            RdmaTraffic if !probes::has_perftest() => "ib_write_bw is not on the PATH: install perftest",
+            RdmaTraffic if !probes::has_perftest() => {
+                "ib_write_bw is not on the PATH: install perftest"
+            }
             _ => return None,
         };
         Some(reason.into())
     }
 
     pub async fn run(self, subject: &mut Subject) -> Row {
-        let row = |outcome, detail| Row { behaviour: self.name(), outcome, detail };
+        let row = |outcome, detail| Row {
+            behaviour: self.name(),
+            outcome,
+            detail,
+        };
         if let Some(reason) = self.obstacle(subject) {
             return row(Outcome::Skipped, reason);
         }
@@ -164,7 +174,10 @@ impl Behaviour {
             }
         };
         if self != Self::ZeroGuid {
-            subject.ensure_as(&before).await.context("it was not undone")?;
+            subject
+                .ensure_as(&before)
+                .await
+                .context("it was not undone")?;
         }
         Ok(attempt)
     }
@@ -181,7 +194,10 @@ impl Behaviour {
             Err(error) => return Err(error.context("ADD failed")),
         };
         let probed = async {
-            network.check(&scratch, &result).await.context("CHECK failed")?;
+            network
+                .check(&scratch, &result)
+                .await
+                .context("CHECK failed")?;
             self.probe(subject, &scratch).await
         };
         let probed = probed.await;
@@ -196,18 +212,34 @@ impl Behaviour {
         let link = scratch.link()?;
         match self {
             Self::Attach => {
-                let moves = subject.has_usable_rdma && subject.first.rdma_mode == Some(RdmaMode::Exclusive);
-                Ok(format!("mtu {}{}", link.mtu, if moves { ", and the RDMA device moved" } else { "" }))
+                let moves =
+                    subject.has_usable_rdma && subject.first.rdma_mode == Some(RdmaMode::Exclusive);
+                Ok(format!(
+                    "mtu {}{}",
+                    link.mtu,
+                    if moves {
+                        ", and the RDMA device moved"
+                    } else {
+                        ""
+                    }
+                ))
             }
-            Self::Frames | Self::SpoofCheck | Self::Mac if obstacle_to_frames(subject).is_none() => {
+            Self::Frames | Self::SpoofCheck | Self::Mac
+                if obstacle_to_frames(subject).is_none() =>
+            {
                 probes::frames(subject, scratch)
             }
             Self::LinkState => {
-                ensure!(probes::loses_carrier(scratch).await?, "the link has carrier, though its state is disable");
+                ensure!(
+                    probes::loses_carrier(scratch).await?,
+                    "the link has carrier, though its state is disable"
+                );
                 Ok(String::new())
             }
             Self::DeviceFiles => probes::device_files(scratch),
-            Self::Gid => probes::gid(scratch).await.map(|(device, index)| format!("index {index} of {device}")),
+            Self::Gid => probes::gid(scratch)
+                .await
+                .map(|(device, index)| format!("index {index} of {device}")),
             Self::RdmaTraffic => probes::rdma_traffic(scratch).await,
             _ => Ok(String::new()),
         }
@@ -222,7 +254,8 @@ enum Attempt {
 fn obstacle_to_rebind(subject: &Subject) -> Option<String> {
     let original = &subject.first.original;
     let rdma = original.rdma.as_ref()?;
-    let is_pending = |admin: &Mac| admin.is_assignable() && !rdma.guid.0.to_be_bytes().ends_with(&admin.0[3..]);
+    let is_pending =
+        |admin: &Mac| admin.is_assignable() && !rdma.guid.0.to_be_bytes().ends_with(&admin.0[3..]);
     if rdma.origin != RdmaOrigin::Function {
         return Some("its RDMA device would end with its link".into());
     }
@@ -231,19 +264,39 @@ fn obstacle_to_rebind(subject: &Subject) -> Option<String> {
     }
     // bnxt_re makes its GUID from the link's MAC as IPv6 does, and a VF without an admin MAC draws one at each bind.
     let [first, ..] = rdma.guid.0.to_be_bytes();
-    if original.link.as_ref()?.mac.is_some_and(|mac| !rdma.guid.is_blank() && mac.0[0] ^ 2 == first) {
+    if original
+        .link
+        .as_ref()?
+        .mac
+        .is_some_and(|mac| !rdma.guid.is_blank() && mac.0[0] ^ 2 == first)
+    {
         return Some("it could take a new GUID from a new MAC".into());
     }
-    let gap = subject.node.sysfs.uverbs_gap_below(rdma.uverbs.as_ref()?).ok()??;
+    let gap = subject
+        .node
+        .sysfs
+        .uverbs_gap_below(rdma.uverbs.as_ref()?)
+        .ok()??;
     Some(format!("it would become {gap}, which is free"))
 }
 
 fn obstacle_to_frames(subject: &Subject) -> Option<String> {
-    if subject.first.original.settings.iter().any(|setting| matches!(setting, VfSetting::Vlan { id: 1.., .. })) {
+    if subject
+        .first
+        .original
+        .settings
+        .iter()
+        .any(|setting| matches!(setting, VfSetting::Vlan { id: 1.., .. }))
+    {
         return Some("the VF is in a VLAN".into());
     }
-    let unbridged = subject.representor().filter(|link| link.controller.is_none()).and_then(Outage::of_representor);
-    unbridged
-        .map(|outage| outage.cause)
-        .or_else(|| probes::address_of_pf(subject).err().map(|error| format!("{error:#}")))
+    let unbridged = subject
+        .representor()
+        .filter(|link| link.controller.is_none())
+        .and_then(Outage::of_representor);
+    unbridged.map(|outage| outage.cause).or_else(|| {
+        probes::address_of_pf(subject)
+            .err()
+            .map(|error| format!("{error:#}"))
+    })
 }

@@ -31,8 +31,14 @@ pub struct Card {
 impl Card {
     pub fn of(subject: &Subject, pf: &Pf) -> Result<Self> {
         let (sysfs, id, vf) = (&subject.node.sysfs, pf.address.into(), &subject.first);
-        let number = |file| sysfs.attribute(&id, file).unwrap_or_default().replace("0x", "");
-        let firmware = |id: &DeviceId| sysfs.rdma_attribute(sysfs.rdma_names(id).ok()?.first()?, "fw_ver");
+        let number = |file| {
+            sysfs
+                .attribute(&id, file)
+                .unwrap_or_default()
+                .replace("0x", "")
+        };
+        let firmware =
+            |id: &DeviceId| sysfs.rdma_attribute(sysfs.rdma_names(id).ok()?.first()?, "fw_ver");
         Ok(Self {
             railyard: env!("CARGO_PKG_VERSION"),
             kernel: sandbox::kernel_release()?,
@@ -42,27 +48,45 @@ impl Card {
             driver: sysfs.driver(&id)?,
             driver_version: sysfs.attribute(&id, "driver/module/version"),
             vf_driver: vf.original.driver.clone(),
-            firmware: firmware(&id).or_else(|| firmware(&vf.device)).filter(|version| !version.is_empty()),
+            firmware: firmware(&id)
+                .or_else(|| firmware(&vf.device))
+                .filter(|version| !version.is_empty()),
             mode: match (subject.is_infiniband(), subject.representor()) {
                 (true, _) => "InfiniBand",
                 (false, Some(_)) => "Ethernet, switchdev",
                 (false, None) => "Ethernet",
             },
-            rdma_mode: vf.rdma_mode.map(|mode| if mode == RdmaMode::Exclusive { "exclusive" } else { "shared" }),
+            rdma_mode: vf.rdma_mode.map(|mode| {
+                if mode == RdmaMode::Exclusive {
+                    "exclusive"
+                } else {
+                    "shared"
+                }
+            }),
         })
     }
 
     pub fn as_text(&self) -> String {
         let known = |value: Option<&str>| value.unwrap_or("unknown").to_owned();
-        let version = self.driver_version.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
+        let version = self
+            .driver_version
+            .as_ref()
+            .map(|version| format!(" {version}"))
+            .unwrap_or_default();
         let rows = [
             ("Kernel", self.kernel.clone()),
             ("PF", format!("{}, {}, {}", self.pf, self.pci_id, self.mode)),
             ("Driver", known(self.driver.as_deref()) + &version),
             ("Firmware", known(self.firmware.as_deref())),
-            ("VF", format!("{}, on {}", self.vf, known(self.vf_driver.as_deref()))),
+            (
+                "VF",
+                format!("{}, on {}", self.vf, known(self.vf_driver.as_deref())),
+            ),
             ("RDMA mode", known(self.rdma_mode)),
         ];
-        table(["Railyard", self.railyard], rows.map(|(name, value)| [name.to_owned(), value]))
+        table(
+            ["Railyard", self.railyard],
+            rows.map(|(name, value)| [name.to_owned(), value]),
+        )
     }
 }

@@ -80,14 +80,22 @@ struct Interrupts(Vec<Signal>);
 
 impl Interrupts {
     fn catch() -> Result<Self> {
-        let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
-        Ok(Self(kinds.into_iter().map(signal).collect::<Result<_, _>>()?))
+        let kinds = [
+            SignalKind::interrupt(),
+            SignalKind::terminate(),
+            SignalKind::hangup(),
+        ];
+        Ok(Self(
+            kinds.into_iter().map(signal).collect::<Result<_, _>>()?,
+        ))
     }
 
     async fn has_come(&mut self) -> bool {
         // The runtime learns of a signal only when it gets a turn.
         tokio::task::yield_now().await;
-        self.0.iter_mut().any(|signal| signal.recv().now_or_never().is_some())
+        self.0
+            .iter_mut()
+            .any(|signal| signal.recv().now_or_never().is_some())
     }
 }
 
@@ -105,35 +113,69 @@ impl Command {
         for behaviour in Behaviour::ALL {
             is_interrupted = is_interrupted || interrupts.has_come().await;
             rows.push(match is_interrupted {
-                true => Row { behaviour: behaviour.name(), outcome: Outcome::Skipped, detail: "interrupted".into() },
+                true => Row {
+                    behaviour: behaviour.name(),
+                    outcome: Outcome::Skipped,
+                    detail: "interrupted".into(),
+                },
                 false => behaviour.run(&mut subject).await,
             });
         }
-        rows.push(Row::of("the VF is as it was", subject.put_back().await.map(|()| String::new())));
+        rows.push(Row::of(
+            "the VF is as it was",
+            subject.put_back().await.map(|()| String::new()),
+        ));
 
-        let failed = rows.iter().filter(|row| row.outcome == Outcome::Failed).count();
-        global.output.print(&Report { card, failed, behaviours: rows }, Report::as_text)?;
+        let failed = rows
+            .iter()
+            .filter(|row| row.outcome == Outcome::Failed)
+            .count();
+        global.output.print(
+            &Report {
+                card,
+                failed,
+                behaviours: rows,
+            },
+            Report::as_text,
+        )?;
         if is_interrupted {
             bail!("interrupted");
         }
-        Ok(if failed == 0 { Verdict::Fine } else { Verdict::Faults })
+        Ok(if failed == 0 {
+            Verdict::Fine
+        } else {
+            Verdict::Faults
+        })
     }
 }
 
 async fn holders(kubelet_dir: &Path) -> Result<Holders> {
     if !kubelet_dir.join(kubelet::POD_RESOURCES).exists() {
-        log::warn!("no kubelet runs in {}: if this node has one, pass --kubelet-dir", kubelet_dir.display());
+        log::warn!(
+            "no kubelet runs in {}: if this node has one, pass --kubelet-dir",
+            kubelet_dir.display()
+        );
         return Ok(Holders::new());
     }
     let asked = resources::holders(kubelet_dir).await;
-    asked.context("cannot ask the kubelet which VFs it has given to pods: start it, or remove its socket")
+    asked.context(
+        "cannot ask the kubelet which VFs it has given to pods: start it, or remove its socket",
+    )
 }
 
 impl Row {
     fn of(behaviour: &'static str, outcome: Result<String>) -> Self {
         match outcome {
-            Ok(detail) => Self { behaviour, outcome: Outcome::Passed, detail },
-            Err(error) => Self { behaviour, outcome: Outcome::Failed, detail: format!("{error:#}") },
+            Ok(detail) => Self {
+                behaviour,
+                outcome: Outcome::Passed,
+                detail,
+            },
+            Err(error) => Self {
+                behaviour,
+                outcome: Outcome::Failed,
+                detail: format!("{error:#}"),
+            },
         }
     }
 }
@@ -149,7 +191,14 @@ impl Report {
             };
             [row.behaviour.into(), outcome.into(), row.detail.clone()]
         };
-        let behaviours = table(["BEHAVIOUR", "OUTCOME", "DETAIL"], self.behaviours.iter().map(cells));
-        format!("{}\n\n{behaviours}\n\nFailed: {}.", self.card.as_text(), self.failed)
+        let behaviours = table(
+            ["BEHAVIOUR", "OUTCOME", "DETAIL"],
+            self.behaviours.iter().map(cells),
+        );
+        format!(
+            "{}\n\n{behaviours}\n\nFailed: {}.",
+            self.card.as_text(),
+            self.failed
+        )
     }
 }

@@ -28,43 +28,78 @@ const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 1));
 
 /// The IPv6 link-local address of the PF, or of the bond or bridge above it, and the link that has it.
 pub fn address_of_pf(subject: &Subject) -> Result<(Ipv6Addr, Link)> {
-    let (netlink, mut link) = (&subject.node.host.netlink, subject.node.pf_link(&subject.first.device)?);
-    while let Some(upper) = link.controller.map_or(Ok(None), |index| netlink.link_at(index))? {
+    let (netlink, mut link) = (
+        &subject.node.host.netlink,
+        subject.node.pf_link(&subject.first.device)?,
+    );
+    while let Some(upper) = link
+        .controller
+        .map_or(Ok(None), |index| netlink.link_at(index))?
+    {
         link = upper;
     }
-    let link_local = netlink.addresses_of(link.index)?.into_iter().find_map(|held| match held.address.ip() {
-        IpAddr::V6(address) if address.is_unicast_link_local() => Some(address),
-        _ => None,
-    });
-    let address = link_local.with_context(|| format!("{} has no IPv6 link-local address to answer from", link.name))?;
+    let link_local = netlink
+        .addresses_of(link.index)?
+        .into_iter()
+        .find_map(|held| match held.address.ip() {
+            IpAddr::V6(address) if address.is_unicast_link_local() => Some(address),
+            _ => None,
+        });
+    let address = link_local.with_context(|| {
+        format!(
+            "{} has no IPv6 link-local address to answer from",
+            link.name
+        )
+    })?;
     Ok((address, link))
 }
 
 /// Asks for the PF's address by neighbour discovery, which takes frames in both directions.
 pub fn frames(subject: &Subject, scratch: &Scratch) -> Result<String> {
     let ((address, pf), link) = (address_of_pf(subject)?, scratch.link()?);
-    let wire = scratch.side.namespace.run(|| Wire::open(&link))?.context("its link is neither Ethernet nor IPoIB")?;
+    let wire = scratch
+        .side
+        .namespace
+        .run(|| Wire::open(&link))?
+        .context("its link is neither Ethernet nor IPoIB")?;
     // Without a source it would be a probe for a duplicate, to which a PF that has only just come up would yield.
     let source = Ipv6Addr::from_bits(LINK_LOCAL.to_bits() | u128::from(subject.guid.0));
     let answers = wire.ask(&[address.into()], &[source.into()], ANSWER_PATIENCE)?;
-    ensure!(!answers.is_empty(), "{} does not answer neighbour discovery for {address}", pf.name);
+    ensure!(
+        !answers.is_empty(),
+        "{} does not answer neighbour discovery for {address}",
+        pf.name
+    );
     Ok(format!("{} answers", pf.name))
 }
 
 pub async fn loses_carrier(scratch: &Scratch) -> Result<bool> {
     // A link that has only just been set up has no carrier in any case.
     tokio::time::sleep(Duration::from_secs(1)).await;
-    Ok(wait::until(PATIENCE, || Ok((!scratch.link()?.has_carrier).then_some(()))).await?.is_some())
+    Ok(wait::until(
+        PATIENCE,
+        || Ok((!scratch.link()?.has_carrier).then_some(())),
+    )
+    .await?
+    .is_some())
 }
 
 pub fn device_files(scratch: &Scratch) -> Result<String> {
-    let files = scratch.side.sysfs()?.rdma_files_of_names(&[rail_in(scratch)?.device.name])?;
-    ensure!(!vf::uverbs_numbers(&files).is_empty(), "its RDMA device has no uverbs file: load ib_uverbs");
+    let files = scratch
+        .side
+        .sysfs()?
+        .rdma_files_of_names(&[rail_in(scratch)?.device.name])?;
+    ensure!(
+        !vf::uverbs_numbers(&files).is_empty(),
+        "its RDMA device has no uverbs file: load ib_uverbs"
+    );
     Ok(files.join(" "))
 }
 
 fn rail_in(scratch: &Scratch) -> Result<Rail> {
-    Rail::all(&scratch.side, &scratch.side.sysfs()?)?.pop().context("no RDMA port belongs to the link")
+    Rail::all(&scratch.side, &scratch.side.sysfs()?)?
+        .pop()
+        .context("no RDMA port belongs to the link")
 }
 
 /// Gives the link an address, and returns its RDMA device with the index of that address's GID.
@@ -73,14 +108,19 @@ pub async fn gid(scratch: &Scratch) -> Result<(String, u32)> {
     if !rail.is_roce() {
         return Ok((rail.device.name, 0));
     }
-    scratch.side.netlink.add_address(rail.link.index, ADDRESS.into())?;
+    scratch
+        .side
+        .netlink
+        .add_address(rail.link.index, ADDRESS.into())?;
     let index = wait::until(PATIENCE, || rail.gid_index(&sysfs, ADDRESS)).await?;
-    let index = index.with_context(|| format!("{} has no RoCE v2 GID for {ADDRESS}", rail.device.name))?;
+    let index =
+        index.with_context(|| format!("{} has no RoCE v2 GID for {ADDRESS}", rail.device.name))?;
     Ok((rail.device.name, index))
 }
 
 pub fn has_perftest() -> bool {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(PERFTEST).is_file())
+    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .any(|folder| folder.join(PERFTEST).is_file())
 }
 
 /// RDMA writes from the VF to itself.
@@ -88,18 +128,50 @@ pub async fn rdma_traffic(scratch: &Scratch) -> Result<String> {
     let (device, index) = gid(scratch).await?;
     let start = |peer: &[&str]| {
         let mut command = Command::new(PERFTEST);
-        command.args(["-d", &device, "-x", &index.to_string(), "-n", "50", "-s", "1024", "-F"]).args(peer);
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().map(Perftest)
+        command
+            .args([
+                "-d",
+                &device,
+                "-x",
+                &index.to_string(),
+                "-n",
+                "50",
+                "-s",
+                "1024",
+                "-F",
+            ])
+            .args(peer);
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .map(Perftest)
     };
     scratch.side.namespace.run(|| {
         // libibverbs reads sysfs, which shows the devices of the namespace that mounted it.
         unshare(CloneFlags::CLONE_NEWNS)?;
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_SLAVE | MsFlags::MS_REC, None::<&str>)?;
-        mount(Some("sysfs"), "/sys", Some("sysfs"), MsFlags::empty(), None::<&str>)?;
+        mount(
+            None::<&str>,
+            "/",
+            None::<&str>,
+            MsFlags::MS_SLAVE | MsFlags::MS_REC,
+            None::<&str>,
+        )?;
+        mount(
+            Some("sysfs"),
+            "/sys",
+            Some("sysfs"),
+            MsFlags::empty(),
+            None::<&str>,
+        )?;
         let deadline = Instant::now() + PERFTEST_PATIENCE;
         let mut server = start(&[])?;
         while !is_listening() {
-            ensure!(!server.has_ended(deadline)?, "{PERFTEST} ended before it listened");
+            ensure!(
+                !server.has_ended(deadline)?,
+                "{PERFTEST} ended before it listened"
+            );
         }
         let mut client = start(&["127.0.0.1"])?;
         while !client.has_ended(deadline)? {}
@@ -109,7 +181,13 @@ pub async fn rdma_traffic(scratch: &Scratch) -> Result<String> {
 
 /// Nothing else in the namespace has a socket.
 fn is_listening() -> bool {
-    let count = |table: &str| std::fs::read_to_string(table).unwrap_or_default().lines().skip(1).count();
+    let count = |table: &str| {
+        std::fs::read_to_string(table)
+            .unwrap_or_default()
+            .lines()
+            .skip(1)
+            .count()
+    };
     count("/proc/thread-self/net/tcp") + count("/proc/thread-self/net/tcp6") > 0
 }
 
@@ -121,11 +199,19 @@ impl Perftest {
     fn has_ended(&mut self, deadline: Instant) -> Result<bool> {
         thread::sleep(PAUSE);
         let Some(status) = self.0.try_wait()? else {
-            ensure!(Instant::now() < deadline, "{PERFTEST} did not end in {} s", PERFTEST_PATIENCE.as_secs());
+            ensure!(
+                Instant::now() < deadline,
+                "{PERFTEST} did not end in {} s",
+                PERFTEST_PATIENCE.as_secs()
+            );
             return Ok(false);
         };
         let mut complaint = String::new();
-        self.0.stderr.take().map(|mut stderr| stderr.read_to_string(&mut complaint)).transpose()?;
+        self.0
+            .stderr
+            .take()
+            .map(|mut stderr| stderr.read_to_string(&mut complaint))
+            .transpose()?;
         ensure!(
             status.success(),
             "{PERFTEST} failed ({status}): {}",

@@ -35,17 +35,28 @@ impl Scratch {
             Namespace::current()
         })?;
         let side = Side::enter(namespace)?;
-        let loopback = side.netlink.link_named("lo")?.context("the new namespace has no loopback link")?;
+        let loopback = side
+            .netlink
+            .link_named("lo")?
+            .context("the new namespace has no loopback link")?;
         side.netlink.change_link(loopback.index, LinkChange::Up)?;
         Ok(Self { side })
     }
 
     pub fn link(&self) -> Result<Link> {
-        self.side.netlink.link_named(IFNAME)?.context("ADD has left no link in the namespace")
+        self.side
+            .netlink
+            .link_named(IFNAME)?
+            .context("ADD has left no link in the namespace")
     }
 
     fn path(&self) -> PathBuf {
-        format!("/proc/{}/fd/{}", process::id(), self.side.namespace.as_fd().as_raw_fd()).into()
+        format!(
+            "/proc/{}/fd/{}",
+            process::id(),
+            self.side.namespace.as_fd().as_raw_fd()
+        )
+        .into()
     }
 }
 
@@ -70,7 +81,13 @@ impl Network {
             config[key] = value.clone();
         }
         let container_id = format!("{NAME}-{}", process::id()).parse()?;
-        Ok(Self { config, attachment: Attachment { container_id, ifname: IFNAME.parse()? } })
+        Ok(Self {
+            config,
+            attachment: Attachment {
+                container_id,
+                ifname: IFNAME.parse()?,
+            },
+        })
     }
 
     fn call(config: &Value) -> Result<Call> {
@@ -78,16 +95,26 @@ impl Network {
     }
 
     pub async fn add(&self, scratch: &Scratch) -> Result<NetworkResult> {
-        SriovRdma.add(&Self::call(&self.config)?, &self.attachment, &scratch.path()).await
+        SriovRdma
+            .add(
+                &Self::call(&self.config)?,
+                &self.attachment,
+                &scratch.path(),
+            )
+            .await
     }
 
     pub async fn check(&self, scratch: &Scratch, result: &NetworkResult) -> Result<()> {
         let mut config = self.config.clone();
         config["prevResult"] = json!({"cniVersion": "1.1.0", "interfaces": result.interfaces});
-        SriovRdma.check(&Self::call(&config)?, &self.attachment, &scratch.path()).await
+        SriovRdma
+            .check(&Self::call(&config)?, &self.attachment, &scratch.path())
+            .await
     }
 
     pub async fn del(&self) -> Result<()> {
-        SriovRdma.del(&Self::call(&self.config)?, &self.attachment, None).await
+        SriovRdma
+            .del(&Self::call(&self.config)?, &self.attachment, None)
+            .await
     }
 }

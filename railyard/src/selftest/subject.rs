@@ -41,16 +41,31 @@ pub async fn choose(
         Some(number) => anyhow!("--vf is {number}, and {name} has {count} VFs: count from 0"),
         None => anyhow!("{name} has no VFs: run `railyard prepare --pf {name} --vfs 1`"),
     };
-    for vf in pf.vfs.iter().rev().filter(|vf| number.is_none() || vf.function.index == number) {
+    for vf in pf
+        .vfs
+        .iter()
+        .rev()
+        .filter(|vf| number.is_none() || vf.function.index == number)
+    {
         let id = &vf.function.id;
         let claimed = async {
-            ensure!(vf.driver.is_some(), "{id} has no driver: bind it to its network driver");
+            ensure!(
+                vf.driver.is_some(),
+                "{id} has no driver: bind it to its network driver"
+            );
             if let Some((_, pod)) = holders.get(&id.to_string()) {
-                return Err(anyhow!("{id} is in use by pod {pod}: delete that, or choose another VF"));
+                return Err(anyhow!(
+                    "{id} is in use by pod {pod}: delete that, or choose another VF"
+                ));
             }
             // Mending the GUID from that MAC could not be undone.
-            let settings = vf.function.index.map_or(Ok(Vec::new()), |index| node.settings_of(id, index))?;
-            let has_admin_mac = settings.iter().any(|it| matches!(it, VfSetting::Mac(mac) if mac.is_assignable()));
+            let settings = vf
+                .function
+                .index
+                .map_or(Ok(Vec::new()), |index| node.settings_of(id, index))?;
+            let has_admin_mac = settings
+                .iter()
+                .any(|it| matches!(it, VfSetting::Mac(mac) if mac.is_assignable()));
             ensure!(
                 !has_admin_mac || vf.guid_flaw(&[]).is_none(),
                 "{id} has an admin MAC that waits for a rebind: run `railyard prepare --pf {name}`"
@@ -69,12 +84,20 @@ async fn claim(node: &Node, ledger: &Ledger, id: &DeviceId) -> Result<DeviceLock
     let lock = DeviceLock::acquire(id).await?;
     let vf = Vf::observe(node, node.sysfs.function(id)?)?;
     usage::ensure_idle(node, ledger, &vf, false)?;
-    ensure!(!usage::is_configured(node, &vf)?, "{id} has an address or another link on the host: choose another VF");
+    ensure!(
+        !usage::is_configured(node, &vf)?,
+        "{id} has an address or another link on the host: choose another VF"
+    );
     Ok(lock)
 }
 
 impl Subject {
-    pub async fn observe(node: Node, options: &node::Options, id: DeviceId, guid: Option<Guid>) -> Result<Self> {
+    pub async fn observe(
+        node: Node,
+        options: &node::Options,
+        id: DeviceId,
+        guid: Option<Guid>,
+    ) -> Result<Self> {
         let first = node.observe_idle(&id, UverbsNumber::Keep).await?;
         let digest = sandbox::digest(&[&sandbox::boot_id()?, &id.to_string()]);
         let [_, b, c, d, e, f, g, h, ..] = digest.to_be_bytes();
@@ -90,7 +113,10 @@ impl Subject {
     }
 
     pub fn is_infiniband(&self) -> bool {
-        self.first.uplink.as_ref().is_some_and(|uplink| uplink.is_infiniband)
+        self.first
+            .uplink
+            .as_ref()
+            .is_some_and(|uplink| uplink.is_infiniband)
     }
 
     pub fn representor(&self) -> Option<&Link> {
@@ -99,19 +125,32 @@ impl Subject {
 
     /// Whether its link state, or its representor, keeps it without carrier.
     pub fn is_disabled(&self) -> bool {
-        self.first.original.settings.contains(&VfSetting::LinkState(VfLinkState::Disable))
+        self.first
+            .original
+            .settings
+            .contains(&VfSetting::LinkState(VfLinkState::Disable))
     }
 
     pub fn had_zero_guid(&self) -> bool {
-        self.first.original.rdma.as_ref().is_some_and(|rdma| rdma.guid.is_blank())
+        self.first
+            .original
+            .rdma
+            .as_ref()
+            .is_some_and(|rdma| rdma.guid.is_blank())
     }
 
     /// Whether its GUID is from a vendor's tool or a DPU, so that an admin MAC would replace it for good.
     pub fn has_guid_from_elsewhere(&self) -> bool {
         let original = &self.first.original;
-        let is_from_admin_mac =
-            |guid: Guid| original.admin_mac().is_some_and(|mac| guid.0.to_be_bytes().ends_with(&mac.0[3..]));
-        original.rdma.as_ref().is_some_and(|rdma| !rdma.guid.is_blank() && !is_from_admin_mac(rdma.guid))
+        let is_from_admin_mac = |guid: Guid| {
+            original
+                .admin_mac()
+                .is_some_and(|mac| guid.0.to_be_bytes().ends_with(&mac.0[3..]))
+        };
+        original
+            .rdma
+            .as_ref()
+            .is_some_and(|rdma| !rdma.guid.is_blank() && !is_from_admin_mac(rdma.guid))
     }
 
     /// Keeps every ADD away from it, and proves that no pod has taken it meanwhile.
@@ -120,34 +159,56 @@ impl Subject {
     }
 
     pub async fn state(&self) -> Result<Original> {
-        Ok(self.node.observe_idle(&self.first.device, UverbsNumber::Keep).await?.original)
+        Ok(self
+            .node
+            .observe_idle(&self.first.device, UverbsNumber::Keep)
+            .await?
+            .original)
     }
 
     /// Fails with each way in which it is not as `earlier`.
     pub async fn ensure_as(&self, earlier: &Original) -> Result<()> {
-        let [earlier, now] = [earlier.clone(), self.state().await?].map(|state| self.comparable(state));
-        ensure!(now.link == earlier.link, "its link was {}, and is now {}", json!(earlier.link), json!(now.link));
+        let [earlier, now] =
+            [earlier.clone(), self.state().await?].map(|state| self.comparable(state));
+        ensure!(
+            now.link == earlier.link,
+            "its link was {}, and is now {}",
+            json!(earlier.link),
+            json!(now.link)
+        );
         ensure!(
             now.rdma == earlier.rdma,
             "its RDMA device was {}, and is now {}",
             json!(earlier.rdma),
             json!(now.rdma)
         );
-        let lost = earlier.settings.iter().find(|setting| !now.settings.contains(setting));
-        lost.map_or(Ok(()), |setting| Err(anyhow!("its PF no longer has {setting} for it")))
+        let lost = earlier
+            .settings
+            .iter()
+            .find(|setting| !now.settings.contains(setting));
+        lost.map_or(Ok(()), |setting| {
+            Err(anyhow!("its PF no longer has {setting} for it"))
+        })
     }
 
     /// Without what no one can restore: a GUID of exactly zero, and the MTU of an IPoIB link that has had no carrier.
     fn comparable(&self, mut state: Original) -> Original {
-        let guids = state.settings.iter_mut().filter_map(|setting| match setting {
-            VfSetting::NodeGuid(guid) | VfSetting::PortGuid(guid) => Some(guid),
-            _ => None,
-        });
+        let guids = state
+            .settings
+            .iter_mut()
+            .filter_map(|setting| match setting {
+                VfSetting::NodeGuid(guid) | VfSetting::PortGuid(guid) => Some(guid),
+                _ => None,
+            });
         guids
             .chain(state.rdma.as_mut().map(|rdma| &mut rdma.guid))
             .filter(|guid| guid.is_blank())
             .for_each(|guid| *guid = Guid(0));
-        state.link.iter_mut().filter(|_| self.is_infiniband()).for_each(|link| link.mtu = None);
+        state
+            .link
+            .iter_mut()
+            .filter(|_| self.is_infiniband())
+            .for_each(|link| link.mtu = None);
         state
     }
 
@@ -158,7 +219,9 @@ impl Subject {
             return Ok(());
         }
         let lock = self.claim().await.context("it is left as it is")?;
-        self.ledger.restore(&self.node, &lock, first.clone()).await?;
+        self.ledger
+            .restore(&self.node, &lock, first.clone())
+            .await?;
         if self.had_zero_guid() && self.ensure_as(first).await.is_err() {
             self.ledger.rebind(&self.node, &[lock]).await?;
         }

@@ -40,7 +40,11 @@ pub struct ClusterSweep {
 
 impl ClusterSweep {
     pub fn new(options: &Options, is_dry_run: bool) -> Self {
-        Self { options: options.clone(), is_dry_run, tainted_since: HashMap::new() }
+        Self {
+            options: options.clone(),
+            is_dry_run,
+            tainted_since: HashMap::new(),
+        }
     }
 
     /// Whether a Lease waits for a taint's grace period.
@@ -50,18 +54,31 @@ impl ClusterSweep {
 
     /// `entries` are at least the Leases that are marked, have expired, or whose node is not in service.
     pub async fn pass(&mut self, ledger: &Ledger, entries: &[(Entry, Standing)]) -> Vec<Outcome> {
-        let tainted = entries.iter().filter(|(_, standing)| *standing == Standing::OutOfService);
+        let tainted = entries
+            .iter()
+            .filter(|(_, standing)| *standing == Standing::OutOfService);
         let tainted: Vec<&Revision> = tainted.map(|(entry, _)| &entry.stored.revision).collect();
-        self.tainted_since.retain(|revision, _| tainted.contains(&revision));
+        self.tainted_since
+            .retain(|revision, _| tainted.contains(&revision));
         let mut outcomes = Vec::new();
         for (entry, standing) in entries {
             let outcome = match standing {
-                _ if entry.stored.lease.has_expired() => self.free(ledger, entry, "its exclusion has expired").await,
+                _ if entry.stored.lease.has_expired() => {
+                    self.free(ledger, entry, "its exclusion has expired").await
+                }
                 Standing::InService => self.unmark(ledger, entry).await,
                 Standing::OutOfService => self.of_tainted_node(ledger, entry).await,
-                Standing::Deleted | Standing::Replaced => self.of_lost_node(ledger, entry, *standing).await,
+                Standing::Deleted | Standing::Replaced => {
+                    self.of_lost_node(ledger, entry, *standing).await
+                }
             };
-            let failed = |error| Some(Outcome::of(&entry.stored.lease, Action::Failed, format!("{error:#}")));
+            let failed = |error| {
+                Some(Outcome::of(
+                    &entry.stored.lease,
+                    Action::Failed,
+                    format!("{error:#}"),
+                ))
+            };
             outcomes.extend(outcome.unwrap_or_else(failed));
         }
         outcomes
@@ -69,17 +86,34 @@ impl ClusterSweep {
 
     async fn of_tainted_node(&mut self, ledger: &Ledger, entry: &Entry) -> Result<Option<Outcome>> {
         let (Stored { lease, revision }, grace) = (&entry.stored, self.options.grace);
-        let Some(tenant) = lease.tenant() else { return Ok(None) };
+        let Some(tenant) = lease.tenant() else {
+            return Ok(None);
+        };
         let outcome = |action, note: &str| Ok(Some(Outcome::of(lease, action, note)));
         let Some(pod) = presence::pod_of(tenant) else {
-            return outcome(Action::Kept, "its node is out of service, but it names no pod: use `railyard ip release`");
+            return outcome(
+                Action::Kept,
+                "its node is out of service, but it names no pod: use `railyard ip release`",
+            );
         };
         if presence::pod(&ledger.client, pod).await?.is_some() {
             self.tainted_since.remove(revision);
-            return outcome(Action::Kept, "its node is out of service, but its pod still exists");
+            return outcome(
+                Action::Kept,
+                "its node is out of service, but its pod still exists",
+            );
         }
-        if self.tainted_since.entry(revision.clone()).or_insert_with(Instant::now).elapsed() < grace {
-            let note = format!("{OUT_OF_SERVICE}: free after {}", humantime::format_duration(grace));
+        if self
+            .tainted_since
+            .entry(revision.clone())
+            .or_insert_with(Instant::now)
+            .elapsed()
+            < grace
+        {
+            let note = format!(
+                "{OUT_OF_SERVICE}: free after {}",
+                humantime::format_duration(grace)
+            );
             return outcome(Action::Waiting, &note);
         }
         self.tainted_since.remove(revision);
@@ -90,20 +124,36 @@ impl ClusterSweep {
     }
 
     /// A marked Lease costs no request until its time has come.
-    async fn of_lost_node(&self, ledger: &Ledger, entry: &Entry, standing: Standing) -> Result<Option<Outcome>> {
+    async fn of_lost_node(
+        &self,
+        ledger: &Ledger,
+        entry: &Entry,
+        standing: Standing,
+    ) -> Result<Option<Outcome>> {
         let (lease, now) = (&entry.stored.lease, SystemTime::now());
         let due = entry.orphaned_since.unwrap_or(now) + self.options.deleted_node_grace;
         let waiting = |note: String| Ok(Some(Outcome::of(lease, Action::Waiting, note)));
-        let until_due = || waiting(format!("{GONE}: free at {}", humantime::format_rfc3339_seconds(due)));
+        let until_due = || {
+            waiting(format!(
+                "{GONE}: free at {}",
+                humantime::format_rfc3339_seconds(due)
+            ))
+        };
         if entry.orphaned_since.is_some() && now < due {
             return until_due();
         }
         if let Some(tenant) = lease.tenant() {
             // Without a pod it may be of a machine that never was a Node.
-            let Some(pod) = presence::pod_of(tenant) else { return Ok(None) };
+            let Some(pod) = presence::pod_of(tenant) else {
+                return Ok(None);
+            };
             if presence::pod(&ledger.client, pod).await?.is_some() {
                 let is_deleted = standing == Standing::Deleted;
-                return if is_deleted { waiting(format!("{GONE}, but its pod still exists")) } else { Ok(None) };
+                return if is_deleted {
+                    waiting(format!("{GONE}, but its pod still exists"))
+                } else {
+                    Ok(None)
+                };
             }
         }
         if standing_now(ledger, entry).await? != standing {
@@ -122,13 +172,19 @@ impl ClusterSweep {
         if entry.orphaned_since.is_some() && !self.is_dry_run {
             ledger.mark(entry, None).await?;
         }
-        Ok(entry.orphaned_since.map(|_| Outcome::of(&entry.stored.lease, Action::Unchanged, "its node is back")))
+        Ok(entry
+            .orphaned_since
+            .map(|_| Outcome::of(&entry.stored.lease, Action::Unchanged, "its node is back")))
     }
 
     async fn free(&self, ledger: &Ledger, entry: &Entry, why: &str) -> Result<Option<Outcome>> {
         let Stored { lease, revision } = &entry.stored;
-        let is_freed =
-            self.is_dry_run || ledger.session(&deadline()).delete(&lease.slot, revision).await? == Deletion::Done;
+        let is_freed = self.is_dry_run
+            || ledger
+                .session(&deadline())
+                .delete(&lease.slot, revision)
+                .await?
+                == Deletion::Done;
         Ok(is_freed.then(|| Outcome::of(lease, Action::Freed, why)))
     }
 }

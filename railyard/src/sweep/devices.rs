@@ -16,10 +16,21 @@ const HOST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin
 
 impl NodeSweep<'_> {
     pub async fn devices(&mut self) {
-        let variables =
-            [("CNI_PATH", self.node.bin_dir.as_os_str()), ("PATH", HOST_PATH.as_ref()), (IN_SWEEP, "1".as_ref())];
-        let variables = variables.map(|(name, value)| (name.into(), value.into())).into();
-        let ledger = Ledger::new(&self.node.data_dir, &Environment { invoked_as: "railyard".into(), variables });
+        let variables = [
+            ("CNI_PATH", self.node.bin_dir.as_os_str()),
+            ("PATH", HOST_PATH.as_ref()),
+            (IN_SWEEP, "1".as_ref()),
+        ];
+        let variables = variables
+            .map(|(name, value)| (name.into(), value.into()))
+            .into();
+        let ledger = Ledger::new(
+            &self.node.data_dir,
+            &Environment {
+                invoked_as: "railyard".into(),
+                variables,
+            },
+        );
         // An IPAM needs the host's libraries, sockets and kubeconfigs, none of which a container has.
         let ledger = ledger.running_ipams_under(self.node.host_root());
         match ledger.entries() {
@@ -32,19 +43,38 @@ impl NodeSweep<'_> {
             }
         }
         if !self.is_dry_run {
-            self.note("VFs' addresses", ledger.pay_debts(|_| true).await.map(|()| None));
+            self.note(
+                "VFs' addresses",
+                ledger.pay_debts(|_| true).await.map(|()| None),
+            );
         }
     }
 
     /// Judged without the device's lock, so that no live pod's call waits for a sweep, and again under it.
     async fn device(&self, ledger: &Ledger, entry: &Entry) -> Result<Option<Outcome>> {
         let Found::Whole(journal) = ledger.read(entry)? else {
-            return if self.is_dry_run { Ok(None) } else { ledger.tidy(entry).await.map(|()| None) };
+            return if self.is_dry_run {
+                Ok(None)
+            } else {
+                ledger.tidy(entry).await.map(|()| None)
+            };
         };
-        let outcome = |action, note: &str| Ok(Some(Outcome::new(&entry.device, holder(&journal), action, note)));
+        let outcome = |action, note: &str| {
+            Ok(Some(Outcome::new(
+                &entry.device,
+                holder(&journal),
+                action,
+                note,
+            )))
+        };
         let sandbox = &journal.sandbox;
-        if sandbox.boot_id == sandbox::boot_id()? && sandbox.host_cookie != Netlink::open()?.cookie()? {
-            return outcome(Action::Kept, "this process is not in the host's network namespace: use hostNetwork");
+        if sandbox.boot_id == sandbox::boot_id()?
+            && sandbox.host_cookie != Netlink::open()?.cookie()?
+        {
+            return outcome(
+                Action::Kept,
+                "this process is not in the host's network namespace: use hostNetwork",
+            );
         }
         let node = Node::open()?;
         if !journal.is_released && journal.is_of_present_device(&node)? {
@@ -62,10 +92,22 @@ impl NodeSweep<'_> {
             }
             ledger.reclaim(&node, &lock, entry.role, None).await?;
         }
-        outcome(Action::Restored, if journal.is_released { "its DEL was unfinished" } else { "its sandbox is gone" })
+        outcome(
+            Action::Restored,
+            if journal.is_released {
+                "its DEL was unfinished"
+            } else {
+                "its sandbox is gone"
+            },
+        )
     }
 }
 
 fn holder(Journal { owner, pod, .. }: &Journal) -> String {
-    format!("{}/{}", pod.as_ref().map_or(owner.container_id.to_string(), ToString::to_string), owner.ifname)
+    format!(
+        "{}/{}",
+        pod.as_ref()
+            .map_or(owner.container_id.to_string(), ToString::to_string),
+        owner.ifname
+    )
 }

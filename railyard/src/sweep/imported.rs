@@ -16,57 +16,108 @@ use crate::ip::presence;
 
 /// Whether it was imported, and names no sandbox yet.
 pub fn is(lease: &Lease) -> bool {
-    lease.tenant().is_some_and(|tenant| tenant.sandbox.is_none())
+    lease
+        .tenant()
+        .is_some_and(|tenant| tenant.sandbox.is_none())
 }
 
 impl NodeSweep<'_> {
-    pub(super) async fn identify_imported(&mut self, ledger: &Ledger, leases: &[Stored]) -> Result<()> {
+    pub(super) async fn identify_imported(
+        &mut self,
+        ledger: &Ledger,
+        leases: &[Stored],
+    ) -> Result<()> {
         let imported: Vec<&Stored> = leases.iter().filter(|stored| is(&stored.lease)).collect();
         if imported.is_empty() {
             return Ok(());
         }
         let (observer, host) = (Observer::new()?, Netlink::open()?.cookie()?);
         // Namespaces come and go meanwhile.
-        let with_addresses = |(namespace, path)| Some((addresses_in(&namespace, host).ok()?, namespace, path));
-        let has_one = |own: &[IpAddr]| imported.iter().any(|stored| own.contains(&stored.lease.slot.address));
-        let sandboxes: Vec<_> =
-            visible_namespaces().filter_map(with_addresses).filter(|(own, ..)| has_one(own)).collect();
+        let with_addresses =
+            |(namespace, path)| Some((addresses_in(&namespace, host).ok()?, namespace, path));
+        let has_one = |own: &[IpAddr]| {
+            imported
+                .iter()
+                .any(|stored| own.contains(&stored.lease.slot.address))
+        };
+        let sandboxes: Vec<_> = visible_namespaces()
+            .filter_map(with_addresses)
+            .filter(|(own, ..)| has_one(own))
+            .collect();
         for Stored { lease, revision } in imported {
-            let Some(tenant) = lease.tenant().cloned() else { continue };
-            let having: Vec<_> = sandboxes.iter().filter(|(own, ..)| own.contains(&lease.slot.address)).collect();
+            let Some(tenant) = lease.tenant().cloned() else {
+                continue;
+            };
+            let having: Vec<_> = sandboxes
+                .iter()
+                .filter(|(own, ..)| own.contains(&lease.slot.address))
+                .collect();
             let [(_, namespace, path)] = having[..] else {
                 if having.is_empty() && has_ended(ledger, &tenant).await? {
                     let is_freed = self.is_dry_run
-                        || ledger.session(&deadline()).delete(&lease.slot, revision).await? == Deletion::Done;
-                    self.outcomes.extend(is_freed.then(|| Outcome::of(lease, Action::Freed, "its pod has ended")));
+                        || ledger
+                            .session(&deadline())
+                            .delete(&lease.slot, revision)
+                            .await?
+                            == Deletion::Done;
+                    self.outcomes.extend(
+                        is_freed.then(|| Outcome::of(lease, Action::Freed, "its pod has ended")),
+                    );
                 } else {
-                    let note = format!("imported, and {} sandboxes of this node have the address", having.len());
+                    let note = format!(
+                        "imported, and {} sandboxes of this node have the address",
+                        having.len()
+                    );
                     self.outcomes.push(Outcome::of(lease, Action::Kept, note));
                 }
                 continue;
             };
             if !self.is_dry_run {
                 let sandbox = Some(observer.identify(namespace, path)?);
-                let tenant = Identity::of_this_machine(tenant.node)?.tenant(tenant.owner, tenant.pod, sandbox);
-                let identified = Lease { holder: Holder::Tenant(Box::new(tenant)), ..lease.clone() };
-                if ledger.session(&deadline()).replace(&identified, revision).await?.is_none() {
+                let tenant = Identity::of_this_machine(tenant.node)?.tenant(
+                    tenant.owner,
+                    tenant.pod,
+                    sandbox,
+                );
+                let identified = Lease {
+                    holder: Holder::Tenant(Box::new(tenant)),
+                    ..lease.clone()
+                };
+                if ledger
+                    .session(&deadline())
+                    .replace(&identified, revision)
+                    .await?
+                    .is_none()
+                {
                     continue;
                 }
             }
-            self.outcomes.push(Outcome::of(lease, Action::Identified, format!("its sandbox is {}", path.display())));
+            self.outcomes.push(Outcome::of(
+                lease,
+                Action::Identified,
+                format!("its sandbox is {}", path.display()),
+            ));
         }
         Ok(())
     }
 }
 
 async fn has_ended(ledger: &Ledger, tenant: &Tenant) -> Result<bool> {
-    let Some(pod) = presence::pod_of(tenant) else { return Ok(false) };
-    Ok(presence::pod(&ledger.client, pod).await?.is_none_or(|pod| !pod.may_have_a_sandbox()))
+    let Some(pod) = presence::pod_of(tenant) else {
+        return Ok(false);
+    };
+    Ok(presence::pod(&ledger.client, pod)
+        .await?
+        .is_none_or(|pod| !pod.may_have_a_sandbox()))
 }
 
 /// None for the host's namespace, which is no pod's.
 fn addresses_in(namespace: &Namespace, host_cookie: u64) -> Result<Vec<IpAddr>> {
     let inside = Netlink::open_in(namespace)?;
-    let addresses = if inside.cookie()? == host_cookie { Vec::new() } else { inside.addresses()? };
+    let addresses = if inside.cookie()? == host_cookie {
+        Vec::new()
+    } else {
+        inside.addresses()?
+    };
     Ok(addresses.iter().map(|own| own.address.ip()).collect())
 }

@@ -65,7 +65,12 @@ pub struct NodeSweep<'a> {
 
 impl<'a> NodeSweep<'a> {
     pub fn new(name: &'a str, node: &'a crate::node::Options, is_dry_run: bool) -> Self {
-        Self { name, node, is_dry_run, outcomes: Vec::new() }
+        Self {
+            name,
+            node,
+            is_dry_run,
+            outcomes: Vec::new(),
+        }
     }
 
     /// What the node's dead pods held: first VFs, then addresses. Without a ledger, only those of the file store.
@@ -84,7 +89,14 @@ impl<'a> NodeSweep<'a> {
 
     /// One part's failure does not stop the others.
     fn note(&mut self, subject: impl ToString, outcome: Result<Option<Outcome>>) {
-        let failed = |error| Some(Outcome::new(subject.to_string(), self.name, Action::Failed, format!("{error:#}")));
+        let failed = |error| {
+            Some(Outcome::new(
+                subject.to_string(),
+                self.name,
+                Action::Failed,
+                format!("{error:#}"),
+            ))
+        };
         self.outcomes.extend(outcome.unwrap_or_else(failed));
     }
 }
@@ -112,14 +124,22 @@ impl Command {
         let name = self.node.name()?;
         let mut sweep = NodeSweep::new(&name, &self.node, self.dry_run);
         let entries = sweep.of_pods(Some(ledger)).await?;
-        sweep.own_addresses(ledger, &entries, &networks::read(&ledger.client, networks::Nad::of).await?).await?;
+        sweep
+            .own_addresses(
+                ledger,
+                &entries,
+                &networks::read(&ledger.client, networks::Nad::of).await?,
+            )
+            .await?;
         Ok(sweep.outcomes)
     }
 
     /// Looks twice, a grace period apart, if the first look finds something to free.
     async fn sweep_cluster(&self, ledger: &Ledger) -> Result<Vec<Outcome>> {
         let mut sweep = ClusterSweep::new(&self.cluster, self.dry_run);
-        let outcomes = sweep.pass(ledger, &self.leases_of_others(ledger).await?).await;
+        let outcomes = sweep
+            .pass(ledger, &self.leases_of_others(ledger).await?)
+            .await;
         if self.dry_run || !sweep.is_timing() {
             return Ok(outcomes);
         }
@@ -128,8 +148,16 @@ impl Command {
         for _ in pages::progress("waiting".into(), Some(seconds)).wrap_iter(0..seconds) {
             sleep(Duration::from_secs(1)).await;
         }
-        let earlier = outcomes.into_iter().filter(|outcome| outcome.action.is_change());
-        Ok(earlier.chain(sweep.pass(ledger, &self.leases_of_others(ledger).await?).await).collect())
+        let earlier = outcomes
+            .into_iter()
+            .filter(|outcome| outcome.action.is_change());
+        Ok(earlier
+            .chain(
+                sweep
+                    .pass(ledger, &self.leases_of_others(ledger).await?)
+                    .await,
+            )
+            .collect())
     }
 
     /// The node that has just swept for itself is there, whatever the API server says.
@@ -137,7 +165,8 @@ impl Command {
         let own = self.node.name().ok().filter(|_| self.only.is_none());
         let mut entries = ledger.list(&Query::All).await?;
         entries.retain(|entry| own.is_none() || entry.node() != own.as_deref());
-        let named = |node| Some(Machine::of(node)).map(|machine| (machine.identity.name.clone(), machine));
+        let named =
+            |node| Some(Machine::of(node)).map(|machine| (machine.identity.name.clone(), machine));
         let nodes = pages::list(&ledger.client, "/api/v1/nodes", Default::default(), named).await?;
         Ok(Standing::of_each(entries, &HashMap::from_iter(nodes)))
     }
@@ -145,7 +174,9 @@ impl Command {
 
 /// Elsewhere `--node` picks a node to look at. Here another node's PFs and sandboxes would all look gone.
 async fn ensure_is_this_machine(ledger: &Ledger, name: &str) -> Result<()> {
-    let reported = presence::node(&ledger.client, name).await?.and_then(|node| Some(node.status?.node_info?.boot_id));
+    let reported = presence::node(&ledger.client, name)
+        .await?
+        .and_then(|node| Some(node.status?.node_info?.boot_id));
     let own = sandbox::boot_id()?;
     ensure!(
         reported.is_none_or(|reported| reported.is_empty() || reported == own),

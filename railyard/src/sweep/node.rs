@@ -51,7 +51,9 @@ impl<S: Store> Store for Listed<'_, S> {
 
     async fn delete(&self, slot: &Slot, revision: &Revision) -> Answer<Deletion> {
         let deletion = self.store.delete(slot, revision).await?;
-        self.deleted.borrow_mut().extend((deletion == Deletion::Done).then(|| slot.clone()));
+        self.deleted
+            .borrow_mut()
+            .extend((deletion == Deletion::Done).then(|| slot.clone()));
         Ok(deletion)
     }
 
@@ -71,8 +73,14 @@ impl NodeSweep<'_> {
     /// Sweeps and repairs every store that this node's records name. `cluster` has the node's Leases, as listed
     /// before this call.
     pub async fn addresses(&mut self, cluster: Option<(&Ledger, &[Entry])>) {
-        let entries = cluster.iter().flat_map(|(_, entries)| *entries).map(|entry| &entry.stored);
-        let leases: Vec<Stored> = entries.filter(|stored| stored.lease.tenant().is_some()).cloned().collect();
+        let entries = cluster
+            .iter()
+            .flat_map(|(_, entries)| *entries)
+            .map(|entry| &entry.stored);
+        let leases: Vec<Stored> = entries
+            .filter(|stored| stored.lease.tenant().is_some())
+            .cloned()
+            .collect();
         let locations = match self.locations() {
             Ok(locations) => locations,
             Err(error) => return self.note("records", Err(error)),
@@ -83,7 +91,13 @@ impl NodeSweep<'_> {
                 (_, None) => Ok(()),
                 // Only the first is always there, and its sweep is of all the Leases.
                 (_, Some((ledger, _))) if self.is_installed(location) => {
-                    self.store(&ledger.store, location, if place == 0 { &leases } else { &[] }, Some(&leases)).await
+                    self.store(
+                        &ledger.store,
+                        location,
+                        if place == 0 { &leases } else { &[] },
+                        Some(&leases),
+                    )
+                    .await
                 }
                 (Location::Kubeconfig(path), _) if !path.exists() => Ok(()),
                 // Another kubeconfig may lead anywhere, so its records are finished as the plugin would, with no list.
@@ -101,7 +115,13 @@ impl NodeSweep<'_> {
 
     fn records(&self, location: &Location) -> Result<LocalNode> {
         let identity = Identity::of_this_machine(self.name.into())?;
-        Ok(LocalNode::new(identity, &self.node.data_dir, location.clone(), Duration::ZERO).in_container())
+        Ok(LocalNode::new(
+            identity,
+            &self.node.data_dir,
+            location.clone(),
+            Duration::ZERO,
+        )
+        .in_container())
     }
 
     fn foreign_records(&self, location: &Location) -> Result<Option<Outcome>> {
@@ -110,21 +130,32 @@ impl NodeSweep<'_> {
             Ok(Noted::Foreign(record)) => Some(record.tenant.node),
             _ => None,
         };
-        let writers: BTreeSet<String> = records.keys(Scope::All)?.iter().filter_map(writer).collect();
+        let writers: BTreeSet<String> = records
+            .keys(Scope::All)?
+            .iter()
+            .filter_map(writer)
+            .collect();
         let note = format!(
             "another machine wrote some, as on a copy of its disk: delete the files in {:?} that name it",
             self.node.data_dir.join("ipam")
         );
-        Ok((!writers.is_empty()).then(|| Outcome::new("records", listed(writers), Action::Kept, note)))
+        Ok((!writers.is_empty())
+            .then(|| Outcome::new("records", listed(writers), Action::Kept, note)))
     }
 
     /// The installed kubeconfig, and then every other store that a record names or that has files here.
     fn locations(&self) -> Result<Vec<Location>> {
         let installed = Location::Kubeconfig(self.node.plugin_kubeconfig());
-        let files = Some(self.node.data_dir.join("leases")).filter(|folder| folder.is_dir()).map(Location::Folder);
+        let files = Some(self.node.data_dir.join("leases"))
+            .filter(|folder| folder.is_dir())
+            .map(Location::Folder);
         let mut locations = Vec::from_iter([installed.clone()].into_iter().chain(files));
         for key in self.records(&installed)?.keys(Scope::All)? {
-            let named = self.records(&installed)?.following(&key).ok().map(|records| records.store().clone());
+            let named = self
+                .records(&installed)?
+                .following(&key)
+                .ok()
+                .map(|records| records.store().clone());
             locations.extend(named.filter(|named| !locations.contains(named)));
         }
         Ok(locations)
@@ -137,8 +168,15 @@ impl NodeSweep<'_> {
     }
 
     async fn files(&mut self, location: &Location) -> Result<()> {
-        let (store, records, deadline) = (location.open(), self.records(location)?, Deadline::after(PATIENCE));
-        let leases = Allocator::new(&store, &deadline, &records).session.list(&Query::Node(self.name.into())).await?;
+        let (store, records, deadline) = (
+            location.open(),
+            self.records(location)?,
+            Deadline::after(PATIENCE),
+        );
+        let leases = Allocator::new(&store, &deadline, &records)
+            .session
+            .list(&Query::Node(self.name.into()))
+            .await?;
         self.store(&store, location, &leases, Some(&leases)).await
     }
 
@@ -151,25 +189,47 @@ impl NodeSweep<'_> {
         known: Option<&[Stored]>,
     ) -> Result<()> {
         let (records, deadline) = (self.records(location)?, Deadline::after(PATIENCE));
-        let listed = Listed { store, leases: to_judge, deleted: RefCell::default() };
+        let listed = Listed {
+            store,
+            leases: to_judge,
+            deleted: RefCell::default(),
+        };
         let allocator = Allocator::new(&listed, &deadline, &records);
-        let released: Vec<&Lease> = leases_in(known).filter(|lease| is_released(&records, lease)).collect();
+        let released: Vec<&Lease> = leases_in(known)
+            .filter(|lease| is_released(&records, lease))
+            .collect();
         let (dead, unknown) = if self.is_dry_run {
             sort(allocator.survey().await?)
         } else {
-            allocator.sweep().await.map(|sweep| (sweep.freed, sweep.unknown))?
+            allocator
+                .sweep()
+                .await
+                .map(|sweep| (sweep.freed, sweep.unknown))?
         };
         let deleted = listed.deleted.take();
-        let unjudged = unknown.iter().filter(|(lease, _)| !released.contains(&lease) && !super::imported::is(lease));
-        self.outcomes.extend(unjudged.map(|(lease, reason)| Outcome::of(lease, Action::Kept, reason)));
-        self.outcomes.extend(dead.iter().map(|lease| Outcome::of(lease, Action::Freed, "its sandbox is gone")));
+        let unjudged = unknown
+            .iter()
+            .filter(|(lease, _)| !released.contains(&lease) && !super::imported::is(lease));
+        self.outcomes
+            .extend(unjudged.map(|(lease, reason)| Outcome::of(lease, Action::Kept, reason)));
+        self.outcomes.extend(
+            dead.iter()
+                .map(|lease| Outcome::of(lease, Action::Freed, "its sandbox is gone")),
+        );
         for lease in released.into_iter().filter(|lease| !dead.contains(lease)) {
             if self.is_dry_run || deleted.contains(&lease.slot) {
-                self.outcomes.push(Outcome::of(lease, Action::Freed, "its DEL was unfinished"));
+                self.outcomes
+                    .push(Outcome::of(lease, Action::Freed, "its DEL was unfinished"));
             }
         }
         if let Some(known) = known {
-            self.outcomes.extend(allocator.repair(known, self.is_dry_run).await?.into_iter().map(outcome_of));
+            self.outcomes.extend(
+                allocator
+                    .repair(known, self.is_dry_run)
+                    .await?
+                    .into_iter()
+                    .map(outcome_of),
+            );
         }
         Ok(())
     }
@@ -177,20 +237,32 @@ impl NodeSweep<'_> {
 
 fn outcome_of(repair: Repair) -> Outcome {
     match repair {
-        Repair::Recreated(lease) => Outcome::of(&lease, Action::Recreated, "its Lease had vanished"),
-        Repair::Recorded(lease) => Outcome::of(&lease, Action::Recorded, "its record on the node had vanished"),
+        Repair::Recreated(lease) => {
+            Outcome::of(&lease, Action::Recreated, "its Lease had vanished")
+        }
+        Repair::Recorded(lease) => Outcome::of(
+            &lease,
+            Action::Recorded,
+            "its record on the node had vanished",
+        ),
         // The other pod could take the address only once the Lease was gone, unless a restore brought back a dead one's.
         Repair::Conflict(lease, Holder::Tenant(newer)) => {
             let note = format!(
                 "its Lease vanished, and {newer} on node {} holds it: if that pod runs, it is the newer: replace it",
                 newer.node
             );
-            Outcome { victim: newer.pod, ..Outcome::of(&lease, Action::Conflict, note) }
+            Outcome {
+                victim: newer.pod,
+                ..Outcome::of(&lease, Action::Conflict, note)
+            }
         }
         Repair::Conflict(lease, holder) => {
             let note = format!("its Lease vanished, and {holder} now holds it: replace this pod");
             let victim = lease.tenant().and_then(|tenant| tenant.pod.clone());
-            Outcome { victim, ..Outcome::of(&lease, Action::Conflict, note) }
+            Outcome {
+                victim,
+                ..Outcome::of(&lease, Action::Conflict, note)
+            }
         }
     }
 }
@@ -200,7 +272,9 @@ fn leases_in(known: Option<&[Stored]>) -> impl Iterator<Item = &Lease> {
 }
 
 fn is_released(records: &LocalNode, lease: &Lease) -> bool {
-    lease.tenant().is_some_and(|tenant| matches!(records.load(&tenant.owner.key()), Ok(Noted::Released(_))))
+    lease
+        .tenant()
+        .is_some_and(|tenant| matches!(records.load(&tenant.owner.key()), Ok(Noted::Released(_))))
 }
 
 /// The dead, and those that cannot be judged.

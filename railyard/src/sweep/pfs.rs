@@ -29,17 +29,37 @@ fn addresses(node: &str, known: &[Entry], networks: &[&Network]) -> Result<Vec<P
     };
     let of_pf = |link: &Link| {
         let own = Pf::of(link, &links, &addresses).addresses.into_iter();
-        own.map(|address| PfAddress { node: node.into(), pf: link.name.clone(), address }).collect::<Vec<_>>()
+        own.map(|address| PfAddress {
+            node: node.into(),
+            pf: link.name.clone(),
+            address,
+        })
+        .collect::<Vec<_>>()
     };
     let is_master = |link: &Link| {
-        let names_it = |network: &&&Network| link.names().any(|name| network.master.as_deref() == Some(name));
-        let may_give = |network: &Network| {
-            of_pf(link).iter().any(|own| network.may_give(&Slot::new(&network.addressing.space, own.address.ip())))
+        let names_it = |network: &&&Network| {
+            link.names()
+                .any(|name| network.master.as_deref() == Some(name))
         };
-        networks.iter().filter(names_it).any(|network| may_give(network))
-            || known.iter().filter_map(|entry| entry.pf.as_ref()).any(|old| old.pf == link.name)
+        let may_give = |network: &Network| {
+            of_pf(link).iter().any(|own| {
+                network.may_give(&Slot::new(&network.addressing.space, own.address.ip()))
+            })
+        };
+        networks
+            .iter()
+            .filter(names_it)
+            .any(|network| may_give(network))
+            || known
+                .iter()
+                .filter_map(|entry| entry.pf.as_ref())
+                .any(|old| old.pf == link.name)
     };
-    let mut own: Vec<PfAddress> = links.iter().filter(|link| is_pf(link) || is_master(link)).flat_map(of_pf).collect();
+    let mut own: Vec<PfAddress> = links
+        .iter()
+        .filter(|link| is_pf(link) || is_master(link))
+        .flat_map(of_pf)
+        .collect();
     // Both ports of a bond have its address.
     own.sort_by_key(|own| own.address.ip());
     own.dedup_by_key(|own| own.address.ip());
@@ -48,7 +68,12 @@ fn addresses(node: &str, known: &[Entry], networks: &[&Network]) -> Result<Vec<P
 
 impl NodeSweep<'_> {
     /// Excludes each own address in the default address space, and in that of every network that could give it out.
-    pub async fn own_addresses(&mut self, ledger: &Ledger, known: &[Entry], nads: &[Nad]) -> Result<()> {
+    pub async fn own_addresses(
+        &mut self,
+        ledger: &Ledger,
+        known: &[Entry],
+        nads: &[Nad],
+    ) -> Result<()> {
         let networks = networks::distinct(nads.iter().flat_map(|nad| &nad.networks));
         let is_unused = |space: &str| {
             !space.is_empty()
@@ -58,16 +83,33 @@ impl NodeSweep<'_> {
         let own = &addresses(self.name, known, &networks)?;
         for address in own {
             let slot_in = |space: &str| Slot::new(space, address.address.ip());
-            let giving = networks.iter().filter(|network| network.may_give(&slot_in(&network.addressing.space)));
-            let spaces: BTreeSet<&str> = giving.map(|network| network.addressing.space.as_str()).chain([""]).collect();
+            let giving = networks
+                .iter()
+                .filter(|network| network.may_give(&slot_in(&network.addressing.space)));
+            let spaces: BTreeSet<&str> = giving
+                .map(|network| network.addressing.space.as_str())
+                .chain([""])
+                .collect();
             for space in spaces {
-                if !known.iter().any(|entry| entry.pf.is_some() && entry.stored.lease.slot == slot_in(space)) {
+                if !known
+                    .iter()
+                    .any(|entry| entry.pf.is_some() && entry.stored.lease.slot == slot_in(space))
+                {
                     let outcome = self.exclude(ledger, address, space).await;
                     self.note(address.address.ip(), outcome);
                 }
             }
         }
-        for entry @ Entry { stored: Stored { lease: Lease { slot, .. }, .. }, pf, .. } in known {
+        for entry @ Entry {
+            stored:
+                Stored {
+                    lease: Lease { slot, .. },
+                    ..
+                },
+            pf,
+            ..
+        } in known
+        {
             let why = match pf {
                 Some(old) if is_renumbered(old, own) => "the PF has another address now",
                 Some(_) if is_unused(&slot.space) => "no network uses its address space",
@@ -79,37 +121,67 @@ impl NodeSweep<'_> {
         Ok(())
     }
 
-    async fn exclude(&self, ledger: &Ledger, own: &PfAddress, space: &str) -> Result<Option<Outcome>> {
+    async fn exclude(
+        &self,
+        ledger: &Ledger,
+        own: &PfAddress,
+        space: &str,
+    ) -> Result<Option<Outcome>> {
         let exclusion = own.exclusion(space);
         let mut found = ledger.get(&exclusion.slot).await?;
         // These exclusions would end: that of a declined address, and that of a deleted node which had it before.
-        let ending =
-            found.take_if(|it| it.stored.lease.expires.is_some() || it.orphaned_since.and(it.pf.as_ref()).is_some());
+        let ending = found.take_if(|it| {
+            it.stored.lease.expires.is_some() || it.orphaned_since.and(it.pf.as_ref()).is_some()
+        });
         match found.map(|entry| entry.stored.lease.holder) {
             Some(Holder::Tenant(tenant)) => {
-                let note = format!("{tenant} on node {} has this address too: replace that pod", tenant.node);
-                Ok(Some(Outcome { victim: tenant.pod, ..Outcome::of(&exclusion, Action::Conflict, note) }))
+                let note = format!(
+                    "{tenant} on node {} has this address too: replace that pod",
+                    tenant.node
+                );
+                Ok(Some(Outcome {
+                    victim: tenant.pod,
+                    ..Outcome::of(&exclusion, Action::Conflict, note)
+                }))
             }
             Some(_) => Ok(None),
             None => {
                 if !self.is_dry_run {
-                    let (api, mut object, parameters) = (ledger.api(), own.object(space), PostParams::default());
-                    object.metadata.resource_version =
-                        ending.as_ref().map(|it| it.stored.revision.resource_version.clone());
+                    let (api, mut object, parameters) =
+                        (ledger.api(), own.object(space), PostParams::default());
+                    object.metadata.resource_version = ending
+                        .as_ref()
+                        .map(|it| it.stored.revision.resource_version.clone());
                     let written = match ending {
-                        Some(_) => api.replace(&exclusion.slot.name(), &parameters, &object).await,
+                        Some(_) => {
+                            api.replace(&exclusion.slot.name(), &parameters, &object)
+                                .await
+                        }
                         None => api.create(&parameters, &object).await,
                     };
                     written.context("cannot exclude a PF's address")?;
                 }
-                Ok(Some(Outcome::of(&exclusion, Action::Excluded, "no pod of any node may get it")))
+                Ok(Some(Outcome::of(
+                    &exclusion,
+                    Action::Excluded,
+                    "no pod of any node may get it",
+                )))
             }
         }
     }
 
-    async fn unexclude(&self, ledger: &Ledger, Entry { stored, .. }: &Entry, why: &str) -> Result<Option<Outcome>> {
+    async fn unexclude(
+        &self,
+        ledger: &Ledger,
+        Entry { stored, .. }: &Entry,
+        why: &str,
+    ) -> Result<Option<Outcome>> {
         let is_freed = self.is_dry_run
-            || ledger.session(&deadline()).delete(&stored.lease.slot, &stored.revision).await? == Deletion::Done;
+            || ledger
+                .session(&deadline())
+                .delete(&stored.lease.slot, &stored.revision)
+                .await?
+                == Deletion::Done;
         Ok(is_freed.then(|| Outcome::of(&stored.lease, Action::Freed, why)))
     }
 }
@@ -117,5 +189,7 @@ impl NodeSweep<'_> {
 /// A PF that has no address of the family may only be down, and about to get the old one back.
 fn is_renumbered(old: &PfAddress, own: &[PfAddress]) -> bool {
     own.iter().all(|own| own.address.ip() != old.address.ip())
-        && own.iter().any(|own| own.pf == old.pf && own.address.is_ipv4() == old.address.is_ipv4())
+        && own
+            .iter()
+            .any(|own| own.pf == old.pf && own.address.is_ipv4() == old.address.is_ipv4())
 }

@@ -58,7 +58,9 @@ fn duplicate_in(history: &[Event]) -> Option<String> {
             Event::Given(pod, addresses) => {
                 for address in addresses {
                     if let Some(user) = users.insert(*address, pod).filter(|user| user != pod) {
-                        return Some(format!("event {time}: {pod} was given {address}, which {user} was using"));
+                        return Some(format!(
+                            "event {time}: {pod} was given {address}, which {user} was using"
+                        ));
                     }
                 }
             }
@@ -73,13 +75,19 @@ fn changed_pod_in(history: &[Event]) -> Option<&String> {
     history.iter().find_map(|event| match event {
         Event::Ended(pod) => given.remove(pod).and(None),
         Event::Declined => None,
-        Event::Given(pod, addresses) => given.insert(pod, addresses).filter(|had| *had != addresses).map(|_| pod),
+        Event::Given(pod, addresses) => given
+            .insert(pod, addresses)
+            .filter(|had| *had != addresses)
+            .map(|_| pod),
     })
 }
 
 #[test]
 fn under_every_fault_no_address_is_held_twice_and_none_is_leaked() {
-    let (operations, seed) = (scale("RAILYARD_HISTORY_OPERATIONS", 800), scale("RAILYARD_HISTORY_SEED", 1));
+    let (operations, seed) = (
+        scale("RAILYARD_HISTORY_OPERATIONS", 800),
+        scale("RAILYARD_HISTORY_SEED", 1),
+    );
     let (rig, mut server) = (Rig::on_cluster(), SpareServer::start(&[]));
     let proxy = Proxy::before_port(&rig, SpareServer::PORT);
     server.wait_until_ready();
@@ -96,16 +104,37 @@ fn under_every_fault_no_address_is_held_twice_and_none_is_leaked() {
     assert_eq!(duplicate_in(&history), None);
     assert_eq!(changed_pod_in(&history), None);
     let in_use = workload.sweep_what_is_not_in_use();
-    let held = BTreeSet::from_iter(rig.leases().iter().map(|lease| (lease.holder.to_string(), lease.slot.address)));
-    assert!(in_use.is_subset(&held), "{in_use:?} are in use, and the Leases are {held:?}");
+    let held = BTreeSet::from_iter(
+        rig.leases()
+            .iter()
+            .map(|lease| (lease.holder.to_string(), lease.slot.address)),
+    );
+    assert!(
+        in_use.is_subset(&held),
+        "{in_use:?} are in use, and the Leases are {held:?}"
+    );
     workload.crash_and_sweep();
     rig.assert_empty();
 
     let mut fates = BTreeMap::<Fate, usize>::new();
-    proxy.take_seen().into_iter().for_each(|(_, fate)| *fates.entry(fate).or_default() += 1);
-    let successes = history.iter().filter(|event| matches!(event, Event::Given(..))).count();
-    println!("{operations} operations with seed {seed}: {successes} ADDs succeeded; requests: {fates:?}");
-    assert!(FAULTS.iter().chain([&EXPIRED_TOKEN]).all(|fault| fates.contains_key(fault)) && successes >= 20);
+    proxy
+        .take_seen()
+        .into_iter()
+        .for_each(|(_, fate)| *fates.entry(fate).or_default() += 1);
+    let successes = history
+        .iter()
+        .filter(|event| matches!(event, Event::Given(..)))
+        .count();
+    println!(
+        "{operations} operations with seed {seed}: {successes} ADDs succeeded; requests: {fates:?}"
+    );
+    assert!(
+        FAULTS
+            .iter()
+            .chain([&EXPIRED_TOKEN])
+            .all(|fault| fates.contains_key(fault))
+            && successes >= 20
+    );
 }
 
 #[test]
@@ -115,9 +144,16 @@ fn a_clone_a_deleted_node_and_restores_leave_each_address_one_user_and_that_user
     let mut workload = Workload::new(&rig, &proxy, seed);
     let assert_whole = |workload: &Workload| {
         assert_eq!(duplicate_in(&workload.history()), None);
-        let held = BTreeSet::from_iter(rig.leases().iter().map(|lease| (lease.holder.to_string(), lease.slot.address)));
+        let held = BTreeSet::from_iter(
+            rig.leases()
+                .iter()
+                .map(|lease| (lease.holder.to_string(), lease.slot.address)),
+        );
         let in_use = workload.sweep_what_is_not_in_use();
-        assert!(!in_use.is_empty() && in_use.is_subset(&held), "{in_use:?} are in use, and the Leases are {held:?}");
+        assert!(
+            !in_use.is_empty() && in_use.is_subset(&held),
+            "{in_use:?} are in use, and the Leases are {held:?}"
+        );
     };
     inject_faults(&proxy, seed, &[LoseReply, Delay, LandAndFail], |_| {});
     workload.run(48, || {});
@@ -128,8 +164,17 @@ fn a_clone_a_deleted_node_and_restores_leave_each_address_one_user_and_that_user
     assert_eq!(duplicate_in(&workload.history()), None);
 
     workload.has_probe = true;
-    let has_declined = |workload: &Workload| workload.history().iter().any(|event| matches!(event, Event::Declined));
-    let restore = || rig.held().into_iter().for_each(|address| rig.remove_lease(address));
+    let has_declined = |workload: &Workload| {
+        workload
+            .history()
+            .iter()
+            .any(|event| matches!(event, Event::Declined))
+    };
+    let restore = || {
+        rig.held()
+            .into_iter()
+            .for_each(|address| rig.remove_lease(address))
+    };
     assert!((0..20).any(|_| {
         workload.run(48, restore);
         has_declined(&workload)
@@ -155,5 +200,8 @@ fn without_a_deletes_preconditions_the_same_check_finds_a_duplicate() {
         workload.run(80, || {});
         duplicate_in(&workload.history())
     });
-    println!("{}", duplicate.expect("the check missed a protocol that is known to be broken"));
+    println!(
+        "{}",
+        duplicate.expect("the check missed a protocol that is known to be broken")
+    );
 }

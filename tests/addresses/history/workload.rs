@@ -67,12 +67,19 @@ impl<'a> Workload<'a> {
             pod: Pod::named(&format!("worker-{number}")),
             addresses: None,
         };
-        Self { rig, proxy, history: Mutex::default(), runtimes: (0..RUNTIMES).map(runtime).collect(), has_probe: false }
+        Self {
+            rig,
+            proxy,
+            history: Mutex::default(),
+            runtimes: (0..RUNTIMES).map(runtime).collect(),
+            has_probe: false,
+        }
     }
 
     /// Runs at least this many calls of the plugin, and `meanwhile` beside them.
     pub fn run(&mut self, operations: u64, meanwhile: impl FnOnce()) {
-        let (rig, proxy, history, has_probe) = (self.rig, self.proxy, &self.history, self.has_probe);
+        let (rig, proxy, history, has_probe) =
+            (self.rig, self.proxy, &self.history, self.has_probe);
         thread::scope(|scope| {
             for runtime in &mut self.runtimes {
                 scope.spawn(move || {
@@ -100,8 +107,13 @@ impl<'a> Workload<'a> {
             r#"cp -r {} {copy}; find {copy} -name '*.json' | xargs sed -i -E 's/("bootId"|"productUuid"):"/&other/g'"#,
             rig.data_dir(NODES[0]).display()
         ));
-        let of_first = self.runtimes.iter().filter(|runtime| runtime.node == NODES[0]);
-        let calls = Vec::from_iter(of_first.map(|runtime| rig.call_on(CLONE, &json!({"timeout": 1.5}), &runtime.pod)));
+        let of_first = self
+            .runtimes
+            .iter()
+            .filter(|runtime| runtime.node == NODES[0]);
+        let calls = Vec::from_iter(
+            of_first.map(|runtime| rig.call_on(CLONE, &json!({"timeout": 1.5}), &runtime.pod)),
+        );
         move || {
             _ = (rig.sweep(CLONE), rig.repair(CLONE));
             calls.iter().for_each(|call| _ = call.del());
@@ -111,18 +123,37 @@ impl<'a> Workload<'a> {
     /// Ends the last node's pods with no DEL, and returns what the cluster sweep does once its Node is deleted.
     pub fn lose_a_node(&mut self) -> impl Fn() + use<'a> {
         let (rig, mut gone) = (self.rig, Vec::new());
-        for runtime in self.runtimes.iter_mut().filter(|runtime| runtime.node == NODES[3]) {
-            self.history.lock().unwrap().push(Event::Ended(runtime.pod.container_id.clone()));
+        for runtime in self
+            .runtimes
+            .iter_mut()
+            .filter(|runtime| runtime.node == NODES[3])
+        {
+            self.history
+                .lock()
+                .unwrap()
+                .push(Event::Ended(runtime.pod.container_id.clone()));
             gone.push(runtime.pod.container_id.clone());
             runtime.addresses = None;
             runtime.replace_pod();
         }
-        let is_gone =
-            move |it: &&Stored| it.lease.tenant().is_some_and(|it| gone.contains(&it.owner.container_id.to_string()));
+        let is_gone = move |it: &&Stored| {
+            it.lease
+                .tenant()
+                .is_some_and(|it| gone.contains(&it.owner.container_id.to_string()))
+        };
         move || {
             rig.session(async |session| {
-                for stored in session.list(&Query::Node(NODES[3].into())).await.unwrap().iter().filter(&is_gone) {
-                    session.delete(&stored.lease.slot, &stored.revision).await.unwrap();
+                for stored in session
+                    .list(&Query::Node(NODES[3].into()))
+                    .await
+                    .unwrap()
+                    .iter()
+                    .filter(&is_gone)
+                {
+                    session
+                        .delete(&stored.lease.slot, &stored.revision)
+                        .await
+                        .unwrap();
                 }
             });
         }
@@ -134,32 +165,53 @@ impl<'a> Workload<'a> {
 
     /// Ends the sandboxes that use no address and sweeps until only the others have Leases. Returns what those use.
     pub fn sweep_what_is_not_in_use(&self) -> BTreeSet<(String, IpAddr)> {
-        let (running, idle): (Vec<_>, Vec<_>) = self.runtimes.iter().partition(|runtime| runtime.addresses.is_some());
+        let (running, idle): (Vec<_>, Vec<_>) = self
+            .runtimes
+            .iter()
+            .partition(|runtime| runtime.addresses.is_some());
         idle.iter().for_each(|runtime| runtime.pod.netns.destroy());
-        let is_running = |container: &str| running.iter().any(|runtime| runtime.pod.container_id == container);
+        let is_running = |container: &str| {
+            running
+                .iter()
+                .any(|runtime| runtime.pod.container_id == container)
+        };
         self.sweep_until(|| {
-            self.rig.leases().iter().filter_map(Lease::tenant).all(|it| is_running(it.owner.container_id.as_str()))
+            self.rig
+                .leases()
+                .iter()
+                .filter_map(Lease::tenant)
+                .all(|it| is_running(it.owner.container_id.as_str()))
         });
         let uses = running.iter().flat_map(|runtime| {
             let holder = format!("default/{}/net1 on node {}", runtime.pod.name, runtime.node);
-            runtime.addresses.iter().flatten().map(move |address| (holder.clone(), *address))
+            runtime
+                .addresses
+                .iter()
+                .flatten()
+                .map(move |address| (holder.clone(), *address))
         });
         uses.collect()
     }
 
     pub fn repair(&self) {
-        NODES.iter().for_each(|node| _ = self.rig.repair(node).unwrap());
+        NODES
+            .iter()
+            .for_each(|node| _ = self.rig.repair(node).unwrap());
     }
 
     pub fn crash_and_sweep(&self) {
-        self.runtimes.iter().for_each(|runtime| runtime.pod.netns.destroy());
+        self.runtimes
+            .iter()
+            .for_each(|runtime| runtime.pod.netns.destroy());
         self.sweep_until(|| self.rig.leases().is_empty() && self.rig.node_files().is_empty());
     }
 
     /// A namespace dies a moment after it is unmounted, so one sweep may come too early.
     fn sweep_until(&self, is_done: impl Fn() -> bool) {
         wait_until("the sweeps have freed what dead sandboxes held", || {
-            NODES.iter().for_each(|node| _ = self.rig.sweep(node).unwrap());
+            NODES
+                .iter()
+                .for_each(|node| _ = self.rig.sweep(node).unwrap());
             is_done()
         });
     }
@@ -167,7 +219,10 @@ impl<'a> Workload<'a> {
 
 impl Runtime {
     fn call(&self, rig: &Rig) -> Invocation {
-        let ranges = [json!({"range": "10.40.0.1-10.40.0.10/24"}), json!({"range": "fd40::1-fd40::3/64"})];
+        let ranges = [
+            json!({"range": "10.40.0.1-10.40.0.10/24"}),
+            json!({"range": "fd40::1-fd40::3/64"}),
+        ];
         let keys = json!({"ipRanges": ranges[..=usize::from(self.is_dual_stack)], "timeout": 1.5});
         rig.invocation(IPAM, self.node, &keys).pod(&self.pod)
     }
@@ -178,7 +233,10 @@ impl Runtime {
         let repeats = if has_probe { 0 } else { 2 };
         let is_add = self.random.u8(..10) < if self.addresses.is_some() { repeats } else { 8 };
         if !is_add {
-            history.lock().unwrap().push(Event::Ended(self.pod.container_id.clone()));
+            history
+                .lock()
+                .unwrap()
+                .push(Event::Ended(self.pod.container_id.clone()));
             self.addresses = None;
         }
         let call = self.call(rig);
@@ -210,17 +268,30 @@ impl Runtime {
     fn add(&mut self, call: &Invocation, history: &Mutex<Vec<Event>>, has_probe: bool) {
         let reply = call.add();
         if !reply.succeeded {
-            return assert!(reply.body["code"] == 11 || reply.body["code"] == EXHAUSTED, "{reply:?}");
+            return assert!(
+                reply.body["code"] == 11 || reply.body["code"] == EXHAUSTED,
+                "{reply:?}"
+            );
         }
         let addresses = addresses_in(&reply.body);
         let mut events = history.lock().unwrap();
-        if let Some(address) = addresses.iter().find(|&&address| has_probe && is_in_use(&events, address)) {
+        if let Some(address) = addresses
+            .iter()
+            .find(|&&address| has_probe && is_in_use(&events, address))
+        {
             events.push(Event::Declined);
             drop(events);
             let declined = json!([{"address": address, "mac": "its user's"}]).to_string();
-            return self.add(&call.clone().env("RAILYARD_DECLINED", declined), history, true);
+            return self.add(
+                &call.clone().env("RAILYARD_DECLINED", declined),
+                history,
+                true,
+            );
         }
-        events.push(Event::Given(self.pod.container_id.clone(), addresses.clone()));
+        events.push(Event::Given(
+            self.pod.container_id.clone(),
+            addresses.clone(),
+        ));
         self.addresses = Some(addresses);
     }
 
@@ -230,6 +301,9 @@ impl Runtime {
 
     fn lose_record(&self, rig: &Rig) {
         let key = sandbox::digest(&[&self.pod.container_id, "net1", "rail"]);
-        _ = std::fs::remove_file(rig.data_dir(self.node).join(format!("ipam/attached/{key:032x}.json")));
+        _ = std::fs::remove_file(
+            rig.data_dir(self.node)
+                .join(format!("ipam/attached/{key:032x}.json")),
+        );
     }
 }

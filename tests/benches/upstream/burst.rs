@@ -25,12 +25,17 @@ impl Burst {
     fn of(calls: &[Invocation]) -> Self {
         let (wall, outcomes) = timed(|| in_parallel(AT_ONCE, calls, |call| timed(|| call.add())));
         let (times, replies): (Vec<f64>, Vec<Reply>) = outcomes.into_iter().unzip();
-        let given: Vec<&str> = replies.iter().filter_map(|reply| reply.body["ips"][0]["address"].as_str()).collect();
+        let given: Vec<&str> = replies
+            .iter()
+            .filter_map(|reply| reply.body["ips"][0]["address"].as_str())
+            .collect();
         let failed = replies.iter().filter(|reply| !reply.succeeded);
         Self {
             per_second: 1e3 * calls.len() as f64 / wall,
             slowest_percent: percentile(&times, 99),
-            failures: failed.inspect(|reply| eprintln!("an ADD failed: {} {}", reply.body, reply.log)).count(),
+            failures: failed
+                .inspect(|reply| eprintln!("an ADD failed: {} {}", reply.body, reply.log))
+                .count(),
             addresses: given.len(),
             duplicates: given.len() - BTreeSet::from_iter(&given).len(),
         }
@@ -45,20 +50,41 @@ pub fn against_whereabouts(bench: &Bench) -> Outcome {
     server.enter(|| {
         site.warm_up(&contenders);
         // The quick ones take more turns, since a burst of theirs is short enough for one hiccup to decide it.
-        for (turn, contender) in
-            turns(ROUNDS, &[OURS, FLOOR, WHEREABOUTS, OURS, FLOOR, OURS, FLOOR]).into_iter().enumerate()
+        for (turn, contender) in turns(
+            ROUNDS,
+            &[OURS, FLOOR, WHEREABOUTS, OURS, FLOOR, OURS, FLOOR],
+        )
+        .into_iter()
+        .enumerate()
         {
             let range = format!("10.{}.0.0/22", 80 + turn);
-            let burst = Burst::of(&Vec::from_iter((0..256).map(|_| site.call(contender, &range))));
-            assert_eq!((burst.failures, burst.duplicates), (0, 0), "failures and duplicates of {contender}");
-            assert!(contender == FLOOR || burst.addresses == 256, "{contender} gave no address to some");
+            let burst = Burst::of(&Vec::from_iter(
+                (0..256).map(|_| site.call(contender, &range)),
+            ));
+            assert_eq!(
+                (burst.failures, burst.duplicates),
+                (0, 0),
+                "failures and duplicates of {contender}"
+            );
+            assert!(
+                contender == FLOOR || burst.addresses == 256,
+                "{contender} gave no address to some"
+            );
             rates.note(contender, burst.per_second);
             tails.note(contender, burst.slowest_percent);
         }
     });
     let figures = vec![
-        Figure::at_least("256 pods: times whereabouts' rate", rates.ratio(OURS, WHEREABOUTS), 15.0),
-        Figure::at_least("256 pods: times lower at the 99th percentile", tails.ratio(WHEREABOUTS, OURS), 25.0),
+        Figure::at_least(
+            "256 pods: times whereabouts' rate",
+            rates.ratio(OURS, WHEREABOUTS),
+            15.0,
+        ),
+        Figure::at_least(
+            "256 pods: times lower at the 99th percentile",
+            tails.ratio(WHEREABOUTS, OURS),
+            25.0,
+        ),
     ];
     (vec![rates, tails], figures)
 }
@@ -77,14 +103,20 @@ pub fn into_exact_ranges(bench: &Bench) -> Outcome {
                     EXACT => format!("10.4{rail}.0.1-10.4{rail}.4.0/21"),
                     _ => format!("10.5{rail}.0.0/16"),
                 };
-                site.call_on(&format!("node-{}", pod % 128), OURS, &range).ifname(&format!("net{}", rail + 1))
+                site.call_on(&format!("node-{}", pod % 128), OURS, &range)
+                    .ifname(&format!("net{}", rail + 1))
             };
             let calls = Vec::from_iter((0..2048).map(call));
             let burst = server.enter(|| Burst::of(&calls));
             rates.note(kind, burst.per_second);
-            (failures, duplicates) = (failures + calls.len() - burst.addresses, duplicates + burst.duplicates);
+            (failures, duplicates) = (
+                failures + calls.len() - burst.addresses,
+                duplicates + burst.duplicates,
+            );
             if kind == EXACT && burst.failures == 0 {
-                server.enter(|| call(0).add()).refused(110, &["all 1024 addresses"]);
+                server
+                    .enter(|| call(0).add())
+                    .refused(110, &["all 1024 addresses"]);
             }
         }
     }

@@ -28,14 +28,19 @@ pub fn in_the_vm(bench: &Bench) -> Outcome {
             2.0,
         )
     };
-    let figures = ["ADD", "DEL"].into_iter().zip(&samples).map(figure).collect();
+    let figures = ["ADD", "DEL"]
+        .into_iter()
+        .zip(&samples)
+        .map(figure)
+        .collect();
     (samples, figures)
 }
 
 /// Runs this program in the VM for one row, whose samples it prints as a line of JSON.
 pub fn from_the_guest(bench: &Bench, row: &str) -> Vec<Samples> {
     let (vm, this) = (lab::repository("tests/lab/vm"), env::current_exe().unwrap());
-    let output = Server::for_whereabouts().sh(&format!("exec {vm:?} {this:?} {:?} {row}", bench.upstream));
+    let output =
+        Server::for_whereabouts().sh(&format!("exec {vm:?} {this:?} {:?} {row}", bench.upstream));
     serde_json::from_str(output.lines().last().unwrap()).expect(&output)
 }
 
@@ -52,23 +57,43 @@ pub fn stage(bench: &Bench) {
 /// One side's calls for one rail of a pod.
 pub fn calls(side: &str, site: &Site, pod: &Pod, vf: &Vf) -> Vec<Invocation> {
     let (folder, plugins, ipam): (_, &[&str], _) = match side {
-        OURS => (OUR_FOLDER, &["cni-sriov-rdma", "cni-sbr"], site.ipam("ipam-whereabouts-rs", "node", "10.40.4.0/24")),
-        _ => (THEIR_FOLDER, &["sriov", "rdma", "sbr"], site.ipam("whereabouts", "node", "10.40.5.0/24")),
+        OURS => (
+            OUR_FOLDER,
+            &["cni-sriov-rdma", "cni-sbr"],
+            site.ipam("ipam-whereabouts-rs", "node", "10.40.4.0/24"),
+        ),
+        _ => (
+            THEIR_FOLDER,
+            &["sriov", "rdma", "sbr"],
+            site.ipam("whereabouts", "node", "10.40.5.0/24"),
+        ),
     };
     let call = |(place, plugin): (usize, &&str)| {
-        let config = json!({"cniVersion": "0.3.1", "name": "rail", "type": plugin, "deviceID": vf.address});
-        let config = if place == 0 { merged(config, &json!({"vlan": 240, "ipam": ipam})) } else { config };
-        Invocation::of(Path::new(folder).join(plugin), &config).pod(pod).env("CNI_PATH", folder)
+        let config =
+            json!({"cniVersion": "0.3.1", "name": "rail", "type": plugin, "deviceID": vf.address});
+        let config = if place == 0 {
+            merged(config, &json!({"vlan": 240, "ipam": ipam}))
+        } else {
+            config
+        };
+        Invocation::of(Path::new(folder).join(plugin), &config)
+            .pod(pod)
+            .env("CNI_PATH", folder)
     };
     plugins.iter().enumerate().map(call).collect()
 }
 
 pub fn attach(calls: &[Invocation]) -> Value {
-    calls[1..].iter().fold(calls[0].add().ok(), |result, call| call.clone().with("prevResult", result).add().ok())
+    calls[1..].iter().fold(calls[0].add().ok(), |result, call| {
+        call.clone().with("prevResult", result).add().ok()
+    })
 }
 
 pub fn detach(calls: &[Invocation], result: &Value) {
-    calls.iter().rev().for_each(|call| _ = call.clone().with("prevResult", result.clone()).del().ok());
+    calls
+        .iter()
+        .rev()
+        .for_each(|call| _ = call.clone().with("prevResult", result.clone()).del().ok());
 }
 
 /// A pod's calls of one plugin after another.
@@ -80,14 +105,22 @@ struct Chain {
 impl Chain {
     fn new(side: &str, site: &Site, vf: &Vf) -> Self {
         let pod = Pod::create();
-        Self { calls: calls(side, site, &pod, vf), pod }
+        Self {
+            calls: calls(side, site, &pod, vf),
+            pod,
+        }
     }
 
     /// The milliseconds of its ADD and its DEL.
     fn attach_and_detach(&self) -> [f64; 2] {
         let (add, result) = timed(|| attach(&self.calls));
         assert_eq!(self.pod.netns.enter(host::rdma_devices).len(), 1);
-        assert!(self.pod.netns.sh("exec ip rule").contains(&format!("from {} lookup", address_in(&result))));
+        assert!(
+            self.pod
+                .netns
+                .sh("exec ip rule")
+                .contains(&format!("from {} lookup", address_in(&result)))
+        );
         let (del, ()) = timed(|| detach(&self.calls, &result));
         assert_eq!(self.pod.netns.enter(host::rdma_devices), [""; 0]);
         [add, del]
@@ -96,17 +129,33 @@ impl Chain {
 
 pub fn as_the_guest(bench: &Bench, site: &Site) -> Vec<Samples> {
     let our_ipam = site.ipam("ipam-whereabouts-rs", "node", "10.40.4.0/24");
-    let chains = [(OURS, 0), (THEIRS, 1)].map(|(side, index)| (side, Chain::new(side, site, &Vf::new(0, index))));
-    chains.iter().for_each(|(_, chain)| _ = chain.attach_and_detach());
-    let mut verbs = ["ADD", "DEL"].map(|verb| Samples::new(&format!("The chain's {verb}, emulated, ms")));
+    let chains = [(OURS, 0), (THEIRS, 1)]
+        .map(|(side, index)| (side, Chain::new(side, site, &Vf::new(0, index))));
+    chains
+        .iter()
+        .for_each(|(_, chain)| _ = chain.attach_and_detach());
+    let mut verbs =
+        ["ADD", "DEL"].map(|verb| Samples::new(&format!("The chain's {verb}, emulated, ms")));
     for (name, chain) in turns(ROUNDS, &chains.each_ref()) {
-        verbs.iter_mut().zip(chain.attach_and_detach()).for_each(|(times, time)| times.note(name, time));
+        verbs
+            .iter_mut()
+            .zip(chain.attach_and_detach())
+            .for_each(|(times, time)| times.note(name, time));
     }
 
     let together = &chains[0].1.calls[0];
     let parts = [
-        ("Railyard, the VF alone", together.clone().with("ipam", json!({}))),
-        ("Railyard, the address alone", bench.call(&Path::new(OUR_FOLDER).join("ipam-whereabouts-rs"), &our_ipam)),
+        (
+            "Railyard, the VF alone",
+            together.clone().with("ipam", json!({})),
+        ),
+        (
+            "Railyard, the address alone",
+            bench.call(
+                &Path::new(OUR_FOLDER).join("ipam-whereabouts-rs"),
+                &our_ipam,
+            ),
+        ),
         ("Railyard, both at once", together.clone()),
     ];
     let mut overlap = Samples::new("Taking the address while the VF moves, emulated, ms");

@@ -14,10 +14,18 @@ pub fn svg(panels: &[Samples]) -> String {
     let (mut body, mut top) = (String::new(), LINE);
     for row in panels.chunks(COLUMNS) {
         for (column, samples) in row.iter().enumerate() {
-            body +=
-                &format!("<g transform='translate({} {top})'>\n{}</g>\n", 12 + column * PANEL_WIDTH, panel(samples));
+            body += &format!(
+                "<g transform='translate({} {top})'>\n{}</g>\n",
+                12 + column * PANEL_WIDTH,
+                panel(samples)
+            );
         }
-        top += LINE * (2 + row.iter().map(|samples| samples.quartiles().count()).max().unwrap());
+        top += LINE
+            * (2 + row
+                .iter()
+                .map(|samples| samples.quartiles().count())
+                .max()
+                .unwrap());
     }
     format!(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {} {}' font-family='sans-serif' font-size='12'>\n\
@@ -29,11 +37,18 @@ pub fn svg(panels: &[Samples]) -> String {
 }
 
 fn panel(samples: &Samples) -> String {
-    let scale = LONGEST_BAR / samples.quartiles().map(|(.., [_, _, high])| high).fold(f64::MIN_POSITIVE, f64::max);
+    let scale = LONGEST_BAR
+        / samples
+            .quartiles()
+            .map(|(.., [_, _, high])| high)
+            .fold(f64::MIN_POSITIVE, f64::max);
     let bar = |(place, (name, _, quartiles)): (usize, (&str, usize, [f64; 3]))| {
         let [low, median, high] = quartiles.map(|value| value * scale);
         let colours = [(OURS, "#2a78d6"), (FLOOR, "#a5a5a5")];
-        let colour = colours.iter().find(|(who, _)| name.starts_with(who)).map_or("#eb8a34", |(_, colour)| colour);
+        let colour = colours
+            .iter()
+            .find(|(who, _)| name.starts_with(who))
+            .map_or("#eb8a34", |(_, colour)| colour);
         format!(
             "<g transform='translate({LABEL_WIDTH} {})'><text x='-8' text-anchor='end'>{name}</text>\
              <rect y='-12' width='{median:.1}' height='16' fill='{colour}'/>\
@@ -45,5 +60,8 @@ fn panel(samples: &Samples) -> String {
         )
     };
     let bars: String = samples.quartiles().enumerate().map(bar).collect();
-    format!("<text font-size='13' font-weight='bold'>{}</text>\n{bars}", samples.title)
+    format!(
+        "<text font-size='13' font-weight='bold'>{}</text>\n{bars}",
+        samples.title
+    )
 }

@@ -27,7 +27,11 @@ impl<'a> Site<'a> {
         let folder = tempfile::tempdir().unwrap();
         // whereabouts does not start without one.
         fs::write(folder.path().join("flat.conf"), "{}").unwrap();
-        Self { bench, kubeconfig, folder }
+        Self {
+            bench,
+            kubeconfig,
+            folder,
+        }
     }
 
     /// An `ipam` section that ours and whereabouts both take.
@@ -68,11 +72,18 @@ impl<'a> Site<'a> {
 impl Bench {
     /// A call of any IPAM for a new pod.
     pub fn call(&self, program: &Path, ipam: &Value) -> Invocation {
-        let (name, config) = (unique("worker-"), json!({"cniVersion": "0.3.1", "name": "rail", "ipam": ipam}));
-        let arguments = self.sandbox.arguments().replace(&format!("={};", self.sandbox.name), &format!("={name};"));
+        let (name, config) = (
+            unique("worker-"),
+            json!({"cniVersion": "0.3.1", "name": "rail", "ipam": ipam}),
+        );
+        let arguments = self
+            .sandbox
+            .arguments()
+            .replace(&format!("={};", self.sandbox.name), &format!("={name};"));
         let container_id = format!("{:032x}", sandbox::digest(&[&name])).repeat(2);
         let call = Invocation::of(program.to_owned(), &config).pod(&self.sandbox);
-        call.env("CNI_ARGS", arguments).env("CNI_CONTAINERID", container_id)
+        call.env("CNI_ARGS", arguments)
+            .env("CNI_CONTAINERID", container_id)
     }
 }
 
@@ -86,6 +97,8 @@ pub fn time_of(call: &Invocation, verb: &str) -> f64 {
 /// Everyone once in each round: first as given, then in random order, so that none always follows the same other.
 pub fn turns<T: Copy>(rounds: usize, contenders: &[T]) -> Vec<T> {
     let mut all = contenders.repeat(rounds);
-    all.chunks_mut(contenders.len()).skip(1).for_each(fastrand::shuffle);
+    all.chunks_mut(contenders.len())
+        .skip(1)
+        .for_each(fastrand::shuffle);
     all
 }

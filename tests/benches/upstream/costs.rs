@@ -33,10 +33,30 @@ struct Meter<'a> {
 impl<'a> Meter<'a> {
     fn new(server: &'a Server) -> Self {
         let tables = [
-            (Samples::new("The API server's CPU, ms each"), API_SERVER, "process_cpu_seconds_total", 1e3),
-            (Samples::new("etcd's CPU, ms each"), ETCD, "process_cpu_seconds_total", 1e3),
-            (Samples::new("Bytes to etcd, each"), ETCD, "etcd_network_client_grpc_received_bytes_total", 1.0),
-            (Samples::new("Bytes from etcd, each"), ETCD, "etcd_network_client_grpc_sent_bytes_total", 1.0),
+            (
+                Samples::new("The API server's CPU, ms each"),
+                API_SERVER,
+                "process_cpu_seconds_total",
+                1e3,
+            ),
+            (
+                Samples::new("etcd's CPU, ms each"),
+                ETCD,
+                "process_cpu_seconds_total",
+                1e3,
+            ),
+            (
+                Samples::new("Bytes to etcd, each"),
+                ETCD,
+                "etcd_network_client_grpc_received_bytes_total",
+                1.0,
+            ),
+            (
+                Samples::new("Bytes from etcd, each"),
+                ETCD,
+                "etcd_network_client_grpc_sent_bytes_total",
+                1.0,
+            ),
         ];
         Self { server, tables }
     }
@@ -52,12 +72,20 @@ impl<'a> Meter<'a> {
 
     /// Notes the cost of each of the `count` things that `work` does.
     fn note(&mut self, name: &str, count: u32, work: impl FnOnce()) {
-        let read = |meter: &Self| meter.tables.each_ref().map(|(_, source, metric, _)| meter.read(source, metric));
+        let read = |meter: &Self| {
+            meter
+                .tables
+                .each_ref()
+                .map(|(_, source, metric, _)| meter.read(source, metric))
+        };
         let before = read(self);
         work();
         let after = read(self);
         for (place, (samples, .., factor)) in self.tables.iter_mut().enumerate() {
-            samples.note(name, (after[place] - before[place]) * *factor / f64::from(count));
+            samples.note(
+                name,
+                (after[place] - before[place]) * *factor / f64::from(count),
+            );
         }
     }
 
@@ -75,40 +103,71 @@ impl<'a> Meter<'a> {
 pub fn to_the_control_plane(bench: &Bench) -> Outcome {
     let server = Server::start();
     let (site, mut meter) = (Site::new(bench, &server.kubeconfig), Meter::new(&server));
-    let (location, mut stored) =
-        (Location::Kubeconfig(server.kubeconfig.clone()), Samples::new("Bytes for each Lease"));
+    let (location, mut stored) = (
+        Location::Kubeconfig(server.kubeconfig.clone()),
+        Samples::new("Bytes for each Lease"),
+    );
     server.enter(|| {
         let runtime = support::runtime();
         site.warm_up(&[OURS]);
         let sizes = [
-            ("etcd's database", ETCD, "etcd_mvcc_db_total_size_in_use_in_bytes"),
-            ("the API server's resident memory", API_SERVER, "process_resident_memory_bytes"),
+            (
+                "etcd's database",
+                ETCD,
+                "etcd_mvcc_db_total_size_in_use_in_bytes",
+            ),
+            (
+                "the API server's resident memory",
+                API_SERVER,
+                "process_resident_memory_bytes",
+            ),
         ];
         let before = sizes.map(|(_, source, metric)| meter.read(source, metric));
         crowd::fill(&location, LEASES, &bench.sandbox);
         for ((name, source, metric), before) in sizes.into_iter().zip(before) {
-            stored.note(name, (meter.read(source, metric) - before) / f64::from(LEASES));
+            stored.note(
+                name,
+                (meter.read(source, metric) - before) / f64::from(LEASES),
+            );
         }
 
         meter.bursts(&site, "");
         let watches = runtime.block_on(agents_watches(&server));
         meter.bursts(&site, &format!(", {WATCHES} agents watching"));
-        let open =
-            meter.read(API_SERVER, r#"apiserver_longrunning_requests{.*resource="leases".*scope="namespace".*}"#);
-        assert!(open >= f64::from(WATCHES), "the server has ended all but {open} watches");
+        let open = meter.read(
+            API_SERVER,
+            r#"apiserver_longrunning_requests{.*resource="leases".*scope="namespace".*}"#,
+        );
+        assert!(
+            open >= f64::from(WATCHES),
+            "the server has ended all but {open} watches"
+        );
         drop(watches);
         runtime.block_on(async { tokio::time::sleep(Duration::from_secs(1)).await });
 
         let (store, span) = (location.open(), "10.64.1.0/24".parse().unwrap());
         for _ in 0..ROUNDS {
-            let glance = || assert_eq!(runtime.block_on(store.glance("", span)).unwrap().len(), 256);
-            meter.note("glance at a /24 among 20,000", 50, || (0..50).for_each(|_| glance()));
+            let glance =
+                || assert_eq!(runtime.block_on(store.glance("", span)).unwrap().len(), 256);
+            meter.note("glance at a /24 among 20,000", 50, || {
+                (0..50).for_each(|_| glance())
+            });
             let within = Query::Within(String::new(), span);
             let list = || assert_eq!(runtime.block_on(store.list(&within)).unwrap().len(), 256);
-            meter.note("list of a /24 among 20,000", 5, || (0..5).for_each(|_| list()));
+            meter.note("list of a /24 among 20,000", 5, || {
+                (0..5).for_each(|_| list())
+            });
         }
     });
-    (meter.tables.into_iter().map(|(samples, ..)| samples).chain([stored]).collect(), Vec::new())
+    (
+        meter
+            .tables
+            .into_iter()
+            .map(|(samples, ..)| samples)
+            .chain([stored])
+            .collect(),
+        Vec::new(),
+    )
 }
 
 /// The watch that each node's agent keeps on its own Leases.
@@ -117,13 +176,30 @@ async fn agents_watches(server: &Server) -> Vec<impl Sized + use<>> {
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
     let client = Client::try_from(Kubeconfig::read_from(&server.kubeconfig).unwrap()).unwrap();
     let leases = Api::<object::Object>::default_namespaced(client.clone());
-    let version = leases.list(&ListParams::default().limit(1)).await.unwrap().metadata.resource_version.unwrap();
+    let version = leases
+        .list(&ListParams::default().limit(1))
+        .await
+        .unwrap()
+        .metadata
+        .resource_version
+        .unwrap();
     let watch = async |node: u32| {
-        let own = WatchParams::default().labels(&object::selector(&Query::Node(format!("idle-{node}"))));
-        let request = Request::new(leases.resource_url()).watch(&own, &version).unwrap();
+        let own =
+            WatchParams::default().labels(&object::selector(&Query::Node(format!("idle-{node}"))));
+        let request = Request::new(leases.resource_url())
+            .watch(&own, &version)
+            .unwrap();
         let response = client.send(request.map(Body::from)).await.unwrap();
-        assert!(response.status().is_success(), "{:?}", response.into_body().collect_bytes().await);
+        assert!(
+            response.status().is_success(),
+            "{:?}",
+            response.into_body().collect_bytes().await
+        );
         response
     };
-    stream::iter(0..WATCHES).map(watch).buffer_unordered(AT_ONCE).collect().await
+    stream::iter(0..WATCHES)
+        .map(watch)
+        .buffer_unordered(AT_ONCE)
+        .collect()
+        .await
 }

@@ -18,20 +18,44 @@ const HELD_IN_FILES: u32 = 10_000;
 
 /// Each has a control plane of its own: two namespaces of one would share etcd and the server's cache.
 pub fn leases(bench: &Bench) -> Outcome {
-    let clusters = [("Railyard, 2,000 Leases", 2_000), ("Railyard, 20,000 Leases", 20_000)].map(|(name, count)| {
+    let clusters = [
+        ("Railyard, 2,000 Leases", 2_000),
+        ("Railyard, 20,000 Leases", 20_000),
+    ]
+    .map(|(name, count)| {
         let server = Server::start();
-        server.enter(|| crowd::fill(&Location::Kubeconfig(server.kubeconfig.clone()), count, &bench.sandbox));
+        server.enter(|| {
+            crowd::fill(
+                &Location::Kubeconfig(server.kubeconfig.clone()),
+                count,
+                &bench.sandbox,
+            )
+        });
         (name, server)
     });
-    let sites = clusters.each_ref().map(|(name, server)| (*name, server, Site::new(bench, &server.kubeconfig)));
-    sites.iter().for_each(|(_, server, site)| server.enter(|| site.warm_up(&[OURS])));
+    let sites = clusters
+        .each_ref()
+        .map(|(name, server)| (*name, server, Site::new(bench, &server.kubeconfig)));
+    sites
+        .iter()
+        .for_each(|(_, server, site)| server.enter(|| site.warm_up(&[OURS])));
     let mut times = Samples::new("IPAM ADD among other Leases, ms");
     for (name, server, site) in turns(ROUNDS, &sites.each_ref()) {
         let call = site.call(OURS, crowd::RANGE);
-        times.note(name, server.enter(|| (time_of(&call, "ADD"), call.del().ok()).0));
+        times.note(
+            name,
+            server.enter(|| (time_of(&call, "ADD"), call.del().ok()).0),
+        );
     }
     let ratio = times.ratio(sites[1].0, sites[0].0);
-    (vec![times], vec![Figure::at_most("20,000 Leases: time per ADD against 2,000", ratio, 1.2)])
+    (
+        vec![times],
+        vec![Figure::at_most(
+            "20,000 Leases: time per ADD against 2,000",
+            ratio,
+            1.2,
+        )],
+    )
 }
 
 pub fn files(bench: &Bench) -> Outcome {
@@ -59,9 +83,15 @@ pub fn files(bench: &Bench) -> Outcome {
 /// Writes its files as it would: each of its own ADDs reads them all, so 10,000 would take a quarter of an hour.
 fn fill_host_local(folder: &Path, count: u32) {
     fs::create_dir(folder).unwrap();
-    let address = |number: u32| Ipv4Addr::from_bits(Ipv4Addr::new(10, 64, 0, 1).to_bits() + number).to_string();
+    let address = |number: u32| {
+        Ipv4Addr::from_bits(Ipv4Addr::new(10, 64, 0, 1).to_bits() + number).to_string()
+    };
     for number in 1..=count {
-        fs::write(folder.join(address(number)), format!("{number:064x}\r\nnet1")).unwrap();
+        fs::write(
+            folder.join(address(number)),
+            format!("{number:064x}\r\nnet1"),
+        )
+        .unwrap();
     }
     fs::write(folder.join("last_reserved_ip.0"), address(count)).unwrap();
 }

@@ -1,5 +1,9 @@
 //! Railyard, the floor and upstream's executables, taking turns in one run. Fails if a target is missed.
-#![allow(clippy::unwrap_used, clippy::print_stdout, reason = "a benchmark prints its figures, or panics")]
+#![allow(
+    clippy::unwrap_used,
+    clippy::print_stdout,
+    reason = "a benchmark prints its figures, or panics"
+)]
 
 mod burst;
 mod chain;
@@ -42,23 +46,42 @@ const ROWS: [Row; 7] = [
     ("size", size::on_disk),
 ];
 /// These have no target, and run only when named.
-const STUDIES: [Row; 3] =
-    [("multus", multus::within_its_limits), ("steps", single::steps), ("costs", costs::to_the_control_plane)];
+const STUDIES: [Row; 3] = [
+    ("multus", multus::within_its_limits),
+    ("steps", single::steps),
+    ("costs", costs::to_the_control_plane),
+];
 const UPSTREAM: [&str; 4] = ["sriov", "whereabouts", "rdma", "sbr"];
 const CHART: &str = "target/upstream.svg";
 
 fn choose(arguments: &[String]) -> Result<(PathBuf, Vec<Row>), String> {
-    let (folder, names) = arguments.split_first().ok_or("name the folder of upstream's executables")?;
+    let (folder, names) = arguments
+        .split_first()
+        .ok_or("name the folder of upstream's executables")?;
     let folder = PathBuf::from(folder);
     if let Some(missing) = UPSTREAM.iter().find(|name| !folder.join(name).is_file()) {
-        return Err(format!("{} lacks {missing}: put upstream's {} there", folder.display(), UPSTREAM.join(", ")));
+        return Err(format!(
+            "{} lacks {missing}: put upstream's {} there",
+            folder.display(),
+            UPSTREAM.join(", ")
+        ));
     }
     let all = [&ROWS[..], &STUDIES].concat();
     let row = |name: &String| {
         let known = Vec::from_iter(all.iter().map(|row| row.0)).join(", ");
-        all.iter().find(|row| row.0 == name).copied().ok_or(format!("there is no row '{name}': use {known}"))
+        all.iter()
+            .find(|row| row.0 == name)
+            .copied()
+            .ok_or(format!("there is no row '{name}': use {known}"))
     };
-    Ok((folder, if names.is_empty() { ROWS.into() } else { names.iter().map(row).collect::<Result<_, _>>()? }))
+    Ok((
+        folder,
+        if names.is_empty() {
+            ROWS.into()
+        } else {
+            names.iter().map(row).collect::<Result<_, _>>()?
+        },
+    ))
 }
 
 fn main() -> ExitCode {
@@ -69,18 +92,27 @@ fn main() -> ExitCode {
             return ExitCode::from(2);
         }
     };
-    let bench = Bench { upstream, sandbox: Pod::create() };
+    let bench = Bench {
+        upstream,
+        sandbox: Pod::create(),
+    };
     if env::var_os("LAB_VM").is_some() {
         chain::stage(&bench);
         let kubeconfig = PathBuf::from(lab::require("KUBECONFIG", "the lab's API server"));
         let site = contender::Site::new(&bench, &kubeconfig);
-        let samples =
-            if rows[0].0 == "chain" { chain::as_the_guest(&bench, &site) } else { multus::as_the_guest(&site) };
+        let samples = if rows[0].0 == "chain" {
+            chain::as_the_guest(&bench, &site)
+        } else {
+            multus::as_the_guest(&site)
+        };
         println!("{}", serde_json::json!(samples));
         return ExitCode::SUCCESS;
     }
     let load = fs::read_to_string("/proc/loadavg").unwrap();
-    let (cores, load) = (thread::available_parallelism().unwrap(), load.split(' ').next().unwrap());
+    let (cores, load) = (
+        thread::available_parallelism().unwrap(),
+        load.split(' ').next().unwrap(),
+    );
     println!("{cores} cores, with a load of {load} at the start.\n");
     let (mut panels, mut figures) = (Vec::new(), Vec::new());
     for (name, measure) in rows {

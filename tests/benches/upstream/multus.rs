@@ -17,22 +17,37 @@ pub fn within_its_limits(bench: &Bench) -> Outcome {
 
 pub fn as_the_guest(site: &Site) -> Vec<Samples> {
     let titles = ["ADDs, s", "DELs, s", "ADDs, s of CPU", "ADDs, peak MiB"];
-    let mut samples =
-        titles.map(|title| Samples::new(&format!("Eight rails under thick Multus's limits, emulated: {title}")));
+    let mut samples = titles.map(|title| {
+        Samples::new(&format!(
+            "Eight rails under thick Multus's limits, emulated: {title}"
+        ))
+    });
     for side in turns(ROUNDS, &[OURS, THEIRS]) {
         let pod = Pod::create();
         let rail = |(number, vf): (usize, &Vf)| {
             Vec::from_iter(
-                chain::calls(side, site, &pod, vf).into_iter().map(|call| call.ifname(&format!("net{number}"))),
+                chain::calls(side, site, &pod, vf)
+                    .into_iter()
+                    .map(|call| call.ifname(&format!("net{number}"))),
             )
         };
         let rails: Vec<_> = (1..).zip(&Vf::all()).map(rail).collect();
-        let ((add, results), usage) =
-            within_multus_limits(|| timed(|| Vec::from_iter(rails.iter().map(|it| chain::attach(it)))));
-        let detach = || rails.iter().zip(&results).rev().for_each(|(calls, result)| chain::detach(calls, result));
+        let ((add, results), usage) = within_multus_limits(|| {
+            timed(|| Vec::from_iter(rails.iter().map(|it| chain::attach(it))))
+        });
+        let detach = || {
+            rails
+                .iter()
+                .zip(&results)
+                .rev()
+                .for_each(|(calls, result)| chain::detach(calls, result))
+        };
         let ((del, ()), _) = within_multus_limits(|| timed(detach));
         let figures = [add / 1e3, del / 1e3, usage.cpu / 1e3, usage.memory];
-        samples.iter_mut().zip(figures).for_each(|(samples, figure)| samples.note(side, figure));
+        samples
+            .iter_mut()
+            .zip(figures)
+            .for_each(|(samples, figure)| samples.note(side, figure));
     }
     samples.into()
 }

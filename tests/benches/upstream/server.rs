@@ -17,13 +17,27 @@ pub struct Server {
 impl Server {
     pub fn start() -> Self {
         let mut command = Command::new(lab::repository("tests/lab/control-plane"));
-        command.args(["sh", "-c", "echo $$ $KUBECONFIG; exec cat"]).env_remove("LAB_ISOLATED");
-        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let line = BufReader::new(process.stdout.take().unwrap()).lines().next();
+        command
+            .args(["sh", "-c", "echo $$ $KUBECONFIG; exec cat"])
+            .env_remove("LAB_ISOLATED");
+        let mut process = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let line = BufReader::new(process.stdout.take().unwrap())
+            .lines()
+            .next();
         let line = line.expect("the control plane did not start").unwrap();
         let (id, kubeconfig) = line.split_once(' ').unwrap();
-        let namespace = Namespace::at(Path::new(&format!("/proc/{id}/ns/net"))).unwrap().unwrap();
-        let server = Self { process, namespace, kubeconfig: kubeconfig.into() };
+        let namespace = Namespace::at(Path::new(&format!("/proc/{id}/ns/net")))
+            .unwrap()
+            .unwrap();
+        let server = Self {
+            process,
+            namespace,
+            kubeconfig: kubeconfig.into(),
+        };
         let is_ready = format!("kubectl --kubeconfig {kubeconfig} get --raw /readyz");
         server.enter(|| wait_until("the API server is ready", || try_sh(&is_ready).is_ok()));
         server
@@ -48,7 +62,12 @@ impl Server {
 
     /// Runs a script as `tests/lab/control-plane` would.
     pub fn sh(&self, script: &str) -> String {
-        self.enter(|| sh(&format!("export LAB_CONTROL_PLANE=1 KUBECONFIG={}; {script}", self.kubeconfig.display())))
+        self.enter(|| {
+            sh(&format!(
+                "export LAB_CONTROL_PLANE=1 KUBECONFIG={}; {script}",
+                self.kubeconfig.display()
+            ))
+        })
     }
 }
 

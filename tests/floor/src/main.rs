@@ -29,15 +29,26 @@ fn clients(config: &Config) -> Result<impl Fn() -> Result<Api<Lease>>> {
     let tls = config.rustls_https_connector_with_connector(tcp)?;
     Ok(move || {
         let http = legacy::Client::builder(TokioExecutor::new()).build::<_, Body>(tls.clone());
-        let layers = ServiceBuilder::new().layer(config.base_uri_layer()).option_layer(config.auth_layer()?);
+        let layers = ServiceBuilder::new()
+            .layer(config.base_uri_layer())
+            .option_layer(config.auth_layer()?);
         let service = layers.map_err(BoxError::from).service(http);
-        Ok(Api::default_namespaced(Client::new(service, &config.default_namespace)))
+        Ok(Api::default_namespaced(Client::new(
+            service,
+            &config.default_namespace,
+        )))
     })
 }
 
 /// Returns the milliseconds that it took.
 async fn create(leases: &Api<Lease>, name: String) -> Result<f64> {
-    let lease = Lease { metadata: ObjectMeta { name: Some(name), ..ObjectMeta::default() }, spec: None };
+    let lease = Lease {
+        metadata: ObjectMeta {
+            name: Some(name),
+            ..ObjectMeta::default()
+        },
+        spec: None,
+    };
     let start = Instant::now();
     leases.create(&PostParams::default(), &lease).await?;
     Ok(start.elapsed().as_secs_f64() * 1e3)
@@ -46,7 +57,11 @@ async fn create(leases: &Api<Lease>, name: String) -> Result<f64> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     if env::var_os("X25519").is_some() {
-        _ = CryptoProvider { kx_groups: vec![kx_group::X25519], ..aws_lc_rs::default_provider() }.install_default();
+        _ = CryptoProvider {
+            kx_groups: vec![kx_group::X25519],
+            ..aws_lc_rs::default_provider()
+        }
+        .install_default();
     }
     let config = Config::from_kubeconfig(&KubeConfigOptions::default()).await?;
     let (name, client) = (env::var("CNI_CONTAINERID")?, clients(&config)?);
@@ -54,7 +69,12 @@ async fn main() -> Result<()> {
     match env::var("CNI_COMMAND")?.as_str() {
         "ADD" => _ = create(&leases, name).await?,
         "DEL" => _ = leases.delete(&name, &DeleteParams::default()).await?,
-        "TWO_IN_TURN" => _ = (create(&leases, named(1)).await?, create(&leases, named(2)).await?),
+        "TWO_IN_TURN" => {
+            _ = (
+                create(&leases, named(1)).await?,
+                create(&leases, named(2)).await?,
+            )
+        }
         "TWO_AT_ONCE" => {
             let second = client()?;
             tokio::try_join!(create(&leases, named(1)), create(&second, named(2)))?;
@@ -64,9 +84,14 @@ async fn main() -> Result<()> {
             let open = create(&leases, named(2)).await?;
             let resumed = create(&client()?, named(3)).await?;
             let full = create(&clients(&config)?()?, named(4)).await?;
-            println!("{}", json!({"first": first, "open": open, "resumed": resumed, "full": full}));
+            println!(
+                "{}",
+                json!({"first": first, "open": open, "resumed": resumed, "full": full})
+            );
         }
-        other => bail!("CNI_COMMAND is {other:?}: use ADD, DEL, TWO_IN_TURN, TWO_AT_ONCE or HANDSHAKES"),
+        other => {
+            bail!("CNI_COMMAND is {other:?}: use ADD, DEL, TWO_IN_TURN, TWO_AT_ONCE or HANDSHAKES")
+        }
     }
     Ok(())
 }

@@ -15,8 +15,13 @@ const SUCCESS: Ending = Ending::Finished { succeeded: true };
 /// The tracer runs plugins, so this is a shell whose stdin starts the sweep.
 fn sweep(world: &World) -> Invocation {
     let (railyard, namespace) = (lab::executable("railyard"), &world.cluster.namespace);
-    let script = format!("exec {} sweep --only node --node {NODE} -n {namespace}", railyard.display());
-    Invocation::of("/bin/sh".into(), &json!({})).stdin(script).env("KUBECONFIG", world.agent_kubeconfig())
+    let script = format!(
+        "exec {} sweep --only node --node {NODE} -n {namespace}",
+        railyard.display()
+    );
+    Invocation::of("/bin/sh".into(), &json!({}))
+        .stdin(script)
+        .env("KUBECONFIG", world.agent_kubeconfig())
 }
 
 /// Runs an ADD until the pod's Lease exists. It goes on when the sender is dropped.
@@ -29,7 +34,9 @@ fn add_halfway<'scope>(
     let add = scope.spawn(move || {
         let mut halfway = Some(halfway);
         trace(&world.ipam(&only("10.1.0.1"), pod), "ADD", |step| {
-            let is_due = halfway.is_some() && step.contains("/attached/") && world.cluster.holders() == [holder(pod)];
+            let is_due = halfway.is_some()
+                && step.contains("/attached/")
+                && world.cluster.holders() == [holder(pod)];
             if let Some(halfway) = halfway.take_if(|_| is_due) {
                 halfway.send(()).unwrap();
                 _ = resumed.recv();
@@ -65,7 +72,11 @@ fn survives_birth_at(world: &World, step: usize, is_add_paused: bool) -> bool {
             assert_eq!(add.join().unwrap(), SUCCESS, "step {step}");
         }
     });
-    assert_eq!(world.cluster.holders(), Vec::from_iter((steps > step).then(|| holder(&born))), "step {step}");
+    assert_eq!(
+        world.cluster.holders(),
+        Vec::from_iter((steps > step).then(|| holder(&born))),
+        "step {step}"
+    );
     ipam.del().ok();
     steps > step
 }
@@ -74,7 +85,9 @@ fn survives_birth_at(world: &World, step: usize, is_add_paused: bool) -> bool {
 fn a_newborns_lease_survives_a_sweep_that_was_paused_at_any_step() {
     let world = World::create();
     for is_add_paused in [false, true] {
-        let steps = (0..).take_while(|&step| survives_birth_at(&world, step, is_add_paused)).count();
+        let steps = (0..)
+            .take_while(|&step| survives_birth_at(&world, step, is_add_paused))
+            .count();
         assert!(steps > 8, "the sweep had only {steps} steps");
     }
 }

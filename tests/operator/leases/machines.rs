@@ -26,23 +26,105 @@ enum Disk {
 
 /// Each way, with the machine that takes an address, the one that boots later, and whether that may free it.
 const WAYS: [(&str, Machine, Machine, Disk, bool); 13] = [
-    ("rebooted", ("a", "m1", ONE), ("a", "m1", ONE), Disk::Same, true),
-    ("rebooted, with no ID in its firmware", ("a", "m1", ""), ("a", "m1", ""), Disk::Same, true),
-    ("rebooted, and first seeing that ID", ("a", "m1", ""), ("a", "m1", ONE), Disk::Same, true),
-    ("restored from a snapshot of before the pod", ("a", "m1", ONE), ("a", "m1", ONE), Disk::Empty, true),
-    ("reimaged, or diskless", ("a", "m1", ONE), ("a", "m2", ONE), Disk::Empty, true),
-    ("reimaged, with a placeholder", ("a", "m1", PLACEHOLDER), ("a", "m2", PLACEHOLDER), Disk::Empty, false),
-    ("renamed, or cloned with its firmware's ID", ("a", "m1", ONE), ("b", "m1", ONE), Disk::Same, false),
-    ("replaced", ("a", "m1", ONE), ("a", "m2", OTHER), Disk::Empty, false),
-    ("replaced from the same image", ("a", "m1", ONE), ("a", "m1", OTHER), Disk::Empty, false),
-    ("cloned", ("a", "m1", ONE), ("b", "m1", OTHER), Disk::Same, false),
-    ("cloned in the middle of a DEL", ("a", "m1", ONE), ("b", "m1", OTHER), Disk::Released, false),
-    ("cloned, and still under the old name", ("a", "m1", ONE), ("a", "m1", OTHER), Disk::Same, false),
-    ("cloned, with no ID in its firmware", ("a", "m1", ""), ("b", "m1", ""), Disk::Same, false),
+    (
+        "rebooted",
+        ("a", "m1", ONE),
+        ("a", "m1", ONE),
+        Disk::Same,
+        true,
+    ),
+    (
+        "rebooted, with no ID in its firmware",
+        ("a", "m1", ""),
+        ("a", "m1", ""),
+        Disk::Same,
+        true,
+    ),
+    (
+        "rebooted, and first seeing that ID",
+        ("a", "m1", ""),
+        ("a", "m1", ONE),
+        Disk::Same,
+        true,
+    ),
+    (
+        "restored from a snapshot of before the pod",
+        ("a", "m1", ONE),
+        ("a", "m1", ONE),
+        Disk::Empty,
+        true,
+    ),
+    (
+        "reimaged, or diskless",
+        ("a", "m1", ONE),
+        ("a", "m2", ONE),
+        Disk::Empty,
+        true,
+    ),
+    (
+        "reimaged, with a placeholder",
+        ("a", "m1", PLACEHOLDER),
+        ("a", "m2", PLACEHOLDER),
+        Disk::Empty,
+        false,
+    ),
+    (
+        "renamed, or cloned with its firmware's ID",
+        ("a", "m1", ONE),
+        ("b", "m1", ONE),
+        Disk::Same,
+        false,
+    ),
+    (
+        "replaced",
+        ("a", "m1", ONE),
+        ("a", "m2", OTHER),
+        Disk::Empty,
+        false,
+    ),
+    (
+        "replaced from the same image",
+        ("a", "m1", ONE),
+        ("a", "m1", OTHER),
+        Disk::Empty,
+        false,
+    ),
+    (
+        "cloned",
+        ("a", "m1", ONE),
+        ("b", "m1", OTHER),
+        Disk::Same,
+        false,
+    ),
+    (
+        "cloned in the middle of a DEL",
+        ("a", "m1", ONE),
+        ("b", "m1", OTHER),
+        Disk::Released,
+        false,
+    ),
+    (
+        "cloned, and still under the old name",
+        ("a", "m1", ONE),
+        ("a", "m1", OTHER),
+        Disk::Same,
+        false,
+    ),
+    (
+        "cloned, with no ID in its firmware",
+        ("a", "m1", ""),
+        ("b", "m1", ""),
+        Disk::Same,
+        false,
+    ),
 ];
 
 /// Does `work` in a boot of that machine: in a mount namespace, since the lab's own IDs cannot be changed.
-fn on<T: Send>((_, machine_id, product_uuid): Machine, boot_id: &str, work: impl FnOnce() -> T + Send) -> T {
+fn on<T: Send>(
+    (_, machine_id, product_uuid): Machine,
+    boot_id: &str,
+    work: impl FnOnce() -> T + Send,
+) -> T {
     let inside = || {
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
         sh(&format!(
@@ -62,7 +144,13 @@ fn only_the_machine_that_took_an_address_frees_it_or_takes_it_over() {
     config["cniVersion"] = "1.1.0".into();
     let call = |(name, ..): Machine, pod: &Pod| world.ipam(&config, pod).env("NODENAME", name);
     for (way, first, later, disk, is_own) in WAYS {
-        for action in ["DEL", "GC", "ADD of the same container", "ADD of another", "sweep"] {
+        for action in [
+            "DEL",
+            "GC",
+            "ADD of the same container",
+            "ADD of another",
+            "sweep",
+        ] {
             world.delete_all(super::world::LEASES);
             _ = fs::remove_dir_all(STATE);
             on(first, "first", || call(first, &pod).add().ok());
@@ -78,12 +166,18 @@ fn only_the_machine_that_took_an_address_frees_it_or_takes_it_over() {
                 "ADD of the same container" => call(later, &pod).add().log,
                 "ADD of another" => call(later, &other).add().log,
                 _ => {
-                    let mut sweep =
-                        railyard(&format!("sweep --only node --node {} -n {}", later.0, world.cluster.namespace));
+                    let mut sweep = railyard(&format!(
+                        "sweep --only node --node {} -n {}",
+                        later.0, world.cluster.namespace
+                    ));
                     Run::of(sweep.env("KUBECONFIG", world.agent_kubeconfig())).stdout
                 }
             });
-            assert_eq!(world.cluster.leases() != before, is_own, "{action} on a machine that is {way}: {printed}");
+            assert_eq!(
+                world.cluster.leases() != before,
+                is_own,
+                "{action} on a machine that is {way}: {printed}"
+            );
             assert!(
                 action != "sweep" || is_own || printed.contains("kept"),
                 "the sweep of one that is {way}: {printed}"

@@ -18,8 +18,14 @@ impl Etcd {
 
     fn start(folder: &Path) -> Self {
         let mut etcd = Command::new("etcd");
-        etcd.args(["--listen-client-urls", Self::URL, "--advertise-client-urls", Self::URL]);
-        etcd.args(["--listen-peer-urls", "http://127.0.0.1:2480", "--data-dir"]).arg(folder.join("live"));
+        etcd.args([
+            "--listen-client-urls",
+            Self::URL,
+            "--advertise-client-urls",
+            Self::URL,
+        ]);
+        etcd.args(["--listen-peer-urls", "http://127.0.0.1:2480", "--data-dir"])
+            .arg(folder.join("live"));
         Self(etcd.stderr(Stdio::null()).spawn().unwrap())
     }
 
@@ -42,17 +48,32 @@ impl Drop for Etcd {
 }
 
 fn recreated(agent: &Agent) -> f64 {
-    agent.metric(r#"railyard_sweep_changes_total{sweep="node",action="recreated"}"#).unwrap_or_default()
+    agent
+        .metric(r#"railyard_sweep_changes_total{sweep="node",action="recreated"}"#)
+        .unwrap_or_default()
 }
 
 #[test]
-fn the_agent_makes_the_lost_leases_again_whatever_the_servers_cache_says_and_does_not_wait_for_its_next_pass() {
-    let (world, folder, pods) = (World::create(), tempfile::tempdir().unwrap(), [(); 3].map(|()| Pod::create()));
+fn the_agent_makes_the_lost_leases_again_whatever_the_servers_cache_says_and_does_not_wait_for_its_next_pass()
+ {
+    let (world, folder, pods) = (
+        World::create(),
+        tempfile::tempdir().unwrap(),
+        [(); 3].map(|()| Pod::create()),
+    );
     let mut etcd = Etcd::start(folder.path());
-    let mut server =
-        SpareServer::start(&[format!("--etcd-servers-overrides=coordination.k8s.io/leases#{}", Etcd::URL)]);
+    let mut server = SpareServer::start(&[format!(
+        "--etcd-servers-overrides=coordination.k8s.io/leases#{}",
+        Etcd::URL
+    )]);
     for kubeconfig in [world.agent_kubeconfig(), PLUGIN_KUBECONFIG.into()] {
-        fs::write(&kubeconfig, fs::read_to_string(&kubeconfig).unwrap().replace(":6443", ":6444")).unwrap();
+        fs::write(
+            &kubeconfig,
+            fs::read_to_string(&kubeconfig)
+                .unwrap()
+                .replace(":6443", ":6444"),
+        )
+        .unwrap();
     }
     server.wait_until_ready();
     let exists = |name: &str| {
@@ -78,13 +99,23 @@ fn the_agent_makes_the_lost_leases_again_whatever_the_servers_cache_says_and_doe
     server.restart();
     server.wait_until_ready();
     let agent = Agent::start(world.node_command("agent --port 0 --interval 1h --no-device-plugin"));
-    wait_until("the agent has made a pass", || has_read_all(&agent) && passes(&agent, "node-sweep") == 1.0);
+    wait_until("the agent has made a pass", || {
+        has_read_all(&agent) && passes(&agent, "node-sweep") == 1.0
+    });
     server.stop();
     etcd.restart_after(folder.path(), restore);
     server.restart();
-    wait_until("the agent has made both again, long before its next pass", || recreated(&agent) == 2.0);
-    sh(&format!("kubectl -s https://127.0.0.1:6444 -n {} delete lease 10.1.0.1", world.cluster.namespace));
-    wait_until("it has made a deleted one again", || recreated(&agent) == 3.0);
+    wait_until(
+        "the agent has made both again, long before its next pass",
+        || recreated(&agent) == 2.0,
+    );
+    sh(&format!(
+        "kubectl -s https://127.0.0.1:6444 -n {} delete lease 10.1.0.1",
+        world.cluster.namespace
+    ));
+    wait_until("it has made a deleted one again", || {
+        recreated(&agent) == 3.0
+    });
 }
 
 #[test]
@@ -98,6 +129,8 @@ fn the_runbook_for_a_restore_names_the_newer_of_two_pods_with_one_address() {
     world.put(super::world::NODES, NODE, json!({}));
     let _agent = world.start_agent("");
     let printed = || world.follow_runbook("## etcd is restored", 0).unwrap();
-    wait_until("the runbook shows the pod to replace", || printed().contains(&format!("pod/{}", new.name)));
+    wait_until("the runbook shows the pod to replace", || {
+        printed().contains(&format!("pod/{}", new.name))
+    });
     assert!(!printed().contains(&format!("pod/{} ", old.name)));
 }

@@ -25,25 +25,35 @@ impl<'a> NodeObject<'a> {
             "rack": "7", "railyard.cni/rack": "7",
             "railyard.cni/sriov": "true", "railyard.cni/rdma": "true", "railyard.cni/link-layer": "ethernet"
         });
-        tors.iter().for_each(|(rail, tor)| expected[format!("tor.railyard.cni/{rail}")] = json!(tor));
+        tors.iter()
+            .for_each(|(rail, tor)| expected[format!("tor.railyard.cni/{rail}")] = json!(tor));
         wait_until(&format!("the labels are {expected}"), || {
-            let mut labels = sh_json(&format!("kubectl get node {NODE} -o json"))["metadata"]["labels"].take();
+            let mut labels =
+                sh_json(&format!("kubectl get node {NODE} -o json"))["metadata"]["labels"].take();
             // It is this machine's own, if that has an RDMA core.
-            labels.as_object_mut().unwrap().remove("railyard.cni/rdma-mode");
+            labels
+                .as_object_mut()
+                .unwrap()
+                .remove("railyard.cni/rdma-mode");
             labels == expected
         });
     }
 
     fn add_network(&self, name: &str, tors: Value) {
         let config = json!({"ipam": {"type": "ipam-whereabouts-rs", "tors": tors}});
-        self.0.apply_nad(&json!({"metadata": {"name": name}, "spec": {"config": config.to_string()}}));
+        self.0.apply_nad(
+            &json!({"metadata": {"name": name}, "spec": {"config": config.to_string()}}),
+        );
     }
 }
 
 impl Drop for NodeObject<'_> {
     fn drop(&mut self) {
         sh(&format!("kubectl delete node {NODE}"));
-        _ = try_sh(&format!("kubectl delete network-attachment-definitions --all -n {}", self.0.cluster.namespace));
+        _ = try_sh(&format!(
+            "kubectl delete network-attachment-definitions --all -n {}",
+            self.0.cluster.namespace
+        ));
     }
 }
 
@@ -52,21 +62,36 @@ fn the_node_is_labelled_with_each_rails_tor_and_resources_can_be_named_after_it(
     let (deployment, (tree, [a, b])) = (Deployment::installed(), two_rails());
     let node = NodeObject::create(&deployment);
     sh("ip address add 10.71.0.1/24 dev ens1");
-    node.add_network("by-node", json!([{"name": "any", "range": "10.70.0.0/24", "nodes": [NODE]}]));
+    node.add_network(
+        "by-node",
+        json!([{"name": "any", "range": "10.70.0.0/24", "nodes": [NODE]}]),
+    );
     let by_label = json!({"name": "Leaf 2", "range": "10.72.0.0/24", "pfs": ["ens2"], "node_labels": {"rack": "7"}});
-    node.add_network("rails", json!([{"name": "leaf-1", "range": "10.71.0.0/24"}, by_label]));
+    node.add_network(
+        "rails",
+        json!([{"name": "leaf-1", "range": "10.71.0.0/24"}, by_label]),
+    );
     // Creation times are in whole seconds.
     sleep(Duration::from_secs(1));
-    node.add_network("a-newcomer", json!([{"name": "mine", "range": "10.71.0.0/16"}]));
+    node.add_network(
+        "a-newcomer",
+        json!([{"name": "mine", "range": "10.71.0.0/16"}]),
+    );
     let _agent = tree.start_agent(&deployment, "--interval 100ms");
     node.wait_for_labels(&[("ens1", "leaf-1"), ("ens2", "Leaf_2")]);
 
     let rail = json!({"resourceName": "rail0", "selectors": {"tors": ["leaf-1", "leaf-3"]}});
     tree.configure(json!({"nameBy": "tor", "resourceList": [rail]}));
     node.wait_for_labels(&[("rail0", "leaf-1"), ("Leaf_2", "Leaf_2")]);
-    assert_eq!(Vec::from_iter(tree.resource("railyard.cni/Leaf_2").health().into_keys()), b);
+    assert_eq!(
+        Vec::from_iter(tree.resource("railyard.cni/Leaf_2").health().into_keys()),
+        b
+    );
     let report = Run::of(&mut tree.command(&deployment.node_command("resources -o json"))).json(0);
-    assert_eq!(devices_by_resource(&report), json!({"intel.com/rail0": a, "railyard.cni/Leaf_2": b}));
+    assert_eq!(
+        devices_by_resource(&report),
+        json!({"intel.com/rail0": a, "railyard.cni/Leaf_2": b})
+    );
 
     sh(&format!("kubectl label node {NODE} railyard.cni/sriov-"));
     node.wait_for_labels(&[("rail0", "leaf-1"), ("Leaf_2", "Leaf_2")]);
@@ -75,24 +100,37 @@ fn the_node_is_labelled_with_each_rails_tor_and_resources_can_be_named_after_it(
 #[test]
 fn the_agents_account_can_change_only_its_own_labels_on_its_own_node() {
     let deployment = Deployment::installed();
-    let (_node, namespace) = (NodeObject::create(&deployment), &deployment.cluster.namespace);
+    let (_node, namespace) = (
+        NodeObject::create(&deployment),
+        &deployment.cluster.namespace,
+    );
     let token_on = |node: &str| {
         let spec = json!({"nodeName": node, "serviceAccountName": "railyard-agent", "containers": [{"name": "a", "image": "a"}]});
         let metadata = json!({"name": node, "namespace": namespace});
-        deployment.apply_object(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}));
+        deployment.apply_object(
+            &json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}),
+        );
         sh(&format!(
             "kubectl -n {namespace} create token railyard-agent --bound-object-kind Pod --bound-object-name {node}"
         ))
     };
     let (own, other) = (token_on(NODE), token_on("elsewhere"));
     let patch = |token: &str, patch: Value| {
-        try_sh(&format!("kubectl --token {token} patch node {NODE} --dry-run=server --type merge -p '{patch}'"))
+        try_sh(&format!(
+            "kubectl --token {token} patch node {NODE} --dry-run=server --type merge -p '{patch}'"
+        ))
     };
     let label = |key: &str, value: Value| json!({"metadata": {"labels": {key: value}}});
-    wait_until("the policy holds", || patch(&own, label("rack", json!("8"))).is_err());
+    wait_until("the policy holds", || {
+        patch(&own, label("rack", json!("8"))).is_err()
+    });
     patch(&own, label("railyard.cni/rdma", json!("true"))).unwrap();
     patch(&own, label("tor.railyard.cni/gone", json!(null))).unwrap();
-    assert!(patch(&other, label("railyard.cni/rdma", json!("true"))).unwrap_err().contains("only its own Node"));
+    assert!(
+        patch(&other, label("railyard.cni/rdma", json!("true")))
+            .unwrap_err()
+            .contains("only its own Node")
+    );
     let taint = json!({"spec": {"taints": [{"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"}]}});
     let annotation = json!({"metadata": {"annotations": {"a": "b"}}});
     for change in [
@@ -102,6 +140,10 @@ fn the_agents_account_can_change_only_its_own_labels_on_its_own_node() {
         taint,
         annotation,
     ] {
-        assert!(patch(&own, change).unwrap_err().contains("only Railyard's labels"));
+        assert!(
+            patch(&own, change)
+                .unwrap_err()
+                .contains("only Railyard's labels")
+        );
     }
 }

@@ -13,7 +13,10 @@ use support::tree::Tree;
 /// Two PFs in two NUMA nodes, `ens1` and `ens2`, and the four VFs of each.
 fn two_rails() -> (Tree, [Vec<String>; 2]) {
     let mut tree = Tree::default();
-    let nics = [("0000:3a:00.0/0000:3b:00.0", "ens1", 0), ("0000:d7:00.0/0000:d8:00.0", "ens2", 1)];
+    let nics = [
+        ("0000:3a:00.0/0000:3b:00.0", "ens1", 0),
+        ("0000:d7:00.0/0000:d8:00.0", "ens2", 1),
+    ];
     let vfs = nics.map(|(place, name, numa_node)| tree.add_nic(place, name, 4, numa_node));
     (tree, vfs)
 }
@@ -21,5 +24,12 @@ fn two_rails() -> (Tree, [Vec<String>; 2]) {
 /// What `railyard resources -o json` printed, as an object of each resource's devices.
 fn devices_by_resource(report: &Value) -> Value {
     let resources = report.as_array().unwrap().iter();
-    resources.map(|resource| (resource["name"].as_str().unwrap(), resource["devices"].clone())).collect()
+    resources
+        .map(|resource| {
+            (
+                resource["name"].as_str().unwrap(),
+                resource["devices"].clone(),
+            )
+        })
+        .collect()
 }

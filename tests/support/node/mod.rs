@@ -22,29 +22,37 @@ pub fn install_pod_network() -> Value {
         fs::copy(lab::upstream(plugin), format!("{BIN_DIR}/{plugin}")).unwrap();
     }
     let routes = json!([{"dst": "0.0.0.0/0"}]);
-    let ipam =
-        json!({"type": "host-local", "subnet": "10.244.0.0/24", "routes": routes, "dataDir": "/run/pod-network"});
-    let network = json!({"cniVersion": "0.3.1", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]});
+    let ipam = json!({"type": "host-local", "subnet": "10.244.0.0/24", "routes": routes, "dataDir": "/run/pod-network"});
+    let network =
+        json!({"cniVersion": "0.3.1", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]});
     fs::write("/etc/cni/net.d/10-pods.conflist", network.to_string()).unwrap();
     network
 }
 
 /// The Node, or an empty one until the kubelet has registered.
 pub fn node(cluster: &Cluster) -> Node {
-    cluster.block_on(Api::all(cluster.client.clone()).get_opt(NODE)).unwrap().unwrap_or_default()
+    cluster
+        .block_on(Api::all(cluster.client.clone()).get_opt(NODE))
+        .unwrap()
+        .unwrap_or_default()
 }
 
 /// A resource's capacity, and how much of it is allocatable.
 pub fn offered(cluster: &Cluster, resource: &str) -> [u32; 2] {
     let status = node(cluster).status.unwrap_or_default();
     let count = |amount: &str| amount.replace('k', "000").parse().unwrap();
-    [status.capacity, status.allocatable].map(|all| all.and_then(|all| Some(count(&all.get(resource)?.0))).unwrap_or(0))
+    [status.capacity, status.allocatable].map(|all| {
+        all.and_then(|all| Some(count(&all.get(resource)?.0)))
+            .unwrap_or(0)
+    })
 }
 
 /// Waits until [`offered`] gives this.
 #[track_caller]
 pub fn wait_for_offer(cluster: &Cluster, resource: &str, expected: [u32; 2]) {
-    wait_until(&format!("the Node has {expected:?} of {resource}"), || offered(cluster, resource) == expected);
+    wait_until(&format!("the Node has {expected:?} of {resource}"), || {
+        offered(cluster, resource) == expected
+    });
 }
 
 /// The same, for the two resources of the examples.

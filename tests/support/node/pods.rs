@@ -29,13 +29,21 @@ impl<'a> RunningPod<'a> {
             pod["spec"]["nodeName"] = json!(NODE);
         }
         let this = Self::named(cluster, pod["metadata"]["name"].as_str().unwrap());
-        cluster.block_on(this.api().create(&PostParams::default(), &serde_json::from_value(pod).unwrap())).unwrap();
+        cluster
+            .block_on(this.api().create(
+                &PostParams::default(),
+                &serde_json::from_value(pod).unwrap(),
+            ))
+            .unwrap();
         this
     }
 
     /// Takes charge of a pod that exists.
     pub fn named(cluster: &'a Cluster, name: &str) -> Self {
-        Self { cluster, name: name.to_owned() }
+        Self {
+            cluster,
+            name: name.to_owned(),
+        }
     }
 
     /// Creates an example's pod, with its own command but the lab's image and no GPU.
@@ -44,7 +52,11 @@ impl<'a> RunningPod<'a> {
         pod["metadata"]["name"] = json!(name);
         let container = &mut pod["spec"]["containers"][0];
         container["image"] = json!(IMAGE);
-        container["resources"]["limits"].as_object_mut().unwrap().remove("nvidia.com/gpu").unwrap();
+        container["resources"]["limits"]
+            .as_object_mut()
+            .unwrap()
+            .remove("nvidia.com/gpu")
+            .unwrap();
         Self::create(cluster, pod)
     }
 
@@ -54,12 +66,24 @@ impl<'a> RunningPod<'a> {
     }
 
     /// Creates a pod that only sleeps, on these networks, with one VF of each of `rails`.
-    pub fn on_networks(cluster: &'a Cluster, name: &str, networks: &[&str], rails: &[&str]) -> Self {
-        let count =
-            |rail: &&str| (format!("railyard.cni/{rail}"), rails.iter().filter(|it| *it == rail).count().to_string());
+    pub fn on_networks(
+        cluster: &'a Cluster,
+        name: &str,
+        networks: &[&str],
+        rails: &[&str],
+    ) -> Self {
+        let count = |rail: &&str| {
+            (
+                format!("railyard.cni/{rail}"),
+                rails.iter().filter(|it| *it == rail).count().to_string(),
+            )
+        };
         let container = json!({"name": "worker", "image": IMAGE, "resources": {"limits": Value::from_iter(rails.iter().map(count))}});
         let metadata = json!({"name": name, "annotations": {"k8s.v1.cni.cncf.io/networks": networks.join(",")}});
-        Self::create(cluster, json!({"metadata": metadata, "spec": {"containers": [container]}}))
+        Self::create(
+            cluster,
+            json!({"metadata": metadata, "spec": {"containers": [container]}}),
+        )
     }
 
     /// Waits until it runs.
@@ -74,7 +98,11 @@ impl<'a> RunningPod<'a> {
     /// The address of one of its interfaces.
     pub fn address(&self, interface: &str) -> String {
         let line = self.exec(&format!("ip -4 -o address show {interface}"));
-        line.split(['/', ' ']).skip_while(|word| *word != "inet").nth(1).unwrap().to_owned()
+        line.split(['/', ' '])
+            .skip_while(|word| *word != "inet")
+            .nth(1)
+            .unwrap()
+            .to_owned()
     }
 
     fn api(&self) -> Api<Pod> {
@@ -94,13 +122,24 @@ impl<'a> RunningPod<'a> {
     /// Waits until its status is such.
     #[track_caller]
     pub fn wait_for(&self, what: &str, holds: impl Fn(&PodStatus) -> bool) {
-        wait_until(&format!("for pod {}, {what}", self.name), || holds(&self.status()));
+        wait_until(&format!("for pod {}, {what}", self.name), || {
+            holds(&self.status())
+        });
     }
 
     /// What to put before a command, so that it runs in the pod's first container and with its rights.
     pub fn inside(&self) -> String {
-        let id = self.status().container_statuses.unwrap().remove(0).container_id.unwrap();
-        format!("runc --root /run/containerd/runc/k8s.io exec {}", id.trim_start_matches("containerd://"))
+        let id = self
+            .status()
+            .container_statuses
+            .unwrap()
+            .remove(0)
+            .container_id
+            .unwrap();
+        format!(
+            "runc --root /run/containerd/runc/k8s.io exec {}",
+            id.trim_start_matches("containerd://")
+        )
     }
 
     /// Runs a command there.
@@ -110,7 +149,9 @@ impl<'a> RunningPod<'a> {
 
     /// Asks for its end without waiting, so that several can end at once.
     pub fn delete(&self) {
-        _ = self.cluster.block_on(self.api().delete(&self.name, &DeleteParams::default()));
+        _ = self
+            .cluster
+            .block_on(self.api().delete(&self.name, &DeleteParams::default()));
     }
 }
 
@@ -122,7 +163,10 @@ impl Drop for RunningPod<'_> {
         }
         self.delete();
         wait_until("the kubelet has removed the pod", || {
-            self.cluster.block_on(self.api().get_opt(&self.name)).unwrap().is_none()
+            self.cluster
+                .block_on(self.api().get_opt(&self.name))
+                .unwrap()
+                .is_none()
         });
     }
 }

@@ -26,7 +26,9 @@ fn a_faulty_disk_stops_add_before_any_change_and_del_still_gives_the_vf_back() {
         let pod = Pod::create();
         call(&pod).add().ok();
         disk.suffer(fault);
-        rig.call(&Vf::new(0, 3), &Pod::create(), &json!({"vlan": 240})).add().refused(5, &named);
+        rig.call(&Vf::new(0, 3), &Pod::create(), &json!({"vlan": 240}))
+            .add()
+            .refused(5, &named);
         call(&pod).run("STATUS").refused(50, &named);
         let del = call(&pod).del();
         if fault == DiskFault::Full {
@@ -45,10 +47,14 @@ fn a_faulty_disk_stops_add_before_any_change_and_del_still_gives_the_vf_back() {
 fn with_only_the_ipams_disk_faulty_add_is_undone_and_even_a_debt_that_is_cut_short_is_paid() {
     let (rig, vf, pod) = (Rig::start(), Vf::new(0, 2), Pod::create());
     let folder = tempfile::tempdir_in("/run").unwrap();
-    let (disk, call) = (Disk::at(folder.path()), rig.call(&vf, &pod, &only_address(&rig, folder.path())));
+    let (disk, call) = (
+        Disk::at(folder.path()),
+        rig.call(&vf, &pod, &only_address(&rig, folder.path())),
+    );
     let is_held = || folder.path().join("leases/10.40.4.50.json").exists();
     disk.suffer(DiskFault::Full);
-    call.add().refused(5, &["ipam-whereabouts-rs", "full or read-only"]);
+    call.add()
+        .refused(5, &["ipam-whereabouts-rs", "full or read-only"]);
     rig.assert_clean("after the failed ADD");
     disk.mend();
 
@@ -56,11 +62,17 @@ fn with_only_the_ipams_disk_faulty_add_is_undone_and_even_a_debt_that_is_cut_sho
     disk.suffer(DiskFault::ReadOnly);
     call.del().ok();
     disk.mend();
-    let [debt] = &files_under(&rig.data_dir().join("vf/owed"))[..] else { panic!("{:?}", rig.files()) };
+    let [debt] = &files_under(&rig.data_dir().join("vf/owed"))[..] else {
+        panic!("{:?}", rig.files())
+    };
     assert!(is_held());
     cut_short(debt);
     let gc = call.with_none_valid().run("GC");
-    assert!(gc.log.contains(debt.to_str().unwrap()) && gc.log.contains("damaged"), "{}", gc.log);
+    assert!(
+        gc.log.contains(debt.to_str().unwrap()) && gc.log.contains("damaged"),
+        "{}",
+        gc.log
+    );
     gc.ok();
     assert!(!is_held());
     call.del().ok();
@@ -75,10 +87,18 @@ fn a_journal_that_is_cut_short_does_not_cost_a_live_pod_its_vf_or_its_address() 
     cut_short(&rig.journal(&vf));
     call.check(&result).refused(3, &["journal is lost"]);
     let rivals = rig.call(&vf, &rival, &json!({"vlan": 100}));
-    rivals.add().refused(11, &[&vf.address, "another namespace"]);
+    rivals
+        .add()
+        .refused(11, &[&vf.address, "another namespace"]);
     rivals.del().ok();
-    assert_eq!(json!([vf.settings()["vlan_list"][0]["vlan"], rig.leases().len()]), json!([240, 1]));
-    assert_eq!(link_in(&pod, "net1").unwrap().device, Some(vf.address.clone()));
+    assert_eq!(
+        json!([vf.settings()["vlan_list"][0]["vlan"], rig.leases().len()]),
+        json!([240, 1])
+    );
+    assert_eq!(
+        link_in(&pod, "net1").unwrap().device,
+        Some(vf.address.clone())
+    );
     call.del().ok();
     rename(&vf, &vf.name);
     rig.assert_clean("after DEL");

@@ -10,11 +10,15 @@ use support::sh;
 pub fn set_admin_mac(vf: &Vf, mac: Mac) {
     let host = Netlink::open().unwrap();
     let pf = host.link_named(&vf.pf).unwrap().unwrap();
-    host.change_vf(pf.index, vf.index.try_into().unwrap(), VfSetting::Mac(mac)).unwrap();
+    host.change_vf(pf.index, vf.index.try_into().unwrap(), VfSetting::Mac(mac))
+        .unwrap();
 }
 
 pub fn rename(vf: &Vf, name: &str) {
-    Netlink::open().unwrap().change_link(host_link(vf).unwrap().index, LinkChange::Name(name)).unwrap();
+    Netlink::open()
+        .unwrap()
+        .change_link(host_link(vf).unwrap().index, LinkChange::Name(name))
+        .unwrap();
 }
 
 fn write(vf: &Vf, file: &str, text: &str) {
@@ -46,7 +50,11 @@ pub fn zero_guid(vf: &Vf) {
 
 /// A VF's `uverbsN`, in whatever namespace its RDMA device is.
 pub fn uverbs(vf: &Vf) -> Option<String> {
-    let mut nodes = fs::read_dir(format!("/sys/bus/pci/devices/{}/infiniband_verbs", vf.address)).ok()?;
+    let mut nodes = fs::read_dir(format!(
+        "/sys/bus/pci/devices/{}/infiniband_verbs",
+        vf.address
+    ))
+    .ok()?;
     nodes.next()?.unwrap().file_name().into_string().ok()
 }
 

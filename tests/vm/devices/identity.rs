@@ -16,14 +16,18 @@ use super::hardware::{unbind, uverbs, zero_guid};
 const MOVE_OR_RENAME: &str = "netlink 5122";
 
 fn guid_in(pod: &Pod) -> u64 {
-    pod.netns.enter(|| Rdma::open().unwrap().unwrap().devices().unwrap()[0].node_guid)
+    pod.netns
+        .enter(|| Rdma::open().unwrap().unwrap().devices().unwrap()[0].node_guid)
 }
 
 #[test]
 fn zero_guids_are_mended_at_once_stay_mended_and_keep_their_device_files() {
     let (rig, vfs) = (Rig::start(), &Vf::all()[2..6]);
     vfs.iter().for_each(zero_guid);
-    assert_eq!(host::snapshot()[&vfs[0].address]["rdma"]["guid"], "0000000000000000");
+    assert_eq!(
+        host::snapshot()[&vfs[0].address]["rdma"]["guid"],
+        "0000000000000000"
+    );
 
     let guids = in_parallel(4, vfs, |vf| {
         let (pod, promised) = (Pod::create(), uverbs(vf));
@@ -31,12 +35,21 @@ fn zero_guids_are_mended_at_once_stay_mended_and_keep_their_device_files() {
         let mac = format!("{}{}", &MAC[..MAC.len() - 1], vf.index);
         let call = rig.call(vf, &pod, &json!({"mac": mac, "ipam": {}}));
         call.add().ok();
-        assert_eq!((uverbs(vf), link_in(&pod, "net1").unwrap().mac().unwrap().to_string()), (promised, mac));
+        assert_eq!(
+            (
+                uverbs(vf),
+                link_in(&pod, "net1").unwrap().mac().unwrap().to_string()
+            ),
+            (promised, mac)
+        );
         let guid = guid_in(&pod);
         call.del().ok();
         guid
     });
-    assert!(!guids.contains(&0) && HashSet::<&u64>::from_iter(&guids).len() == 4, "{guids:x?}");
+    assert!(
+        !guids.contains(&0) && HashSet::<&u64>::from_iter(&guids).len() == 4,
+        "{guids:x?}"
+    );
     rig.assert_clean("once mended");
     host::unbind(&vfs[0]);
     host::bind(&vfs[0]);
@@ -49,25 +62,42 @@ fn the_guid_that_a_zero_admin_mac_leaves_is_mended_too_also_as_sriov() {
     unbind(&vf);
     super::hardware::set_admin_mac(&vf, netlink::Mac::default());
     host::bind(&vf);
-    assert_eq!(host::snapshot()[&vf.address]["rdma"]["guid"], "000000fffe000000");
+    assert_eq!(
+        host::snapshot()[&vf.address]["rdma"]["guid"],
+        "000000fffe000000"
+    );
 
     let without = rig.call_as("sriov", &vf, &pod, &json!({"rdma": {"isolation": "off"}}));
     let result = without.add().ok();
     let chained = rig.call_as("rdma", &vf, &pod, &json!({"prevResult": result}));
     let reply = chained.add();
-    assert!(reply.log.contains("is zero, so connections through rdma_cm fail"), "{reply:?}");
+    assert!(
+        reply
+            .log
+            .contains("is zero, so connections through rdma_cm fail"),
+        "{reply:?}"
+    );
     chained.check(&reply.ok()).ok();
     assert!(netlink::Guid(guid_in(&pod)).is_blank());
     without.del().ok();
 
     let link = rig.call_as("sriov", &vf, &pod, &json!({}));
     let result = link.add().ok();
-    rig.call_as("rdma", &vf, &pod, &json!({"prevResult": result})).add().ok();
+    rig.call_as("rdma", &vf, &pod, &json!({"prevResult": result}))
+        .add()
+        .ok();
     assert!(!netlink::Guid(guid_in(&pod)).is_blank());
     link.del().ok();
 
     unbind(&vf);
-    super::hardware::set_admin_mac(&vf, rig.before[&vf.address]["link"]["mac"].as_str().unwrap().parse().unwrap());
+    super::hardware::set_admin_mac(
+        &vf,
+        rig.before[&vf.address]["link"]["mac"]
+            .as_str()
+            .unwrap()
+            .parse()
+            .unwrap(),
+    );
     host::bind(&vf);
     rig.assert_clean("at the end");
 }
@@ -79,8 +109,12 @@ fn a_move_or_rebind_that_would_change_the_device_file_is_refused_and_changes_not
     zero_guid(zero);
     unbind(lowest);
     let rig = Rig::start();
-    rig.call(good, &pod, &json!({"vlan": 240})).add().refused(11, &["uverbs1", "uverbs0", "device plugin"]);
-    rig.call(zero, &pod, &json!({"vlan": 240})).add().refused(11, &["node GUID", "uverbs2", "uverbs0"]);
+    rig.call(good, &pod, &json!({"vlan": 240}))
+        .add()
+        .refused(11, &["uverbs1", "uverbs0", "device plugin"]);
+    rig.call(zero, &pod, &json!({"vlan": 240}))
+        .add()
+        .refused(11, &["node GUID", "uverbs2", "uverbs0"]);
     rig.assert_clean("after the refusals");
 
     let indifferent = rig.call(good, &pod, &json!({"rdma": {"checkUverbs": false}}));
@@ -99,7 +133,12 @@ fn a_move_or_rebind_that_would_change_the_device_file_is_refused_and_changes_not
 
 #[test]
 fn a_device_file_that_changes_during_the_move_fails_the_add() {
-    let (rig, vfs, pod, log) = (Rig::start(), Vf::all(), Pod::create(), tempfile::NamedTempFile::new().unwrap());
+    let (rig, vfs, pod, log) = (
+        Rig::start(),
+        Vf::all(),
+        Pod::create(),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
     let call = rig.call(&vfs[1], &pod, &json!({"ipam": {}, "logFile": log.path()}));
     let mut is_first = true;
     let ending = kill::trace(&call, "ADD", |step| {
@@ -110,7 +149,10 @@ fn a_device_file_that_changes_during_the_move_fails_the_add() {
     });
     assert_eq!(ending, Ending::Finished { succeeded: false });
     let log = fs::read_to_string(log.path()).unwrap();
-    assert!(log.contains("uverbs1, which the container is given, has become uverbs0"), "{log}");
+    assert!(
+        log.contains("uverbs1, which the container is given, has become uverbs0"),
+        "{log}"
+    );
     // The kubelet's retry, with no note of any device plugin's.
     call.del().ok();
     call.add().refused(11, &["given uverbs1", "now uverbs0"]);
@@ -131,7 +173,10 @@ fn a_device_without_a_device_file_is_still_attached() {
     rebind("1");
     let call = rig.call(&vf, &pod, &json!({}));
     call.add().ok();
-    assert_eq!((uverbs(&vf), pod.netns.enter(host::rdma_devices).len()), (None, 1));
+    assert_eq!(
+        (uverbs(&vf), pod.netns.enter(host::rdma_devices).len()),
+        (None, 1)
+    );
     call.del().ok();
     rebind("0");
     rig.assert_clean("at the end");

@@ -31,7 +31,11 @@ struct Matrix<'a> {
 impl Matrix<'_> {
     /// A new pod's call, in the state from which the verb starts.
     fn prepare(&self, pod: &Pod) -> Invocation {
-        let call = self.rig.call(self.vf, pod, &merged(self.keys.clone(), &json!({"logLevel": "error"})));
+        let call = self.rig.call(
+            self.vf,
+            pod,
+            &merged(self.keys.clone(), &json!({"logLevel": "error"})),
+        );
         if self.verb == "DEL" {
             call.add().ok();
         }
@@ -57,7 +61,13 @@ impl Matrix<'_> {
         }
         match recovery {
             Recovery::Del => _ = call.del().ok(),
-            Recovery::Gc => _ = call.with("deviceID", Value::Null).with_none_valid().run("GC").ok(),
+            Recovery::Gc => {
+                _ = call
+                    .with("deviceID", Value::Null)
+                    .with_none_valid()
+                    .run("GC")
+                    .ok()
+            }
             Recovery::NextAdd => {
                 let next = Pod::create();
                 let call = self.rig.call(self.vf, &next, &json!({"ipam": {}}));
@@ -77,10 +87,20 @@ impl Matrix<'_> {
         for (step, recovery) in cases.skip(offset).step_by(stride) {
             before_each();
             let ending = self.kill_and_recover(step, recovery);
-            verify(&format!("after {} step {step} ({ending:?}) and {recovery:?}", self.verb));
-            (run, killed) = (run + 1, killed + usize::from(matches!(ending, Ending::Killed(_))));
+            verify(&format!(
+                "after {} step {step} ({ending:?}) and {recovery:?}",
+                self.verb
+            ));
+            (run, killed) = (
+                run + 1,
+                killed + usize::from(matches!(ending, Ending::Killed(_))),
+            );
         }
-        eprintln!("{}: {steps} points; {run} of {} cases run, {killed} killed", self.verb, steps * RECOVERIES.len());
+        eprintln!(
+            "{}: {steps} points; {run} of {} cases run, {killed} killed",
+            self.verb,
+            steps * RECOVERIES.len()
+        );
         // The IPAM's number of reads varies a little, so the last points may not come.
         assert!(killed * 4 >= run * 3 && killed > 0);
     }
@@ -90,14 +110,25 @@ fn with_every_setting_and_a_lease(verb: &str) {
     let (vf, cluster) = (Vf::new(0, 0), Cluster::create());
     sh("ip link property add dev rail0v0 altname net1 altname slot0");
     let rig = Rig::start();
-    let ipam = rig.ipam(&json!({"datastore": "kubernetes", "kubernetes": {"kubeconfig": cluster.kubeconfig()}}));
+    let ipam = rig.ipam(
+        &json!({"datastore": "kubernetes", "kubernetes": {"kubeconfig": cluster.kubeconfig()}}),
+    );
     let runtime = json!({"CNIDeviceInfoFile": rig.data_dir().join("devinfo")});
-    let keys = merged(every_setting(), &json!({"ipam": ipam, "runtimeConfig": runtime}));
+    let keys = merged(
+        every_setting(),
+        &json!({"ipam": ipam, "runtimeConfig": runtime}),
+    );
     let verify = |when: &str| {
         rig.assert_clean(when);
         assert_eq!(cluster.holders(), [""; 0], "{when}");
     };
-    Matrix { rig: &rig, vf: &vf, keys, verb }.run(|| (), verify);
+    Matrix {
+        rig: &rig,
+        vf: &vf,
+        keys,
+        verb,
+    }
+    .run(|| (), verify);
     sh("ip link property del dev rail0v0 altname net1 altname slot0");
 }
 
@@ -119,11 +150,20 @@ fn an_add_that_is_killed_while_mending_leaves_the_guid_mended_or_as_it_was() {
     let unmended = host::snapshot();
     let verify = |when: &str| {
         let now = host::snapshot();
-        assert!(now == rig.before || now == unmended, "{when}: {}", now[&vf.address]);
+        assert!(
+            now == rig.before || now == unmended,
+            "{when}: {}",
+            now[&vf.address]
+        );
         assert!(rig.files().is_empty(), "{when}: {:?}", rig.files());
     };
     let before_each = || _ = (guid() != "0000000000000000").then(|| zero_guid(&vf));
-    let matrix = Matrix { rig: &rig, vf: &vf, keys: json!({"ipam": {}}), verb: "ADD" };
+    let matrix = Matrix {
+        rig: &rig,
+        vf: &vf,
+        keys: json!({"ipam": {}}),
+        verb: "ADD",
+    };
     matrix.run(before_each, verify);
     matrix.count_steps();
     rig.assert_clean("once mended");

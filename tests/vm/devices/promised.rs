@@ -11,10 +11,17 @@ use super::hardware::{unbind, uverbs};
 
 /// Notes the file as the device plugin does.
 pub fn promise(rig: &Rig, vf: &Vf, uverbs: &str) -> std::path::PathBuf {
-    let note = rig.data_dir().join(format!("resources/given/railyard.cni/rail0/{}.json", vf.address));
+    let note = rig.data_dir().join(format!(
+        "resources/given/railyard.cni/rail0/{}.json",
+        vf.address
+    ));
     fs::create_dir_all(note.parent().unwrap()).unwrap();
-    fs::write(&note, json!({"version": 1, "files": [format!("/dev/infiniband/{uverbs}")], "cdi": false}).to_string())
-        .unwrap();
+    fs::write(
+        &note,
+        json!({"version": 1, "files": [format!("/dev/infiniband/{uverbs}")], "cdi": false})
+            .to_string(),
+    )
+    .unwrap();
     note
 }
 
@@ -23,10 +30,14 @@ fn another_number_or_an_unreadable_note_is_refused_at_every_retry_under_every_na
     let (rig, vf, pod) = (Rig::start(), Vf::new(0, 1), Pod::create());
     let note = promise(&rig, &vf, "uverbs5");
     for name in ["cni-sriov-rdma", "cni-sriov-rdma", "sriov"] {
-        rig.call_as(name, &vf, &pod, &json!({})).add().refused(11, &["given uverbs5", "now uverbs1"]);
+        rig.call_as(name, &vf, &pod, &json!({}))
+            .add()
+            .refused(11, &["given uverbs5", "now uverbs1"]);
     }
     support::disk::cut_short(&note);
-    rig.call(&vf, &pod, &json!({})).add().refused(11, &["unreadable", note.to_str().unwrap()]);
+    rig.call(&vf, &pod, &json!({}))
+        .add()
+        .refused(11, &["unreadable", note.to_str().unwrap()]);
     fs::remove_file(note).unwrap();
     rig.assert_clean("after the refusals");
 }

@@ -21,7 +21,11 @@ fn in_exclusive_mode_the_device_moves_unless_the_name_or_the_config_says_otherwi
     let device = vf.rdma_device().unwrap();
     for (name, keys, moves) in [
         ("cni-sriov-rdma", json!({}), true),
-        ("cni-sriov-rdma", json!({"rdma": {"isolation": "off"}}), false),
+        (
+            "cni-sriov-rdma",
+            json!({"rdma": {"isolation": "off"}}),
+            false,
+        ),
         ("sriov", json!({}), false),
         ("sriov", json!({"rdma": {"isolation": "required"}}), true),
         ("ib-sriov", json!({}), false),
@@ -29,9 +33,16 @@ fn in_exclusive_mode_the_device_moves_unless_the_name_or_the_config_says_otherwi
     ] {
         let call = rig.call_as(name, &vf, &pod, &keys);
         let result = call.add().ok();
-        assert_eq!(pod.netns.enter(host::rdma_devices), Vec::from_iter(moves.then_some(&*device)), "{name} {keys}");
+        assert_eq!(
+            pod.netns.enter(host::rdma_devices),
+            Vec::from_iter(moves.then_some(&*device)),
+            "{name} {keys}"
+        );
         assert!(!moves || has_roce_v2_gid(&pod, &device, &address_in(&result)));
-        assert_eq!(result["interfaces"][0].get("mac").is_none(), name == "ib-sriov");
+        assert_eq!(
+            result["interfaces"][0].get("mac").is_none(),
+            name == "ib-sriov"
+        );
         call.del().ok();
     }
     rig.assert_clean("after DEL");
@@ -47,11 +58,15 @@ fn in_shared_mode_the_device_stays_and_a_demand_for_isolation_is_refused() {
     let result = reply.ok();
     assert!(vf.rdma_device().is_some() && has_roce_v2_gid(&pod, &device, &address_in(&result)));
     call.check(&result).ok();
-    rig.call_as("rdma", &vf, &pod, &json!({"prevResult": result})).add().refused(7, &["netns_mode=0"]);
+    rig.call_as("rdma", &vf, &pod, &json!({"prevResult": result}))
+        .add()
+        .refused(7, &["netns_mode=0"]);
     call.del().ok();
 
     let demand = rig.call(&vf, &pod, &json!({"rdma": {"isolation": "required"}}));
-    demand.add().refused(7, &["rdma.isolation", "shared", "netns_mode=0"]);
+    demand
+        .add()
+        .refused(7, &["rdma.isolation", "shared", "netns_mode=0"]);
     demand.run("STATUS").refused(50, &["netns_mode=0"]);
     assert!(sh("rdma system").contains("netns shared"));
     rig.assert_clean("after DEL");
@@ -60,18 +75,25 @@ fn in_shared_mode_the_device_stays_and_a_demand_for_isolation_is_refused() {
 #[test]
 fn as_rdma_only_the_device_moves_and_it_comes_back_with_the_namespace_gone() {
     let (rig, vf) = (Rig::start(), Vf::new(1, 2));
-    for (first, has_device_id, dies) in
-        [("sriov", true, false), ("sriov", false, true), ("cni-sriov-rdma", true, false)]
-    {
+    for (first, has_device_id, dies) in [
+        ("sriov", true, false),
+        ("sriov", false, true),
+        ("cni-sriov-rdma", true, false),
+    ] {
         let pod = Pod::create();
-        let arguments = json!({"args": {"cni": {"rdmaDeviceName": "chosen"}}, "rdmaQoS": {"tc": 106}});
+        let arguments =
+            json!({"args": {"cni": {"rdmaDeviceName": "chosen"}}, "rdmaQoS": {"tc": 106}});
         let link = rig.call_as(first, &vf, &pod, &arguments);
         let result = link.add().ok();
-        let rdma =
-            rig.call_as("rdma", &vf, &pod, &arguments).with("deviceID", json!(has_device_id.then_some(&vf.address)));
+        let rdma = rig
+            .call_as("rdma", &vf, &pod, &arguments)
+            .with("deviceID", json!(has_device_id.then_some(&vf.address)));
         rdma.add().refused(7, &["prevResult"]);
 
-        assert_eq!(rdma.clone().with("prevResult", result.clone()).add().ok(), result);
+        assert_eq!(
+            rdma.clone().with("prevResult", result.clone()).add().ok(),
+            result
+        );
         assert_eq!(pod.netns.enter(host::rdma_devices), ["chosen"]);
         assert!(has_roce_v2_gid(&pod, "chosen", &address_in(&result)));
         link.check(&result).ok();
@@ -80,7 +102,10 @@ fn as_rdma_only_the_device_moves_and_it_comes_back_with_the_namespace_gone() {
             bury(&pod, &[&vf]);
         }
         rdma.del().ok();
-        assert_eq!((vf.rdma_device().is_some(), rig.leases().len()), (first == "sriov", 1));
+        assert_eq!(
+            (vf.rdma_device().is_some(), rig.leases().len()),
+            (first == "sriov", 1)
+        );
         link.del().ok();
         rig.assert_clean("after DEL");
     }
@@ -90,9 +115,17 @@ fn as_rdma_only_the_device_moves_and_it_comes_back_with_the_namespace_gone() {
 fn a_vf_without_an_rdma_device_is_refused_unless_rdma_is_off() {
     let (rig, vf, pod, elsewhere) = (Rig::start(), Vf::new(0, 1), Pod::create(), Pod::create());
     let device = vf.rdma_device().unwrap();
-    sh(&format!("rdma dev set {device} netns {}", elsewhere.netns.name()));
-    rig.call(&vf, &pod, &json!({})).add().refused(7, &[&vf.address, "no RDMA device", "\"off\""]);
-    for (name, keys) in [("cni-sriov-rdma", json!({"rdma": {"isolation": "off"}})), ("sriov", json!({}))] {
+    sh(&format!(
+        "rdma dev set {device} netns {}",
+        elsewhere.netns.name()
+    ));
+    rig.call(&vf, &pod, &json!({}))
+        .add()
+        .refused(7, &[&vf.address, "no RDMA device", "\"off\""]);
+    for (name, keys) in [
+        ("cni-sriov-rdma", json!({"rdma": {"isolation": "off"}})),
+        ("sriov", json!({})),
+    ] {
         let call = rig.call_as(name, &vf, &pod, &keys);
         call.add().ok();
         call.del().ok();
@@ -106,8 +139,12 @@ fn a_vf_without_an_rdma_device_is_refused_unless_rdma_is_off() {
 fn a_name_that_is_taken_or_is_a_path_is_refused() {
     let (rig, vf, pod) = (Rig::start(), Vf::new(0, 1), Pod::create());
     let taken = Vf::new(0, 2).rdma_device().unwrap();
-    rig.call(&vf, &pod, &json!({"rdma": {"name": taken}})).add().refused(7, &[&taken, "{vf}"]);
+    rig.call(&vf, &pod, &json!({"rdma": {"name": taken}}))
+        .add()
+        .refused(7, &[&taken, "{vf}"]);
     let path = json!({"args": {"cni": {"rdmaDeviceName": "../../x"}}});
-    rig.call(&vf, &pod, &path).add().refused(7, &["args.cni.rdmaDeviceName", "../../x"]);
+    rig.call(&vf, &pod, &path)
+        .add()
+        .refused(7, &["args.cni.rdmaDeviceName", "../../x"]);
     rig.assert_clean("at the end");
 }

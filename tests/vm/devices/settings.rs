@@ -13,19 +13,43 @@ use super::{MAC, every_setting};
 #[test]
 fn every_setting_is_applied_carries_traffic_and_is_taken_back() {
     let (rig, vf, pod, peer) = (Rig::start(), Vf::new(0, 0), Pod::create(), Pod::create());
-    let (call, peer_call) =
-        (rig.call(&vf, &pod, &every_setting()), rig.call(&Vf::new(1, 0), &peer, &json!({"vlan": 240})));
+    let (call, peer_call) = (
+        rig.call(&vf, &pod, &every_setting()),
+        rig.call(&Vf::new(1, 0), &peer, &json!({"vlan": 240})),
+    );
     let result = call.add().ok();
 
     let interface = json!({"name": "net1", "mac": MAC, "mtu": 1400, "sandbox": pod.netns.path(), "pciID": vf.address});
-    assert_eq!((&result["interfaces"], &result["ips"][0]["interface"]), (&json!([interface]), &json!(0)));
+    assert_eq!(
+        (&result["interfaces"], &result["ips"][0]["interface"]),
+        (&json!([interface]), &json!(0))
+    );
     let on_pf = vf.settings();
-    let seen = [&on_pf["address"], &on_pf["vlan_list"], &on_pf["rate"]["max_tx"], &on_pf["spoofchk"], &on_pf["trust"]];
-    assert_eq!(json!(seen), json!([MAC, [{"vlan": 240, "qos": 3}], 100, false, true]));
+    let seen = [
+        &on_pf["address"],
+        &on_pf["vlan_list"],
+        &on_pf["rate"]["max_tx"],
+        &on_pf["spoofchk"],
+        &on_pf["trust"],
+    ];
+    assert_eq!(
+        json!(seen),
+        json!([MAC, [{"vlan": 240, "qos": 3}], 100, false, true])
+    );
     let link = link_in(&pod, "net1").unwrap();
-    assert_eq!((link.mac().unwrap().to_string().as_str(), link.mtu, link.has_carrier), (MAC, 1400, true));
+    assert_eq!(
+        (
+            link.mac().unwrap().to_string().as_str(),
+            link.mtu,
+            link.has_carrier
+        ),
+        (MAC, 1400, true)
+    );
     assert_eq!(pod.netns.enter(host::rdma_devices), ["rail_0"]);
-    pod.netns.sh(&format!("ping -c 1 -w 20 {}", address_in(&peer_call.add().ok())));
+    pod.netns.sh(&format!(
+        "ping -c 1 -w 20 {}",
+        address_in(&peer_call.add().ok())
+    ));
     call.check(&result).ok();
 
     call.del().ok();
@@ -42,11 +66,20 @@ fn what_the_operator_had_set_comes_back_even_if_the_pod_changed_more() {
         link property add dev rail0v1 altname net1 altname lo0 altname a-name-of-more-than-fifteen-bytes\nEND");
     let rig = Rig::start();
     pod.netns.sh("ip link add rail0v1 type veth peer name lo0");
-    let call = rig.call(&vf, &pod, &json!({"vlan": 0, "trust": "off", "max_tx_rate": 0}));
+    let call = rig.call(
+        &vf,
+        &pod,
+        &json!({"vlan": 0, "trust": "off", "max_tx_rate": 0}),
+    );
     call.add().ok();
     assert_eq!(vf.settings()["vlan_list"], json!([{}]));
-    pod.netns.sh("ip link set net1 down mtu 1280 name other; ip link property add dev other altname extra");
-    pod.netns.sh(&format!("rdma dev set {} name renamed", pod.netns.enter(host::rdma_devices)[0]));
+    pod.netns.sh(
+        "ip link set net1 down mtu 1280 name other; ip link property add dev other altname extra",
+    );
+    pod.netns.sh(&format!(
+        "rdma dev set {} name renamed",
+        pod.netns.enter(host::rdma_devices)[0]
+    ));
     call.del().ok();
     rig.assert_clean("after DEL");
 
@@ -61,16 +94,34 @@ fn what_the_operator_had_set_comes_back_even_if_the_pod_changed_more() {
 fn a_setting_that_cannot_be_had_is_named_and_those_before_it_are_undone() {
     let (rig, vf, pod) = (Rig::start(), Vf::new(0, 0), Pod::create());
     let cases: [(Value, u32, &[&str]); 7] = [
-        (json!({"min_tx_rate": 10}), 2, &["min_tx_rate 10", "does not support"]),
-        (json!({"link_state": "enable"}), 2, &["link_state enable", "remove the key"]),
+        (
+            json!({"min_tx_rate": 10}),
+            2,
+            &["min_tx_rate 10", "does not support"],
+        ),
+        (
+            json!({"link_state": "enable"}),
+            2,
+            &["link_state enable", "remove the key"],
+        ),
         (json!({"vlanProto": "802.1AD"}), 2, &["vlanProto 802.1ad"]),
         (json!({"mtu": 9000}), 7, &["mtu is 9000", "1500", "rail0"]),
         (json!({"mtu": 10}), 2, &["mtu 10"]),
-        (json!({"guid": "02:40:00:ff:fe:00:00:01"}), 2, &["02:40:00:ff:fe:00:00:01", "Ethernet"]),
-        (json!({"rdma": {"trafficClass": 106}}), 2, &["rdma.trafficClass 106", "rdma.tos"]),
+        (
+            json!({"guid": "02:40:00:ff:fe:00:00:01"}),
+            2,
+            &["02:40:00:ff:fe:00:00:01", "Ethernet"],
+        ),
+        (
+            json!({"rdma": {"trafficClass": 106}}),
+            2,
+            &["rdma.trafficClass 106", "rdma.tos"],
+        ),
     ];
     for (keys, code, parts) in cases {
-        rig.call(&vf, &pod, &merged(every_setting(), &keys)).add().refused(code, parts);
+        rig.call(&vf, &pod, &merged(every_setting(), &keys))
+            .add()
+            .refused(code, parts);
         rig.assert_clean(&format!("after {keys}"));
     }
 }
@@ -91,25 +142,43 @@ fn a_link_may_have_no_address_and_a_pod_chooses_its_mac_but_not_its_vf() {
         (MAC.into(), Some(vf.address.clone()), true)
     );
     assert_eq!(rig.files(), [rig.journal(&vf)]);
-    pod.netns.try_sh("ip link set net1 address 02:40:00:00:00:08").expect_err("the admin MAC binds the pod");
+    pod.netns
+        .try_sh("ip link set net1 address 02:40:00:00:00:08")
+        .expect_err("the admin MAC binds the pod");
     call.del().ok();
     rig.assert_clean("after DEL");
 }
 
 #[test]
 fn another_ipams_addresses_and_routes_are_applied_and_follow_an_earlier_result() {
-    let (rig, vf, pod, store) = (Rig::start(), Vf::new(0, 2), Pod::create(), tempfile::tempdir().unwrap());
-    pod.netns.sh("echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6");
+    let (rig, vf, pod, store) = (
+        Rig::start(),
+        Vf::new(0, 2),
+        Pod::create(),
+        tempfile::tempdir().unwrap(),
+    );
+    pod.netns
+        .sh("echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6");
     let ipam = json!({
         "type": "host-local", "dataDir": store.path(),
         "ranges": [[{"subnet": "10.40.4.0/24"}], [{"subnet": "fd40:4::/64"}]],
         "routes": [{"dst": "10.40.5.0/24"}, {"dst": "10.40.6.0/24", "gw": "10.40.4.9"}, {"dst": "fd40:5::/64"}],
     });
     let earlier = json!({"interfaces": [{"name": "lo", "sandbox": pod.netns.path()}]});
-    let call = rig.call(&vf, &pod, &json!({"cniVersion": "1.0.0", "ipam": ipam, "prevResult": earlier}));
+    let call = rig.call(
+        &vf,
+        &pod,
+        &json!({"cniVersion": "1.0.0", "ipam": ipam, "prevResult": earlier}),
+    );
     let result = call.add().ok();
 
-    assert_eq!((&result["interfaces"][0]["name"], &result["ips"][1]["interface"]), (&json!("lo"), &json!(1)));
+    assert_eq!(
+        (
+            &result["interfaces"][0]["name"],
+            &result["ips"][1]["interface"]
+        ),
+        (&json!("lo"), &json!(1))
+    );
     let seen = pod.netns.sh("ip -br address; ip route; ip -6 route; grep -r . /proc/sys/net/ipv?/conf/net1/*_notify /proc/sys/net/ipv6/conf/net1/accept_ra");
     for part in [
         "10.40.4.2/24 fd40:4::2/64",
@@ -125,7 +194,11 @@ fn another_ipams_addresses_and_routes_are_applied_and_follow_an_earlier_result()
     call.check(&result).ok();
     call.del().ok();
     rig.assert_clean("after DEL");
-    assert!(!files_under(store.path()).iter().any(|file| file.ends_with("10.40.4.2")));
+    assert!(
+        !files_under(store.path())
+            .iter()
+            .any(|file| file.ends_with("10.40.4.2"))
+    );
 }
 
 #[test]
@@ -136,8 +209,17 @@ fn a_vf_that_a_program_drives_gets_its_settings_and_a_reported_address() {
     for name in ["cni-sriov-rdma", "sriov"] {
         let call = rig.call_as(name, &vf, &pod, &json!({"vlan": 240, "mac": MAC}));
         let result = call.add().ok();
-        assert_eq!((&result["interfaces"][0]["mac"], &vf.settings()["address"]), (&json!(MAC), &json!(MAC)));
-        assert_eq!((vf.settings()["vlan_list"][0]["vlan"].as_u64(), rig.leases().len()), (Some(240), 1));
+        assert_eq!(
+            (&result["interfaces"][0]["mac"], &vf.settings()["address"]),
+            (&json!(MAC), &json!(MAC))
+        );
+        assert_eq!(
+            (
+                vf.settings()["vlan_list"][0]["vlan"].as_u64(),
+                rig.leases().len()
+            ),
+            (Some(240), 1)
+        );
         assert!(address_in(&result).starts_with("10.40.4.") && link_in(&pod, "net1").is_none());
         call.check(&result).ok();
         call.del().ok();
@@ -149,33 +231,59 @@ fn a_vf_that_a_program_drives_gets_its_settings_and_a_reported_address() {
 
     let passed_through = rig.call_as("ib-sriov", &vf, &pod, &json!({}));
     passed_through.add().ok();
-    assert_eq!(rig.files(), [rig.journal(&vf)], "as ib-sriov, a device without a link gets no address");
+    assert_eq!(
+        rig.files(),
+        [rig.journal(&vf)],
+        "as ib-sriov, a device without a link gets no address"
+    );
     passed_through.del().ok();
-    passed_through.with("vfioPciMode", json!(true)).add().refused(7, &["vfioPciMode", "uio_pci_generic"]);
+    passed_through
+        .with("vfioPciMode", json!(true))
+        .add()
+        .refused(7, &["vfioPciMode", "uio_pci_generic"]);
     drop(on_uio);
     pristine.assert_clean("at the end");
 }
 
 #[test]
 fn multus_is_told_of_the_device_and_the_log_goes_where_the_config_says() {
-    let (rig, vf, pod, folder) = (Rig::start(), Vf::new(0, 3), Pod::create(), tempfile::tempdir().unwrap());
-    let (info, log) = (folder.path().join("devinfo/cni/default-rail_net1"), folder.path().join("vf.log"));
-    let keys = json!({"runtimeConfig": {"CNIDeviceInfoFile": info}, "logLevel": "debug", "logFile": log});
+    let (rig, vf, pod, folder) = (
+        Rig::start(),
+        Vf::new(0, 3),
+        Pod::create(),
+        tempfile::tempdir().unwrap(),
+    );
+    let (info, log) = (
+        folder.path().join("devinfo/cni/default-rail_net1"),
+        folder.path().join("vf.log"),
+    );
+    let keys =
+        json!({"runtimeConfig": {"CNIDeviceInfoFile": info}, "logLevel": "debug", "logFile": log});
     let (call, rdma_device) = (rig.call(&vf, &pod, &keys), vf.rdma_device());
     let pf = sh("basename $(readlink /sys/class/net/rail0/device)");
     let pci = json!({"pci-address": vf.address, "pf-pci-address": pf, "rdma-device": rdma_device});
 
     for from_device_plugin in [json!({}), json!({"vhost-net": "/dev/vhost-net"})] {
         if from_device_plugin != json!({}) {
-            fs::write(&info, json!({"type": "pci", "version": "1.1.0", "pci": from_device_plugin}).to_string())
-                .unwrap();
+            fs::write(
+                &info,
+                json!({"type": "pci", "version": "1.1.0", "pci": from_device_plugin}).to_string(),
+            )
+            .unwrap();
         }
         call.add().ok();
         let written: Value = serde_json::from_slice(&fs::read(&info).unwrap()).unwrap();
-        assert_eq!(written, json!({"type": "pci", "version": "1.1.0", "pci": merged(from_device_plugin, &pci)}));
+        assert_eq!(
+            written,
+            json!({"type": "pci", "version": "1.1.0", "pci": merged(from_device_plugin, &pci)})
+        );
         call.del().ok();
         assert!(!info.exists());
     }
-    assert!(fs::read_to_string(&log).unwrap().contains("move the link into the pod as net1"));
+    assert!(
+        fs::read_to_string(&log)
+            .unwrap()
+            .contains("move the link into the pod as net1")
+    );
     rig.assert_clean("after DEL");
 }

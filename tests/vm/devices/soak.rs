@@ -42,8 +42,10 @@ struct Soak {
 
 impl Soak {
     fn operate(&self, number: u64) -> &'static str {
-        let random = sandbox::digest(&[&scale("RAILYARD_SEED", 4).to_string(), &number.to_string()]);
-        let roll = |die: u32, sides: usize| usize::from((random >> (8 * die)).to_le_bytes()[0]) % sides;
+        let random =
+            sandbox::digest(&[&scale("RAILYARD_SEED", 4).to_string(), &number.to_string()]);
+        let roll =
+            |die: u32, sides: usize| usize::from((random >> (8 * die)).to_le_bytes()[0]) % sides;
         let take = |list: fn(&mut Pods) -> &mut Vec<Attachment>| {
             let mut pods = self.pods.lock().unwrap();
             let list = list(&mut pods);
@@ -73,36 +75,86 @@ impl Soak {
         }
         // An ADD for this VF holds the namespace while it looks, and must not then move the device itself.
         let (runtime, vf) = (support::runtime(), &self.vfs[live.vf]);
-        let _device = runtime.block_on(vf::DeviceLock::acquire(&vf.address.parse().unwrap())).unwrap();
+        let _device = runtime
+            .block_on(vf::DeviceLock::acquire(&vf.address.parse().unwrap()))
+            .unwrap();
         let _node = runtime.block_on(vf::lock_node()).unwrap();
         live.pod.netns.destroy();
-        wait_until("the RDMA device is back", || vf.rdma_device().is_some() && uverbs(vf).is_some());
+        wait_until("the RDMA device is back", || {
+            vf.rdma_device().is_some() && uverbs(vf).is_some()
+        });
     }
 
     /// Nothing that happened to other pods may have touched this one.
     fn del_live(&self, live: &Attachment) {
         assert_eq!(uverbs(&self.vfs[live.vf]).unwrap(), live.uverbs);
-        assert_eq!(link_in(&live.pod, "net1").unwrap().mac().unwrap().to_string(), live.mac);
+        assert_eq!(
+            link_in(&live.pod, "net1")
+                .unwrap()
+                .mac()
+                .unwrap()
+                .to_string(),
+            live.mac
+        );
         live.call.check(&live.result).ok();
         live.call.del().ok();
     }
 
     fn add(&self, number: u64, first_choice: usize, vlan: usize) -> &'static str {
-        let is_free = |vf: &usize| self.pods.lock().unwrap().live.iter().all(|live| live.vf != *vf);
-        let vf = (first_choice..first_choice + 3).map(|vf| vf % 8).find(is_free).unwrap_or(first_choice);
-        let (pod, mac) = (Pod::create(), format!("02:40:00:00:{:02x}:{:02x}", number >> 8 & 0xff, number & 0xff));
+        let is_free = |vf: &usize| {
+            self.pods
+                .lock()
+                .unwrap()
+                .live
+                .iter()
+                .all(|live| live.vf != *vf)
+        };
+        let vf = (first_choice..first_choice + 3)
+            .map(|vf| vf % 8)
+            .find(is_free)
+            .unwrap_or(first_choice);
+        let (pod, mac) = (
+            Pod::create(),
+            format!(
+                "02:40:00:00:{:02x}:{:02x}",
+                number >> 8 & 0xff,
+                number & 0xff
+            ),
+        );
         let keys = json!({"mac": mac, "vlan": vlan, "mtu": 1400, "readyTimeoutMs": 30_000});
         let call = self.rig.call(&self.vfs[vf], &pod, &keys);
         let reply = call.add();
         if !reply.succeeded {
             let is_renumbered = self.may_trade && reply.body["msg"].to_string().contains("uverbs");
-            reply.refused(11, &[if is_renumbered { "device plugin" } else { "holds" }]);
+            reply.refused(
+                11,
+                &[if is_renumbered {
+                    "device plugin"
+                } else {
+                    "holds"
+                }],
+            );
             call.del().ok();
-            return if is_renumbered { "ADD refused: renumbered" } else { "ADD refused: in use" };
+            return if is_renumbered {
+                "ADD refused: renumbered"
+            } else {
+                "ADD refused: in use"
+            };
         }
         let mut pods = self.pods.lock().unwrap();
-        assert!(pods.live.iter().all(|live| live.vf != vf && address_in(&live.result) != address_in(&reply.body)));
-        pods.live.push(Attachment { pod, vf, call, result: reply.body, mac, uverbs: self.given[vf].clone() });
+        assert!(
+            pods.live
+                .iter()
+                .all(|live| live.vf != vf && address_in(&live.result) != address_in(&reply.body))
+        );
+        pods.live.push(Attachment {
+            pod,
+            vf,
+            call,
+            result: reply.body,
+            mac,
+            uverbs: self.given[vf].clone(),
+        });
         "ADD"
     }
 
@@ -124,8 +176,18 @@ impl Soak {
 fn the_host_ends_as_it_began() {
     let (rig, vfs, count) = (Rig::start(), Vf::all(), scale("RAILYARD_SOAK", 80));
     let given: Vec<String> = vfs.iter().map(|vf| uverbs(vf).unwrap()).collect();
-    let notes: Vec<_> = vfs.iter().zip(&given).map(|(vf, uverbs)| promise(&rig, vf, uverbs)).collect();
-    let mut soak = Soak { rig, vfs, pods: Mutex::default(), given, may_trade: false };
+    let notes: Vec<_> = vfs
+        .iter()
+        .zip(&given)
+        .map(|(vf, uverbs)| promise(&rig, vf, uverbs))
+        .collect();
+    let mut soak = Soak {
+        rig,
+        vfs,
+        pods: Mutex::default(),
+        given,
+        may_trade: false,
+    };
     soak.run(0..count / 2);
     assert_eq!(host::snapshot(), soak.rig.before);
 
@@ -135,7 +197,10 @@ fn the_host_ends_as_it_began() {
     if now != soak.given {
         eprintln!("the VFs have traded their numbers, to {now:?}, and are rebound");
         let (mut traded, mut before) = (host::snapshot(), soak.rig.before.clone());
-        traded.values_mut().chain(before.values_mut()).for_each(|state| _ = state["rdma"]["uverbs"].take());
+        traded
+            .values_mut()
+            .chain(before.values_mut())
+            .for_each(|state| _ = state["rdma"]["uverbs"].take());
         now.sort();
         assert_eq!((traded, &now), (before, &soak.given));
         soak.vfs.iter().for_each(unbind);

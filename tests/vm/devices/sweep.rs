@@ -10,17 +10,29 @@ use super::every_setting;
 #[test]
 fn gc_undoes_this_networks_attachments_that_are_not_listed_and_no_others() {
     let (rig, vfs, pods) = (Rig::start(), Vf::all(), [(); 4].map(|()| Pod::create()));
-    let keys = [json!({}), every_setting(), json!({"vlan": 240}), json!({"name": "another"})];
-    let calls: Vec<Invocation> = (0..4).map(|place| rig.call(&vfs[place], &pods[place], &keys[place])).collect();
+    let keys = [
+        json!({}),
+        every_setting(),
+        json!({"vlan": 240}),
+        json!({"name": "another"}),
+    ];
+    let calls: Vec<Invocation> = (0..4)
+        .map(|place| rig.call(&vfs[place], &pods[place], &keys[place]))
+        .collect();
     let results: Vec<Value> = calls.iter().map(|call| call.add().ok()).collect();
     pods[2].netns.destroy();
     // An address that only the IPAM knows of.
     let orphan = Pod::create();
-    rig.call_as("ipam-whereabouts-rs", &vfs[0], &orphan, &json!({})).add().ok();
+    rig.call_as("ipam-whereabouts-rs", &vfs[0], &orphan, &json!({}))
+        .add()
+        .ok();
     orphan.netns.destroy();
 
     let valid = json!([{"containerID": pods[0].container_id, "ifname": "net1"}]);
-    let gc = rig.config(&vfs[0], &json!({"deviceID": null, "cni.dev/valid-attachments": valid}));
+    let gc = rig.config(
+        &vfs[0],
+        &json!({"deviceID": null, "cni.dev/valid-attachments": valid}),
+    );
     Invocation::new("cni-sriov-rdma", &gc).run("GC").ok();
     assert_eq!((link_in(&pods[1], "net1"), rig.leases().len()), (None, 2));
     for kept in [0, 3] {
@@ -37,9 +49,14 @@ fn status_fails_for_a_missing_vf_and_passes_on_the_ipams_verdict() {
     let call = rig.call(&vf, &pod, &json!({"ipam": ipam}));
     let for_any_vf = call.clone().with("deviceID", Value::Null);
     for_any_vf.run("STATUS").ok();
-    call.clone().with("deviceID", json!("0000:7f:10.0")).run("STATUS").refused(50, &["0000:7f:10.0"]);
+    call.clone()
+        .with("deviceID", json!("0000:7f:10.0"))
+        .run("STATUS")
+        .refused(50, &["0000:7f:10.0"]);
     call.add().ok();
-    for_any_vf.run("STATUS").refused(50, &["ipam-whereabouts-rs"]);
+    for_any_vf
+        .run("STATUS")
+        .refused(50, &["ipam-whereabouts-rs"]);
     call.del().ok();
     rig.assert_clean("after DEL");
 }

@@ -14,13 +14,19 @@ fn with_mac(mac: &str) -> Value {
 #[test]
 fn a_dead_holder_is_undone_first() {
     let (rig, old_vf, new_vf) = (Rig::start(), Vf::new(0, 0), Vf::new(0, 1));
-    for keys in [with_mac(MAC), json!({"rdma": {"name": "fixed"}, "ipam": {}})] {
+    for keys in [
+        with_mac(MAC),
+        json!({"rdma": {"name": "fixed"}, "ipam": {}}),
+    ] {
         let (old, new) = (Pod::create(), Pod::create());
         rig.call(&old_vf, &old, &keys).add().ok();
         bury(&old, &[&old_vf]);
         let call = rig.call(&new_vf, &new, &keys);
         call.add().ok();
-        assert_eq!(host::snapshot()[&old_vf.address], rig.before[&old_vf.address]);
+        assert_eq!(
+            host::snapshot()[&old_vf.address],
+            rig.before[&old_vf.address]
+        );
         call.del().ok();
         rig.assert_clean(&format!("after {keys}"));
     }
@@ -28,11 +34,26 @@ fn a_dead_holder_is_undone_first() {
 
 #[test]
 fn of_pods_that_ask_at_once_one_gets_it_and_the_others_are_told_its_name() {
-    let (rig, vfs, pods) = (Rig::start(), &Vf::all()[2..6], [(); 4].map(|()| Pod::create()));
-    let calls: Vec<_> = vfs.iter().zip(&pods).map(|(vf, pod)| rig.call(vf, pod, &with_mac(MAC))).collect();
+    let (rig, vfs, pods) = (
+        Rig::start(),
+        &Vf::all()[2..6],
+        [(); 4].map(|()| Pod::create()),
+    );
+    let calls: Vec<_> = vfs
+        .iter()
+        .zip(&pods)
+        .map(|(vf, pod)| rig.call(vf, pod, &with_mac(MAC)))
+        .collect();
     let replies = in_parallel(4, &calls, |call| call.add());
-    let winners: Vec<&Pod> = pods.iter().zip(&replies).filter(|(_, it)| it.succeeded).map(|(pod, _)| pod).collect();
-    let [winner] = winners[..] else { panic!("{replies:?}") };
+    let winners: Vec<&Pod> = pods
+        .iter()
+        .zip(&replies)
+        .filter(|(_, it)| it.succeeded)
+        .map(|(pod, _)| pod)
+        .collect();
+    let [winner] = winners[..] else {
+        panic!("{replies:?}")
+    };
     for reply in replies.into_iter().filter(|reply| !reply.succeeded) {
         reply.refused(11, &[MAC, &format!("pod default/{} ", winner.name)]);
     }
@@ -42,14 +63,26 @@ fn of_pods_that_ask_at_once_one_gets_it_and_the_others_are_told_its_name() {
 
 #[test]
 fn another_functions_own_mac_is_refused_even_while_a_pod_has_that_function() {
-    let (rig, vf, other, pod, neighbour) = (Rig::start(), Vf::new(1, 0), Vf::new(0, 3), Pod::create(), Pod::create());
+    let (rig, vf, other, pod, neighbour) = (
+        Rig::start(),
+        Vf::new(1, 0),
+        Vf::new(0, 3),
+        Pod::create(),
+        Pod::create(),
+    );
     let of_other = host_link(&other).unwrap().mac().unwrap().to_string();
     let of_pf = support::sh("cat /sys/class/net/rail0/address");
-    rig.call(&vf, &pod, &with_mac(&of_other)).add().refused(7, &[&of_other, &other.address]);
-    rig.call(&vf, &pod, &with_mac(&of_pf)).add().refused(7, &[&of_pf, "as its own"]);
+    rig.call(&vf, &pod, &with_mac(&of_other))
+        .add()
+        .refused(7, &[&of_other, &other.address]);
+    rig.call(&vf, &pod, &with_mac(&of_pf))
+        .add()
+        .refused(7, &[&of_pf, "as its own"]);
     let holding = rig.call(&other, &neighbour, &with_mac(MAC));
     holding.add().ok();
-    rig.call(&vf, &pod, &with_mac(&of_other)).add().refused(11, &[&of_other, &neighbour.name]);
+    rig.call(&vf, &pod, &with_mac(&of_other))
+        .add()
+        .refused(11, &[&of_other, &neighbour.name]);
     holding.del().ok();
     let own = rig.call(&other, &pod, &with_mac(&of_other));
     own.add().ok();
@@ -60,8 +93,10 @@ fn another_functions_own_mac_is_refused_even_while_a_pod_has_that_function() {
 #[test]
 fn one_pods_vfs_of_two_pfs_may_share_a_mac_as_a_bonds_ports_do() {
     let (rig, pod) = (Rig::start(), Pod::create());
-    let port =
-        |rail, index| rig.call(&Vf::new(rail, index), &pod, &with_mac(MAC)).ifname(&format!("port{rail}{index}"));
+    let port = |rail, index| {
+        rig.call(&Vf::new(rail, index), &pod, &with_mac(MAC))
+            .ifname(&format!("port{rail}{index}"))
+    };
     port(0, 0).add().ok();
     port(1, 0).add().ok();
     port(1, 1).add().refused(11, &[MAC]);

@@ -12,7 +12,11 @@ use support::{Invocation, Pod, lab, sh, wait_until};
 
 use super::MAC;
 
-const FOLDERS: [&str; 3] = ["/var/lib/cni/sriov", "/var/lib/cni/rdma", "/var/lib/cni/ib-sriov"];
+const FOLDERS: [&str; 3] = [
+    "/var/lib/cni/sriov",
+    "/var/lib/cni/rdma",
+    "/var/lib/cni/ib-sriov",
+];
 
 /// Upstream's folders, which are removed at the end.
 struct Upstream<'a>(&'a Rig);
@@ -29,39 +33,70 @@ fn write(path: String, text: &str) {
 }
 
 fn fixture(name: &str, keys: &Value) -> Value {
-    merged(lab::json_file(&format!("crates/vf/fixtures/{name}.json")), keys)
+    merged(
+        lab::json_file(&format!("crates/vf/fixtures/{name}.json")),
+        keys,
+    )
 }
 
 impl Upstream<'_> {
     fn take_address(&self, vf: &Vf, pod: &Pod) -> Value {
-        let granted = self.0.call_as("ipam-whereabouts-rs", vf, pod, &json!({})).add().ok();
-        pod.netns.sh(&format!("ip address add {} dev net1", granted["ips"][0]["address"].as_str().unwrap()));
+        let granted = self
+            .0
+            .call_as("ipam-whereabouts-rs", vf, pod, &json!({}))
+            .add()
+            .ok();
+        pod.netns.sh(&format!(
+            "ip address add {} dev net1",
+            granted["ips"][0]["address"].as_str().unwrap()
+        ));
         granted
     }
 
     /// What sriov and rdma do for `{"vlan": 240, "mac": MAC, "trust": "on"}`.
     fn attach(&self, vf: &Vf, pod: &Pod) -> Value {
-        let Vf { pf, index, address, name } = vf;
-        let (id, netns, device) = (&pod.container_id, pod.netns.name(), vf.rdma_device().unwrap());
+        let Vf {
+            pf,
+            index,
+            address,
+            name,
+        } = vf;
+        let (id, netns, device) = (
+            &pod.container_id,
+            pod.netns.name(),
+            vf.rdma_device().unwrap(),
+        );
         let mac = &self.0.before[address]["link"]["mac"];
         sh(&format!(
             "ip link set {pf} vf {index} vlan 240 trust on mac {MAC}
              ip link set {name} address {MAC} netns {netns} name net1 up; rdma dev set {device} netns {netns}"
         ));
-        let mut cache = fixture("sriov", &json!({"deviceID": address, "Master": pf, "VFID": index}));
+        let mut cache = fixture(
+            "sriov",
+            &json!({"deviceID": address, "Master": pf, "VFID": index}),
+        );
         let before = json!({"HostIFName": name, "AdminMAC": mac, "EffectiveMAC": mac});
         cache["OrigVfState"] = merged(cache["OrigVfState"].take(), &before);
         write(format!("/var/lib/cni/sriov/{id}-net1"), &cache.to_string());
-        write(format!("/var/lib/cni/sriov/pci/{address}"), pod.netns.path().to_str().unwrap());
+        write(
+            format!("/var/lib/cni/sriov/pci/{address}"),
+            pod.netns.path().to_str().unwrap(),
+        );
         let names = json!({"deviceID": address, "sandboxRdmaDevName": device, "containerRdmaDevName": device});
-        write(format!("/var/lib/cni/rdma/rail-{id}-net1"), &fixture("rdma", &names).to_string());
+        write(
+            format!("/var/lib/cni/rdma/rail-{id}-net1"),
+            &fixture("rdma", &names).to_string(),
+        );
         self.take_address(vf, pod)
     }
 
     #[track_caller]
     fn assert_clean(&self, when: &str) {
         self.0.assert_clean(when);
-        let mut files: Vec<PathBuf> = FOLDERS.iter().flat_map(|folder| files_under(folder.as_ref())).collect();
+        let mut files: Vec<PathBuf> = FOLDERS
+            .iter()
+            .flat_map(|folder| files_under(folder.as_ref()))
+            .collect();
         files.retain(|file| file.extension().is_none_or(|extension| extension != "lock"));
         assert_eq!(files, Vec::<PathBuf>::new(), "{when}");
     }
@@ -71,11 +106,17 @@ impl Upstream<'_> {
 fn what_sriov_and_rdma_attached_is_torn_down_under_their_names_and_ours() {
     let (rig, vf) = (Rig::start(), Vf::new(0, 0));
     let upstream = Upstream(&rig);
-    for (names, is_dead) in [(&["rdma", "sriov"][..], false), (&["rdma", "sriov"], true), (&["cni-sriov-rdma"], false)]
-    {
+    for (names, is_dead) in [
+        (&["rdma", "sriov"][..], false),
+        (&["rdma", "sriov"], true),
+        (&["cni-sriov-rdma"], false),
+    ] {
         let pod = Pod::create();
         let result = upstream.attach(&vf, &pod);
-        let calls: Vec<Invocation> = names.iter().map(|name| rig.call_as(name, &vf, &pod, &json!({}))).collect();
+        let calls: Vec<Invocation> = names
+            .iter()
+            .map(|name| rig.call_as(name, &vf, &pod, &json!({})))
+            .collect();
         calls.iter().for_each(|call| _ = call.check(&result).ok());
         if is_dead {
             bury(&pod, &[&vf]);
@@ -91,14 +132,19 @@ fn what_sriov_and_rdma_attached_is_torn_down_under_their_names_and_ours() {
 fn what_ib_sriov_attached_is_torn_down() {
     let (rig, vf, pod) = (Rig::start(), Vf::new(0, 1), Pod::create());
     let (upstream, netns, device) = (Upstream(&rig), pod.netns.name(), vf.rdma_device().unwrap());
-    sh(&format!("rdma dev set {device} netns {netns}; ip link set rail0v1 netns {netns} name net1 up"));
+    sh(&format!(
+        "rdma dev set {device} netns {netns}; ip link set rail0v1 netns {netns} name net1 up"
+    ));
     upstream.take_address(&vf, &pod);
     // The lab's NIC has no GUID or link state to set.
     let keys = json!({
         "deviceID": vf.address, "VFID": 1, "HostIFNames": vf.name, "HostIFGUID": "", "link_state": null,
         "RdmaNetState": {"deviceID": vf.address, "sandboxRdmaDevName": device, "containerRdmaDevName": device},
     });
-    write(format!("/var/lib/cni/ib-sriov/{}-net1", pod.container_id), &fixture("ib-sriov", &keys).to_string());
+    write(
+        format!("/var/lib/cni/ib-sriov/{}-net1", pod.container_id),
+        &fixture("ib-sriov", &keys).to_string(),
+    );
     rig.call_as("ib-sriov", &vf, &pod, &json!({})).del().ok();
     upstream.assert_clean("after DEL");
 }
@@ -120,17 +166,30 @@ fn the_next_add_waits_for_upstreams_owner_to_die_and_its_late_del_changes_nothin
 
 #[test]
 fn gc_undoes_upstreams_attachments_that_are_not_listed() {
-    let (rig, vfs, pods) = (Rig::start(), [Vf::new(1, 0), Vf::new(1, 1)], [Pod::create(), Pod::create()]);
+    let (rig, vfs, pods) = (
+        Rig::start(),
+        [Vf::new(1, 0), Vf::new(1, 1)],
+        [Pod::create(), Pod::create()],
+    );
     let upstream = Upstream(&rig);
     _ = [0, 1].map(|place| upstream.attach(&vfs[place], &pods[place]));
     let gc = Invocation::new("cni-sriov-rdma", &rig.config(&vfs[0], &json!({})));
     gc.clone()
-        .with("cni.dev/valid-attachments", json!([{"containerID": pods[1].container_id, "ifname": "net1"}]))
+        .with(
+            "cni.dev/valid-attachments",
+            json!([{"containerID": pods[1].container_id, "ifname": "net1"}]),
+        )
         .run("GC")
         .ok();
-    assert_eq!(pods.each_ref().map(|pod| link_in(pod, "net1").is_some()), [false, true]);
+    assert_eq!(
+        pods.each_ref().map(|pod| link_in(pod, "net1").is_some()),
+        [false, true]
+    );
     gc.run("GC").ok();
-    assert!(link_in(&pods[1], "net1").is_some(), "a GC without a list took a live pod's VF");
+    assert!(
+        link_in(&pods[1], "net1").is_some(),
+        "a GC without a list took a live pod's VF"
+    );
     gc.with_none_valid().run("GC").ok();
     upstream.assert_clean("after GC");
 }
@@ -139,12 +198,24 @@ fn gc_undoes_upstreams_attachments_that_are_not_listed() {
 fn nothing_is_changed_while_upstream_holds_one_of_its_locks() {
     let (rig, vf, pod) = (Rig::start(), Vf::new(1, 2), Pod::create());
     let upstream = Upstream(&rig);
-    for path in [format!("/var/lib/cni/sriov/pci/vf_lock/{}.lock", vf.address), "/run/cni/ib-sriov/cni.lock".into()] {
-        let (lock, log) = (Lock::try_acquire(path.as_ref()).unwrap().unwrap(), tempfile::NamedTempFile::new().unwrap());
-        let call = rig.call(&vf, &pod, &json!({"logLevel": "debug", "logFile": log.path()}));
+    for path in [
+        format!("/var/lib/cni/sriov/pci/vf_lock/{}.lock", vf.address),
+        "/run/cni/ib-sriov/cni.lock".into(),
+    ] {
+        let (lock, log) = (
+            Lock::try_acquire(path.as_ref()).unwrap().unwrap(),
+            tempfile::NamedTempFile::new().unwrap(),
+        );
+        let call = rig.call(
+            &vf,
+            &pod,
+            &json!({"logLevel": "debug", "logFile": log.path()}),
+        );
         thread::scope(|scope| {
             scope.spawn(|| call.add().ok());
-            wait_until("ADD waits for the lock", || fs::read_to_string(&log).unwrap().contains("waiting for"));
+            wait_until("ADD waits for the lock", || {
+                fs::read_to_string(&log).unwrap().contains("waiting for")
+            });
             assert!(host_link(&vf).is_some() && vf.rdma_device().is_some());
             drop(lock);
         });
@@ -157,7 +228,10 @@ fn nothing_is_changed_while_upstream_holds_one_of_its_locks() {
 fn a_cache_file_of_an_earlier_boot_is_dropped_and_not_applied() {
     let (rig, vf, pod) = (Rig::start(), Vf::new(1, 3), Pod::create());
     let upstream = Upstream(&rig);
-    let cache = fixture("sriov", &json!({"deviceID": vf.address, "Master": vf.pf, "VFID": vf.index}));
+    let cache = fixture(
+        "sriov",
+        &json!({"deviceID": vf.address, "Master": vf.pf, "VFID": vf.index}),
+    );
     write("/var/lib/cni/sriov/old-net1".into(), &cache.to_string());
     sh("touch --date yesterday /var/lib/cni/sriov/old-net1");
     let call = rig.call(&vf, &pod, &json!({}));

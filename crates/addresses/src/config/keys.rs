@@ -41,12 +41,17 @@ impl<'de, T: Deserialize<'de>, const MOST: usize> Visitor<'de> for List<T, MOST>
     /// Entries past the limit are only counted, since a decoded one can be far larger than its text.
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
         while self.0.len() < MOST {
-            let Some(entry) = entries.next_element()? else { return Ok(self) };
+            let Some(entry) = entries.next_element()? else {
+                return Ok(self);
+            };
             self.0.push(entry);
         }
         match iter::from_fn(|| entries.next_element::<IgnoredAny>().ok()?).count() {
             0 => Ok(self),
-            more => Err(de::Error::custom(format_args!("list at most {MOST} entries, not {}", MOST + more))),
+            more => Err(de::Error::custom(format_args!(
+                "list at most {MOST} entries, not {}",
+                MOST + more
+            ))),
         }
     }
 }
@@ -68,7 +73,10 @@ impl TryFrom<String> for AbsolutePath {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        ensure!(text.starts_with('/') && !text.contains('\0'), "write a path that starts with /");
+        ensure!(
+            text.starts_with('/') && !text.contains('\0'),
+            "write a path that starts with /"
+        );
         Ok(Self(text.into()))
     }
 }
@@ -82,8 +90,12 @@ impl TryFrom<Value> for Timeout {
     type Error = Error;
 
     fn try_from(value: Value) -> Result<Self> {
-        let seconds = value.as_f64().filter(|seconds| (0.1..=35.0).contains(seconds));
-        Ok(Self(Duration::from_secs_f64(seconds.context("write a number of seconds from 0.1 to 35, without quotes")?)))
+        let seconds = value
+            .as_f64()
+            .filter(|seconds| (0.1..=35.0).contains(seconds));
+        Ok(Self(Duration::from_secs_f64(seconds.context(
+            "write a number of seconds from 0.1 to 35, without quotes",
+        )?)))
     }
 }
 
@@ -173,8 +185,19 @@ pub struct RangeKeys {
 
 impl RangeKeys {
     /// A range with only its bounds.
-    pub fn bare(range: RangeText, range_start: Option<Address>, range_end: Option<Address>) -> Self {
-        Self { range, range_start, range_end, exclude: List::default(), gateway: None, routes: List::default() }
+    pub fn bare(
+        range: RangeText,
+        range_start: Option<Address>,
+        range_end: Option<Address>,
+    ) -> Self {
+        Self {
+            range,
+            range_start,
+            range_end,
+            exclude: List::default(),
+            gateway: None,
+            routes: List::default(),
+        }
     }
 }
 
@@ -219,7 +242,8 @@ pub struct OffsetKeys {
 impl Keys {
     /// Those of an object's keys that can be decoded: teardown must not wait for an edited config to be right.
     pub fn salvaged_from(object: Option<&Value>) -> Self {
-        let decode = |object: Value| Config::parse(object.to_string().as_bytes(), "ipam")?.decode::<Self>();
+        let decode =
+            |object: Value| Config::parse(object.to_string().as_bytes(), "ipam")?.decode::<Self>();
         let entries = object.and_then(Value::as_object).into_iter().flatten();
         let each = entries.filter_map(|(key, value)| decode(json!({key: value})).ok());
         each.fold(Self::default(), |earlier, later| later.or(earlier))
@@ -237,13 +261,25 @@ impl Keys {
             range: self.range.or(flat.range.filter(|_| !by_pf)),
             range_start: self.range_start.or(flat.range_start.filter(|_| !by_pf)),
             range_end: self.range_end.or(flat.range_end.filter(|_| !by_pf)),
-            ip_ranges: if by_pf { self.ip_ranges } else { list(self.ip_ranges, flat.ip_ranges) },
+            ip_ranges: if by_pf {
+                self.ip_ranges
+            } else {
+                list(self.ip_ranges, flat.ip_ranges)
+            },
             tors: if has_ranges { self.tors } else { flat.tors },
-            pf_subnet: if has_ranges { self.pf_subnet } else { flat.pf_subnet },
+            pf_subnet: if has_ranges {
+                self.pf_subnet
+            } else {
+                flat.pf_subnet
+            },
             exclude: list(self.exclude, flat.exclude),
             gateway: self.gateway.or(flat.gateway),
             routes: list(self.routes, flat.routes),
-            dns: if self.dns == Dns::default() { flat.dns } else { self.dns },
+            dns: if self.dns == Dns::default() {
+                flat.dns
+            } else {
+                self.dns
+            },
             addresses: list(self.addresses, flat.addresses),
             allow_unmanaged_ips: self.allow_unmanaged_ips.or(flat.allow_unmanaged_ips),
             network_name: self.network_name.or(flat.network_name),

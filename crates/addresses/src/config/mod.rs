@@ -42,7 +42,11 @@ pub enum Dialect {
 impl Dialect {
     /// The dialect of the executable with this file name.
     pub fn of(plugin_name: &str) -> Self {
-        if plugin_name == "whereabouts" { Self::Whereabouts } else { Self::Railyard }
+        if plugin_name == "whereabouts" {
+            Self::Whereabouts
+        } else {
+            Self::Railyard
+        }
     }
 }
 
@@ -55,7 +59,10 @@ struct Leniency {
 
 impl Leniency {
     fn of(dialect: Dialect) -> Self {
-        Self { dialect, ignored: RefCell::default() }
+        Self {
+            dialect,
+            ignored: RefCell::default(),
+        }
     }
 
     fn tolerate<T>(&self, outcome: Result<T>) -> Result<Option<T>> {
@@ -73,7 +80,9 @@ impl Leniency {
             return cni::decode_strictly(object, path);
         }
         let (keys, unknown) = cni::decode_noting(object, path)?;
-        self.ignored.borrow_mut().extend(unknown.iter().map(ToString::to_string));
+        self.ignored
+            .borrow_mut()
+            .extend(unknown.iter().map(ToString::to_string));
         Ok(keys)
     }
 }
@@ -111,39 +120,69 @@ impl Section {
     /// Reads the section of one plugin's config.
     pub fn read(config: &Config, dialect: Dialect) -> Result<Self> {
         let Some(object) = config.get("ipam") else {
-            return Err(Code::INVALID_CONFIG.error("ipam is missing: add it, with a type and a range"));
+            return Err(
+                Code::INVALID_CONFIG.error("ipam is missing: add it, with a type and a range")
+            );
         };
         let leniency = Leniency::of(dialect);
         let keys = leniency.decode(object, "ipam")?;
         let places = files::places(keys.configuration_path.as_deref());
         let flat = files::flat_keys(&places, dialect, |flat| leniency.decode(flat.as_json(), ""))?;
-        Ok(Self { keys: keys.or(flat), leniency, places })
+        Ok(Self {
+            keys: keys.or(flat),
+            leniency,
+            places,
+        })
     }
 
     /// Reads what can be read of it, for a DEL. A flat file that is not JSON is an error: it may name the store.
     pub fn salvage(config: &Config, dialect: Dialect) -> Result<Self> {
         if let Ok(section) = Self::read(config, dialect) {
-            return Ok(Self { leniency: Leniency::of(Dialect::Whereabouts), ..section });
+            return Ok(Self {
+                leniency: Leniency::of(Dialect::Whereabouts),
+                ..section
+            });
         }
         let keys = Keys::salvaged_from(config.get("ipam"));
         let places = files::places(keys.configuration_path.as_deref());
-        let flat = files::flat_keys(&places, dialect, |flat| Ok(Keys::salvaged_from(Some(flat.as_json()))))?;
-        Ok(Self { keys: keys.or(flat), leniency: Leniency::of(Dialect::Whereabouts), places })
+        let flat = files::flat_keys(&places, dialect, |flat| {
+            Ok(Keys::salvaged_from(Some(flat.as_json())))
+        })?;
+        Ok(Self {
+            keys: keys.or(flat),
+            leniency: Leniency::of(Dialect::Whereabouts),
+            places,
+        })
     }
 
     /// The settings. Of the environment only `NODENAME` counts.
     pub fn settings(&self, environment: &Environment) -> Result<Settings> {
         let keys = &self.keys;
-        let kubeconfig = keys.kubernetes.kubeconfig.clone().unwrap_or(KUBECONFIG.into());
-        let data_dir = keys.data_dir.as_ref().map_or(DATA_DIR.into(), |folder| folder.0.clone());
-        let is_on_files =
-            self.leniency.tolerate(is_file_store(keys.datastore.as_deref())).code(Code::INVALID_CONFIG)?;
+        let kubeconfig = keys
+            .kubernetes
+            .kubeconfig
+            .clone()
+            .unwrap_or(KUBECONFIG.into());
+        let data_dir = keys
+            .data_dir
+            .as_ref()
+            .map_or(DATA_DIR.into(), |folder| folder.0.clone());
+        let is_on_files = self
+            .leniency
+            .tolerate(is_file_store(keys.datastore.as_deref()))
+            .code(Code::INVALID_CONFIG)?;
         let store = match is_on_files {
             Some(true) => Location::Folder(data_dir.join("leases")),
             _ => Location::Kubeconfig(kubeconfig.clone()),
         };
-        let level = self.leniency.tolerate(keys.log_level.as_deref().map(log_level).transpose());
-        let usual_level = if keys.log_file.is_some() { LevelFilter::Info } else { LevelFilter::Warn };
+        let level = self
+            .leniency
+            .tolerate(keys.log_level.as_deref().map(log_level).transpose());
+        let usual_level = if keys.log_file.is_some() {
+            LevelFilter::Info
+        } else {
+            LevelFilter::Warn
+        };
         let node_name = match environment.get("NODENAME") {
             Some(name) => name.to_string_lossy().trim().to_owned(),
             None => files::node_name(&[keys.configuration_path.as_slice(), &self.places].concat())?,
@@ -155,7 +194,10 @@ impl Section {
             data_dir,
             node_name,
             timeout: keys.timeout.map_or(TIMEOUT, |timeout| timeout.0),
-            log_level: level.code(Code::INVALID_CONFIG)?.flatten().unwrap_or(usual_level),
+            log_level: level
+                .code(Code::INVALID_CONFIG)?
+                .flatten()
+                .unwrap_or(usual_level),
             log_file: keys.log_file.clone(),
         })
     }
@@ -170,7 +212,12 @@ impl Settings {
     /// This node, with its records.
     pub fn node(&self) -> Result<LocalNode> {
         let identity = Identity::of_this_machine(self.node_name.clone())?;
-        Ok(LocalNode::new(identity, &self.data_dir, self.store.clone(), self.timeout / 2))
+        Ok(LocalNode::new(
+            identity,
+            &self.data_dir,
+            self.store.clone(),
+            self.timeout / 2,
+        ))
     }
 }
 
@@ -190,7 +237,10 @@ fn is_file_store(datastore: Option<&str>) -> Result<bool> {
     match datastore.map(str::to_ascii_lowercase).as_deref() {
         None | Some("kubernetes") => Ok(false),
         Some("file") => Ok(true),
-        Some(_) => bail!("ipam.datastore is {:?}: use kubernetes or file", datastore.unwrap_or_default()),
+        Some(_) => bail!(
+            "ipam.datastore is {:?}: use kubernetes or file",
+            datastore.unwrap_or_default()
+        ),
     }
 }
 

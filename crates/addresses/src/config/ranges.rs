@@ -98,13 +98,19 @@ impl Addressing {
     pub(super) fn of(mut keys: Keys, leniency: Leniency) -> Result<Self> {
         let ranges = plain_ranges(&mut keys, &leniency)?;
         let source = match (ranges.is_empty(), keys.tors.0.is_empty(), keys.pf_subnet) {
-            (true, true, None) if keys.addresses.0.is_empty() && keys.allow_unmanaged_ips != Some(true) => {
-                bail!("ipam.range is missing: add a range such as \"192.168.8.0/24\", or ipRanges, tors or pf_subnet")
+            (true, true, None)
+                if keys.addresses.0.is_empty() && keys.allow_unmanaged_ips != Some(true) =>
+            {
+                bail!(
+                    "ipam.range is missing: add a range such as \"192.168.8.0/24\", or ipRanges, tors or pf_subnet"
+                )
             }
             (_, true, None) => Source::Ranges(ranges),
             (true, false, None) => Source::Tors(tors(keys.tors.0)?),
             (true, true, Some(families)) => Source::PfSubnets(pf_subnets(families)?),
-            _ => bail!("ipam has more than one of range (or ipRanges), tors and pf_subnet: keep one"),
+            _ => {
+                bail!("ipam has more than one of range (or ipRanges), tors and pf_subnet: keep one")
+            }
         };
         let statics = keys.addresses.0.iter().map(|entry| IpConfig {
             address: entry.address.0,
@@ -129,15 +135,33 @@ impl Addressing {
             "ipam.allow_unmanaged_ips is true, but with pf_subnet the other rails' subnets are unknown, so a pod could \
              take their addresses: remove it, or list the subnets in tors"
         );
-        leniency.tolerate(check_gateway("ipam", addressing.gateway, addressing.ranges()))?;
-        Ok(Self { ignored: leniency.ignored.into_inner(), ..addressing })
+        leniency.tolerate(check_gateway(
+            "ipam",
+            addressing.gateway,
+            addressing.ranges(),
+        ))?;
+        Ok(Self {
+            ignored: leniency.ignored.into_inner(),
+            ..addressing
+        })
     }
 
     fn named_routers(&self) -> BTreeSet<IpAddr> {
         let ranges = self.ranges();
-        let routes = self.routes.iter().chain(ranges.iter().flat_map(|range| &range.routes));
-        let gateways = ranges.iter().map(|range| range.gateway).chain(self.statics.iter().map(|ip| ip.gateway));
-        routes.map(|route| route.gw).chain(gateways).chain([self.gateway]).flatten().collect()
+        let routes = self
+            .routes
+            .iter()
+            .chain(ranges.iter().flat_map(|range| &range.routes));
+        let gateways = ranges
+            .iter()
+            .map(|range| range.gateway)
+            .chain(self.statics.iter().map(|ip| ip.gateway));
+        routes
+            .map(|route| route.gw)
+            .chain(gateways)
+            .chain([self.gateway])
+            .flatten()
+            .collect()
     }
 
     /// Every range that the config spells out, whichever node it is for.
@@ -157,19 +181,44 @@ fn spans(list: &[Excluded]) -> Vec<Span> {
 fn plain_ranges(keys: &mut Keys, leniency: &Leniency) -> Result<Vec<Range>> {
     let bound = |key: &str, text: &Option<String>| {
         let parse = |text: &String| {
-            ensure!(keys.range.is_some(), "ipam.{key} is {text:?}, and ipam.range is missing: put it beside its range");
-            parse_address(text).map(Address).with_context(|| format!("ipam.{key} is {text:?}"))
+            ensure!(
+                keys.range.is_some(),
+                "ipam.{key} is {text:?}, and ipam.range is missing: put it beside its range"
+            );
+            parse_address(text)
+                .map(Address)
+                .with_context(|| format!("ipam.{key} is {text:?}"))
         };
-        leniency.tolerate(text.as_ref().map(parse).transpose()).map(Option::flatten)
+        leniency
+            .tolerate(text.as_ref().map(parse).transpose())
+            .map(Option::flatten)
     };
-    let (range_start, range_end) = (bound("range_start", &keys.range_start)?, bound("range_end", &keys.range_end)?);
-    let first = keys.range.map(|range| RangeKeys::bare(range, range_start, range_end));
-    ranges("ipam", first, std::mem::take(&mut keys.ip_ranges.0), leniency)
+    let (range_start, range_end) = (
+        bound("range_start", &keys.range_start)?,
+        bound("range_end", &keys.range_end)?,
+    );
+    let first = keys
+        .range
+        .map(|range| RangeKeys::bare(range, range_start, range_end));
+    ranges(
+        "ipam",
+        first,
+        std::mem::take(&mut keys.ip_ranges.0),
+        leniency,
+    )
 }
 
-fn ranges(path: &str, first: Option<RangeKeys>, more: Vec<RangeKeys>, leniency: &Leniency) -> Result<Vec<Range>> {
+fn ranges(
+    path: &str,
+    first: Option<RangeKeys>,
+    more: Vec<RangeKeys>,
+    leniency: &Leniency,
+) -> Result<Vec<Range>> {
     let first = first.map(|keys| range(path, keys, leniency));
-    let more = more.into_iter().enumerate().map(|(at, keys)| range(&format!("{path}.ipRanges[{at}]"), keys, leniency));
+    let more = more
+        .into_iter()
+        .enumerate()
+        .map(|(at, keys)| range(&format!("{path}.ipRanges[{at}]"), keys, leniency));
     first.into_iter().chain(more).collect()
 }
 
@@ -178,16 +227,24 @@ fn range(path: &str, keys: RangeKeys, leniency: &Leniency) -> Result<Range> {
     let hosts = Span::hosts_of(subnet);
     let (start, end) = match keys.range.bounds {
         Some((start, end)) => (Some(("range", start)), Some(("range", end))),
-        None => {
-            (keys.range_start.map(|start| ("range_start", start.0)), keys.range_end.map(|end| ("range_end", end.0)))
-        }
+        None => (
+            keys.range_start.map(|start| ("range_start", start.0)),
+            keys.range_end.map(|end| ("range_end", end.0)),
+        ),
     };
     // A bound on the subnet's own first or last address stands for the nearest one that a host may have.
     let bound = |given: Option<(&str, IpAddr)>, lowest: IpAddr, highest: IpAddr| {
-        let Some((key, address)) = given else { return Ok(None) };
-        let allowed = (lowest..=highest).contains(&address).then(|| address.clamp(hosts.first(), hosts.last()));
-        let remedy =
-            || format!("{path}.{key} is \"{address}\": use an address of {subnet}, from {lowest} to {highest}");
+        let Some((key, address)) = given else {
+            return Ok(None);
+        };
+        let allowed = (lowest..=highest)
+            .contains(&address)
+            .then(|| address.clamp(hosts.first(), hosts.last()));
+        let remedy = || {
+            format!(
+                "{path}.{key} is \"{address}\": use an address of {subnet}, from {lowest} to {highest}"
+            )
+        };
         leniency.tolerate(allowed.with_context(remedy))
     };
     let first = bound(start, subnet.network(), hosts.last())?.unwrap_or(hosts.first());
@@ -200,13 +257,22 @@ fn range(path: &str, keys: RangeKeys, leniency: &Leniency) -> Result<Range> {
         routes: keys.routes.0,
     };
     leniency.tolerate(check_gateway(path, range.gateway, vec![&range]))?;
-    Ok(Range { gateway: range.gateway.filter(|gateway| gateway.is_ipv4() == subnet.is_ipv4()), ..range })
+    Ok(Range {
+        gateway: range
+            .gateway
+            .filter(|gateway| gateway.is_ipv4() == subnet.is_ipv4()),
+        ..range
+    })
 }
 
 fn check_gateway(path: &str, gateway: Option<IpAddr>, ranges: Vec<&Range>) -> Result<()> {
-    let (Some(gateway), Some(first)) = (gateway, ranges.first()) else { return Ok(()) };
+    let (Some(gateway), Some(first)) = (gateway, ranges.first()) else {
+        return Ok(());
+    };
     ensure!(
-        ranges.iter().any(|range| range.subnet.is_ipv4() == gateway.is_ipv4()),
+        ranges
+            .iter()
+            .any(|range| range.subnet.is_ipv4() == gateway.is_ipv4()),
         "{path}.gateway is \"{gateway}\": use an address of the same family as {}",
         first.subnet
     );
@@ -215,7 +281,10 @@ fn check_gateway(path: &str, gateway: Option<IpAddr>, ranges: Vec<&Range>) -> Re
 
 fn tors(list: Vec<TorKeys>) -> Result<Vec<Tor>> {
     let range_count = |keys: &TorKeys| usize::from(keys.range.is_some()) + keys.ip_ranges.0.len();
-    let copied: usize = list.iter().map(|keys| range_count(keys) * (keys.exclude.0.len() + keys.routes.0.len())).sum();
+    let copied: usize = list
+        .iter()
+        .map(|keys| range_count(keys) * (keys.exclude.0.len() + keys.routes.0.len()))
+        .sum();
     ensure!(
         copied <= MOST_COPIED_ENTRIES,
         "ipam.tors has {copied} exclusions and routes, counted once for each range of their ToR: use at most \
@@ -227,42 +296,87 @@ fn tors(list: Vec<TorKeys>) -> Result<Vec<Tor>> {
 fn tor((index, keys): (usize, TorKeys)) -> Result<Tor> {
     let path = format!("ipam.tors[{index}]");
     let has_bounds = keys.range_start.is_some() || keys.range_end.is_some();
-    let first = keys.range.map(|range| RangeKeys::bare(range, keys.range_start, keys.range_end));
+    let first = keys
+        .range
+        .map(|range| RangeKeys::bare(range, keys.range_start, keys.range_end));
     ensure!(
         first.is_some() || !(has_bounds || keys.ip_ranges.0.is_empty()),
         "{path}.range is missing: add the ToR's subnet, such as \"192.168.8.0/24\""
     );
-    let mut ranges = ranges(&path, first, keys.ip_ranges.0, &Leniency::of(Dialect::Railyard))?;
+    let mut ranges = ranges(
+        &path,
+        first,
+        keys.ip_ranges.0,
+        &Leniency::of(Dialect::Railyard),
+    )?;
     let gateway = keys.gateway.map(|gateway| gateway.0);
     check_gateway(&path, gateway, ranges.iter().collect())?;
     for range in &mut ranges {
         range.exclude.extend(spans(&keys.exclude.0));
-        range.gateway = range.gateway.or(gateway.filter(|gateway| gateway.is_ipv4() == range.subnet.is_ipv4()));
+        range.gateway = range
+            .gateway
+            .or(gateway.filter(|gateway| gateway.is_ipv4() == range.subnet.is_ipv4()));
         range.routes.extend(&keys.routes.0);
     }
     let mut pf_addresses = spans(&keys.pf_addresses);
-    if pf_addresses.is_empty() && keys.pfs.is_empty() && keys.nodes.is_empty() && keys.node_labels.is_empty() {
+    if pf_addresses.is_empty()
+        && keys.pfs.is_empty()
+        && keys.nodes.is_empty()
+        && keys.node_labels.is_empty()
+    {
         pf_addresses = ranges.iter().map(|range| range.subnet.into()).collect();
     }
     let name = keys.name.unwrap_or(format!("tors[{index}]"));
-    let rail = keys.rail.map(|rail| rail.trim().to_lowercase()).filter(|rail| !rail.is_empty());
-    Ok(Tor { name, rail, ranges, pf_addresses, pfs: keys.pfs, nodes: keys.nodes, node_labels: keys.node_labels })
+    let rail = keys
+        .rail
+        .map(|rail| rail.trim().to_lowercase())
+        .filter(|rail| !rail.is_empty());
+    Ok(Tor {
+        name,
+        rail,
+        ranges,
+        pf_addresses,
+        pfs: keys.pfs,
+        nodes: keys.nodes,
+        node_labels: keys.node_labels,
+    })
 }
 
 fn pf_subnets(PfSubnetKeys { ipv4, ipv6 }: PfSubnetKeys) -> Result<Vec<PfSubnet>> {
     let families = [(true, ipv4), (false, ipv6)].into_iter();
-    let families: Vec<_> = families.filter_map(|(is_ipv4, keys)| Some(PfSubnet { is_ipv4, keys: keys? })).collect();
-    ensure!(!families.is_empty(), "ipam.pf_subnet names no family: add \"ipv4\": {{}}, \"ipv6\": {{}} or both");
+    let families: Vec<_> = families
+        .filter_map(|(is_ipv4, keys)| {
+            Some(PfSubnet {
+                is_ipv4,
+                keys: keys?,
+            })
+        })
+        .collect();
+    ensure!(
+        !families.is_empty(),
+        "ipam.pf_subnet names no family: add \"ipv4\": {{}}, \"ipv6\": {{}} or both"
+    );
     for family in &families {
-        let (prefix, longest) = (family.keys.vf_prefix.map_or(1, |length| length.0), family.bits());
-        ensure!((1..=longest).contains(&prefix), "{}.vf_prefix is {prefix}: write 1 to {longest}", family.path());
+        let (prefix, longest) = (
+            family.keys.vf_prefix.map_or(1, |length| length.0),
+            family.bits(),
+        );
+        ensure!(
+            (1..=longest).contains(&prefix),
+            "{}.vf_prefix is {prefix}: write 1 to {longest}",
+            family.path()
+        );
     }
     Ok(families)
 }
 
 impl PfSubnet {
     pub(crate) fn path(&self) -> &'static str {
-        if self.is_ipv4 { "ipam.pf_subnet.ipv4" } else { "ipam.pf_subnet.ipv6" }
+        if self.is_ipv4 {
+            "ipam.pf_subnet.ipv4"
+        } else {
+            "ipam.pf_subnet.ipv6"
+        }
     }
 
     pub(crate) fn bits(&self) -> u8 {

@@ -34,7 +34,10 @@ impl TryFrom<String> for Requested {
 
     fn try_from(text: String) -> Result<Self> {
         let cidr = text.contains('/').then(|| parse_cidr(&text)).transpose()?;
-        Ok(Self { address: cidr.map_or_else(|| parse_address(&text), |cidr| Ok(cidr.ip()))?, cidr })
+        Ok(Self {
+            address: cidr.map_or_else(|| parse_address(&text), |cidr| Ok(cidr.ip()))?,
+            cidr,
+        })
     }
 }
 
@@ -53,18 +56,37 @@ struct Args {
 impl Request {
     /// The request in a call.
     pub fn of(call: &Call) -> Result<Self> {
-        let runtime: Ips = call.config.section("runtimeConfig", UnknownKeys::Ignore)?.unwrap_or_default();
-        let args: Args = call.config.section("args", UnknownKeys::Ignore)?.unwrap_or_default();
+        let runtime: Ips = call
+            .config
+            .section("runtimeConfig", UnknownKeys::Ignore)?
+            .unwrap_or_default();
+        let args: Args = call
+            .config
+            .section("args", UnknownKeys::Ignore)?
+            .unwrap_or_default();
         let listed = argument(call, "IP", |text| text.to_owned().try_into())?;
-        let addresses = [runtime.ips.0, args.cni.ips.0, listed].into_iter().find(|list| !list.is_empty());
-        Ok(Self { addresses: addresses.unwrap_or_default(), gateways: argument(call, "GATEWAY", parse_address)? })
+        let addresses = [runtime.ips.0, args.cni.ips.0, listed]
+            .into_iter()
+            .find(|list| !list.is_empty());
+        Ok(Self {
+            addresses: addresses.unwrap_or_default(),
+            gateways: argument(call, "GATEWAY", parse_address)?,
+        })
     }
 }
 
 fn argument<T>(call: &Call, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
-    let items = call.arguments.get(key).unwrap_or_default().split(',').filter(|item| !item.trim().is_empty());
+    let items = call
+        .arguments
+        .get(key)
+        .unwrap_or_default()
+        .split(',')
+        .filter(|item| !item.trim().is_empty());
     let each = items.enumerate().map(|(index, item)| {
-        ensure!(index < MOST_ADDRESSES, "CNI_ARGS has a long {key}=: list at most {MOST_ADDRESSES} addresses");
+        ensure!(
+            index < MOST_ADDRESSES,
+            "CNI_ARGS has a long {key}=: list at most {MOST_ADDRESSES} addresses"
+        );
         parse(item).with_context(|| format!("CNI_ARGS has {item:?} in {key}="))
     });
     each.collect::<Result<_>>().code(Code::BAD_ENVIRONMENT)

@@ -34,9 +34,10 @@ impl FromStr for Span {
     /// Reads an address, a CIDR, or `first-last`.
     fn from_str(text: &str) -> Result<Self> {
         let span = match text.split_once('-') {
-            Some((first, last)) => {
-                parse_address(first).ok().zip(parse_address(last).ok()).and_then(|(first, last)| Self::new(first, last))
-            }
+            Some((first, last)) => parse_address(first)
+                .ok()
+                .zip(parse_address(last).ok())
+                .and_then(|(first, last)| Self::new(first, last)),
             None if text.contains('/') => parse_cidr(text).ok().map(Self::from),
             None => parse_address(text).ok().map(Self::from),
         };
@@ -81,13 +82,23 @@ impl TryFrom<String> for RangeText {
 
     fn try_from(text: String) -> Result<Self> {
         let Some((first, last)) = text.split_once('-') else {
-            return Ok(Self { subnet: subnet_of(parse_cidr(&text)?), bounds: None });
+            return Ok(Self {
+                subnet: subnet_of(parse_cidr(&text)?),
+                bounds: None,
+            });
         };
         let ends = parse_address(first).ok().zip(parse_cidr(last).ok());
-        let (first, last) =
-            ends.context("write a CIDR, or first-last/prefix, such as 192.168.8.33-192.168.8.254/24")?;
-        ensure!(last.contains(first), "start at an address of {}", subnet_of(last));
-        Ok(Self { subnet: subnet_of(last), bounds: Some((first, last.ip())) })
+        let (first, last) = ends
+            .context("write a CIDR, or first-last/prefix, such as 192.168.8.33-192.168.8.254/24")?;
+        ensure!(
+            last.contains(first),
+            "start at an address of {}",
+            subnet_of(last)
+        );
+        Ok(Self {
+            subnet: subnet_of(last),
+            bounds: Some((first, last.ip())),
+        })
     }
 }
 
@@ -101,7 +112,11 @@ impl Offset {
     /// The address at this place, if the subnet is large enough.
     pub fn within(self, subnet: IpNetwork) -> Option<IpAddr> {
         let (whole, distance) = (Span::from(subnet), self.0.unsigned_abs());
-        let address = if self.0 < 0 { below(whole.last(), distance - 1) } else { above(whole.first(), distance) };
+        let address = if self.0 < 0 {
+            below(whole.last(), distance - 1)
+        } else {
+            above(whole.first(), distance)
+        };
         address.filter(|&address| whole.contains(address))
     }
 }
@@ -116,8 +131,13 @@ impl TryFrom<Value> for Offset {
     type Error = Error;
 
     fn try_from(value: Value) -> Result<Self> {
-        let number = value.as_str().map_or_else(|| value.as_number()?.as_i128(), |text| text.trim().parse().ok());
-        number.map(Self).context("write an offset in the subnet, such as 33, or -2 for its last address but one")
+        let number = value.as_str().map_or_else(
+            || value.as_number()?.as_i128(),
+            |text| text.trim().parse().ok(),
+        );
+        number.map(Self).context(
+            "write an offset in the subnet, such as 33, or -2 for its last address but one",
+        )
     }
 }
 
@@ -135,8 +155,11 @@ impl TryFrom<Value> for Offsets {
             Some((first, last)) => (first.into(), last.into()),
             None => (value.clone(), value),
         };
-        let ends = Offset::try_from(first).ok().zip(Offset::try_from(last).ok());
-        ends.map(|(first, last)| Self(first, last)).context("write an offset, such as 40, or several, as \"40..49\"")
+        let ends = Offset::try_from(first)
+            .ok()
+            .zip(Offset::try_from(last).ok());
+        ends.map(|(first, last)| Self(first, last))
+            .context("write an offset, such as 40, or several, as \"40..49\"")
     }
 }
 
@@ -154,9 +177,16 @@ impl TryFrom<Value> for GatewayPlace {
     type Error = Error;
 
     fn try_from(value: Value) -> Result<Self> {
-        if value.as_str().is_some_and(|text| text.eq_ignore_ascii_case("pf")) {
+        if value
+            .as_str()
+            .is_some_and(|text| text.eq_ignore_ascii_case("pf"))
+        {
             return Ok(Self::Pf);
         }
-        value.try_into().map(Self::At).ok().context("write an offset, such as 1 or -2, or \"pf\" for the PF's address")
+        value
+            .try_into()
+            .map(Self::At)
+            .ok()
+            .context("write an offset, such as 1 or -2, or \"pf\" for the PF's address")
     }
 }

@@ -46,9 +46,16 @@ impl ForeignRanges {
 
     /// Adds the addresses that a NAD's pool has for pods, in an address space.
     pub fn add(&mut self, nad: &str, space: &str, pool: &Pool) {
-        let spans = pool.usable.extent().map_or(&[][..], |extent| pool.usable.reaching_into(extent));
-        let range =
-            |span: &Span| ForeignRange { nad: nad.into(), space: space.into(), first: span.first(), last: span.last() };
+        let spans = pool
+            .usable
+            .extent()
+            .map_or(&[][..], |extent| pool.usable.reaching_into(extent));
+        let range = |span: &Span| ForeignRange {
+            nad: nad.into(),
+            space: space.into(),
+            first: span.first(),
+            last: span.last(),
+        };
         self.ranges.extend(spans.iter().map(range));
     }
 
@@ -64,8 +71,13 @@ impl ForeignRanges {
     /// Fails if one of the pools has an address that the other IPAM may give out.
     pub fn ensure_apart(&self, space: &str, pools: &[Pool]) -> Result<()> {
         for range in self.ranges.iter().filter(|range| range.space == space) {
-            let Some(span) = Span::new(range.first, range.last) else { continue };
-            if let Some(pool) = pools.iter().find(|pool| !pool.usable.reaching_into(span).is_empty()) {
+            let Some(span) = Span::new(range.first, range.last) else {
+                continue;
+            };
+            if let Some(pool) = pools
+                .iter()
+                .find(|pool| !pool.usable.reaching_into(span).is_empty())
+            {
                 return Err(Code::INVALID_CONFIG.error(format_args!(
                     "the {pool} overlaps {span}, which whereabouts gives out for NAD {}, so two pods could get one \
                      address: move to Railyard with `railyard migrate`, or exclude those addresses; if the networks \

@@ -48,20 +48,40 @@ impl<'a> LabelCache<'a> {
     /// Removes the copy under `data_dir` unless it has the Node's `present` labels.
     pub fn drop_unless(data_dir: &Path, present: &Labels) -> Result<()> {
         match record::read(&data_dir.join(FILE)) {
-            Ok(Found::Whole(LabelFile { labels, .. })) if labels != *present => record::remove(&data_dir.join(FILE)),
+            Ok(Found::Whole(LabelFile { labels, .. })) if labels != *present => {
+                record::remove(&data_dir.join(FILE))
+            }
             _ => Ok(()),
         }
     }
 
     /// The copy under `data_dir`, which is refreshed from `server`.
     pub fn new(data_dir: &Path, identity: &'a Identity, server: ApiServer) -> Self {
-        Self { path: data_dir.join(FILE), identity, server }
+        Self {
+            path: data_dir.join(FILE),
+            identity,
+            server,
+        }
     }
 
     /// The labels, if they were read in the last five minutes of this boot.
     pub fn fresh(&self) -> Option<Labels> {
-        self.path.metadata().ok()?.modified().ok()?.elapsed().ok().filter(|age| *age < FRESH_FOR)?;
-        let Found::Whole(LabelFile { node, boot_id, labels }) = record::read(&self.path).ok()? else { return None };
+        self.path
+            .metadata()
+            .ok()?
+            .modified()
+            .ok()?
+            .elapsed()
+            .ok()
+            .filter(|age| *age < FRESH_FOR)?;
+        let Found::Whole(LabelFile {
+            node,
+            boot_id,
+            labels,
+        }) = record::read(&self.path).ok()?
+        else {
+            return None;
+        };
         (node == self.identity.name && boot_id == self.identity.boot_id).then_some(labels)
     }
 
@@ -72,7 +92,11 @@ impl<'a> LabelCache<'a> {
             return Ok(labels);
         }
         let labels = retry(&self.server, deadline, &mut false, || self.fetch()).await?;
-        let file = LabelFile { node: self.identity.name.clone(), boot_id: self.identity.boot_id.clone(), labels };
+        let file = LabelFile {
+            node: self.identity.name.clone(),
+            boot_id: self.identity.boot_id.clone(),
+            labels,
+        };
         record::write(&self.path, &file)?;
         Ok(file.labels)
     }
@@ -81,7 +105,8 @@ impl<'a> LabelCache<'a> {
         const REMEDY: &str = "node_labels needs this node's name in Kubernetes, in the file `nodename` or in NODENAME";
         // Escaped, so that no name can lead to another resource.
         let name: String = form_urlencoded::byte_serialize(self.identity.name.as_bytes()).collect();
-        let request = Request::new(Node::url_path(&(), None)).get_metadata(&name, &GetParams::default());
+        let request =
+            Request::new(Node::url_path(&(), None)).get_metadata(&name, &GetParams::default());
         match self.server.send::<PartialObjectMeta<Node>>(request).await? {
             Ok(node) => Ok(node.metadata.labels.unwrap_or_default()),
             Err(status) => Err(self.server.unexpected(&status, REMEDY)),

@@ -58,16 +58,29 @@ impl Drop for Guard {
 impl LocalNode {
     /// The records under `data_dir`. A lock is waited for at most `lock_wait`.
     pub fn new(identity: Identity, data_dir: &Path, store: Location, lock_wait: Duration) -> Self {
-        Self { identity, folder: data_dir.join("ipam"), store, lock_wait, sees_every_file: true }
+        Self {
+            identity,
+            folder: data_dir.join("ipam"),
+            store,
+            lock_wait,
+            sees_every_file: true,
+        }
     }
 
     /// For a process in a container, to which a kubeconfig that is out of sight must not look removed.
     pub fn in_container(self) -> Self {
-        Self { sees_every_file: false, ..self }
+        Self {
+            sees_every_file: false,
+            ..self
+        }
     }
 
     fn answers_for(&self, store: &Location) -> bool {
-        if self.sees_every_file { self.store.stands_for(store) } else { self.store == *store }
+        if self.sees_every_file {
+            self.store.stands_for(store)
+        } else {
+            self.store == *store
+        }
     }
 
     fn is_elsewhere(&self, file: &RecordFile) -> bool {
@@ -102,7 +115,10 @@ impl LocalNode {
     }
 
     fn path(&self, folder: &str, key: &str) -> PathBuf {
-        self.folder.join(folder).join(key).with_extension(extension_in(folder))
+        self.folder
+            .join(folder)
+            .join(key)
+            .with_extension(extension_in(folder))
     }
 
     fn read(&self, key: &str) -> Result<(Found<RecordFile>, &'static str)> {
@@ -116,12 +132,20 @@ impl LocalNode {
     fn shift(&self, key: &str, from: &str, to: &str) -> Result<()> {
         let (source, target) = (self.path(from, key), self.path(to, key));
         // Both folders are made at the first ADD, so that no DEL needs a new one on a full disk.
-        let mut missing = [from, to].map(|folder| self.folder.join(folder)).into_iter().filter(|path| !path.is_dir());
+        let mut missing = [from, to]
+            .map(|folder| self.folder.join(folder))
+            .into_iter()
+            .filter(|path| !path.is_dir());
         let made = missing.try_for_each(fs::create_dir_all);
         match made.and_then(|()| fs::rename(&source, target)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             moved => moved
-                .with_context(|| format!("cannot write in {} (is its disk full or read-only?)", self.folder.display()))
+                .with_context(|| {
+                    format!(
+                        "cannot write in {} (is its disk full or read-only?)",
+                        self.folder.display()
+                    )
+                })
                 .code(Code::IO),
         }
     }
@@ -139,7 +163,9 @@ impl Node for LocalNode {
     }
 
     async fn lock(&self, key: &str) -> Result<Guard> {
-        Ok(Guard(Some(Lock::acquire(&self.path(LOCKS, key), self.lock_wait).await?)))
+        Ok(Guard(Some(
+            Lock::acquire(&self.path(LOCKS, key), self.lock_wait).await?,
+        )))
     }
 
     fn try_lock(&self, key: &str) -> Result<Option<Guard>> {
@@ -147,11 +173,19 @@ impl Node for LocalNode {
     }
 
     fn keys(&self, scope: Scope) -> Result<Vec<String>> {
-        let folders: &[&str] = if scope == Scope::All { &[ATTACHED, RELEASED, LOCKS] } else { &[RELEASED] };
+        let folders: &[&str] = if scope == Scope::All {
+            &[ATTACHED, RELEASED, LOCKS]
+        } else {
+            &[RELEASED]
+        };
         let mut keys = Vec::new();
         for folder in folders {
             let paths = record::list(&self.folder.join(folder), extension_in(folder))?;
-            keys.extend(paths.iter().filter_map(|path| Some(path.file_stem()?.to_str()?.to_owned())));
+            keys.extend(
+                paths
+                    .iter()
+                    .filter_map(|path| Some(path.file_stem()?.to_str()?.to_owned())),
+            );
         }
         keys.sort();
         keys.dedup();
@@ -165,7 +199,10 @@ impl Node for LocalNode {
             }
             _ => None,
         };
-        Ok(record::list(&self.folder.join(ATTACHED), "json")?.into_iter().filter_map(of_this_boot).collect())
+        Ok(record::list(&self.folder.join(ATTACHED), "json")?
+            .into_iter()
+            .filter_map(of_this_boot)
+            .collect())
     }
 
     fn load_any(&self, key: &str) -> Result<Noted> {
@@ -180,7 +217,13 @@ impl Node for LocalNode {
 
     fn save(&self, key: &str, record: &Record) -> Result<()> {
         self.shift(key, RELEASED, ATTACHED)?;
-        record::write(&self.path(ATTACHED, key), &RecordFile { store: self.store.clone(), attachment: record.clone() })
+        record::write(
+            &self.path(ATTACHED, key),
+            &RecordFile {
+                store: self.store.clone(),
+                attachment: record.clone(),
+            },
+        )
     }
 
     fn mark_released(&self, key: &str) -> Result<()> {
@@ -188,7 +231,9 @@ impl Node for LocalNode {
     }
 
     fn forget(&self, key: &str) -> Result<()> {
-        [ATTACHED, RELEASED].into_iter().try_for_each(|folder| record::remove(&self.path(folder, key)))
+        [ATTACHED, RELEASED]
+            .into_iter()
+            .try_for_each(|folder| record::remove(&self.path(folder, key)))
     }
 
     fn judge(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Verdict>> {

@@ -32,18 +32,38 @@ impl Identity {
     /// This machine, under this node name.
     pub fn of_this_machine(name: String) -> Result<Self> {
         let (machine_id, product_uuid) = (sandbox::machine_id(), sandbox::product_uuid());
-        Ok(Self { name, machine_id, product_uuid, boot_id: sandbox::boot_id()? })
+        Ok(Self {
+            name,
+            machine_id,
+            product_uuid,
+            boot_id: sandbox::boot_id()?,
+        })
     }
 
     /// An attachment on this node.
     pub fn tenant(&self, owner: Owner, pod: Option<cni::Pod>, sandbox: Option<Sandbox>) -> Tenant {
-        let Self { name, machine_id, product_uuid, .. } = self.clone();
-        Tenant { owner, pod, node: name, machine_id, product_uuid, sandbox }
+        let Self {
+            name,
+            machine_id,
+            product_uuid,
+            ..
+        } = self.clone();
+        Tenant {
+            owner,
+            pod,
+            node: name,
+            machine_id,
+            product_uuid,
+            sandbox,
+        }
     }
 
     /// Whether the tenant's sandbox was made in this boot.
     pub fn shares_boot_with(&self, tenant: &Tenant) -> bool {
-        tenant.sandbox.as_ref().is_some_and(|sandbox| sandbox.boot_id == self.boot_id)
+        tenant
+            .sandbox
+            .as_ref()
+            .is_some_and(|sandbox| sandbox.boot_id == self.boot_id)
     }
 
     /// Whether the tenant is provably of this machine, and not of another that has had the same node name.
@@ -55,7 +75,8 @@ impl Identity {
     ///
     /// A copy of a machine may have all of its IDs, so under another name only the boot can say so.
     pub fn owns(&self, tenant: &Tenant) -> bool {
-        self.shares_boot_with(tenant) || (tenant.node == self.name && self.compare_ids(tenant) != Some(false))
+        self.shares_boot_with(tenant)
+            || (tenant.node == self.name && self.compare_ids(tenant) != Some(false))
     }
 
     /// Whether the Lease is that of an attachment of this machine, which had this node name at its ADD.
@@ -65,7 +86,8 @@ impl Identity {
 
     /// The firmware's ID decides where both have one: a new image changes the machine ID, and a cloned one shares it.
     fn compare_ids(&self, tenant: &Tenant) -> Option<bool> {
-        same(&self.product_uuid, &tenant.product_uuid).or(same(&self.machine_id, &tenant.machine_id))
+        same(&self.product_uuid, &tenant.product_uuid)
+            .or(same(&self.machine_id, &tenant.machine_id))
     }
 }
 
@@ -98,7 +120,10 @@ pub struct Record {
 impl Record {
     /// The addresses that the pod was given.
     pub fn given(&self) -> impl Iterator<Item = &Slot> {
-        self.claims.iter().filter(|claim| self.is_given && claim.revision.is_some()).map(|claim| &claim.slot)
+        self.claims
+            .iter()
+            .filter(|claim| self.is_given && claim.revision.is_some())
+            .map(|claim| &claim.slot)
     }
 }
 
@@ -163,7 +188,9 @@ pub trait Node {
     /// Reads a record, and asks whether this node wrote it.
     fn load(&self, key: &str) -> Result<Noted> {
         Ok(match self.load_any(key)? {
-            Noted::Attached(record) | Noted::Released(record) if !self.identity().owns(&record.tenant) => {
+            Noted::Attached(record) | Noted::Released(record)
+                if !self.identity().owns(&record.tenant) =>
+            {
                 Noted::Foreign(record)
             }
             noted => noted,

@@ -47,7 +47,9 @@ impl RecentCalls {
     pub fn of(node: &str, data_dir: &Path, store: &Location) -> Self {
         let (Location::Kubeconfig(place) | Location::Folder(place)) = store;
         let name = digest(&[node, &data_dir.to_string_lossy(), &place.to_string_lossy()]);
-        Self { path: Path::new(FOLDER).join(format!("{name:032x}.json")) }
+        Self {
+            path: Path::new(FOLDER).join(format!("{name:032x}.json")),
+        }
     }
 
     /// Whether a call has just failed to reach the store, and none has reached it since.
@@ -57,12 +59,16 @@ impl RecentCalls {
 
     /// Notes whether a call has reached the store.
     pub async fn set_store_away(&self, is_away: bool) {
-        self.change(|notes, now| notes.failed_at = is_away.then_some(now)).await;
+        self.change(|notes, now| notes.failed_at = is_away.then_some(now))
+            .await;
     }
 
     /// Whether the container is known to have no Lease without a record.
     pub fn is_fully_recorded(&self, container: &ContainerId) -> bool {
-        self.read().recorded.iter().any(|(known, _)| known == container)
+        self.read()
+            .recorded
+            .iter()
+            .any(|(known, _)| known == container)
     }
 
     /// Notes that, or withdraws it.
@@ -76,10 +82,18 @@ impl RecentCalls {
     }
 
     fn read(&self) -> Notes {
-        let Ok(Found::Whole(mut notes)) = record::read::<Notes>(&self.path) else { return Notes::default() };
-        let Ok(now) = uptime().map(|uptime| uptime.as_secs()) else { return Notes::default() };
-        notes.failed_at.take_if(|then| now.abs_diff(*then) > OUTAGE_SECONDS);
-        notes.recorded.retain(|(_, then)| now.abs_diff(*then) <= CONTAINER_SECONDS);
+        let Ok(Found::Whole(mut notes)) = record::read::<Notes>(&self.path) else {
+            return Notes::default();
+        };
+        let Ok(now) = uptime().map(|uptime| uptime.as_secs()) else {
+            return Notes::default();
+        };
+        notes
+            .failed_at
+            .take_if(|then| now.abs_diff(*then) > OUTAGE_SECONDS);
+        notes
+            .recorded
+            .retain(|(_, then)| now.abs_diff(*then) <= CONTAINER_SECONDS);
         notes
     }
 
@@ -119,11 +133,16 @@ mod tests {
     #[tokio::test]
     async fn only_the_latest_containers_are_kept_and_nothing_is_left_once_all_is_withdrawn() {
         let folder = tempfile::tempdir().unwrap();
-        let recent = RecentCalls { path: folder.path().join("notes.json") };
+        let recent = RecentCalls {
+            path: folder.path().join("notes.json"),
+        };
         for number in 0..=MOST_CONTAINERS {
             recent.set_fully_recorded(&container(number), true).await;
         }
-        assert_eq!([0, 1].map(|number| recent.is_fully_recorded(&container(number))), [false, true]);
+        assert_eq!(
+            [0, 1].map(|number| recent.is_fully_recorded(&container(number))),
+            [false, true]
+        );
         for number in 1..=MOST_CONTAINERS {
             recent.set_fully_recorded(&container(number), false).await;
         }
@@ -133,11 +152,22 @@ mod tests {
     #[test]
     fn the_stored_format_is_read_and_old_notes_count_for_nothing() {
         let sample = include_str!("../../tests/fixtures/recent-calls-1.json");
-        let (file, now) = (tempfile::NamedTempFile::new().unwrap(), uptime().unwrap().as_secs());
-        let recent = RecentCalls { path: file.path().into() };
+        let (file, now) = (
+            tempfile::NamedTempFile::new().unwrap(),
+            uptime().unwrap().as_secs(),
+        );
+        let recent = RecentCalls {
+            path: file.path().into(),
+        };
         for (then, counts) in [(now, true), (now + 2 * CONTAINER_SECONDS, false)] {
             std::fs::write(&file, sample.replace("4711", &then.to_string())).unwrap();
-            assert_eq!((recent.is_store_away(), recent.is_fully_recorded(&container(1))), (counts, counts));
+            assert_eq!(
+                (
+                    recent.is_store_away(),
+                    recent.is_fully_recorded(&container(1))
+                ),
+                (counts, counts)
+            );
         }
     }
 }

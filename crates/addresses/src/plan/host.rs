@@ -51,9 +51,18 @@ impl Host {
     pub fn observe(node: &str, config: &Config, addressing: &Addressing) -> Result<Self> {
         let netlink = Netlink::open()?;
         let addresses = netlink.addresses()?;
-        let pf = if addressing.needs_pf() { observe_pf(config.decode()?, &netlink, &addresses)? } else { None };
+        let pf = if addressing.needs_pf() {
+            observe_pf(config.decode()?, &netlink, &addresses)?
+        } else {
+            None
+        };
         let addresses = addresses.iter().map(|own| own.address.ip()).collect();
-        Ok(Self { node: node.to_owned(), addresses, pf, labels: Labels::new() })
+        Ok(Self {
+            node: node.to_owned(),
+            addresses,
+            pf,
+            labels: Labels::new(),
+        })
     }
 }
 
@@ -61,23 +70,44 @@ fn observe_pf(keys: DeviceKeys, netlink: &Netlink, addresses: &[Address]) -> Res
     let sysfs = Sysfs::default();
     // For a shared HCA's resource, Multus passes the number of the pod's share.
     let names_a_device = |id: &String| id.parse().is_ok_and(|id| sysfs.instance(&id).is_some());
-    let (origin, name, vf_index) =
-        match (keys.device.filter(|id| keys.master.is_none() || names_a_device(id)), keys.master) {
-            (Some(id), _) => {
-                let origin = format!("deviceID is {id:?}");
-                let device =
-                    id.parse::<DeviceId>().map_err(|error| anyhow!("{origin}: {error:#}, or name the PF in master"));
-                let device = device.code(Code::INVALID_CONFIG)?;
-                let name = sysfs.pf_link_name(&device).context(origin.clone()).code(Code::INVALID_CONFIG)?;
-                (origin, name, sysfs.function(&device).ok().and_then(|function| function.index))
-            }
-            (None, Some(master)) => (format!("master is {master:?}"), master, None),
-            (None, None) => return Ok(None),
-        };
+    let (origin, name, vf_index) = match (
+        keys.device
+            .filter(|id| keys.master.is_none() || names_a_device(id)),
+        keys.master,
+    ) {
+        (Some(id), _) => {
+            let origin = format!("deviceID is {id:?}");
+            let device = id
+                .parse::<DeviceId>()
+                .map_err(|error| anyhow!("{origin}: {error:#}, or name the PF in master"));
+            let device = device.code(Code::INVALID_CONFIG)?;
+            let name = sysfs
+                .pf_link_name(&device)
+                .context(origin.clone())
+                .code(Code::INVALID_CONFIG)?;
+            (
+                origin,
+                name,
+                sysfs
+                    .function(&device)
+                    .ok()
+                    .and_then(|function| function.index),
+            )
+        }
+        (None, Some(master)) => (format!("master is {master:?}"), master, None),
+        (None, None) => return Ok(None),
+    };
     let links = netlink.links()?;
-    let link = links.iter().find(|link| link.name == name || link.alternative_names.contains(&name));
-    let link = link.with_context(|| format!("{origin}, and this node has no link {name:?}: name one that it has"));
-    Ok(Some(Pf { vf_index, ..Pf::of(link.code(Code::INVALID_CONFIG)?, &links, addresses) }))
+    let link = links
+        .iter()
+        .find(|link| link.name == name || link.alternative_names.contains(&name));
+    let link = link.with_context(|| {
+        format!("{origin}, and this node has no link {name:?}: name one that it has")
+    });
+    Ok(Some(Pf {
+        vf_index,
+        ..Pf::of(link.code(Code::INVALID_CONFIG)?, &links, addresses)
+    }))
 }
 
 impl Pf {
@@ -87,16 +117,28 @@ impl Pf {
         let mut next = 0;
         while let Some(&lower) = stack.get(next) {
             let is_above = |upper: &&Link| {
-                is_controller_of(upper, lower) || is_vlan_on(upper, lower) || is_ovs_bridge_of(upper, lower)
+                is_controller_of(upper, lower)
+                    || is_vlan_on(upper, lower)
+                    || is_ovs_bridge_of(upper, lower)
             };
-            let above: Vec<&Link> = links.iter().filter(|upper| is_above(upper) && !stack.contains(upper)).collect();
+            let above: Vec<&Link> = links
+                .iter()
+                .filter(|upper| is_above(upper) && !stack.contains(upper))
+                .collect();
             stack.extend(above);
             next += 1;
         }
-        let named = stack.iter().filter(|each| each.index == link.index || each.kind.as_deref() != Some("vlan"));
-        let own = addresses.iter().filter(|own| own.is_global && stack.iter().any(|link| link.index == own.link));
+        let named = stack
+            .iter()
+            .filter(|each| each.index == link.index || each.kind.as_deref() != Some("vlan"));
+        let own = addresses
+            .iter()
+            .filter(|own| own.is_global && stack.iter().any(|link| link.index == own.link));
         Self {
-            names: named.flat_map(|link| [&link.name].into_iter().chain(&link.alternative_names)).cloned().collect(),
+            names: named
+                .flat_map(|link| [&link.name].into_iter().chain(&link.alternative_names))
+                .cloned()
+                .collect(),
             addresses: own.map(|own| own.address).collect(),
             vf_index: None,
         }
@@ -105,7 +147,8 @@ impl Pf {
 
 /// A VRF also has ports, but they need not share a wire.
 fn is_controller_of(upper: &Link, lower: &Link) -> bool {
-    lower.controller == Some(upper.index) && matches!(upper.kind.as_deref(), Some("bond" | "team" | "bridge"))
+    lower.controller == Some(upper.index)
+        && matches!(upper.kind.as_deref(), Some("bond" | "team" | "bridge"))
 }
 
 /// The kernel knows only the one datapath of all Open vSwitch bridges. A bridge's link takes the MAC of its NIC's port.
@@ -121,13 +164,19 @@ fn is_vlan_on(upper: &Link, lower: &Link) -> bool {
 impl Display for Pf {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = self.names.first().map_or("", String::as_str);
-        write!(formatter, "PF {name} (addresses: {})", some_of(&self.addresses))
+        write!(
+            formatter,
+            "PF {name} (addresses: {})",
+            some_of(&self.addresses)
+        )
     }
 }
 
 impl Display for Host {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.pf.iter().try_for_each(|pf| write!(formatter, "{pf} on "))?;
+        self.pf
+            .iter()
+            .try_for_each(|pf| write!(formatter, "{pf} on "))?;
         write!(formatter, "node {}", self.node)
     }
 }

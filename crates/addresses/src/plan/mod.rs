@@ -35,7 +35,9 @@ pub struct Pool {
 impl Display for Pool {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "range {}", self.subnet)?;
-        self.tor.iter().try_for_each(|tor| write!(formatter, " of ToR {tor}"))
+        self.tor
+            .iter()
+            .try_for_each(|tor| write!(formatter, " of ToR {tor}"))
     }
 }
 
@@ -61,13 +63,32 @@ pub struct Plan {
 impl Addressing {
     /// The pool of one range, without the addresses that are known to be `in_use` on the host.
     pub fn pool(&self, range: &Range, tor: Option<&str>, in_use: &[IpAddr]) -> Pool {
-        let gateway = range.gateway.or(self.gateway.filter(|gateway| gateway.is_ipv4() == range.subnet.is_ipv4()));
+        let gateway = range.gateway.or(self
+            .gateway
+            .filter(|gateway| gateway.is_ipv4() == range.subnet.is_ipv4()));
         // A range made from a PF's subnet has routers of its own.
-        let own_routers = range.routes.iter().filter_map(|route| route.gw).chain(gateway);
-        let routers = self.routers.range(range.bounds.first()..=range.bounds.last()).copied().chain(own_routers);
+        let own_routers = range
+            .routes
+            .iter()
+            .filter_map(|route| route.gw)
+            .chain(gateway);
+        let routers = self
+            .routers
+            .range(range.bounds.first()..=range.bounds.last())
+            .copied()
+            .chain(own_routers);
         let statics = self.statics.iter().map(|ip| ip.address.ip());
-        let single = routers.chain(statics).chain(in_use.iter().copied()).map(Span::from);
-        let excluded = self.exclude.reaching_into(range.bounds).iter().chain(&range.exclude).copied().chain(single);
+        let single = routers
+            .chain(statics)
+            .chain(in_use.iter().copied())
+            .map(Span::from);
+        let excluded = self
+            .exclude
+            .reaching_into(range.bounds)
+            .iter()
+            .chain(&range.exclude)
+            .copied()
+            .chain(single);
         Pool {
             tor: tor.map(str::to_owned),
             subnet: range.subnet,
@@ -79,22 +100,30 @@ impl Addressing {
 
     /// The same for each range of a ToR.
     pub fn pools_of(&self, tor: &Tor, in_use: &[IpAddr]) -> Vec<Pool> {
-        tor.ranges.iter().map(|range| self.pool(range, Some(&tor.name), in_use)).collect()
+        tor.ranges
+            .iter()
+            .map(|range| self.pool(range, Some(&tor.name), in_use))
+            .collect()
     }
 
     /// Whether the choice of ranges depends on the PF.
     pub fn needs_pf(&self) -> bool {
         match &self.source {
             Source::Ranges(_) => false,
-            Source::Tors(tors) => tors.iter().any(|tor| !tor.pf_addresses.is_empty() || !tor.pfs.is_empty()),
+            Source::Tors(tors) => tors
+                .iter()
+                .any(|tor| !tor.pf_addresses.is_empty() || !tor.pfs.is_empty()),
             Source::PfSubnets(_) => true,
         }
     }
 
     /// Whether it depends on the Node's labels, on this host.
     pub fn needs_labels(&self, host: &Host) -> bool {
-        let Source::Tors(tors) = &self.source else { return false };
-        tors.iter().any(|tor| !tor.node_labels.is_empty() && tors::fits_but_for_labels(tor, host))
+        let Source::Tors(tors) = &self.source else {
+            return false;
+        };
+        tors.iter()
+            .any(|tor| !tor.node_labels.is_empty() && tors::fits_but_for_labels(tor, host))
     }
 
     /// The pools that an attachment on this host takes one address from each.
@@ -108,10 +137,16 @@ impl Addressing {
             Source::Ranges(ranges) => Ok(ranges.iter().map(pool).collect()),
             Source::Tors(all) => {
                 let chosen = tors::choose(all, host)?.into_iter();
-                Ok(chosen.flat_map(|tor| self.pools_of(tor, &host.addresses)).collect())
+                Ok(chosen
+                    .flat_map(|tor| self.pools_of(tor, &host.addresses))
+                    .collect())
             }
             Source::PfSubnets(families) => {
-                let of_pf = |pf| families.iter().map(move |family| Ok(pool(&pf_subnet::range(family, pf)?)));
+                let of_pf = |pf| {
+                    families
+                        .iter()
+                        .map(move |family| Ok(pool(&pf_subnet::range(family, pf)?)))
+                };
                 host.pf.iter().flat_map(of_pf).collect()
             }
         };
@@ -126,15 +161,23 @@ impl Addressing {
             let address = wanted.address;
             let has_it = |pool: &&Pool| pool.usable.contains(address);
             match pools.iter().find(has_it) {
-                None => statics.push(self.unmanaged(wanted, &pools, host).code(Code::INVALID_CONFIG)?),
+                None => statics.push(
+                    self.unmanaged(wanted, &pools, host)
+                        .code(Code::INVALID_CONFIG)?,
+                ),
                 Some(_) if requested.contains(&Some(address)) => {}
                 // One each, or a pod's author could empty a range.
                 Some(first) => {
-                    match pools.iter().zip(&mut requested).find(|(pool, taken)| has_it(pool) && taken.is_none()) {
+                    match pools
+                        .iter()
+                        .zip(&mut requested)
+                        .find(|(pool, taken)| has_it(pool) && taken.is_none())
+                    {
                         Some((_, place)) => *place = Some(address),
                         None => {
-                            let message =
-                                format!("the requested address {address} is a second one of {first}: request one");
+                            let message = format!(
+                                "the requested address {address} is a second one of {first}: request one"
+                            );
                             return Err(Code::INVALID_CONFIG.error(message));
                         }
                     }
@@ -142,67 +185,134 @@ impl Addressing {
             }
         }
         for ip in &mut statics {
-            ip.gateway = request.gateways.iter().copied().find(|&gateway| ip.address.contains(gateway)).or(ip.gateway);
+            ip.gateway = request
+                .gateways
+                .iter()
+                .copied()
+                .find(|&gateway| ip.address.contains(gateway))
+                .or(ip.gateway);
         }
         let mut seen: HashSet<&Route> = self.routes.iter().collect();
-        let of_pools = pools.iter().flat_map(|pool| &pool.routes).filter(|route| seen.insert(route));
+        let of_pools = pools
+            .iter()
+            .flat_map(|pool| &pool.routes)
+            .filter(|route| seen.insert(route));
         let mut routes: Vec<Route> = self.routes.iter().chain(of_pools).copied().collect();
         let mut routed: HashSet<IpNetwork> = routes.iter().map(|route| route.dst).collect();
         routed.extend(pools.iter().map(|pool| pool.subnet));
         let to_other_racks = pools.iter().flat_map(|pool| self.routes_along_rail(pool));
         routes.extend(to_other_racks.filter(|route| routed.insert(route.dst)));
         let want = |(pool, &own): (Pool, &Option<IpAddr>)| {
-            let of_others = requested.iter().flatten().copied().filter(|&address| Some(address) != own);
-            Want { pool: Pool { usable: pool.usable.without(of_others), ..pool }, requested: own }
+            let of_others = requested
+                .iter()
+                .flatten()
+                .copied()
+                .filter(|&address| Some(address) != own);
+            Want {
+                pool: Pool {
+                    usable: pool.usable.without(of_others),
+                    ..pool
+                },
+                requested: own,
+            }
         };
         let wants = pools.into_iter().zip(&requested).map(want).collect();
-        Ok(Plan { wants, statics, routes, dns: self.dns.clone() })
+        Ok(Plan {
+            wants,
+            statics,
+            routes,
+            dns: self.dns.clone(),
+        })
     }
 
     /// The ToR that a pool belongs to.
     pub fn tor_of(&self, pool: &Pool) -> Option<&Tor> {
-        let Source::Tors(tors) = &self.source else { return None };
+        let Source::Tors(tors) = &self.source else {
+            return None;
+        };
         let has_range = |tor: &Tor| tor.ranges.iter().any(|range| range.subnet == pool.subnet);
-        tors.iter().find(|tor| pool.tor.as_ref() == Some(&tor.name) && has_range(tor))
+        tors.iter()
+            .find(|tor| pool.tor.as_ref() == Some(&tor.name) && has_range(tor))
     }
 
     /// RDMA's connection manager looks a peer up with no source address, so the rail's subnets need routes of their own.
     fn routes_along_rail(&self, pool: &Pool) -> Vec<Route> {
         let rail = self.tor_of(pool).and_then(|tor| tor.rail.as_ref());
-        let (Source::Tors(tors), Some(_), Some(_)) = (&self.source, rail, pool.gateway) else { return Vec::new() };
-        let ranges = tors.iter().filter(|tor| tor.rail.as_ref() == rail).flat_map(|tor| &tor.ranges);
-        let subnets = ranges.map(|range| range.subnet).filter(|subnet| subnet.is_ipv4() == pool.subnet.is_ipv4());
+        let (Source::Tors(tors), Some(_), Some(_)) = (&self.source, rail, pool.gateway) else {
+            return Vec::new();
+        };
+        let ranges = tors
+            .iter()
+            .filter(|tor| tor.rail.as_ref() == rail)
+            .flat_map(|tor| &tor.ranges);
+        let subnets = ranges
+            .map(|range| range.subnet)
+            .filter(|subnet| subnet.is_ipv4() == pool.subnet.is_ipv4());
         let (mtu, advmss, priority, table, scope) = Default::default();
-        subnets.map(|dst| Route { dst, gw: pool.gateway, mtu, advmss, priority, table, scope }).collect()
+        subnets
+            .map(|dst| Route {
+                dst,
+                gw: pool.gateway,
+                mtu,
+                advmss,
+                priority,
+                table,
+                scope,
+            })
+            .collect()
     }
 
     /// A requested address that no pool has. It must not become a way to an address that belongs to someone.
     fn unmanaged(&self, wanted: Requested, pools: &[Pool], host: &Host) -> Result<IpConfig> {
         let Requested { address, cidr } = wanted;
         if let Some(pool) = pools.iter().find(|pool| pool.subnet.contains(address)) {
-            bail!("the requested address {address} is excluded from {pool}, or out of its bounds: request another");
+            bail!(
+                "the requested address {address} is excluded from {pool}, or out of its bounds: request another"
+            );
         }
         let is_spoken_for = self.is_in_a_range(address)
             || self.exclude.contains(address)
-            || self.ranges().iter().flat_map(|range| &range.exclude).any(|span| span.contains(address))
+            || self
+                .ranges()
+                .iter()
+                .flat_map(|range| &range.exclude)
+                .any(|span| span.contains(address))
             || self.routers.contains(&address)
             || self.statics.iter().any(|ip| ip.address.ip() == address)
             || host.addresses.contains(&address)
-            || host.pf.iter().flat_map(|pf| &pf.addresses).any(|subnet| subnet.contains(address));
+            || host
+                .pf
+                .iter()
+                .flat_map(|pf| &pf.addresses)
+                .any(|subnet| subnet.contains(address));
         if is_spoken_for || !self.allows_unmanaged {
-            let other_remedy = if is_spoken_for { "" } else { ", or set ipam.allow_unmanaged_ips" };
+            let other_remedy = if is_spoken_for {
+                ""
+            } else {
+                ", or set ipam.allow_unmanaged_ips"
+            };
             let ranges = some_of(pools);
             bail!(
                 "the requested address {address} is outside this interface's ranges ({ranges}): request one inside{other_remedy}"
             );
         }
-        let remedy = || format!("the requested address {address} is in no range: give it a prefix length, as in /24");
-        Ok(IpConfig { address: cidr.with_context(remedy)?, gateway: None, interface: None })
+        let remedy = || {
+            format!(
+                "the requested address {address} is in no range: give it a prefix length, as in /24"
+            )
+        };
+        Ok(IpConfig {
+            address: cidr.with_context(remedy)?,
+            gateway: None,
+            interface: None,
+        })
     }
 
     /// Whether the address lies in a subnet that the config spells out.
     pub fn is_in_a_range(&self, address: IpAddr) -> bool {
-        self.ranges().iter().any(|range| range.subnet.contains(address))
+        self.ranges()
+            .iter()
+            .any(|range| range.subnet.contains(address))
     }
 }
 
@@ -212,9 +322,18 @@ impl Plan {
         let mut ips = Vec::new();
         for (Want { pool, .. }, &address) in self.wants.iter().zip(addresses) {
             let address = IpNetwork::new(address, pool.subnet.prefix())?;
-            ips.push(IpConfig { address, gateway: pool.gateway, interface: None });
+            ips.push(IpConfig {
+                address,
+                gateway: pool.gateway,
+                interface: None,
+            });
         }
         ips.extend(self.statics);
-        Ok(NetworkResult { interfaces: Vec::new(), ips, routes: self.routes, dns: self.dns })
+        Ok(NetworkResult {
+            interfaces: Vec::new(),
+            ips,
+            routes: self.routes,
+            dns: self.dns,
+        })
     }
 }

@@ -13,25 +13,38 @@ pub fn range(family: &PfSubnet, pf: &Pf) -> Result<Range> {
     let subnet = subnet(family, pf)?;
     let hosts = Span::hosts_of(subnet);
     let at = |key: &str, offset: Offset| {
-        offset
-            .within(subnet)
-            .with_context(|| format!("{path}.{key} is {offset}, outside {subnet}: use a smaller offset"))
+        offset.within(subnet).with_context(|| {
+            format!("{path}.{key} is {offset}, outside {subnet}: use a smaller offset")
+        })
     };
-    let first = keys.range_start.map_or(Ok(hosts.first()), |offset| at("range_start", offset))?;
-    let last = keys.range_end.map_or(Ok(hosts.last()), |offset| at("range_end", offset))?;
+    let first = keys
+        .range_start
+        .map_or(Ok(hosts.first()), |offset| at("range_start", offset))?;
+    let last = keys
+        .range_end
+        .map_or(Ok(hosts.last()), |offset| at("range_end", offset))?;
     let bounds = Span::new(first, last).and_then(|bounds| bounds.overlap(hosts));
     let exclude = keys.exclude.0.iter().map(|&Offsets(first, last)| {
         let span = Span::new(at("exclude", first)?, at("exclude", last)?);
-        span.with_context(|| format!("{path}.exclude has \"{first}..{last}\": put the lower offset first"))
+        span.with_context(|| {
+            format!("{path}.exclude has \"{first}..{last}\": put the lower offset first")
+        })
     });
     let gateway = keys.gateway.map(|place| match place {
         GatewayPlace::At(offset) => at("gateway", offset),
-        GatewayPlace::Pf => (pf.addresses.iter().map(IpNetwork::ip).find(|&own| subnet.contains(own)))
-            .with_context(|| format!("{path}.gateway is \"pf\", and {pf} has no address in {subnet}: use an offset")),
+        GatewayPlace::Pf => (pf
+            .addresses
+            .iter()
+            .map(IpNetwork::ip)
+            .find(|&own| subnet.contains(own)))
+        .with_context(|| {
+            format!("{path}.gateway is \"pf\", and {pf} has no address in {subnet}: use an offset")
+        }),
     });
     Ok(Range {
         subnet,
-        bounds: bounds.with_context(|| format!("{path} runs from {first} to {last}: raise its range_end"))?,
+        bounds: bounds
+            .with_context(|| format!("{path} runs from {first} to {last}: raise its range_end"))?,
         exclude: exclude.collect::<Result<_>>()?,
         gateway: gateway.transpose()?,
         routes: keys.routes.0.clone(),
@@ -41,9 +54,15 @@ pub fn range(family: &PfSubnet, pf: &Pf) -> Result<Range> {
 fn subnet(family: &PfSubnet, pf: &Pf) -> Result<IpNetwork> {
     let (keys, path) = (&family.keys, family.path());
     let is_wanted = |own: &&IpNetwork| {
-        own.is_ipv4() == family.is_ipv4 && keys.within.is_none_or(|within| within.0.contains(own.ip()))
+        own.is_ipv4() == family.is_ipv4
+            && keys.within.is_none_or(|within| within.0.contains(own.ip()))
     };
-    let mut subnets: Vec<IpNetwork> = pf.addresses.iter().filter(is_wanted).map(|&own| subnet_of(own)).collect();
+    let mut subnets: Vec<IpNetwork> = pf
+        .addresses
+        .iter()
+        .filter(is_wanted)
+        .map(|&own| subnet_of(own))
+        .collect();
     subnets.sort();
     subnets.dedup();
     match (keys.vf_prefix.map(|length| length.0), subnets.as_slice()) {
@@ -57,10 +76,14 @@ fn subnet(family: &PfSubnet, pf: &Pf) -> Result<IpNetwork> {
 /// The PF's subnets are cut into blocks, lowest first, and each VF has the block of its own number.
 fn block(family: &PfSubnet, pf: &Pf, subnets: &[IpNetwork], prefix: u8) -> Result<IpNetwork> {
     let path = family.path();
-    let vf = pf.vf_index.with_context(|| format!("{path}.vf_prefix needs a VF's number: name a PCI VF in deviceID"))?;
+    let vf = pf.vf_index.with_context(|| {
+        format!("{path}.vf_prefix needs a VF's number: name a PCI VF in deviceID")
+    })?;
     let mut place = u128::from(vf) + u128::from(family.keys.first_block);
     for subnet in subnets.iter().filter(|subnet| subnet.prefix() <= prefix) {
-        let blocks = 1_u128.checked_shl((prefix - subnet.prefix()).into()).unwrap_or(u128::MAX);
+        let blocks = 1_u128
+            .checked_shl((prefix - subnet.prefix()).into())
+            .unwrap_or(u128::MAX);
         if place < blocks
             && let Some(first) = above(subnet.network(), place << (family.bits() - prefix))
         {
@@ -68,5 +91,7 @@ fn block(family: &PfSubnet, pf: &Pf, subnets: &[IpNetwork], prefix: u8) -> Resul
         }
         place = place.saturating_sub(blocks);
     }
-    bail!("{path}.vf_prefix is {prefix}, and {pf} has no such block for VF {vf}: give the PF a larger subnet")
+    bail!(
+        "{path}.vf_prefix is {prefix}, and {pf} has no such block for VF {vf}: give the PF a larger subnet"
+    )
 }

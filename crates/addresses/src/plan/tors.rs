@@ -10,20 +10,36 @@ use crate::some_of;
 pub fn fits_but_for_labels(tor: &Tor, host: &Host) -> bool {
     let mut addresses = host.pf.iter().flat_map(|pf| &pf.addresses);
     let mut names = host.pf.iter().flat_map(|pf| &pf.names);
-    (tor.pf_addresses.is_empty() || addresses.any(|own| tor.pf_addresses.iter().any(|span| span.contains(own.ip()))))
+    (tor.pf_addresses.is_empty()
+        || addresses.any(|own| tor.pf_addresses.iter().any(|span| span.contains(own.ip()))))
         && (tor.pfs.is_empty() || names.any(|name| tor.pfs.contains(name)))
-        && (tor.nodes.is_empty() || tor.nodes.iter().any(|node| node.eq_ignore_ascii_case(&host.node)))
+        && (tor.nodes.is_empty()
+            || tor
+                .nodes
+                .iter()
+                .any(|node| node.eq_ignore_ascii_case(&host.node)))
 }
 
 /// The matching ToR, or one for each address family.
 pub fn choose<'a>(tors: &'a [Tor], host: &Host) -> Result<Vec<&'a Tor>> {
-    let has_labels = |tor: &Tor| tor.node_labels.iter().all(|(key, value)| host.labels.get(key) == Some(value));
-    let chosen: Vec<&Tor> = tors.iter().filter(|tor| fits_but_for_labels(tor, host) && has_labels(tor)).collect();
+    let has_labels = |tor: &Tor| {
+        tor.node_labels
+            .iter()
+            .all(|(key, value)| host.labels.get(key) == Some(value))
+    };
+    let chosen: Vec<&Tor> = tors
+        .iter()
+        .filter(|tor| fits_but_for_labels(tor, host) && has_labels(tor))
+        .collect();
     if chosen.is_empty() {
         let spans = || tors.iter().flat_map(|tor| &tor.pf_addresses);
-        let is_of_a_wanted_family = |own: &IpNetwork| spans().any(|span| span.first().is_ipv4() == own.is_ipv4());
+        let is_of_a_wanted_family =
+            |own: &IpNetwork| spans().any(|span| span.first().is_ipv4() == own.is_ipv4());
         let lacks_address = spans().next().is_some()
-            && host.pf.as_ref().is_some_and(|pf| !pf.addresses.iter().any(is_of_a_wanted_family));
+            && host
+                .pf
+                .as_ref()
+                .is_some_and(|pf| !pf.addresses.iter().any(is_of_a_wanted_family));
         let remedy = match lacks_address {
             true => "Give the PF its address in its ToR's subnet",
             false => "Add one to ipam.tors for its subnet, or with pfs, nodes or node_labels",
@@ -31,7 +47,11 @@ pub fn choose<'a>(tors: &'a [Tor], host: &Host) -> Result<Vec<&'a Tor>> {
         bail!("no ToR matches {host}; tried {}. {remedy}", names(tors));
     }
     for is_ipv4 in [true, false] {
-        let has_family = |tor: &&Tor| tor.ranges.iter().any(|range| range.subnet.is_ipv4() == is_ipv4);
+        let has_family = |tor: &&Tor| {
+            tor.ranges
+                .iter()
+                .any(|range| range.subnet.is_ipv4() == is_ipv4)
+        };
         let rivals: Vec<&Tor> = chosen.iter().copied().filter(has_family).collect();
         if rivals.len() > 1 {
             bail!(
@@ -45,7 +65,11 @@ pub fn choose<'a>(tors: &'a [Tor], host: &Host) -> Result<Vec<&'a Tor>> {
 }
 
 fn names<'a>(tors: impl IntoIterator<Item = &'a Tor>) -> String {
-    some_of(
-        tors.into_iter().map(|tor| format!("{} ({})", tor.name, some_of(tor.ranges.iter().map(|range| range.subnet)))),
-    )
+    some_of(tors.into_iter().map(|tor| {
+        format!(
+            "{} ({})",
+            tor.name,
+            some_of(tor.ranges.iter().map(|range| range.subnet))
+        )
+    }))
 }

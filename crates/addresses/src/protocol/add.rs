@@ -34,12 +34,19 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         let record = self.record_to_resume(&key, tenant).await?;
         let mut neighbours = self.node.attached()?;
         neighbours.retain(|other| other.tenant.owner != tenant.owner);
-        let mut claimant = Claimant { allocator: self, key, record, neighbours };
+        let mut claimant = Claimant {
+            allocator: self,
+            key,
+            record,
+            neighbours,
+        };
         let outcome = claimant.take_all(space, wants).await;
         if outcome.is_err() && !claimant.record.is_given {
             self.session.patience.start_undo();
             if let Err(error) = self.release_record(&claimant.key, &claimant.record).await {
-                log::warn!("a later call will free what the failed ADD of {tenant} may hold: {error:#}");
+                log::warn!(
+                    "a later call will free what the failed ADD of {tenant} may hold: {error:#}"
+                );
             }
         }
         outcome
@@ -56,11 +63,21 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
                 (tenant.node.clone(), !claims.is_empty(), claims)
             }
             Noted::Elsewhere => {
-                let message = format!("{} has addresses in another store: send DEL, then try again", tenant.owner);
+                let message = format!(
+                    "{} has addresses in another store: send DEL, then try again",
+                    tenant.owner
+                );
                 return Err(Code::TRY_LATER.error(message));
             }
         };
-        Ok(Record { tenant: Tenant { node, ..tenant.clone() }, is_given, claims })
+        Ok(Record {
+            tenant: Tenant {
+                node,
+                ..tenant.clone()
+            },
+            is_given,
+            claims,
+        })
     }
 }
 
@@ -72,7 +89,10 @@ struct Draws {
 
 impl Draws {
     fn of(tenant: &Tenant) -> Self {
-        Self { seed: tenant.to_string(), count: 0 }
+        Self {
+            seed: tenant.to_string(),
+            count: 0,
+        }
     }
 
     fn next_in(&mut self, set: &AddressSet) -> Option<IpAddr> {
@@ -90,7 +110,13 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
                 None => self.take_any(space, pool, &given).await?,
             });
         }
-        self.allocator.node.save(&self.key, &Record { is_given: true, ..self.record.clone() })?;
+        self.allocator.node.save(
+            &self.key,
+            &Record {
+                is_given: true,
+                ..self.record.clone()
+            },
+        )?;
         Ok(given)
     }
 
@@ -106,7 +132,9 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
             if let Some(lease) = self.of_neighbours(|other| other == slot)?.pop() {
                 return taken(lease);
             }
-            let Some(stored) = self.allocator.session.get(slot).await? else { continue };
+            let Some(stored) = self.allocator.session.get(slot).await? else {
+                continue;
+            };
             if self.is_mine(&stored.lease) {
                 if self.recover(slot).await? {
                     break;
@@ -130,10 +158,19 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
         }
         let mut draws = Draws::of(&self.record.tenant);
         let mut refused = noted;
-        let mut taken =
-            self.try_some(space, open.without(refused.clone()), BLIND_TRIES, &mut draws, &mut refused).await?;
+        let mut taken = self
+            .try_some(
+                space,
+                open.without(refused.clone()),
+                BLIND_TRIES,
+                &mut draws,
+                &mut refused,
+            )
+            .await?;
         if taken.is_none() {
-            taken = self.try_glanced(space, &open, &mut draws, &mut refused).await?;
+            taken = self
+                .try_glanced(space, &open, &mut draws, &mut refused)
+                .await?;
         }
         match taken {
             Some(address) => Ok(address),
@@ -143,15 +180,29 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
 
     /// The record's addresses for this pool: certain ones first, and of the uncertain ones the latest.
     fn noted_in(&self, space: &str, pool: &Pool, given: &[IpAddr]) -> Vec<IpAddr> {
-        let claims = self.record.claims.iter().filter(|claim| claim.slot.space == space);
-        let (certain, uncertain): (Vec<_>, Vec<_>) = claims.partition(|claim| claim.revision.is_some());
-        let (usable, unusable): (Vec<_>, Vec<_>) =
-            certain.iter().map(|claim| claim.slot.address).partition(|&address| pool.usable.contains(address));
+        let claims = self
+            .record
+            .claims
+            .iter()
+            .filter(|claim| claim.slot.space == space);
+        let (certain, uncertain): (Vec<_>, Vec<_>) =
+            claims.partition(|claim| claim.revision.is_some());
+        let (usable, unusable): (Vec<_>, Vec<_>) = certain
+            .iter()
+            .map(|claim| claim.slot.address)
+            .partition(|&address| pool.usable.contains(address));
         // A pod keeps an address that the config has excluded since.
-        let in_use = unusable.into_iter().filter(|&address| self.record.is_given && pool.subnet.contains(address));
+        let in_use = unusable
+            .into_iter()
+            .filter(|&address| self.record.is_given && pool.subnet.contains(address));
         let uncertain = uncertain.iter().rev().map(|claim| claim.slot.address);
         let uncertain = uncertain.filter(|&address| pool.usable.contains(address));
-        usable.into_iter().chain(in_use).chain(uncertain).filter(|address| !given.contains(address)).collect()
+        usable
+            .into_iter()
+            .chain(in_use)
+            .chain(uncertain)
+            .filter(|address| !given.contains(address))
+            .collect()
     }
 
     async fn try_some(
@@ -163,7 +214,9 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
         refused: &mut Vec<IpAddr>,
     ) -> Result<Option<IpAddr>> {
         for _ in 0..tries {
-            let Some(address) = draws.next_in(&candidates) else { break };
+            let Some(address) = draws.next_in(&candidates) else {
+                break;
+            };
             if self.take(&Slot::new(space, address)).await? {
                 return Ok(Some(address));
             }
@@ -183,13 +236,20 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
     ) -> Result<Option<IpAddr>> {
         for _ in 0..GLANCES {
             let untried = open.without(refused.iter().copied());
-            let Some(extent) = untried.extent() else { break };
-            let Some(taken) = self.allocator.session.glance(space, extent).await? else { break };
+            let Some(extent) = untried.extent() else {
+                break;
+            };
+            let Some(taken) = self.allocator.session.glance(space, extent).await? else {
+                break;
+            };
             let free = untried.without(taken);
             if free.is_empty() {
                 break;
             }
-            if let Some(address) = self.try_some(space, free, TRIES_PER_LIST, draws, refused).await? {
+            if let Some(address) = self
+                .try_some(space, free, TRIES_PER_LIST, draws, refused)
+                .await?
+            {
                 return Ok(Some(address));
             }
         }
@@ -209,13 +269,22 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
         loop {
             let listed = self.allocator.session.leases_in(space, pool).await?;
             let mut leases: Vec<Lease> = listed.iter().map(|stored| stored.lease.clone()).collect();
-            if let Some(own) = leases.iter().find(|lease| self.is_mine(lease) && open.contains(lease.slot.address))
+            if let Some(own) = leases
+                .iter()
+                .find(|lease| self.is_mine(lease) && open.contains(lease.slot.address))
                 && self.recover(&own.slot).await?
             {
                 return Ok(own.slot.address);
             }
-            let without_lease = open.without(leases.iter().chain(&unlisted).map(|lease| lease.slot.address));
-            let lost = self.of_neighbours(|slot| slot.space == space && without_lease.contains(slot.address))?;
+            let without_lease = open.without(
+                leases
+                    .iter()
+                    .chain(&unlisted)
+                    .map(|lease| lease.slot.address),
+            );
+            let lost = self.of_neighbours(|slot| {
+                slot.space == space && without_lease.contains(slot.address)
+            })?;
             let free = without_lease.without(lost.iter().map(|lease| lease.slot.address));
             leases.extend(lost);
             if free.is_empty() {
@@ -228,14 +297,25 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
                 continue;
             }
             let earlier = refused.len();
-            if let Some(address) = self.try_some(space, free, TRIES_PER_LIST, &mut draws, &mut refused).await? {
+            if let Some(address) = self
+                .try_some(space, free, TRIES_PER_LIST, &mut draws, &mut refused)
+                .await?
+            {
                 return Ok(address);
             }
             // A Lease that was made by hand has no labels, so it refuses every create and is in no list.
             let (before, now) = refused.split_at(earlier);
             for &address in now.iter().filter(|address| before.contains(address)) {
-                let stored = self.allocator.session.get(&Slot::new(space, address)).await?;
-                unlisted.extend(stored.map(|stored| stored.lease).filter(|lease| lease.tenant().is_none()));
+                let stored = self
+                    .allocator
+                    .session
+                    .get(&Slot::new(space, address))
+                    .await?;
+                unlisted.extend(
+                    stored
+                        .map(|stored| stored.lease)
+                        .filter(|lease| lease.tenant().is_none()),
+                );
             }
         }
     }

@@ -19,18 +19,32 @@ pub(super) struct Claimant<'a, S, P, N> {
 
 impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
     pub fn is_mine(&self, lease: &Lease) -> bool {
-        self.allocator.node.identity().holds(lease, &self.record.tenant.owner, &self.record.tenant.node)
+        self.allocator.node.identity().holds(
+            lease,
+            &self.record.tenant.owner,
+            &self.record.tenant.node,
+        )
     }
 
     /// The Leases that live neighbours should have, by their records, among the slots that are `wanted`.
     pub fn of_neighbours(&self, wanted: impl Fn(&Slot) -> bool) -> Result<Vec<Lease>> {
         let is_wanted = |slot: &&Slot| wanted(slot) && self.record.given().all(|own| own != *slot);
         let mut leases = Vec::new();
-        for earlier in self.neighbours.iter().filter(|record| record.given().any(|slot| is_wanted(&slot))) {
-            if let Ok(Noted::Attached(record)) = self.allocator.node.load(&earlier.tenant.owner.key())
+        for earlier in self
+            .neighbours
+            .iter()
+            .filter(|record| record.given().any(|slot| is_wanted(&slot)))
+        {
+            if let Ok(Noted::Attached(record)) =
+                self.allocator.node.load(&earlier.tenant.owner.key())
                 && self.allocator.may_be_alive(&record.tenant)?
             {
-                leases.extend(record.given().filter(is_wanted).map(|slot| Lease::of(slot, &record.tenant)));
+                leases.extend(
+                    record
+                        .given()
+                        .filter(is_wanted)
+                        .map(|slot| Lease::of(slot, &record.tenant)),
+                );
             }
         }
         Ok(leases)
@@ -77,11 +91,18 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
         let lease = Lease::of(slot, &self.record.tenant);
         loop {
             // Without doubt a conflict is another's Lease, and is not worth a request.
-            let existing = if *is_in_doubt { session.get(slot).await? } else { None };
+            let existing = if *is_in_doubt {
+                session.get(slot).await?
+            } else {
+                None
+            };
             let written = match existing {
                 None => session.create(&lease, is_in_doubt).await?,
                 Some(stored) if self.is_mine(&stored.lease) => {
-                    let adopted = Lease { holder: lease.holder.clone(), ..stored.lease.adopted() };
+                    let adopted = Lease {
+                        holder: lease.holder.clone(),
+                        ..stored.lease.adopted()
+                    };
                     session.replace(&adopted, &stored.revision).await?
                 }
                 Some(_) => return Ok(None),
@@ -93,9 +114,17 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
     }
 
     fn note(&mut self, slot: &Slot, revision: Option<Revision>) {
-        match self.record.claims.iter_mut().find(|claim| claim.slot == *slot) {
+        match self
+            .record
+            .claims
+            .iter_mut()
+            .find(|claim| claim.slot == *slot)
+        {
             Some(claim) => claim.revision = revision,
-            None => self.record.claims.push(Claim { slot: slot.clone(), revision }),
+            None => self.record.claims.push(Claim {
+                slot: slot.clone(),
+                revision,
+            }),
         }
     }
 }

@@ -15,18 +15,43 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
     /// Turns the attachment's Lease of `address` into an exclusion that `expires`, so that its next ADD takes another.
     ///
     /// The caller vouches that the pod has not begun to use any of the attachment's addresses.
-    pub async fn decline(&self, owner: &Owner, address: IpAddr, reason: &str, expires: u64) -> Result<()> {
+    pub async fn decline(
+        &self,
+        owner: &Owner,
+        address: IpAddr,
+        reason: &str,
+        expires: u64,
+    ) -> Result<()> {
         let key = owner.key();
         let _guard = self.node.lock(&key).await?;
-        let Noted::Attached(mut record) = self.node.load(&key)? else { return Ok(()) };
-        let Some(claim) = record.claims.iter_mut().find(|claim| claim.slot.address == address) else { return Ok(()) };
-        let exclusion = Lease::new(claim.slot.clone(), Holder::Excluded { reason: reason.to_owned() });
-        let exclusion = Lease { expires: Some(expires), ..exclusion };
+        let Noted::Attached(mut record) = self.node.load(&key)? else {
+            return Ok(());
+        };
+        let Some(claim) = record
+            .claims
+            .iter_mut()
+            .find(|claim| claim.slot.address == address)
+        else {
+            return Ok(());
+        };
+        let exclusion = Lease::new(
+            claim.slot.clone(),
+            Holder::Excluded {
+                reason: reason.to_owned(),
+            },
+        );
+        let exclusion = Lease {
+            expires: Some(expires),
+            ..exclusion
+        };
         // From here on no repair may make its Lease again.
         (claim.revision, record.is_given) = (None, false);
         self.node.save(&key, &record)?;
         while let Some(Stored { lease, revision }) = self.session.get(&exclusion.slot).await?
-            && self.node.identity().holds(&lease, owner, &record.tenant.node)
+            && self
+                .node
+                .identity()
+                .holds(&lease, owner, &record.tenant.node)
             && self.session.replace(&exclusion, &revision).await?.is_none()
         {}
         record.claims.retain(|claim| claim.slot != exclusion.slot);

@@ -25,7 +25,15 @@ impl<S: Store, P: Patience> Session<'_, S, P> {
     pub async fn exclude(&self, space: &str, span: Span, reason: &str) -> Result<Exclusion> {
         let mut in_use = Vec::new();
         for slot in slots(space, span)? {
-            in_use.extend(self.exclude_one(Lease::new(slot, Holder::Excluded { reason: reason.to_owned() })).await?);
+            in_use.extend(
+                self.exclude_one(Lease::new(
+                    slot,
+                    Holder::Excluded {
+                        reason: reason.to_owned(),
+                    },
+                ))
+                .await?,
+            );
         }
         Ok(Exclusion { in_use })
     }
@@ -33,13 +41,31 @@ impl<S: Store, P: Patience> Session<'_, S, P> {
     /// Returns the Lease that is in the way, if one is.
     async fn exclude_one(&self, exclusion: Lease) -> Result<Option<Lease>> {
         while self.create(&exclusion, &mut false).await?.is_none() {
-            let Some(Stored { lease, revision }) = self.get(&exclusion.slot).await? else { continue };
+            let Some(Stored { lease, revision }) = self.get(&exclusion.slot).await? else {
+                continue;
+            };
             if !is_exclusion(&lease) {
                 return Ok(Some(lease));
             }
             // The DELETE of an earlier `unexclude` may still be on its way.
-            let holder = if lease.expires.is_some() { &exclusion.holder } else { &lease.holder }.clone();
-            if self.replace(&Lease { holder, expires: None, ..lease.adopted() }, &revision).await?.is_some() {
+            let holder = if lease.expires.is_some() {
+                &exclusion.holder
+            } else {
+                &lease.holder
+            }
+            .clone();
+            if self
+                .replace(
+                    &Lease {
+                        holder,
+                        expires: None,
+                        ..lease.adopted()
+                    },
+                    &revision,
+                )
+                .await?
+                .is_some()
+            {
                 break;
             }
         }
@@ -65,5 +91,7 @@ fn slots(space: &str, span: Span) -> Result<impl Iterator<Item = Slot>> {
         span.size() <= MOST_EXCLUDED_AT_ONCE,
         "{span} has more than {MOST_EXCLUDED_AT_ONCE} addresses: list it under ipam.exclude in the config instead"
     );
-    Ok(span.addresses().map(move |address| Slot::new(space, address)))
+    Ok(span
+        .addresses()
+        .map(move |address| Slot::new(space, address)))
 }

@@ -28,19 +28,30 @@ pub struct Usage<'a> {
 impl<'a> Usage<'a> {
     /// The pool's share of `leases`, which are of its address space.
     pub fn of(pool: &'a Pool, leases: impl IntoIterator<Item = Lease>) -> Self {
-        Self { pool, leases: leases.into_iter().filter(|lease| pool.usable.contains(lease.slot.address)).collect() }
+        Self {
+            pool,
+            leases: leases
+                .into_iter()
+                .filter(|lease| pool.usable.contains(lease.slot.address))
+                .collect(),
+        }
     }
 
     /// How many addresses are left.
     pub fn free(&self) -> u128 {
-        self.pool.usable.without(self.leases.iter().map(|lease| lease.slot.address)).size()
+        self.pool
+            .usable
+            .without(self.leases.iter().map(|lease| lease.slot.address))
+            .size()
     }
 
     /// Says that the pool is exhausted, and what holds it.
     pub fn exhausted(&self) -> String {
         let (pool, size) = (self.pool, self.pool.usable.size());
         if size == 0 {
-            return format!("{pool} is exhausted: its bounds and exclusions leave 0 addresses. Widen the range");
+            return format!(
+                "{pool} is exhausted: its bounds and exclusions leave 0 addresses. Widen the range"
+            );
         }
         let mut counts = BTreeMap::<String, usize>::new();
         for lease in &self.leases {
@@ -56,15 +67,23 @@ impl<'a> Usage<'a> {
         }
         let mut counts: Vec<_> = counts.into_iter().collect();
         counts.sort_by_key(|(_, count)| Reverse(*count));
-        let holders = some_of(counts.iter().map(|(group, count)| format!("{count} by {group}")));
-        format!("{pool} is exhausted: all {size} addresses are held ({holders}). Widen the range, or end some pods")
+        let holders = some_of(
+            counts
+                .iter()
+                .map(|(group, count)| format!("{count} by {group}")),
+        );
+        format!(
+            "{pool} is exhausted: all {size} addresses are held ({holders}). Widen the range, or end some pods"
+        )
     }
 }
 
 impl<S: Store, P: Patience> Session<'_, S, P> {
     /// The Leases from the pool's lowest usable address to its highest, at one moment.
     pub async fn leases_in(&self, space: &str, pool: &Pool) -> Result<Vec<Stored>> {
-        let Some(extent) = pool.usable.extent() else { return Ok(Vec::new()) };
+        let Some(extent) = pool.usable.extent() else {
+            return Ok(Vec::new());
+        };
         self.list(&Query::Within(space.to_owned(), extent)).await
     }
 }
@@ -80,7 +99,8 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         result: &[IpAddr],
         is_managed: impl Fn(IpAddr) -> bool,
     ) -> Result<()> {
-        let damaged = |what: String| Err(Code::DAMAGED.error(format_args!("{what}: replace the pod")));
+        let damaged =
+            |what: String| Err(Code::DAMAGED.error(format_args!("{what}: replace the pod")));
         let (node, claims) = match self.node.load(&owner.key())? {
             Noted::Attached(record) => (record.tenant.node, record.claims),
             _ => {
@@ -90,19 +110,35 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
             }
         };
         let slot_of = |&address: &IpAddr| {
-            let claimed = claims.iter().find(|claim| claim.slot.address == address).map(|claim| claim.slot.clone());
+            let claimed = claims
+                .iter()
+                .find(|claim| claim.slot.address == address)
+                .map(|claim| claim.slot.clone());
             claimed.or_else(|| is_managed(address).then(|| Slot::new(space, address)))
         };
         let slots: Vec<Slot> = result.iter().filter_map(slot_of).collect();
         for slot in &slots {
             match self.session.get(slot).await?.map(|stored| stored.lease) {
                 Some(lease) if self.node.identity().holds(&lease, owner, &node) => {}
-                Some(lease) => return damaged(format!("{} is held by {}, not by {owner}", slot.address, lease.holder)),
-                None => return damaged(format!("the Lease of {} is gone, so another pod may get it", slot.address)),
+                Some(lease) => {
+                    return damaged(format!(
+                        "{} is held by {}, not by {owner}",
+                        slot.address, lease.holder
+                    ));
+                }
+                None => {
+                    return damaged(format!(
+                        "the Lease of {} is gone, so another pod may get it",
+                        slot.address
+                    ));
+                }
             }
         }
         if slots.is_empty() {
-            return damaged(format!("{owner} holds none of the addresses in prevResult ({})", some_of(result)));
+            return damaged(format!(
+                "{owner} holds none of the addresses in prevResult ({})",
+                some_of(result)
+            ));
         }
         Ok(())
     }

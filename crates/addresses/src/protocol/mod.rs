@@ -32,6 +32,9 @@ pub struct Allocator<'a, S, P, N> {
 impl<'a, S, P, N> Allocator<'a, S, P, N> {
     /// The verbs of `node` on `store`, which share one time limit.
     pub fn new(store: &'a S, patience: &'a P, node: &'a N) -> Self {
-        Self { session: Session { store, patience }, node }
+        Self {
+            session: Session { store, patience },
+            node,
+        }
     }
 }

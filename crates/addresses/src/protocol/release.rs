@@ -31,7 +31,10 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         let _guard = self.node.lock(&key).await?;
         match self.node.load(&key)? {
             Noted::Attached(record) | Noted::Released(record) => {
-                let released = self.release_record(&key, &record).await.map(|()| Siblings::Unknown);
+                let released = self
+                    .release_record(&key, &record)
+                    .await
+                    .map(|()| Siblings::Unknown);
                 return released
                     .context("the addresses stay held until a later call on this node")
                     .code(Code::TRY_LATER);
@@ -50,7 +53,14 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
             Err(error) => {
                 // The runtime may never ask again. A record with no sandbox makes a later call look by label.
                 let tenant = self.node.identity().tenant(owner.clone(), None, None);
-                self.node.save(&key, &Record { tenant, is_given: true, claims: Vec::new() })?;
+                self.node.save(
+                    &key,
+                    &Record {
+                        tenant,
+                        is_given: true,
+                        claims: Vec::new(),
+                    },
+                )?;
                 self.node.mark_released(&key)?;
                 return Err(error);
             }
@@ -62,12 +72,27 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
     async fn free_unrecorded(&self, owner: &Owner) -> Result<Siblings> {
         let (node, mut siblings) = (&self.node.identity().name, Siblings::Recorded);
         for Stored { lease, revision } in self.session.list(&Query::Node(node.clone())).await? {
-            let own = lease.tenant().filter(|tenant| self.node.identity().owns(tenant));
-            let Some(other) = own.map(|tenant| tenant.owner.clone()) else { continue };
+            let own = lease
+                .tenant()
+                .filter(|tenant| self.node.identity().owns(tenant));
+            let Some(other) = own.map(|tenant| tenant.owner.clone()) else {
+                continue;
+            };
             if other == *owner {
-                self.free(owner, node, &[Claim { slot: lease.slot, revision: Some(revision) }]).await?;
+                self.free(
+                    owner,
+                    node,
+                    &[Claim {
+                        slot: lease.slot,
+                        revision: Some(revision),
+                    }],
+                )
+                .await?;
             } else if other.container_id == owner.container_id
-                && !matches!(self.node.load(&other.key()), Ok(Noted::Attached(_) | Noted::Released(_)))
+                && !matches!(
+                    self.node.load(&other.key()),
+                    Ok(Noted::Attached(_) | Noted::Released(_))
+                )
             {
                 siblings = Siblings::Unknown;
             }
@@ -79,12 +104,15 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
     pub async fn gc(&self, network: &NetworkName, valid: &[Attachment]) -> Result<()> {
         let identity = self.node.identity();
         let valid: HashSet<&Attachment> = valid.iter().collect();
-        let is_stale = |owner: &Owner| owner.network == *network && !valid.contains(&owner.attachment());
+        let is_stale =
+            |owner: &Owner| owner.network == *network && !valid.contains(&owner.attachment());
         let mut failures = Vec::new();
         let mut recorded = BTreeSet::new();
         for key in self.node.keys(Scope::All)? {
             match self.node.load(&key) {
-                Ok(Noted::Attached(record) | Noted::Released(record)) => _ = recorded.insert(record.tenant.owner),
+                Ok(Noted::Attached(record) | Noted::Released(record)) => {
+                    _ = recorded.insert(record.tenant.owner)
+                }
                 Ok(_) => {}
                 Err(error) => failures.push(error),
             }
@@ -92,14 +120,31 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         for owner in recorded.iter().filter(|owner| is_stale(owner)) {
             failures.extend(self.del(owner).await.err());
         }
-        for stored in self.session.list(&Query::Node(identity.name.clone())).await? {
-            let Some(tenant) = stored.lease.tenant().filter(|tenant| is_stale(&tenant.owner)) else { continue };
+        for stored in self
+            .session
+            .list(&Query::Node(identity.name.clone()))
+            .await?
+        {
+            let Some(tenant) = stored
+                .lease
+                .tenant()
+                .filter(|tenant| is_stale(&tenant.owner))
+            else {
+                continue;
+            };
             // This runtime cannot speak for another machine that has had the node's name.
             if identity.owns(tenant) {
-                failures.extend(self.session.delete(&stored.lease.slot, &stored.revision).await.err());
+                failures.extend(
+                    self.session
+                        .delete(&stored.lease.slot, &stored.revision)
+                        .await
+                        .err(),
+                );
             }
         }
-        let Some(code) = failures.first().map(Code::of) else { return Ok(()) };
+        let Some(code) = failures.first().map(Code::of) else {
+            return Ok(());
+        };
         Err(code.error(some_of(failures.iter().map(|error| format!("{error:#}")))))
     }
 
@@ -123,21 +168,33 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
             self.free(owner, node, &record.claims).await?;
         } else {
             // A power cut may have cost the record its last writes.
-            self.free(owner, node, &self.claims_by_label(owner, node).await?).await?;
+            self.free(owner, node, &self.claims_by_label(owner, node).await?)
+                .await?;
         }
         self.node.forget(key)
     }
 
     pub(super) async fn claims_by_label(&self, owner: &Owner, node: &str) -> Result<Vec<Claim>> {
-        let leases = self.session.list(&Query::Owner(owner.clone())).await?.into_iter();
+        let leases = self
+            .session
+            .list(&Query::Owner(owner.clone()))
+            .await?
+            .into_iter();
         let own = leases.filter(|stored| self.node.identity().holds(&stored.lease, owner, node));
-        Ok(own.map(|stored| Claim { slot: stored.lease.slot, revision: Some(stored.revision) }).collect())
+        Ok(own
+            .map(|stored| Claim {
+                slot: stored.lease.slot,
+                revision: Some(stored.revision),
+            })
+            .collect())
     }
 
     async fn free(&self, owner: &Owner, node: &str, claims: &[Claim]) -> Result<()> {
         for Claim { slot, revision } in claims {
             self.session
-                .delete_if(slot, revision.clone(), |lease| self.node.identity().holds(lease, owner, node))
+                .delete_if(slot, revision.clone(), |lease| {
+                    self.node.identity().holds(lease, owner, node)
+                })
                 .await?;
         }
         Ok(())

@@ -38,13 +38,24 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
 
     /// A sandbox that cannot be judged may still use its address, and one Lease too many is only a leak.
     pub(super) fn may_be_alive(&self, tenant: &Tenant) -> Result<bool> {
-        Ok(self.node.judge(&Vec::from_iter(&tenant.sandbox))?.iter().any(|verdict| *verdict != Verdict::Gone))
+        Ok(self
+            .node
+            .judge(&Vec::from_iter(&tenant.sandbox))?
+            .iter()
+            .any(|verdict| *verdict != Verdict::Gone))
     }
 
-    async fn restore_leases(&self, record: &Record, known: &[Stored], is_dry_run: bool) -> Result<Vec<Repair>> {
+    async fn restore_leases(
+        &self,
+        record: &Record,
+        known: &[Stored],
+        is_dry_run: bool,
+    ) -> Result<Vec<Repair>> {
         let (tenant, key, mut repairs) = (&record.tenant, record.tenant.owner.key(), Vec::new());
         let is_kept = |slot: &Slot| {
-            known.iter().any(|it| it.lease.slot == *slot && it.lease.is_held_by(&tenant.owner, &tenant.node))
+            known.iter().any(|it| {
+                it.lease.slot == *slot && it.lease.is_held_by(&tenant.owner, &tenant.node)
+            })
         };
         let missing: Vec<&Slot> = record.given().filter(|slot| !is_kept(slot)).collect();
         // Under its lock no DEL can come between the look and the create.
@@ -60,11 +71,18 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         Ok(repairs)
     }
 
-    async fn restore_lease(&self, slot: &Slot, tenant: &Tenant, is_dry_run: bool) -> Result<Option<Repair>> {
+    async fn restore_lease(
+        &self,
+        slot: &Slot,
+        tenant: &Tenant,
+        is_dry_run: bool,
+    ) -> Result<Option<Repair>> {
         let lease = Lease::of(slot, tenant);
         loop {
             let written = match self.session.get(slot).await? {
-                Some(found) if found.lease.is_held_by(&tenant.owner, &tenant.node) => return Ok(None),
+                Some(found) if found.lease.is_held_by(&tenant.owner, &tenant.node) => {
+                    return Ok(None);
+                }
                 Some(found) if found.lease.expires.is_none() => {
                     return Ok(Some(Repair::Conflict(lease, found.lease.holder)));
                 }
@@ -79,7 +97,12 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         }
     }
 
-    async fn restore_record(&self, tenant: &Tenant, known: &[Stored], is_dry_run: bool) -> Result<Vec<Repair>> {
+    async fn restore_record(
+        &self,
+        tenant: &Tenant,
+        known: &[Stored],
+        is_dry_run: bool,
+    ) -> Result<Vec<Repair>> {
         let key = tenant.owner.key();
         let is_lost = || matches!(self.node.load(&key), Ok(Noted::Nothing | Noted::Damaged));
         let is_its = |stored: &Stored| stored.lease.tenant() == Some(tenant);
@@ -92,12 +115,25 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
             for Stored { lease, .. } in known.iter().filter(|stored| is_its(stored)) {
                 // Its DEL may have ended since the list.
                 let found = self.session.get(&lease.slot).await?.filter(is_its);
-                claims.extend(found.map(|it| Claim { slot: it.lease.slot, revision: Some(it.revision) }));
+                claims.extend(found.map(|it| Claim {
+                    slot: it.lease.slot,
+                    revision: Some(it.revision),
+                }));
             }
             if !is_dry_run && !claims.is_empty() {
-                self.node.save(&key, &Record { tenant: tenant.clone(), is_given: true, claims: claims.clone() })?;
+                self.node.save(
+                    &key,
+                    &Record {
+                        tenant: tenant.clone(),
+                        is_given: true,
+                        claims: claims.clone(),
+                    },
+                )?;
             }
         }
-        Ok(claims.iter().map(|claim| Repair::Recorded(Lease::of(&claim.slot, tenant))).collect())
+        Ok(claims
+            .iter()
+            .map(|claim| Repair::Recorded(Lease::of(&claim.slot, tenant)))
+            .collect())
     }
 }

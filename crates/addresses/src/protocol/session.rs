@@ -49,27 +49,42 @@ pub async fn retry<T, F: Future<Output = Answer<T>>>(
 impl<S: Store, P: Patience> Session<'_, S, P> {
     /// [`Store::create`]. If `is_in_doubt` is set afterwards, a taken slot may hold the caller's own Lease.
     pub async fn create(&self, lease: &Lease, is_in_doubt: &mut bool) -> Result<Option<Revision>> {
-        retry(self.store, self.patience, is_in_doubt, || self.store.create(lease)).await
+        retry(self.store, self.patience, is_in_doubt, || {
+            self.store.create(lease)
+        })
+        .await
     }
 
     /// [`Store::get`].
     pub async fn get(&self, slot: &Slot) -> Result<Option<Stored>> {
-        retry(self.store, self.patience, &mut false, || self.store.get(slot)).await
+        retry(self.store, self.patience, &mut false, || {
+            self.store.get(slot)
+        })
+        .await
     }
 
     /// [`Store::replace`]. The change that it meets may be its own earlier try.
     pub async fn replace(&self, lease: &Lease, revision: &Revision) -> Result<Option<Revision>> {
-        retry(self.store, self.patience, &mut false, || self.store.replace(lease, revision)).await
+        retry(self.store, self.patience, &mut false, || {
+            self.store.replace(lease, revision)
+        })
+        .await
     }
 
     /// [`Store::delete`].
     pub async fn delete(&self, slot: &Slot, revision: &Revision) -> Result<Deletion> {
-        retry(self.store, self.patience, &mut false, || self.store.delete(slot, revision)).await
+        retry(self.store, self.patience, &mut false, || {
+            self.store.delete(slot, revision)
+        })
+        .await
     }
 
     /// [`Store::list`].
     pub async fn list(&self, query: &Query) -> Result<Vec<Stored>> {
-        retry(self.store, self.patience, &mut false, || self.store.list(query)).await
+        retry(self.store, self.patience, &mut false, || {
+            self.store.list(query)
+        })
+        .await
     }
 
     /// [`Store::glance`], unless the store gives none, as behind a proxy that knows no tables. A 429 is waited out.

@@ -21,7 +21,11 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
     /// The Leases that name this node, each with what can be proven of its sandbox. Changes nothing.
     pub async fn survey(&self) -> Result<Vec<(Stored, Verdict)>> {
         // Leases first and sandboxes second: a sandbox exists before its Lease does, so no newborn looks dead.
-        self.survey_of(self.session.list(&Query::Node(self.node.identity().name.clone())).await?)
+        self.survey_of(
+            self.session
+                .list(&Query::Node(self.node.identity().name.clone()))
+                .await?,
+        )
     }
 
     fn survey_of(&self, leases: Vec<Stored>) -> Result<Vec<(Stored, Verdict)>> {
@@ -38,11 +42,21 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
 
     /// Those of some Leases, just read, that have expired, or are this node's with a sandbox gone or a DEL begun.
     pub(super) fn ended_among(&self, leases: &[Stored]) -> Result<Vec<(Stored, Verdict)>> {
-        let of_this_node = |stored: &&Stored| Query::Node(self.node.identity().name.clone()).matches(&stored.lease);
-        let is_released = |tenant: &Tenant| matches!(self.node.load(&tenant.owner.key()), Ok(Noted::Released(_)));
+        let of_this_node = |stored: &&Stored| {
+            Query::Node(self.node.identity().name.clone()).matches(&stored.lease)
+        };
+        let is_released =
+            |tenant: &Tenant| matches!(self.node.load(&tenant.owner.key()), Ok(Noted::Released(_)));
         let mut survey = self.survey_of(leases.iter().filter(of_this_node).cloned().collect())?;
-        survey.retain(|(stored, verdict)| *verdict == Verdict::Gone || stored.lease.tenant().is_some_and(is_released));
-        survey.extend(leases.iter().filter(|it| it.lease.has_expired()).map(|it| (it.clone(), Verdict::Gone)));
+        survey.retain(|(stored, verdict)| {
+            *verdict == Verdict::Gone || stored.lease.tenant().is_some_and(is_released)
+        });
+        survey.extend(
+            leases
+                .iter()
+                .filter(|it| it.lease.has_expired())
+                .map(|it| (it.clone(), Verdict::Gone)),
+        );
         Ok(survey)
     }
 
@@ -82,7 +96,9 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         for ((key, noted), verdict) in keys.iter().zip(&notes).zip(verdicts) {
             let is_over = match noted {
                 // Only a DEL writes a record with no sandbox, and was killed before it marked that as released.
-                Some(Noted::Attached(record)) => verdict == Verdict::Gone || record.tenant.sandbox.is_none(),
+                Some(Noted::Attached(record)) => {
+                    verdict == Verdict::Gone || record.tenant.sandbox.is_none()
+                }
                 Some(Noted::Released(_) | Noted::Nothing) => true,
                 // A damaged file tells a repeated ADD to look for its Leases.
                 Some(Noted::Damaged | Noted::Elsewhere | Noted::Foreign(_)) | None => false,
@@ -92,7 +108,9 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
                 && Some(self.node.load(key)?) == *noted
             {
                 match noted {
-                    Some(Noted::Attached(record) | Noted::Released(record)) => self.release_record(key, record).await?,
+                    Some(Noted::Attached(record) | Noted::Released(record)) => {
+                        self.release_record(key, record).await?
+                    }
                     _ => self.node.forget(key)?,
                 }
             }
@@ -102,9 +120,21 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
 
     fn judge<'t>(&self, tenants: impl Iterator<Item = Option<&'t Tenant>>) -> Result<Vec<Verdict>> {
         let of_this_machine = |tenant: &&Tenant| self.node.identity().is_machine_of(tenant);
-        let sandboxes: Vec<_> = tenants.map(|tenant| tenant.filter(of_this_machine)?.sandbox.as_ref()).collect();
-        let mut verdicts = self.node.judge(&sandboxes.iter().copied().flatten().collect::<Vec<_>>())?.into_iter();
+        let sandboxes: Vec<_> = tenants
+            .map(|tenant| tenant.filter(of_this_machine)?.sandbox.as_ref())
+            .collect();
+        let mut verdicts = self
+            .node
+            .judge(&sandboxes.iter().copied().flatten().collect::<Vec<_>>())?
+            .into_iter();
         let unknown = || Verdict::Unknown("it names no sandbox of this machine".into());
-        Ok(sandboxes.iter().map(|sandbox| sandbox.and_then(|_| verdicts.next()).unwrap_or_else(unknown)).collect())
+        Ok(sandboxes
+            .iter()
+            .map(|sandbox| {
+                sandbox
+                    .and_then(|_| verdicts.next())
+                    .unwrap_or_else(unknown)
+            })
+            .collect())
     }
 }

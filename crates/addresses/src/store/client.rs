@@ -47,16 +47,25 @@ pub(crate) type Reply<T> = Result<T, Box<Status>>;
 impl ApiServer {
     /// The server and namespace of a kubeconfig, which is read at the first request. The environment has no say.
     pub fn of_kubeconfig(path: &Path) -> Self {
-        Self { kubeconfig: path.to_owned(), connection: Rc::default() }
+        Self {
+            kubeconfig: path.to_owned(),
+            connection: Rc::default(),
+        }
     }
 
     /// The server and default namespace of a client that does not retry requests. The rest is for messages.
     pub fn of_client(client: Client, url: Uri, kubeconfig: &Path) -> Self {
-        Self { kubeconfig: kubeconfig.to_owned(), connection: Rc::new(Connection { client, url }.into()) }
+        Self {
+            kubeconfig: kubeconfig.to_owned(),
+            connection: Rc::new(Connection { client, url }.into()),
+        }
     }
 
     async fn client(&self) -> Result<&Client> {
-        let connection = self.connection.get_or_try_init(|| connect(&self.kubeconfig)).await;
+        let connection = self
+            .connection
+            .get_or_try_init(|| connect(&self.kubeconfig))
+            .await;
         connection
             .map(|connection| &connection.client)
             .with_context(|| format!("ipam.kubernetes.kubeconfig is {:?}", self.kubeconfig))
@@ -73,28 +82,51 @@ impl ApiServer {
         request: Result<Request<Vec<u8>>, kube::core::request::Error>,
     ) -> Answer<Reply<T>> {
         let mut request = request.context("cannot make a request")?;
-        request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(AGENT));
+        request
+            .headers_mut()
+            .insert(USER_AGENT, HeaderValue::from_static(AGENT));
         log::debug!("{} {}", request.method(), request.uri());
-        let response = self.client().await?.send(request.map(Body::from)).await.map_err(transport_fault)?;
+        let response = self
+            .client()
+            .await?
+            .send(request.map(Body::from))
+            .await
+            .map_err(transport_fault)?;
         let (head, body) = response.into_parts();
         let body = body.collect_bytes().await.map_err(transport_fault)?;
         if head.status.is_success() {
             let unreadable = |error| Fault::Unclear(format!("its answer is unreadable ({error})"));
             return serde_json::from_slice(&body).map(Ok).map_err(unreadable);
         }
-        let status = serde_json::from_slice::<Box<Status>>(&body).ok().filter(|status| !status.reason.is_empty());
-        let detail = status.as_ref().map(|status| format!(" ({})", status.message)).unwrap_or_default();
+        let status = serde_json::from_slice::<Box<Status>>(&body)
+            .ok()
+            .filter(|status| !status.reason.is_empty());
+        let detail = status
+            .as_ref()
+            .map(|status| format!(" ({})", status.message))
+            .unwrap_or_default();
         let why = format!("it answered {}{detail}", head.status);
-        let denied =
-            |remedy| Err(Code::TRY_LATER.error(format_args!("{self}: {why}: {remedy}, then try again")).into());
+        let denied = |remedy| {
+            Err(Code::TRY_LATER
+                .error(format_args!("{self}: {why}: {remedy}, then try again"))
+                .into())
+        };
         match (head.status, status) {
             (StatusCode::UNAUTHORIZED, _) => denied("renew the credential in that kubeconfig"),
             // As during a migration. Only the text tells a policy from a missing right.
-            (StatusCode::FORBIDDEN, _) if why.contains("AdmissionPolicy") => denied("wait for that policy to allow it"),
+            (StatusCode::FORBIDDEN, _) if why.contains("AdmissionPolicy") => {
+                denied("wait for that policy to allow it")
+            }
             (StatusCode::FORBIDDEN, _) => denied("grant that right to the kubeconfig's user"),
             (StatusCode::TOO_MANY_REQUESTS, _) => {
-                let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u16>().ok());
-                Err(Fault::NotDone { why, retry_after: Duration::from_secs(seconds.unwrap_or(1).into()) })
+                let seconds = head
+                    .headers
+                    .get(RETRY_AFTER)
+                    .and_then(|value| value.to_str().ok()?.parse::<u16>().ok());
+                Err(Fault::NotDone {
+                    why,
+                    retry_after: Duration::from_secs(seconds.unwrap_or(1).into()),
+                })
             }
             (code, Some(status)) if code.is_client_error() => Ok(Err(status)),
             // A 404 or 409 without a reason comes from a proxy, and says nothing about a Lease.
@@ -104,7 +136,12 @@ impl ApiServer {
 
     /// The fault for a reason that the caller has no use for.
     pub(crate) fn unexpected(&self, status: &Status, remedy: &str) -> Fault {
-        Code::INVALID_CONFIG.error(format_args!("{self} refused a request ({}): {remedy}", status.message)).into()
+        Code::INVALID_CONFIG
+            .error(format_args!(
+                "{self} refused a request ({}): {remedy}",
+                status.message
+            ))
+            .into()
     }
 }
 
@@ -113,7 +150,9 @@ impl Display for ApiServer {
         formatter.write_str("the API server")?;
         if let Some(Connection { url, .. }) = self.connection.get() {
             write!(formatter, " at {}", url.host().unwrap_or_default())?;
-            url.port().iter().try_for_each(|port| write!(formatter, ":{port}"))?;
+            url.port()
+                .iter()
+                .try_for_each(|port| write!(formatter, ":{port}"))?;
         }
         write!(formatter, " (kubeconfig {})", self.kubeconfig.display())
     }
@@ -122,63 +161,108 @@ impl Display for ApiServer {
 fn transport_fault(error: kube::Error) -> Fault {
     // The cause may quote what a credential helper printed.
     if matches!(&error, kube::Error::Service(cause) if cause.is::<AuthError>()) {
-        return Fault::not_done("the kubeconfig's user gave no new credential (run its command to see why)".into());
+        return Fault::not_done(
+            "the kubeconfig's user gave no new credential (run its command to see why)".into(),
+        );
     }
     let was_never_sent = matches!(&error, kube::Error::Service(cause)
         if cause.downcast_ref::<legacy::Error>().is_some_and(legacy::Error::is_connect));
     let cause = anyhow::Error::new(error).root_cause().to_string();
-    if was_never_sent { Fault::not_done(format!("cannot connect ({cause})")) } else { Fault::Unclear(cause) }
+    if was_never_sent {
+        Fault::not_done(format!("cannot connect ({cause})"))
+    } else {
+        Fault::Unclear(cause)
+    }
 }
 
 /// kube's own client would resend writes, heed `HTTPS_PROXY`, and lose 42 ms a call to Nagle's algorithm.
 async fn connect(kubeconfig: &Path) -> Result<Connection> {
     use_built_in_name_services();
-    let mut config = Config::from_custom_kubeconfig(read(kubeconfig)?, &KubeConfigOptions::default())
-        .await
-        .map_err(|error| anyhow!("{error}: correct that file"))?;
+    let mut config =
+        Config::from_custom_kubeconfig(read(kubeconfig)?, &KubeConfigOptions::default())
+            .await
+            .map_err(|error| anyhow!("{error}: correct that file"))?;
     clean_token(&mut config.auth_info)?;
     prefer_x25519();
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
-    let tls = config.rustls_https_connector_with_connector(tcp).context("correct its certificates")?;
+    let tls = config
+        .rustls_https_connector_with_connector(tcp)
+        .context("correct its certificates")?;
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         // The cause may quote what a credential helper printed.
-        .option_layer(config.auth_layer().map_err(|_| anyhow!("its user gives no credential: correct that file"))?)
+        .option_layer(
+            config
+                .auth_layer()
+                .map_err(|_| anyhow!("its user gives no credential: correct that file"))?,
+        )
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
         .service(legacy::Client::builder(TokioExecutor::new()).build::<_, Body>(tls));
-    Ok(Connection { client: Client::new(service, config.default_namespace), url: config.cluster_url })
+    Ok(Connection {
+        client: Client::new(service, config.default_namespace),
+        url: config.cluster_url,
+    })
 }
 
 /// The first group is computed at every call, and X25519 is the cheapest that every API server takes.
 fn prefer_x25519() {
     let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
     // An earlier connection of this process has made the choice, if this fails.
-    _ = CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() }.install_default();
+    _ = CryptoProvider {
+        kx_groups,
+        ..aws_lc_rs::default_provider()
+    }
+    .install_default();
 }
 
 /// The namespace in which a kubeconfig's Leases are kept; none if it is no kubeconfig.
 pub(crate) fn namespace_of(path: &Path) -> Option<String> {
-    let Kubeconfig { current_context, contexts, .. } = read(path).ok()?;
-    contexts.into_iter().find(|named| Some(&named.name) == current_context.as_ref())?.context?.namespace
+    let Kubeconfig {
+        current_context,
+        contexts,
+        ..
+    } = read(path).ok()?;
+    contexts
+        .into_iter()
+        .find(|named| Some(&named.name) == current_context.as_ref())?
+        .context?
+        .namespace
 }
 
 fn read(path: &Path) -> Result<Kubeconfig> {
-    const REMEDY: &str = "put a kubeconfig there or name another, or for one machine set \"datastore\": \"file\"";
+    const REMEDY: &str =
+        "put a kubeconfig there or name another, or for one machine set \"datastore\": \"file\"";
     ensure!(path.is_file(), "there is no such file: {REMEDY}");
     let mut kubeconfig = match Kubeconfig::read_from(path) {
         Ok(kubeconfig) => kubeconfig,
-        Err(KubeconfigError::ReadConfig(error, _)) => bail!("it cannot be read ({error}): {REMEDY}"),
+        Err(KubeconfigError::ReadConfig(error, _)) => {
+            bail!("it cannot be read ({error}): {REMEDY}")
+        }
         // The parser's message quotes the file, token and all.
-        Err(_) => bail!("it is not a kubeconfig: `kubectl config view --kubeconfig FILE` shows where it is wrong"),
+        Err(_) => bail!(
+            "it is not a kubeconfig: `kubectl config view --kubeconfig FILE` shows where it is wrong"
+        ),
     };
-    for context in kubeconfig.contexts.iter_mut().filter_map(|named| named.context.as_mut()) {
-        context.namespace = context.namespace.take().filter(|name| !name.is_empty()).or(Some(DEFAULT_NAMESPACE.into()));
+    for context in kubeconfig
+        .contexts
+        .iter_mut()
+        .filter_map(|named| named.context.as_mut())
+    {
+        context.namespace = context
+            .namespace
+            .take()
+            .filter(|name| !name.is_empty())
+            .or(Some(DEFAULT_NAMESPACE.into()));
     }
     // No proxy is ever used. Naming one keeps kube from parsing the environment's.
-    for cluster in kubeconfig.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
+    for cluster in kubeconfig
+        .clusters
+        .iter_mut()
+        .filter_map(|named| named.cluster.as_mut())
+    {
         cluster.proxy_url = Some("unused".into());
     }
     Ok(kubeconfig)
@@ -188,10 +272,15 @@ fn read(path: &Path) -> Result<Kubeconfig> {
 pub fn clean_token(user: &mut AuthInfo) -> Result<()> {
     let token = match (&user.token, &user.token_file) {
         (Some(token), _) => token.expose_secret().to_owned(),
-        (None, Some(file)) => fs::read_to_string(file).with_context(|| format!("cannot read its tokenFile {file}"))?,
+        (None, Some(file)) => {
+            fs::read_to_string(file).with_context(|| format!("cannot read its tokenFile {file}"))?
+        }
         (None, None) => return Ok(()),
     };
-    ensure!(token.trim().bytes().all(|byte| byte.is_ascii_graphic()), "its token is not one word: correct that file");
+    ensure!(
+        token.trim().bytes().all(|byte| byte.is_ascii_graphic()),
+        "its token is not one word: correct that file"
+    );
     user.token = Some(token.trim().into());
     Ok(())
 }

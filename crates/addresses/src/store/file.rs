@@ -34,7 +34,9 @@ impl<const IS_DURABLE: bool> Record for LeaseFile<IS_DURABLE> {
 impl FileStore {
     /// The store in `folder`, which is made when it is needed.
     pub fn new(folder: &Path) -> Self {
-        Self { folder: folder.to_owned() }
+        Self {
+            folder: folder.to_owned(),
+        }
     }
 
     async fn lock(&self) -> Result<Lock> {
@@ -53,15 +55,24 @@ impl FileStore {
             // Only a power cut empties a file, and only a pod's, since all others are synced. That pod is gone.
             Found::Damaged(_) if path.metadata().is_ok_and(|file| file.len() == 0) => None,
             Found::Damaged(_) => Some(Stored {
-                lease: Lease::new(slot.clone(), Holder::Unknown(format!("the damaged file {}", path.display()))),
+                lease: Lease::new(
+                    slot.clone(),
+                    Holder::Unknown(format!("the damaged file {}", path.display())),
+                ),
                 revision: object::revision_of(&Object::default()),
             }),
         })
     }
 
     fn write(&self, lease: &Lease, uid: String) -> Result<Revision> {
-        let revision = Revision { uid, resource_version: random_id() };
-        let (path, object) = (self.path_of(&lease.slot), object::encode(lease, Some(&revision)));
+        let revision = Revision {
+            uid,
+            resource_version: random_id(),
+        };
+        let (path, object) = (
+            self.path_of(&lease.slot),
+            object::encode(lease, Some(&revision)),
+        );
         // No pod outlives a power cut, but an exclusion must.
         match lease.holder {
             Holder::Tenant(_) => record::write(&path, &LeaseFile::<false> { lease: object })?,
@@ -84,7 +95,11 @@ impl Display for FileStore {
 impl Store for FileStore {
     async fn create(&self, lease: &Lease) -> Answer<Option<Revision>> {
         let _lock = self.lock().await?;
-        Ok(self.read(&lease.slot)?.is_none().then(|| self.write(lease, random_id())).transpose()?)
+        Ok(self
+            .read(&lease.slot)?
+            .is_none()
+            .then(|| self.write(lease, random_id()))
+            .transpose()?)
     }
 
     async fn get(&self, slot: &Slot) -> Answer<Option<Stored>> {
@@ -99,8 +114,12 @@ impl Store for FileStore {
 
     async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>> {
         let _lock = self.lock().await?;
-        let unchanged = self.read(&lease.slot)?.filter(|stored| stored.revision == *revision);
-        Ok(unchanged.map(|stored| self.write(lease, stored.revision.uid)).transpose()?)
+        let unchanged = self
+            .read(&lease.slot)?
+            .filter(|stored| stored.revision == *revision);
+        Ok(unchanged
+            .map(|stored| self.write(lease, stored.revision.uid))
+            .transpose()?)
     }
 
     async fn delete(&self, slot: &Slot, revision: &Revision) -> Answer<Deletion> {
@@ -117,7 +136,9 @@ impl Store for FileStore {
         let mut leases = Vec::new();
         for path in record::list(&self.folder, "json")? {
             if let Found::Whole(file) = record::read::<LeaseFile<false>>(&path)? {
-                leases.extend(object::decode(&file.lease).filter(|stored| query.matches(&stored.lease)));
+                leases.extend(
+                    object::decode(&file.lease).filter(|stored| query.matches(&stored.lease)),
+                );
             }
         }
         Ok(leases)
@@ -125,6 +146,10 @@ impl Store for FileStore {
 
     async fn glance(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
         let paths = record::list(&self.folder, "json")?;
-        Ok(addresses_named(space, span, paths.iter().filter_map(|path| path.file_stem()?.to_str())))
+        Ok(addresses_named(
+            space,
+            span,
+            paths.iter().filter_map(|path| path.file_stem()?.to_str()),
+        ))
     }
 }

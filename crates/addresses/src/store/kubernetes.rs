@@ -51,11 +51,17 @@ impl LeaseStore {
     }
 
     async fn leases(&self) -> Result<Request> {
-        Ok(Request::new(Object::url_path(&(), Some(self.server.namespace().await?))))
+        Ok(Request::new(Object::url_path(
+            &(),
+            Some(self.server.namespace().await?),
+        )))
     }
 
     fn unexpected(&self, status: &Status) -> Fault {
-        self.server.unexpected(status, "see that the kubeconfig's namespace exists and takes Leases")
+        self.server.unexpected(
+            status,
+            "see that the kubeconfig's namespace exists and takes Leases",
+        )
     }
 }
 
@@ -71,7 +77,15 @@ impl Display for LeaseStore {
 
 impl Store for LeaseStore {
     async fn create(&self, lease: &Lease) -> Answer<Option<Revision>> {
-        match self.server.send(self.leases().await?.create(&PostParams::default(), body(lease, None)?)).await? {
+        match self
+            .server
+            .send(
+                self.leases()
+                    .await?
+                    .create(&PostParams::default(), body(lease, None)?),
+            )
+            .await?
+        {
             Ok(created) => Ok(Some(object::revision_of(&created))),
             Err(status) if status.is_already_exists() => Ok(None),
             Err(status) => Err(self.unexpected(&status)),
@@ -79,7 +93,15 @@ impl Store for LeaseStore {
     }
 
     async fn get(&self, slot: &Slot) -> Answer<Option<Stored>> {
-        match self.server.send(self.leases().await?.get(&slot.name(), &GetParams::default())).await? {
+        match self
+            .server
+            .send(
+                self.leases()
+                    .await?
+                    .get(&slot.name(), &GetParams::default()),
+            )
+            .await?
+        {
             Ok(found) => Ok(Some(object::decode_at(slot.clone(), &found))),
             Err(status) if status.is_not_found() => Ok(None),
             Err(status) => Err(self.unexpected(&status)),
@@ -89,7 +111,15 @@ impl Store for LeaseStore {
     // Only the UID in the body keeps a PUT from creating a Lease that is missing.
     async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>> {
         let body = body(lease, Some(revision))?;
-        match self.server.send(self.leases().await?.replace(&lease.slot.name(), &PostParams::default(), body)).await? {
+        match self
+            .server
+            .send(
+                self.leases()
+                    .await?
+                    .replace(&lease.slot.name(), &PostParams::default(), body),
+            )
+            .await?
+        {
             Ok(replaced) => Ok(Some(object::revision_of(&replaced))),
             Err(status) if status.is_conflict() || status.is_not_found() => Ok(None),
             Err(status) => Err(self.unexpected(&status)),
@@ -97,10 +127,20 @@ impl Store for LeaseStore {
     }
 
     async fn delete(&self, slot: &Slot, revision: &Revision) -> Answer<Deletion> {
-        let Revision { uid, resource_version } = revision.clone();
-        let preconditions = Preconditions { uid: Some(uid), resource_version: Some(resource_version) };
+        let Revision {
+            uid,
+            resource_version,
+        } = revision.clone();
+        let preconditions = Preconditions {
+            uid: Some(uid),
+            resource_version: Some(resource_version),
+        };
         let parameters = DeleteParams::default().preconditions(preconditions);
-        match self.server.send(self.leases().await?.delete(&slot.name(), &parameters)).await? {
+        match self
+            .server
+            .send(self.leases().await?.delete(&slot.name(), &parameters))
+            .await?
+        {
             Ok(IgnoredAny) => Ok(Deletion::Done),
             Err(status) if status.is_not_found() => Ok(Deletion::Missing),
             Err(status) if status.is_conflict() => Ok(Deletion::Changed),
@@ -109,16 +149,29 @@ impl Store for LeaseStore {
     }
 
     async fn list(&self, query: &Query) -> Answer<Vec<Stored>> {
-        let mut parameters = ListParams::default().labels(&object::selector(query)).limit(PAGE);
+        let mut parameters = ListParams::default()
+            .labels(&object::selector(query))
+            .limit(PAGE);
         let mut leases = Vec::new();
         loop {
-            let page: ObjectList<Object> = match self.server.send(self.leases().await?.list(&parameters)).await? {
+            let page: ObjectList<Object> = match self
+                .server
+                .send(self.leases().await?.list(&parameters))
+                .await?
+            {
                 Ok(page) => page,
                 // The token that comes with this refusal would go on in another snapshot.
-                Err(status) if status.code == EXPIRED => return Err(Fault::not_done(status.message)),
+                Err(status) if status.code == EXPIRED => {
+                    return Err(Fault::not_done(status.message));
+                }
                 Err(status) => return Err(self.unexpected(&status)),
             };
-            leases.extend(page.items.iter().filter_map(object::decode).filter(|stored| query.matches(&stored.lease)));
+            leases.extend(
+                page.items
+                    .iter()
+                    .filter_map(object::decode)
+                    .filter(|stored| query.matches(&stored.lease)),
+            );
             parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if parameters.continue_token.is_none() {
                 return Ok(leases);
@@ -130,13 +183,30 @@ impl Store for LeaseStore {
     async fn glance(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
         let selector = object::selector(&Query::Within(space.to_owned(), span));
         let query = form_urlencoded::Serializer::new(String::new())
-            .extend_pairs([("labelSelector", &*selector), ("resourceVersion", "0"), ("includeObject", "None")])
+            .extend_pairs([
+                ("labelSelector", &*selector),
+                ("resourceVersion", "0"),
+                ("includeObject", "None"),
+            ])
             .finish();
-        let request = http::Request::get(format!("{}?{query}", self.leases().await?.url_path)).header(ACCEPT, AS_TABLE);
-        match self.server.send(request.body(Vec::new()).map_err(kube::core::request::Error::BuildRequest)).await? {
-            Ok(Table { rows }) => {
-                Ok(addresses_named(space, span, rows.iter().flatten().filter_map(|row| row.cells.first()?.as_str())))
-            }
+        let request = http::Request::get(format!("{}?{query}", self.leases().await?.url_path))
+            .header(ACCEPT, AS_TABLE);
+        match self
+            .server
+            .send(
+                request
+                    .body(Vec::new())
+                    .map_err(kube::core::request::Error::BuildRequest),
+            )
+            .await?
+        {
+            Ok(Table { rows }) => Ok(addresses_named(
+                space,
+                span,
+                rows.iter()
+                    .flatten()
+                    .filter_map(|row| row.cells.first()?.as_str()),
+            )),
             Err(status) => Err(self.unexpected(&status)),
         }
     }

@@ -45,7 +45,10 @@ pub enum Fault {
 impl Fault {
     /// A request that can be sent again at once.
     pub fn not_done(why: String) -> Self {
-        Self::NotDone { why, retry_after: Duration::ZERO }
+        Self::NotDone {
+            why,
+            retry_after: Duration::ZERO,
+        }
     }
 }
 
@@ -73,7 +76,9 @@ impl Query {
     pub fn matches(&self, lease: &Lease) -> bool {
         match self {
             Self::All => true,
-            Self::Within(space, span) => lease.slot.space == *space && span.contains(lease.slot.address),
+            Self::Within(space, span) => {
+                lease.slot.space == *space && span.contains(lease.slot.address)
+            }
             Self::Owner(owner) => lease.tenant().is_some_and(|tenant| tenant.owner == *owner),
             Self::Node(node) => lease.tenant().is_some_and(|tenant| tenant.node == *node),
         }
@@ -127,13 +132,16 @@ impl Location {
     /// Whether Leases that were taken through `earlier` are to be looked for here: it is the same, or it was a
     /// kubeconfig that has since been removed.
     pub fn stands_for(&self, earlier: &Self) -> bool {
-        self == earlier || matches!((self, earlier), (Self::Kubeconfig(_), Self::Kubeconfig(old)) if !old.exists())
+        self == earlier
+            || matches!((self, earlier), (Self::Kubeconfig(_), Self::Kubeconfig(old)) if !old.exists())
     }
 
     /// The store. Nothing is read until its first request.
     pub fn open(&self) -> AnyStore {
         match self {
-            Self::Kubeconfig(path) => AnyStore::Leases(LeaseStore::new(ApiServer::of_kubeconfig(path))),
+            Self::Kubeconfig(path) => {
+                AnyStore::Leases(LeaseStore::new(ApiServer::of_kubeconfig(path)))
+            }
             Self::Folder(folder) => AnyStore::Files(FileStore::new(folder)),
         }
     }
@@ -189,6 +197,13 @@ impl Store for AnyStore {
 }
 
 /// The addresses in `span` that these names of Leases stand for.
-fn addresses_named<'a>(space: &str, span: Span, names: impl Iterator<Item = &'a str>) -> Vec<IpAddr> {
-    names.filter_map(|name| Some(Slot::named(space, name)?.address)).filter(|&address| span.contains(address)).collect()
+fn addresses_named<'a>(
+    space: &str,
+    span: Span,
+    names: impl Iterator<Item = &'a str>,
+) -> Vec<IpAddr> {
+    names
+        .filter_map(|name| Some(Slot::named(space, name)?.address))
+        .filter(|&address| span.contains(address))
+        .collect()
 }

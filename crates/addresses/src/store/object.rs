@@ -23,8 +23,15 @@ const MOST_BLOCKS_IN_A_SELECTOR: u128 = 64;
 /// The object for a Lease; with a revision, for replacing that revision.
 pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
     let Slot { space, address } = &lease.slot;
-    let mut labels = vec![("space", hash(space)), ("block", block_label(space, *address, block_of(*address)))];
-    let mut annotations = vec![("format", FORMAT.into()), ("address", address.to_string()), ("space", space.clone())];
+    let mut labels = vec![
+        ("space", hash(space)),
+        ("block", block_label(space, *address, block_of(*address))),
+    ];
+    let mut annotations = vec![
+        ("format", FORMAT.into()),
+        ("address", address.to_string()),
+        ("space", space.clone()),
+    ];
     let holder_identity = match &lease.holder {
         Holder::Tenant(tenant) => {
             labels.extend([("node", hash(&tenant.node)), ("owner", tenant.owner.key())]);
@@ -34,7 +41,8 @@ pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
         }
         Holder::Excluded { reason } => {
             annotations.push(("reason", reason.clone()));
-            annotations.extend((lease.adoptions > 0).then(|| ("adoptions", lease.adoptions.to_string())));
+            annotations
+                .extend((lease.adoptions > 0).then(|| ("adoptions", lease.adoptions.to_string())));
             annotations.extend(lease.expires.map(|end| ("expires", end.to_string())));
             EXCLUDED.into()
         }
@@ -48,12 +56,27 @@ pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
         resource_version: revision.map(|revision| revision.resource_version.clone()),
         ..ObjectMeta::default()
     };
-    Object { metadata, spec: Some(LeaseSpec { holder_identity: Some(holder_identity), ..LeaseSpec::default() }) }
+    Object {
+        metadata,
+        spec: Some(LeaseSpec {
+            holder_identity: Some(holder_identity),
+            ..LeaseSpec::default()
+        }),
+    }
 }
 
 fn tenant_annotations(tenant: &Tenant) -> [(&'static str, String); 10] {
-    let Tenant { owner, pod, node, machine_id, product_uuid, sandbox } = tenant;
-    let sandbox = sandbox.as_ref().and_then(|sandbox| serde_json::to_string(sandbox).ok());
+    let Tenant {
+        owner,
+        pod,
+        node,
+        machine_id,
+        product_uuid,
+        sandbox,
+    } = tenant;
+    let sandbox = sandbox
+        .as_ref()
+        .and_then(|sandbox| serde_json::to_string(sandbox).ok());
     [
         ("container-id", owner.container_id.to_string()),
         ("ifname", owner.ifname.to_string()),
@@ -61,9 +84,22 @@ fn tenant_annotations(tenant: &Tenant) -> [(&'static str, String); 10] {
         ("node", node.clone()),
         ("machine-id", machine_id.clone().unwrap_or_default()),
         ("product-uuid", product_uuid.clone().unwrap_or_default()),
-        ("pod-namespace", pod.as_ref().map(|pod| pod.namespace.clone()).unwrap_or_default()),
-        ("pod-name", pod.as_ref().map(|pod| pod.name.clone()).unwrap_or_default()),
-        ("pod-uid", pod.as_ref().and_then(|pod| pod.uid.clone()).unwrap_or_default()),
+        (
+            "pod-namespace",
+            pod.as_ref()
+                .map(|pod| pod.namespace.clone())
+                .unwrap_or_default(),
+        ),
+        (
+            "pod-name",
+            pod.as_ref().map(|pod| pod.name.clone()).unwrap_or_default(),
+        ),
+        (
+            "pod-uid",
+            pod.as_ref()
+                .and_then(|pod| pod.uid.clone())
+                .unwrap_or_default(),
+        ),
         ("sandbox", sandbox.unwrap_or_default()),
     ]
 }
@@ -78,29 +114,58 @@ fn prefixed(pairs: Vec<(&str, String)>) -> BTreeMap<String, String> {
 
 /// The Lease in an object; none if that does not stand for an address, as a controller's own Lease does not.
 pub fn decode(object: &Object) -> Option<Stored> {
-    let slot = Slot::new(annotation(object, "space").unwrap_or_default(), annotation(object, "address")?.parse().ok()?);
+    let slot = Slot::new(
+        annotation(object, "space").unwrap_or_default(),
+        annotation(object, "address")?.parse().ok()?,
+    );
     (object.metadata.name.as_ref() == Some(&slot.name())).then(|| decode_at(slot, object))
 }
 
 /// The Lease in the object that has this slot's name. Whatever that holds, the address is taken.
 pub fn decode_at(slot: Slot, object: &Object) -> Stored {
-    let identity = object.spec.as_ref().and_then(|spec| spec.holder_identity.as_deref()).unwrap_or_default();
+    let identity = object
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.holder_identity.as_deref())
+        .unwrap_or_default();
     let holder = match tenant_in(object) {
-        _ if identity == EXCLUDED => {
-            Holder::Excluded { reason: annotation(object, "reason").unwrap_or_default().into() }
-        }
+        _ if identity == EXCLUDED => Holder::Excluded {
+            reason: annotation(object, "reason").unwrap_or_default().into(),
+        },
         Some(tenant) => Holder::Tenant(Box::new(tenant)),
-        None => Holder::Unknown(format!("{identity:?} (Lease {} is in an unknown format)", slot.name())),
+        None => Holder::Unknown(format!(
+            "{identity:?} (Lease {} is in an unknown format)",
+            slot.name()
+        )),
     };
-    let adoptions = annotation(object, "adoptions").and_then(|count| count.parse().ok()).unwrap_or_default();
-    let expires = annotation(object, "expires").filter(|_| identity == EXCLUDED).and_then(|end| end.parse().ok());
-    Stored { lease: Lease { slot, holder, adoptions, expires }, revision: revision_of(object) }
+    let adoptions = annotation(object, "adoptions")
+        .and_then(|count| count.parse().ok())
+        .unwrap_or_default();
+    let expires = annotation(object, "expires")
+        .filter(|_| identity == EXCLUDED)
+        .and_then(|end| end.parse().ok());
+    Stored {
+        lease: Lease {
+            slot,
+            holder,
+            adoptions,
+            expires,
+        },
+        revision: revision_of(object),
+    }
 }
 
 /// The revision of an object that a store returned.
 pub fn revision_of(object: &Object) -> Revision {
-    let ObjectMeta { uid, resource_version, .. } = &object.metadata;
-    Revision { uid: uid.clone().unwrap_or_default(), resource_version: resource_version.clone().unwrap_or_default() }
+    let ObjectMeta {
+        uid,
+        resource_version,
+        ..
+    } = &object.metadata;
+    Revision {
+        uid: uid.clone().unwrap_or_default(),
+        resource_version: resource_version.clone().unwrap_or_default(),
+    }
 }
 
 fn tenant_in(object: &Object) -> Option<Tenant> {
@@ -125,14 +190,21 @@ fn tenant_in(object: &Object) -> Option<Tenant> {
 }
 
 fn annotation<'a>(object: &'a Object, key: &str) -> Option<&'a str> {
-    object.metadata.annotations.as_ref()?.get(&[PREFIX, key].concat()).map(String::as_str)
+    object
+        .metadata
+        .annotations
+        .as_ref()?
+        .get(&[PREFIX, key].concat())
+        .map(String::as_str)
 }
 
 /// A label selector for at least the Leases that the query matches.
 pub fn selector(query: &Query) -> String {
     match query {
         Query::All => format!("{PREFIX}space"),
-        Query::Within(space, span) => blocks_selector(space, *span).unwrap_or(format!("{PREFIX}space={}", hash(space))),
+        Query::Within(space, span) => {
+            blocks_selector(space, *span).unwrap_or(format!("{PREFIX}space={}", hash(space)))
+        }
         Query::Owner(owner) => format!("{PREFIX}owner={}", owner.key()),
         Query::Node(node) => format!("{PREFIX}node={}", hash(node)),
     }
@@ -141,7 +213,9 @@ pub fn selector(query: &Query) -> String {
 fn blocks_selector(space: &str, span: Span) -> Option<String> {
     let (first, last) = (block_of(span.first()), block_of(span.last()));
     (last - first < MOST_BLOCKS_IN_A_SELECTOR).then(|| {
-        let labels: Vec<String> = (first..=last).map(|block| block_label(space, span.first(), block)).collect();
+        let labels: Vec<String> = (first..=last)
+            .map(|block| block_label(space, span.first(), block))
+            .collect();
         format!("{PREFIX}block in ({})", labels.join(","))
     })
 }
@@ -151,7 +225,14 @@ fn block_of(address: IpAddr) -> u128 {
 }
 
 fn block_label(space: &str, of_family: IpAddr, block: u128) -> String {
-    format!("{:032x}", digest(&[space, if of_family.is_ipv4() { "4" } else { "6" }, &format!("{block:x}")]))
+    format!(
+        "{:032x}",
+        digest(&[
+            space,
+            if of_family.is_ipv4() { "4" } else { "6" },
+            &format!("{block:x}")
+        ])
+    )
 }
 
 fn hash(text: &str) -> String {

@@ -28,12 +28,15 @@ impl LeaseStore {
     async fn may(&self, verb: &str) -> Answer<bool> {
         let (server, group) = (self.server(), "coordination.k8s.io");
         let asked = json!({"group": group, "resource": "leases", "namespace": server.namespace().await?, "verb": verb});
-        let body =
-            serde_json::to_vec(&json!({"spec": {"resourceAttributes": asked}})).context("cannot encode a review")?;
-        let request = Request::new(SelfSubjectAccessReview::url_path(&(), None)).create(&PostParams::default(), body);
+        let body = serde_json::to_vec(&json!({"spec": {"resourceAttributes": asked}}))
+            .context("cannot encode a review")?;
+        let request = Request::new(SelfSubjectAccessReview::url_path(&(), None))
+            .create(&PostParams::default(), body);
         match server.send::<SelfSubjectAccessReview>(request).await? {
             Ok(review) => Ok(review.status.is_some_and(|status| status.allowed)),
-            Err(status) => Err(server.unexpected(&status, "see that it serves authorization.k8s.io/v1")),
+            Err(status) => {
+                Err(server.unexpected(&status, "see that it serves authorization.k8s.io/v1"))
+            }
         }
     }
 }

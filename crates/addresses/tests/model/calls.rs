@@ -48,9 +48,19 @@ impl Pod {
     pub fn tenant(self) -> Tenant {
         let identity = Call::Del(self).identity();
         let container_id = self.container.to_string().try_into().unwrap();
-        let owner = Owner { container_id, ifname: "net1".parse().unwrap(), network: "n".parse().unwrap() };
+        let owner = Owner {
+            container_id,
+            ifname: "net1".parse().unwrap(),
+            network: "n".parse().unwrap(),
+        };
         let boot_id = identity.boot_id.clone();
-        let sandbox = Sandbox { boot_id, path: "/".into(), cookie: self.sandbox, host_cookie: 0, peer_id: PeerId(0) };
+        let sandbox = Sandbox {
+            boot_id,
+            path: "/".into(),
+            cookie: self.sandbox,
+            host_cookie: 0,
+            peer_id: PeerId(0),
+        };
         identity.tenant(owner, None, Some(sandbox))
     }
 }
@@ -58,7 +68,10 @@ impl Pod {
 impl Call {
     pub fn node(self) -> usize {
         match self {
-            Self::Add(pod, _) | Self::Decline(pod, ..) | Self::Del(pod) | Self::FreeOrphans(pod) => pod.node,
+            Self::Add(pod, _)
+            | Self::Decline(pod, ..)
+            | Self::Del(pod)
+            | Self::FreeOrphans(pod) => pod.node,
             Self::Sweep(node) | Self::Repair(node) | Self::FinishReleased(node) => node,
             Self::Exclude(_) | Self::Unexclude(_) => 0,
         }
@@ -67,31 +80,51 @@ impl Call {
     pub fn identity(self) -> Identity {
         let name = self.node().to_string();
         // The worst case: nodes of one image, with no ID in their firmware.
-        Identity { machine_id: Some("image".into()), product_uuid: None, boot_id: name.clone(), name }
+        Identity {
+            machine_id: Some("image".into()),
+            product_uuid: None,
+            boot_id: name.clone(),
+            name,
+        }
     }
 
-    pub async fn run(self, allocator: &Allocator<'_, impl Store, impl Patience, impl Node>) -> Outcome {
+    pub async fn run(
+        self,
+        allocator: &Allocator<'_, impl Store, impl Patience, impl Node>,
+    ) -> Outcome {
         let session = &allocator.session;
         let add = async |pod: Pod, subnets: &[&str]| {
-            allocator.add(&pod.tenant(), "", &Vec::from_iter(subnets.iter().map(want))).await
+            allocator
+                .add(&pod.tenant(), "", &Vec::from_iter(subnets.iter().map(want)))
+                .await
         };
         let of_node = Query::Node(self.identity().name);
         let outcome = match self {
             Self::Add(pod, subnets) => add(pod, subnets).await,
             Self::Decline(pod, subnets, address) => {
-                match allocator.decline(&pod.tenant().owner, address, "", u64::MAX).await {
+                match allocator
+                    .decline(&pod.tenant().owner, address, "", u64::MAX)
+                    .await
+                {
                     Ok(()) => add(pod, subnets).await,
                     Err(error) => Err(error),
                 }
             }
             Self::Repair(_) => {
-                let repaired = async { allocator.repair(&session.list(&of_node).await?, false).await };
+                let repaired = async {
+                    allocator
+                        .repair(&session.list(&of_node).await?, false)
+                        .await
+                };
                 repaired.await.map(|_| Vec::new())
             }
             Self::FreeOrphans(pod) => {
                 let freed = async {
-                    for stored in
-                        session.list(&of_node).await?.iter().filter(|it| it.lease.tenant() == Some(&pod.tenant()))
+                    for stored in session
+                        .list(&of_node)
+                        .await?
+                        .iter()
+                        .filter(|it| it.lease.tenant() == Some(&pod.tenant()))
                     {
                         session.delete(&stored.lease.slot, &stored.revision).await?;
                     }
@@ -102,11 +135,18 @@ impl Call {
             Self::Del(pod) => allocator.del(&pod.tenant().owner).await.map(|_| Vec::new()),
             Self::Sweep(_) => allocator.sweep().await.map(|_| Vec::new()),
             Self::FinishReleased(_) => allocator.finish_released().await.map(|()| Vec::new()),
-            Self::Unexclude(text) => session.unexclude("", text.parse().unwrap()).await.map(|_| Vec::new()),
+            Self::Unexclude(text) => session
+                .unexclude("", text.parse().unwrap())
+                .await
+                .map(|_| Vec::new()),
             Self::Exclude(text) => {
                 let span: Span = text.parse().unwrap();
                 let excluded = session.exclude("", span, "").await;
-                excluded.map(|done| span.addresses().filter(|_| done.in_use.is_empty()).collect())
+                excluded.map(|done| {
+                    span.addresses()
+                        .filter(|_| done.in_use.is_empty())
+                        .collect()
+                })
             }
         };
         outcome.map_err(|error| Code::of(&error))
@@ -116,5 +156,14 @@ impl Call {
 fn want(subnet: &&str) -> Want {
     let subnet: IpNetwork = subnet.parse().unwrap();
     let usable = Span::hosts_of(subnet).into();
-    Want { pool: Pool { tor: None, subnet, usable, gateway: None, routes: Vec::new() }, requested: None }
+    Want {
+        pool: Pool {
+            tor: None,
+            subnet,
+            usable,
+            gateway: None,
+            routes: Vec::new(),
+        },
+        requested: None,
+    }
 }

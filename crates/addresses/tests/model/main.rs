@@ -1,7 +1,11 @@
 //! The protocol under a model checker: every interleaving, with lost replies, delayed requests and killed calls.
 //!
 //! `RAILYARD_MODEL_FAULTS` adds to each scenario's budget of faults.
-#![allow(clippy::unwrap_used, clippy::print_stdout, reason = "a test panics to fail, and prints its count of states")]
+#![allow(
+    clippy::unwrap_used,
+    clippy::print_stdout,
+    reason = "a test panics to fail, and prints its count of states"
+)]
 
 mod calls;
 mod replay;
@@ -20,12 +24,28 @@ const ONE: &[&str] = &["10.0.0.1/32"];
 const TWO: &[&str] = &["10.0.0.0/31"];
 const DUAL_STACK: &[&str] = &["10.0.0.1/32", "fd00::1/128"];
 
-const A: Pod = Pod { node: 0, container: 1, sandbox: 1 };
+const A: Pod = Pod {
+    node: 0,
+    container: 1,
+    sandbox: 1,
+};
 /// The same container ID in a new sandbox, as `cnitool` makes for a path that is used again.
 const A_AGAIN: Pod = Pod { sandbox: 2, ..A };
-const NEIGHBOUR: Pod = Pod { node: 0, container: 2, sandbox: 3 };
-const FAR: Pod = Pod { node: 1, container: 3, sandbox: 4 };
-const FAR_TWIN: Pod = Pod { node: 1, sandbox: 5, ..A };
+const NEIGHBOUR: Pod = Pod {
+    node: 0,
+    container: 2,
+    sandbox: 3,
+};
+const FAR: Pod = Pod {
+    node: 1,
+    container: 3,
+    sandbox: 4,
+};
+const FAR_TWIN: Pod = Pod {
+    node: 1,
+    sandbox: 5,
+    ..A
+};
 
 fn call(call: Call) -> Event {
     Event::Call(Position::start(call))
@@ -44,12 +64,19 @@ fn verify_with(faults: u8, threads: Vec<Vec<Event>>, has_probe: bool) {
     let mut system = System::new(threads, faults + more, Preconditions::Both);
     system.has_probe = has_probe;
     let checker = system.checker().spawn_dfs().join();
-    println!("{} states with up to {} faults", checker.unique_state_count(), faults + more);
+    println!(
+        "{} states with up to {} faults",
+        checker.unique_state_count(),
+        faults + more
+    );
     checker.assert_properties();
 }
 
 fn add_del_add_beside_a_rival() -> Vec<Vec<Event>> {
-    vec![calls([Add(A, ONE), Del(A), Add(A, ONE)]), calls([Add(FAR, ONE)])]
+    vec![
+        calls([Add(A, ONE), Del(A), Add(A, ONE)]),
+        calls([Add(FAR, ONE)]),
+    ]
 }
 
 #[test]
@@ -66,7 +93,11 @@ fn a_repeated_add_keeps_its_address_and_del_needs_no_record() {
 
 #[test]
 fn a_sweep_spares_a_sandbox_that_is_born_meanwhile() {
-    let reborn = vec![call(Add(A, ONE)), Event::SandboxDies(A), call(Add(A_AGAIN, ONE))];
+    let reborn = vec![
+        call(Add(A, ONE)),
+        Event::SandboxDies(A),
+        call(Add(A_AGAIN, ONE)),
+    ];
     verify(2, vec![reborn, calls([Sweep(0)])]);
 }
 
@@ -78,22 +109,49 @@ fn an_add_into_a_full_range_takes_only_what_is_dead_or_released() {
 
 #[test]
 fn finishing_a_del_spares_an_add_that_follows_it() {
-    verify(2, vec![calls([Add(A, ONE), Del(A), Add(A, ONE)]), calls([FinishReleased(0)])]);
+    verify(
+        2,
+        vec![
+            calls([Add(A, ONE), Del(A), Add(A, ONE)]),
+            calls([FinishReleased(0)]),
+        ],
+    );
 }
 
 #[test]
 fn a_dual_stack_add_undoes_only_its_own_half() {
-    verify(2, vec![calls([Add(A, DUAL_STACK), Add(A, DUAL_STACK)]), calls([Add(FAR, &["fd00::1/128"])])]);
+    verify(
+        2,
+        vec![
+            calls([Add(A, DUAL_STACK), Add(A, DUAL_STACK)]),
+            calls([Add(FAR, &["fd00::1/128"])]),
+        ],
+    );
 }
 
 #[test]
 fn an_exclusion_and_an_add_never_both_win() {
-    verify(2, vec![calls([Exclude("10.0.0.1"), Unexclude("10.0.0.1"), Exclude("10.0.0.1")]), calls([Add(FAR, ONE)])]);
+    verify(
+        2,
+        vec![
+            calls([
+                Exclude("10.0.0.1"),
+                Unexclude("10.0.0.1"),
+                Exclude("10.0.0.1"),
+            ]),
+            calls([Add(FAR, ONE)]),
+        ],
+    );
 }
 
 /// The backup has the Lease of a pod that has ended since, and lacks that of one that lives.
 fn restore_beside_a_rival(rival: Pod) -> Vec<Vec<Event>> {
-    let mut events = vec![call(Add(A, &["10.0.0.0/32"])), Event::Backup, call(Del(A)), call(Add(A_AGAIN, ONE))];
+    let mut events = vec![
+        call(Add(A, &["10.0.0.0/32"])),
+        Event::Backup,
+        call(Del(A)),
+        call(Add(A_AGAIN, ONE)),
+    ];
     events.extend([Event::Restore, call(Add(rival, ONE))]);
     vec![events, calls([Repair(0)])]
 }
@@ -119,7 +177,12 @@ fn a_repair_beside_a_del_leaves_nothing_even_if_it_has_written_the_record() {
     verify(
         1,
         vec![
-            vec![call(Add(A, ONE)), Event::RecordIsLost(A), call(Del(A)), call(Add(FAR, ONE))],
+            vec![
+                call(Add(A, ONE)),
+                Event::RecordIsLost(A),
+                call(Del(A)),
+                call(Add(FAR, ONE)),
+            ],
             calls([Repair(0), Repair(0)]),
         ],
     );
@@ -128,14 +191,24 @@ fn a_repair_beside_a_del_leaves_nothing_even_if_it_has_written_the_record() {
 #[test]
 fn a_clone_of_a_nodes_disk_frees_nothing_of_that_node() {
     let mut clone = vec![Event::DiskIsCloned];
-    clone.extend(calls([Sweep(1), Repair(1), Del(FAR_TWIN), Add(FAR_TWIN, ONE)]));
+    clone.extend(calls([
+        Sweep(1),
+        Repair(1),
+        Del(FAR_TWIN),
+        Add(FAR_TWIN, ONE),
+    ]));
     verify(1, vec![calls([Add(A, ONE), Del(A), Add(A, ONE)]), clone]);
 }
 
 #[test]
 fn a_deleted_node_that_comes_back_spares_the_next_holder_of_its_address() {
     let mut lost = vec![call(Add(A, ONE)), Event::SandboxDies(A)];
-    lost.extend(calls([FreeOrphans(A), Repair(0), Del(A), Add(NEIGHBOUR, ONE)]));
+    lost.extend(calls([
+        FreeOrphans(A),
+        Repair(0),
+        Del(A),
+        Add(NEIGHBOUR, ONE),
+    ]));
     verify(1, vec![lost, calls([Add(FAR, ONE)])]);
 }
 
@@ -143,7 +216,10 @@ fn a_deleted_node_that_comes_back_spares_the_next_holder_of_its_address() {
 fn without_either_precondition_the_checker_finds_a_duplicate() {
     for weakened in [Preconditions::Neither, Preconditions::UidOnly] {
         let checker = System::new(add_del_add_beside_a_rival(), 1, weakened).checker();
-        let checker = checker.finish_when(HasDiscoveries::AnyOf([NEVER_TWICE].into())).spawn_dfs().join();
+        let checker = checker
+            .finish_when(HasDiscoveries::AnyOf([NEVER_TWICE].into()))
+            .spawn_dfs()
+            .join();
         checker.assert_any_discovery(NEVER_TWICE);
     }
 }

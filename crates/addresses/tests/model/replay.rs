@@ -58,20 +58,43 @@ impl Position {
     }
 
     pub fn after(&self, reply: Reply) -> Self {
-        let replayed =
-            |reply: &Reply| Self::replayed(self.0.call, self.0.replies.iter().chain([reply]).cloned().collect());
-        self.0.onward.lock().unwrap().entry(reply).or_insert_with_key(replayed).clone()
+        let replayed = |reply: &Reply| {
+            Self::replayed(
+                self.0.call,
+                self.0.replies.iter().chain([reply]).cloned().collect(),
+            )
+        };
+        self.0
+            .onward
+            .lock()
+            .unwrap()
+            .entry(reply)
+            .or_insert_with_key(replayed)
+            .clone()
     }
 
     fn replayed(call: Call, replies: Vec<Reply>) -> Self {
-        let tape = Tape { replies: RefCell::new(replies.clone().into_iter()), next: RefCell::default() };
-        let node = TapeNode { tape: &tape, identity: call.identity() };
+        let tape = Tape {
+            replies: RefCell::new(replies.clone().into_iter()),
+            next: RefCell::default(),
+        };
+        let node = TapeNode {
+            tape: &tape,
+            identity: call.identity(),
+        };
         let allocator = Allocator::new(&tape, &tape, &node);
-        let Poll::Ready(outcome) = pin!(call.run(&allocator)).poll(&mut Context::from_waker(Waker::noop())) else {
+        let Poll::Ready(outcome) =
+            pin!(call.run(&allocator)).poll(&mut Context::from_waker(Waker::noop()))
+        else {
             panic!("the protocol waited for something other than its store, node and patience");
         };
         let next = tape.next.take().unwrap_or(Step::Return(outcome));
-        Self(Arc::new(Point { call, replies, next, onward: Mutex::default() }))
+        Self(Arc::new(Point {
+            call,
+            replies,
+            next,
+            onward: Mutex::default(),
+        }))
     }
 }
 
@@ -137,7 +160,8 @@ impl Store for Tape {
     }
 
     async fn get(&self, slot: &Slot) -> Answer<Option<Stored>> {
-        expect!(Leases in self.send(|| Request::Get(slot.clone()))).map(|found| found.first().map(Shared::cloned))
+        expect!(Leases in self.send(|| Request::Get(slot.clone())))
+            .map(|found| found.first().map(Shared::cloned))
     }
 
     async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>> {
@@ -164,7 +188,8 @@ impl Patience for Tape {
     }
 
     async fn pause(&self, _: Duration) -> bool {
-        self.play(|| Step::Pause).is_ok_and(|reply| reply == Reply::Flag(true))
+        self.play(|| Step::Pause)
+            .is_ok_and(|reply| reply == Reply::Flag(true))
     }
 
     fn start_undo(&self) {}
@@ -197,7 +222,8 @@ impl<'a> Node for TapeNode<'a> {
     }
 
     async fn lock(&self, key: &str) -> Result<Guard<'a>> {
-        self.ask(|| Local::Lock(key.into())).map(|_| Guard(self.tape, key.into()))
+        self.ask(|| Local::Lock(key.into()))
+            .map(|_| Guard(self.tape, key.into()))
     }
 
     fn try_lock(&self, key: &str) -> Result<Option<Guard<'a>>> {
@@ -210,8 +236,13 @@ impl<'a> Node for TapeNode<'a> {
     }
 
     fn attached(&self) -> Result<Vec<Record>> {
-        let records = expect!(Records in self.ask(|| Local::Attached)).map(|records| records.cloned());
-        records.map(|all| all.into_iter().filter(|record| self.identity.shares_boot_with(&record.tenant)).collect())
+        let records =
+            expect!(Records in self.ask(|| Local::Attached)).map(|records| records.cloned());
+        records.map(|all| {
+            all.into_iter()
+                .filter(|record| self.identity.shares_boot_with(&record.tenant))
+                .collect()
+        })
     }
 
     fn load_any(&self, key: &str) -> Result<Noted> {
@@ -219,7 +250,8 @@ impl<'a> Node for TapeNode<'a> {
     }
 
     fn save(&self, key: &str, record: &Record) -> Result<()> {
-        self.ask(|| Local::Save(key.into(), Shared::new(Noted::Attached(record.clone())))).map(drop)
+        self.ask(|| Local::Save(key.into(), Shared::new(Noted::Attached(record.clone()))))
+            .map(drop)
     }
 
     fn mark_released(&self, key: &str) -> Result<()> {
@@ -232,7 +264,9 @@ impl<'a> Node for TapeNode<'a> {
 
     fn judge(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Verdict>> {
         // As on a real node, another machine's sandbox looks like one of an earlier boot.
-        let cookie = |sandbox: &&Sandbox| (sandbox.boot_id == self.identity.boot_id).then_some(sandbox.cookie);
+        let cookie = |sandbox: &&Sandbox| {
+            (sandbox.boot_id == self.identity.boot_id).then_some(sandbox.cookie)
+        };
         expect!(Verdicts in self.ask(|| Local::Judge(sandboxes.iter().map(cookie).collect())))
     }
 }

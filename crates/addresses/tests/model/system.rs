@@ -70,11 +70,22 @@ pub enum Action {
 
 impl System {
     pub fn new(threads: Vec<Vec<Event>>, faults: u8, preconditions: Preconditions) -> Self {
-        Self { threads, faults, preconditions, has_probe: false, starts: Mutex::default() }
+        Self {
+            threads,
+            faults,
+            preconditions,
+            has_probe: false,
+            starts: Mutex::default(),
+        }
     }
 
     fn start(&self, call: Call) -> Position {
-        self.starts.lock().unwrap().entry(call).or_insert_with(|| Position::start(call)).clone()
+        self.starts
+            .lock()
+            .unwrap()
+            .entry(call)
+            .or_insert_with(|| Position::start(call))
+            .clone()
     }
 
     /// Runs each call to its end, with no fault.
@@ -90,7 +101,10 @@ impl System {
         let position = position.after(reply);
         state.threads[thread].1 = match (position.call(), position.next()) {
             (Call::Add(pod, subnets) | Call::Decline(pod, subnets, _), Step::Return(Ok(given)))
-                if self.has_probe && state.uses().any(|(user, address)| user != Some(pod) && address == given[0]) =>
+                if self.has_probe
+                    && state
+                        .uses()
+                        .any(|(user, address)| user != Some(pod) && address == given[0]) =>
             {
                 Some(self.start(Call::Decline(pod, subnets, given[0])))
             }
@@ -104,7 +118,9 @@ impl System {
 
     fn serve(&self, state: &mut State, request: &Request) -> Reply {
         if request.is_write() {
-            state.server.change(|server| server.write(request, self.preconditions))
+            state
+                .server
+                .change(|server| server.write(request, self.preconditions))
         } else {
             state.server.read(request)
         }
@@ -113,7 +129,12 @@ impl System {
     fn step(&self, state: &mut State, thread: usize, position: &Position) -> Reply {
         match position.next() {
             Step::Send(request) => self.serve(state, request),
-            Step::Local(step) => serve_locally(&mut state.disks[position.call().node()], step, thread, state.dead),
+            Step::Local(step) => serve_locally(
+                &mut state.disks[position.call().node()],
+                step,
+                thread,
+                state.dead,
+            ),
             Step::Pause => Reply::Flag(true),
             Step::Return(_) => unreachable!(),
         }
@@ -137,7 +158,9 @@ impl System {
             }
             Event::Backup => state.backup = state.server.clone(),
             Event::Restore => {
-                state.server.change(|server| server.leases = state.backup.leases.clone());
+                state
+                    .server
+                    .change(|server| server.leases = state.backup.leases.clone());
                 state.is_restored = true;
             }
             Event::DiskIsCloned => {
@@ -160,20 +183,43 @@ impl System {
 
     /// Ends every sandbox, sweeps each node once, and says whether that left nothing.
     fn is_clean_after_sweeps(&self, state: &State) -> bool {
-        let mut state = State { dead: u64::MAX, ..state.clone() };
+        let mut state = State {
+            dead: u64::MAX,
+            ..state.clone()
+        };
         self.run(&mut state, [0, 1].map(Call::Sweep));
         let is_copy = |noted: &Shared<Noted>| matches!(&**noted, Noted::Attached(it) | Noted::Released(it) if it.tenant.node == "0");
-        state.server.leases.values().all(|stored| stored.lease.tenant().is_none())
+        state
+            .server
+            .leases
+            .values()
+            .all(|stored| stored.lease.tenant().is_none())
             && state.disks[0].records.is_empty()
             && state.disks[1].records.values().all(is_copy)
     }
 
     /// Ends the sandboxes that use no address, sweeps and repairs each node, and says whether all others have Leases.
     fn is_whole_after_repairs(&self, state: &State) -> bool {
-        let live = state.uses().filter_map(|(pod, _)| pod).fold(0, |live, pod| live | 1 << pod.sandbox);
-        let mut state = State { dead: !live, ..state.clone() };
-        self.run(&mut state, [Call::Sweep(0), Call::Sweep(1), Call::Repair(0), Call::Repair(1)]);
-        state.uses().all(|(user, address)| state.is_backed(user, address))
+        let live = state
+            .uses()
+            .filter_map(|(pod, _)| pod)
+            .fold(0, |live, pod| live | 1 << pod.sandbox);
+        let mut state = State {
+            dead: !live,
+            ..state.clone()
+        };
+        self.run(
+            &mut state,
+            [
+                Call::Sweep(0),
+                Call::Sweep(1),
+                Call::Repair(0),
+                Call::Repair(1),
+            ],
+        );
+        state
+            .uses()
+            .all(|(user, address)| state.is_backed(user, address))
     }
 }
 
@@ -181,28 +227,44 @@ impl State {
     fn returned(&mut self, call: Call, outcome: &Outcome) {
         match (call, outcome) {
             (Call::Add(pod, _) | Call::Decline(pod, ..), Ok(given)) => {
-                let earlier = self.in_use.change(|in_use| in_use.insert(Some(pod), given.clone()));
+                let earlier = self
+                    .in_use
+                    .change(|in_use| in_use.insert(Some(pod), given.clone()));
                 self.has_changed_address |= earlier.is_some_and(|earlier| earlier != *given);
             }
-            (Call::Exclude(_), Ok(held)) => _ = self.in_use.change(|in_use| in_use.insert(None, held.clone())),
+            (Call::Exclude(_), Ok(held)) => {
+                _ = self
+                    .in_use
+                    .change(|in_use| in_use.insert(None, held.clone()))
+            }
             (Call::Del(pod), Ok(_)) if !self.was_delayed && !self.is_restored => {
                 let tenant = pod.tenant();
                 let mut leases = self.server.leases.values();
-                self.has_del_left_a_lease |= leases.any(|stored| stored.lease.is_held_by(&tenant.owner, &tenant.node));
+                self.has_del_left_a_lease |=
+                    leases.any(|stored| stored.lease.is_held_by(&tenant.owner, &tenant.node));
             }
             _ => {}
         }
     }
 
     fn uses(&self) -> impl Iterator<Item = (Option<Pod>, IpAddr)> {
-        self.in_use.iter().flat_map(|(user, addresses)| addresses.iter().map(|address| (*user, *address)))
+        self.in_use
+            .iter()
+            .flat_map(|(user, addresses)| addresses.iter().map(|address| (*user, *address)))
     }
 
     fn is_backed(&self, user: Option<Pod>, address: IpAddr) -> bool {
-        match (user, self.server.leases.get(&address).map(|stored| &stored.lease.holder)) {
-            (Some(pod), Some(Holder::Tenant(tenant))) => {
-                tenant.sandbox.as_ref().is_some_and(|own| own.cookie == pod.sandbox)
-            }
+        match (
+            user,
+            self.server
+                .leases
+                .get(&address)
+                .map(|stored| &stored.lease.holder),
+        ) {
+            (Some(pod), Some(Holder::Tenant(tenant))) => tenant
+                .sandbox
+                .as_ref()
+                .is_some_and(|own| own.cookie == pod.sandbox),
             (None, Some(Holder::Excluded { .. })) => true,
             _ => false,
         }
@@ -235,11 +297,15 @@ impl Model for System {
         let may_fail = state.faults_left > 0;
         for (thread, (started, position)) in state.threads.iter().enumerate() {
             let Some(position) = position else {
-                actions.extend((*started < self.threads[thread].len()).then_some(Action::Step(thread)));
+                actions.extend(
+                    (*started < self.threads[thread].len()).then_some(Action::Step(thread)),
+                );
                 continue;
             };
             match position.next() {
-                Step::Local(Local::Lock(key)) if state.disks[position.call().node()].locks.contains_key(key) => {
+                Step::Local(Local::Lock(key))
+                    if state.disks[position.call().node()].locks.contains_key(key) =>
+                {
                     continue;
                 }
                 Step::Send(request) if may_fail && request.is_write() => {
@@ -274,7 +340,8 @@ impl Model for System {
         };
         let reply = match (action, position.next()) {
             (Action::Kill(_), _) => {
-                state.disks[position.call().node()].change(|disk| disk.locks.retain(|_, holder| *holder != thread));
+                state.disks[position.call().node()]
+                    .change(|disk| disk.locks.retain(|_, holder| *holder != thread));
                 return Some(state);
             }
             (Action::Delay(_), Step::Send(request)) => {
@@ -296,22 +363,43 @@ impl Model for System {
     fn properties(&self) -> Vec<Property<Self>> {
         vec![
             Property::always(NEVER_TWICE, |_, state: &State| {
-                state.uses().all(|(_, address)| state.uses().filter(|(_, other)| *other == address).count() == 1)
+                state.uses().all(|(_, address)| {
+                    state.uses().filter(|(_, other)| *other == address).count() == 1
+                })
             }),
             Property::always("an address in use has its Lease", |_, state: &State| {
-                state.is_restored || state.uses().all(|(user, address)| state.is_backed(user, address))
+                state.is_restored
+                    || state
+                        .uses()
+                        .all(|(user, address)| state.is_backed(user, address))
             }),
-            Property::always("after a restore, the repairs give it its Lease again", |system: &Self, state: &State| {
-                !state.is_restored || !system.is_over(state) || system.is_whole_after_repairs(state)
+            Property::always(
+                "after a restore, the repairs give it its Lease again",
+                |system: &Self, state: &State| {
+                    !state.is_restored
+                        || !system.is_over(state)
+                        || system.is_whole_after_repairs(state)
+                },
+            ),
+            Property::always(
+                "a repeated ADD gives the same addresses",
+                |_, state: &State| !state.has_changed_address,
+            ),
+            Property::always("DEL leaves nothing that had landed", |_, state: &State| {
+                !state.has_del_left_a_lease
             }),
-            Property::always("a repeated ADD gives the same addresses", |_, state: &State| !state.has_changed_address),
-            Property::always("DEL leaves nothing that had landed", |_, state: &State| !state.has_del_left_a_lease),
-            Property::always("nothing outlasts the sweeps", |system: &Self, state: &State| {
-                !system.is_over(state) || system.is_clean_after_sweeps(state)
-            }),
-            Property::sometimes("an address is in use after every fault", |system: &Self, state: &State| {
-                system.is_over(state) && state.faults_left == 0 && state.uses().next().is_some()
-            }),
+            Property::always(
+                "nothing outlasts the sweeps",
+                |system: &Self, state: &State| {
+                    !system.is_over(state) || system.is_clean_after_sweeps(state)
+                },
+            ),
+            Property::sometimes(
+                "an address is in use after every fault",
+                |system: &Self, state: &State| {
+                    system.is_over(state) && state.faults_left == 0 && state.uses().next().is_some()
+                },
+            ),
         ]
     }
 }

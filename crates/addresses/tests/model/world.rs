@@ -116,7 +116,9 @@ impl Server {
 
     pub fn write(&mut self, request: &Request, preconditions: Preconditions) -> Reply {
         match request {
-            Request::Create(lease) if self.leases.contains_key(&lease.slot.address) => Reply::Written(None),
+            Request::Create(lease) if self.leases.contains_key(&lease.slot.address) => {
+                Reply::Written(None)
+            }
             Request::Create(lease) => self.store(lease, None),
             Request::Replace(lease, revision) => match self.leases.get(&lease.slot.address) {
                 Some(stored) if stored.revision != *revision => Reply::Written(None),
@@ -126,14 +128,21 @@ impl Server {
                 None => Reply::Written(None),
             },
             Request::Delete(slot, revision) => {
-                let Some(stored) = self.leases.get(&slot.address) else { return Reply::Deleted(Deletion::Missing) };
+                let Some(stored) = self.leases.get(&slot.address) else {
+                    return Reply::Deleted(Deletion::Missing);
+                };
                 let is_met = match preconditions {
                     Preconditions::Both => stored.revision == *revision,
                     Preconditions::UidOnly => stored.revision.uid == revision.uid,
                     Preconditions::Neither => true,
                 };
-                self.leases.retain(|address, _| !is_met || *address != slot.address);
-                Reply::Deleted(if is_met { Deletion::Done } else { Deletion::Changed })
+                self.leases
+                    .retain(|address, _| !is_met || *address != slot.address);
+                Reply::Deleted(if is_met {
+                    Deletion::Done
+                } else {
+                    Deletion::Changed
+                })
             }
             Request::Get(_) | Request::List(_) => unreachable!(),
         }
@@ -142,10 +151,17 @@ impl Server {
     fn store(&mut self, lease: &Lease, uid: Option<&String>) -> Reply {
         let writes = self.writes.entry(lease.slot.address).or_default();
         *writes += 1;
-        let revision =
-            Revision { uid: uid.cloned().unwrap_or(writes.to_string()), resource_version: writes.to_string() };
-        self.leases
-            .insert(lease.slot.address, Shared::new(Stored { lease: lease.clone(), revision: revision.clone() }));
+        let revision = Revision {
+            uid: uid.cloned().unwrap_or(writes.to_string()),
+            resource_version: writes.to_string(),
+        };
+        self.leases.insert(
+            lease.slot.address,
+            Shared::new(Stored {
+                lease: lease.clone(),
+                revision: revision.clone(),
+            }),
+        );
         Reply::Written(Some(revision))
     }
 }
@@ -161,32 +177,58 @@ pub struct Disk {
 /// Does one step of `thread` on its node. `dead` has a bit for each sandbox that is gone.
 pub fn serve_locally(disk: &mut Shared<Disk>, step: &Local, thread: usize, dead: u64) -> Reply {
     match step {
-        Local::Lock(key) | Local::TryLock(key) if disk.locks.contains_key(key) => return Reply::Flag(false),
-        Local::Lock(key) | Local::TryLock(key) => _ = disk.change(|disk| disk.locks.insert(key.clone(), thread)),
+        Local::Lock(key) | Local::TryLock(key) if disk.locks.contains_key(key) => {
+            return Reply::Flag(false);
+        }
+        Local::Lock(key) | Local::TryLock(key) => {
+            _ = disk.change(|disk| disk.locks.insert(key.clone(), thread))
+        }
         Local::Unlock(key) => _ = disk.change(|disk| disk.locks.remove(key)),
-        Local::Save(key, noted) => _ = disk.change(|disk| disk.records.insert(key.clone(), noted.clone())),
+        Local::Save(key, noted) => {
+            _ = disk.change(|disk| disk.records.insert(key.clone(), noted.clone()))
+        }
         Local::Forget(key) => _ = disk.change(|disk| disk.records.remove(key)),
         Local::MarkReleased(key) => {
             if let Some(Noted::Attached(record)) = disk.records.get(key).map(Shared::cloned) {
-                disk.change(|disk| disk.records.insert(key.clone(), Shared::new(Noted::Released(record))));
+                disk.change(|disk| {
+                    disk.records
+                        .insert(key.clone(), Shared::new(Noted::Released(record)))
+                });
             }
         }
         Local::Load(key) => {
-            return Reply::Noted(disk.records.get(key).cloned().unwrap_or_else(|| Shared::new(Noted::Nothing)));
+            return Reply::Noted(
+                disk.records
+                    .get(key)
+                    .cloned()
+                    .unwrap_or_else(|| Shared::new(Noted::Nothing)),
+            );
         }
         Local::Attached => {
-            let attached =
-                |noted: &Shared<Noted>| if let Noted::Attached(record) = noted.cloned() { Some(record) } else { None };
-            return Reply::Records(Shared::new(disk.records.values().filter_map(attached).collect()));
+            let attached = |noted: &Shared<Noted>| {
+                if let Noted::Attached(record) = noted.cloned() {
+                    Some(record)
+                } else {
+                    None
+                }
+            };
+            return Reply::Records(Shared::new(
+                disk.records.values().filter_map(attached).collect(),
+            ));
         }
         Local::Keys(scope) => {
-            let wanted =
-                disk.records.iter().filter(|(_, noted)| *scope == Scope::All || matches!(***noted, Noted::Released(_)));
+            let wanted = disk.records.iter().filter(|(_, noted)| {
+                *scope == Scope::All || matches!(***noted, Noted::Released(_))
+            });
             return Reply::Keys(wanted.map(|(key, _)| key.clone()).collect());
         }
         Local::Judge(cookies) => {
             let verdict = |cookie: &Option<u64>| {
-                if cookie.is_some_and(|cookie| dead & 1 << cookie == 0) { Verdict::Alive } else { Verdict::Gone }
+                if cookie.is_some_and(|cookie| dead & 1 << cookie == 0) {
+                    Verdict::Alive
+                } else {
+                    Verdict::Gone
+                }
             };
             return Reply::Verdicts(cookies.iter().map(verdict).collect());
         }

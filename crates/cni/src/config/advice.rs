@@ -40,14 +40,27 @@ pub struct IgnoredKey {
 
 impl Display for IgnoredKey {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} is not a known key: {}", self.path, self.advice)
+        write!(
+            formatter,
+            "{} is not a known key: {}",
+            self.path, self.advice
+        )
     }
 }
 
 /// The key among `known` that means what `written` means elsewhere.
 pub fn key_meant(written: &str, known: &[&str]) -> Option<&'static str> {
-    let is_here = |meant: &str| meant.split(['.', ' ']).next().is_some_and(|key| known.contains(&key));
-    let same = MEANINGS.iter().filter(|(others, _)| others.iter().any(|other| other.eq_ignore_ascii_case(written)));
+    let is_here = |meant: &str| {
+        meant
+            .split(['.', ' '])
+            .next()
+            .is_some_and(|key| known.contains(&key))
+    };
+    let same = MEANINGS.iter().filter(|(others, _)| {
+        others
+            .iter()
+            .any(|other| other.eq_ignore_ascii_case(written))
+    });
     same.map(|(_, meant)| *meant).find(|meant| is_here(meant))
 }
 
@@ -60,16 +73,30 @@ pub(super) fn for_unknown_key(key: &str, known: &[&'static str]) -> String {
 
 fn nearest(key: &str, known: &[&'static str]) -> Option<&'static str> {
     const CLOSE_ENOUGH: f64 = 0.75;
-    let scored = known.iter().map(|&name| (strsim::jaro_winkler(&key.to_lowercase(), &name.to_lowercase()), name));
-    scored.filter(|(score, _)| *score >= CLOSE_ENOUGH).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+    let scored = known.iter().map(|&name| {
+        (
+            strsim::jaro_winkler(&key.to_lowercase(), &name.to_lowercase()),
+            name,
+        )
+    });
+    scored
+        .filter(|(score, _)| *score >= CLOSE_ENOUGH)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, name)| name)
 }
 
 /// The parser's message for some text, or a better one where it stopped at a comment.
 pub fn syntax_error(text: &[u8], error: &serde_json::Error) -> String {
-    let line = text.split(|byte| *byte == b'\n').nth(error.line().saturating_sub(1)).unwrap_or_default();
+    let line = text
+        .split(|byte| *byte == b'\n')
+        .nth(error.line().saturating_sub(1))
+        .unwrap_or_default();
     match line.get(error.column().saturating_sub(1)..) {
         Some([b'#', ..] | [b'/', b'/' | b'*', ..]) => {
-            format!("line {} has a comment, and JSON has no comments", error.line())
+            format!(
+                "line {} has a comment, and JSON has no comments",
+                error.line()
+            )
         }
         _ => error.to_string(),
     }

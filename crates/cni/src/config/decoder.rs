@@ -5,7 +5,9 @@ use std::collections::HashSet;
 use std::fmt::{self, Display};
 
 use serde::de::value::{MapAccessDeserializer, StrDeserializer};
-use serde::de::{DeserializeOwned, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde::de::{
+    DeserializeOwned, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor,
+};
 use serde_json::Value;
 
 use super::mismatch::{Mismatch, shorten};
@@ -31,11 +33,18 @@ pub struct Rules {
 
 impl Rules {
     pub fn new(unknown: UnknownKeys) -> Self {
-        Self { unknown, blank_text: RefCell::default(), ignored: None }
+        Self {
+            unknown,
+            blank_text: RefCell::default(),
+            ignored: None,
+        }
     }
 
     pub fn noting() -> Self {
-        Self { ignored: Some(RefCell::default()), ..Self::new(UnknownKeys::Ignore) }
+        Self {
+            ignored: Some(RefCell::default()),
+            ..Self::new(UnknownKeys::Ignore)
+        }
     }
 
     pub fn into_ignored(self) -> Vec<IgnoredKey> {
@@ -46,8 +55,15 @@ impl Rules {
     pub fn decode<T: DeserializeOwned>(&self, value: &Value, root: &str) -> anyhow::Result<T> {
         loop {
             let known_before = self.blank_text.borrow().len();
-            self.ignored.iter().for_each(|ignored| ignored.borrow_mut().clear());
-            let decoder = Decoder { value, path: Path::Root(root), field: None, rules: self };
+            self.ignored
+                .iter()
+                .for_each(|ignored| ignored.borrow_mut().clear());
+            let decoder = Decoder {
+                value,
+                path: Path::Root(root),
+                field: None,
+                rules: self,
+            };
             let decoded = decoder.run(std::marker::PhantomData::<T>);
             if self.blank_text.borrow().len() == known_before {
                 return decoded.map_err(|mismatch| Code::INVALID_CONFIG.error(mismatch));
@@ -66,7 +82,9 @@ enum Path<'a> {
 impl Display for Path<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Root(key) | Self::Key(Self::Root(""), key) => write!(formatter, "{}", key.escape_debug()),
+            Self::Root(key) | Self::Key(Self::Root(""), key) => {
+                write!(formatter, "{}", key.escape_debug())
+            }
             Self::Key(parent, key) => write!(formatter, "{parent}.{}", key.escape_debug()),
             Self::Index(parent, index) => write!(formatter, "{parent}[{index}]"),
         }
@@ -83,12 +101,26 @@ struct Decoder<'a> {
 
 impl Decoder<'_> {
     fn run<'de, S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, Mismatch> {
-        seed.deserialize(self).map_err(|mismatch| mismatch.at(&self.path, self.value))
+        seed.deserialize(self)
+            .map_err(|mismatch| mismatch.at(&self.path, self.value))
     }
 
-    fn child<'a>(&'a self, key: &'a str, value: &'a Value, field: Option<Field>) -> (&'a str, Decoder<'a>) {
+    fn child<'a>(
+        &'a self,
+        key: &'a str,
+        value: &'a Value,
+        field: Option<Field>,
+    ) -> (&'a str, Decoder<'a>) {
         let name = field.map_or(key, |(_, known)| known);
-        (name, Decoder { value, path: Path::Key(&self.path, key), field, rules: self.rules })
+        (
+            name,
+            Decoder {
+                value,
+                path: Path::Key(&self.path, key),
+                field,
+                rules: self.rules,
+            },
+        )
     }
 
     fn note_blank_text(&self) {
@@ -98,9 +130,17 @@ impl Decoder<'_> {
     }
 
     fn note_ignored(&self, key: &str, known: &[&'static str]) {
-        if let Some(ignored) = self.rules.ignored.as_ref().filter(|ignored| ignored.borrow().len() < MOST_NOTED) {
+        if let Some(ignored) = self
+            .rules
+            .ignored
+            .as_ref()
+            .filter(|ignored| ignored.borrow().len() < MOST_NOTED)
+        {
             let name = shorten(key.to_owned());
-            let (path, advice) = (Path::Key(&self.path, &name).to_string(), advice::for_unknown_key(&name, known));
+            let (path, advice) = (
+                Path::Key(&self.path, &name).to_string(),
+                advice::for_unknown_key(&name, known),
+            );
             ignored.borrow_mut().push(IgnoredKey { name, path, advice });
         }
     }
@@ -108,11 +148,18 @@ impl Decoder<'_> {
     fn whole_number<T: TryFrom<i128>>(&self) -> Option<T> {
         // An f64 prints without a fraction exactly when it has none, so 100.0 is 100, as libcni has it.
         let number = self.value.as_number()?;
-        number.as_i128().or_else(|| number.as_f64()?.to_string().parse().ok())?.try_into().ok()
+        number
+            .as_i128()
+            .or_else(|| number.as_f64()?.to_string().parse().ok())?
+            .try_into()
+            .ok()
     }
 
     fn object(&self) -> Result<impl Iterator<Item = (&String, &Value)>, Mismatch> {
-        let object = self.value.as_object().ok_or_else(|| Mismatch::custom("write an object, in { }"))?;
+        let object = self
+            .value
+            .as_object()
+            .ok_or_else(|| Mismatch::custom("write an object, in { }"))?;
         Ok(object.iter().filter(|(_, value)| !value.is_null()))
     }
 }
@@ -160,12 +207,20 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
     }
 
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
-        visitor.visit_bool(self.value.as_bool().ok_or_else(|| Mismatch::custom("write true or false, without quotes"))?)
+        visitor.visit_bool(
+            self.value
+                .as_bool()
+                .ok_or_else(|| Mismatch::custom("write true or false, without quotes"))?,
+        )
     }
 
     fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
         self.note_blank_text();
-        visitor.visit_str(self.value.as_str().ok_or_else(|| Mismatch::custom("write text, in quotes"))?)
+        visitor.visit_str(
+            self.value
+                .as_str()
+                .ok_or_else(|| Mismatch::custom("write text, in quotes"))?,
+        )
     }
 
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
@@ -173,16 +228,30 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
-        if self.value.is_null() { visitor.visit_none() } else { visitor.visit_some(self) }
+        if self.value.is_null() {
+            visitor.visit_none()
+        } else {
+            visitor.visit_some(self)
+        }
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &'static str, visitor: V) -> Result<V::Value, Mismatch> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        visitor: V,
+    ) -> Result<V::Value, Mismatch> {
         visitor.visit_newtype_struct(self)
     }
 
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
-        let list = self.value.as_array().ok_or_else(|| Mismatch::custom("write a list, in [ ]"))?;
-        let items = list.iter().enumerate().filter(|(_, value)| !value.is_null());
+        let list = self
+            .value
+            .as_array()
+            .ok_or_else(|| Mismatch::custom("write a list, in [ ]"))?;
+        let items = list
+            .iter()
+            .enumerate()
+            .filter(|(_, value)| !value.is_null());
         visitor.visit_seq(Items(items.map(|(index, value)| Decoder {
             value,
             path: Path::Index(&self.path, index),
@@ -192,7 +261,10 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
-        visitor.visit_map(Entries::new(self.object()?.map(|(key, value)| self.child(key, value, None))))
+        visitor.visit_map(Entries::new(
+            self.object()?
+                .map(|(key, value)| self.child(key, value, None)),
+        ))
     }
 
     fn deserialize_struct<V: Visitor<'de>>(
@@ -203,16 +275,23 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
     ) -> Result<V::Value, Mismatch> {
         let mut entries: Vec<(&str, Decoder<'_>)> = Vec::new();
         for (key, value) in self.object()? {
-            let field = known.iter().find(|known| is_same_key(key, known)).map(|&known| (name, known));
+            let field = known
+                .iter()
+                .find(|known| is_same_key(key, known))
+                .map(|&known| (name, known));
             if field.is_none() {
                 self.note_ignored(key, known);
             }
             match field {
-                None if self.rules.unknown == UnknownKeys::Refuse => return Err(Mismatch::unknown_field(key, known)),
+                None if self.rules.unknown == UnknownKeys::Refuse => {
+                    return Err(Mismatch::unknown_field(key, known));
+                }
                 // One is enough for a type that denies them, and more would make each `retain` slow.
                 None if entries.iter().any(|(_, earlier)| earlier.field.is_none()) => continue,
                 None => {}
-                Some(field) if value == "" && self.rules.blank_text.borrow().contains(&field) => continue,
+                Some(field) if value == "" && self.rules.blank_text.borrow().contains(&field) => {
+                    continue;
+                }
                 Some(_) => entries.retain(|(_, earlier)| earlier.field != field),
             }
             entries.push(self.child(key, value, field));
@@ -232,7 +311,11 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
         }
         self.note_blank_text();
         let written = self.value.as_str().unwrap_or_default();
-        let variant = known.iter().copied().find(|known| is_same_key(written, known)).unwrap_or(written);
+        let variant = known
+            .iter()
+            .copied()
+            .find(|known| is_same_key(written, known))
+            .unwrap_or(written);
         visitor.visit_enum(StrDeserializer::new(variant))
     }
 }
@@ -242,7 +325,10 @@ struct Items<I>(I);
 impl<'de, 'a, I: Iterator<Item = Decoder<'a>>> SeqAccess<'de> for Items<I> {
     type Error = Mismatch;
 
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Mismatch> {
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Mismatch> {
         self.0.next().map(|item| item.run(seed)).transpose()
     }
 }
@@ -261,13 +347,21 @@ impl<I> Entries<'_, I> {
 impl<'de, 'a, I: Iterator<Item = (&'a str, Decoder<'a>)>> MapAccess<'de> for Entries<'a, I> {
     type Error = Mismatch;
 
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Mismatch> {
-        let Some((key, value)) = self.rest.next() else { return Ok(None) };
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Mismatch> {
+        let Some((key, value)) = self.rest.next() else {
+            return Ok(None);
+        };
         self.value = Some(value);
         seed.deserialize(StrDeserializer::new(key)).map(Some)
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Mismatch> {
-        self.value.take().ok_or_else(|| Mismatch::custom("a value was read before its key"))?.run(seed)
+        self.value
+            .take()
+            .ok_or_else(|| Mismatch::custom("a value was read before its key"))?
+            .run(seed)
     }
 }

@@ -27,7 +27,10 @@ pub fn read(source: impl Read, origin: &str) -> Result<Vec<u8>> {
         .with_context(|| format!("cannot read {origin}"))
         .code(Code::IO)?;
     if bytes.len() as u64 > MOST_BYTES {
-        let message = format!("{origin} is over {} MiB: split it into several networks", MOST_BYTES >> 20);
+        let message = format!(
+            "{origin} is over {} MiB: split it into several networks",
+            MOST_BYTES >> 20
+        );
         return Err(Code::INVALID_CONFIG.error(message));
     }
     Ok(bytes)
@@ -36,11 +39,29 @@ pub fn read(source: impl Read, origin: &str) -> Result<Vec<u8>> {
 /// Refuses an object that is too deep or has too many values, not counting its key `skipped`.
 ///
 /// The inner result is the tree, or what is wrong with the syntax.
-pub fn parse(bytes: &[u8], origin: &str, skipped: Option<&str>) -> Result<serde_json::Result<Value>> {
-    let mut tally = Tally { skipped, levels: 0, values: 0, excess: None, keys: Vec::new() };
+pub fn parse(
+    bytes: &[u8],
+    origin: &str,
+    skipped: Option<&str>,
+) -> Result<serde_json::Result<Value>> {
+    let mut tally = Tally {
+        skipped,
+        levels: 0,
+        values: 0,
+        excess: None,
+        keys: Vec::new(),
+    };
     let measured = tally.deserialize(&mut serde_json::Deserializer::from_slice(bytes));
-    if let Some(excess) = tally.excess.filter(|_| bytes.trim_ascii_start().starts_with(b"{")) {
-        let keys = tally.keys.iter().rev().take(NAMED_KEYS).map(|key| shorten(key.escape_debug().to_string()));
+    if let Some(excess) = tally
+        .excess
+        .filter(|_| bytes.trim_ascii_start().starts_with(b"{"))
+    {
+        let keys = tally
+            .keys
+            .iter()
+            .rev()
+            .take(NAMED_KEYS)
+            .map(|key| shorten(key.escape_debug().to_string()));
         let key = keys.collect::<Vec<_>>().join(".");
         return Err(Code::INVALID_CONFIG.error(match excess {
             Excess::Levels => format!("{key} takes {origin} over {MOST_LEVELS} levels deep: flatten it, or remove it"),
@@ -78,7 +99,11 @@ impl Tally<'_> {
 
     fn descend<E: Error>(&mut self) -> Result<(), E> {
         self.levels += 1;
-        if self.levels > MOST_LEVELS { self.stop(Excess::Levels) } else { Ok(()) }
+        if self.levels > MOST_LEVELS {
+            self.stop(Excess::Levels)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -87,7 +112,11 @@ impl<'de> DeserializeSeed<'de> for &mut Tally<'_> {
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
         self.values += 1;
-        if self.values > MOST_VALUES { self.stop(Excess::Values) } else { deserializer.deserialize_any(self) }
+        if self.values > MOST_VALUES {
+            self.stop(Excess::Values)
+        } else {
+            deserializer.deserialize_any(self)
+        }
     }
 }
 
@@ -102,7 +131,14 @@ macro_rules! scalars {
 impl<'de> Visitor<'de> for &mut Tally<'_> {
     type Value = ();
 
-    scalars!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+    scalars!(
+        visit_unit(),
+        visit_bool(bool),
+        visit_i64(i64),
+        visit_u64(u64),
+        visit_f64(f64),
+        visit_str(&str)
+    );
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("JSON")
@@ -118,10 +154,16 @@ impl<'de> Visitor<'de> for &mut Tally<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
         self.descend()?;
         while let Some(key) = entries.next_key::<String>()? {
-            if self.levels == 1 && self.skipped.is_some_and(|skipped| is_same_key(&key, skipped)) {
+            if self.levels == 1
+                && self
+                    .skipped
+                    .is_some_and(|skipped| is_same_key(&key, skipped))
+            {
                 entries.next_value::<IgnoredAny>()?;
             } else {
-                entries.next_value_seed(&mut *self).inspect_err(|_| self.keys.push(key))?;
+                entries
+                    .next_value_seed(&mut *self)
+                    .inspect_err(|_| self.keys.push(key))?;
             }
         }
         self.levels -= 1;

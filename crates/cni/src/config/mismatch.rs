@@ -29,7 +29,11 @@ impl Mismatch {
             return self;
         }
         let path = path.to_string();
-        let parent = if path.is_empty() { String::new() } else { format!("{path}.") };
+        let parent = if path.is_empty() {
+            String::new()
+        } else {
+            format!("{path}.")
+        };
         Self::Placed(match &self {
             Self::Value(remedy) if path.is_empty() => remedy.clone(),
             Self::Value(remedy) => format!("{path} is {}: {remedy}", excerpt(value)),
@@ -45,7 +49,11 @@ impl Display for Mismatch {
             Self::Missing(key) => write!(formatter, "{key} is missing: add it"),
             Self::Unknown { key, known } => {
                 let key = shorten(key.escape_debug().to_string());
-                write!(formatter, "{key} is not a known key: {}", advice::for_unknown_key(&key, known))
+                write!(
+                    formatter,
+                    "{key} is not a known key: {}",
+                    advice::for_unknown_key(&key, known)
+                )
             }
         }
     }
@@ -67,7 +75,10 @@ impl de::Error for Mismatch {
     }
 
     fn unknown_field(key: &str, known: &'static [&'static str]) -> Self {
-        Self::Unknown { key: key.to_owned(), known }
+        Self::Unknown {
+            key: key.to_owned(),
+            known,
+        }
     }
 
     fn unknown_variant(_: &str, known: &'static [&'static str]) -> Self {

@@ -26,7 +26,8 @@ fn nearly(written: &str, known: &[&'static str]) -> Option<&'static str> {
     let plain = |key: &str| key.replace(['_', '-'], "").to_lowercase();
     let is_near = |known: &&str| {
         let most_edits = known.len() / 5;
-        written.len() <= 2 * known.len() && strsim::osa_distance(&plain(written), &plain(known)) <= most_edits.min(2)
+        written.len() <= 2 * known.len()
+            && strsim::osa_distance(&plain(written), &plain(known)) <= most_edits.min(2)
     };
     known.iter().copied().find(is_near)
 }
@@ -34,8 +35,14 @@ fn nearly(written: &str, known: &[&'static str]) -> Option<&'static str> {
 impl Config {
     /// Refuses a top-level key that is another word or spelling for one of `known`, or is one of the IPAM's `misplaced`.
     pub fn refuse_mistaken_keys(&self, known: &[&'static str], misplaced: &[&str]) -> Result<()> {
-        let is_among = |key: &str, keys: &[&str]| keys.iter().any(|known| known.eq_ignore_ascii_case(key));
-        let given = self.as_json().as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        let is_among =
+            |key: &str, keys: &[&str]| keys.iter().any(|known| known.eq_ignore_ascii_case(key));
+        let given = self
+            .as_json()
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(_, value)| !value.is_null());
         // JSON has no comments, so people switch a key off with a first letter such as `_`.
         for (key, _) in given.filter(|(key, _)| key.starts_with(char::is_alphabetic)) {
             let remedy = match key_meant(key, known).or_else(|| nearly(key, known)) {
@@ -44,7 +51,9 @@ impl Config {
                 Some(meant) => format!("did you mean {meant}?"),
                 None => continue,
             };
-            return Err(Code::INVALID_CONFIG.error(format_args!("{key} is not a known key: {remedy}")));
+            return Err(
+                Code::INVALID_CONFIG.error(format_args!("{key} is not a known key: {remedy}"))
+            );
         }
         Ok(())
     }
@@ -57,9 +66,13 @@ mod tests {
     #[test]
     fn only_a_key_that_was_surely_meant_is_refused() {
         let judge = |key: &str| {
-            let config = Config::parse(format!(r#"{{"{key}": 1}}"#).as_bytes(), "the config").unwrap();
+            let config =
+                Config::parse(format!(r#"{{"{key}": 1}}"#).as_bytes(), "the config").unwrap();
             let known = ["vlan", "guid", "link_state", "remotePrefixes"];
-            config.refuse_mistaken_keys(&known, &["exclude"]).err().map(|error| error.to_string())
+            config
+                .refuse_mistaken_keys(&known, &["exclude"])
+                .err()
+                .map(|error| error.to_string())
         };
         let mistakes = [
             ("vlanId", "vlan?"),
@@ -68,9 +81,21 @@ mod tests {
             ("Exclude", "ipam"),
         ];
         for (key, remedy) in mistakes {
-            assert!(judge(key).is_some_and(|message| message.starts_with(key) && message.ends_with(remedy)), "{key}");
+            assert!(
+                judge(key)
+                    .is_some_and(|message| message.starts_with(key) && message.ends_with(remedy)),
+                "{key}"
+            );
         }
-        for key in ["VLAN", "_vlan", "uuid", "prevResult", "cni.dev/valid-attachments", "deviceID", "comment"] {
+        for key in [
+            "VLAN",
+            "_vlan",
+            "uuid",
+            "prevResult",
+            "cni.dev/valid-attachments",
+            "deviceID",
+            "comment",
+        ] {
             assert_eq!(judge(key), None);
         }
     }

@@ -34,7 +34,10 @@ pub fn decode_strictly<T: DeserializeOwned>(value: &Value, path: &str) -> Result
 }
 
 /// Decodes a part of a config that stands at `path`, and returns the first few unknown keys beside it.
-pub fn decode_noting<T: DeserializeOwned>(value: &Value, path: &str) -> Result<(T, Vec<IgnoredKey>)> {
+pub fn decode_noting<T: DeserializeOwned>(
+    value: &Value,
+    path: &str,
+) -> Result<(T, Vec<IgnoredKey>)> {
     let rules = Rules::noting();
     Ok((rules.decode(value, path)?, rules.into_ignored()))
 }
@@ -60,12 +63,15 @@ impl Config {
 
     /// The same for a DEL. A pod's author fills `args`, and must not keep the pod from ending by making that too deep.
     pub(crate) fn parse_for_teardown(bytes: &[u8], origin: &str) -> Result<Self> {
-        Self::parse(bytes, origin).or_else(|error| Self::parse_without(Some("args"), bytes, origin).or(Err(error)))
+        Self::parse(bytes, origin)
+            .or_else(|error| Self::parse_without(Some("args"), bytes, origin).or(Err(error)))
     }
 
     fn parse_without(key: Option<&str>, bytes: &[u8], origin: &str) -> Result<Self> {
         let refuse = |problem: String| {
-            Code::UNDECODABLE.error(format_args!("{origin} is not a JSON object ({problem}): correct its syntax"))
+            Code::UNDECODABLE.error(format_args!(
+                "{origin} is not a JSON object ({problem}): correct its syntax"
+            ))
         };
         match limits::parse(bytes, origin, key)? {
             Ok(object @ Value::Object(_)) => Ok(Self(object)),
@@ -90,13 +96,21 @@ impl Config {
     }
 
     /// Decodes the value of one top-level key, if it is there.
-    pub fn section<T: DeserializeOwned>(&self, key: &str, unknown: UnknownKeys) -> Result<Option<T>> {
-        self.get(key).map(|value| Rules::new(unknown).decode(value, key)).transpose()
+    pub fn section<T: DeserializeOwned>(
+        &self,
+        key: &str,
+        unknown: UnknownKeys,
+    ) -> Result<Option<T>> {
+        self.get(key)
+            .map(|value| Rules::new(unknown).decode(value, key))
+            .transpose()
     }
 
     /// The value of a top-level key in any letter case, unless it is absent or `null`.
     pub fn get(&self, key: &str) -> Option<&Value> {
         let mut entries = self.0.as_object()?.iter().rev();
-        entries.find(|(name, value)| is_same_key(name, key) && !value.is_null()).map(|(_, value)| value)
+        entries
+            .find(|(name, value)| is_same_key(name, key) && !value.is_null())
+            .map(|(_, value)| value)
     }
 }

@@ -53,7 +53,11 @@ pub struct IpConfig {
     #[serde(deserialize_with = "text::cidr")]
     pub address: IpNetwork,
     /// The subnet's router.
-    #[serde(default, deserialize_with = "text::optional_ip", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "text::optional_ip",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub gateway: Option<IpAddr>,
     /// The address's link, as an index into the result's interfaces. Some plugins write -1 for none.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -68,7 +72,11 @@ pub struct Route {
     #[schemars(with = "String", pattern(crate::schema::CIDR))]
     pub dst: IpNetwork,
     /// The next hop; without one, the first gateway of the destination's family.
-    #[serde(default, deserialize_with = "text::optional_ip", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "text::optional_ip",
+        skip_serializing_if = "Option::is_none"
+    )]
     #[schemars(with = "Option<String>", pattern(crate::schema::ADDRESS))]
     pub gw: Option<IpAddr>,
     /// The path's MTU.
@@ -109,14 +117,25 @@ pub struct Dns {
 impl Route {
     /// A route with only a destination and a next hop.
     pub fn new(dst: IpNetwork, gw: Option<IpAddr>) -> Self {
-        Self { dst, gw, mtu: None, advmss: None, priority: None, table: None, scope: None }
+        Self {
+            dst,
+            gw,
+            mtu: None,
+            advmss: None,
+            priority: None,
+            table: None,
+            scope: None,
+        }
     }
 }
 
 impl NetworkResult {
     /// The addresses of one of the pod's links: those that name it, and those that name no link.
     pub fn ips_of<'a>(&'a self, ifname: &'a InterfaceName) -> impl Iterator<Item = &'a IpConfig> {
-        self.ips.iter().filter(|ip| self.interface_of(ip).is_none_or(|interface| interface.name == ifname.as_str()))
+        self.ips.iter().filter(|ip| {
+            self.interface_of(ip)
+                .is_none_or(|interface| interface.name == ifname.as_str())
+        })
     }
 
     fn interface_of(&self, ip: &IpConfig) -> Option<&Interface> {
@@ -125,6 +144,9 @@ impl NetworkResult {
 
     /// The first gateway in the address family of `destination`.
     pub fn gateway_for(&self, destination: IpNetwork) -> Option<IpAddr> {
-        self.ips.iter().filter_map(|ip| ip.gateway).find(|gateway| gateway.is_ipv4() == destination.is_ipv4())
+        self.ips
+            .iter()
+            .filter_map(|ip| ip.gateway)
+            .find(|gateway| gateway.is_ipv4() == destination.is_ipv4())
     }
 }

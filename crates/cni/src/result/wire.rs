@@ -33,12 +33,28 @@ struct Family {
 
 impl<'de> Deserialize<'de> for NetworkResult {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let AnyVersion { interfaces, mut ips, mut routes, dns, ip4, ip6 } = AnyVersion::deserialize(deserializer)?;
+        let AnyVersion {
+            interfaces,
+            mut ips,
+            mut routes,
+            dns,
+            ip4,
+            ip6,
+        } = AnyVersion::deserialize(deserializer)?;
         for family in ip4.into_iter().chain(ip6) {
-            ips.push(IpConfig { address: family.ip, gateway: family.gateway, interface: None });
+            ips.push(IpConfig {
+                address: family.ip,
+                gateway: family.gateway,
+                interface: None,
+            });
             routes.extend(family.routes);
         }
-        Ok(Self { interfaces, ips, routes, dns })
+        Ok(Self {
+            interfaces,
+            ips,
+            routes,
+            dns,
+        })
     }
 }
 
@@ -53,9 +69,23 @@ impl NetworkResult {
                 }
             }
         } else {
-            set_list(&mut result, "interfaces", self.interfaces.iter().map(|link| interface_json(link, version)));
-            set_list(&mut result, "ips", self.ips.iter().map(|ip| ip_json(ip, version)));
-            set_list(&mut result, "routes", self.routes.iter().map(|route| route_json(route, version)));
+            set_list(
+                &mut result,
+                "interfaces",
+                self.interfaces
+                    .iter()
+                    .map(|link| interface_json(link, version)),
+            );
+            set_list(
+                &mut result,
+                "ips",
+                self.ips.iter().map(|ip| ip_json(ip, version)),
+            );
+            set_list(
+                &mut result,
+                "routes",
+                self.routes.iter().map(|route| route_json(route, version)),
+            );
         }
         if version < Version::V1_0_0 || self.dns != Dns::default() {
             result["dns"] = json!(self.dns);
@@ -68,8 +98,15 @@ impl NetworkResult {
         if let Some(gateway) = ip.gateway {
             family["gateway"] = json!(gateway);
         }
-        let routes = self.routes.iter().filter(|route| route.dst.is_ipv4() == ip.address.is_ipv4());
-        set_list(&mut family, "routes", routes.map(|route| route_json(route, version)));
+        let routes = self
+            .routes
+            .iter()
+            .filter(|route| route.dst.is_ipv4() == ip.address.is_ipv4());
+        set_list(
+            &mut family,
+            "routes",
+            routes.map(|route| route_json(route, version)),
+        );
         family
     }
 }
@@ -86,13 +123,22 @@ fn interface_json(interface: &Interface, version: Version) -> Value {
     if version >= Version::V1_0_0 {
         json!(interface)
     } else {
-        json!(Interface { mtu: None, socket_path: None, pci_id: None, ..interface.clone() })
+        json!(Interface {
+            mtu: None,
+            socket_path: None,
+            pci_id: None,
+            ..interface.clone()
+        })
     }
 }
 
 // From 0.3.0 Go's plugins print a route whole, so an IPAM's `mtu` or `priority` reaches the plugin that applies it.
 fn route_json(route: &Route, version: Version) -> Value {
-    if version >= Version::V0_3_0 { json!(route) } else { json!(Route::new(route.dst, route.gw)) }
+    if version >= Version::V0_3_0 {
+        json!(route)
+    } else {
+        json!(Route::new(route.dst, route.gw))
+    }
 }
 
 fn ip_json(ip: &IpConfig, version: Version) -> Value {
@@ -133,9 +179,15 @@ mod tests {
     #[test]
     fn before_1_0_addresses_name_their_family_and_links_have_three_keys() {
         let result = read(newest()).to_json(Version::V0_3_1);
-        assert_eq!(result["interfaces"], json!([{"name": "net1", "mac": "02:00:00:00:00:01", "sandbox": "/n"}]));
+        assert_eq!(
+            result["interfaces"],
+            json!([{"name": "net1", "mac": "02:00:00:00:00:01", "sandbox": "/n"}])
+        );
         assert_eq!(result["ips"][0]["version"], "4");
-        assert_eq!(result["ips"][2], json!({"version": "6", "address": "fd00::5/64", "interface": 0}));
+        assert_eq!(
+            result["ips"][2],
+            json!({"version": "6", "address": "fd00::5/64", "interface": 0})
+        );
     }
 
     #[test]
@@ -159,7 +211,10 @@ mod tests {
                 {"address": "10.0.0.3/24", "interface": -1}, {"address": "10.0.0.4/24"}
             ]
         }));
-        let ips: Vec<String> = result.ips_of(&"net1".parse().unwrap()).map(|ip| ip.address.ip().to_string()).collect();
+        let ips: Vec<String> = result
+            .ips_of(&"net1".parse().unwrap())
+            .map(|ip| ip.address.ip().to_string())
+            .collect();
         assert_eq!(ips, ["10.0.0.2", "10.0.0.3", "10.0.0.4"]);
     }
 }

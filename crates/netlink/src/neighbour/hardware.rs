@@ -20,7 +20,12 @@ pub enum HardwareAddress {
 impl HardwareAddress {
     /// The address with these bytes, if there are as many as one of the two kinds has.
     pub fn of(bytes: &[u8]) -> Option<Self> {
-        bytes.try_into().map(Mac).map(Self::Ethernet).or(bytes.try_into().map(Self::Ipoib)).ok()
+        bytes
+            .try_into()
+            .map(Mac)
+            .map(Self::Ethernet)
+            .or(bytes.try_into().map(Self::Ipoib))
+            .ok()
     }
 
     pub(super) fn bytes(&self) -> &[u8] {
@@ -50,7 +55,9 @@ impl HardwareAddress {
     pub(super) fn of_group(self, group: Ipv6Addr) -> Self {
         let group = group.octets();
         match self {
-            Self::Ethernet(_) => Self::Ethernet(Mac([0x33, 0x33, group[12], group[13], group[14], group[15]])),
+            Self::Ethernet(_) => Self::Ethernet(Mac([
+                0x33, 0x33, group[12], group[13], group[14], group[15],
+            ])),
             // The scope and the partition stay those of the broadcast group.
             Self::Ipoib(mut bytes) => {
                 bytes[6..8].copy_from_slice(&IPV6_SIGNATURE);
@@ -63,6 +70,8 @@ impl HardwareAddress {
 
 impl Display for HardwareAddress {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&Vec::from_iter(self.bytes().iter().map(|byte| format!("{byte:02x}"))).join(":"))
+        formatter.write_str(
+            &Vec::from_iter(self.bytes().iter().map(|byte| format!("{byte:02x}"))).join(":"),
+        )
     }
 }

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{
-    AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, SockaddrLike, SockaddrStorage, bind, recvfrom, sendto,
-    socket,
+    AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, SockaddrLike, SockaddrStorage, bind,
+    recvfrom, sendto, socket,
 };
 
 use crate::Link;
@@ -26,7 +26,9 @@ const MOST_LATE_FRAMES: usize = 256;
 const MOST_ANSWERS: usize = 4096;
 
 fn have_all(answers: &[(IpAddr, HardwareAddress)], targets: &[IpAddr]) -> bool {
-    targets.iter().all(|target| answers.iter().any(|(address, _)| address == target))
+    targets
+        .iter()
+        .all(|target| answers.iter().any(|(address, _)| address == target))
 }
 
 /// `sockaddr_ll`, whose own last field is too short for IPoIB.
@@ -54,11 +56,23 @@ pub struct Wire {
 impl Wire {
     /// Opens a link of the calling thread's namespace; none if it is of another kind.
     pub fn open(link: &Link) -> Result<Option<Self>> {
-        let addresses = HardwareAddress::of(&link.hardware_address).zip(HardwareAddress::of(&link.broadcast_address));
-        let Some((own, broadcast)) = addresses else { return Ok(None) };
-        let socket = socket(AddressFamily::Packet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None);
+        let addresses = HardwareAddress::of(&link.hardware_address)
+            .zip(HardwareAddress::of(&link.broadcast_address));
+        let Some((own, broadcast)) = addresses else {
+            return Ok(None);
+        };
+        let socket = socket(
+            AddressFamily::Packet,
+            SockType::Datagram,
+            SockFlag::SOCK_CLOEXEC,
+            None,
+        );
         let socket = socket.context("cannot open a packet socket")?;
-        Ok(Some(Self { socket, index: link.index, sender: Sender { own, broadcast } }))
+        Ok(Some(Self {
+            socket,
+            index: link.index,
+            sender: Sender { own, broadcast },
+        }))
     }
 
     /// With the hardware address that its link has now. An IPoIB link's changes as its port comes up.
@@ -69,7 +83,8 @@ impl Wire {
 
     /// Makes neighbours that know `address` elsewhere update it: a gratuitous ARP, or an unsolicited NA.
     pub fn announce(&self, address: IpAddr) -> Result<()> {
-        self.send(&self.sender.announcement(address)).with_context(|| format!("cannot announce {address}"))
+        self.send(&self.sender.announcement(address))
+            .with_context(|| format!("cannot announce {address}"))
     }
 
     /// Finds who answers for each of `targets`, until all have or `patience` runs out.
@@ -82,27 +97,54 @@ impl Wire {
         patience: Duration,
     ) -> Result<HashMap<IpAddr, HardwareAddress>> {
         let question = |target: IpAddr| {
-            let source = sources.iter().copied().find(|source| source.is_ipv4() == target.is_ipv4());
+            let source = sources
+                .iter()
+                .copied()
+                .find(|source| source.is_ipv4() == target.is_ipv4());
             self.sender.question(source, target)
         };
-        let answers = self.exchange(targets, question, patience, |answers| have_all(answers, targets))?;
+        let answers = self.exchange(targets, question, patience, |answers| {
+            have_all(answers, targets)
+        })?;
         Ok(answers.into_iter().collect())
     }
 
     /// Probes for duplicates of `targets`, and returns every answer that comes in all of `patience`.
-    pub fn probe(&self, targets: &[IpAddr], patience: Duration) -> Result<Vec<(IpAddr, HardwareAddress)>> {
-        self.exchange(targets, |target| self.sender.question(None, target), patience, |_| false)
+    pub fn probe(
+        &self,
+        targets: &[IpAddr],
+        patience: Duration,
+    ) -> Result<Vec<(IpAddr, HardwareAddress)>> {
+        self.exchange(
+            targets,
+            |target| self.sender.question(None, target),
+            patience,
+            |_| false,
+        )
     }
 
     /// Probes in frames to one host, and returns the targets that it answers for.
     ///
     /// A switch that answers from its own table lets such a frame through (RFC 9161, section 3.3).
-    pub fn probe_host(&self, host: HardwareAddress, targets: &[IpAddr], patience: Duration) -> Result<Vec<IpAddr>> {
-        let question = |target| Packet { destination: host, ..self.sender.question(None, target) };
+    pub fn probe_host(
+        &self,
+        host: HardwareAddress,
+        targets: &[IpAddr],
+        patience: Duration,
+    ) -> Result<Vec<IpAddr>> {
+        let question = |target| Packet {
+            destination: host,
+            ..self.sender.question(None, target)
+        };
         let its_own = |answers: &[(IpAddr, HardwareAddress)]| {
             Vec::from_iter(answers.iter().filter(|it| it.1 == host).map(|it| it.0))
         };
-        Ok(its_own(&self.exchange(targets, question, patience, |answers| its_own(answers).len() == targets.len())?))
+        Ok(its_own(&self.exchange(
+            targets,
+            question,
+            patience,
+            |answers| its_own(answers).len() == targets.len(),
+        )?))
     }
 
     /// Returns each distinct answer for one of `targets`, once they are `enough` or `patience` runs out.
@@ -113,21 +155,33 @@ impl Wire {
         patience: Duration,
         enough: impl Fn(&[(IpAddr, HardwareAddress)]) -> bool,
     ) -> Result<Vec<(IpAddr, HardwareAddress)>> {
-        bind(self.socket.as_raw_fd(), &self.address(EVERY_ETHER_TYPE, self.sender.own)?)
-            .context("cannot listen on the link")?;
+        bind(
+            self.socket.as_raw_fd(),
+            &self.address(EVERY_ETHER_TYPE, self.sender.own)?,
+        )
+        .context("cannot listen on the link")?;
         let mut answers = Vec::new();
         for _ in 0..ROUNDS {
             if enough(&answers) {
                 break;
             }
             for &target in targets {
-                self.send(&question(target)).with_context(|| format!("cannot ask for {target}"))?;
+                self.send(&question(target))
+                    .with_context(|| format!("cannot ask for {target}"))?;
             }
             // What has come while this process was held up still counts, but a flood must not keep it here.
             let (end, mut late) = (Instant::now() + patience / ROUNDS, 0..MOST_LATE_FRAMES);
-            while !enough(&answers) && (Instant::now() < end || late.next().is_some()) && self.is_readable_by(end)? {
-                let answer = self.receive_claim()?.filter(|answer| targets.contains(&answer.0));
-                answers.extend(answer.filter(|answer| !answers.contains(answer) && answers.len() < MOST_ANSWERS));
+            while !enough(&answers)
+                && (Instant::now() < end || late.next().is_some())
+                && self.is_readable_by(end)?
+            {
+                let answer = self
+                    .receive_claim()?
+                    .filter(|answer| targets.contains(&answer.0));
+                answers
+                    .extend(answer.filter(|answer| {
+                        !answers.contains(answer) && answers.len() < MOST_ANSWERS
+                    }));
             }
         }
         Ok(answers)
@@ -135,24 +189,41 @@ impl Wire {
 
     fn send(&self, packet: &Packet) -> Result<()> {
         let destination = self.address(packet.ether_type, packet.destination)?;
-        sendto(self.socket.as_raw_fd(), &packet.bytes, &destination, MsgFlags::MSG_DONTWAIT)?;
+        sendto(
+            self.socket.as_raw_fd(),
+            &packet.bytes,
+            &destination,
+            MsgFlags::MSG_DONTWAIT,
+        )?;
         Ok(())
     }
 
     fn is_readable_by(&self, end: Instant) -> Result<bool> {
         let left = end.saturating_duration_since(Instant::now());
-        Ok(ppoll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], Some(left.into()), None)? > 0)
+        Ok(ppoll(
+            &mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)],
+            Some(left.into()),
+            None,
+        )? > 0)
     }
 
     fn receive_claim(&self) -> Result<Option<(IpAddr, HardwareAddress)>> {
         let mut bytes = [0; 128];
-        let (length, sender) =
-            recvfrom::<LinkAddr>(self.socket.as_raw_fd(), &mut bytes).context("cannot read the link")?;
+        let (length, sender) = recvfrom::<LinkAddr>(self.socket.as_raw_fd(), &mut bytes)
+            .context("cannot read the link")?;
         Ok(sender.and_then(|sender| {
-            let (address, named) = self.sender.claim(u16::from_be(sender.protocol()), &bytes[..length])?;
+            let (address, named) = self
+                .sender
+                .claim(u16::from_be(sender.protocol()), &bytes[..length])?;
             // IPoIB does not tell a frame's source.
-            let of_frame = sender.addr().filter(|_| sender.halen() == 6).and_then(|bytes| HardwareAddress::of(&bytes));
-            Some((address, named.or(of_frame).filter(|host| *host != self.sender.own)?))
+            let of_frame = sender
+                .addr()
+                .filter(|_| sender.halen() == 6)
+                .and_then(|bytes| HardwareAddress::of(&bytes));
+            Some((
+                address,
+                named.or(of_frame).filter(|host| *host != self.sender.own)?,
+            ))
         }))
     }
 
@@ -170,6 +241,7 @@ impl Wire {
         };
         let size = size_of::<LinkAddress>().try_into()?;
         // SAFETY: `raw` has `size` bytes and no padding, and the call copies them.
-        unsafe { SockaddrStorage::from_raw((&raw const raw).cast(), Some(size)) }.context("not a link address")
+        unsafe { SockaddrStorage::from_raw((&raw const raw).cast(), Some(size)) }
+            .context("not a link address")
     }
 }

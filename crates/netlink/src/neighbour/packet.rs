@@ -37,7 +37,11 @@ impl Sender {
             IpAddr::V4(address) => self.arp_request(address, address),
             IpAddr::V6(address) => {
                 let header = [ADVERTISEMENT, 0, 0, 0, OVERRIDE, 0, 0, 0];
-                self.icmpv6(address, ALL_NODES, [&header[..], &address.octets(), &self.option(TARGET_OPTION)].concat())
+                self.icmpv6(
+                    address,
+                    ALL_NODES,
+                    [&header[..], &address.octets(), &self.option(TARGET_OPTION)].concat(),
+                )
             }
         }
     }
@@ -48,10 +52,13 @@ impl Sender {
             (Some(IpAddr::V4(source)), IpAddr::V4(target)) => self.arp_request(source, target),
             (_, IpAddr::V4(target)) => self.arp_request(Ipv4Addr::UNSPECIFIED, target),
             (source, IpAddr::V6(target)) => {
-                let group = Ipv6Addr::from_bits(SOLICITED_NODES.to_bits() | (target.to_bits() & 0xff_ffff));
+                let group =
+                    Ipv6Addr::from_bits(SOLICITED_NODES.to_bits() | (target.to_bits() & 0xff_ffff));
                 let body = [&[SOLICITATION, 0, 0, 0, 0, 0, 0, 0][..], &target.octets()].concat();
                 match source {
-                    Some(IpAddr::V6(source)) => self.icmpv6(source, group, [body, self.option(SOURCE_OPTION)].concat()),
+                    Some(IpAddr::V6(source)) => {
+                        self.icmpv6(source, group, [body, self.option(SOURCE_OPTION)].concat())
+                    }
                     _ => self.icmpv6(Ipv6Addr::UNSPECIFIED, group, body),
                 }
             }
@@ -63,9 +70,10 @@ impl Sender {
         let length = self.own.bytes().len();
         let hardware_in = |rest: &[u8]| HardwareAddress::of(rest.get(..length)?);
         match ether_type {
-            ARP if bytes.starts_with(&self.own.arp_preamble()) => {
-                Some((IpAddr::from(*bytes.get(8 + length..)?.first_chunk::<4>()?), hardware_in(&bytes[8..])))
-            }
+            ARP if bytes.starts_with(&self.own.arp_preamble()) => Some((
+                IpAddr::from(*bytes.get(8 + length..)?.first_chunk::<4>()?),
+                hardware_in(&bytes[8..]),
+            )),
             IPV6 if *bytes.get(6)? == ICMPV6 && *bytes.get(40)? == ADVERTISEMENT => {
                 let (target, options) = bytes.get(48..)?.split_first_chunk::<16>()?;
                 let named = options.strip_prefix(self.own.option_header(TARGET_OPTION).as_slice());
@@ -81,25 +89,45 @@ impl Sender {
 
     fn arp_request(self, source: Ipv4Addr, target: Ipv4Addr) -> Packet {
         let (preamble, own) = (self.own.arp_preamble(), self.own.bytes());
-        let bytes =
-            [&preamble[..], &ARP_REQUEST, own, &source.octets(), &vec![0; own.len()], &target.octets()].concat();
-        Packet { ether_type: ARP, destination: self.broadcast, bytes }
+        let bytes = [
+            &preamble[..],
+            &ARP_REQUEST,
+            own,
+            &source.octets(),
+            &vec![0; own.len()],
+            &target.octets(),
+        ]
+        .concat();
+        Packet {
+            ether_type: ARP,
+            destination: self.broadcast,
+            bytes,
+        }
     }
 
     fn icmpv6(self, source: Ipv6Addr, group: Ipv6Addr, mut body: Vec<u8>) -> Packet {
         let [.., length_high, length_low] = body.len().to_be_bytes();
         let addresses = [source.octets(), group.octets()].concat();
-        let sum = checksum(&[&addresses[..], &[length_high, length_low, 0, ICMPV6], &body].concat());
+        let sum =
+            checksum(&[&addresses[..], &[length_high, length_low, 0, ICMPV6], &body].concat());
         body[2..4].copy_from_slice(&sum.to_be_bytes());
         // Receivers drop neighbour discovery with any hop limit but 255.
         let header = [0x60, 0, 0, 0, length_high, length_low, ICMPV6, 255];
         let bytes = [&header[..], &addresses, &body].concat();
-        Packet { ether_type: IPV6, destination: self.broadcast.of_group(group), bytes }
+        Packet {
+            ether_type: IPV6,
+            destination: self.broadcast.of_group(group),
+            bytes,
+        }
     }
 }
 
 fn checksum(bytes: &[u8]) -> u16 {
-    let words = bytes.as_chunks().0.iter().map(|&word| u16::from_be_bytes(word));
+    let words = bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|&word| u16::from_be_bytes(word));
     !words.fold(0_u16, |sum, word| {
         let (sum, carry) = sum.overflowing_add(word);
         sum + u16::from(carry)
@@ -111,26 +139,52 @@ mod tests {
     use super::*;
 
     const OWN: HardwareAddress = HardwareAddress::Ipoib([7; 20]);
-    const BROADCAST: [u8; 20] =
-        [0, 255, 255, 255, 255, 0x12, 0x40, 0x1b, 0x80, 1, 0, 0, 0, 0, 0, 0, 255, 255, 255, 255];
-    const ON_IPOIB: Sender = Sender { own: OWN, broadcast: HardwareAddress::Ipoib(BROADCAST) };
+    const BROADCAST: [u8; 20] = [
+        0, 255, 255, 255, 255, 0x12, 0x40, 0x1b, 0x80, 1, 0, 0, 0, 0, 0, 0, 255, 255, 255, 255,
+    ];
+    const ON_IPOIB: Sender = Sender {
+        own: OWN,
+        broadcast: HardwareAddress::Ipoib(BROADCAST),
+    };
 
     #[test]
     fn on_ipoib_an_ipv6_announcement_goes_to_all_nodes_of_the_partition_with_a_padded_option() {
         let address = "fd00::5".parse().unwrap();
-        let Packet { ether_type, destination, bytes } = ON_IPOIB.announcement(address);
-        let all_nodes = [0, 255, 255, 255, 255, 0x12, 0x60, 0x1b, 0x80, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1];
+        let Packet {
+            ether_type,
+            destination,
+            bytes,
+        } = ON_IPOIB.announcement(address);
+        let all_nodes = [
+            0, 255, 255, 255, 255, 0x12, 0x60, 0x1b, 0x80, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1,
+        ];
         assert_eq!(destination.bytes(), all_nodes);
-        assert_eq!((bytes[5], &bytes[64..68], &bytes[68..]), (48, &[2, 3, 0, 0][..], &[7; 20][..]));
-        assert_eq!(ON_IPOIB.claim(ether_type, &bytes), Some((address, Some(OWN))));
+        assert_eq!(
+            (bytes[5], &bytes[64..68], &bytes[68..]),
+            (48, &[2, 3, 0, 0][..], &[7; 20][..])
+        );
+        assert_eq!(
+            ON_IPOIB.claim(ether_type, &bytes),
+            Some((address, Some(OWN)))
+        );
     }
 
     #[test]
     fn on_ipoib_an_ipv4_announcement_is_a_request_for_the_address_itself() {
         let address = "10.0.0.5".parse().unwrap();
-        let Packet { ether_type, destination, bytes } = ON_IPOIB.announcement(address);
+        let Packet {
+            ether_type,
+            destination,
+            bytes,
+        } = ON_IPOIB.announcement(address);
         assert_eq!((destination.bytes(), bytes.len()), (&BROADCAST[..], 56));
-        assert_eq!((&bytes[..8], &bytes[52..]), (&[0, 32, 8, 0, 20, 4, 0, 1][..], &[10, 0, 0, 5][..]));
-        assert_eq!(ON_IPOIB.claim(ether_type, &bytes), Some((address, Some(OWN))));
+        assert_eq!(
+            (&bytes[..8], &bytes[52..]),
+            (&[0, 32, 8, 0, 20, 4, 0, 1][..], &[10, 0, 0, 5][..])
+        );
+        assert_eq!(
+            ON_IPOIB.claim(ether_type, &bytes),
+            Some((address, Some(OWN)))
+        );
     }
 }

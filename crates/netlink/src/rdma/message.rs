@@ -1,7 +1,9 @@
 //! The RDMA core's netlink messages: a command and a flat list of attributes.
 
 use anyhow::{Context, Result};
-use rtnetlink::packet_core::{DefaultNla, Emitable, NetlinkSerializable, NlaBuffer, parse_u8, parse_u32, parse_u64};
+use rtnetlink::packet_core::{
+    DefaultNla, Emitable, NetlinkSerializable, NlaBuffer, parse_u8, parse_u32, parse_u64,
+};
 
 use crate::channel::text_of;
 use crate::link::attributes;
@@ -48,7 +50,10 @@ pub struct Request {
 
 impl Request {
     pub fn new(command: Command) -> Self {
-        Self { command, attributes: Vec::new() }
+        Self {
+            command,
+            attributes: Vec::new(),
+        }
     }
 
     pub fn about(command: Command, device: u32) -> Self {
@@ -56,17 +61,22 @@ impl Request {
     }
 
     pub fn number(mut self, key: Key, value: u32) -> Self {
-        self.attributes.push(DefaultNla::new(key as u16, value.to_ne_bytes().to_vec()));
+        self.attributes
+            .push(DefaultNla::new(key as u16, value.to_ne_bytes().to_vec()));
         self
     }
 
     pub fn byte(mut self, key: Key, value: u8) -> Self {
-        self.attributes.push(DefaultNla::new(key as u16, vec![value]));
+        self.attributes
+            .push(DefaultNla::new(key as u16, vec![value]));
         self
     }
 
     pub fn text(mut self, key: Key, value: &str) -> Self {
-        self.attributes.push(DefaultNla::new(key as u16, [value.as_bytes(), &[0]].concat()));
+        self.attributes.push(DefaultNla::new(
+            key as u16,
+            [value.as_bytes(), &[0]].concat(),
+        ));
         self
     }
 }
@@ -93,8 +103,13 @@ impl<'a> Reply<'a> {
     }
 
     fn value(&self, key: Key) -> Result<&[u8]> {
-        let attribute = self.0.iter().find(|attribute| attribute.kind() == key as u16);
-        Ok(attribute.with_context(|| format!("the RDMA core's reply lacks {key:?}"))?.value())
+        let attribute = self
+            .0
+            .iter()
+            .find(|attribute| attribute.kind() == key as u16);
+        Ok(attribute
+            .with_context(|| format!("the RDMA core's reply lacks {key:?}"))?
+            .value())
     }
 
     pub fn u8(&self, key: Key) -> Result<u8> {

@@ -66,14 +66,23 @@ impl Rdma {
         let channel = unless(Errno::EPROTONOSUPPORT, Channel::open(NETLINK_RDMA));
         Ok(channel
             .context("cannot open an RDMA netlink socket")?
-            .map(|channel| Self { channel, last_found: Cell::new(None) }))
+            .map(|channel| Self {
+                channel,
+                last_found: Cell::new(None),
+            }))
     }
 
     /// The machine's namespace mode.
     pub fn mode(&self) -> Result<RdmaMode> {
-        let reply =
-            self.channel.get(Request::new(Command::GetSystem)).context("cannot read the RDMA namespace mode")?;
-        Ok(if Reply::decode(&reply)?.u8(Key::NamespaceMode)? == 0 { RdmaMode::Exclusive } else { RdmaMode::Shared })
+        let reply = self
+            .channel
+            .get(Request::new(Command::GetSystem))
+            .context("cannot read the RDMA namespace mode")?;
+        Ok(if Reply::decode(&reply)?.u8(Key::NamespaceMode)? == 0 {
+            RdmaMode::Exclusive
+        } else {
+            RdmaMode::Shared
+        })
     }
 
     /// Switches the machine to exclusive mode. It is `EBUSY` while a second network namespace exists.
@@ -103,45 +112,80 @@ impl Rdma {
     /// again and again, on a node that may have hundreds, so the list is read only when that cannot be avoided.
     pub fn device_named(&self, name: &str) -> Result<Option<RdmaDevice>> {
         let is_it = |device: &RdmaDevice| device.name == name;
-        let mut found = self.last_found.get().map_or(Ok(None), |index| self.device_at(index))?.filter(is_it);
+        let mut found = self
+            .last_found
+            .get()
+            .map_or(Ok(None), |index| self.device_at(index))?
+            .filter(is_it);
         for read in [Self::devices_once, Self::devices] {
             if found.is_none() {
                 found = read(self)?.into_iter().find(is_it);
             }
         }
-        self.last_found.set(found.as_ref().map(|device| device.index));
+        self.last_found
+            .set(found.as_ref().map(|device| device.index));
         Ok(found)
     }
 
     fn device_at(&self, index: u32) -> Result<Option<RdmaDevice>> {
-        let reply = unless(Errno::EINVAL, self.channel.get(Request::about(Command::Get, index)));
-        reply.context("cannot read an RDMA device")?.map(|reply| RdmaDevice::decode(&reply)).transpose()
+        let reply = unless(
+            Errno::EINVAL,
+            self.channel.get(Request::about(Command::Get, index)),
+        );
+        reply
+            .context("cannot read an RDMA device")?
+            .map(|reply| RdmaDevice::decode(&reply))
+            .transpose()
     }
 
     fn devices_once(&self) -> Result<Vec<RdmaDevice>> {
-        let replies = self.channel.dump(Request::new(Command::Get)).context("cannot list RDMA devices")?;
-        replies.iter().map(|reply| RdmaDevice::decode(reply)).collect()
+        let replies = self
+            .channel
+            .dump(Request::new(Command::Get))
+            .context("cannot list RDMA devices")?;
+        replies
+            .iter()
+            .map(|reply| RdmaDevice::decode(reply))
+            .collect()
     }
 
     /// The ports of the device with this index.
     pub fn ports(&self, device: u32) -> Result<Vec<RdmaPort>> {
-        let replies = self.channel.dump(Request::about(Command::GetPort, device)).context("cannot list RDMA ports")?;
-        replies.iter().map(|reply| RdmaPort::decode(reply)).collect()
+        let replies = self
+            .channel
+            .dump(Request::about(Command::GetPort, device))
+            .context("cannot list RDMA ports")?;
+        replies
+            .iter()
+            .map(|reply| RdmaPort::decode(reply))
+            .collect()
     }
 
     /// The device's `uverbsN`, if it has one.
     pub fn uverbs_name(&self, device: u32) -> Result<Option<String>> {
-        let request = Request::about(Command::GetCharacterDevice, device).text(Key::CharacterDeviceType, "uverbs");
+        let request = Request::about(Command::GetCharacterDevice, device)
+            .text(Key::CharacterDeviceType, "uverbs");
         // The kernel says ENOENT without ib_uverbs, and EOPNOTSUPP for a device that has no verbs for programs.
-        let reply = unless(Errno::EOPNOTSUPP, unless(Errno::ENOENT, self.channel.get(request)));
-        let reply = reply.context("cannot read the RDMA device's uverbs node")?.flatten();
-        reply.map(|reply| Reply::decode(&reply)?.text(Key::CharacterDeviceName)).transpose()
+        let reply = unless(
+            Errno::EOPNOTSUPP,
+            unless(Errno::ENOENT, self.channel.get(request)),
+        );
+        let reply = reply
+            .context("cannot read the RDMA device's uverbs node")?
+            .flatten();
+        reply
+            .map(|reply| Reply::decode(&reply)?.text(Key::CharacterDeviceName))
+            .transpose()
     }
 
     /// Has the kernel load `rdma_ucm` if it can, as rdma-core does on a host. A container cannot, once it has started.
     pub fn load_connection_manager(&self) -> Result<()> {
-        let request = Request::new(Command::GetCharacterDevice).text(Key::CharacterDeviceType, "rdma_cm");
-        self.channel.get(request).map(drop).context("cannot load rdma_ucm")
+        let request =
+            Request::new(Command::GetCharacterDevice).text(Key::CharacterDeviceType, "rdma_cm");
+        self.channel
+            .get(request)
+            .map(drop)
+            .context("cannot load rdma_ucm")
     }
 
     /// Renames a device.
@@ -152,12 +196,16 @@ impl Rdma {
     /// Moves a device, which needs exclusive mode.
     pub fn move_to(&self, device: u32, namespace: &Namespace) -> Result<()> {
         let descriptor = namespace.as_fd().as_raw_fd().cast_unsigned();
-        self.change(Request::about(Command::Set, device).number(Key::NamespaceDescriptor, descriptor))
+        self.change(
+            Request::about(Command::Set, device).number(Key::NamespaceDescriptor, descriptor),
+        )
     }
 
     /// Makes a Soft-RoCE device on a link of this namespace. In exclusive mode the device appears on the host.
     pub fn add_soft_roce(&self, name: &str, link_name: &str) -> Result<()> {
-        let request = Request::new(Command::NewLink).text(Key::DeviceName, name).text(Key::LinkType, "rxe");
+        let request = Request::new(Command::NewLink)
+            .text(Key::DeviceName, name)
+            .text(Key::LinkType, "rxe");
         self.change(request.text(Key::LinkName, link_name))
     }
 

@@ -5,10 +5,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
 use netlink_packet_route::AddressFamily;
-use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric};
+use netlink_packet_route::route::{
+    RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric,
+};
 use nix::libc::{
-    RTA_CACHEINFO, RTA_DST, RTA_GATEWAY, RTA_METRICS, RTA_MULTIPATH, RTA_OIF, RTA_PREFSRC, RTA_PRIORITY, RTA_TABLE,
-    RTN_BLACKHOLE, RTN_THROW,
+    RTA_CACHEINFO, RTA_DST, RTA_GATEWAY, RTA_METRICS, RTA_MULTIPATH, RTA_OIF, RTA_PREFSRC,
+    RTA_PRIORITY, RTA_TABLE, RTN_BLACKHOLE, RTN_THROW,
 };
 use rtnetlink::packet_core::{DefaultNla, Emitable, parse_ip, parse_u32};
 
@@ -62,10 +64,19 @@ struct Hop<'a> {
 impl<'a> Hop<'a> {
     fn all_in(mut bytes: &'a [u8]) -> Result<Vec<Self>> {
         let mut hops = Vec::new();
-        while let Some(&[low, high, flags, weight, ref link @ ..]) = bytes.first_chunk::<HOP_HEADER>() {
+        while let Some(&[low, high, flags, weight, ref link @ ..]) =
+            bytes.first_chunk::<HOP_HEADER>()
+        {
             let length = usize::from(u16::from_ne_bytes([low, high]));
-            let attributes = bytes.get(HOP_HEADER..length).context("a next hop is cut short")?;
-            hops.push(Self { is_onlink: flags & HOP_ONLINK != 0, weight, link: u32::from_ne_bytes(*link), attributes });
+            let attributes = bytes
+                .get(HOP_HEADER..length)
+                .context("a next hop is cut short")?;
+            hops.push(Self {
+                is_onlink: flags & HOP_ONLINK != 0,
+                weight,
+                link: u32::from_ne_bytes(*link),
+                attributes,
+            });
             bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
         }
         Ok(hops)
@@ -74,7 +85,13 @@ impl<'a> Hop<'a> {
     fn bytes(&self) -> Vec<u8> {
         let length = u16::try_from(HOP_HEADER + self.attributes.len()).unwrap_or(u16::MAX);
         let flags = if self.is_onlink { HOP_ONLINK } else { 0 };
-        [&length.to_ne_bytes()[..], &[flags, self.weight], &self.link.to_ne_bytes(), self.attributes].concat()
+        [
+            &length.to_ne_bytes()[..],
+            &[flags, self.weight],
+            &self.link.to_ne_bytes(),
+            self.attributes,
+        ]
+        .concat()
     }
 }
 
@@ -93,22 +110,36 @@ pub(crate) fn ip_of(value: &[u8], prefix: u8) -> Result<IpNetwork> {
 
 pub(super) fn decode(payload: &[u8], routes: &mut Vec<Route>) -> Result<()> {
     let header = RouteHeader::parse(payload)?;
-    let Some(any) = unspecified(header.address_family) else { return Ok(()) };
+    let Some(any) = unspecified(header.address_family) else {
+        return Ok(());
+    };
     let mut route = Route {
         link: None,
         scope: Some(header.scope.into()),
         is_onlink: header.flags.contains(RouteFlags::Onlink),
         kind: RouteKind(header.kind.into()),
         protocol: Protocol(header.protocol.into()),
-        extras: RouteExtras { tos: header.tos, source_prefix: header.source_prefix_length, ..RouteExtras::default() },
+        extras: RouteExtras {
+            tos: header.tos,
+            source_prefix: header.source_prefix_length,
+            ..RouteExtras::default()
+        },
         ..Route::new(IpNetwork::new(any, header.destination_prefix_length)?, 0)
     };
-    read_attributes(&mut route, payload.get(header.buffer_len()..).unwrap_or_default())?;
+    read_attributes(
+        &mut route,
+        payload.get(header.buffer_len()..).unwrap_or_default(),
+    )?;
     // IPv6 files the routes that refuse a packet under `lo`.
     if (RTN_BLACKHOLE..=RTN_THROW).contains(&route.kind.0) {
         route.link = None;
     }
-    let Some(place) = route.extras.attributes.iter().position(|(kind, _)| *kind == RTA_MULTIPATH) else {
+    let Some(place) = route
+        .extras
+        .attributes
+        .iter()
+        .position(|(kind, _)| *kind == RTA_MULTIPATH)
+    else {
         routes.push(route);
         return Ok(());
     };
@@ -117,18 +148,33 @@ pub(super) fn decode(payload: &[u8], routes: &mut Vec<Route>) -> Result<()> {
     if any.is_ipv6() && !route.extras.has(RTA_NH_ID) {
         return split(&route, &hops, routes);
     }
-    route.link = hops.first().map(|first| first.link).filter(|&link| hops.iter().all(|hop| hop.link == link));
-    route.extras.attributes.push((RTA_MULTIPATH, hops.iter().flat_map(Hop::bytes).collect()));
+    route.link = hops
+        .first()
+        .map(|first| first.link)
+        .filter(|&link| hops.iter().all(|hop| hop.link == link));
+    route
+        .extras
+        .attributes
+        .push((RTA_MULTIPATH, hops.iter().flat_map(Hop::bytes).collect()));
     routes.push(route);
     Ok(())
 }
 
 fn split(joined: &Route, hops: &[Hop<'_>], routes: &mut Vec<Route>) -> Result<()> {
     for hop in hops {
-        let mut route = Route { link: Some(hop.link), is_onlink: hop.is_onlink, ..joined.clone() };
+        let mut route = Route {
+            link: Some(hop.link),
+            is_onlink: hop.is_onlink,
+            ..joined.clone()
+        };
         // The kernel lists only the first one's metrics and source, which say nothing about another link.
         if hop.link != hops[0].link {
-            route = Route { mtu: None, advmss: None, source: None, ..route };
+            route = Route {
+                mtu: None,
+                advmss: None,
+                source: None,
+                ..route
+            };
             route.extras.metrics.clear();
         }
         route.extras.weight = hop.weight;
@@ -175,7 +221,11 @@ fn read_metrics(route: &mut Route, bytes: &[u8]) -> Result<()> {
 pub(super) fn encode(route: &Route) -> RouteMessage {
     let mut message = RouteMessage::default();
     message.header = RouteHeader {
-        address_family: if route.destination.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 },
+        address_family: if route.destination.is_ipv4() {
+            AddressFamily::Inet
+        } else {
+            AddressFamily::Inet6
+        },
         destination_prefix_length: route.destination.prefix(),
         source_prefix_length: route.extras.source_prefix,
         tos: route.extras.tos,
@@ -183,21 +233,47 @@ pub(super) fn encode(route: &Route) -> RouteMessage {
         protocol: route.protocol.0.into(),
         scope: route.scope_or_usual().into(),
         kind: route.kind.0.into(),
-        flags: if route.is_onlink { RouteFlags::Onlink } else { RouteFlags::empty() },
+        flags: if route.is_onlink {
+            RouteFlags::Onlink
+        } else {
+            RouteFlags::empty()
+        },
     };
-    let stated = route.mtu.map(RouteMetric::Mtu).into_iter().chain(route.advmss.map(RouteMetric::Advmss));
-    let metrics: Vec<_> = stated.chain(route.extras.metrics.iter().map(nla).map(RouteMetric::Other)).collect();
+    let stated = route
+        .mtu
+        .map(RouteMetric::Mtu)
+        .into_iter()
+        .chain(route.advmss.map(RouteMetric::Advmss));
+    let metrics: Vec<_> = stated
+        .chain(route.extras.metrics.iter().map(nla).map(RouteMetric::Other))
+        .collect();
     let attributes = &mut message.attributes;
-    attributes.push(RouteAttribute::Destination(route.destination.network().into()));
+    attributes.push(RouteAttribute::Destination(
+        route.destination.network().into(),
+    ));
     attributes.push(RouteAttribute::Table(route.table));
     attributes.extend(route.priority.map(RouteAttribute::Priority));
-    attributes.extend(route.source.map(|source| RouteAttribute::PrefSource(source.into())));
+    attributes.extend(
+        route
+            .source
+            .map(|source| RouteAttribute::PrefSource(source.into())),
+    );
     attributes.extend(route.expires.map(RouteAttribute::Expires));
     attributes.extend((!metrics.is_empty()).then_some(RouteAttribute::Metrics(metrics)));
     // The kernel lists what a next-hop object holds, but takes only its number.
     let is_object = route.extras.has(RTA_NH_ID);
-    let is_told = |(kind, _): &&Raw| !is_object || ![RTA_MULTIPATH, RTA_VIA, RTA_ENCAP, RTA_ENCAP_TYPE].contains(kind);
-    attributes.extend(route.extras.attributes.iter().filter(is_told).map(nla).map(RouteAttribute::Other));
+    let is_told = |(kind, _): &&Raw| {
+        !is_object || ![RTA_MULTIPATH, RTA_VIA, RTA_ENCAP, RTA_ENCAP_TYPE].contains(kind)
+    };
+    attributes.extend(
+        route
+            .extras
+            .attributes
+            .iter()
+            .filter(is_told)
+            .map(nla)
+            .map(RouteAttribute::Other),
+    );
     if !is_object && !route.extras.has(RTA_MULTIPATH) {
         attributes.extend(next_hop(route));
     }
@@ -205,16 +281,30 @@ pub(super) fn encode(route: &Route) -> RouteMessage {
 }
 
 fn next_hop(route: &Route) -> Vec<RouteAttribute> {
-    let gateway = route.gateway.map(|gateway| RouteAttribute::Gateway(gateway.into()));
+    let gateway = route
+        .gateway
+        .map(|gateway| RouteAttribute::Gateway(gateway.into()));
     match (route.link, gateway) {
         // Only a list of hops has room for a weight.
         (Some(link), Some(gateway)) if route.extras.weight != 0 => {
             let mut attributes = vec![0; gateway.buffer_len()];
             gateway.emit(&mut attributes);
-            let hop = Hop { is_onlink: route.is_onlink, weight: route.extras.weight, link, attributes: &attributes };
-            vec![RouteAttribute::Other(DefaultNla::new(RTA_MULTIPATH, hop.bytes()))]
+            let hop = Hop {
+                is_onlink: route.is_onlink,
+                weight: route.extras.weight,
+                link,
+                attributes: &attributes,
+            };
+            vec![RouteAttribute::Other(DefaultNla::new(
+                RTA_MULTIPATH,
+                hop.bytes(),
+            ))]
         }
-        (link, gateway) => link.map(RouteAttribute::Oif).into_iter().chain(gateway).collect(),
+        (link, gateway) => link
+            .map(RouteAttribute::Oif)
+            .into_iter()
+            .chain(gateway)
+            .collect(),
     }
 }
 

@@ -7,8 +7,9 @@ mod tests;
 use anyhow::{Context, Result, ensure};
 use netlink_packet_route::RouteNetlinkMessage::{GetLink, SetLink};
 use netlink_packet_route::link::{
-    self, LinkAttribute, LinkExtentMask, LinkHeader, LinkMessage, LinkVfInfo, VfInfo, VfInfoGuid, VfInfoLinkState,
-    VfInfoMac, VfInfoRate, VfInfoSpoofCheck, VfInfoTrust, VfInfoVlan, VfVlan, VfVlanInfo,
+    self, LinkAttribute, LinkExtentMask, LinkHeader, LinkMessage, LinkVfInfo, VfInfo, VfInfoGuid,
+    VfInfoLinkState, VfInfoMac, VfInfoRate, VfInfoSpoofCheck, VfInfoTrust, VfInfoVlan, VfVlan,
+    VfVlanInfo,
 };
 use nix::libc;
 use rtnetlink::LinkUnspec;
@@ -35,10 +36,19 @@ impl Netlink {
     /// The kernel leaves a VF out of the list if its driver fails to describe it, as during a reset. That is `EAGAIN`.
     pub fn vf_settings(&self, pf: u32, vf: u32) -> Result<Vec<VfSetting>> {
         let read = || {
-            let own = self.settings_of_all_vfs(pf)?.into_iter().filter(|(number, _)| *number == vf);
+            let own = self
+                .settings_of_all_vfs(pf)?
+                .into_iter()
+                .filter(|(number, _)| *number == vf);
             let settings: Vec<VfSetting> = own.map(|(_, setting)| setting).collect();
             let explanation = Some("its PF does not list it".into());
-            ensure!(!settings.is_empty(), KernelError { errno: Errno::EAGAIN, explanation });
+            ensure!(
+                !settings.is_empty(),
+                KernelError {
+                    errno: Errno::EAGAIN,
+                    explanation
+                }
+            );
             Ok(settings)
         };
         read().with_context(|| format!("cannot read the settings of VF {vf}"))
@@ -47,7 +57,13 @@ impl Netlink {
     /// Those of all its VFs, each after its VF's number.
     pub fn settings_of_all_vfs(&self, pf: u32) -> Result<Vec<(u32, VfSetting)>> {
         let mask = LinkAttribute::ExtMask(vec![LinkExtentMask::Vf, LinkExtentMask::SkipStats]);
-        settings_in(&self.get(GetLink(LinkUnspec::new_with_index(pf).append_extra_attribute(mask).build()))?)
+        settings_in(
+            &self.get(GetLink(
+                LinkUnspec::new_with_index(pf)
+                    .append_extra_attribute(mask)
+                    .build(),
+            ))?,
+        )
     }
 
     /// Changes one of them.
@@ -59,32 +75,53 @@ impl Netlink {
 fn request(pf: u32, vf: u32, setting: VfSetting) -> LinkMessage {
     let info = match setting {
         VfSetting::Mac(mac) => VfInfo::Mac(VfInfoMac::new(vf, &mac.0)),
-        VfSetting::Vlan { id, qos, protocol: VlanProtocol::Dot1Q } => {
-            VfInfo::Vlan(VfInfoVlan::new(vf, id.into(), qos.into()))
-        }
-        VfSetting::Vlan { id, qos, protocol: VlanProtocol::Dot1Ad } => {
+        VfSetting::Vlan {
+            id,
+            qos,
+            protocol: VlanProtocol::Dot1Q,
+        } => VfInfo::Vlan(VfInfoVlan::new(vf, id.into(), qos.into())),
+        VfSetting::Vlan {
+            id,
+            qos,
+            protocol: VlanProtocol::Dot1Ad,
+        } => {
             let tag = VfVlanInfo::new(vf, id.into(), qos.into(), link::VlanProtocol::Ieee8021Ad);
             VfInfo::VlanList(vec![VfVlan::Info(tag)])
         }
         VfSetting::Rate { min, max } => VfInfo::Rate(VfInfoRate::new(vf, min, max)),
         VfSetting::SpoofCheck(is_on) => VfInfo::SpoofCheck(VfInfoSpoofCheck::new(vf, is_on)),
         VfSetting::Trust(is_on) => VfInfo::Trust(VfInfoTrust::new(vf, is_on)),
-        VfSetting::LinkState(state) => VfInfo::LinkState(VfInfoLinkState::new(vf, (state as u32).into())),
+        VfSetting::LinkState(state) => {
+            VfInfo::LinkState(VfInfoLinkState::new(vf, (state as u32).into()))
+        }
         VfSetting::NodeGuid(guid) => VfInfo::IbNodeGuid(VfInfoGuid::new(vf, guid.0)),
         VfSetting::PortGuid(guid) => VfInfo::IbPortGuid(VfInfoGuid::new(vf, guid.0)),
     };
     let list = LinkAttribute::VfInfoList(vec![LinkVfInfo(vec![info])]);
-    LinkUnspec::new_with_index(pf).append_extra_attribute(list).build()
+    LinkUnspec::new_with_index(pf)
+        .append_extra_attribute(list)
+        .build()
 }
 
 /// Decoded here, because netlink-packet-route reads the -1 of a setting that the driver lacks as "off".
 fn settings_in(payload: &[u8]) -> Result<Vec<(u32, VfSetting)>> {
     let mut settings = Vec::new();
-    let of_link = attributes(payload.get(LinkHeader::default().buffer_len()..).unwrap_or_default())?;
-    for list in of_link.iter().filter(|attribute| attribute.kind() == libc::IFLA_VFINFO_LIST) {
+    let of_link = attributes(
+        payload
+            .get(LinkHeader::default().buffer_len()..)
+            .unwrap_or_default(),
+    )?;
+    for list in of_link
+        .iter()
+        .filter(|attribute| attribute.kind() == libc::IFLA_VFINFO_LIST)
+    {
         for entry in attributes(list.value())? {
             let of_vf = attributes(entry.value())?;
-            settings.extend(of_vf.iter().filter_map(|attribute| setting_in(attribute.kind(), attribute.value())));
+            settings.extend(
+                of_vf
+                    .iter()
+                    .filter_map(|attribute| setting_in(attribute.kind(), attribute.value())),
+            );
         }
     }
     Ok(settings)
@@ -92,7 +129,11 @@ fn settings_in(payload: &[u8]) -> Result<Vec<(u32, VfSetting)>> {
 
 fn setting_in(kind: u16, value: &[u8]) -> Option<(u32, VfSetting)> {
     // The list of VLANs has one entry.
-    let value = if kind == VLAN_LIST { value.get(ATTRIBUTE_HEADER..)? } else { value };
+    let value = if kind == VLAN_LIST {
+        value.get(ATTRIBUTE_HEADER..)?
+    } else {
+        value
+    };
     let word = |place: usize| Some(u32::from_ne_bytes(*value.get(place * 4..)?.first_chunk()?));
     let switch = || word(1).filter(|state| *state <= 1).map(|state| state == 1);
     let guid = || Some(Guid(u64::from_ne_bytes(*value.last_chunk()?)));
@@ -101,9 +142,14 @@ fn setting_in(kind: u16, value: &[u8]) -> Option<(u32, VfSetting)> {
         VLAN_LIST => VfSetting::Vlan {
             id: word(1)?.try_into().ok()?,
             qos: word(2)?.try_into().ok()?,
-            protocol: VlanProtocol::of_ether_type(u16::from_be_bytes(*value.get(12..)?.first_chunk()?)),
+            protocol: VlanProtocol::of_ether_type(u16::from_be_bytes(
+                *value.get(12..)?.first_chunk()?,
+            )),
         },
-        RATE => VfSetting::Rate { min: word(1)?, max: word(2)? },
+        RATE => VfSetting::Rate {
+            min: word(1)?,
+            max: word(2)?,
+        },
         SPOOF_CHECK => VfSetting::SpoofCheck(switch()?),
         TRUST => VfSetting::Trust(switch()?),
         LINK_STATE => VfSetting::LinkState(VfLinkState::of_number(word(1)?)?),

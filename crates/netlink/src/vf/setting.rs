@@ -69,21 +69,30 @@ pub enum VfLinkState {
 impl VlanProtocol {
     /// The protocol with this EtherType. Drivers that know only one kind of tag report 0.
     pub fn of_ether_type(ether_type: u16) -> Self {
-        if ether_type == 0x88a8 { Self::Dot1Ad } else { Self::Dot1Q }
+        if ether_type == 0x88a8 {
+            Self::Dot1Ad
+        } else {
+            Self::Dot1Q
+        }
     }
 }
 
 impl VfLinkState {
     /// The state with the kernel's number.
     pub fn of_number(number: u32) -> Option<Self> {
-        [Self::Auto, Self::Enable, Self::Disable].get(number as usize).copied()
+        [Self::Auto, Self::Enable, Self::Disable]
+            .get(number as usize)
+            .copied()
     }
 }
 
 impl VfSetting {
     /// The value that `settings` has for this kind of setting.
     pub fn counterpart_in(self, settings: &[Self]) -> Option<Self> {
-        settings.iter().copied().find(|other| discriminant(other) == discriminant(&self))
+        settings
+            .iter()
+            .copied()
+            .find(|other| discriminant(other) == discriminant(&self))
     }
 }
 
@@ -93,13 +102,21 @@ impl Display for VfSetting {
         match self {
             Self::Mac(mac) => write!(formatter, "mac {mac}"),
             Self::Vlan { id, qos, protocol } => {
-                let protocol = if *protocol == VlanProtocol::Dot1Q { "802.1q" } else { "802.1ad" };
+                let protocol = if *protocol == VlanProtocol::Dot1Q {
+                    "802.1q"
+                } else {
+                    "802.1ad"
+                };
                 write!(formatter, "vlan {id}, vlanQoS {qos}, vlanProto {protocol}")
             }
             Self::Rate { min, max } => write!(formatter, "min_tx_rate {min}, max_tx_rate {max}"),
             Self::SpoofCheck(is_on) => write!(formatter, "spoofchk {}", switch(is_on)),
             Self::Trust(is_on) => write!(formatter, "trust {}", switch(is_on)),
-            Self::LinkState(state) => write!(formatter, "link_state {}", format!("{state:?}").to_lowercase()),
+            Self::LinkState(state) => write!(
+                formatter,
+                "link_state {}",
+                format!("{state:?}").to_lowercase()
+            ),
             Self::NodeGuid(guid) => write!(formatter, "node GUID {guid}"),
             Self::PortGuid(guid) => write!(formatter, "port GUID {guid}"),
         }

@@ -14,7 +14,9 @@ fn innermost(setting: VfSetting) -> (u16, Vec<u8>) {
     let bytes = bytes_of(setting);
     assert_eq!(bytes[4..8], 7_u32.to_ne_bytes());
     let unwrap = |(_, bytes): &(u16, Vec<u8>)| {
-        let [attribute] = &attributes(bytes).unwrap()[..] else { panic!("not one attribute: {bytes:?}") };
+        let [attribute] = &attributes(bytes).unwrap()[..] else {
+            panic!("not one attribute: {bytes:?}")
+        };
         (attribute.kind(), attribute.value().to_vec())
     };
     let list = unwrap(&(0, bytes[16..].to_vec()));
@@ -33,22 +35,48 @@ fn a_guid_follows_the_padded_index_in_host_order() {
 
 #[test]
 fn link_states_and_rates_have_the_kernels_numbers() {
-    for (state, number) in [(VfLinkState::Auto, 0), (VfLinkState::Enable, 1), (VfLinkState::Disable, 2)] {
-        assert_eq!(innermost(VfSetting::LinkState(state)), (5, vec![3, 0, 0, 0, number, 0, 0, 0]));
+    for (state, number) in [
+        (VfLinkState::Auto, 0),
+        (VfLinkState::Enable, 1),
+        (VfLinkState::Disable, 2),
+    ] {
+        assert_eq!(
+            innermost(VfSetting::LinkState(state)),
+            (5, vec![3, 0, 0, 0, number, 0, 0, 0])
+        );
     }
-    assert_eq!(innermost(VfSetting::Rate { min: 10, max: 256 }), (6, vec![3, 0, 0, 0, 10, 0, 0, 0, 0, 1, 0, 0]));
+    assert_eq!(
+        innermost(VfSetting::Rate { min: 10, max: 256 }),
+        (6, vec![3, 0, 0, 0, 10, 0, 0, 0, 0, 1, 0, 0])
+    );
 }
 
 #[test]
 fn an_outer_tag_has_its_protocol_in_network_order() {
-    let (kind, list) = innermost(VfSetting::Vlan { id: 100, qos: 5, protocol: VlanProtocol::Dot1Ad });
-    assert_eq!((kind, list), (12, vec![20, 0, 1, 0, 3, 0, 0, 0, 100, 0, 0, 0, 5, 0, 0, 0, 0x88, 0xa8, 0, 0]));
+    let (kind, list) = innermost(VfSetting::Vlan {
+        id: 100,
+        qos: 5,
+        protocol: VlanProtocol::Dot1Ad,
+    });
+    assert_eq!(
+        (kind, list),
+        (
+            12,
+            vec![
+                20, 0, 1, 0, 3, 0, 0, 0, 100, 0, 0, 0, 5, 0, 0, 0, 0x88, 0xa8, 0, 0
+            ]
+        )
+    );
 }
 
 #[test]
 fn a_setting_reads_back_for_its_own_vf_only() {
     for setting in [
-        VfSetting::Vlan { id: 100, qos: 5, protocol: VlanProtocol::Dot1Ad },
+        VfSetting::Vlan {
+            id: 100,
+            qos: 5,
+            protocol: VlanProtocol::Dot1Ad,
+        },
         VfSetting::Rate { min: 10, max: 256 },
         VfSetting::LinkState(VfLinkState::Disable),
         VfSetting::NodeGuid(Guid(0x0102_0304_0506_0708)),
@@ -60,6 +88,12 @@ fn a_setting_reads_back_for_its_own_vf_only() {
 
 #[test]
 fn a_switch_that_the_driver_lacks_is_not_reported_as_off() {
-    assert_eq!(setting_in(TRUST, &[3, 0, 0, 0, 0xff, 0xff, 0xff, 0xff]), None);
-    assert_eq!(setting_in(TRUST, &[3, 0, 0, 0, 0, 0, 0, 0]), Some((3, VfSetting::Trust(false))));
+    assert_eq!(
+        setting_in(TRUST, &[3, 0, 0, 0, 0xff, 0xff, 0xff, 0xff]),
+        None
+    );
+    assert_eq!(
+        setting_in(TRUST, &[3, 0, 0, 0, 0, 0, 0, 0]),
+        Some((3, VfSetting::Trust(false)))
+    );
 }

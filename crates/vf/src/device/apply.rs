@@ -24,13 +24,22 @@ impl Node {
         Ok(())
     }
 
-    async fn make(&self, plan: &Plan, change: &Change, pod: &Side, ifname: &InterfaceName) -> Result<()> {
+    async fn make(
+        &self,
+        plan: &Plan,
+        change: &Change,
+        pod: &Side,
+        ifname: &InterfaceName,
+    ) -> Result<()> {
         let rdma_name = || plan.rdma_name().context("there is no RDMA device");
         match change {
             Change::MendGuid { mac, is_optional } => match self.mend_guid(plan, *mac).await {
                 Err(error) if *is_optional => {
                     Self::check_uverbs(plan, &self.host, &self.required_host_rdma(plan)?)?;
-                    warn!("{} keeps its zero node GUID, so RDMA connections will fail: {error:#}", plan.device);
+                    warn!(
+                        "{} keeps its zero node GUID, so RDMA connections will fail: {error:#}",
+                        plan.device
+                    );
                     Ok(())
                 }
                 outcome => outcome,
@@ -40,13 +49,22 @@ impl Node {
             Change::Setting(setting) => self.slot(plan)?.set(*setting),
             Change::Rebind => self.rebind_for_pod(plan, None).await,
             Change::Mac(mac) => {
-                self.set_macs(plan, plan.index.map(|_| *mac), plan.original.link.as_ref().map(|_| *mac)).await
+                self.set_macs(
+                    plan,
+                    plan.index.map(|_| *mac),
+                    plan.original.link.as_ref().map(|_| *mac),
+                )
+                .await
             }
             Change::Mtu(mtu) => {
                 let (side, link) = self.link_before_its_move(plan, pod)?;
                 match side.change_link(&link, LinkChange::Mtu(*mtu)) {
                     // Only at carrier does IPoIB learn its real limit, which the caller then names.
-                    Err(error) if link.is_infiniband && *mtu > link.mtu && errno_of(&error) == Some(Errno::EINVAL) => {
+                    Err(error)
+                        if link.is_infiniband
+                            && *mtu > link.mtu
+                            && errno_of(&error) == Some(Errno::EINVAL) =>
+                    {
                         Ok(())
                     }
                     outcome => outcome,
@@ -58,17 +76,30 @@ impl Node {
                 }
                 _ => Ok(()),
             },
-            Change::RenameRdma(name) => self.host.rdma_core()?.rename(self.required_host_rdma(plan)?.index, name),
+            Change::RenameRdma(name) => self
+                .host
+                .rdma_core()?
+                .rename(self.required_host_rdma(plan)?.index, name),
             Change::RdmaSetting(setting) => {
                 roce::write(&self.sysfs, rdma_name()?, *setting)?;
-                if let RdmaSetting::Tos(value) = setting { tos::publish(pod, rdma_name()?, *value) } else { Ok(()) }
+                if let RdmaSetting::Tos(value) = setting {
+                    tos::publish(pod, rdma_name()?, *value)
+                } else {
+                    Ok(())
+                }
             }
             Change::MoveRdma => self.move_rdma(plan, pod).await,
             Change::MoveLink(name) => {
                 // To a link that is in the pod already, this only gives the name.
                 let (side, link) = self.link_before_its_move(plan, pod)?;
-                side.change_link(&link, LinkChange::NamespaceAndName(&pod.namespace, name.as_str()))?;
-                let link = pod.netlink.link_named(name.as_str())?.context("it has left the pod again")?;
+                side.change_link(
+                    &link,
+                    LinkChange::NamespaceAndName(&pod.namespace, name.as_str()),
+                )?;
+                let link = pod
+                    .netlink
+                    .link_named(name.as_str())?
+                    .context("it has left the pod again")?;
                 pod.change_link(&link, LinkChange::Up)
             }
             Change::RemoveSoftRdma => {
@@ -92,7 +123,9 @@ impl Node {
 
     /// Adds the cause and the remedy to a refusal of the kernel's, where they are known.
     fn explain(&self, plan: &Plan, change: &Change, error: Error) -> Error {
-        let Some(errno) = errno_of(&error) else { return error };
+        let Some(errno) = errno_of(&error) else {
+            return error;
+        };
         let representor = self.representor(&plan.device, plan.index).ok().flatten();
         let (code, remedy) = match (change, errno, representor) {
             (Change::Setting(_), Errno::EOPNOTSUPP, Some(Link { name, .. })) => {
@@ -110,19 +143,23 @@ impl Node {
                 Change::Setting(_) | Change::Mac(_) | Change::Mtu(_),
                 Errno::EOPNOTSUPP | Errno::EPROTONOSUPPORT | Errno::EINVAL | Errno::ERANGE,
                 _,
-            ) => {
-                (Code::UNSUPPORTED_FIELD, "the NIC's driver does not support that; change the value, or remove the key")
-            }
-            (Change::RenameRdma(_) | Change::AddSoftRdma(_) | Change::MoveRdma, Errno::EEXIST | Errno::ENFILE, _) => {
-                (Code::INVALID_CONFIG, RDMA_NAME_REMEDY)
-            }
+            ) => (
+                Code::UNSUPPORTED_FIELD,
+                "the NIC's driver does not support that; change the value, or remove the key",
+            ),
+            (
+                Change::RenameRdma(_) | Change::AddSoftRdma(_) | Change::MoveRdma,
+                Errno::EEXIST | Errno::ENFILE,
+                _,
+            ) => (Code::INVALID_CONFIG, RDMA_NAME_REMEDY),
             (Change::AddSoftRdma(_), ..) => (
                 Code::UNSUPPORTED_FIELD,
                 "rdma.soft needs the rdma_rxe of a kernel in which it works inside namespaces",
             ),
-            (Change::MoveRdma, Errno::EOPNOTSUPP, _) => {
-                (Code::UNSUPPORTED_FIELD, "its driver cannot do that; use the shared RDMA namespace mode on this node")
-            }
+            (Change::MoveRdma, Errno::EOPNOTSUPP, _) => (
+                Code::UNSUPPORTED_FIELD,
+                "its driver cannot do that; use the shared RDMA namespace mode on this node",
+            ),
             _ => return error,
         };
         code.error(format_args!("{error:#}: {remedy}"))

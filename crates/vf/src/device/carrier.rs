@@ -20,7 +20,10 @@ pub struct Outage {
 
 impl Outage {
     fn new(cause: impl Display, remedy: impl Display) -> Self {
-        Self { cause: cause.to_string(), remedy: remedy.to_string() }
+        Self {
+            cause: cause.to_string(),
+            remedy: remedy.to_string(),
+        }
     }
 
     /// What keeps all functions of a PF off the wire. `links` are the host's.
@@ -30,7 +33,8 @@ impl Outage {
         if pf.is_infiniband && sysfs.has_rdma(&address.into()) {
             return Self::of_infiniband_port(sysfs, address, name);
         }
-        if pf.has_carrier || (has_working_partner(pf, links) && sysfs.is_in_switchdev_mode(address)) {
+        if pf.has_carrier || (has_working_partner(pf, links) && sysfs.is_in_switchdev_mode(address))
+        {
             return None;
         }
         Some(match pf.is_up {
@@ -40,7 +44,9 @@ impl Outage {
             ),
             true => Self::new(
                 format_args!("the PF {name} has no carrier"),
-                format_args!("check its cable, its transceiver and the switch's port (see `ethtool {name}`)"),
+                format_args!(
+                    "check its cable, its transceiver and the switch's port (see `ethtool {name}`)"
+                ),
             ),
         })
     }
@@ -49,53 +55,84 @@ impl Outage {
     pub fn of_infiniband_port(sysfs: &Sysfs, address: PciAddress, name: &str) -> Option<Self> {
         let remedy = "check its cable, and that a subnet manager runs (see `ibstat`)";
         let is_inactive = sysfs.is_port_active(&address.into()) == Some(false);
-        is_inactive.then(|| Self::new(format_args!("the InfiniBand port of {name} is not active"), remedy))
+        is_inactive.then(|| {
+            Self::new(
+                format_args!("the InfiniBand port of {name} is not active"),
+                remedy,
+            )
+        })
     }
 
     /// What a representor lacks for its function's traffic to flow. Rules in tc can take the place of a bridge.
     pub fn of_representor(representor: &Link) -> Option<Self> {
         let name = &representor.name;
         let bridging = format!("add {name} to the bridge that has the PF");
-        let setting_up = format!("run `ip link set {name} up` on the node, or set link_state to enable");
+        let setting_up =
+            format!("run `ip link set {name} up` on the node, or set link_state to enable");
         let (state, remedy) = match (representor.is_up, representor.controller) {
             (true, Some(_)) => return None,
             (true, None) => ("in no bridge", bridging),
             (false, Some(_)) => ("down", setting_up),
-            (false, None) => ("down and in no bridge", format!("{bridging}, and {setting_up}")),
+            (false, None) => (
+                "down and in no bridge",
+                format!("{bridging}, and {setting_up}"),
+            ),
         };
-        Some(Self::new(format_args!("the PF is in switchdev mode, and the representor {name} is {state}"), remedy))
+        Some(Self::new(
+            format_args!("the PF is in switchdev mode, and the representor {name} is {state}"),
+            remedy,
+        ))
     }
 }
 
 /// With VF LAG, a NIC sends its VFs' traffic by another of its ports in the same bond. mlx5 does so in switchdev mode.
 fn has_working_partner(pf: &Link, links: &[Link]) -> bool {
-    let is_bond = |link: &Link| Some(link.index) == pf.controller && link.kind.as_deref() == Some("bond");
-    let is_partner = |link: &Link| link.controller == pf.controller && link.switch_id == pf.switch_id;
+    let is_bond =
+        |link: &Link| Some(link.index) == pf.controller && link.kind.as_deref() == Some("bond");
+    let is_partner =
+        |link: &Link| link.controller == pf.controller && link.switch_id == pf.switch_id;
     !pf.switch_id.is_empty()
         && links.iter().any(|link| is_bond(link) && link.has_carrier)
-        && links.iter().any(|link| is_partner(link) && link.has_carrier)
+        && links
+            .iter()
+            .any(|link| is_partner(link) && link.has_carrier)
 }
 
 impl Node {
     /// What keeps all functions of a device's PF off the wire.
     pub fn outage_of_pf(&self, device: &DeviceId) -> Result<Option<Outage>> {
         let (address, pf) = (self.sysfs.pf_of(device)?, self.pf_link(device)?);
-        Ok(Outage::of_pf(&self.sysfs, address, &pf, &self.host.netlink.links()?))
+        Ok(Outage::of_pf(
+            &self.sysfs,
+            address,
+            &pf,
+            &self.host.netlink.links()?,
+        ))
     }
 
     /// The likeliest reason why a function's link has no carrier. `index` is a VF's number.
     pub fn why_no_carrier(&self, device: &DeviceId, index: Option<u32>) -> Result<Outage> {
         let representor = self.representor(device, index)?;
-        if let Some(outage) = representor.as_ref().filter(|link| !link.is_up).and_then(Outage::of_representor) {
+        if let Some(outage) = representor
+            .as_ref()
+            .filter(|link| !link.is_up)
+            .and_then(Outage::of_representor)
+        {
             return Ok(outage);
         }
-        let Link { name, is_infiniband, .. } = self.pf_link(device)?;
+        let Link {
+            name,
+            is_infiniband,
+            ..
+        } = self.pf_link(device)?;
         if let Some(index) = index
             && link_state_in(&self.settings_of(device, index)?) == Some(VfLinkState::Disable)
         {
             return Ok(Outage::new(
                 format_args!("its link state on the PF {name} is disable"),
-                format_args!("set link_state to auto, or run `ip link set {name} vf {index} state auto` on the node"),
+                format_args!(
+                    "set link_state to auto, or run `ip link set {name} vf {index} state auto` on the node"
+                ),
             ));
         }
         Ok(self.outage_of_pf(device)?.unwrap_or_else(|| match is_infiniband {

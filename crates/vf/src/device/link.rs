@@ -26,8 +26,12 @@ enum Name {
 impl Node {
     pub(super) fn host_links(&self, device: &DeviceId) -> Result<Vec<Link>> {
         let names = self.sysfs.link_names(device)?;
-        let links = names.iter().filter_map(|name| self.host.netlink.link_named(name).transpose());
-        links.filter(|link| link.as_ref().map_or(true, |link| is_link_of(link, device))).collect()
+        let links = names
+            .iter()
+            .filter_map(|name| self.host.netlink.link_named(name).transpose());
+        links
+            .filter(|link| link.as_ref().map_or(true, |link| is_link_of(link, device)))
+            .collect()
     }
 
     /// A device's link, if it is on the host.
@@ -37,29 +41,44 @@ impl Node {
 
     pub(super) fn required_host_link(&self, device: &DeviceId) -> Result<Link> {
         // sysfs misses a link that is being renamed just then.
-        let link = self.host_link(device)?.map_or_else(|| self.host.link_of(device), |link| Ok(Some(link)))?;
+        let link = self
+            .host_link(device)?
+            .map_or_else(|| self.host.link_of(device), |link| Ok(Some(link)))?;
         link.with_context(|| format!("{device} has no link on the host"))
     }
 
     /// Moves a device's link to the host if it is in `pod`, as `name` if that can be had.
     pub(super) fn bring_link_home(&self, device: &DeviceId, pod: &Side, name: &str) -> Result<()> {
         let home = |link: &Link, name| {
-            pod.netlink.change_link(link.index, LinkChange::NamespaceAndName(&self.host.namespace, name))
+            pod.netlink.change_link(
+                link.index,
+                LinkChange::NamespaceAndName(&self.host.namespace, name),
+            )
         };
-        let Some(link) = pod.link_of(device)? else { return Ok(()) };
+        let Some(link) = pod.link_of(device)? else {
+            return Ok(());
+        };
         if home(&link, name).is_ok() {
             return Ok(());
         }
         // One of its names is taken on the host. The kernel may have moved it all the same.
-        let Some(link) = pod.link_of(device)? else { return Ok(()) };
+        let Some(link) = pod.link_of(device)? else {
+            return Ok(());
+        };
         for name in &link.alternative_names {
-            pod.netlink.change_link(link.index, LinkChange::RemoveAlternativeName(name))?;
+            pod.netlink
+                .change_link(link.index, LinkChange::RemoveAlternativeName(name))?;
         }
         home(&link, ANY_FREE_NAME)
     }
 
     /// Makes the link on the host as `wanted`, and the admin MAC with it, since drivers tie the two MACs together.
-    pub(super) async fn restore_link(&self, plan: &Plan, wanted: &LinkState, admin: Option<Mac>) -> Result<()> {
+    pub(super) async fn restore_link(
+        &self,
+        plan: &Plan,
+        wanted: &LinkState,
+        admin: Option<Mac>,
+    ) -> Result<()> {
         let link = wait::until(REMAKING_PATIENCE, || self.host_link(&plan.device)).await?;
         let link = link.with_context(|| format!("{} has no link on the host", plan.device))?;
         let change = |change| self.host.change_link(&link, change);
@@ -71,9 +90,15 @@ impl Node {
         }
         failures.note(self.restore_names(&link, wanted));
         if let Some(mtu) = wanted.mtu.filter(|mtu| *mtu != link.mtu) {
-            failures.note(change(LinkChange::Mtu(mtu)).with_context(|| format!("cannot restore mtu {mtu}")));
+            failures.note(
+                change(LinkChange::Mtu(mtu)).with_context(|| format!("cannot restore mtu {mtu}")),
+            );
         }
-        failures.note(self.set_macs(plan, admin, wanted.mac).await.context("cannot restore the MAC"));
+        failures.note(
+            self.set_macs(plan, admin, wanted.mac)
+                .await
+                .context("cannot restore the MAC"),
+        );
         if wanted.is_up && (must_go_down || !link.is_up) {
             failures.note(change(LinkChange::Up).context("cannot set the link up"));
         }
@@ -82,10 +107,18 @@ impl Node {
 
     fn restore_names(&self, link: &Link, wanted: &LinkState) -> Result<()> {
         let change = |change| self.host.netlink.change_link(link.index, change);
-        let alternatives = wanted.alternative_names.as_ref().unwrap_or(&link.alternative_names);
+        let alternatives = wanted
+            .alternative_names
+            .as_ref()
+            .unwrap_or(&link.alternative_names);
         let is_wanted = |name: &String| alternatives.contains(name) && *name != wanted.name;
         // The kernel lists them in the order of their adding, so all that follow a gap are added again.
-        let kept = link.alternative_names.iter().zip(alternatives).take_while(|(a, b)| a == b && is_wanted(a)).count();
+        let kept = link
+            .alternative_names
+            .iter()
+            .zip(alternatives)
+            .take_while(|(a, b)| a == b && is_wanted(a))
+            .count();
         for name in &link.alternative_names[kept..] {
             change(LinkChange::RemoveAlternativeName(name))
                 .with_context(|| format!("cannot remove the name {name}"))?;
@@ -95,9 +128,18 @@ impl Node {
                 .with_context(|| format!("cannot restore the name {}", wanted.name))?;
         }
         for name in alternatives[kept..].iter().filter(|name| is_wanted(name)) {
-            let add = |found| if found == Name::Free { change(LinkChange::AddAlternativeName(name)) } else { Ok(()) };
+            let add = |found| {
+                if found == Name::Free {
+                    change(LinkChange::AddAlternativeName(name))
+                } else {
+                    Ok(())
+                }
+            };
             if let Err(error) = self.vacate(name, link).and_then(add) {
-                warn!("{} stays without its alternative name {name}: {error:#}", wanted.name);
+                warn!(
+                    "{} stays without its alternative name {name}: {error:#}",
+                    wanted.name
+                );
             }
         }
         Ok(())
@@ -106,16 +148,32 @@ impl Node {
     /// Takes a name from an idle VF that the kernel gave it to, after a rebind or a namespace's death. If that VF has a
     /// journal, its own undo gives it its own name.
     fn vacate(&self, name: &str, own: &Link) -> Result<Name> {
-        let holder = self.host.netlink.links()?.into_iter().find(|link| link.names().any(|held| held == name));
-        let Some(holder) = holder else { return Ok(Name::Free) };
+        let holder = self
+            .host
+            .netlink
+            .links()?
+            .into_iter()
+            .find(|link| link.names().any(|held| held == name));
+        let Some(holder) = holder else {
+            return Ok(Name::Free);
+        };
         if holder.index == own.index {
             return Ok(Name::Own);
         }
-        let device = holder.device.as_ref().and_then(|device| device.parse().ok());
-        if holder.name != name || holder.is_up || device.is_none_or(|device| self.sysfs.function(&device).is_err()) {
+        let device = holder
+            .device
+            .as_ref()
+            .and_then(|device| device.parse().ok());
+        if holder.name != name
+            || holder.is_up
+            || device.is_none_or(|device| self.sysfs.function(&device).is_err())
+        {
             bail!("another link of the host has taken the name {name}: rename that link");
         }
         warn!("another VF has taken the name {name}, and is renamed");
-        self.host.netlink.change_link(holder.index, LinkChange::Name(ANY_FREE_NAME)).map(|()| Name::Free)
+        self.host
+            .netlink
+            .change_link(holder.index, LinkChange::Name(ANY_FREE_NAME))
+            .map(|()| Name::Free)
     }
 }

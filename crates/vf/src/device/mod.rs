@@ -51,8 +51,15 @@ pub struct Side {
 impl Node {
     /// The node of the calling thread's namespace.
     pub fn open() -> Result<Self> {
-        let host = Side { namespace: Namespace::current()?, netlink: Netlink::open()?, rdma: Rdma::open()? };
-        Ok(Self { sysfs: Sysfs::default(), host })
+        let host = Side {
+            namespace: Namespace::current()?,
+            netlink: Netlink::open()?,
+            rdma: Rdma::open()?,
+        };
+        Ok(Self {
+            sysfs: Sysfs::default(),
+            host,
+        })
     }
 }
 
@@ -60,7 +67,11 @@ impl Side {
     /// Connects to a pod's namespace.
     pub fn enter(namespace: Namespace) -> Result<Self> {
         let (netlink, rdma) = namespace.run(|| Ok((Netlink::open()?, Rdma::open()?)))?;
-        Ok(Self { namespace, netlink, rdma })
+        Ok(Self {
+            namespace,
+            netlink,
+            rdma,
+        })
     }
 
     /// sysfs as this namespace sees it.
@@ -70,12 +81,18 @@ impl Side {
 
     /// A device's link, under whatever name it has here. An IPoIB link's children have the same device.
     pub fn link_of(&self, device: &DeviceId) -> Result<Option<Link>> {
-        Ok(self.netlink.links()?.into_iter().find(|link| is_link_of(link, device)))
+        Ok(self
+            .netlink
+            .links()?
+            .into_iter()
+            .find(|link| is_link_of(link, device)))
     }
 
     /// The RDMA device of this name, if it is in sight.
     pub fn rdma_named(&self, name: &str) -> Result<Option<RdmaDevice>> {
-        self.rdma.as_ref().map_or(Ok(None), |rdma| rdma.device_named(name))
+        self.rdma
+            .as_ref()
+            .map_or(Ok(None), |rdma| rdma.device_named(name))
     }
 
     fn change_link(&self, link: &Link, change: LinkChange<'_>) -> Result<()> {
@@ -88,7 +105,8 @@ impl Side {
 
     /// The kernel takes a change to an RDMA device only from a thread in that device's namespace.
     fn change_rdma(&self, change: impl FnOnce(Rdma) -> Result<()> + Send) -> Result<()> {
-        self.namespace.run(|| change(Rdma::open()?.context(NO_RDMA_CORE)?))
+        self.namespace
+            .run(|| change(Rdma::open()?.context(NO_RDMA_CORE)?))
     }
 }
 

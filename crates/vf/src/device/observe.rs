@@ -10,7 +10,8 @@ use topology::DeviceId;
 use super::pf::Slot;
 use super::{Node, Side, roce};
 use crate::{
-    Isolation, LinkState, Observed, Original, RdmaOrigin, RdmaRequest, RdmaState, Request, Role, Uplink, wait,
+    Isolation, LinkState, Observed, Original, RdmaOrigin, RdmaRequest, RdmaState, Request, Role,
+    Uplink, wait,
 };
 
 /// For a link that is on its way back from a namespace that has just died.
@@ -24,9 +25,14 @@ impl Node {
         }
         let index = match request.role {
             Role::Function => self.sysfs.function(device).map(|function| function.index),
-            Role::RdmaOnly => self.sysfs.pf_of(device).map(|_| self.sysfs.function(device).ok()?.index),
+            Role::RdmaOnly => self
+                .sysfs
+                .pf_of(device)
+                .map(|_| self.sysfs.function(device).ok()?.index),
         };
-        index.with_context(|| format!("deviceID is \"{device}\"")).code(Code::INVALID_CONFIG)
+        index
+            .with_context(|| format!("deviceID is \"{device}\""))
+            .code(Code::INVALID_CONFIG)
     }
 
     fn is_accepted_pf(&self, device: &DeviceId, request: &Request) -> Result<bool> {
@@ -47,22 +53,32 @@ impl Node {
         let mut observed = Observed {
             device: device.clone(),
             index,
-            original: Original { driver: self.sysfs.driver(device)?, ..Original::default() },
+            original: Original {
+                driver: self.sysfs.driver(device)?,
+                ..Original::default()
+            },
             link: None,
             uplink: None,
             rdma_mode: self.host.rdma.as_ref().map(Rdma::mode).transpose()?,
             names_in_pod: links_in_pod.iter().flat_map(Link::names).cloned().collect(),
         };
         observed.link = match request.role {
-            Role::RdmaOnly => links_in_pod.into_iter().find(|link| link.name == ifname.as_str()),
+            Role::RdmaOnly => links_in_pod
+                .into_iter()
+                .find(|link| link.name == ifname.as_str()),
             Role::Function if self.is_accepted_pf(device, request)? => None,
             Role::Function => self.observe_function(&mut observed, request).await?,
         };
         if request.rdma.isolation != Isolation::Off {
-            observed.original.rdma = self.observe_rdma(device, observed.link.as_ref(), &request.rdma)?;
+            observed.original.rdma =
+                self.observe_rdma(device, observed.link.as_ref(), &request.rdma)?;
         }
         // Mending a GUID sets the admin MAC, so it too must know the one that the VF has.
-        let has_zero_guid = observed.original.rdma.as_ref().is_some_and(|rdma| rdma.guid.is_blank());
+        let has_zero_guid = observed
+            .original
+            .rdma
+            .as_ref()
+            .is_some_and(|rdma| rdma.guid.is_blank());
         if let Some(index) = index.filter(|_| has_zero_guid && observed.uplink.is_some())
             && observed.original.settings.is_empty()
         {
@@ -71,30 +87,48 @@ impl Node {
         Ok(observed)
     }
 
-    async fn observe_function(&self, observed: &mut Observed, request: &Request) -> Result<Option<Link>> {
+    async fn observe_function(
+        &self,
+        observed: &mut Observed,
+        request: &Request,
+    ) -> Result<Option<Link>> {
         let pf = self.pf_link(&observed.device)?;
         let representor = self.representor(&observed.device, observed.index)?;
         if let Some(index) = observed.index {
             let slot = Slot::new(&self.host, &pf, index, representor.clone());
             // What undo cannot restore must not be changed. Some drivers never list their VFs, and serve all else.
             observed.original.settings = match request.has_settings() || pf.is_infiniband {
-                true => slot.settings().with_context(|| format!("deviceID is \"{}\"", observed.device))?,
+                true => slot
+                    .settings()
+                    .with_context(|| format!("deviceID is \"{}\"", observed.device))?,
                 false => slot.settings_if_listed()?,
             };
         }
-        observed.uplink = Some(Uplink { name: pf.name, mtu: pf.mtu, is_infiniband: pf.is_infiniband, representor });
+        observed.uplink = Some(Uplink {
+            name: pf.name,
+            mtu: pf.mtu,
+            is_infiniband: pf.is_infiniband,
+            representor,
+        });
         if observed.original.is_userspace() {
             return Ok(None);
         }
-        let link = self.free_link(&observed.device, observed.original.driver.is_some()).await?;
+        let link = self
+            .free_link(&observed.device, observed.original.driver.is_some())
+            .await?;
         observed.original.link = Some(LinkState::from(&link));
         Ok(Some(link))
     }
 
     async fn free_link(&self, device: &DeviceId, has_driver: bool) -> Result<Link> {
-        let refuse = |code: Code, problem: &str| Err(code.error(format_args!("deviceID is \"{device}\", {problem}")));
+        let refuse = |code: Code, problem: &str| {
+            Err(code.error(format_args!("deviceID is \"{device}\", {problem}")))
+        };
         if !has_driver {
-            return refuse(Code::INVALID_CONFIG, "which has no driver: bind it to its network driver, or to vfio-pci");
+            return refuse(
+                Code::INVALID_CONFIG,
+                "which has no driver: bind it to its network driver, or to vfio-pci",
+            );
         }
         let Some(link) = wait::until(ARRIVAL_PATIENCE, || self.host_link(device)).await? else {
             let problem = match self.sysfs.has_link(device) {
@@ -104,35 +138,71 @@ impl Node {
             return refuse(Code::TRY_LATER, problem);
         };
         if self.host_links(device)?.len() > 1 {
-            return refuse(Code::UNSUPPORTED_FIELD, "which has several links: make VFs with one port each");
+            return refuse(
+                Code::UNSUPPORTED_FIELD,
+                "which has several links: make VFs with one port each",
+            );
         }
         if link.controller.is_some() {
             let name = &link.name;
-            let problem = format!("whose link is in a bond or bridge of the host: run `ip link set {name} nomaster`");
+            let problem = format!(
+                "whose link is in a bond or bridge of the host: run `ip link set {name} nomaster`"
+            );
             return refuse(Code::INVALID_CONFIG, &problem);
         }
         Ok(link)
     }
 
-    fn observe_rdma(&self, device: &DeviceId, link: Option<&Link>, wanted: &RdmaRequest) -> Result<Option<RdmaState>> {
-        let Some((name, origin)) = self.find_rdma(device, link)? else { return Ok(None) };
-        let Some(found) = self.host.rdma_named(&name)? else { return Ok(None) };
+    fn observe_rdma(
+        &self,
+        device: &DeviceId,
+        link: Option<&Link>,
+        wanted: &RdmaRequest,
+    ) -> Result<Option<RdmaState>> {
+        let Some((name, origin)) = self.find_rdma(device, link)? else {
+            return Ok(None);
+        };
+        let Some(found) = self.host.rdma_named(&name)? else {
+            return Ok(None);
+        };
         let is_promised = !wanted.may_renumber && origin != RdmaOrigin::SoftRoce;
-        let uverbs = if is_promised { self.host.rdma_core()?.uverbs_name(found.index)? } else { None };
-        let settings =
-            wanted.settings.iter().filter_map(|setting| roce::read(&self.sysfs, &name, *setting).transpose());
+        let uverbs = if is_promised {
+            self.host.rdma_core()?.uverbs_name(found.index)?
+        } else {
+            None
+        };
+        let settings = wanted
+            .settings
+            .iter()
+            .filter_map(|setting| roce::read(&self.sysfs, &name, *setting).transpose());
         let settings = settings.collect::<Result<_>>()?;
-        Ok(Some(RdmaState { name, origin, guid: Guid(found.node_guid), uverbs, settings }))
+        Ok(Some(RdmaState {
+            name,
+            origin,
+            guid: Guid(found.node_guid),
+            uverbs,
+            settings,
+        }))
     }
 
-    fn find_rdma(&self, device: &DeviceId, link: Option<&Link>) -> Result<Option<(String, RdmaOrigin)>> {
-        let origin =
-            |name: &str, otherwise| if self.sysfs.is_soft_roce(name) { RdmaOrigin::SoftRoce } else { otherwise };
+    fn find_rdma(
+        &self,
+        device: &DeviceId,
+        link: Option<&Link>,
+    ) -> Result<Option<(String, RdmaOrigin)>> {
+        let origin = |name: &str, otherwise| {
+            if self.sysfs.is_soft_roce(name) {
+                RdmaOrigin::SoftRoce
+            } else {
+                otherwise
+            }
+        };
         let (name, otherwise) = match (self.sysfs.rdma_names(device)?.into_iter().next(), link) {
             (Some(name), _) => (Some(name), RdmaOrigin::Function),
-            (None, Some(link)) if let Some(mac) = link.mac() => {
-                (self.sysfs.rdma_name_on_link(&link.name, mac.0)?, RdmaOrigin::Link)
-            }
+            (None, Some(link)) if let Some(mac) = link.mac() => (
+                self.sysfs.rdma_name_on_link(&link.name, mac.0)?,
+                RdmaOrigin::Link,
+            ),
             (None, _) => return Ok(None),
         };
         Ok(name.map(|name| (name.clone(), origin(&name, otherwise))))

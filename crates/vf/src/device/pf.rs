@@ -23,7 +23,13 @@ pub struct Slot<'a> {
 
 impl<'a> Slot<'a> {
     pub fn new(host: &'a Side, pf: &Link, index: u32, representor: Option<Link>) -> Self {
-        Self { host, pf: pf.index, is_infiniband: pf.is_infiniband, index, representor }
+        Self {
+            host,
+            pf: pf.index,
+            is_infiniband: pf.is_infiniband,
+            index,
+            representor,
+        }
     }
 
     pub fn settings(&self) -> Result<Vec<VfSetting>> {
@@ -43,34 +49,52 @@ impl<'a> Slot<'a> {
         settings.retain(|setting| !(self.is_infiniband && matches!(setting, VfSetting::Mac(_))));
         if let Some(Link { is_up, .. }) = self.representor {
             settings.retain(|setting| !matches!(setting, VfSetting::LinkState(_)));
-            settings.push(VfSetting::LinkState(if is_up { VfLinkState::Enable } else { VfLinkState::Disable }));
+            settings.push(VfSetting::LinkState(if is_up {
+                VfLinkState::Enable
+            } else {
+                VfLinkState::Disable
+            }));
         }
         Ok(settings)
     }
 
     pub fn set(&self, setting: VfSetting) -> Result<()> {
         match (setting, &self.representor) {
-            (VfSetting::LinkState(VfLinkState::Disable), Some(link)) => self.host.change_link(link, LinkChange::Down),
+            (VfSetting::LinkState(VfLinkState::Disable), Some(link)) => {
+                self.host.change_link(link, LinkChange::Down)
+            }
             (VfSetting::LinkState(_), Some(link)) => self.host.change_link(link, LinkChange::Up),
             _ => wait::through_reset(|| self.host.netlink.change_vf(self.pf, self.index, setting)),
         }
     }
 
     fn ensure(&self, setting: VfSetting) -> Result<()> {
-        if self.settings()?.contains(&setting) { Ok(()) } else { self.set(setting) }
+        if self.settings()?.contains(&setting) {
+            Ok(())
+        } else {
+            self.set(setting)
+        }
     }
 }
 
 impl Node {
     /// The link of a device's PF.
     pub fn pf_link(&self, device: &DeviceId) -> Result<Link> {
-        let name = self.sysfs.pf_link_name(device).with_context(|| format!("deviceID is \"{device}\""))?;
-        self.host.netlink.link_named(&name)?.with_context(|| format!("the PF's link {name} is gone: try again"))
+        let name = self
+            .sysfs
+            .pf_link_name(device)
+            .with_context(|| format!("deviceID is \"{device}\""))?;
+        self.host
+            .netlink
+            .link_named(&name)?
+            .with_context(|| format!("the PF's link {name} is gone: try again"))
     }
 
     /// The link that stands for a function on the host, if its PF is in switchdev mode. `index` is a VF's number.
     pub fn representor(&self, device: &DeviceId, index: Option<u32>) -> Result<Option<Link>> {
-        self.sysfs.representor_name(device, index)?.map_or(Ok(None), |name| self.host.netlink.link_named(&name))
+        self.sysfs
+            .representor_name(device, index)?
+            .map_or(Ok(None), |name| self.host.netlink.link_named(&name))
     }
 
     /// What a VF's PF holds for it; nothing if the PF does not list it just now.
@@ -79,27 +103,48 @@ impl Node {
     }
 
     pub(super) fn slot(&self, plan: &Plan) -> Result<Slot<'_>> {
-        self.slot_of(&plan.device, plan.index.context("only a VF has settings on its PF")?)
+        self.slot_of(
+            &plan.device,
+            plan.index.context("only a VF has settings on its PF")?,
+        )
     }
 
     pub(super) fn slot_of(&self, device: &DeviceId, index: u32) -> Result<Slot<'_>> {
-        Ok(Slot::new(&self.host, &self.pf_link(device)?, index, self.representor(device, Some(index))?))
+        Ok(Slot::new(
+            &self.host,
+            &self.pf_link(device)?,
+            index,
+            self.representor(device, Some(index))?,
+        ))
     }
 
     /// Sets the admin MAC and the MAC of the link on the host, and reads the link's back.
-    pub(super) async fn set_macs(&self, plan: &Plan, admin: Option<Mac>, own: Option<Mac>) -> Result<()> {
+    pub(super) async fn set_macs(
+        &self,
+        plan: &Plan,
+        admin: Option<Mac>,
+        own: Option<Mac>,
+    ) -> Result<()> {
         let slot = admin.map(|_| self.slot(plan)).transpose()?;
         let mut outcome = Ok(());
         wait::until(MAC_PATIENCE, || {
             outcome = self.try_macs(&plan.device, slot.as_ref().zip(admin), own);
-            let is_final = outcome.as_ref().err().is_none_or(|error| errno_of(error) == Some(Errno::EOPNOTSUPP));
+            let is_final = outcome
+                .as_ref()
+                .err()
+                .is_none_or(|error| errno_of(error) == Some(Errno::EOPNOTSUPP));
             Ok(is_final.then_some(()))
         })
         .await?;
         outcome
     }
 
-    fn try_macs(&self, device: &DeviceId, admin: Option<(&Slot<'_>, Mac)>, own: Option<Mac>) -> Result<()> {
+    fn try_macs(
+        &self,
+        device: &DeviceId,
+        admin: Option<(&Slot<'_>, Mac)>,
+        own: Option<Mac>,
+    ) -> Result<()> {
         let ensure_admin = || admin.map_or(Ok(()), |(slot, mac)| slot.ensure(VfSetting::Mac(mac)));
         ensure_admin()?;
         let Some(own) = own else { return Ok(()) };
@@ -112,13 +157,22 @@ impl Node {
             // While there is an admin MAC, igb and ixgbe refuse the link any address, even that one. Without one they
             // report the link's in its place, so it is written again whatever is reported.
             (Err(error), Some((slot, mac))) if errno_of(&error) == Some(Errno::EADDRNOTAVAIL) => {
-                let outcome = slot.set(VfSetting::Mac(Mac::default())).and_then(|()| set_own());
+                let outcome = slot
+                    .set(VfSetting::Mac(Mac::default()))
+                    .and_then(|()| set_own());
                 slot.set(VfSetting::Mac(mac)).and(outcome)?;
             }
             (outcome, _) => outcome.and_then(|()| ensure_admin())?,
         }
-        let kept = self.host.netlink.link_at(link.index)?.and_then(|link| link.mac());
-        ensure!(kept == Some(own), "the VF's driver did not take it: see the kernel's log");
+        let kept = self
+            .host
+            .netlink
+            .link_at(link.index)?
+            .and_then(|link| link.mac());
+        ensure!(
+            kept == Some(own),
+            "the VF's driver did not take it: see the kernel's log"
+        );
         Ok(())
     }
 }

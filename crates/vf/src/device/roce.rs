@@ -18,15 +18,23 @@ const V2: &str = "RoCE v2";
 pub fn read(sysfs: &Sysfs, name: &str, kind: RdmaSetting) -> Result<Option<RdmaSetting>> {
     let read = |file| in_rdma_cm(name, file, fs::read_to_string);
     Ok(Some(match kind {
-        RdmaSetting::RoceMode(_) if read(MODE_FILE)?.trim() == V2 => RdmaSetting::RoceMode(RoceMode::V2),
+        RdmaSetting::RoceMode(_) if read(MODE_FILE)?.trim() == V2 => {
+            RdmaSetting::RoceMode(RoceMode::V2)
+        }
         RdmaSetting::RoceMode(_) => RdmaSetting::RoceMode(RoceMode::V1),
         RdmaSetting::Tos(_) => RdmaSetting::Tos(read(TOS_FILE)?.trim().parse()?),
         RdmaSetting::TrafficClass(_) => {
             let rules = match fs::read_to_string(class_file(sysfs, name)) {
                 Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-                rules => rules.with_context(|| format!("cannot read the traffic class of {name}"))?,
+                rules => {
+                    rules.with_context(|| format!("cannot read the traffic class of {name}"))?
+                }
             };
-            RdmaSetting::TrafficClass(rules.lines().find_map(|rule| rule.strip_prefix("Global tclass=")?.parse().ok()))
+            RdmaSetting::TrafficClass(
+                rules
+                    .lines()
+                    .find_map(|rule| rule.strip_prefix("Global tclass=")?.parse().ok()),
+            )
         }
     }))
 }
@@ -37,9 +45,10 @@ pub fn write(sysfs: &Sysfs, name: &str, setting: RdmaSetting) -> Result<()> {
         RdmaSetting::RoceMode(RoceMode::V1) => write(MODE_FILE, "IB/RoCE v1"),
         RdmaSetting::RoceMode(RoceMode::V2) => write(MODE_FILE, V2),
         RdmaSetting::Tos(tos) => write(TOS_FILE, &tos.to_string()),
-        RdmaSetting::TrafficClass(class) => {
-            Ok(fs::write(class_file(sysfs, name), class.map_or(-1, i16::from).to_string())?)
-        }
+        RdmaSetting::TrafficClass(class) => Ok(fs::write(
+            class_file(sysfs, name),
+            class.map_or(-1, i16::from).to_string(),
+        )?),
     }
 }
 
@@ -52,13 +61,18 @@ fn in_rdma_cm<T>(name: &str, file: &str, act: impl FnOnce(PathBuf) -> io::Result
     const REMEDY: &str = "rdma.tos and rdma.roceMode need rdma_cm's folder in configfs: run `modprobe rdma_cm` on the \
                           node, or remove those keys";
     // A container's sysfs has no configfs, and not every node mounts one.
-    let configfs = PrivateMount::of(c"configfs").context(REMEDY).code(Code::UNSUPPORTED_FIELD)?;
+    let configfs = PrivateMount::of(c"configfs")
+        .context(REMEDY)
+        .code(Code::UNSUPPORTED_FIELD)?;
     let folder = configfs.path().join("rdma_cm").join(name);
-    let opened = fs::create_dir(&folder).or_else(|error| if folder.is_dir() { Ok(()) } else { Err(error) });
+    let opened =
+        fs::create_dir(&folder).or_else(|error| if folder.is_dir() { Ok(()) } else { Err(error) });
     opened.context(REMEDY).code(Code::UNSUPPORTED_FIELD)?;
     let outcome = act(folder.join("ports/1").join(file));
     _ = fs::remove_dir(&folder);
-    outcome.with_context(|| format!("{name} refuses its {file}: remove the key")).code(Code::UNSUPPORTED_FIELD)
+    outcome
+        .with_context(|| format!("{name} refuses its {file}: remove the key"))
+        .code(Code::UNSUPPORTED_FIELD)
 }
 
 #[cfg(test)]
@@ -71,13 +85,19 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let (sysfs, kind) = (Sysfs::at(root.path()), RdmaSetting::TrafficClass(Some(106)));
         assert_eq!(read(&sysfs, "mlx5_2", kind).unwrap(), None);
-        let file = root.path().join("class/infiniband/mlx5_2/tc/1/traffic_class");
+        let file = root
+            .path()
+            .join("class/infiniband/mlx5_2/tc/1/traffic_class");
         fs::create_dir_all(file.parent().unwrap()).unwrap();
-        for (class, written, shown) in [(Some(106), "106", "Global tclass=106\n"), (None, "-1", "")] {
+        for (class, written, shown) in [(Some(106), "106", "Global tclass=106\n"), (None, "-1", "")]
+        {
             write(&sysfs, "mlx5_2", RdmaSetting::TrafficClass(class)).unwrap();
             assert_eq!(fs::read_to_string(&file).unwrap(), written);
             fs::write(&file, shown).unwrap();
-            assert_eq!(read(&sysfs, "mlx5_2", kind).unwrap(), Some(RdmaSetting::TrafficClass(class)));
+            assert_eq!(
+                read(&sysfs, "mlx5_2", kind).unwrap(),
+                Some(RdmaSetting::TrafficClass(class))
+            );
         }
     }
 }

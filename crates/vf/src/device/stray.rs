@@ -21,22 +21,64 @@ impl Node {
         pod: &Side,
         ifname: &InterfaceName,
     ) -> Result<Option<Plan>> {
-        let link = pod.netlink.link_named(ifname.as_str())?.filter(|link| is_link_of(link, device));
-        let (Some(link), Ok(function)) = (link, self.sysfs.function(device)) else { return Ok(None) };
+        let link = pod
+            .netlink
+            .link_named(ifname.as_str())?
+            .filter(|link| is_link_of(link, device));
+        let (Some(link), Ok(function)) = (link, self.sysfs.function(device)) else {
+            return Ok(None);
+        };
         let name = format!("vf{:08x}", sandbox::digest(&[&device.to_string()]) >> 96);
-        let rdma = pod.sysfs()?.rdma_names(device)?.pop().map(|name| RdmaState { name, ..RdmaState::default() });
-        let changes = settings.iter().copied().map(Change::Setting).chain([Change::MoveRdma]).collect();
-        let mut settings = Vec::from_iter(settings.iter().filter_map(|it| function.index.and(value_when_new(*it))));
+        let rdma = pod
+            .sysfs()?
+            .rdma_names(device)?
+            .pop()
+            .map(|name| RdmaState {
+                name,
+                ..RdmaState::default()
+            });
+        let changes = settings
+            .iter()
+            .copied()
+            .map(Change::Setting)
+            .chain([Change::MoveRdma])
+            .collect();
+        let mut settings = Vec::from_iter(
+            settings
+                .iter()
+                .filter_map(|it| function.index.and(value_when_new(*it))),
+        );
         let driver = self.sysfs.driver(device)?;
-        settings.extend(link.mac().filter(|_| admits_only_admin_mac(driver.as_deref(), &settings)).map(VfSetting::Mac));
-        let original = Original { driver, settings, link: Some(LinkState { name, ..LinkState::default() }), rdma };
-        Ok(Some(Plan { device: function.id, index: function.index, original, changes }))
+        settings.extend(
+            link.mac()
+                .filter(|_| admits_only_admin_mac(driver.as_deref(), &settings))
+                .map(VfSetting::Mac),
+        );
+        let original = Original {
+            driver,
+            settings,
+            link: Some(LinkState {
+                name,
+                ..LinkState::default()
+            }),
+            rdma,
+        };
+        Ok(Some(Plan {
+            device: function.id,
+            index: function.index,
+            original,
+            changes,
+        }))
     }
 }
 
 fn value_when_new(setting: VfSetting) -> Option<VfSetting> {
     match setting {
-        VfSetting::Vlan { .. } => Some(VfSetting::Vlan { id: 0, qos: 0, protocol: VlanProtocol::Dot1Q }),
+        VfSetting::Vlan { .. } => Some(VfSetting::Vlan {
+            id: 0,
+            qos: 0,
+            protocol: VlanProtocol::Dot1Q,
+        }),
         VfSetting::Rate { .. } => Some(VfSetting::Rate { min: 0, max: 0 }),
         VfSetting::Trust(_) => Some(VfSetting::Trust(false)),
         VfSetting::LinkState(_) => Some(VfSetting::LinkState(VfLinkState::Auto)),

@@ -11,9 +11,22 @@ use crate::{Change, Plan, RdmaSetting};
 
 /// The notes on an RDMA device, each with its ToS.
 fn notes(pod: &Side, device: &str) -> Result<Vec<(String, u8)>> {
-    let names = pod.netlink.link_at(LOOPBACK)?.map(|link| link.alternative_names).unwrap_or_default();
-    let tos_in = |name: &str| name.strip_prefix("tos-")?.strip_suffix(device)?.strip_suffix('-')?.parse().ok();
-    Ok(names.into_iter().filter_map(|name| tos_in(&name).map(|tos| (name, tos))).collect())
+    let names = pod
+        .netlink
+        .link_at(LOOPBACK)?
+        .map(|link| link.alternative_names)
+        .unwrap_or_default();
+    let tos_in = |name: &str| {
+        name.strip_prefix("tos-")?
+            .strip_suffix(device)?
+            .strip_suffix('-')?
+            .parse()
+            .ok()
+    };
+    Ok(names
+        .into_iter()
+        .filter_map(|name| tos_in(&name).map(|tos| (name, tos)))
+        .collect())
 }
 
 /// The ToS that ADD has given an RDMA device of this namespace, if any.
@@ -23,16 +36,27 @@ pub fn published_tos(pod: &Side, device: &str) -> Result<Option<u8>> {
 
 pub fn publish(pod: &Side, device: &str, tos: u8) -> Result<()> {
     remove(pod, device)?;
-    pod.netlink.change_link(LOOPBACK, LinkChange::AddAlternativeName(&format!("tos-{tos}-{device}")))
+    pod.netlink.change_link(
+        LOOPBACK,
+        LinkChange::AddAlternativeName(&format!("tos-{tos}-{device}")),
+    )
 }
 
 pub fn withdraw(plan: &Plan, pod: &Side) -> Result<()> {
-    let sets_tos = plan.changes.iter().any(|change| matches!(change, Change::RdmaSetting(RdmaSetting::Tos(_))));
+    let sets_tos = plan
+        .changes
+        .iter()
+        .any(|change| matches!(change, Change::RdmaSetting(RdmaSetting::Tos(_))));
     let device = plan.rdma_name().filter(|_| sets_tos);
-    device.map_or(Ok(()), |device| remove(pod, device).context("cannot remove the pod's note of its ToS"))
+    device.map_or(Ok(()), |device| {
+        remove(pod, device).context("cannot remove the pod's note of its ToS")
+    })
 }
 
 fn remove(pod: &Side, device: &str) -> Result<()> {
-    let remove = |(name, _): &(String, u8)| pod.netlink.change_link(LOOPBACK, LinkChange::RemoveAlternativeName(name));
+    let remove = |(name, _): &(String, u8)| {
+        pod.netlink
+            .change_link(LOOPBACK, LinkChange::RemoveAlternativeName(name))
+    };
     notes(pod, device)?.iter().try_for_each(remove)
 }

@@ -42,17 +42,24 @@ impl Place {
     async fn wait_for<T>(&self, what: &str, look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         let (patience, reason) = match self {
             Self::Pod(_) => (LAST_CHANCE, "the pod has moved it to another namespace"),
-            Self::Returning => (RETURN_PATIENCE, "its namespace is gone, and the kernel has not returned it yet"),
+            Self::Returning => (
+                RETURN_PATIENCE,
+                "its namespace is gone, and the kernel has not returned it yet",
+            ),
             Self::OutOfReach(reason) => (LAST_CHANCE, reason.as_str()),
         };
         let found = wait::until(patience, look).await?;
-        found.ok_or_else(|| Code::TRY_LATER.error(format_args!("{what} is not back on the host: {reason}")))
+        found.ok_or_else(|| {
+            Code::TRY_LATER.error(format_args!("{what} is not back on the host: {reason}"))
+        })
     }
 }
 
 /// Whether something exists, or does once its driver has had a moment to make it anew.
 async fn exists_soon(exists: impl Fn() -> bool) -> Result<bool> {
-    Ok(wait::until(LAST_CHANCE, || Ok(exists().then_some(()))).await?.is_some())
+    Ok(wait::until(LAST_CHANCE, || Ok(exists().then_some(())))
+        .await?
+        .is_some())
 }
 
 impl Node {
@@ -70,35 +77,52 @@ impl Node {
             self.rebind(plan, &lock_node().await?).await?;
         }
         if let Some(name) = plan.rdma_name().filter(|_| plan.adds_soft_rdma()) {
-            self.end_soft_rdma(plan, name, place).await.context("cannot remove the Soft-RoCE device")?;
+            self.end_soft_rdma(plan, name, place)
+                .await
+                .context("cannot remove the Soft-RoCE device")?;
         }
-        let Some(link) = &plan.original.link else { return Ok(()) };
+        let Some(link) = &plan.original.link else {
+            return Ok(());
+        };
         if !self.has_original_driver(plan)? {
             return Ok(());
         }
         if let Place::Pod(pod) = place {
-            self.bring_link_home(&plan.device, pod, &link.name).context("cannot move the link back to the host")?;
+            self.bring_link_home(&plan.device, pod, &link.name)
+                .context("cannot move the link back to the host")?;
         }
         // IPoIB fails to make its link anew if the process that moves the RDMA device is killed meanwhile.
         if !exists_soon(|| self.sysfs.has_link(&plan.device)).await? {
             warn!("{} has lost its link, and is rebound", plan.device);
             self.rebind(plan, &lock_node().await?).await?;
         }
-        place.wait_for("the link", || self.host_link(&plan.device)).await.map(drop)
+        place
+            .wait_for("the link", || self.host_link(&plan.device))
+            .await
+            .map(drop)
     }
 
     /// The name alone does not make it this plan's: the ADD may have failed because another pod's device has it.
     async fn end_soft_rdma(&self, plan: &Plan, name: &str, place: &Place) -> Result<()> {
         let Place::Pod(pod) = place else {
             // The kernel removes it soon after its link has left, and the next pod may want the name.
-            return wait::until(LAST_CHANCE, || Ok(self.host.rdma_named(name)?.is_none().then_some(())))
-                .await
-                .map(drop);
+            return wait::until(LAST_CHANCE, || {
+                Ok(self.host.rdma_named(name)?.is_none().then_some(()))
+            })
+            .await
+            .map(drop);
         };
-        let Some(link) = pod.link_of(&plan.device)? else { return Ok(()) };
+        let Some(link) = pod.link_of(&plan.device)? else {
+            return Ok(());
+        };
         let Some(mac) = link.mac() else { return Ok(()) };
         for side in [pod, &self.host] {
-            if side.sysfs()?.rdma_name_on_link(&link.name, mac.0)?.as_deref() == Some(name) {
+            if side
+                .sysfs()?
+                .rdma_name_on_link(&link.name, mac.0)?
+                .as_deref()
+                == Some(name)
+            {
                 return self.remove_soft_rdma(name, side).await;
             }
         }
@@ -118,7 +142,10 @@ impl Node {
         }
         failures.note(self.restore_settings(plan));
         // A rebind that ADD refused or never reached must not happen now: it could renumber the device's file.
-        let shown = failures.note(self.host_rdma(plan)).flatten().map(|device| Guid(device.node_guid));
+        let shown = failures
+            .note(self.host_rdma(plan))
+            .flatten()
+            .map(|device| Guid(device.node_guid));
         let shows_first_guid = rdma.is_some_and(|rdma| shown == Some(rdma.guid));
         if has_driver && plan.changes.contains(&Change::Rebind) && !shows_first_guid {
             failures.note(async { self.rebind(plan, &lock_node().await?).await }.await);
@@ -127,10 +154,17 @@ impl Node {
         let admin = mended.or(plan.lasting_admin_mac());
         match plan.original.link.as_ref().filter(|_| has_driver) {
             Some(link) => {
-                let link = LinkState { mac: mended.or(link.mac), ..link.clone() };
+                let link = LinkState {
+                    mac: mended.or(link.mac),
+                    ..link.clone()
+                };
                 failures.note(self.restore_link(plan, &link, admin).await)
             }
-            None => failures.note(self.set_macs(plan, admin, None).await.context("cannot restore the admin MAC")),
+            None => failures.note(
+                self.set_macs(plan, admin, None)
+                    .await
+                    .context("cannot restore the admin MAC"),
+            ),
         };
         if let (Some(rdma), Some(link)) = (rdma, &plan.original.link)
             && plan.changes.contains(&Change::RemoveSoftRdma)
@@ -151,7 +185,9 @@ impl Node {
         let mut device = self.host_rdma(plan)?;
         if device.is_none() && plan.moves_rdma() {
             if let Place::Pod(pod) = place {
-                self.bring_rdma_home(plan, pod).await.context("cannot move the RDMA device back to the host")?;
+                self.bring_rdma_home(plan, pod)
+                    .await
+                    .context("cannot move the RDMA device back to the host")?;
             }
             device = match original.origin {
                 RdmaOrigin::Function => self.wait_for_rdma(plan, place).await?,
@@ -172,13 +208,19 @@ impl Node {
     /// Some drivers end the RDMA device when its link moves. It is then in no namespace, and a rebind makes it again.
     async fn wait_for_rdma(&self, plan: &Plan, place: &Place) -> Result<Option<RdmaDevice>> {
         if exists_soon(|| self.sysfs.has_rdma(&plan.device)).await? {
-            return place.wait_for("the RDMA device", || self.host_rdma(plan)).await.map(Some);
+            return place
+                .wait_for("the RDMA device", || self.host_rdma(plan))
+                .await
+                .map(Some);
         }
         // The link of a plan that has only the RDMA device is another plugin's, and a rebind would take it away.
         if plan.original.link.is_some()
             && let Err(error) = self.rebind(plan, &lock_node().await?).await
         {
-            warn!("{} has lost its RDMA device, and after a rebind {error:#}", plan.device);
+            warn!(
+                "{} has lost its RDMA device, and after a rebind {error:#}",
+                plan.device
+            );
         }
         self.host_rdma(plan)
     }
@@ -195,15 +237,24 @@ impl Node {
         }
         let mut present = slot.settings()?;
         // bnxt reports 802.1q whatever tag it uses.
-        present.retain(|setting| !(matches!(setting, VfSetting::Vlan { .. }) && plan.sets_outer_vlan()));
+        present.retain(|setting| {
+            !(matches!(setting, VfSetting::Vlan { .. }) && plan.sets_outer_vlan())
+        });
         let mut failures = Failures::default();
-        for setting in wanted.into_iter().filter(|setting| !present.contains(setting)) {
+        for setting in wanted
+            .into_iter()
+            .filter(|setting| !present.contains(setting))
+        {
             match slot.set(setting) {
                 // The NIC's mode has no such setting, so no pod is affected by it, and no later try would pass.
-                Err(error) if matches!(errno_of(&error), Some(Errno::EOPNOTSUPP | Errno::EPERM)) => {
+                Err(error)
+                    if matches!(errno_of(&error), Some(Errno::EOPNOTSUPP | Errno::EPERM)) =>
+                {
                     warn!("{} stays without {setting}: {error:#}", plan.device);
                 }
-                outcome => _ = failures.note(outcome.with_context(|| format!("cannot restore {setting}"))),
+                outcome => {
+                    _ = failures.note(outcome.with_context(|| format!("cannot restore {setting}")))
+                }
             }
         }
         failures.finish()
@@ -211,8 +262,12 @@ impl Node {
 
     /// The MAC from which the GUID was mended, if it was. It stays, since the GUID would be lost with it at the next bind.
     fn mac_of_mended_guid(&self, plan: &Plan) -> Result<Option<Mac>> {
-        let (Some(mac), Some(original)) = (plan.mending_mac(), &plan.original.rdma) else { return Ok(None) };
+        let (Some(mac), Some(original)) = (plan.mending_mac(), &plan.original.rdma) else {
+            return Ok(None);
+        };
         let shown = self.host_rdma(plan)?.map(|device| Guid(device.node_guid));
-        Ok(shown.filter(|guid| !guid.is_blank() && *guid != original.guid).map(|_| mac))
+        Ok(shown
+            .filter(|guid| !guid.is_blank() && *guid != original.guid)
+            .map(|_| mac))
     }
 }

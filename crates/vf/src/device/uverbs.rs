@@ -28,9 +28,20 @@ pub async fn lock_node() -> Result<Lock> {
 impl Node {
     /// Holds a plan to a `uverbsN` that the container was given, or refuses if it cannot end with one.
     pub fn hold_to(&self, promise: &Promise, plan: &mut Plan) -> Result<()> {
-        let given: Vec<String> = promise.uverbs().iter().map(|number| format!("uverbs{number}")).collect();
+        let given: Vec<String> = promise
+            .uverbs()
+            .iter()
+            .map(|number| format!("uverbs{number}"))
+            .collect();
         let takes_lowest_free = plan.moves_rdma() || plan.rebinds();
-        let Some(own) = plan.original.rdma.as_mut().and_then(|rdma| rdma.uverbs.as_mut()) else { return Ok(()) };
+        let Some(own) = plan
+            .original
+            .rdma
+            .as_mut()
+            .and_then(|rdma| rdma.uverbs.as_mut())
+        else {
+            return Ok(());
+        };
         if given.is_empty() || given.contains(own) {
             return Ok(());
         }
@@ -38,7 +49,8 @@ impl Node {
             Some(free) if takes_lowest_free && given.contains(&free) => *own = free,
             _ => {
                 let (given, device) = (given.join(", "), &plan.device);
-                let message = format!("the container was given {given}, and {device} is now {own}. {REMEDY}");
+                let message =
+                    format!("the container was given {given}, and {device} is now {own}. {REMEDY}");
                 return Err(Code::TRY_LATER.error(message));
             }
         }
@@ -48,7 +60,9 @@ impl Node {
     /// Takes the node's lock, and refuses if the device would come back as another `uverbsN`.
     pub(crate) async fn lock_keeping_uverbs(&self, plan: &Plan) -> Result<Lock> {
         let lock = lock_node().await?;
-        let Some(promised) = plan.uverbs() else { return Ok(lock) };
+        let Some(promised) = plan.uverbs() else {
+            return Ok(lock);
+        };
         let mut gap = None;
         wait::until(GAP_PATIENCE, || {
             gap = self.sysfs.uverbs_gap_below(promised)?;
@@ -66,7 +80,9 @@ impl Node {
 
     /// Fails if the RDMA device, which `side` sees, no longer has the file that the container is given.
     pub fn check_uverbs(plan: &Plan, side: &Side, device: &RdmaDevice) -> Result<()> {
-        let Some(promised) = plan.uverbs() else { return Ok(()) };
+        let Some(promised) = plan.uverbs() else {
+            return Ok(());
+        };
         match side.rdma_core()?.uverbs_name(device.index)? {
             Some(now) if now == promised => Ok(()),
             now => Err(Code::TRY_LATER.error(format_args!(
@@ -79,7 +95,9 @@ impl Node {
     /// Unbinds all of these devices and binds them in this order, in which they take the lowest free numbers.
     pub(crate) async fn rebind_in_order(&self, plans: &[&Plan]) -> Result<()> {
         let lock = lock_node().await?;
-        plans.iter().try_for_each(|plan| self.sysfs.unbind(&plan.device))?;
+        plans
+            .iter()
+            .try_for_each(|plan| self.sysfs.unbind(&plan.device))?;
         for plan in plans {
             self.rebind(plan, &lock).await?;
         }

@@ -18,14 +18,28 @@ struct Present<'a> {
 impl Node {
     /// What the PF holds for a plan's VF now. Failing to read that is "try later", and says nothing of the VF.
     pub fn present_settings(&self, plan: &Plan) -> Result<Vec<VfSetting>> {
-        if plan.original.settings.is_empty() { Ok(Vec::new()) } else { self.slot(plan)?.settings() }
+        if plan.original.settings.is_empty() {
+            Ok(Vec::new())
+        } else {
+            self.slot(plan)?.settings()
+        }
     }
 
     /// Fails with every way in which the device is not as the plan left it. `settings` are the present ones.
-    pub fn verify(&self, plan: &Plan, settings: &[VfSetting], pod: &Side, ifname: &InterfaceName) -> Result<()> {
+    pub fn verify(
+        &self,
+        plan: &Plan,
+        settings: &[VfSetting],
+        pod: &Side,
+        ifname: &InterfaceName,
+    ) -> Result<()> {
         let driver = self.sysfs.driver(&plan.device)?;
         let shown = driver.as_deref().unwrap_or("no driver");
-        ensure!(driver == plan.original.driver, "{} is now bound to {shown}", plan.device);
+        ensure!(
+            driver == plan.original.driver,
+            "{} is now bound to {shown}",
+            plan.device
+        );
         let mut failures = Failures::default();
         failures.note(self.verify_changes(plan, settings, pod, ifname));
         // In exclusive mode, a device that this plan left on the host is a later plugin's to move.
@@ -43,20 +57,32 @@ impl Node {
         pod: &Side,
         ifname: &InterfaceName,
     ) -> Result<()> {
-        let present = Present { pod, link: pod.netlink.link_named(ifname.as_str())?, settings };
+        let present = Present {
+            pod,
+            link: pod.netlink.link_named(ifname.as_str())?,
+            settings,
+        };
         let mut failures = Failures::default();
         for change in &plan.changes {
             failures.note(self.verify_change(plan, change, &present));
         }
         let driver = plan.original.driver.as_deref();
-        if let Some(mismatch) = present.link.as_ref().and_then(|link| spoof_check_mismatch(driver, settings, link)) {
+        if let Some(mismatch) = present
+            .link
+            .as_ref()
+            .and_then(|link| spoof_check_mismatch(driver, settings, link))
+        {
             failures.note::<()>(Err(anyhow::anyhow!(mismatch)));
         }
         failures.finish()
     }
 
     fn verify_change(&self, plan: &Plan, change: &Change, present: &Present<'_>) -> Result<()> {
-        let Present { pod, link, settings } = present;
+        let Present {
+            pod,
+            link,
+            settings,
+        } = present;
         match change {
             Change::Setting(setting) => verify_setting(settings, *setting)?,
             Change::Mac(mac) => {
@@ -69,8 +95,14 @@ impl Node {
                 ensure!(own == *mtu, "the link has mtu {own}, not {mtu}");
             }
             Change::MoveLink(name) => {
-                let link = link.as_ref().with_context(|| format!("the pod has no link {name}"))?;
-                ensure!(is_link_of(link, &plan.device), "{name} is not the link of {}", plan.device);
+                let link = link
+                    .as_ref()
+                    .with_context(|| format!("the pod has no link {name}"))?;
+                ensure!(
+                    is_link_of(link, &plan.device),
+                    "{name} is not the link of {}",
+                    plan.device
+                );
                 ensure!(link.is_up, "{name} is down");
             }
             Change::MoveRdma => {
@@ -79,9 +111,16 @@ impl Node {
                 Self::check_uverbs(plan, pod, &device)?;
             }
             Change::RdmaSetting(setting) => {
-                let sysfs = if plan.moves_rdma() { pod.sysfs()? } else { self.sysfs.clone() };
+                let sysfs = if plan.moves_rdma() {
+                    pod.sysfs()?
+                } else {
+                    self.sysfs.clone()
+                };
                 let present = roce::read(&sysfs, plan.rdma_name().unwrap_or_default(), *setting)?;
-                ensure!(present == Some(*setting), "the RDMA device has lost {setting}");
+                ensure!(
+                    present == Some(*setting),
+                    "the RDMA device has lost {setting}"
+                );
             }
             Change::RenameRdma(_) => _ = rdma_in(pod, plan)?,
             // These show in the checks above, or leave nothing to compare.
@@ -96,7 +135,11 @@ impl Node {
 }
 
 /// Says so if the spoof check drops the link's frames, for its MAC is not the admin MAC. `driver` is the VF's.
-pub fn spoof_check_mismatch(driver: Option<&str>, settings: &[VfSetting], link: &Link) -> Option<String> {
+pub fn spoof_check_mismatch(
+    driver: Option<&str>,
+    settings: &[VfSetting],
+    link: &Link,
+) -> Option<String> {
     let (admin, own) = (admin_mac_in(settings)?, link.mac()?);
     (admits_only_admin_mac(driver, settings) && admin != own).then(|| {
         format!(
@@ -110,16 +153,27 @@ fn verify_setting(settings: &[VfSetting], wanted: VfSetting) -> Result<()> {
     let present = wanted.counterpart_in(settings).unwrap_or(wanted);
     // bnxt reports 802.1q whatever tag it uses.
     let as_reported = match wanted {
-        VfSetting::Vlan { id, qos, .. } => VfSetting::Vlan { id, qos, protocol: VlanProtocol::Dot1Q },
+        VfSetting::Vlan { id, qos, .. } => VfSetting::Vlan {
+            id,
+            qos,
+            protocol: VlanProtocol::Dot1Q,
+        },
         _ => wanted,
     };
-    ensure!([wanted, as_reported].contains(&present), "the PF has {present} for it, not {wanted}");
+    ensure!(
+        [wanted, as_reported].contains(&present),
+        "the PF has {present} for it, not {wanted}"
+    );
     Ok(())
 }
 
 fn verify_guid(plan: &Plan, device: &RdmaDevice) -> Result<()> {
     let (name, shown) = (&device.name, Guid(device.node_guid));
-    let mut may_be_zero = plan.original.rdma.as_ref().is_some_and(|rdma| rdma.guid.is_blank());
+    let mut may_be_zero = plan
+        .original
+        .rdma
+        .as_ref()
+        .is_some_and(|rdma| rdma.guid.is_blank());
     for change in &plan.changes {
         match change {
             Change::Setting(VfSetting::NodeGuid(given)) if *given != shown => {
@@ -129,11 +183,15 @@ fn verify_guid(plan: &Plan, device: &RdmaDevice) -> Result<()> {
             _ => {}
         }
     }
-    ensure!(may_be_zero || !shown.is_blank(), "the node GUID of {name} is zero");
+    ensure!(
+        may_be_zero || !shown.is_blank(),
+        "the node GUID of {name} is zero"
+    );
     Ok(())
 }
 
 fn rdma_in(pod: &Side, plan: &Plan) -> Result<RdmaDevice> {
     let name = plan.rdma_name().unwrap_or_default();
-    pod.rdma_named(name)?.with_context(|| format!("the RDMA device {name} is not in the pod"))
+    pod.rdma_named(name)?
+        .with_context(|| format!("the RDMA device {name} is not in the pod"))
 }

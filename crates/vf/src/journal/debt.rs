@@ -52,14 +52,24 @@ impl Record for Debt {
 impl IpamCall {
     /// The IPAM's part in `call`.
     pub fn of(call: &Call, ipam: &Ipam) -> Self {
-        let arguments = call.environment.get("CNI_ARGS").map(|text| text.to_string_lossy().into_owned());
+        let arguments = call
+            .environment
+            .get("CNI_ARGS")
+            .map(|text| text.to_string_lossy().into_owned());
         let config = String::from_utf8_lossy(ipam.stdin()).into_owned();
-        Self { config, arguments: arguments.unwrap_or_default(), product_uuid: sandbox::product_uuid() }
+        Self {
+            config,
+            arguments: arguments.unwrap_or_default(),
+            product_uuid: sandbox::product_uuid(),
+        }
     }
 
     /// Whether it came with a copy of another machine's disk. An IPAM such as whereabouts would not ask.
     fn is_foreign(&self) -> bool {
-        self.product_uuid.as_ref().zip(sandbox::product_uuid()).is_some_and(|(theirs, own)| *theirs != own)
+        self.product_uuid
+            .as_ref()
+            .zip(sandbox::product_uuid())
+            .is_some_and(|(theirs, own)| *theirs != own)
     }
 
     /// Whether `ipam` is set up as this call's was. A NAD can be edited while its pods run.
@@ -70,7 +80,9 @@ impl IpamCall {
 
 /// A digest of a config's `ipam`, which decides the store that has its addresses.
 fn setup_of(config: &[u8]) -> u128 {
-    let section = Config::parse(config, "").ok().and_then(|config| config.get("ipam").map(ToString::to_string));
+    let section = Config::parse(config, "")
+        .ok()
+        .and_then(|config| config.get("ipam").map(ToString::to_string));
     sandbox::digest(&[&section.unwrap_or_default()])
 }
 
@@ -80,7 +92,11 @@ impl Ledger {
     }
 
     fn debt_file(&self, owner: &Owner, ipam: &IpamCall) -> PathBuf {
-        self.debt_folder().join(format!("{}-{:032x}.json", owner.key(), setup_of(ipam.config.as_bytes())))
+        self.debt_folder().join(format!(
+            "{}-{:032x}.json",
+            owner.key(),
+            setup_of(ipam.config.as_bytes())
+        ))
     }
 
     fn debts(&self) -> Result<Vec<Debt>> {
@@ -95,16 +111,27 @@ impl Ledger {
             }
             _ => None,
         };
-        Ok(record::list(&self.debt_folder(), "json")?.iter().filter_map(read).collect())
+        Ok(record::list(&self.debt_folder(), "json")?
+            .iter()
+            .filter_map(read)
+            .collect())
     }
 
     /// Sends the journal's IPAM a DEL, or else notes the debt.
     pub(super) async fn give_back(&self, journal: &Journal, present: Option<&Ipam>) -> Result<()> {
-        let Journal { owner, ipam: Some(saved), .. } = journal else { return Ok(()) };
+        let Journal {
+            owner,
+            ipam: Some(saved),
+            ..
+        } = journal
+        else {
+            return Ok(());
+        };
         if saved.is_foreign() {
             return Ok(());
         }
-        let is_later = |other: &Journal| other.plan.device != journal.plan.device && !other.is_released;
+        let is_later =
+            |other: &Journal| other.plan.device != journal.plan.device && !other.is_released;
         let outcome = match present.filter(|ipam| saved.is_like(ipam)) {
             Some(ipam) => ipam.del().await,
             None if self.has_attachment(owner, is_later)? => Ok(()),
@@ -115,15 +142,27 @@ impl Ledger {
 
     /// An IPAM knows only the owner, so a DEL for an earlier attachment would free the addresses of a later one.
     fn has_attachment(&self, owner: &Owner, counts: impl Fn(&Journal) -> bool) -> Result<bool> {
-        let is_it = |journal: &Journal| journal.owner == *owner && journal.ipam.is_some() && counts(journal);
-        Ok(self.entries()?.iter().any(|entry| matches!(self.read(entry), Ok(Found::Whole(journal)) if is_it(&journal))))
+        let is_it = |journal: &Journal| {
+            journal.owner == *owner && journal.ipam.is_some() && counts(journal)
+        };
+        Ok(self
+            .entries()?
+            .iter()
+            .any(|entry| matches!(self.read(entry), Ok(Found::Whole(journal)) if is_it(&journal))))
     }
 
     /// Sends a DEL for an owner that no journal names, or whose IPAM refused its ADD.
     ///
     /// Only a store that is out of reach makes a debt: one for a config that cannot work would never be paid.
-    pub async fn give_back_unrecorded(&self, call: &Call, owner: &Owner, ipam: &Ipam) -> Result<()> {
-        let has_room = || record::list(&self.debt_folder(), "json").is_ok_and(|debts| debts.len() < MOST_DEBTS);
+    pub async fn give_back_unrecorded(
+        &self,
+        call: &Call,
+        owner: &Owner,
+        ipam: &Ipam,
+    ) -> Result<()> {
+        let has_room = || {
+            record::list(&self.debt_folder(), "json").is_ok_and(|debts| debts.len() < MOST_DEBTS)
+        };
         match ipam.del().await {
             Err(error) if Code::of(&error) != Code::TRY_LATER || !has_room() => Err(error),
             outcome => self.settle(owner, &IpamCall::of(call, ipam), outcome),
@@ -136,7 +175,13 @@ impl Ledger {
             Ok(()) => record::remove(&self.debt_file(owner, ipam)),
             Err(error) => {
                 warn!("the addresses of {owner} will be given back by a later call: {error:#}");
-                record::write(&self.debt_file(owner, ipam), &Debt { owner: owner.clone(), ipam: ipam.clone() })
+                record::write(
+                    &self.debt_file(owner, ipam),
+                    &Debt {
+                        owner: owner.clone(),
+                        ipam: ipam.clone(),
+                    },
+                )
             }
         }
     }
@@ -145,9 +190,16 @@ impl Ledger {
         if saved.is_foreign() {
             return Ok(());
         }
-        let ipam = Ipam::of_earlier_call(saved.config.as_bytes(), &owner.attachment(), &self.environment)?;
+        let ipam = Ipam::of_earlier_call(
+            saved.config.as_bytes(),
+            &owner.attachment(),
+            &self.environment,
+        )?;
         let ipam = ipam.context("the saved config names no IPAM")?;
-        ipam.with_arguments(&saved.arguments).under(self.ipam_root.clone()).del().await
+        ipam.with_arguments(&saved.arguments)
+            .under(self.ipam_root.clone())
+            .del()
+            .await
     }
 
     /// Whether addresses of this owner are still to be given back.
@@ -157,7 +209,14 @@ impl Ledger {
 
     /// Clears the way for the IPAM's ADD of a journal that has just been written, should its owner have debts.
     pub async fn prepare_to_take(&self, journal: &Journal) -> Result<()> {
-        let Journal { owner, ipam: Some(ipam), .. } = journal else { return Ok(()) };
+        let Journal {
+            owner,
+            ipam: Some(ipam),
+            ..
+        } = journal
+        else {
+            return Ok(());
+        };
         if !self.is_owed_by(owner)? {
             return Ok(());
         }
@@ -179,7 +238,9 @@ impl Ledger {
             }
             anyhow::Ok(())
         };
-        let paid = paid.await.with_context(|| format!("cannot give back the addresses of {owner}"));
+        let paid = paid
+            .await
+            .with_context(|| format!("cannot give back the addresses of {owner}"));
         lock.remove().and(paid)
     }
 
@@ -190,8 +251,11 @@ impl Ledger {
             let setup = setup_of(debt.ipam.config.as_bytes());
             if !out_of_reach.contains(&setup) {
                 let paid = self.pay(debt).await;
-                out_of_reach
-                    .extend(paid.as_ref().is_err_and(|error| Code::of(error) == Code::TRY_LATER).then_some(setup));
+                out_of_reach.extend(
+                    paid.as_ref()
+                        .is_err_and(|error| Code::of(error) == Code::TRY_LATER)
+                        .then_some(setup),
+                );
                 failures.note(paid);
             }
         }
@@ -200,12 +264,21 @@ impl Ledger {
 
     /// Pays what it can of a network's debts, for a call whose own IPAM has just answered. It never fails that call.
     pub async fn pay_debts_in_passing(&self, network: &NetworkName) {
-        if let Ok(Err(error)) = timeout(ERRAND_TIME, self.pay_debts(|owner| owner.network == *network)).await {
+        if let Ok(Err(error)) = timeout(
+            ERRAND_TIME,
+            self.pay_debts(|owner| owner.network == *network),
+        )
+        .await
+        {
             warn!("{error:#}");
         }
     }
 }
 
 async fn lock_of(owner: &Owner) -> Result<Lock> {
-    Lock::acquire(&Path::new(RUN_DIR).join(format!("{}.lock", owner.key())), LOCK_PATIENCE).await
+    Lock::acquire(
+        &Path::new(RUN_DIR).join(format!("{}.lock", owner.key())),
+        LOCK_PATIENCE,
+    )
+    .await
 }

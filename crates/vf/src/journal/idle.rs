@@ -27,7 +27,13 @@ impl Node {
         let mut request = Request::default();
         request.rdma.may_renumber = number == UverbsNumber::MayChange;
         // The link stays where it is, so the host stands in for the pod.
-        self.observe((device, self.identify(device, &request)?), &request, &self.host, &NAME.parse()?).await
+        self.observe(
+            (device, self.identify(device, &request)?),
+            &request,
+            &self.host,
+            &NAME.parse()?,
+        )
+        .await
     }
 }
 
@@ -36,12 +42,32 @@ impl Ledger {
     pub async fn rebind(&self, node: &Node, locks: &[DeviceLock]) -> Result<()> {
         let mut journals = Vec::new();
         for lock in locks {
-            let Observed { device, index, original, .. } =
-                node.observe_idle(lock.device(), UverbsNumber::MayChange).await?;
-            journals.push(self.begin(node, lock, Plan { device, index, original, changes: vec![Change::Rebind] })?);
+            let Observed {
+                device,
+                index,
+                original,
+                ..
+            } = node
+                .observe_idle(lock.device(), UverbsNumber::MayChange)
+                .await?;
+            journals.push(self.begin(
+                node,
+                lock,
+                Plan {
+                    device,
+                    index,
+                    original,
+                    changes: vec![Change::Rebind],
+                },
+            )?);
         }
         let mut failures = Failures::default();
-        failures.note(node.rebind_in_order(&Vec::from_iter(journals.iter().map(|journal| &journal.plan))).await);
+        failures.note(
+            node.rebind_in_order(&Vec::from_iter(
+                journals.iter().map(|journal| &journal.plan),
+            ))
+            .await,
+        );
         for (lock, journal) in locks.iter().zip(journals) {
             failures.note(self.release(node, lock, journal, None).await.flatten());
         }
@@ -63,13 +89,24 @@ impl Ledger {
         let journal = self.begin(node, lock, plan)?;
         let mut failures = Failures::default();
         if journal.plan.mending_mac().is_some() {
-            failures.note(node.apply(&journal.plan, &node.host, &journal.owner.ifname).await);
+            failures.note(
+                node.apply(&journal.plan, &node.host, &journal.owner.ifname)
+                    .await,
+            );
         }
         failures.note(self.release(node, lock, journal, None).await.flatten());
         failures.finish()?;
-        let guid_of =
-            |observed: Observed| observed.original.rdma.map(|rdma| rdma.guid).filter(|it| !Guid::is_blank(*it));
-        let (before, after) = (guid_of(observed), guid_of(node.observe_idle(lock.device(), number).await?));
+        let guid_of = |observed: Observed| {
+            observed
+                .original
+                .rdma
+                .map(|rdma| rdma.guid)
+                .filter(|it| !Guid::is_blank(*it))
+        };
+        let (before, after) = (
+            guid_of(observed),
+            guid_of(node.observe_idle(lock.device(), number).await?),
+        );
         ensure!(
             after.is_some() && after != before,
             "its driver did not take the GUID: set one with the vendor's tools"
@@ -80,13 +117,23 @@ impl Ledger {
     /// Gives the locked VF the settings, names and MACs that it had earlier.
     pub async fn restore(&self, node: &Node, lock: &DeviceLock, original: Original) -> Result<()> {
         let device = lock.device().clone();
-        let plan = Plan { index: node.sysfs.function(&device)?.index, device, original, changes: Vec::new() };
-        self.release(node, lock, self.begin(node, lock, plan)?, None).await.flatten()
+        let plan = Plan {
+            index: node.sysfs.function(&device)?.index,
+            device,
+            original,
+            changes: Vec::new(),
+        };
+        self.release(node, lock, self.begin(node, lock, plan)?, None)
+            .await
+            .flatten()
     }
 
     /// Whether one of these changes to a VF was interrupted, or is under way.
     pub fn has_unfinished_change(&self, device: &DeviceId) -> Result<bool> {
-        let found = self.read(&Entry { role: Role::Function, device: device.clone() })?;
+        let found = self.read(&Entry {
+            role: Role::Function,
+            device: device.clone(),
+        })?;
         Ok(matches!(found, Found::Whole(journal) if journal.owner == owner()?))
     }
 
@@ -96,13 +143,21 @@ impl Ledger {
         if !self.has_unfinished_change(device)? {
             return Ok(());
         }
-        self.reclaim(node, &lock, Role::Function, None).await.context("cannot finish an interrupted rebind")
+        self.reclaim(node, &lock, Role::Function, None)
+            .await
+            .context("cannot finish an interrupted rebind")
     }
 
     fn begin(&self, node: &Node, lock: &DeviceLock, plan: Plan) -> Result<Journal> {
         // No namespace has this cookie or this ID, so the sandbox is proven gone.
         let (boot_id, host_cookie) = (sandbox::boot_id()?, node.host.netlink.cookie()?);
-        let sandbox = Sandbox { boot_id, path: "/".into(), cookie: 0, host_cookie, peer_id: PeerId(i32::MAX) };
+        let sandbox = Sandbox {
+            boot_id,
+            path: "/".into(),
+            cookie: 0,
+            host_cookie,
+            peer_id: PeerId(i32::MAX),
+        };
         let journal = Journal {
             owner: owner()?,
             pod: None,
@@ -119,5 +174,9 @@ impl Ledger {
 }
 
 fn owner() -> Result<Owner> {
-    Ok(Owner { container_id: NAME.parse()?, ifname: NAME.parse()?, network: NAME.parse()? })
+    Ok(Owner {
+        container_id: NAME.parse()?,
+        ifname: NAME.parse()?,
+        network: NAME.parse()?,
+    })
 }

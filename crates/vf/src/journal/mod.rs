@@ -57,7 +57,9 @@ pub struct Journal {
 impl Journal {
     /// Its pod for a message, or else its owner.
     pub fn holder(&self) -> String {
-        self.pod.as_ref().map_or(self.owner.to_string(), |pod| format!("pod {pod}"))
+        self.pod
+            .as_ref()
+            .map_or(self.owner.to_string(), |pod| format!("pod {pod}"))
     }
 }
 
@@ -90,12 +92,16 @@ impl DeviceLock {
     }
 
     async fn acquire_within(device: &DeviceId, patience: Duration) -> Result<Self> {
-        let ours = wait::for_lock(&Path::new(RUN_DIR).join(format!("{device}.lock")), patience).await?;
+        let ours =
+            wait::for_lock(&Path::new(RUN_DIR).join(format!("{device}.lock")), patience).await?;
         let theirs = match upstream::lock_file(device) {
             Some(path) => Some(wait::for_lock(&path, patience).await?),
             None => None,
         };
-        Ok(Self { device: device.clone(), _locks: (ours, theirs) })
+        Ok(Self {
+            device: device.clone(),
+            _locks: (ours, theirs),
+        })
     }
 
     /// The device.
@@ -105,7 +111,10 @@ impl DeviceLock {
 
     /// The place of one of its journals.
     pub fn entry(&self, role: Role) -> Entry {
-        Entry { role, device: self.device.clone() }
+        Entry {
+            role,
+            device: self.device.clone(),
+        }
     }
 }
 
@@ -120,12 +129,19 @@ pub struct Ledger {
 impl Ledger {
     /// The ledger under a `dataDir`. IPAMs of earlier calls run in `environment`, which needs `CNI_PATH`.
     pub fn new(data_dir: &Path, environment: &Environment) -> Self {
-        Self { folder: data_dir.join("vf"), environment: environment.clone(), ipam_root: None }
+        Self {
+            folder: data_dir.join("vf"),
+            environment: environment.clone(),
+            ipam_root: None,
+        }
     }
 
     /// With another root folder for those IPAMs.
     pub fn running_ipams_under(self, root: Option<&Path>) -> Self {
-        Self { ipam_root: root.map(Path::to_owned), ..self }
+        Self {
+            ipam_root: root.map(Path::to_owned),
+            ..self
+        }
     }
 
     /// The folder of the journals.
@@ -135,17 +151,33 @@ impl Ledger {
 
     /// The file of one journal.
     pub fn path(&self, Entry { role, device }: &Entry) -> PathBuf {
-        self.folder.join(if *role == Role::Function { format!("{device}.json") } else { format!("{device}.rdma.json") })
+        self.folder.join(if *role == Role::Function {
+            format!("{device}.json")
+        } else {
+            format!("{device}.rdma.json")
+        })
     }
 
     /// Every journal, and every one that a killed call had begun to write, in the order of their undo.
     pub fn entries(&self) -> Result<BTreeSet<Entry>> {
         let entry = |path: PathBuf| {
-            let name = path.file_name()?.to_str()?.trim_end_matches(".draft").strip_suffix(".json")?;
-            let (device, role) = name.strip_suffix(".rdma").map_or((name, Role::Function), |id| (id, Role::RdmaOnly));
-            Some(Entry { role, device: device.parse().ok()? })
+            let name = path
+                .file_name()?
+                .to_str()?
+                .trim_end_matches(".draft")
+                .strip_suffix(".json")?;
+            let (device, role) = name
+                .strip_suffix(".rdma")
+                .map_or((name, Role::Function), |id| (id, Role::RdmaOnly));
+            Some(Entry {
+                role,
+                device: device.parse().ok()?,
+            })
         };
-        let files = [record::list(&self.folder, "json")?, record::list(&self.folder, "draft")?];
+        let files = [
+            record::list(&self.folder, "json")?,
+            record::list(&self.folder, "draft")?,
+        ];
         Ok(files.into_iter().flatten().filter_map(entry).collect())
     }
 
@@ -161,12 +193,17 @@ impl Ledger {
 
     /// Removes a journal that says nothing: one that is cut short or was never put in place. It waits for no one.
     pub async fn tidy(&self, entry: &Entry) -> Result<()> {
-        let Ok(_lock) = DeviceLock::acquire_within(&entry.device, Duration::ZERO).await else { return Ok(()) };
+        let Ok(_lock) = DeviceLock::acquire_within(&entry.device, Duration::ZERO).await else {
+            return Ok(());
+        };
         match self.read(entry)? {
             Found::Whole(_) => Ok(()),
             Found::Missing => record::remove(&self.path(entry)),
             Found::Damaged(how) => {
-                log::warn!("removing {}, which is damaged: {how}", self.path(entry).display());
+                log::warn!(
+                    "removing {}, which is damaged: {how}",
+                    self.path(entry).display()
+                );
                 record::remove(&self.path(entry))
             }
         }

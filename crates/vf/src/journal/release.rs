@@ -17,7 +17,8 @@ const DYING_PATIENCE: Duration = Duration::from_secs(2);
 impl Journal {
     /// Whether the device is still the one that was changed. A reboot, or making the VFs anew, undoes everything.
     pub fn is_of_present_device(&self, node: &Node) -> Result<bool> {
-        Ok(self.sandbox.boot_id == sandbox::boot_id()? && node.sysfs.instance(&self.plan.device) == self.instance)
+        Ok(self.sandbox.boot_id == sandbox::boot_id()?
+            && node.sysfs.instance(&self.plan.device) == self.instance)
     }
 
     /// Why the device may not be taken from its owner; none if the owner has let go or is proven dead.
@@ -34,25 +35,41 @@ impl Journal {
 
     async fn liveness(&self) -> Result<Liveness> {
         let observer = Observer::new()?;
-        let look = || Ok(Some(observer.liveness(&self.sandbox)).filter(|seen| !matches!(seen, Liveness::Unknown(_))));
-        Ok(wait::until(DYING_PATIENCE, look).await?.unwrap_or_else(|| observer.liveness(&self.sandbox)))
+        let look = || {
+            Ok(Some(observer.liveness(&self.sandbox))
+                .filter(|seen| !matches!(seen, Liveness::Unknown(_))))
+        };
+        Ok(wait::until(DYING_PATIENCE, look)
+            .await?
+            .unwrap_or_else(|| observer.liveness(&self.sandbox)))
     }
 }
 
 impl Ledger {
     /// Undoes a journal whose owner is dead, has let go, or is `claimant`. Any other owner means "try later".
-    pub async fn reclaim(&self, node: &Node, lock: &DeviceLock, role: Role, claimant: Option<&Owner>) -> Result<()> {
+    pub async fn reclaim(
+        &self,
+        node: &Node,
+        lock: &DeviceLock,
+        role: Role,
+        claimant: Option<&Owner>,
+    ) -> Result<()> {
         let entry = lock.entry(role);
         let journal = match self.read(&entry)? {
             Found::Whole(journal) => journal,
             Found::Missing => return Ok(()),
             Found::Damaged(how) => {
-                warn!("{} is damaged ({how}), so the device is taken as it is", self.path(&entry).display());
+                warn!(
+                    "{} is damaged ({how}), so the device is taken as it is",
+                    self.path(&entry).display()
+                );
                 return record::remove(&self.path(&entry));
             }
         };
         let Journal { owner, pod, .. } = &journal;
-        let holder = pod.as_ref().map_or_else(|| owner.to_string(), |pod| format!("pod {pod} ({owner})"));
+        let holder = pod
+            .as_ref()
+            .map_or_else(|| owner.to_string(), |pod| format!("pod {pod} ({owner})"));
         if claimant != Some(owner)
             && let Some(reason) = journal.reason_to_keep(node).await?
         {
@@ -63,7 +80,9 @@ impl Ledger {
         }
         info!("{}: undoing what {holder} left", entry.device);
         let released = self.release(node, lock, journal, None).await?;
-        released.with_context(|| format!("{} is not yet as it was before {holder}", entry.device)).code(Code::TRY_LATER)
+        released
+            .with_context(|| format!("{} is not yet as it was before {holder}", entry.device))
+            .code(Code::TRY_LATER)
     }
 
     /// Gives back the device and then the addresses, through `ipam` or else the journal's own.
@@ -81,7 +100,13 @@ impl Ledger {
         if undone.is_ok() {
             record::remove(&self.path(&lock.entry(journal.role)))?;
         } else {
-            self.write(lock, &Journal { is_released: true, ..journal })?;
+            self.write(
+                lock,
+                &Journal {
+                    is_released: true,
+                    ..journal
+                },
+            )?;
         }
         Ok(undone)
     }
@@ -102,14 +127,27 @@ impl Ledger {
             journal.ipam = None;
         }
         failures.note(restored);
-        if let (Some(promised), Some(uid)) =
-            (journal.plan.uverbs(), journal.pod.as_ref().and_then(|it| it.uid.as_ref()))
-            && node.sysfs.rdma_files(&journal.plan.device).is_ok_and(|now| !now.iter().any(|it| it.ends_with(promised)))
+        if let (Some(promised), Some(uid)) = (
+            journal.plan.uverbs(),
+            journal.pod.as_ref().and_then(|it| it.uid.as_ref()),
+        ) && node
+            .sysfs
+            .rdma_files(&journal.plan.device)
+            .is_ok_and(|now| !now.iter().any(|it| it.ends_with(promised)))
             && place.is_some()
         {
-            failures.note(promise::note_renumbered(&journal.plan.device, uid, promised));
+            failures.note(promise::note_renumbered(
+                &journal.plan.device,
+                uid,
+                promised,
+            ));
         }
-        failures.note(journal.device_info.as_deref().map_or(Ok(()), record::remove));
+        failures.note(
+            journal
+                .device_info
+                .as_deref()
+                .map_or(Ok(()), record::remove),
+        );
         failures.finish()
     }
 }

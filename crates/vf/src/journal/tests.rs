@@ -8,11 +8,18 @@ use serde_json::Value;
 use super::*;
 
 fn assert_opens_and_is_written_alike<T: Record + Debug>(name: &str) {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name);
+    let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("fixtures")
+        .join(name);
     let found = record::read::<T>(&path).unwrap();
-    let Found::Whole(read) = found else { panic!("{found:?}") };
+    let Found::Whole(read) = found else {
+        panic!("{found:?}")
+    };
     let json = |bytes: Vec<u8>| serde_json::from_slice::<Value>(&bytes).unwrap();
-    assert_eq!(json(record::encode(&read).unwrap()), json(fs::read(path).unwrap()));
+    assert_eq!(
+        json(record::encode(&read).unwrap()),
+        json(fs::read(path).unwrap())
+    );
 }
 
 #[test]
@@ -26,9 +33,22 @@ fn journals_are_listed_with_their_drafts_and_rdma_devices_come_first() {
     let data = tempfile::tempdir().unwrap();
     let ledger = Ledger::new(data.path(), &Environment::default());
     fs::create_dir_all(ledger.folder().join("owed")).unwrap();
-    for name in ["0000:3b:00.3.json", "0000:3b:00.3.json.draft", "mlx5_core.sf.4.rdma.json.draft", "notes.json"] {
+    for name in [
+        "0000:3b:00.3.json",
+        "0000:3b:00.3.json.draft",
+        "mlx5_core.sf.4.rdma.json.draft",
+        "notes.json",
+    ] {
         fs::write(ledger.folder().join(name), "").unwrap();
     }
-    let paths: Vec<PathBuf> = ledger.entries().unwrap().iter().map(|entry| ledger.path(entry)).collect();
-    assert_eq!(paths, ["mlx5_core.sf.4.rdma.json", "0000:3b:00.3.json"].map(|name| ledger.folder().join(name)));
+    let paths: Vec<PathBuf> = ledger
+        .entries()
+        .unwrap()
+        .iter()
+        .map(|entry| ledger.path(entry))
+        .collect();
+    assert_eq!(
+        paths,
+        ["mlx5_core.sf.4.rdma.json", "0000:3b:00.3.json"].map(|name| ledger.folder().join(name))
+    );
 }

@@ -46,19 +46,37 @@ impl Ledger {
         let name = match &request.rdma.name {
             Some(name) => Some(name.for_function(device, index)),
             // Since Linux 7.3 two namespaces can have one name, and rdma_cm would change the wrong device.
-            None if request.rdma.settings.iter().any(|setting| setting.is_of_rdma_cm()) => {
+            None if request
+                .rdma
+                .settings
+                .iter()
+                .any(|setting| setting.is_of_rdma_cm()) =>
+            {
                 node.sysfs.rdma_names(device)?.pop()
             }
             None => None,
         };
         let name = name.map(Identity::RdmaName);
         let mut reservation = Reservation(Vec::new());
-        for identity in [request.mac.map(Identity::Mac), request.guid.map(Identity::Guid), name].into_iter().flatten() {
-            let path = Path::new(RUN_DIR).join(format!("{:032x}.lock", sandbox::digest(&[&identity.to_string()])));
-            reservation.0.push(wait::for_lock(&path, LOCK_PATIENCE).await?);
+        for identity in [
+            request.mac.map(Identity::Mac),
+            request.guid.map(Identity::Guid),
+            name,
+        ]
+        .into_iter()
+        .flatten()
+        {
+            let path = Path::new(RUN_DIR).join(format!(
+                "{:032x}.lock",
+                sandbox::digest(&[&identity.to_string()])
+            ));
+            reservation
+                .0
+                .push(wait::for_lock(&path, LOCK_PATIENCE).await?);
             match (self.clear(node, &identity, device, owner).await, identity) {
                 (Err(error), Identity::RdmaName(_)) => {
-                    return Err(Code::INVALID_CONFIG.error(format_args!("{error:#}; or else: {RDMA_NAME_REMEDY}")));
+                    return Err(Code::INVALID_CONFIG
+                        .error(format_args!("{error:#}; or else: {RDMA_NAME_REMEDY}")));
                 }
                 (cleared, _) => cleared?,
             }
@@ -66,7 +84,13 @@ impl Ledger {
         Ok(reservation)
     }
 
-    async fn clear(&self, node: &Node, identity: &Identity, own: &DeviceId, owner: &Owner) -> Result<()> {
+    async fn clear(
+        &self,
+        node: &Node,
+        identity: &Identity,
+        own: &DeviceId,
+        owner: &Owner,
+    ) -> Result<()> {
         let journals = self.journals_with(node, identity)?;
         // The ports of a bond share a MAC. One PF could not tell them apart.
         let is_partner = |journal: &&Journal| {
@@ -74,8 +98,12 @@ impl Ledger {
                 && journal.owner.container_id == owner.container_id
                 && node.sysfs.pf_of(&journal.plan.device).ok() != node.sysfs.pf_of(own).ok()
         };
-        let allowed: Vec<&DeviceId> =
-            journals.iter().filter(is_partner).map(|it| &it.plan.device).chain([own]).collect();
+        let allowed: Vec<&DeviceId> = journals
+            .iter()
+            .filter(is_partner)
+            .map(|it| &it.plan.device)
+            .chain([own])
+            .collect();
         let mut holders = identity.functions(node)?;
         holders.extend(journals.iter().map(|journal| journal.plan.device.clone()));
         holders.retain(|holder| !allowed.contains(&holder));
@@ -87,9 +115,14 @@ impl Ledger {
                 }
                 upstream::reclaim(node, &lock, Role::Function).await
             };
-            undo.await.with_context(|| format!("{identity}, which another function of this node has"))?;
+            undo.await
+                .with_context(|| format!("{identity}, which another function of this node has"))?;
         }
-        let remaining = if holders.is_empty() { holders } else { identity.functions(node)? };
+        let remaining = if holders.is_empty() {
+            holders
+        } else {
+            identity.functions(node)?
+        };
         remaining.iter().find(|holder| !allowed.contains(holder)).map_or(Ok(()), |holder| {
             Err(Code::INVALID_CONFIG.error(format_args!(
                 "{identity}, which {holder} of this node has as its own: ask for another, or change that function's"
@@ -114,18 +147,29 @@ impl Ledger {
 impl Identity {
     /// Whether the device has it in its pod, or gets it back at the undo.
     fn is_in(&self, plan: &Plan) -> bool {
-        let Plan { original, changes, .. } = plan;
-        let mut settings = original.settings.iter().chain(changes.iter().filter_map(|change| match change {
-            Change::Setting(setting) => Some(setting),
-            _ => None,
-        }));
+        let Plan {
+            original, changes, ..
+        } = plan;
+        let mut settings = original
+            .settings
+            .iter()
+            .chain(changes.iter().filter_map(|change| match change {
+                Change::Setting(setting) => Some(setting),
+                _ => None,
+            }));
         settings.any(|setting| self.is_set_by(*setting))
             || match self {
                 Self::Mac(mac) => {
                     changes.contains(&Change::Mac(*mac))
-                        || original.link.as_ref().is_some_and(|it| it.mac == Some(*mac))
+                        || original
+                            .link
+                            .as_ref()
+                            .is_some_and(|it| it.mac == Some(*mac))
                 }
-                Self::Guid(guid) => original.rdma.as_ref().is_some_and(|rdma| rdma.guid == *guid),
+                Self::Guid(guid) => original
+                    .rdma
+                    .as_ref()
+                    .is_some_and(|rdma| rdma.guid == *guid),
                 Self::RdmaName(name) => plan.rdma_name() == Some(name),
             }
     }
@@ -145,23 +189,42 @@ impl Identity {
             return Ok(found);
         }
         for link in node.host.netlink.links()? {
-            let Some(device) = link.device.as_ref().and_then(|device| device.parse::<DeviceId>().ok()) else {
+            let Some(device) = link
+                .device
+                .as_ref()
+                .and_then(|device| device.parse::<DeviceId>().ok())
+            else {
                 continue;
             };
             if let DeviceId::Pci(pf) = device
                 && node.sysfs.most_vfs(pf) > 0
             {
                 let settings = node.host.netlink.settings_of_all_vfs(link.index)?;
-                let has_it =
-                    |index| settings.iter().any(|(vf, setting)| Some(*vf) == index && self.is_set_by(*setting));
+                let has_it = |index| {
+                    settings
+                        .iter()
+                        .any(|(vf, setting)| Some(*vf) == index && self.is_set_by(*setting))
+                };
                 found.extend(
-                    node.sysfs.virtual_functions(pf)?.into_iter().filter(|vf| has_it(vf.index)).map(|vf| vf.id),
+                    node.sysfs
+                        .virtual_functions(pf)?
+                        .into_iter()
+                        .filter(|vf| has_it(vf.index))
+                        .map(|vf| vf.id),
                 );
             }
-            found.extend(link.mac().is_some_and(|mac| *self == Self::Mac(mac)).then_some(device));
+            found.extend(
+                link.mac()
+                    .is_some_and(|mac| *self == Self::Mac(mac))
+                    .then_some(device),
+            );
         }
         if let Self::Guid(guid) = self {
-            let devices = node.host.rdma.as_ref().map_or(Ok(Vec::new()), Rdma::devices)?;
+            let devices = node
+                .host
+                .rdma
+                .as_ref()
+                .map_or(Ok(Vec::new()), Rdma::devices)?;
             let having = devices.iter().filter(|device| device.node_guid == guid.0);
             found.extend(having.filter_map(|device| node.sysfs.function_of_rdma(&device.name)));
         }
@@ -185,11 +248,18 @@ mod tests {
 
     #[test]
     fn a_plan_holds_the_guid_that_it_sets_and_the_one_that_it_will_restore() {
-        let mut plan = serde_json::from_str::<Journal>(include_str!("../../fixtures/journal-v1.json")).unwrap().plan;
-        let (own, requested) = (plan.original.rdma.as_ref().unwrap().guid, Guid(0x0240_00ff_fe00_7777));
+        let mut plan =
+            serde_json::from_str::<Journal>(include_str!("../../fixtures/journal-v1.json"))
+                .unwrap()
+                .plan;
+        let (own, requested) = (
+            plan.original.rdma.as_ref().unwrap().guid,
+            Guid(0x0240_00ff_fe00_7777),
+        );
         let holds = |plan: &Plan| [own, requested].map(|guid| Identity::Guid(guid).is_in(plan));
         assert_eq!(holds(&plan), [true, false]);
-        plan.changes.push(Change::Setting(VfSetting::PortGuid(requested)));
+        plan.changes
+            .push(Change::Setting(VfSetting::PortGuid(requested)));
         assert_eq!(holds(&plan), [true, true]);
     }
 }

@@ -8,14 +8,18 @@ use super::{Change, Observed, Request, Uplink, admits_only_admin_mac, guid, link
 
 /// What is changed through the PF.
 pub fn settings(request: &Request, observed: &Observed) -> Result<Vec<Change>> {
-    let Observed { device, original, .. } = observed;
+    let Observed {
+        device, original, ..
+    } = observed;
     if request.needs_vfio && !original.is_vfio() {
         return Err(Code::INVALID_CONFIG.error(format_args!(
             "vfioPciMode is true, and {device} is bound to {}: bind it to vfio-pci, or remove the key",
             original.driver.as_deref().unwrap_or("no driver")
         )));
     }
-    let Some(uplink) = &observed.uplink else { return Ok(Vec::new()) };
+    let Some(uplink) = &observed.uplink else {
+        return Ok(Vec::new());
+    };
     let mut settings = request.settings.clone();
     if let Some(state) = link_state(request, observed, uplink) {
         settings.retain(|setting| !matches!(setting, VfSetting::LinkState(_)));
@@ -43,12 +47,19 @@ pub fn settings(request: &Request, observed: &Observed) -> Result<Vec<Change>> {
         }
     }
     let rebind = (request.guid.is_some() && !original.is_userspace()).then_some(Change::Rebind);
-    Ok(settings.into_iter().map(Change::Setting).chain(rebind).collect())
+    Ok(settings
+        .into_iter()
+        .map(Change::Setting)
+        .chain(rebind)
+        .collect())
 }
 
 /// The link state to set, where that is not the config's own.
 fn link_state(request: &Request, observed: &Observed, uplink: &Uplink) -> Option<VfLinkState> {
-    match (request.link_state(), link_state_in(&observed.original.settings)) {
+    match (
+        request.link_state(),
+        link_state_in(&observed.original.settings),
+    ) {
         // A representor is only up or down.
         (Some(VfLinkState::Auto), _) if uplink.representor.is_some() => Some(VfLinkState::Enable),
         // ConnectX firmware starts an InfiniBand VF with its port down.
@@ -60,7 +71,9 @@ fn link_state(request: &Request, observed: &Observed, uplink: &Uplink) -> Option
 /// The one MAC to give both the PF and the link, where the spoof check would otherwise drop the link's frames.
 fn mac_for_spoof_check(request: &Request, Observed { original, .. }: &Observed) -> Option<Mac> {
     let kind = VfSetting::SpoofCheck(true);
-    let check = kind.counterpart_in(&request.settings).or(kind.counterpart_in(&original.settings))?;
+    let check = kind
+        .counterpart_in(&request.settings)
+        .or(kind.counterpart_in(&original.settings))?;
     let is_on = admits_only_admin_mac(original.driver.as_deref(), &[check]);
     let (admin, own) = (original.admin_mac()?, original.link.as_ref()?.mac?);
     (is_on && admin != own).then_some(if admin.is_assignable() { admin } else { own })
@@ -69,19 +82,31 @@ fn mac_for_spoof_check(request: &Request, Observed { original, .. }: &Observed) 
 /// RoCE's path MTU follows the link's. IPoIB gets its own from the partition.
 fn inherited_mtu(observed: &Observed, uplink: &Uplink) -> Option<u32> {
     let link = observed.link.as_ref().filter(|_| !uplink.is_infiniband)?;
-    let limits = [link.max_mtu, uplink.representor.as_ref().map(|representor| representor.mtu)];
+    let limits = [
+        link.max_mtu,
+        uplink
+            .representor
+            .as_ref()
+            .map(|representor| representor.mtu),
+    ];
     Some(limits.into_iter().flatten().fold(uplink.mtu, u32::min)).filter(|mtu| *mtu != link.mtu)
 }
 
 /// What is done to the link, up to its move.
 pub fn link(request: &Request, observed: &Observed, ifname: &InterfaceName) -> Result<Vec<Change>> {
-    let Some(uplink) = &observed.uplink else { return Ok(Vec::new()) };
+    let Some(uplink) = &observed.uplink else {
+        return Ok(Vec::new());
+    };
     if let Some(mac) = request.mac.filter(|_| uplink.is_infiniband) {
-        let message =
-            format!("mac is {mac}, and {} is InfiniBand, which has none: ask for a GUID instead", uplink.name);
+        let message = format!(
+            "mac is {mac}, and {} is InfiniBand, which has none: ask for a GUID instead",
+            uplink.name
+        );
         return Err(Code::UNSUPPORTED_FIELD.error(message));
     }
-    let mut mtu = request.mtu.or_else(|| inherited_mtu(observed, uplink).filter(|_| request.inherits_mtu));
+    let mut mtu = request
+        .mtu
+        .or_else(|| inherited_mtu(observed, uplink).filter(|_| request.inherits_mtu));
     // On InfiniBand the PF's link may be in another partition than the VF's.
     if let Some(mtu) = mtu.take_if(|mtu| *mtu > uplink.mtu && !uplink.is_infiniband) {
         let message = format!(
@@ -94,9 +119,15 @@ pub fn link(request: &Request, observed: &Observed, ifname: &InterfaceName) -> R
         }
         log::warn!("ignored: {message}");
     }
-    let mut changes = Vec::from_iter(request.mac.or_else(|| mac_for_spoof_check(request, observed)).map(Change::Mac));
+    let mut changes = Vec::from_iter(
+        request
+            .mac
+            .or_else(|| mac_for_spoof_check(request, observed))
+            .map(Change::Mac),
+    );
     if let Some(link) = &observed.original.link {
-        let is_taken = |name: &&String| *name == ifname.as_str() || observed.names_in_pod.contains(name);
+        let is_taken =
+            |name: &&String| *name == ifname.as_str() || observed.names_in_pod.contains(name);
         let clashing = link.alternative_names.iter().flatten().filter(is_taken);
         changes.extend(mtu.map(Change::Mtu));
         changes.extend(clashing.cloned().map(Change::DropAlternativeName));

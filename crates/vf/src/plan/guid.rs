@@ -38,30 +38,64 @@ impl InfinibandGuids {
 impl<'a> GuidRepair<'a> {
     /// The repair of this PF's VFs; none where their GUIDs are not Railyard's to choose.
     pub fn on(pf: &'a Link, address: PciAddress, infiniband: InfinibandGuids) -> Option<Self> {
-        infiniband.allow_repair(pf.is_infiniband).then_some(Self { pf, address })
+        infiniband
+            .allow_repair(pf.is_infiniband)
+            .then_some(Self { pf, address })
     }
 
     /// A plan whose undo keeps the new GUID.
     pub(crate) fn plan(self, observed: &Observed) -> Plan {
-        let (index, mut original) = (observed.index.unwrap_or_default(), observed.original.clone());
-        let present = original.rdma.as_ref().map(|rdma| rdma.guid).unwrap_or_default();
+        let (index, mut original) = (
+            observed.index.unwrap_or_default(),
+            observed.original.clone(),
+        );
+        let present = original
+            .rdma
+            .as_ref()
+            .map(|rdma| rdma.guid)
+            .unwrap_or_default();
         let changes = if self.pf.is_infiniband {
-            let guid = self.hashes(index).map(|bytes| Guid(u64::from_be_bytes(bytes))).find(|guid| *guid != present);
-            let guids = [VfSetting::NodeGuid, VfSetting::PortGuid].map(|kind| kind(guid.unwrap_or_default()));
+            let guid = self
+                .hashes(index)
+                .map(|bytes| Guid(u64::from_be_bytes(bytes)))
+                .find(|guid| *guid != present);
+            let guids = [VfSetting::NodeGuid, VfSetting::PortGuid]
+                .map(|kind| kind(guid.unwrap_or_default()));
             // Undo makes the device as `original` says, so with these it does the whole repair.
-            original.settings.retain(|setting| guid_in(*setting).is_none());
+            original
+                .settings
+                .retain(|setting| guid_in(*setting).is_none());
             original.settings.extend(guids);
-            original.rdma.iter_mut().for_each(|rdma| rdma.guid = guid.unwrap_or_default());
-            guids.map(Change::Setting).into_iter().chain([Change::Rebind]).collect()
+            original
+                .rdma
+                .iter_mut()
+                .for_each(|rdma| rdma.guid = guid.unwrap_or_default());
+            guids
+                .map(Change::Setting)
+                .into_iter()
+                .chain([Change::Rebind])
+                .collect()
         } else {
             // An admin MAC that an operator has set only waits for a rebind. If it has given a shared GUID, it must go.
             let admin = original.admin_mac();
             let kept = admin.filter(|mac| present.is_blank() && mac.is_assignable());
-            let mut macs = self.hashes(index).map(|[a, b, c, d, e, f, ..]| Mac([a, b, c, d, e, f]));
-            let mac = kept.or_else(|| macs.find(|mac| Some(*mac) != admin)).unwrap_or_default();
-            vec![Change::MendGuid { mac, is_optional: false }]
+            let mut macs = self
+                .hashes(index)
+                .map(|[a, b, c, d, e, f, ..]| Mac([a, b, c, d, e, f]));
+            let mac = kept
+                .or_else(|| macs.find(|mac| Some(*mac) != admin))
+                .unwrap_or_default();
+            vec![Change::MendGuid {
+                mac,
+                is_optional: false,
+            }]
         };
-        Plan { device: observed.device.clone(), index: observed.index, original, changes }
+        Plan {
+            device: observed.device.clone(),
+            index: observed.index,
+            original,
+            changes,
+        }
     }
 
     /// Two locally administered identifiers that are the same at every boot, and differ from every other VF's.
@@ -74,7 +108,8 @@ impl<'a> GuidRepair<'a> {
             [] => format!("{}{address}", lasting(&link.hardware_address)),
             permanent => lasting(permanent),
         };
-        let [first, second] = [index.to_string(), format!("{index}+")].map(|vf| sandbox::digest(&[&pf, &vf]));
+        let [first, second] =
+            [index.to_string(), format!("{index}+")].map(|vf| sandbox::digest(&[&pf, &vf]));
         [first, second].into_iter().map(|digest| {
             let [a, b, c, d, e, f, g, h, ..] = digest.to_be_bytes();
             [a & !1 | 2, b, c, d, e, f, g, h]
@@ -85,7 +120,12 @@ impl<'a> GuidRepair<'a> {
 /// For an ADD that brings no GUID.
 pub fn require_own_on_infiniband(observed: &Observed) -> Result<()> {
     let reported = observed.original.settings.iter().copied().find_map(guid_in);
-    let guid = observed.original.rdma.as_ref().map(|rdma| rdma.guid).or(reported);
+    let guid = observed
+        .original
+        .rdma
+        .as_ref()
+        .map(|rdma| rdma.guid)
+        .or(reported);
     match guid.filter(|guid| guid.is_blank()) {
         None => Ok(()),
         Some(guid) => Err(Code::INVALID_CONFIG.error(format_args!(
@@ -99,14 +139,24 @@ pub fn require_own_on_infiniband(observed: &Observed) -> Result<()> {
 
 /// What an ADD does about a zero GUID on Ethernet.
 pub fn mending(request: &Request, observed: &Observed, rdma: &RdmaState) -> Result<Vec<Change>> {
-    if !rdma.guid.is_blank() || observed.uplink.as_ref().is_some_and(|uplink| uplink.is_infiniband) {
+    if !rdma.guid.is_blank()
+        || observed
+            .uplink
+            .as_ref()
+            .is_some_and(|uplink| uplink.is_infiniband)
+    {
         return Ok(Vec::new());
     }
     let is_unused = request.rdma.isolation == Isolation::Stays;
     let is_optional = is_unused || request.rdma.is_guid_optional;
     let own_mac = observed.original.link.as_ref().and_then(|link| link.mac);
-    let mac = [observed.original.admin_mac(), own_mac].into_iter().flatten().find(|mac| mac.is_assignable());
-    if let Some(mac) = mac.filter(|_| observed.index.is_some() && rdma.origin == RdmaOrigin::Function) {
+    let mac = [observed.original.admin_mac(), own_mac]
+        .into_iter()
+        .flatten()
+        .find(|mac| mac.is_assignable());
+    if let Some(mac) =
+        mac.filter(|_| observed.index.is_some() && rdma.origin == RdmaOrigin::Function)
+    {
         return Ok(vec![Change::MendGuid { mac, is_optional }]);
     }
     let message = format!(

@@ -20,7 +20,9 @@ use topology::DeviceId;
 pub use guid::{GuidRepair, InfinibandGuids};
 pub(crate) use request::link_state_in;
 pub use request::{Isolation, RdmaName, RdmaRequest, RdmaSetting, Request, RoceMode, Role};
-pub use state::{LinkState, Observed, Original, RdmaOrigin, RdmaState, Uplink, is_userspace_driver};
+pub use state::{
+    LinkState, Observed, Original, RdmaOrigin, RdmaState, Uplink, is_userspace_driver,
+};
 pub(crate) use state::{admin_mac_in, admits_only_admin_mac};
 
 /// What ADD applies, CHECK compares and DEL undoes.
@@ -77,11 +79,21 @@ impl Plan {
     pub fn new(request: &Request, observed: &Observed, ifname: &InterfaceName) -> Result<Self> {
         let rdma = rdma::plan(request, observed)?;
         let (settings, link) = match request.role {
-            Role::Function => (function::settings(request, observed)?, function::link(request, observed, ifname)?),
+            Role::Function => (
+                function::settings(request, observed)?,
+                function::link(request, observed, ifname)?,
+            ),
             Role::RdmaOnly => Default::default(),
         };
         // Moving an RDMA device makes its IPoIB link anew, so nothing is done to a link before that.
-        let changes = [rdma.mending, settings, rdma.before_link, link, rdma.after_link].concat();
+        let changes = [
+            rdma.mending,
+            settings,
+            rdma.before_link,
+            link,
+            rdma.after_link,
+        ]
+        .concat();
         Ok(Self {
             device: observed.device.clone(),
             index: observed.index,
@@ -96,7 +108,9 @@ impl Plan {
             Change::RenameRdma(name) | Change::AddSoftRdma(name) => Some(name),
             _ => None,
         });
-        given.or(self.original.rdma.as_ref().map(|rdma| &rdma.name)).map(String::as_str)
+        given
+            .or(self.original.rdma.as_ref().map(|rdma| &rdma.name))
+            .map(String::as_str)
     }
 
     /// Whether the RDMA device goes into the pod's namespace.
@@ -106,7 +120,13 @@ impl Plan {
 
     /// The MTU that the link is given.
     pub fn mtu(&self) -> Option<u32> {
-        self.changes.iter().find_map(|change| if let Change::Mtu(mtu) = change { Some(*mtu) } else { None })
+        self.changes.iter().find_map(|change| {
+            if let Change::Mtu(mtu) = change {
+                Some(*mtu)
+            } else {
+                None
+            }
+        })
     }
 
     /// The device file that the RDMA device must keep, if it must keep one.
@@ -120,18 +140,35 @@ impl Plan {
 
     /// The PF's settings after undo, but for the admin MAC, which goes with the link's.
     pub(crate) fn lasting_settings(&self) -> Vec<VfSetting> {
-        let is_apart = |setting: &VfSetting| matches!(setting, VfSetting::Mac(_)) || guid_in(*setting).is_some();
-        let mut settings: Vec<VfSetting> =
-            self.original.settings.iter().copied().filter(|setting| !is_apart(setting)).collect();
+        let is_apart = |setting: &VfSetting| {
+            matches!(setting, VfSetting::Mac(_)) || guid_in(*setting).is_some()
+        };
+        let mut settings: Vec<VfSetting> = self
+            .original
+            .settings
+            .iter()
+            .copied()
+            .filter(|setting| !is_apart(setting))
+            .collect();
         // The pod's GUID may be another VF's next, so it never stays; and a zero cannot be written.
         let earlier = |given: VfSetting| {
-            let reported = given.counterpart_in(&self.original.settings).and_then(guid_in);
+            let reported = given
+                .counterpart_in(&self.original.settings)
+                .and_then(guid_in);
             let known = [reported, self.original.rdma.as_ref().map(|rdma| rdma.guid)];
-            known.into_iter().flatten().find(|guid| !guid.is_blank()).unwrap_or(Guid::UNSET)
+            known
+                .into_iter()
+                .flatten()
+                .find(|guid| !guid.is_blank())
+                .unwrap_or(Guid::UNSET)
         };
         settings.extend(self.changes.iter().filter_map(|change| match change {
-            Change::Setting(given @ VfSetting::NodeGuid(_)) => Some(VfSetting::NodeGuid(earlier(*given))),
-            Change::Setting(given @ VfSetting::PortGuid(_)) => Some(VfSetting::PortGuid(earlier(*given))),
+            Change::Setting(given @ VfSetting::NodeGuid(_)) => {
+                Some(VfSetting::NodeGuid(earlier(*given)))
+            }
+            Change::Setting(given @ VfSetting::PortGuid(_)) => {
+                Some(VfSetting::PortGuid(earlier(*given)))
+            }
             _ => None,
         }));
         settings
@@ -143,31 +180,63 @@ impl Plan {
     pub(crate) fn lasting_admin_mac(&self) -> Option<Mac> {
         let Original { link, rdma, .. } = &self.original;
         let admin = self.original.admin_mac()?;
-        let is_lost = !admin.is_assignable() && self.changes.iter().any(|change| matches!(change, Change::Mac(_)));
-        let gave_the_guid = |own: &Mac| rdma.as_ref().is_some_and(|rdma| rdma.guid == Guid::of_admin_mac(*own));
-        link.as_ref().and_then(|link| link.mac).filter(|own| is_lost && gave_the_guid(own)).or(Some(admin))
+        let is_lost = !admin.is_assignable()
+            && self
+                .changes
+                .iter()
+                .any(|change| matches!(change, Change::Mac(_)));
+        let gave_the_guid = |own: &Mac| {
+            rdma.as_ref()
+                .is_some_and(|rdma| rdma.guid == Guid::of_admin_mac(*own))
+        };
+        link.as_ref()
+            .and_then(|link| link.mac)
+            .filter(|own| is_lost && gave_the_guid(own))
+            .or(Some(admin))
     }
 
     pub(crate) fn sets_link_state(&self) -> bool {
-        self.changes.iter().any(|change| matches!(change, Change::Setting(VfSetting::LinkState(_))))
+        self.changes
+            .iter()
+            .any(|change| matches!(change, Change::Setting(VfSetting::LinkState(_))))
     }
 
     pub(crate) fn sets_outer_vlan(&self) -> bool {
-        let is_it = |change: &Change| matches!(change, Change::Setting(VfSetting::Vlan { protocol: Dot1Ad, .. }));
+        let is_it = |change: &Change| {
+            matches!(
+                change,
+                Change::Setting(VfSetting::Vlan {
+                    protocol: Dot1Ad,
+                    ..
+                })
+            )
+        };
         self.changes.iter().any(is_it)
     }
 
     pub(crate) fn adds_soft_rdma(&self) -> bool {
-        self.changes.iter().any(|change| matches!(change, Change::AddSoftRdma(_)))
+        self.changes
+            .iter()
+            .any(|change| matches!(change, Change::AddSoftRdma(_)))
     }
 
     pub(crate) fn mending_mac(&self) -> Option<Mac> {
-        self.changes.iter().find_map(|change| if let Change::MendGuid { mac, .. } = change { Some(*mac) } else { None })
+        self.changes.iter().find_map(|change| {
+            if let Change::MendGuid { mac, .. } = change {
+                Some(*mac)
+            } else {
+                None
+            }
+        })
     }
 }
 
 fn guid_in(setting: VfSetting) -> Option<Guid> {
-    if let VfSetting::NodeGuid(guid) | VfSetting::PortGuid(guid) = setting { Some(guid) } else { None }
+    if let VfSetting::NodeGuid(guid) | VfSetting::PortGuid(guid) = setting {
+        Some(guid)
+    } else {
+        None
+    }
 }
 
 impl Display for Change {
@@ -178,7 +247,9 @@ impl Display for Change {
             Self::Rebind => write!(formatter, "rebind the driver"),
             Self::Mac(mac) => write!(formatter, "set mac {mac}"),
             Self::Mtu(mtu) => write!(formatter, "set mtu {mtu}"),
-            Self::DropAlternativeName(name) => write!(formatter, "drop the alternative name {name}"),
+            Self::DropAlternativeName(name) => {
+                write!(formatter, "drop the alternative name {name}")
+            }
             Self::RenameRdma(name) => write!(formatter, "rename the RDMA device to {name}"),
             Self::RdmaSetting(setting) => write!(formatter, "set {setting}"),
             Self::MoveRdma => write!(formatter, "move the RDMA device into the pod"),

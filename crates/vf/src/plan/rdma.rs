@@ -5,7 +5,10 @@ use cni::Code;
 use netlink::RdmaMode;
 use topology::DeviceId;
 
-use super::{Change, Isolation, Observed, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, Request, Role, guid};
+use super::{
+    Change, Isolation, Observed, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, Request, Role,
+    guid,
+};
 
 /// The RDMA device's changes, by where they go among the others.
 #[derive(Default)]
@@ -22,17 +25,31 @@ pub fn plan(request: &Request, observed: &Observed) -> Result<Stages> {
         return Ok(Stages::default());
     }
     let found = observed.original.rdma.as_ref();
-    let mending = found.map_or(Ok(Vec::new()), |rdma| guid::mending(request, observed, rdma))?;
+    let mending = found.map_or(Ok(Vec::new()), |rdma| {
+        guid::mending(request, observed, rdma)
+    })?;
     if wanted.isolation == Isolation::Stays {
-        return Ok(Stages { mending, ..Stages::default() });
+        return Ok(Stages {
+            mending,
+            ..Stages::default()
+        });
     }
-    if found.is_none() && (!wanted.is_soft || observed.original.is_userspace() || observed.rdma_mode.is_none()) {
+    if found.is_none()
+        && (!wanted.is_soft || observed.original.is_userspace() || observed.rdma_mode.is_none())
+    {
         return Err(no_device(observed));
     }
-    let name = wanted.name.as_ref().map(|name| name.for_function(&observed.device, observed.index));
+    let name = wanted
+        .name
+        .as_ref()
+        .map(|name| name.for_function(&observed.device, observed.index));
     let (class, defaults) = settings(wanted, observed)?;
-    let moving = Vec::from_iter(moves(wanted.isolation, observed.rdma_mode)?.then_some(Change::MoveRdma));
-    if let Some(link) = observed.link.as_ref().filter(|link| link.is_infiniband && request.role == Role::RdmaOnly)
+    let moving =
+        Vec::from_iter(moves(wanted.isolation, observed.rdma_mode)?.then_some(Change::MoveRdma));
+    if let Some(link) = observed
+        .link
+        .as_ref()
+        .filter(|link| link.is_infiniband && request.role == Role::RdmaOnly)
         && !moving.is_empty()
     {
         return Err(Code::INVALID_CONFIG.error(format_args!(
@@ -45,14 +62,27 @@ pub fn plan(request: &Request, observed: &Observed) -> Result<Stages> {
     let rest = [class, moving, defaults].concat();
     Ok(match found {
         Some(rdma) if rdma.origin != RdmaOrigin::SoftRoce || request.role == Role::RdmaOnly => {
-            let rename = name.filter(|name| *name != rdma.name).map(Change::RenameRdma);
-            Stages { mending, before_link: rename.into_iter().chain(rest).collect(), after_link: Vec::new() }
+            let rename = name
+                .filter(|name| *name != rdma.name)
+                .map(Change::RenameRdma);
+            Stages {
+                mending,
+                before_link: rename.into_iter().chain(rest).collect(),
+                after_link: Vec::new(),
+            }
         }
         _ => {
             let name = name.or(found.map(|rdma| rdma.name.clone()));
             let name = name.unwrap_or_else(|| soft_name(&observed.device));
             let before_link = Vec::from_iter(found.map(|_| Change::RemoveSoftRdma));
-            Stages { mending, before_link, after_link: [Change::AddSoftRdma(name)].into_iter().chain(rest).collect() }
+            Stages {
+                mending,
+                before_link,
+                after_link: [Change::AddSoftRdma(name)]
+                    .into_iter()
+                    .chain(rest)
+                    .collect(),
+            }
         }
     })
 }
@@ -60,8 +90,15 @@ pub fn plan(request: &Request, observed: &Observed) -> Result<Stages> {
 /// The end of the function's ID, which is what tells functions apart.
 fn soft_name(device: &DeviceId) -> String {
     const PREFIX: &str = "rxe_";
-    let id = device.to_string().replace(|letter: char| !letter.is_ascii_alphanumeric(), "");
-    format!("{PREFIX}{}", &id[id.len().saturating_sub(RdmaName::LONGEST_FOR_UCX - PREFIX.len())..])
+    let id = device
+        .to_string()
+        .replace(|letter: char| !letter.is_ascii_alphanumeric(), "");
+    format!(
+        "{PREFIX}{}",
+        &id[id
+            .len()
+            .saturating_sub(RdmaName::LONGEST_FOR_UCX - PREFIX.len())..]
+    )
 }
 
 fn no_device(observed: &Observed) -> Error {
@@ -92,15 +129,24 @@ fn moves(isolation: Isolation, mode: Option<RdmaMode>) -> Result<bool> {
 /// The traffic class, and rdma_cm's defaults.
 fn settings(wanted: &RdmaRequest, observed: &Observed) -> Result<(Vec<Change>, Vec<Change>)> {
     let is_class = |setting: &RdmaSetting| !setting.is_of_rdma_cm();
-    let (mut class, defaults): (Vec<RdmaSetting>, Vec<_>) = wanted.settings.iter().copied().partition(is_class);
-    let has_classes = observed.original.rdma.as_ref().is_some_and(|rdma| rdma.settings.iter().any(is_class));
-    if let Some(class) = class.pop_if(|_| !has_classes).filter(|_| !wanted.is_traffic_class_optional) {
+    let (mut class, defaults): (Vec<RdmaSetting>, Vec<_>) =
+        wanted.settings.iter().copied().partition(is_class);
+    let has_classes = observed
+        .original
+        .rdma
+        .as_ref()
+        .is_some_and(|rdma| rdma.settings.iter().any(is_class));
+    if let Some(class) = class
+        .pop_if(|_| !has_classes)
+        .filter(|_| !wanted.is_traffic_class_optional)
+    {
         return Err(Code::UNSUPPORTED_FIELD.error(format_args!(
             "the config sets {class}, and the RDMA driver of {} has no tc/1/traffic_class: use rdma.tos, or install \
              the vendor's driver",
             observed.device
         )));
     }
-    let changes = |settings: Vec<RdmaSetting>| settings.into_iter().map(Change::RdmaSetting).collect();
+    let changes =
+        |settings: Vec<RdmaSetting>| settings.into_iter().map(Change::RdmaSetting).collect();
     Ok((changes(class), changes(defaults)))
 }

@@ -59,7 +59,13 @@ impl Request {
 }
 
 pub(crate) fn link_state_in(settings: &[VfSetting]) -> Option<VfLinkState> {
-    settings.iter().find_map(|setting| if let VfSetting::LinkState(state) = setting { Some(*state) } else { None })
+    settings.iter().find_map(|setting| {
+        if let VfSetting::LinkState(state) = setting {
+            Some(*state)
+        } else {
+            None
+        }
+    })
 }
 
 /// What is wanted of the RDMA device.
@@ -182,7 +188,9 @@ impl TryFrom<String> for RdmaName {
         ensure!(
             sample.len() <= Self::LONGEST
                 && sample.starts_with(|first: char| first.is_ascii_alphanumeric())
-                && sample.chars().all(|letter| letter.is_ascii_alphanumeric() || "_.-".contains(letter)),
+                && sample
+                    .chars()
+                    .all(|letter| letter.is_ascii_alphanumeric() || "_.-".contains(letter)),
             "use up to {} letters, digits, '_', '.' and '-', starting with a letter or a digit, such as rail0_{{vf}}",
             Self::LONGEST
         );

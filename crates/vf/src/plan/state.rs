@@ -129,7 +129,13 @@ pub(crate) fn admits_only_admin_mac(driver: Option<&str>, settings: &[VfSetting]
 }
 
 pub(crate) fn admin_mac_in(settings: &[VfSetting]) -> Option<Mac> {
-    settings.iter().find_map(|setting| if let VfSetting::Mac(mac) = setting { Some(*mac) } else { None })
+    settings.iter().find_map(|setting| {
+        if let VfSetting::Mac(mac) = setting {
+            Some(*mac)
+        } else {
+            None
+        }
+    })
 }
 
 impl From<&Link> for LinkState {

@@ -92,45 +92,95 @@ pub fn decode(writer: Writer, bytes: &[u8]) -> Result<Cached> {
     if writer == Writer::Rdma {
         let file: RdmaFile = config.decode()?;
         let device = file.device_id.clone().context("it names no device")?;
-        let mut plan = Plan { device, index: None, original: Original::default(), changes: Vec::new() };
+        let mut plan = Plan {
+            device,
+            index: None,
+            original: Original::default(),
+            changes: Vec::new(),
+        };
         file.add_to(&mut plan);
-        return Ok(Cached { network: None, plan });
+        return Ok(Cached {
+            network: None,
+            plan,
+        });
     }
     let file: FunctionFile = config.decode()?;
     let (device, index) = (file.device.clone(), Some(file.index));
-    let mut plan = Plan { device, index, original: Original::default(), changes: Vec::new() };
+    let mut plan = Plan {
+        device,
+        index,
+        original: Original::default(),
+        changes: Vec::new(),
+    };
     match writer {
-        Writer::Sriov => plan.original = file.ethernet(file.before.as_ref().context("it has no OrigVfState")?),
+        Writer::Sriov => {
+            plan.original = file.ethernet(file.before.as_ref().context("it has no OrigVfState")?)
+        }
         _ => file.add_infiniband_to(&mut plan),
     }
-    Ok(Cached { network: file.name, plan })
+    Ok(Cached {
+        network: file.name,
+        plan,
+    })
 }
 
 impl FunctionFile {
     fn ethernet(&self, before: &VfState) -> Original {
         let protocol = VlanProtocol::of_ether_type(before.vlan_proto);
-        let rate = VfSetting::Rate { min: before.min_tx_rate, max: before.max_tx_rate };
+        let rate = VfSetting::Rate {
+            min: before.min_tx_rate,
+            max: before.max_tx_rate,
+        };
         let settings = [
             before.admin_mac.map(VfSetting::Mac),
-            self.vlan.map(|_| VfSetting::Vlan { id: before.vlan, qos: before.vlan_qos, protocol }),
+            self.vlan.map(|_| VfSetting::Vlan {
+                id: before.vlan,
+                qos: before.vlan_qos,
+                protocol,
+            }),
             self.min_tx_rate.or(self.max_tx_rate).map(|_| rate),
-            self.spoofchk.as_ref().map(|_| VfSetting::SpoofCheck(before.spoof_chk)),
+            self.spoofchk
+                .as_ref()
+                .map(|_| VfSetting::SpoofCheck(before.spoof_chk)),
             self.trust.as_ref().map(|_| VfSetting::Trust(before.trust)),
-            self.link_state.as_ref().and(VfLinkState::of_number(before.link_state)).map(VfSetting::LinkState),
+            self.link_state
+                .as_ref()
+                .and(VfLinkState::of_number(before.link_state))
+                .map(VfSetting::LinkState),
         ];
-        let (mac, mtu) = (before.effective_mac, Some(before.mtu).filter(|mtu| *mtu != 0));
-        let link = before.host_if_name.clone().map(|name| LinkState { name, mac, mtu, ..LinkState::default() });
-        Original { settings: settings.into_iter().flatten().collect(), link, ..Original::default() }
+        let (mac, mtu) = (
+            before.effective_mac,
+            Some(before.mtu).filter(|mtu| *mtu != 0),
+        );
+        let link = before.host_if_name.clone().map(|name| LinkState {
+            name,
+            mac,
+            mtu,
+            ..LinkState::default()
+        });
+        Original {
+            settings: settings.into_iter().flatten().collect(),
+            link,
+            ..Original::default()
+        }
     }
 
     fn add_infiniband_to(&self, plan: &mut Plan) {
-        plan.original.link = self.ib_link.clone().map(|name| LinkState { name, ..LinkState::default() });
-        plan.original.settings.extend(self.link_state.as_ref().map(|_| VfSetting::LinkState(VfLinkState::Auto)));
+        plan.original.link = self.ib_link.clone().map(|name| LinkState {
+            name,
+            ..LinkState::default()
+        });
+        plan.original.settings.extend(
+            self.link_state
+                .as_ref()
+                .map(|_| VfSetting::LinkState(VfLinkState::Auto)),
+        );
         if let Some(guid) = self.ib_guid {
             let guids = [VfSetting::NodeGuid(guid), VfSetting::PortGuid(guid)];
             plan.original.settings.extend(guids);
             plan.changes.extend(guids.map(Change::Setting));
-            plan.changes.extend(self.ib_link.as_ref().map(|_| Change::Rebind));
+            plan.changes
+                .extend(self.ib_link.as_ref().map(|_| Change::Rebind));
         }
         if let Some(rdma) = &self.ib_rdma {
             rdma.add_to(plan);
@@ -140,12 +190,23 @@ impl FunctionFile {
 
 impl RdmaFile {
     fn add_to(&self, plan: &mut Plan) {
-        let Some(name) = self.sandbox_rdma_dev_name.clone() else { return };
+        let Some(name) = self.sandbox_rdma_dev_name.clone() else {
+            return;
+        };
         // The move home resets the ToS. A class of 0 is also what is kept for a driver that has none.
-        let class = self.rdma_qos.as_ref().and_then(|qos| qos.tc).filter(|class| *class != 0);
+        let class = self
+            .rdma_qos
+            .as_ref()
+            .and_then(|qos| qos.tc)
+            .filter(|class| *class != 0);
         let settings = Vec::from_iter(class.map(|class| RdmaSetting::TrafficClass(Some(class))));
-        plan.original.rdma = Some(RdmaState { name, settings, ..RdmaState::default() });
-        plan.changes.extend(self.container_rdma_dev_name.clone().map(Change::RenameRdma));
+        plan.original.rdma = Some(RdmaState {
+            name,
+            settings,
+            ..RdmaState::default()
+        });
+        plan.changes
+            .extend(self.container_rdma_dev_name.clone().map(Change::RenameRdma));
         plan.changes.push(Change::MoveRdma);
     }
 }

@@ -36,7 +36,9 @@ pub struct Inherited {
 /// sriov-cni's lock of a device, on a node where that plugin has run.
 pub(crate) fn lock_file(device: &DeviceId) -> Option<PathBuf> {
     let folder = Path::new(ROOT).join("sriov");
-    folder.exists().then(|| folder.join(format!("pci/vf_lock/{device}.lock")))
+    folder
+        .exists()
+        .then(|| folder.join(format!("pci/vf_lock/{device}.lock")))
 }
 
 /// The file in which sriov-cni keeps the path of the namespace that has a device.
@@ -45,16 +47,27 @@ fn allocation_file(device: &DeviceId) -> PathBuf {
 }
 
 fn allocated_namespace(device: &DeviceId) -> Result<Option<Namespace>> {
-    fs::read_to_string(allocation_file(device)).map_or(Ok(None), |path| Namespace::at(Path::new(path.trim())))
+    fs::read_to_string(allocation_file(device))
+        .map_or(Ok(None), |path| Namespace::at(Path::new(path.trim())))
 }
 
 /// The attachments that a plugin in `role` answers for, in the order of their undo: of one kind, the newest first.
 pub fn attachments(role: Role) -> Vec<Inherited> {
-    let writers = [(Writer::Rdma, "rdma"), (Writer::Sriov, "sriov"), (Writer::IbSriov, "ib-sriov")];
+    let writers = [
+        (Writer::Rdma, "rdma"),
+        (Writer::Sriov, "sriov"),
+        (Writer::IbSriov, "ib-sriov"),
+    ];
     let mut found = Vec::new();
-    for (writer, folder) in writers.into_iter().filter(|(writer, _)| role == Role::Function || *writer == Writer::Rdma)
+    for (writer, folder) in writers
+        .into_iter()
+        .filter(|(writer, _)| role == Role::Function || *writer == Writer::Rdma)
     {
-        let paths = fs::read_dir(Path::new(ROOT).join(folder)).into_iter().flatten().flatten().map(|file| file.path());
+        let paths = fs::read_dir(Path::new(ROOT).join(folder))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|file| file.path());
         for path in paths.filter(|path| path.is_file()) {
             // Upstream writes in place, so a file can be empty for a moment, or for good.
             match Inherited::read(writer, &path) {
@@ -68,10 +81,22 @@ pub fn attachments(role: Role) -> Vec<Inherited> {
 }
 
 /// Those of [`attachments`] that are on `network` and not among `valid`.
-pub fn stale_attachments(role: Role, network: &NetworkName, valid: &[Attachment]) -> Vec<Inherited> {
-    let is_stale = |one: &Inherited| one.is_on(network) && !valid.iter().any(|attachment| one.is(network, attachment));
-    let stale: Vec<Inherited> = attachments(Role::Function).into_iter().filter(is_stale).collect();
-    attachments(role).into_iter().filter(|one| stale.iter().any(|whole| one.is_part_of(whole))).collect()
+pub fn stale_attachments(
+    role: Role,
+    network: &NetworkName,
+    valid: &[Attachment],
+) -> Vec<Inherited> {
+    let is_stale = |one: &Inherited| {
+        one.is_on(network) && !valid.iter().any(|attachment| one.is(network, attachment))
+    };
+    let stale: Vec<Inherited> = attachments(Role::Function)
+        .into_iter()
+        .filter(is_stale)
+        .collect();
+    attachments(role)
+        .into_iter()
+        .filter(|one| stale.iter().any(|whole| one.is_part_of(whole)))
+        .collect()
 }
 
 /// Undoes what upstream's dead attachments left on a device. A live one means "try later".
@@ -84,7 +109,10 @@ pub async fn reclaim(node: &Node, lock: &DeviceLock, role: Role) -> Result<()> {
             allocation_file(device).display()
         )));
     }
-    for inherited in attachments(role).iter().filter(|inherited| inherited.device() == device) {
+    for inherited in attachments(role)
+        .iter()
+        .filter(|inherited| inherited.device() == device)
+    {
         inherited.undo(node, None).await?;
     }
     Ok(())
@@ -93,7 +121,13 @@ pub async fn reclaim(node: &Node, lock: &DeviceLock, role: Role) -> Result<()> {
 impl Inherited {
     fn read(writer: Writer, path: &Path) -> Result<Self> {
         let Cached { network, plan } = cache::decode(writer, &fs::read(path)?)?;
-        Ok(Self { writer, path: path.to_owned(), written: path.metadata()?.modified()?, network, plan })
+        Ok(Self {
+            writer,
+            path: path.to_owned(),
+            written: path.metadata()?.modified()?,
+            network,
+            plan,
+        })
     }
 
     /// Its device.
@@ -106,9 +140,18 @@ impl Inherited {
     }
 
     /// Whether it is this attachment to this network.
-    pub fn is(&self, network: &NetworkName, Attachment { container_id, ifname }: &Attachment) -> bool {
+    pub fn is(
+        &self,
+        network: &NetworkName,
+        Attachment {
+            container_id,
+            ifname,
+        }: &Attachment,
+    ) -> bool {
         match self.writer {
-            Writer::Rdma => self.path.ends_with(format!("{network}-{container_id}-{ifname}")),
+            Writer::Rdma => self
+                .path
+                .ends_with(format!("{network}-{container_id}-{ifname}")),
             _ => self.is_on(network) && self.path.ends_with(format!("{container_id}-{ifname}")),
         }
     }
@@ -117,7 +160,8 @@ impl Inherited {
     fn is_part_of(&self, other: &Self) -> bool {
         let name = other.path.file_name().unwrap_or_default().to_string_lossy();
         let network = other.network.as_deref().unwrap_or_default();
-        self.path == other.path || (self.writer == Writer::Rdma && self.path.ends_with(format!("{network}-{name}")))
+        self.path == other.path
+            || (self.writer == Writer::Rdma && self.path.ends_with(format!("{network}-{name}")))
     }
 
     /// Undoes it for an owner who has let go, and whose namespace may be at `netns`.
@@ -126,30 +170,54 @@ impl Inherited {
         if !self.path.exists() {
             return Ok(());
         }
-        let role = if self.writer == Writer::Rdma { Role::RdmaOnly } else { Role::Function };
+        let role = if self.writer == Writer::Rdma {
+            Role::RdmaOnly
+        } else {
+            Role::Function
+        };
         let is_newer = |other: &Self| {
-            other.writer == self.writer && other.device() == self.device() && other.written > self.written
+            other.writer == self.writer
+                && other.device() == self.device()
+                && other.written > self.written
         };
         if ledger.path(&lock.entry(role)).exists() || attachments(role).iter().any(is_newer) {
             warn!("{} has a new owner, and is left alone", self.device());
             return record::remove(&self.path);
         }
         let named = netns.map_or(Ok(None), Namespace::at)?;
-        self.undo(node, named.map_or_else(|| allocated_namespace(self.device()), |named| Ok(Some(named)))?).await
+        self.undo(
+            node,
+            named.map_or_else(
+                || allocated_namespace(self.device()),
+                |named| Ok(Some(named)),
+            )?,
+        )
+        .await
     }
 
     async fn undo(&self, node: &Node, namespace: Option<Namespace>) -> Result<()> {
         let device = self.device();
-        info!("{device}: undoing the attachment in {}", self.path.display());
+        info!(
+            "{device}: undoing the attachment in {}",
+            self.path.display()
+        );
         // Upstream leaks its files, and one from an earlier boot would write old values over the operator's.
-        let is_outdated = namespace.is_none() && self.written.elapsed().unwrap_or_default() > sandbox::uptime()?;
+        let is_outdated =
+            namespace.is_none() && self.written.elapsed().unwrap_or_default() > sandbox::uptime()?;
         if !is_outdated && node.sysfs.instance(device).is_some() {
             let place = match namespace {
                 Some(namespace) => Place::Pod(Side::enter(namespace)?),
-                None => Place::OutOfReach("its namespace is not at its path, but may still exist".into()),
+                None => Place::OutOfReach(
+                    "its namespace is not at its path, but may still exist".into(),
+                ),
             };
             let undone = node.undo(&self.plan_for(node)?, &place).await;
-            undone.with_context(|| format!("cannot undo the attachment of {device} in {}", self.path.display()))?;
+            undone.with_context(|| {
+                format!(
+                    "cannot undo the attachment of {device} in {}",
+                    self.path.display()
+                )
+            })?;
         }
         if self.writer == Writer::Sriov {
             record::remove(&allocation_file(device))?;
@@ -163,7 +231,8 @@ impl Inherited {
         plan.original.driver = node.sysfs.driver(self.device())?;
         if plan.original.driver.is_none() || plan.original.is_userspace() {
             (plan.original.link, plan.original.rdma) = (None, None);
-            plan.changes.retain(|change| *change != crate::Change::Rebind);
+            plan.changes
+                .retain(|change| *change != crate::Change::Rebind);
         }
         Ok(plan)
     }

@@ -23,18 +23,33 @@ pub struct Grant {
 
 impl Grant {
     pub fn of_hcas(sysfs: &Sysfs, names: &[String]) -> Result<Self> {
-        let files = sysfs.rdma_files_of_names(names)?.into_iter().chain(sysfs.rdma_cm_file());
-        Ok(Self { files: files.map(|file| (file.clone(), file)).collect(), ..Self::default() })
+        let files = sysfs
+            .rdma_files_of_names(names)?
+            .into_iter()
+            .chain(sysfs.rdma_cm_file());
+        Ok(Self {
+            files: files.map(|file| (file.clone(), file)).collect(),
+            ..Self::default()
+        })
     }
 
     pub fn of_function(sysfs: &Sysfs, offer: &Offer) -> Result<Self> {
         let (mut grant, id) = (Self::default(), &offer.id);
         grant.tell("generic", "deviceID", id.to_string());
-        offer.extra.iter().for_each(|(key, value)| grant.tell("extra", key, value.clone()));
+        offer
+            .extra
+            .iter()
+            .for_each(|(key, value)| grant.tell("extra", key, value.clone()));
         let mut pci = json!({"pci-address": id, "pf-pci-address": offer.pf});
         if offer.with_rdma {
-            for file in sysfs.rdma_files(id)?.into_iter().chain(sysfs.rdma_cm_file()) {
-                let kind = file.trim_start_matches("/dev/infiniband/").trim_end_matches(|it: char| it.is_ascii_digit());
+            for file in sysfs
+                .rdma_files(id)?
+                .into_iter()
+                .chain(sysfs.rdma_cm_file())
+            {
+                let kind = file
+                    .trim_start_matches("/dev/infiniband/")
+                    .trim_end_matches(|it: char| it.is_ascii_digit());
                 grant.give("rdma", kind, &file);
             }
             if let Some(name) = sysfs.rdma_names(id)?.into_iter().next() {
@@ -45,18 +60,21 @@ impl Grant {
         grant.add_userspace_files(sysfs, offer)?;
         grant.device_info = match &offer.vdpa {
             Some(vdpa) => {
-                let keys =
-                    json!({"parent-device": vdpa.name, "driver": vdpa.kind, "path": vdpa.file, "pci-address": id});
+                let keys = json!({"parent-device": vdpa.name, "driver": vdpa.kind, "path": vdpa.file, "pci-address": id});
                 Some(json!({"type": "vdpa", "version": "1.1.0", "vdpa": keys}))
             }
-            None => matches!(id, DeviceId::Pci(_)).then(|| json!({"type": "pci", "version": "1.1.0", "pci": pci})),
+            None => matches!(id, DeviceId::Pci(_))
+                .then(|| json!({"type": "pci", "version": "1.1.0", "pci": pci})),
         };
         Ok(grant)
     }
 
     /// The files' paths on the host.
     pub fn on_host(&self) -> Vec<String> {
-        self.files.iter().map(|(on_host, _)| on_host.clone()).collect()
+        self.files
+            .iter()
+            .map(|(on_host, _)| on_host.clone())
+            .collect()
     }
 
     /// Those of DPDK and of virtual machines.
@@ -87,6 +105,9 @@ impl Grant {
     }
 
     fn tell(&mut self, topic: &'static str, key: &str, value: String) {
-        self.info.entry(topic).or_default().insert(key.to_owned(), value);
+        self.info
+            .entry(topic)
+            .or_default()
+            .insert(key.to_owned(), value);
     }
 }

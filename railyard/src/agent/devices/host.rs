@@ -44,7 +44,11 @@ pub struct Host {
 impl Host {
     pub fn new(node: &node::Options, kubelet_dir: &Path, metrics: &mut Registry) -> Self {
         let allocations = Family::default();
-        metrics.register("allocations", "The kubelet's requests for a container's devices", allocations.clone());
+        metrics.register(
+            "allocations",
+            "The kubelet's requests for a container's devices",
+            allocations.clone(),
+        );
         Self {
             sysfs: Sysfs::default(),
             ledger: attachments::ledger(node),
@@ -57,7 +61,9 @@ impl Host {
 
     pub fn count(&self, name: &ResourceName, is_granted: bool) {
         let outcome = if is_granted { "ok" } else { "failed" };
-        self.allocations.get_or_create(&[("resource", name.to_string()), ("outcome", outcome.into())]).inc();
+        self.allocations
+            .get_or_create(&[("resource", name.to_string()), ("outcome", outcome.into())])
+            .inc();
     }
 
     fn command_path(&self) -> io::Result<PathBuf> {
@@ -72,9 +78,16 @@ impl Host {
         }
         replace(&path, 0o755, &mut fs::File::open("/proc/self/exe")?)?;
         // Without SELinux the label is only kept, or not supported.
-        match setxattr(&path, "security.selinux", CONTAINER_LABEL, XattrFlags::empty()) {
+        match setxattr(
+            &path,
+            "security.selinux",
+            CONTAINER_LABEL,
+            XattrFlags::empty(),
+        ) {
             Ok(()) | Err(Errno::OPNOTSUPP) => {}
-            Err(error) => log::warn!("cannot label {path:?} for containers ({error}): install container-selinux"),
+            Err(error) => log::warn!(
+                "cannot label {path:?} for containers ({error}): install container-selinux"
+            ),
         }
         self.has_copied_command.store(true, Ordering::Relaxed);
         Ok(())
@@ -82,22 +95,44 @@ impl Host {
 
     /// That copy, if there is one.
     pub fn command(&self) -> Option<String> {
-        self.command_path().ok().filter(|path| path.exists()).map(|path| path.to_string_lossy().into_owned())
+        self.command_path()
+            .ok()
+            .filter(|path| path.exists())
+            .map(|path| path.to_string_lossy().into_owned())
     }
 
     /// Whether a pod still has the function, or a part of it.
     pub fn is_away(&self, offer: &Offer) -> bool {
-        (offer.with_rdma && self.sysfs.rdma_names(&offer.id).is_ok_and(|names| names.is_empty()))
-            || self.ledger.path(&Entry { role: Role::Function, device: offer.id.clone() }).exists()
+        (offer.with_rdma
+            && self
+                .sysfs
+                .rdma_names(&offer.id)
+                .is_ok_and(|names| names.is_empty()))
+            || self
+                .ledger
+                .path(&Entry {
+                    role: Role::Function,
+                    device: offer.id.clone(),
+                })
+                .exists()
     }
 
     pub fn holder_of(&self, id: &DeviceId) -> Option<Pod> {
-        [Role::Function, Role::RdmaOnly].into_iter().find_map(|role| {
-            let Found::Whole(journal) = self.ledger.read(&Entry { role, device: id.clone() }).ok()? else {
-                return None;
-            };
-            journal.pod
-        })
+        [Role::Function, Role::RdmaOnly]
+            .into_iter()
+            .find_map(|role| {
+                let Found::Whole(journal) = self
+                    .ledger
+                    .read(&Entry {
+                        role,
+                        device: id.clone(),
+                    })
+                    .ok()?
+                else {
+                    return None;
+                };
+                journal.pod
+            })
     }
 
     pub fn promises(&self) -> Promises {
@@ -110,7 +145,12 @@ impl Host {
     }
 
     /// Returns the device's CDI name; none if it has no files, which CDI does not allow.
-    pub fn write_cdi_spec(&self, name: &ResourceName, device: &Device, files: &[File]) -> Result<Option<String>> {
+    pub fn write_cdi_spec(
+        &self,
+        name: &ResourceName,
+        device: &Device,
+        files: &[File],
+    ) -> Result<Option<String>> {
         if files.is_empty() {
             return Ok(None);
         }
@@ -119,9 +159,11 @@ impl Host {
         let name = format!("{}_{id}", name.as_str().replace('/', "_"));
         let node = |(on_host, path): &File| json!({"path": path, "hostPath": on_host, "permissions": "rw"});
         let edits = json!({"deviceNodes": files.iter().map(node).collect::<Vec<_>>()});
-        let spec =
-            json!({"cdiVersion": "0.5.0", "kind": CDI_KIND, "devices": [{"name": name, "containerEdits": edits}]});
-        write_json(&Path::new(CDI_SPECS).join(format!("railyard-{name}.json")), &spec)?;
+        let spec = json!({"cdiVersion": "0.5.0", "kind": CDI_KIND, "devices": [{"name": name, "containerEdits": edits}]});
+        write_json(
+            &Path::new(CDI_SPECS).join(format!("railyard-{name}.json")),
+            &spec,
+        )?;
         Ok(Some(format!("{CDI_KIND}={name}")))
     }
 }
@@ -145,7 +187,9 @@ fn replace(path: &Path, mode: u32, content: &mut impl io::Read) -> Result<()> {
         fs::create_dir_all(&folder)?;
         let mut draft = NamedTempFile::new_in(&folder)?;
         io::copy(content, draft.as_file_mut())?;
-        draft.as_file().set_permissions(Permissions::from_mode(mode))?;
+        draft
+            .as_file()
+            .set_permissions(Permissions::from_mode(mode))?;
         anyhow::Ok(draft.into_temp_path().persist(path)?)
     };
     write().with_context(|| format!("cannot write {path:?} (is its disk full or read-only?)"))

@@ -36,7 +36,10 @@ impl Duty for Guids {
     async fn pass(&mut self, agent: &Agent) -> Result<()> {
         self.tried.retain(|_, when| when.elapsed() < RETRY_AFTER);
         let start = Instant::now();
-        for id in flawed(agent).into_iter().take_while(|_| start.elapsed() < LONGEST_PASS) {
+        for id in flawed(agent)
+            .into_iter()
+            .take_while(|_| start.elapsed() < LONGEST_PASS)
+        {
             let node = Node::open()?;
             let key = (id.clone(), node.sysfs.instance(&id));
             if !self.tried.contains_key(&key)
@@ -54,7 +57,10 @@ impl Duty for Guids {
 
 fn flawed(agent: &Agent) -> Vec<DeviceId> {
     let resources = agent.board.resources.borrow();
-    let devices = resources.iter().flatten().flat_map(|(_, resource)| &resource.devices);
+    let devices = resources
+        .iter()
+        .flatten()
+        .flat_map(|(_, resource)| &resource.devices);
     // A VF may be without a driver because a repair was interrupted.
     let flawed = devices.filter(|it| match it.flaw {
         Some(Flaw::ZeroGuid | Flaw::NoDriver) => true,
@@ -62,7 +68,9 @@ fn flawed(agent: &Agent) -> Vec<DeviceId> {
         Some(Flaw::SharedGuid(_)) => !agent.board.holders.borrow().contains_key(&it.id),
         _ => false,
     });
-    flawed.filter_map(|device| Some(device.function.as_ref()?.id.clone())).collect()
+    flawed
+        .filter_map(|device| Some(device.function.as_ref()?.id.clone()))
+        .collect()
 }
 
 async fn mend(agent: &Agent, node: &Node, id: &DeviceId) -> Result<()> {
@@ -75,13 +83,18 @@ async fn mend(agent: &Agent, node: &Node, id: &DeviceId) -> Result<()> {
     }
     let (pf, address) = (node.pf_link(id)?, node.sysfs.pf_of(id)?);
     let repair = GuidRepair::on(&pf, address, InfinibandGuids::Keep);
-    let repair = repair.context("on InfiniBand, a GUID must be one that the subnet manager knows")?;
+    let repair =
+        repair.context("on InfiniBand, a GUID must be one that the subnet manager knows")?;
     let lock = DeviceLock::acquire(id).await?;
     // The host may have begun to use it since it was last looked at, and its twin may have been repaired.
     let mut survey = Survey::take(node, &Tors::new(), &Survey::default())?;
     guids::flag_shared(&mut survey, node, &ledger);
     let vf = Vf::observe(node, node.sysfs.function(id)?)?;
-    let (number, may_be_up) = match survey.functions.get(id).and_then(|function| function.flaws.first()) {
+    let (number, may_be_up) = match survey
+        .functions
+        .get(id)
+        .and_then(|function| function.flaws.first())
+    {
         // It has never been offered, so its `uverbsN` is promised to no one, and its link is up only by default.
         Some(Flaw::ZeroGuid) => (UverbsNumber::MayChange, true),
         // It works, so it may carry the host's storage, or a pod of the host's network.

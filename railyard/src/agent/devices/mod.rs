@@ -59,7 +59,11 @@ pub struct Devices {
 impl Devices {
     pub fn new(agent: &Agent, options: Options, metrics: &mut Registry) -> Result<Self> {
         let counts = Family::default();
-        metrics.register("resource_devices", "The devices of each resource, by health", counts.clone());
+        metrics.register(
+            "resource_devices",
+            "The devices of each resource, by health",
+            counts.clone(),
+        );
         let host = Arc::new(Host::new(&agent.node, &options.kubelet_dir, metrics));
         Ok(Self {
             source: Source::new(options.device_config.clone(), &agent.node.data_dir),
@@ -74,15 +78,29 @@ impl Devices {
     }
 
     async fn find(&mut self, agent: &Agent, failures: &mut Failures) -> Result<Resources> {
-        let Some(config) = self.source.config() else { return Ok(Resources::new()) };
+        let Some(config) = self.source.config() else {
+            return Ok(Resources::new());
+        };
         // Without them a VF would first be offered under another name.
-        let tors = agent.board.tors.borrow().clone().or_else(|| (!config.needs_tors()).then(Tors::new));
-        let tors = tors.context("the config names ToRs, and the cluster's networks have not been read yet")?;
-        let asked = resources::holders(&self.options.kubelet_dir).await.map(|now| agent.board.holders.replace(now));
+        let tors = agent
+            .board
+            .tors
+            .borrow()
+            .clone()
+            .or_else(|| (!config.needs_tors()).then(Tors::new));
+        let tors = tors
+            .context("the config names ToRs, and the cluster's networks have not been read yet")?;
+        let asked = resources::holders(&self.options.kubelet_dir)
+            .await
+            .map(|now| agent.board.holders.replace(now));
         let node = Node::open()?;
         self.survey = Survey::take(&node, &tors, &self.survey)?;
         guids::flag_shared(&mut self.survey, &node, &attachments::ledger(&agent.node));
-        let hcas = if config.shared.is_empty() { Hcas::default() } else { Hcas::observe(&node)? };
+        let hcas = if config.shared.is_empty() {
+            Hcas::default()
+        } else {
+            Hcas::observe(&node)?
+        };
         let found = offer::resources(config, &self.survey, &hcas, &agent.board.holders.borrow());
         if !found.is_empty() {
             failures.note(
@@ -109,8 +127,14 @@ impl Devices {
 
     /// Upstream's plugin does this, and on its nodes nothing else may.
     fn raise_links(&mut self, node: &Node, hcas: &Hcas, resources: &Resources) {
-        let shared = hcas.all.iter().filter(|hca| resources.values().any(|it| it.hcas.contains(&hca.name)));
-        for link in shared.flat_map(|hca| &hca.links).filter(|link| self.raised.insert(link.index) && !link.is_up) {
+        let shared = hcas
+            .all
+            .iter()
+            .filter(|hca| resources.values().any(|it| it.hcas.contains(&hca.name)));
+        for link in shared
+            .flat_map(|hca| &hca.links)
+            .filter(|link| self.raised.insert(link.index) && !link.is_up)
+        {
             match node.host.netlink.change_link(link.index, LinkChange::Up) {
                 Ok(()) => log::info!("set {} up, since pods share its HCA", link.name),
                 Err(error) => log::warn!("cannot set {} up: {error:#}", link.name),
@@ -122,33 +146,51 @@ impl Devices {
         for (name, resource) in now {
             let (healthy, all) = (resource.healthy(), resource.devices.len());
             for (health, count) in [("healthy", healthy), ("unhealthy", all - healthy)] {
-                self.counts.get_or_create(&series(name, health)).set(count.try_into().unwrap_or(i64::MAX));
+                self.counts
+                    .get_or_create(&series(name, health))
+                    .set(count.try_into().unwrap_or(i64::MAX));
             }
             let summary = |resource: &Resource| (resource.devices.len(), resource.problems());
             if before.and_then(|before| before.get(name)).map(summary) != Some(summary(resource)) {
                 log::info!("{name}: {healthy} of {all} healthy");
-                resource.problems().iter().for_each(|problem| log::warn!("{name}: {problem}"));
+                resource
+                    .problems()
+                    .iter()
+                    .for_each(|problem| log::warn!("{name}: {problem}"));
             }
         }
-        for name in before.into_iter().flat_map(Resources::keys).filter(|name| !now.contains_key(name)) {
+        for name in before
+            .into_iter()
+            .flat_map(Resources::keys)
+            .filter(|name| !now.contains_key(name))
+        {
             log::info!("{name} is no longer offered");
             _ = ["healthy", "unhealthy"].map(|health| self.counts.remove(&series(name, health)));
         }
     }
 
     async fn publish(&mut self, resources: Resources, holders: &Holders, failures: &mut Failures) {
-        self.sockets.retain(|name, socket| resources.contains_key(name) || socket.withdraw());
+        self.sockets
+            .retain(|name, socket| resources.contains_key(name) || socket.withdraw());
         for (name, resource) in resources {
-            let socket = self.sockets.entry(name.clone()).or_insert_with(|| self.server.socket(name.clone()));
+            let socket = self
+                .sockets
+                .entry(name.clone())
+                .or_insert_with(|| self.server.socket(name.clone()));
             failures.note(socket.offer(resource, &self.server).await);
-            let held = holders.iter().filter(|(_, (resource, _))| resource == name.as_str());
+            let held = holders
+                .iter()
+                .filter(|(_, (resource, _))| resource == name.as_str());
             failures.note(socket.plugin.refresh_cdi_specs(held.map(|(id, _)| id)));
         }
     }
 }
 
 fn series(name: &ResourceName, health: &str) -> [(&'static str, String); 2] {
-    [("resource", name.to_string()), ("health", health.to_owned())]
+    [
+        ("resource", name.to_string()),
+        ("health", health.to_owned()),
+    ]
 }
 
 impl Duty for Devices {
@@ -169,7 +211,8 @@ impl Duty for Devices {
         // Even if the node could not be read, a new kubelet must learn of what was last found.
         let resources = agent.board.resources.borrow().clone();
         let holders = agent.board.holders.borrow().clone();
-        self.publish(resources.unwrap_or_default(), &holders, &mut failures).await;
+        self.publish(resources.unwrap_or_default(), &holders, &mut failures)
+            .await;
         failures.finish()
     }
 }

@@ -7,7 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::{Stream, stream};
 use kubelet::DevicePlugin;
-use kubelet::messages::{self, Allocation, CdiDevice, Choice, DeviceSpec, HEALTHY, List, Mount, NumaNode, UNHEALTHY};
+use kubelet::messages::{
+    self, Allocation, CdiDevice, Choice, DeviceSpec, HEALTHY, List, Mount, NumaNode, UNHEALTHY,
+};
 use serde_json::json;
 use tokio::sync::watch::Sender;
 use vf::{Promise, Promises, uverbs_numbers, wait};
@@ -32,7 +34,11 @@ pub struct Plugin {
 
 impl Plugin {
     pub fn new(name: ResourceName, host: Arc<Host>) -> Self {
-        Self { name, resource: Sender::default(), host }
+        Self {
+            name,
+            resource: Sender::default(),
+            host,
+        }
     }
 
     pub fn set(&self, resource: Resource) {
@@ -59,19 +65,31 @@ impl Plugin {
     async fn ensure_home(&self, offer: &Offer) -> Result<()> {
         let (sysfs, id) = (&self.host.sysfs, &offer.id);
         let is_ready = || Ok(!offer.with_rdma || !sysfs.rdma_names(id)?.is_empty());
-        let is_ready = wait::until(RETURN_PATIENCE, || is_ready().map(|is_ready| is_ready.then_some(()))).await?;
+        let is_ready = wait::until(RETURN_PATIENCE, || {
+            is_ready().map(|is_ready| is_ready.then_some(()))
+        })
+        .await?;
         match is_ready {
-            _ if sysfs.instance(id).is_none() => bail!("{id} has vanished from the node: create the pod again"),
+            _ if sysfs.instance(id).is_none() => {
+                bail!("{id} has vanished from the node: create the pod again")
+            }
             Some(()) => {
                 // The kernel shows a returning device before it makes its files. Some devices have none.
-                let has_file = || Ok((!offer.with_rdma || has_uverbs(&sysfs.rdma_files(id)?)).then_some(()));
+                let has_file =
+                    || Ok((!offer.with_rdma || has_uverbs(&sysfs.rdma_files(id)?)).then_some(()));
                 wait::until(FILE_PATIENCE, has_file).await.map(drop)
             }
-            None if !sysfs.has_rdma(id) => bail!("{id} has lost its RDMA device: see the kernel's log"),
+            None if !sysfs.has_rdma(id) => {
+                bail!("{id} has lost its RDMA device: see the kernel's log")
+            }
             None => bail!(
                 "the RDMA device of {id} is still in {}: create this pod again once that is gone, or run `railyard \
                  doctor` on the node",
-                self.host.holder_of(id).map_or("another network namespace".into(), |pod| format!("pod {pod}"))
+                self.host
+                    .holder_of(id)
+                    .map_or("another network namespace".into(), |pod| format!(
+                        "pod {pod}"
+                    ))
             ),
         }
     }
@@ -80,31 +98,66 @@ impl Plugin {
         let (resource, mut ids) = (self.resource(), ids.to_vec());
         // In the order in which Multus gives them to the pod's networks.
         ids.sort();
-        let find = |id: &String| resource.device(id).with_context(|| format!("{id:?} is no longer one of its devices"));
+        let find = |id: &String| {
+            resource
+                .device(id)
+                .with_context(|| format!("{id:?} is no longer one of its devices"))
+        };
         let devices: Vec<&Device> = ids.iter().map(find).collect::<Result<_>>()?;
         for offer in devices.iter().filter_map(|device| device.function.as_ref()) {
             self.ensure_home(offer).await?;
         }
-        let (mut files, mut cdi_names, mut info) = (BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
+        let (mut files, mut cdi_names, mut info) =
+            (BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
         let promises = self.host.promises();
         for device in devices {
             let grant = self.grant(&resource, device)?;
-            promises.note(self.name.as_str(), &device.id, &Promise { files: grant.on_host(), cdi: resource.cdi })?;
-            grant.device_info.iter().try_for_each(|it| self.host.write_device_info(&self.name, &device.id, it))?;
+            promises.note(
+                self.name.as_str(),
+                &device.id,
+                &Promise {
+                    files: grant.on_host(),
+                    cdi: resource.cdi,
+                },
+            )?;
+            grant
+                .device_info
+                .iter()
+                .try_for_each(|it| self.host.write_device_info(&self.name, &device.id, it))?;
             if resource.cdi {
                 cdi_names.extend(self.host.write_cdi_spec(&self.name, device, &grant.files)?);
             } else {
                 files.extend(grant.files);
             }
-            info.extend(device.function.is_some().then_some((&device.id, grant.info)));
+            info.extend(
+                device
+                    .function
+                    .is_some()
+                    .then_some((&device.id, grant.info)),
+            );
         }
-        let command = |host_path| Mount { container_path: COMMAND_IN_POD.into(), host_path, read_only: true };
-        let spec = |(host_path, container_path)| DeviceSpec { container_path, host_path, permissions: "rw".into() };
+        let command = |host_path| Mount {
+            container_path: COMMAND_IN_POD.into(),
+            host_path,
+            read_only: true,
+        };
+        let spec = |(host_path, container_path)| DeviceSpec {
+            container_path,
+            host_path,
+            permissions: "rw".into(),
+        };
         Ok(Allocation {
-            envs: if info.is_empty() { BTreeMap::new() } else { self.variables(&ids, &json!(info).to_string()) },
+            envs: if info.is_empty() {
+                BTreeMap::new()
+            } else {
+                self.variables(&ids, &json!(info).to_string())
+            },
             mounts: self.host.command().map(command).into_iter().collect(),
             devices: files.into_iter().map(spec).collect(),
-            cdi_devices: cdi_names.into_iter().map(|name| CdiDevice { name }).collect(),
+            cdi_devices: cdi_names
+                .into_iter()
+                .map(|name| CdiDevice { name })
+                .collect(),
         })
     }
 
@@ -116,26 +169,57 @@ impl Plugin {
         }
         let promises = self.host.promises();
         for device in ids.filter_map(|id| resource.device(id)) {
-            if let Some(promise) =
-                promises.of_device(self.name.as_str(), &device.id, &[]).ok().flatten().filter(|it| it.cdi)
+            if let Some(promise) = promises
+                .of_device(self.name.as_str(), &device.id, &[])
+                .ok()
+                .flatten()
+                .filter(|it| it.cdi)
             {
-                self.refresh_cdi_spec(&promises, device, &promise, &self.grant(&resource, device)?)?;
+                self.refresh_cdi_spec(
+                    &promises,
+                    device,
+                    &promise,
+                    &self.grant(&resource, device)?,
+                )?;
             }
         }
         Ok(())
     }
 
-    fn refresh_cdi_spec(&self, promises: &Promises, device: &Device, earlier: &Promise, grant: &Grant) -> Result<()> {
+    fn refresh_cdi_spec(
+        &self,
+        promises: &Promises,
+        device: &Device,
+        earlier: &Promise,
+        grant: &Grant,
+    ) -> Result<()> {
         self.host.write_cdi_spec(&self.name, device, &grant.files)?;
-        let now = Promise { files: grant.on_host(), cdi: true };
-        if now == *earlier { Ok(()) } else { promises.note(self.name.as_str(), &device.id, &now) }
+        let now = Promise {
+            files: grant.on_host(),
+            cdi: true,
+        };
+        if now == *earlier {
+            Ok(())
+        } else {
+            promises.note(self.name.as_str(), &device.id, &now)
+        }
     }
 
     /// Upstream's keep a name's hyphens, which no shell can read, so they are also given with underscores.
     fn variables(&self, ids: &[String], info: &str) -> BTreeMap<String, String> {
-        let name = format!("PCIDEVICE_{}", self.name).to_uppercase().replace(['/', '.'], "_");
-        let both = |name: String| [(format!("{name}_INFO"), info.to_owned()), (name, ids.join(","))];
-        [name.replace('-', "_"), name].into_iter().flat_map(both).collect()
+        let name = format!("PCIDEVICE_{}", self.name)
+            .to_uppercase()
+            .replace(['/', '.'], "_");
+        let both = |name: String| {
+            [
+                (format!("{name}_INFO"), info.to_owned()),
+                (name, ids.join(",")),
+            ]
+        };
+        [name.replace('-', "_"), name]
+            .into_iter()
+            .flat_map(both)
+            .collect()
     }
 }
 
@@ -145,14 +229,23 @@ fn has_uverbs(files: &[String]) -> bool {
 
 /// Whether a file can pass to another device. Upstream's device plugin also gives `issmN` and `ucmN`, and we do not.
 fn is_numbered(file: &&String) -> bool {
-    file.ends_with(|last: char| last.is_ascii_digit()) && !file.contains("/issm") && !file.contains("/ucm")
+    file.ends_with(|last: char| last.is_ascii_digit())
+        && !file.contains("/issm")
+        && !file.contains("/ucm")
 }
 
 fn listing(device: &Device) -> messages::Device {
     messages::Device {
         id: device.id.clone(),
-        health: if device.flaw.is_none() { HEALTHY } else { UNHEALTHY }.into(),
-        topology: device.numa_node.map(|node| List::from_iter([NumaNode { id: node.into() }])),
+        health: if device.flaw.is_none() {
+            HEALTHY
+        } else {
+            UNHEALTHY
+        }
+        .into(),
+        topology: device
+            .numa_node
+            .map(|node| List::from_iter([NumaNode { id: node.into() }])),
     }
 }
 
@@ -162,7 +255,12 @@ impl DevicePlugin for Plugin {
         changes.mark_changed();
         stream::unfold(changes, |mut changes| async {
             changes.changed().await.ok()?;
-            let devices = changes.borrow_and_update().devices.iter().map(listing).collect();
+            let devices = changes
+                .borrow_and_update()
+                .devices
+                .iter()
+                .map(listing)
+                .collect();
             Some((devices, changes))
         })
     }
@@ -172,7 +270,10 @@ impl DevicePlugin for Plugin {
     }
 
     async fn allocate(&self, ids: &[String]) -> Result<Allocation> {
-        let outcome = self.try_allocate(ids).await.with_context(|| self.name.clone());
+        let outcome = self
+            .try_allocate(ids)
+            .await
+            .with_context(|| self.name.clone());
         self.host.count(&self.name, outcome.is_ok());
         outcome.inspect_err(|error| log::warn!("refused a pod: {error:#}"))
     }
@@ -185,12 +286,17 @@ impl DevicePlugin for Plugin {
             let promise = promises.of_device(self.name.as_str(), id, ids)?;
             let Some(device) = resource.device(id) else {
                 // It has left the resource, as after a change of config, and only its RDMA files can still be told.
-                let uverbs =
-                    Vec::from_iter(promise.into_iter().flat_map(|it| it.files).filter(|it| it.contains("/uverbs")));
+                let uverbs = Vec::from_iter(
+                    promise
+                        .into_iter()
+                        .flat_map(|it| it.files)
+                        .filter(|it| it.contains("/uverbs")),
+                );
                 let sysfs = &self.host.sysfs;
-                let own = id
-                    .parse()
-                    .map_or_else(|_| sysfs.rdma_files_of_names(&resource.hcas), |id| sysfs.rdma_files(&id))?;
+                let own = id.parse().map_or_else(
+                    |_| sysfs.rdma_files_of_names(&resource.hcas),
+                    |id| sysfs.rdma_files(&id),
+                )?;
                 if !uverbs.is_empty() {
                     now.extend(own);
                     given.extend(uverbs);
@@ -199,7 +305,9 @@ impl DevicePlugin for Plugin {
             };
             let grant = self.grant(&resource, device)?;
             match promise {
-                Some(promise) if promise.cdi => self.refresh_cdi_spec(&promises, device, &promise, &grant)?,
+                Some(promise) if promise.cdi => {
+                    self.refresh_cdi_spec(&promises, device, &promise, &grant)?
+                }
                 Some(promise) => {
                     given.extend(promise.files);
                     now.extend(grant.on_host());
@@ -209,11 +317,18 @@ impl DevicePlugin for Plugin {
         }
         let (given, now) = (Vec::from_iter(given), Vec::from_iter(now));
         let sorted = |files: &[String]| {
-            let (uverbs, others): (Vec<_>, Vec<_>) = files.iter().cloned().partition(|file| file.contains("/uverbs"));
+            let (uverbs, others): (Vec<_>, Vec<_>) = files
+                .iter()
+                .cloned()
+                .partition(|file| file.contains("/uverbs"));
             listed([uverbs, others].concat())
         };
         ensure!(
-            given.iter().filter(is_numbered).all(|file| now.contains(file)) && has_uverbs(&given) == has_uverbs(&now),
+            given
+                .iter()
+                .filter(is_numbered)
+                .all(|file| now.contains(file))
+                && has_uverbs(&given) == has_uverbs(&now),
             "the container was given {} for device {}, whose files are now {}: delete the pod, so that the next one is \
              given those",
             sorted(&given),

@@ -11,13 +11,19 @@ use crate::resources::offer::{Offer, Resource};
 /// One VF of each PF before a second of any, from the PFs that have the most left.
 ///
 /// The kubelet frees a VF before its old pod has given it back, so one that `is_away` comes last.
-pub fn choose(resource: &Resource, choice: &Choice, is_away: impl Fn(&Offer) -> bool) -> Vec<String> {
+pub fn choose(
+    resource: &Resource,
+    choice: &Choice,
+    is_away: impl Fn(&Offer) -> bool,
+) -> Vec<String> {
     let size = usize::try_from(choice.size).unwrap_or_default();
     let available: BTreeSet<&String> = choice.available.iter().collect();
     let mut chosen = choice.must_include.clone();
     let mut pfs: BTreeMap<PciAddress, (usize, Vec<&Offer>)> = BTreeMap::new();
     for device in resource.devices.iter().rev() {
-        let Some(offer) = device.function.as_deref() else { continue };
+        let Some(offer) = device.function.as_deref() else {
+            continue;
+        };
         let (taken, left) = pfs.entry(offer.pf).or_default();
         if chosen.contains(&device.id) {
             *taken += 1;
@@ -28,7 +34,11 @@ pub fn choose(resource: &Resource, choice: &Choice, is_away: impl Fn(&Offer) -> 
     let mut last_resort = Vec::new();
     while chosen.len() < size {
         let with_any = pfs.values_mut().filter(|(_, left)| !left.is_empty());
-        let Some((taken, left)) = with_any.min_by_key(|(taken, left)| (*taken, Reverse(left.len()))) else { break };
+        let Some((taken, left)) =
+            with_any.min_by_key(|(taken, left)| (*taken, Reverse(left.len())))
+        else {
+            break;
+        };
         match left.pop() {
             Some(offer) if is_away(offer) => last_resort.push(offer.id.to_string()),
             offer => {
@@ -38,6 +48,10 @@ pub fn choose(resource: &Resource, choice: &Choice, is_away: impl Fn(&Offer) -> 
         }
     }
     // The kubelet makes up what is missing, as for the shares of an HCA, which are all alike.
-    chosen.extend(last_resort.into_iter().take(size.saturating_sub(chosen.len())));
+    chosen.extend(
+        last_resort
+            .into_iter()
+            .take(size.saturating_sub(chosen.len())),
+    );
     chosen
 }

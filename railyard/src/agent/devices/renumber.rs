@@ -38,24 +38,51 @@ struct AtHome {
 
 impl Uverbs {
     pub fn new(kubelet_dir: PathBuf) -> Self {
-        Self { kubelet_dir, failed: BTreeMap::new() }
+        Self {
+            kubelet_dir,
+            failed: BTreeMap::new(),
+        }
     }
 
     fn look(&self, agent: &Agent, node: &Node, holders: &Holders) -> Result<AtHome> {
-        let (promises, mut home) = (Promises::read(&agent.node.data_dir, &self.kubelet_dir), AtHome::default());
-        let (resources, attached) = (agent.board.resources.borrow(), attachments::ledger(&agent.node).entries()?);
+        let (promises, mut home) = (
+            Promises::read(&agent.node.data_dir, &self.kubelet_dir),
+            AtHome::default(),
+        );
+        let (resources, attached) = (
+            agent.board.resources.borrow(),
+            attachments::ledger(&agent.node).entries()?,
+        );
         let number_of = |id: &DeviceId| uverbs_numbers(&node.sysfs.rdma_files(id).ok()?).pop();
-        let healthy = resources.iter().flatten().flat_map(|(_, it)| &it.devices).filter(|it| it.flaw.is_none());
-        for id in healthy.filter_map(|device| device.function.as_ref()).filter(|it| it.with_rdma).map(|it| &it.id) {
-            let is_home = attached.iter().all(|entry| entry.device != *id) && !node.sysfs.rdma_names(id)?.is_empty();
-            let Some(own) = number_of(id).filter(|_| is_home) else { continue };
+        let healthy = resources
+            .iter()
+            .flatten()
+            .flat_map(|(_, it)| &it.devices)
+            .filter(|it| it.flaw.is_none());
+        for id in healthy
+            .filter_map(|device| device.function.as_ref())
+            .filter(|it| it.with_rdma)
+            .map(|it| &it.id)
+        {
+            let is_home = attached.iter().all(|entry| entry.device != *id)
+                && !node.sysfs.rdma_names(id)?.is_empty();
+            let Some(own) = number_of(id).filter(|_| is_home) else {
+                continue;
+            };
             let Some(holder @ (resource, _)) = holders.get(&id.to_string()) else {
                 home.spare.insert(own, id.clone());
                 continue;
             };
-            let promise = promises.of_device(resource, &id.to_string(), &[]).ok().flatten().unwrap_or_default();
+            let promise = promises
+                .of_device(resource, &id.to_string(), &[])
+                .ok()
+                .flatten()
+                .unwrap_or_default();
             // A container's VFs of one resource may have its numbers in any order.
-            let siblings = holders.iter().filter(|(_, other)| *other == holder).filter_map(|(id, _)| id.parse().ok());
+            let siblings = holders
+                .iter()
+                .filter(|(_, other)| *other == holder)
+                .filter_map(|(id, _)| id.parse().ok());
             let of_siblings: Vec<u32> = siblings.filter_map(|id| number_of(&id)).collect();
             let given = promise.uverbs();
             if promise.cdi || given.contains(&own) {
@@ -70,9 +97,14 @@ impl Uverbs {
 
     async fn restore(&self, agent: &Agent, node: &Node, id: &DeviceId) -> Result<()> {
         // The kubelet may have given a spare one out since it was last asked.
-        let AtHome { mut spare, wanted } =
-            self.look(agent, node, &crate::resources::holders(&self.kubelet_dir).await?)?;
-        let Some(&(own, target)) = wanted.get(id) else { return Ok(()) };
+        let AtHome { mut spare, wanted } = self.look(
+            agent,
+            node,
+            &crate::resources::holders(&self.kubelet_dir).await?,
+        )?;
+        let Some(&(own, target)) = wanted.get(id) else {
+            return Ok(());
+        };
         let ledger = attachments::ledger(&agent.node);
         let ensure_idle = |id: &DeviceId| {
             let vf = Vf::observe(node, node.sysfs.function(id)?)?;
@@ -82,16 +114,22 @@ impl Uverbs {
         // A pod that shares the host's network runs with its VF where it is.
         ensure_idle(id)?;
         spare.retain(|_, other| other != id && ensure_idle(other).is_ok());
-        let order = order(&node.sysfs.uverbs_numbers()?, (id, own), target, &spare).with_context(|| {
-            format!("too few VFs are idle to give it uverbs{target}: if that lasts, delete its pod")
-        })?;
+        let order =
+            order(&node.sysfs.uverbs_numbers()?, (id, own), target, &spare).with_context(|| {
+                format!(
+                    "too few VFs are idle to give it uverbs{target}: if that lasts, delete its pod"
+                )
+            })?;
         let mut locks = Vec::new();
         for device in order {
             locks.push(DeviceLock::acquire(device).await?);
             ensure_idle(device)?;
         }
         ledger.rebind(node, &locks).await?;
-        log::info!("rebound {} VFs, so that {id} is uverbs{target}, as its container was told", locks.len());
+        log::info!(
+            "rebound {} VFs, so that {id} is uverbs{target}, as its container was told",
+            locks.len()
+        );
         Ok(())
     }
 }
@@ -103,8 +141,14 @@ fn order<'a>(
     target: u32,
     spare: &'a BTreeMap<u32, DeviceId>,
 ) -> Option<Vec<&'a DeviceId>> {
-    let holder = if own != target && taken.contains(&target) { Some(spare.get(&target)?) } else { None };
-    let free_below = (0..target).filter(|number| *number == own || !taken.contains(number)).count();
+    let holder = if own != target && taken.contains(&target) {
+        Some(spare.get(&target)?)
+    } else {
+        None
+    };
+    let free_below = (0..target)
+        .filter(|number| *number == own || !taken.contains(number))
+        .count();
     let higher = spare.range(target + 1..).rev().map(|(_, other)| other);
     let first: Vec<&DeviceId> = holder.into_iter().chain(higher).take(free_below).collect();
     let last = holder.filter(|_| free_below == 0);
@@ -121,17 +165,34 @@ impl Duty for Uverbs {
             return Ok(());
         }
         let node = Node::open()?;
-        let wanted = self.look(agent, &node, &agent.board.holders.borrow())?.wanted;
+        let wanted = self
+            .look(agent, &node, &agent.board.holders.borrow())?
+            .wanted;
         self.failed.retain(|id, _| wanted.contains_key(id));
-        let will_move = node.host.rdma.as_ref().map(Rdma::mode).transpose()? == Some(RdmaMode::Exclusive);
+        let will_move =
+            node.host.rdma.as_ref().map(Rdma::mode).transpose()? == Some(RdmaMode::Exclusive);
         let taken = node.sysfs.uverbs_numbers()?;
         let would_lose = |own: u32| will_move && (0..own).any(|lower| !taken.contains(&lower));
-        let is_due = |id: &DeviceId| self.failed.get(id).is_none_or(|(when, _)| when.elapsed() > RETRY_AFTER);
+        let is_due = |id: &DeviceId| {
+            self.failed
+                .get(id)
+                .is_none_or(|(when, _)| when.elapsed() > RETRY_AFTER)
+        };
         // One in a pass, the lowest first, since each changes the numbers above it.
-        let wrong = wanted.iter().filter(|&(id, &(own, target))| (own != target || would_lose(own)) && is_due(id));
-        let Some((id, _)) = wrong.min_by_key(|(_, (_, target))| target) else { return Ok(()) };
-        if let Err(why) = self.restore(agent, &node, id).await.map_err(|error| format!("{error:#}"))
-            && self.failed.insert(id.clone(), (Instant::now(), why.clone())).is_none_or(|(_, earlier)| earlier != why)
+        let wrong = wanted
+            .iter()
+            .filter(|&(id, &(own, target))| (own != target || would_lose(own)) && is_due(id));
+        let Some((id, _)) = wrong.min_by_key(|(_, (_, target))| target) else {
+            return Ok(());
+        };
+        if let Err(why) = self
+            .restore(agent, &node, id)
+            .await
+            .map_err(|error| format!("{error:#}"))
+            && self
+                .failed
+                .insert(id.clone(), (Instant::now(), why.clone()))
+                .is_none_or(|(_, earlier)| earlier != why)
         {
             log::warn!("cannot give {id} its device file back: {why}");
         }
@@ -149,19 +210,35 @@ mod tests {
         let id_at = |number: u32| format!("0000:3b:00.{number}").parse::<DeviceId>().unwrap();
         let set = |bits: u32| (0..5).filter(move |number| bits >> number & 1 == 1);
         let mut found = 0;
-        for (taken, spare, own, target) in (0..1 << 15).map(|n| (n & 31, n >> 5 & 31, n >> 10 & 7, n >> 13)) {
+        for (taken, spare, own, target) in
+            (0..1 << 15).map(|n| (n & 31, n >> 5 & 31, n >> 10 & 7, n >> 13))
+        {
             let taken: BTreeSet<u32> = set(taken).collect();
-            let spare = set(spare).filter(|n| taken.contains(n) && *n != own).map(|n| (n, id_at(n))).collect();
+            let spare = set(spare)
+                .filter(|n| taken.contains(n) && *n != own)
+                .map(|n| (n, id_at(n)))
+                .collect();
             let id = id_at(own);
-            let Some(order) = order(&taken, (&id, own), target, &spare).filter(|_| taken.contains(&own)) else {
+            let Some(order) =
+                order(&taken, (&id, own), target, &spare).filter(|_| taken.contains(&own))
+            else {
                 continue;
             };
-            let mut now: BTreeMap<u32, DeviceId> = taken.iter().map(|&number| (number, id_at(number))).collect();
+            let mut now: BTreeMap<u32, DeviceId> = taken
+                .iter()
+                .map(|&number| (number, id_at(number)))
+                .collect();
             now.retain(|_, device| !order.contains(&&*device));
             for device in order {
-                now.insert((0..).find(|number| !now.contains_key(number)).unwrap(), device.clone());
+                now.insert(
+                    (0..).find(|number| !now.contains_key(number)).unwrap(),
+                    device.clone(),
+                );
             }
-            assert!(now.get(&target) == Some(&id) && (0..target).all(|lower| now.contains_key(&lower)), "{now:?}");
+            assert!(
+                now.get(&target) == Some(&id) && (0..target).all(|lower| now.contains_key(&lower)),
+                "{now:?}"
+            );
             assert_eq!(now.len(), taken.len());
             found += 1;
         }

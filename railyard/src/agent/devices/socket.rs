@@ -24,13 +24,16 @@ use crate::resources::offer::Resource;
 const WATCH_PATIENCE: Duration = Duration::from_secs(15);
 /// How long an empty list is shown before the socket goes. Otherwise the Node keeps the capacity for five minutes.
 const FAREWELL: Duration = Duration::from_secs(1);
-const REMEDY: &str = "start the kubelet, name its folder in --kubelet-dir, or pass --no-device-plugin";
+const REMEDY: &str =
+    "start the kubelet, name its folder in --kubelet-dir, or pass --no-device-plugin";
 
 /// Tells one file from the next of the same name, which may get the same inode.
 type FileIdentity = (u64, i64, i64);
 
 fn identity(path: &Path) -> Option<FileIdentity> {
-    path.metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()))
+    path.metadata()
+        .ok()
+        .map(|file| (file.ino(), file.ctime(), file.ctime_nsec()))
 }
 
 /// The thread that answers the kubelet, so that no sweep or rebind can hold up a pod's admission.
@@ -43,17 +46,31 @@ pub struct Server {
 impl Server {
     pub fn start(kubelet_dir: &Path, host: Arc<Host>) -> Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
-        let server = Self { runtime: runtime.handle().clone(), kubelet_dir: kubelet_dir.to_owned(), host };
+        let server = Self {
+            runtime: runtime.handle().clone(),
+            kubelet_dir: kubelet_dir.to_owned(),
+            host,
+        };
         thread::Builder::new().spawn(move || runtime.block_on(pending::<()>()))?;
         Ok(server)
     }
 
     pub fn socket(&self, name: ResourceName) -> Socket {
         // A socket's path holds 107 bytes, and a resource's name may be longer.
-        let file = format!("railyard-{:016x}.sock", sandbox::digest(&[name.as_str()]) >> 64);
+        let file = format!(
+            "railyard-{:016x}.sock",
+            sandbox::digest(&[name.as_str()]) >> 64
+        );
         let path = self.kubelet_dir.join(kubelet::PLUGINS).join(&file);
         let plugin = Arc::new(Plugin::new(name, Arc::clone(&self.host)));
-        Socket { plugin, file, path, listening: None, registered: None, emptied: None }
+        Socket {
+            plugin,
+            file,
+            path,
+            listening: None,
+            registered: None,
+            emptied: None,
+        }
     }
 }
 
@@ -75,10 +92,15 @@ impl Socket {
         let copied = server.host.copy_command();
         self.plugin.set(resource);
         let outcome = async {
-            self.listen(server).with_context(|| format!("cannot listen on {:?} ({REMEDY})", self.path))?;
-            self.register(&server.kubelet_dir.join(kubelet::REGISTRATION)).await
+            self.listen(server)
+                .with_context(|| format!("cannot listen on {:?} ({REMEDY})", self.path))?;
+            self.register(&server.kubelet_dir.join(kubelet::REGISTRATION))
+                .await
         };
-        outcome.await.with_context(|| self.plugin.name.clone()).and(copied)
+        outcome
+            .await
+            .with_context(|| self.plugin.name.clone())
+            .and(copied)
     }
 
     /// Empties the resource. Returns whether the socket is still needed to say so.
@@ -88,7 +110,9 @@ impl Socket {
     }
 
     fn is_in_place(&self) -> bool {
-        self.listening.as_ref().is_some_and(|(_, file)| file.is_some() && *file == identity(&self.path))
+        self.listening
+            .as_ref()
+            .is_some_and(|(_, file)| file.is_some() && *file == identity(&self.path))
     }
 
     /// A kubelet that starts removes every socket.
@@ -101,7 +125,9 @@ impl Socket {
         let _inside = server.runtime.enter();
         let listener = UnixListener::bind(&self.path)?;
         fs::set_permissions(&self.path, fs::Permissions::from_mode(0o600))?;
-        let task = server.runtime.spawn(kubelet::serve(listener, Arc::clone(&self.plugin)));
+        let task = server
+            .runtime
+            .spawn(kubelet::serve(listener, Arc::clone(&self.plugin)));
         self.listening = Some((task.abort_handle(), identity(&self.path)));
         Ok(())
     }
@@ -115,9 +141,18 @@ impl Socket {
             return Ok(());
         }
         let resource_name = self.plugin.name.to_string();
-        let request = RegisterRequest { version: VERSION.into(), endpoint: self.file.clone(), resource_name };
-        let client = Client::connect(kubelet).await.with_context(|| format!("no kubelet listens ({REMEDY})"))?;
-        client.call(Method::REGISTER, request).await.context("the kubelet did not register it")?;
+        let request = RegisterRequest {
+            version: VERSION.into(),
+            endpoint: self.file.clone(),
+            resource_name,
+        };
+        let client = Client::connect(kubelet)
+            .await
+            .with_context(|| format!("no kubelet listens ({REMEDY})"))?;
+        client
+            .call(Method::REGISTER, request)
+            .await
+            .context("the kubelet did not register it")?;
         log::info!("registered {} with the kubelet", self.plugin.name);
         self.registered = Some((present, Instant::now()));
         Ok(())

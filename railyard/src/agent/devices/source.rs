@@ -37,13 +37,24 @@ impl Source {
             // `railyard resources` would take it for the config in force.
             _ = record::remove(&copy);
         }
-        let in_force = if path.is_some() { Self::last_good(data_dir) } else { Some((Config::default(), None)) };
-        Self { path, copy, in_force, seen: None }
+        let in_force = if path.is_some() {
+            Self::last_good(data_dir)
+        } else {
+            Some((Config::default(), None))
+        };
+        Self {
+            path,
+            copy,
+            in_force,
+            seen: None,
+        }
     }
 
     pub fn last_good(data_dir: &Path) -> Option<(Config, Option<String>)> {
         let copy = data_dir.join(COPY);
-        let Ok(Found::Whole(LastGood { text })) = record::read(&copy) else { return None };
+        let Ok(Found::Whole(LastGood { text })) = record::read(&copy) else {
+            return None;
+        };
         Config::parse(&text, &copy).ok().zip(Some(Some(text)))
     }
 
@@ -59,17 +70,23 @@ impl Source {
     }
 
     fn try_reload(&mut self) -> Result<()> {
-        let Some(path) = &self.path else { return Ok(()) };
+        let Some(path) = &self.path else {
+            return Ok(());
+        };
         let text = config::read(path)?;
         if self.seen.as_ref() == Some(&text) {
             return Ok(());
         }
         let config = Config::parse(&text, path)?;
         log::info!("read the device config {path:?}");
-        config.warnings().for_each(|warning| log::warn!("in {path:?}: {warning}"));
+        config
+            .warnings()
+            .for_each(|warning| log::warn!("in {path:?}: {warning}"));
         self.seen = Some(text.clone());
         let earlier = self.in_force.as_ref().and_then(|(_, text)| text.as_deref());
-        let (config, text) = match earlier.and_then(|earlier| with_earlier_entries(&text, &config.refused, earlier)) {
+        let (config, text) = match earlier
+            .and_then(|earlier| with_earlier_entries(&text, &config.refused, earlier))
+        {
             Some(mended) => (Config::parse(&mended, path)?, mended),
             None => (config, text),
         };
@@ -83,20 +100,32 @@ impl Source {
 
 /// The text, with each refused entry as the `earlier` text had it: a slip must not take a resource from the node.
 fn with_earlier_entries(text: &str, refused: &[Refused], earlier: &str) -> Option<String> {
-    let (mut now, mut earlier): (Value, Value) =
-        (serde_json::from_str(text).ok()?, serde_json::from_str(earlier).ok()?);
+    let (mut now, mut earlier): (Value, Value) = (
+        serde_json::from_str(text).ok()?,
+        serde_json::from_str(earlier).ok()?,
+    );
     let name_of = |entry: &mut Value| values_of(entry, "resourceName").last().cloned();
     let mut is_mended = false;
     for Refused { list, place, .. } in refused {
-        let entry =
-            values_of(&mut now, list).last()?.as_array_mut()?.iter_mut().filter(|it| !it.is_null()).nth(*place)?;
-        let mut candidates = values_of(&mut earlier, list).filter_map(Value::as_array_mut).flatten();
-        if let Some(old) = candidates.find_map(|old| (name_of(old)? == name_of(entry)?).then_some(old)) {
+        let entry = values_of(&mut now, list)
+            .last()?
+            .as_array_mut()?
+            .iter_mut()
+            .filter(|it| !it.is_null())
+            .nth(*place)?;
+        let mut candidates = values_of(&mut earlier, list)
+            .filter_map(Value::as_array_mut)
+            .flatten();
+        if let Some(old) =
+            candidates.find_map(|old| (name_of(old)? == name_of(entry)?).then_some(old))
+        {
             is_mended |= std::mem::replace(entry, old.clone()) != *old;
         }
     }
     is_mended.then(|| {
-        log::warn!("an entry that is left out is served as it last was, where there was one of its name");
+        log::warn!(
+            "an entry that is left out is served as it last was, where there was one of its name"
+        );
         now.to_string()
     })
 }
@@ -111,9 +140,19 @@ mod tests {
     fn a_copy_of_format_1_stands_in_for_a_bad_file() {
         let folder = tempfile::tempdir().unwrap();
         fs::create_dir(folder.path().join("resources")).unwrap();
-        fs::write(folder.path().join("resources/config.json"), include_str!("fixtures/config-1.json")).unwrap();
+        fs::write(
+            folder.path().join("resources/config.json"),
+            include_str!("fixtures/config-1.json"),
+        )
+        .unwrap();
         let mut source = Source::new(Some(folder.path().join("missing.json")), folder.path());
-        assert!(source.reload().unwrap_err().to_string().contains("last good config"));
+        assert!(
+            source
+                .reload()
+                .unwrap_err()
+                .to_string()
+                .contains("last good config")
+        );
         assert!(source.config().unwrap().needs_tors());
     }
 }

@@ -26,49 +26,89 @@ impl Interface<'_> {
     pub async fn judge_addresses(&self) -> (Vec<Finding>, Vec<IpAddr>) {
         let (ipam, mut findings, mut pools) = (self.ipam(), Vec::new(), Vec::new());
         if let (Some(ipam), Some(device)) = (&ipam, self.device()) {
-            let chosen = ipam.host_for(&device).await.and_then(|host| ipam.addressing.pools(&host));
+            let chosen = ipam
+                .host_for(&device)
+                .await
+                .and_then(|host| ipam.addressing.pools(&host));
             match chosen {
                 Ok(chosen) => pools = chosen,
-                Err(error) => findings.push(self.topic("tor").warning(error, "correct it before the next pod starts")),
+                Err(error) => findings.push(
+                    self.topic("tor")
+                        .warning(error, "correct it before the next pod starts"),
+                ),
             }
             findings.extend(pools.iter().map(|pool| self.judge_pool(pool)));
         }
         let topic = self.topic("lease");
         match self.tenancy(ipam.as_ref()) {
-            Some(tenancy) => findings.extend(self.judge_leases(&tenancy, &pools).await.unwrap_or_else(|error| {
-                vec![topic.fault(error, "run `railyard doctor` to check the node's credential")]
-            })),
+            Some(tenancy) => findings.extend(
+                self.judge_leases(&tenancy, &pools)
+                    .await
+                    .unwrap_or_else(|error| {
+                        vec![topic.fault(
+                            error,
+                            "run `railyard doctor` to check the node's credential",
+                        )]
+                    }),
+            ),
             None => findings.push(topic.note(
-                format!("its addresses ({}) are not from Railyard's IPAM", listed(&self.addresses)),
+                format!(
+                    "its addresses ({}) are not from Railyard's IPAM",
+                    listed(&self.addresses)
+                ),
                 "ask the IPAM that gave them",
             )),
         }
-        (findings, pools.iter().filter_map(|pool| pool.gateway).collect())
+        (
+            findings,
+            pools.iter().filter_map(|pool| pool.gateway).collect(),
+        )
     }
 
     /// The config that ADD was given.
     pub fn ipam(&self) -> Option<Ipam> {
         let saved = &self.attachment.journal.as_ref()?.ipam.as_ref()?.config;
-        Ipam::of(self.attachment.owner.network.as_str(), &Config::parse(saved.as_bytes(), "the journal").ok()?).ok()?
+        Ipam::of(
+            self.attachment.owner.network.as_str(),
+            &Config::parse(saved.as_bytes(), "the journal").ok()?,
+        )
+        .ok()?
     }
 
     fn tenancy<'a>(&'a self, ipam: Option<&'a Ipam>) -> Option<Tenancy<'a>> {
         let recorded = self.attachment.record.as_ref().and_then(|(store, record)| {
-            Some(Tenancy { store, space: &record.claims.first()?.slot.space, node: &record.tenant.node })
+            Some(Tenancy {
+                store,
+                space: &record.claims.first()?.slot.space,
+                node: &record.tenant.node,
+            })
         });
-        recorded.or(ipam.map(|Ipam { settings, addressing, .. }| Tenancy {
-            store: &settings.store,
-            space: &addressing.space,
-            node: &settings.node_name,
-        }))
+        recorded.or(ipam.map(
+            |Ipam {
+                 settings,
+                 addressing,
+                 ..
+             }| Tenancy {
+                store: &settings.store,
+                space: &addressing.space,
+                node: &settings.node_name,
+            },
+        ))
     }
 
     fn judge_pool(&self, pool: &Pool) -> Finding {
         let topic = self.topic("tor");
-        match self.addresses.iter().find(|&&address| pool.subnet.contains(address)) {
+        match self
+            .addresses
+            .iter()
+            .find(|&&address| pool.subnet.contains(address))
+        {
             Some(address) => topic.ok(format!("{address} is in {pool}")),
             None => topic.fault(
-                format!("its PF has {pool}, and none of its addresses ({}) is in that", listed(&self.addresses)),
+                format!(
+                    "its PF has {pool}, and none of its addresses ({}) is in that",
+                    listed(&self.addresses)
+                ),
                 format!("if the PF's address and cable are right, {REPLACE}"),
             ),
         }
@@ -76,14 +116,22 @@ impl Interface<'_> {
 
     async fn judge_leases(&self, tenancy: &Tenancy<'_>, pools: &[Pool]) -> Result<Vec<Finding>> {
         let (topic, owner) = (self.topic("lease"), &self.attachment.owner);
-        let session = Session { store: &tenancy.store.open(), patience: &Deadline::after(PATIENCE) };
+        let session = Session {
+            store: &tenancy.store.open(),
+            patience: &Deadline::after(PATIENCE),
+        };
         let is_own = |lease: &Lease| lease.is_held_by(owner, tenancy.node);
-        let claims = || self.attachment.record.iter().flat_map(|(_, record)| &record.claims);
+        let claims = || {
+            self.attachment
+                .record
+                .iter()
+                .flat_map(|(_, record)| &record.claims)
+        };
         let mut findings = Vec::new();
         for &address in &self.addresses {
             let slot = Slot::new(tenancy.space, address);
-            let is_managed =
-                claims().any(|claim| claim.slot == slot) || pools.iter().any(|pool| pool.usable.contains(address));
+            let is_managed = claims().any(|claim| claim.slot == slot)
+                || pools.iter().any(|pool| pool.usable.contains(address));
             findings.push(match session.get(&slot).await?.map(|stored| stored.lease) {
                 Some(lease) if is_own(&lease) => topic.ok(format!("{} is held by {}", slot.name(), lease.holder)),
                 Some(lease) if lease.expires.is_none() => topic.fault(
@@ -102,7 +150,10 @@ impl Interface<'_> {
         for stored in session.list(&Query::Owner(owner.clone())).await? {
             let address = stored.lease.slot.address;
             if is_own(&stored.lease) && !self.addresses.contains(&address) {
-                findings.push(topic.fault(format!("it holds {address}, which is no longer on the link"), REPLACE));
+                findings.push(topic.fault(
+                    format!("it holds {address}, which is no longer on the link"),
+                    REPLACE,
+                ));
             }
         }
         Ok(findings)

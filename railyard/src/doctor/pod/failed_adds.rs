@@ -14,17 +14,35 @@ pub fn of(name: &Name) -> Vec<Finding> {
     let mut last = BTreeMap::new();
     for path in [format!("{}.1", call_log::PATH), call_log::PATH.into()] {
         let log = fs::read(path).unwrap_or_default();
-        let entries = log.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice::<Entry>(line).ok());
+        let entries = log
+            .split(|&byte| byte == b'\n')
+            .filter_map(|line| serde_json::from_slice::<Entry>(line).ok());
         for entry in entries.filter(|entry| entry.verb == "ADD" && name.is(entry.pod.as_ref())) {
             last.insert(entry.ifname.clone(), entry);
         }
     }
     // What failed in an earlier sandbox says nothing of the newest.
-    let newest = last.values().max_by_key(|entry| entry.time).map(|entry| entry.container_id.clone());
-    let finding = |Entry { ifname, plugin, time, error, .. }| {
-        let date = humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(time));
+    let newest = last
+        .values()
+        .max_by_key(|entry| entry.time)
+        .map(|entry| entry.container_id.clone());
+    let finding = |Entry {
+                       ifname,
+                       plugin,
+                       time,
+                       error,
+                       ..
+                   }| {
+        let date =
+            humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(time));
         let message = format!("{plugin} failed at {date}: {}", error?);
-        Some(Topic::new(ifname, "add").fault(message, "do as that says; the kubelet tries again by itself"))
+        Some(Topic::new(ifname, "add").fault(
+            message,
+            "do as that says; the kubelet tries again by itself",
+        ))
     };
-    last.into_values().filter(|entry| Some(&entry.container_id) == newest.as_ref()).filter_map(finding).collect()
+    last.into_values()
+        .filter(|entry| Some(&entry.container_id) == newest.as_ref())
+        .filter_map(finding)
+        .collect()
 }

@@ -41,11 +41,19 @@ impl FromStr for Name {
     fn from_str(text: &str) -> Result<Self> {
         let is_name = |part: &str| {
             part.starts_with(|first: char| first.is_ascii_alphanumeric())
-                && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter))
+                && part
+                    .chars()
+                    .all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter))
         };
-        let parts = text.split_once('/').filter(|(namespace, name)| is_name(namespace) && is_name(name));
-        let (namespace, name) = parts.context("write the pod's namespace and name, such as default/worker-0")?;
-        Ok(Self { namespace: namespace.into(), name: name.into() })
+        let parts = text
+            .split_once('/')
+            .filter(|(namespace, name)| is_name(namespace) && is_name(name));
+        let (namespace, name) =
+            parts.context("write the pod's namespace and name, such as default/worker-0")?;
+        Ok(Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        })
     }
 }
 
@@ -75,8 +83,17 @@ impl Inside {
         let side = Side::enter(namespace)?;
         let sysfs = side.sysfs()?;
         let is_shared = side.rdma.as_ref().map(Rdma::mode).transpose()? == Some(RdmaMode::Shared);
-        let rdma_sysfs = if is_shared { node.sysfs.clone() } else { sysfs.clone() };
-        Ok(Self { rails: Rail::all(&side, &rdma_sysfs)?, side, sysfs, rdma_sysfs })
+        let rdma_sysfs = if is_shared {
+            node.sysfs.clone()
+        } else {
+            sysfs.clone()
+        };
+        Ok(Self {
+            rails: Rail::all(&side, &rdma_sysfs)?,
+            side,
+            sysfs,
+            rdma_sysfs,
+        })
     }
 }
 
@@ -96,12 +113,19 @@ impl Interface<'_> {
 
     /// None for a link such as a macvlan.
     fn device(&self) -> Option<DeviceId> {
-        let journalled = self.attachment.journal.as_ref().map(|journal| journal.plan.device.clone());
+        let journalled = self
+            .attachment
+            .journal
+            .as_ref()
+            .map(|journal| journal.plan.device.clone());
         journalled.or_else(|| self.link.device.as_ref()?.parse().ok())
     }
 
     fn rail(&self) -> Option<&Rail> {
-        self.inside.rails.iter().find(|rail| rail.link.index == self.link.index)
+        self.inside
+            .rails
+            .iter()
+            .find(|rail| rail.link.index == self.link.index)
     }
 
     async fn examine(&self) -> Result<Vec<Finding>> {
@@ -123,7 +147,9 @@ pub async fn examine(
     name: &Name,
 ) -> Result<Vec<Finding>> {
     let node = &Node::open()?;
-    let own = attachments::all(options)?.into_iter().filter(|attachment| name.is(attachment.pod.as_ref()));
+    let own = attachments::all(options)?
+        .into_iter()
+        .filter(|attachment| name.is(attachment.pod.as_ref()));
     let (observer, topic) = (Observer::new()?, Topic::new("pod", "sandbox"));
     let (mut findings, mut is_here) = (Vec::new(), false);
     for (sandbox, mut attachments) in attachments::by_sandbox(own) {
@@ -133,11 +159,20 @@ pub async fn examine(
             Liveness::Alive(namespace) => {
                 is_here = true;
                 findings.push(topic.ok(format!("{name} is in {path}")));
-                findings.extend(examine_sandbox(node, &Inside::enter(node, namespace)?, &attachments).await?);
+                findings.extend(
+                    examine_sandbox(node, &Inside::enter(node, namespace)?, &attachments).await?,
+                );
             }
             Liveness::Gone => {
-                let held = listed(attachments.iter().map(|attachment| &attachment.owner.ifname));
-                findings.push(topic.warning(format!("{path} is gone, and still holds {held}"), "run `railyard sweep`"));
+                let held = listed(
+                    attachments
+                        .iter()
+                        .map(|attachment| &attachment.owner.ifname),
+                );
+                findings.push(topic.warning(
+                    format!("{path} is gone, and still holds {held}"),
+                    "run `railyard sweep`",
+                ));
             }
             Liveness::Unknown(reason) => {
                 is_here = true;
@@ -153,21 +188,37 @@ pub async fn examine(
     Ok([findings, failures].concat())
 }
 
-async fn examine_sandbox(node: &Node, inside: &Inside, attachments: &[Attachment]) -> Result<Vec<Finding>> {
+async fn examine_sandbox(
+    node: &Node,
+    inside: &Inside,
+    attachments: &[Attachment],
+) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     for attachment in attachments {
         let (netlink, ifname) = (&inside.side.netlink, &attachment.owner.ifname);
         let topic = Topic::new(ifname, "vf");
         match (netlink.link_named(ifname.as_str())?, &attachment.journal) {
             (Some(link), _) => {
-                let interface = Interface { node, inside, attachment, addresses: addresses_of(netlink, &link)?, link };
+                let interface = Interface {
+                    node,
+                    inside,
+                    attachment,
+                    addresses: addresses_of(netlink, &link)?,
+                    link,
+                };
                 findings.extend(interface.examine().await?);
             }
             (None, Some(journal)) if journal.plan.original.is_userspace() => {
-                let message = format!("{} is driven by the pod's own program, and has no link", journal.plan.device);
+                let message = format!(
+                    "{} is driven by the pod's own program, and has no link",
+                    journal.plan.device
+                );
                 findings.push(topic.note(message, "ask that program"));
             }
-            (None, _) => findings.push(topic.fault("the pod has no such link: it was renamed or taken away", REPLACE)),
+            (None, _) => findings.push(topic.fault(
+                "the pod has no such link: it was renamed or taken away",
+                REPLACE,
+            )),
         }
     }
     findings.extend(between_rails(inside)?);
@@ -179,11 +230,20 @@ fn between_rails(inside: &Inside) -> Result<Vec<Finding>> {
     let mut indexes = Vec::new();
     for rail in inside.rails.iter().filter(|rail| rail.is_roce()) {
         if let Some(&address) = addresses_of(&inside.side.netlink, &rail.link)?.first() {
-            indexes.extend(rail.gid_index(&inside.rdma_sysfs, address)?.map(|index| (&rail.link.name, index)));
+            indexes.extend(
+                rail.gid_index(&inside.rdma_sysfs, address)?
+                    .map(|index| (&rail.link.name, index)),
+            );
         }
     }
     let mut findings = Vec::new();
-    if indexes.iter().map(|(_, index)| index).collect::<BTreeSet<_>>().len() > 1 {
+    if indexes
+        .iter()
+        .map(|(_, index)| index)
+        .collect::<BTreeSet<_>>()
+        .len()
+        > 1
+    {
         findings.push(Topic::new("pod", "gid").warning(
             format!(
                 "the GID indexes differ: {}",

@@ -28,7 +28,9 @@ impl Interface<'_> {
         let mut findings = Vec::new();
         for &address in &self.addresses {
             findings.push(self.judge_rules(address)?);
-            let configured = configured.iter().find(|gateway| gateway.is_ipv4() == address.is_ipv4());
+            let configured = configured
+                .iter()
+                .find(|gateway| gateway.is_ipv4() == address.is_ipv4());
             findings.push(self.judge_gateway(address, configured)?);
         }
         Ok(findings)
@@ -37,41 +39,80 @@ impl Interface<'_> {
     /// RDMA's connection manager looks a peer up with no source, so only a route of `main` takes it to another rack.
     pub fn judge_other_racks(&self) -> Result<Option<Finding>> {
         let ipam = self.ipam().filter(|_| self.rail().is_some());
-        let Some(Source::Tors(tors)) = ipam.as_ref().map(|ipam| &ipam.addressing.source) else { return Ok(None) };
-        let holds = |tor: &Tor, ip: IpAddr| tor.ranges.iter().any(|range| range.subnet.contains(ip));
-        let Some(own) = tors.iter().find(|tor| self.addresses.iter().any(|&ip| holds(tor, ip))) else {
+        let Some(Source::Tors(tors)) = ipam.as_ref().map(|ipam| &ipam.addressing.source) else {
             return Ok(None);
         };
-        let (on_node, routes) = (self.node.host.netlink.addresses()?, self.inside.side.netlink.routes()?);
-        let is_far = |tor: &&Tor| tor.name != own.name && on_node.iter().all(|it| !holds(tor, it.address.ip()));
-        let far: Vec<&Tor> =
-            tors.iter().filter(|tor| own.rail.is_none() || tor.rail == own.rail).filter(is_far).collect();
+        let holds =
+            |tor: &Tor, ip: IpAddr| tor.ranges.iter().any(|range| range.subnet.contains(ip));
+        let Some(own) = tors
+            .iter()
+            .find(|tor| self.addresses.iter().any(|&ip| holds(tor, ip)))
+        else {
+            return Ok(None);
+        };
+        let (on_node, routes) = (
+            self.node.host.netlink.addresses()?,
+            self.inside.side.netlink.routes()?,
+        );
+        let is_far = |tor: &&Tor| {
+            tor.name != own.name && on_node.iter().all(|it| !holds(tor, it.address.ip()))
+        };
+        let far: Vec<&Tor> = tors
+            .iter()
+            .filter(|tor| own.rail.is_none() || tor.rail == own.rail)
+            .filter(is_far)
+            .collect();
         let is_reached = |tor: &&&Tor| {
-            let by_link = routes.iter().filter(|it| it.table == MAIN_TABLE && it.link == Some(self.link.index));
-            by_link.clone().any(|route| tor.ranges.iter().any(|range| route.destination.contains(range.subnet.ip())))
+            let by_link = routes
+                .iter()
+                .filter(|it| it.table == MAIN_TABLE && it.link == Some(self.link.index));
+            by_link.clone().any(|route| {
+                tor.ranges
+                    .iter()
+                    .any(|range| route.destination.contains(range.subnet.ip()))
+            })
         };
         let (topic, reached) = (self.topic("racks"), far.iter().filter(is_reached).count());
         Ok((!far.is_empty()).then(|| match reached {
             0 => topic.warning(
-                format!("RDMA's connection manager has no route by it to {}", some_of(far.iter().map(|tor| &tor.name))),
+                format!(
+                    "RDMA's connection manager has no route by it to {}",
+                    some_of(far.iter().map(|tor| &tor.name))
+                ),
                 format!(
                     "give each ToR of network {} its rail and its gateway, and {REPLACE}",
                     self.attachment.owner.network
                 ),
             ),
-            _ => topic.ok(format!("unbound traffic reaches {reached} other ToRs by it")),
+            _ => topic.ok(format!(
+                "unbound traffic reaches {reached} other ToRs by it"
+            )),
         }))
     }
 
     fn judge_rules(&self, address: IpAddr) -> Result<Finding> {
-        let (topic, netlink, name) = (self.topic("rules"), &self.inside.side.netlink, &self.link.name);
-        let rules: Vec<Rule> = netlink.rules()?.into_iter().filter(|rule| rule.is_ipv6 == address.is_ipv6()).collect();
-        let by_source = rules.iter().find(|rule| rule.source.is_some_and(|source| source.contains(address)));
-        let by_link = rules.iter().find(|rule| rule.output_link.as_ref() == Some(name) && rule.destination.is_none());
+        let (topic, netlink, name) = (
+            self.topic("rules"),
+            &self.inside.side.netlink,
+            &self.link.name,
+        );
+        let rules: Vec<Rule> = netlink
+            .rules()?
+            .into_iter()
+            .filter(|rule| rule.is_ipv6 == address.is_ipv6())
+            .collect();
+        let by_source = rules
+            .iter()
+            .find(|rule| rule.source.is_some_and(|source| source.contains(address)));
+        let by_link = rules
+            .iter()
+            .find(|rule| rule.output_link.as_ref() == Some(name) && rule.destination.is_none());
         let routes = netlink.routes()?;
         let leads_here = |rule: &Rule| {
             let mut of_table = routes.iter().filter(|route| route.table == rule.table);
-            of_table.any(|route| route.link == Some(self.link.index) && route.destination.is_ipv6() == rule.is_ipv6)
+            of_table.any(|route| {
+                route.link == Some(self.link.index) && route.destination.is_ipv6() == rule.is_ipv6
+            })
         };
         Ok(match (by_source, by_link) {
             (None, None) => topic.warning(
@@ -79,9 +120,10 @@ impl Interface<'_> {
                 "list cni-sbr in the network's plugins, after the one that makes the interface",
             ),
             (None, Some(_)) => topic.fault(format!("the rule from {address} is gone"), REPLACE),
-            (Some(rule), _) if !leads_here(rule) => {
-                topic.fault(format!("{rule}, but that table has no route by {name}, as after it was down"), REPLACE)
-            }
+            (Some(rule), _) if !leads_here(rule) => topic.fault(
+                format!("{rule}, but that table has no route by {name}, as after it was down"),
+                REPLACE,
+            ),
             (Some(rule), None) => topic.warning(
                 format!("{rule}, but no rule is for senders that are bound to {name}"),
                 format!("see that the network uses Railyard's cni-sbr, and {REPLACE}"),
@@ -97,8 +139,14 @@ impl Interface<'_> {
         let (link, gateway) = route.map_or((None, None), |route| (route.link, route.gateway));
         Ok(match (link, gateway, configured) {
             (Some(link), ..) if link != self.link.index => {
-                let other = netlink.link_at(link)?.map(|link| link.name).unwrap_or_default();
-                topic.warning(format!("what {address} sends to other subnets leaves by {other}"), NAME_ONE)
+                let other = netlink
+                    .link_at(link)?
+                    .map(|link| link.name)
+                    .unwrap_or_default();
+                topic.warning(
+                    format!("what {address} sends to other subnets leaves by {other}"),
+                    NAME_ONE,
+                )
             }
             (_, Some(gateway), _) => self.ask_gateway(&topic, address, gateway)?,
             (_, None, Some(gateway)) => topic.fault(
@@ -113,8 +161,13 @@ impl Interface<'_> {
         let link = &self.link;
         let wire = self.inside.side.namespace.run(|| Wire::open(link))?;
         let Some(wire) = wire.filter(|_| self.link.has_carrier) else {
-            let message = format!("{gateway} is not asked, since that needs an Ethernet or IPoIB link with carrier");
-            return Ok(topic.note(message, format!("run `ping -I {} {gateway}` in the pod", self.link.name)));
+            let message = format!(
+                "{gateway} is not asked, since that needs an Ethernet or IPoIB link with carrier"
+            );
+            return Ok(topic.note(
+                message,
+                format!("run `ping -I {} {gateway}` in the pod", self.link.name),
+            ));
         };
         Ok(match wire.ask(&[gateway], &[address], GATEWAY_PATIENCE)?.get(&gateway) {
             Some(mac) => topic.ok(format!("{gateway} answers from {mac}")),
@@ -130,18 +183,35 @@ impl Interface<'_> {
 pub fn rail_to_rail(inside: &Inside) -> Result<Vec<Finding>> {
     let (topic, netlink) = (Topic::new("pod", "rail-to-rail"), &inside.side.netlink);
     let mut ends = Vec::new();
-    for rail in inside.rails.iter().filter(|rail| rail.is_roce() && rail.link.is_up) {
-        ends.extend(addresses_of(netlink, &rail.link)?.into_iter().map(|address| (&rail.link, address)));
+    for rail in inside
+        .rails
+        .iter()
+        .filter(|rail| rail.is_roce() && rail.link.is_up)
+    {
+        ends.extend(
+            addresses_of(netlink, &rail.link)?
+                .into_iter()
+                .map(|address| (&rail.link, address)),
+        );
     }
     let mut findings = Vec::new();
     for (family, is_ipv4) in [("IPv4", true), ("IPv6", false)] {
-        let ends = || ends.iter().filter(|(_, address)| address.is_ipv4() == is_ipv4);
-        let pairs = ends().flat_map(|from| ends().filter(|to| to.0.index != from.0.index).map(move |to| (from, to)));
+        let ends = || {
+            ends.iter()
+                .filter(|(_, address)| address.is_ipv4() == is_ipv4)
+        };
+        let pairs = ends().flat_map(|from| {
+            ends()
+                .filter(|to| to.0.index != from.0.index)
+                .map(move |to| (from, to))
+        });
         let (mut count, mut off_the_wire) = (0, Vec::new());
         for (&(link, source), &(other, destination)) in pairs {
             let route = netlink.route_for(source, Some(link.index), destination)?;
             count += 1;
-            if !route.is_some_and(|route| route.kind == RouteKind::UNICAST && route.link == Some(link.index)) {
+            if !route.is_some_and(|route| {
+                route.kind == RouteKind::UNICAST && route.link == Some(link.index)
+            }) {
                 off_the_wire.push(format!("{} to {}", link.name, other.name));
             }
         }

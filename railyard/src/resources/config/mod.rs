@@ -118,7 +118,10 @@ struct Keys {
 pub fn read(path: &Path) -> Result<String> {
     let text = || {
         let file = fs::metadata(path)?;
-        ensure!(file.is_file() && file.len() <= LONGEST_FILE, "it is not a file of at most 1 MiB");
+        ensure!(
+            file.is_file() && file.len() <= LONGEST_FILE,
+            "it is not a file of at most 1 MiB"
+        );
         Ok(fs::read_to_string(path)?)
     };
     text().with_context(|| format!("cannot read {path:?} (name a JSON file in --device-config)"))
@@ -127,7 +130,14 @@ pub fn read(path: &Path) -> Result<String> {
 impl Default for Config {
     fn default() -> Self {
         let name_by = Some((Prefix::of(OWN_PREFIX), NameBy::Pf));
-        Self { name_by, listed: Vec::new(), shared: Vec::new(), cdi: false, ignored: Vec::new(), refused: Vec::new() }
+        Self {
+            name_by,
+            listed: Vec::new(),
+            shared: Vec::new(),
+            cdi: false,
+            ignored: Vec::new(),
+            refused: Vec::new(),
+        }
     }
 }
 
@@ -146,18 +156,43 @@ impl Config {
     fn of(keys: Keys, ignored: &[IgnoredKey]) -> Result<Self> {
         let has_list = keys.resource_list.is_some() || keys.config_list.is_some();
         // Behind a misspelt list, the default would offer the VFs under other names.
-        if let Some(key) = ignored.first().filter(|_| !has_list && keys.name_by.is_none()) {
+        if let Some(key) = ignored
+            .first()
+            .filter(|_| !has_list && keys.name_by.is_none())
+        {
             bail!("{key}");
         }
         let prefix_or = |usual| keys.resource_prefix.clone().unwrap_or(Prefix::of(usual));
-        let name_by = keys.name_by.or((!has_list).then_some(NameBy::Pf)).map(|by| (prefix_or(OWN_PREFIX), by));
+        let name_by = keys
+            .name_by
+            .or((!has_list).then_some(NameBy::Pf))
+            .map(|by| (prefix_or(OWN_PREFIX), by));
         let ignored = ignored.iter().map(ToString::to_string).collect();
-        let mut config = Self { name_by, cdi: keys.cdi, ignored, ..Self::default() };
-        let [listed, shared] = [&keys.resource_list, &keys.config_list].map(|list| list.as_deref().unwrap_or_default());
+        let mut config = Self {
+            name_by,
+            cdi: keys.cdi,
+            ignored,
+            ..Self::default()
+        };
+        let [listed, shared] = [&keys.resource_list, &keys.config_list]
+            .map(|list| list.as_deref().unwrap_or_default());
         let count = listed.len() + shared.len();
-        ensure!(count <= MOST_RESOURCES, "resourceList and configList have {count} entries: keep {MOST_RESOURCES}");
-        config.add_each("resourceList", listed, &prefix_or(LISTED_PREFIX), Self::add_listed);
-        config.add_each("configList", shared, &prefix_or(SHARED_PREFIX), Self::add_shared);
+        ensure!(
+            count <= MOST_RESOURCES,
+            "resourceList and configList have {count} entries: keep {MOST_RESOURCES}"
+        );
+        config.add_each(
+            "resourceList",
+            listed,
+            &prefix_or(LISTED_PREFIX),
+            Self::add_listed,
+        );
+        config.add_each(
+            "configList",
+            shared,
+            &prefix_or(SHARED_PREFIX),
+            Self::add_shared,
+        );
         match config.refused.first() {
             Some(Refused { why, .. }) if config.refused.len() == count => bail!("{why}"),
             _ => Ok(config),
@@ -167,45 +202,82 @@ impl Config {
     fn add_each(&mut self, list: &'static str, entries: &[Value], prefix: &Prefix, add: AddEntry) {
         for (place, entry) in entries.iter().enumerate() {
             if let Err(error) = add(self, entry, &format!("{list}[{place}]"), prefix) {
-                self.refused.push(Refused { list, place, why: format!("{error:#}") });
+                self.refused.push(Refused {
+                    list,
+                    place,
+                    why: format!("{error:#}"),
+                });
             }
         }
     }
 
     fn add_listed(&mut self, entry: &Value, key: &str, prefix: &Prefix) -> Result<()> {
         let listed: Listed = self.decode::<_, Selector>(entry, key)?;
-        ensure!(!listed.selectors.is_empty(), "{key}.selectors is []: add an object that says which devices it takes");
+        ensure!(
+            !listed.selectors.is_empty(),
+            "{key}.selectors is []: add an object that says which devices it takes"
+        );
         for (place, selector) in listed.selectors.iter().enumerate() {
             selector.validate(&format!("{key}.selectors[{place}]"))?;
         }
-        let name = self.new_name(listed.resource_prefix.as_ref().unwrap_or(prefix), &listed.resource_name, key)?;
+        let name = self.new_name(
+            listed.resource_prefix.as_ref().unwrap_or(prefix),
+            &listed.resource_name,
+            key,
+        )?;
         self.listed.push((name, listed));
         Ok(())
     }
 
     fn add_shared(&mut self, entry: &Value, key: &str, prefix: &Prefix) -> Result<()> {
-        let SharedKeys { resource_name, resource_prefix, rdma_hca_max: most, selectors, devices } =
-            self.decode::<_, HcaSelector>(entry, key)?;
+        let SharedKeys {
+            resource_name,
+            resource_prefix,
+            rdma_hca_max: most,
+            selectors,
+            devices,
+        } = self.decode::<_, HcaSelector>(entry, key)?;
         let users = match cni::text::parse_number(&most, 1..=MOST_USERS) {
             Err(_) if most.as_u64().is_some_and(|users| users > 0) => {
-                self.ignored.push(format!("{key}.rdmaHcaMax is {most}, of which {MOST_USERS} are offered: lower it"));
+                self.ignored.push(format!(
+                    "{key}.rdmaHcaMax is {most}, of which {MOST_USERS} are offered: lower it"
+                ));
                 MOST_USERS
             }
             users => users.with_context(|| format!("{key}.rdmaHcaMax is {most}"))?,
         };
         let selector = match (selectors == HcaSelector::default(), devices.is_empty()) {
-            (true, true) => bail!("{key}.selectors is empty: say which HCAs, such as {{\"ifNames\": [\"ib0\"]}}"),
-            (false, false) => bail!("{key} has both devices and selectors: move devices to selectors.ifNames"),
-            (true, false) => HcaSelector { if_names: devices, ..selectors },
+            (true, true) => bail!(
+                "{key}.selectors is empty: say which HCAs, such as {{\"ifNames\": [\"ib0\"]}}"
+            ),
+            (false, false) => {
+                bail!("{key} has both devices and selectors: move devices to selectors.ifNames")
+            }
+            (true, false) => HcaSelector {
+                if_names: devices,
+                ..selectors
+            },
             (false, true) => selectors,
         };
-        let name = self.new_name(resource_prefix.as_ref().unwrap_or(prefix), &resource_name, key)?;
-        self.shared.push(Shared { name, users, selector });
+        let name = self.new_name(
+            resource_prefix.as_ref().unwrap_or(prefix),
+            &resource_name,
+            key,
+        )?;
+        self.shared.push(Shared {
+            name,
+            users,
+            selector,
+        });
         Ok(())
     }
 
     /// Decodes an entry whose `selectors` are of type `S`, and notes the keys that mean nothing where they stand.
-    fn decode<T: DeserializeOwned, S: DeserializeOwned>(&mut self, entry: &Value, key: &str) -> Result<T> {
+    fn decode<T: DeserializeOwned, S: DeserializeOwned>(
+        &mut self,
+        entry: &Value,
+        key: &str,
+    ) -> Result<T> {
         let (decoded, ignored) = decode_noting(entry, key)?;
         for mut key in ignored {
             if decode_noting::<S>(&json!({&key.name: entry[&key.name]}), "").is_ok() {
@@ -218,7 +290,11 @@ impl Config {
 
     fn new_name(&self, prefix: &Prefix, name: &Name, key: &str) -> Result<ResourceName> {
         let name = ResourceName::new(prefix, name);
-        let mut earlier = self.listed.iter().map(|(name, _)| name).chain(self.shared.iter().map(|shared| &shared.name));
+        let mut earlier = self
+            .listed
+            .iter()
+            .map(|(name, _)| name)
+            .chain(self.shared.iter().map(|shared| &shared.name));
         ensure!(
             earlier.all(|earlier| *earlier != name),
             "{key}.resourceName gives \"{name}\" twice: rename one, or join their selectors in a list"
@@ -228,9 +304,15 @@ impl Config {
 
     /// What is wrong with it, each with its remedy.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let refused =
-            self.refused.iter().map(|Refused { list, place, why }| format!("{list}[{place}] is left out: {why}"));
-        refused.chain(self.ignored.iter().map(|mistake| format!("ignored: {mistake}")))
+        let refused = self
+            .refused
+            .iter()
+            .map(|Refused { list, place, why }| format!("{list}[{place}] is left out: {why}"));
+        refused.chain(
+            self.ignored
+                .iter()
+                .map(|mistake| format!("ignored: {mistake}")),
+        )
     }
 
     /// Whether a device's resource can depend on its ToR.
@@ -246,13 +328,20 @@ type AddEntry = fn(&mut Config, &Value, &str, &Prefix) -> Result<()>;
 /// The values of a key in any letter case.
 pub fn values_of<'a>(object: &'a mut Value, key: &'a str) -> impl Iterator<Item = &'a mut Value> {
     let entries = object.as_object_mut().into_iter().flatten();
-    entries.filter(move |(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| value)
+    entries
+        .filter(move |(name, _)| name.eq_ignore_ascii_case(key))
+        .map(|(_, value)| value)
 }
 
 /// `selectors` is an object or a list of them.
 fn list_lone_selectors(config: &mut Value) {
-    let entries = values_of(config, "resourceList").filter_map(Value::as_array_mut).flatten();
-    for selector in entries.flat_map(|entry| values_of(entry, "selectors")).filter(|value| value.is_object()) {
+    let entries = values_of(config, "resourceList")
+        .filter_map(Value::as_array_mut)
+        .flatten();
+    for selector in entries
+        .flat_map(|entry| values_of(entry, "selectors"))
+        .filter(|value| value.is_object())
+    {
         *selector = json!([selector.take()]);
     }
 }

@@ -12,7 +12,10 @@ const LONGEST_PREFIX: usize = 100;
 fn is_word(text: &str, inner: &str) -> bool {
     let is_plain = |letter: char| letter.is_ascii_alphanumeric();
     let has_plain_ends = text.starts_with(is_plain) && text.ends_with(is_plain);
-    has_plain_ends && text.chars().all(|letter| is_plain(letter) || inner.contains(letter))
+    has_plain_ends
+        && text
+            .chars()
+            .all(|letter| is_plain(letter) || inner.contains(letter))
 }
 
 /// What follows the slash; also a label's value.
@@ -35,9 +38,18 @@ impl TryFrom<String> for Name {
 impl Name {
     /// The nearest one to the name of a link or a ToR, if that has a letter or a digit.
     pub fn like(text: &str) -> Option<Self> {
-        let plain = |letter: char| if letter.is_ascii_alphanumeric() || "-.".contains(letter) { letter } else { '_' };
+        let plain = |letter: char| {
+            if letter.is_ascii_alphanumeric() || "-.".contains(letter) {
+                letter
+            } else {
+                '_'
+            }
+        };
         let text: String = text.chars().map(plain).take(LONGEST_NAME).collect();
-        text.trim_matches(['-', '_', '.']).to_owned().try_into().ok()
+        text.trim_matches(['-', '_', '.'])
+            .to_owned()
+            .try_into()
+            .ok()
     }
 }
 
@@ -50,13 +62,17 @@ impl TryFrom<String> for Prefix {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let is_domain = text.split('.').all(|part| is_word(part, "-")) && text == text.to_ascii_lowercase();
+        let is_domain =
+            text.split('.').all(|part| is_word(part, "-")) && text == text.to_ascii_lowercase();
         ensure!(
             is_domain && text.len() <= LONGEST_PREFIX,
             "write a domain in lower case, of up to {LONGEST_PREFIX} characters, such as example.com"
         );
         let is_reserved = text.ends_with("kubernetes.io") || text.starts_with("requests.");
-        ensure!(!is_reserved, "Kubernetes keeps that for itself, so use a domain of your own");
+        ensure!(
+            !is_reserved,
+            "Kubernetes keeps that for itself, so use a domain of your own"
+        );
         Ok(Self(text))
     }
 }

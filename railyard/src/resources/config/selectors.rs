@@ -19,7 +19,10 @@ impl TryFrom<String> for PciId {
     fn try_from(text: String) -> Result<Self> {
         let digits = text.trim().to_ascii_lowercase();
         let number = u16::from_str_radix(digits.trim_start_matches("0x"), 16);
-        number.ok().map(Self).context("write up to four hex digits, such as \"15b3\"")
+        number
+            .ok()
+            .map(Self)
+            .context("write up to four hex digits, such as \"15b3\"")
     }
 }
 
@@ -51,14 +54,18 @@ impl<T: FromStr<Err: Into<Error>>> TryFrom<String> for Part<T> {
     fn try_from(text: String) -> Result<Self> {
         let range = |text: &str| {
             let (first, last) = text.split_once('-').unwrap_or((text, text));
-            Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|range| !range.is_empty())
+            Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
+                .filter(|range| !range.is_empty())
         };
         let (pf, numbers) = match text.split_once('#') {
             Some((pf, numbers)) => (pf, numbers.split(',').map(range).collect()),
             None => (text.as_str(), Some(Vec::new())),
         };
         let numbers = numbers.context("after # write the VFs' numbers, such as #0,2-3")?;
-        Ok(Self { pf: pf.trim().parse().map_err(Into::into)?, numbers })
+        Ok(Self {
+            pf: pf.trim().parse().map_err(Into::into)?,
+            numbers,
+        })
     }
 }
 
@@ -97,7 +104,10 @@ impl Selector {
     }
 
     pub(super) fn validate(&self, key: &str) -> Result<()> {
-        ensure!(!self.is_rdma || self.vdpa_type.is_none(), "{key} has both isRdma and vdpaType: remove one");
+        ensure!(
+            !self.is_rdma || self.vdpa_type.is_none(),
+            "{key} has both isRdma and vdpaType: remove one"
+        );
         ensure!(
             self.ddp_profiles.is_empty(),
             "{key}.ddpProfiles is {:?}, which Railyard does not read: name the PFs that have the profile in pfNames",
