@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cni::Code;
+use model::ErrorKind;
 use netlink::{MAIN_TABLE, Namespace, Netlink};
 
 use crate::change::Change;
@@ -25,7 +25,7 @@ pub fn lock(namespace: &Namespace) -> Result<()> {
                 let message = format!(
                     "another process has held the pod's namespace for {LOCK_PATIENCE:?}: try again"
                 );
-                return Err(Code::TRY_LATER.error(message));
+                return Err(ErrorKind::TryLater.error(message));
             }
             outcome => return outcome.context("cannot lock the pod's namespace"),
         }

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use cni::{Code, Coded};
 use ipnetwork::IpNetwork;
+use model::{ErrorKind, WithKind};
 use netlink::{Route, RouteKind};
 
 use crate::change::Change;
@@ -16,7 +16,7 @@ use crate::request::Request;
 const MOST_NAMED: usize = 8;
 
 pub fn compare(request: &Request, observed: &Observed) -> Result<()> {
-    let changes = plan::verify(request, observed).code(Code::DAMAGED)?;
+    let changes = plan::verify(request, observed).with_kind(ErrorKind::Damaged)?;
     let later = LaterRoutes::find(request, observed);
     let damage: Vec<&Change> = changes
         .iter()
@@ -34,7 +34,7 @@ pub fn compare(request: &Request, observed: &Observed) -> Result<()> {
         (damage.len() > MOST_NAMED).then(|| format!("and {} more", damage.len() - MOST_NAMED)),
     );
     let (name, named) = (&observed.name, named.join("; "));
-    Err(Code::DAMAGED.error(format_args!(
+    Err(ErrorKind::Damaged.error(format_args!(
         "the routing of {name} has changed: {named}. Repeat ADD, or recreate the pod"
     )))
 }

@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 
 use anyhow::{Error, Result, ensure};
-use cni::{Call, Code, Coded, text};
+use cni::Call;
 use ipnetwork::IpNetwork;
+use model::{ErrorKind, WithKind, text};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -86,7 +87,7 @@ impl TryFrom<u32> for Table {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
-#[schemars(with = "String", extend("pattern" = cni::schema::ADDRESS))]
+#[schemars(with = "String", extend("pattern" = model::schema::ADDRESS))]
 struct Gateway(IpAddr);
 
 impl TryFrom<String> for Gateway {
@@ -99,7 +100,7 @@ impl TryFrom<String> for Gateway {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
-#[schemars(with = "String", extend("pattern" = cni::schema::CIDR))]
+#[schemars(with = "String", extend("pattern" = model::schema::CIDR))]
 struct Prefix(IpNetwork);
 
 impl TryFrom<String> for Prefix {
@@ -125,7 +126,7 @@ impl Config {
         if dialect == Dialect::Railyard {
             call.config.refuse_mistaken_keys(&KEYS, &[])?;
         }
-        Self::new(call.config.decode()?, dialect).code(Code::INVALID_CONFIG)
+        Self::new(call.config.decode()?, dialect).with_kind(ErrorKind::InvalidConfig)
     }
 
     fn new(keys: Keys, dialect: Dialect) -> Result<Self> {

@@ -16,7 +16,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use cni::{Attachment, Call, NetworkResult, Plugin};
+use cni::{Call, Plugin};
+use model::{Attachment, NetworkResult};
 use netlink::{Namespace, Netlink};
 use sandbox::open_namespace;
 
@@ -32,7 +33,7 @@ pub fn validate(call: &Call) -> Result<()> {
 
 /// The JSON Schema of the plugin's keys.
 pub fn schema() -> schemars::Schema {
-    cni::schema::of::<config::Keys>()
+    model::schema::of::<config::Keys>()
 }
 
 /// The plugin.

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use cni::InterfaceName;
+use model::InterfaceName;
 use netlink::{Address, MAIN_TABLE, Netlink, Route, RouteKind, Rule, Sysctl};
 
 /// The name that every Kubernetes runtime gives to the pod network's link.

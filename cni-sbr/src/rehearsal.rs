@@ -1,7 +1,8 @@
 //! Planning an ADD for a pod that does not exist, so that a chain's config can be judged as a whole.
 
 use anyhow::Result;
-use cni::{Call, NetworkResult};
+use cni::Call;
+use model::NetworkResult;
 use netlink::Address;
 
 use crate::observe::{Interface, Observed};
@@ -12,7 +13,7 @@ use crate::request::Request;
 pub fn rehearse(call: &Call, result: &NetworkResult) -> Result<()> {
     let (name, link) = ("net1", 2);
     let request = Request::parse(call, result, &name.parse()?)?;
-    let on_link = |ip: &cni::IpConfig| Address {
+    let on_link = |ip: &model::IpConfig| Address {
         link,
         address: ip.address,
         is_global: true,

@@ -1,7 +1,8 @@
 //! What an ADD or a CHECK asks for: the config, and this interface's share of `prevResult`.
 
 use anyhow::{Result, ensure};
-use cni::{Call, Code, Coded, InterfaceName, IpConfig, NetworkResult, Route, Version};
+use cni::Call;
+use model::{ErrorKind, InterfaceName, IpConfig, NetworkResult, Route, Version, WithKind};
 use netlink::MAIN_TABLE;
 
 use crate::config::{Config, ensure_short, subnet_of};
@@ -19,7 +20,8 @@ pub struct Request {
 
 impl Request {
     pub fn parse(call: &Call, result: &NetworkResult, ifname: &InterfaceName) -> Result<Self> {
-        Self::new(Config::parse(call)?, result, ifname, call.version).code(Code::INVALID_CONFIG)
+        Self::new(Config::parse(call)?, result, ifname, call.version)
+            .with_kind(ErrorKind::InvalidConfig)
     }
 
     fn new(

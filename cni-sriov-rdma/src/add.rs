@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use cni::{Attachment, Call, Code, Interface, InterfaceName, Ipam, NetworkResult};
+use cni::{Call, Ipam};
 use log::{error, info, warn};
+use model::{Attachment, ErrorKind, Interface, InterfaceName, NetworkResult};
 use netlink::{Link, RdmaMode};
 use sandbox::record::Found;
 use sandbox::{Observer, Owner, open_namespace};
@@ -80,7 +81,7 @@ impl Add<'_> {
             let message = format!(
                 "CNI_IFNAME is \"{ifname}\", which the pod already has: choose another name"
             );
-            return Err(Code::BAD_ENVIRONMENT.error(message));
+            return Err(ErrorKind::BadEnvironment.error(message));
         }
         let reservation = self
             .ledger
@@ -179,7 +180,7 @@ impl Add<'_> {
                 .is_none_or(|uplink| uplink.is_infiniband);
         match ipam {
             Some(_) if is_infiniband && observed.original.is_userspace() => Ok(None),
-            Some(ipam) if is_infiniband && ipam.name() == "dhcp" => Err(Code::UNSUPPORTED_FIELD
+            Some(ipam) if is_infiniband && ipam.name() == "dhcp" => Err(ErrorKind::UnsupportedField
                 .error("ipam.type is \"dhcp\", which does not work over IPoIB: use ipam-whereabouts-rs")),
             ipam => Ok(ipam),
         }
@@ -323,10 +324,10 @@ fn append(mut result: NetworkResult, own: NetworkResult) -> NetworkResult {
     result.ips.extend(
         own.ips
             .into_iter()
-            .map(|ip| cni::IpConfig { interface, ..ip }),
+            .map(|ip| model::IpConfig { interface, ..ip }),
     );
     result.routes.extend(own.routes);
-    if own.dns != cni::Dns::default() {
+    if own.dns != model::Dns::default() {
         result.dns = own.dns;
     }
     result

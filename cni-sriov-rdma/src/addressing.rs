@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use cni::{Code, Coded, Ipam, NetworkResult};
+use cni::Ipam;
+use model::Failures;
+use model::{ErrorKind, NetworkResult, WithKind};
 use netlink::{Errno, Link, MAIN_TABLE, Netlink, Route, Sysctl, errno_of};
-use vf::Failures;
 
 const LINK_SCOPE: u8 = 253;
 const MISFIT: &str = "ipam.routes do not fit the addresses (give each a gw in the subnet, and a dst without host bits)";
@@ -22,7 +23,7 @@ pub async fn take(ipam: Option<&Ipam>) -> Result<NetworkResult> {
             "{} gave no address: give it a range, or remove ipam for a link without one",
             ipam.name()
         );
-        return Err(Code::INVALID_CONFIG.error(message));
+        return Err(ErrorKind::InvalidConfig.error(message));
     }
     Ok(NetworkResult {
         interfaces: Vec::new(),
@@ -65,7 +66,7 @@ pub fn apply(pod: &Netlink, link: &Link, granted: &NetworkResult) -> Result<()> 
         // In front of any route with the same prefix and metric, such as `eth0`'s default.
         match pod.prepend_route(route) {
             Err(error) if errno_of(&error) == Some(Errno::EEXIST) => {}
-            added => added.context(MISFIT).code(Code::INVALID_CONFIG)?,
+            added => added.context(MISFIT).with_kind(ErrorKind::InvalidConfig)?,
         }
     }
     if routes.is_empty() {
@@ -75,7 +76,7 @@ pub fn apply(pod: &Netlink, link: &Link, granted: &NetworkResult) -> Result<()> 
     }
 }
 
-fn gateway_of(route: &cni::Route, result: &NetworkResult) -> Option<IpAddr> {
+fn gateway_of(route: &model::Route, result: &NetworkResult) -> Option<IpAddr> {
     let is_direct = route.scope.is_some_and(|scope| scope >= LINK_SCOPE);
     route
         .gw
@@ -83,7 +84,7 @@ fn gateway_of(route: &cni::Route, result: &NetworkResult) -> Option<IpAddr> {
         .filter(|gateway| !gateway.is_unspecified())
 }
 
-fn on_link(route: &cni::Route, link: &Link, granted: &NetworkResult) -> Route {
+fn on_link(route: &model::Route, link: &Link, granted: &NetworkResult) -> Route {
     Route {
         gateway: gateway_of(route, granted),
         table: route
@@ -140,10 +141,10 @@ pub fn verify(
     pod: &Netlink,
     link: &Link,
     result: &NetworkResult,
-    ips: &[cni::IpConfig],
+    ips: &[model::IpConfig],
 ) -> Result<()> {
     let (addresses, routes) = (pod.addresses_of(link.index)?, pod.routes()?);
-    let has_address = |ip: &cni::IpConfig| {
+    let has_address = |ip: &model::IpConfig| {
         ensure!(
             addresses.iter().any(|held| held.address == ip.address),
             "{} has lost {}",
@@ -152,7 +153,7 @@ pub fn verify(
         );
         Ok(())
     };
-    let has_route = |wanted: &cni::Route| {
+    let has_route = |wanted: &model::Route| {
         let is_it = |route: &Route| {
             route.link == Some(link.index)
                 && (route.destination.network(), route.destination.prefix())
@@ -166,7 +167,7 @@ pub fn verify(
         );
         Ok(())
     };
-    let is_ours = |route: &&cni::Route| match gateway_of(route, result) {
+    let is_ours = |route: &&model::Route| match gateway_of(route, result) {
         Some(gateway) => ips.iter().any(|ip| ip.address.contains(gateway)),
         None => ips.len() == result.ips.len(),
     };

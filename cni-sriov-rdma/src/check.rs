@@ -3,11 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use cni::{Attachment, Call, Code, Coded, InterfaceName, IpConfig, Ipam, NetworkResult};
+use cni::{Call, Ipam};
+use model::Failures;
+use model::{Attachment, ErrorKind, InterfaceName, IpConfig, NetworkResult, WithKind};
 use netlink::VfSetting;
 use sandbox::record::Found;
 use sandbox::{Owner, open_namespace};
-use vf::{Change, Failures, Journal, Ledger, Node, Plan, Role, Side, upstream};
+use vf::{Change, Journal, Ledger, Node, Plan, Role, Side, upstream};
 
 use crate::addressing;
 use crate::config::{self, Settings};
@@ -41,12 +43,12 @@ pub async fn check(call: &Call, attachment: &Attachment, netns: &Path) -> Result
         None => {
             let message =
                 format!("{owner} is not attached, or its journal is lost: delete the pod");
-            return Err(Code::UNKNOWN_CONTAINER.error(message));
+            return Err(ErrorKind::UnknownContainer.error(message));
         }
     };
     verdict
         .with_context(|| format!("{owner} is damaged, and its pod should be deleted"))
-        .code(Code::DAMAGED)?;
+        .with_kind(ErrorKind::Damaged)?;
     match Ipam::of(call)?.filter(|_| has_addresses && role == Role::Function) {
         Some(ipam) => ipam.check().await,
         None => Ok(()),
@@ -125,7 +127,7 @@ fn without_what_was_tuned(plan: &Plan, ifname: &InterfaceName, result: &NetworkR
 fn interface_in<'a>(
     result: &'a NetworkResult,
     ifname: &InterfaceName,
-) -> Option<&'a cni::Interface> {
+) -> Option<&'a model::Interface> {
     result
         .interfaces
         .iter()

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use cni::{Code, Coded};
+use model::{ErrorKind, WithKind};
 use serde_json::{Value, json};
 use topology::{DeviceId, PciAddress};
 use vf::Plan;
@@ -34,5 +34,5 @@ pub fn write(path: &Path, plan: &Plan, pf: PciAddress) -> Result<()> {
         .and_then(|()| fs::write(path, info.to_string()));
     written
         .with_context(|| format!("cannot write the device-info file {}", path.display()))
-        .code(Code::IO)
+        .with_kind(ErrorKind::Io)
 }

@@ -1,8 +1,8 @@
 //! ADD's last step: seeing that the pod has what the result will say. A driver's "yes" is no proof of that.
 
 use anyhow::{Context, Result, ensure};
-use cni::{Code, Coded, InterfaceName};
 use log::warn;
+use model::{ErrorKind, InterfaceName, WithKind};
 use netlink::Link;
 use vf::{Change, Isolation, Node, Plan, Request, Side};
 
@@ -36,7 +36,7 @@ impl Inspection<'_> {
         );
         ensure!(
             self.request.is_mtu_optional,
-            Code::INVALID_CONFIG.error(message)
+            ErrorKind::InvalidConfig.error(message)
         );
         warn!("ignored: {message}");
         let mut plan = plan.clone();
@@ -56,7 +56,9 @@ impl Inspection<'_> {
                 plan.device
             )
         };
-        verified.with_context(context).code(Code::TRY_LATER)?;
+        verified
+            .with_context(context)
+            .with_kind(ErrorKind::TryLater)?;
         let is_needed = plan.original.link.is_some()
             && self.readiness.expects_carrier
             && self.readiness.is_required;
@@ -66,7 +68,7 @@ impl Inspection<'_> {
                 "{} ({}) has lost its carrier again, and {outage}",
                 self.ifname, plan.device
             );
-            return Err(Code::TRY_LATER.error(message));
+            return Err(ErrorKind::TryLater.error(message));
         }
         self.confirm_partition(plan)
     }
@@ -107,7 +109,7 @@ impl Inspection<'_> {
         };
         match self.pod.rdma_named(name)? {
             Some(device) => Node::check_uverbs(plan, self.pod, &device),
-            None => Err(Code::UNSUPPORTED_FIELD.error(format_args!(
+            None => Err(ErrorKind::UnsupportedField.error(format_args!(
                 "deviceID is \"{}\", whose RDMA device {name} ended when its link moved into the pod: use a newer \
                  driver (Broadcom's needs Linux 6.3 or later), or set \"rdma\": {{\"isolation\": \"off\"}}",
                 plan.device

@@ -16,7 +16,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use cni::{Attachment, Call, NetworkResult, Plugin};
+use cni::{Call, Plugin};
+use model::{Attachment, NetworkResult};
 
 pub use config::schema::schema;
 

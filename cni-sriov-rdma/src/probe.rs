@@ -4,9 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result};
-use cni::{Code, Declined, Ipam, NetworkResult};
+use cni::{Declined, Ipam};
 use ipnetwork::IpNetwork;
 use log::{debug, warn};
+use model::{ErrorKind, NetworkResult};
 use netlink::{HardwareAddress, Link, Netlink, Wire};
 
 use crate::addressing;
@@ -62,7 +63,7 @@ impl Probe<'_> {
     }
 
     fn refusal(&self, Declined { address, mac }: &Declined) -> Error {
-        Code::TRY_LATER.error(format_args!(
+        ErrorKind::TryLater.error(format_args!(
             "{mac} already answers for {address} on the wire of {}: add the address to ipam.exclude, or take it from \
              that host; if both are meant to have it, set probe.address to false",
             self.link.name
@@ -142,7 +143,7 @@ impl Probe<'_> {
             .wire
             .ask(&gateways, sources, self.readiness.probe_timeout)?;
         gateways.iter().find(|gateway| !answers.contains_key(gateway)).map_or(Ok(()), |gateway| {
-            Err(Code::TRY_LATER.error(format_args!(
+            Err(ErrorKind::TryLater.error(format_args!(
                 "the gateway {gateway} does not answer on {} within {} ms: see that the VLAN and the range are those of \
                  the switch that this PF is cabled to",
                 self.link.name,

@@ -5,11 +5,13 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use cni::{Code, Ipam, NetworkResult};
+use cni::Ipam;
 use log::{debug, warn};
+use model::wait;
+use model::{ErrorKind, NetworkResult};
 use netlink::{Link, RdmaMode, Wire};
 use topology::Sysfs;
-use vf::{Node, Observed, Outage, Plan, Request, Side, wait};
+use vf::{Node, Observed, Outage, Plan, Request, Side};
 
 use crate::addressing;
 use crate::config::Readiness;
@@ -48,7 +50,7 @@ impl Readiness {
     /// Fails with "try later", or under upstream's names only warns.
     pub fn give_up(&self, message: &str) -> Result<()> {
         if self.is_required {
-            return Err(Code::TRY_LATER.error(message));
+            return Err(ErrorKind::TryLater.error(message));
         }
         warn!("{message}");
         Ok(())

@@ -1,7 +1,8 @@
 //! STATUS: whatever would make every ADD of this config fail on this node.
 
 use anyhow::{Context, Result, ensure};
-use cni::{Call, Code, Coded, Ipam};
+use cni::{Call, Ipam};
+use model::{ErrorKind, WithKind};
 use netlink::{Rdma, RdmaMode};
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{AccessFlags, access};
@@ -12,8 +13,8 @@ use crate::config::{self, Settings};
 pub async fn status(call: &Call) -> Result<()> {
     config::start_log(call);
     let (settings, node) = (Settings::of(call)?, Node::open()?);
-    can_attach(&node, &settings).code(Code::UNAVAILABLE)?;
-    can_write(&config::ledger(call)).code(Code::UNAVAILABLE)?;
+    can_attach(&node, &settings).with_kind(ErrorKind::Unavailable)?;
+    can_write(&config::ledger(call)).with_kind(ErrorKind::Unavailable)?;
     if settings.request.role == Role::RdmaOnly {
         return Ok(());
     }
@@ -22,7 +23,9 @@ pub async fn status(call: &Call) -> Result<()> {
         .as_ref()
         .map(|device| node.outage_of_pf(device))
     {
-        return Err(Code::DEGRADED.error(format_args!("the VFs have no carrier, since {outage}")));
+        return Err(
+            ErrorKind::Degraded.error(format_args!("the VFs have no carrier, since {outage}"))
+        );
     }
     match Ipam::of(call)? {
         Some(ipam) => ipam.status().await,

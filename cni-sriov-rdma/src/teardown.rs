@@ -3,13 +3,15 @@
 use std::path::Path;
 
 use anyhow::Result;
-use cni::{Attachment, Call, Code, Ipam, UnknownKeys};
+use cni::{Call, Ipam};
 use log::{info, warn};
+use model::Failures;
+use model::{Attachment, ErrorKind, UnknownKeys};
 use netlink::Namespace;
 use sandbox::Owner;
 use sandbox::record::Found;
 use topology::DeviceId;
-use vf::{DeviceLock, Entry, Failures, Journal, Ledger, Node, Place, Role, Side, upstream};
+use vf::{DeviceLock, Entry, Journal, Ledger, Node, Place, Role, Side, upstream};
 
 use crate::config::{self, Persona, Settings};
 
@@ -226,17 +228,17 @@ impl<'a> Teardown<'a> {
         }
         let Some(ipam) = ipam else { return Ok(()) };
         let never_worked = [
-            Code::INCOMPATIBLE_VERSION,
-            Code::UNSUPPORTED_FIELD,
-            Code::UNDECODABLE,
-            Code::INVALID_CONFIG,
+            ErrorKind::IncompatibleVersion,
+            ErrorKind::UnsupportedField,
+            ErrorKind::Undecodable,
+            ErrorKind::InvalidConfig,
         ];
         match self
             .ledger
             .give_back_unrecorded(self.call, owner, ipam)
             .await
         {
-            Err(error) if never_worked.contains(&Code::of(&error)) => {
+            Err(error) if never_worked.contains(&ErrorKind::from_error(&error)) => {
                 warn!("this config can have given {owner} no address: {error:#}");
                 Ok(())
             }

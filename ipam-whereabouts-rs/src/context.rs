@@ -9,7 +9,8 @@ use addresses::plan::{Host, Pool};
 use addresses::protocol::{Allocator, Siblings};
 use addresses::store::{AnyStore, ApiServer, Location};
 use anyhow::Result;
-use cni::{Call, Code};
+use cni::Call;
+use model::ErrorKind;
 use sandbox::Owner;
 
 /// The most that a call spends on other attachments' unfinished DELs.
@@ -88,15 +89,18 @@ impl Context {
             }
             Err(error) => {
                 // A single try does not prolong the outage, so that a server that is only slow gets its full time again.
-                self.after_failure(owner, !is_away && Code::of(&error) == Code::TRY_LATER)
-                    .await;
+                self.after_failure(
+                    owner,
+                    !is_away && ErrorKind::from_error(&error).is_transient(),
+                )
+                .await;
                 Err(error)
             }
         }
     }
 
     /// Spares the DELs that follow a failed ADD their lists: a sandbox whose ADDs run here has no imported Lease.
-    pub async fn after_failed_add(&self, owner: &Owner, code: Code) {
+    pub async fn after_failed_add(&self, owner: &Owner, code: ErrorKind) {
         if matches!(
             self.node.load(&owner.key()),
             Ok(Noted::Nothing | Noted::Released(_))
@@ -105,7 +109,7 @@ impl Context {
                 .set_fully_recorded(&owner.container_id, true)
                 .await;
         }
-        self.after_failure(owner, code == Code::TRY_LATER).await;
+        self.after_failure(owner, code.is_transient()).await;
     }
 
     async fn after_failure(&self, owner: &Owner, is_store_away: bool) {

@@ -10,7 +10,8 @@ use addresses::node::{ForeignRanges, Node};
 use addresses::plan::{Host, Pool};
 use addresses::store::Query;
 use anyhow::{Result, bail};
-use cni::{Attachment, Call, Code, Coded, Declined, NetworkResult, Plugin};
+use cni::{Call, Declined, Plugin};
+use model::{Attachment, ErrorKind, NetworkResult, WithKind};
 use sandbox::{Observer, Owner, open_namespace};
 
 use crate::context::Context;
@@ -95,7 +96,7 @@ impl Plugin for Whereabouts {
             Ok(_) => context.after_success(&deadline).await,
             Err(error) => {
                 context
-                    .after_failed_add(&tenant.owner, Code::of(error))
+                    .after_failed_add(&tenant.owner, ErrorKind::from_error(error))
                     .await
             }
         }
@@ -164,7 +165,7 @@ impl Plugin for Whereabouts {
         let (context, addressing) = Context::of(call)?;
         readiness(call, &context, &addressing)
             .await
-            .code(Code::UNAVAILABLE)
+            .with_kind(ErrorKind::Unavailable)
     }
 }
 

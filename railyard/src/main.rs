@@ -17,7 +17,7 @@ mod selftest;
 mod sweep;
 mod uninstall;
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -50,7 +50,7 @@ async fn main() -> ExitCode {
         Err(error)
             if error
                 .downcast_ref::<io::Error>()
-                .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
         {
             ExitCode::SUCCESS
         }

@@ -13,7 +13,7 @@ fn lease(space: &str, address: &str, container: &str, node: &str) -> Lease {
         "net1".parse().unwrap(),
         "n".parse().unwrap(),
     );
-    let pod = Some(cni::Pod {
+    let pod = Some(model::Pod {
         namespace: "a b".into(),
         name: "ü,=\n".repeat(60),
         uid: None,

@@ -80,14 +80,11 @@ fn exhaustion_and_a_conflict_become_events_of_their_pods() {
     let (holder, late, rival) = (Pod::create(), Pod::create(), Pod::create());
     let ipam = deployment.plugin("ipam-whereabouts-rs", &network("10.1.0.7-10.1.0.7/24"));
     ipam.clone().pod(&holder).add().ok();
-    ipam.clone()
-        .pod(&late)
-        .add()
-        .refused(addresses::EXHAUSTED.0, &[]);
+    ipam.clone().pod(&late).add().refused(110, &[]);
     ipam.pod(&rival)
         .with("runtimeConfig", json!({"ips": ["10.1.0.7/24"]}))
         .add()
-        .refused(addresses::TAKEN.0, &[]);
+        .refused(111, &[]);
 
     for (pod, reason, part) in [
         (&late, "AddressesExhausted", "10.1.0."),

@@ -6,7 +6,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cni::{Attachment, Call, Environment, Ipam, NetworkResult, Plugin};
+use cni::{Call, Environment, Ipam, Plugin};
+use model::{Attachment, NetworkResult};
 use serde_json::{Value, json};
 use support::{Invocation, Pod, Reply};
 

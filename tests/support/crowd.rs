@@ -26,7 +26,7 @@ pub fn fill(location: &Location, count: u32, like: &Pod) {
                 ifname,
                 network,
             },
-            pod: Some(cni::Pod {
+            pod: Some(model::Pod {
                 namespace: "other".into(),
                 name,
                 uid: Some(like.uid.clone()),

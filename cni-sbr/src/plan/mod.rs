@@ -9,7 +9,7 @@ mod subnet;
 use std::net::IpAddr;
 
 use anyhow::Result;
-use cni::{Code, Coded};
+use model::{ErrorKind, WithKind};
 use netlink::{MAIN_TABLE, Protocol, Route};
 
 use crate::change::{self, Change};
@@ -46,7 +46,7 @@ fn converge(
     let link = usable_link(request, observed)?;
     let claim = Claim::find(observed, &[]);
     let rail = Rail::new(request, observed, link, &claim, with_result_routes);
-    let subnets = subnet::all(&rail, &claim).code(Code::INVALID_CONFIG)?;
+    let subnets = subnet::all(&rail, &claim).with_kind(ErrorKind::InvalidConfig)?;
     let routes = match request.config.table {
         Some(_) => rail
             .routes
@@ -54,7 +54,7 @@ fn converge(
             .filter(|route| !route.protocol.is_ours())
             .cloned()
             .collect(),
-        None => routes::all(&rail, &subnets, observed).code(Code::INVALID_CONFIG)?,
+        None => routes::all(&rail, &subnets, observed).with_kind(ErrorKind::InvalidConfig)?,
     };
     let wanted = Routing {
         rules: rules::all(&observed.name, claim.block(), &subnets, &routes),
@@ -118,17 +118,17 @@ fn is_a_successors(claim: &Claim<'_>, addresses: &[IpAddr], observed: &Observed)
 fn usable_link<'a>(request: &Request, observed: &'a Observed) -> Result<&'a Interface> {
     let name = &observed.name;
     let Some(link) = &observed.link else {
-        return Err(Code::BAD_ENVIRONMENT.error(format_args!(
+        return Err(ErrorKind::BadEnvironment.error(format_args!(
             "CNI_IFNAME is {name:?}, but the pod has no such link: list this plugin after the one that makes it"
         )));
     };
     if !link.is_up && request.config.table.is_none() {
-        return Err(Code::INVALID_CONFIG.error(format_args!(
+        return Err(ErrorKind::InvalidConfig.error(format_args!(
             "{name} is down, so it can have no routes: set it up"
         )));
     }
     match request.ips.iter().find(|ip| !link.has(ip.address.ip())) {
-        Some(ip) => Err(Code::INVALID_CONFIG.error(format_args!(
+        Some(ip) => Err(ErrorKind::InvalidConfig.error(format_args!(
             "prevResult.ips has {}, but {name} does not: list this plugin after the one that gives it the address",
             ip.address
         ))),

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use cni::IpConfig;
 use ipnetwork::{IpNetwork, Ipv4Network, Ipv6Network};
+use model::IpConfig;
 use netlink::{MAIN_TABLE, Protocol, Route};
 
 use crate::claim::Claim;
@@ -123,7 +123,7 @@ impl<'a> Rail<'a> {
         });
         let lacking: Vec<Route> = lacking
             .map(
-                |&cni::Route {
+                |&model::Route {
                      dst,
                      gw,
                      mtu,

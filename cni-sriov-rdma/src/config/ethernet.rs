@@ -1,7 +1,8 @@
 //! sriov-cni's keys.
 
 use anyhow::{Context, Error, Result, ensure};
-use cni::{Arguments, Code, Coded, Config, text};
+use cni::Arguments;
+use model::{Config, ErrorKind, WithKind, text};
 use netlink::{Mac, VfSetting, VlanProtocol};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -90,7 +91,7 @@ pub fn parse(
     let argument = arguments.get("MAC").map(|text| {
         let mac = text.parse::<Mac>().and_then(LinkMac::try_from);
         mac.with_context(|| format!("MAC in CNI_ARGS is {text:?}"))
-            .code(Code::BAD_ENVIRONMENT)
+            .with_kind(ErrorKind::BadEnvironment)
     });
     request.mac = keys
         .runtime
@@ -113,7 +114,10 @@ fn switch(persona: Persona, key: &str, text: &str, warnings: &mut Vec<String>) -
             ));
             Ok(false)
         }
-        _ => Err(Code::INVALID_CONFIG.error(format_args!("{key} is {text:?}: use one of on, off"))),
+        _ => {
+            Err(ErrorKind::InvalidConfig
+                .error(format_args!("{key} is {text:?}: use one of on, off")))
+        }
     }
 }
 
@@ -124,7 +128,7 @@ impl Keys {
             self.protocol.unwrap_or_default(),
         );
         let needs_a_tag = |key: &str| {
-            Err(Code::INVALID_CONFIG.error(format_args!(
+            Err(ErrorKind::InvalidConfig.error(format_args!(
                 "{key}, which needs a VLAN tag: set vlan to 1 to 4094"
             )))
         };
@@ -143,7 +147,7 @@ impl Keys {
         if max != 0 && min > max {
             let message =
                 format!("min_tx_rate is {min}, above max_tx_rate, which is {max}: lower it");
-            return Err(Code::INVALID_CONFIG.error(message));
+            return Err(ErrorKind::InvalidConfig.error(message));
         }
         Ok(self
             .min_tx_rate

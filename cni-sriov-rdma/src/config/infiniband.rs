@@ -1,7 +1,7 @@
 //! ib-sriov-cni's keys.
 
 use anyhow::{Context, Error, Result, ensure};
-use cni::{Code, Coded, Config};
+use model::{Config, ErrorKind, WithKind};
 use netlink::Guid;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -56,7 +56,7 @@ impl TryFrom<Guid> for PortGuid {
 fn partition_of(pkey: &str) -> Result<Partition> {
     pkey.parse()
         .with_context(|| format!("pkey is {pkey:?}"))
-        .code(Code::INVALID_CONFIG)
+        .with_kind(ErrorKind::InvalidConfig)
 }
 
 pub fn parse(
@@ -83,13 +83,13 @@ pub fn parse(
         return Ok(());
     }
     if keys.args.cni.handshake.as_deref() != Some("configured") {
-        return Err(Code::TRY_LATER.error(
+        return Err(ErrorKind::TryLater.error(
             "ibKubernetesEnabled is true, and args.cni[\"mellanox.infiniband.app\"] is not \"configured\" yet: see that \
              ib-kubernetes is running, and try again",
         ));
     }
     if request.guid.is_none() {
-        return Err(Code::INVALID_CONFIG.error(
+        return Err(ErrorKind::InvalidConfig.error(
             "ibKubernetesEnabled is true, and the pod has no GUID: give the config \"capabilities\": \
              {\"infinibandGUID\": true}, and see the log of ib-kubernetes",
         ));

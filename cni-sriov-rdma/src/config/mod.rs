@@ -11,8 +11,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow, ensure};
-use cni::{Arguments, Call, Code, Config, UnknownKeys, text};
+use cni::{Arguments, Call};
 use log::LevelFilter;
+use model::{Config, ErrorKind, UnknownKeys, text};
 use netlink::{VfLinkState, VfSetting};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -180,7 +181,7 @@ struct Args<T> {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
-#[schemars(extend("pattern" = cni::schema::ABSOLUTE_PATH))]
+#[schemars(extend("pattern" = model::schema::ABSOLUTE_PATH))]
 struct AbsolutePath(PathBuf);
 
 impl TryFrom<String> for AbsolutePath {
@@ -287,7 +288,7 @@ impl Settings {
 }
 
 pub fn missing_device() -> Error {
-    Code::INVALID_CONFIG.error(
+    ErrorKind::InvalidConfig.error(
         "deviceID is missing: give the NAD the annotation k8s.v1.cni.cncf.io/resourceName, and have the pod request \
          one of that resource for each attachment; without Multus, write a VF's PCI address. If the pod is already running, \
          this is a hot-plug, for which Multus passes no device: a VF cannot be added to a running pod, so create the \

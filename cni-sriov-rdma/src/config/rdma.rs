@@ -1,7 +1,7 @@
 //! The `rdma` object, and the keys by which rdma-cni and ib-sriov-cni say the same things.
 
 use anyhow::Result;
-use cni::{Code, Config, UnknownKeys};
+use model::{Config, ErrorKind, UnknownKeys};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use vf::{Isolation, RdmaName, RdmaRequest, RdmaSetting, RoceMode};
@@ -77,7 +77,7 @@ pub fn parse(persona: Persona, config: &Config) -> Result<RdmaRequest> {
         may_renumber: object.check_uverbs == Some(false),
     };
     if !is_used && (request.is_soft || request.name.is_some() || !request.settings.is_empty()) {
-        return Err(Code::INVALID_CONFIG.error(
+        return Err(ErrorKind::InvalidConfig.error(
             "rdma.isolation is \"off\", which leaves RDMA alone: use \"auto\", or remove the other keys of rdma",
         ));
     }

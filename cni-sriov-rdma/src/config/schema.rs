@@ -1,6 +1,6 @@
 //! The config's JSON Schema, from the types that decode it.
 
-use cni::schema::{of, strict};
+use model::schema::{of, strict};
 use schemars::{Schema, json_schema};
 use serde_json::{Map, Value, json};
 

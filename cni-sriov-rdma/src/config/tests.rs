@@ -29,7 +29,9 @@ fn the_list_of_keys_is_the_schemas() {
         .unwrap()
         .keys()
         .map(String::as_str);
-    let own: BTreeSet<&str> = keys.filter(|key| !cni::COMMON_KEYS.contains(key)).collect();
+    let own: BTreeSet<&str> = keys
+        .filter(|key| !model::COMMON_KEYS.contains(key))
+        .collect();
     assert_eq!(own, BTreeSet::from(KEYS));
 }
 
@@ -110,8 +112,8 @@ fn the_runtimes_mac_beats_the_argument_which_beats_the_configs() {
         3
     );
     assert_eq!(
-        Code::of(&parse(Sriov, &json!({}), "MAC=01:00:5e:00:00:01").unwrap_err()),
-        Code::BAD_ENVIRONMENT
+        ErrorKind::from_error(&parse(Sriov, &json!({}), "MAC=01:00:5e:00:00:01").unwrap_err()),
+        ErrorKind::BadEnvironment
     );
 }
 
@@ -137,13 +139,13 @@ fn with_ib_kubernetes_a_pod_waits_for_its_guid_to_be_configured() {
         let config = json!({"ibKubernetesEnabled": true, "args": {"cni": pod}});
         parse(IbSriov, &config, "")
             .map(drop)
-            .map_err(|error| Code::of(&error))
+            .map_err(|error| ErrorKind::from_error(&error))
     };
     let guid = "02:00:00:00:00:00:00:01";
-    assert_eq!(outcome(json!({"guid": guid})), Err(Code::TRY_LATER));
+    assert_eq!(outcome(json!({"guid": guid})), Err(ErrorKind::TryLater));
     assert_eq!(
         outcome(json!({"mellanox.infiniband.app": "configured"})),
-        Err(Code::INVALID_CONFIG)
+        Err(ErrorKind::InvalidConfig)
     );
     assert_eq!(
         outcome(json!({"mellanox.infiniband.app": "configured", "guid": guid})),
@@ -264,7 +266,8 @@ fn a_bad_value_is_named_with_its_key_and_remedy() {
     ] {
         let error = parse(Railyard, &config, "").unwrap_err();
         assert!(
-            Code::of(&error) == Code::INVALID_CONFIG && error.to_string().contains(words),
+            ErrorKind::from_error(&error) == ErrorKind::InvalidConfig
+                && error.to_string().contains(words),
             "{config}: {error}"
         );
     }

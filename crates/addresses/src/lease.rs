@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 use std::net::IpAddr;
 use std::time::SystemTime;
 
-use cni::Pod;
+use model::Pod;
 use sandbox::{Owner, Sandbox, digest};
 use serde::{Deserialize, Serialize};
 

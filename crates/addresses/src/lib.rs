@@ -13,13 +13,6 @@ pub mod protocol;
 pub mod set;
 pub mod store;
 
-use cni::Code;
-
-/// ADD: every address of a range is held.
-pub const EXHAUSTED: Code = Code(110);
-/// ADD: a requested address is held by someone else.
-pub const TAKEN: Code = Code(111);
-
 /// The first few of a list, for a message that must fit a pod's event.
 pub fn some_of<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     const MOST: usize = 8;

@@ -8,7 +8,7 @@ use addresses::config::{Dialect, Section};
 use addresses::lease::Slot;
 use addresses::plan::Host;
 use addresses::set::{AddressSet, Span, above};
-use cni::Config;
+use model::Config;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

@@ -9,7 +9,7 @@ use addresses::config::KUBECONFIG;
 use addresses::lease::{Holder, Lease, Revision, Slot, Stored, Tenant};
 use addresses::node::{Claim, Identity, LabelCache, LocalNode, Node, Noted, Record};
 use addresses::store::{ApiServer, FileStore, Location, Query, Store, object};
-use cni::Pod;
+use model::Pod;
 use netlink::PeerId;
 use sandbox::{Owner, Sandbox};
 use serde_json::{Value, json};

@@ -1,25 +1,13 @@
 //! `CNI_ARGS`.
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Display};
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
+use model::Pod;
 
 /// The pairs of `CNI_ARGS`. Of a repeated key the last counts, and keys that no plugin reads are ignored.
 #[derive(Clone, Debug, Default)]
 pub struct Arguments(BTreeMap<String, String>);
-
-/// The Kubernetes pod that a call is for.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Pod {
-    /// The pod's namespace; empty if the runtime did not say.
-    pub namespace: String,
-    /// The pod's name.
-    pub name: String,
-    /// The pod's UID, which older runtimes leave out.
-    pub uid: Option<String>,
-}
 
 impl Arguments {
     /// Reads `KEY=VALUE;KEY=VALUE`. A value may hold `=`.
@@ -51,12 +39,6 @@ impl Arguments {
             namespace: self.get("K8S_POD_NAMESPACE").unwrap_or_default().to_owned(),
             uid: self.get("K8S_POD_UID").map(str::to_owned),
         })
-    }
-}
-
-impl Display for Pod {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}/{}", self.namespace, self.name)
     }
 }
 

@@ -1,35 +1,12 @@
 //! One call of a plugin, as far as every plugin reads it alike.
 
-use std::fmt::{self, Display};
-
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
+use model::Attachment;
+use serde::Deserialize;
 
 use crate::environment::Verb;
-use crate::{
-    Arguments, Code, Coded, Config, ContainerId, Environment, InterfaceName, NetworkName,
-    NetworkResult, UnknownKeys, Version,
-};
-
-/// One interface of one pod.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Attachment {
-    /// `CNI_CONTAINERID`.
-    #[serde(rename = "containerID")]
-    pub container_id: ContainerId,
-    /// `CNI_IFNAME`.
-    pub ifname: InterfaceName,
-}
-
-impl Display for Attachment {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            formatter,
-            "{} of container {}",
-            self.ifname, self.container_id
-        )
-    }
-}
+use crate::{Arguments, Environment};
+use model::{Config, ErrorKind, NetworkName, NetworkResult, UnknownKeys, Version, WithKind};
 
 /// What the runtime sent.
 #[derive(Clone, Debug)]
@@ -62,7 +39,7 @@ struct Named {
 pub(crate) fn version_of(config: &Config) -> Result<Version> {
     let Versioned { version } = config.decode()?;
     version.map_or(Ok(Version::V0_1_0), |text| {
-        Version::parse(&text).code(Code::INCOMPATIBLE_VERSION)
+        Version::parse(&text).with_kind(ErrorKind::IncompatibleVersion)
     })
 }
 
@@ -78,7 +55,7 @@ impl Call {
             let (verb, since) = (verb.as_str(), verb.since());
             let message =
                 format!("cniVersion is \"{version}\", which has no {verb}: use {since} or later");
-            return Err(Code::INCOMPATIBLE_VERSION.error(message));
+            return Err(ErrorKind::IncompatibleVersion.error(message));
         }
         let Named { name: network } = config.decode()?;
         let arguments = Arguments::parse(
@@ -92,7 +69,7 @@ impl Call {
         let arguments = if verb == Verb::Del {
             arguments.unwrap_or_default()
         } else {
-            arguments.code(Code::BAD_ENVIRONMENT)?
+            arguments.with_kind(ErrorKind::BadEnvironment)?
         };
         Ok(Self {
             environment,
@@ -128,13 +105,13 @@ impl Call {
     pub fn previous_result(&self) -> Result<Option<NetworkResult>> {
         self.config
             .section("prevResult", UnknownKeys::Ignore)
-            .code(Code::UNDECODABLE)
+            .with_kind(ErrorKind::Undecodable)
     }
 
     /// `prevResult`, for a chained plugin's ADD and for every CHECK.
     pub fn required_previous_result(&self) -> Result<NetworkResult> {
         self.previous_result()?.ok_or_else(|| {
-            Code::INVALID_CONFIG.error(format_args!(
+            ErrorKind::InvalidConfig.error(format_args!(
                 "prevResult is missing: list {} in a conflist's plugins, after the plugin that makes the interface",
                 self.environment.invoked_as
             ))

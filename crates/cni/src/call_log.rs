@@ -13,7 +13,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Arguments, Code, Declined, Environment, NetworkResult, Pod};
+use crate::{Arguments, Declined, Environment, ErrorCode};
+use model::{NetworkResult, Pod};
 
 /// The log. The one before it has `.1` added.
 pub const PATH: &str = "/var/log/railyard/calls.jsonl";
@@ -49,7 +50,7 @@ pub struct Entry {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub declined: Vec<Declined>,
     /// Its error's code, if it failed.
-    pub code: Option<Code>,
+    pub code: Option<ErrorCode>,
     /// Its error's message, if it failed.
     pub error: Option<String>,
 }
@@ -98,7 +99,7 @@ pub(crate) fn append(
             .map(|ip| ip.address.to_string())
             .collect(),
         declined: Declined::all_in(environment).unwrap_or_default(),
-        code: failure.and_then(|failure| Code::deserialize(&failure["code"]).ok()),
+        code: failure.and_then(|failure| ErrorCode::deserialize(&failure["code"]).ok()),
         error: failure.and_then(|failure| failure["msg"].as_str()).map(cut),
     };
     // On a thread that can be left behind, in case the log's disk hangs.

@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{Code, Coded, Environment};
+use crate::Environment;
+use model::{ErrorKind, WithKind};
 
 /// An address that the IPAM has just given, and that something on the wire answers for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +29,6 @@ impl Declined {
         let parsed = serde_json::from_slice(text.as_encoded_bytes());
         parsed
             .with_context(|| format!("{} is {text:?}: unset it", Self::VARIABLE))
-            .code(Code::BAD_ENVIRONMENT)
+            .with_kind(ErrorKind::BadEnvironment)
     }
 }

@@ -1,7 +1,7 @@
 //! Calling the IPAM plugin that a config names.
 
 use std::ffi::CString;
-use std::io::ErrorKind;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
@@ -18,9 +18,8 @@ use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
 use crate::environment::Verb;
-use crate::{
-    Attachment, Call, Code, Coded, Config, Declined, Environment, NetworkResult, UnknownKeys,
-};
+use crate::{Call, Declined, Environment};
+use model::{Attachment, Config, ErrorKind, NetworkResult, UnknownKeys, WithKind};
 
 /// An IPAM plugin, with the environment and the config that it is to receive.
 #[derive(Clone, Debug)]
@@ -54,7 +53,7 @@ impl TryFrom<String> for PluginName {
 
 #[derive(Deserialize)]
 struct Refusal {
-    code: Code,
+    code: crate::ErrorCode,
     #[serde(default)]
     msg: String,
     details: Option<String>,
@@ -131,7 +130,7 @@ impl Ipam {
                 root: None,
             })),
             None if values.all(|value| value.is_null() || value == "") => Ok(None),
-            None => Err(Code::INVALID_CONFIG
+            None => Err(ErrorKind::InvalidConfig
                 .error("ipam.type is missing: name the IPAM, such as ipam-whereabouts-rs")),
         }
     }
@@ -164,7 +163,7 @@ impl Ipam {
         let searched =
             std::env::split_paths(&folders).filter(|folder| !folder.as_os_str().is_empty());
         searched.map(|folder| folder.join(&self.name)).find(is_executable).ok_or_else(|| {
-            Code::INVALID_CONFIG.error(format_args!(
+            ErrorKind::InvalidConfig.error(format_args!(
                 "ipam.type is {:?}, and CNI_PATH ({folders:?}) has no such executable: install it, or correct the name",
                 self.name
             ))
@@ -177,7 +176,7 @@ impl Ipam {
         let result = Config::parse(&stdout, "it").and_then(|result| result.decode());
         result
             .with_context(|| format!("the result of {} is unreadable", self.name))
-            .code(Code::UNDECODABLE)
+            .with_kind(ErrorKind::Undecodable)
     }
 
     /// Gives the addresses back.
@@ -206,7 +205,7 @@ impl Ipam {
             .await
             .map_err(|_| {
                 let (verb, seconds) = (verb.as_str(), Self::TIME_LIMIT.as_secs());
-                Code::TRY_LATER.error(format_args!(
+                ErrorKind::TryLater.error(format_args!(
                     "{name} did not answer {verb} in {seconds} s: check its store, and try again"
                 ))
             })??;
@@ -218,13 +217,13 @@ impl Ipam {
                 code,
                 msg,
                 details: None,
-            }) => code.error(format_args!("{name}: {msg}")),
+            }) => ErrorKind::from(code).error(format_args!("{name}: {msg}")),
             Ok(Refusal {
                 code,
                 msg,
                 details: Some(details),
-            }) => code.error(format_args!("{name}: {msg}; {details}")),
-            Err(_) => Code::INTERNAL.error(format_args!(
+            }) => ErrorKind::from(code).error(format_args!("{name}: {msg}; {details}")),
+            Err(_) => ErrorKind::Internal.error(format_args!(
                 "{name} failed ({}) without a CNI error: see its log",
                 output.status
             )),
@@ -241,7 +240,7 @@ impl Ipam {
         );
         output
             .with_context(|| format!("cannot read the answer of {}", self.name))
-            .code(Code::IO)
+            .with_kind(ErrorKind::Io)
     }
 
     async fn spawn(&self, verb: Verb) -> Result<Child> {
@@ -272,13 +271,13 @@ impl Ipam {
         loop {
             match command.spawn() {
                 // An installer is still writing the file.
-                Err(error) if error.kind() == ErrorKind::ExecutableFileBusy => {
+                Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy => {
                     sleep(Duration::from_millis(50)).await
                 }
                 spawned => {
                     return spawned
                         .with_context(|| format!("cannot run {}", executable.display()))
-                        .code(Code::IO);
+                        .with_kind(ErrorKind::Io);
                 }
             }
         }

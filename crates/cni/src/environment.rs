@@ -8,7 +8,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result};
 
-use crate::{Attachment, Code, Coded, InterfaceName, Version};
+use model::{Attachment, ErrorKind, InterfaceName, Version, WithKind};
 
 /// A process's name and variables. Tests make their own.
 #[derive(Clone, Debug, Default)]
@@ -93,7 +93,7 @@ impl Environment {
         if missing.is_empty() {
             return Ok(());
         }
-        Err(Code::BAD_ENVIRONMENT.error(format_args!(
+        Err(ErrorKind::BadEnvironment.error(format_args!(
             "required variables are empty: set {}",
             missing.join(", ")
         )))
@@ -108,7 +108,7 @@ impl Environment {
             .into_owned();
         text.parse()
             .with_context(|| format!("{name} is {text:?}"))
-            .code(Code::BAD_ENVIRONMENT)
+            .with_kind(ErrorKind::BadEnvironment)
     }
 
     pub(crate) fn attachment(&self) -> Result<Attachment> {

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use crate::call::version_of;
 use crate::environment::Verb;
-use crate::{Attachment, Call, Code, Config, Environment, NetworkResult, Version};
+use crate::{Call, Environment};
+use model::{Attachment, Config, ErrorKind, NetworkResult, Version};
 
 const STDIN: &str = "the config on stdin";
 /// In bytes. A message ends up in a pod's events and in every log on the way there.
@@ -85,7 +86,7 @@ pub async fn serve<P: Plugin>(
 }
 
 pub(crate) fn error_json(error: &anyhow::Error, version: Version) -> Value {
-    json!({"cniVersion": version.as_str(), "code": Code::of(error), "msg": abridged(format!("{error:#}"))})
+    json!({"cniVersion": version.as_str(), "code": crate::ErrorCode::from(ErrorKind::from_error(error)), "msg": abridged(format!("{error:#}"))})
 }
 
 /// Keeps both ends of a message that quotes something long: the key is at one, and the remedy at the other.
@@ -134,7 +135,7 @@ fn live_attachment(environment: &Environment) -> Result<(Attachment, &Path)> {
     environment.require(&["CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME"])?;
     let netns = environment.pod_namespace().ok_or_else(|| {
         let path = environment.get("CNI_NETNS").cloned().unwrap_or_default();
-        Code::BAD_NAMESPACE.error(format_args!(
+        ErrorKind::BadNamespace.error(format_args!(
             "CNI_NETNS is {path:?}, the plugin's own network namespace: name the pod's, or set CNI_NETNS_OVERRIDE=1"
         ))
     })?;

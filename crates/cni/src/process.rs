@@ -13,7 +13,8 @@ use nix::unistd::alarm;
 use serde_json::Value;
 
 use crate::plugin::error_json;
-use crate::{Code, Environment, Plugin, Version, call_log, serve};
+use crate::{Environment, Plugin, call_log, serve};
+use model::{ErrorKind, Version};
 
 static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
 static TIMEOUT_REPLY: OnceLock<String> = OnceLock::new();
@@ -33,7 +34,7 @@ pub fn run<P: Plugin>(plugin: &P) -> ! {
     }
     LazyLock::force(&STARTED);
     std::panic::set_hook(Box::new(|panic| {
-        fail(&Code::INTERNAL.error(format_args!("please report this bug: {panic}")))
+        fail(&ErrorKind::Internal.error(format_args!("please report this bug: {panic}")))
     }));
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     if P::AWAITS {
@@ -49,7 +50,7 @@ pub fn run<P: Plugin>(plugin: &P) -> ! {
 /// By a signal: no timer on the runtime could interrupt a stdin that never ends, and a thread slows a short call.
 fn limit_time(limit: Duration) -> Result<()> {
     let seconds = limit.as_secs().try_into()?;
-    let error = Code::TRY_LATER.error(format_args!(
+    let error = ErrorKind::TryLater.error(format_args!(
         "gave up after {seconds} s: send DEL, then try again"
     ));
     TIMEOUT_REPLY.get_or_init(|| format!("{}\n", error_json(&error, Version::LATEST)));

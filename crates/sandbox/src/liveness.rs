@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use cni::{Code, Coded};
+use model::{ErrorKind, WithKind};
 use netlink::{Namespace, Netlink, PeerId};
 use serde::{Deserialize, Serialize};
 
@@ -47,7 +47,7 @@ pub fn open_namespace(path: &Path) -> Result<Namespace> {
         || format!("CNI_NETNS is {path:?}, which is not a network namespace: name the pod's");
     Namespace::at(path)
         .and_then(|found| found.with_context(remedy))
-        .code(Code::BAD_NAMESPACE)
+        .with_kind(ErrorKind::BadNamespace)
 }
 
 /// Looks at sandboxes from the host's namespace.

@@ -1,14 +1,14 @@
 //! A lock between the processes of one node. The kernel releases it when its holder dies.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cni::{Code, Coded};
 use fs2::FileExt;
+use model::{ErrorKind, WithKind};
 use tokio::time::{Instant, sleep};
 
 use crate::record::open_with_parent;
@@ -35,7 +35,7 @@ impl Lock {
                     "another call has held {} for {patience:.0?}: try again",
                     path.display()
                 );
-                return Err(Code::TRY_LATER.error(message));
+                return Err(ErrorKind::TryLater.error(message));
             }
             sleep(POLL_INTERVAL).await;
         }
@@ -49,7 +49,9 @@ impl Lock {
                 path.display()
             )
         };
-        let file = lock_file(path).with_context(remedy).code(Code::IO)?;
+        let file = lock_file(path)
+            .with_context(remedy)
+            .with_kind(ErrorKind::Io)?;
         Ok(file.map(|file| Self {
             path: path.to_owned(),
             _file: file,
@@ -69,7 +71,7 @@ fn lock_file(path: &Path) -> io::Result<Option<File>> {
             path,
         )?;
         match FileExt::try_lock_exclusive(&file) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
             locked => locked?,
         }
         // The last holder may have removed the file after it was opened here; a lock on that guards nothing.
@@ -90,8 +92,8 @@ mod tests {
         let path = folder.path().join("new/a.lock");
         let held = Lock::acquire(&path, Duration::ZERO).await.unwrap();
         assert_eq!(
-            Code::of(&Lock::acquire(&path, Duration::ZERO).await.unwrap_err()),
-            Code::TRY_LATER
+            ErrorKind::from_error(&Lock::acquire(&path, Duration::ZERO).await.unwrap_err()),
+            ErrorKind::TryLater
         );
         held.remove().unwrap();
         assert!(!path.exists());

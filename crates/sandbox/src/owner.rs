@@ -2,7 +2,8 @@
 
 use std::fmt::{self, Display};
 
-use cni::{Attachment, Call, ContainerId, InterfaceName, NetworkName};
+use cni::Call;
+use model::{Attachment, ContainerId, InterfaceName, NetworkName};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 

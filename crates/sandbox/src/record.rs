@@ -1,12 +1,12 @@
 //! Small versioned JSON files that are replaced whole. The caller holds the record's [`crate::Lock`].
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use cni::{Code, Coded};
+use model::{ErrorKind, WithKind};
 use nix::fcntl;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -46,15 +46,15 @@ struct VersionOnly {
 /// Reads the record at `path`.
 pub fn read<T: Record>(path: &Path) -> Result<Found<T>> {
     let bytes = match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Found::Missing),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Found::Missing),
         read => read
             .with_context(|| format!("cannot read {}", path.display()))
-            .code(Code::IO)?,
+            .with_kind(ErrorKind::Io)?,
     };
     if let Ok(VersionOnly { version }) = serde_json::from_slice(&bytes)
         && version > T::VERSION
     {
-        return Err(Code::IO.error(format_args!(
+        return Err(ErrorKind::Io.error(format_args!(
             "{} has format version {version}, and this release reads up to {}: upgrade Railyard on this node",
             path.display(),
             T::VERSION
@@ -99,7 +99,7 @@ pub fn write<T: Record>(path: &Path, record: &T) -> Result<()> {
                 path.display()
             )
         })
-        .code(Code::IO)
+        .with_kind(ErrorKind::Io)
 }
 
 /// Removes the record at `path`, and what a killed write left beside it.
@@ -116,12 +116,12 @@ pub fn remove_draft(path: &Path) -> Result<()> {
 /// The files in `folder` with this extension, sorted; none if the folder is missing.
 pub fn list(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
     let paths: io::Result<Vec<PathBuf>> = match fs::read_dir(folder) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         entries => entries.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()),
     };
     let mut paths = paths
         .with_context(|| format!("cannot list {}", folder.display()))
-        .code(Code::IO)?;
+        .with_kind(ErrorKind::Io)?;
     paths.retain(|path| path.extension().is_some_and(|found| found == extension));
     paths.sort();
     Ok(paths)
@@ -150,7 +150,7 @@ fn exchange(one: &Path, other: &Path) -> bool {
 /// Opens a file that only root may read, and makes its folder if that is missing.
 pub(crate) fn open_with_parent(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
     match (options.mode(0o600).open(path), path.parent()) {
-        (Err(error), Some(folder)) if error.kind() == ErrorKind::NotFound => {
+        (Err(error), Some(folder)) if error.kind() == io::ErrorKind::NotFound => {
             DirBuilder::new()
                 .recursive(true)
                 .mode(0o700)
@@ -163,7 +163,7 @@ pub(crate) fn open_with_parent(options: &mut OpenOptions, path: &Path) -> io::Re
 
 pub(crate) fn remove_file(path: &Path) -> Result<()> {
     match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed
             .with_context(|| {
                 format!(
@@ -171,7 +171,7 @@ pub(crate) fn remove_file(path: &Path) -> Result<()> {
                     path.display()
                 )
             })
-            .code(Code::IO),
+            .with_kind(ErrorKind::Io),
     }
 }
 

@@ -1,7 +1,7 @@
 //! Reading the tree of devices.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -212,7 +212,7 @@ impl Sysfs {
 /// The sorted names in a folder; none if it is missing.
 pub(crate) fn entries(folder: &Path) -> Result<Vec<String>> {
     let listing = match fs::read_dir(folder) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         listing => listing.and_then(Iterator::collect::<Result<Vec<_>, _>>),
     };
     let listing = listing.with_context(|| format!("cannot list {}", folder.display()))?;
@@ -227,7 +227,7 @@ pub(crate) fn entries(folder: &Path) -> Result<Vec<String>> {
 /// The last component of a symbolic link's target; none if the link is missing.
 pub(crate) fn target_name(link: &Path) -> Result<Option<String>> {
     match fs::read_link(link) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         target => {
             let target = target.with_context(|| format!("cannot read {}", link.display()))?;
             Ok(target

@@ -5,7 +5,6 @@
 //! before the first change until the device and its addresses are back.
 
 mod device;
-mod failures;
 mod journal;
 mod plan;
 mod promise;
@@ -13,7 +12,6 @@ pub mod upstream;
 pub mod wait;
 
 pub use device::{Node, Outage, Place, Side, lock_node, published_tos, spoof_check_mismatch};
-pub use failures::Failures;
 pub use journal::{
     DEFAULT_DATA_DIR, Debt, DeviceLock, Entry, IpamCall, Journal, Ledger, Reservation, UverbsNumber,
 };

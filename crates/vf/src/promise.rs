@@ -7,8 +7,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use cni::{Code, Pod};
 use kubelet::checkpoint::{self, Entry};
+use model::{ErrorKind, Pod};
 use sandbox::record::{self, Found, Record};
 use serde::{Deserialize, Serialize};
 use topology::DeviceId;
@@ -194,7 +194,7 @@ fn read_note(path: &Path) -> Result<Option<Promise>> {
         Ok(Found::Damaged(how)) => how,
         Err(error) => format!("{error:#}"),
     };
-    Err(Code::TRY_LATER.error(format_args!(
+    Err(ErrorKind::TryLater.error(format_args!(
         "the container's device files cannot be checked, since {} is unreadable ({how}) and the kubelet's checkpoint \
          does not name them: delete the pod",
         path.display()

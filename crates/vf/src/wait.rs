@@ -5,33 +5,17 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use cni::{Code, Coded};
+use model::{ErrorKind, WithKind};
 use netlink::{Errno, errno_of};
 use sandbox::Lock;
 use tokio::task::yield_now;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
+
+pub(crate) use model::wait::until;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 /// Intel's drivers reset a VF after some settings, and refuse most requests until that is over.
 const RESET_PATIENCE: Duration = Duration::from_secs(5);
-
-/// Looks until something is found; none if `patience` runs out first. The first look is at once.
-pub async fn until<T>(
-    patience: Duration,
-    mut look: impl FnMut() -> Result<Option<T>>,
-) -> Result<Option<T>> {
-    let deadline = Instant::now() + patience;
-    let mut pause = Duration::from_millis(1);
-    loop {
-        let is_last = Instant::now() >= deadline;
-        let found = look()?;
-        if found.is_some() || is_last {
-            return Ok(found);
-        }
-        sleep(pause).await;
-        pause = (pause * 2).min(LONGEST_PAUSE);
-    }
-}
 
 /// Repeats a request for as long as the driver is resetting the VF. A link that it has detached meanwhile is `ENODEV`.
 pub(crate) fn through_reset<T>(mut request: impl FnMut() -> Result<T>) -> Result<T> {
@@ -49,7 +33,7 @@ pub(crate) fn through_reset<T>(mut request: impl FnMut() -> Result<T>) -> Result
             let explain = |error| {
                 anyhow::anyhow!("{error:#}, for {seconds} s: see the kernel's log, and try again")
             };
-            return outcome.map_err(explain).code(Code::TRY_LATER);
+            return outcome.map_err(explain).with_kind(ErrorKind::TryLater);
         }
         thread::sleep(LONGEST_PAUSE);
     }

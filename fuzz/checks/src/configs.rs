@@ -2,7 +2,8 @@
 
 use addresses::config::{Dialect, Request, Section, Settings};
 use addresses::set::Span;
-use cni::{Call, Config, Environment, Ipam};
+use cni::{Call, Environment, Ipam};
+use model::Config;
 use serde_json::{Value, json};
 
 use crate::ranges::{host, planned};

@@ -17,7 +17,7 @@ pub fn check(input: &[u8]) -> bool {
         json!({"cniVersion": "1.0.0", "name": "rail", "ipam": {"configuration_path": file}});
     let call = Call::rehearsal("", config.to_string().into()).unwrap();
     // A file that is not a config stops a DEL too, since it may name the store.
-    let is_config = crate::accepted(cni::Config::parse(input, "the flat file")).is_some();
+    let is_config = crate::accepted(model::Config::parse(input, "the flat file")).is_some();
     is_config
         && [Dialect::Railyard, Dialect::Whereabouts]
             .map(|dialect| is_ipam(&call, dialect))

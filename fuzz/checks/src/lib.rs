@@ -17,12 +17,18 @@ pub mod results;
 use std::path::{Component, Path};
 
 use anyhow::Result;
-use cni::Code;
+use model::ErrorKind;
 
 /// Bad input is never the plugin's own fault, so its error has a code.
 fn accepted<T>(outcome: Result<T>) -> Option<T> {
     outcome
-        .inspect_err(|error| assert_ne!(Code::of(error), Code::INTERNAL, "{error:#}"))
+        .inspect_err(|error| {
+            assert_ne!(
+                ErrorKind::from_error(error),
+                ErrorKind::Internal,
+                "{error:#}"
+            )
+        })
         .ok()
 }
 

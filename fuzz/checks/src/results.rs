@@ -1,6 +1,6 @@
 //! An IPAM's result, and `prevResult`.
 
-use cni::{Config, NetworkResult, Version};
+use model::{Config, NetworkResult, Version};
 
 use crate::accepted;
 

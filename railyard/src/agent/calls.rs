@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use cni::Declined;
 use cni::call_log::{self, Entry, Follower};
-use cni::{Code, Declined};
+use model::ErrorKind;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -63,10 +64,10 @@ impl Calls {
     }
 }
 
-fn event_reason(code: Code) -> Option<&'static str> {
-    match code {
-        addresses::EXHAUSTED => Some("AddressesExhausted"),
-        addresses::TAKEN => Some("AddressConflict"),
+fn event_reason(code: cni::ErrorCode) -> Option<&'static str> {
+    match code.into() {
+        ErrorKind::Exhausted => Some("AddressesExhausted"),
+        ErrorKind::AddressTaken => Some("AddressConflict"),
         _ => None,
     }
 }
@@ -83,7 +84,7 @@ impl Duty for Calls {
         let mut warnings = HashMap::new();
         for entry in &entries {
             self.count(entry);
-            if entry.code == Some(Code::TRY_LATER) {
+            if entry.code == Some(ErrorKind::TryLater.into()) {
                 agent.is_credential_suspect.set(true);
             }
             if let (Some(pod), Some(reason), Some(error)) =

@@ -1,9 +1,9 @@
 //! Kubernetes events, where `kubectl describe pod` shows them.
 
 use anyhow::{Context, Result};
-use cni::Pod;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
+use model::Pod;
 
 use super::Agent;
 

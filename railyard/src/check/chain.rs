@@ -1,7 +1,8 @@
 //! From a network's config to the call that each of its plugins would get.
 
 use anyhow::{Context, Result, ensure};
-use cni::{Call, Config, Version};
+use cni::Call;
+use model::{Config, Version};
 use serde::Deserialize;
 use serde_json::Value;
 

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use cni::syntax_error;
+use model::syntax_error;
 use serde_json::Value;
 
 const LARGEST_FILE: u64 = 16 << 20;

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
-use cni::{Call, Code, NetworkResult, Version};
+use cni::Call;
+use model::{ErrorKind, NetworkResult, Version};
 
 use super::addressing::{IPAM, Ipam, UPSTREAM_IPAM, ipam_type};
 use super::chain::{self, Link};
@@ -164,7 +165,7 @@ impl Network<'_> {
             "{name} comes first: list it in a conflist's plugins, after the plugin that makes the interface"
         );
         // What a pod has yet to bring, such as ib-kubernetes's word, is no fault of the config.
-        let is_to_come = |error: &anyhow::Error| Code::of(error) == Code::TRY_LATER;
+        let is_to_come = |error: &anyhow::Error| ErrorKind::from_error(error).is_transient();
         for warning in plugin.validate(call).or_else(|error| {
             if is_to_come(&error) {
                 Ok(Vec::new())
@@ -216,17 +217,18 @@ impl Network<'_> {
             .filter(|key| !known.iter().any(|known| known.eq_ignore_ascii_case(key)))
         {
             let known: Vec<&str> = known.iter().map(String::as_str).collect();
-            let remedy =
-                match cni::key_meant(key, &known).or_else(|| nearest(key, known.iter().copied())) {
-                    _ if node_file::is_ipam_key(key) && plugin == Plugin::Device => {
-                        "move it into ipam".into()
-                    }
-                    _ if key == "resourceName" => {
-                        format!("move it to the NAD's annotation {RESOURCE_ANNOTATION}")
-                    }
-                    Some(meant) => format!("did you mean {meant}?"),
-                    None => "remove it".into(),
-                };
+            let remedy = match model::key_meant(key, &known)
+                .or_else(|| nearest(key, known.iter().copied()))
+            {
+                _ if node_file::is_ipam_key(key) && plugin == Plugin::Device => {
+                    "move it into ipam".into()
+                }
+                _ if key == "resourceName" => {
+                    format!("move it to the NAD's annotation {RESOURCE_ANNOTATION}")
+                }
+                Some(meant) => format!("did you mean {meant}?"),
+                None => "remove it".into(),
+            };
             self.warn(
                 link,
                 format!("{key:?} is not a key of this plugin, and has no effect"),

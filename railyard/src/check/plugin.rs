@@ -1,7 +1,8 @@
 //! Railyard's two plugins that a config can name in `type`.
 
 use anyhow::Result;
-use cni::{COMMON_KEYS, Call};
+use cni::Call;
+use model::COMMON_KEYS;
 use schemars::Schema;
 use serde_json::Value;
 

@@ -1,8 +1,8 @@
 //! `railyard schema`: the plugins' own schemas, put together as a config puts the plugins together.
 
 use anyhow::Result;
-use cni::Version;
-use cni::schema::strict;
+use model::Version;
+use model::schema::strict;
 use serde_json::{Value, json};
 
 use super::addressing::{IPAM, UPSTREAM_IPAM};

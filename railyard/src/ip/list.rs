@@ -7,7 +7,7 @@ use addresses::lease::{Holder, Slot};
 use addresses::set::Span;
 use addresses::store::Query;
 use anyhow::{Result, ensure};
-use cni::Pod;
+use model::Pod;
 use serde::Serialize;
 
 use super::ledger::{Entry, Ledger};

@@ -61,7 +61,7 @@ pub struct Outcome {
     pub note: String,
     /// The pod that is to be told, with an event.
     #[serde(skip)]
-    pub victim: Option<cni::Pod>,
+    pub victim: Option<model::Pod>,
 }
 
 impl Outcome {

@@ -53,12 +53,12 @@ impl PodObject {
 }
 
 /// The pod that a tenant names, if the API server can be asked about it.
-pub fn pod_of(tenant: &Tenant) -> Option<&cni::Pod> {
+pub fn pod_of(tenant: &Tenant) -> Option<&model::Pod> {
     tenant.pod.as_ref().filter(|pod| !pod.namespace.is_empty())
 }
 
 /// This very pod, and not a successor of its name; any of its name if the runtime gave no UID.
-pub async fn pod(client: &Client, pod: &cni::Pod) -> Result<Option<PodObject>> {
+pub async fn pod(client: &Client, pod: &model::Pod) -> Result<Option<PodObject>> {
     let pods = Request::new(format!(
         "/api/v1/namespaces/{}/pods",
         path_segment(&pod.namespace)

@@ -32,7 +32,7 @@ pub struct Survey {
 
 #[derive(Debug)]
 pub struct LivePod {
-    pub pod: cni::Pod,
+    pub pod: model::Pod,
     mirrored_uid: Option<String>,
     pub node: String,
     pub is_ending: bool,
@@ -191,7 +191,7 @@ impl LivePod {
         }
         let mirrored_uid = object.mirrored_uid().cloned();
         let (metadata, node) = (object.metadata, object.spec.node_name);
-        let pod = cni::Pod {
+        let pod = model::Pod {
             namespace: metadata.namespace?,
             name: metadata.name?,
             uid: metadata.uid,

@@ -8,9 +8,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use model::wait;
 use nix::unistd::geteuid;
 use serde::Serialize;
-use vf::{DeviceLock, GuidRepair, InfinibandGuids, Ledger, Node, UverbsNumber, wait};
+use vf::{DeviceLock, GuidRepair, InfinibandGuids, Ledger, Node, UverbsNumber};
 
 use crate::cli::Global;
 use crate::doctor::inventory::{GuidHolder, Pf, Vf};

@@ -1,7 +1,7 @@
 //! What Railyard expects of a driver, one behaviour at a time.
 
 use anyhow::{Context, Error, Result, ensure};
-use cni::Code;
+use model::ErrorKind;
 use netlink::{Mac, RdmaMode, VfSetting};
 use serde_json::{Value, json};
 use vf::{Outage, RdmaOrigin};
@@ -188,7 +188,9 @@ impl Behaviour {
         let (scratch, network) = (Scratch::create()?, Network::new(subject, keys)?);
         let result = match network.add(&scratch).await {
             Ok(result) => result,
-            Err(error) if is_optional && Code::of(&error) == Code::UNSUPPORTED_FIELD => {
+            Err(error)
+                if is_optional && ErrorKind::from_error(&error) == ErrorKind::UnsupportedField =>
+            {
                 return Ok(Attempt::Refused(error));
             }
             Err(error) => return Err(error.context("ADD failed")),

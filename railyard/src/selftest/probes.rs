@@ -8,10 +8,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use model::wait;
 use netlink::{Link, Wire};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
-use vf::wait;
 
 use super::scratch::Scratch;
 use super::subject::Subject;

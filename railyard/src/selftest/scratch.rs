@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::process;
 
 use anyhow::{Context, Result};
-use cni::{Attachment, Call, NetworkResult, Plugin};
+use cni::{Call, Plugin};
 use cni_sriov_rdma::SriovRdma;
+use model::{Attachment, NetworkResult};
 use netlink::{Link, LinkChange, Namespace};
 use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};

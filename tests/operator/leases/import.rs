@@ -71,10 +71,7 @@ fn the_two_never_allocate_at_once_and_an_imported_address_is_freed_by_its_pods_d
     ] {
         assert!(refused.unwrap_err().contains("whereabouts' ADDs are held"));
     }
-    world
-        .call(&config, &new)
-        .add()
-        .refused(addresses::EXHAUSTED.0, &[]);
+    world.call(&config, &new).add().refused(110, &[]);
     world.call(&config, &first).del().ok();
     world.delete(PODS, "first");
     assert_eq!(

@@ -116,7 +116,7 @@ fn an_exclusion_keeps_addresses_from_pods_until_it_is_undone_and_never_takes_a_p
     world
         .ipam(&three, &second)
         .add()
-        .refused(addresses::EXHAUSTED.0, &["2 by exclusions"]);
+        .refused(110, &["2 by exclusions"]);
 
     world
         .as_administrator("ip unexclude 10.1.0.0/24 --dry-run")

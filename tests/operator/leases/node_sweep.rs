@@ -226,7 +226,7 @@ fn the_address_of_a_networks_master_is_kept_from_the_pods_of_other_nodes() {
                 .into()
         )
     );
-    refusal.refused(addresses::EXHAUSTED.0, &["1 by exclusions"]);
+    refusal.refused(110, &["1 by exclusions"]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use cni::{Code, Coded, Config};
+use model::{Config, ErrorKind, WithKind};
 
 use super::Dialect;
 use super::keys::Keys;
@@ -47,7 +47,7 @@ pub fn flat_keys(
         let origin = format!("the flat file {}", path.display());
         let file = File::open(path)
             .with_context(|| format!("cannot read {origin}"))
-            .code(Code::IO)?;
+            .with_kind(ErrorKind::Io)?;
         decode(&Config::parse(&Config::read_text(file, &origin)?, &origin)?)
             .with_context(|| format!("in {origin}"))
     };

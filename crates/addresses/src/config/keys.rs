@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fmt, iter};
 
 use anyhow::{Context, Error, Result, ensure};
-use cni::{Config, Dns, Route};
+use model::{Config, Dns, Route};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, IgnoredAny, SeqAccess, Visitor};
@@ -66,7 +66,7 @@ type Routes = List<Route, 1024>;
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
-#[schemars(extend("pattern" = cni::schema::ABSOLUTE_PATH))]
+#[schemars(extend("pattern" = model::schema::ABSOLUTE_PATH))]
 pub struct AbsolutePath(pub PathBuf);
 
 impl TryFrom<String> for AbsolutePath {
@@ -108,7 +108,9 @@ impl TryFrom<Value> for PrefixLength {
     type Error = Error;
 
     fn try_from(value: Value) -> Result<Self> {
-        Ok(Self(cni::text::parse_number(&value, 1..=128)?.try_into()?))
+        Ok(Self(
+            model::text::parse_number(&value, 1..=128)?.try_into()?,
+        ))
     }
 }
 

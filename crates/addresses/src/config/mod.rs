@@ -12,8 +12,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use cni::{Code, Coded, Config, Environment};
+use cni::Environment;
 use log::LevelFilter;
+use model::{Config, ErrorKind, WithKind};
 use serde_json::Value;
 
 use crate::node::{Identity, LocalNode};
@@ -77,9 +78,9 @@ impl Leniency {
 
     fn decode(&self, object: &Value, path: &str) -> Result<Keys> {
         if self.dialect == Dialect::Railyard {
-            return cni::decode_strictly(object, path);
+            return model::decode_strictly(object, path);
         }
-        let (keys, unknown) = cni::decode_noting(object, path)?;
+        let (keys, unknown) = model::decode_noting(object, path)?;
         self.ignored
             .borrow_mut()
             .extend(unknown.iter().map(ToString::to_string));
@@ -121,7 +122,7 @@ impl Section {
     pub fn read(config: &Config, dialect: Dialect) -> Result<Self> {
         let Some(object) = config.get("ipam") else {
             return Err(
-                Code::INVALID_CONFIG.error("ipam is missing: add it, with a type and a range")
+                ErrorKind::InvalidConfig.error("ipam is missing: add it, with a type and a range")
             );
         };
         let leniency = Leniency::of(dialect);
@@ -170,7 +171,7 @@ impl Section {
         let is_on_files = self
             .leniency
             .tolerate(is_file_store(keys.datastore.as_deref()))
-            .code(Code::INVALID_CONFIG)?;
+            .with_kind(ErrorKind::InvalidConfig)?;
         let store = match is_on_files {
             Some(true) => Location::Folder(data_dir.join("leases")),
             _ => Location::Kubeconfig(kubeconfig.clone()),
@@ -195,7 +196,7 @@ impl Section {
             node_name,
             timeout: keys.timeout.map_or(TIMEOUT, |timeout| timeout.0),
             log_level: level
-                .code(Code::INVALID_CONFIG)?
+                .with_kind(ErrorKind::InvalidConfig)?
                 .flatten()
                 .unwrap_or(usual_level),
             log_file: keys.log_file.clone(),
@@ -204,7 +205,7 @@ impl Section {
 
     /// The ranges, and all else that goes into a result.
     pub fn addressing(self) -> Result<Addressing> {
-        Addressing::of(self.keys, self.leniency).code(Code::INVALID_CONFIG)
+        Addressing::of(self.keys, self.leniency).with_kind(ErrorKind::InvalidConfig)
     }
 }
 
@@ -230,7 +231,7 @@ pub fn validate_flat_file(object: &Value) -> Result<Vec<String>> {
 
 /// The JSON Schema of the `ipam` section.
 pub fn schema() -> schemars::Schema {
-    cni::schema::of::<Keys>()
+    model::schema::of::<Keys>()
 }
 
 fn is_file_store(datastore: Option<&str>) -> Result<bool> {

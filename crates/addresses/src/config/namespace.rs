@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use cni::Code;
+use model::ErrorKind;
 
 use super::files::WHEREABOUTS_KUBECONFIG;
 use super::{Dialect, FLAT_FILE, KUBECONFIG, Section, Settings, is_file_store};
@@ -42,15 +42,15 @@ impl Settings {
         );
         let (code, problem) = match self.namespace {
             Some(_) => (
-                Code::INVALID_CONFIG,
+                ErrorKind::InvalidConfig,
                 format!("ipam.kubernetes.namespace is {meant:?}: make the two agree"),
             ),
             // The config is the usual one, and the node is yet to be switched.
             None if path == WHEREABOUTS_KUBECONFIG => (
-                Code::TRY_LATER,
+                ErrorKind::TryLater,
                 format!("{belong}: add whereabouts to the chart's upstreamNames, or {REMEDY}"),
             ),
-            None => (Code::INVALID_CONFIG, format!("{belong}: {REMEDY}")),
+            None => (ErrorKind::InvalidConfig, format!("{belong}: {REMEDY}")),
         };
         Err(code.error(format_args!(
             "ipam.kubernetes.kubeconfig is {path:?}, whose namespace is {found}, and {problem}"

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
-use cni::{Dns, IpConfig, Route};
 use ipnetwork::IpNetwork;
+use model::{Dns, IpConfig, Route};
 
 use super::keys::{Keys, OffsetKeys, PfSubnetKeys, RangeKeys, TorKeys};
 use super::spelling::{Address, Excluded};

@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Error, Result, ensure};
-use cni::{Call, Code, Coded, UnknownKeys};
+use cni::Call;
 use ipnetwork::IpNetwork;
+use model::{ErrorKind, UnknownKeys, WithKind};
 use serde::Deserialize;
 
 use super::keys::{List, MOST_ADDRESSES};
@@ -89,5 +90,6 @@ fn argument<T>(call: &Call, key: &str, parse: impl Fn(&str) -> Result<T>) -> Res
         );
         parse(item).with_context(|| format!("CNI_ARGS has {item:?} in {key}="))
     });
-    each.collect::<Result<_>>().code(Code::BAD_ENVIRONMENT)
+    each.collect::<Result<_>>()
+        .with_kind(ErrorKind::BadEnvironment)
 }

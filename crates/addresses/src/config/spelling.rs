@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, ensure};
-use cni::schema::{ADDRESS, CIDR};
 use ipnetwork::IpNetwork;
+use model::schema::{ADDRESS, CIDR};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
@@ -19,13 +19,13 @@ pub fn parse_address(text: &str) -> Result<IpAddr> {
     let parts: Option<Vec<u8>> = text.trim().split('.').map(decimal).collect();
     match parts.and_then(|parts| <[u8; 4]>::try_from(parts).ok()) {
         Some(octets) => Ok(octets.into()),
-        None => cni::text::parse_ip(text).map(|address| address.to_canonical()),
+        None => model::text::parse_ip(text).map(|address| address.to_canonical()),
     }
 }
 
 /// Reads an address with its prefix length, and keeps the host bits.
 pub fn parse_cidr(text: &str) -> Result<IpNetwork> {
-    cni::text::parse_cidr_with(text, |address| parse_address(address).ok())
+    model::text::parse_cidr_with(text, |address| parse_address(address).ok())
 }
 
 impl FromStr for Span {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use cni::Code;
+use model::ErrorKind;
 use sandbox::record::{self, Found, Record};
 use serde::{Deserialize, Serialize};
 
@@ -78,7 +78,7 @@ impl ForeignRanges {
                 .iter()
                 .find(|pool| !pool.usable.reaching_into(span).is_empty())
             {
-                return Err(Code::INVALID_CONFIG.error(format_args!(
+                return Err(ErrorKind::InvalidConfig.error(format_args!(
                     "the {pool} overlaps {span}, which whereabouts gives out for NAD {}, so two pods could get one \
                      address: move to Railyard with `railyard migrate`, or exclude those addresses; if the networks \
                      are on separate wires, give this one its own ipam.network_name",

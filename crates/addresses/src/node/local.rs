@@ -1,12 +1,12 @@
 //! This node: records and locks under `dataDir`, and sandboxes as the kernel shows them.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cni::{Code, Coded};
+use model::{ErrorKind, WithKind};
 use sandbox::record::{self, Found};
 use sandbox::{Liveness, Lock, Observer, Sandbox};
 use serde::{Deserialize, Serialize};
@@ -138,7 +138,7 @@ impl LocalNode {
             .filter(|path| !path.is_dir());
         let made = missing.try_for_each(fs::create_dir_all);
         match made.and_then(|()| fs::rename(&source, target)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             moved => moved
                 .with_context(|| {
                     format!(
@@ -146,7 +146,7 @@ impl LocalNode {
                         self.folder.display()
                     )
                 })
-                .code(Code::IO),
+                .with_kind(ErrorKind::Io),
         }
     }
 }

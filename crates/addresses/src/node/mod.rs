@@ -41,7 +41,12 @@ impl Identity {
     }
 
     /// An attachment on this node.
-    pub fn tenant(&self, owner: Owner, pod: Option<cni::Pod>, sandbox: Option<Sandbox>) -> Tenant {
+    pub fn tenant(
+        &self,
+        owner: Owner,
+        pod: Option<model::Pod>,
+        sandbox: Option<Sandbox>,
+    ) -> Tenant {
         let Self {
             name,
             machine_id,

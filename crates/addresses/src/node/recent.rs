@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use cni::ContainerId;
+use model::ContainerId;
 use sandbox::record::{self, Found, Record};
 use sandbox::{Lock, digest, uptime};
 use serde::{Deserialize, Serialize};

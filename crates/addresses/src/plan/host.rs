@@ -4,8 +4,8 @@ use std::fmt::{self, Display};
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, anyhow};
-use cni::{Code, Coded, Config};
 use ipnetwork::IpNetwork;
+use model::{Config, ErrorKind, WithKind};
 use netlink::{Address, Link, Netlink};
 use serde::Deserialize;
 use topology::{DeviceId, Sysfs};
@@ -80,11 +80,11 @@ fn observe_pf(keys: DeviceKeys, netlink: &Netlink, addresses: &[Address]) -> Res
             let device = id
                 .parse::<DeviceId>()
                 .map_err(|error| anyhow!("{origin}: {error:#}, or name the PF in master"));
-            let device = device.code(Code::INVALID_CONFIG)?;
+            let device = device.with_kind(ErrorKind::InvalidConfig)?;
             let name = sysfs
                 .pf_link_name(&device)
                 .context(origin.clone())
-                .code(Code::INVALID_CONFIG)?;
+                .with_kind(ErrorKind::InvalidConfig)?;
             (
                 origin,
                 name,
@@ -106,7 +106,7 @@ fn observe_pf(keys: DeviceKeys, netlink: &Netlink, addresses: &[Address]) -> Res
     });
     Ok(Some(Pf {
         vf_index,
-        ..Pf::of(link.code(Code::INVALID_CONFIG)?, &links, addresses)
+        ..Pf::of(link.with_kind(ErrorKind::InvalidConfig)?, &links, addresses)
     }))
 }
 

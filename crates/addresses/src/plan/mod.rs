@@ -9,8 +9,8 @@ use std::fmt::{self, Display};
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail};
-use cni::{Code, Coded, Dns, IpConfig, NetworkResult, Route};
 use ipnetwork::IpNetwork;
+use model::{Dns, ErrorKind, IpConfig, NetworkResult, Route, WithKind};
 
 use crate::config::{Addressing, Range, Request, Requested, Source, Tor};
 use crate::set::{AddressSet, Span};
@@ -150,7 +150,7 @@ impl Addressing {
                 host.pf.iter().flat_map(of_pf).collect()
             }
         };
-        pools().code(Code::INVALID_CONFIG)
+        pools().with_kind(ErrorKind::InvalidConfig)
     }
 
     /// The plan for one ADD into these pools.
@@ -163,7 +163,7 @@ impl Addressing {
             match pools.iter().find(has_it) {
                 None => statics.push(
                     self.unmanaged(wanted, &pools, host)
-                        .code(Code::INVALID_CONFIG)?,
+                        .with_kind(ErrorKind::InvalidConfig)?,
                 ),
                 Some(_) if requested.contains(&Some(address)) => {}
                 // One each, or a pod's author could empty a range.
@@ -178,7 +178,7 @@ impl Addressing {
                             let message = format!(
                                 "the requested address {address} is a second one of {first}: request one"
                             );
-                            return Err(Code::INVALID_CONFIG.error(message));
+                            return Err(ErrorKind::InvalidConfig.error(message));
                         }
                     }
                 }

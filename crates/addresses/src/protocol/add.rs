@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::slice;
 
 use anyhow::Result;
-use cni::Code;
+use model::ErrorKind;
 use sandbox::digest;
 
 use super::claim::Claimant;
@@ -15,7 +15,6 @@ use crate::node::{Node, Noted, Record};
 use crate::plan::{Pool, Want};
 use crate::set::AddressSet;
 use crate::store::Store;
-use crate::{EXHAUSTED, TAKEN};
 
 /// Tries before the first glance. That costs the server a scan of the namespace, so it is kept for crowded ranges.
 const BLIND_TRIES: usize = 4;
@@ -67,7 +66,7 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
                     "{} has addresses in another store: send DEL, then try again",
                     tenant.owner
                 );
-                return Err(Code::TRY_LATER.error(message));
+                return Err(ErrorKind::TryLater.error(message));
             }
         };
         Ok(Record {
@@ -123,7 +122,7 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
     async fn take_requested(&mut self, slot: &Slot) -> Result<IpAddr> {
         let mut has_swept = false;
         let taken = |Lease { slot, holder, .. }: Lease| {
-            Err(TAKEN.error(format_args!(
+            Err(ErrorKind::AddressTaken.error(format_args!(
                 "the requested address {} is held by {holder}: request another, or free that one",
                 slot.address
             )))
@@ -290,7 +289,7 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
             if free.is_empty() {
                 if has_swept || !self.allocator.sweep_among(&listed).await? {
                     leases.append(&mut unlisted);
-                    return Err(EXHAUSTED.error(Usage::of(pool, leases).exhausted()));
+                    return Err(ErrorKind::Exhausted.error(Usage::of(pool, leases).exhausted()));
                 }
                 // Listed again even if this sweep has freed nothing: another call's may have.
                 has_swept = true;

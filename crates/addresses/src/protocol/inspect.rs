@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use anyhow::Result;
-use cni::Code;
+use model::ErrorKind;
 use sandbox::Owner;
 
 use super::{Allocator, Session};
@@ -100,7 +100,7 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         is_managed: impl Fn(IpAddr) -> bool,
     ) -> Result<()> {
         let damaged =
-            |what: String| Err(Code::DAMAGED.error(format_args!("{what}: replace the pod")));
+            |what: String| Err(ErrorKind::Damaged.error(format_args!("{what}: replace the pod")));
         let (node, claims) = match self.node.load(&owner.key())? {
             Noted::Attached(record) => (record.tenant.node, record.claims),
             _ => {

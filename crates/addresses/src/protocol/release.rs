@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use anyhow::{Context, Result};
-use cni::{Attachment, Code, Coded, NetworkName};
+use model::{Attachment, ErrorKind, NetworkName, WithKind};
 use sandbox::Owner;
 
 use super::Allocator;
@@ -37,7 +37,7 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
                     .map(|()| Siblings::Unknown);
                 return released
                     .context("the addresses stay held until a later call on this node")
-                    .code(Code::TRY_LATER);
+                    .with_kind(ErrorKind::TryLater);
             }
             // The runtime's own state was copied with the disk, and the pod may still run on the other node.
             Noted::Foreign(_) => return Ok(Siblings::Unknown),
@@ -46,7 +46,7 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         let siblings = match self.free_unrecorded(owner).await {
             Ok(siblings) => siblings,
             // This follows an ADD that failed for the same reason. To fail too would keep the pod from ever going.
-            Err(error) if Code::of(&error) == Code::INVALID_CONFIG => {
+            Err(error) if ErrorKind::from_error(&error) == ErrorKind::InvalidConfig => {
                 log::warn!("no store to look in: {error:#}");
                 Siblings::Unknown
             }
@@ -142,7 +142,7 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
                 );
             }
         }
-        let Some(code) = failures.first().map(Code::of) else {
+        let Some(code) = failures.first().map(ErrorKind::from_error) else {
             return Ok(());
         };
         Err(code.error(some_of(failures.iter().map(|error| format!("{error:#}")))))

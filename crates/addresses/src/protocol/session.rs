@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
-use cni::Code;
+use model::ErrorKind;
 
 use crate::deadline::Patience;
 use crate::lease::{Lease, Revision, Slot, Stored};
@@ -39,7 +39,7 @@ pub async fn retry<T, F: Future<Output = Answer<T>>>(
         };
         log::debug!("{peer}: {why}");
         if !patience.pause(retry_after).await {
-            return Err(Code::TRY_LATER.error(format_args!(
+            return Err(ErrorKind::TryLater.error(format_args!(
                 "gave up on {peer}: {why}. Check that it is up and not overloaded, then try again"
             )));
         }

@@ -7,7 +7,6 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use cni::{Code, Coded};
 use http::header::{HeaderValue, RETRY_AFTER, USER_AGENT};
 use http::{Request, StatusCode, Uri};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
@@ -16,6 +15,7 @@ use kube::client::{AuthError, Body, ConfigExt};
 use kube::config::{AuthInfo, KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::core::Status;
 use kube::{Client, Config};
+use model::{ErrorKind, WithKind};
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::{self, kx_group};
 use secrecy::ExposeSecret;
@@ -69,7 +69,7 @@ impl ApiServer {
         connection
             .map(|connection| &connection.client)
             .with_context(|| format!("ipam.kubernetes.kubeconfig is {:?}", self.kubeconfig))
-            .code(Code::INVALID_CONFIG)
+            .with_kind(ErrorKind::InvalidConfig)
     }
 
     pub(crate) async fn namespace(&self) -> Result<&str> {
@@ -107,7 +107,7 @@ impl ApiServer {
             .unwrap_or_default();
         let why = format!("it answered {}{detail}", head.status);
         let denied = |remedy| {
-            Err(Code::TRY_LATER
+            Err(ErrorKind::TryLater
                 .error(format_args!("{self}: {why}: {remedy}, then try again"))
                 .into())
         };
@@ -136,7 +136,7 @@ impl ApiServer {
 
     /// The fault for a reason that the caller has no use for.
     pub(crate) fn unexpected(&self, status: &Status, remedy: &str) -> Fault {
-        Code::INVALID_CONFIG
+        ErrorKind::InvalidConfig
             .error(format_args!(
                 "{self} refused a request ({}): {remedy}",
                 status.message

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use cni::Pod;
 pub use k8s_openapi::api::coordination::v1::Lease as Object;
 use k8s_openapi::api::coordination::v1::LeaseSpec;
 use kube::api::ObjectMeta;
+use model::Pod;
 use sandbox::{Owner, digest};
 
 use super::Query;

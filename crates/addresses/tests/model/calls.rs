@@ -9,8 +9,8 @@ use addresses::plan::{Pool, Want};
 use addresses::protocol::Allocator;
 use addresses::set::Span;
 use addresses::store::{Query, Store};
-use cni::Code;
 use ipnetwork::IpNetwork;
+use model::ErrorKind;
 use netlink::PeerId;
 use sandbox::{Owner, Sandbox};
 
@@ -42,7 +42,7 @@ pub enum Call {
 }
 
 /// The addresses that were given or excluded, or the error's code.
-pub type Outcome = Result<Vec<IpAddr>, Code>;
+pub type Outcome = Result<Vec<IpAddr>, ErrorKind>;
 
 impl Pod {
     pub fn tenant(self) -> Tenant {
@@ -149,7 +149,7 @@ impl Call {
                 })
             }
         };
-        outcome.map_err(|error| Code::of(&error))
+        outcome.map_err(|error| ErrorKind::from_error(&error))
     }
 }
 

@@ -1,8 +1,8 @@
 //! Making a plan's changes.
 
 use anyhow::{Context, Error, Result};
-use cni::{Code, InterfaceName};
 use log::{debug, warn};
+use model::{ErrorKind, InterfaceName};
 use netlink::{Errno, Link, LinkChange, errno_of};
 
 use super::{Node, Side, roce, tos};
@@ -129,13 +129,13 @@ impl Node {
         let representor = self.representor(&plan.device, plan.index).ok().flatten();
         let (code, remedy) = match (change, errno, representor) {
             (Change::Setting(_), Errno::EOPNOTSUPP, Some(Link { name, .. })) => {
-                return Code::UNSUPPORTED_FIELD.error(format_args!(
+                return ErrorKind::UnsupportedField.error(format_args!(
                     "{error:#}: its PF is in switchdev mode, where that is left to the bridge of its representor \
                      {name}; set it on that port of the bridge, and remove the key"
                 ));
             }
             (Change::Setting(_), Errno::EPERM, _) => (
-                Code::UNSUPPORTED_FIELD,
+                ErrorKind::UnsupportedField,
                 "this host does not manage the NIC's switch, as with a BlueField in DPU mode; make the setting on the \
                  DPU, and remove the key",
             ),
@@ -144,20 +144,20 @@ impl Node {
                 Errno::EOPNOTSUPP | Errno::EPROTONOSUPPORT | Errno::EINVAL | Errno::ERANGE,
                 _,
             ) => (
-                Code::UNSUPPORTED_FIELD,
+                ErrorKind::UnsupportedField,
                 "the NIC's driver does not support that; change the value, or remove the key",
             ),
             (
                 Change::RenameRdma(_) | Change::AddSoftRdma(_) | Change::MoveRdma,
                 Errno::EEXIST | Errno::ENFILE,
                 _,
-            ) => (Code::INVALID_CONFIG, RDMA_NAME_REMEDY),
+            ) => (ErrorKind::InvalidConfig, RDMA_NAME_REMEDY),
             (Change::AddSoftRdma(_), ..) => (
-                Code::UNSUPPORTED_FIELD,
+                ErrorKind::UnsupportedField,
                 "rdma.soft needs the rdma_rxe of a kernel in which it works inside namespaces",
             ),
             (Change::MoveRdma, Errno::EOPNOTSUPP, _) => (
-                Code::UNSUPPORTED_FIELD,
+                ErrorKind::UnsupportedField,
                 "its driver cannot do that; use the shared RDMA namespace mode on this node",
             ),
             _ => return error,

@@ -8,7 +8,8 @@ use netlink::{Link, LinkChange, Mac};
 use topology::DeviceId;
 
 use super::{Node, Side, is_link_of};
-use crate::{Failures, LinkState, Plan, wait};
+use crate::{LinkState, Plan, wait};
+use model::Failures;
 
 /// The kernel's own pattern for a link whose name is taken.
 const ANY_FREE_NAME: &str = "dev%d";

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cni::{Code, Coded, InterfaceName};
+use model::{ErrorKind, InterfaceName, WithKind};
 use netlink::{Guid, Link, Rdma};
 use topology::DeviceId;
 
@@ -32,7 +32,7 @@ impl Node {
         };
         index
             .with_context(|| format!("deviceID is \"{device}\""))
-            .code(Code::INVALID_CONFIG)
+            .with_kind(ErrorKind::InvalidConfig)
     }
 
     fn is_accepted_pf(&self, device: &DeviceId, request: &Request) -> Result<bool> {
@@ -121,12 +121,12 @@ impl Node {
     }
 
     async fn free_link(&self, device: &DeviceId, has_driver: bool) -> Result<Link> {
-        let refuse = |code: Code, problem: &str| {
+        let refuse = |code: ErrorKind, problem: &str| {
             Err(code.error(format_args!("deviceID is \"{device}\", {problem}")))
         };
         if !has_driver {
             return refuse(
-                Code::INVALID_CONFIG,
+                ErrorKind::InvalidConfig,
                 "which has no driver: bind it to its network driver, or to vfio-pci",
             );
         }
@@ -135,11 +135,11 @@ impl Node {
                 true => "whose link is in another namespace: try again once its holder has let go",
                 false => "whose driver has made no link: see the kernel's log, and rebind it",
             };
-            return refuse(Code::TRY_LATER, problem);
+            return refuse(ErrorKind::TryLater, problem);
         };
         if self.host_links(device)?.len() > 1 {
             return refuse(
-                Code::UNSUPPORTED_FIELD,
+                ErrorKind::UnsupportedField,
                 "which has several links: make VFs with one port each",
             );
         }
@@ -148,7 +148,7 @@ impl Node {
             let problem = format!(
                 "whose link is in a bond or bridge of the host: run `ip link set {name} nomaster`"
             );
-            return refuse(Code::INVALID_CONFIG, &problem);
+            return refuse(ErrorKind::InvalidConfig, &problem);
         }
         Ok(link)
     }

@@ -1,11 +1,11 @@
 //! An RDMA device's RoCE mode and ToS, in rdma_cm's configfs, and its traffic class, in sysfs.
 
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use cni::{Code, Coded};
+use model::{ErrorKind, WithKind};
 use topology::{PrivateMount, Sysfs};
 
 use crate::{RdmaSetting, RoceMode};
@@ -25,7 +25,7 @@ pub fn read(sysfs: &Sysfs, name: &str, kind: RdmaSetting) -> Result<Option<RdmaS
         RdmaSetting::Tos(_) => RdmaSetting::Tos(read(TOS_FILE)?.trim().parse()?),
         RdmaSetting::TrafficClass(_) => {
             let rules = match fs::read_to_string(class_file(sysfs, name)) {
-                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
                 rules => {
                     rules.with_context(|| format!("cannot read the traffic class of {name}"))?
                 }
@@ -63,16 +63,18 @@ fn in_rdma_cm<T>(name: &str, file: &str, act: impl FnOnce(PathBuf) -> io::Result
     // A container's sysfs has no configfs, and not every node mounts one.
     let configfs = PrivateMount::of(c"configfs")
         .context(REMEDY)
-        .code(Code::UNSUPPORTED_FIELD)?;
+        .with_kind(ErrorKind::UnsupportedField)?;
     let folder = configfs.path().join("rdma_cm").join(name);
     let opened =
         fs::create_dir(&folder).or_else(|error| if folder.is_dir() { Ok(()) } else { Err(error) });
-    opened.context(REMEDY).code(Code::UNSUPPORTED_FIELD)?;
+    opened
+        .context(REMEDY)
+        .with_kind(ErrorKind::UnsupportedField)?;
     let outcome = act(folder.join("ports/1").join(file));
     _ = fs::remove_dir(&folder);
     outcome
         .with_context(|| format!("{name} refuses its {file}: remove the key"))
-        .code(Code::UNSUPPORTED_FIELD)
+        .with_kind(ErrorKind::UnsupportedField)
 }
 
 #[cfg(test)]

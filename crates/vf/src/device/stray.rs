@@ -1,7 +1,7 @@
 //! A device that is in a pod although its journal is lost.
 
 use anyhow::Result;
-use cni::InterfaceName;
+use model::InterfaceName;
 use netlink::{VfLinkState, VfSetting, VlanProtocol};
 use topology::DeviceId;
 

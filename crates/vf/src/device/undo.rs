@@ -5,13 +5,14 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cni::Code;
 use log::warn;
+use model::ErrorKind;
 use netlink::{Errno, Guid, Mac, RdmaDevice, VfSetting, errno_of};
 use sandbox::Liveness;
 
 use super::{Node, Side, lock_node, roce, tos};
-use crate::{Change, Failures, LinkState, Plan, RdmaOrigin, RdmaState, wait};
+use crate::{Change, LinkState, Plan, RdmaOrigin, RdmaState, wait};
+use model::Failures;
 
 /// The kernel returns a dead namespace's devices from a queue, which a node full of ending pods makes long.
 const RETURN_PATIENCE: Duration = Duration::from_secs(20);
@@ -50,7 +51,7 @@ impl Place {
         };
         let found = wait::until(patience, look).await?;
         found.ok_or_else(|| {
-            Code::TRY_LATER.error(format_args!("{what} is not back on the host: {reason}"))
+            ErrorKind::TryLater.error(format_args!("{what} is not back on the host: {reason}"))
         })
     }
 }

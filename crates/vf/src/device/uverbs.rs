@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use cni::Code;
+use model::ErrorKind;
 use netlink::RdmaDevice;
 use sandbox::Lock;
 
@@ -51,7 +51,7 @@ impl Node {
                 let (given, device) = (given.join(", "), &plan.device);
                 let message =
                     format!("the container was given {given}, and {device} is now {own}. {REMEDY}");
-                return Err(Code::TRY_LATER.error(message));
+                return Err(ErrorKind::TryLater.error(message));
             }
         }
         Ok(())
@@ -70,7 +70,7 @@ impl Node {
         })
         .await?;
         gap.map_or(Ok(lock), |gap| {
-            Err(Code::TRY_LATER.error(format_args!(
+            Err(ErrorKind::TryLater.error(format_args!(
                 "it would turn /dev/infiniband/{promised}, which the container is given, into the free {gap}: rebind \
                  the idle VF with the highest uverbs number to close the gap, as Railyard's device plugin does by \
                  itself; or, for pods that mount all of /dev/infiniband, set \"rdma\": {{\"checkUverbs\": false}}"
@@ -85,7 +85,7 @@ impl Node {
         };
         match side.rdma_core()?.uverbs_name(device.index)? {
             Some(now) if now == promised => Ok(()),
-            now => Err(Code::TRY_LATER.error(format_args!(
+            now => Err(ErrorKind::TryLater.error(format_args!(
                 "/dev/infiniband/{promised}, which the container is given, has become {}. {REMEDY}",
                 now.as_deref().unwrap_or("nothing")
             ))),

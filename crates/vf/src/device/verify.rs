@@ -1,12 +1,13 @@
 //! Comparing a plan with the kernel.
 
 use anyhow::{Context, Result, bail, ensure};
-use cni::InterfaceName;
+use model::InterfaceName;
 use netlink::{Guid, Link, RdmaDevice, RdmaMode, VfSetting, VlanProtocol};
 
 use super::{Node, Side, is_link_of, roce};
 use crate::plan::{admin_mac_in, admits_only_admin_mac};
-use crate::{Change, Failures, Plan};
+use crate::{Change, Plan};
+use model::Failures;
 
 /// What an attachment is like at one moment.
 struct Present<'a> {

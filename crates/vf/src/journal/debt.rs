@@ -6,15 +6,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cni::{Call, Code, Config, Ipam, NetworkName};
+use cni::{Call, Ipam};
 use log::warn;
+use model::{Config, ErrorKind, NetworkName};
 use sandbox::record::{self, Found, Record};
 use sandbox::{Lock, Owner};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::{Journal, LOCK_PATIENCE, Ledger, RUN_DIR};
-use crate::Failures;
+use model::Failures;
 
 /// What a call may spend on the debts of others.
 const ERRAND_TIME: Duration = Duration::from_secs(5);
@@ -164,7 +165,9 @@ impl Ledger {
             record::list(&self.debt_folder(), "json").is_ok_and(|debts| debts.len() < MOST_DEBTS)
         };
         match ipam.del().await {
-            Err(error) if Code::of(&error) != Code::TRY_LATER || !has_room() => Err(error),
+            Err(error) if !ErrorKind::from_error(&error).is_transient() || !has_room() => {
+                Err(error)
+            }
             outcome => self.settle(owner, &IpamCall::of(call, ipam), outcome),
         }
     }
@@ -253,7 +256,7 @@ impl Ledger {
                 let paid = self.pay(debt).await;
                 out_of_reach.extend(
                     paid.as_ref()
-                        .is_err_and(|error| Code::of(error) == Code::TRY_LATER)
+                        .is_err_and(|error| ErrorKind::from_error(error).is_transient())
                         .then_some(setup),
                 );
                 failures.note(paid);

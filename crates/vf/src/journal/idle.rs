@@ -7,7 +7,8 @@ use sandbox::{Owner, Sandbox};
 use topology::DeviceId;
 
 use super::{DeviceLock, Entry, Journal, Ledger};
-use crate::{Change, Failures, GuidRepair, Node, Observed, Original, Plan, Request, Role};
+use crate::{Change, GuidRepair, Node, Observed, Original, Plan, Request, Role};
+use model::Failures;
 
 /// Stands for the container, the interface and the network in the journals.
 const NAME: &str = "rebind";

@@ -13,7 +13,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use cni::{Environment, Pod};
+use cni::Environment;
+use model::Pod;
 use sandbox::record::{self, Found, Record};
 use sandbox::{Lock, Owner, Sandbox};
 use serde::{Deserialize, Serialize};

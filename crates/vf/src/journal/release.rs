@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cni::{Code, Coded, Ipam};
+use cni::Ipam;
 use log::{info, warn};
+use model::{ErrorKind, WithKind};
 use sandbox::record::{self, Found};
 use sandbox::{Liveness, Observer, Owner};
 
 use super::{DeviceLock, Journal, Ledger};
-use crate::{Failures, Node, Place, Role, promise, wait};
+use crate::{Node, Place, Role, promise, wait};
+use model::Failures;
 
 /// The sockets of a pod's last processes keep its namespace for a moment, out of anyone's sight.
 const DYING_PATIENCE: Duration = Duration::from_secs(2);
@@ -73,7 +75,7 @@ impl Ledger {
         if claimant != Some(owner)
             && let Some(reason) = journal.reason_to_keep(node).await?
         {
-            return Err(Code::TRY_LATER.error(format_args!(
+            return Err(ErrorKind::TryLater.error(format_args!(
                 "deviceID is \"{}\", which {holder} holds, and {reason}: try again once that pod is deleted",
                 entry.device
             )));
@@ -82,7 +84,7 @@ impl Ledger {
         let released = self.release(node, lock, journal, None).await?;
         released
             .with_context(|| format!("{} is not yet as it was before {holder}", entry.device))
-            .code(Code::TRY_LATER)
+            .with_kind(ErrorKind::TryLater)
     }
 
     /// Gives back the device and then the addresses, through `ipam` or else the journal's own.

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use cni::Code;
+use model::ErrorKind;
 use netlink::{Guid, Mac, Rdma, VfSetting};
 use sandbox::record::Found;
 use sandbox::{Lock, Owner};
@@ -75,7 +75,7 @@ impl Ledger {
                 .push(wait::for_lock(&path, LOCK_PATIENCE).await?);
             match (self.clear(node, &identity, device, owner).await, identity) {
                 (Err(error), Identity::RdmaName(_)) => {
-                    return Err(Code::INVALID_CONFIG
+                    return Err(ErrorKind::InvalidConfig
                         .error(format_args!("{error:#}; or else: {RDMA_NAME_REMEDY}")));
                 }
                 (cleared, _) => cleared?,
@@ -124,7 +124,7 @@ impl Ledger {
             identity.functions(node)?
         };
         remaining.iter().find(|holder| !allowed.contains(holder)).map_or(Ok(()), |holder| {
-            Err(Code::INVALID_CONFIG.error(format_args!(
+            Err(ErrorKind::InvalidConfig.error(format_args!(
                 "{identity}, which {holder} of this node has as its own: ask for another, or change that function's"
             )))
         })

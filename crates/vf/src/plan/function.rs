@@ -1,7 +1,7 @@
 //! Planning a function's settings and its link.
 
 use anyhow::Result;
-use cni::{Code, InterfaceName};
+use model::{ErrorKind, InterfaceName};
 use netlink::{Mac, VfLinkState, VfSetting};
 
 use super::{Change, Observed, Request, Uplink, admits_only_admin_mac, guid, link_state_in};
@@ -12,7 +12,7 @@ pub fn settings(request: &Request, observed: &Observed) -> Result<Vec<Change>> {
         device, original, ..
     } = observed;
     if request.needs_vfio && !original.is_vfio() {
-        return Err(Code::INVALID_CONFIG.error(format_args!(
+        return Err(ErrorKind::InvalidConfig.error(format_args!(
             "vfioPciMode is true, and {device} is bound to {}: bind it to vfio-pci, or remove the key",
             original.driver.as_deref().unwrap_or("no driver")
         )));
@@ -27,7 +27,7 @@ pub fn settings(request: &Request, observed: &Observed) -> Result<Vec<Change>> {
     }
     if let Some(guid) = request.guid {
         if !uplink.is_infiniband {
-            return Err(Code::UNSUPPORTED_FIELD.error(format_args!(
+            return Err(ErrorKind::UnsupportedField.error(format_args!(
                 "the GUID is {guid}, and {} is Ethernet, where a VF's GUID follows its admin MAC: ask for no GUID",
                 uplink.name
             )));
@@ -40,7 +40,7 @@ pub fn settings(request: &Request, observed: &Observed) -> Result<Vec<Change>> {
         // NADs often spell out `"vlan": 0`, which asks for nothing.
         settings.retain(|setting| !matches!(setting, VfSetting::Vlan { id: 0, .. }));
         if let Some(setting) = settings.first() {
-            return Err(Code::UNSUPPORTED_FIELD.error(format_args!(
+            return Err(ErrorKind::UnsupportedField.error(format_args!(
                 "the config sets {setting}, and {device} is a scalable function, for which its PF has no such setting: \
                  remove the key, and set it on the function's devlink port"
             )));
@@ -102,7 +102,7 @@ pub fn link(request: &Request, observed: &Observed, ifname: &InterfaceName) -> R
             "mac is {mac}, and {} is InfiniBand, which has none: ask for a GUID instead",
             uplink.name
         );
-        return Err(Code::UNSUPPORTED_FIELD.error(message));
+        return Err(ErrorKind::UnsupportedField.error(message));
     }
     let mut mtu = request
         .mtu
@@ -115,7 +115,7 @@ pub fn link(request: &Request, observed: &Observed, ifname: &InterfaceName) -> R
             name = uplink.name
         );
         if !request.is_mtu_optional {
-            return Err(Code::INVALID_CONFIG.error(message));
+            return Err(ErrorKind::InvalidConfig.error(message));
         }
         log::warn!("ignored: {message}");
     }

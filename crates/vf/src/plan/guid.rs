@@ -4,8 +4,8 @@
 //! port into partitions by its GUID, so one is made only on an operator's word.
 
 use anyhow::Result;
-use cni::Code;
 use log::warn;
+use model::ErrorKind;
 use netlink::{Guid, Link, Mac, VfSetting};
 use topology::PciAddress;
 
@@ -128,7 +128,7 @@ pub fn require_own_on_infiniband(observed: &Observed) -> Result<()> {
         .or(reported);
     match guid.filter(|guid| guid.is_blank()) {
         None => Ok(()),
-        Some(guid) => Err(Code::INVALID_CONFIG.error(format_args!(
+        Some(guid) => Err(ErrorKind::InvalidConfig.error(format_args!(
             "{} has the GUID {guid}, which is no GUID: give it one through the infinibandGUID capability or the guid \
              key, or on the node with `ip link set PF vf N node_guid GUID port_guid GUID` and a rebind; if the default \
              partition takes every port, `railyard prepare --generate-guids` does that",
@@ -166,7 +166,7 @@ pub fn mending(request: &Request, observed: &Observed, rdma: &RdmaState) -> Resu
         rdma.name, observed.device
     );
     if !is_optional {
-        return Err(Code::INTERNAL.error(message));
+        return Err(ErrorKind::Internal.error(message));
     }
     if !is_unused {
         warn!("{message}");

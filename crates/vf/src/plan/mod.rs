@@ -11,7 +11,7 @@ mod tests;
 use std::fmt::{self, Display};
 
 use anyhow::Result;
-use cni::InterfaceName;
+use model::InterfaceName;
 use netlink::VlanProtocol::Dot1Ad;
 use netlink::{Guid, Mac, VfSetting};
 use serde::{Deserialize, Serialize};

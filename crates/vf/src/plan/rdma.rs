@@ -1,7 +1,7 @@
 //! Planning what becomes of the RDMA device.
 
 use anyhow::{Error, Result};
-use cni::Code;
+use model::ErrorKind;
 use netlink::RdmaMode;
 use topology::DeviceId;
 
@@ -52,7 +52,7 @@ pub fn plan(request: &Request, observed: &Observed) -> Result<Stages> {
         .filter(|link| link.is_infiniband && request.role == Role::RdmaOnly)
         && !moving.is_empty()
     {
-        return Err(Code::INVALID_CONFIG.error(format_args!(
+        return Err(ErrorKind::InvalidConfig.error(format_args!(
             "type is \"rdma\", and moving the RDMA device of {} would destroy the IPoIB link {} with its addresses: \
              remove rdma from the chain, and set \"rdmaIsolation\": true in the plugin before it",
             observed.device, link.name
@@ -108,7 +108,7 @@ fn no_device(observed: &Observed) -> Error {
         (Some(driver), _) if driver == "iavf" => "Linux's iavf gives a VF none, so install Intel's own driver".into(),
         _ => "load the NIC's RDMA driver, such as mlx5_ib, or use \"rdma\": {\"soft\": true} for development".into(),
     };
-    Code::INVALID_CONFIG.error(format_args!(
+    ErrorKind::InvalidConfig.error(format_args!(
         "deviceID is \"{}\", which has no RDMA device on the host: {remedy}, or set \"rdma\": {{\"isolation\": \"off\"}}",
         observed.device
     ))
@@ -117,7 +117,7 @@ fn no_device(observed: &Observed) -> Error {
 fn moves(isolation: Isolation, mode: Option<RdmaMode>) -> Result<bool> {
     let is_exclusive = mode == Some(RdmaMode::Exclusive);
     if isolation == Isolation::Required && !is_exclusive {
-        return Err(Code::INVALID_CONFIG.error(
+        return Err(ErrorKind::InvalidConfig.error(
             "rdma.isolation is \"required\", and the node's RDMA namespace mode is shared: put `options ib_core \
              netns_mode=0` in /etc/modprobe.d and reboot, or run `rdma system set netns exclusive` while the node has \
              no pods, or use \"rdma\": {\"isolation\": \"auto\"}",
@@ -140,7 +140,7 @@ fn settings(wanted: &RdmaRequest, observed: &Observed) -> Result<(Vec<Change>, V
         .pop_if(|_| !has_classes)
         .filter(|_| !wanted.is_traffic_class_optional)
     {
-        return Err(Code::UNSUPPORTED_FIELD.error(format_args!(
+        return Err(ErrorKind::UnsupportedField.error(format_args!(
             "the config sets {class}, and the RDMA driver of {} has no tc/1/traffic_class: use rdma.tos, or install \
              the vendor's driver",
             observed.device

@@ -1,6 +1,6 @@
 //! Plans, from what was observed.
 
-use cni::Code;
+use model::ErrorKind;
 use netlink::{Link, RdmaMode, VfLinkState, VlanProtocol};
 
 use super::Change::{Mac as SetMac, MendGuid, MoveLink, MoveRdma, Rebind, RenameRdma, Setting};
@@ -73,10 +73,10 @@ fn plan(request: &Request, observed: &Observed) -> Plan {
 }
 
 #[track_caller]
-fn assert_refused(request: &Request, observed: &Observed, code: Code, words: &str) {
+fn assert_refused(request: &Request, observed: &Observed, code: ErrorKind, words: &str) {
     let error = Plan::new(request, observed, &net1()).unwrap_err();
     assert!(
-        Code::of(&error) == code && error.to_string().contains(words),
+        ErrorKind::from_error(&error) == code && error.to_string().contains(words),
         "{error}"
     );
 }
@@ -137,7 +137,7 @@ fn an_infiniband_vf_keeps_its_own_guid_without_a_rebind_but_must_have_one() {
         assert_refused(
             &Request::default(),
             &infiniband(blank),
-            Code::INVALID_CONFIG,
+            ErrorKind::InvalidConfig,
             "infinibandGUID",
         );
     }
@@ -148,7 +148,7 @@ fn an_infiniband_vf_keeps_its_own_guid_without_a_rebind_but_must_have_one() {
     assert_refused(
         &with_mac,
         &infiniband(OWN_GUID),
-        Code::UNSUPPORTED_FIELD,
+        ErrorKind::UnsupportedField,
         "InfiniBand",
     );
 }
@@ -235,13 +235,13 @@ fn a_scalable_function_moves_like_a_vf_but_has_no_settings_on_its_pf() {
     assert_refused(
         &tagged,
         &scalable_function(OWN_GUID),
-        Code::UNSUPPORTED_FIELD,
+        ErrorKind::UnsupportedField,
         "vlan 240",
     );
     assert_refused(
         &Request::default(),
         &scalable_function(Guid(0)),
-        Code::INTERNAL,
+        ErrorKind::Internal,
         "devlink",
     );
 }
@@ -380,7 +380,12 @@ fn the_rdma_device_does_not_move_from_under_a_pods_ipoib_link() {
             ..ethernet(OWN_GUID)
         },
     );
-    assert_refused(&request, &observed, Code::INVALID_CONFIG, "rdmaIsolation");
+    assert_refused(
+        &request,
+        &observed,
+        ErrorKind::InvalidConfig,
+        "rdmaIsolation",
+    );
     assert_eq!(
         plan(
             &request,

@@ -1,7 +1,7 @@
 //! The files in which sriov-cni, ib-sriov-cni and rdma-cni keep a device's first state.
 
 use anyhow::{Context, Result};
-use cni::Config;
+use model::Config;
 use netlink::{Guid, Mac, VfLinkState, VfSetting, VlanProtocol};
 use serde::Deserialize;
 use serde::de::IgnoredAny;

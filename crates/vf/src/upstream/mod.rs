@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use cni::{Attachment, Code, NetworkName};
 use log::{info, warn};
+use model::{Attachment, ErrorKind, NetworkName};
 use netlink::Namespace;
 use sandbox::record;
 use topology::DeviceId;
@@ -103,7 +103,7 @@ pub fn stale_attachments(
 pub async fn reclaim(node: &Node, lock: &DeviceLock, role: Role) -> Result<()> {
     let device = lock.device();
     if role == Role::Function && allocated_namespace(device)?.is_some() {
-        return Err(Code::TRY_LATER.error(format_args!(
+        return Err(ErrorKind::TryLater.error(format_args!(
             "deviceID is \"{device}\", which sriov-cni gave to the namespace named in {}: try again once that pod is \
              deleted",
             allocation_file(device).display()

@@ -15,11 +15,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use model::Failures;
 use netlink::{LinkChange, Rdma, RdmaMode};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-use vf::{Failures, Node};
+use vf::Node;
 
 use super::Agent;
 use super::duty::Duty;

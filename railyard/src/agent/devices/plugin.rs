@@ -10,9 +10,10 @@ use kubelet::DevicePlugin;
 use kubelet::messages::{
     self, Allocation, CdiDevice, Choice, DeviceSpec, HEALTHY, List, Mount, NumaNode, UNHEALTHY,
 };
+use model::wait;
 use serde_json::json;
 use tokio::sync::watch::Sender;
-use vf::{Promise, Promises, uverbs_numbers, wait};
+use vf::{Promise, Promises, uverbs_numbers};
 
 use super::grant::Grant;
 use super::host::Host;

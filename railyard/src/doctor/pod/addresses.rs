@@ -8,7 +8,7 @@ use addresses::plan::Pool;
 use addresses::protocol::Session;
 use addresses::store::{Location, Query};
 use anyhow::Result;
-use cni::Config;
+use model::Config;
 
 use super::{Interface, REPLACE};
 use crate::check::addressing::{Ipam, PATIENCE};

@@ -12,7 +12,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result};
-use cni::Pod;
+use model::Pod;
 use netlink::{Link, Namespace, Rdma, RdmaMode};
 use sandbox::{Liveness, Observer};
 use topology::{DeviceId, Sysfs};

@@ -9,7 +9,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use cni::{IgnoredKey, decode_noting};
+use model::{IgnoredKey, decode_noting};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -145,7 +145,9 @@ impl Config {
     /// A mistake in one entry costs only that entry. A config of which nothing sound is left is an error.
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
         let decode = || {
-            let mut json = cni::Config::parse(text.as_bytes(), "it")?.as_json().clone();
+            let mut json = model::Config::parse(text.as_bytes(), "it")?
+                .as_json()
+                .clone();
             list_lone_selectors(&mut json);
             let (keys, ignored) = decode_noting(&json, "")?;
             Self::of(keys, &ignored)
@@ -237,7 +239,7 @@ impl Config {
             selectors,
             devices,
         } = self.decode::<_, HcaSelector>(entry, key)?;
-        let users = match cni::text::parse_number(&most, 1..=MOST_USERS) {
+        let users = match model::text::parse_number(&most, 1..=MOST_USERS) {
             Err(_) if most.as_u64().is_some_and(|users| users > 0) => {
                 self.ignored.push(format!(
                     "{key}.rdmaHcaMax is {most}, of which {MOST_USERS} are offered: lower it"

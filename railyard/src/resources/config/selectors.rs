@@ -70,7 +70,7 @@ impl<T: FromStr<Err: Into<Error>>> TryFrom<String> for Part<T> {
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Subnet(#[serde(deserialize_with = "cni::text::cidr")] pub IpNetwork);
+pub struct Subnet(#[serde(deserialize_with = "model::text::cidr")] pub IpNetwork);
 
 /// One object of a `resourceList` entry's `selectors`. `rails`, `tors`, `pfSubnets` and `gpus` are Railyard's own.
 ///

@@ -14,7 +14,7 @@ use anyhow::Result;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::Code;
+use crate::ErrorKind;
 pub use advice::{IgnoredKey, key_meant, syntax_error};
 use decoder::{Rules, is_same_key};
 pub use mistaken::COMMON_KEYS;
@@ -62,14 +62,14 @@ impl Config {
     }
 
     /// The same for a DEL. A pod's author fills `args`, and must not keep the pod from ending by making that too deep.
-    pub(crate) fn parse_for_teardown(bytes: &[u8], origin: &str) -> Result<Self> {
+    pub fn parse_for_teardown(bytes: &[u8], origin: &str) -> Result<Self> {
         Self::parse(bytes, origin)
             .or_else(|error| Self::parse_without(Some("args"), bytes, origin).or(Err(error)))
     }
 
     fn parse_without(key: Option<&str>, bytes: &[u8], origin: &str) -> Result<Self> {
         let refuse = |problem: String| {
-            Code::UNDECODABLE.error(format_args!(
+            ErrorKind::Undecodable.error(format_args!(
                 "{origin} is not a JSON object ({problem}): correct its syntax"
             ))
         };

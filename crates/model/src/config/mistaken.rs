@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{Config, key_meant};
-use crate::Code;
+use crate::ErrorKind;
 
 /// What the specification, runtimes, Multus and upstream's tools put into any plugin's config.
 pub const COMMON_KEYS: [&str; 12] = [
@@ -52,7 +52,7 @@ impl Config {
                 None => continue,
             };
             return Err(
-                Code::INVALID_CONFIG.error(format_args!("{key} is not a known key: {remedy}"))
+                ErrorKind::InvalidConfig.error(format_args!("{key} is not a known key: {remedy}"))
             );
         }
         Ok(())

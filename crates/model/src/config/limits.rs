@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use super::decoder::is_same_key;
 use super::mismatch::shorten;
-use crate::{Code, Coded};
+use crate::{ErrorKind, WithKind};
 
 const MOST_BYTES: u64 = 4 << 20;
 const MOST_LEVELS: usize = 100;
@@ -25,13 +25,13 @@ pub fn read(source: impl Read, origin: &str) -> Result<Vec<u8>> {
         .take(MOST_BYTES + 1)
         .read_to_end(&mut bytes)
         .with_context(|| format!("cannot read {origin}"))
-        .code(Code::IO)?;
+        .with_kind(ErrorKind::Io)?;
     if bytes.len() as u64 > MOST_BYTES {
         let message = format!(
             "{origin} is over {} MiB: split it into several networks",
             MOST_BYTES >> 20
         );
-        return Err(Code::INVALID_CONFIG.error(message));
+        return Err(ErrorKind::InvalidConfig.error(message));
     }
     Ok(bytes)
 }
@@ -63,7 +63,7 @@ pub fn parse(
             .take(NAMED_KEYS)
             .map(|key| shorten(key.escape_debug().to_string()));
         let key = keys.collect::<Vec<_>>().join(".");
-        return Err(Code::INVALID_CONFIG.error(match excess {
+        return Err(ErrorKind::InvalidConfig.error(match excess {
             Excess::Levels => format!("{key} takes {origin} over {MOST_LEVELS} levels deep: flatten it, or remove it"),
             Excess::Values => format!(
                 "{key} takes {origin} over {MOST_VALUES} values: shorten its lists, or split it into several networks"

@@ -28,9 +28,9 @@ fn decode(text: &str) -> Result<Sample> {
     Config::parse(text.as_bytes(), "stdin")?.decode()
 }
 
-fn refusal(text: &str) -> (Code, String) {
+fn refusal(text: &str) -> (ErrorKind, String) {
     let error = decode(text).unwrap_err();
-    (Code::of(&error), error.to_string())
+    (ErrorKind::from_error(&error), error.to_string())
 }
 
 #[test]
@@ -96,14 +96,17 @@ fn a_bad_value_is_named_with_its_key_and_remedy() {
             r#"routes[0].gw is "x": write an IP address, such as 192.168.8.30 or fd00:8::1"#,
         ),
     ] {
-        assert_eq!(refusal(config), (Code::INVALID_CONFIG, message.to_owned()));
+        assert_eq!(
+            refusal(config),
+            (ErrorKind::InvalidConfig, message.to_owned())
+        );
     }
 }
 
 #[test]
 fn what_is_not_an_object_is_undecodable() {
     for text in ["", "{", "[]", "null", &"[".repeat(100_000)] {
-        assert_eq!(refusal(text).0, Code::UNDECODABLE);
+        assert_eq!(refusal(text).0, ErrorKind::Undecodable);
     }
 }
 

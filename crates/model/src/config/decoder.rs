@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::mismatch::{Mismatch, shorten};
 use super::{IgnoredKey, UnknownKeys, advice};
-use crate::Code;
+use crate::ErrorKind;
 
 const MOST_NOTED: usize = 64;
 
@@ -66,7 +66,7 @@ impl Rules {
             };
             let decoded = decoder.run(std::marker::PhantomData::<T>);
             if self.blank_text.borrow().len() == known_before {
-                return decoded.map_err(|mismatch| Code::INVALID_CONFIG.error(mismatch));
+                return decoded.map_err(|mismatch| ErrorKind::InvalidConfig.error(mismatch));
             }
         }
     }

@@ -1,7 +1,8 @@
 //! Going on past a step that fails.
 
 use anyhow::{Error, Result};
-use cni::Code;
+
+use crate::ErrorKind;
 
 /// The errors of steps that do not depend on each other.
 #[derive(Debug, Default)]
@@ -19,6 +20,6 @@ impl Failures {
             return Ok(());
         };
         let messages: Vec<String> = self.0.iter().map(|error| format!("{error:#}")).collect();
-        Err(Code::of(first).error(messages.join("; ")))
+        Err(ErrorKind::from_error(first).error(messages.join("; ")))
     }
 }

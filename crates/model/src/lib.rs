@@ -1,0 +1,23 @@
+//! The types that the plugins, the agent and the libraries share: configs, results, names and errors.
+
+mod config;
+mod error;
+mod failures;
+mod names;
+mod pod;
+mod result;
+pub mod schema;
+pub mod text;
+mod version;
+pub mod wait;
+
+pub use config::{
+    COMMON_KEYS, Config, IgnoredKey, UnknownKeys, decode_noting, decode_strictly, key_meant,
+    syntax_error,
+};
+pub use error::{ErrorKind, WithKind};
+pub use failures::Failures;
+pub use names::{ContainerId, InterfaceName, NetworkName};
+pub use pod::{Attachment, Pod};
+pub use result::{Dns, Interface, IpConfig, NetworkResult, Route};
+pub use version::Version;

@@ -1,0 +1,26 @@
+//! Waiting for what the kernel or a driver does in its own time.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::time::{Instant, sleep};
+
+const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+
+/// Polls until something is found; none if `timeout` runs out first. The first poll is at once.
+pub async fn until<T>(
+    patience: Duration,
+    mut poll: impl FnMut() -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    let deadline = Instant::now() + patience;
+    let mut pause = Duration::from_millis(1);
+    loop {
+        let is_last = Instant::now() >= deadline;
+        let found = poll()?;
+        if found.is_some() || is_last {
+            return Ok(found);
+        }
+        sleep(pause).await;
+        pause = (pause * 2).min(LONGEST_PAUSE);
+    }
+}
