@@ -11,19 +11,19 @@ use netlink::{MAIN_TABLE, Namespace, Netlink};
 
 use crate::change::Change;
 
-const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 const LOCK_POLL: Duration = Duration::from_millis(1);
 
 /// Keeps two calls from choosing the same table, until `namespace` is closed. Upstream's sbr takes the same lock.
 pub fn lock(namespace: &Namespace) -> Result<()> {
     let file = File::from(namespace.as_fd().try_clone_to_owned()?);
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     loop {
         match file.try_lock() {
             Err(TryLockError::WouldBlock) if Instant::now() < deadline => thread::sleep(LOCK_POLL),
             Err(TryLockError::WouldBlock) => {
                 let message = format!(
-                    "another process has held the pod's namespace for {LOCK_PATIENCE:?}: try again"
+                    "another process has held the pod's namespace for {LOCK_TIMEOUT:?}: try again"
                 );
                 return Err(ErrorKind::TryLater.error(message));
             }

@@ -13,7 +13,7 @@ use crate::observe::Observed;
 use crate::plan;
 use crate::request::Request;
 
-const MOST_NAMED: usize = 8;
+const MAX_NAMED: usize = 8;
 
 pub fn compare(request: &Request, observed: &Observed) -> Result<()> {
     let changes = plan::verify(request, observed).with_kind(ErrorKind::Damaged)?;
@@ -27,11 +27,11 @@ pub fn compare(request: &Request, observed: &Observed) -> Result<()> {
     }
     let mut named: Vec<String> = damage
         .iter()
-        .take(MOST_NAMED)
+        .take(MAX_NAMED)
         .map(ToString::to_string)
         .collect();
     named.extend(
-        (damage.len() > MOST_NAMED).then(|| format!("and {} more", damage.len() - MOST_NAMED)),
+        (damage.len() > MAX_NAMED).then(|| format!("and {} more", damage.len() - MAX_NAMED)),
     );
     let (name, named) = (&observed.name, named.join("; "));
     Err(ErrorKind::Damaged.error(format_args!(

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 
 use netlink::{MAIN_TABLE, Route, Rule};
 
-use crate::config::{Dialect, RESERVED_TABLES};
+use crate::config::{CompatMode, RESERVED_TABLES};
 use crate::observe::{Observed, Routing};
 
 /// The priority of `eth0`'s rules: the last before `main`'s, and in no interface's block.
@@ -123,7 +123,7 @@ impl<'a> Claim<'a> {
     }
 
     /// So many tables, in rising order: those that it has filled, and then the lowest free ones.
-    pub fn tables(&self, count: usize, dialect: Dialect) -> Vec<u32> {
+    pub fn tables(&self, count: usize, compat_mode: CompatMode) -> Vec<u32> {
         let mut taken: HashSet<u32> = self
             .other_rules
             .iter()
@@ -131,7 +131,7 @@ impl<'a> Claim<'a> {
             .chain(RESERVED_TABLES)
             .collect();
         // Upstream looks only at the rules, and its numbers are to be ours.
-        if dialect == Dialect::Railyard {
+        if compat_mode == CompatMode::Railyard {
             let foreign = self
                 .observed
                 .routing

@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// The most entries in any list of a config or of `prevResult`.
-const LONGEST_LIST: usize = 1024;
+const MAX_LIST: usize = 1024;
 /// Unspecified, and the kernel's `compat`, `default`, `main` and `local`.
 pub const RESERVED_TABLES: [u32; 5] = [0, 252, 253, 254, 255];
 
@@ -26,7 +26,7 @@ const KEYS: [&str; 7] = [
 
 /// Whose layout of tables to follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dialect {
+pub enum CompatMode {
     /// A table for each subnet, which ends in `unreachable`.
     Railyard,
     /// A table for each address, which falls through to `main`.
@@ -44,7 +44,7 @@ pub enum Unbound {
 /// A config, with its defaults filled in.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
-    pub dialect: Dialect,
+    pub compat_mode: CompatMode,
     /// A table that someone else fills.
     pub table: Option<u32>,
     pub gateways: Vec<IpAddr>,
@@ -118,22 +118,22 @@ impl TryFrom<String> for Prefix {
 
 impl Config {
     pub fn parse(call: &Call) -> Result<Self> {
-        let dialect = if call.is_invoked_as("sbr") {
-            Dialect::Upstream
+        let compat_mode = if call.is_invoked_as("sbr") {
+            CompatMode::Upstream
         } else {
-            Dialect::Railyard
+            CompatMode::Railyard
         };
-        if dialect == Dialect::Railyard {
+        if compat_mode == CompatMode::Railyard {
             call.config.refuse_mistaken_keys(&KEYS, &[])?;
         }
-        Self::new(call.config.decode()?, dialect).with_kind(ErrorKind::InvalidConfig)
+        Self::new(call.config.decode()?, compat_mode).with_kind(ErrorKind::InvalidConfig)
     }
 
-    fn new(keys: Keys, dialect: Dialect) -> Result<Self> {
+    fn new(keys: Keys, compat_mode: CompatMode) -> Result<Self> {
         ensure_short("gateways", keys.gateways.len())?;
         ensure_short("remotePrefixes", keys.remote_prefixes.len())?;
         ensure_short("podGateways", keys.pod_gateways.len())?;
-        let is_railyard = dialect == Dialect::Railyard;
+        let is_railyard = compat_mode == CompatMode::Railyard;
         let has_prefixes = !keys.remote_prefixes.is_empty();
         if let Some(Table(table)) = keys.table {
             ensure!(
@@ -152,7 +152,7 @@ impl Config {
                 .collect()
         };
         let config = Self {
-            dialect,
+            compat_mode,
             table: keys.table.map(|Table(table)| table),
             gateways: addresses(keys.gateways),
             pod_gateways: addresses(keys.pod_gateways),
@@ -184,14 +184,14 @@ impl Config {
 
     /// Whether `eth0`'s addresses get a rule of their own. Upstream gives them none.
     pub fn guards_pod_network(&self) -> bool {
-        self.dialect == Dialect::Railyard || self.unbound == Unbound::Rail
+        self.compat_mode == CompatMode::Railyard || self.unbound == Unbound::Rail
     }
 }
 
 pub fn ensure_short(key: &str, length: usize) -> Result<()> {
     ensure!(
-        length <= LONGEST_LIST,
-        "{key} has {length} entries: use at most {LONGEST_LIST}"
+        length <= MAX_LIST,
+        "{key} has {length} entries: use at most {MAX_LIST}"
     );
     Ok(())
 }

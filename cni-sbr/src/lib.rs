@@ -33,7 +33,7 @@ pub fn validate(call: &Call) -> Result<()> {
 
 /// The JSON Schema of the plugin's keys.
 pub fn schema() -> schemars::Schema {
-    model::schema::of::<config::Keys>()
+    model::schema::for_type::<config::Keys>()
 }
 
 /// The plugin.

@@ -11,11 +11,11 @@ use sandbox::record::Found;
 use sandbox::{Observer, Owner, open_namespace};
 use topology::DeviceId;
 use vf::{
-    DeviceLock, IpamCall, Isolation, Journal, Ledger, Node, Observed, Plan, Promises, Role, Side,
-    upstream, wait,
+    AllocationCheckpoint, DeviceLock, HostDevices, IpamCall, Isolation, Journal, JournalStore,
+    NetnsHandle, Observed, Plan, Role, upstream, wait,
 };
 
-use crate::config::{self, Persona, Readiness, Settings};
+use crate::config::{self, CompatMode, Readiness, Settings};
 use crate::inspection::Inspection;
 use crate::readiness::Watch;
 use crate::{addressing, device_info};
@@ -27,9 +27,9 @@ struct Add<'a> {
     owner: Owner,
     settings: Settings,
     data_dir: PathBuf,
-    ledger: Ledger,
-    node: Node,
-    pod: Side,
+    journal_store: JournalStore,
+    node: HostDevices,
+    pod: NetnsHandle,
 }
 
 pub async fn add(call: &Call, attachment: &Attachment, netns: &Path) -> Result<NetworkResult> {
@@ -39,26 +39,29 @@ pub async fn add(call: &Call, attachment: &Attachment, netns: &Path) -> Result<N
         .warnings
         .iter()
         .for_each(|warning| warn!("{warning}"));
-    let (previous, ipam) = match settings.persona {
-        Persona::Rdma => (call.required_previous_result()?, None),
-        Persona::Railyard => (call.previous_result()?.unwrap_or_default(), Ipam::of(call)?),
-        Persona::Sriov | Persona::IbSriov => (NetworkResult::default(), Ipam::of(call)?),
+    let (previous, ipam) = match settings.compat_mode {
+        CompatMode::Rdma => (call.required_previous_result()?, None),
+        CompatMode::Railyard => (call.previous_result()?.unwrap_or_default(), Ipam::of(call)?),
+        CompatMode::Sriov | CompatMode::IbSriov => (NetworkResult::default(), Ipam::of(call)?),
     };
     ensure!(
-        settings.device.is_some() || settings.persona == Persona::Rdma,
+        settings.device.is_some() || settings.compat_mode == CompatMode::Rdma,
         config::missing_device()
     );
     ipam.as_ref().map(Ipam::executable).transpose()?;
-    let (node, pod) = (Node::open()?, Side::enter(open_namespace(netns)?)?);
+    let (node, pod) = (
+        HostDevices::open()?,
+        NetnsHandle::enter(open_namespace(netns)?)?,
+    );
     let data_dir = config::data_dir(call);
-    let ledger = Ledger::new(&data_dir, &call.environment);
+    let journal_store = JournalStore::new(&data_dir, &call.environment);
     let add = Add {
         call,
         netns,
         owner: Owner::of(call, attachment),
         settings,
         data_dir,
-        ledger,
+        journal_store,
         node,
         pod,
     };
@@ -84,7 +87,7 @@ impl Add<'_> {
             return Err(ErrorKind::BadEnvironment.error(message));
         }
         let reservation = self
-            .ledger
+            .journal_store
             .reserve(&self.node, (&device, index), request, &self.owner)
             .await?;
         let lock = DeviceLock::acquire(&device).await?;
@@ -102,7 +105,7 @@ impl Add<'_> {
             .settings
             .readiness
             .behind_representor(request, &observed)?;
-        self.ledger.write(&lock, &journal)?;
+        self.journal_store.write(&lock, &journal)?;
         drop(reservation);
 
         match self
@@ -112,13 +115,15 @@ impl Add<'_> {
             Ok(own) => {
                 drop(lock);
                 if ipam.is_some() {
-                    self.ledger.pay_debts_in_passing(&self.owner.network).await;
+                    self.journal_store
+                        .pay_debts_in_passing(&self.owner.network)
+                        .await;
                 }
                 Ok(append(previous, own))
             }
             Err(error) => {
                 if let Err(left) = self
-                    .ledger
+                    .journal_store
                     .release(&self.node, &lock, journal, ipam.as_ref())
                     .await
                     .flatten()
@@ -132,7 +137,7 @@ impl Add<'_> {
 
     /// True where `rdma` follows `cni-sriov-rdma` in a chain.
     fn has_rdma_already(&self, lock: &DeviceLock) -> Result<bool> {
-        let found = self.ledger.read(&lock.entry(Role::Function))?;
+        let found = self.journal_store.read(&lock.entry(Role::Function))?;
         Ok(
             matches!(found, Found::Whole(journal) if journal.owner == self.owner && journal.plan.moves_rdma()),
         )
@@ -147,7 +152,7 @@ impl Add<'_> {
         {
             // The same owner may try again after a killed ADD, but never loses a device that it is using.
             let is_in_use = role == Role::Function && self.pod.link_of(lock.device())?.is_some();
-            self.ledger
+            self.journal_store
                 .reclaim(&self.node, lock, role, (!is_in_use).then_some(&self.owner))
                 .await?;
         }
@@ -163,9 +168,9 @@ impl Add<'_> {
             .pod()
             .filter(|_| plan.uverbs().is_some())
         {
-            let promises = Promises::read(&self.data_dir, Path::new(kubelet::FOLDER));
+            let promises = AllocationCheckpoint::read(&self.data_dir, Path::new(kubelet::FOLDER));
             self.node.hold_to(
-                &promises.of_pod(&pod, &plan.device)?.unwrap_or_default(),
+                &promises.for_pod(&pod, &plan.device)?.unwrap_or_default(),
                 &mut plan,
             )?;
         }
@@ -173,7 +178,7 @@ impl Add<'_> {
     }
 
     fn usable_ipam(&self, ipam: Option<Ipam>, observed: &Observed) -> Result<Option<Ipam>> {
-        let is_infiniband = self.settings.persona == Persona::IbSriov
+        let is_infiniband = self.settings.compat_mode == CompatMode::IbSriov
             || observed
                 .uplink
                 .as_ref()
@@ -207,7 +212,7 @@ impl Add<'_> {
         readiness: &Readiness,
         ipam: Option<&Ipam>,
     ) -> Result<NetworkResult> {
-        self.ledger.prepare_to_take(journal).await?;
+        self.journal_store.prepare_to_take(journal).await?;
         let (plan, ifname) = (&journal.plan, &self.owner.ifname);
         let (granted, applied) = wait::alongside(
             addressing::take(ipam),
@@ -216,7 +221,7 @@ impl Add<'_> {
         .await;
         if let (Err(_), Some(ipam)) = (&granted, ipam) {
             _ = self
-                .ledger
+                .journal_store
                 .give_back_unrecorded(self.call, &self.owner, ipam)
                 .await;
             journal.ipam = None;
@@ -245,7 +250,7 @@ impl Add<'_> {
         };
         if let Some(plan) = inspection.without_unmet_mtu(plan)? {
             journal.plan = plan;
-            self.ledger.write(lock, journal)?;
+            self.journal_store.write(lock, journal)?;
         }
         let plan = &journal.plan;
         inspection.confirm(plan)?;
@@ -274,7 +279,9 @@ impl Add<'_> {
 
     fn interface(&self, plan: &Plan, link: Option<&Link>) -> Interface {
         let Settings {
-            persona, request, ..
+            compat_mode,
+            request,
+            ..
         } = &self.settings;
         let admin_mac = plan.original.admin_mac().filter(|mac| mac.is_assignable());
         let bytes = link
@@ -287,8 +294,9 @@ impl Add<'_> {
                 .collect::<Vec<_>>()
                 .join(":")
         });
-        let is_detailed = *persona != Persona::IbSriov;
-        let has_pci_id = *persona == Persona::Railyard && matches!(plan.device, DeviceId::Pci(_));
+        let is_detailed = *compat_mode != CompatMode::IbSriov;
+        let has_pci_id =
+            *compat_mode == CompatMode::Railyard && matches!(plan.device, DeviceId::Pci(_));
         Interface {
             name: self.owner.ifname.to_string(),
             mac: mac.filter(|_| is_detailed),
@@ -304,7 +312,7 @@ impl Add<'_> {
 }
 
 /// The device of the pod's link, or of the link that it is stacked on, or of the first port of a bond.
-fn device_under(pod: &Side, ifname: &InterfaceName) -> Result<DeviceId> {
+fn device_under(pod: &NetnsHandle, ifname: &InterfaceName) -> Result<DeviceId> {
     let links = pod.netlink.links()?;
     let top = links
         .iter()

@@ -9,7 +9,7 @@ use model::{Attachment, ErrorKind, InterfaceName, IpConfig, NetworkResult, WithK
 use netlink::VfSetting;
 use sandbox::record::Found;
 use sandbox::{Owner, open_namespace};
-use vf::{Change, Journal, Ledger, Node, Plan, Role, Side, upstream};
+use vf::{Change, HostDevices, Journal, JournalStore, NetnsHandle, Plan, Role, upstream};
 
 use crate::addressing;
 use crate::config::{self, Settings};
@@ -19,8 +19,11 @@ pub async fn check(call: &Call, attachment: &Attachment, netns: &Path) -> Result
     config::start_log(call);
     let (settings, result) = (Settings::of(call)?, call.required_previous_result()?);
     let (owner, role) = (Owner::of(call, attachment), settings.request.role);
-    let (node, pod) = (Node::open()?, Side::enter(open_namespace(netns)?)?);
-    let journal = journal_of(&config::ledger(call), &owner, role)?;
+    let (node, pod) = (
+        HostDevices::open()?,
+        NetnsHandle::enter(open_namespace(netns)?)?,
+    );
+    let journal = journal_of(&config::journal_store(call), &owner, role)?;
     let (verdict, has_addresses) = match &journal {
         Some(journal) => {
             let is_present = journal.is_of_present_device(&node)?;
@@ -56,21 +59,21 @@ pub async fn check(call: &Call, attachment: &Attachment, netns: &Path) -> Result
 }
 
 /// Where `rdma` follows `cni-sriov-rdma`, the function's journal is the only one.
-fn journal_of(ledger: &Ledger, owner: &Owner, role: Role) -> Result<Option<Journal>> {
+fn journal_of(journal_store: &JournalStore, owner: &Owner, role: Role) -> Result<Option<Journal>> {
     let is_it =
         |journal: &Journal| journal.owner == *owner && !journal.is_released && journal.role >= role;
-    Ok(ledger
+    Ok(journal_store
         .entries()?
         .iter()
-        .find_map(|entry| match ledger.read(entry) {
+        .find_map(|entry| match journal_store.read(entry) {
             Ok(Found::Whole(journal)) if is_it(&journal) => Some(journal),
             _ => None,
         }))
 }
 
 fn compare(
-    node: &Node,
-    pod: &Side,
+    node: &HostDevices,
+    pod: &NetnsHandle,
     (journal, on_pf): (&Journal, &[VfSetting]),
     settings: &Settings,
     result: &NetworkResult,
@@ -134,7 +137,7 @@ fn interface_in<'a>(
         .find(|interface| interface.name == ifname.as_str() && interface.sandbox.is_some())
 }
 
-fn compare_link(pod: &Side, ifname: &InterfaceName, result: &NetworkResult) -> Result<()> {
+fn compare_link(pod: &NetnsHandle, ifname: &InterfaceName, result: &NetworkResult) -> Result<()> {
     let link = pod
         .netlink
         .link_named(ifname.as_str())?

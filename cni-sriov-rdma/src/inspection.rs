@@ -4,14 +4,14 @@ use anyhow::{Context, Result, ensure};
 use log::warn;
 use model::{ErrorKind, InterfaceName, WithKind};
 use netlink::Link;
-use vf::{Change, Isolation, Node, Plan, Request, Side};
+use vf::{Change, HostDevices, Isolation, NetnsHandle, Plan, Request};
 
 use crate::config::Readiness;
 
 /// An attachment after every change and every wait.
 pub struct Inspection<'a> {
-    pub node: &'a Node,
-    pub pod: &'a Side,
+    pub node: &'a HostDevices,
+    pub pod: &'a NetnsHandle,
     pub ifname: &'a InterfaceName,
     /// As it is now.
     pub link: Option<&'a Link>,
@@ -108,7 +108,7 @@ impl Inspection<'_> {
             return Ok(());
         };
         match self.pod.rdma_named(name)? {
-            Some(device) => Node::check_uverbs(plan, self.pod, &device),
+            Some(device) => HostDevices::check_uverbs(plan, self.pod, &device),
             None => Err(ErrorKind::UnsupportedField.error(format_args!(
                 "deviceID is \"{}\", whose RDMA device {name} ended when its link moved into the pod: use a newer \
                  driver (Broadcom's needs Linux 6.3 or later), or set \"rdma\": {{\"isolation\": \"off\"}}",

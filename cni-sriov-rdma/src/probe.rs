@@ -8,7 +8,7 @@ use cni::{Declined, Ipam};
 use ipnetwork::IpNetwork;
 use log::{debug, warn};
 use model::{ErrorKind, NetworkResult};
-use netlink::{HardwareAddress, Link, Netlink, Wire};
+use netlink::{HardwareAddress, Link, NeighbourSocket, Netlink};
 
 use crate::addressing;
 use crate::config::{AddressProbe, Readiness};
@@ -18,13 +18,13 @@ const BRIEF: Duration = Duration::from_millis(6);
 /// For the second question, to whoever has answered the first.
 const CONFIRMATION: Duration = Duration::from_millis(150);
 /// How often one ADD asks for other addresses. The IPAM remembers each, so the runtime's retry gets further.
-const MOST_DECLINES: usize = 16;
+const MAX_DECLINES: usize = 16;
 /// The IPAMs that may be Railyard's. whereabouts answers a repeated ADD as it did the first.
 const REPEATABLE: [&str; 2] = ["ipam-whereabouts-rs", "whereabouts"];
 
 /// A pod's link that has carrier.
 pub struct Probe<'a> {
-    pub wire: &'a Wire,
+    pub wire: &'a NeighbourSocket,
     pub pod: &'a Netlink,
     pub link: &'a Link,
     pub readiness: &'a Readiness,
@@ -37,7 +37,7 @@ impl Probe<'_> {
         granted: &mut NetworkResult,
         ipam: Option<&Ipam>,
     ) -> Result<()> {
-        let mut declines = 0..MOST_DECLINES;
+        let mut declines = 0..MAX_DECLINES;
         loop {
             let in_use = self.in_use(&Vec::from_iter(granted.ips.iter().map(|ip| ip.address)))?;
             let Some(first) = in_use.first() else {
@@ -90,7 +90,7 @@ impl Probe<'_> {
             for &(_, mac) in answers
                 .iter()
                 .filter(|(answered, _)| *answered == address.ip())
-                .take(MOST_DECLINES)
+                .take(MAX_DECLINES)
             {
                 if self.readiness.address_probe == AddressProbe::Strict
                     || self.is_holder(mac, address)?
@@ -112,7 +112,7 @@ impl Probe<'_> {
             .pod
             .links()?
             .iter()
-            .any(|own| HardwareAddress::of(&own.hardware_address) == Some(mac))
+            .any(|own| HardwareAddress::from_bytes(&own.hardware_address) == Some(mac))
         {
             return Ok(false);
         }

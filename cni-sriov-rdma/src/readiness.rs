@@ -9,9 +9,9 @@ use cni::Ipam;
 use log::{debug, warn};
 use model::wait;
 use model::{ErrorKind, NetworkResult};
-use netlink::{Link, RdmaMode, Wire};
+use netlink::{Link, NeighbourSocket, RdmaMode};
 use topology::Sysfs;
-use vf::{Node, Observed, Outage, Plan, Request, Side};
+use vf::{HostDevices, NetnsHandle, Observed, Outage, Plan, Request};
 
 use crate::addressing;
 use crate::config::Readiness;
@@ -30,7 +30,7 @@ impl Readiness {
             return Ok(self);
         };
         representor.is_up |= request.link_state().is_some();
-        let Some(outage) = Outage::of_representor(&representor) else {
+        let Some(outage) = Outage::from_representor(&representor) else {
             return Ok(self);
         };
         if representor.is_up {
@@ -59,8 +59,8 @@ impl Readiness {
 
 /// A pod's link, with the plan that put it or its RDMA device there.
 pub struct Watch<'a> {
-    pub node: &'a Node,
-    pub pod: &'a Side,
+    pub node: &'a HostDevices,
+    pub pod: &'a NetnsHandle,
     pub plan: &'a Plan,
     pub link: &'a Link,
     pub readiness: &'a Readiness,
@@ -104,7 +104,7 @@ impl Watch<'_> {
             if granted.ips.is_empty() {
                 Ok(None)
             } else {
-                Wire::open(link)
+                NeighbourSocket::open(link)
             }
         })?;
         let with_carrier = self.wait_for_carrier().await?;
@@ -201,7 +201,7 @@ pub struct GidTable {
 
 impl GidTable {
     fn is_gone(&self) -> bool {
-        !self.sysfs.rdma_folder(&self.device).exists()
+        !self.sysfs.rdma_directory(&self.device).exists()
     }
 
     /// The first address that has no RoCE v2 GID.

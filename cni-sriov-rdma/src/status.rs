@@ -6,15 +6,15 @@ use model::{ErrorKind, WithKind};
 use netlink::{Rdma, RdmaMode};
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{AccessFlags, access};
-use vf::{Isolation, Ledger, Node, Role};
+use vf::{HostDevices, Isolation, JournalStore, Role};
 
 use crate::config::{self, Settings};
 
 pub async fn status(call: &Call) -> Result<()> {
     config::start_log(call);
-    let (settings, node) = (Settings::of(call)?, Node::open()?);
+    let (settings, node) = (Settings::of(call)?, HostDevices::open()?);
     can_attach(&node, &settings).with_kind(ErrorKind::Unavailable)?;
-    can_write(&config::ledger(call)).with_kind(ErrorKind::Unavailable)?;
+    can_write(&config::journal_store(call)).with_kind(ErrorKind::Unavailable)?;
     if settings.request.role == Role::RdmaOnly {
         return Ok(());
     }
@@ -33,7 +33,7 @@ pub async fn status(call: &Call) -> Result<()> {
     }
 }
 
-fn can_attach(node: &Node, settings: &Settings) -> Result<()> {
+fn can_attach(node: &HostDevices, settings: &Settings) -> Result<()> {
     match &settings.device {
         Some(device) => _ = node.identify(device, &settings.request)?,
         None => ensure!(
@@ -55,20 +55,20 @@ fn can_attach(node: &Node, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-fn can_write(ledger: &Ledger) -> Result<()> {
-    let folder = ledger
-        .folder()
+fn can_write(journal_store: &JournalStore) -> Result<()> {
+    let directory = journal_store
+        .directory()
         .ancestors()
-        .find(|folder| folder.exists())
+        .find(|directory| directory.exists())
         .context("dataDir leads nowhere")?;
-    let disk = statvfs(folder)?;
+    let disk = statvfs(directory)?;
     // A file system with no limit on its inodes reports none at all.
     let has_room = disk.blocks_free() > 0 && (disk.files_free() > 0 || disk.files() == 0);
-    let is_usable = folder.is_dir() && access(folder, AccessFlags::W_OK).is_ok() && has_room;
+    let is_usable = directory.is_dir() && access(directory, AccessFlags::W_OK).is_ok() && has_room;
     ensure!(
         is_usable,
         "no journal can be written in {}: its disk is full or read-only",
-        ledger.folder().display()
+        journal_store.directory().display()
     );
     Ok(())
 }

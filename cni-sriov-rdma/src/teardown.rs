@@ -11,21 +11,27 @@ use netlink::Namespace;
 use sandbox::Owner;
 use sandbox::record::Found;
 use topology::DeviceId;
-use vf::{DeviceLock, Entry, Journal, Ledger, Node, Place, Role, Side, upstream};
+use vf::{
+    DeviceLocation, DeviceLock, Entry, HostDevices, Journal, JournalStore, NetnsHandle, Role,
+    upstream,
+};
 
-use crate::config::{self, Persona, Settings};
+use crate::config::{self, CompatMode, Settings};
 
 struct Teardown<'a> {
     call: &'a Call,
     role: Role,
-    ledger: Ledger,
-    node: Node,
+    journal_store: JournalStore,
+    node: HostDevices,
 }
 
 pub async fn del(call: &Call, attachment: &Attachment, netns: Option<&Path>) -> Result<()> {
     let teardown = Teardown::start(call)?;
     let Teardown {
-        ledger, node, role, ..
+        journal_store,
+        node,
+        role,
+        ..
     } = &teardown;
     let owner = Owner::of(call, attachment);
     let ipam = Ipam::of(call)
@@ -42,7 +48,7 @@ pub async fn del(call: &Call, attachment: &Attachment, netns: Option<&Path>) -> 
     let mut is_accounted_for = false;
     for entry in teardown.entries()? {
         // Another device's unreadable journal is not this pod's trouble.
-        if device.as_ref() != Some(&entry.device) && ledger.read(&entry).is_err() {
+        if device.as_ref() != Some(&entry.device) && journal_store.read(&entry).is_err() {
             continue;
         }
         if let Some(undone) = teardown
@@ -64,7 +70,7 @@ pub async fn del(call: &Call, attachment: &Attachment, netns: Option<&Path>) -> 
         .filter(|inherited| inherited.is(&call.network, attachment))
     {
         may_be_in_use |= inherited
-            .release(node, ledger, netns)
+            .release(node, journal_store, netns)
             .await
             .map_err(later)
             .is_err();
@@ -84,8 +90,8 @@ pub async fn del(call: &Call, attachment: &Attachment, netns: Option<&Path>) -> 
             teardown.give_back(&owner, ipam.as_ref()).await?;
         }
     }
-    if ipam.is_some() && !ledger.is_owed_by(&owner)? {
-        ledger.pay_debts_in_passing(&call.network).await;
+    if ipam.is_some() && !journal_store.is_owed_by(&owner)? {
+        journal_store.pay_debts_in_passing(&call.network).await;
     }
     Ok(())
 }
@@ -93,7 +99,10 @@ pub async fn del(call: &Call, attachment: &Attachment, netns: Option<&Path>) -> 
 pub async fn gc(call: &Call, valid: Option<&[Attachment]>) -> Result<()> {
     let teardown = Teardown::start(call)?;
     let Teardown {
-        ledger, node, role, ..
+        journal_store,
+        node,
+        role,
+        ..
     } = &teardown;
     let mut failures = Failures::default();
     let is_stale = async |journal: &Journal| {
@@ -119,12 +128,12 @@ pub async fn gc(call: &Call, valid: Option<&[Attachment]>) -> Result<()> {
         .unwrap_or_default()
     {
         is_all_back &= failures
-            .note(inherited.release(node, ledger, None).await)
+            .note(inherited.release(node, journal_store, None).await)
             .is_some();
     }
     if *role == Role::Function {
         failures.note(
-            ledger
+            journal_store
                 .pay_debts(|owner| owner.network == call.network)
                 .await,
         );
@@ -145,15 +154,15 @@ impl<'a> Teardown<'a> {
         config::start_log(call);
         Ok(Self {
             call,
-            role: Persona::of(call).role(),
-            ledger: config::ledger(call),
-            node: Node::open()?,
+            role: CompatMode::of(call).role(),
+            journal_store: config::journal_store(call),
+            node: HostDevices::open()?,
         })
     }
 
     fn entries(&self) -> Result<Vec<Entry>> {
         Ok(self
-            .ledger
+            .journal_store
             .entries()?
             .into_iter()
             .filter(|entry| entry.role <= self.role)
@@ -168,18 +177,18 @@ impl<'a> Teardown<'a> {
         ipam: Option<&Ipam>,
     ) -> Result<Option<Result<()>>> {
         // Reading first spares the wait for the lock of a device that is someone else's.
-        match self.ledger.read(entry)? {
+        match self.journal_store.read(entry)? {
             Found::Whole(journal) if has_let_go(&journal).await => {}
             Found::Whole(_) => return Ok(None),
             Found::Missing | Found::Damaged(_) => {
-                return self.ledger.tidy(entry).await.map(|()| None);
+                return self.journal_store.tidy(entry).await.map(|()| None);
             }
         }
         let lock = DeviceLock::acquire(&entry.device).await?;
-        match self.ledger.read(entry)? {
+        match self.journal_store.read(entry)? {
             Found::Whole(journal) if has_let_go(&journal).await => {
                 info!("{}: taking it back from {}", entry.device, journal.owner);
-                self.ledger
+                self.journal_store
                     .release(&self.node, &lock, journal, ipam)
                     .await
                     .map(Some)
@@ -198,7 +207,7 @@ impl<'a> Teardown<'a> {
         let Some(namespace) = Namespace::at(netns)? else {
             return Ok(());
         };
-        let pod = Side::enter(namespace)?;
+        let pod = NetnsHandle::enter(namespace)?;
         let settings = Settings::of(self.call)
             .map(|settings| settings.request.settings)
             .unwrap_or_default();
@@ -212,17 +221,22 @@ impl<'a> Teardown<'a> {
         let is_inherited = upstream::attachments(Role::Function)
             .iter()
             .any(|one| one.device() == device);
-        if is_inherited || self.ledger.path(&lock.entry(Role::Function)).exists() {
+        if is_inherited
+            || self
+                .journal_store
+                .path(&lock.entry(Role::Function))
+                .exists()
+        {
             return Ok(());
         }
         warn!("{device} has no journal, so it comes back without its first name and MAC");
-        self.node.undo(&plan, &Place::Pod(pod)).await
+        self.node.undo(&plan, &DeviceLocation::Pod(pod)).await
     }
 
     /// Frees the addresses of an owner who has no journal.
     async fn give_back(&self, owner: &Owner, ipam: Option<&Ipam>) -> Result<()> {
-        if self.ledger.is_owed_by(owner)? {
-            let paid = self.ledger.pay_debts(|debtor| debtor == owner).await;
+        if self.journal_store.is_owed_by(owner)? {
+            let paid = self.journal_store.pay_debts(|debtor| debtor == owner).await;
             paid.unwrap_or_else(|error| warn!("a later call will try again: {error:#}"));
             return Ok(());
         }
@@ -234,7 +248,7 @@ impl<'a> Teardown<'a> {
             ErrorKind::InvalidConfig,
         ];
         match self
-            .ledger
+            .journal_store
             .give_back_unrecorded(self.call, owner, ipam)
             .await
         {

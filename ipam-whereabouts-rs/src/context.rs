@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use addresses::config::{Addressing, Dialect, IN_SWEEP, Section, Settings};
+use addresses::config::{Addressing, CompatMode, IN_SWEEP, Section, Settings};
 use addresses::deadline::Deadline;
-use addresses::node::{LabelCache, LocalNode, Node, Noted, RecentCalls};
+use addresses::node::{LabelCache, LocalNode, NodeState, Noted, RecentCalls};
 use addresses::plan::{Host, Pool};
 use addresses::protocol::{Allocator, Siblings};
 use addresses::store::{AnyStore, ApiServer, Location};
@@ -31,7 +31,7 @@ pub struct Context {
 impl Context {
     /// Parses the whole config.
     pub fn of(call: &Call) -> Result<(Self, Addressing)> {
-        let section = Section::read(&call.config, Dialect::of(&call.environment.invoked_as))?;
+        let section = Section::read(&call.config, CompatMode::of(&call.environment.invoked_as))?;
         let settings = start_log(section.settings(&call.environment)?);
         Ok((Self::new(settings.node()?, settings), section.addressing()?))
     }
@@ -48,7 +48,7 @@ impl Context {
 
     /// Parses only what a DEL needs, and turns to the store of the attachment's ADD.
     pub fn for_teardown(call: &Call, owner: &Owner) -> Result<Self> {
-        let section = Section::salvage(&call.config, Dialect::of(&call.environment.invoked_as))?;
+        let section = Section::salvage(&call.config, CompatMode::of(&call.environment.invoked_as))?;
         let mut settings = start_log(section.settings(&call.environment)?);
         if matches!(settings.store, Location::Kubeconfig(_)) {
             settings.timeout = settings.timeout.min(DEL_TIME);
@@ -140,7 +140,7 @@ impl Context {
         }
         let server = match &self.store {
             AnyStore::Leases(store) => store.server().clone(),
-            AnyStore::Files(_) => ApiServer::of_kubeconfig(&self.settings.kubeconfig),
+            AnyStore::Files(_) => ApiServer::from_kubeconfig(&self.settings.kubeconfig),
         };
         let cache = LabelCache::new(&self.settings.data_dir, self.node.identity(), server);
         let known = cache.fresh();

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use addresses::config::{Addressing, Request, Source};
 use addresses::deadline::Deadline;
-use addresses::node::{ForeignRanges, Node};
+use addresses::node::{ForeignRanges, NodeState};
 use addresses::plan::{Host, Pool};
 use addresses::store::Query;
 use anyhow::{Result, bail};
@@ -45,7 +45,7 @@ impl Plugin for Whereabouts {
         let request = Request::of(call)?;
         let deadline = Deadline::with_time_to_undo(context.settings.timeout);
         let sandbox = Some(Observer::new()?.identify(&open_namespace(netns)?, netns)?);
-        let tenant = context.node.identity().tenant(
+        let pod_holder = context.node.identity().pod_holder(
             Owner::of(call, attachment),
             call.arguments.pod(),
             sandbox,
@@ -57,7 +57,7 @@ impl Plugin for Whereabouts {
 
         let outcome = async {
             context.settings.ensure_meant_namespace()?;
-            let mut host = Host::observe(&tenant.node, &call.config, &addressing)?;
+            let mut host = Host::observe(&pod_holder.node, &call.config, &addressing)?;
             let pools = context.pools(&addressing, &mut host, &deadline).await?;
             // Under whereabouts' name, those ranges have become this executable's own.
             if !call.is_invoked_as("whereabouts") {
@@ -79,24 +79,24 @@ impl Plugin for Whereabouts {
                 let reason = format!("{} answers for it", declined.mac);
                 context
                     .allocator(&deadline)
-                    .decline(&tenant.owner, declined.address, &reason, expires)
+                    .decline(&pod_holder.owner, declined.address, &reason, expires)
                     .await?;
             }
             let given = context
                 .allocator(&deadline)
-                .add(&tenant, &addressing.space, &plan.wants)
+                .add(&pod_holder, &addressing.space, &plan.wants)
                 .await?;
-            log::info!("ADD {}: gave {tenant} {given:?}", tenant.owner);
+            log::info!("ADD {}: gave {pod_holder} {given:?}", pod_holder.owner);
             plan.result(&given)
         };
         let outcome = outcome
             .await
-            .inspect_err(|error| log::error!("ADD {}: {error:#}", tenant.owner));
+            .inspect_err(|error| log::error!("ADD {}: {error:#}", pod_holder.owner));
         match &outcome {
             Ok(_) => context.after_success(&deadline).await,
             Err(error) => {
                 context
-                    .after_failed_add(&tenant.owner, ErrorKind::from_error(error))
+                    .after_failed_add(&pod_holder.owner, ErrorKind::from_error(error))
                     .await
             }
         }

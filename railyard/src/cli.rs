@@ -8,7 +8,7 @@ use clap_complete::Shell;
 
 use crate::output::Output;
 use crate::{
-    Verdict, agent, check, cluster, doctor, env, install, ip, migrate, prepare, resources,
+    ExitStatus, agent, check, cluster, doctor, env, install, ip, migrate, prepare, resources,
     selftest, sweep, uninstall,
 };
 
@@ -75,7 +75,7 @@ enum Command {
 }
 
 impl Cli {
-    pub async fn run(self) -> Result<Verdict> {
+    pub async fn run(self) -> Result<ExitStatus> {
         let Self { global, command } = self;
         match command {
             Command::Install(command) => command.run(&global).await,
@@ -96,7 +96,7 @@ impl Cli {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "railyard", &mut script);
                 io::stdout().write_all(&script)?;
-                Ok(Verdict::Fine)
+                Ok(ExitStatus::Fine)
             }
         }
     }

@@ -85,10 +85,10 @@ impl Options {
     /// The host's root folder, if this process sees it through `hostPID` and shares the plugins' folders with it.
     pub fn host_root(&self) -> Option<&'static Path> {
         let root = Path::new("/proc/1/root");
-        let is_shared = |folder: &Path| {
-            folder
+        let is_shared = |directory: &Path| {
+            directory
                 .strip_prefix("/")
-                .is_ok_and(|rest| is_same_file(folder, &root.join(rest)))
+                .is_ok_and(|rest| is_same_file(directory, &root.join(rest)))
         };
         (is_shared(&self.bin_dir) && is_shared(&self.data_dir)).then_some(root)
     }

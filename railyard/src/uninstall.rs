@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use kube::ResourceExt;
 use sandbox::{Liveness, Observer, record};
 use tokio::signal::unix::{SignalKind, signal};
-use vf::Promises;
+use vf::AllocationCheckpoint;
 
 use crate::agent::devices::host::{CDI_SPECS, device_info_file};
 use crate::agent::labels;
@@ -17,11 +17,11 @@ use crate::doctor::attachments;
 use crate::doctor::report::some_of;
 use crate::install::executables::{self, EXECUTABLES, UpstreamName};
 use crate::install::files::{Action, Content, Step};
-use crate::ip::ledger::Ledger;
+use crate::ip::ledger::LeaseClient;
 use crate::ip::outcome;
 use crate::ip::presence;
 use crate::sweep::NodeSweep;
-use crate::{Verdict, install, node};
+use crate::{ExitStatus, install, node};
 
 const LOCKS: &str = "/run/railyard";
 
@@ -51,10 +51,10 @@ pub struct Command {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Verdict> {
+    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
         if self.rest {
             signal(SignalKind::terminate())?.recv().await;
-            return Ok(Verdict::Fine);
+            return Ok(ExitStatus::Fine);
         }
         let _alone = self.ensure_is_idle()?;
         let name = if self.no_cluster {
@@ -62,24 +62,24 @@ impl Command {
         } else {
             self.node.name()
         }?;
-        let ledger = if self.no_cluster {
+        let lease_client = if self.no_cluster {
             None
         } else {
-            Some(Ledger::connect(&global.cluster).await?)
+            Some(LeaseClient::connect(&global.cluster).await?)
         };
         if !self.dry_run {
-            self.give_back(&name, ledger.as_ref()).await?;
+            self.give_back(&name, lease_client.as_ref()).await?;
         }
         let steps = self.steps()?;
-        if let Some(ledger) = &ledger
-            && let Some(object) = presence::node(&ledger.client, &name).await?
+        if let Some(lease_client) = &lease_client
+            && let Some(object) = presence::node(&lease_client.client, &name).await?
         {
             let removed = labels::changes(object.labels(), &Default::default());
             removed
                 .keys()
                 .for_each(|label| log::info!("the label {label} goes from node {name}"));
             if !self.dry_run {
-                labels::apply(&ledger.client, &name, removed).await?;
+                labels::apply(&lease_client.client, &name, removed).await?;
             }
         }
         install::carry_out(&steps, self.dry_run, global.output)
@@ -99,20 +99,20 @@ impl Command {
             "pods are still attached on this node: delete {} first",
             some_of(pods)
         );
-        let folder = fs::File::open(&self.node.data_dir).ok();
+        let directory = fs::File::open(&self.node.data_dir).ok();
         ensure!(
-            folder
+            directory
                 .as_ref()
-                .is_none_or(|folder| folder.try_lock().is_ok()),
+                .is_none_or(|directory| directory.try_lock().is_ok()),
             "the agent runs on this node, and would put its files back: stop it, or set the chart's uninstall=true"
         );
-        Ok(folder)
+        Ok(directory)
     }
 
     /// The journals and records of dead pods are all that remembers their VFs and addresses.
-    async fn give_back(&self, name: &str, ledger: Option<&Ledger>) -> Result<()> {
+    async fn give_back(&self, name: &str, lease_client: Option<&LeaseClient>) -> Result<()> {
         let mut sweep = NodeSweep::new(name, &self.node, false);
-        sweep.of_pods(ledger).await?;
+        sweep.of_pods(lease_client).await?;
         // A pod from before a migration has a Lease and no record, as does one whose record is lost.
         let is_in_the_way = |it: &&outcome::Outcome| {
             matches!(
@@ -142,7 +142,7 @@ impl Command {
         } = &self.node;
         let mut steps = executables::giving_back(UpstreamName::value_variants(), &self.node);
         let mut paths = Vec::from_iter(EXECUTABLES.iter().rev().map(|name| bin_dir.join(name)));
-        let given = Promises::read(data_dir, &self.kubelet_dir).noted();
+        let given = AllocationCheckpoint::read(data_dir, &self.kubelet_dir).noted();
         paths.extend(
             given
                 .iter()
@@ -151,8 +151,8 @@ impl Command {
         paths.extend(own_files(Path::new(CDI_SPECS), "json")?);
         paths.extend(own_files(&self.kubelet_dir.join(kubelet::PLUGINS), "sock")?);
         // `dataDir` may be a folder that holds more than Railyard's.
-        paths.extend(["ipam", "vf", "resources"].map(|folder| data_dir.join(folder)));
-        paths.extend(["ipam", "vf"].map(|folder| Path::new(LOCKS).join(folder)));
+        paths.extend(["ipam", "vf", "resources"].map(|directory| data_dir.join(directory)));
+        paths.extend(["ipam", "vf"].map(|directory| Path::new(LOCKS).join(directory)));
         paths.push(Path::new(cni::call_log::PATH).with_file_name(""));
         paths.extend([
             self.node.upstream_names_file(),
@@ -165,7 +165,8 @@ impl Command {
                 .map(|path| Step::plan(path, Content::Nothing)),
         );
         steps.extend(
-            [data_dir, config_dir].map(|folder| Step::plan(folder.clone(), Content::NoEmptyFolder)),
+            [data_dir, config_dir]
+                .map(|directory| Step::plan(directory.clone(), Content::NoEmptyDirectory)),
         );
         steps.retain(|step| step.action != Action::Unchanged);
         Ok(steps)
@@ -173,12 +174,12 @@ impl Command {
 }
 
 /// Railyard's files in a folder that other programs use too.
-fn own_files(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+fn own_files(directory: &Path, extension: &str) -> Result<Vec<PathBuf>> {
     let is_own = |path: &PathBuf| {
         path.file_name()
             .is_some_and(|name| name.as_encoded_bytes().starts_with(b"railyard-"))
     };
-    Ok(record::list(folder, extension)?
+    Ok(record::list(directory, extension)?
         .into_iter()
         .filter(is_own)
         .collect())

@@ -176,7 +176,7 @@ fn each_name_finds_its_installed_files_and_the_nodes_name() {
         let config = json!({"cniVersion": "1.0.0", "name": "installed", "ipam": {"type": name, "range": "10.40.0.0/24"}});
         let call = Invocation::new(name, &config).pod(&pod);
         call.add().ok();
-        let node = rig.leases()[0].tenant().unwrap().node.clone();
+        let node = rig.leases()[0].pod_holder().unwrap().node.clone();
         assert_eq!(
             fs::read_dir("/var/lib/cni/railyard/ipam/attached")
                 .unwrap()
@@ -191,10 +191,10 @@ fn each_name_finds_its_installed_files_and_the_nodes_name() {
             .install_kubeconfig("/etc/cni/net.d/railyard.d/railyard.kubeconfig");
         assert_eq!(node_seen_by(IPAM, &ours), sh("uname -n").to_lowercase());
 
-        let folder = "/etc/cni/net.d/whereabouts.d";
-        let flat = json!({"datastore": "kubernetes", "configuration_path": folder, "kubernetes": {"kubeconfig": theirs.kubeconfig()}});
-        fs::write(format!("{folder}/whereabouts.conf"), flat.to_string()).unwrap();
-        fs::write(format!("{folder}/nodename"), "their-name\n").unwrap();
+        let directory = "/etc/cni/net.d/whereabouts.d";
+        let flat = json!({"datastore": "kubernetes", "configuration_path": directory, "kubernetes": {"kubeconfig": theirs.kubeconfig()}});
+        fs::write(format!("{directory}/whereabouts.conf"), flat.to_string()).unwrap();
+        fs::write(format!("{directory}/nodename"), "their-name\n").unwrap();
         assert_eq!(node_seen_by(IPAM, &theirs), "their-name");
 
         sh("cd /etc/cni/net.d/railyard.d; echo {} >railyard.conf; echo our-name >nodename");

@@ -1,6 +1,6 @@
 //! What the protocol relies on, asked of both stores alike.
 
-use addresses::lease::{Holder, Lease, Revision, Slot, Stored, Tenant};
+use addresses::lease::{AddressKey, Holder, Lease, PodHolder, Revision, Stored};
 use addresses::store::{AnyStore, Deletion, Query, Store};
 use sandbox::Owner;
 use support::{in_parallel, wait_until};
@@ -18,7 +18,7 @@ fn lease(space: &str, address: &str, container: &str, node: &str) -> Lease {
         name: "ü,=\n".repeat(60),
         uid: None,
     });
-    let tenant = Tenant {
+    let pod_holder = PodHolder {
         owner: Owner {
             container_id,
             ifname,
@@ -31,8 +31,8 @@ fn lease(space: &str, address: &str, container: &str, node: &str) -> Lease {
         sandbox: None,
     };
     Lease::new(
-        Slot::new(space, ip(address)),
-        Holder::Tenant(Box::new(tenant)),
+        AddressKey::new(space, ip(address)),
+        Holder::Pod(Box::new(pod_holder)),
     )
 }
 
@@ -56,7 +56,7 @@ fn a_slot_is_created_once_and_read_back_as_it_was_written() {
             ("blue", "10.0.0.1"),
         ] {
             let first = lease(space, address, &"c".repeat(255), &"n".repeat(253));
-            assert_eq!(store.get(&first.slot).await.unwrap(), None);
+            assert_eq!(store.get(&first.address_key).await.unwrap(), None);
             let revision = created(store, &first).await;
             assert_eq!(
                 store
@@ -66,7 +66,7 @@ fn a_slot_is_created_once_and_read_back_as_it_was_written() {
                 None
             );
             assert_eq!(
-                store.get(&first.slot).await.unwrap(),
+                store.get(&first.address_key).await.unwrap(),
                 Some(Stored {
                     lease: first,
                     revision
@@ -80,8 +80,8 @@ fn a_slot_is_created_once_and_read_back_as_it_was_written() {
 fn a_write_to_an_earlier_revision_misses() {
     on_both(async |store| {
         let first = lease("", "10.0.0.1", "a", "n");
-        let (slot, adopted) = (
-            &first.slot,
+        let (address_key, adopted) = (
+            &first.address_key,
             Lease {
                 adoptions: 1,
                 ..first.clone()
@@ -90,13 +90,25 @@ fn a_write_to_an_earlier_revision_misses() {
         let old = created(store, &first).await;
         let new = store.replace(&adopted, &old).await.unwrap().unwrap();
         assert_eq!(store.replace(&first, &old).await.unwrap(), None);
-        assert_eq!(store.delete(slot, &old).await.unwrap(), Deletion::Changed);
-        assert_eq!(store.get(slot).await.unwrap().unwrap().lease, adopted);
-        assert_eq!(store.delete(slot, &new).await.unwrap(), Deletion::Done);
+        assert_eq!(
+            store.delete(address_key, &old).await.unwrap(),
+            Deletion::Changed
+        );
+        assert_eq!(
+            store.get(address_key).await.unwrap().unwrap().lease,
+            adopted
+        );
+        assert_eq!(
+            store.delete(address_key, &new).await.unwrap(),
+            Deletion::Done
+        );
 
-        assert_eq!(store.delete(slot, &new).await.unwrap(), Deletion::Missing);
+        assert_eq!(
+            store.delete(address_key, &new).await.unwrap(),
+            Deletion::Missing
+        );
         assert_eq!(store.replace(&adopted, &new).await.unwrap(), None);
-        assert_eq!(store.get(slot).await.unwrap(), None);
+        assert_eq!(store.get(address_key).await.unwrap(), None);
 
         let successor = created(store, &first).await;
         for stale in [
@@ -107,7 +119,10 @@ fn a_write_to_an_earlier_revision_misses() {
                 ..successor
             },
         ] {
-            assert_eq!(store.delete(slot, &stale).await.unwrap(), Deletion::Changed);
+            assert_eq!(
+                store.delete(address_key, &stale).await.unwrap(),
+                Deletion::Changed
+            );
             assert_eq!(store.replace(&adopted, &stale).await.unwrap(), None);
         }
     });
@@ -135,7 +150,7 @@ fn a_list_has_exactly_what_was_asked_for() {
             (within("", "::/0"), &[4]),
             (Query::Node("one".into()), &[0, 1]),
             (
-                Query::Owner(all[0].tenant().unwrap().owner.clone()),
+                Query::Owner(all[0].pod_holder().unwrap().owner.clone()),
                 &[0, 2],
             ),
         ] {

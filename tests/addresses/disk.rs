@@ -16,8 +16,8 @@ fn two_addresses() -> Value {
 #[test]
 fn a_faulty_disk_fails_add_and_a_del_that_it_fails_is_made_up_for_by_the_sweep() {
     for rig in Rig::both() {
-        let (folder, disk) = (rig.data_dir(NODE), Disk::at(&rig.data_dir(NODE)));
-        let named = [folder.to_str().unwrap(), "full or read-only"];
+        let (directory, disk) = (rig.data_dir(NODE), Disk::at(&rig.data_dir(NODE)));
+        let named = [directory.to_str().unwrap(), "full or read-only"];
         for fault in [DiskFault::Full, DiskFault::OutOfInodes, DiskFault::ReadOnly] {
             let (attached, refused) = (Pod::create(), Pod::create());
             let call = |pod| rig.call(&two_addresses(), pod);

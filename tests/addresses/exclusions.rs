@@ -82,7 +82,12 @@ fn against_a_burst_each_address_is_either_excluded_or_reported_in_use() {
         refused
             .into_iter()
             .for_each(|reply| reply.refused(EXHAUSTED, &[]));
-        let in_use = sorted(exclusion.in_use.iter().map(|lease| lease.slot.address));
+        let in_use = sorted(
+            exclusion
+                .in_use
+                .iter()
+                .map(|lease| lease.address_key.address),
+        );
         assert_eq!(
             sorted(served.iter().flat_map(|reply| addresses_in(&reply.body))),
             in_use

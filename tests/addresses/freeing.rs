@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::mpsc;
 use std::{fs, thread};
 
-use addresses::lease::{Holder, Lease, Tenant};
+use addresses::lease::{Holder, Lease, PodHolder};
 use addresses::store::Query;
 use serde_json::{Value, json};
 use support::rig::merged;
@@ -19,13 +19,13 @@ fn only_address() -> Value {
 }
 
 /// Rewrites the store's one Lease, for what the lab cannot do to its own machine: reboot it, or replace it.
-fn rewrite_tenant(rig: &Rig, change: impl FnOnce(&mut Tenant)) {
+fn rewrite_pod_holder(rig: &Rig, change: impl FnOnce(&mut PodHolder)) {
     rig.session(async |session| {
         let stored = session.list(&Query::All).await.unwrap().remove(0);
-        let mut tenant = stored.lease.tenant().unwrap().clone();
-        change(&mut tenant);
+        let mut pod_holder = stored.lease.pod_holder().unwrap().clone();
+        change(&mut pod_holder);
         let lease = Lease {
-            holder: Holder::Tenant(Box::new(tenant)),
+            holder: Holder::Pod(Box::new(pod_holder)),
             ..stored.lease
         };
         session
@@ -36,8 +36,8 @@ fn rewrite_tenant(rig: &Rig, change: impl FnOnce(&mut Tenant)) {
     });
 }
 
-fn from_an_earlier_boot(tenant: &mut Tenant) {
-    tenant.sandbox.as_mut().unwrap().boot_id = "earlier".into();
+fn from_an_earlier_boot(pod_holder: &mut PodHolder) {
+    pod_holder.sandbox.as_mut().unwrap().boot_id = "earlier".into();
 }
 
 #[test]
@@ -106,9 +106,9 @@ fn a_reboot_frees_by_the_lease_alone_but_another_machine_of_the_same_name_does_n
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
     rig.call(&only_address(), &pod).add().ok();
     rig.lose_records();
-    rewrite_tenant(&rig, |tenant| {
-        from_an_earlier_boot(tenant);
-        (tenant.machine_id, tenant.product_uuid) = (Some("another".into()), None);
+    rewrite_pod_holder(&rig, |pod_holder| {
+        from_an_earlier_boot(pod_holder);
+        (pod_holder.machine_id, pod_holder.product_uuid) = (Some("another".into()), None);
     });
     assert_eq!(rig.sweep(NODE).unwrap().unknown.len(), 1);
     rig.call(&only_address(), &pod)
@@ -116,8 +116,9 @@ fn a_reboot_frees_by_the_lease_alone_but_another_machine_of_the_same_name_does_n
         .run("GC")
         .ok();
     assert_eq!(rig.held().len(), 1);
-    rewrite_tenant(&rig, |tenant| {
-        tenant.machine_id = Some(sandbox::machine_id().expect("this test needs /etc/machine-id"))
+    rewrite_pod_holder(&rig, |pod_holder| {
+        pod_holder.machine_id =
+            Some(sandbox::machine_id().expect("this test needs /etc/machine-id"))
     });
     assert_eq!(rig.sweep(NODE).unwrap().freed.len(), 1);
     rig.assert_empty();
@@ -141,7 +142,7 @@ fn del_and_a_repeated_add_work_from_a_record_that_is_missing_empty_or_cut() {
                 assert_eq!(given(rig.call(&keys, &old).add()), address);
             }
             damage();
-            rewrite_tenant(&rig, from_an_earlier_boot);
+            rewrite_pod_holder(&rig, from_an_earlier_boot);
             rig.call(&keys, &old).del().ok();
             assert_eq!(given(rig.call(&keys, &new).add()), rig.held());
             rig.call(&keys, &new).del().ok();

@@ -1,6 +1,6 @@
 //! In a crowded range a glance aims the tries, and decides nothing.
 
-use addresses::lease::{Holder, Lease, Slot};
+use addresses::lease::{AddressKey, Holder, Lease};
 use serde_json::json;
 use support::{Pod, wait_until};
 
@@ -11,11 +11,13 @@ use crate::rig::{Rig, as_pod, given, ip};
 fn with_taken(count: usize) -> Rig {
     let rig = Rig::on_cluster();
     rig.session(async |session| {
-        for slot in (1..=count).map(|last| Slot::new("", ip(&format!("10.40.0.{last}")))) {
+        for address_key in
+            (1..=count).map(|last| AddressKey::new("", ip(&format!("10.40.0.{last}"))))
+        {
             session
                 .create(
                     &Lease::new(
-                        slot,
+                        address_key,
                         Holder::Excluded {
                             reason: String::new(),
                         },

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use addresses::lease::{Holder, Lease, Slot, Stored};
+use addresses::lease::{AddressKey, Holder, Lease, Stored};
 use addresses::protocol::Repair;
 use serde_json::{Value, json};
 use support::{Invocation, Pod};
@@ -84,8 +84,11 @@ fn a_declined_address_is_kept_from_pods_until_its_holders_repair_or_its_time_is_
 
         let exclude_until = |address, expires| {
             rig.session(async |session| {
-                let Stored { lease, revision } =
-                    session.get(&Slot::new("", address)).await.unwrap().unwrap();
+                let Stored { lease, revision } = session
+                    .get(&AddressKey::new("", address))
+                    .await
+                    .unwrap()
+                    .unwrap();
                 let exclusion = Lease {
                     holder: Holder::Excluded {
                         reason: String::new(),
@@ -110,7 +113,7 @@ fn a_declined_address_is_kept_from_pods_until_its_holders_repair_or_its_time_is_
         assert!(
             rig.leases()
                 .iter()
-                .all(|lease| lease.tenant().is_some() && lease.expires.is_none())
+                .all(|lease| lease.pod_holder().is_some() && lease.expires.is_none())
         );
     }
 }

@@ -60,12 +60,12 @@ fn no_key_that_a_pod_can_send_changes_the_store_the_files_or_the_range() {
         let [lease] = &rig.leases()[..] else {
             panic!("{:?}", rig.leases())
         };
-        let tenant = lease.tenant().unwrap();
+        let pod_holder = lease.pod_holder().unwrap();
         assert_eq!(
             [
-                &lease.slot.space,
-                &tenant.node,
-                tenant.owner.network.as_str()
+                &lease.address_key.space,
+                &pod_holder.node,
+                pod_holder.owner.network.as_str()
             ],
             ["", NODE, "rail"]
         );

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use addresses::deadline::Deadline;
-use addresses::lease::{Lease, Slot};
+use addresses::lease::{AddressKey, Lease};
 use addresses::node::{Identity, LocalNode};
 use addresses::protocol::{Allocator, Repair, Session, Sweep};
 use addresses::store::{AnyStore, Location, Query};
@@ -22,14 +22,14 @@ pub const TAKEN: u32 = 111;
 
 pub struct Rig {
     cluster: Option<Cluster>,
-    folder: TempDir,
+    directory: TempDir,
 }
 
 impl Rig {
     pub fn on_cluster() -> Self {
         let rig = Self {
             cluster: Some(Cluster::create()),
-            folder: tempfile::tempdir().unwrap(),
+            directory: tempfile::tempdir().unwrap(),
         };
         rig.cluster().install_kubeconfig(rig.kubeconfig());
         rig
@@ -38,7 +38,7 @@ impl Rig {
     pub fn on_files() -> Self {
         Self {
             cluster: None,
-            folder: tempfile::tempdir().unwrap(),
+            directory: tempfile::tempdir().unwrap(),
         }
     }
 
@@ -51,7 +51,7 @@ impl Rig {
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+        self.directory.path().join(name)
     }
 
     /// The plugins' kubeconfig, which a test may rewrite. The rig's own look at the store does not use it.
@@ -65,7 +65,7 @@ impl Rig {
     }
 
     fn location(&self, kubeconfig: impl FnOnce(&Cluster) -> PathBuf) -> Location {
-        let on_files = Location::Folder(self.data_dir(NODE).join("leases"));
+        let on_files = Location::Directory(self.data_dir(NODE).join("leases"));
         self.cluster.as_ref().map_or(on_files, |cluster| {
             Location::Kubeconfig(kubeconfig(cluster))
         })
@@ -105,7 +105,7 @@ impl Rig {
         block_on(async {
             work(Session {
                 store: &store,
-                patience: &Deadline::after(Duration::from_secs(120)),
+                retry_policy: &Deadline::after(Duration::from_secs(120)),
             })
             .await
         })
@@ -118,14 +118,14 @@ impl Rig {
 
     /// The addresses that have Leases, sorted.
     pub fn held(&self) -> Vec<IpAddr> {
-        sorted(self.leases().iter().map(|lease| lease.slot.address))
+        sorted(self.leases().iter().map(|lease| lease.address_key.address))
     }
 
     /// Deletes a Lease behind its holder's back, as an operator or a restore of etcd does.
     pub fn remove_lease(&self, address: IpAddr) {
         self.session(async |session| {
             session
-                .delete_if(&Slot::new("", address), None, |_| true)
+                .delete_if(&AddressKey::new("", address), None, |_| true)
                 .await
                 .unwrap()
         });
@@ -137,7 +137,7 @@ impl Rig {
             self.location(|_| self.kubeconfig()),
             Duration::from_secs(30),
         );
-        let identity = Identity::of_this_machine(node.into()).unwrap();
+        let identity = Identity::for_this_machine(node.into()).unwrap();
         let (store, node) = (
             location.open(),
             LocalNode::new(identity, &self.data_dir(node), location, wait),
@@ -156,7 +156,7 @@ impl Rig {
             Duration::from_secs(30),
         );
         let (identity, own) = (
-            Identity::of_this_machine(node.into()).unwrap(),
+            Identity::for_this_machine(node.into()).unwrap(),
             Query::Node(node.into()),
         );
         let (store, node) = (
@@ -176,7 +176,7 @@ impl Rig {
     pub fn node_files(&self) -> Vec<PathBuf> {
         let found = sh(&format!(
             "find {} -type f -path '*/ipam/*/*'",
-            self.folder.path().display()
+            self.directory.path().display()
         ));
         found.lines().map(PathBuf::from).collect()
     }
@@ -185,7 +185,7 @@ impl Rig {
     pub fn drafts(&self) -> String {
         sh(&format!(
             "find {} -name '*.draft'",
-            self.folder.path().display()
+            self.directory.path().display()
         ))
     }
 

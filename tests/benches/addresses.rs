@@ -22,7 +22,7 @@ const OTHER_LEASES: u32 = 10_000;
 /// A namespace of Leases, and one node's folder.
 struct Site {
     cluster: Cluster,
-    folder: TempDir,
+    directory: TempDir,
     sandbox: Pod,
 }
 
@@ -30,7 +30,7 @@ impl Site {
     fn new() -> Self {
         Self {
             cluster: Cluster::create(),
-            folder: tempfile::tempdir().unwrap(),
+            directory: tempfile::tempdir().unwrap(),
             sandbox: Pod::create(),
         }
     }
@@ -39,7 +39,7 @@ impl Site {
     fn pods(&self, range: &str, count: u32) -> Vec<Invocation> {
         let config = json!({"cniVersion": "1.0.0", "name": "rail", "ipam": {
             "type": "ipam-whereabouts-rs", "range": range, "exclude": ["192.168.8.0/27", "192.168.8.32/32"],
-            "dataDir": self.folder.path(), "timeout": 35,
+            "dataDir": self.directory.path(), "timeout": 35,
             "kubernetes": {"kubeconfig": self.cluster.kubeconfig()},
         }});
         let call = Invocation::new("ipam-whereabouts-rs", &config).pod(&self.sandbox);

@@ -20,7 +20,7 @@ use support::rig::{merged, scale};
 use support::{Invocation, Pod, sh};
 
 /// How much more an entry may cost than at the size before, for caches and sorting. Quadratic work gives 3 or more.
-const MOST_GROWTH: f64 = 1.5;
+const MAX_GROWTH: f64 = 1.5;
 
 struct Work {
     label: &'static str,
@@ -154,7 +154,7 @@ fn measure(work: &Work, pod: &Pod) -> bool {
         .zip(medians)
         .map(|(size, time)| format!("{:>16}", format!("{size}: {time:.2}")))
         .collect();
-    let is_linear = tenfold <= 10.0 && growth > 0.0 && growth <= MOST_GROWTH;
+    let is_linear = tenfold <= 10.0 && growth > 0.0 && growth <= MAX_GROWTH;
     println!(
         "{:28}{cells}{tenfold:>14.1}{growth:>26.2}{}",
         work.label,

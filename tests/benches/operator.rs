@@ -12,7 +12,7 @@ use std::net::Ipv4Addr;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
-use addresses::lease::{Holder, Lease, Slot};
+use addresses::lease::{AddressKey, Holder, Lease};
 use addresses::store::object;
 use futures_util::{StreamExt, stream};
 use kube::Client;
@@ -59,10 +59,10 @@ fn node(number: usize) -> Value {
 
 /// A copy of a real ADD's Lease, for another pod on another node.
 fn lease(model: &Lease, number: usize) -> Value {
-    let mut tenant = model.tenant().unwrap().clone();
-    tenant.owner.container_id = format!("{number:064}").parse().unwrap();
-    tenant.node = format!("gpu-{}", number % NODES);
-    tenant.pod.as_mut().unwrap().name = format!("worker-{number}");
+    let mut pod_holder = model.pod_holder().unwrap().clone();
+    pod_holder.owner.container_id = format!("{number:064}").parse().unwrap();
+    pod_holder.node = format!("gpu-{}", number % NODES);
+    pod_holder.pod.as_mut().unwrap().name = format!("worker-{number}");
     let address = Ipv4Addr::new(
         10,
         8,
@@ -71,8 +71,8 @@ fn lease(model: &Lease, number: usize) -> Value {
     );
     json!(object::encode(
         &Lease::new(
-            Slot::new("", address.into()),
-            Holder::Tenant(Box::new(tenant))
+            AddressKey::new("", address.into()),
+            Holder::Pod(Box::new(pod_holder))
         ),
         None
     ))
@@ -227,7 +227,7 @@ fn idle_percent(agent: &Agent) -> f64 {
 }
 
 /// Eight NADs of 256 ToRs in each of 100 namespaces, as where every tenant has a copy.
-fn add_tenants(deployment: &Deployment, agent: &Agent) {
+fn add_pod_holders(deployment: &Deployment, agent: &Agent) {
     let cluster = &deployment.cluster;
     let nad = |rail: usize| {
         let tor = |tor| {
@@ -285,8 +285,8 @@ fn main() -> ExitCode {
         idle_percent(&agent)
     );
     let mebibytes = || peak_kib(agent.id()) as f64 / 1024.0;
-    let without_tenants = mebibytes();
-    add_tenants(&deployment, &agent);
+    let without_pod_holders = mebibytes();
+    add_pod_holders(&deployment, &agent);
     judge(&[
         Figure::at_most(
             "The time of ip list against kubectl's",
@@ -305,7 +305,7 @@ fn main() -> ExitCode {
         ),
         Figure::at_most(
             "The coordinating agent's peak resident MiB",
-            without_tenants,
+            without_pod_holders,
             30.0,
         ),
         Figure::at_most(

@@ -17,8 +17,8 @@ use support::measure::{percentile, timed};
 use support::{Invocation, Pod, lab, sh, unique};
 
 const INTERFACES: usize = 16;
-const LEAST_SPEED_UP: f64 = 2.0;
-const MOST_GROWTH: f64 = 1.5;
+const MIN_SPEED_UP: f64 = 2.0;
+const MAX_GROWTH: f64 = 1.5;
 
 struct Contender {
     label: &'static str,
@@ -140,10 +140,10 @@ fn report(contenders: &[Contender; 3]) -> bool {
     let [first, sixteenth] =
         [0, last].map(|interface| upstream.median(interface) / ours.median(interface));
     let growth = ours.median(last) / ours.median(0);
-    let is_reached = first.min(sixteenth) >= LEAST_SPEED_UP && growth <= MOST_GROWTH;
+    let is_reached = first.min(sixteenth) >= MIN_SPEED_UP && growth <= MAX_GROWTH;
     println!(
-        "cni-sbr is {first:.2} times as fast at the 1st and {sixteenth:.2} at the 16th (target: {LEAST_SPEED_UP}); \
-         its 16th costs {growth:.2} times its 1st (target: {MOST_GROWTH}): {}",
+        "cni-sbr is {first:.2} times as fast at the 1st and {sixteenth:.2} at the 16th (target: {MIN_SPEED_UP}); \
+         its 16th costs {growth:.2} times its 1st (target: {MAX_GROWTH}): {}",
         if is_reached { "reached" } else { "MISSED" }
     );
     is_reached

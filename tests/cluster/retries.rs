@@ -78,7 +78,8 @@ fn each_retry_makes_at_most_two_lists_and_leaves_no_file_and_the_pod_starts_once
     eprintln!("{} failed sandboxes made {lists} lists", failed_sandboxes());
     assert!((1..=2 * failed_sandboxes()).contains(&lists), "{log}");
     assert_eq!((site.holders(), host::snapshot()), (vec![], idle));
-    let of_sandboxes = |folder: &str| files_under(&Path::new("/var/lib/cni/railyard").join(folder));
+    let of_sandboxes =
+        |directory: &str| files_under(&Path::new("/var/lib/cni/railyard").join(directory));
     wait_until("no sandbox has left a file", || {
         ["vf/owed", "ipam/released"]
             .into_iter()

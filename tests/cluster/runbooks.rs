@@ -49,11 +49,11 @@ fn a_new_rack_takes_one_edit_and_removing_railyard_waits_for_the_pods_and_leaves
     drop(pod);
     type_in(clean);
     type_in(remove);
-    let folders =
+    let directories =
         "/etc/cni /var/lib/cni /var/log /var/run/k8s.cni.cncf.io /var/lib/kubelet/device-plugins";
     assert_eq!(
         sh(&format!(
-            "find {folders} -path /var/log/pods -prune -o -path /var/log/containers -prune -o -name '*railyard*' -print"
+            "find {directories} -path /var/log/pods -prune -o -path /var/log/containers -prune -o -name '*railyard*' -print"
         )),
         ""
     );

@@ -31,8 +31,8 @@ fn agents_pod(objects: &[Value]) -> &Value {
 }
 
 #[test]
-fn each_distribution_gets_its_own_folder_of_plugins_and_openshift_the_right_to_be_privileged() {
-    for (options, folder) in [
+fn each_distribution_gets_its_own_directory_of_plugins_and_openshift_the_right_to_be_privileged() {
+    for (options, directory) in [
         ("", "/opt/cni/bin"),
         (
             "--kube-version v1.33.4+k3s1",
@@ -48,17 +48,17 @@ fn each_distribution_gets_its_own_folder_of_plugins_and_openshift_the_right_to_b
     ] {
         let objects = made_with(options);
         let pod = agents_pod(&objects);
-        assert_eq!(pod["volumes"][0]["hostPath"]["path"], folder);
+        assert_eq!(pod["volumes"][0]["hostPath"]["path"], directory);
         for container in [&pod["initContainers"][0], &pod["containers"][0]] {
             assert_eq!(
                 container["volumeMounts"][0],
-                json!({"name": "bin", "mountPath": folder})
+                json!({"name": "bin", "mountPath": directory})
             );
             assert!(
                 container["env"]
                     .as_array()
                     .unwrap()
-                    .contains(&json!({"name": "RAILYARD_BIN_DIR", "value": folder}))
+                    .contains(&json!({"name": "RAILYARD_BIN_DIR", "value": directory}))
             );
         }
         let granting = objects
@@ -87,10 +87,10 @@ fn agents_run_only_on_the_architectures_that_the_image_has() {
 
 #[test]
 fn a_cluster_that_limits_the_critical_priority_class_admits_the_agents_pod() {
-    let (deployment, folder) = (Deployment::apply(), tempfile::tempdir().unwrap());
+    let (deployment, directory) = (Deployment::apply(), tempfile::tempdir().unwrap());
     let write = |name: &str, content: Value| {
-        fs::write(folder.path().join(name), content.to_string()).unwrap();
-        folder.path().join(name).display().to_string()
+        fs::write(directory.path().join(name), content.to_string()).unwrap();
+        directory.path().join(name).display().to_string()
     };
     let scope =
         json!({"scopeName": "PriorityClass", "operator": "In", "values": ["system-node-critical"]});

@@ -46,12 +46,12 @@ fn the_plugin_and_the_agent_work(deployment: &Deployment, server: &str) {
 
 #[test]
 fn a_server_with_p521_keys_and_sha512_signatures_is_trusted_and_one_of_another_authority_is_not() {
-    let (deployment, folder) = (Deployment::apply(), tempfile::tempdir().unwrap());
-    let folder = folder.path().display();
-    sh(&format!("cd {folder}; {CERTIFICATES}"));
+    let (deployment, directory) = (Deployment::apply(), tempfile::tempdir().unwrap());
+    let directory = directory.path().display();
+    sh(&format!("cd {directory}; {CERTIFICATES}"));
     let flags = [
-        format!("--tls-cert-file={folder}/chain.crt"),
-        format!("--tls-private-key-file={folder}/server.key"),
+        format!("--tls-cert-file={directory}/chain.crt"),
+        format!("--tls-private-key-file={directory}/server.key"),
     ];
     let mut server = SpareServer::start(&flags);
     server.wait_until_ready();
@@ -64,7 +64,7 @@ fn a_server_with_p521_keys_and_sha512_signatures_is_trusted_and_one_of_another_a
     deployment.on_node("install").exits(1, &["UnknownIssuer"]);
     install_with_server(
         &deployment,
-        &format!("--certificate-authority {folder}/root.crt --embed-certs"),
+        &format!("--certificate-authority {directory}/root.crt --embed-certs"),
     );
     the_plugin_and_the_agent_work(&deployment, &url);
 }

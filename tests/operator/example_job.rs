@@ -9,13 +9,13 @@ use support::operator::Run;
 
 /// Runs a command where `railyard` is on the path, beside a `torchrun` that says that it has started.
 fn without_rails(command: &[&str]) -> Run {
-    let folder = tempfile::tempdir().unwrap();
-    let torchrun = folder.path().join("torchrun");
+    let directory = tempfile::tempdir().unwrap();
+    let torchrun = directory.path().join("torchrun");
     fs::write(&torchrun, "#!/bin/sh\necho started\n").unwrap();
     fs::set_permissions(torchrun, fs::Permissions::from_mode(0o755)).unwrap();
     let path = format!(
         "{}:{}:/bin",
-        folder.path().display(),
+        directory.path().display(),
         lab::require("RAILYARD_BIN", "the built executables")
     );
     Run::of(Command::new("/usr/bin/env").env("PATH", path).args(command))

@@ -15,8 +15,8 @@ use crate::network;
 
 const PLUGINS: [&str; 3] = ["cni-sbr", "cni-sriov-rdma", "ipam-whereabouts-rs"];
 
-fn names_in(folder: &Path) -> Vec<String> {
-    let mut names: Vec<_> = fs::read_dir(folder)
+fn names_in(directory: &Path) -> Vec<String> {
+    let mut names: Vec<_> = fs::read_dir(directory)
         .unwrap()
         .map(|file| file.unwrap().file_name().into_string().unwrap())
         .collect();
@@ -106,17 +106,17 @@ fn a_dry_run_and_a_failed_run_change_nothing() {
 
 #[test]
 fn upstream_names_are_made_only_on_request_and_keep_what_they_replace() {
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     let install = |more: &str| {
-        Run::of(railyard(&format!("install --no-cluster {more} --bin-dir")).arg(folder.path()))
+        Run::of(railyard(&format!("install --no-cluster {more} --bin-dir")).arg(directory.path()))
     };
-    fs::copy(lab::upstream("sbr"), folder.path().join("sbr")).unwrap();
+    fs::copy(lab::upstream("sbr"), directory.path().join("sbr")).unwrap();
     install("").exits(0, &["created"]);
-    assert!(!folder.path().join("sbr.upstream").exists());
+    assert!(!directory.path().join("sbr.upstream").exists());
 
     install("--upstream-names sbr,SRIOV").exits(0, &["replaced"]);
     assert!(
-        fs::read(folder.path().join("sbr")).unwrap()
+        fs::read(directory.path().join("sbr")).unwrap()
             == fs::read(lab::executable("cni-sbr")).unwrap()
     );
     let again = install("--upstream-names sbr,sriov -o json").json(0);
@@ -129,11 +129,11 @@ fn upstream_names_are_made_only_on_request_and_keep_what_they_replace() {
         "{again}"
     );
     assert_eq!(
-        names_in(folder.path()),
+        names_in(directory.path()),
         [&PLUGINS[..], &["sbr", "sbr.upstream", "sriov"]].concat()
     );
     assert!(
-        fs::read(folder.path().join("sbr.upstream")).unwrap()
+        fs::read(directory.path().join("sbr.upstream")).unwrap()
             == fs::read(lab::upstream("sbr")).unwrap()
     );
 }

@@ -85,10 +85,10 @@ fn a_link_of_an_earlier_release_becomes_a_copy_that_later_installs_keep_current(
 }
 
 #[test]
-fn an_agent_whose_folder_the_runtime_does_not_use_is_unready_and_names_the_right_one() {
-    let (deployment, folder) = (Deployment::installed(), tempfile::tempdir().unwrap());
+fn an_agent_whose_directory_the_runtime_does_not_use_is_unready_and_names_the_right_one() {
+    let (deployment, directory) = (Deployment::installed(), tempfile::tempdir().unwrap());
     // A process of that name with a config stands in for the runtime. The `cluster` suite has the real one.
-    let [runtime, config] = ["containerd", "config.toml"].map(|name| folder.path().join(name));
+    let [runtime, config] = ["containerd", "config.toml"].map(|name| directory.path().join(name));
     fs::copy("/bin/dash", &runtime).unwrap();
     let configure = |text: &str| {
         fs::write(

@@ -12,10 +12,10 @@ fn no_token_is_printed() {
     let good = fs::read_to_string(cluster.kubeconfig()).unwrap();
     let mut seen = String::new();
     for is_named in [true, false] {
-        let folder = tempfile::tempdir().unwrap();
+        let directory = tempfile::tempdir().unwrap();
         let (file, (token, kubeconfigs)) = (
-            folder.path().join("config"),
-            kubeconfigs(&good, &folder.path().join("token")),
+            directory.path().join("config"),
+            kubeconfigs(&good, &directory.path().join("token")),
         );
         for (kubeconfig, works) in kubeconfigs {
             fs::write(&file, &kubeconfig).unwrap();

@@ -111,15 +111,15 @@ fn it_refuses_while_a_pod_or_the_agent_runs_and_then_leaves_only_the_leases_and_
             left,
             [others[0], "run/devices.json", others[1]].map(|file| tree.path(file))
         );
-        for folder in [
+        for directory in [
             "/etc/cni/net.d/railyard.d",
             "/var/lib/cni/railyard",
             "/var/log/railyard",
         ] {
             assert!(
-                !Path::new(folder).exists(),
-                "{folder} has {:?}",
-                files_under(folder.as_ref())
+                !Path::new(directory).exists(),
+                "{directory} has {:?}",
+                files_under(directory.as_ref())
             );
         }
     }

@@ -72,8 +72,8 @@ fn delegate(verb: &str, pod: &Pod, version: &str, ipam: &Value) -> Reply {
 
 #[test]
 fn host_local_gives_checks_and_takes_back_an_address_and_its_errors_arrive() {
-    let (first, second, folder) = (Pod::create(), Pod::create(), tempfile::tempdir().unwrap());
-    let ipam = json!({"type": "host-local", "subnet": "10.1.0.0/30", "dataDir": folder.path()});
+    let (first, second, directory) = (Pod::create(), Pod::create(), tempfile::tempdir().unwrap());
+    let ipam = json!({"type": "host-local", "subnet": "10.1.0.0/30", "dataDir": directory.path()});
     let given = json!([{"address": "10.1.0.2/30", "gateway": "10.1.0.1"}]);
     assert_eq!(delegate("ADD", &first, "1.0.0", &ipam).ok()["ips"], given);
     delegate("CHECK", &first, "1.0.0", &ipam).ok();
@@ -89,8 +89,8 @@ fn host_local_gives_checks_and_takes_back_an_address_and_its_errors_arrive() {
 
 #[test]
 fn gc_and_status_reach_the_ipam_and_its_code_is_kept() {
-    let (pod, folder) = (Pod::create(), tempfile::tempdir().unwrap());
-    let ipam = json!({"type": "ipam-whereabouts-rs", "datastore": "file", "dataDir": folder.path(), "range": "10.1.0.7-10.1.0.7/24"});
+    let (pod, directory) = (Pod::create(), tempfile::tempdir().unwrap());
+    let ipam = json!({"type": "ipam-whereabouts-rs", "datastore": "file", "dataDir": directory.path(), "range": "10.1.0.7-10.1.0.7/24"});
     delegate("ADD", &pod, "1.1.0", &ipam).ok();
     delegate("STATUS", &pod, "1.1.0", &ipam).refused(50, &["ipam-whereabouts-rs"]);
     delegate("GC", &pod, "1.1.0", &ipam).ok();
@@ -112,9 +112,9 @@ fn an_ipam_is_a_name_in_cni_path() {
 
 #[test]
 fn an_ipam_that_breaks_the_protocol_is_named() {
-    let (pod, folder) = (Pod::create(), tempfile::tempdir().unwrap());
+    let (pod, directory) = (Pod::create(), tempfile::tempdir().unwrap());
     for (name, script, code) in [("crashes", "exit 3", 999), ("babbles", "echo hello", 6)] {
-        let path = folder.path().join(name);
+        let path = directory.path().join(name);
         fs::write(&path, format!("#!/bin/sh\n{script}\n")).unwrap();
         fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
         serve(
@@ -122,7 +122,7 @@ fn an_ipam_that_breaks_the_protocol_is_named() {
             &pod,
             "1.0.0",
             &json!({"type": name}),
-            folder.path().to_str().unwrap(),
+            directory.path().to_str().unwrap(),
         )
         .refused(code, &[name]);
     }

@@ -12,7 +12,7 @@ use support::{Invocation, Pod, Reply};
 use tempfile::TempDir;
 
 const PLUGINS: [&str; 3] = ["cni-sriov-rdma", "ipam-whereabouts-rs", "cni-sbr"];
-const MOST_VALUES: usize = 262_144;
+const MAX_VALUES: usize = 262_144;
 /// The caps that docs/limits.md states, in MiB.
 const TO_REFUSE: u64 = 64;
 const TO_SERVE: u64 = 256;
@@ -69,7 +69,7 @@ fn input_that_is_too_long_too_deep_or_has_too_many_values_is_refused_by_every_pl
         (nested(99), "100 levels"),
         (nested(1_000_000), "100 levels"),
         (
-            format!("[{}0]", "0,".repeat(MOST_VALUES)),
+            format!("[{}0]", "0,".repeat(MAX_VALUES)),
             "262144 values: shorten",
         ),
         (
@@ -98,7 +98,7 @@ fn input_that_is_too_long_too_deep_or_has_too_many_values_is_refused_by_every_pl
 fn args_past_a_limit_fail_the_pods_add_and_not_its_del() {
     let pod = Pod::create();
     for plugin in PLUGINS {
-        for text in [nested(100_000), format!("[{}0]", "0,".repeat(MOST_VALUES))] {
+        for text in [nested(100_000), format!("[{}0]", "0,".repeat(MAX_VALUES))] {
             let call = with_text(plugin, &pod, "args", &text);
             call.add().refused(7, &["args.cni"]);
             capped(call.command("DEL"), TO_REFUSE).ok();
@@ -206,8 +206,7 @@ fn the_longest_lists_and_the_most_values_are_served() {
 
     // Nothing takes more memory for its values than objects of one key.
     let chain = (0..90).fold(json!(0), |inner, _| json!({"k": inner}));
-    let call =
-        ipam(&data, &pod, &json!({})).with("extra", json!(vec![chain; MOST_VALUES / 91 - 1]));
+    let call = ipam(&data, &pod, &json!({})).with("extra", json!(vec![chain; MAX_VALUES / 91 - 1]));
     capped(call.command("ADD"), TO_SERVE).ok();
 }
 

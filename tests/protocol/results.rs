@@ -14,15 +14,15 @@ fn without_empty_dns(mut result: Value) -> Value {
 #[test]
 fn every_version_is_answered_in_upstreams_shape() {
     for version in ["", "0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0"] {
-        let (pod, folder) = (Pod::create(), tempfile::tempdir().unwrap());
+        let (pod, directory) = (Pod::create(), tempfile::tempdir().unwrap());
         let routes = json!([{"dst": "10.9.0.0/16", "gw": "10.1.0.1"}]);
         let config = |ipam: Value| json!({"cniVersion": version, "name": "rail0", "ipam": ipam});
         let ours = config(json!({
-            "type": "ipam-whereabouts-rs", "datastore": "file", "dataDir": folder.path(),
+            "type": "ipam-whereabouts-rs", "datastore": "file", "dataDir": directory.path(),
             "range": "10.1.0.7-10.1.0.7/24", "gateway": "10.1.0.1", "routes": routes
         }));
         let theirs = config(json!({
-            "type": "host-local", "dataDir": folder.path().join("upstream"),
+            "type": "host-local", "dataDir": directory.path().join("upstream"),
             "subnet": "10.1.0.0/24", "rangeStart": "10.1.0.7", "gateway": "10.1.0.1", "routes": routes
         }));
         assert_eq!(
@@ -45,12 +45,12 @@ fn every_version_is_answered_in_upstreams_shape() {
 
 #[test]
 fn a_config_as_people_type_it_gives_the_clean_result() {
-    let (pod, folder) = (Pod::create(), tempfile::tempdir().unwrap());
+    let (pod, directory) = (Pod::create(), tempfile::tempdir().unwrap());
     let typed = format!(
         "{{\r\n\"CNIVersion\": \"1.1.0\", \"Name\": \"rail0\", \"prevResult\": null,\r\n\"IPAM\": {{\
          \"Type\": \"ipam-whereabouts-rs\", \"DataStore\": \"File\", \"datadir\": {:?}, \"gateway\": \"\",\r\n\
          \"Range\": \"10.1.0.0/24\", \"RANGE_START\": \"10.1.0.7\", \"range_end\": \"10.1.0.7\", \"exclude\": null}}}}\r\n",
-        folder.path()
+        directory.path()
     );
     let repeated = format!("{0};IgnoreUnknown=1;{0};NOTE=a=b", pod.arguments());
     let call = Invocation::new("ipam-whereabouts-rs", &Value::Null)

@@ -3,12 +3,12 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use netlink::{HardwareAddress, Netlink, Wire};
+use netlink::{HardwareAddress, NeighbourSocket, Netlink};
 use support::{Netns, wait_until};
 
 const PEER_MAC: &str = "02:00:00:00:00:02";
 
-fn pair() -> (Netns, Netns, Wire) {
+fn pair() -> (Netns, Netns, NeighbourSocket) {
     let (near, far) = (Netns::new("near"), Netns::new("far"));
     near.sh(&format!(
         "ip link add net1 up address 02:00:00:00:00:01 type veth peer net1 netns {} address {PEER_MAC}",
@@ -21,7 +21,7 @@ fn pair() -> (Netns, Netns, Wire) {
             .all(|end| end.sh("ip link show net1").contains("state UP"))
     });
     let wire = near.enter(|| {
-        Wire::open(
+        NeighbourSocket::open(
             &Netlink::open()
                 .unwrap()
                 .link_named("net1")

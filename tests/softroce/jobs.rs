@@ -8,7 +8,7 @@ use support::host::Vf;
 use support::rig::{SharedRdma, address_in};
 use support::{Cnitool, Pod, lab, manual, sh, wait_until};
 
-const FOLDER: &str = "/run/jobs";
+const DIRECTORY: &str = "/run/jobs";
 const MEBIBYTE: u64 = 1 << 20;
 /// Starts a command in the pod of that name as sshd would: with none of the caller's variables.
 const SSH: &str = r#"#!/bin/bash
@@ -26,10 +26,10 @@ impl Racks {
         static PROGRAMS: Once = Once::new();
         PROGRAMS.call_once(|| {
             let (railyard, source) = (lab::executable("railyard"), lab::repository("tests/softroce/allreduce.c"));
-            fs::create_dir(FOLDER).unwrap();
-            fs::write(format!("{FOLDER}/ssh"), SSH).unwrap();
+            fs::create_dir(DIRECTORY).unwrap();
+            fs::write(format!("{DIRECTORY}/ssh"), SSH).unwrap();
             sh(&format!(
-                "cd {FOLDER}; chmod +x ssh; ln -s {railyard:?} .; mpicc.openmpi -o allreduce {source:?}
+                "cd {DIRECTORY}; chmod +x ssh; ln -s {railyard:?} .; mpicc.openmpi -o allreduce {source:?}
                  printf '10.244.0.2 worker-0\\n10.244.1.2 worker-1\\n' | cat /etc/hosts - >hosts; mount --bind hosts /etc/hosts"
             ));
         });
@@ -62,7 +62,7 @@ impl Worker {
         let (name, pod) = (format!("worker-{number}"), Pod::create());
         let (netns, subnet) = (pod.netns.name(), format!("10.244.{number}"));
         sh(&format!(
-            "echo {netns} >{FOLDER}/{name}.netns; ip link add {name} up type veth peer name eth0 netns {netns}
+            "echo {netns} >{DIRECTORY}/{name}.netns; ip link add {name} up type veth peer name eth0 netns {netns}
              ip address add {subnet}.1/24 dev {name}"
         ));
         pod.netns.sh(&format!(
@@ -92,7 +92,7 @@ impl Worker {
 
     fn run(&self, command: &str) -> String {
         sh(&format!(
-            "exec timeout 200 {FOLDER}/ssh {} '{command} 2>&1'",
+            "exec timeout 200 {DIRECTORY}/ssh {} '{command} 2>&1'",
             self.name
         ))
     }
@@ -110,7 +110,7 @@ impl Worker {
         let report = self
             .pod
             .netns
-            .json(&format!("{FOLDER}/railyard env -o json"));
+            .json(&format!("{DIRECTORY}/railyard env -o json"));
         let device = report["rails"][0]["device"].as_str().unwrap();
         let statistics = self
             .pod

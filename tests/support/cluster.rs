@@ -19,7 +19,7 @@ pub struct Cluster {
     /// A client, whose calls go through [`Cluster::block_on`].
     pub client: Client,
     runtime: Runtime,
-    folder: TempDir,
+    directory: TempDir,
 }
 
 impl Cluster {
@@ -51,7 +51,7 @@ impl Cluster {
             namespace: namespace.to_owned(),
             client,
             runtime,
-            folder: tempfile::tempdir().unwrap(),
+            directory: tempfile::tempdir().unwrap(),
         };
         let kubeconfig = kubeconfig.replace(
             "namespace: railyard",
@@ -63,7 +63,7 @@ impl Cluster {
 
     /// The kubeconfig's path.
     pub fn kubeconfig(&self) -> PathBuf {
-        self.folder.path().join("kubeconfig")
+        self.directory.path().join("kubeconfig")
     }
 
     /// Puts a copy of the kubeconfig where a config expects it.

@@ -12,7 +12,7 @@ use crate::{Pod, lab};
 /// One network for one interface.
 #[derive(Debug)]
 pub struct Cnitool {
-    folder: TempDir,
+    directory: TempDir,
     network: String,
     ifname: String,
 }
@@ -20,10 +20,14 @@ pub struct Cnitool {
 impl Cnitool {
     /// The conflist as it is.
     pub fn new(conflist: &Value, ifname: &str) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("network.conflist"), conflist.to_string()).unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(
+            directory.path().join("network.conflist"),
+            conflist.to_string(),
+        )
+        .unwrap();
         Self {
-            folder,
+            directory,
             network: conflist["name"].as_str().unwrap().to_owned(),
             ifname: ifname.to_owned(),
         }
@@ -44,7 +48,7 @@ impl Cnitool {
         let mut command = Command::new("cnitool");
         command.args([verb, &self.network]).arg(pod.netns.path());
         command
-            .env("NETCONFPATH", self.folder.path())
+            .env("NETCONFPATH", self.directory.path())
             .env("CNI_PATH", lab::cni_path());
         command
             .env("CNI_IFNAME", &self.ifname)

@@ -1,6 +1,6 @@
 //! Many pods' addresses, without their ADDs.
 
-use addresses::lease::{Holder, Lease, Slot, Tenant};
+use addresses::lease::{AddressKey, Holder, Lease, PodHolder};
 use addresses::set::above;
 use addresses::store::{Location, Store};
 use sandbox::{Observer, Owner};
@@ -20,7 +20,7 @@ pub fn fill(location: &Location, count: u32, like: &Pod) {
     let lease = |number: u32| {
         let (ifname, network) = ("net1".parse().unwrap(), "rail".parse().unwrap());
         let name = format!("worker-{number}");
-        let tenant = Tenant {
+        let pod_holder = PodHolder {
             owner: Owner {
                 container_id: format!("{number:064x}").parse().unwrap(),
                 ifname,
@@ -37,7 +37,10 @@ pub fn fill(location: &Location, count: u32, like: &Pod) {
             sandbox: Some(sandbox.clone()),
         };
         let address = above("10.64.0.1".parse().unwrap(), number.into()).unwrap();
-        Lease::new(Slot::new("", address), Holder::Tenant(Box::new(tenant)))
+        Lease::new(
+            AddressKey::new("", address),
+            Holder::Pod(Box::new(pod_holder)),
+        )
     };
     in_parallel(WRITERS, 0..WRITERS, |writer| {
         crate::runtime().block_on(async {

@@ -23,17 +23,17 @@ pub struct Disk(PathBuf);
 
 impl Disk {
     /// Mounts one on this folder, which is made if need be.
-    pub fn at(folder: &Path) -> Self {
-        fs::create_dir_all(folder).unwrap();
+    pub fn at(directory: &Path) -> Self {
+        fs::create_dir_all(directory).unwrap();
         mount(
             Some("disk"),
-            folder,
+            directory,
             Some("tmpfs"),
             MsFlags::empty(),
             Some("size=128k,nr_inodes=48"),
         )
         .unwrap();
-        Self(folder.to_owned())
+        Self(directory.to_owned())
     }
 
     /// Lets the fault last until [`Disk::mend`].

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::{Pod, lab};
 
-const MOST_AT_ONCE: u64 = 32;
+const MAX_AT_ONCE: u64 = 32;
 
 /// A plugin with its stdin and environment, ready for any verb.
 #[derive(Clone, Debug)]
@@ -132,7 +132,7 @@ impl Invocation {
 pub(crate) fn with_a_slot<T>(work: impl FnOnce() -> T) -> T {
     static RUNNING: Mutex<u64> = Mutex::new(0);
     static FREED: Condvar = Condvar::new();
-    let bound = crate::rig::scale("RAILYARD_AT_ONCE", MOST_AT_ONCE).min(MOST_AT_ONCE);
+    let bound = crate::rig::scale("RAILYARD_AT_ONCE", MAX_AT_ONCE).min(MAX_AT_ONCE);
     *FREED
         .wait_while(RUNNING.lock().unwrap(), |running| *running >= bound)
         .unwrap() += 1;

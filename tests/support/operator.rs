@@ -90,7 +90,7 @@ pub fn manifest(namespace: &str) -> Vec<Value> {
 pub struct Deployment {
     /// The administrator's view.
     pub cluster: Cluster,
-    folder: TempDir,
+    directory: TempDir,
 }
 
 impl Deployment {
@@ -98,14 +98,14 @@ impl Deployment {
     pub fn apply() -> Self {
         let deployment = Self {
             cluster: Cluster::create(),
-            folder: tempfile::tempdir().unwrap(),
+            directory: tempfile::tempdir().unwrap(),
         };
-        for folder in [
+        for directory in [
             "/etc/cni/net.d/railyard.d",
             "/var/lib/cni/railyard",
             "/var/log/railyard",
         ] {
-            _ = fs::remove_dir_all(folder);
+            _ = fs::remove_dir_all(directory);
         }
         for object in manifest(&deployment.cluster.namespace) {
             deployment.apply_object(&object);
@@ -176,12 +176,12 @@ impl Deployment {
 
     /// A kubeconfig with the agent's service account.
     pub fn agent_kubeconfig(&self) -> PathBuf {
-        self.folder.path().join("agent.kubeconfig")
+        self.directory.path().join("agent.kubeconfig")
     }
 
     /// The node's folder of plugins.
     pub fn bin_dir(&self) -> PathBuf {
-        self.folder.path().join("bin")
+        self.directory.path().join("bin")
     }
 
     /// A call of an installed plugin.

@@ -100,8 +100,8 @@ pub fn merged(mut base: Value, keys: &Value) -> Value {
 }
 
 /// The files under a folder, at any depth.
-pub fn files_under(folder: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(folder)
+pub fn files_under(directory: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(directory)
         .into_iter()
         .flatten()
         .map(|entry| entry.unwrap().path());

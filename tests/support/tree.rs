@@ -30,8 +30,8 @@ impl Default for Tree {
             tempfile::tempdir_in("/dev/shm").unwrap(),
             tempfile::tempdir().unwrap(),
         );
-        for folder in ["sys/class/misc/rdma_cm", "run/kubelet/device-plugins"] {
-            fs::create_dir_all(memory.path().join(folder)).unwrap();
+        for directory in ["sys/class/misc/rdma_cm", "run/kubelet/device-plugins"] {
+            fs::create_dir_all(memory.path().join(directory)).unwrap();
         }
         let tree = Self {
             memory,
@@ -56,7 +56,7 @@ impl Tree {
     }
 
     /// The folder of a PCI device.
-    pub fn folder(&self, address: &str) -> PathBuf {
+    pub fn directory(&self, address: &str) -> PathBuf {
         self.path("sys/bus/pci/devices").join(address)
     }
 
@@ -80,15 +80,15 @@ impl Tree {
         [class, vendor, device, driver]: [&str; 4],
         numa_node: i32,
     ) -> PathBuf {
-        let folder = self.folder(place.rsplit('/').next().unwrap());
+        let directory = self.directory(place.rsplit('/').next().unwrap());
         let real = self.path("sys/devices/pci0000:00").join(place);
         for (file, text) in [("class", class), ("vendor", vendor), ("device", device)] {
             Self::write(&real.join(file), &format!("0x{text}"));
         }
         Self::write(&real.join("numa_node"), &numa_node.to_string());
         Self::link(&real.join("driver"), format!("../drivers/{driver}"));
-        Self::link(&folder, format!("../../../devices/pci0000:00/{place}"));
-        folder
+        Self::link(&directory, format!("../../../devices/pci0000:00/{place}"));
+        directory
     }
 
     /// Adds a ConnectX PF with this link, which has carrier. Returns the addresses of its VFs, which have RDMA devices.
@@ -129,13 +129,13 @@ impl Tree {
                 .join("node_guid"),
             &guid,
         );
-        for folder in [
+        for directory in [
             "infiniband/mlx5_",
             "infiniband_verbs/uverbs",
             "infiniband_mad/umad",
             "infiniband_mad/issm",
         ] {
-            fs::create_dir_all(function.join(format!("{folder}{number}"))).unwrap();
+            fs::create_dir_all(function.join(format!("{directory}{number}"))).unwrap();
         }
     }
 

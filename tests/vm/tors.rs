@@ -6,9 +6,9 @@ use support::{Cnitool, Invocation, Pod, Reply, sh, try_sh};
 
 /// ADD for this VF, on a file store of its own.
 fn add(vf: &Vf, mut ipam: Value) -> Reply {
-    let (folder, pod) = (tempfile::tempdir().unwrap(), Pod::create());
+    let (directory, pod) = (tempfile::tempdir().unwrap(), Pod::create());
     ipam["datastore"] = json!("file");
-    ipam["dataDir"] = json!(folder.path());
+    ipam["dataDir"] = json!(directory.path());
     let config =
         json!({"cniVersion": "1.0.0", "name": "rails", "deviceID": vf.address, "ipam": ipam});
     Invocation::new("ipam-whereabouts-rs", &config)
@@ -61,9 +61,9 @@ fn the_address_may_be_on_a_bond_or_on_the_bonds_vlan() {
     sh("modprobe bonding max_bonds=0; modprobe 8021q; ip link add port0 type veth peer name tor0
         ip link add bond7 type bond; ip link set port0 master bond7; ip link add link bond7 name bond7.9 type vlan id 9
         ip address add 192.168.8.1/24 dev bond7; ip address add 192.168.9.1/24 dev bond7.9");
-    let (folder, pod) = (tempfile::tempdir().unwrap(), Pod::create());
+    let (directory, pod) = (tempfile::tempdir().unwrap(), Pod::create());
     let config = json!({"cniVersion": "1.0.0", "name": "rails", "master": "port0", "ipam": {
-        "datastore": "file", "dataDir": folder.path(), "tors": [
+        "datastore": "file", "dataDir": directory.path(), "tors": [
             {"range": "192.168.8.40-192.168.8.40/24"},
             {"range": "fd09::40/128", "pfs": ["bond7"], "pf_addresses": ["192.168.9.0/24"]},
         ],
@@ -102,19 +102,19 @@ fn each_vf_has_a_point_to_point_subnet_of_its_own() {
 
 #[test]
 fn upstreams_ipvlan_applies_the_address_of_its_masters_tor_and_gives_it_back() {
-    let (_pfs, folder, pod) = (
+    let (_pfs, directory, pod) = (
         PfAddresses::add(),
         tempfile::tempdir().unwrap(),
         Pod::create(),
     );
     sh("modprobe ipvlan");
-    let ipam = json!({"type": "ipam-whereabouts-rs", "datastore": "file", "dataDir": folder.path(), "tors": tors()["tors"]});
+    let ipam = json!({"type": "ipam-whereabouts-rs", "datastore": "file", "dataDir": directory.path(), "tors": tors()["tors"]});
     let plugins = json!([{"type": "ipvlan", "master": "rail1", "ipam": ipam}]);
     let network = Cnitool::new(
         &json!({"cniVersion": "1.0.0", "name": "ipvlan", "plugins": plugins}),
         "net1",
     );
-    let lease = folder.path().join("leases/192.168.9.40.json");
+    let lease = directory.path().join("leases/192.168.9.40.json");
     network.run("add", &pod).unwrap();
     assert!(
         pod.netns

@@ -14,7 +14,7 @@ use netlink::{MAIN_TABLE, Protocol, Route};
 
 use crate::change::{self, Change};
 use crate::claim::Claim;
-use crate::config::Dialect;
+use crate::config::CompatMode;
 use crate::observe::{ARP_IGNORE, Interface, Observed, RAIL_SYSCTLS, Routing};
 use crate::request::Request;
 pub use pod_network::unguarded;
@@ -29,7 +29,7 @@ pub fn attach(request: &Request, observed: &Observed) -> Result<Vec<Change>> {
     converge(
         request,
         observed,
-        request.config.dialect == Dialect::Railyard,
+        request.config.compat_mode == CompatMode::Railyard,
     )
 }
 

@@ -8,7 +8,7 @@ use model::IpConfig;
 use netlink::{MAIN_TABLE, Protocol, Route};
 
 use crate::claim::Claim;
-use crate::config::{Dialect, subnet_of};
+use crate::config::{CompatMode, subnet_of};
 use crate::observe::{Interface, Observed, is_link_local};
 use crate::request::Request;
 
@@ -32,7 +32,7 @@ impl<'a> Rail<'a> {
         claim: &Claim<'_>,
         with_result_routes: bool,
     ) -> Self {
-        let is_railyard = request.config.dialect == Dialect::Railyard;
+        let is_railyard = request.config.compat_mode == CompatMode::Railyard;
         // Where the result and the link differ on a prefix length, the kernel goes by the link's.
         let as_on_link = |ip: &IpConfig| {
             let held = link

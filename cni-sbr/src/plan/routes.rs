@@ -7,7 +7,7 @@ use netlink::{Protocol, Route, RouteKind};
 use super::rail::{Rail, everywhere, link_local_route};
 use super::subnet::Subnet;
 use super::{copy_into, pod_network};
-use crate::config::{Dialect, Unbound};
+use crate::config::{CompatMode, Unbound};
 use crate::observe::Observed;
 
 const DEFAULT_IPV6_PRIORITY: u32 = 1024;
@@ -52,7 +52,7 @@ fn stays_in_main(
 ) -> bool {
     let config = &rail.request.config;
     let is_same_family = |other: IpNetwork| other.is_ipv4() == route.destination.is_ipv4();
-    if config.dialect == Dialect::Railyard
+    if config.compat_mode == CompatMode::Railyard
         && !subnets.iter().any(|subnet| is_same_family(subnet.prefix))
     {
         return true;
@@ -81,7 +81,7 @@ fn stays_in_main(
 fn table_of(rail: &Rail<'_>, subnet: &Subnet, marked: &[(&Route, Protocol)]) -> Vec<Route> {
     let (table, is_railyard) = (
         subnet.table,
-        rail.request.config.dialect == Dialect::Railyard,
+        rail.request.config.compat_mode == CompatMode::Railyard,
     );
     let own = marked
         .iter()
@@ -132,12 +132,12 @@ fn table_of(rail: &Rail<'_>, subnet: &Subnet, marked: &[(&Route, Protocol)]) -> 
 fn belongs(rail: &Rail<'_>, subnet: &Subnet, route: &Route) -> bool {
     let inside = |ip| subnet.prefix.contains(ip);
     route.destination.is_ipv4() == subnet.prefix.is_ipv4()
-        && match (rail.request.config.dialect, route.source, route.gateway) {
-            (Dialect::Railyard, _, gateway) => {
+        && match (rail.request.config.compat_mode, route.source, route.gateway) {
+            (CompatMode::Railyard, _, gateway) => {
                 gateway.is_none_or(|ip| inside(ip) || !rail.has_subnet_of(ip))
             }
-            (Dialect::Upstream, None, None) => true,
-            (Dialect::Upstream, source, gateway) => {
+            (CompatMode::Upstream, None, None) => true,
+            (CompatMode::Upstream, source, gateway) => {
                 source.is_some_and(inside) || gateway.is_some_and(inside)
             }
         }

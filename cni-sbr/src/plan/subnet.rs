@@ -7,7 +7,7 @@ use ipnetwork::IpNetwork;
 
 use super::rail::Rail;
 use crate::claim::Claim;
-use crate::config::{Dialect, subnet_of};
+use crate::config::{CompatMode, subnet_of};
 
 /// One table's worth of an interface's addresses: a subnet's, or as `sbr` a single one.
 #[derive(Clone, Debug)]
@@ -29,7 +29,7 @@ pub fn all(rail: &Rail<'_>, claim: &Claim<'_>) -> Result<Vec<Subnet>> {
         let (prefix, address) = (subnet_of(ip.address), ip.address.ip());
         let shares = |subnet: &&mut Subnet| {
             subnet.addresses.contains(&address)
-                || (config.dialect == Dialect::Railyard && subnet.prefix == prefix)
+                || (config.compat_mode == CompatMode::Railyard && subnet.prefix == prefix)
         };
         if let Some(subnet) = subnets.iter_mut().find(shares) {
             subnet.addresses.push(address);
@@ -48,7 +48,7 @@ pub fn all(rail: &Rail<'_>, claim: &Claim<'_>) -> Result<Vec<Subnet>> {
         }
     }
     if config.table.is_none() {
-        let tables = claim.tables(subnets.len(), config.dialect);
+        let tables = claim.tables(subnets.len(), config.compat_mode);
         for (subnet, table) in subnets.iter_mut().zip(tables) {
             subnet.table = table;
             choose_gateway(rail, subnet)?;
@@ -61,7 +61,7 @@ pub fn all(rail: &Rail<'_>, claim: &Claim<'_>) -> Result<Vec<Subnet>> {
 fn choose_gateway(rail: &Rail<'_>, subnet: &mut Subnet) -> Result<()> {
     let (configured, is_railyard) = (
         configured_gateway(rail, subnet.prefix),
-        rail.request.config.dialect == Dialect::Railyard,
+        rail.request.config.compat_mode == CompatMode::Railyard,
     );
     let routed = routed_gateway(rail, subnet.prefix);
     subnet.is_gateway_configured = configured.is_some();
@@ -116,7 +116,7 @@ fn configured_gateway(rail: &Rail<'_>, prefix: IpNetwork) -> Option<IpAddr> {
             .copied()
             .filter(|gateway| gateway.is_ipv4() == prefix.is_ipv4())
     };
-    if config.dialect == Dialect::Upstream {
+    if config.compat_mode == CompatMode::Upstream {
         return listed().next();
     }
     let outside = || listed().filter(|&gateway| !rail.has_subnet_of(gateway));

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use vf::Request;
 
-use super::Persona;
+use super::CompatMode;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Keys {
@@ -34,17 +34,17 @@ struct RuntimeKeys {
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "Value")]
-#[schemars(with = "i64", extend("minimum" = 0, "maximum" = MOST))]
-struct UpTo<const MOST: u16>(u16);
+#[schemars(with = "i64", extend("minimum" = 0, "maximum" = MAX))]
+struct UpTo<const MAX: u16>(u16);
 
-impl<const MOST: u16> TryFrom<Value> for UpTo<MOST> {
+impl<const MAX: u16> TryFrom<Value> for UpTo<MAX> {
     type Error = Error;
 
     fn try_from(value: Value) -> Result<Self> {
-        let number = text::parse_number(&value, 0..=MOST.into());
+        let number = text::parse_number(&value, 0..=MAX.into());
         ensure!(
             number.is_ok() || !value.is_i64(),
-            "use 1 to {MOST}, or 0 for none"
+            "use 1 to {MAX}, or 0 for none"
         );
         Ok(Self(number?.try_into()?))
     }
@@ -69,7 +69,7 @@ impl TryFrom<Mac> for LinkMac {
 
 /// Returns what it has let pass as sriov-cni would.
 pub fn parse(
-    persona: Persona,
+    compat_mode: CompatMode,
     config: &Config,
     arguments: &Arguments,
     request: &mut Request,
@@ -77,7 +77,7 @@ pub fn parse(
     let (keys, mut warnings): (Keys, _) = (config.decode()?, Vec::new());
     let mut switch = |key, text: &Option<String>| {
         text.as_deref()
-            .map(|text| switch(persona, key, text, &mut warnings))
+            .map(|text| switch(compat_mode, key, text, &mut warnings))
             .transpose()
     };
     request.settings.extend(keys.vlan()?);
@@ -104,11 +104,16 @@ pub fn parse(
     Ok(warnings)
 }
 
-fn switch(persona: Persona, key: &str, text: &str, warnings: &mut Vec<String>) -> Result<bool> {
+fn switch(
+    compat_mode: CompatMode,
+    key: &str,
+    text: &str,
+    warnings: &mut Vec<String>,
+) -> Result<bool> {
     match text.to_lowercase().as_str() {
         "on" => Ok(true),
         "off" => Ok(false),
-        _ if persona == Persona::Sriov => {
+        _ if compat_mode == CompatMode::Sriov => {
             warnings.push(format!(
                 "{key} is {text:?}, which sriov takes for \"off\": write on or off"
             ));

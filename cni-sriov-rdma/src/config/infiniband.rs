@@ -8,7 +8,7 @@ use serde::Deserialize;
 use topology::Partition;
 use vf::Request;
 
-use super::{Args, Persona};
+use super::{Args, CompatMode};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -60,7 +60,7 @@ fn partition_of(pkey: &str) -> Result<Partition> {
 }
 
 pub fn parse(
-    persona: Persona,
+    compat_mode: CompatMode,
     config: &Config,
     request: &mut Request,
     warnings: &mut Vec<String>,
@@ -74,11 +74,11 @@ pub fn parse(
         .map(|guid| guid.0);
     match keys.pkey.as_deref().map(partition_of).transpose() {
         Ok(partition) => request.partition = partition,
-        Err(error) if persona == Persona::IbSriov => warnings.push(format!("{error:#}")),
+        Err(error) if compat_mode == CompatMode::IbSriov => warnings.push(format!("{error:#}")),
         Err(error) => return Err(error),
     }
     request.needs_vfio = keys.vfio_pci_mode;
-    request.accepts_vfio_pf = keys.vfio_pci_mode || persona == Persona::IbSriov;
+    request.accepts_vfio_pf = keys.vfio_pci_mode || compat_mode == CompatMode::IbSriov;
     if !keys.ib_kubernetes_enabled {
         return Ok(());
     }

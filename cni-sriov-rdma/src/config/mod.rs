@@ -19,7 +19,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use topology::DeviceId;
-use vf::{DEFAULT_DATA_DIR, Ledger, RdmaName, Request, Role};
+use vf::{DEFAULT_DATA_DIR, JournalStore, RdmaName, Request, Role};
 
 /// After its PF was down, an `igbvf` or `ixgbevf` VF may need a reset, which its driver allows only every 10 s.
 const READY_TIMEOUT: Duration = Duration::from_secs(15);
@@ -63,14 +63,14 @@ const IPAM_KEYS: [&str; 8] = [
 
 /// The name that the plugin was started under, which decides the keys that it reads and their defaults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Persona {
+pub enum CompatMode {
     Railyard,
     Sriov,
     Rdma,
     IbSriov,
 }
 
-impl Persona {
+impl CompatMode {
     pub fn of(call: &Call) -> Self {
         let names = [
             ("sriov", Self::Sriov),
@@ -80,7 +80,7 @@ impl Persona {
         names
             .into_iter()
             .find(|(name, _)| call.is_invoked_as(name))
-            .map_or(Self::Railyard, |(_, persona)| persona)
+            .map_or(Self::Railyard, |(_, compat_mode)| compat_mode)
     }
 
     pub fn role(self) -> Role {
@@ -100,7 +100,7 @@ impl Persona {
 /// Everything that ADD needs from a config.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Settings {
-    pub persona: Persona,
+    pub compat_mode: CompatMode,
     pub device: Option<DeviceId>,
     pub request: Request,
     pub readiness: Readiness,
@@ -229,31 +229,31 @@ impl TryFrom<Value> for Mtu {
 
 impl Settings {
     pub fn of(call: &Call) -> Result<Self> {
-        Self::parse(Persona::of(call), &call.config, &call.arguments)
+        Self::parse(CompatMode::of(call), &call.config, &call.arguments)
     }
 
-    fn parse(persona: Persona, config: &Config, arguments: &Arguments) -> Result<Self> {
-        if persona == Persona::Railyard {
+    fn parse(compat_mode: CompatMode, config: &Config, arguments: &Arguments) -> Result<Self> {
+        if compat_mode == CompatMode::Railyard {
             config.refuse_mistaken_keys(&KEYS, &IPAM_KEYS)?;
         }
         let keys: Keys = config.decode()?;
         let mut request = Request {
-            role: persona.role(),
-            rdma: rdma::parse(persona, config)?,
+            role: compat_mode.role(),
+            rdma: rdma::parse(compat_mode, config)?,
             ..Request::default()
         };
         let mut warnings = Vec::new();
-        if persona.speaks_for(Persona::Sriov) {
-            warnings = ethernet::parse(persona, config, arguments, &mut request)?;
+        if compat_mode.speaks_for(CompatMode::Sriov) {
+            warnings = ethernet::parse(compat_mode, config, arguments, &mut request)?;
         }
-        if persona.speaks_for(Persona::IbSriov) {
-            infiniband::parse(persona, config, &mut request, &mut warnings)?;
+        if compat_mode.speaks_for(CompatMode::IbSriov) {
+            infiniband::parse(compat_mode, config, &mut request, &mut warnings)?;
         }
         if request.role == Role::Function {
             let LinkKeys { mtu, link_state } = config.decode()?;
             request.mtu = mtu.and_then(|mtu| mtu.0);
-            request.is_mtu_optional = persona != Persona::Railyard;
-            request.inherits_mtu = persona == Persona::Railyard;
+            request.is_mtu_optional = compat_mode != CompatMode::Railyard;
+            request.inherits_mtu = compat_mode == CompatMode::Railyard;
             request
                 .settings
                 .extend(link_state.map(VfSetting::LinkState));
@@ -263,10 +263,10 @@ impl Settings {
             .section("probe", UnknownKeys::Refuse)?
             .unwrap_or_default();
         let readiness = Readiness {
-            is_required: persona == Persona::Railyard || keys.ready_timeout_ms.is_some(),
+            is_required: compat_mode == CompatMode::Railyard || keys.ready_timeout_ms.is_some(),
             timeout: keys.ready_timeout_ms.map_or(READY_TIMEOUT, |given| given.0),
             expects_carrier: request.link_state() != Some(VfLinkState::Disable),
-            ignores_advertisements: persona == Persona::Railyard,
+            ignores_advertisements: compat_mode == CompatMode::Railyard,
             address_probe: match probe.address {
                 None => AddressProbe::Brief,
                 Some(true) => AddressProbe::Strict,
@@ -277,7 +277,7 @@ impl Settings {
         };
         let device_info = keys.runtime_config.device_info.map(|path| path.0);
         Ok(Self {
-            persona,
+            compat_mode,
             device: keys.device,
             request,
             readiness,
@@ -305,8 +305,8 @@ pub fn data_dir(call: &Call) -> PathBuf {
     given.map_or(DEFAULT_DATA_DIR.into(), |path| path.0)
 }
 
-pub fn ledger(call: &Call) -> Ledger {
-    Ledger::new(&data_dir(call), &call.environment)
+pub fn journal_store(call: &Call) -> JournalStore {
+    JournalStore::new(&data_dir(call), &call.environment)
 }
 
 /// Starts the log. As upstream, it takes a value that it does not know for `info`.

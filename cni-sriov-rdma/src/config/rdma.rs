@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use vf::{Isolation, RdmaName, RdmaRequest, RdmaSetting, RoceMode};
 
-use super::{Args, Persona};
+use super::{Args, CompatMode};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -44,12 +44,12 @@ struct Qos {
     tc: u8,
 }
 
-pub fn parse(persona: Persona, config: &Config) -> Result<RdmaRequest> {
+pub fn parse(compat_mode: CompatMode, config: &Config) -> Result<RdmaRequest> {
     let object: Option<Object> = config.section("rdma", UnknownKeys::Refuse)?;
-    let isolation = isolation(persona, config, object.as_ref())?;
+    let isolation = isolation(compat_mode, config, object.as_ref())?;
     let object = object.unwrap_or_default();
     let is_used = matches!(isolation, Isolation::Required | Isolation::Auto);
-    let upstream = if is_used && persona.speaks_for(Persona::Rdma) {
+    let upstream = if is_used && compat_mode.speaks_for(CompatMode::Rdma) {
         config.decode()?
     } else {
         RdmaCniKeys::default()
@@ -73,7 +73,7 @@ pub fn parse(persona: Persona, config: &Config) -> Result<RdmaRequest> {
         name: upstream.args.cni.name.or(object.name),
         settings: settings.into_iter().flatten().collect(),
         is_traffic_class_optional: object.traffic_class.is_none() && tc != 0,
-        is_guid_optional: persona != Persona::Railyard,
+        is_guid_optional: compat_mode != CompatMode::Railyard,
         may_renumber: object.check_uverbs == Some(false),
     };
     if !is_used && (request.is_soft || request.name.is_some() || !request.settings.is_empty()) {
@@ -84,19 +84,27 @@ pub fn parse(persona: Persona, config: &Config) -> Result<RdmaRequest> {
     Ok(request)
 }
 
-fn isolation(persona: Persona, config: &Config, object: Option<&Object>) -> Result<Isolation> {
-    let reads_flag = persona.speaks_for(Persona::IbSriov);
+fn isolation(
+    compat_mode: CompatMode,
+    config: &Config,
+    object: Option<&Object>,
+) -> Result<Isolation> {
+    let reads_flag = compat_mode.speaks_for(CompatMode::IbSriov);
     let flag: Option<bool> = if reads_flag {
         config.section("rdmaIsolation", UnknownKeys::Ignore)?
     } else {
         None
     };
     Ok(
-        match (object.and_then(|object| object.isolation), flag, persona) {
+        match (
+            object.and_then(|object| object.isolation),
+            flag,
+            compat_mode,
+        ) {
             (Some(given), ..) => given,
-            (_, Some(true), _) | (.., Persona::Rdma) => Isolation::Required,
+            (_, Some(true), _) | (.., CompatMode::Rdma) => Isolation::Required,
             _ if object.is_some() => Isolation::Auto,
-            (_, None, Persona::Railyard) => Isolation::Auto,
+            (_, None, CompatMode::Railyard) => Isolation::Auto,
             _ => Isolation::Stays,
         },
     )

@@ -1,6 +1,6 @@
 //! The config's JSON Schema, from the types that decode it.
 
-use model::schema::{of, strict};
+use model::schema::{for_type, strict};
 use schemars::{Schema, json_schema};
 use serde_json::{Map, Value, json};
 
@@ -9,11 +9,11 @@ use super::{Keys, LinkKeys, ProbeKeys, ethernet, infiniband, rdma};
 /// The keys that the plugin reads under its own name, which include those of its other names.
 pub fn schema() -> Schema {
     let parts = [
-        of::<Keys>(),
-        of::<LinkKeys>(),
-        of::<ethernet::Keys>(),
-        of::<infiniband::Keys>(),
-        of::<rdma::RdmaCniKeys>(),
+        for_type::<Keys>(),
+        for_type::<LinkKeys>(),
+        for_type::<ethernet::Keys>(),
+        for_type::<infiniband::Keys>(),
+        for_type::<rdma::RdmaCniKeys>(),
     ];
     let mut keys = Map::new();
     for (key, value) in parts
@@ -27,11 +27,11 @@ pub fn schema() -> Schema {
         keys.insert(key.clone(), both.unwrap_or_else(|| value.clone()));
     }
     let sections = [
-        ("rdma", strict(of::<Option<rdma::Object>>())),
-        ("probe", strict(of::<Option<ProbeKeys>>())),
-        ("rdmaIsolation", of::<Option<bool>>()),
-        ("logLevel", of::<Option<String>>()),
-        ("logFile", of::<Option<String>>()),
+        ("rdma", strict(for_type::<Option<rdma::Object>>())),
+        ("probe", strict(for_type::<Option<ProbeKeys>>())),
+        ("rdmaIsolation", for_type::<Option<bool>>()),
+        ("logLevel", for_type::<Option<String>>()),
+        ("logFile", for_type::<Option<String>>()),
     ];
     keys.extend(sections.map(|(key, schema)| (key.into(), schema.into())));
     json_schema!({"properties": keys})

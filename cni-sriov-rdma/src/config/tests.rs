@@ -4,19 +4,19 @@ use std::collections::BTreeSet;
 use serde_json::json;
 use vf::{Isolation, RdmaSetting, RoceMode};
 
-use super::Persona::{IbSriov, Railyard, Rdma, Sriov};
+use super::CompatMode::{IbSriov, Railyard, Rdma, Sriov};
 use super::*;
 
-fn parse(persona: Persona, config: &Value, arguments: &str) -> Result<Settings> {
+fn parse(compat_mode: CompatMode, config: &Value, arguments: &str) -> Result<Settings> {
     Settings::parse(
-        persona,
+        compat_mode,
         &Config::parse(config.to_string().as_bytes(), "stdin")?,
         &Arguments::parse(arguments)?,
     )
 }
 
-fn request(persona: Persona, config: &Value) -> Request {
-    parse(persona, config, "").unwrap().request
+fn request(compat_mode: CompatMode, config: &Value) -> Request {
+    parse(compat_mode, config, "").unwrap().request
 }
 
 #[test]
@@ -43,7 +43,7 @@ fn a_key_that_was_surely_meant_is_refused_but_under_upstreams_names() {
         ("exclude", "move it into ipam"),
     ] {
         let config = Config::parse(json!({key: 240}).to_string().as_bytes(), "the config").unwrap();
-        let parse = |persona| Settings::parse(persona, &config, &Arguments::default());
+        let parse = |compat_mode| Settings::parse(compat_mode, &config, &Arguments::default());
         assert!(
             parse(Railyard).unwrap_err().to_string().ends_with(remedy),
             "{key}"
@@ -155,7 +155,7 @@ fn with_ib_kubernetes_a_pod_waits_for_its_guid_to_be_configured() {
 
 #[test]
 fn each_name_has_its_own_default_and_reads_only_its_own_keys() {
-    let isolation = |persona| request(persona, &json!({})).rdma.isolation;
+    let isolation = |compat_mode| request(compat_mode, &json!({})).rdma.isolation;
     let expected = [
         Isolation::Auto,
         Isolation::Stays,
@@ -164,8 +164,8 @@ fn each_name_has_its_own_default_and_reads_only_its_own_keys() {
     ];
     assert_eq!([Railyard, Sriov, Rdma, IbSriov].map(isolation), expected);
     let config = json!({"vlan": 240, "args": {"cni": {"rdmaDeviceName": "a", "guid": "02:00:00:00:00:00:00:01"}}});
-    let read = |persona| {
-        let request = request(persona, &config);
+    let read = |compat_mode| {
+        let request = request(compat_mode, &config);
         [
             !request.settings.is_empty(),
             request.rdma.name.is_some(),

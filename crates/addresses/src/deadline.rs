@@ -8,11 +8,11 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::store::{Answer, Fault};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const MAX_PAUSE: Duration = Duration::from_secs(1);
 
 /// The protocol's only notion of time.
 #[allow(async_fn_in_trait, reason = "callers run on one thread")]
-pub trait Patience {
+pub trait RetryPolicy {
     /// Waits for one answer, or gives it up as unclear. Once time is up, the request is not sent.
     async fn limit<T>(&self, request: impl Future<Output = Answer<T>>) -> Answer<T>;
 
@@ -64,7 +64,7 @@ impl Deadline {
         }
     }
 
-    /// The same, with the last quarter kept for [`Patience::start_undo`].
+    /// The same, with the last quarter kept for [`RetryPolicy::start_undo`].
     pub fn with_time_to_undo(total: Duration) -> Self {
         Self {
             reserve: Cell::new(total / 4),
@@ -80,7 +80,7 @@ impl Deadline {
     }
 }
 
-impl Patience for Deadline {
+impl RetryPolicy for Deadline {
     async fn limit<T>(&self, request: impl Future<Output = Answer<T>>) -> Answer<T> {
         let wait = self.left().min(self.longest_try);
         if wait.is_zero() {
@@ -100,7 +100,7 @@ impl Patience for Deadline {
 
     async fn pause(&self, at_least: Duration) -> bool {
         let pause = self.next_pause.get();
-        self.next_pause.set((pause * 2).min(LONGEST_PAUSE));
+        self.next_pause.set((pause * 2).min(MAX_PAUSE));
         // The random part keeps a job's pods from all coming back at once.
         let pause = at_least + pause.mul_f64(0.5 + fastrand::f64() / 2.0);
         let has_time = self.may_retry && pause < self.left();

@@ -10,14 +10,14 @@ use serde::{Deserialize, Serialize};
 
 /// An address in an address space: what a Lease's name stands for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Slot {
+pub struct AddressKey {
     /// The config's `network_name`; empty by default.
     pub space: String,
     /// The address.
     pub address: IpAddr,
 }
 
-impl Slot {
+impl AddressKey {
     /// An address in `space`.
     pub fn new(space: &str, address: IpAddr) -> Self {
         Self {
@@ -26,7 +26,7 @@ impl Slot {
         }
     }
 
-    /// The slot of `space` that has this [`Slot::name`], if one does.
+    /// The slot of `space` that has this [`AddressKey::name`], if one does.
     pub fn named(space: &str, name: &str) -> Option<Self> {
         let address = if space.is_empty() {
             name
@@ -34,7 +34,7 @@ impl Slot {
             name.split_once('.')?.1
         };
         Some(Self::new(space, address.replace('-', ":").parse().ok()?))
-            .filter(|slot| slot.name() == name)
+            .filter(|address_key| address_key.name() == name)
     }
 
     /// The Lease's name, which is valid for a Kubernetes object and for a file, and which no other slot has.
@@ -63,7 +63,7 @@ impl Slot {
 /// The attachment that an address was given to, and where it runs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Tenant {
+pub struct PodHolder {
     /// The attachment.
     pub owner: Owner,
     /// Its pod, unless the runtime is not a Kubernetes one.
@@ -79,7 +79,7 @@ pub struct Tenant {
     pub sandbox: Option<Sandbox>,
 }
 
-impl Display for Tenant {
+impl Display for PodHolder {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.pod {
             Some(pod) => write!(formatter, "{pod}/{}", self.owner.ifname),
@@ -96,7 +96,7 @@ impl Display for Tenant {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Holder {
     /// A pod's interface.
-    Tenant(Box<Tenant>),
+    Pod(Box<PodHolder>),
     /// An operator, who keeps it from pods.
     Excluded {
         /// Why; may be empty.
@@ -109,7 +109,7 @@ pub enum Holder {
 impl Display for Holder {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Tenant(tenant) => write!(formatter, "{tenant} on node {}", tenant.node),
+            Self::Pod(pod_holder) => write!(formatter, "{pod_holder} on node {}", pod_holder.node),
             Self::Excluded { reason } if reason.is_empty() => formatter.write_str("an exclusion"),
             Self::Excluded { reason } => write!(formatter, "an exclusion ({reason})"),
             Self::Unknown(description) => formatter.write_str(description),
@@ -121,7 +121,7 @@ impl Display for Holder {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Lease {
     /// The address.
-    pub slot: Slot,
+    pub address_key: AddressKey,
     /// Who holds it.
     pub holder: Holder,
     /// How often a repeated call has taken it over. The API server gives no new revision to a write that changes
@@ -133,9 +133,9 @@ pub struct Lease {
 
 impl Lease {
     /// A Lease that has never been adopted.
-    pub fn new(slot: Slot, holder: Holder) -> Self {
+    pub fn new(address_key: AddressKey, holder: Holder) -> Self {
         Self {
-            slot,
+            address_key,
             holder,
             adoptions: 0,
             expires: None,
@@ -143,8 +143,11 @@ impl Lease {
     }
 
     /// A tenant's Lease that has never been adopted.
-    pub fn of(slot: &Slot, tenant: &Tenant) -> Self {
-        Self::new(slot.clone(), Holder::Tenant(Box::new(tenant.clone())))
+    pub fn for_pod(address_key: &AddressKey, pod_holder: &PodHolder) -> Self {
+        Self::new(
+            address_key.clone(),
+            Holder::Pod(Box::new(pod_holder.clone())),
+        )
     }
 
     /// Whether it is the exclusion of a declined address, and its time is over.
@@ -165,17 +168,17 @@ impl Lease {
     }
 
     /// The holder, if it is a pod's interface.
-    pub fn tenant(&self) -> Option<&Tenant> {
+    pub fn pod_holder(&self) -> Option<&PodHolder> {
         match &self.holder {
-            Holder::Tenant(tenant) => Some(tenant),
+            Holder::Pod(pod_holder) => Some(pod_holder),
             Holder::Excluded { .. } | Holder::Unknown(_) => None,
         }
     }
 
     /// Whether this attachment holds it. The node counts because `cnitool` makes the same container ID on each.
     pub fn is_held_by(&self, owner: &Owner, node: &str) -> bool {
-        self.tenant()
-            .is_some_and(|tenant| tenant.owner == *owner && tenant.node == node)
+        self.pod_holder()
+            .is_some_and(|pod_holder| pod_holder.owner == *owner && pod_holder.node == node)
     }
 }
 

@@ -1,8 +1,8 @@
 //! Ranges, ToR choice, the Lease store and the file store.
 //!
 //! [`config`] parses, [`plan`] says which ranges a call draws from, and [`protocol`] takes and frees addresses. The
-//! protocol does no I/O of its own: it works through a [`store::Store`], a [`node::Node`] and a
-//! [`deadline::Patience`], so that a model checker can run it as it ships.
+//! protocol does no I/O of its own: it works through a [`store::Store`], a [`node::NodeState`] and a
+//! [`deadline::RetryPolicy`], so that a model checker can run it as it ships.
 
 pub mod config;
 pub mod deadline;
@@ -15,11 +15,11 @@ pub mod store;
 
 /// The first few of a list, for a message that must fit a pod's event.
 pub fn some_of<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
-    const MOST: usize = 8;
+    const MAX: usize = 8;
     let mut items = items.into_iter();
     let shown: Vec<String> = items
         .by_ref()
-        .take(MOST)
+        .take(MAX)
         .map(|item| item.to_string())
         .collect();
     match items.count() {

@@ -4,8 +4,8 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use addresses::config::{Dialect, Section};
-use addresses::lease::Slot;
+use addresses::config::{CompatMode, Section};
+use addresses::lease::AddressKey;
 use addresses::plan::Host;
 use addresses::set::{AddressSet, Span, above};
 use model::Config;
@@ -106,16 +106,16 @@ proptest! {
             "exclude": Vec::from_iter(blocks.iter().map(|&(hole, size)| cidr(hole, size))),
         }});
         let config = Config::parse(config.to_string().as_bytes(), "the test").unwrap();
-        let addressing = Section::read(&config, Dialect::Railyard).unwrap().addressing().ok();
+        let addressing = Section::read(&config, CompatMode::Railyard).unwrap().addressing().ok();
         let usable = addressing.map(|addressing| members(&addressing.pools(&Host::default()).unwrap()[0].usable));
         prop_assert_eq!(usable, (start <= end).then(|| naive.map(|offset| at(window, offset)).collect()));
     }
 
     #[test]
-    fn names_are_valid_and_differ_when_slots_do(slots in vec(("[a1.A_/-]{0,3}|a{60,70}", 0..6_usize, 0..3_u8), 50)) {
-        let slots = BTreeSet::from_iter(slots.iter().map(|(space, window, n)| Slot::new(space, at(*window, *n))));
-        let names: BTreeSet<String> = slots.iter().map(Slot::name).collect();
-        prop_assert_eq!(names.len(), slots.len());
+    fn names_are_valid_and_differ_when_slots_do(address_keys in vec(("[a1.A_/-]{0,3}|a{60,70}", 0..6_usize, 0..3_u8), 50)) {
+        let address_keys = BTreeSet::from_iter(address_keys.iter().map(|(space, window, n)| AddressKey::new(space, at(*window, *n))));
+        let names: BTreeSet<String> = address_keys.iter().map(AddressKey::name).collect();
+        prop_assert_eq!(names.len(), address_keys.len());
         for part in names.iter().flat_map(|name| name.split('.')) {
             prop_assert!(part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-')), "{}", part);
             prop_assert!((1..=63).contains(&part.len()) && part.trim_matches('-') == part, "{}", part);

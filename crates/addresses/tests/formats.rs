@@ -6,8 +6,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use addresses::config::KUBECONFIG;
-use addresses::lease::{Holder, Lease, Revision, Slot, Stored, Tenant};
-use addresses::node::{Claim, Identity, LabelCache, LocalNode, Node, Noted, Record};
+use addresses::lease::{AddressKey, Holder, Lease, PodHolder, Revision, Stored};
+use addresses::node::{Identity, LabelCache, LocalNode, NodeState, Noted, Record, Reservation};
 use addresses::store::{ApiServer, FileStore, Location, Query, Store, object};
 use model::Pod;
 use netlink::PeerId;
@@ -20,14 +20,14 @@ const RECORD: &str = include_str!("fixtures/record-1.json");
 const RECORD_ON_FILES: &str = include_str!("fixtures/record-on-files-1.json");
 const LABELS: &str = include_str!("fixtures/labels-1.json");
 
-fn tenant() -> Tenant {
+fn pod_holder() -> PodHolder {
     let (container_id, ifname, network) = (
         "c1".parse().unwrap(),
         "net1".parse().unwrap(),
         "rail0".parse().unwrap(),
     );
     let (boot_id, path) = ("b1".into(), "/run/netns/a".into());
-    Tenant {
+    PodHolder {
         owner: Owner {
             container_id,
             ifname,
@@ -67,22 +67,22 @@ fn revision() -> Revision {
     }
 }
 
-fn blue(address: &str) -> Slot {
-    Slot::new("blue", address.parse().unwrap())
+fn blue(address: &str) -> AddressKey {
+    AddressKey::new("blue", address.parse().unwrap())
 }
 
-fn folder_with(path: &str, content: &str) -> tempfile::TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    fs::create_dir_all(folder.path().join(path).parent().unwrap()).unwrap();
-    fs::write(folder.path().join(path), content).unwrap();
-    folder
+fn directory_with(path: &str, content: &str) -> tempfile::TempDir {
+    let directory = tempfile::tempdir().unwrap();
+    fs::create_dir_all(directory.path().join(path).parent().unwrap()).unwrap();
+    fs::write(directory.path().join(path), content).unwrap();
+    directory
 }
 
 #[tokio::test]
 async fn a_lease_and_an_exclusion_are_read_and_written_as_released() {
-    let allocation = Lease::new(blue("192.168.8.40"), Holder::Tenant(Box::new(tenant())));
+    let allocation = Lease::new(blue("192.168.8.40"), Holder::Pod(Box::new(pod_holder())));
     let exclusion = Lease::new(
-        Slot::new("", "fd00:8::a".parse().unwrap()),
+        AddressKey::new("", "fd00:8::a".parse().unwrap()),
         Holder::Excluded {
             reason: "a probe".into(),
         },
@@ -96,8 +96,8 @@ async fn a_lease_and_an_exclusion_are_read_and_written_as_released() {
             written,
             serde_json::from_str::<Value>(fixture).unwrap()["lease"]
         );
-        let folder = folder_with(file, fixture);
-        let listed = FileStore::new(folder.path())
+        let directory = directory_with(file, fixture);
+        let listed = FileStore::new(directory.path())
             .list(&Query::All)
             .await
             .unwrap();
@@ -113,11 +113,11 @@ async fn a_lease_and_an_exclusion_are_read_and_written_as_released() {
 
 #[tokio::test]
 async fn a_lease_of_a_later_format_holds_its_address_and_belongs_to_no_node() {
-    let folder = folder_with(
+    let directory = directory_with(
         "blue.192.168.8.40.json",
         &LEASE.replace(r#"format":"1""#, r#"format":"2""#),
     );
-    let store = FileStore::new(folder.path());
+    let store = FileStore::new(directory.path());
     assert!(matches!(
         store.list(&Query::All).await.unwrap()[0].lease.holder,
         Holder::Unknown(_)
@@ -127,76 +127,76 @@ async fn a_lease_of_a_later_format_holds_its_address_and_belongs_to_no_node() {
 
 #[test]
 fn a_record_is_read_and_written_as_released() {
-    let key = tenant().owner.key();
-    let folder = folder_with(&format!("ipam/released/{key}.json"), RECORD);
+    let key = pod_holder().owner.key();
+    let directory = directory_with(&format!("ipam/released/{key}.json"), RECORD);
     let node = LocalNode::new(
         identity(),
-        folder.path(),
+        directory.path(),
         Location::Kubeconfig(KUBECONFIG.into()),
         Duration::ZERO,
     );
-    let claims = vec![
-        Claim {
-            slot: blue("192.168.8.99"),
+    let reservations = vec![
+        Reservation {
+            address_key: blue("192.168.8.99"),
             revision: None,
         },
-        Claim {
-            slot: blue("192.168.8.40"),
+        Reservation {
+            address_key: blue("192.168.8.40"),
             revision: Some(revision()),
         },
     ];
     let record = Record {
-        tenant: tenant(),
+        pod_holder: pod_holder(),
         is_given: true,
-        claims,
+        reservations,
     };
     assert_eq!(node.load(&key).unwrap(), Noted::Released(record.clone()));
     node.save(&key, &record).unwrap();
     assert_eq!(
-        fs::read_to_string(folder.path().join(format!("ipam/attached/{key}.json"))).unwrap(),
+        fs::read_to_string(directory.path().join(format!("ipam/attached/{key}.json"))).unwrap(),
         RECORD.trim()
     );
 }
 
 #[test]
 fn a_record_of_the_file_store_with_nothing_optional_leads_del_to_that_store() {
-    let key = tenant().owner.key();
-    let folder = folder_with(&format!("ipam/released/{key}.json"), RECORD_ON_FILES);
+    let key = pod_holder().owner.key();
+    let directory = directory_with(&format!("ipam/released/{key}.json"), RECORD_ON_FILES);
     let node = LocalNode::new(
         identity(),
-        folder.path(),
+        directory.path(),
         Location::Kubeconfig(KUBECONFIG.into()),
         Duration::ZERO,
     );
     let node = node.following(&key).unwrap();
     assert_eq!(
         *node.store(),
-        Location::Folder("/var/lib/cni/railyard/leases".into())
+        Location::Directory("/var/lib/cni/railyard/leases".into())
     );
-    let tenant = Tenant {
+    let pod_holder = PodHolder {
         pod: None,
         machine_id: None,
         sandbox: None,
-        ..tenant()
+        ..pod_holder()
     };
     assert_eq!(
         node.load(&key).unwrap(),
         Noted::Released(Record {
-            tenant,
+            pod_holder,
             is_given: true,
-            claims: Vec::new()
+            reservations: Vec::new()
         })
     );
 }
 
 #[test]
 fn cached_labels_are_read_as_released_in_their_own_boot_only() {
-    let folder = folder_with("ipam/labels.json", LABELS);
+    let directory = directory_with("ipam/labels.json", LABELS);
     let cached = |identity| {
         LabelCache::new(
-            folder.path(),
+            directory.path(),
             &identity,
-            ApiServer::of_kubeconfig(Path::new("/")),
+            ApiServer::from_kubeconfig(Path::new("/")),
         )
         .fresh()
     };

@@ -21,8 +21,8 @@ pub const PATH: &str = "/var/log/railyard/calls.jsonl";
 
 const VERSION: u32 = 1;
 const ROTATION_SIZE: u64 = 2 << 20;
-const LONGEST_TEXT: usize = 1000;
-const PATIENCE: Duration = Duration::from_secs(1);
+const MAX_TEXT: usize = 1000;
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// One call of one plugin.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,7 +61,7 @@ pub(crate) fn append(
     reply: &Result<Option<Value>, Value>,
     took: Duration,
 ) {
-    let cut = |text: &str| text.chars().take(LONGEST_TEXT).collect::<String>();
+    let cut = |text: &str| text.chars().take(MAX_TEXT).collect::<String>();
     let variable = |name: &str| {
         cut(&environment
             .get(name)
@@ -105,7 +105,7 @@ pub(crate) fn append(
     // On a thread that can be left behind, in case the log's disk hangs.
     let (done, finished) = mpsc::channel();
     _ = thread::Builder::new().spawn(move || done.send(write(Path::new(PATH), &entry)));
-    _ = finished.recv_timeout(PATIENCE);
+    _ = finished.recv_timeout(TIMEOUT);
 }
 
 fn write(path: &Path, entry: &Entry) -> io::Result<()> {
@@ -201,10 +201,10 @@ mod tests {
 
     #[test]
     fn the_log_stays_bounded_and_a_follower_misses_no_entry() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("calls.jsonl");
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("calls.jsonl");
         let entry = Entry {
-            error: Some("e".repeat(LONGEST_TEXT)),
+            error: Some("e".repeat(MAX_TEXT)),
             ..sample()
         };
         write(&path, &entry).unwrap();
@@ -223,7 +223,7 @@ mod tests {
             }
         }
         assert_eq!(seen, (1..=7000).collect::<Vec<_>>());
-        let size: u64 = fs::read_dir(&folder)
+        let size: u64 = fs::read_dir(&directory)
             .unwrap()
             .map(|file| file.unwrap().metadata().unwrap().len())
             .sum();

@@ -69,7 +69,7 @@ impl Ipam {
     }
 
     /// The IPAM of an earlier call, from its [`Ipam::stdin`], to be run for `attachment`, which has no namespace now.
-    pub fn of_earlier_call(
+    pub fn from_earlier_call(
         stdin: &[u8],
         attachment: &Attachment,
         now: &Environment,
@@ -148,7 +148,7 @@ impl Ipam {
     /// The first executable of the IPAM's name in `CNI_PATH`.
     pub fn executable(&self) -> Result<PathBuf> {
         self.environment.require(&["CNI_PATH"])?;
-        let folders = self
+        let directories = self
             .environment
             .get("CNI_PATH")
             .cloned()
@@ -160,11 +160,11 @@ impl Ipam {
                     .metadata()
                     .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
         };
-        let searched =
-            std::env::split_paths(&folders).filter(|folder| !folder.as_os_str().is_empty());
-        searched.map(|folder| folder.join(&self.name)).find(is_executable).ok_or_else(|| {
+        let searched = std::env::split_paths(&directories)
+            .filter(|directory| !directory.as_os_str().is_empty());
+        searched.map(|directory| directory.join(&self.name)).find(is_executable).ok_or_else(|| {
             ErrorKind::InvalidConfig.error(format_args!(
-                "ipam.type is {:?}, and CNI_PATH ({folders:?}) has no such executable: install it, or correct the name",
+                "ipam.type is {:?}, and CNI_PATH ({directories:?}) has no such executable: install it, or correct the name",
                 self.name
             ))
         })

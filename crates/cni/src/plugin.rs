@@ -14,7 +14,7 @@ use model::{Attachment, Config, ErrorKind, NetworkResult, Version};
 
 const STDIN: &str = "the config on stdin";
 /// In bytes. A message ends up in a pod's events and in every log on the way there.
-const LONGEST_MESSAGE: usize = 4000;
+const MAX_MESSAGE: usize = 4000;
 
 /// The verbs of a plugin. VERSION needs nothing from it.
 #[allow(async_fn_in_trait, reason = "plugins run on one thread")]
@@ -91,11 +91,11 @@ pub(crate) fn error_json(error: &anyhow::Error, version: Version) -> Value {
 
 /// Keeps both ends of a message that quotes something long: the key is at one, and the remedy at the other.
 fn abridged(message: String) -> String {
-    if message.len() <= LONGEST_MESSAGE {
+    if message.len() <= MAX_MESSAGE {
         return message;
     }
-    let head = message.floor_char_boundary(LONGEST_MESSAGE / 2);
-    let tail = message.ceil_char_boundary(message.len() - LONGEST_MESSAGE / 2);
+    let head = message.floor_char_boundary(MAX_MESSAGE / 2);
+    let tail = message.ceil_char_boundary(message.len() - MAX_MESSAGE / 2);
     format!("{} ... {}", &message[..head], &message[tail..])
 }
 

@@ -61,13 +61,13 @@ checked_name!(
     check_interface_name
 );
 
-const LONGEST_IDENTIFIER: usize = 255;
-const LONGEST_INTERFACE_NAME: usize = 15;
+const MAX_IDENTIFIER: usize = 255;
+const MAX_INTERFACE_NAME: usize = 15;
 
 fn check_identifier(text: &str) -> Result<()> {
     ensure!(
-        text.len() <= LONGEST_IDENTIFIER,
-        "use at most {LONGEST_IDENTIFIER} characters"
+        text.len() <= MAX_IDENTIFIER,
+        "use at most {MAX_IDENTIFIER} characters"
     );
     ensure!(
         text.starts_with(|first: char| first.is_ascii_alphanumeric())
@@ -81,8 +81,8 @@ fn check_identifier(text: &str) -> Result<()> {
 
 fn check_interface_name(text: &str) -> Result<()> {
     ensure!(
-        (1..=LONGEST_INTERFACE_NAME).contains(&text.len()),
-        "use 1 to {LONGEST_INTERFACE_NAME} bytes"
+        (1..=MAX_INTERFACE_NAME).contains(&text.len()),
+        "use 1 to {MAX_INTERFACE_NAME} bytes"
     );
     // `all` and `default` would reach every link's settings under /proc/sys/net.
     ensure!(
@@ -104,7 +104,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_identifier_cannot_leave_its_folder() {
+    fn an_identifier_cannot_leave_its_directory() {
         for bad in [
             "",
             "..",

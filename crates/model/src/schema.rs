@@ -13,7 +13,7 @@ pub const CIDR: &str = r"^ *([0-9.]+/([12]?[0-9]|3[0-2])|[0-9a-fA-F]*:[0-9a-fA-F
 pub const ABSOLUTE_PATH: &str = "^(/|$)";
 
 /// The schema of `T` in one piece, for draft 7. Every key may be `null`, and unknown keys pass.
-pub fn of<T: JsonSchema>() -> Schema {
+pub fn for_type<T: JsonSchema>() -> Schema {
     let mut settings = SchemaSettings::draft07();
     (settings.inline_subschemas, settings.meta_schema) = (true, None);
     let mut schema = settings.into_generator().into_root_schema_for::<T>();

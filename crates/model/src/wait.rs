@@ -5,14 +5,14 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::{Instant, sleep};
 
-const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+const MAX_PAUSE: Duration = Duration::from_millis(20);
 
 /// Polls until something is found; none if `timeout` runs out first. The first poll is at once.
 pub async fn until<T>(
-    patience: Duration,
+    timeout: Duration,
     mut poll: impl FnMut() -> Result<Option<T>>,
 ) -> Result<Option<T>> {
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + timeout;
     let mut pause = Duration::from_millis(1);
     loop {
         let is_last = Instant::now() >= deadline;
@@ -21,6 +21,6 @@ pub async fn until<T>(
             return Ok(found);
         }
         sleep(pause).await;
-        pause = (pause * 2).min(LONGEST_PAUSE);
+        pause = (pause * 2).min(MAX_PAUSE);
     }
 }

@@ -18,13 +18,13 @@ impl Guid {
     pub const UNSET: Self = Self(u64::MAX);
 
     /// What mlx5 derives from an admin MAC.
-    pub fn of_admin_mac(Mac([a, b, c, d, e, f]): Mac) -> Self {
+    pub fn from_admin_mac(Mac([a, b, c, d, e, f]): Mac) -> Self {
         Self(u64::from_be_bytes([a, b, c, 0xff, 0xfe, d, e, f]))
     }
 
     /// Whether it identifies no device.
     pub fn is_blank(self) -> bool {
-        [Self(0), Self::UNSET, Self::of_admin_mac(Mac::default())].contains(&self)
+        [Self(0), Self::UNSET, Self::from_admin_mac(Mac::default())].contains(&self)
     }
 }
 

@@ -24,7 +24,7 @@ pub use guid::Guid;
 pub use link::{Link, LinkChange};
 pub use mac::Mac;
 pub use namespace::Namespace;
-pub use neighbour::{HardwareAddress, Wire};
+pub use neighbour::{HardwareAddress, NeighbourSocket};
 pub use nix::errno::Errno;
 pub use peer::PeerId;
 pub use protocol::Protocol;

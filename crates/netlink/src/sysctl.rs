@@ -60,7 +60,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_links_name_is_one_folder_whatever_it_holds() {
+    fn a_links_name_is_one_directory_whatever_it_holds() {
         let path = Sysctl::Ipv6("accept_ra").path("rail0.100").unwrap();
         assert_eq!(
             path,

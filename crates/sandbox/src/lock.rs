@@ -24,15 +24,15 @@ pub struct Lock {
 
 impl Lock {
     /// Waits for the lock at `path`, whose file and folder are made if need be.
-    pub async fn acquire(path: &Path, patience: Duration) -> Result<Self> {
-        let deadline = Instant::now() + patience;
+    pub async fn acquire(path: &Path, timeout: Duration) -> Result<Self> {
+        let deadline = Instant::now() + timeout;
         loop {
             if let Some(lock) = Self::try_acquire(path)? {
                 return Ok(lock);
             }
             if Instant::now() >= deadline {
                 let message = format!(
-                    "another call has held {} for {patience:.0?}: try again",
+                    "another call has held {} for {timeout:.0?}: try again",
                     path.display()
                 );
                 return Err(ErrorKind::TryLater.error(message));
@@ -88,8 +88,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_held_lock_says_try_later_and_a_removed_one_leaves_no_file() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("new/a.lock");
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("new/a.lock");
         let held = Lock::acquire(&path, Duration::ZERO).await.unwrap();
         assert_eq!(
             ErrorKind::from_error(&Lock::acquire(&path, Duration::ZERO).await.unwrap_err()),

@@ -89,7 +89,7 @@ pub fn write<T: Record>(path: &Path, record: &T) -> Result<()> {
         fs::rename(&draft, path)?;
         path.parent()
             .filter(|_| T::IS_DURABLE)
-            .map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+            .map_or(Ok(()), |directory| File::open(directory)?.sync_all())
     };
     let replaced = replace().inspect_err(|_| _ = fs::remove_file(&draft));
     replaced
@@ -114,13 +114,13 @@ pub fn remove_draft(path: &Path) -> Result<()> {
 }
 
 /// The files in `folder` with this extension, sorted; none if the folder is missing.
-pub fn list(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
-    let paths: io::Result<Vec<PathBuf>> = match fs::read_dir(folder) {
+pub fn list(directory: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let paths: io::Result<Vec<PathBuf>> = match fs::read_dir(directory) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         entries => entries.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()),
     };
     let mut paths = paths
-        .with_context(|| format!("cannot list {}", folder.display()))
+        .with_context(|| format!("cannot list {}", directory.display()))
         .with_kind(ErrorKind::Io)?;
     paths.retain(|path| path.extension().is_some_and(|found| found == extension));
     paths.sort();
@@ -150,11 +150,11 @@ fn exchange(one: &Path, other: &Path) -> bool {
 /// Opens a file that only root may read, and makes its folder if that is missing.
 pub(crate) fn open_with_parent(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
     match (options.mode(0o600).open(path), path.parent()) {
-        (Err(error), Some(folder)) if error.kind() == io::ErrorKind::NotFound => {
+        (Err(error), Some(directory)) if error.kind() == io::ErrorKind::NotFound => {
             DirBuilder::new()
                 .recursive(true)
                 .mode(0o700)
-                .create(folder)?;
+                .create(directory)?;
             options.open(path)
         }
         (opened, _) => opened,
@@ -191,8 +191,8 @@ mod tests {
 
     #[test]
     fn a_record_carries_its_version_and_leaves_nothing_behind() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("note.json");
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("note.json");
         write(&path, &Note { text: "a".into() }).unwrap();
         assert_eq!(
             fs::read_to_string(&path).unwrap(),
@@ -205,7 +205,7 @@ mod tests {
         fs::write(draft_of(&path), "{").unwrap();
         remove(&path).unwrap();
         assert_eq!(read::<Note>(&path).unwrap(), Found::Missing);
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+        assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 0);
     }
 
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -220,8 +220,8 @@ mod tests {
 
     #[test]
     fn one_that_is_not_durable_is_replaced_whole_too() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("new/jotting.json");
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("new/jotting.json");
         for count in [200, 1] {
             write(&path, &Jotting { count }).unwrap();
             assert_eq!(read(&path).unwrap(), Found::Whole(Jotting { count }));

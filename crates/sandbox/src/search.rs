@@ -44,22 +44,22 @@ pub fn visible_namespaces() -> impl Iterator<Item = (Namespace, PathBuf)> {
             .chain(children(&process.join("fd")).filter(|file| may_be_namespace(file)))
     };
     let paths = children(Path::new("/proc"))
-        .filter(|folder| is_process(folder))
+        .filter(|directory| is_process(directory))
         .flat_map(paths_of);
     let opened = paths.filter_map(|path| Some((Namespace::at(&path).ok()??, path)));
     opened.filter(move |(namespace, _)| namespace.inode().is_ok_and(|inode| inodes.insert(inode)))
 }
 
-fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder)
+fn children(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory)
         .into_iter()
         .flatten()
         .flatten()
         .map(|entry| entry.path())
 }
 
-fn is_process(folder: &Path) -> bool {
-    folder
+fn is_process(directory: &Path) -> bool {
+    directory
         .file_name()
         .is_some_and(|name| name.as_encoded_bytes().iter().all(u8::is_ascii_digit))
 }

@@ -18,7 +18,7 @@ pub struct Affinity(BTreeMap<PciAddress, Vec<usize>>);
 
 impl Affinity {
     /// Pairs these PFs with the node's GPUs.
-    pub fn of(sysfs: &Sysfs, pfs: impl IntoIterator<Item = PciAddress>) -> Result<Self> {
+    pub fn from_sysfs(sysfs: &Sysfs, pfs: impl IntoIterator<Item = PciAddress>) -> Result<Self> {
         let gpus: Vec<Bridges> = sysfs
             .gpus()?
             .into_iter()

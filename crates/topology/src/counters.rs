@@ -15,7 +15,7 @@ pub type Counters = BTreeMap<String, u64>;
 impl Sysfs {
     /// The standard and the driver's own counters of an RDMA port. Only the device's own namespace sees the driver's.
     pub fn rdma_counters(&self, name: &str, port: u32) -> Result<Counters> {
-        let port = self.rdma_folder(name).join(format!("ports/{port}"));
+        let port = self.rdma_directory(name).join(format!("ports/{port}"));
         let mut counters = counters_in(&port.join("counters"))?;
         counters.extend(counters_in(&port.join("hw_counters"))?);
         // A setting: for how long the kernel caches the others.
@@ -30,16 +30,16 @@ impl Sysfs {
 }
 
 /// A counter that the hardware lacks has a file all the same, which fails or says so in words.
-fn counters_in(folder: &Path) -> Result<Counters> {
+fn counters_in(directory: &Path) -> Result<Counters> {
     let read = |name: String| {
         Some((
             name.clone(),
-            fs::read_to_string(folder.join(name))
+            fs::read_to_string(directory.join(name))
                 .ok()?
                 .trim()
                 .parse()
                 .ok()?,
         ))
     };
-    Ok(entries(folder)?.into_iter().filter_map(read).collect())
+    Ok(entries(directory)?.into_iter().filter_map(read).collect())
 }

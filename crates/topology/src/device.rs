@@ -72,7 +72,7 @@ impl Display for PciAddress {
 pub struct AuxiliaryName(String);
 
 impl AuxiliaryName {
-    const LONGEST: usize = 64;
+    const MAX: usize = 64;
 
     /// The kernel names each one `module.kind.number`.
     fn parse(text: &str) -> Option<Self> {
@@ -84,7 +84,7 @@ impl AuxiliaryName {
         };
         let (name, number) = text.rsplit_once('.')?;
         let is_valid = name.contains('.') && name.split('.').chain([number]).all(is_word);
-        (is_valid && number.parse::<u32>().is_ok() && text.len() <= Self::LONGEST)
+        (is_valid && number.parse::<u32>().is_ok() && text.len() <= Self::MAX)
             .then(|| Self(text.to_owned()))
     }
 }
@@ -146,7 +146,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_device_id_names_one_folder_and_no_other_path() {
+    fn a_device_id_names_one_directory_and_no_other_path() {
         for text in ["0000:3b:10.2", "mlx5_core.sf.4", "ice.sf.12"] {
             assert_eq!(text.parse::<DeviceId>().unwrap().to_string(), text);
         }

@@ -10,19 +10,19 @@ use crate::{DeviceId, Sysfs};
 impl Sysfs {
     /// The driver that a device is bound to.
     pub fn driver(&self, id: &DeviceId) -> Result<Option<String>> {
-        target_name(&self.folder_of(id).join("driver"))
+        target_name(&self.directory_of(id).join("driver"))
     }
 
     /// Takes a device from its driver, which removes its link and its RDMA device, wherever they are.
     pub fn unbind(&self, id: &DeviceId) -> Result<()> {
-        fs::write(self.folder_of(id).join("driver/unbind"), id.to_string())
+        fs::write(self.directory_of(id).join("driver/unbind"), id.to_string())
             .with_context(|| format!("cannot unbind {id}"))
     }
 
     /// Gives a device to a driver.
     pub fn bind(&self, id: &DeviceId, driver: &str) -> Result<()> {
         let path = self
-            .folder_of(id)
+            .directory_of(id)
             .join("subsystem/drivers")
             .join(driver)
             .join("bind");

@@ -27,7 +27,7 @@ impl Sysfs {
         let mut files = Vec::new();
         for (kind, class) in RDMA_KINDS {
             files.extend(
-                entries(&self.folder_of(id).join(class))?
+                entries(&self.directory_of(id).join(class))?
                     .into_iter()
                     .filter(|name| name.starts_with(kind)),
             );
@@ -42,14 +42,14 @@ impl Sysfs {
     pub fn rdma_files_of_names(&self, devices: &[String]) -> Result<Vec<String>> {
         let mut files = Vec::new();
         for (kind, class) in RDMA_KINDS {
-            let folder = self.root.join("class").join(class);
+            let directory = self.root.join("class").join(class);
             let device_of = |name: &str| {
-                fs::read_to_string(folder.join(name).join("ibdev")).unwrap_or_default()
+                fs::read_to_string(directory.join(name).join("ibdev")).unwrap_or_default()
             };
             let is_theirs = |name: &String| {
                 name.starts_with(kind) && devices.contains(&device_of(name).trim().into())
             };
-            files.extend(entries(&folder)?.into_iter().filter(is_theirs));
+            files.extend(entries(&directory)?.into_iter().filter(is_theirs));
         }
         Ok(files
             .iter()
@@ -67,7 +67,7 @@ impl Sysfs {
 
     /// The file of a function's VFIO group: on the host, and as DPDK looks for it.
     pub fn vfio_file(&self, id: &DeviceId) -> Result<Option<(String, String)>> {
-        let Some(group) = target_name(&self.folder_of(id).join("iommu_group"))? else {
+        let Some(group) = target_name(&self.directory_of(id).join("iommu_group"))? else {
             return Ok(None);
         };
         let has_iommu = self
@@ -82,7 +82,7 @@ impl Sysfs {
 
     /// The file of a function that a UIO driver has.
     pub fn uio_file(&self, id: &DeviceId) -> Result<Option<String>> {
-        Ok(entries(&self.folder_of(id).join("uio"))?
+        Ok(entries(&self.directory_of(id).join("uio"))?
             .first()
             .map(|name| format!("/dev/{name}")))
     }
@@ -91,19 +91,19 @@ impl Sysfs {
     pub fn vdpa_devices(&self) -> Result<Vec<(DeviceId, Vdpa)>> {
         let bus = self.root.join("bus/vdpa/devices");
         let describe = |name: String| {
-            let folder = bus.join(&name);
-            let function = fs::read_link(&folder)
+            let directory = bus.join(&name);
+            let function = fs::read_link(&directory)
                 .ok()?
                 .parent()?
                 .file_name()?
                 .to_str()?
                 .parse()
                 .ok()?;
-            let kind = target_name(&folder.join("driver"))
+            let kind = target_name(&directory.join("driver"))
                 .ok()??
                 .strip_suffix("_vdpa")?
                 .to_owned();
-            let file = entries(&folder)
+            let file = entries(&directory)
                 .ok()?
                 .into_iter()
                 .find(|child| child.starts_with("vhost-vdpa-"));

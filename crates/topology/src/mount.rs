@@ -21,7 +21,7 @@ pub struct PrivateMount(OwnedFd);
 
 impl PrivateMount {
     /// Mounts a file system that needs no source.
-    pub fn of(kind: &CStr) -> Result<Self> {
+    pub fn new(kind: &CStr) -> Result<Self> {
         // SAFETY: the only pointer is a C string, and fsopen and fsmount return new descriptors that nothing else owns.
         unsafe {
             let own = |returned: c_long| {
@@ -59,9 +59,9 @@ impl PrivateMount {
 
 impl Sysfs {
     /// The view of the calling thread's network namespace.
-    pub fn of_current_namespace() -> Result<Self> {
+    pub fn for_current_namespace() -> Result<Self> {
         let mount =
-            PrivateMount::of(c"sysfs").context("cannot mount sysfs in the network namespace")?;
+            PrivateMount::new(c"sysfs").context("cannot mount sysfs in the network namespace")?;
         Ok(Self {
             root: mount.path(),
             _mount: Some(Arc::new(mount)),

@@ -31,7 +31,7 @@ impl Sysfs {
     }
 
     pub(crate) fn is_vf(&self, id: &DeviceId) -> bool {
-        self.folder_of(id).join("physfn").is_symlink()
+        self.directory_of(id).join("physfn").is_symlink()
     }
 
     /// The processing accelerators, and their VFs.
@@ -61,11 +61,11 @@ impl Sysfs {
 
     /// The bridges from the CPU down to a device: a root port, then the upstream and a downstream port of each switch.
     pub fn bridges_above(&self, address: PciAddress) -> Result<Vec<PciAddress>> {
-        let place = fs::read_link(self.folder_of(&address.into()));
+        let place = fs::read_link(self.directory_of(&address.into()));
         let place = place.with_context(|| format!("this node has no PCI device {address}"))?;
         let above = place
             .iter()
-            .filter_map(|folder| folder.to_str()?.parse().ok());
+            .filter_map(|directory| directory.to_str()?.parse().ok());
         Ok(above.filter(|bridge| *bridge != address).collect())
     }
 }

@@ -17,7 +17,7 @@ impl Sysfs {
 
     /// The scalable functions of a PF.
     pub fn scalable_functions(&self, pf: PciAddress) -> Result<Vec<Function>> {
-        let children = entries(&self.folder_of(&pf.into()))?
+        let children = entries(&self.directory_of(&pf.into()))?
             .into_iter()
             .filter_map(|name| name.parse().ok());
         let scalable = children.filter(|id| self.attribute(id, "sfnum").is_some());
@@ -39,7 +39,7 @@ impl Sysfs {
 
     /// Removes all of a PF's VFs, wherever they are, and makes this many. The kernel knows no other way to a new number.
     pub fn recreate_vfs(&self, pf: PciAddress, count: u32) -> Result<()> {
-        let path = self.folder_of(&pf.into()).join("sriov_numvfs");
+        let path = self.directory_of(&pf.into()).join("sriov_numvfs");
         let write = |count: u32| {
             fs::write(&path, count.to_string())
                 .with_context(|| format!("cannot write {count} to {}", path.display()))

@@ -27,23 +27,23 @@ pub struct Gid {
 
 impl Sysfs {
     /// An RDMA device's folder.
-    pub fn rdma_folder(&self, name: &str) -> PathBuf {
+    pub fn rdma_directory(&self, name: &str) -> PathBuf {
         self.root.join("class/infiniband").join(name)
     }
 
     /// The names of a function's RDMA devices that this view shows, sorted.
     pub fn rdma_names(&self, id: &DeviceId) -> Result<Vec<String>> {
-        entries(&self.folder_of(id).join("infiniband"))
+        entries(&self.directory_of(id).join("infiniband"))
     }
 
     /// Whether a function has an RDMA device in any namespace. One that has moved leaves its empty folder behind.
     pub fn has_rdma(&self, id: &DeviceId) -> bool {
-        self.folder_of(id).join("infiniband").exists()
+        self.directory_of(id).join("infiniband").exists()
     }
 
     /// The text of a file in an RDMA device's folder, if it is there.
     pub fn rdma_attribute(&self, name: &str, file: &str) -> Option<String> {
-        fs::read_to_string(self.rdma_folder(name).join(file))
+        fs::read_to_string(self.rdma_directory(name).join(file))
             .ok()
             .map(|text| text.trim().to_owned())
     }
@@ -56,7 +56,7 @@ impl Sysfs {
 
     /// The function that an RDMA device belongs to. Soft-RoCE has none.
     pub fn function_of_rdma(&self, name: &str) -> Option<DeviceId> {
-        target_name(&self.rdma_folder(name).join("device"))
+        target_name(&self.rdma_directory(name).join("device"))
             .ok()??
             .parse()
             .ok()
@@ -64,7 +64,7 @@ impl Sysfs {
 
     /// Whether an RDMA device is Soft-RoCE, the only kind that names a parent link.
     pub fn is_soft_roce(&self, name: &str) -> bool {
-        self.rdma_folder(name).join("parent").exists()
+        self.rdma_directory(name).join("parent").exists()
     }
 
     /// The RDMA device that runs on a link but is not under its function, as Soft-RoCE and a bond's are.
@@ -94,7 +94,7 @@ impl Sysfs {
             f,
         ]);
         let is_on_link = |name: &String| {
-            let first = read_slot(&self.rdma_folder(name), 1, 0).flatten();
+            let first = read_slot(&self.rdma_directory(name), 1, 0).flatten();
             first.is_some_and(|gid| gid.address == from_mac && gid.link.as_deref() == Some(link))
         };
         Ok(entries(&self.root.join("class/infiniband"))?
@@ -104,14 +104,14 @@ impl Sysfs {
 
     /// The GIDs of an RDMA device, by port and index. They are read as they are asked for: a table has up to 1,024.
     pub fn gids(&self, name: &str) -> Result<impl Iterator<Item = Gid> + '_> {
-        let folder = self.rdma_folder(name);
-        let ports = entries(&folder.join("ports"))?
+        let directory = self.rdma_directory(name);
+        let ports = entries(&directory.join("ports"))?
             .into_iter()
             .filter_map(|port| port.parse().ok());
         Ok(ports.flat_map(move |port| {
-            let folder = folder.clone();
+            let directory = directory.clone();
             (0..)
-                .map_while(move |index| read_slot(&folder, port, index))
+                .map_while(move |index| read_slot(&directory, port, index))
                 .flatten()
         }))
     }

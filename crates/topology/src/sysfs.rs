@@ -45,7 +45,7 @@ impl Sysfs {
     }
 
     /// A device's folder.
-    pub fn folder_of(&self, id: &DeviceId) -> PathBuf {
+    pub fn directory_of(&self, id: &DeviceId) -> PathBuf {
         let bus = match id {
             DeviceId::Pci(_) => "bus/pci/devices",
             DeviceId::Auxiliary(_) => "bus/auxiliary/devices",
@@ -55,7 +55,7 @@ impl Sysfs {
 
     /// The text of a file in a device's folder, if it is there.
     pub fn attribute(&self, id: &DeviceId, file: &str) -> Option<String> {
-        fs::read_to_string(self.folder_of(id).join(file))
+        fs::read_to_string(self.directory_of(id).join(file))
             .ok()
             .map(|text| text.trim().to_owned())
     }
@@ -84,17 +84,17 @@ impl Sysfs {
 
     /// The PF that a device belongs to. A PF belongs to itself.
     pub fn pf_of(&self, id: &DeviceId) -> Result<PciAddress> {
-        let folder = self.folder_of(id);
+        let directory = self.directory_of(id);
         match id {
             DeviceId::Pci(address) => {
                 ensure!(
-                    folder.exists(),
+                    directory.exists(),
                     "this node has no such PCI device; name one of its VFs, which `lspci -D` lists"
                 );
-                target_name(&folder.join("physfn"))?.map_or(Ok(*address), |pf| pf.parse())
+                target_name(&directory.join("physfn"))?.map_or(Ok(*address), |pf| pf.parse())
             }
             DeviceId::Auxiliary(_) => {
-                let place = fs::read_link(folder).ok();
+                let place = fs::read_link(directory).ok();
                 let place = place.context(
                     "this node has no such device; name one in /sys/bus/auxiliary/devices",
                 )?;
@@ -109,9 +109,9 @@ impl Sysfs {
 
     /// The VFs of a PF, by index.
     pub fn virtual_functions(&self, pf: PciAddress) -> Result<Vec<Function>> {
-        let folder = self.folder_of(&pf.into());
+        let directory = self.directory_of(&pf.into());
         let mut vfs = Vec::new();
-        while let Some(address) = target_name(&folder.join(format!("virtfn{}", vfs.len())))? {
+        while let Some(address) = target_name(&directory.join(format!("virtfn{}", vfs.len())))? {
             vfs.push(Function {
                 id: address.parse()?,
                 pf,
@@ -124,11 +124,11 @@ impl Sysfs {
     /// Whether the node has any VF or scalable function.
     pub fn has_functions(&self) -> Result<bool> {
         let has = |bus: &str, mark: &str| {
-            let folder = self.root.join("bus").join(bus).join("devices");
+            let directory = self.root.join("bus").join(bus).join("devices");
             anyhow::Ok(
-                entries(&folder)?
+                entries(&directory)?
                     .iter()
-                    .any(|device| folder.join(device).join(mark).exists()),
+                    .any(|device| directory.join(device).join(mark).exists()),
             )
         };
         Ok(has("pci", "physfn")? || has("auxiliary", "sfnum")?)
@@ -136,20 +136,20 @@ impl Sysfs {
 
     /// A number that differs, within one boot, once the device has been removed and made again; none if it is gone.
     pub fn instance(&self, id: &DeviceId) -> Option<u64> {
-        self.folder_of(id)
+        self.directory_of(id)
             .metadata()
             .ok()
-            .map(|folder| folder.ino())
+            .map(|directory| directory.ino())
     }
 
     /// The names of a device's links that are on the host, sorted.
     pub fn link_names(&self, id: &DeviceId) -> Result<Vec<String>> {
-        entries(&self.folder_of(id).join("net"))
+        entries(&self.directory_of(id).join("net"))
     }
 
     /// Whether a device has a link in any namespace. One that has moved leaves its empty folder behind.
     pub fn has_link(&self, id: &DeviceId) -> bool {
-        self.folder_of(id).join("net").exists()
+        self.directory_of(id).join("net").exists()
     }
 
     /// The link of a device's PF, wherever the device's own link is. The error is a remedy, as in [`Sysfs::function`].
@@ -210,12 +210,12 @@ impl Sysfs {
 }
 
 /// The sorted names in a folder; none if it is missing.
-pub(crate) fn entries(folder: &Path) -> Result<Vec<String>> {
-    let listing = match fs::read_dir(folder) {
+pub(crate) fn entries(directory: &Path) -> Result<Vec<String>> {
+    let listing = match fs::read_dir(directory) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         listing => listing.and_then(Iterator::collect::<Result<Vec<_>, _>>),
     };
-    let listing = listing.with_context(|| format!("cannot list {}", folder.display()))?;
+    let listing = listing.with_context(|| format!("cannot list {}", directory.display()))?;
     let mut names: Vec<String> = listing
         .iter()
         .map(|entry| entry.file_name().to_string_lossy().into_owned())

@@ -25,13 +25,13 @@ fn switchdev_card() -> (TempDir, Sysfs) {
         ("auxiliary", &format!("{PF}/{SF}")),
     ];
     for (bus, place) in places {
-        let (folder, listing) = (
+        let (directory, listing) = (
             bridge.join(place),
             root.path().join("bus").join(bus).join("devices"),
         );
-        fs::create_dir_all(&folder).unwrap();
+        fs::create_dir_all(&directory).unwrap();
         fs::create_dir_all(&listing).unwrap();
-        symlink(&folder, listing.join(folder.file_name().unwrap())).unwrap();
+        symlink(&directory, listing.join(directory.file_name().unwrap())).unwrap();
     }
     for (index, vf) in ["0000:3b:00.2", VF].into_iter().enumerate() {
         symlink(
@@ -46,9 +46,9 @@ fn switchdev_card() -> (TempDir, Sysfs) {
         ("ens1f0_1", "pf0vf1\n"),
         ("ens1f0np0", "p0\n"),
     ] {
-        let folder = bridge.join(PF).join("net").join(link);
-        fs::create_dir_all(&folder).unwrap();
-        fs::write(folder.join("phys_port_name"), port).unwrap();
+        let directory = bridge.join(PF).join("net").join(link);
+        fs::create_dir_all(&directory).unwrap();
+        fs::write(directory.join("phys_port_name"), port).unwrap();
     }
     let sysfs = Sysfs::at(root.path());
     (root, sysfs)
@@ -65,7 +65,7 @@ fn every_kind_of_function_leads_to_the_pfs_own_link() {
 #[test]
 fn a_vf_and_a_scalable_function_each_have_their_own_representor() {
     let (_root, sysfs) = switchdev_card();
-    fs::write(sysfs.folder_of(&id(SF)).join("sfnum"), "4\n").unwrap();
+    fs::write(sysfs.directory_of(&id(SF)).join("sfnum"), "4\n").unwrap();
     let representor = |device, index| sysfs.representor_name(&id(device), index).unwrap();
     assert_eq!(
         [
@@ -80,7 +80,7 @@ fn a_vf_and_a_scalable_function_each_have_their_own_representor() {
 #[test]
 fn a_partitions_link_that_is_listed_under_the_pf_is_not_the_pfs_own() {
     let (_root, sysfs) = switchdev_card();
-    let links = sysfs.folder_of(&id(PF)).join("net");
+    let links = sysfs.directory_of(&id(PF)).join("net");
     fs::remove_dir_all(&links).unwrap();
     for (link, index) in [("ib0.8001", "5\n"), ("ibp59s0", "4\n")] {
         fs::create_dir_all(links.join(link)).unwrap();

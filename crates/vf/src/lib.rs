@@ -1,7 +1,7 @@
 //! A VF's journal: what to change, and how to undo it.
 //!
-//! A [`Request`] and what was [`Observed`] of a device give a [`Plan`], which is data. A [`Node`] applies a plan,
-//! compares it with the kernel, and undoes it. A [`Ledger`] keeps each plan in a [`Journal`] with its owner, from
+//! A [`Request`] and what was [`Observed`] of a device give a [`Plan`], which is data. A [`HostDevices`] applies a plan,
+//! compares it with the kernel, and undoes it. A [`JournalStore`] keeps each plan in a [`Journal`] with its owner, from
 //! before the first change until the device and its addresses are back.
 
 mod device;
@@ -11,13 +11,17 @@ mod promise;
 pub mod upstream;
 pub mod wait;
 
-pub use device::{Node, Outage, Place, Side, lock_node, published_tos, spoof_check_mismatch};
+pub use device::{
+    DeviceLocation, HostDevices, NetnsHandle, Outage, lock_node, published_tos,
+    spoof_check_mismatch,
+};
 pub use journal::{
-    DEFAULT_DATA_DIR, Debt, DeviceLock, Entry, IpamCall, Journal, Ledger, Reservation, UverbsNumber,
+    DEFAULT_DATA_DIR, DeviceLock, Entry, IdentityLocks, IpamCall, Journal, JournalStore,
+    PendingRelease, UverbsNumber,
 };
 pub use plan::{
     Change, GuidRepair, InfinibandGuids, Isolation, LinkState, Observed, Original, Plan, RdmaName,
     RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState, Request, RoceMode, Role, Uplink,
     is_userspace_driver,
 };
-pub use promise::{Promise, Promises, uverbs_numbers};
+pub use promise::{AllocatedFiles, AllocationCheckpoint, uverbs_numbers};

@@ -19,14 +19,14 @@ const UVERBS: &str = "/dev/infiniband/uverbs";
 
 /// What a container was given for a device, and perhaps for others of the same resource.
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Promise {
+pub struct AllocatedFiles {
     /// By their paths on the host.
     pub files: Vec<String>,
     /// Whether it got them by a CDI name, whose files can still be changed.
     pub cdi: bool,
 }
 
-impl Record for Promise {
+impl Record for AllocatedFiles {
     const VERSION: u32 = 1;
     // A pod's admission does not wait for the disk. The kubelet's checkpoint outlives a power cut.
     const IS_DURABLE: bool = false;
@@ -45,7 +45,7 @@ impl Record for Renumbered {
     const IS_DURABLE: bool = false;
 }
 
-impl Promise {
+impl AllocatedFiles {
     /// The N of each of its `uverbsN`.
     pub fn uverbs(&self) -> Vec<u32> {
         uverbs_numbers(&self.files)
@@ -60,8 +60,8 @@ pub fn uverbs_numbers(files: &[String]) -> Vec<u32> {
         .collect()
 }
 
-fn children(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(folder)
+fn children(directory: PathBuf) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(directory)
         .into_iter()
         .flatten()
         .flatten()
@@ -70,12 +70,12 @@ fn children(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
 
 /// A node's promises at one moment: by the kubelet's checkpoint, and failing that by the agent's notes.
 #[derive(Debug)]
-pub struct Promises {
+pub struct AllocationCheckpoint {
     notes: PathBuf,
     checkpoint: Option<Vec<Entry>>,
 }
 
-impl Promises {
+impl AllocationCheckpoint {
     /// Reads the checkpoint, if there is one that can be read.
     pub fn read(data_dir: &Path, kubelet_dir: &Path) -> Self {
         let checkpoint = checkpoint::read(kubelet_dir)
@@ -108,7 +108,7 @@ impl Promises {
     }
 
     /// Notes a promise. That may fail only where the kubelet is seen to keep its own.
-    pub fn note(&self, resource: &str, id: &str, promise: &Promise) -> Result<()> {
+    pub fn note(&self, resource: &str, id: &str, promise: &AllocatedFiles) -> Result<()> {
         let path = self.note_file(resource, id);
         record::write(&path, promise).or_else(|error| {
             // A pod must not be held to its predecessor's.
@@ -120,7 +120,12 @@ impl Promises {
     /// The promise of the container that has this device of this resource; none if nothing was ever noted.
     ///
     /// An init container's devices pass to the pod's others. The one with exactly `all` counts, or else the one with most.
-    pub fn of_device(&self, resource: &str, id: &str, all: &[String]) -> Result<Option<Promise>> {
+    pub fn for_device(
+        &self,
+        resource: &str,
+        id: &str,
+        all: &[String],
+    ) -> Result<Option<AllocatedFiles>> {
         let is_exact = |entry: &Entry| {
             entry.devices().count() == all.len()
                 && entry.devices().all(|it| all.iter().any(|id| id == it))
@@ -129,26 +134,26 @@ impl Promises {
             .entries_of(id)
             .filter(|entry| entry.resource_name == resource);
         match entries.max_by_key(|entry| (is_exact(entry), entry.devices().count())) {
-            Some(entry) => self.of_entry(entry, id).map(Some),
+            Some(entry) => self.from_entry(entry, id).map(Some),
             None => read_note(&self.note_file(resource, id)),
         }
     }
 
     /// The same for a pod's device, of any resource and any device plugin.
-    pub fn of_pod(&self, pod: &Pod, device: &DeviceId) -> Result<Option<Promise>> {
+    pub fn for_pod(&self, pod: &Pod, device: &DeviceId) -> Result<Option<AllocatedFiles>> {
         let id = device.to_string();
         if self.checkpoint.is_some() {
             let own = self
                 .entries_of(&id)
                 .filter(|entry| pod.uid.as_ref().is_none_or(|uid| *uid == entry.pod_uid));
             let entry = own.max_by_key(|entry| entry.devices().count());
-            return entry.map(|entry| self.of_entry(entry, &id)).transpose();
+            return entry.map(|entry| self.from_entry(entry, &id)).transpose();
         }
         if let Ok(Found::Whole(Renumbered { pod_uid, file })) =
             record::read(&renumbered_file(device))
             && pod.uid == Some(pod_uid)
         {
-            return Ok(Some(Promise {
+            return Ok(Some(AllocatedFiles {
                 files: vec![file],
                 cdi: false,
             }));
@@ -169,7 +174,7 @@ impl Promises {
             .filter(move |entry| entry.devices().any(|device| device == id))
     }
 
-    fn of_entry(&self, entry: &Entry, id: &str) -> Result<Promise> {
+    fn from_entry(&self, entry: &Entry, id: &str) -> Result<AllocatedFiles> {
         let allocation = entry.allocation()?;
         let files: Vec<String> = allocation
             .devices
@@ -177,17 +182,17 @@ impl Promises {
             .map(|device| device.host_path)
             .collect();
         if allocation.cdi_devices.is_empty() || !files.is_empty() {
-            return Ok(Promise { files, cdi: false });
+            return Ok(AllocatedFiles { files, cdi: false });
         }
         let note = read_note(&self.note_file(&entry.resource_name, id))
             .ok()
             .flatten()
             .filter(|note| note.cdi);
-        Ok(note.unwrap_or(Promise { files, cdi: true }))
+        Ok(note.unwrap_or(AllocatedFiles { files, cdi: true }))
     }
 }
 
-fn read_note(path: &Path) -> Result<Option<Promise>> {
+fn read_note(path: &Path) -> Result<Option<AllocatedFiles>> {
     let how = match record::read(path) {
         Ok(Found::Whole(promise)) => return Ok(Some(promise)),
         Ok(Found::Missing) => return Ok(None),
@@ -221,7 +226,7 @@ mod tests {
     #[test]
     fn format_1_of_both_notes_opens_and_is_what_is_written() {
         let text = include_str!("../fixtures/promise-1.json");
-        let promise: Promise = serde_json::from_str(text).unwrap();
+        let promise: AllocatedFiles = serde_json::from_str(text).unwrap();
         assert_eq!(
             promise.files,
             ["/dev/infiniband/uverbs3", "/dev/infiniband/rdma_cm"]

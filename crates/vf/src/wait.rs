@@ -13,13 +13,13 @@ use tokio::time::Instant;
 
 pub(crate) use model::wait::until;
 
-const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+const MAX_PAUSE: Duration = Duration::from_millis(20);
 /// Intel's drivers reset a VF after some settings, and refuse most requests until that is over.
-const RESET_PATIENCE: Duration = Duration::from_secs(5);
+const RESET_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Repeats a request for as long as the driver is resetting the VF. A link that it has detached meanwhile is `ENODEV`.
 pub(crate) fn through_reset<T>(mut request: impl FnMut() -> Result<T>) -> Result<T> {
-    let deadline = Instant::now() + RESET_PATIENCE;
+    let deadline = Instant::now() + RESET_TIMEOUT;
     loop {
         let outcome = request();
         if !matches!(
@@ -29,23 +29,23 @@ pub(crate) fn through_reset<T>(mut request: impl FnMut() -> Result<T>) -> Result
             return outcome;
         }
         if Instant::now() >= deadline {
-            let seconds = RESET_PATIENCE.as_secs();
+            let seconds = RESET_TIMEOUT.as_secs();
             let explain = |error| {
                 anyhow::anyhow!("{error:#}, for {seconds} s: see the kernel's log, and try again")
             };
             return outcome.map_err(explain).with_kind(ErrorKind::TryLater);
         }
-        thread::sleep(LONGEST_PAUSE);
+        thread::sleep(MAX_PAUSE);
     }
 }
 
 /// Takes a lock, and says in the log if it has to wait.
-pub(crate) async fn for_lock(path: &Path, patience: Duration) -> Result<Lock> {
+pub(crate) async fn for_lock(path: &Path, timeout: Duration) -> Result<Lock> {
     if let Some(lock) = Lock::try_acquire(path)? {
         return Ok(lock);
     }
     log::debug!("waiting for {}", path.display());
-    Lock::acquire(path, patience).await
+    Lock::acquire(path, timeout).await
 }
 
 /// Does `work`, which blocks this thread in the kernel, while the IPAM's process serves `call`.

@@ -3,14 +3,14 @@
 use vf::Plan;
 use vf::upstream::cache::{Writer, decode};
 
-use crate::assert_stays_in_its_folder;
+use crate::assert_stays_in_its_directory;
 
 /// The input is a file's content, which is read as each plugin's.
 pub fn check(input: &[u8]) -> bool {
     let plans = [Writer::Rdma, Writer::Sriov, Writer::IbSriov]
         .map(|writer| Some(decode(writer, input).ok()?.plan));
     for plan in plans.iter().flatten() {
-        assert_stays_in_its_folder(&plan.device.to_string());
+        assert_stays_in_its_directory(&plan.device.to_string());
         assert_eq!(
             serde_json::from_value::<Plan>(serde_json::json!(plan)).unwrap(),
             *plan

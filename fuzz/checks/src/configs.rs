@@ -1,13 +1,13 @@
 //! The config of each plugin, under each of its names.
 
-use addresses::config::{Dialect, Request, Section, Settings};
+use addresses::config::{CompatMode, Request, Section, Settings};
 use addresses::set::Span;
 use cni::{Call, Environment, Ipam};
 use model::Config;
 use serde_json::{Value, json};
 
 use crate::ranges::{host, planned};
-use crate::{accepted, assert_stays_in_its_folder};
+use crate::{accepted, assert_stays_in_its_directory};
 
 const DEVICE_PLUGINS: [&str; 4] = ["cni-sriov-rdma", "sriov", "rdma", "ib-sriov"];
 
@@ -40,7 +40,7 @@ fn is_plugin(stdin: &[u8]) -> bool {
     let Some(mut call) = accepted(Call::rehearsal("", stdin.into())) else {
         return false;
     };
-    assert_stays_in_its_folder(call.network.as_str());
+    assert_stays_in_its_directory(call.network.as_str());
     accepted(call.previous_result());
     accepted(Ipam::of(&call))
         .flatten()
@@ -63,8 +63,8 @@ fn is_plugin(stdin: &[u8]) -> bool {
     if keys.any(|key| key.eq_ignore_ascii_case("configuration_path")) {
         return false;
     }
-    let [is_ours, is_upstreams] =
-        [Dialect::Railyard, Dialect::Whereabouts].map(|dialect| is_ipam(&call, dialect));
+    let [is_ours, is_upstreams] = [CompatMode::Railyard, CompatMode::Whereabouts]
+        .map(|compat_mode| is_ipam(&call, compat_mode));
     assert!(
         is_upstreams || !is_ours,
         "the lenient dialect refuses what the strict one takes"
@@ -80,10 +80,10 @@ fn settings(section: &Section) -> Option<Settings> {
     }))
 }
 
-pub(crate) fn is_ipam(call: &Call, dialect: Dialect) -> bool {
+pub(crate) fn is_ipam(call: &Call, compat_mode: CompatMode) -> bool {
     // No config can keep a DEL from its work, or send it to another store than its ADD's.
-    let of_del = settings(&Section::salvage(&call.config, dialect).unwrap()).unwrap();
-    let Some(section) = accepted(Section::read(&call.config, dialect)) else {
+    let of_del = settings(&Section::salvage(&call.config, compat_mode).unwrap()).unwrap();
+    let Some(section) = accepted(Section::read(&call.config, compat_mode)) else {
         return false;
     };
     let Some(of_add) = settings(&section) else {

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use addresses::config::Dialect;
+use addresses::config::CompatMode;
 use cni::Call;
 use serde_json::json;
 
@@ -10,8 +10,8 @@ use crate::configs::is_ipam;
 
 /// The input is the flat file of a config that says nothing else.
 pub fn check(input: &[u8]) -> bool {
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("flat.conf");
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("flat.conf");
     fs::write(&file, input).unwrap();
     let config =
         json!({"cniVersion": "1.0.0", "name": "rail", "ipam": {"configuration_path": file}});
@@ -19,7 +19,7 @@ pub fn check(input: &[u8]) -> bool {
     // A file that is not a config stops a DEL too, since it may name the store.
     let is_config = crate::accepted(model::Config::parse(input, "the flat file")).is_some();
     is_config
-        && [Dialect::Railyard, Dialect::Whereabouts]
-            .map(|dialect| is_ipam(&call, dialect))
+        && [CompatMode::Railyard, CompatMode::Whereabouts]
+            .map(|compat_mode| is_ipam(&call, compat_mode))
             .contains(&true)
 }

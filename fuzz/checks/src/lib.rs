@@ -33,7 +33,7 @@ fn accepted<T>(outcome: Result<T>) -> Option<T> {
 }
 
 /// For a name that becomes part of a path.
-fn assert_stays_in_its_folder(name: &str) {
+fn assert_stays_in_its_directory(name: &str) {
     let parts: Vec<Component<'_>> = Path::new(name).components().collect();
     assert!(
         matches!(parts[..], [Component::Normal(only)] if only == name) && !name.contains('\0'),

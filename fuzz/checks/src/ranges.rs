@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use addresses::config::{Addressing, Dialect, Request, Section, parse_address, parse_cidr};
+use addresses::config::{Addressing, CompatMode, Request, Section, parse_address, parse_cidr};
 use addresses::plan::{Host, Pf, Pool};
 use addresses::set::{above, below, number_of};
 use cni::Call;
@@ -42,7 +42,7 @@ pub fn check(input: &[u8]) -> bool {
         return false;
     };
     let Some(addressing) =
-        accepted(Section::read(&call.config, Dialect::Railyard).and_then(Section::addressing))
+        accepted(Section::read(&call.config, CompatMode::Railyard).and_then(Section::addressing))
     else {
         return false;
     };

@@ -7,17 +7,17 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use addresses::config::KUBECONFIG;
-use addresses::lease::{Holder, Slot, Stored};
-use addresses::node::{Identity, LabelCache, LocalNode, Node, Noted};
+use addresses::lease::{AddressKey, Holder, Stored};
+use addresses::node::{Identity, LabelCache, LocalNode, NodeState, Noted};
 use addresses::store::{ApiServer, FileStore, Location, Store, object};
 use cni::call_log::Follower;
 use sandbox::record::{self, Found, Record};
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::runtime::{Builder, Runtime};
-use vf::{Debt, Journal};
+use vf::{Journal, PendingRelease};
 
-use crate::{accepted, assert_stays_in_its_folder};
+use crate::{accepted, assert_stays_in_its_directory};
 
 /// The places from which the input is read. All are links to one file, which is written once.
 const PLACES: [&str; 3] = [
@@ -32,19 +32,19 @@ thread_local! {
 }
 
 fn data_dir() -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("input"), "").unwrap();
-    for place in PLACES.map(|place| folder.path().join(place)) {
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("input"), "").unwrap();
+    for place in PLACES.map(|place| directory.path().join(place)) {
         fs::create_dir_all(place.parent().unwrap()).unwrap();
-        fs::hard_link(folder.path().join("input"), place).unwrap();
+        fs::hard_link(directory.path().join("input"), place).unwrap();
     }
-    folder
+    directory
 }
 
 /// The input is a file's content, which is read as each format.
 pub fn check(input: &[u8]) -> bool {
-    let folder: PathBuf = DATA_DIR.with(|folder| folder.path().into());
-    let file = folder.join("input");
+    let directory: PathBuf = DATA_DIR.with(|directory| directory.path().into());
+    let file = directory.join("input");
     fs::write(&file, "").unwrap();
     let mut call_log = Follower::from_end(&file);
     fs::write(&file, input).unwrap();
@@ -58,17 +58,17 @@ pub fn check(input: &[u8]) -> bool {
     let journal = whole::<Journal>(&file);
     journal
         .iter()
-        .for_each(|journal| assert_stays_in_its_folder(&journal.plan.device.to_string()));
+        .for_each(|journal| assert_stays_in_its_directory(&journal.plan.device.to_string()));
     let calls = call_log.read().unwrap();
     assert!(calls.len() <= input.iter().filter(|&&byte| byte == b'\n').count());
-    let labels = LabelCache::new(&folder, &identity, ApiServer::of_kubeconfig(&file)).fresh();
+    let labels = LabelCache::new(&directory, &identity, ApiServer::from_kubeconfig(&file)).fresh();
     let formats = [
         journal.is_some(),
-        whole::<Debt>(&file).is_some(),
+        whole::<PendingRelease>(&file).is_some(),
         !calls.is_empty(),
         labels.is_some(),
-        is_node_record(&folder, identity),
-        is_lease(&folder, input),
+        is_node_record(&directory, identity),
+        is_lease(&directory, input),
     ];
     formats.contains(&true)
 }
@@ -85,10 +85,10 @@ fn whole<T: Record + Debug + PartialEq>(file: &Path) -> Option<T> {
     Some(read)
 }
 
-fn is_node_record(folder: &Path, identity: Identity) -> bool {
+fn is_node_record(directory: &Path, identity: Identity) -> bool {
     let node = LocalNode::new(
         identity,
-        folder,
+        directory,
         Location::Kubeconfig(KUBECONFIG.into()),
         Duration::ZERO,
     )
@@ -97,24 +97,24 @@ fn is_node_record(folder: &Path, identity: Identity) -> bool {
         return false;
     };
     record
-        .claims
+        .reservations
         .iter()
-        .for_each(|claim| assert_stays_in_its_folder(&claim.slot.name()));
+        .for_each(|claim| assert_stays_in_its_directory(&claim.address_key.name()));
     node.save("copy", &record).unwrap();
     assert_eq!(node.load("copy").unwrap(), Noted::Attached(record));
     true
 }
 
-fn is_lease(folder: &Path, input: &[u8]) -> bool {
-    let (store, slot) = (
-        FileStore::new(&folder.join("leases")),
-        Slot::new("blue", [192, 168, 8, 40].into()),
+fn is_lease(directory: &Path, input: &[u8]) -> bool {
+    let (store, address_key) = (
+        FileStore::new(&directory.join("leases")),
+        AddressKey::new("blue", [192, 168, 8, 40].into()),
     );
-    if let Ok(stored) = RUNTIME.with(|runtime| runtime.block_on(store.get(&slot))) {
+    if let Ok(stored) = RUNTIME.with(|runtime| runtime.block_on(store.get(&address_key))) {
         // Whatever a file holds, its address is not given out again.
         assert_eq!(
-            stored.map(|stored| stored.lease.slot),
-            (!input.is_empty()).then_some(slot)
+            stored.map(|stored| stored.lease.address_key),
+            (!input.is_empty()).then_some(address_key)
         );
     }
     // The API server's objects are the file store's, without the wrapping.
@@ -125,7 +125,7 @@ fn is_lease(folder: &Path, input: &[u8]) -> bool {
     let Some(Stored { lease, revision }) = object.ok().as_ref().and_then(object::decode) else {
         return false;
     };
-    assert_stays_in_its_folder(&lease.slot.name());
+    assert_stays_in_its_directory(&lease.address_key.name());
     if !matches!(lease.holder, Holder::Unknown(_)) {
         assert_eq!(
             object::decode(&object::encode(&lease, Some(&revision))),

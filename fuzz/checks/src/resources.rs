@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use crate::assert_stays_in_its_folder;
+use crate::assert_stays_in_its_directory;
 
 // `railyard` is no library, and all of it would take the fuzzer long to build.
 #[allow(dead_code, unused_imports, reason = "only the parser is used here")]
@@ -21,14 +21,14 @@ pub fn check(input: &[u8]) -> bool {
         let (prefix, own) = name.as_str().split_once('/').unwrap();
         [prefix, own]
             .into_iter()
-            .for_each(assert_stays_in_its_folder);
+            .for_each(assert_stays_in_its_directory);
         assert!(seen.insert(name), "{name} is offered twice");
     }
     assert!(
         config
             .shared
             .iter()
-            .all(|shared| (1..=config::MOST_USERS).contains(&shared.users))
+            .all(|shared| (1..=config::MAX_USERS).contains(&shared.users))
     );
     true
 }

@@ -17,7 +17,7 @@ use super::duty::Duty;
 use super::events::Events;
 
 /// Bounds what one node asks of the API server when a whole job fails at once.
-const MOST_EVENTS_PER_PASS: usize = 16;
+const MAX_EVENTS_PER_PASS: usize = 16;
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
@@ -102,7 +102,7 @@ impl Duty for Calls {
                 warnings.entry((pod, "AddressDeclined")).or_insert(note);
             }
         }
-        for ((pod, reason), error) in warnings.into_iter().take(MOST_EVENTS_PER_PASS) {
+        for ((pod, reason), error) in warnings.into_iter().take(MAX_EVENTS_PER_PASS) {
             if let Err(failure) = self.events.warn(pod, reason, &error).await {
                 log::warn!("{failure:#}");
             }

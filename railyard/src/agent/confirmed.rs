@@ -3,7 +3,7 @@
 use addresses::lease::Stored;
 use anyhow::Result;
 
-use crate::ip::ledger::{Entry, Ledger};
+use crate::ip::ledger::{Entry, LeaseClient};
 
 /// The watched Leases that have been read from etcd once.
 #[derive(Default)]
@@ -11,17 +11,21 @@ pub struct Confirmed(Vec<Stored>);
 
 impl Confirmed {
     /// The `watched` Leases of a node, as etcd has them. With nothing new among them, it costs one request.
-    pub async fn correct(&mut self, ledger: &Ledger, watched: Vec<Entry>) -> Result<Vec<Entry>> {
+    pub async fn correct(
+        &mut self,
+        lease_client: &LeaseClient,
+        watched: Vec<Entry>,
+    ) -> Result<Vec<Entry>> {
         self.0
             .retain(|own| watched.iter().any(|entry| entry.stored == *own));
-        if !self.is_intact(ledger).await? {
+        if !self.is_intact(lease_client).await? {
             self.0.clear();
         }
         let mut entries = Vec::new();
         for entry in watched {
             if self.0.contains(&entry.stored) {
                 entries.push(entry);
-            } else if let Some(found) = ledger.get(&entry.stored.lease.slot).await? {
+            } else if let Some(found) = lease_client.get(&entry.stored.lease.address_key).await? {
                 self.0
                     .extend((found.stored == entry.stored).then(|| found.stored.clone()));
                 entries.extend((found.node() == entry.node()).then_some(found));
@@ -31,13 +35,13 @@ impl Confirmed {
     }
 
     /// A restore loses the latest writes, so the Lease that was written last stands for all.
-    pub async fn is_intact(&self, ledger: &Ledger) -> Result<bool> {
+    pub async fn is_intact(&self, lease_client: &LeaseClient) -> Result<bool> {
         let age = |stored: &&Stored| stored.revision.resource_version.parse::<u128>().ok();
         let Some(latest) = self.0.iter().max_by_key(age) else {
             return Ok(true);
         };
-        Ok(ledger
-            .get(&latest.lease.slot)
+        Ok(lease_client
+            .get(&latest.lease.address_key)
             .await?
             .is_some_and(|found| found.stored == *latest))
     }

@@ -25,7 +25,7 @@ use crate::ip::room::{Census, Room, Taken};
 use crate::sweep::cluster::{self, ClusterSweep};
 
 /// A copy of one NAD in each of many namespaces must not make every series long.
-const MOST_NADS_IN_A_LABEL: usize = 16;
+const MAX_NADS_IN_A_LABEL: usize = 16;
 
 /// All that is remembered of a Lease.
 struct Held {
@@ -48,7 +48,7 @@ impl Held {
         let id = entry
             .stored
             .lease
-            .tenant()
+            .pod_holder()
             .and_then(|it| it.product_uuid.as_deref().or(it.machine_id.as_deref()));
         let (taken, node, machine) = (
             (&entry).into(),
@@ -114,7 +114,7 @@ impl Coordinator {
         );
         Self {
             leases: Watch::new(
-                agent.ledger.api(),
+                agent.lease_client.api(),
                 Config::default().labels(&object::selector(&Query::All)),
                 Held::of,
             ),
@@ -136,19 +136,19 @@ impl Coordinator {
             held.whole.is_some()
                 || (held.node.as_deref() != Some(&agent.node_name) && held.is_in_doubt(&nodes))
         };
-        let due = |held: &Held| (held.taken.slot.clone(), held.whole.clone());
+        let due = |held: &Held| (held.taken.address_key.clone(), held.whole.clone());
         let mut entries = Vec::new();
-        for (slot, whole) in self
+        for (address_key, whole) in self
             .leases
             .read(|all| all.filter(is_due).map(due).collect::<Vec<_>>())
             .await?
         {
             entries.extend(match whole {
                 Some(entry) => Some(*entry),
-                None => agent.ledger.get(&slot).await?,
+                None => agent.lease_client.get(&address_key).await?,
             });
         }
-        Ok(Standing::of_each(entries, &nodes))
+        Ok(Standing::from_each(entries, &nodes))
     }
 
     async fn name_mistakes(&mut self, agent: &Agent, nads: &[Nad]) {
@@ -196,7 +196,7 @@ impl Coordinator {
             ..
         } in rooms
         {
-            let nad = networks[..networks.len().min(MOST_NADS_IN_A_LABEL)].join(",");
+            let nad = networks[..networks.len().min(MAX_NADS_IN_A_LABEL)].join(",");
             let (range, tor) = (range.to_string(), tor.unwrap_or_default());
             for (state, count) in [("used", used), ("excluded", excluded), ("free", free)] {
                 let labels = [
@@ -225,14 +225,14 @@ impl Duty for Coordinator {
             self.room.clear();
             return self
                 .tally
-                .count(self.sweep.pass(&agent.ledger, &[]).await)
+                .count(self.sweep.pass(&agent.lease_client, &[]).await)
                 .await;
         }
         // A pass that cannot see the nodes starts every grace period again.
         let entries = self.leases_to_judge(agent).await;
         let outcomes = self
             .sweep
-            .pass(&agent.ledger, entries.as_deref().unwrap_or_default())
+            .pass(&agent.lease_client, entries.as_deref().unwrap_or_default())
             .await;
         let swept = self.tally.count(outcomes).await;
         self.count_room(agent).await.and(entries).and(swept)

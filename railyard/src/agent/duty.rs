@@ -12,18 +12,18 @@ use prometheus_client::registry::Registry;
 use tokio::time::{sleep, timeout};
 
 use super::Agent;
-use crate::Verdict;
+use crate::ExitStatus;
 
 const PASS_LIMIT: Duration = Duration::from_secs(300);
 /// Bounds the work that a stream of changes can cause.
-const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const MIN_PAUSE: Duration = Duration::from_secs(1);
 
 /// A piece of work that the agent repeats. A pass may be dropped at any `await`, and must be safe to run again.
 pub trait Duty {
     /// Its name in logs, metrics and `/readyz`.
     const NAME: &str;
     /// For a duty that cannot wait as long as the others between its passes.
-    const LONGEST_PAUSE: Duration = Duration::MAX;
+    const MAX_PAUSE: Duration = Duration::MAX;
 
     async fn pass(&mut self, agent: &Agent) -> Result<()>;
 
@@ -65,7 +65,7 @@ impl Duties {
         &self,
         agent: &Agent,
         mut duty: D,
-    ) -> impl Future<Output = Result<Verdict>> {
+    ) -> impl Future<Output = Result<ExitStatus>> {
         self.note(D::NAME, Some("its first pass has not ended".into()));
         async move {
             loop {
@@ -84,9 +84,9 @@ impl Duties {
                         None => log::info!("{}: ok", D::NAME),
                     }
                 }
-                let pause = self.interval.min(D::LONGEST_PAUSE);
-                sleep(pause.min(SHORTEST_PAUSE)).await;
-                _ = timeout(pause.saturating_sub(SHORTEST_PAUSE), duty.until_due(agent)).await;
+                let pause = self.interval.min(D::MAX_PAUSE);
+                sleep(pause.min(MIN_PAUSE)).await;
+                _ = timeout(pause.saturating_sub(MIN_PAUSE), duty.until_due(agent)).await;
             }
         }
     }

@@ -18,7 +18,7 @@ use super::duty::Duty;
 use super::watch::Watch;
 
 const NAME: &str = "railyard-coordinator";
-const SHORTEST_SILENCE: Duration = Duration::from_secs(3);
+const MIN_SILENCE: Duration = Duration::from_secs(3);
 
 pub struct Election {
     api: Api<ConfigMap>,
@@ -43,7 +43,7 @@ impl Election {
             Config::default().fields(&format!("metadata.name={NAME}")),
             Some,
         );
-        let silence = (3 * interval).max(SHORTEST_SILENCE);
+        let silence = (3 * interval).max(MIN_SILENCE);
         Self {
             api,
             claim,

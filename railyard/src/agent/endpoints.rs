@@ -23,9 +23,9 @@ use super::duty::Duties;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const TEXT: &str = "text/plain; charset=utf-8";
-const MOST_CONNECTIONS: usize = 256;
+const MAX_CONNECTIONS: usize = 256;
 const CONNECTION_LIFE: Duration = Duration::from_secs(5);
-const LONGEST_REQUEST: usize = 16 << 10;
+const MAX_REQUEST: usize = 16 << 10;
 
 struct Endpoints {
     metrics: Registry,
@@ -53,7 +53,7 @@ pub fn serve(address: SocketAddr, metrics: Registry, duties: Arc<Duties>) -> Res
 
 impl Endpoints {
     async fn accept(self: Arc<Self>, listener: TcpListener) {
-        let slots = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+        let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
             let Ok((stream, _)) = listener.accept().await else {
                 sleep(Duration::from_millis(100)).await;
@@ -81,7 +81,7 @@ impl Endpoints {
         let mut server = http1::Builder::new();
         server
             .keep_alive(false)
-            .max_buf_size(LONGEST_REQUEST)
+            .max_buf_size(MAX_REQUEST)
             .serve_connection(TokioIo::new(stream), service)
             .await
     }

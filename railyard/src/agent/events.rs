@@ -8,7 +8,7 @@ use model::Pod;
 use super::Agent;
 
 /// The API server's limit for an event's text, in bytes.
-const LONGEST_NOTE: usize = 1024;
+const MAX_NOTE: usize = 1024;
 
 /// Posts warnings about pods and NADs. A repeated one becomes a count on the first.
 pub struct Events(Recorder);
@@ -35,7 +35,7 @@ impl Events {
     }
 
     pub async fn post(&self, regarding: &ObjectReference, reason: &str, note: &str) -> Result<()> {
-        let note = Some(note[..note.floor_char_boundary(LONGEST_NOTE)].to_owned());
+        let note = Some(note[..note.floor_char_boundary(MAX_NOTE)].to_owned());
         let event = Event {
             type_: EventType::Warning,
             reason: reason.into(),

@@ -11,7 +11,7 @@ use kube::runtime::watcher::Config;
 use kube::{Api, Client};
 use netlink::RdmaMode;
 use serde_json::{Map, Value, json};
-use vf::Node;
+use vf::HostDevices;
 
 use super::Agent;
 use super::duty::Duty;
@@ -61,7 +61,7 @@ impl NodeLabels {
         }
     }
 
-    fn wanted(&self, node: &Node, tors: &Tors, resources: &Resources) -> Result<Labels> {
+    fn wanted(&self, node: &HostDevices, tors: &Tors, resources: &Resources) -> Result<Labels> {
         let devices = node
             .host
             .rdma
@@ -146,7 +146,7 @@ impl Duty for NodeLabels {
     async fn pass(&mut self, agent: &Agent) -> Result<()> {
         let present = self.own_node.read(|nodes| nodes.next().cloned()).await?;
         self.present.clone_from(&present);
-        let (node, data_dir) = (Node::open()?, &agent.node.data_dir);
+        let (node, data_dir) = (HostDevices::open()?, &agent.node.data_dir);
         present
             .iter()
             .try_for_each(|present| LabelCache::drop_unless(data_dir, present))?;

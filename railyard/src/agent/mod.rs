@@ -32,9 +32,9 @@ use prometheus_client::registry::Registry;
 use tokio::sync::Mutex;
 
 use crate::cli::Global;
-use crate::ip::ledger::Ledger;
+use crate::ip::ledger::LeaseClient;
 use crate::resources::offer::Resources;
-use crate::{Verdict, install, node, resources, sweep};
+use crate::{ExitStatus, install, node, resources, sweep};
 use duty::Duties;
 use nads::Nads;
 
@@ -85,7 +85,7 @@ pub struct Agent {
     pub client: Client,
     /// Where the Leases are.
     pub namespace: String,
-    pub ledger: Ledger,
+    pub lease_client: LeaseClient,
     pub interval: Duration,
     pub node_name: String,
     pub node: node::Options,
@@ -99,19 +99,19 @@ pub struct Agent {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Verdict> {
+    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
         let client = global.cluster.client().await?;
         // `railyard uninstall` knows by this lock that an agent runs. A faulty disk must not stop the agent.
         let _running = self
             .node
             .open_data_dir()
-            .and_then(|folder| Ok(folder.try_lock_shared().map(|()| folder)?));
+            .and_then(|directory| Ok(directory.try_lock_shared().map(|()| directory)?));
         let agent = Agent {
             nads: Mutex::new(Nads::new(&client)),
             board: devices::Board::default(),
             client,
             namespace: global.cluster.namespace.clone(),
-            ledger: Ledger::connect(&global.cluster).await?,
+            lease_client: LeaseClient::connect(&global.cluster).await?,
             interval: self.interval,
             node_name: self.node.name()?,
             node: self.node,

@@ -44,7 +44,7 @@ impl Sweep {
         let own = Config::default()
             .labels(&object::selector(&Query::Node(agent.node_name.clone())))
             .any_semantic();
-        let leases = Watch::new(agent.ledger.api(), own, Entry::of);
+        let leases = Watch::new(agent.lease_client.api(), own, Entry::of);
         Self {
             leases,
             watched: Vec::new(),
@@ -63,17 +63,19 @@ impl Sweep {
             .iter()
             .map(|entry| entry.stored.revision.clone())
             .collect();
-        let entries = self.confirmed.correct(&agent.ledger, watched).await?;
+        let entries = self.confirmed.correct(&agent.lease_client, watched).await?;
         self.held.set(
             entries
                 .iter()
-                .filter_map(|entry| entry.stored.lease.tenant())
+                .filter_map(|entry| entry.stored.lease.pod_holder())
                 .count()
                 .try_into()?,
         );
-        sweep.addresses(Some((&agent.ledger, &entries))).await;
+        sweep.addresses(Some((&agent.lease_client, &entries))).await;
         let nads = agent.nads.lock().await.read().await?;
-        sweep.own_addresses(&agent.ledger, &entries, &nads).await
+        sweep
+            .own_addresses(&agent.lease_client, &entries, &nads)
+            .await
     }
 }
 
@@ -103,7 +105,7 @@ impl Duty for Sweep {
         }
         let mut pause = RECONNECT_EVERY;
         loop {
-            match self.confirmed.is_intact(&agent.ledger).await {
+            match self.confirmed.is_intact(&agent.lease_client).await {
                 Ok(false) => break,
                 // After a mere restart, the agents' lists stay spread over a pause.
                 Ok(true) => pending().await,

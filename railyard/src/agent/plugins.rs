@@ -43,16 +43,16 @@ fn stamps(bin_dir: &Path, names: &[UpstreamName]) -> Vec<Stamp> {
 
 /// The installed plugin counts if it is Railyard's, since an upgrade may have put it there. Else the agent's own does.
 fn repair(bin_dir: &Path, names: &[UpstreamName]) -> Result<()> {
-    let own_folder = std::env::current_exe()?.with_file_name("");
+    let own_directory = std::env::current_exe()?.with_file_name("");
     let source = |name: &str| {
         Some(bin_dir.join(name))
             .filter(|it| is_railyards(it))
-            .unwrap_or(own_folder.join(name))
+            .unwrap_or(own_directory.join(name))
     };
     for name in EXECUTABLES {
         ensure!(
             is_railyards(&source(name)),
-            "{name} is not Railyard's, and {own_folder:?} has no copy of it"
+            "{name} is not Railyard's, and {own_directory:?} has no copy of it"
         );
     }
     for step in executables::steps(source, bin_dir, names)?
@@ -71,7 +71,7 @@ fn repair(bin_dir: &Path, names: &[UpstreamName]) -> Result<()> {
 impl Duty for Plugins {
     const NAME: &str = "plugins";
     // Until the next pass, pods get another installer's plugin.
-    const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+    const MAX_PAUSE: Duration = Duration::from_secs(2);
 
     async fn pass(&mut self, agent: &Agent) -> Result<()> {
         let bin_dir = &agent.node.bin_dir;

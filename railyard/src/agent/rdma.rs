@@ -10,7 +10,7 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::registry::Registry;
 use sandbox::{Liveness, Observer};
-use vf::Node;
+use vf::HostDevices;
 
 use super::Agent;
 use super::duty::Duty;
@@ -62,14 +62,14 @@ impl Duty for RdmaCounters {
 /// No namespace is held beyond the pass, since that would keep a dead pod's VFs and addresses from coming back.
 fn sample_node(agent: &Agent) -> Result<Vec<Sample>> {
     let sandboxes = attachments::by_sandbox(attachments::all(&agent.node)?);
-    let (node, observer, mut samples) = (Node::open()?, Observer::new()?, Vec::new());
+    let (node, observer, mut samples) = (HostDevices::open()?, Observer::new()?, Vec::new());
     for (sandbox, attachments) in sandboxes {
         if let Liveness::Alive(namespace) = observer.liveness(&sandbox) {
             // A DEL may take a device away while it is read, and must not cost the other pods their series.
             match Inside::enter(&node, namespace)
                 .and_then(|inside| sample_pod(&inside, &attachments))
             {
-                Ok(of_pod) => samples.extend(of_pod),
+                Ok(for_pod) => samples.extend(for_pod),
                 Err(error) => {
                     log::warn!("no RDMA counters of {}: {error:#}", sandbox.path.display())
                 }

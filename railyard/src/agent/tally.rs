@@ -63,7 +63,7 @@ pub struct Tally {
     /// Since when each conflict has stood.
     conflicts: HashMap<Outcome, Instant>,
     /// The other holder may be about to decline the address, or be a dead pod that its node's next pass frees.
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Tally {
@@ -74,7 +74,7 @@ impl Tally {
             events: Events::new(agent),
             told: HashSet::new(),
             conflicts: HashMap::new(),
-            patience: agent.interval * 3 / 2,
+            timeout: agent.interval * 3 / 2,
         }
     }
 
@@ -121,7 +121,7 @@ impl Tally {
                     .entry(outcome.clone())
                     .or_insert_with(Instant::now)
                     .elapsed()
-                    < self.patience;
+                    < self.timeout;
             if !is_early
                 && !self.told.contains(outcome)
                 && self.tell(outcome).await

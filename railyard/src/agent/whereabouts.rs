@@ -1,6 +1,6 @@
 //! Telling the IPAM which ranges the real whereabouts serves on this node.
 
-use addresses::config::Dialect;
+use addresses::config::CompatMode;
 use addresses::node::ForeignRanges;
 use anyhow::Result;
 
@@ -30,9 +30,9 @@ impl Duty for Ranges {
         let nads = agent.nads.lock().await.read().await?;
         let networks = nads.iter().flat_map(|nad| &nad.networks);
         let mut ranges = ForeignRanges::default();
-        for network in
-            distinct(networks.filter(|network| is_real && network.dialect == Dialect::Whereabouts))
-        {
+        for network in distinct(
+            networks.filter(|network| is_real && network.compat_mode == CompatMode::Whereabouts),
+        ) {
             for pool in Census::from_iter([]).pools(&network.addressing) {
                 ranges.add(&network.definition, &network.addressing.space, &pool);
             }

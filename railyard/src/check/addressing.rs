@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use addresses::config::{Addressing, Dialect, Request, Section, Settings, Source};
+use addresses::config::{Addressing, CompatMode, Request, Section, Settings, Source};
 use addresses::deadline::Deadline;
 use addresses::lease::Lease;
 use addresses::node::{Identity, LabelCache};
@@ -23,7 +23,7 @@ use crate::ip::ledger::Entry;
 use crate::ip::room::{Census, Room, Taken};
 
 /// How long a store or the API server is waited for.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 pub const IPAM: &str = "ipam-whereabouts-rs";
 pub const UPSTREAM_IPAM: &str = "whereabouts";
 
@@ -56,12 +56,12 @@ impl Ipam {
     /// None if the config has no IPAM, or another's.
     pub fn of(network: &str, config: &Config) -> Result<Option<Self>> {
         let name = ipam_type(config)?.filter(|name| name == IPAM || name == UPSTREAM_IPAM);
-        name.map(|name| Self::read(network, config, Dialect::of(&name)))
+        name.map(|name| Self::read(network, config, CompatMode::of(&name)))
             .transpose()
     }
 
-    pub fn read(network: &str, config: &Config, dialect: Dialect) -> Result<Self> {
-        let section = Section::read(config, dialect)?;
+    pub fn read(network: &str, config: &Config, compat_mode: CompatMode) -> Result<Self> {
+        let section = Section::read(config, compat_mode)?;
         let settings = section.settings(&Environment::current())?;
         let foreign_kubeconfig = section.foreign_kubeconfig();
         let name = config
@@ -121,14 +121,14 @@ impl Ipam {
         )?;
         let mut host = Host::observe(&settings.node_name, &config, addressing)?;
         if addressing.needs_labels(&host) {
-            let identity = Identity::of_this_machine(settings.node_name.clone())?;
+            let identity = Identity::for_this_machine(settings.node_name.clone())?;
             let cache = LabelCache::new(
                 &settings.data_dir,
                 &identity,
-                ApiServer::of_kubeconfig(&settings.kubeconfig),
+                ApiServer::from_kubeconfig(&settings.kubeconfig),
             );
             host.labels = cache
-                .refresh(cache.fresh().as_ref(), &Deadline::after(PATIENCE))
+                .refresh(cache.fresh().as_ref(), &Deadline::after(TIMEOUT))
                 .await?;
         }
         Ok(host)
@@ -162,14 +162,14 @@ impl Ipam {
 /// A warning for each network that some of these Leases were taken on. `subject` names it, given the config's name.
 pub fn outside_ranges(leases: &[&Lease], subject: impl Fn(&str) -> String) -> Vec<Finding> {
     let mut holders = BTreeMap::<_, Vec<String>>::new();
-    for (lease, tenant) in leases
+    for (lease, pod_holder) in leases
         .iter()
-        .filter_map(|lease| Some((lease, lease.tenant()?)))
+        .filter_map(|lease| Some((lease, lease.pod_holder()?)))
     {
         holders
-            .entry(tenant.owner.network.as_str())
+            .entry(pod_holder.owner.network.as_str())
             .or_default()
-            .push(format!("{} ({tenant})", lease.slot.address));
+            .push(format!("{} ({pod_holder})", lease.address_key.address));
     }
     let finding = |(name, holders): (&str, Vec<String>)| {
         Topic::new(subject(name), "holders").warning(
@@ -183,12 +183,12 @@ pub fn outside_ranges(leases: &[&Lease], subject: impl Fn(&str) -> String) -> Ve
 /// A store's Leases, asked for in the plugins' own way.
 pub async fn entries_at(location: &Location) -> Result<Vec<Entry>> {
     // Listing would make a file store's folder.
-    if matches!(location, Location::Folder(folder) if !folder.exists()) {
+    if matches!(location, Location::Directory(directory) if !directory.exists()) {
         return Ok(Vec::new());
     }
     let listed = Session {
         store: &location.open(),
-        patience: &Deadline::after(PATIENCE),
+        retry_policy: &Deadline::after(TIMEOUT),
     }
     .list(&Query::All)
     .await?;

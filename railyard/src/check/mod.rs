@@ -16,10 +16,10 @@ use addresses::config::Source;
 use addresses::store::{Location, Query};
 use anyhow::Result;
 
-use crate::Verdict;
+use crate::ExitStatus;
 use crate::cli::Global;
 use crate::doctor::report::{Finding, Topic, conclude, some_of};
-use crate::ip::ledger::{Entry, Ledger};
+use crate::ip::ledger::{Entry, LeaseClient};
 use crate::ip::room::{Census, Taken};
 use addressing::{Ipam, entries_at, outside_ranges};
 use network::Review;
@@ -43,7 +43,7 @@ pub struct Command {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Verdict> {
+    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
         let mut review = Review::default();
         for path in &self.files {
             review.add_file(&path.to_string_lossy(), &document::read(path)?);
@@ -55,7 +55,7 @@ impl Command {
         } = review;
         let (on_files, in_cluster): (Vec<Ipam>, _) = ipams
             .into_iter()
-            .partition(|ipam| matches!(ipam.settings.store, Location::Folder(_)));
+            .partition(|ipam| matches!(ipam.settings.store, Location::Directory(_)));
         for ipam in &on_files {
             match entries_at(&ipam.settings.store).await {
                 Ok(entries) => findings.extend(against(slice::from_ref(ipam), &entries)),
@@ -72,13 +72,13 @@ impl Command {
 
 async fn room_in_cluster(global: &Global, ipams: &[Ipam]) -> Vec<Finding> {
     let topic = Topic::new("cluster", "room");
-    let Ok(ledger) = Ledger::connect(&global.cluster).await else {
+    let Ok(lease_client) = LeaseClient::connect(&global.cluster).await else {
         return vec![topic.note(
             "not checked: there is no cluster to ask",
             "set KUBECONFIG, or pass --kubeconfig",
         )];
     };
-    match ledger.list(&Query::All).await {
+    match lease_client.list(&Query::All).await {
         Ok(entries) => against(ipams, &entries),
         Err(error) => vec![topic.warning(
             format!("not checked: {error:#}"),

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::addressing::{IPAM, UPSTREAM_IPAM};
 use super::plugin::Plugin;
-use crate::Verdict;
+use crate::ExitStatus;
 use crate::output::Output;
 
 /// Print the JSON Schema of a conflist or a single config, for editors and CI
@@ -16,9 +16,9 @@ use crate::output::Output;
 pub struct Command {}
 
 impl Command {
-    pub fn run(self) -> Result<Verdict> {
+    pub fn run(self) -> Result<ExitStatus> {
         Output::Json.print(&schema(), |_| String::new())?;
-        Ok(Verdict::Fine)
+        Ok(ExitStatus::Fine)
     }
 }
 

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use addresses::node::{Identity, LocalNode, Node as _, Noted, Record, Scope};
+use addresses::node::{Identity, LocalNode, NodeState as _, Noted, Record, Scope};
 use addresses::store::Location;
 use anyhow::Result;
 use cni::Environment;
 use model::Pod;
 use sandbox::record::Found;
 use sandbox::{Owner, Sandbox};
-use vf::{Journal, Ledger};
+use vf::{Journal, JournalStore};
 
 use crate::node;
 
@@ -23,21 +23,21 @@ pub struct Attachment {
     pub record: Option<(Location, Record)>,
 }
 
-pub fn ledger(node: &node::Options) -> Ledger {
-    Ledger::new(&node.data_dir, &Environment::default())
+pub fn journal_store(node: &node::Options) -> JournalStore {
+    JournalStore::new(&node.data_dir, &Environment::default())
 }
 
 /// Every attachment that has had no DEL. It takes no lock, so one that is being made or undone may be half there.
 pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
     let mut found = BTreeMap::new();
-    let ledger = ledger(node);
+    let journal_store = journal_store(node);
     // A function's journal comes after that of its RDMA device alone, and so replaces it.
-    for entry in ledger.entries()? {
+    for entry in journal_store.entries()? {
         if let Found::Whole(
             journal @ Journal {
                 is_released: false, ..
             },
-        ) = ledger.read(&entry)?
+        ) = journal_store.read(&entry)?
         {
             let Journal {
                 owner,
@@ -57,7 +57,7 @@ pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
             );
         }
     }
-    let identity = Identity::of_this_machine(node.name_or_host()?)?;
+    let identity = Identity::for_this_machine(node.name_or_host()?)?;
     let usual_store = Location::Kubeconfig(node.plugin_kubeconfig());
     let records = || {
         LocalNode::new(
@@ -70,9 +70,12 @@ pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
     for key in records().keys(Scope::All)? {
         let records = records().following(&key)?;
         if let Noted::Attached(record) = records.load(&key)?
-            && let Some(sandbox) = record.tenant.sandbox.clone()
+            && let Some(sandbox) = record.pod_holder.sandbox.clone()
         {
-            let (owner, pod) = (record.tenant.owner.clone(), record.tenant.pod.clone());
+            let (owner, pod) = (
+                record.pod_holder.owner.clone(),
+                record.pod_holder.pod.clone(),
+            );
             let without_journal = Attachment {
                 owner: owner.clone(),
                 pod,

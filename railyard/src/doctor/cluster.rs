@@ -13,7 +13,7 @@ use super::offers::Offers;
 use super::report::{Finding, Topic, some_of};
 use crate::check::addressing::outside_ranges;
 use crate::check::document::Document;
-use crate::ip::ledger::{Entry, Ledger};
+use crate::ip::ledger::{Entry, LeaseClient};
 use crate::ip::networks::{self, Nad, Network};
 use crate::ip::pf::PfAddress;
 use crate::ip::room::{Census, Taken};
@@ -26,7 +26,7 @@ const EDIT_IT: &str = "the chart's devicePlugin.config";
 
 /// `given` is the device config, if the caller has one. Else it is the chart's, if there is such a ConfigMap.
 pub async fn judge(
-    ledger: &Ledger,
+    lease_client: &LeaseClient,
     objects: &[Value],
     given: Option<&Config>,
 ) -> Result<Vec<Finding>> {
@@ -35,14 +35,14 @@ pub async fn judge(
         .filter_map(|object| Nad::of(serde_json::from_value(object.clone()).ok()?));
     let networks: Vec<Network> = nads.flat_map(|nad| nad.networks).collect();
     let (entries, offers) = (
-        ledger.list(&Query::All).await?,
-        Offers::of(&ledger.client).await?,
+        lease_client.list(&Query::All).await?,
+        Offers::of(&lease_client.client).await?,
     );
     let mut findings = Vec::new();
     let of_chart = if given.is_some() {
         Ok(None)
     } else {
-        config_of_chart(ledger).await
+        config_of_chart(lease_client).await
     };
     let unread =
         |error| Topic::new(DEVICE_CONFIG, "config").fault(error, format!("correct {EDIT_IT}"));
@@ -90,8 +90,8 @@ pub async fn judge(
 }
 
 /// None too for a caller who may not read it, as an agent of another device plugin's node.
-async fn config_of_chart(ledger: &Ledger) -> Result<Option<Config>> {
-    let found = Api::<ConfigMap>::default_namespaced(ledger.client.clone())
+async fn config_of_chart(lease_client: &LeaseClient) -> Result<Option<Config>> {
+    let found = Api::<ConfigMap>::default_namespaced(lease_client.client.clone())
         .get_opt(CONFIG_MAP)
         .await;
     let text = found

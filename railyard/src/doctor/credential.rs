@@ -10,7 +10,7 @@ use kube::config::Kubeconfig;
 use secrecy::ExposeSecret;
 
 use super::report::{Finding, Topic, listed};
-use crate::check::addressing::PATIENCE;
+use crate::check::addressing::TIMEOUT;
 use crate::install::credential::Validity;
 
 const RENEW: &str = "see that this node's agent runs and is ready, or run `railyard install`";
@@ -28,9 +28,9 @@ pub async fn judge(kubeconfig: &Path) -> Vec<Finding> {
             )];
         }
     };
-    let store = LeaseStore::new(ApiServer::of_kubeconfig(kubeconfig));
+    let store = LeaseStore::new(ApiServer::from_kubeconfig(kubeconfig));
     let mut findings = vec![
-        match store.missing_rights(&Deadline::after(PATIENCE)).await {
+        match store.missing_rights(&Deadline::after(TIMEOUT)).await {
             Ok(missing) if missing.is_empty() => topic.ok(format!("{store} accepts it")),
             Ok(missing) => topic.fault(
                 format!("{store} does not let it {} Leases", listed(missing)),
@@ -51,7 +51,7 @@ pub async fn judge(kubeconfig: &Path) -> Vec<Finding> {
 
 fn expiry(kubeconfig: &Path) -> Finding {
     let (topic, path) = (Topic::new("node", "expiry"), kubeconfig.display());
-    let Some(validity) = token_in(kubeconfig).and_then(|token| Validity::of_token(token.trim()))
+    let Some(validity) = token_in(kubeconfig).and_then(|token| Validity::from_token(token.trim()))
     else {
         return topic.note(
             format!("{path} has no token with a date"),

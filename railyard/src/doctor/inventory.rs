@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use netlink::{Guid, Link, Rdma, RdmaDevice, VfSetting};
 use sandbox::record::Found;
 use topology::{DeviceId, Function, PciAddress};
-use vf::{Entry, Ledger, Node, Outage, is_userspace_driver};
+use vf::{Entry, HostDevices, JournalStore, Outage, is_userspace_driver};
 
 use super::report::listed;
 
@@ -47,7 +47,7 @@ pub struct Port {
 
 impl Pf {
     /// The PFs with these link names or PCI addresses; without names, every NIC.
-    pub fn select(node: &Node, names: &[String]) -> Result<Vec<Self>> {
+    pub fn select(node: &HostDevices, names: &[String]) -> Result<Vec<Self>> {
         let all = node
             .sysfs
             .physical_functions()?
@@ -74,7 +74,7 @@ impl Pf {
         }
     }
 
-    pub fn observe(node: &Node, address: PciAddress) -> Result<Self> {
+    pub fn observe(node: &HostDevices, address: PciAddress) -> Result<Self> {
         let vfs = node
             .sysfs
             .virtual_functions(address)?
@@ -91,7 +91,7 @@ impl Pf {
     }
 
     /// The ports of its VFs, in their order.
-    pub fn ports(&self, node: &Node) -> Result<Vec<Port>> {
+    pub fn ports(&self, node: &HostDevices) -> Result<Vec<Port>> {
         let Some(link) = &self.link else {
             return Ok(Vec::new());
         };
@@ -125,7 +125,7 @@ impl Pf {
 }
 
 impl Vf {
-    pub fn observe(node: &Node, function: Function) -> Result<Self> {
+    pub fn observe(node: &HostDevices, function: Function) -> Result<Self> {
         let name = node.sysfs.rdma_names(&function.id)?.into_iter().next();
         Ok(Self {
             driver: node.sysfs.driver(&function.id)?,
@@ -161,7 +161,7 @@ impl Vf {
 
 impl GuidHolder {
     /// The RDMA devices that the host sees, and those that journals say are in pods.
-    pub fn all(node: &Node, ledger: &Ledger) -> Result<Vec<Self>> {
+    pub fn all(node: &HostDevices, journal_store: &JournalStore) -> Result<Vec<Self>> {
         let on_host = |RdmaDevice {
                            name, node_guid, ..
                        }| Self {
@@ -175,17 +175,21 @@ impl GuidHolder {
             .as_ref()
             .map_or(Ok(Vec::new()), Rdma::devices)?;
         let mut holders: Vec<Self> = devices.into_iter().map(on_host).collect();
-        for entry in ledger.entries()? {
+        for entry in journal_store.entries()? {
             if node.sysfs.rdma_names(&entry.device)?.is_empty() {
-                holders.extend(Self::in_pod(node, ledger, &entry)?);
+                holders.extend(Self::in_pod(node, journal_store, &entry)?);
             }
         }
         Ok(holders)
     }
 
     /// The RDMA device that a journal has taken into a pod.
-    pub fn in_pod(node: &Node, ledger: &Ledger, entry: &Entry) -> Result<Option<Self>> {
-        let Found::Whole(journal) = ledger.read(entry)? else {
+    pub fn in_pod(
+        node: &HostDevices,
+        journal_store: &JournalStore,
+        entry: &Entry,
+    ) -> Result<Option<Self>> {
+        let Found::Whole(journal) = journal_store.read(entry)? else {
             return Ok(None);
         };
         let rdma = journal

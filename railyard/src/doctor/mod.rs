@@ -20,16 +20,16 @@ use anyhow::{Context, Result, ensure};
 use netlink::Rdma;
 use nix::unistd::geteuid;
 use sandbox::record::Found;
-use vf::{Ledger, Node};
+use vf::{HostDevices, JournalStore};
 
 use crate::check::network::Review;
 use crate::cli::Global;
-use crate::ip::ledger::Ledger as Leases;
+use crate::ip::ledger::LeaseClient;
 use crate::prepare::boot::MissedOption;
 use crate::resources::config::Config;
 use crate::resources::present::Offered;
 use crate::sweep::Part;
-use crate::{Verdict, node, resources};
+use crate::{ExitStatus, node, resources};
 use inventory::{GuidHolder, Pf};
 use report::{Finding, Topic};
 
@@ -67,7 +67,7 @@ pub struct Command {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Verdict> {
+    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
         let names_a_part = self.pod.is_some() || !self.pfs.is_empty() || !self.configs.is_empty();
         let only = self
             .only
@@ -103,7 +103,8 @@ impl Command {
                 .await
                 .context("cannot judge the cluster (for this node, use sudo)")?;
             let whole =
-                cluster::judge(&Leases::connect(&global.cluster).await?, &nads, config).await?;
+                cluster::judge(&LeaseClient::connect(&global.cluster).await?, &nads, config)
+                    .await?;
             return Ok([tors::networks(&self.configs, &Ok(nads))?.findings, whole].concat());
         }
         if !self.configs.is_empty() {
@@ -128,17 +129,17 @@ impl Command {
         }
         if let (Ok(nads), None) = (&nads, only) {
             let whole =
-                cluster::judge(&Leases::connect(&global.cluster).await?, nads, config).await;
+                cluster::judge(&LeaseClient::connect(&global.cluster).await?, nads, config).await;
             findings.extend(whole.unwrap_or_else(|error| unjudged("cluster", error)));
         }
         Ok(findings)
     }
 
     async fn examine_node(&self, networks: Review) -> Result<Vec<Finding>> {
-        let node = &Node::open()?;
-        let (pfs, ledger) = (
+        let node = &HostDevices::open()?;
+        let (pfs, journal_store) = (
             Pf::select(node, &self.pfs)?,
-            attachments::ledger(&self.node),
+            attachments::journal_store(&self.node),
         );
         let mode = node.host.rdma.as_ref().map(Rdma::mode).transpose()?;
         let mut findings = vec![nics::rdma_mode(
@@ -165,7 +166,7 @@ impl Command {
         findings.extend(nics::all(
             &pfs,
             !self.pfs.is_empty(),
-            &GuidHolder::all(node, &ledger)?,
+            &GuidHolder::all(node, &journal_store)?,
         ));
         for pf in &pfs {
             findings.extend(nics::ports(pf, &pf.ports(node)?));
@@ -175,16 +176,16 @@ impl Command {
             gap.map(|(problem, remedy)| Topic::new("node", "uverbs").warning(problem, remedy)),
         );
         findings.extend(tors::judge(&pfs, &networks.ipams).await);
-        findings.extend(leftovers(node, &ledger).await?);
+        findings.extend(leftovers(node, &journal_store).await?);
         Ok(findings)
     }
 }
 
 /// The VFs that dead pods still hold.
-async fn leftovers(node: &Node, ledger: &Ledger) -> Result<Vec<Finding>> {
+async fn leftovers(node: &HostDevices, journal_store: &JournalStore) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
-    for entry in ledger.entries()? {
-        if let Found::Whole(journal) = ledger.read(&entry)?
+    for entry in journal_store.entries()? {
+        if let Found::Whole(journal) = journal_store.read(&entry)?
             && journal.reason_to_keep(node).await?.is_none()
         {
             let message = format!(

@@ -219,7 +219,7 @@ pub fn ports(pf: &Pf, ports: &[Port]) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (vf, port) in pf.vfs.iter().zip(ports) {
         let (topic, id) = (|check| Topic::new(pf.name(), check), &vf.function.id);
-        let outage = port.representor.as_ref().and_then(Outage::of_representor);
+        let outage = port.representor.as_ref().and_then(Outage::from_representor);
         findings.extend(
             outage.map(|it| {
                 topic("representor").warning(format!("VF {id}: {}", it.cause), it.remedy)

@@ -15,7 +15,7 @@ const LIFT_THE_LIMIT: &str =
 pub struct Process {
     pub id: u32,
     pub name: String,
-    folder: PathBuf,
+    directory: PathBuf,
 }
 
 impl Process {
@@ -32,19 +32,19 @@ impl Process {
                 Some(Self {
                     id,
                     name,
-                    folder: entry.path(),
+                    directory: entry.path(),
                 })
             })
     }
 
     /// A file of its folder in /proc.
     pub fn path(&self, file: &str) -> PathBuf {
-        self.folder.join(file)
+        self.directory.join(file)
     }
 
     /// The paths of its open files, as it named them.
     pub fn open_files(&self) -> impl Iterator<Item = PathBuf> + use<> {
-        let descriptors = fs::read_dir(self.folder.join("fd"))
+        let descriptors = fs::read_dir(self.directory.join("fd"))
             .into_iter()
             .flatten()
             .flatten();
@@ -52,7 +52,7 @@ impl Process {
     }
 
     fn field(&self, file: &str, label: &str) -> Option<String> {
-        let bytes = fs::read(self.folder.join(file)).ok()?;
+        let bytes = fs::read(self.directory.join(file)).ok()?;
         let text = String::from_utf8_lossy(&bytes);
         text.lines()
             .find_map(|line| line.strip_prefix(label)?.split_whitespace().next())
@@ -69,13 +69,14 @@ impl Process {
         let capabilities = self
             .field("status", "CapEff:")
             .and_then(|mask| u64::from_str_radix(&mask, 16).ok());
-        let maps_every_id = fs::read_to_string(self.folder.join("uid_map"))
+        let maps_every_id = fs::read_to_string(self.directory.join("uid_map"))
             .is_ok_and(|map| map.contains(&u32::MAX.to_string()));
         capabilities.is_some_and(|mask| mask & CAP_IPC_LOCK != 0) && maps_every_id
     }
 
     fn is_in_network_namespace(&self, inode: u64) -> bool {
-        Path::metadata(&self.folder.join("ns/net")).is_ok_and(|namespace| namespace.ino() == inode)
+        Path::metadata(&self.directory.join("ns/net"))
+            .is_ok_and(|namespace| namespace.ino() == inode)
     }
 }
 

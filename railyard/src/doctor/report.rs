@@ -5,7 +5,7 @@ use std::fmt::Display;
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::Verdict;
+use crate::ExitStatus;
 use crate::output::{Output, table};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -82,7 +82,7 @@ struct Report {
 }
 
 /// Prints the findings. Only a fault changes the exit status.
-pub fn conclude(findings: Vec<Finding>, output: Output) -> Result<Verdict> {
+pub fn conclude(findings: Vec<Finding>, output: Output) -> Result<ExitStatus> {
     let count = |status| {
         findings
             .iter()
@@ -109,9 +109,9 @@ pub fn conclude(findings: Vec<Finding>, output: Output) -> Result<Verdict> {
         },
     )?;
     Ok(if report.faults == 0 {
-        Verdict::Fine
+        ExitStatus::Fine
     } else {
-        Verdict::Faults
+        ExitStatus::Faults
     })
 }
 

@@ -10,7 +10,7 @@ use super::processes::Process;
 use super::report::listed;
 use crate::node::is_same_file;
 
-const USUAL_FOLDER: &str = "/opt/cni/bin";
+const USUAL_DIRECTORY: &str = "/opt/cni/bin";
 
 /// The config files of one runtime, and the root under which its paths hold.
 struct Runtime {
@@ -30,8 +30,8 @@ pub fn ensure_uses(bin_dir: &Path) -> Result<()> {
     }
     let mut others = Vec::new();
     for runtime in Process::all().filter_map(|process| Runtime::of(&process)) {
-        for folder in runtime.plugin_folders() {
-            let on_host = runtime.path(&folder);
+        for directory in runtime.plugin_directories() {
+            let on_host = runtime.path(&directory);
             // An absolute link leads into this container, so where it leads on the host cannot be told.
             let may_be_linked = on_host
                 .ancestors()
@@ -43,7 +43,7 @@ pub fn ensure_uses(bin_dir: &Path) -> Result<()> {
             {
                 return Ok(());
             }
-            others.push(folder);
+            others.push(directory);
         }
     }
     if others.is_empty() {
@@ -59,8 +59,8 @@ impl Runtime {
     /// None for another program, and for a runtime inside a pod or with no CRI, as Docker's is.
     fn of(process: &Process) -> Option<Self> {
         let usual: &[&str] = match process.name.as_str() {
-            "containerd" => &[USUAL_FOLDER],
-            "crio" => &[USUAL_FOLDER, "/usr/libexec/cni"],
+            "containerd" => &[USUAL_DIRECTORY],
+            "crio" => &[USUAL_DIRECTORY, "/usr/libexec/cni"],
             _ => return None,
         };
         if !is_same_file(&process.path("ns/net"), Path::new("/proc/self/ns/net")) {
@@ -130,7 +130,7 @@ impl Runtime {
     }
 
     /// Its own, and the one that thin Multus adds.
-    fn plugin_folders(&self) -> Vec<String> {
+    fn plugin_directories(&self) -> Vec<String> {
         let or_usual = |named: Vec<String>, usual: &[&str]| {
             if named.is_empty() {
                 usual.iter().map(ToString::to_string).collect()
@@ -142,7 +142,7 @@ impl Runtime {
             self.values_of(&["conf_dir", "network_dir"]),
             &["/etc/cni/net.d"],
         );
-        let networks = networks.iter().flat_map(|folder| self.files(folder));
+        let networks = networks.iter().flat_map(|directory| self.files(directory));
         let networks = networks.filter_map(|file| {
             serde_json::from_slice::<serde_json::Value>(&fs::read(file).ok()?).ok()
         });
@@ -150,7 +150,12 @@ impl Runtime {
             let multus = [&network, &network["plugins"][0]]
                 .into_iter()
                 .find(|plugin| plugin["type"] == "multus")?;
-            Some(multus["binDir"].as_str().unwrap_or(USUAL_FOLDER).to_owned())
+            Some(
+                multus["binDir"]
+                    .as_str()
+                    .unwrap_or(USUAL_DIRECTORY)
+                    .to_owned(),
+            )
         });
         or_usual(
             self.values_of(&["bin_dir", "bin_dirs", "plugin_dirs"]),

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::inventory::Pf;
 use super::report::{Finding, Status, Topic};
-use crate::check::addressing::{Ipam, PATIENCE, census_at};
+use crate::check::addressing::{Ipam, TIMEOUT, census_at};
 use crate::check::document::{self, Document};
 use crate::check::network::Review;
 use crate::cli::Global;
@@ -24,10 +24,10 @@ const NAME_THEM: &str =
     "pass --config FILE, or pipe `kubectl get net-attach-def -A -o yaml` into `--config -`";
 
 /// The configs in a node's folder.
-pub fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
+pub fn files_in(directory: &Path) -> Result<Vec<PathBuf>> {
     Ok([
-        record::list(folder, "conflist")?,
-        record::list(folder, "conf")?,
+        record::list(directory, "conflist")?,
+        record::list(directory, "conf")?,
     ]
     .concat())
 }
@@ -65,7 +65,7 @@ pub async fn nads(global: &Global) -> Result<Vec<Value>> {
         .await
         .ok()
         .context("KUBECONFIG leads to no cluster")?;
-    timeout(PATIENCE, networks::read(&client, Some))
+    timeout(TIMEOUT, networks::read(&client, Some))
         .await
         .context("the API server does not answer")?
 }

@@ -12,9 +12,9 @@ use std::process;
 use anyhow::{Error, Result, anyhow, ensure};
 use netlink::{RdmaDevice, RdmaPort};
 use topology::Gid;
-use vf::{Node, published_tos};
+use vf::{HostDevices, published_tos};
 
-use crate::Verdict;
+use crate::ExitStatus;
 use crate::cli::Global;
 use crate::doctor::report::listed;
 use crate::output::Output;
@@ -52,7 +52,7 @@ enum Family {
 }
 
 impl Command {
-    pub fn run(self, global: &Global) -> Result<Verdict> {
+    pub fn run(self, global: &Global) -> Result<ExitStatus> {
         let report = self.report();
         if let Some((program, arguments)) = self.job.split_first() {
             return Err(exec(&report?, program, arguments));
@@ -64,14 +64,14 @@ impl Command {
         let report = report?;
         global.output.print(&report, Report::as_shell)?;
         Ok(if report.problems.is_empty() {
-            Verdict::Fine
+            ExitStatus::Fine
         } else {
-            Verdict::Faults
+            ExitStatus::Faults
         })
     }
 
     fn report(&self) -> Result<Report> {
-        let node = Node::open()?;
+        let node = HostDevices::open()?;
         let rails = Rail::all(&node.host, &node.sysfs)?;
         let published: Vec<Published> = match rails[..] {
             [] if self.interfaces.is_empty() => self.shared_hcas(&node)?,
@@ -116,7 +116,7 @@ impl Command {
     }
 
     /// For a pod that has the files of the node's HCAs, and no link on them. It sends from the node's own GIDs.
-    fn shared_hcas(&self, node: &Node) -> Result<Vec<Published>> {
+    fn shared_hcas(&self, node: &HostDevices) -> Result<Vec<Published>> {
         let has_file =
             |(device, port): &(RdmaDevice, RdmaPort)| port.is_active && has_file_of(node, device);
         let mut published = Vec::new();
@@ -149,7 +149,7 @@ impl Command {
         Ok(published)
     }
 
-    fn publish(&self, node: &Node, rail: &Rail) -> Result<Published> {
+    fn publish(&self, node: &HostDevices, rail: &Rail) -> Result<Published> {
         ensure!(
             has_file_of(node, &rail.device),
             "this container has no file in /dev/infiniband for {} of {}, so the job could not use it: ask for the VF in \
@@ -180,7 +180,7 @@ impl Command {
     }
 }
 
-fn has_file_of(node: &Node, device: &RdmaDevice) -> bool {
+fn has_file_of(node: &HostDevices, device: &RdmaDevice) -> bool {
     let file = node
         .host
         .rdma

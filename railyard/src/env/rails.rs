@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::Result;
 use netlink::{Link, Netlink, RdmaDevice, RdmaPort};
 use topology::{Gid, Sysfs};
-use vf::Side;
+use vf::NetnsHandle;
 
 /// A link and the RDMA port behind it.
 pub struct Rail {
@@ -16,7 +16,7 @@ pub struct Rail {
 
 impl Rail {
     /// The rails of a namespace, in the order of their links' names. `sysfs` must show its RDMA devices.
-    pub fn all(side: &Side, sysfs: &Sysfs) -> Result<Vec<Self>> {
+    pub fn all(side: &NetnsHandle, sysfs: &Sysfs) -> Result<Vec<Self>> {
         let (ports, mut rails) = (ports_in(side)?, Vec::new());
         for link in side.netlink.links()? {
             // An InfiniBand port names no link, so there the two are tied only by their function.
@@ -73,7 +73,7 @@ impl Rail {
 }
 
 /// The RDMA ports that a namespace sees. In shared mode those are all of the node's.
-pub fn ports_in(side: &Side) -> Result<Vec<(RdmaDevice, RdmaPort)>> {
+pub fn ports_in(side: &NetnsHandle) -> Result<Vec<(RdmaDevice, RdmaPort)>> {
     let Some(rdma) = &side.rdma else {
         return Ok(Vec::new());
     };

@@ -94,7 +94,7 @@ impl Report {
                 listed(rails.iter().map(|rail| format!("{} has {}", rail.interface, of(rail))))
             ));
         }
-        let most = RdmaName::LONGEST_FOR_UCX;
+        let most = RdmaName::MAX_FOR_UCX;
         problems.extend(rails.iter().filter(|rail| rail.device.len() > most).map(|rail| {
             format!(
                 "UCX cannot open {}, whose name has over {most} characters: set rdma.name in the network",

@@ -23,7 +23,7 @@ use crate::cluster;
 /// The service account that the chart makes for the plugins.
 pub const PLUGINS_ACCOUNT: &str = "railyard-plugins";
 /// The shortest life that the API server gives a token.
-const SHORTEST_LIFETIME: Duration = Duration::from_secs(600);
+const MIN_LIFETIME: Duration = Duration::from_secs(600);
 
 /// Whose token the plugins get, and for how long.
 #[derive(Clone, Debug, clap::Args)]
@@ -40,7 +40,7 @@ pub struct Options {
 fn parse_lifetime(text: &str) -> Result<Duration> {
     let lifetime = humantime::parse_duration(text)?;
     ensure!(
-        lifetime >= SHORTEST_LIFETIME,
+        lifetime >= MIN_LIFETIME,
         "use at least 10m, the API server's minimum"
     );
     Ok(lifetime)
@@ -164,11 +164,11 @@ pub struct Validity {
 
 impl Validity {
     fn of(kubeconfig: &Value) -> Option<Self> {
-        Self::of_token(kubeconfig["users"][0]["user"]["token"].as_str()?)
+        Self::from_token(kubeconfig["users"][0]["user"]["token"].as_str()?)
     }
 
     /// None for a token that is no JWT, or that never expires.
-    pub fn of_token(token: &str) -> Option<Self> {
+    pub fn from_token(token: &str) -> Option<Self> {
         serde_json::from_slice(
             &BASE64_URL_SAFE_NO_PAD
                 .decode(token.split('.').nth(1)?)

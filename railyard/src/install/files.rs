@@ -19,12 +19,12 @@ pub enum Content {
     Private(Vec<u8>),
     /// A symbolic link.
     Link(PathBuf),
-    Folder,
+    Directory,
     /// The file that was kept as `NAME.upstream`, or else nothing.
     Original,
     Nothing,
     /// A folder goes if nothing is left in it by then.
-    NoEmptyFolder,
+    NoEmptyDirectory,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -58,10 +58,10 @@ impl Step {
     pub fn plan(path: PathBuf, content: Content) -> Self {
         let action = match (&content, path.symlink_metadata().is_ok()) {
             (Content::Original, _) if original_of(&path).exists() => Action::Restored,
-            (Content::Original | Content::Nothing | Content::NoEmptyFolder, true) => {
+            (Content::Original | Content::Nothing | Content::NoEmptyDirectory, true) => {
                 Action::Removed
             }
-            (Content::Original | Content::Nothing | Content::NoEmptyFolder, false) => {
+            (Content::Original | Content::Nothing | Content::NoEmptyDirectory, false) => {
                 Action::Unchanged
             }
             (_, false) => Action::Created,
@@ -116,29 +116,29 @@ impl Content {
             Self::Executable(bytes) => holds(bytes, EXECUTABLE_MODE),
             Self::Private(bytes) => holds(bytes, PRIVATE_MODE),
             Self::Link(target) => fs::read_link(path).is_ok_and(|found| found == *target),
-            Self::Folder => path.is_dir(),
-            Self::Original | Self::Nothing | Self::NoEmptyFolder => false,
+            Self::Directory => path.is_dir(),
+            Self::Original | Self::Nothing | Self::NoEmptyDirectory => false,
         }
     }
 
     fn put_at(&self, path: &Path) -> io::Result<()> {
-        let folder = path.with_file_name("");
-        fs::create_dir_all(&folder)?;
+        let directory = path.with_file_name("");
+        fs::create_dir_all(&directory)?;
         match self {
             Self::Executable(bytes) => replace(path, bytes, EXECUTABLE_MODE)?,
             Self::Private(bytes) => replace(path, bytes, PRIVATE_MODE)?,
             Self::Link(target) => {
                 tempfile::Builder::new()
-                    .make_in(&folder, |draft| symlink(target, draft))?
+                    .make_in(&directory, |draft| symlink(target, draft))?
                     .persist(path)?;
             }
-            Self::Folder => fs::create_dir_all(path)?,
+            Self::Directory => fs::create_dir_all(path)?,
             Self::Original if original_of(path).exists() => fs::rename(original_of(path), path)?,
             Self::Nothing if path.symlink_metadata()?.is_dir() => fs::remove_dir_all(path)?,
             Self::Original | Self::Nothing => fs::remove_file(path)?,
-            Self::NoEmptyFolder => _ = fs::remove_dir(path),
+            Self::NoEmptyDirectory => _ = fs::remove_dir(path),
         }
-        File::open(folder)?.sync_all()
+        File::open(directory)?.sync_all()
     }
 }
 

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::cli::Global;
 use crate::output::{Output, table};
-use crate::{Verdict, migrate, node};
+use crate::{ExitStatus, migrate, node};
 use credential::Issuer;
 use executables::{TakenOver, UpstreamName, is_railyards};
 use files::{Content, Step, original_of};
@@ -48,7 +48,7 @@ pub struct Command {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Verdict> {
+    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
         // Everything is read first, so that a missing part changes nothing; the credential goes in place first.
         let mut steps = self.cluster_steps(global).await?;
         steps.extend(self.flat_file_step());
@@ -131,11 +131,11 @@ impl Command {
 
     fn executable_steps(&self, names: &[UpstreamName]) -> Result<Vec<Step>> {
         let from = match &self.from {
-            Some(folder) => folder.clone(),
+            Some(directory) => directory.clone(),
             None => std::env::current_exe()?.with_file_name(""),
         };
-        let log_folder = PathBuf::from(cni::call_log::PATH).with_file_name("");
-        let mut steps = vec![Step::plan(log_folder, Content::Folder)];
+        let log_directory = PathBuf::from(cni::call_log::PATH).with_file_name("");
+        let mut steps = vec![Step::plan(log_directory, Content::Directory)];
         steps.extend(executables::steps(
             |name| from.join(name),
             &self.node.bin_dir,
@@ -146,7 +146,7 @@ impl Command {
 }
 
 /// Applies the steps, and prints them.
-pub fn carry_out(steps: &[Step], is_dry_run: bool, output: Output) -> Result<Verdict> {
+pub fn carry_out(steps: &[Step], is_dry_run: bool, output: Output) -> Result<ExitStatus> {
     if !is_dry_run {
         steps.iter().try_for_each(Step::apply)?;
     }
@@ -160,5 +160,5 @@ pub fn carry_out(steps: &[Step], is_dry_run: bool, output: Output) -> Result<Ver
     output.print(&steps, |steps| {
         table(["PATH", "ACTION"], steps.iter().map(row))
     })?;
-    Ok(Verdict::Fine)
+    Ok(ExitStatus::Fine)
 }

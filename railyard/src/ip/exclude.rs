@@ -2,20 +2,20 @@
 
 use std::collections::HashMap;
 
-use addresses::lease::{Holder, Lease, Slot};
-use addresses::protocol::MOST_EXCLUDED_AT_ONCE;
+use addresses::lease::{AddressKey, Holder, Lease};
+use addresses::protocol::MAX_EXCLUDED_AT_ONCE;
 use addresses::set::Span;
 use addresses::store::Query;
 use anyhow::{Result, ensure};
 
-use super::ledger::{Entry, Ledger, deadline};
+use super::ledger::{Entry, LeaseClient, deadline};
 use super::networks;
 use super::outcome::{Action, Outcome, report};
 use super::pages::progress;
-use crate::Verdict;
+use crate::ExitStatus;
 use crate::output::Output;
 
-const LONGEST_REASON: usize = 256;
+const MAX_REASON: usize = 256;
 
 /// Keep addresses from pods, with no change of a config
 ///
@@ -59,10 +59,7 @@ struct Target {
 }
 
 fn parse_reason(text: &str) -> Result<String> {
-    ensure!(
-        text.len() <= LONGEST_REASON,
-        "write at most {LONGEST_REASON} bytes"
-    );
+    ensure!(text.len() <= MAX_REASON, "write at most {MAX_REASON} bytes");
     Ok(text.into())
 }
 
@@ -71,15 +68,17 @@ fn is_exclusion(lease: &Lease) -> bool {
 }
 
 impl Target {
-    async fn held(&self, ledger: &Ledger) -> Result<Vec<Entry>> {
-        ledger
+    async fn held(&self, lease_client: &LeaseClient) -> Result<Vec<Entry>> {
+        lease_client
             .list(&Query::Within(self.space.clone(), self.addresses))
             .await
     }
 
     /// An exclusion in the wrong address space protects nothing.
-    async fn warn_of_other_space(&self, ledger: &Ledger) {
-        let networks = networks::list(&ledger.client).await.unwrap_or_default();
+    async fn warn_of_other_space(&self, lease_client: &LeaseClient) {
+        let networks = networks::list(&lease_client.client)
+            .await
+            .unwrap_or_default();
         let has_them = |range: &&addresses::config::Range| {
             self.addresses.overlap(range.subnet.into()).is_some()
         };
@@ -96,21 +95,21 @@ impl Target {
 }
 
 impl Exclude {
-    pub async fn run(self, ledger: &Ledger, output: Output) -> Result<Verdict> {
+    pub async fn run(self, lease_client: &LeaseClient, output: Output) -> Result<ExitStatus> {
         let Target {
             addresses,
             space,
             dry_run,
         } = &self.target;
         ensure!(
-            addresses.size() <= MOST_EXCLUDED_AT_ONCE,
-            "{addresses} has more than {MOST_EXCLUDED_AT_ONCE} addresses: list it under ipam.exclude in the config"
+            addresses.size() <= MAX_EXCLUDED_AT_ONCE,
+            "{addresses} has more than {MAX_EXCLUDED_AT_ONCE} addresses: list it under ipam.exclude in the config"
         );
-        let held = self.target.held(ledger).await?.into_iter();
+        let held = self.target.held(lease_client).await?.into_iter();
         let mut held: HashMap<_, _> = held
-            .map(|entry| (entry.stored.lease.slot.address, entry))
+            .map(|entry| (entry.stored.lease.address_key.address, entry))
             .collect();
-        self.target.warn_of_other_space(ledger).await;
+        self.target.warn_of_other_space(lease_client).await;
         let progress = progress("excluding".into(), Some(addresses.size().try_into()?));
         let mut outcomes = Vec::new();
         for address in progress.wrap_iter(addresses.addresses()) {
@@ -121,7 +120,7 @@ impl Exclude {
                 .is_none_or(|entry| entry.pf.is_none() && is_exclusion(&entry.stored.lease));
             let mut other = entry.map(|entry| entry.stored.lease);
             if is_due && !dry_run {
-                let in_use = ledger
+                let in_use = lease_client
                     .session(&deadline())
                     .exclude(space, address.into(), &self.reason)
                     .await?
@@ -129,7 +128,7 @@ impl Exclude {
                 other = in_use.into_iter().next().or(other);
             }
             let exclusion = Lease::new(
-                Slot::new(space, address),
+                AddressKey::new(space, address),
                 Holder::Excluded {
                     reason: self.reason.clone(),
                 },
@@ -149,10 +148,10 @@ impl Exclude {
 }
 
 impl Unexclude {
-    pub async fn run(self, ledger: &Ledger, output: Output) -> Result<Verdict> {
-        let mut exclusions = self.target.held(ledger).await?;
+    pub async fn run(self, lease_client: &LeaseClient, output: Output) -> Result<ExitStatus> {
+        let mut exclusions = self.target.held(lease_client).await?;
         exclusions.retain(|entry| is_exclusion(&entry.stored.lease));
-        self.target.warn_of_other_space(ledger).await;
+        self.target.warn_of_other_space(lease_client).await;
         let progress = progress("freeing".into(), Some(exclusions.len() as u64));
         let mut outcomes = Vec::new();
         for Entry { stored, pf, .. } in progress.wrap_iter(exclusions.into_iter()) {
@@ -162,9 +161,9 @@ impl Unexclude {
                 continue;
             }
             if !self.target.dry_run {
-                ledger
+                lease_client
                     .session(&deadline())
-                    .unexclude(&self.target.space, stored.lease.slot.address.into())
+                    .unexclude(&self.target.space, stored.lease.address_key.address.into())
                     .await?;
             }
             outcomes.push(Outcome::of(&stored.lease, Action::Freed, ""));

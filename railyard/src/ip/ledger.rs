@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use addresses::deadline::Deadline;
-use addresses::lease::{Slot, Stored};
+use addresses::lease::{AddressKey, Stored};
 use addresses::protocol::Session;
 use addresses::store::object::{self, Object};
 use addresses::store::{ApiServer, LeaseStore, Query};
@@ -17,7 +17,7 @@ use super::pf::PfAddress;
 use crate::cluster;
 
 /// How long the requests about one address are tried.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 const ORPHANED_SINCE: &str = "railyard.cni/orphaned-since";
 
@@ -50,30 +50,30 @@ impl Entry {
 
     /// The node of its pod or PF.
     pub fn node(&self) -> Option<&str> {
-        let of_pf = self.pf.as_ref().map(|pf| pf.node.as_str());
+        let from_pf = self.pf.as_ref().map(|pf| pf.node.as_str());
         self.stored
             .lease
-            .tenant()
-            .map(|tenant| tenant.node.as_str())
-            .or(of_pf)
+            .pod_holder()
+            .map(|pod_holder| pod_holder.node.as_str())
+            .or(from_pf)
     }
 }
 
 /// The Leases of one namespace.
-pub struct Ledger {
+pub struct LeaseClient {
     /// Its default namespace is the Leases'.
     pub client: Client,
     pub store: LeaseStore,
 }
 
-impl Ledger {
+impl LeaseClient {
     /// Sends nothing yet.
     pub async fn connect(cluster: &cluster::Options) -> Result<Self> {
         let mut config = cluster.config().await?;
         config.default_namespace.clone_from(&cluster.namespace);
         let url = config.cluster_url.clone();
         let client = cluster::client_of(config)?;
-        let store = LeaseStore::new(ApiServer::of_client(
+        let store = LeaseStore::new(ApiServer::from_client(
             client.clone(),
             url,
             Path::new("of this command"),
@@ -93,21 +93,22 @@ impl Ledger {
     pub fn session<'a>(&'a self, deadline: &'a Deadline) -> Session<'a, LeaseStore, Deadline> {
         Session {
             store: &self.store,
-            patience: deadline,
+            retry_policy: deadline,
         }
     }
 
     /// A slot's Lease, from etcd and not from the server's cache. It may be one that was made by hand, and is in no list.
-    pub async fn get(&self, slot: &Slot) -> Result<Option<Entry>> {
-        let object = self.object(slot).await?;
-        Ok(object.map(|object| Entry::with(object::decode_at(slot.clone(), &object), &object)))
+    pub async fn get(&self, address_key: &AddressKey) -> Result<Option<Entry>> {
+        let object = self.object(address_key).await?;
+        Ok(object
+            .map(|object| Entry::with(object::decode_at(address_key.clone(), &object), &object)))
     }
 
-    async fn object(&self, slot: &Slot) -> Result<Option<Object>> {
+    async fn object(&self, address_key: &AddressKey) -> Result<Option<Object>> {
         self.api()
-            .get_opt(&slot.name())
+            .get_opt(&address_key.name())
             .await
-            .with_context(|| format!("cannot read the Lease {}", slot.name()))
+            .with_context(|| format!("cannot read the Lease {}", address_key.name()))
     }
 
     /// Sets or clears [`Entry::orphaned_since`], unless the Lease has changed.
@@ -116,7 +117,7 @@ impl Ledger {
         Entry { stored, .. }: &Entry,
         since: Option<SystemTime>,
     ) -> Result<()> {
-        let found = self.object(&stored.lease.slot).await?;
+        let found = self.object(&stored.lease.address_key).await?;
         let Some(mut object) = found.filter(|it| object::revision_of(it) == stored.revision) else {
             return Ok(());
         };
@@ -154,12 +155,17 @@ impl Ledger {
             Query::Node(node) => entry.node() == Some(node),
             _ => query.matches(&entry.stored.lease),
         });
-        entries.sort_unstable_by(|one, other| one.stored.lease.slot.cmp(&other.stored.lease.slot));
+        entries.sort_unstable_by(|one, other| {
+            one.stored
+                .lease
+                .address_key
+                .cmp(&other.stored.lease.address_key)
+        });
         Ok(entries)
     }
 }
 
 /// The time limit for the requests about one address.
 pub fn deadline() -> Deadline {
-    Deadline::after(PATIENCE)
+    Deadline::after(TIMEOUT)
 }

@@ -3,17 +3,17 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use addresses::lease::{Holder, Slot};
+use addresses::lease::{AddressKey, Holder};
 use addresses::set::Span;
 use addresses::store::Query;
 use anyhow::{Result, ensure};
 use model::Pod;
 use serde::Serialize;
 
-use super::ledger::{Entry, Ledger};
+use super::ledger::{Entry, LeaseClient};
 use super::room::{Census, Room, Taken};
 use super::{holder_text, networks};
-use crate::Verdict;
+use crate::ExitStatus;
 use crate::output::{Output, table};
 
 /// Show who holds each address, and the room in each range
@@ -71,15 +71,17 @@ struct Row<'a> {
 }
 
 impl Command {
-    pub async fn run(self, ledger: &Ledger, output: Output) -> Result<Verdict> {
-        let (entries, networks) =
-            tokio::try_join!(ledger.list(&Query::All), networks::list(&ledger.client))?;
+    pub async fn run(self, lease_client: &LeaseClient, output: Output) -> Result<ExitStatus> {
+        let (entries, networks) = tokio::try_join!(
+            lease_client.list(&Query::All),
+            networks::list(&lease_client.client)
+        )?;
         let census: Census = entries.iter().map(Taken::from).collect();
         let rooms = census.rooms(&networks);
         let outside = census
             .outside(&networks::named(&networks), &entries)
             .into_iter()
-            .map(|it| &it.slot)
+            .map(|it| &it.address_key)
             .collect();
         let tors: Vec<&Room> = rooms.iter().filter(|room| room.tor.is_some()).collect();
         if let Some(tor) = &self.tor {
@@ -101,8 +103,8 @@ impl Command {
             addresses: (!self.summary).then_some(rows),
             ranges,
         };
-        output.print(&report, |report| report.text(ledger.namespace()))?;
-        Ok(Verdict::Fine)
+        output.print(&report, |report| report.text(lease_client.namespace()))?;
+        Ok(ExitStatus::Fine)
     }
 
     fn shows(&self, row: &Row) -> bool {
@@ -139,10 +141,10 @@ impl<'a> Row<'a> {
         entry: &'a Entry,
         tors: &[&'a Room],
         wanted: Option<&str>,
-        outside: &BTreeSet<&Slot>,
+        outside: &BTreeSet<&AddressKey>,
     ) -> Self {
-        let (lease, tenant) = (&entry.stored.lease, entry.stored.lease.tenant());
-        let (space, address) = (lease.slot.space.as_str(), lease.slot.address);
+        let (lease, pod_holder) = (&entry.stored.lease, entry.stored.lease.pod_holder());
+        let (space, address) = (lease.address_key.space.as_str(), lease.address_key.address);
         let tors = tors
             .iter()
             .filter(|room| room.range.contains(address) && room.space == space);
@@ -153,17 +155,17 @@ impl<'a> Row<'a> {
                 .filter_map(|room| room.tor.as_deref())
                 .find(|&tor| wanted.is_none_or(|wanted| wanted == tor)),
             state: match lease.holder {
-                Holder::Tenant(_) => "used",
+                Holder::Pod(_) => "used",
                 Holder::Excluded { .. } => "excluded",
                 Holder::Unknown(_) => "unknown",
             },
             holder: holder_text(&lease.holder),
             note: (entry.orphaned_since.map(|_| "its node is gone")).or(outside
-                .contains(&lease.slot)
+                .contains(&lease.address_key)
                 .then_some("outside its network's ranges")),
             node: entry.node(),
-            pod: tenant.and_then(|tenant| tenant.pod.as_ref()),
-            owner: tenant.map(|tenant| &tenant.owner),
+            pod: pod_holder.and_then(|pod_holder| pod_holder.pod.as_ref()),
+            owner: pod_holder.map(|pod_holder| &pod_holder.owner),
         }
     }
 }

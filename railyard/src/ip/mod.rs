@@ -14,7 +14,7 @@ pub mod room;
 use addresses::lease::Holder;
 use anyhow::Result;
 
-use crate::Verdict;
+use crate::ExitStatus;
 use crate::cli::Global;
 
 /// List, exclude and release addresses
@@ -27,13 +27,13 @@ pub enum Command {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Verdict> {
-        let ledger = ledger::Ledger::connect(&global.cluster).await?;
+    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
+        let lease_client = ledger::LeaseClient::connect(&global.cluster).await?;
         match self {
-            Self::List(command) => command.run(&ledger, global.output).await,
-            Self::Exclude(command) => command.run(&ledger, global.output).await,
-            Self::Unexclude(command) => command.run(&ledger, global.output).await,
-            Self::Release(command) => command.run(&ledger, global.output).await,
+            Self::List(command) => command.run(&lease_client, global.output).await,
+            Self::Exclude(command) => command.run(&lease_client, global.output).await,
+            Self::Unexclude(command) => command.run(&lease_client, global.output).await,
+            Self::Release(command) => command.run(&lease_client, global.output).await,
         }
     }
 }
@@ -41,7 +41,7 @@ impl Command {
 /// A holder for a table.
 pub fn holder_text(holder: &Holder) -> String {
     match holder {
-        Holder::Tenant(tenant) => tenant.to_string(),
+        Holder::Pod(pod_holder) => pod_holder.to_string(),
         Holder::Excluded { reason } if reason.is_empty() => "excluded".into(),
         Holder::Excluded { reason } => format!("excluded: {reason}"),
         Holder::Unknown(description) => description.clone(),

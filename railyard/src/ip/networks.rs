@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use addresses::config::{Addressing, Dialect, Section, Source};
-use addresses::lease::Slot;
+use addresses::config::{Addressing, CompatMode, Section, Source};
+use addresses::lease::AddressKey;
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -43,7 +43,7 @@ pub struct Network {
     /// The config's `name`, which is part of every attachment's identity.
     pub name: String,
     /// By the name under which the config calls its IPAM.
-    pub dialect: Dialect,
+    pub compat_mode: CompatMode,
     /// Equal sections share one.
     pub addressing: Arc<Addressing>,
     /// The node's link that a plugin such as macvlan attaches to.
@@ -202,12 +202,12 @@ impl Network {
             } = config.decode()?;
             has_ipam |= IPAMS.contains(&r#type.as_str());
             if IPAMS.contains(&r#type.as_str()) && !datastore.eq_ignore_ascii_case("file") {
-                let section = Section::read(&config, Dialect::of(&r#type))?;
+                let section = Section::read(&config, CompatMode::of(&r#type))?;
                 networks.push(Self {
                     definition: definition.into(),
                     created: nad.creation_timestamp(),
                     name: name.clone(),
-                    dialect: Dialect::of(&r#type),
+                    compat_mode: CompatMode::of(&r#type),
                     foreign_kubeconfig: section.foreign_kubeconfig(),
                     master: Some(master).filter(|master| !master.is_empty()),
                     addressing: shared_addressing(config.get("ipam").unwrap_or_default(), section)?,
@@ -223,10 +223,10 @@ impl Network {
     }
 
     /// Whether the address is in one of its ranges, or may be, since those depend on the PFs.
-    pub fn may_give(&self, slot: &Slot) -> bool {
+    pub fn may_give(&self, address_key: &AddressKey) -> bool {
         let follows_pfs = matches!(self.addressing.source, Source::PfSubnets(_));
-        self.addressing.space == slot.space
-            && (follows_pfs || self.addressing.is_in_a_range(slot.address))
+        self.addressing.space == address_key.space
+            && (follows_pfs || self.addressing.is_in_a_range(address_key.address))
     }
 }
 

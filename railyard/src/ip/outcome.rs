@@ -2,12 +2,12 @@
 
 use std::fmt::{self, Display};
 
-use addresses::lease::{Lease, Slot};
+use addresses::lease::{AddressKey, Lease};
 use anyhow::Result;
 use serde::Serialize;
 
 use super::holder_text;
-use crate::Verdict;
+use crate::ExitStatus;
 use crate::output::{Output, table};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -82,15 +82,20 @@ impl Outcome {
         }
     }
 
-    pub fn at(slot: &Slot, holder: impl Display, action: Action, note: impl Display) -> Self {
+    pub fn at(
+        address_key: &AddressKey,
+        holder: impl Display,
+        action: Action,
+        note: impl Display,
+    ) -> Self {
         Self {
-            space: slot.space.clone(),
-            ..Self::new(slot.address, holder, action, note)
+            space: address_key.space.clone(),
+            ..Self::new(address_key.address, holder, action, note)
         }
     }
 
     pub fn of(lease: &Lease, action: Action, note: impl Display) -> Self {
-        Self::at(&lease.slot, holder_text(&lease.holder), action, note)
+        Self::at(&lease.address_key, holder_text(&lease.holder), action, note)
     }
 
     fn name(&self) -> String {
@@ -116,18 +121,18 @@ impl Display for Outcome {
 }
 
 /// Prints the outcomes, and says whether one is a fault.
-pub fn report(output: Output, outcomes: &[Outcome], is_dry_run: bool) -> Result<Verdict> {
+pub fn report(output: Output, outcomes: &[Outcome], is_dry_run: bool) -> Result<ExitStatus> {
     output.print(&outcomes, |outcomes| {
         text(outcomes.iter(), is_dry_run).unwrap_or("Nothing to do.".into())
     })?;
     Ok(verdict(outcomes))
 }
 
-pub fn verdict(outcomes: &[Outcome]) -> Verdict {
+pub fn verdict(outcomes: &[Outcome]) -> ExitStatus {
     if outcomes.iter().any(|outcome| outcome.action.is_fault()) {
-        Verdict::Faults
+        ExitStatus::Faults
     } else {
-        Verdict::Fine
+        ExitStatus::Fine
     }
 }
 

@@ -1,6 +1,6 @@
 //! The exclusion of a PF's own address: an ordinary one, which also says whose it is.
 
-use addresses::lease::{Holder, Lease, Slot};
+use addresses::lease::{AddressKey, Holder, Lease};
 use addresses::store::Query;
 use addresses::store::object::{self, Object};
 use ipnetwork::IpNetwork;
@@ -33,7 +33,7 @@ impl PfAddress {
     pub fn exclusion(&self, space: &str) -> Lease {
         let reason = format!("the address of PF {} on node {}", self.pf, self.node);
         Lease::new(
-            Slot::new(space, self.address.ip()),
+            AddressKey::new(space, self.address.ip()),
             Holder::Excluded { reason },
         )
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use addresses::lease::Tenant;
+use addresses::lease::PodHolder;
 use addresses::node::Identity;
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Node;
@@ -53,8 +53,11 @@ impl PodObject {
 }
 
 /// The pod that a tenant names, if the API server can be asked about it.
-pub fn pod_of(tenant: &Tenant) -> Option<&model::Pod> {
-    tenant.pod.as_ref().filter(|pod| !pod.namespace.is_empty())
+pub fn pod_of(pod_holder: &PodHolder) -> Option<&model::Pod> {
+    pod_holder
+        .pod
+        .as_ref()
+        .filter(|pod| !pod.namespace.is_empty())
 }
 
 /// This very pod, and not a successor of its name; any of its name if the runtime gave no UID.
@@ -147,7 +150,7 @@ impl Standing {
                 if entry
                     .stored
                     .lease
-                    .tenant()
+                    .pod_holder()
                     .is_some_and(|it| !node.identity.owns(it)) =>
             {
                 Self::Replaced
@@ -156,7 +159,7 @@ impl Standing {
         }
     }
 
-    pub fn of_each(entries: Vec<Entry>, nodes: &HashMap<String, Machine>) -> Vec<(Entry, Self)> {
+    pub fn from_each(entries: Vec<Entry>, nodes: &HashMap<String, Machine>) -> Vec<(Entry, Self)> {
         let standing =
             |entry: &Entry| Self::of(entry, entry.node().and_then(|name| nodes.get(name)));
         entries

@@ -3,16 +3,16 @@
 use std::net::IpAddr;
 
 use addresses::config::parse_address;
-use addresses::lease::{Holder, Slot, Tenant};
+use addresses::lease::{AddressKey, Holder, PodHolder};
 use addresses::store::{Deletion, Query};
 use anyhow::Result;
 use sandbox::{Liveness, Observer};
 
-use super::ledger::{Entry, Ledger, deadline};
+use super::ledger::{Entry, LeaseClient, deadline};
 use super::outcome::{Action, Outcome, report};
 use super::pages::progress;
 use super::presence::{self, Machine};
-use crate::Verdict;
+use crate::ExitStatus;
 use crate::output::Output;
 
 /// Free an address, or all of a node's, that no sweep can prove dead
@@ -47,20 +47,20 @@ pub struct Command {
 type Ruling = (Action, String);
 
 impl Command {
-    pub async fn run(self, ledger: &Ledger, output: Output) -> Result<Verdict> {
-        let entries = self.entries(ledger).await?;
+    pub async fn run(self, lease_client: &LeaseClient, output: Output) -> Result<ExitStatus> {
+        let entries = self.entries(lease_client).await?;
         let is_dry_run = self.dry_run || !self.yes;
         let mut outcomes = Vec::new();
         for entry in
             progress("releasing".into(), Some(entries.len() as u64)).wrap_iter(entries.iter())
         {
             let (lease, revision) = (&entry.stored.lease, &entry.stored.revision);
-            let (mut action, mut note) = rule(ledger, entry).await?;
+            let (mut action, mut note) = rule(lease_client, entry).await?;
             if action == Action::Freed
                 && !is_dry_run
-                && ledger
+                && lease_client
                     .session(&deadline())
-                    .delete(&lease.slot, revision)
+                    .delete(&lease.address_key, revision)
                     .await?
                     == Deletion::Changed
             {
@@ -74,20 +74,20 @@ impl Command {
         let verdict = report(output, &outcomes, is_dry_run)?;
         if !self.yes && !self.dry_run && outcomes.iter().any(|outcome| outcome.action.is_change()) {
             eprintln!("Nothing was freed. If you are sure that these holders are off, add --yes.");
-            return Ok(Verdict::Faults);
+            return Ok(ExitStatus::Faults);
         }
         Ok(verdict)
     }
 
-    async fn entries(&self, ledger: &Ledger) -> Result<Vec<Entry>> {
+    async fn entries(&self, lease_client: &LeaseClient) -> Result<Vec<Entry>> {
         let Some(address) = self.address else {
-            return ledger
+            return lease_client
                 .list(&Query::Node(self.node.clone().unwrap_or_default()))
                 .await;
         };
         Ok(Vec::from_iter(
-            ledger
-                .get(&Slot::new(
+            lease_client
+                .get(&AddressKey::new(
                     self.space.as_deref().unwrap_or_default(),
                     address,
                 ))
@@ -96,13 +96,13 @@ impl Command {
     }
 }
 
-async fn rule(ledger: &Ledger, entry: &Entry) -> Result<Ruling> {
+async fn rule(lease_client: &LeaseClient, entry: &Entry) -> Result<Ruling> {
     Ok(match (&entry.stored.lease.holder, &entry.pf) {
-        (Holder::Tenant(tenant), _) => match rule_by_sandbox(tenant) {
+        (Holder::Pod(pod_holder), _) => match rule_by_sandbox(pod_holder) {
             Some(ruling) => ruling,
-            None => rule_by_pod(ledger, tenant).await?,
+            None => rule_by_pod(lease_client, pod_holder).await?,
         },
-        (_, Some(pf)) if is_ready(ledger, &pf.node).await? => {
+        (_, Some(pf)) if is_ready(lease_client, &pf.node).await? => {
             (Action::Kept, "alive: its node is Ready".into())
         }
         (_, Some(_)) => (Action::Freed, "its node is not Ready".into()),
@@ -115,8 +115,8 @@ async fn rule(ledger: &Ledger, entry: &Entry) -> Result<Ruling> {
 }
 
 /// Only a sandbox of this very boot can be seen from here.
-fn rule_by_sandbox(tenant: &Tenant) -> Option<Ruling> {
-    let sandbox = tenant
+fn rule_by_sandbox(pod_holder: &PodHolder) -> Option<Ruling> {
+    let sandbox = pod_holder
         .sandbox
         .as_ref()
         .filter(|sandbox| sandbox::boot_id().is_ok_and(|id| id == sandbox.boot_id))?;
@@ -130,29 +130,31 @@ fn rule_by_sandbox(tenant: &Tenant) -> Option<Ruling> {
     }
 }
 
-async fn rule_by_pod(ledger: &Ledger, tenant: &Tenant) -> Result<Ruling> {
-    let pod = match presence::pod_of(tenant) {
-        Some(pod) => presence::pod(&ledger.client, pod)
+async fn rule_by_pod(lease_client: &LeaseClient, pod_holder: &PodHolder) -> Result<Ruling> {
+    let pod = match presence::pod_of(pod_holder) {
+        Some(pod) => presence::pod(&lease_client.client, pod)
             .await?
             .filter(presence::PodObject::may_have_a_sandbox),
         None => None,
     };
     let Some(pod) = pod else {
         // The sandbox is what uses the address, and it outlives a pod that is deleted by force.
-        let node = &tenant.node;
-        return Ok(match machine(ledger, node).await? {
-            Some(machine) if machine.is_ready && can_sweep(&machine, tenant) => (
+        let node = &pod_holder.node;
+        return Ok(match machine(lease_client, node).await? {
+            Some(machine) if machine.is_ready && can_sweep(&machine, pod_holder) => (
                 Action::Kept,
                 format!(
                     "node {node} is Ready, and may still have its sandbox: run `railyard sweep` there"
                 ),
             ),
-            _ if presence::pod_of(tenant).is_none() => (Action::Freed, "it names no pod".into()),
+            _ if presence::pod_of(pod_holder).is_none() => {
+                (Action::Freed, "it names no pod".into())
+            }
             _ => (Action::Freed, "its pod has ended".into()),
         });
     };
     let node = &pod.spec.node_name;
-    Ok(if is_ready(ledger, node).await? {
+    Ok(if is_ready(lease_client, node).await? {
         (
             Action::Kept,
             format!("alive: its pod runs on node {node}, which is Ready; delete the pod instead"),
@@ -166,17 +168,19 @@ async fn rule_by_pod(ledger: &Ledger, tenant: &Tenant) -> Result<Ruling> {
 }
 
 /// Whether the Node is the tenant's machine, and its sweep can tell that it is.
-fn can_sweep(Machine { identity, .. }: &Machine, tenant: &Tenant) -> bool {
-    let has_id = tenant.machine_id.is_some() || tenant.product_uuid.is_some();
-    identity.shares_boot_with(tenant) || (has_id && identity.owns(tenant))
+fn can_sweep(Machine { identity, .. }: &Machine, pod_holder: &PodHolder) -> bool {
+    let has_id = pod_holder.machine_id.is_some() || pod_holder.product_uuid.is_some();
+    identity.shares_boot_with(pod_holder) || (has_id && identity.owns(pod_holder))
 }
 
-async fn is_ready(ledger: &Ledger, node: &str) -> Result<bool> {
-    Ok(machine(ledger, node)
+async fn is_ready(lease_client: &LeaseClient, node: &str) -> Result<bool> {
+    Ok(machine(lease_client, node)
         .await?
         .is_some_and(|machine| machine.is_ready))
 }
 
-async fn machine(ledger: &Ledger, node: &str) -> Result<Option<Machine>> {
-    Ok(presence::node(&ledger.client, node).await?.map(Machine::of))
+async fn machine(lease_client: &LeaseClient, node: &str) -> Result<Option<Machine>> {
+    Ok(presence::node(&lease_client.client, node)
+        .await?
+        .map(Machine::of))
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use addresses::config::{Addressing, Source};
-use addresses::lease::{Holder, Lease, Slot};
+use addresses::lease::{AddressKey, Holder, Lease};
 use addresses::plan::{Host, Pf, Pool};
 use ipnetwork::IpNetwork;
 use serde::Serialize;
@@ -15,7 +15,7 @@ use super::pf::PfAddress;
 /// The least of a Lease that counting needs.
 #[derive(Clone, Debug)]
 pub struct Taken {
-    pub slot: Slot,
+    pub address_key: AddressKey,
     is_excluded: bool,
     pf: Option<Box<PfAddress>>,
 }
@@ -24,7 +24,7 @@ impl From<&Entry> for Taken {
     fn from(Entry { stored, pf, .. }: &Entry) -> Self {
         let is_excluded = matches!(stored.lease.holder, Holder::Excluded { .. });
         Self {
-            slot: stored.lease.slot.clone(),
+            address_key: stored.lease.address_key.clone(),
             is_excluded,
             pf: pf.clone().map(Box::new),
         }
@@ -53,7 +53,7 @@ pub struct Census(Vec<Taken>);
 impl FromIterator<Taken> for Census {
     fn from_iter<I: IntoIterator<Item = Taken>>(taken: I) -> Self {
         let mut taken = Vec::from_iter(taken);
-        taken.sort_unstable_by(|one, other| one.slot.cmp(&other.slot));
+        taken.sort_unstable_by(|one, other| one.address_key.cmp(&other.address_key));
         Self(taken)
     }
 }
@@ -104,14 +104,18 @@ impl Census {
         }
         let is_outside = |lease: &&Lease| {
             let (name, address) = (
-                lease.tenant().map_or("", |it| it.owner.network.as_str()),
-                lease.slot.address,
+                lease
+                    .pod_holder()
+                    .map_or("", |it| it.owner.network.as_str()),
+                lease.address_key.address,
             );
-            pools.get(&(name, &*lease.slot.space)).is_some_and(|pools| {
-                pools.iter().all(|pool| !pool.usable.contains(address))
-                    && (!partly_known.contains(name)
-                        || pools.iter().any(|pool| pool.subnet.contains(address)))
-            })
+            pools
+                .get(&(name, &*lease.address_key.space))
+                .is_some_and(|pools| {
+                    pools.iter().all(|pool| !pool.usable.contains(address))
+                        && (!partly_known.contains(name)
+                            || pools.iter().any(|pool| pool.subnet.contains(address)))
+                })
         };
         entries
             .iter()
@@ -125,17 +129,18 @@ impl Census {
         let (mut used, mut excluded) = (0, 0);
         if let Some(extent) = pool.usable.extent() {
             let (first, last) = (
-                Slot::new(space, extent.first()),
-                Slot::new(space, extent.last()),
+                AddressKey::new(space, extent.first()),
+                AddressKey::new(space, extent.last()),
             );
-            let from_first = self.0[self.0.partition_point(|taken| taken.slot < first)..].iter();
-            for taken in from_first.take_while(|taken| taken.slot <= last) {
+            let from_first =
+                self.0[self.0.partition_point(|taken| taken.address_key < first)..].iter();
+            for taken in from_first.take_while(|taken| taken.address_key <= last) {
                 let count = if taken.is_excluded {
                     &mut excluded
                 } else {
                     &mut used
                 };
-                *count += u128::from(pool.usable.contains(taken.slot.address));
+                *count += u128::from(pool.usable.contains(taken.address_key.address));
             }
         }
         let (size, tor) = (pool.usable.size(), pool.tor.clone());
@@ -207,7 +212,7 @@ mod tests {
 
     fn used(space: &str, address: &str) -> Taken {
         Taken {
-            slot: Slot::new(space, address.parse().unwrap()),
+            address_key: AddressKey::new(space, address.parse().unwrap()),
             is_excluded: false,
             pf: None,
         }
@@ -232,22 +237,22 @@ mod tests {
 
     #[test]
     fn the_ranges_of_pf_subnet_follow_from_the_pfs_exclusions() {
-        let of_pf = |node: &str, cidr: &str| {
+        let from_pf = |node: &str, cidr: &str| {
             let pf = PfAddress {
                 node: node.into(),
                 pf: "rail0".into(),
                 address: cidr.parse().unwrap(),
             };
             Taken {
-                slot: Slot::new("", pf.address.ip()),
+                address_key: AddressKey::new("", pf.address.ip()),
                 is_excluded: true,
                 pf: Some(pf.into()),
             }
         };
         let pfs = [
-            of_pf("a", "10.0.0.1/24"),
-            of_pf("b", "10.0.0.2/24"),
-            of_pf("c", "10.0.1.1/28"),
+            from_pf("a", "10.0.0.1/24"),
+            from_pf("b", "10.0.0.2/24"),
+            from_pf("c", "10.0.1.1/28"),
         ];
         let taken = pfs.into_iter().chain([used("", "10.0.0.9")]).collect();
         assert_eq!(

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use addresses::lease::{Holder, Lease, Slot, Tenant};
+use addresses::lease::{AddressKey, Holder, Lease, PodHolder};
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ipnetwork::IpNetwork;
@@ -47,14 +47,22 @@ pub fn plan(survey: &Survey, namespace: &str) -> Plan {
     });
 
     let mut outcomes = Vec::new();
-    for Lease { slot, holder, .. } in survey.leases.values().map(|stored| &stored.lease) {
-        let outcome = |action, note| Outcome::of(&survey.leases[slot].lease, action, note);
+    for Lease {
+        address_key,
+        holder,
+        ..
+    } in survey.leases.values().map(|stored| &stored.lease)
+    {
+        let outcome = |action, note| Outcome::of(&survey.leases[address_key].lease, action, note);
         outcomes.push(match holder {
-            Holder::Tenant(tenant) if is_gone(survey, tenant) => {
+            Holder::Pod(pod_holder) if is_gone(survey, pod_holder) => {
                 outcome(Action::Unchanged, "its pod is gone")
             }
-            Holder::Tenant(tenant) => {
-                let (name, allocation) = (whereabouts::reservation_name(slot), allocation(tenant));
+            Holder::Pod(pod_holder) => {
+                let (name, allocation) = (
+                    whereabouts::reservation_name(address_key),
+                    allocation(pod_holder),
+                );
                 let old = old_reservations
                     .get(&name)
                     .cloned()
@@ -72,8 +80,8 @@ pub fn plan(survey: &Survey, namespace: &str) -> Plan {
                 );
                 match enter(
                     &mut pools,
-                    slot,
-                    subnet_of(survey, slot, tenant),
+                    address_key,
+                    subnet_of(survey, address_key, pod_holder),
                     allocation,
                 ) {
                     Some(()) => outcome(Action::Exported, ""),
@@ -83,10 +91,14 @@ pub fn plan(survey: &Survey, namespace: &str) -> Plan {
                     ),
                 }
             }
-            _ if is_usable(survey, slot) && survey.leases[slot].lease.expires.is_none() => outcome(
-                Action::Kept,
-                "whereabouts can give it out: add it to `exclude`",
-            ),
+            _ if is_usable(survey, address_key)
+                && survey.leases[address_key].lease.expires.is_none() =>
+            {
+                outcome(
+                    Action::Kept,
+                    "whereabouts can give it out: add it to `exclude`",
+                )
+            }
             _ => outcome(Action::Unchanged, ""),
         });
     }
@@ -125,30 +137,29 @@ fn new<Spec>(name: &str, spec: Spec) -> Object<Spec> {
 }
 
 /// No DEL will come for it, so whereabouts would keep its address for good.
-fn is_gone(survey: &Survey, tenant: &Tenant) -> bool {
-    tenant.pod.is_some() && survey.pod_of(tenant).is_none()
+fn is_gone(survey: &Survey, pod_holder: &PodHolder) -> bool {
+    pod_holder.pod.is_some() && survey.pod_of(pod_holder).is_none()
 }
 
 /// What cannot be read is left as it is.
-fn is_current(survey: &Survey, slot: Option<Slot>, old: &Allocation) -> bool {
-    slot.is_none_or(|slot| {
+fn is_current(survey: &Survey, address_key: Option<AddressKey>, old: &Allocation) -> bool {
+    address_key.is_none_or(|address_key| {
         match survey
             .leases
-            .get(&slot)
-            .and_then(|stored| stored.lease.tenant())
+            .get(&address_key)
+            .and_then(|stored| stored.lease.pod_holder())
         {
-            Some(tenant) => {
-                old.id == tenant.owner.container_id.as_str() && !is_gone(survey, tenant)
+            Some(pod_holder) => {
+                old.id == pod_holder.owner.container_id.as_str() && !is_gone(survey, pod_holder)
             }
-            None => survey
-                .pods
-                .get(&old.podref)
-                .is_some_and(|live| live.reported.is_none() || live.report_of(&slot).is_some()),
+            None => survey.pods.get(&old.podref).is_some_and(|live| {
+                live.reported.is_none() || live.report_of(&address_key).is_some()
+            }),
         }
     })
 }
 
-fn allocation(Tenant { owner, pod, .. }: &Tenant) -> Allocation {
+fn allocation(PodHolder { owner, pod, .. }: &PodHolder) -> Allocation {
     let podref = pod
         .as_ref()
         .map_or_else(|| format!("/{}", owner.container_id), ToString::to_string);
@@ -161,27 +172,31 @@ fn allocation(Tenant { owner, pod, .. }: &Tenant) -> Allocation {
 }
 
 /// Of ranges that overlap, the tenant's own network's is where its DEL will look.
-fn subnet_of(survey: &Survey, slot: &Slot, tenant: &Tenant) -> Option<IpNetwork> {
+fn subnet_of(
+    survey: &Survey,
+    address_key: &AddressKey,
+    pod_holder: &PodHolder,
+) -> Option<IpNetwork> {
     let having = survey
         .networks
         .iter()
-        .filter(|network| network.may_give(slot));
-    let network = having.max_by_key(|network| network.name == tenant.owner.network.as_str())?;
+        .filter(|network| network.may_give(address_key));
+    let network = having.max_by_key(|network| network.name == pod_holder.owner.network.as_str())?;
     network
         .addressing
         .ranges()
         .iter()
         .map(|range| range.subnet)
-        .find(|subnet| subnet.contains(slot.address))
+        .find(|subnet| subnet.contains(address_key.address))
 }
 
 fn enter(
     pools: &mut BTreeMap<String, Pool>,
-    slot: &Slot,
+    address_key: &AddressKey,
     subnet: Option<IpNetwork>,
     entry: Allocation,
 ) -> Option<()> {
-    let name = whereabouts::pool_name(&slot.space, subnet?);
+    let name = whereabouts::pool_name(&address_key.space, subnet?);
     let empty = new(
         &name,
         PoolSpec {
@@ -191,23 +206,23 @@ fn enter(
     );
     let pool = &mut pools.entry(name).or_insert(empty).spec;
     pool.allocations
-        .insert(pool.offset_of(slot.address)?, entry);
+        .insert(pool.offset_of(address_key.address)?, entry);
     Some(())
 }
 
 /// Whether a config leaves the address to pods.
-fn is_usable(survey: &Survey, slot: &Slot) -> bool {
+fn is_usable(survey: &Survey, address_key: &AddressKey) -> bool {
     survey
         .networks
         .iter()
-        .filter(|network| network.may_give(slot))
+        .filter(|network| network.may_give(address_key))
         .any(|network| {
             let addressing = &network.addressing;
             addressing.ranges().iter().any(|range| {
                 addressing
                     .pool(range, None, &[])
                     .usable
-                    .contains(slot.address)
+                    .contains(address_key.address)
             })
         })
 }

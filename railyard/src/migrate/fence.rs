@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::whereabouts::{self, Kind};
-use crate::ip::ledger::Ledger;
+use crate::ip::ledger::LeaseClient;
 
 const NAME: &str = "railyard-migration";
 const GROUP: &str = "admissionregistration.k8s.io";
@@ -26,7 +26,7 @@ const FORMAT: &str = "railyard.cni/format";
 const SANDBOX: &str = "railyard.cni/sandbox";
 /// The field manager under which an export writes past the fence.
 pub const MANAGER: &str = "railyard-migrate";
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -100,11 +100,11 @@ fn state_in(policy: &DynamicObject) -> Result<State> {
     })
 }
 
-pub struct Fence<'a>(&'a Ledger);
+pub struct Fence<'a>(&'a LeaseClient);
 
 impl<'a> Fence<'a> {
-    pub fn of(ledger: &'a Ledger) -> Self {
-        Self(ledger)
+    pub fn of(lease_client: &'a LeaseClient) -> Self {
+        Self(lease_client)
     }
 
     pub async fn state(&self) -> Result<Option<State>> {
@@ -159,7 +159,7 @@ impl<'a> Fence<'a> {
             }
             anyhow::Ok(())
         };
-        timeout(PATIENCE, enforced).await.with_context(|| {
+        timeout(TIMEOUT, enforced).await.with_context(|| {
             format!("the API server does not enforce {NAME}: enable its admission plugin ValidatingAdmissionPolicy")
         })?
     }

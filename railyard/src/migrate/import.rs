@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use addresses::lease::{Holder, Lease, Revision, Slot, Stored, Tenant};
+use addresses::lease::{AddressKey, Holder, Lease, PodHolder, Revision, Stored};
 use addresses::store::Deletion;
 use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -11,7 +11,7 @@ use sandbox::Owner;
 use super::WIDTH;
 use super::survey::{LivePod, Survey};
 use super::whereabouts::Allocation;
-use crate::ip::ledger::{Ledger, deadline};
+use crate::ip::ledger::{LeaseClient, deadline};
 use crate::ip::outcome::{Action, Outcome};
 use crate::ip::pages::progress;
 
@@ -28,7 +28,7 @@ pub struct Step {
 enum Write {
     Create(Lease),
     Replace(Lease, Revision),
-    Delete(Slot, Revision),
+    Delete(AddressKey, Revision),
 }
 
 /// What each source says of one address.
@@ -50,7 +50,7 @@ impl Claims<'_> {
 
 /// In a repeat Railyard has been allocating, so whereabouts' objects are history and only pods' reports count.
 pub fn plan(survey: &Survey, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
-    let (mut claims, mut steps) = gather(survey);
+    let (mut reservations, mut steps) = gather(survey);
     for network in &survey.networks {
         let outcome = |why| Outcome::new(&network.definition, &network.name, Action::Kept, why);
         steps.extend(network.foreign_kubeconfig.as_ref().map(|why| Step {
@@ -60,38 +60,45 @@ pub fn plan(survey: &Survey, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
     }
     if is_repeat {
         // A pod that is ending may have had its DEL, and still report the address.
-        claims
+        reservations
             .values_mut()
-            .for_each(|claims| claims.reporters.retain(|live| !live.is_ending));
-        claims.retain(|_, claims| !claims.reporters.is_empty());
+            .for_each(|reservations| reservations.reporters.retain(|live| !live.is_ending));
+        reservations.retain(|_, reservations| !reservations.reporters.is_empty());
     }
-    for (slot, claims) in &claims {
-        let users = users(survey, claims, is_repeat);
-        steps.extend(match (users.as_slice(), survey.leases.get(slot)) {
-            ([], existing) => stale(slot, claims, existing).filter(|_| !frees_stale),
-            ([user], existing) => Some(used(survey, slot, claims, user, existing, is_repeat)),
-            (several, existing) => Some(duplicate(slot, several, existing, is_repeat)),
+    for (address_key, reservations) in &reservations {
+        let users = users(survey, reservations, is_repeat);
+        steps.extend(match (users.as_slice(), survey.leases.get(address_key)) {
+            ([], existing) => stale(address_key, reservations, existing).filter(|_| !frees_stale),
+            ([user], existing) => Some(used(
+                survey,
+                address_key,
+                reservations,
+                user,
+                existing,
+                is_repeat,
+            )),
+            (several, existing) => Some(duplicate(address_key, several, existing, is_repeat)),
         });
     }
-    let is_used = |slot| {
-        claims
-            .get(slot)
-            .is_some_and(|claims| !users(survey, claims, is_repeat).is_empty())
+    let is_used = |address_key| {
+        reservations
+            .get(address_key)
+            .is_some_and(|reservations| !users(survey, reservations, is_repeat).is_empty())
     };
     for Stored { lease, revision } in survey.leases.values().filter(|_| frees_stale) {
         let is_stale = match &lease.holder {
             Holder::Excluded { reason } => reason.starts_with(STALE),
-            Holder::Tenant(tenant) => {
+            Holder::Pod(pod_holder) => {
                 // A pod that was restarted during the switch is imported with its predecessor's entry too.
                 let has_another = |live: &LivePod| {
-                    live.reported.is_some() && live.report_of(&lease.slot).is_none()
+                    live.reported.is_some() && live.report_of(&lease.address_key).is_none()
                 };
-                tenant.sandbox.is_none() && survey.pod_of(tenant).is_none_or(has_another)
+                pod_holder.sandbox.is_none() && survey.pod_of(pod_holder).is_none_or(has_another)
             }
             Holder::Unknown(_) => false,
         };
-        if is_stale && !is_used(&lease.slot) {
-            let write = Some(Write::Delete(lease.slot.clone(), revision.clone()));
+        if is_stale && !is_used(&lease.address_key) {
+            let write = Some(Write::Delete(lease.address_key.clone(), revision.clone()));
             steps.push(Step {
                 outcome: Outcome::of(lease, Action::Freed, "no pod has it"),
                 write,
@@ -102,8 +109,8 @@ pub fn plan(survey: &Survey, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
 }
 
 /// The claims, and a step for each object that says no address.
-fn gather(survey: &Survey) -> (BTreeMap<Slot, Claims<'_>>, Vec<Step>) {
-    let (mut claims, mut unreadable) = (BTreeMap::<Slot, Claims>::new(), Vec::new());
+fn gather(survey: &Survey) -> (BTreeMap<AddressKey, Claims<'_>>, Vec<Step>) {
+    let (mut reservations, mut unreadable) = (BTreeMap::<AddressKey, Claims>::new(), Vec::new());
     let mut note = |name: String, Allocation { podref, .. }: &Allocation| {
         let outcome = Outcome::new(
             name,
@@ -119,15 +126,19 @@ fn gather(survey: &Survey) -> (BTreeMap<Slot, Claims<'_>>, Vec<Step>) {
     for pool in &survey.pools {
         for (offset, allocation) in &pool.spec.allocations {
             match survey.slot_in(pool, offset) {
-                Some(slot) => claims.entry(slot).or_default().entries.push(allocation),
+                Some(address_key) => reservations
+                    .entry(address_key)
+                    .or_default()
+                    .entries
+                    .push(allocation),
                 None => note(format!("{}[{offset}]", pool.name()), allocation),
             }
         }
     }
     for reservation in &survey.reservations {
         match survey.slot_of(reservation) {
-            Some(slot) => claims
-                .entry(slot)
+            Some(address_key) => reservations
+                .entry(address_key)
                 .or_default()
                 .reservations
                 .push(&reservation.spec),
@@ -136,21 +147,21 @@ fn gather(survey: &Survey) -> (BTreeMap<Slot, Claims<'_>>, Vec<Step>) {
     }
     for live in survey.pods.values() {
         for reported in live.reported.iter().flatten() {
-            claims
-                .entry(reported.slot.clone())
+            reservations
+                .entry(reported.address_key.clone())
                 .or_default()
                 .reporters
                 .push(live);
         }
     }
-    (claims, unreadable)
+    (reservations, unreadable)
 }
 
 /// The pods that report the address or may be about to; failing those, a living one that an object names.
-fn users<'a>(survey: &'a Survey, claims: &Claims<'a>, is_repeat: bool) -> Vec<&'a LivePod> {
-    let mut users = claims.reporters.clone();
+fn users<'a>(survey: &'a Survey, reservations: &Claims<'a>, is_repeat: bool) -> Vec<&'a LivePod> {
+    let mut users = reservations.reporters.clone();
     if !is_repeat {
-        let entered = claims
+        let entered = reservations
             .entries
             .iter()
             .filter_map(|entry| survey.pods.get(&entry.podref));
@@ -159,18 +170,29 @@ fn users<'a>(survey: &'a Survey, claims: &Claims<'a>, is_repeat: bool) -> Vec<&'
     users.sort_by_key(|live| live.pod.to_string());
     users.dedup_by_key(|live| &live.pod);
     if users.is_empty() {
-        Vec::from_iter(claims.podrefs().find_map(|podref| survey.pods.get(podref)))
+        Vec::from_iter(
+            reservations
+                .podrefs()
+                .find_map(|podref| survey.pods.get(podref)),
+        )
     } else {
         users
     }
 }
 
-fn stale(slot: &Slot, claims: &Claims, existing: Option<&Stored>) -> Option<Step> {
+fn stale(
+    address_key: &AddressKey,
+    reservations: &Claims,
+    existing: Option<&Stored>,
+) -> Option<Step> {
     let reason = format!(
         "{STALE}{}",
-        claims.podrefs().next().filter(|_| existing.is_none())?
+        reservations
+            .podrefs()
+            .next()
+            .filter(|_| existing.is_none())?
     );
-    let lease = Lease::new(slot.clone(), Holder::Excluded { reason });
+    let lease = Lease::new(address_key.clone(), Holder::Excluded { reason });
     let outcome = Outcome::of(&lease, Action::Excluded, "stale: --free-stale frees it");
     Some(Step {
         outcome,
@@ -179,10 +201,15 @@ fn stale(slot: &Slot, claims: &Claims, existing: Option<&Stored>) -> Option<Step
 }
 
 /// As an exclusion, so that the first pod's DEL does not hand the address to a third.
-fn duplicate(slot: &Slot, users: &[&LivePod], existing: Option<&Stored>, is_repeat: bool) -> Step {
+fn duplicate(
+    address_key: &AddressKey,
+    users: &[&LivePod],
+    existing: Option<&Stored>,
+    is_repeat: bool,
+) -> Step {
     let names: Vec<String> = users.iter().map(|live| live.pod.to_string()).collect();
     let lease = Lease::new(
-        slot.clone(),
+        address_key.clone(),
         Holder::Excluded {
             reason: format!("in use by {}", names.join(" and ")),
         },
@@ -207,7 +234,7 @@ fn duplicate(slot: &Slot, users: &[&LivePod], existing: Option<&Stored>, is_repe
         }
         Some(stored) => stored
             .lease
-            .tenant()
+            .pod_holder()
             .map(|_| Write::Replace(lease, stored.revision.clone())),
     };
     Step { outcome, write }
@@ -215,14 +242,14 @@ fn duplicate(slot: &Slot, users: &[&LivePod], existing: Option<&Stored>, is_repe
 
 fn used(
     survey: &Survey,
-    slot: &Slot,
-    claims: &Claims,
+    address_key: &AddressKey,
+    reservations: &Claims,
     user: &LivePod,
     old: Option<&Stored>,
     is_repeat: bool,
 ) -> Step {
-    let (tenant, notes) = tenant(survey, slot, claims, user);
-    let lease = Lease::of(slot, &tenant);
+    let (pod_holder, notes) = pod_holder(survey, address_key, reservations, user);
+    let lease = Lease::for_pod(address_key, &pod_holder);
     let step = |action, note: String, write| Step {
         outcome: Outcome::of(&lease, action, note),
         write,
@@ -238,10 +265,12 @@ fn used(
             Some(Write::Create(lease.clone())),
         );
     };
-    let holder = old.tenant().map(|holder| (holder, survey.pod_of(holder)));
+    let holder = old
+        .pod_holder()
+        .map(|holder| (holder, survey.pod_of(holder)));
     match holder {
         Some((holder, Some(live)))
-            if live.pod == user.pod && (is_repeat || holder.owner == tenant.owner) =>
+            if live.pod == user.pod && (is_repeat || holder.owner == pod_holder.owner) =>
         {
             step(Action::Unchanged, String::new(), None)
         }
@@ -265,14 +294,22 @@ fn used(
 }
 
 /// The attachment as its DEL will name it, and where the sources disagree.
-fn tenant(survey: &Survey, slot: &Slot, claims: &Claims, user: &LivePod) -> (Tenant, Vec<String>) {
+fn pod_holder(
+    survey: &Survey,
+    address_key: &AddressKey,
+    reservations: &Claims,
+    user: &LivePod,
+) -> (PodHolder, Vec<String>) {
     let podref = user.pod.to_string();
-    let entry = claims.entries.iter().find(|entry| entry.podref == podref);
-    let reservation = claims
+    let entry = reservations
+        .entries
+        .iter()
+        .find(|entry| entry.podref == podref);
+    let reservation = reservations
         .reservations
         .iter()
         .find(|reservation| reservation.podref == podref);
-    let reported = user.report_of(slot);
+    let reported = user.report_of(address_key);
     let ifnames = entry
         .into_iter()
         .chain(reservation)
@@ -282,10 +319,13 @@ fn tenant(survey: &Survey, slot: &Slot, claims: &Claims, user: &LivePod) -> (Ten
     let container_id = entry.and_then(|entry| entry.id.parse().ok());
     let network = reported
         .map(|reported| reported.network.as_str())
-        .or_else(|| network_of(survey, slot, user));
+        .or_else(|| network_of(survey, address_key, user));
     let network = network.and_then(|name| name.parse().ok());
 
-    let others: BTreeSet<&String> = claims.podrefs().filter(|other| **other != podref).collect();
+    let others: BTreeSet<&String> = reservations
+        .podrefs()
+        .filter(|other| **other != podref)
+        .collect();
     let mut notes: Vec<String> = others
         .iter()
         .map(|other| format!("whereabouts also names {other}"))
@@ -316,7 +356,7 @@ fn tenant(survey: &Survey, slot: &Slot, claims: &Claims, user: &LivePod) -> (Ten
     };
     let (pod, node) = (Some(user.pod.clone()), user.node.clone());
     (
-        Tenant {
+        PodHolder {
             owner,
             pod,
             node,
@@ -337,7 +377,7 @@ fn unknown<Name: std::str::FromStr>() -> Name {
 }
 
 /// The only network that has the address, or the only one of those that the pod asks for.
-fn network_of<'a>(survey: &'a Survey, slot: &Slot, user: &LivePod) -> Option<&'a str> {
+fn network_of<'a>(survey: &'a Survey, address_key: &AddressKey, user: &LivePod) -> Option<&'a str> {
     let words: Vec<&str> = user
         .request
         .split(|c: char| !c.is_ascii_alphanumeric() && !"-.".contains(c))
@@ -352,7 +392,7 @@ fn network_of<'a>(survey: &'a Survey, slot: &Slot, user: &LivePod) -> Option<&'a
         let having = survey
             .networks
             .iter()
-            .filter(|network| network.may_give(slot));
+            .filter(|network| network.may_give(address_key));
         let having =
             having.filter(|network| !must_be_asked_for || is_asked_for(&network.definition));
         let names: BTreeSet<&str> = having.map(|network| network.name.as_str()).collect();
@@ -360,7 +400,7 @@ fn network_of<'a>(survey: &'a Survey, slot: &Slot, user: &LivePod) -> Option<&'a
     })
 }
 
-pub async fn apply(ledger: &Ledger, steps: &[Step]) -> Result<()> {
+pub async fn apply(lease_client: &LeaseClient, steps: &[Step]) -> Result<()> {
     let writes: Vec<&Write> = steps
         .iter()
         .filter_map(|step| step.write.as_ref())
@@ -368,32 +408,32 @@ pub async fn apply(ledger: &Ledger, steps: &[Step]) -> Result<()> {
     let progress = progress("writing Leases".into(), Some(writes.len() as u64));
     let writes = stream::iter(progress.wrap_iter(writes.into_iter())).map(Ok);
     writes
-        .try_for_each_concurrent(WIDTH, |write| write.apply(ledger))
+        .try_for_each_concurrent(WIDTH, |write| write.apply(lease_client))
         .await
 }
 
 impl Write {
-    async fn apply(&self, ledger: &Ledger) -> Result<()> {
+    async fn apply(&self, lease_client: &LeaseClient) -> Result<()> {
         let deadline = deadline();
-        let session = ledger.session(&deadline);
-        let (slot, is_done) = match self {
+        let session = lease_client.session(&deadline);
+        let (address_key, is_done) = match self {
             Self::Create(lease) => (
-                &lease.slot,
+                &lease.address_key,
                 session.create(lease, &mut false).await?.is_some(),
             ),
             Self::Replace(lease, revision) => (
-                &lease.slot,
+                &lease.address_key,
                 session.replace(lease, revision).await?.is_some(),
             ),
-            Self::Delete(slot, revision) => (
-                slot,
-                session.delete(slot, revision).await? != Deletion::Changed,
+            Self::Delete(address_key, revision) => (
+                address_key,
+                session.delete(address_key, revision).await? != Deletion::Changed,
             ),
         };
         ensure!(
             is_done,
             "the Lease {} changed meanwhile, or was made by hand and has no labels",
-            slot.name()
+            address_key.name()
         );
         Ok(())
     }

@@ -15,10 +15,10 @@ use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{Api, Client};
 
-use crate::Verdict;
+use crate::ExitStatus;
 use crate::cli::Global;
 use crate::install::credential::PLUGINS_ACCOUNT;
-use crate::ip::ledger::Ledger;
+use crate::ip::ledger::LeaseClient;
 use crate::ip::outcome::{self, Action, Outcome};
 use crate::ip::pages;
 use crate::output::Output;
@@ -85,18 +85,18 @@ pub struct Options {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Verdict> {
-        let (ledger, output) = (Ledger::connect(&global.cluster).await?, global.output);
-        let fence = Fence::of(&ledger);
+    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
+        let (lease_client, output) = (LeaseClient::connect(&global.cluster).await?, global.output);
+        let fence = Fence::of(&lease_client);
         let state = fence.state().await?;
         ensure!(
             matches!(self, Self::Status)
-                || pages::is_served(&ledger.client, whereabouts::GROUP).await?,
+                || pages::is_served(&lease_client.client, whereabouts::GROUP).await?,
             "this cluster has no resources of {}: apply whereabouts' CRDs, or there is nothing to migrate",
             whereabouts::GROUP
         );
         if !matches!(self, Self::Status) {
-            ensure_is_installed_in(&ledger).await?;
+            ensure_is_installed_in(&lease_client).await?;
         }
         match self {
             Self::Status => show(output, state, false),
@@ -112,7 +112,9 @@ impl Command {
                 }
                 if state.is_none() && side == Side::Whereabouts {
                     ensure!(
-                        !Survey::take(&ledger).await?.has_whereabouts_addresses(),
+                        !Survey::take(&lease_client)
+                            .await?
+                            .has_whereabouts_addresses(),
                         "whereabouts has given out addresses, which Railyard would give out again: to move to \
                          Railyard, run `railyard migrate hold railyard`"
                     );
@@ -129,13 +131,13 @@ impl Command {
                 let transfer = async |survey: Survey, is_repeat| {
                     let steps = import::plan(&survey, is_repeat, free_stale);
                     if !options.dry_run {
-                        import::apply(&ledger, &steps).await?;
+                        import::apply(&lease_client, &steps).await?;
                     }
                     Ok(steps.into_iter().map(|step| step.outcome).collect())
                 };
                 report(
                     output,
-                    &hand_over(&ledger, state, Side::Railyard, &options, transfer).await?,
+                    &hand_over(&lease_client, state, Side::Railyard, &options, transfer).await?,
                     &options,
                 )
             }
@@ -153,13 +155,13 @@ impl Command {
                         &survey.whereabouts_namespace(whereabouts_namespace.as_deref())?,
                     );
                     if !options.dry_run {
-                        export::apply(&ledger.client, &plan).await?;
+                        export::apply(&lease_client.client, &plan).await?;
                     }
                     Ok(plan.outcomes)
                 };
                 report(
                     output,
-                    &hand_over(&ledger, state, Side::Whereabouts, &options, transfer).await?,
+                    &hand_over(&lease_client, state, Side::Whereabouts, &options, transfer).await?,
                     &options,
                 )
             }
@@ -168,9 +170,9 @@ impl Command {
 }
 
 /// In any other namespace an export would find no Leases, and whereabouts would give their addresses out again.
-async fn ensure_is_installed_in(ledger: &Ledger) -> Result<()> {
-    let namespace = ledger.namespace();
-    let accounts = Api::<ServiceAccount>::namespaced(ledger.client.clone(), namespace);
+async fn ensure_is_installed_in(lease_client: &LeaseClient) -> Result<()> {
+    let namespace = lease_client.namespace();
+    let accounts = Api::<ServiceAccount>::namespaced(lease_client.client.clone(), namespace);
     ensure!(
         accounts.get_opt(PLUGINS_ACCOUNT).await?.is_some(),
         "namespace {namespace} has no service account {PLUGINS_ACCOUNT}: install Railyard first, and pass its \
@@ -181,7 +183,7 @@ async fn ensure_is_installed_in(ledger: &Ledger) -> Result<()> {
 
 /// Holds both sides, runs `transfer`, and frees `heir`. If that is the allocator already, nothing is held.
 async fn hand_over(
-    ledger: &Ledger,
+    lease_client: &LeaseClient,
     state: Option<State>,
     heir: Side,
     options: &Options,
@@ -189,9 +191,9 @@ async fn hand_over(
 ) -> Result<Vec<Outcome>> {
     let is_repeat = state.is_some_and(|state| state.allocator == heir);
     if options.dry_run {
-        return transfer(Survey::take(ledger).await?, is_repeat).await;
+        return transfer(Survey::take(lease_client).await?, is_repeat).await;
     }
-    let fence = Fence::of(ledger);
+    let fence = Fence::of(lease_client);
     if !is_repeat {
         fence
             .set(
@@ -203,7 +205,7 @@ async fn hand_over(
             )
             .await?;
     }
-    let outcomes = async { transfer(Survey::take(ledger).await?, is_repeat).await };
+    let outcomes = async { transfer(Survey::take(lease_client).await?, is_repeat).await };
     let outcomes = outcomes
         .await
         .context("the transfer is unfinished, and ADDs may be held: run this command again")?;
@@ -219,18 +221,18 @@ async fn hand_over(
     Ok(outcomes)
 }
 
-fn show(output: Output, state: Option<State>, is_dry_run: bool) -> Result<Verdict> {
+fn show(output: Output, state: Option<State>, is_dry_run: bool) -> Result<ExitStatus> {
     let suffix = if is_dry_run { " (dry run)" } else { "" };
     output.print(&state, |state| {
         state.map_or("no migration has begun".into(), |state| {
             format!("{state}{suffix}")
         })
     })?;
-    Ok(Verdict::Fine)
+    Ok(ExitStatus::Fine)
 }
 
 /// The table has only the addresses of which there is something to say.
-fn report(output: Output, outcomes: &[Outcome], options: &Options) -> Result<Verdict> {
+fn report(output: Output, outcomes: &[Outcome], options: &Options) -> Result<ExitStatus> {
     output.print(&outcomes, |outcomes| {
         let count = |holds: fn(Action) -> bool| {
             outcomes

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use addresses::config::parse_address;
-use addresses::lease::{Slot, Stored, Tenant};
+use addresses::lease::{AddressKey, PodHolder, Stored};
 use addresses::store::Query;
 use anyhow::{Result, bail};
 use kube::api::{DynamicObject, ListParams};
@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::whereabouts::{self, Kind, Pool, Reservation};
-use crate::ip::ledger::Ledger;
+use crate::ip::ledger::LeaseClient;
 use crate::ip::networks::{self, Network};
 use crate::ip::pages;
 use crate::ip::presence::PodObject;
@@ -24,7 +24,7 @@ pub struct Survey {
     pub networks: Vec<Network>,
     pub pools: Vec<Pool>,
     pub reservations: Vec<Reservation>,
-    pub leases: BTreeMap<Slot, Stored>,
+    pub leases: BTreeMap<AddressKey, Stored>,
     /// Those that may have a sandbox, by `namespace/name`.
     pub pods: BTreeMap<String, LivePod>,
     nodes: BTreeSet<String>,
@@ -44,7 +44,7 @@ pub struct LivePod {
 
 #[derive(Debug)]
 pub struct Reported {
-    pub slot: Slot,
+    pub address_key: AddressKey,
     pub ifname: String,
     /// The config's name.
     pub network: String,
@@ -68,20 +68,20 @@ impl Survey {
     }
 
     /// Pods come last: one exists before its address does, so no newborn's address looks stale.
-    pub async fn take(ledger: &Ledger) -> Result<Self> {
-        let client = &ledger.client;
+    pub async fn take(lease_client: &LeaseClient) -> Result<Self> {
+        let client = &lease_client.client;
         let networks = networks::list(client).await?;
         let (pools, reservations) = (
             all(client, Kind::Pool).await?,
             all(client, Kind::Reservation).await?,
         );
-        let leases = ledger
+        let leases = lease_client
             .list(&Query::All)
             .await?
             .into_iter()
             .map(|entry| entry.stored);
         let leases = leases
-            .map(|stored| (stored.lease.slot.clone(), stored))
+            .map(|stored| (stored.lease.address_key.clone(), stored))
             .collect();
         let pods = pages::list(client, "/api/v1/pods", ListParams::default(), |pod| {
             LivePod::of(pod, &networks)
@@ -103,8 +103,8 @@ impl Survey {
     }
 
     /// The tenant's pod, if it lives.
-    pub fn pod_of(&self, tenant: &Tenant) -> Option<&LivePod> {
-        let pod = tenant.pod.as_ref()?;
+    pub fn pod_of(&self, pod_holder: &PodHolder) -> Option<&LivePod> {
+        let pod = pod_holder.pod.as_ref()?;
         self.pods
             .get(&pod.to_string())
             .filter(|live| [&None, &live.pod.uid, &live.mirrored_uid].contains(&&pod.uid))
@@ -131,29 +131,31 @@ impl Survey {
     }
 
     /// The address of one of a pool's entries.
-    pub fn slot_in(&self, pool: &Pool, offset: &str) -> Option<Slot> {
-        Some(Slot::new(
+    pub fn slot_in(&self, pool: &Pool, offset: &str) -> Option<AddressKey> {
+        Some(AddressKey::new(
             self.space_of(pool)?,
             pool.spec.address_at(offset)?,
         ))
     }
 
     /// The address of a reservation: its name's only reading, or the one that lies in a known range.
-    pub fn slot_of(&self, reservation: &Reservation) -> Option<Slot> {
-        let is_in_a_range = |slot: &Slot| {
+    pub fn slot_of(&self, reservation: &Reservation) -> Option<AddressKey> {
+        let is_in_a_range = |address_key: &AddressKey| {
             let has_it = |pool: &&Pool| {
                 pool.spec
                     .subnet()
-                    .is_some_and(|subnet| subnet.contains(slot.address))
+                    .is_some_and(|subnet| subnet.contains(address_key.address))
             };
-            self.networks.iter().any(|network| network.may_give(slot))
+            self.networks
+                .iter()
+                .any(|network| network.may_give(address_key))
                 || self
                     .pools
                     .iter()
                     .filter(has_it)
-                    .any(|pool| self.space_of(pool) == Some(&slot.space))
+                    .any(|pool| self.space_of(pool) == Some(&address_key.space))
         };
-        let mut readings: Vec<Slot> = whereabouts::readings(reservation.name()).collect();
+        let mut readings: Vec<AddressKey> = whereabouts::readings(reservation.name()).collect();
         if readings.len() == 1 {
             readings.pop()
         } else {
@@ -216,11 +218,11 @@ impl LivePod {
         })
     }
 
-    pub fn report_of(&self, slot: &Slot) -> Option<&Reported> {
+    pub fn report_of(&self, address_key: &AddressKey) -> Option<&Reported> {
         self.reported
             .iter()
             .flatten()
-            .find(|reported| reported.slot == *slot)
+            .find(|reported| reported.address_key == *address_key)
     }
 }
 
@@ -237,15 +239,15 @@ impl Status {
                 .iter()
                 .filter(|network| network.definition == definition)
                 .find_map(|network| {
-                    let slot = Slot::new(&network.addressing.space, address);
+                    let address_key = AddressKey::new(&network.addressing.space, address);
                     let is_static = network
                         .addressing
                         .statics
                         .iter()
                         .any(|ip| ip.address.ip() == address);
                     let (ifname, name) = (self.interface.clone(), network.name.clone());
-                    (network.may_give(&slot) && !is_static).then_some(Reported {
-                        slot,
+                    (network.may_give(&address_key) && !is_static).then_some(Reported {
+                        address_key,
                         ifname,
                         network: name,
                     })

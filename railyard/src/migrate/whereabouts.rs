@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use addresses::config::{parse_address, parse_cidr};
-use addresses::lease::Slot;
+use addresses::lease::AddressKey;
 use addresses::set::{above, number_of};
 use ipnetwork::IpNetwork;
 use kube::api::{ApiResource, GroupVersionKind, ObjectMeta};
@@ -115,10 +115,10 @@ pub fn pool_name(space: &str, subnet: IpNetwork) -> String {
     in_space(space, subnet.to_string())
 }
 
-pub fn reservation_name(slot: &Slot) -> String {
-    let address = slot.address.to_string();
+pub fn reservation_name(address_key: &AddressKey) -> String {
+    let address = address_key.address.to_string();
     in_space(
-        &slot.space,
+        &address_key.space,
         if address.ends_with(':') {
             address + "0"
         } else {
@@ -128,17 +128,20 @@ pub fn reservation_name(slot: &Slot) -> String {
 }
 
 /// Each address that a reservation's name could stand for: `a-fd00--7` is fd00::7 of space `a`, or a:fd00::7.
-pub fn readings(name: &str) -> impl Iterator<Item = Slot> {
+pub fn readings(name: &str) -> impl Iterator<Item = AddressKey> {
     let splits = name
         .match_indices('-')
         .map(|(at, _)| (&name[..at], &name[at + 1..]));
-    let slot = |(space, rest): (&str, &str)| {
-        Some(Slot::new(
+    let address_key = |(space, rest): (&str, &str)| {
+        Some(AddressKey::new(
             space,
             parse_address(&rest.replace('-', ":")).ok()?,
         ))
     };
-    [("", name)].into_iter().chain(splits).filter_map(slot)
+    [("", name)]
+        .into_iter()
+        .chain(splits)
+        .filter_map(address_key)
 }
 
 #[cfg(test)]
@@ -153,9 +156,12 @@ mod tests {
             ("", "fd00:1::", "fd00-1--0"),
             ("a", "fd00::7", "a-fd00--7"),
         ] {
-            let slot = Slot::new(space, address.parse().unwrap());
-            assert_eq!(reservation_name(&slot), name);
-            assert!(readings(name).any(|reading| reading == slot), "{name}");
+            let address_key = AddressKey::new(space, address.parse().unwrap());
+            assert_eq!(reservation_name(&address_key), name);
+            assert!(
+                readings(name).any(|reading| reading == address_key),
+                "{name}"
+            );
         }
         assert_eq!(readings("rail-0-10.0.0.7").count(), 1);
     }

@@ -11,17 +11,17 @@ use anyhow::{Context, Result, anyhow, ensure};
 use model::wait;
 use nix::unistd::geteuid;
 use serde::Serialize;
-use vf::{DeviceLock, GuidRepair, InfinibandGuids, Ledger, Node, UverbsNumber};
+use vf::{DeviceLock, GuidRepair, HostDevices, InfinibandGuids, JournalStore, UverbsNumber};
 
 use crate::cli::Global;
 use crate::doctor::inventory::{GuidHolder, Pf, Vf};
 use crate::doctor::{attachments, nics};
 use crate::output::table;
-use crate::{Verdict, node};
+use crate::{ExitStatus, node};
 
-const PROBE_PATIENCE: Duration = Duration::from_secs(30);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 /// For a new VF's RDMA device, once it has its link. Some drivers give only the PF one.
-const RDMA_PATIENCE: Duration = Duration::from_secs(3);
+const RDMA_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// On a node: make its VFs, give each a node GUID of its own, and set the RDMA namespace mode
 ///
@@ -117,14 +117,14 @@ impl Step {
 }
 
 struct Work {
-    node: Node,
-    ledger: Ledger,
+    node: HostDevices,
+    journal_store: JournalStore,
     infiniband: InfinibandGuids,
     dry_run: bool,
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Verdict> {
+    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
         ensure!(
             geteuid().is_root(),
             "only root can see which VFs are in use, and change them: use sudo"
@@ -134,10 +134,10 @@ impl Command {
         } else {
             InfinibandGuids::Keep
         };
-        let ledger = attachments::ledger(&self.node);
+        let journal_store = attachments::journal_store(&self.node);
         let work = Work {
-            node: Node::open()?,
-            ledger,
+            node: HostDevices::open()?,
+            journal_store,
             infiniband,
             dry_run: self.dry_run,
         };
@@ -169,9 +169,9 @@ impl Command {
         })?;
         Ok(
             if steps.iter().any(|step| step.outcome == Outcome::Refused) {
-                Verdict::Faults
+                ExitStatus::Faults
             } else {
-                Verdict::Fine
+                ExitStatus::Fine
             },
         )
     }
@@ -181,11 +181,11 @@ impl Work {
     async fn prepare(&self, pf: &Pf, count: Option<u32>) -> Result<Vec<Step>> {
         let mut steps = Vec::new();
         for id in pf.vfs.iter().map(|vf| &vf.function.id) {
-            if self.ledger.has_unfinished_change(id)? {
+            if self.journal_store.has_unfinished_change(id)? {
                 let finished = if self.dry_run {
                     Ok(())
                 } else {
-                    self.ledger.finish_change(&self.node, id).await
+                    self.journal_store.finish_change(&self.node, id).await
                 };
                 let goal = "an interrupted rebind finished".into();
                 steps.push(Step::new(id, goal, finished.map(|()| Outcome::Changed)));
@@ -245,10 +245,10 @@ impl Work {
                     .all(|vf| vf.driver.is_none() || vf.is_userspace() || holds(vf))
                     .then_some(()))
             };
-            let have_links = wait::until(PROBE_PATIENCE, || all(|vf| vf.link.is_some())).await?;
+            let have_links = wait::until(PROBE_TIMEOUT, || all(|vf| vf.link.is_some())).await?;
             have_links.context("their links are missing: see the kernel's log")?;
             if pf.has_rdma {
-                wait::until(RDMA_PATIENCE, || all(|vf| vf.rdma.is_some())).await?;
+                wait::until(RDMA_TIMEOUT, || all(|vf| vf.rdma.is_some())).await?;
             }
         }
         Ok(Outcome::Changed)
@@ -264,7 +264,7 @@ impl Work {
             };
             return Ok(Step::left_undone(id, goal, format!("it has no {lacking}")));
         }
-        let Some(flaw) = vf.guid_flaw(&GuidHolder::all(&self.node, &self.ledger)?) else {
+        let Some(flaw) = vf.guid_flaw(&GuidHolder::all(&self.node, &self.journal_store)?) else {
             return Ok(Step::new(id, goal, Ok(Outcome::Unchanged)));
         };
         let Some(link) = &pf.link else {
@@ -287,7 +287,7 @@ impl Work {
             let lock = self.claim(vf, is_new).await.context(flaw.clone())?;
             if !self.dry_run {
                 log::info!("rebinding {id}, since {flaw}");
-                self.ledger
+                self.journal_store
                     .repair_guid(&self.node, &lock, repair, UverbsNumber::Keep)
                     .await?;
             }
@@ -301,7 +301,7 @@ impl Work {
         let lock = DeviceLock::acquire(&vf.function.id).await?;
         usage::ensure_idle(
             &self.node,
-            &self.ledger,
+            &self.journal_store,
             &Vf::observe(&self.node, vf.function.clone())?,
             is_new,
         )?;

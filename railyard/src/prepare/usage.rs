@@ -4,13 +4,13 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use sandbox::record::Found;
-use vf::{Ledger, Node};
+use vf::{HostDevices, JournalStore};
 
 use crate::doctor::inventory::Vf;
 use crate::doctor::processes::Process;
 
 /// Whether the host has put an address or another link on a VF's link. A move or a rebind would take those away.
-pub fn is_configured(node: &Node, vf: &Vf) -> Result<bool> {
+pub fn is_configured(node: &HostDevices, vf: &Vf) -> Result<bool> {
     let Some(link) = &vf.link else {
         return Ok(false);
     };
@@ -30,10 +30,19 @@ pub fn is_configured(node: &Node, vf: &Vf) -> Result<bool> {
 }
 
 /// A VF that `is_new` may be up without being used: a network manager sets every new link up.
-pub fn ensure_idle(node: &Node, ledger: &Ledger, vf: &Vf, is_new: bool) -> Result<()> {
+pub fn ensure_idle(
+    node: &HostDevices,
+    journal_store: &JournalStore,
+    vf: &Vf,
+    is_new: bool,
+) -> Result<()> {
     let id = &vf.function.id;
-    for entry in ledger.entries()?.iter().filter(|entry| entry.device == *id) {
-        if let Found::Whole(journal) = ledger.read(entry)?
+    for entry in journal_store
+        .entries()?
+        .iter()
+        .filter(|entry| entry.device == *id)
+    {
+        if let Found::Whole(journal) = journal_store.read(entry)?
             && journal.is_of_present_device(node)?
         {
             bail!(

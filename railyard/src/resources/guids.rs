@@ -4,14 +4,14 @@ use std::collections::HashMap;
 
 use netlink::Guid;
 use topology::DeviceId;
-use vf::{Entry, Ledger, Node, Role};
+use vf::{Entry, HostDevices, JournalStore, Role};
 
 use super::flaw::Flaw;
 use super::survey::{Kind, Survey};
 use crate::doctor::inventory::GuidHolder;
 
 /// A twin that a pod has already is left to that pod. Its GUID is known from its journal.
-pub fn flag_shared(survey: &mut Survey, node: &Node, ledger: &Ledger) {
+pub fn flag_shared(survey: &mut Survey, node: &HostDevices, journal_store: &JournalStore) {
     let mut holders: HashMap<Guid, Vec<DeviceId>> = HashMap::new();
     for function in survey
         .functions
@@ -22,7 +22,7 @@ pub fn flag_shared(survey: &mut Survey, node: &Node, ledger: &Ledger) {
             let holder = |role| {
                 GuidHolder::in_pod(
                     node,
-                    ledger,
+                    journal_store,
                     &Entry {
                         role,
                         device: function.id.clone(),

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use netlink::{Link, RdmaDevice, RdmaMode, RdmaPort};
 use topology::DeviceId;
-use vf::Node;
+use vf::HostDevices;
 
 use super::config::PciId;
 
@@ -30,7 +30,7 @@ pub struct Hcas {
 }
 
 impl Hcas {
-    pub fn observe(node: &Node) -> Result<Self> {
+    pub fn observe(node: &HostDevices) -> Result<Self> {
         let Some(rdma) = &node.host.rdma else {
             return Ok(Self::default());
         };
@@ -56,7 +56,12 @@ fn function_of(link: &Link) -> Option<DeviceId> {
 }
 
 impl Hca {
-    fn of(Node { sysfs, .. }: &Node, ports: &[RdmaPort], device: RdmaDevice, all: &[Link]) -> Self {
+    fn of(
+        HostDevices { sysfs, .. }: &HostDevices,
+        ports: &[RdmaPort],
+        device: RdmaDevice,
+        all: &[Link],
+    ) -> Self {
         let parent = sysfs.function_of_rdma(&device.name);
         let names = parent
             .as_ref()

@@ -23,7 +23,7 @@ use crate::agent::devices::source::Source;
 use crate::cli::Global;
 use crate::doctor::report::Status;
 use crate::output::table;
-use crate::{Verdict, node};
+use crate::{ExitStatus, node};
 use config::{Config, ResourceName};
 use offer::{Holders, Resource};
 use present::Offered;
@@ -83,7 +83,7 @@ pub async fn holders(kubelet_dir: &Path) -> Result<Holders> {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Verdict> {
+    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
         let config = self.options.config(&self.node)?.unwrap_or_default();
         config
             .warnings()
@@ -110,9 +110,9 @@ impl Command {
             && left_out.iter().all(|it| it.status != Status::Fault)
             && reports.iter().all(|report| report.problems.is_empty());
         Ok(if is_fine {
-            Verdict::Fine
+            ExitStatus::Fine
         } else {
-            Verdict::Faults
+            ExitStatus::Faults
         })
     }
 }

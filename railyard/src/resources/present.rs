@@ -1,7 +1,7 @@
 //! What this node offers now, as a command finds it. It must agree with the agent.
 
 use anyhow::{Context, Result};
-use vf::Node;
+use vf::HostDevices;
 
 use super::config::Config;
 use super::flaw::Flaw;
@@ -30,14 +30,14 @@ impl Offered {
         options: &Options,
         node: &node::Options,
     ) -> Result<Self> {
-        let (host, mut tors) = (Node::open()?, tors::last_found(&node.data_dir));
+        let (host, mut tors) = (HostDevices::open()?, tors::last_found(&node.data_dir));
         let mut survey = Survey::take(&host, &tors, &Survey::default())?;
         if config.needs_tors() {
             let found = in_cluster(global, node, &survey, &tors).await;
             tors = found.context("the config names ToRs, which the cluster knows")?;
             survey = Survey::take(&host, &tors, &survey)?;
         }
-        guids::flag_shared(&mut survey, &host, &attachments::ledger(node));
+        guids::flag_shared(&mut survey, &host, &attachments::journal_store(node));
         // Only the agent knows for how long a VF has been without.
         survey
             .functions

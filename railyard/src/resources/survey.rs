@@ -10,7 +10,7 @@ use anyhow::Result;
 use ipnetwork::IpNetwork;
 use netlink::{Address, Guid, Link, MAIN_TABLE, Route, RouteKind};
 use topology::{Affinity, DeviceId, PciAddress, Vdpa};
-use vf::{InfinibandGuids, Node, Outage, is_userspace_driver};
+use vf::{HostDevices, InfinibandGuids, Outage, is_userspace_driver};
 
 use super::config::PciId;
 use super::flaw::Flaw;
@@ -20,7 +20,7 @@ use crate::doctor::report::listed;
 /// How long a function that has vanished stays in its resource, unhealthy.
 const MISSED_FOR: Duration = Duration::from_secs(600);
 /// How long after its link a driver may make a function's RDMA device.
-const RDMA_PATIENCE: Duration = Duration::from_secs(30);
+const RDMA_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A physical function.
 #[derive(Debug)]
@@ -85,7 +85,7 @@ pub struct Survey {
 
 /// One look at the node.
 struct Look<'a> {
-    node: &'a Node,
+    node: &'a HostDevices,
     links: Vec<Link>,
     addresses: Vec<Address>,
     /// Read only when they matter, since a node may have a route to every other.
@@ -96,7 +96,7 @@ struct Look<'a> {
 
 impl Survey {
     /// What the host cannot see at the moment is taken from the `earlier` one.
-    pub fn take(node: &Node, tors: &Tors, earlier: &Self) -> Result<Self> {
+    pub fn take(node: &HostDevices, tors: &Tors, earlier: &Self) -> Result<Self> {
         let (sysfs, netlink) = (&node.sysfs, &node.host.netlink);
         let vdpa = sysfs.vdpa_devices()?.into_iter().collect();
         let (links, addresses) = (netlink.links()?, netlink.addresses()?);
@@ -147,7 +147,8 @@ impl Survey {
             ));
         }
         let parts = found.iter().filter(|function| function.number.is_some());
-        survey.affinity = Affinity::of(sysfs, BTreeSet::from_iter(parts.map(|it| it.pf.address)))?;
+        survey.affinity =
+            Affinity::from_sysfs(sysfs, BTreeSet::from_iter(parts.map(|it| it.pf.address)))?;
         for mut function in found {
             function.gpu = function
                 .number
@@ -219,9 +220,9 @@ impl Look<'_> {
             .or(earlier.map(|pf| pf.is_infiniband))
             .unwrap_or_default();
         let outage = match link {
-            Some(link) => Outage::of_pf(sysfs, address, link, &self.links),
+            Some(link) => Outage::from_pf(sysfs, address, link, &self.links),
             None if is_infiniband => {
-                Outage::of_infiniband_port(sysfs, address, &address.to_string())
+                Outage::from_infiniband_port(sysfs, address, &address.to_string())
             }
             None => None,
         };
@@ -263,7 +264,7 @@ impl Look<'_> {
         let links = sysfs.link_names(&id).unwrap_or_default();
         let flaws = [
             driver.is_none().then_some(Flaw::NoDriver),
-            (may_get_rdma && first_seen.elapsed() < RDMA_PATIENCE).then_some(Flaw::RdmaPending),
+            (may_get_rdma && first_seen.elapsed() < RDMA_TIMEOUT).then_some(Flaw::RdmaPending),
             (had_rdma && !has_rdma).then_some(Flaw::LostRdma),
             links
                 .iter()

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde::Serialize;
 use topology::{DeviceId, PciAddress, Sysfs};
-use vf::Node;
+use vf::HostDevices;
 
 use super::survey::{Pf, Survey};
 use super::tors::Tors;
-use crate::Verdict;
+use crate::ExitStatus;
 use crate::cli::Global;
 
 /// On a node: show its GPUs and NICs under their NUMA nodes and PCIe switches, and which GPU each VF is for
@@ -44,8 +44,8 @@ struct Part {
 struct Tree(BTreeMap<String, Tree>);
 
 impl Command {
-    pub fn run(self, global: &Global) -> Result<Verdict> {
-        let node = Node::open()?;
+    pub fn run(self, global: &Global) -> Result<ExitStatus> {
+        let node = HostDevices::open()?;
         let survey = Survey::take(&node, &Tors::new(), &Survey::default())?;
         let gpus = node.sysfs.gpus()?.into_iter().enumerate();
         let gpus = gpus.map(|(number, address)| {
@@ -65,7 +65,7 @@ impl Command {
                 tree.lines().join("\n")
             }
         })?;
-        Ok(Verdict::Fine)
+        Ok(ExitStatus::Fine)
     }
 }
 

@@ -164,7 +164,7 @@ impl Behaviour {
         let (lock, before) = (subject.claim().await?, subject.state().await?);
         let attempt = match self {
             Self::Rebind => {
-                subject.ledger.rebind(&subject.node, &[lock]).await?;
+                subject.journal_store.rebind(&subject.node, &[lock]).await?;
                 Attempt::Passed(String::new())
             }
             _ => {
@@ -295,7 +295,7 @@ fn obstacle_to_frames(subject: &Subject) -> Option<String> {
     let unbridged = subject
         .representor()
         .filter(|link| link.controller.is_none())
-        .and_then(Outage::of_representor);
+        .and_then(Outage::from_representor);
     unbridged.map(|outage| outage.cause).or_else(|| {
         probes::address_of_pf(subject)
             .err()

@@ -14,13 +14,13 @@ use netlink::Guid;
 use nix::unistd::geteuid;
 use serde::Serialize;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use vf::Node;
+use vf::HostDevices;
 
 use crate::cli::Global;
 use crate::doctor::inventory::Pf;
 use crate::output::table;
 use crate::resources::offer::Holders;
-use crate::{Verdict, node, resources};
+use crate::{ExitStatus, node, resources};
 use behaviours::Behaviour;
 use card::Card;
 use subject::Subject;
@@ -100,9 +100,9 @@ impl Interrupts {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Verdict> {
+    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
         ensure!(geteuid().is_root(), "only root can move a VF: use sudo");
-        let (node, mut interrupts) = (Node::open()?, Interrupts::catch()?);
+        let (node, mut interrupts) = (HostDevices::open()?, Interrupts::catch()?);
         let pf = Pf::select(&node, &[self.pf])?.remove(0);
         let holders = holders(&self.kubelet_dir).await?;
         let vf = subject::choose(&node, &self.node, &pf, self.vf, &holders).await?;
@@ -142,9 +142,9 @@ impl Command {
             bail!("interrupted");
         }
         Ok(if failed == 0 {
-            Verdict::Fine
+            ExitStatus::Fine
         } else {
-            Verdict::Faults
+            ExitStatus::Faults
         })
     }
 }

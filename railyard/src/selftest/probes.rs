@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use model::wait;
-use netlink::{Link, Wire};
+use netlink::{Link, NeighbourSocket};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 
@@ -17,11 +17,11 @@ use super::scratch::Scratch;
 use super::subject::Subject;
 use crate::env::rails::Rail;
 
-const PATIENCE: Duration = Duration::from_secs(10);
-const ANSWER_PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(10);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 const LINK_LOCAL: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0);
 const PERFTEST: &str = "ib_write_bw";
-const PERFTEST_PATIENCE: Duration = Duration::from_secs(60);
+const PERFTEST_TIMEOUT: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(50);
 /// Of the block that RFC 2544 keeps for tests. Nothing announces it.
 const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 1));
@@ -60,11 +60,11 @@ pub fn frames(subject: &Subject, scratch: &Scratch) -> Result<String> {
     let wire = scratch
         .side
         .namespace
-        .run(|| Wire::open(&link))?
+        .run(|| NeighbourSocket::open(&link))?
         .context("its link is neither Ethernet nor IPoIB")?;
     // Without a source it would be a probe for a duplicate, to which a PF that has only just come up would yield.
     let source = Ipv6Addr::from_bits(LINK_LOCAL.to_bits() | u128::from(subject.guid.0));
-    let answers = wire.ask(&[address.into()], &[source.into()], ANSWER_PATIENCE)?;
+    let answers = wire.ask(&[address.into()], &[source.into()], ANSWER_TIMEOUT)?;
     ensure!(
         !answers.is_empty(),
         "{} does not answer neighbour discovery for {address}",
@@ -76,12 +76,11 @@ pub fn frames(subject: &Subject, scratch: &Scratch) -> Result<String> {
 pub async fn loses_carrier(scratch: &Scratch) -> Result<bool> {
     // A link that has only just been set up has no carrier in any case.
     tokio::time::sleep(Duration::from_secs(1)).await;
-    Ok(wait::until(
-        PATIENCE,
-        || Ok((!scratch.link()?.has_carrier).then_some(())),
+    Ok(
+        wait::until(TIMEOUT, || Ok((!scratch.link()?.has_carrier).then_some(())))
+            .await?
+            .is_some(),
     )
-    .await?
-    .is_some())
 }
 
 pub fn device_files(scratch: &Scratch) -> Result<String> {
@@ -112,7 +111,7 @@ pub async fn gid(scratch: &Scratch) -> Result<(String, u32)> {
         .side
         .netlink
         .add_address(rail.link.index, ADDRESS.into())?;
-    let index = wait::until(PATIENCE, || rail.gid_index(&sysfs, ADDRESS)).await?;
+    let index = wait::until(TIMEOUT, || rail.gid_index(&sysfs, ADDRESS)).await?;
     let index =
         index.with_context(|| format!("{} has no RoCE v2 GID for {ADDRESS}", rail.device.name))?;
     Ok((rail.device.name, index))
@@ -120,7 +119,7 @@ pub async fn gid(scratch: &Scratch) -> Result<(String, u32)> {
 
 pub fn has_perftest() -> bool {
     env::split_paths(&env::var_os("PATH").unwrap_or_default())
-        .any(|folder| folder.join(PERFTEST).is_file())
+        .any(|directory| directory.join(PERFTEST).is_file())
 }
 
 /// RDMA writes from the VF to itself.
@@ -165,7 +164,7 @@ pub async fn rdma_traffic(scratch: &Scratch) -> Result<String> {
             MsFlags::empty(),
             None::<&str>,
         )?;
-        let deadline = Instant::now() + PERFTEST_PATIENCE;
+        let deadline = Instant::now() + PERFTEST_TIMEOUT;
         let mut server = start(&[])?;
         while !is_listening() {
             ensure!(
@@ -202,7 +201,7 @@ impl Perftest {
             ensure!(
                 Instant::now() < deadline,
                 "{PERFTEST} did not end in {} s",
-                PERFTEST_PATIENCE.as_secs()
+                PERFTEST_TIMEOUT.as_secs()
             );
             return Ok(false);
         };

@@ -11,7 +11,7 @@ use model::{Attachment, NetworkResult};
 use netlink::{Link, LinkChange, Namespace};
 use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
-use vf::Side;
+use vf::NetnsHandle;
 
 use super::subject::Subject;
 
@@ -20,7 +20,7 @@ const IFNAME: &str = "net1";
 
 /// A namespace that has no name, so that it ends with this process, however that ends.
 pub struct Scratch {
-    pub side: Side,
+    pub side: NetnsHandle,
 }
 
 /// One attachment of the VF.
@@ -35,7 +35,7 @@ impl Scratch {
             unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
             Namespace::current()
         })?;
-        let side = Side::enter(namespace)?;
+        let side = NetnsHandle::enter(namespace)?;
         let loopback = side
             .netlink
             .link_named("lo")?

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use netlink::{Guid, Link, VfLinkState, VfSetting};
 use serde_json::json;
 use topology::DeviceId;
-use vf::{DeviceLock, Ledger, Node, Observed, Original, UverbsNumber};
+use vf::{DeviceLock, HostDevices, JournalStore, Observed, Original, UverbsNumber};
 
 use crate::doctor::attachments;
 use crate::doctor::inventory::{Pf, Vf};
@@ -15,8 +15,8 @@ use crate::prepare::usage;
 use crate::resources::offer::Holders;
 
 pub struct Subject {
-    pub node: Node,
-    pub ledger: Ledger,
+    pub node: HostDevices,
+    pub journal_store: JournalStore,
     pub data_dir: PathBuf,
     /// What it was like at the start.
     pub first: Observed,
@@ -30,7 +30,7 @@ pub struct Subject {
 
 /// The VF with this number, or else the last one that is idle.
 pub async fn choose(
-    node: &Node,
+    node: &HostDevices,
     options: &node::Options,
     pf: &Pf,
     number: Option<u32>,
@@ -70,7 +70,7 @@ pub async fn choose(
                 !has_admin_mac || vf.guid_flaw(&[]).is_none(),
                 "{id} has an admin MAC that waits for a rebind: run `railyard prepare --pf {name}`"
             );
-            claim(node, &attachments::ledger(options), id).await
+            claim(node, &attachments::journal_store(options), id).await
         };
         match claimed.await {
             Ok(_) => return Ok(id.clone()),
@@ -80,10 +80,14 @@ pub async fn choose(
     Err(refusal)
 }
 
-async fn claim(node: &Node, ledger: &Ledger, id: &DeviceId) -> Result<DeviceLock> {
+async fn claim(
+    node: &HostDevices,
+    journal_store: &JournalStore,
+    id: &DeviceId,
+) -> Result<DeviceLock> {
     let lock = DeviceLock::acquire(id).await?;
     let vf = Vf::observe(node, node.sysfs.function(id)?)?;
-    usage::ensure_idle(node, ledger, &vf, false)?;
+    usage::ensure_idle(node, journal_store, &vf, false)?;
     ensure!(
         !usage::is_configured(node, &vf)?,
         "{id} has an address or another link on the host: choose another VF"
@@ -93,7 +97,7 @@ async fn claim(node: &Node, ledger: &Ledger, id: &DeviceId) -> Result<DeviceLock
 
 impl Subject {
     pub async fn observe(
-        node: Node,
+        node: HostDevices,
         options: &node::Options,
         id: DeviceId,
         guid: Option<Guid>,
@@ -105,7 +109,7 @@ impl Subject {
             guid: guid.unwrap_or(Guid(u64::from_be_bytes([2, b, c, d, e, f, g, h]))),
             has_usable_rdma: first.original.rdma.is_some(),
             can_attach: true,
-            ledger: attachments::ledger(options),
+            journal_store: attachments::journal_store(options),
             data_dir: std::path::absolute(&options.data_dir)?,
             node,
             first,
@@ -155,7 +159,7 @@ impl Subject {
 
     /// Keeps every ADD away from it, and proves that no pod has taken it meanwhile.
     pub async fn claim(&self) -> Result<DeviceLock> {
-        claim(&self.node, &self.ledger, &self.first.device).await
+        claim(&self.node, &self.journal_store, &self.first.device).await
     }
 
     pub async fn state(&self) -> Result<Original> {
@@ -219,11 +223,11 @@ impl Subject {
             return Ok(());
         }
         let lock = self.claim().await.context("it is left as it is")?;
-        self.ledger
+        self.journal_store
             .restore(&self.node, &lock, first.clone())
             .await?;
         if self.had_zero_guid() && self.ensure_as(first).await.is_err() {
-            self.ledger.rebind(&self.node, &[lock]).await?;
+            self.journal_store.rebind(&self.node, &[lock]).await?;
         }
         self.ensure_as(first).await
     }

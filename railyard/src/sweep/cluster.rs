@@ -7,7 +7,7 @@ use addresses::lease::{Revision, Stored};
 use addresses::store::Deletion;
 use anyhow::{Result, ensure};
 
-use crate::ip::ledger::{Entry, Ledger, deadline};
+use crate::ip::ledger::{Entry, LeaseClient, deadline};
 use crate::ip::outcome::{Action, Outcome};
 use crate::ip::presence::{self, Machine, Standing};
 
@@ -53,7 +53,11 @@ impl ClusterSweep {
     }
 
     /// `entries` are at least the Leases that are marked, have expired, or whose node is not in service.
-    pub async fn pass(&mut self, ledger: &Ledger, entries: &[(Entry, Standing)]) -> Vec<Outcome> {
+    pub async fn pass(
+        &mut self,
+        lease_client: &LeaseClient,
+        entries: &[(Entry, Standing)],
+    ) -> Vec<Outcome> {
         let tainted = entries
             .iter()
             .filter(|(_, standing)| *standing == Standing::OutOfService);
@@ -64,12 +68,13 @@ impl ClusterSweep {
         for (entry, standing) in entries {
             let outcome = match standing {
                 _ if entry.stored.lease.has_expired() => {
-                    self.free(ledger, entry, "its exclusion has expired").await
+                    self.free(lease_client, entry, "its exclusion has expired")
+                        .await
                 }
-                Standing::InService => self.unmark(ledger, entry).await,
-                Standing::OutOfService => self.of_tainted_node(ledger, entry).await,
+                Standing::InService => self.unmark(lease_client, entry).await,
+                Standing::OutOfService => self.of_tainted_node(lease_client, entry).await,
                 Standing::Deleted | Standing::Replaced => {
-                    self.of_lost_node(ledger, entry, *standing).await
+                    self.of_lost_node(lease_client, entry, *standing).await
                 }
             };
             let failed = |error| {
@@ -84,19 +89,23 @@ impl ClusterSweep {
         outcomes
     }
 
-    async fn of_tainted_node(&mut self, ledger: &Ledger, entry: &Entry) -> Result<Option<Outcome>> {
+    async fn of_tainted_node(
+        &mut self,
+        lease_client: &LeaseClient,
+        entry: &Entry,
+    ) -> Result<Option<Outcome>> {
         let (Stored { lease, revision }, grace) = (&entry.stored, self.options.grace);
-        let Some(tenant) = lease.tenant() else {
+        let Some(pod_holder) = lease.pod_holder() else {
             return Ok(None);
         };
         let outcome = |action, note: &str| Ok(Some(Outcome::of(lease, action, note)));
-        let Some(pod) = presence::pod_of(tenant) else {
+        let Some(pod) = presence::pod_of(pod_holder) else {
             return outcome(
                 Action::Kept,
                 "its node is out of service, but it names no pod: use `railyard ip release`",
             );
         };
-        if presence::pod(&ledger.client, pod).await?.is_some() {
+        if presence::pod(&lease_client.client, pod).await?.is_some() {
             self.tainted_since.remove(revision);
             return outcome(
                 Action::Kept,
@@ -117,16 +126,16 @@ impl ClusterSweep {
             return outcome(Action::Waiting, &note);
         }
         self.tainted_since.remove(revision);
-        if standing_now(ledger, entry).await? != Standing::OutOfService {
+        if standing_now(lease_client, entry).await? != Standing::OutOfService {
             return Ok(None);
         }
-        self.free(ledger, entry, OUT_OF_SERVICE).await
+        self.free(lease_client, entry, OUT_OF_SERVICE).await
     }
 
     /// A marked Lease costs no request until its time has come.
     async fn of_lost_node(
         &self,
-        ledger: &Ledger,
+        lease_client: &LeaseClient,
         entry: &Entry,
         standing: Standing,
     ) -> Result<Option<Outcome>> {
@@ -142,12 +151,12 @@ impl ClusterSweep {
         if entry.orphaned_since.is_some() && now < due {
             return until_due();
         }
-        if let Some(tenant) = lease.tenant() {
+        if let Some(pod_holder) = lease.pod_holder() {
             // Without a pod it may be of a machine that never was a Node.
-            let Some(pod) = presence::pod_of(tenant) else {
+            let Some(pod) = presence::pod_of(pod_holder) else {
                 return Ok(None);
             };
-            if presence::pod(&ledger.client, pod).await?.is_some() {
+            if presence::pod(&lease_client.client, pod).await?.is_some() {
                 let is_deleted = standing == Standing::Deleted;
                 return if is_deleted {
                     waiting(format!("{GONE}, but its pod still exists"))
@@ -156,33 +165,38 @@ impl ClusterSweep {
                 };
             }
         }
-        if standing_now(ledger, entry).await? != standing {
+        if standing_now(lease_client, entry).await? != standing {
             return Ok(None);
         }
         if now >= due {
-            return self.free(ledger, entry, GONE).await;
+            return self.free(lease_client, entry, GONE).await;
         }
         if !self.is_dry_run {
-            ledger.mark(entry, Some(now)).await?;
+            lease_client.mark(entry, Some(now)).await?;
         }
         until_due()
     }
 
-    async fn unmark(&self, ledger: &Ledger, entry: &Entry) -> Result<Option<Outcome>> {
+    async fn unmark(&self, lease_client: &LeaseClient, entry: &Entry) -> Result<Option<Outcome>> {
         if entry.orphaned_since.is_some() && !self.is_dry_run {
-            ledger.mark(entry, None).await?;
+            lease_client.mark(entry, None).await?;
         }
         Ok(entry
             .orphaned_since
             .map(|_| Outcome::of(&entry.stored.lease, Action::Unchanged, "its node is back")))
     }
 
-    async fn free(&self, ledger: &Ledger, entry: &Entry, why: &str) -> Result<Option<Outcome>> {
+    async fn free(
+        &self,
+        lease_client: &LeaseClient,
+        entry: &Entry,
+        why: &str,
+    ) -> Result<Option<Outcome>> {
         let Stored { lease, revision } = &entry.stored;
         let is_freed = self.is_dry_run
-            || ledger
+            || lease_client
                 .session(&deadline())
-                .delete(&lease.slot, revision)
+                .delete(&lease.address_key, revision)
                 .await?
                 == Deletion::Done;
         Ok(is_freed.then(|| Outcome::of(lease, Action::Freed, why)))
@@ -190,7 +204,7 @@ impl ClusterSweep {
 }
 
 /// The list of nodes may be stale.
-async fn standing_now(ledger: &Ledger, entry: &Entry) -> Result<Standing> {
-    let node = presence::node(&ledger.client, entry.node().unwrap_or_default()).await?;
+async fn standing_now(lease_client: &LeaseClient, entry: &Entry) -> Result<Standing> {
+    let node = presence::node(&lease_client.client, entry.node().unwrap_or_default()).await?;
     Ok(Standing::of(entry, node.map(Machine::of).as_ref()))
 }

@@ -6,7 +6,7 @@ use cni::Environment;
 use netlink::Netlink;
 use sandbox::record::Found;
 use sandbox::{Liveness, Observer};
-use vf::{DeviceLock, Entry, Journal, Ledger, Node};
+use vf::{DeviceLock, Entry, HostDevices, Journal, JournalStore};
 
 use super::NodeSweep;
 use crate::ip::outcome::{Action, Outcome};
@@ -24,7 +24,7 @@ impl NodeSweep<'_> {
         let variables = variables
             .map(|(name, value)| (name.into(), value.into()))
             .into();
-        let ledger = Ledger::new(
+        let journal_store = JournalStore::new(
             &self.node.data_dir,
             &Environment {
                 invoked_as: "railyard".into(),
@@ -32,12 +32,12 @@ impl NodeSweep<'_> {
             },
         );
         // An IPAM needs the host's libraries, sockets and kubeconfigs, none of which a container has.
-        let ledger = ledger.running_ipams_under(self.node.host_root());
-        match ledger.entries() {
+        let journal_store = journal_store.running_ipams_under(self.node.host_root());
+        match journal_store.entries() {
             Err(error) => self.note("VFs", Err(error)),
             Ok(entries) => {
                 for entry in entries {
-                    let outcome = self.device(&ledger, &entry).await;
+                    let outcome = self.device(&journal_store, &entry).await;
                     self.note(&entry.device, outcome);
                 }
             }
@@ -45,18 +45,18 @@ impl NodeSweep<'_> {
         if !self.is_dry_run {
             self.note(
                 "VFs' addresses",
-                ledger.pay_debts(|_| true).await.map(|()| None),
+                journal_store.pay_debts(|_| true).await.map(|()| None),
             );
         }
     }
 
     /// Judged without the device's lock, so that no live pod's call waits for a sweep, and again under it.
-    async fn device(&self, ledger: &Ledger, entry: &Entry) -> Result<Option<Outcome>> {
-        let Found::Whole(journal) = ledger.read(entry)? else {
+    async fn device(&self, journal_store: &JournalStore, entry: &Entry) -> Result<Option<Outcome>> {
+        let Found::Whole(journal) = journal_store.read(entry)? else {
             return if self.is_dry_run {
                 Ok(None)
             } else {
-                ledger.tidy(entry).await.map(|()| None)
+                journal_store.tidy(entry).await.map(|()| None)
             };
         };
         let outcome = |action, note: &str| {
@@ -76,7 +76,7 @@ impl NodeSweep<'_> {
                 "this process is not in the host's network namespace: use hostNetwork",
             );
         }
-        let node = Node::open()?;
+        let node = HostDevices::open()?;
         if !journal.is_released && journal.is_of_present_device(&node)? {
             match Observer::new()?.liveness(sandbox) {
                 Liveness::Alive(_) => return Ok(None),
@@ -87,10 +87,12 @@ impl NodeSweep<'_> {
         if !self.is_dry_run {
             let lock = DeviceLock::acquire(&entry.device).await?;
             // Its DEL, or the next pod's ADD, may have come first.
-            if !matches!(ledger.read(entry)?, Found::Whole(now) if now == journal) {
+            if !matches!(journal_store.read(entry)?, Found::Whole(now) if now == journal) {
                 return Ok(None);
             }
-            ledger.reclaim(&node, &lock, entry.role, None).await?;
+            journal_store
+                .reclaim(&node, &lock, entry.role, None)
+                .await?;
         }
         outcome(
             Action::Restored,

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use addresses::lease::{Holder, Lease, Stored, Tenant};
+use addresses::lease::{Holder, Lease, PodHolder, Stored};
 use addresses::node::Identity;
 use addresses::store::Deletion;
 use anyhow::Result;
@@ -10,21 +10,21 @@ use netlink::{Namespace, Netlink};
 use sandbox::{Observer, visible_namespaces};
 
 use super::NodeSweep;
-use crate::ip::ledger::{Ledger, deadline};
+use crate::ip::ledger::{LeaseClient, deadline};
 use crate::ip::outcome::{Action, Outcome};
 use crate::ip::presence;
 
 /// Whether it was imported, and names no sandbox yet.
 pub fn is(lease: &Lease) -> bool {
     lease
-        .tenant()
-        .is_some_and(|tenant| tenant.sandbox.is_none())
+        .pod_holder()
+        .is_some_and(|pod_holder| pod_holder.sandbox.is_none())
 }
 
 impl NodeSweep<'_> {
     pub(super) async fn identify_imported(
         &mut self,
-        ledger: &Ledger,
+        lease_client: &LeaseClient,
         leases: &[Stored],
     ) -> Result<()> {
         let imported: Vec<&Stored> = leases.iter().filter(|stored| is(&stored.lease)).collect();
@@ -38,26 +38,26 @@ impl NodeSweep<'_> {
         let has_one = |own: &[IpAddr]| {
             imported
                 .iter()
-                .any(|stored| own.contains(&stored.lease.slot.address))
+                .any(|stored| own.contains(&stored.lease.address_key.address))
         };
         let sandboxes: Vec<_> = visible_namespaces()
             .filter_map(with_addresses)
             .filter(|(own, ..)| has_one(own))
             .collect();
         for Stored { lease, revision } in imported {
-            let Some(tenant) = lease.tenant().cloned() else {
+            let Some(pod_holder) = lease.pod_holder().cloned() else {
                 continue;
             };
             let having: Vec<_> = sandboxes
                 .iter()
-                .filter(|(own, ..)| own.contains(&lease.slot.address))
+                .filter(|(own, ..)| own.contains(&lease.address_key.address))
                 .collect();
             let [(_, namespace, path)] = having[..] else {
-                if having.is_empty() && has_ended(ledger, &tenant).await? {
+                if having.is_empty() && has_ended(lease_client, &pod_holder).await? {
                     let is_freed = self.is_dry_run
-                        || ledger
+                        || lease_client
                             .session(&deadline())
-                            .delete(&lease.slot, revision)
+                            .delete(&lease.address_key, revision)
                             .await?
                             == Deletion::Done;
                     self.outcomes.extend(
@@ -74,16 +74,16 @@ impl NodeSweep<'_> {
             };
             if !self.is_dry_run {
                 let sandbox = Some(observer.identify(namespace, path)?);
-                let tenant = Identity::of_this_machine(tenant.node)?.tenant(
-                    tenant.owner,
-                    tenant.pod,
+                let pod_holder = Identity::for_this_machine(pod_holder.node)?.pod_holder(
+                    pod_holder.owner,
+                    pod_holder.pod,
                     sandbox,
                 );
                 let identified = Lease {
-                    holder: Holder::Tenant(Box::new(tenant)),
+                    holder: Holder::Pod(Box::new(pod_holder)),
                     ..lease.clone()
                 };
-                if ledger
+                if lease_client
                     .session(&deadline())
                     .replace(&identified, revision)
                     .await?
@@ -102,11 +102,11 @@ impl NodeSweep<'_> {
     }
 }
 
-async fn has_ended(ledger: &Ledger, tenant: &Tenant) -> Result<bool> {
-    let Some(pod) = presence::pod_of(tenant) else {
+async fn has_ended(lease_client: &LeaseClient, pod_holder: &PodHolder) -> Result<bool> {
+    let Some(pod) = presence::pod_of(pod_holder) else {
         return Ok(false);
     };
-    Ok(presence::pod(&ledger.client, pod)
+    Ok(presence::pod(&lease_client.client, pod)
         .await?
         .is_none_or(|pod| !pod.may_have_a_sandbox()))
 }

@@ -15,9 +15,9 @@ use addresses::store::Query;
 use anyhow::{Result, ensure};
 use tokio::time::sleep;
 
-use crate::Verdict;
+use crate::ExitStatus;
 use crate::cli::Global;
-use crate::ip::ledger::{Entry, Ledger};
+use crate::ip::ledger::{Entry, LeaseClient};
 use crate::ip::outcome::{Action, Outcome, report};
 use crate::ip::presence::{Machine, Standing};
 use crate::ip::{networks, pages, presence};
@@ -74,16 +74,16 @@ impl<'a> NodeSweep<'a> {
     }
 
     /// What the node's dead pods held: first VFs, then addresses. Without a ledger, only those of the file store.
-    pub async fn of_pods(&mut self, ledger: Option<&Ledger>) -> Result<Vec<Entry>> {
-        let Some(ledger) = ledger else {
+    pub async fn of_pods(&mut self, lease_client: Option<&LeaseClient>) -> Result<Vec<Entry>> {
+        let Some(lease_client) = lease_client else {
             self.devices().await;
             self.addresses(None).await;
             return Ok(Vec::new());
         };
-        ensure_is_this_machine(ledger, self.name).await?;
+        ensure_is_this_machine(lease_client, self.name).await?;
         self.devices().await;
-        let entries = ledger.list(&Query::Node(self.name.into())).await?;
-        self.addresses(Some((ledger, &entries))).await;
+        let entries = lease_client.list(&Query::Node(self.name.into())).await?;
+        self.addresses(Some((lease_client, &entries))).await;
         Ok(entries)
     }
 
@@ -102,7 +102,7 @@ impl<'a> NodeSweep<'a> {
 }
 
 impl Command {
-    pub async fn run(self, global: &Global) -> Result<Verdict> {
+    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
         let mut outcomes = Vec::new();
         if self.no_cluster {
             let name = self.node.name_or_host()?;
@@ -110,35 +110,35 @@ impl Command {
             sweep.of_pods(None).await?;
             return report(global.output, &sweep.outcomes, self.dry_run);
         }
-        let ledger = Ledger::connect(&global.cluster).await?;
+        let lease_client = LeaseClient::connect(&global.cluster).await?;
         if self.only != Some(Part::Cluster) {
-            outcomes.extend(self.sweep_node(&ledger).await?);
+            outcomes.extend(self.sweep_node(&lease_client).await?);
         }
         if self.only != Some(Part::Node) {
-            outcomes.extend(self.sweep_cluster(&ledger).await?);
+            outcomes.extend(self.sweep_cluster(&lease_client).await?);
         }
         report(global.output, &outcomes, self.dry_run)
     }
 
-    async fn sweep_node(&self, ledger: &Ledger) -> Result<Vec<Outcome>> {
+    async fn sweep_node(&self, lease_client: &LeaseClient) -> Result<Vec<Outcome>> {
         let name = self.node.name()?;
         let mut sweep = NodeSweep::new(&name, &self.node, self.dry_run);
-        let entries = sweep.of_pods(Some(ledger)).await?;
+        let entries = sweep.of_pods(Some(lease_client)).await?;
         sweep
             .own_addresses(
-                ledger,
+                lease_client,
                 &entries,
-                &networks::read(&ledger.client, networks::Nad::of).await?,
+                &networks::read(&lease_client.client, networks::Nad::of).await?,
             )
             .await?;
         Ok(sweep.outcomes)
     }
 
     /// Looks twice, a grace period apart, if the first look finds something to free.
-    async fn sweep_cluster(&self, ledger: &Ledger) -> Result<Vec<Outcome>> {
+    async fn sweep_cluster(&self, lease_client: &LeaseClient) -> Result<Vec<Outcome>> {
         let mut sweep = ClusterSweep::new(&self.cluster, self.dry_run);
         let outcomes = sweep
-            .pass(ledger, &self.leases_of_others(ledger).await?)
+            .pass(lease_client, &self.leases_of_others(lease_client).await?)
             .await;
         if self.dry_run || !sweep.is_timing() {
             return Ok(outcomes);
@@ -154,27 +154,33 @@ impl Command {
         Ok(earlier
             .chain(
                 sweep
-                    .pass(ledger, &self.leases_of_others(ledger).await?)
+                    .pass(lease_client, &self.leases_of_others(lease_client).await?)
                     .await,
             )
             .collect())
     }
 
     /// The node that has just swept for itself is there, whatever the API server says.
-    async fn leases_of_others(&self, ledger: &Ledger) -> Result<Vec<(Entry, Standing)>> {
+    async fn leases_of_others(&self, lease_client: &LeaseClient) -> Result<Vec<(Entry, Standing)>> {
         let own = self.node.name().ok().filter(|_| self.only.is_none());
-        let mut entries = ledger.list(&Query::All).await?;
+        let mut entries = lease_client.list(&Query::All).await?;
         entries.retain(|entry| own.is_none() || entry.node() != own.as_deref());
         let named =
             |node| Some(Machine::of(node)).map(|machine| (machine.identity.name.clone(), machine));
-        let nodes = pages::list(&ledger.client, "/api/v1/nodes", Default::default(), named).await?;
-        Ok(Standing::of_each(entries, &HashMap::from_iter(nodes)))
+        let nodes = pages::list(
+            &lease_client.client,
+            "/api/v1/nodes",
+            Default::default(),
+            named,
+        )
+        .await?;
+        Ok(Standing::from_each(entries, &HashMap::from_iter(nodes)))
     }
 }
 
 /// Elsewhere `--node` picks a node to look at. Here another node's PFs and sandboxes would all look gone.
-async fn ensure_is_this_machine(ledger: &Ledger, name: &str) -> Result<()> {
-    let reported = presence::node(&ledger.client, name)
+async fn ensure_is_this_machine(lease_client: &LeaseClient, name: &str) -> Result<()> {
+    let reported = presence::node(&lease_client.client, name)
         .await?
         .and_then(|node| Some(node.status?.node_info?.boot_id));
     let own = sandbox::boot_id()?;

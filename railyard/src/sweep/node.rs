@@ -7,8 +7,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use addresses::deadline::Deadline;
-use addresses::lease::{Holder, Lease, Revision, Slot, Stored};
-use addresses::node::{Identity, LocalNode, Node, Noted, Scope, Verdict};
+use addresses::lease::{AddressKey, Holder, Lease, Revision, Stored};
+use addresses::node::{Identity, Liveness, LocalNode, NodeState, Noted, Scope};
 use addresses::protocol::{Allocator, Repair};
 use addresses::set::Span;
 use addresses::store::{Answer, Deletion, Location, Query, Store};
@@ -16,18 +16,18 @@ use anyhow::Result;
 
 use super::NodeSweep;
 use crate::doctor::report::listed;
-use crate::ip::ledger::{Entry, Ledger};
+use crate::ip::ledger::{Entry, LeaseClient};
 use crate::ip::outcome::{Action, Outcome};
 use crate::node::is_same_file;
 
 /// For all the requests of one pass to one store.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A store whose list of this node's Leases is known. It notes what it deletes.
 struct Listed<'a, S> {
     store: &'a S,
     leases: &'a [Stored],
-    deleted: RefCell<Vec<Slot>>,
+    deleted: RefCell<Vec<AddressKey>>,
 }
 
 impl<S: Display> Display for Listed<'_, S> {
@@ -41,19 +41,19 @@ impl<S: Store> Store for Listed<'_, S> {
         self.store.create(lease).await
     }
 
-    async fn get(&self, slot: &Slot) -> Answer<Option<Stored>> {
-        self.store.get(slot).await
+    async fn get(&self, address_key: &AddressKey) -> Answer<Option<Stored>> {
+        self.store.get(address_key).await
     }
 
     async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>> {
         self.store.replace(lease, revision).await
     }
 
-    async fn delete(&self, slot: &Slot, revision: &Revision) -> Answer<Deletion> {
-        let deletion = self.store.delete(slot, revision).await?;
+    async fn delete(&self, address_key: &AddressKey, revision: &Revision) -> Answer<Deletion> {
+        let deletion = self.store.delete(address_key, revision).await?;
         self.deleted
             .borrow_mut()
-            .extend((deletion == Deletion::Done).then(|| slot.clone()));
+            .extend((deletion == Deletion::Done).then(|| address_key.clone()));
         Ok(deletion)
     }
 
@@ -72,13 +72,13 @@ impl<S: Store> Store for Listed<'_, S> {
 impl NodeSweep<'_> {
     /// Sweeps and repairs every store that this node's records name. `cluster` has the node's Leases, as listed
     /// before this call.
-    pub async fn addresses(&mut self, cluster: Option<(&Ledger, &[Entry])>) {
+    pub async fn addresses(&mut self, cluster: Option<(&LeaseClient, &[Entry])>) {
         let entries = cluster
             .iter()
             .flat_map(|(_, entries)| *entries)
             .map(|entry| &entry.stored);
         let leases: Vec<Stored> = entries
-            .filter(|stored| stored.lease.tenant().is_some())
+            .filter(|stored| stored.lease.pod_holder().is_some())
             .cloned()
             .collect();
         let locations = match self.locations() {
@@ -87,12 +87,12 @@ impl NodeSweep<'_> {
         };
         for (place, location) in locations.iter().enumerate() {
             let swept = match (location, cluster) {
-                (Location::Folder(_), _) => self.files(location).await,
+                (Location::Directory(_), _) => self.files(location).await,
                 (_, None) => Ok(()),
                 // Only the first is always there, and its sweep is of all the Leases.
-                (_, Some((ledger, _))) if self.is_installed(location) => {
+                (_, Some((lease_client, _))) if self.is_installed(location) => {
                     self.store(
-                        &ledger.store,
+                        &lease_client.store,
                         location,
                         if place == 0 { &leases } else { &[] },
                         Some(&leases),
@@ -107,14 +107,14 @@ impl NodeSweep<'_> {
         }
         let foreign = self.foreign_records(&locations[0]);
         self.note("records", foreign);
-        if let Some((ledger, _)) = cluster {
-            let identified = self.identify_imported(ledger, &leases).await;
+        if let Some((lease_client, _)) = cluster {
+            let identified = self.identify_imported(lease_client, &leases).await;
             self.note("imported addresses", identified.map(|()| None));
         }
     }
 
     fn records(&self, location: &Location) -> Result<LocalNode> {
-        let identity = Identity::of_this_machine(self.name.into())?;
+        let identity = Identity::for_this_machine(self.name.into())?;
         Ok(LocalNode::new(
             identity,
             &self.node.data_dir,
@@ -127,7 +127,7 @@ impl NodeSweep<'_> {
     fn foreign_records(&self, location: &Location) -> Result<Option<Outcome>> {
         let records = self.records(location)?;
         let writer = |key: &String| match records.load(key) {
-            Ok(Noted::Foreign(record)) => Some(record.tenant.node),
+            Ok(Noted::Foreign(record)) => Some(record.pod_holder.node),
             _ => None,
         };
         let writers: BTreeSet<String> = records
@@ -147,8 +147,8 @@ impl NodeSweep<'_> {
     fn locations(&self) -> Result<Vec<Location>> {
         let installed = Location::Kubeconfig(self.node.plugin_kubeconfig());
         let files = Some(self.node.data_dir.join("leases"))
-            .filter(|folder| folder.is_dir())
-            .map(Location::Folder);
+            .filter(|directory| directory.is_dir())
+            .map(Location::Directory);
         let mut locations = Vec::from_iter([installed.clone()].into_iter().chain(files));
         for key in self.records(&installed)?.keys(Scope::All)? {
             let named = self
@@ -171,7 +171,7 @@ impl NodeSweep<'_> {
         let (store, records, deadline) = (
             location.open(),
             self.records(location)?,
-            Deadline::after(PATIENCE),
+            Deadline::after(TIMEOUT),
         );
         let leases = Allocator::new(&store, &deadline, &records)
             .session
@@ -188,7 +188,7 @@ impl NodeSweep<'_> {
         to_judge: &[Stored],
         known: Option<&[Stored]>,
     ) -> Result<()> {
-        let (records, deadline) = (self.records(location)?, Deadline::after(PATIENCE));
+        let (records, deadline) = (self.records(location)?, Deadline::after(TIMEOUT));
         let listed = Listed {
             store,
             leases: to_judge,
@@ -217,7 +217,7 @@ impl NodeSweep<'_> {
                 .map(|lease| Outcome::of(lease, Action::Freed, "its sandbox is gone")),
         );
         for lease in released.into_iter().filter(|lease| !dead.contains(lease)) {
-            if self.is_dry_run || deleted.contains(&lease.slot) {
+            if self.is_dry_run || deleted.contains(&lease.address_key) {
                 self.outcomes
                     .push(Outcome::of(lease, Action::Freed, "its DEL was unfinished"));
             }
@@ -246,7 +246,7 @@ fn outcome_of(repair: Repair) -> Outcome {
             "its record on the node had vanished",
         ),
         // The other pod could take the address only once the Lease was gone, unless a restore brought back a dead one's.
-        Repair::Conflict(lease, Holder::Tenant(newer)) => {
+        Repair::Conflict(lease, Holder::Pod(newer)) => {
             let note = format!(
                 "its Lease vanished, and {newer} on node {} holds it: if that pod runs, it is the newer: replace it",
                 newer.node
@@ -258,7 +258,9 @@ fn outcome_of(repair: Repair) -> Outcome {
         }
         Repair::Conflict(lease, holder) => {
             let note = format!("its Lease vanished, and {holder} now holds it: replace this pod");
-            let victim = lease.tenant().and_then(|tenant| tenant.pod.clone());
+            let victim = lease
+                .pod_holder()
+                .and_then(|pod_holder| pod_holder.pod.clone());
             Outcome {
                 victim,
                 ..Outcome::of(&lease, Action::Conflict, note)
@@ -272,19 +274,22 @@ fn leases_in(known: Option<&[Stored]>) -> impl Iterator<Item = &Lease> {
 }
 
 fn is_released(records: &LocalNode, lease: &Lease) -> bool {
-    lease
-        .tenant()
-        .is_some_and(|tenant| matches!(records.load(&tenant.owner.key()), Ok(Noted::Released(_))))
+    lease.pod_holder().is_some_and(|pod_holder| {
+        matches!(
+            records.load(&pod_holder.owner.key()),
+            Ok(Noted::Released(_))
+        )
+    })
 }
 
 /// The dead, and those that cannot be judged.
-fn sort(survey: Vec<(Stored, Verdict)>) -> (Vec<Lease>, Vec<(Lease, String)>) {
+fn sort(survey: Vec<(Stored, Liveness)>) -> (Vec<Lease>, Vec<(Lease, String)>) {
     let (mut dead, mut unknown) = (Vec::new(), Vec::new());
     for (Stored { lease, .. }, verdict) in survey {
         match verdict {
-            Verdict::Alive => {}
-            Verdict::Gone => dead.push(lease),
-            Verdict::Unknown(reason) => unknown.push((lease, reason)),
+            Liveness::Alive => {}
+            Liveness::Gone => dead.push(lease),
+            Liveness::Unknown(reason) => unknown.push((lease, reason)),
         }
     }
     (dead, unknown)

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use addresses::lease::{Holder, Lease, Slot, Stored};
+use addresses::lease::{AddressKey, Holder, Lease, Stored};
 use addresses::plan::Pf;
 use addresses::store::Deletion;
 use anyhow::{Context, Result};
@@ -13,7 +13,7 @@ use netlink::{Link, Netlink};
 use topology::Sysfs;
 
 use super::NodeSweep;
-use crate::ip::ledger::{Entry, Ledger, deadline};
+use crate::ip::ledger::{Entry, LeaseClient, deadline};
 use crate::ip::networks::{self, Nad, Network};
 use crate::ip::outcome::{Action, Outcome};
 use crate::ip::pf::PfAddress;
@@ -27,7 +27,7 @@ fn addresses(node: &str, known: &[Entry], networks: &[&Network]) -> Result<Vec<P
         let device = link.device.as_ref().and_then(|device| device.parse().ok());
         device.is_some_and(|device| sysfs.most_vfs(device) > 0)
     };
-    let of_pf = |link: &Link| {
+    let from_pf = |link: &Link| {
         let own = Pf::of(link, &links, &addresses).addresses.into_iter();
         own.map(|address| PfAddress {
             node: node.into(),
@@ -42,8 +42,11 @@ fn addresses(node: &str, known: &[Entry], networks: &[&Network]) -> Result<Vec<P
                 .any(|name| network.master.as_deref() == Some(name))
         };
         let may_give = |network: &Network| {
-            of_pf(link).iter().any(|own| {
-                network.may_give(&Slot::new(&network.addressing.space, own.address.ip()))
+            from_pf(link).iter().any(|own| {
+                network.may_give(&AddressKey::new(
+                    &network.addressing.space,
+                    own.address.ip(),
+                ))
             })
         };
         networks
@@ -58,7 +61,7 @@ fn addresses(node: &str, known: &[Entry], networks: &[&Network]) -> Result<Vec<P
     let mut own: Vec<PfAddress> = links
         .iter()
         .filter(|link| is_pf(link) || is_master(link))
-        .flat_map(of_pf)
+        .flat_map(from_pf)
         .collect();
     // Both ports of a bond have its address.
     own.sort_by_key(|own| own.address.ip());
@@ -70,7 +73,7 @@ impl NodeSweep<'_> {
     /// Excludes each own address in the default address space, and in that of every network that could give it out.
     pub async fn own_addresses(
         &mut self,
-        ledger: &Ledger,
+        lease_client: &LeaseClient,
         known: &[Entry],
         nads: &[Nad],
     ) -> Result<()> {
@@ -82,7 +85,7 @@ impl NodeSweep<'_> {
         };
         let own = &addresses(self.name, known, &networks)?;
         for address in own {
-            let slot_in = |space: &str| Slot::new(space, address.address.ip());
+            let slot_in = |space: &str| AddressKey::new(space, address.address.ip());
             let giving = networks
                 .iter()
                 .filter(|network| network.may_give(&slot_in(&network.addressing.space)));
@@ -91,11 +94,10 @@ impl NodeSweep<'_> {
                 .chain([""])
                 .collect();
             for space in spaces {
-                if !known
-                    .iter()
-                    .any(|entry| entry.pf.is_some() && entry.stored.lease.slot == slot_in(space))
-                {
-                    let outcome = self.exclude(ledger, address, space).await;
+                if !known.iter().any(|entry| {
+                    entry.pf.is_some() && entry.stored.lease.address_key == slot_in(space)
+                }) {
+                    let outcome = self.exclude(lease_client, address, space).await;
                     self.note(address.address.ip(), outcome);
                 }
             }
@@ -103,7 +105,7 @@ impl NodeSweep<'_> {
         for entry @ Entry {
             stored:
                 Stored {
-                    lease: Lease { slot, .. },
+                    lease: Lease { address_key, .. },
                     ..
                 },
             pf,
@@ -112,35 +114,35 @@ impl NodeSweep<'_> {
         {
             let why = match pf {
                 Some(old) if is_renumbered(old, own) => "the PF has another address now",
-                Some(_) if is_unused(&slot.space) => "no network uses its address space",
+                Some(_) if is_unused(&address_key.space) => "no network uses its address space",
                 _ => continue,
             };
-            let outcome = self.unexclude(ledger, entry, why).await;
-            self.note(slot.address, outcome);
+            let outcome = self.unexclude(lease_client, entry, why).await;
+            self.note(address_key.address, outcome);
         }
         Ok(())
     }
 
     async fn exclude(
         &self,
-        ledger: &Ledger,
+        lease_client: &LeaseClient,
         own: &PfAddress,
         space: &str,
     ) -> Result<Option<Outcome>> {
         let exclusion = own.exclusion(space);
-        let mut found = ledger.get(&exclusion.slot).await?;
+        let mut found = lease_client.get(&exclusion.address_key).await?;
         // These exclusions would end: that of a declined address, and that of a deleted node which had it before.
         let ending = found.take_if(|it| {
             it.stored.lease.expires.is_some() || it.orphaned_since.and(it.pf.as_ref()).is_some()
         });
         match found.map(|entry| entry.stored.lease.holder) {
-            Some(Holder::Tenant(tenant)) => {
+            Some(Holder::Pod(pod_holder)) => {
                 let note = format!(
-                    "{tenant} on node {} has this address too: replace that pod",
-                    tenant.node
+                    "{pod_holder} on node {} has this address too: replace that pod",
+                    pod_holder.node
                 );
                 Ok(Some(Outcome {
-                    victim: tenant.pod,
+                    victim: pod_holder.pod,
                     ..Outcome::of(&exclusion, Action::Conflict, note)
                 }))
             }
@@ -148,13 +150,13 @@ impl NodeSweep<'_> {
             None => {
                 if !self.is_dry_run {
                     let (api, mut object, parameters) =
-                        (ledger.api(), own.object(space), PostParams::default());
+                        (lease_client.api(), own.object(space), PostParams::default());
                     object.metadata.resource_version = ending
                         .as_ref()
                         .map(|it| it.stored.revision.resource_version.clone());
                     let written = match ending {
                         Some(_) => {
-                            api.replace(&exclusion.slot.name(), &parameters, &object)
+                            api.replace(&exclusion.address_key.name(), &parameters, &object)
                                 .await
                         }
                         None => api.create(&parameters, &object).await,
@@ -172,14 +174,14 @@ impl NodeSweep<'_> {
 
     async fn unexclude(
         &self,
-        ledger: &Ledger,
+        lease_client: &LeaseClient,
         Entry { stored, .. }: &Entry,
         why: &str,
     ) -> Result<Option<Outcome>> {
         let is_freed = self.is_dry_run
-            || ledger
+            || lease_client
                 .session(&deadline())
-                .delete(&stored.lease.slot, &stored.revision)
+                .delete(&stored.lease.address_key, &stored.revision)
                 .await?
                 == Deletion::Done;
         Ok(is_freed.then(|| Outcome::of(&stored.lease, Action::Freed, why)))

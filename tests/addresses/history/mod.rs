@@ -107,7 +107,7 @@ fn under_every_fault_no_address_is_held_twice_and_none_is_leaked() {
     let held = BTreeSet::from_iter(
         rig.leases()
             .iter()
-            .map(|lease| (lease.holder.to_string(), lease.slot.address)),
+            .map(|lease| (lease.holder.to_string(), lease.address_key.address)),
     );
     assert!(
         in_use.is_subset(&held),
@@ -147,7 +147,7 @@ fn a_clone_a_deleted_node_and_restores_leave_each_address_one_user_and_that_user
         let held = BTreeSet::from_iter(
             rig.leases()
                 .iter()
-                .map(|lease| (lease.holder.to_string(), lease.slot.address)),
+                .map(|lease| (lease.holder.to_string(), lease.address_key.address)),
         );
         let in_use = workload.sweep_what_is_not_in_use();
         assert!(

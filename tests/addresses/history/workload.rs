@@ -138,7 +138,7 @@ impl<'a> Workload<'a> {
         }
         let is_gone = move |it: &&Stored| {
             it.lease
-                .tenant()
+                .pod_holder()
                 .is_some_and(|it| gone.contains(&it.owner.container_id.to_string()))
         };
         move || {
@@ -151,7 +151,7 @@ impl<'a> Workload<'a> {
                     .filter(&is_gone)
                 {
                     session
-                        .delete(&stored.lease.slot, &stored.revision)
+                        .delete(&stored.lease.address_key, &stored.revision)
                         .await
                         .unwrap();
                 }
@@ -179,7 +179,7 @@ impl<'a> Workload<'a> {
             self.rig
                 .leases()
                 .iter()
-                .filter_map(Lease::tenant)
+                .filter_map(Lease::pod_holder)
                 .all(|it| is_running(it.owner.container_id.as_str()))
         });
         let uses = running.iter().flat_map(|runtime| {

@@ -16,8 +16,8 @@ use crate::{Bench, Outcome};
 const ROUNDS: usize = 15;
 pub const THEIRS: &str = "upstream";
 /// In the guest's memory, as a node has them in its page cache.
-const OUR_FOLDER: &str = "/run/ours";
-const THEIR_FOLDER: &str = "/run/upstream";
+const OUR_DIRECTORY: &str = "/run/ours";
+const THEIR_DIRECTORY: &str = "/run/upstream";
 
 pub fn in_the_vm(bench: &Bench) -> Outcome {
     let samples = from_the_guest(bench, "chain");
@@ -47,8 +47,8 @@ pub fn from_the_guest(bench: &Bench, row: &str) -> Vec<Samples> {
 /// Puts both sides' executables in the guest's memory.
 pub fn stage(bench: &Bench) {
     sh(&format!(
-        "mkdir {OUR_FOLDER} {THEIR_FOLDER}; cd $RAILYARD_BIN; cp cni-* ipam-* {OUR_FOLDER}
-         cd {:?}; cp {} {THEIR_FOLDER}",
+        "mkdir {OUR_DIRECTORY} {THEIR_DIRECTORY}; cd $RAILYARD_BIN; cp cni-* ipam-* {OUR_DIRECTORY}
+         cd {:?}; cp {} {THEIR_DIRECTORY}",
         bench.upstream,
         crate::UPSTREAM.join(" ")
     ));
@@ -56,14 +56,14 @@ pub fn stage(bench: &Bench) {
 
 /// One side's calls for one rail of a pod.
 pub fn calls(side: &str, site: &Site, pod: &Pod, vf: &Vf) -> Vec<Invocation> {
-    let (folder, plugins, ipam): (_, &[&str], _) = match side {
+    let (directory, plugins, ipam): (_, &[&str], _) = match side {
         OURS => (
-            OUR_FOLDER,
+            OUR_DIRECTORY,
             &["cni-sriov-rdma", "cni-sbr"],
             site.ipam("ipam-whereabouts-rs", "node", "10.40.4.0/24"),
         ),
         _ => (
-            THEIR_FOLDER,
+            THEIR_DIRECTORY,
             &["sriov", "rdma", "sbr"],
             site.ipam("whereabouts", "node", "10.40.5.0/24"),
         ),
@@ -76,9 +76,9 @@ pub fn calls(side: &str, site: &Site, pod: &Pod, vf: &Vf) -> Vec<Invocation> {
         } else {
             config
         };
-        Invocation::of(Path::new(folder).join(plugin), &config)
+        Invocation::of(Path::new(directory).join(plugin), &config)
             .pod(pod)
-            .env("CNI_PATH", folder)
+            .env("CNI_PATH", directory)
     };
     plugins.iter().enumerate().map(call).collect()
 }
@@ -152,7 +152,7 @@ pub fn as_the_guest(bench: &Bench, site: &Site) -> Vec<Samples> {
         (
             "Railyard, the address alone",
             bench.call(
-                &Path::new(OUR_FOLDER).join("ipam-whereabouts-rs"),
+                &Path::new(OUR_DIRECTORY).join("ipam-whereabouts-rs"),
                 &our_ipam,
             ),
         ),

@@ -8,7 +8,7 @@ const COLUMNS: usize = 2;
 const PANEL_WIDTH: usize = 460;
 const LINE: usize = 22;
 const LABEL_WIDTH: usize = 190;
-const LONGEST_BAR: f64 = 200.0;
+const MAX_BAR: f64 = 200.0;
 
 pub fn svg(panels: &[Samples]) -> String {
     let (mut body, mut top) = (String::new(), LINE);
@@ -37,7 +37,7 @@ pub fn svg(panels: &[Samples]) -> String {
 }
 
 fn panel(samples: &Samples) -> String {
-    let scale = LONGEST_BAR
+    let scale = MAX_BAR
         / samples
             .quartiles()
             .map(|(.., [_, _, high])| high)

@@ -19,26 +19,26 @@ pub const AT_ONCE: usize = 32;
 pub struct Site<'a> {
     bench: &'a Bench,
     kubeconfig: &'a Path,
-    folder: TempDir,
+    directory: TempDir,
 }
 
 impl<'a> Site<'a> {
     pub fn new(bench: &'a Bench, kubeconfig: &'a Path) -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        let directory = tempfile::tempdir().unwrap();
         // whereabouts does not start without one.
-        fs::write(folder.path().join("flat.conf"), "{}").unwrap();
+        fs::write(directory.path().join("flat.conf"), "{}").unwrap();
         Self {
             bench,
             kubeconfig,
-            folder,
+            directory,
         }
     }
 
     /// An `ipam` section that ours and whereabouts both take.
     pub fn ipam(&self, r#type: &str, node: &str, range: &str) -> Value {
         json!({
-            "type": r#type, "range": range, "log_level": "error", "dataDir": self.folder.path().join(node),
-            "configuration_path": self.folder.path().join("flat.conf"), "kubernetes": {"kubeconfig": self.kubeconfig},
+            "type": r#type, "range": range, "log_level": "error", "dataDir": self.directory.path().join(node),
+            "configuration_path": self.directory.path().join("flat.conf"), "kubernetes": {"kubeconfig": self.kubeconfig},
         })
     }
 

@@ -60,11 +60,11 @@ pub fn leases(bench: &Bench) -> Outcome {
 
 pub fn files(bench: &Bench) -> Outcome {
     let measured = [("empty", 0), ("10,000 addresses held", HELD_IN_FILES)].map(|(state, held)| {
-        let folder = tempfile::tempdir().unwrap();
-        crowd::fill(&Location::Folder(folder.path().join("leases")), held, &bench.sandbox);
-        fill_host_local(&folder.path().join("rail"), held);
-        let ours = json!({"type": OURS, "datastore": "file", "dataDir": folder.path(), "range": crowd::RANGE});
-        let theirs = json!({"type": "host-local", "dataDir": folder.path(), "subnet": crowd::RANGE});
+        let directory = tempfile::tempdir().unwrap();
+        crowd::fill(&Location::Directory(directory.path().join("leases")), held, &bench.sandbox);
+        fill_host_local(&directory.path().join("rail"), held);
+        let ours = json!({"type": OURS, "datastore": "file", "dataDir": directory.path(), "range": crowd::RANGE});
+        let theirs = json!({"type": "host-local", "dataDir": directory.path(), "subnet": crowd::RANGE});
         let contenders =
             [(OURS, lab::executable("ipam-whereabouts-rs"), ours), ("host-local", lab::upstream("host-local"), theirs)];
         let mut times = Samples::new(&format!("File store ADD, {state}, ms"));
@@ -81,17 +81,17 @@ pub fn files(bench: &Bench) -> Outcome {
 }
 
 /// Writes its files as it would: each of its own ADDs reads them all, so 10,000 would take a quarter of an hour.
-fn fill_host_local(folder: &Path, count: u32) {
-    fs::create_dir(folder).unwrap();
+fn fill_host_local(directory: &Path, count: u32) {
+    fs::create_dir(directory).unwrap();
     let address = |number: u32| {
         Ipv4Addr::from_bits(Ipv4Addr::new(10, 64, 0, 1).to_bits() + number).to_string()
     };
     for number in 1..=count {
         fs::write(
-            folder.join(address(number)),
+            directory.join(address(number)),
             format!("{number:064x}\r\nnet1"),
         )
         .unwrap();
     }
-    fs::write(folder.join("last_reserved_ip.0"), address(count)).unwrap();
+    fs::write(directory.join("last_reserved_ip.0"), address(count)).unwrap();
 }

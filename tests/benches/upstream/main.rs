@@ -55,14 +55,14 @@ const UPSTREAM: [&str; 4] = ["sriov", "whereabouts", "rdma", "sbr"];
 const CHART: &str = "target/upstream.svg";
 
 fn choose(arguments: &[String]) -> Result<(PathBuf, Vec<Row>), String> {
-    let (folder, names) = arguments
+    let (directory, names) = arguments
         .split_first()
         .ok_or("name the folder of upstream's executables")?;
-    let folder = PathBuf::from(folder);
-    if let Some(missing) = UPSTREAM.iter().find(|name| !folder.join(name).is_file()) {
+    let directory = PathBuf::from(directory);
+    if let Some(missing) = UPSTREAM.iter().find(|name| !directory.join(name).is_file()) {
         return Err(format!(
             "{} lacks {missing}: put upstream's {} there",
-            folder.display(),
+            directory.display(),
             UPSTREAM.join(", ")
         ));
     }
@@ -75,7 +75,7 @@ fn choose(arguments: &[String]) -> Result<(PathBuf, Vec<Row>), String> {
             .ok_or(format!("there is no row '{name}': use {known}"))
     };
     Ok((
-        folder,
+        directory,
         if names.is_empty() {
             ROWS.into()
         } else {

@@ -135,7 +135,7 @@ fn a_sandbox_is_identified_wherever_its_runtime_mounts_it() {
 
 #[test]
 fn a_nad_that_names_another_kubeconfig_is_flagged_and_the_link_leads_to_the_one_that_was_written() {
-    let (world, mut foreign, folder) = (
+    let (world, mut foreign, directory) = (
         Whereabouts::create(),
         config("10.3.0.0/24"),
         tempfile::tempdir().unwrap(),
@@ -150,15 +150,20 @@ fn a_nad_that_names_another_kubeconfig_is_flagged_and_the_link_leads_to_the_one_
     );
 
     world.switch();
-    let written = folder.path().join("x/railyard.kubeconfig");
+    let written = directory.path().join("x/railyard.kubeconfig");
     world
         .on_node(&format!(
             "install --upstream-names whereabouts --config-dir {}/x",
-            folder.path().display()
+            directory.path().display()
         ))
         .exits(0, &[]);
     assert_eq!(
-        fs::read_link(folder.path().join("whereabouts.d/whereabouts.kubeconfig")).unwrap(),
+        fs::read_link(
+            directory
+                .path()
+                .join("whereabouts.d/whereabouts.kubeconfig")
+        )
+        .unwrap(),
         written
     );
 }

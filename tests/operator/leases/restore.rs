@@ -16,7 +16,7 @@ struct Etcd(Child);
 impl Etcd {
     const URL: &str = "http://127.0.0.1:2479";
 
-    fn start(folder: &Path) -> Self {
+    fn start(directory: &Path) -> Self {
         let mut etcd = Command::new("etcd");
         etcd.args([
             "--listen-client-urls",
@@ -25,14 +25,14 @@ impl Etcd {
             Self::URL,
         ]);
         etcd.args(["--listen-peer-urls", "http://127.0.0.1:2480", "--data-dir"])
-            .arg(folder.join("live"));
+            .arg(directory.join("live"));
         Self(etcd.stderr(Stdio::null()).spawn().unwrap())
     }
 
-    fn restart_after(&mut self, folder: &Path, script: &str) {
+    fn restart_after(&mut self, directory: &Path, script: &str) {
         self.stop();
-        sh(&format!("cd {folder:?}; {script}"));
-        *self = Self::start(folder);
+        sh(&format!("cd {directory:?}; {script}"));
+        *self = Self::start(directory);
     }
 
     fn stop(&mut self) {
@@ -56,12 +56,12 @@ fn recreated(agent: &Agent) -> f64 {
 #[test]
 fn the_agent_makes_the_lost_leases_again_whatever_the_servers_cache_says_and_does_not_wait_for_its_next_pass()
  {
-    let (world, folder, pods) = (
+    let (world, directory, pods) = (
         World::create(),
         tempfile::tempdir().unwrap(),
         [(); 3].map(|()| Pod::create()),
     );
-    let mut etcd = Etcd::start(folder.path());
+    let mut etcd = Etcd::start(directory.path());
     let mut server = SpareServer::start(&[format!(
         "--etcd-servers-overrides=coordination.k8s.io/leases#{}",
         Etcd::URL
@@ -82,7 +82,7 @@ fn the_agent_makes_the_lost_leases_again_whatever_the_servers_cache_says_and_doe
             .is_ok()
     };
     world.ipam(&only("10.1.0.1"), &pods[0]).add().ok();
-    etcd.restart_after(folder.path(), "cp -r live backup");
+    etcd.restart_after(directory.path(), "cp -r live backup");
     wait_until("etcd is back", || exists("10.1.0.1"));
     world.ipam(&only("10.1.0.2"), &pods[1]).add().ok();
     world.ipam(&only("10.1.0.3"), &pods[2]).add().ok();
@@ -91,7 +91,7 @@ fn the_agent_makes_the_lost_leases_again_whatever_the_servers_cache_says_and_doe
 
     let agent = world.start_agent("--no-device-plugin");
     wait_until("the agent has read them", || has_read_all(&agent));
-    etcd.restart_after(folder.path(), restore);
+    etcd.restart_after(directory.path(), restore);
     wait_until("the agent has made both again", || recreated(&agent) == 2.0);
     assert!(exists("10.1.0.2") && exists("10.1.0.3"));
     drop(agent);
@@ -103,7 +103,7 @@ fn the_agent_makes_the_lost_leases_again_whatever_the_servers_cache_says_and_doe
         has_read_all(&agent) && passes(&agent, "node-sweep") == 1.0
     });
     server.stop();
-    etcd.restart_after(folder.path(), restore);
+    etcd.restart_after(directory.path(), restore);
     server.restart();
     wait_until(
         "the agent has made both again, long before its next pass",

@@ -16,8 +16,8 @@ use support::wait_until;
 use super::two_rails;
 
 fn renumber(tree: &Tree, vf: &str, from: &str, to: &str) {
-    let folder = tree.folder(vf).join("infiniband_verbs");
-    fs::rename(folder.join(from), folder.join(to)).unwrap();
+    let directory = tree.directory(vf).join("infiniband_verbs");
+    fs::rename(directory.join(from), directory.join(to)).unwrap();
 }
 
 #[test]
@@ -226,19 +226,19 @@ fn a_container_that_was_admitted_before_its_vf_had_a_file_does_not_start() {
 #[test]
 fn a_vf_is_held_back_until_it_has_an_rdma_device_like_its_pfs() {
     let (deployment, (tree, [a, _])) = (Deployment::installed(), two_rails());
-    let (folder, hidden) = (
-        tree.folder(&a[0]).join("infiniband"),
-        tree.folder(&a[0]).join("soon"),
+    let (directory, hidden) = (
+        tree.directory(&a[0]).join("infiniband"),
+        tree.directory(&a[0]).join("soon"),
     );
-    fs::create_dir(tree.folder("0000:3b:00.0").join("infiniband")).unwrap();
-    fs::rename(&folder, &hidden).unwrap();
+    fs::create_dir(tree.directory("0000:3b:00.0").join("infiniband")).unwrap();
+    fs::rename(&directory, &hidden).unwrap();
     let _agent = tree.start_agent(&deployment, "--interval 100ms");
     let resource = tree.resource("railyard.cni/ens1");
     assert_eq!(
         Vec::from_iter(resource.health().into_values()),
         [false, true, true, true]
     );
-    fs::rename(&hidden, &folder).unwrap();
+    fs::rename(&hidden, &directory).unwrap();
     wait_until("it is healthy", || resource.health()[&a[0]]);
     assert!(files(&resource.allocate(&[&a[0]]).unwrap()).contains(&"/dev/infiniband/uverbs0"));
 }
@@ -280,12 +280,12 @@ fn with_cdi_the_spec_follows_the_device() {
 #[test]
 fn a_listed_resource_gives_what_upstream_would() {
     let (deployment, (tree, [a, _])) = (Deployment::installed(), two_rails());
-    Tree::link(&tree.folder(&a[0]).join("driver"), "../drivers/vfio-pci");
-    Tree::link(&tree.folder(&a[0]).join("iommu_group"), "../groups/42");
-    fs::create_dir_all(tree.folder(&a[1]).join("uio/uio3")).unwrap();
-    fs::create_dir_all(tree.folder(&a[2]).join("vdpa0/vhost-vdpa-0")).unwrap();
+    Tree::link(&tree.directory(&a[0]).join("driver"), "../drivers/vfio-pci");
+    Tree::link(&tree.directory(&a[0]).join("iommu_group"), "../groups/42");
+    fs::create_dir_all(tree.directory(&a[1]).join("uio/uio3")).unwrap();
+    fs::create_dir_all(tree.directory(&a[2]).join("vdpa0/vhost-vdpa-0")).unwrap();
     Tree::link(
-        &tree.folder(&a[2]).join("vdpa0/driver"),
+        &tree.directory(&a[2]).join("vdpa0/driver"),
         "../drivers/vhost_vdpa",
     );
     Tree::link(
@@ -363,7 +363,7 @@ fn a_resource_that_spans_pfs_prefers_one_vf_of_each_and_those_that_are_home() {
     prefers(&all, &[&a[3]], &[&a[3], &b[0]]);
     prefers(&all[1..], &[], &[&b[0]]);
     prefers(&all[..4], &[], &[&a[0], &a[1]]);
-    fs::remove_dir(tree.folder(&a[0]).join("infiniband/mlx5_0")).unwrap();
+    fs::remove_dir(tree.directory(&a[0]).join("infiniband/mlx5_0")).unwrap();
     prefers(&all, &[], &[&b[0], &a[1]]);
     prefers(&all[..2], &[], &[&a[1], &a[0]]);
 }

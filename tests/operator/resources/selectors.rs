@@ -18,9 +18,9 @@ fn taken_by(tree: &Tree, device_type: &str, selectors: &Value) -> Value {
 fn every_key_must_match_by_any_value_and_any_object_may() {
     let (tree, [a, b]) = two_rails();
     sh("ip address add 10.7.0.1/24 dev ens2; ip link property add dev ens2 altname enp216s0");
-    Tree::link(&tree.folder(&a[3]).join("driver"), "../drivers/vfio-pci");
-    fs::remove_dir_all(tree.folder(&a[3]).join("infiniband")).unwrap();
-    Tree::write(&tree.folder(&b[1]).join("acpi_index"), "101");
+    Tree::link(&tree.directory(&a[3]).join("driver"), "../drivers/vfio-pci");
+    fs::remove_dir_all(tree.directory(&a[3]).join("infiniband")).unwrap();
+    Tree::write(&tree.directory(&b[1]).join("acpi_index"), "101");
     let all = [&a[..], &b[..]].concat();
     for (selectors, expected) in [
         (
@@ -96,11 +96,11 @@ fn scalable_functions_accelerators_and_partitions_are_found() {
     let (tree, _) = two_rails();
     let place = "../../../devices/pci0000:00/0000:3a:00.0/0000:3b:00.0/mlx5_core.sf.4";
     Tree::write(
-        &tree.folder("0000:3b:00.0").join("mlx5_core.sf.4/sfnum"),
+        &tree.directory("0000:3b:00.0").join("mlx5_core.sf.4/sfnum"),
         "88",
     );
     Tree::link(
-        &tree.folder("0000:3b:00.0").join("mlx5_core.sf.4/driver"),
+        &tree.directory("0000:3b:00.0").join("mlx5_core.sf.4/driver"),
         "../drivers/mlx5_core.sf",
     );
     Tree::link(
@@ -120,8 +120,8 @@ fn scalable_functions_accelerators_and_partitions_are_found() {
     );
 
     // An InfiniBand PF without IPoIB.
-    fs::remove_dir_all(tree.folder("0000:d8:00.0").join("net")).unwrap();
-    fs::create_dir_all(tree.folder("0000:d8:00.0").join("infiniband/ibp216")).unwrap();
+    fs::remove_dir_all(tree.directory("0000:d8:00.0").join("net")).unwrap();
+    fs::create_dir_all(tree.directory("0000:d8:00.0").join("infiniband/ibp216")).unwrap();
     let port = |device: &str, file: &str, text: &str| {
         Tree::write(
             &tree
@@ -153,7 +153,7 @@ fn scalable_functions_accelerators_and_partitions_are_found() {
 #[test]
 fn a_vf_that_the_host_uses_is_unhealthy() {
     let (tree, [a, _]) = two_rails();
-    fs::create_dir_all(tree.folder(&a[2]).join("net/spare")).unwrap();
+    fs::create_dir_all(tree.directory(&a[2]).join("net/spare")).unwrap();
     let used = ["3 of 4", &format!("{}: the host uses its link", a[2])];
     let by_dhcp = "ip address add 10.7.0.2/24 dev spare valid_lft 600 preferred_lft 600";
     for (status, parts, what) in [
@@ -199,8 +199,8 @@ fn a_vf_that_is_being_removed_has_vanished_and_is_no_whole_nic() {
     );
     let agent = tree.start_agent(&deployment, "");
     let resource = tree.resource("intel.com/a");
-    fs::remove_file(tree.folder("0000:3b:00.0").join("virtfn3")).unwrap();
-    fs::remove_file(tree.folder(&a[3]).join("physfn")).unwrap();
+    fs::remove_file(tree.directory("0000:3b:00.0").join("virtfn3")).unwrap();
+    fs::remove_file(tree.directory(&a[3]).join("physfn")).unwrap();
     wait_until("it is unhealthy", || {
         resource.health().get(&a[3]) == Some(&false)
     });

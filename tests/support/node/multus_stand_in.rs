@@ -198,7 +198,7 @@ impl Multus {
         let program = self
             .cni_path
             .split(':')
-            .map(|folder| Path::new(folder).join(name))
+            .map(|directory| Path::new(directory).join(name))
             .find(|path| path.exists());
         let own_arguments = POD_ARGUMENTS
             .map(|key| format!("{key}={}", sandbox.argument(key)))

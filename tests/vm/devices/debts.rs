@@ -124,7 +124,7 @@ fn a_sandbox_that_fails_for_a_dead_token_leaves_no_debt() {
 
 #[test]
 fn an_ipam_that_keeps_no_record_of_its_own_is_sent_the_same_del_again() {
-    let (rig, vf, pod, next, folder) = (
+    let (rig, vf, pod, next, directory) = (
         Rig::start(),
         Vf::new(0, 1),
         Pod::create(),
@@ -132,7 +132,7 @@ fn an_ipam_that_keeps_no_record_of_its_own_is_sent_the_same_del_again() {
         tempfile::tempdir().unwrap(),
     );
     let [script, outage, calls, store] =
-        ["flaky", "outage", "calls", "store"].map(|name| folder.path().join(name));
+        ["flaky", "outage", "calls", "store"].map(|name| directory.path().join(name));
     let text = format!(
         "#!/bin/sh\n[ ! -e {outage:?} ] || exit 1\necho \"$CNI_COMMAND $CNI_ARGS\" >>{calls:?}\nexec {:?}\n",
         lab::upstream("host-local")
@@ -140,7 +140,7 @@ fn an_ipam_that_keeps_no_record_of_its_own_is_sent_the_same_del_again() {
     fs::write(&script, text).unwrap();
     fs::set_permissions(&script, fs::Permissions::from_mode(0o755)).unwrap();
     let keys = json!({"cniVersion": "1.0.0", "ipam": {"type": "flaky", "subnet": "10.40.4.0/24", "dataDir": store}});
-    let call = rig.call(&vf, &pod, &keys).env("CNI_PATH", folder.path());
+    let call = rig.call(&vf, &pod, &keys).env("CNI_PATH", directory.path());
     let held = || {
         files_under(&store)
             .iter()

@@ -46,12 +46,12 @@ fn a_faulty_disk_stops_add_before_any_change_and_del_still_gives_the_vf_back() {
 #[test]
 fn with_only_the_ipams_disk_faulty_add_is_undone_and_even_a_debt_that_is_cut_short_is_paid() {
     let (rig, vf, pod) = (Rig::start(), Vf::new(0, 2), Pod::create());
-    let folder = tempfile::tempdir_in("/run").unwrap();
+    let directory = tempfile::tempdir_in("/run").unwrap();
     let (disk, call) = (
-        Disk::at(folder.path()),
-        rig.call(&vf, &pod, &only_address(&rig, folder.path())),
+        Disk::at(directory.path()),
+        rig.call(&vf, &pod, &only_address(&rig, directory.path())),
     );
-    let is_held = || folder.path().join("leases/10.40.4.50.json").exists();
+    let is_held = || directory.path().join("leases/10.40.4.50.json").exists();
     disk.suffer(DiskFault::Full);
     call.add()
         .refused(5, &["ipam-whereabouts-rs", "full or read-only"]);

@@ -247,15 +247,15 @@ fn a_vf_that_a_program_drives_gets_its_settings_and_a_reported_address() {
 
 #[test]
 fn multus_is_told_of_the_device_and_the_log_goes_where_the_config_says() {
-    let (rig, vf, pod, folder) = (
+    let (rig, vf, pod, directory) = (
         Rig::start(),
         Vf::new(0, 3),
         Pod::create(),
         tempfile::tempdir().unwrap(),
     );
     let (info, log) = (
-        folder.path().join("devinfo/cni/default-rail_net1"),
-        folder.path().join("vf.log"),
+        directory.path().join("devinfo/cni/default-rail_net1"),
+        directory.path().join("vf.log"),
     );
     let keys =
         json!({"runtimeConfig": {"CNIDeviceInfoFile": info}, "logLevel": "debug", "logFile": log});

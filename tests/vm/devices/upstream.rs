@@ -12,7 +12,7 @@ use support::{Invocation, Pod, lab, sh, wait_until};
 
 use super::MAC;
 
-const FOLDERS: [&str; 3] = [
+const DIRECTORIES: [&str; 3] = [
     "/var/lib/cni/sriov",
     "/var/lib/cni/rdma",
     "/var/lib/cni/ib-sriov",
@@ -23,7 +23,7 @@ struct Upstream<'a>(&'a Rig);
 
 impl Drop for Upstream<'_> {
     fn drop(&mut self) {
-        _ = FOLDERS.map(fs::remove_dir_all);
+        _ = DIRECTORIES.map(fs::remove_dir_all);
     }
 }
 
@@ -93,9 +93,9 @@ impl Upstream<'_> {
     #[track_caller]
     fn assert_clean(&self, when: &str) {
         self.0.assert_clean(when);
-        let mut files: Vec<PathBuf> = FOLDERS
+        let mut files: Vec<PathBuf> = DIRECTORIES
             .iter()
-            .flat_map(|folder| files_under(folder.as_ref()))
+            .flat_map(|directory| files_under(directory.as_ref()))
             .collect();
         files.retain(|file| file.extension().is_none_or(|extension| extension != "lock"));
         assert_eq!(files, Vec::<PathBuf>::new(), "{when}");

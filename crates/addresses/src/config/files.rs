@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use model::{Config, ErrorKind, WithKind};
 
-use super::Dialect;
+use super::CompatMode;
 use super::keys::Keys;
 
 /// The flat file that `railyard install` writes, which comes before whereabouts'.
@@ -40,7 +40,7 @@ pub fn places(configured: Option<&Path>) -> Vec<PathBuf> {
 /// node's name.
 pub fn flat_keys(
     places: &[PathBuf],
-    dialect: Dialect,
+    compat_mode: CompatMode,
     decode: impl Fn(&Config) -> Result<Keys>,
 ) -> Result<Keys> {
     let read = |path: &PathBuf| {
@@ -55,7 +55,7 @@ pub fn flat_keys(
     let Some(first) = files.next() else {
         return Ok(Keys::default());
     };
-    if dialect == Dialect::Railyard || first != Path::new(FLAT_FILE) {
+    if compat_mode == CompatMode::Railyard || first != Path::new(FLAT_FILE) {
         return read(first);
     }
     let mut upstreams = files.next().map(read).transpose()?.unwrap_or_default();

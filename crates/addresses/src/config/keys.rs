@@ -16,22 +16,22 @@ use crate::node::Labels;
 
 /// A list with a stated limit, far above real use.
 #[derive(Clone, Debug, JsonSchema)]
-#[schemars(extend("maxItems" = MOST))]
-pub struct List<T, const MOST: usize>(pub Vec<T>);
+#[schemars(extend("maxItems" = MAX))]
+pub struct List<T, const MAX: usize>(pub Vec<T>);
 
-impl<T, const MOST: usize> Default for List<T, MOST> {
+impl<T, const MAX: usize> Default for List<T, MAX> {
     fn default() -> Self {
         Self(Vec::new())
     }
 }
 
-impl<'de, T: Deserialize<'de>, const MOST: usize> Deserialize<'de> for List<T, MOST> {
+impl<'de, T: Deserialize<'de>, const MAX: usize> Deserialize<'de> for List<T, MAX> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_seq(Self::default())
     }
 }
 
-impl<'de, T: Deserialize<'de>, const MOST: usize> Visitor<'de> for List<T, MOST> {
+impl<'de, T: Deserialize<'de>, const MAX: usize> Visitor<'de> for List<T, MAX> {
     type Value = Self;
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -40,7 +40,7 @@ impl<'de, T: Deserialize<'de>, const MOST: usize> Visitor<'de> for List<T, MOST>
 
     /// Entries past the limit are only counted, since a decoded one can be far larger than its text.
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
-        while self.0.len() < MOST {
+        while self.0.len() < MAX {
             let Some(entry) = entries.next_element()? else {
                 return Ok(self);
             };
@@ -49,8 +49,8 @@ impl<'de, T: Deserialize<'de>, const MOST: usize> Visitor<'de> for List<T, MOST>
         match iter::from_fn(|| entries.next_element::<IgnoredAny>().ok()?).count() {
             0 => Ok(self),
             more => Err(de::Error::custom(format_args!(
-                "list at most {MOST} entries, not {}",
-                MOST + more
+                "list at most {MAX} entries, not {}",
+                MAX + more
             ))),
         }
     }
@@ -60,7 +60,7 @@ impl<'de, T: Deserialize<'de>, const MOST: usize> Visitor<'de> for List<T, MOST>
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 pub struct Ignored(#[schemars(with = "Value")] IgnoredAny);
 
-pub const MOST_ADDRESSES: usize = 64;
+pub const MAX_ADDRESSES: usize = 64;
 type Exclusions<T> = List<T, 65_536>;
 type Routes = List<Route, 1024>;
 
@@ -122,14 +122,14 @@ pub struct Keys {
     pub range_start: Option<String>,
     pub range_end: Option<String>,
     #[serde(rename = "ipRanges")]
-    pub ip_ranges: List<RangeKeys, MOST_ADDRESSES>,
+    pub ip_ranges: List<RangeKeys, MAX_ADDRESSES>,
     pub tors: List<TorKeys, 8192>,
     pub pf_subnet: Option<PfSubnetKeys>,
     pub exclude: Exclusions<Excluded>,
     pub gateway: Option<Address>,
     pub routes: Routes,
     pub dns: Dns,
-    pub addresses: List<StaticKeys, MOST_ADDRESSES>,
+    pub addresses: List<StaticKeys, MAX_ADDRESSES>,
     pub allow_unmanaged_ips: Option<bool>,
     pub network_name: Option<String>,
     pub datastore: Option<String>,
@@ -212,7 +212,7 @@ pub struct TorKeys {
     pub range_start: Option<Address>,
     pub range_end: Option<Address>,
     #[serde(rename = "ipRanges")]
-    pub ip_ranges: List<RangeKeys, MOST_ADDRESSES>,
+    pub ip_ranges: List<RangeKeys, MAX_ADDRESSES>,
     pub exclude: Exclusions<Excluded>,
     pub gateway: Option<Address>,
     pub routes: Routes,
@@ -253,7 +253,7 @@ impl Keys {
 
     /// These keys, with the flat file's in place of those that are absent or empty.
     pub fn or(self, flat: Self) -> Self {
-        fn list<T, const MOST: usize>(own: List<T, MOST>, flat: List<T, MOST>) -> List<T, MOST> {
+        fn list<T, const MAX: usize>(own: List<T, MAX>, flat: List<T, MAX>) -> List<T, MAX> {
             if own.0.is_empty() { flat } else { own }
         }
         // A config that chooses its ranges in one way takes none of another way from the flat file.

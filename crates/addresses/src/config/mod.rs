@@ -33,14 +33,14 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Whose habits a config is read with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dialect {
+pub enum CompatMode {
     /// Unknown keys and bad bounds are refused.
     Railyard,
     /// They are ignored, as whereabouts ignores them.
     Whereabouts,
 }
 
-impl Dialect {
+impl CompatMode {
     /// The dialect of the executable with this file name.
     pub fn of(plugin_name: &str) -> Self {
         if plugin_name == "whereabouts" {
@@ -54,21 +54,21 @@ impl Dialect {
 /// What becomes of a config's mistakes: they are refused, or noted and let pass as whereabouts would.
 #[derive(Debug)]
 struct Leniency {
-    dialect: Dialect,
+    compat_mode: CompatMode,
     ignored: RefCell<Vec<String>>,
 }
 
 impl Leniency {
-    fn of(dialect: Dialect) -> Self {
+    fn of(compat_mode: CompatMode) -> Self {
         Self {
-            dialect,
+            compat_mode,
             ignored: RefCell::default(),
         }
     }
 
     fn tolerate<T>(&self, outcome: Result<T>) -> Result<Option<T>> {
-        match (outcome, self.dialect) {
-            (Err(error), Dialect::Whereabouts) => {
+        match (outcome, self.compat_mode) {
+            (Err(error), CompatMode::Whereabouts) => {
                 self.ignored.borrow_mut().push(format!("{error:#}"));
                 Ok(None)
             }
@@ -77,7 +77,7 @@ impl Leniency {
     }
 
     fn decode(&self, object: &Value, path: &str) -> Result<Keys> {
-        if self.dialect == Dialect::Railyard {
+        if self.compat_mode == CompatMode::Railyard {
             return model::decode_strictly(object, path);
         }
         let (keys, unknown) = model::decode_noting(object, path)?;
@@ -119,16 +119,18 @@ pub struct Section {
 
 impl Section {
     /// Reads the section of one plugin's config.
-    pub fn read(config: &Config, dialect: Dialect) -> Result<Self> {
+    pub fn read(config: &Config, compat_mode: CompatMode) -> Result<Self> {
         let Some(object) = config.get("ipam") else {
             return Err(
                 ErrorKind::InvalidConfig.error("ipam is missing: add it, with a type and a range")
             );
         };
-        let leniency = Leniency::of(dialect);
+        let leniency = Leniency::of(compat_mode);
         let keys = leniency.decode(object, "ipam")?;
         let places = files::places(keys.configuration_path.as_deref());
-        let flat = files::flat_keys(&places, dialect, |flat| leniency.decode(flat.as_json(), ""))?;
+        let flat = files::flat_keys(&places, compat_mode, |flat| {
+            leniency.decode(flat.as_json(), "")
+        })?;
         Ok(Self {
             keys: keys.or(flat),
             leniency,
@@ -137,21 +139,21 @@ impl Section {
     }
 
     /// Reads what can be read of it, for a DEL. A flat file that is not JSON is an error: it may name the store.
-    pub fn salvage(config: &Config, dialect: Dialect) -> Result<Self> {
-        if let Ok(section) = Self::read(config, dialect) {
+    pub fn salvage(config: &Config, compat_mode: CompatMode) -> Result<Self> {
+        if let Ok(section) = Self::read(config, compat_mode) {
             return Ok(Self {
-                leniency: Leniency::of(Dialect::Whereabouts),
+                leniency: Leniency::of(CompatMode::Whereabouts),
                 ..section
             });
         }
         let keys = Keys::salvaged_from(config.get("ipam"));
         let places = files::places(keys.configuration_path.as_deref());
-        let flat = files::flat_keys(&places, dialect, |flat| {
+        let flat = files::flat_keys(&places, compat_mode, |flat| {
             Ok(Keys::salvaged_from(Some(flat.as_json())))
         })?;
         Ok(Self {
             keys: keys.or(flat),
-            leniency: Leniency::of(Dialect::Whereabouts),
+            leniency: Leniency::of(CompatMode::Whereabouts),
             places,
         })
     }
@@ -167,13 +169,13 @@ impl Section {
         let data_dir = keys
             .data_dir
             .as_ref()
-            .map_or(DATA_DIR.into(), |folder| folder.0.clone());
+            .map_or(DATA_DIR.into(), |directory| directory.0.clone());
         let is_on_files = self
             .leniency
             .tolerate(is_file_store(keys.datastore.as_deref()))
             .with_kind(ErrorKind::InvalidConfig)?;
         let store = match is_on_files {
-            Some(true) => Location::Folder(data_dir.join("leases")),
+            Some(true) => Location::Directory(data_dir.join("leases")),
             _ => Location::Kubeconfig(kubeconfig.clone()),
         };
         let level = self
@@ -212,7 +214,7 @@ impl Section {
 impl Settings {
     /// This node, with its records.
     pub fn node(&self) -> Result<LocalNode> {
-        let identity = Identity::of_this_machine(self.node_name.clone())?;
+        let identity = Identity::for_this_machine(self.node_name.clone())?;
         Ok(LocalNode::new(
             identity,
             &self.data_dir,
@@ -224,14 +226,14 @@ impl Settings {
 
 /// Refuses a flat file as every ADD under whereabouts' name would, or returns the keys that only that name ignores.
 pub fn validate_flat_file(object: &Value) -> Result<Vec<String>> {
-    let leniency = Leniency::of(Dialect::Whereabouts);
+    let leniency = Leniency::of(CompatMode::Whereabouts);
     leniency.decode(object, "")?;
     Ok(leniency.ignored.into_inner())
 }
 
 /// The JSON Schema of the `ipam` section.
 pub fn schema() -> schemars::Schema {
-    model::schema::of::<Keys>()
+    model::schema::for_type::<Keys>()
 }
 
 fn is_file_store(datastore: Option<&str>) -> Result<bool> {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use model::ErrorKind;
 
 use super::files::WHEREABOUTS_KUBECONFIG;
-use super::{Dialect, FLAT_FILE, KUBECONFIG, Section, Settings, is_file_store};
+use super::{CompatMode, FLAT_FILE, KUBECONFIG, Section, Settings, is_file_store};
 use crate::store::{Location, namespace_of};
 
 const REMEDY: &str = "remove that key, or if this network is to have Leases of its own, name their namespace in \
@@ -68,7 +68,7 @@ impl Section {
             return None;
         }
         let is_linked = |path: &Path| {
-            self.leniency.dialect == Dialect::Whereabouts && path == WHEREABOUTS_KUBECONFIG
+            self.leniency.compat_mode == CompatMode::Whereabouts && path == WHEREABOUTS_KUBECONFIG
         };
         let is_usual =
             |path: &Path| path.with_file_name("") == Path::new(KUBECONFIG).with_file_name("");

@@ -9,12 +9,12 @@ use model::{Dns, IpConfig, Route};
 
 use super::keys::{Keys, OffsetKeys, PfSubnetKeys, RangeKeys, TorKeys};
 use super::spelling::{Address, Excluded};
-use super::{Dialect, Leniency, parse_address};
+use super::{CompatMode, Leniency, parse_address};
 use crate::node::Labels;
 use crate::set::{AddressSet, Span};
 
 /// Each range gets a copy of its ToR's lists, so a small config could ask for much memory.
-const MOST_COPIED_ENTRIES: usize = 1 << 18;
+const MAX_COPIED_ENTRIES: usize = 1 << 18;
 
 /// Everything that a config says about the addresses to give.
 #[derive(Clone, Debug)]
@@ -286,9 +286,9 @@ fn tors(list: Vec<TorKeys>) -> Result<Vec<Tor>> {
         .map(|keys| range_count(keys) * (keys.exclude.0.len() + keys.routes.0.len()))
         .sum();
     ensure!(
-        copied <= MOST_COPIED_ENTRIES,
+        copied <= MAX_COPIED_ENTRIES,
         "ipam.tors has {copied} exclusions and routes, counted once for each range of their ToR: use at most \
-         {MOST_COPIED_ENTRIES}, by moving each to the range that it concerns"
+         {MAX_COPIED_ENTRIES}, by moving each to the range that it concerns"
     );
     list.into_iter().enumerate().map(tor).collect()
 }
@@ -307,7 +307,7 @@ fn tor((index, keys): (usize, TorKeys)) -> Result<Tor> {
         &path,
         first,
         keys.ip_ranges.0,
-        &Leniency::of(Dialect::Railyard),
+        &Leniency::of(CompatMode::Railyard),
     )?;
     let gateway = keys.gateway.map(|gateway| gateway.0);
     check_gateway(&path, gateway, ranges.iter().collect())?;

@@ -8,7 +8,7 @@ use ipnetwork::IpNetwork;
 use model::{ErrorKind, UnknownKeys, WithKind};
 use serde::Deserialize;
 
-use super::keys::{List, MOST_ADDRESSES};
+use super::keys::{List, MAX_ADDRESSES};
 use super::{parse_address, parse_cidr};
 
 /// The addresses that a pod wants.
@@ -45,7 +45,7 @@ impl TryFrom<String> for Requested {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Ips {
-    ips: List<Requested, MOST_ADDRESSES>,
+    ips: List<Requested, MAX_ADDRESSES>,
 }
 
 #[derive(Default, Deserialize)]
@@ -85,8 +85,8 @@ fn argument<T>(call: &Call, key: &str, parse: impl Fn(&str) -> Result<T>) -> Res
         .filter(|item| !item.trim().is_empty());
     let each = items.enumerate().map(|(index, item)| {
         ensure!(
-            index < MOST_ADDRESSES,
-            "CNI_ARGS has a long {key}=: list at most {MOST_ADDRESSES} addresses"
+            index < MAX_ADDRESSES,
+            "CNI_ARGS has a long {key}=: list at most {MAX_ADDRESSES} addresses"
         );
         parse(item).with_context(|| format!("CNI_ARGS has {item:?} in {key}="))
     });

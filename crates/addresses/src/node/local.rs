@@ -8,10 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use model::{ErrorKind, WithKind};
 use sandbox::record::{self, Found};
-use sandbox::{Liveness, Lock, Observer, Sandbox};
+use sandbox::{Lock, Observer, Sandbox};
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, Node, Noted, Record, Scope, Verdict};
+use super::{Identity, Liveness, NodeState, Noted, Record, Scope};
 use crate::store::Location;
 
 // A record is marked by its folder: a rename needs no room on the disk, and every call can look for released
@@ -20,13 +20,13 @@ const ATTACHED: &str = "attached";
 const RELEASED: &str = "released";
 const LOCKS: &str = "locks";
 /// Released records beyond this many are kept only if they name a Lease that is known to exist.
-const MOST_PENDING: usize = 64;
+const MAX_PENDING: usize = 64;
 
 /// The records of one `dataDir`, as far as they concern one store.
 #[derive(Debug)]
 pub struct LocalNode {
     identity: Identity,
-    folder: PathBuf,
+    directory: PathBuf,
     store: Location,
     lock_wait: Duration,
     sees_every_file: bool,
@@ -60,7 +60,7 @@ impl LocalNode {
     pub fn new(identity: Identity, data_dir: &Path, store: Location, lock_wait: Duration) -> Self {
         Self {
             identity,
-            folder: data_dir.join("ipam"),
+            directory: data_dir.join("ipam"),
             store,
             lock_wait,
             sees_every_file: true,
@@ -84,7 +84,7 @@ impl LocalNode {
     }
 
     fn is_elsewhere(&self, file: &RecordFile) -> bool {
-        !self.answers_for(&file.store) && self.identity.owns(&file.attachment.tenant)
+        !self.answers_for(&file.store) && self.identity.owns(&file.attachment.pod_holder)
     }
 
     /// The store that new records name.
@@ -104,21 +104,24 @@ impl LocalNode {
 
     /// Leaves a failed call's doubt to the node's sweep once many wait: each retry in an outage would add a record.
     pub fn limit_pending(&self, key: &str) -> Result<()> {
-        if self.keys(Scope::Released)?.len() > MOST_PENDING
+        if self.keys(Scope::Released)?.len() > MAX_PENDING
             && let Some(_guard) = self.try_lock(key)?
             && let Noted::Released(record) = self.load(key)?
-            && record.claims.iter().all(|claim| claim.revision.is_none())
+            && record
+                .reservations
+                .iter()
+                .all(|claim| claim.revision.is_none())
         {
             self.forget(key)?;
         }
         Ok(())
     }
 
-    fn path(&self, folder: &str, key: &str) -> PathBuf {
-        self.folder
-            .join(folder)
+    fn path(&self, directory: &str, key: &str) -> PathBuf {
+        self.directory
+            .join(directory)
             .join(key)
-            .with_extension(extension_in(folder))
+            .with_extension(extension_in(directory))
     }
 
     fn read(&self, key: &str) -> Result<(Found<RecordFile>, &'static str)> {
@@ -133,7 +136,7 @@ impl LocalNode {
         let (source, target) = (self.path(from, key), self.path(to, key));
         // Both folders are made at the first ADD, so that no DEL needs a new one on a full disk.
         let mut missing = [from, to]
-            .map(|folder| self.folder.join(folder))
+            .map(|directory| self.directory.join(directory))
             .into_iter()
             .filter(|path| !path.is_dir());
         let made = missing.try_for_each(fs::create_dir_all);
@@ -143,7 +146,7 @@ impl LocalNode {
                 .with_context(|| {
                     format!(
                         "cannot write in {} (is its disk full or read-only?)",
-                        self.folder.display()
+                        self.directory.display()
                     )
                 })
                 .with_kind(ErrorKind::Io),
@@ -151,11 +154,11 @@ impl LocalNode {
     }
 }
 
-fn extension_in(folder: &str) -> &'static str {
-    if folder == LOCKS { "lock" } else { "json" }
+fn extension_in(directory: &str) -> &'static str {
+    if directory == LOCKS { "lock" } else { "json" }
 }
 
-impl Node for LocalNode {
+impl NodeState for LocalNode {
     type Guard = Guard;
 
     fn identity(&self) -> &Identity {
@@ -173,14 +176,14 @@ impl Node for LocalNode {
     }
 
     fn keys(&self, scope: Scope) -> Result<Vec<String>> {
-        let folders: &[&str] = if scope == Scope::All {
+        let directories: &[&str] = if scope == Scope::All {
             &[ATTACHED, RELEASED, LOCKS]
         } else {
             &[RELEASED]
         };
         let mut keys = Vec::new();
-        for folder in folders {
-            let paths = record::list(&self.folder.join(folder), extension_in(folder))?;
+        for directory in directories {
+            let paths = record::list(&self.directory.join(directory), extension_in(directory))?;
             keys.extend(
                 paths
                     .iter()
@@ -195,11 +198,11 @@ impl Node for LocalNode {
     fn attached(&self) -> Result<Vec<Record>> {
         let of_this_boot = |path: PathBuf| match record::read(&path) {
             Ok(Found::Whole(RecordFile { store, attachment })) if self.answers_for(&store) => {
-                Some(attachment).filter(|record| self.identity.shares_boot_with(&record.tenant))
+                Some(attachment).filter(|record| self.identity.shares_boot_with(&record.pod_holder))
             }
             _ => None,
         };
-        Ok(record::list(&self.folder.join(ATTACHED), "json")?
+        Ok(record::list(&self.directory.join(ATTACHED), "json")?
             .into_iter()
             .filter_map(of_this_boot)
             .collect())
@@ -233,15 +236,15 @@ impl Node for LocalNode {
     fn forget(&self, key: &str) -> Result<()> {
         [ATTACHED, RELEASED]
             .into_iter()
-            .try_for_each(|folder| record::remove(&self.path(folder, key)))
+            .try_for_each(|directory| record::remove(&self.path(directory, key)))
     }
 
-    fn judge(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Verdict>> {
+    fn judge(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Liveness>> {
         let observer = Observer::new()?;
         let verdict = |sandbox: &&Sandbox| match observer.liveness(sandbox) {
-            Liveness::Alive(_) => Verdict::Alive,
-            Liveness::Gone => Verdict::Gone,
-            Liveness::Unknown(reason) => Verdict::Unknown(reason),
+            sandbox::Liveness::Alive(_) => Liveness::Alive,
+            sandbox::Liveness::Gone => Liveness::Gone,
+            sandbox::Liveness::Unknown(reason) => Liveness::Unknown(reason),
         };
         Ok(sandboxes.iter().map(verdict).collect())
     }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use sandbox::{Owner, Sandbox};
 use serde::{Deserialize, Serialize};
 
-use crate::lease::{Lease, Revision, Slot, Tenant};
+use crate::lease::{AddressKey, Lease, PodHolder, Revision};
 pub use foreign::ForeignRanges;
 pub use labels::{LabelCache, Labels};
 pub use local::LocalNode;
@@ -30,7 +30,7 @@ pub struct Identity {
 
 impl Identity {
     /// This machine, under this node name.
-    pub fn of_this_machine(name: String) -> Result<Self> {
+    pub fn for_this_machine(name: String) -> Result<Self> {
         let (machine_id, product_uuid) = (sandbox::machine_id(), sandbox::product_uuid());
         Ok(Self {
             name,
@@ -41,19 +41,19 @@ impl Identity {
     }
 
     /// An attachment on this node.
-    pub fn tenant(
+    pub fn pod_holder(
         &self,
         owner: Owner,
         pod: Option<model::Pod>,
         sandbox: Option<Sandbox>,
-    ) -> Tenant {
+    ) -> PodHolder {
         let Self {
             name,
             machine_id,
             product_uuid,
             ..
         } = self.clone();
-        Tenant {
+        PodHolder {
             owner,
             pod,
             node: name,
@@ -64,35 +64,38 @@ impl Identity {
     }
 
     /// Whether the tenant's sandbox was made in this boot.
-    pub fn shares_boot_with(&self, tenant: &Tenant) -> bool {
-        tenant
+    pub fn shares_boot_with(&self, pod_holder: &PodHolder) -> bool {
+        pod_holder
             .sandbox
             .as_ref()
             .is_some_and(|sandbox| sandbox.boot_id == self.boot_id)
     }
 
     /// Whether the tenant is provably of this machine, and not of another that has had the same node name.
-    pub fn is_machine_of(&self, tenant: &Tenant) -> bool {
-        self.shares_boot_with(tenant) || self.compare_ids(tenant) == Some(true)
+    pub fn is_machine_of(&self, pod_holder: &PodHolder) -> bool {
+        self.shares_boot_with(pod_holder) || self.compare_ids(pod_holder) == Some(true)
     }
 
     /// Whether the tenant's record and Leases are this node's to change.
     ///
     /// A copy of a machine may have all of its IDs, so under another name only the boot can say so.
-    pub fn owns(&self, tenant: &Tenant) -> bool {
-        self.shares_boot_with(tenant)
-            || (tenant.node == self.name && self.compare_ids(tenant) != Some(false))
+    pub fn owns(&self, pod_holder: &PodHolder) -> bool {
+        self.shares_boot_with(pod_holder)
+            || (pod_holder.node == self.name && self.compare_ids(pod_holder) != Some(false))
     }
 
     /// Whether the Lease is that of an attachment of this machine, which had this node name at its ADD.
     pub fn holds(&self, lease: &Lease, owner: &Owner, node: &str) -> bool {
-        lease.is_held_by(owner, node) && lease.tenant().is_some_and(|tenant| self.owns(tenant))
+        lease.is_held_by(owner, node)
+            && lease
+                .pod_holder()
+                .is_some_and(|pod_holder| self.owns(pod_holder))
     }
 
     /// The firmware's ID decides where both have one: a new image changes the machine ID, and a cloned one shares it.
-    fn compare_ids(&self, tenant: &Tenant) -> Option<bool> {
-        same(&self.product_uuid, &tenant.product_uuid)
-            .or(same(&self.machine_id, &tenant.machine_id))
+    fn compare_ids(&self, pod_holder: &PodHolder) -> Option<bool> {
+        same(&self.product_uuid, &pod_holder.product_uuid)
+            .or(same(&self.machine_id, &pod_holder.machine_id))
     }
 }
 
@@ -103,9 +106,10 @@ fn same(one: &Option<String>, other: &Option<String>) -> Option<bool> {
 
 /// An address that an attachment holds, or may hold.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Claim {
+pub struct Reservation {
     /// The address.
-    pub slot: Slot,
+    #[serde(rename = "slot")]
+    pub address_key: AddressKey,
     /// Its Lease when last seen; none while a write to it may have landed unseen.
     pub revision: Option<Revision>,
 }
@@ -115,20 +119,22 @@ pub struct Claim {
 #[serde(rename_all = "camelCase")]
 pub struct Record {
     /// Whose it is.
-    pub tenant: Tenant,
+    #[serde(rename = "tenant")]
+    pub pod_holder: PodHolder,
     /// Whether an ADD has succeeded, so that the pod may be using the addresses.
     pub is_given: bool,
     /// Each address is noted before its Lease is created.
-    pub claims: Vec<Claim>,
+    #[serde(rename = "claims")]
+    pub reservations: Vec<Reservation>,
 }
 
 impl Record {
     /// The addresses that the pod was given.
-    pub fn given(&self) -> impl Iterator<Item = &Slot> {
-        self.claims
+    pub fn given(&self) -> impl Iterator<Item = &AddressKey> {
+        self.reservations
             .iter()
             .filter(|claim| self.is_given && claim.revision.is_some())
-            .map(|claim| &claim.slot)
+            .map(|claim| &claim.address_key)
     }
 }
 
@@ -160,7 +166,7 @@ pub enum Scope {
 
 /// What can be proven of a sandbox.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Verdict {
+pub enum Liveness {
     /// It exists.
     Alive,
     /// It does not: the only verdict that frees an address.
@@ -171,7 +177,7 @@ pub enum Verdict {
 
 /// A node as the protocol sees it. A key is [`sandbox::Owner::key`], and its record is touched only under its lock.
 #[allow(async_fn_in_trait, reason = "callers run on one thread")]
-pub trait Node {
+pub trait NodeState {
     /// Holds a lock until it is dropped.
     type Guard;
 
@@ -187,14 +193,14 @@ pub trait Node {
     /// The keys of attachments, sorted.
     fn keys(&self, scope: Scope) -> Result<Vec<String>>;
 
-    /// Reads a record, whoever wrote it. Only [`Node::load`] calls this.
+    /// Reads a record, whoever wrote it. Only [`NodeState::load`] calls this.
     fn load_any(&self, key: &str) -> Result<Noted>;
 
     /// Reads a record, and asks whether this node wrote it.
     fn load(&self, key: &str) -> Result<Noted> {
         Ok(match self.load_any(key)? {
             Noted::Attached(record) | Noted::Released(record)
-                if !self.identity().owns(&record.tenant) =>
+                if !self.identity().owns(&record.pod_holder) =>
             {
                 Noted::Foreign(record)
             }
@@ -215,5 +221,5 @@ pub trait Node {
     fn forget(&self, key: &str) -> Result<()>;
 
     /// Judges sandboxes of this machine, by what is seen from now on.
-    fn judge(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Verdict>>;
+    fn judge(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Liveness>>;
 }

@@ -15,12 +15,12 @@ use serde::{Deserialize, Serialize};
 use crate::store::Location;
 
 /// Emptied by a reboot, and writable when `dataDir` is full.
-const FOLDER: &str = "/run/railyard/ipam";
+const DIRECTORY: &str = "/run/railyard/ipam";
 const OUTAGE_SECONDS: u64 = 30;
 /// Longer than a runtime takes to tear a failed sandbox down.
 const CONTAINER_SECONDS: u64 = 600;
-const MOST_CONTAINERS: usize = 128;
-const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+const MAX_CONTAINERS: usize = 128;
+const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Times are seconds since the boot.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -45,10 +45,10 @@ pub struct RecentCalls {
 impl RecentCalls {
     /// Those of the calls that share this node name, `dataDir` and store.
     pub fn of(node: &str, data_dir: &Path, store: &Location) -> Self {
-        let (Location::Kubeconfig(place) | Location::Folder(place)) = store;
+        let (Location::Kubeconfig(place) | Location::Directory(place)) = store;
         let name = digest(&[node, &data_dir.to_string_lossy(), &place.to_string_lossy()]);
         Self {
-            path: Path::new(FOLDER).join(format!("{name:032x}.json")),
+            path: Path::new(DIRECTORY).join(format!("{name:032x}.json")),
         }
     }
 
@@ -76,7 +76,7 @@ impl RecentCalls {
         self.change(|Notes { recorded, .. }, now| {
             recorded.retain(|(known, _)| known != container);
             recorded.extend(is_so.then(|| (container.clone(), now)));
-            recorded.drain(..recorded.len().saturating_sub(MOST_CONTAINERS));
+            recorded.drain(..recorded.len().saturating_sub(MAX_CONTAINERS));
         })
         .await;
     }
@@ -106,7 +106,7 @@ impl RecentCalls {
             (after != before).then_some(after)
         };
         let write = async || -> Result<()> {
-            let lock = Lock::acquire(&self.path.with_extension("lock"), LOCK_PATIENCE).await?;
+            let lock = Lock::acquire(&self.path.with_extension("lock"), LOCK_TIMEOUT).await?;
             match changed(uptime()?.as_secs()) {
                 Some(notes) if notes == Notes::default() => record::remove(&self.path)?,
                 Some(notes) => record::write(&self.path, &notes)?,
@@ -132,21 +132,21 @@ mod tests {
 
     #[tokio::test]
     async fn only_the_latest_containers_are_kept_and_nothing_is_left_once_all_is_withdrawn() {
-        let folder = tempfile::tempdir().unwrap();
+        let directory = tempfile::tempdir().unwrap();
         let recent = RecentCalls {
-            path: folder.path().join("notes.json"),
+            path: directory.path().join("notes.json"),
         };
-        for number in 0..=MOST_CONTAINERS {
+        for number in 0..=MAX_CONTAINERS {
             recent.set_fully_recorded(&container(number), true).await;
         }
         assert_eq!(
             [0, 1].map(|number| recent.is_fully_recorded(&container(number))),
             [false, true]
         );
-        for number in 1..=MOST_CONTAINERS {
+        for number in 1..=MAX_CONTAINERS {
             recent.set_fully_recorded(&container(number), false).await;
         }
-        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+        assert_eq!(directory.path().read_dir().unwrap().count(), 0);
     }
 
     #[test]

@@ -142,12 +142,12 @@ impl Addressing {
                     .collect())
             }
             Source::PfSubnets(families) => {
-                let of_pf = |pf| {
+                let from_pf = |pf| {
                     families
                         .iter()
                         .map(move |family| Ok(pool(&pf_subnet::range(family, pf)?)))
                 };
-                host.pf.iter().flat_map(of_pf).collect()
+                host.pf.iter().flat_map(from_pf).collect()
             }
         };
         pools().with_kind(ErrorKind::InvalidConfig)

@@ -9,9 +9,9 @@ use sandbox::digest;
 
 use super::claim::Claimant;
 use super::{Allocator, Usage};
-use crate::deadline::Patience;
-use crate::lease::{Lease, Slot, Tenant};
-use crate::node::{Node, Noted, Record};
+use crate::deadline::RetryPolicy;
+use crate::lease::{AddressKey, Lease, PodHolder};
+use crate::node::{NodeState, Noted, Record};
 use crate::plan::{Pool, Want};
 use crate::set::AddressSet;
 use crate::store::Store;
@@ -23,16 +23,21 @@ const GLANCES: usize = 3;
 /// Tries among the addresses that a glance or a list showed free, before that counts as stale.
 const TRIES_PER_LIST: usize = 4;
 
-impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
+impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     /// Gives the tenant an address of `space` for each want, in order: the same ones if it already has them.
     ///
     /// A failure keeps nothing, unless an earlier ADD succeeded: the pod may be using what that one gave.
-    pub async fn add(&self, tenant: &Tenant, space: &str, wants: &[Want]) -> Result<Vec<IpAddr>> {
-        let key = tenant.owner.key();
+    pub async fn add(
+        &self,
+        pod_holder: &PodHolder,
+        space: &str,
+        wants: &[Want],
+    ) -> Result<Vec<IpAddr>> {
+        let key = pod_holder.owner.key();
         let _guard = self.node.lock(&key).await?;
-        let record = self.record_to_resume(&key, tenant).await?;
+        let record = self.record_to_resume(&key, pod_holder).await?;
         let mut neighbours = self.node.attached()?;
-        neighbours.retain(|other| other.tenant.owner != tenant.owner);
+        neighbours.retain(|other| other.pod_holder.owner != pod_holder.owner);
         let mut claimant = Claimant {
             allocator: self,
             key,
@@ -41,41 +46,49 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         };
         let outcome = claimant.take_all(space, wants).await;
         if outcome.is_err() && !claimant.record.is_given {
-            self.session.patience.start_undo();
+            self.session.retry_policy.start_undo();
             if let Err(error) = self.release_record(&claimant.key, &claimant.record).await {
                 log::warn!(
-                    "a later call will free what the failed ADD of {tenant} may hold: {error:#}"
+                    "a later call will free what the failed ADD of {pod_holder} may hold: {error:#}"
                 );
             }
         }
         outcome
     }
 
-    async fn record_to_resume(&self, key: &str, tenant: &Tenant) -> Result<Record> {
-        let (node, is_given, claims) = match self.node.load(key)? {
-            Noted::Nothing | Noted::Foreign(_) => (tenant.node.clone(), false, Vec::new()),
+    async fn record_to_resume(&self, key: &str, pod_holder: &PodHolder) -> Result<Record> {
+        let (node, is_given, reservations) = match self.node.load(key)? {
+            Noted::Nothing | Noted::Foreign(_) => (pod_holder.node.clone(), false, Vec::new()),
             // Its Leases bear the name that the node had when they were made.
-            Noted::Attached(record) => (record.tenant.node, record.is_given, record.claims),
-            Noted::Released(record) => (record.tenant.node, false, record.claims),
+            Noted::Attached(record) => {
+                (record.pod_holder.node, record.is_given, record.reservations)
+            }
+            Noted::Released(record) => (record.pod_holder.node, false, record.reservations),
             Noted::Damaged => {
-                let claims = self.claims_by_label(&tenant.owner, &tenant.node).await?;
-                (tenant.node.clone(), !claims.is_empty(), claims)
+                let reservations = self
+                    .claims_by_label(&pod_holder.owner, &pod_holder.node)
+                    .await?;
+                (
+                    pod_holder.node.clone(),
+                    !reservations.is_empty(),
+                    reservations,
+                )
             }
             Noted::Elsewhere => {
                 let message = format!(
                     "{} has addresses in another store: send DEL, then try again",
-                    tenant.owner
+                    pod_holder.owner
                 );
                 return Err(ErrorKind::TryLater.error(message));
             }
         };
         Ok(Record {
-            tenant: Tenant {
+            pod_holder: PodHolder {
                 node,
-                ..tenant.clone()
+                ..pod_holder.clone()
             },
             is_given,
-            claims,
+            reservations,
         })
     }
 }
@@ -87,9 +100,9 @@ struct Draws {
 }
 
 impl Draws {
-    fn of(tenant: &Tenant) -> Self {
+    fn of(pod_holder: &PodHolder) -> Self {
         Self {
-            seed: tenant.to_string(),
+            seed: pod_holder.to_string(),
             count: 0,
         }
     }
@@ -100,12 +113,15 @@ impl Draws {
     }
 }
 
-impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
+impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
     async fn take_all(&mut self, space: &str, wants: &[Want]) -> Result<Vec<IpAddr>> {
         let mut given = Vec::new();
         for Want { pool, requested } in wants {
             given.push(match *requested {
-                Some(address) => self.take_requested(&Slot::new(space, address)).await?,
+                Some(address) => {
+                    self.take_requested(&AddressKey::new(space, address))
+                        .await?
+                }
                 None => self.take_any(space, pool, &given).await?,
             });
         }
@@ -119,23 +135,27 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
         Ok(given)
     }
 
-    async fn take_requested(&mut self, slot: &Slot) -> Result<IpAddr> {
+    async fn take_requested(&mut self, address_key: &AddressKey) -> Result<IpAddr> {
         let mut has_swept = false;
-        let taken = |Lease { slot, holder, .. }: Lease| {
+        let taken = |Lease {
+                         address_key,
+                         holder,
+                         ..
+                     }: Lease| {
             Err(ErrorKind::AddressTaken.error(format_args!(
                 "the requested address {} is held by {holder}: request another, or free that one",
-                slot.address
+                address_key.address
             )))
         };
-        while !self.take(slot).await? {
-            if let Some(lease) = self.of_neighbours(|other| other == slot)?.pop() {
+        while !self.take(address_key).await? {
+            if let Some(lease) = self.of_neighbours(|other| other == address_key)?.pop() {
                 return taken(lease);
             }
-            let Some(stored) = self.allocator.session.get(slot).await? else {
+            let Some(stored) = self.allocator.session.get(address_key).await? else {
                 continue;
             };
             if self.is_mine(&stored.lease) {
-                if self.recover(slot).await? {
+                if self.recover(address_key).await? {
                     break;
                 }
             } else if !has_swept && self.allocator.sweep_among(slice::from_ref(&stored)).await? {
@@ -144,18 +164,18 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
                 return taken(stored.lease);
             }
         }
-        Ok(slot.address)
+        Ok(address_key.address)
     }
 
     async fn take_any(&mut self, space: &str, pool: &Pool, given: &[IpAddr]) -> Result<IpAddr> {
         let open = pool.usable.without(given.iter().copied());
         let noted = self.noted_in(space, pool, given);
         for &address in &noted {
-            if self.take(&Slot::new(space, address)).await? {
+            if self.take(&AddressKey::new(space, address)).await? {
                 return Ok(address);
             }
         }
-        let mut draws = Draws::of(&self.record.tenant);
+        let mut draws = Draws::of(&self.record.pod_holder);
         let mut refused = noted;
         let mut taken = self
             .try_some(
@@ -179,22 +199,25 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
 
     /// The record's addresses for this pool: certain ones first, and of the uncertain ones the latest.
     fn noted_in(&self, space: &str, pool: &Pool, given: &[IpAddr]) -> Vec<IpAddr> {
-        let claims = self
+        let reservations = self
             .record
-            .claims
+            .reservations
             .iter()
-            .filter(|claim| claim.slot.space == space);
+            .filter(|claim| claim.address_key.space == space);
         let (certain, uncertain): (Vec<_>, Vec<_>) =
-            claims.partition(|claim| claim.revision.is_some());
+            reservations.partition(|claim| claim.revision.is_some());
         let (usable, unusable): (Vec<_>, Vec<_>) = certain
             .iter()
-            .map(|claim| claim.slot.address)
+            .map(|claim| claim.address_key.address)
             .partition(|&address| pool.usable.contains(address));
         // A pod keeps an address that the config has excluded since.
         let in_use = unusable
             .into_iter()
             .filter(|&address| self.record.is_given && pool.subnet.contains(address));
-        let uncertain = uncertain.iter().rev().map(|claim| claim.slot.address);
+        let uncertain = uncertain
+            .iter()
+            .rev()
+            .map(|claim| claim.address_key.address);
         let uncertain = uncertain.filter(|&address| pool.usable.contains(address));
         usable
             .into_iter()
@@ -216,7 +239,7 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
             let Some(address) = draws.next_in(&candidates) else {
                 break;
             };
-            if self.take(&Slot::new(space, address)).await? {
+            if self.take(&AddressKey::new(space, address)).await? {
                 return Ok(Some(address));
             }
             refused.push(address);
@@ -270,26 +293,26 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
             let mut leases: Vec<Lease> = listed.iter().map(|stored| stored.lease.clone()).collect();
             if let Some(own) = leases
                 .iter()
-                .find(|lease| self.is_mine(lease) && open.contains(lease.slot.address))
-                && self.recover(&own.slot).await?
+                .find(|lease| self.is_mine(lease) && open.contains(lease.address_key.address))
+                && self.recover(&own.address_key).await?
             {
-                return Ok(own.slot.address);
+                return Ok(own.address_key.address);
             }
             let without_lease = open.without(
                 leases
                     .iter()
                     .chain(&unlisted)
-                    .map(|lease| lease.slot.address),
+                    .map(|lease| lease.address_key.address),
             );
-            let lost = self.of_neighbours(|slot| {
-                slot.space == space && without_lease.contains(slot.address)
+            let lost = self.of_neighbours(|address_key| {
+                address_key.space == space && without_lease.contains(address_key.address)
             })?;
-            let free = without_lease.without(lost.iter().map(|lease| lease.slot.address));
+            let free = without_lease.without(lost.iter().map(|lease| lease.address_key.address));
             leases.extend(lost);
             if free.is_empty() {
                 if has_swept || !self.allocator.sweep_among(&listed).await? {
                     leases.append(&mut unlisted);
-                    return Err(ErrorKind::Exhausted.error(Usage::of(pool, leases).exhausted()));
+                    return Err(ErrorKind::Exhausted.error(Usage::new(pool, leases).exhausted()));
                 }
                 // Listed again even if this sweep has freed nothing: another call's may have.
                 has_swept = true;
@@ -308,12 +331,12 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
                 let stored = self
                     .allocator
                     .session
-                    .get(&Slot::new(space, address))
+                    .get(&AddressKey::new(space, address))
                     .await?;
                 unlisted.extend(
                     stored
                         .map(|stored| stored.lease)
-                        .filter(|lease| lease.tenant().is_none()),
+                        .filter(|lease| lease.pod_holder().is_none()),
                 );
             }
         }

@@ -3,9 +3,9 @@
 use anyhow::Result;
 
 use super::Allocator;
-use crate::deadline::Patience;
-use crate::lease::{Lease, Revision, Slot};
-use crate::node::{Claim, Node, Noted, Record};
+use crate::deadline::RetryPolicy;
+use crate::lease::{AddressKey, Lease, Revision};
+use crate::node::{NodeState, Noted, Record, Reservation};
 use crate::store::Store;
 
 /// One ADD, under its attachment's lock.
@@ -17,33 +17,35 @@ pub(super) struct Claimant<'a, S, P, N> {
     pub neighbours: Vec<Record>,
 }
 
-impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
+impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
     pub fn is_mine(&self, lease: &Lease) -> bool {
         self.allocator.node.identity().holds(
             lease,
-            &self.record.tenant.owner,
-            &self.record.tenant.node,
+            &self.record.pod_holder.owner,
+            &self.record.pod_holder.node,
         )
     }
 
     /// The Leases that live neighbours should have, by their records, among the slots that are `wanted`.
-    pub fn of_neighbours(&self, wanted: impl Fn(&Slot) -> bool) -> Result<Vec<Lease>> {
-        let is_wanted = |slot: &&Slot| wanted(slot) && self.record.given().all(|own| own != *slot);
+    pub fn of_neighbours(&self, wanted: impl Fn(&AddressKey) -> bool) -> Result<Vec<Lease>> {
+        let is_wanted = |address_key: &&AddressKey| {
+            wanted(address_key) && self.record.given().all(|own| own != *address_key)
+        };
         let mut leases = Vec::new();
         for earlier in self
             .neighbours
             .iter()
-            .filter(|record| record.given().any(|slot| is_wanted(&slot)))
+            .filter(|record| record.given().any(|address_key| is_wanted(&address_key)))
         {
             if let Ok(Noted::Attached(record)) =
-                self.allocator.node.load(&earlier.tenant.owner.key())
-                && self.allocator.may_be_alive(&record.tenant)?
+                self.allocator.node.load(&earlier.pod_holder.owner.key())
+                && self.allocator.may_be_alive(&record.pod_holder)?
             {
                 leases.extend(
                     record
                         .given()
                         .filter(is_wanted)
-                        .map(|slot| Lease::of(slot, &record.tenant)),
+                        .map(|address_key| Lease::for_pod(address_key, &record.pod_holder)),
                 );
             }
         }
@@ -55,44 +57,59 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
     }
 
     /// Takes over a Lease of this attachment's that its record does not know.
-    pub async fn recover(&mut self, slot: &Slot) -> Result<bool> {
+    pub async fn recover(&mut self, address_key: &AddressKey) -> Result<bool> {
         // An earlier ADD may have given it to the pod, so a failure from here on must not free it.
-        self.record.is_given |= self.record.claims.iter().all(|claim| claim.slot != *slot);
-        self.note(slot, None);
-        self.take(slot).await
+        self.record.is_given |= self
+            .record
+            .reservations
+            .iter()
+            .all(|claim| claim.address_key != *address_key);
+        self.note(address_key, None);
+        self.take(address_key).await
     }
 
     /// Creates the slot's Lease, or adopts it if it is this attachment's. False if it is another's.
-    pub async fn take(&mut self, slot: &Slot) -> Result<bool> {
-        if !self.of_neighbours(|other| other == slot)?.is_empty() {
+    pub async fn take(&mut self, address_key: &AddressKey) -> Result<bool> {
+        if !self.of_neighbours(|other| other == address_key)?.is_empty() {
             return Ok(false);
         }
-        let mut is_in_doubt = self.record.claims.iter().any(|claim| claim.slot == *slot);
+        let mut is_in_doubt = self
+            .record
+            .reservations
+            .iter()
+            .any(|claim| claim.address_key == *address_key);
         if !is_in_doubt {
-            self.note(slot, None);
+            self.note(address_key, None);
         }
         let outcome = async {
             self.save()?;
-            self.write(slot, &mut is_in_doubt).await
+            self.write(address_key, &mut is_in_doubt).await
         };
         let outcome = outcome.await;
         match &outcome {
-            Ok(Some(revision)) => self.note(slot, Some(revision.clone())),
+            Ok(Some(revision)) => self.note(address_key, Some(revision.clone())),
             // A create that is still on its way may land once the other holder has left, so DEL must look again.
-            Ok(None) if is_in_doubt => self.note(slot, None),
+            Ok(None) if is_in_doubt => self.note(address_key, None),
             Err(_) if is_in_doubt => {}
-            Ok(None) | Err(_) => self.record.claims.retain(|claim| claim.slot != *slot),
+            Ok(None) | Err(_) => self
+                .record
+                .reservations
+                .retain(|claim| claim.address_key != *address_key),
         }
         Ok(outcome?.is_some())
     }
 
-    async fn write(&self, slot: &Slot, is_in_doubt: &mut bool) -> Result<Option<Revision>> {
+    async fn write(
+        &self,
+        address_key: &AddressKey,
+        is_in_doubt: &mut bool,
+    ) -> Result<Option<Revision>> {
         let session = &self.allocator.session;
-        let lease = Lease::of(slot, &self.record.tenant);
+        let lease = Lease::for_pod(address_key, &self.record.pod_holder);
         loop {
             // Without doubt a conflict is another's Lease, and is not worth a request.
             let existing = if *is_in_doubt {
-                session.get(slot).await?
+                session.get(address_key).await?
             } else {
                 None
             };
@@ -113,16 +130,16 @@ impl<S: Store, P: Patience, N: Node> Claimant<'_, S, P, N> {
         }
     }
 
-    fn note(&mut self, slot: &Slot, revision: Option<Revision>) {
+    fn note(&mut self, address_key: &AddressKey, revision: Option<Revision>) {
         match self
             .record
-            .claims
+            .reservations
             .iter_mut()
-            .find(|claim| claim.slot == *slot)
+            .find(|claim| claim.address_key == *address_key)
         {
             Some(claim) => claim.revision = revision,
-            None => self.record.claims.push(Claim {
-                slot: slot.clone(),
+            None => self.record.reservations.push(Reservation {
+                address_key: address_key.clone(),
                 revision,
             }),
         }

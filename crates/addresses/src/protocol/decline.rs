@@ -6,12 +6,12 @@ use anyhow::Result;
 use sandbox::Owner;
 
 use super::Allocator;
-use crate::deadline::Patience;
+use crate::deadline::RetryPolicy;
 use crate::lease::{Holder, Lease, Stored};
-use crate::node::{Node, Noted};
+use crate::node::{NodeState, Noted};
 use crate::store::Store;
 
-impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
+impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     /// Turns the attachment's Lease of `address` into an exclusion that `expires`, so that its next ADD takes another.
     ///
     /// The caller vouches that the pod has not begun to use any of the attachment's addresses.
@@ -28,14 +28,14 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
             return Ok(());
         };
         let Some(claim) = record
-            .claims
+            .reservations
             .iter_mut()
-            .find(|claim| claim.slot.address == address)
+            .find(|claim| claim.address_key.address == address)
         else {
             return Ok(());
         };
         let exclusion = Lease::new(
-            claim.slot.clone(),
+            claim.address_key.clone(),
             Holder::Excluded {
                 reason: reason.to_owned(),
             },
@@ -47,14 +47,17 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         // From here on no repair may make its Lease again.
         (claim.revision, record.is_given) = (None, false);
         self.node.save(&key, &record)?;
-        while let Some(Stored { lease, revision }) = self.session.get(&exclusion.slot).await?
+        while let Some(Stored { lease, revision }) =
+            self.session.get(&exclusion.address_key).await?
             && self
                 .node
                 .identity()
-                .holds(&lease, owner, &record.tenant.node)
+                .holds(&lease, owner, &record.pod_holder.node)
             && self.session.replace(&exclusion, &revision).await?.is_none()
         {}
-        record.claims.retain(|claim| claim.slot != exclusion.slot);
+        record
+            .reservations
+            .retain(|claim| claim.address_key != exclusion.address_key);
         self.node.save(&key, &record)
     }
 }

@@ -5,13 +5,13 @@
 use anyhow::{Result, ensure};
 
 use super::Session;
-use crate::deadline::Patience;
-use crate::lease::{Holder, Lease, Slot, Stored};
+use crate::deadline::RetryPolicy;
+use crate::lease::{AddressKey, Holder, Lease, Stored};
 use crate::set::Span;
 use crate::store::Store;
 
 /// Each address is an object, so more than this belongs in a config's `exclude`.
-pub const MOST_EXCLUDED_AT_ONCE: u128 = 1024;
+pub const MAX_EXCLUDED_AT_ONCE: u128 = 1024;
 
 /// What came of excluding some addresses, or of the reverse.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -20,14 +20,14 @@ pub struct Exclusion {
     pub in_use: Vec<Lease>,
 }
 
-impl<S: Store, P: Patience> Session<'_, S, P> {
+impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
     /// Holds each free address of `span` as excluded. Can be repeated, also after a failure.
     pub async fn exclude(&self, space: &str, span: Span, reason: &str) -> Result<Exclusion> {
         let mut in_use = Vec::new();
-        for slot in slots(space, span)? {
+        for address_key in address_keys(space, span)? {
             in_use.extend(
                 self.exclude_one(Lease::new(
-                    slot,
+                    address_key,
                     Holder::Excluded {
                         reason: reason.to_owned(),
                     },
@@ -41,7 +41,7 @@ impl<S: Store, P: Patience> Session<'_, S, P> {
     /// Returns the Lease that is in the way, if one is.
     async fn exclude_one(&self, exclusion: Lease) -> Result<Option<Lease>> {
         while self.create(&exclusion, &mut false).await?.is_none() {
-            let Some(Stored { lease, revision }) = self.get(&exclusion.slot).await? else {
+            let Some(Stored { lease, revision }) = self.get(&exclusion.address_key).await? else {
                 continue;
             };
             if !is_exclusion(&lease) {
@@ -75,8 +75,8 @@ impl<S: Store, P: Patience> Session<'_, S, P> {
     /// Deletes the exclusions in `span`, and no other Lease.
     pub async fn unexclude(&self, space: &str, span: Span) -> Result<Exclusion> {
         let mut in_use = Vec::new();
-        for slot in slots(space, span)? {
-            in_use.extend(self.delete_if(&slot, None, is_exclusion).await?);
+        for address_key in address_keys(space, span)? {
+            in_use.extend(self.delete_if(&address_key, None, is_exclusion).await?);
         }
         Ok(Exclusion { in_use })
     }
@@ -86,12 +86,12 @@ fn is_exclusion(lease: &Lease) -> bool {
     matches!(lease.holder, Holder::Excluded { .. })
 }
 
-fn slots(space: &str, span: Span) -> Result<impl Iterator<Item = Slot>> {
+fn address_keys(space: &str, span: Span) -> Result<impl Iterator<Item = AddressKey>> {
     ensure!(
-        span.size() <= MOST_EXCLUDED_AT_ONCE,
-        "{span} has more than {MOST_EXCLUDED_AT_ONCE} addresses: list it under ipam.exclude in the config instead"
+        span.size() <= MAX_EXCLUDED_AT_ONCE,
+        "{span} has more than {MAX_EXCLUDED_AT_ONCE} addresses: list it under ipam.exclude in the config instead"
     );
     Ok(span
         .addresses()
-        .map(move |address| Slot::new(space, address)))
+        .map(move |address| AddressKey::new(space, address)))
 }

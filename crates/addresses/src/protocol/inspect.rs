@@ -9,9 +9,9 @@ use model::ErrorKind;
 use sandbox::Owner;
 
 use super::{Allocator, Session};
-use crate::deadline::Patience;
-use crate::lease::{Holder, Lease, Slot, Stored};
-use crate::node::{Node, Noted};
+use crate::deadline::RetryPolicy;
+use crate::lease::{AddressKey, Holder, Lease, Stored};
+use crate::node::{NodeState, Noted};
 use crate::plan::Pool;
 use crate::some_of;
 use crate::store::{Query, Store};
@@ -27,12 +27,12 @@ pub struct Usage<'a> {
 
 impl<'a> Usage<'a> {
     /// The pool's share of `leases`, which are of its address space.
-    pub fn of(pool: &'a Pool, leases: impl IntoIterator<Item = Lease>) -> Self {
+    pub fn new(pool: &'a Pool, leases: impl IntoIterator<Item = Lease>) -> Self {
         Self {
             pool,
             leases: leases
                 .into_iter()
-                .filter(|lease| pool.usable.contains(lease.slot.address))
+                .filter(|lease| pool.usable.contains(lease.address_key.address))
                 .collect(),
         }
     }
@@ -41,7 +41,7 @@ impl<'a> Usage<'a> {
     pub fn free(&self) -> u128 {
         self.pool
             .usable
-            .without(self.leases.iter().map(|lease| lease.slot.address))
+            .without(self.leases.iter().map(|lease| lease.address_key.address))
             .size()
     }
 
@@ -56,9 +56,9 @@ impl<'a> Usage<'a> {
         let mut counts = BTreeMap::<String, usize>::new();
         for lease in &self.leases {
             let group = match &lease.holder {
-                Holder::Tenant(tenant) => match &tenant.pod {
+                Holder::Pod(pod_holder) => match &pod_holder.pod {
                     Some(pod) => format!("pods of namespace {}", pod.namespace),
-                    None => format!("containers on node {}", tenant.node),
+                    None => format!("containers on node {}", pod_holder.node),
                 },
                 Holder::Excluded { .. } => "exclusions".into(),
                 Holder::Unknown(description) => description.clone(),
@@ -78,7 +78,7 @@ impl<'a> Usage<'a> {
     }
 }
 
-impl<S: Store, P: Patience> Session<'_, S, P> {
+impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
     /// The Leases from the pool's lowest usable address to its highest, at one moment.
     pub async fn leases_in(&self, space: &str, pool: &Pool) -> Result<Vec<Stored>> {
         let Some(extent) = pool.usable.extent() else {
@@ -88,7 +88,7 @@ impl<S: Store, P: Patience> Session<'_, S, P> {
     }
 }
 
-impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
+impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     /// Fails unless the attachment holds the Leases of the addresses in its `result`.
     ///
     /// Other plugins may have added addresses. Those count that `is_managed` or the node's record knows.
@@ -101,40 +101,45 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
     ) -> Result<()> {
         let damaged =
             |what: String| Err(ErrorKind::Damaged.error(format_args!("{what}: replace the pod")));
-        let (node, claims) = match self.node.load(&owner.key())? {
-            Noted::Attached(record) => (record.tenant.node, record.claims),
+        let (node, reservations) = match self.node.load(&owner.key())? {
+            Noted::Attached(record) => (record.pod_holder.node, record.reservations),
             _ => {
                 let node = self.node.identity().name.clone();
-                let claims = self.claims_by_label(owner, &node).await?;
-                (node, claims)
+                let reservations = self.claims_by_label(owner, &node).await?;
+                (node, reservations)
             }
         };
         let slot_of = |&address: &IpAddr| {
-            let claimed = claims
+            let claimed = reservations
                 .iter()
-                .find(|claim| claim.slot.address == address)
-                .map(|claim| claim.slot.clone());
-            claimed.or_else(|| is_managed(address).then(|| Slot::new(space, address)))
+                .find(|claim| claim.address_key.address == address)
+                .map(|claim| claim.address_key.clone());
+            claimed.or_else(|| is_managed(address).then(|| AddressKey::new(space, address)))
         };
-        let slots: Vec<Slot> = result.iter().filter_map(slot_of).collect();
-        for slot in &slots {
-            match self.session.get(slot).await?.map(|stored| stored.lease) {
+        let address_keys: Vec<AddressKey> = result.iter().filter_map(slot_of).collect();
+        for address_key in &address_keys {
+            match self
+                .session
+                .get(address_key)
+                .await?
+                .map(|stored| stored.lease)
+            {
                 Some(lease) if self.node.identity().holds(&lease, owner, &node) => {}
                 Some(lease) => {
                     return damaged(format!(
                         "{} is held by {}, not by {owner}",
-                        slot.address, lease.holder
+                        address_key.address, lease.holder
                     ));
                 }
                 None => {
                     return damaged(format!(
                         "the Lease of {} is gone, so another pod may get it",
-                        slot.address
+                        address_key.address
                     ));
                 }
             }
         }
-        if slots.is_empty() {
+        if address_keys.is_empty() {
             return damaged(format!(
                 "{owner} holds none of the addresses in prevResult ({})",
                 some_of(result)
@@ -147,8 +152,8 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
     pub async fn shortage(&self, space: &str, pools: &[Pool]) -> Result<Option<String>> {
         for pool in pools {
             let mut leases = self.session.leases_in(space, pool).await?;
-            leases.retain(|stored| pool.usable.contains(stored.lease.slot.address));
-            let usage = Usage::of(pool, leases.iter().map(|stored| stored.lease.clone()));
+            leases.retain(|stored| pool.usable.contains(stored.lease.address_key.address));
+            let usage = Usage::new(pool, leases.iter().map(|stored| stored.lease.clone()));
             // A runtime that is told "unavailable" sends no ADD, and so none that would sweep.
             if usage.free() == 0 && self.ended_among(&leases)?.is_empty() {
                 return Ok(Some(usage.exhausted()));

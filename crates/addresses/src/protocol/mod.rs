@@ -14,7 +14,7 @@ mod repair;
 mod session;
 mod sweep;
 
-pub use exclusion::{Exclusion, MOST_EXCLUDED_AT_ONCE};
+pub use exclusion::{Exclusion, MAX_EXCLUDED_AT_ONCE};
 pub use inspect::Usage;
 pub use release::Siblings;
 pub use repair::Repair;
@@ -31,9 +31,12 @@ pub struct Allocator<'a, S, P, N> {
 
 impl<'a, S, P, N> Allocator<'a, S, P, N> {
     /// The verbs of `node` on `store`, which share one time limit.
-    pub fn new(store: &'a S, patience: &'a P, node: &'a N) -> Self {
+    pub fn new(store: &'a S, retry_policy: &'a P, node: &'a N) -> Self {
         Self {
-            session: Session { store, patience },
+            session: Session {
+                store,
+                retry_policy,
+            },
             node,
         }
     }

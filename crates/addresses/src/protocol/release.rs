@@ -7,9 +7,9 @@ use model::{Attachment, ErrorKind, NetworkName, WithKind};
 use sandbox::Owner;
 
 use super::Allocator;
-use crate::deadline::Patience;
+use crate::deadline::RetryPolicy;
 use crate::lease::Stored;
-use crate::node::{Claim, Node, Noted, Record, Scope};
+use crate::node::{NodeState, Noted, Record, Reservation, Scope};
 use crate::some_of;
 use crate::store::{Query, Store};
 
@@ -22,7 +22,7 @@ pub enum Siblings {
     Unknown,
 }
 
-impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
+impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     /// Frees the attachment's addresses, whatever the config's ranges now are.
     ///
     /// If the store cannot be reached the record stays, as released, for [`Allocator::finish_released`].
@@ -52,13 +52,13 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
             }
             Err(error) => {
                 // The runtime may never ask again. A record with no sandbox makes a later call look by label.
-                let tenant = self.node.identity().tenant(owner.clone(), None, None);
+                let pod_holder = self.node.identity().pod_holder(owner.clone(), None, None);
                 self.node.save(
                     &key,
                     &Record {
-                        tenant,
+                        pod_holder,
                         is_given: true,
-                        claims: Vec::new(),
+                        reservations: Vec::new(),
                     },
                 )?;
                 self.node.mark_released(&key)?;
@@ -73,17 +73,17 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         let (node, mut siblings) = (&self.node.identity().name, Siblings::Recorded);
         for Stored { lease, revision } in self.session.list(&Query::Node(node.clone())).await? {
             let own = lease
-                .tenant()
-                .filter(|tenant| self.node.identity().owns(tenant));
-            let Some(other) = own.map(|tenant| tenant.owner.clone()) else {
+                .pod_holder()
+                .filter(|pod_holder| self.node.identity().owns(pod_holder));
+            let Some(other) = own.map(|pod_holder| pod_holder.owner.clone()) else {
                 continue;
             };
             if other == *owner {
                 self.free(
                     owner,
                     node,
-                    &[Claim {
-                        slot: lease.slot,
+                    &[Reservation {
+                        address_key: lease.address_key,
                         revision: Some(revision),
                     }],
                 )
@@ -111,7 +111,7 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         for key in self.node.keys(Scope::All)? {
             match self.node.load(&key) {
                 Ok(Noted::Attached(record) | Noted::Released(record)) => {
-                    _ = recorded.insert(record.tenant.owner)
+                    _ = recorded.insert(record.pod_holder.owner)
                 }
                 Ok(_) => {}
                 Err(error) => failures.push(error),
@@ -125,18 +125,18 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
             .list(&Query::Node(identity.name.clone()))
             .await?
         {
-            let Some(tenant) = stored
+            let Some(pod_holder) = stored
                 .lease
-                .tenant()
-                .filter(|tenant| is_stale(&tenant.owner))
+                .pod_holder()
+                .filter(|pod_holder| is_stale(&pod_holder.owner))
             else {
                 continue;
             };
             // This runtime cannot speak for another machine that has had the node's name.
-            if identity.owns(tenant) {
+            if identity.owns(pod_holder) {
                 failures.extend(
                     self.session
-                        .delete(&stored.lease.slot, &stored.revision)
+                        .delete(&stored.lease.address_key, &stored.revision)
                         .await
                         .err(),
                 );
@@ -162,10 +162,10 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
 
     /// Ends an attachment whose lock the caller holds.
     pub(super) async fn release_record(&self, key: &str, record: &Record) -> Result<()> {
-        let (owner, node) = (&record.tenant.owner, &record.tenant.node);
+        let (owner, node) = (&record.pod_holder.owner, &record.pod_holder.node);
         self.node.mark_released(key)?;
-        if self.node.identity().shares_boot_with(&record.tenant) {
-            self.free(owner, node, &record.claims).await?;
+        if self.node.identity().shares_boot_with(&record.pod_holder) {
+            self.free(owner, node, &record.reservations).await?;
         } else {
             // A power cut may have cost the record its last writes.
             self.free(owner, node, &self.claims_by_label(owner, node).await?)
@@ -174,7 +174,11 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         self.node.forget(key)
     }
 
-    pub(super) async fn claims_by_label(&self, owner: &Owner, node: &str) -> Result<Vec<Claim>> {
+    pub(super) async fn claims_by_label(
+        &self,
+        owner: &Owner,
+        node: &str,
+    ) -> Result<Vec<Reservation>> {
         let leases = self
             .session
             .list(&Query::Owner(owner.clone()))
@@ -182,17 +186,21 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
             .into_iter();
         let own = leases.filter(|stored| self.node.identity().holds(&stored.lease, owner, node));
         Ok(own
-            .map(|stored| Claim {
-                slot: stored.lease.slot,
+            .map(|stored| Reservation {
+                address_key: stored.lease.address_key,
                 revision: Some(stored.revision),
             })
             .collect())
     }
 
-    async fn free(&self, owner: &Owner, node: &str, claims: &[Claim]) -> Result<()> {
-        for Claim { slot, revision } in claims {
+    async fn free(&self, owner: &Owner, node: &str, reservations: &[Reservation]) -> Result<()> {
+        for Reservation {
+            address_key,
+            revision,
+        } in reservations
+        {
             self.session
-                .delete_if(slot, revision.clone(), |lease| {
+                .delete_if(address_key, revision.clone(), |lease| {
                     self.node.identity().holds(lease, owner, node)
                 })
                 .await?;

@@ -3,9 +3,9 @@
 use anyhow::Result;
 
 use super::Allocator;
-use crate::deadline::Patience;
-use crate::lease::{Holder, Lease, Slot, Stored, Tenant};
-use crate::node::{Claim, Node, Noted, Record, Verdict};
+use crate::deadline::RetryPolicy;
+use crate::lease::{AddressKey, Holder, Lease, PodHolder, Stored};
+use crate::node::{Liveness, NodeState, Noted, Record, Reservation};
 use crate::store::Store;
 
 /// What was found about one of a live pod's addresses.
@@ -19,30 +19,32 @@ pub enum Repair {
     Recorded(Lease),
 }
 
-impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
+impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     /// Asks the store only where the records and `known`, this node's Leases, disagree. A stale `known` does no harm.
     pub async fn repair(&self, known: &[Stored], is_dry_run: bool) -> Result<Vec<Repair>> {
         let (records, mut repairs) = (self.node.attached()?, Vec::new());
         for record in &records {
             repairs.extend(self.restore_leases(record, known, is_dry_run).await?);
         }
-        let mut seen = Vec::from_iter(records.iter().map(|record| &record.tenant.owner));
-        for tenant in known.iter().filter_map(|stored| stored.lease.tenant()) {
-            if self.node.identity().shares_boot_with(tenant) && !seen.contains(&&tenant.owner) {
-                seen.push(&tenant.owner);
-                repairs.extend(self.restore_record(tenant, known, is_dry_run).await?);
+        let mut seen = Vec::from_iter(records.iter().map(|record| &record.pod_holder.owner));
+        for pod_holder in known.iter().filter_map(|stored| stored.lease.pod_holder()) {
+            if self.node.identity().shares_boot_with(pod_holder)
+                && !seen.contains(&&pod_holder.owner)
+            {
+                seen.push(&pod_holder.owner);
+                repairs.extend(self.restore_record(pod_holder, known, is_dry_run).await?);
             }
         }
         Ok(repairs)
     }
 
     /// A sandbox that cannot be judged may still use its address, and one Lease too many is only a leak.
-    pub(super) fn may_be_alive(&self, tenant: &Tenant) -> Result<bool> {
+    pub(super) fn may_be_alive(&self, pod_holder: &PodHolder) -> Result<bool> {
         Ok(self
             .node
-            .judge(&Vec::from_iter(&tenant.sandbox))?
+            .judge(&Vec::from_iter(&pod_holder.sandbox))?
             .iter()
-            .any(|verdict| *verdict != Verdict::Gone))
+            .any(|verdict| *verdict != Liveness::Gone))
     }
 
     async fn restore_leases(
@@ -51,21 +53,32 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         known: &[Stored],
         is_dry_run: bool,
     ) -> Result<Vec<Repair>> {
-        let (tenant, key, mut repairs) = (&record.tenant, record.tenant.owner.key(), Vec::new());
-        let is_kept = |slot: &Slot| {
+        let (pod_holder, key, mut repairs) = (
+            &record.pod_holder,
+            record.pod_holder.owner.key(),
+            Vec::new(),
+        );
+        let is_kept = |address_key: &AddressKey| {
             known.iter().any(|it| {
-                it.lease.slot == *slot && it.lease.is_held_by(&tenant.owner, &tenant.node)
+                it.lease.address_key == *address_key
+                    && it.lease.is_held_by(&pod_holder.owner, &pod_holder.node)
             })
         };
-        let missing: Vec<&Slot> = record.given().filter(|slot| !is_kept(slot)).collect();
+        let missing: Vec<&AddressKey> = record
+            .given()
+            .filter(|address_key| !is_kept(address_key))
+            .collect();
         // Under its lock no DEL can come between the look and the create.
         if !missing.is_empty()
-            && self.may_be_alive(tenant)?
+            && self.may_be_alive(pod_holder)?
             && let Some(_guard) = self.node.try_lock(&key)?
             && self.node.load(&key)? == Noted::Attached(record.clone())
         {
-            for slot in missing {
-                repairs.extend(self.restore_lease(slot, tenant, is_dry_run).await?);
+            for address_key in missing {
+                repairs.extend(
+                    self.restore_lease(address_key, pod_holder, is_dry_run)
+                        .await?,
+                );
             }
         }
         Ok(repairs)
@@ -73,14 +86,14 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
 
     async fn restore_lease(
         &self,
-        slot: &Slot,
-        tenant: &Tenant,
+        address_key: &AddressKey,
+        pod_holder: &PodHolder,
         is_dry_run: bool,
     ) -> Result<Option<Repair>> {
-        let lease = Lease::of(slot, tenant);
+        let lease = Lease::for_pod(address_key, pod_holder);
         loop {
-            let written = match self.session.get(slot).await? {
-                Some(found) if found.lease.is_held_by(&tenant.owner, &tenant.node) => {
+            let written = match self.session.get(address_key).await? {
+                Some(found) if found.lease.is_held_by(&pod_holder.owner, &pod_holder.node) => {
                     return Ok(None);
                 }
                 Some(found) if found.lease.expires.is_none() => {
@@ -99,41 +112,41 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
 
     async fn restore_record(
         &self,
-        tenant: &Tenant,
+        pod_holder: &PodHolder,
         known: &[Stored],
         is_dry_run: bool,
     ) -> Result<Vec<Repair>> {
-        let key = tenant.owner.key();
+        let key = pod_holder.owner.key();
         let is_lost = || matches!(self.node.load(&key), Ok(Noted::Nothing | Noted::Damaged));
-        let is_its = |stored: &Stored| stored.lease.tenant() == Some(tenant);
-        let mut claims = Vec::new();
+        let is_its = |stored: &Stored| stored.lease.pod_holder() == Some(pod_holder);
+        let mut reservations = Vec::new();
         if is_lost()
-            && self.node.judge(&Vec::from_iter(&tenant.sandbox))? == [Verdict::Alive]
+            && self.node.judge(&Vec::from_iter(&pod_holder.sandbox))? == [Liveness::Alive]
             && let Some(_guard) = self.node.try_lock(&key)?
             && is_lost()
         {
             for Stored { lease, .. } in known.iter().filter(|stored| is_its(stored)) {
                 // Its DEL may have ended since the list.
-                let found = self.session.get(&lease.slot).await?.filter(is_its);
-                claims.extend(found.map(|it| Claim {
-                    slot: it.lease.slot,
+                let found = self.session.get(&lease.address_key).await?.filter(is_its);
+                reservations.extend(found.map(|it| Reservation {
+                    address_key: it.lease.address_key,
                     revision: Some(it.revision),
                 }));
             }
-            if !is_dry_run && !claims.is_empty() {
+            if !is_dry_run && !reservations.is_empty() {
                 self.node.save(
                     &key,
                     &Record {
-                        tenant: tenant.clone(),
+                        pod_holder: pod_holder.clone(),
                         is_given: true,
-                        claims: claims.clone(),
+                        reservations: reservations.clone(),
                     },
                 )?;
             }
         }
-        Ok(claims
+        Ok(reservations
             .iter()
-            .map(|claim| Repair::Recorded(Lease::of(&claim.slot, tenant)))
+            .map(|claim| Repair::Recorded(Lease::for_pod(&claim.address_key, pod_holder)))
             .collect())
     }
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::Result;
 use model::ErrorKind;
 
-use crate::deadline::Patience;
-use crate::lease::{Lease, Revision, Slot, Stored};
+use crate::deadline::RetryPolicy;
+use crate::lease::{AddressKey, Lease, Revision, Stored};
 use crate::set::Span;
 use crate::store::{Answer, Deletion, Fault, Query, Store};
 
@@ -17,18 +17,18 @@ pub struct Session<'a, S, P> {
     /// The store.
     pub store: &'a S,
     /// How long it is waited for.
-    pub patience: &'a P,
+    pub retry_policy: &'a P,
 }
 
 /// Sends a request to `peer` until it is answered. Sets `is_in_doubt` if a try may have landed unseen, or may yet.
 pub async fn retry<T, F: Future<Output = Answer<T>>>(
     peer: &impl Display,
-    patience: &impl Patience,
+    retry_policy: &impl RetryPolicy,
     is_in_doubt: &mut bool,
     request: impl Fn() -> F,
 ) -> Result<T> {
     loop {
-        let (why, retry_after) = match patience.limit(request()).await {
+        let (why, retry_after) = match retry_policy.limit(request()).await {
             Ok(answer) => return Ok(answer),
             Err(Fault::Refused(error)) => return Err(error),
             Err(Fault::NotDone { why, retry_after }) => (why, retry_after),
@@ -38,7 +38,7 @@ pub async fn retry<T, F: Future<Output = Answer<T>>>(
             }
         };
         log::debug!("{peer}: {why}");
-        if !patience.pause(retry_after).await {
+        if !retry_policy.pause(retry_after).await {
             return Err(ErrorKind::TryLater.error(format_args!(
                 "gave up on {peer}: {why}. Check that it is up and not overloaded, then try again"
             )));
@@ -46,42 +46,42 @@ pub async fn retry<T, F: Future<Output = Answer<T>>>(
     }
 }
 
-impl<S: Store, P: Patience> Session<'_, S, P> {
+impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
     /// [`Store::create`]. If `is_in_doubt` is set afterwards, a taken slot may hold the caller's own Lease.
     pub async fn create(&self, lease: &Lease, is_in_doubt: &mut bool) -> Result<Option<Revision>> {
-        retry(self.store, self.patience, is_in_doubt, || {
+        retry(self.store, self.retry_policy, is_in_doubt, || {
             self.store.create(lease)
         })
         .await
     }
 
     /// [`Store::get`].
-    pub async fn get(&self, slot: &Slot) -> Result<Option<Stored>> {
-        retry(self.store, self.patience, &mut false, || {
-            self.store.get(slot)
+    pub async fn get(&self, address_key: &AddressKey) -> Result<Option<Stored>> {
+        retry(self.store, self.retry_policy, &mut false, || {
+            self.store.get(address_key)
         })
         .await
     }
 
     /// [`Store::replace`]. The change that it meets may be its own earlier try.
     pub async fn replace(&self, lease: &Lease, revision: &Revision) -> Result<Option<Revision>> {
-        retry(self.store, self.patience, &mut false, || {
+        retry(self.store, self.retry_policy, &mut false, || {
             self.store.replace(lease, revision)
         })
         .await
     }
 
     /// [`Store::delete`].
-    pub async fn delete(&self, slot: &Slot, revision: &Revision) -> Result<Deletion> {
-        retry(self.store, self.patience, &mut false, || {
-            self.store.delete(slot, revision)
+    pub async fn delete(&self, address_key: &AddressKey, revision: &Revision) -> Result<Deletion> {
+        retry(self.store, self.retry_policy, &mut false, || {
+            self.store.delete(address_key, revision)
         })
         .await
     }
 
     /// [`Store::list`].
     pub async fn list(&self, query: &Query) -> Result<Vec<Stored>> {
-        retry(self.store, self.patience, &mut false, || {
+        retry(self.store, self.retry_policy, &mut false, || {
             self.store.list(query)
         })
         .await
@@ -95,7 +95,7 @@ impl<S: Store, P: Patience> Session<'_, S, P> {
                 answer => answer.map(Some),
             }
         };
-        retry(self.store, self.patience, &mut false, glance).await
+        retry(self.store, self.retry_policy, &mut false, glance).await
     }
 
     /// Deletes the slot's Lease if `may_go` says so of it, and returns the one that stays, if any does.
@@ -103,17 +103,17 @@ impl<S: Store, P: Patience> Session<'_, S, P> {
     /// `approved` is a revision for which the answer is already known, and saves reading the Lease.
     pub async fn delete_if(
         &self,
-        slot: &Slot,
+        address_key: &AddressKey,
         mut approved: Option<Revision>,
         may_go: impl Fn(&Lease) -> bool,
     ) -> Result<Option<Lease>> {
         loop {
             if let Some(revision) = &approved
-                && self.delete(slot, revision).await? != Deletion::Changed
+                && self.delete(address_key, revision).await? != Deletion::Changed
             {
                 return Ok(None);
             }
-            match self.get(slot).await? {
+            match self.get(address_key).await? {
                 Some(stored) if may_go(&stored.lease) => approved = Some(stored.revision),
                 other => return Ok(other.map(|stored| stored.lease)),
             }

@@ -3,9 +3,9 @@
 use anyhow::Result;
 
 use super::Allocator;
-use crate::deadline::Patience;
-use crate::lease::{Lease, Stored, Tenant};
-use crate::node::{Node, Noted, Scope, Verdict};
+use crate::deadline::RetryPolicy;
+use crate::lease::{Lease, PodHolder, Stored};
+use crate::node::{Liveness, NodeState, Noted, Scope};
 use crate::store::{Deletion, Query, Store};
 
 /// What a sweep did.
@@ -17,9 +17,9 @@ pub struct Sweep {
     pub unknown: Vec<(Lease, String)>,
 }
 
-impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
+impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     /// The Leases that name this node, each with what can be proven of its sandbox. Changes nothing.
-    pub async fn survey(&self) -> Result<Vec<(Stored, Verdict)>> {
+    pub async fn survey(&self) -> Result<Vec<(Stored, Liveness)>> {
         // Leases first and sandboxes second: a sandbox exists before its Lease does, so no newborn looks dead.
         self.survey_of(
             self.session
@@ -28,8 +28,8 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         )
     }
 
-    fn survey_of(&self, leases: Vec<Stored>) -> Result<Vec<(Stored, Verdict)>> {
-        let verdicts = self.judge(leases.iter().map(|stored| stored.lease.tenant()))?;
+    fn survey_of(&self, leases: Vec<Stored>) -> Result<Vec<(Stored, Liveness)>> {
+        let verdicts = self.judge(leases.iter().map(|stored| stored.lease.pod_holder()))?;
         Ok(leases.into_iter().zip(verdicts).collect())
     }
 
@@ -41,21 +41,25 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
     }
 
     /// Those of some Leases, just read, that have expired, or are this node's with a sandbox gone or a DEL begun.
-    pub(super) fn ended_among(&self, leases: &[Stored]) -> Result<Vec<(Stored, Verdict)>> {
+    pub(super) fn ended_among(&self, leases: &[Stored]) -> Result<Vec<(Stored, Liveness)>> {
         let of_this_node = |stored: &&Stored| {
             Query::Node(self.node.identity().name.clone()).matches(&stored.lease)
         };
-        let is_released =
-            |tenant: &Tenant| matches!(self.node.load(&tenant.owner.key()), Ok(Noted::Released(_)));
+        let is_released = |pod_holder: &PodHolder| {
+            matches!(
+                self.node.load(&pod_holder.owner.key()),
+                Ok(Noted::Released(_))
+            )
+        };
         let mut survey = self.survey_of(leases.iter().filter(of_this_node).cloned().collect())?;
         survey.retain(|(stored, verdict)| {
-            *verdict == Verdict::Gone || stored.lease.tenant().is_some_and(is_released)
+            *verdict == Liveness::Gone || stored.lease.pod_holder().is_some_and(is_released)
         });
         survey.extend(
             leases
                 .iter()
                 .filter(|it| it.lease.has_expired())
-                .map(|it| (it.clone(), Verdict::Gone)),
+                .map(|it| (it.clone(), Liveness::Gone)),
         );
         Ok(survey)
     }
@@ -66,16 +70,20 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         Ok(!ended.is_empty() && self.sweep_surveyed(ended).await.map(|_| true)?)
     }
 
-    async fn sweep_surveyed(&self, survey: Vec<(Stored, Verdict)>) -> Result<Sweep> {
+    async fn sweep_surveyed(&self, survey: Vec<(Stored, Liveness)>) -> Result<Sweep> {
         let mut sweep = Sweep::default();
         for (Stored { lease, revision }, verdict) in survey {
             match verdict {
-                Verdict::Alive => {}
-                Verdict::Unknown(reason) => sweep.unknown.push((lease, reason)),
+                Liveness::Alive => {}
+                Liveness::Unknown(reason) => sweep.unknown.push((lease, reason)),
                 // A Lease that has changed since may be a new sandbox's, so it is left for the next sweep.
-                Verdict::Gone => {
-                    if self.session.delete(&lease.slot, &revision).await? == Deletion::Done {
-                        log::info!("freed {}: {} has ended", lease.slot.address, lease.holder);
+                Liveness::Gone => {
+                    if self.session.delete(&lease.address_key, &revision).await? == Deletion::Done {
+                        log::info!(
+                            "freed {}: {} has ended",
+                            lease.address_key.address,
+                            lease.holder
+                        );
                         sweep.freed.push(lease);
                     }
                 }
@@ -90,14 +98,14 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         // Read without their locks, so that no live pod's call waits for a sweep.
         let notes: Vec<Option<Noted>> = keys.iter().map(|key| self.node.load(key).ok()).collect();
         let verdicts = self.judge(notes.iter().map(|noted| match noted {
-            Some(Noted::Attached(record)) => Some(&record.tenant),
+            Some(Noted::Attached(record)) => Some(&record.pod_holder),
             _ => None,
         }))?;
         for ((key, noted), verdict) in keys.iter().zip(&notes).zip(verdicts) {
             let is_over = match noted {
                 // Only a DEL writes a record with no sandbox, and was killed before it marked that as released.
                 Some(Noted::Attached(record)) => {
-                    verdict == Verdict::Gone || record.tenant.sandbox.is_none()
+                    verdict == Liveness::Gone || record.pod_holder.sandbox.is_none()
                 }
                 Some(Noted::Released(_) | Noted::Nothing) => true,
                 // A damaged file tells a repeated ADD to look for its Leases.
@@ -118,16 +126,20 @@ impl<S: Store, P: Patience, N: Node> Allocator<'_, S, P, N> {
         Ok(())
     }
 
-    fn judge<'t>(&self, tenants: impl Iterator<Item = Option<&'t Tenant>>) -> Result<Vec<Verdict>> {
-        let of_this_machine = |tenant: &&Tenant| self.node.identity().is_machine_of(tenant);
-        let sandboxes: Vec<_> = tenants
-            .map(|tenant| tenant.filter(of_this_machine)?.sandbox.as_ref())
+    fn judge<'t>(
+        &self,
+        pod_holders: impl Iterator<Item = Option<&'t PodHolder>>,
+    ) -> Result<Vec<Liveness>> {
+        let for_this_machine =
+            |pod_holder: &&PodHolder| self.node.identity().is_machine_of(pod_holder);
+        let sandboxes: Vec<_> = pod_holders
+            .map(|pod_holder| pod_holder.filter(for_this_machine)?.sandbox.as_ref())
             .collect();
         let mut verdicts = self
             .node
             .judge(&sandboxes.iter().copied().flatten().collect::<Vec<_>>())?
             .into_iter();
-        let unknown = || Verdict::Unknown("it names no sandbox of this machine".into());
+        let unknown = || Liveness::Unknown("it names no sandbox of this machine".into());
         Ok(sandboxes
             .iter()
             .map(|sandbox| {

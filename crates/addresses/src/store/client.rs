@@ -46,7 +46,7 @@ pub(crate) type Reply<T> = Result<T, Box<Status>>;
 
 impl ApiServer {
     /// The server and namespace of a kubeconfig, which is read at the first request. The environment has no say.
-    pub fn of_kubeconfig(path: &Path) -> Self {
+    pub fn from_kubeconfig(path: &Path) -> Self {
         Self {
             kubeconfig: path.to_owned(),
             connection: Rc::default(),
@@ -54,7 +54,7 @@ impl ApiServer {
     }
 
     /// The server and default namespace of a client that does not retry requests. The rest is for messages.
-    pub fn of_client(client: Client, url: Uri, kubeconfig: &Path) -> Self {
+    pub fn from_client(client: Client, url: Uri, kubeconfig: &Path) -> Self {
         Self {
             kubeconfig: kubeconfig.to_owned(),
             connection: Rc::new(Connection { client, url }.into()),

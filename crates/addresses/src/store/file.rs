@@ -12,13 +12,13 @@ use serde::{Deserialize, Serialize};
 
 use super::object::{self, Object};
 use super::{Answer, Deletion, Query, Store, addresses_named};
-use crate::lease::{Holder, Lease, Revision, Slot, Stored};
+use crate::lease::{AddressKey, Holder, Lease, Revision, Stored};
 use crate::set::Span;
 
 /// One file for each Lease, and one lock that makes each write and each list atomic.
 #[derive(Debug)]
 pub struct FileStore {
-    folder: PathBuf,
+    directory: PathBuf,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -33,30 +33,32 @@ impl<const IS_DURABLE: bool> Record for LeaseFile<IS_DURABLE> {
 
 impl FileStore {
     /// The store in `folder`, which is made when it is needed.
-    pub fn new(folder: &Path) -> Self {
+    pub fn new(directory: &Path) -> Self {
         Self {
-            folder: folder.to_owned(),
+            directory: directory.to_owned(),
         }
     }
 
     async fn lock(&self) -> Result<Lock> {
-        Lock::acquire(&self.folder.join("lock"), Ipam::TIME_LIMIT).await
+        Lock::acquire(&self.directory.join("lock"), Ipam::TIME_LIMIT).await
     }
 
-    fn path_of(&self, slot: &Slot) -> PathBuf {
-        self.folder.join(slot.name()).with_added_extension("json")
+    fn path_of(&self, address_key: &AddressKey) -> PathBuf {
+        self.directory
+            .join(address_key.name())
+            .with_added_extension("json")
     }
 
-    fn read(&self, slot: &Slot) -> Result<Option<Stored>> {
-        let path = self.path_of(slot);
+    fn read(&self, address_key: &AddressKey) -> Result<Option<Stored>> {
+        let path = self.path_of(address_key);
         Ok(match record::read::<LeaseFile<false>>(&path)? {
             Found::Missing => None,
-            Found::Whole(file) => Some(object::decode_at(slot.clone(), &file.lease)),
+            Found::Whole(file) => Some(object::decode_at(address_key.clone(), &file.lease)),
             // Only a power cut empties a file, and only a pod's, since all others are synced. That pod is gone.
             Found::Damaged(_) if path.metadata().is_ok_and(|file| file.len() == 0) => None,
             Found::Damaged(_) => Some(Stored {
                 lease: Lease::new(
-                    slot.clone(),
+                    address_key.clone(),
                     Holder::Unknown(format!("the damaged file {}", path.display())),
                 ),
                 revision: object::revision_of(&Object::default()),
@@ -70,12 +72,12 @@ impl FileStore {
             resource_version: random_id(),
         };
         let (path, object) = (
-            self.path_of(&lease.slot),
+            self.path_of(&lease.address_key),
             object::encode(lease, Some(&revision)),
         );
         // No pod outlives a power cut, but an exclusion must.
         match lease.holder {
-            Holder::Tenant(_) => record::write(&path, &LeaseFile::<false> { lease: object })?,
+            Holder::Pod(_) => record::write(&path, &LeaseFile::<false> { lease: object })?,
             _ => record::write(&path, &LeaseFile::<true> { lease: object })?,
         }
         Ok(revision)
@@ -88,7 +90,7 @@ fn random_id() -> String {
 
 impl Display for FileStore {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "the file store in {}", self.folder.display())
+        write!(formatter, "the file store in {}", self.directory.display())
     }
 }
 
@@ -96,14 +98,14 @@ impl Store for FileStore {
     async fn create(&self, lease: &Lease) -> Answer<Option<Revision>> {
         let _lock = self.lock().await?;
         Ok(self
-            .read(&lease.slot)?
+            .read(&lease.address_key)?
             .is_none()
             .then(|| self.write(lease, random_id()))
             .transpose()?)
     }
 
-    async fn get(&self, slot: &Slot) -> Answer<Option<Stored>> {
-        let (stored, path) = (self.read(slot)?, self.path_of(slot));
+    async fn get(&self, address_key: &AddressKey) -> Answer<Option<Stored>> {
+        let (stored, path) = (self.read(address_key)?, self.path_of(address_key));
         // The undo of a create that was killed asks for its Lease, and so finds the draft that it has left.
         if stored.is_none() && record::draft_of(&path).exists() {
             let _lock = self.lock().await?;
@@ -115,26 +117,26 @@ impl Store for FileStore {
     async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>> {
         let _lock = self.lock().await?;
         let unchanged = self
-            .read(&lease.slot)?
+            .read(&lease.address_key)?
             .filter(|stored| stored.revision == *revision);
         Ok(unchanged
             .map(|stored| self.write(lease, stored.revision.uid))
             .transpose()?)
     }
 
-    async fn delete(&self, slot: &Slot, revision: &Revision) -> Answer<Deletion> {
+    async fn delete(&self, address_key: &AddressKey, revision: &Revision) -> Answer<Deletion> {
         let _lock = self.lock().await?;
-        Ok(match self.read(slot)? {
+        Ok(match self.read(address_key)? {
             None => Deletion::Missing,
             Some(stored) if stored.revision != *revision => Deletion::Changed,
-            Some(_) => record::remove(&self.path_of(slot)).map(|()| Deletion::Done)?,
+            Some(_) => record::remove(&self.path_of(address_key)).map(|()| Deletion::Done)?,
         })
     }
 
     async fn list(&self, query: &Query) -> Answer<Vec<Stored>> {
         let _lock = self.lock().await?;
         let mut leases = Vec::new();
-        for path in record::list(&self.folder, "json")? {
+        for path in record::list(&self.directory, "json")? {
             if let Found::Whole(file) = record::read::<LeaseFile<false>>(&path)? {
                 leases.extend(
                     object::decode(&file.lease).filter(|stored| query.matches(&stored.lease)),
@@ -145,7 +147,7 @@ impl Store for FileStore {
     }
 
     async fn glance(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
-        let paths = record::list(&self.folder, "json")?;
+        let paths = record::list(&self.directory, "json")?;
         Ok(addresses_named(
             space,
             span,

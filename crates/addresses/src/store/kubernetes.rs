@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use super::object::{self, Object};
 use super::{Answer, ApiServer, Deletion, Fault, Query, Store, addresses_named};
-use crate::lease::{Lease, Revision, Slot, Stored};
+use crate::lease::{AddressKey, Lease, Revision, Stored};
 use crate::set::Span;
 
 const PAGE: u32 = 500;
@@ -92,17 +92,17 @@ impl Store for LeaseStore {
         }
     }
 
-    async fn get(&self, slot: &Slot) -> Answer<Option<Stored>> {
+    async fn get(&self, address_key: &AddressKey) -> Answer<Option<Stored>> {
         match self
             .server
             .send(
                 self.leases()
                     .await?
-                    .get(&slot.name(), &GetParams::default()),
+                    .get(&address_key.name(), &GetParams::default()),
             )
             .await?
         {
-            Ok(found) => Ok(Some(object::decode_at(slot.clone(), &found))),
+            Ok(found) => Ok(Some(object::decode_at(address_key.clone(), &found))),
             Err(status) if status.is_not_found() => Ok(None),
             Err(status) => Err(self.unexpected(&status)),
         }
@@ -113,11 +113,11 @@ impl Store for LeaseStore {
         let body = body(lease, Some(revision))?;
         match self
             .server
-            .send(
-                self.leases()
-                    .await?
-                    .replace(&lease.slot.name(), &PostParams::default(), body),
-            )
+            .send(self.leases().await?.replace(
+                &lease.address_key.name(),
+                &PostParams::default(),
+                body,
+            ))
             .await?
         {
             Ok(replaced) => Ok(Some(object::revision_of(&replaced))),
@@ -126,7 +126,7 @@ impl Store for LeaseStore {
         }
     }
 
-    async fn delete(&self, slot: &Slot, revision: &Revision) -> Answer<Deletion> {
+    async fn delete(&self, address_key: &AddressKey, revision: &Revision) -> Answer<Deletion> {
         let Revision {
             uid,
             resource_version,
@@ -138,7 +138,11 @@ impl Store for LeaseStore {
         let parameters = DeleteParams::default().preconditions(preconditions);
         match self
             .server
-            .send(self.leases().await?.delete(&slot.name(), &parameters))
+            .send(
+                self.leases()
+                    .await?
+                    .delete(&address_key.name(), &parameters),
+            )
             .await?
         {
             Ok(IgnoredAny) => Ok(Deletion::Done),

@@ -15,7 +15,7 @@ use std::time::Duration;
 use sandbox::Owner;
 use serde::{Deserialize, Serialize};
 
-use crate::lease::{Lease, Revision, Slot, Stored};
+use crate::lease::{AddressKey, Lease, Revision, Stored};
 use crate::set::Span;
 pub(crate) use client::namespace_of;
 pub use client::{ApiServer, clean_token};
@@ -77,10 +77,14 @@ impl Query {
         match self {
             Self::All => true,
             Self::Within(space, span) => {
-                lease.slot.space == *space && span.contains(lease.slot.address)
+                lease.address_key.space == *space && span.contains(lease.address_key.address)
             }
-            Self::Owner(owner) => lease.tenant().is_some_and(|tenant| tenant.owner == *owner),
-            Self::Node(node) => lease.tenant().is_some_and(|tenant| tenant.node == *node),
+            Self::Owner(owner) => lease
+                .pod_holder()
+                .is_some_and(|pod_holder| pod_holder.owner == *owner),
+            Self::Node(node) => lease
+                .pod_holder()
+                .is_some_and(|pod_holder| pod_holder.node == *node),
         }
     }
 }
@@ -103,13 +107,13 @@ pub trait Store: Display {
     async fn create(&self, lease: &Lease) -> Answer<Option<Revision>>;
 
     /// The slot's Lease.
-    async fn get(&self, slot: &Slot) -> Answer<Option<Stored>>;
+    async fn get(&self, address_key: &AddressKey) -> Answer<Option<Stored>>;
 
     /// Replaces the Lease if it is at `revision`; none if it has changed or is missing.
     async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>>;
 
     /// Deletes the slot's Lease if it is at `revision`.
-    async fn delete(&self, slot: &Slot, revision: &Revision) -> Answer<Deletion>;
+    async fn delete(&self, address_key: &AddressKey, revision: &Revision) -> Answer<Deletion>;
 
     /// The matching Leases as they all were at one moment during the call.
     async fn list(&self, query: &Query) -> Answer<Vec<Stored>>;
@@ -125,7 +129,8 @@ pub enum Location {
     /// The namespace and API server of this kubeconfig.
     Kubeconfig(PathBuf),
     /// The files in this folder.
-    Folder(PathBuf),
+    #[serde(rename = "folder")]
+    Directory(PathBuf),
 }
 
 impl Location {
@@ -140,9 +145,9 @@ impl Location {
     pub fn open(&self) -> AnyStore {
         match self {
             Self::Kubeconfig(path) => {
-                AnyStore::Leases(LeaseStore::new(ApiServer::of_kubeconfig(path)))
+                AnyStore::Leases(LeaseStore::new(ApiServer::from_kubeconfig(path)))
             }
-            Self::Folder(folder) => AnyStore::Files(FileStore::new(folder)),
+            Self::Directory(directory) => AnyStore::Files(FileStore::new(directory)),
         }
     }
 }
@@ -175,16 +180,16 @@ impl Store for AnyStore {
         either!(self, store => store.create(lease).await)
     }
 
-    async fn get(&self, slot: &Slot) -> Answer<Option<Stored>> {
-        either!(self, store => store.get(slot).await)
+    async fn get(&self, address_key: &AddressKey) -> Answer<Option<Stored>> {
+        either!(self, store => store.get(address_key).await)
     }
 
     async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>> {
         either!(self, store => store.replace(lease, revision).await)
     }
 
-    async fn delete(&self, slot: &Slot, revision: &Revision) -> Answer<Deletion> {
-        either!(self, store => store.delete(slot, revision).await)
+    async fn delete(&self, address_key: &AddressKey, revision: &Revision) -> Answer<Deletion> {
+        either!(self, store => store.delete(address_key, revision).await)
     }
 
     async fn list(&self, query: &Query) -> Answer<Vec<Stored>> {
@@ -203,7 +208,7 @@ fn addresses_named<'a>(
     names: impl Iterator<Item = &'a str>,
 ) -> Vec<IpAddr> {
     names
-        .filter_map(|name| Some(Slot::named(space, name)?.address))
+        .filter_map(|name| Some(AddressKey::named(space, name)?.address))
         .filter(|&address| span.contains(address))
         .collect()
 }

@@ -10,7 +10,7 @@ use model::Pod;
 use sandbox::{Owner, digest};
 
 use super::Query;
-use crate::lease::{Holder, Lease, Revision, Slot, Stored, Tenant};
+use crate::lease::{AddressKey, Holder, Lease, PodHolder, Revision, Stored};
 use crate::set::{Span, number_of};
 
 const PREFIX: &str = "railyard.cni/";
@@ -18,11 +18,11 @@ const FORMAT: &str = "1";
 const EXCLUDED: &str = "excluded";
 /// A block is 256 addresses. Its label lets a full range be listed without the rest of its address space.
 const BLOCK_BITS: u32 = 8;
-const MOST_BLOCKS_IN_A_SELECTOR: u128 = 64;
+const MAX_BLOCKS_IN_A_SELECTOR: u128 = 64;
 
 /// The object for a Lease; with a revision, for replacing that revision.
 pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
-    let Slot { space, address } = &lease.slot;
+    let AddressKey { space, address } = &lease.address_key;
     let mut labels = vec![
         ("space", hash(space)),
         ("block", block_label(space, *address, block_of(*address))),
@@ -33,11 +33,14 @@ pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
         ("space", space.clone()),
     ];
     let holder_identity = match &lease.holder {
-        Holder::Tenant(tenant) => {
-            labels.extend([("node", hash(&tenant.node)), ("owner", tenant.owner.key())]);
-            annotations.extend(tenant_annotations(tenant));
+        Holder::Pod(pod_holder) => {
+            labels.extend([
+                ("node", hash(&pod_holder.node)),
+                ("owner", pod_holder.owner.key()),
+            ]);
+            annotations.extend(pod_holder_annotations(pod_holder));
             annotations.push(("adoptions", lease.adoptions.to_string()));
-            tenant.to_string()
+            pod_holder.to_string()
         }
         Holder::Excluded { reason } => {
             annotations.push(("reason", reason.clone()));
@@ -49,7 +52,7 @@ pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
         Holder::Unknown(description) => description.clone(),
     };
     let metadata = ObjectMeta {
-        name: Some(lease.slot.name()),
+        name: Some(lease.address_key.name()),
         labels: Some(prefixed(labels)),
         annotations: Some(prefixed(annotations)),
         uid: revision.map(|revision| revision.uid.clone()),
@@ -65,15 +68,15 @@ pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
     }
 }
 
-fn tenant_annotations(tenant: &Tenant) -> [(&'static str, String); 10] {
-    let Tenant {
+fn pod_holder_annotations(pod_holder: &PodHolder) -> [(&'static str, String); 10] {
+    let PodHolder {
         owner,
         pod,
         node,
         machine_id,
         product_uuid,
         sandbox,
-    } = tenant;
+    } = pod_holder;
     let sandbox = sandbox
         .as_ref()
         .and_then(|sandbox| serde_json::to_string(sandbox).ok());
@@ -114,28 +117,29 @@ fn prefixed(pairs: Vec<(&str, String)>) -> BTreeMap<String, String> {
 
 /// The Lease in an object; none if that does not stand for an address, as a controller's own Lease does not.
 pub fn decode(object: &Object) -> Option<Stored> {
-    let slot = Slot::new(
+    let address_key = AddressKey::new(
         annotation(object, "space").unwrap_or_default(),
         annotation(object, "address")?.parse().ok()?,
     );
-    (object.metadata.name.as_ref() == Some(&slot.name())).then(|| decode_at(slot, object))
+    (object.metadata.name.as_ref() == Some(&address_key.name()))
+        .then(|| decode_at(address_key, object))
 }
 
 /// The Lease in the object that has this slot's name. Whatever that holds, the address is taken.
-pub fn decode_at(slot: Slot, object: &Object) -> Stored {
+pub fn decode_at(address_key: AddressKey, object: &Object) -> Stored {
     let identity = object
         .spec
         .as_ref()
         .and_then(|spec| spec.holder_identity.as_deref())
         .unwrap_or_default();
-    let holder = match tenant_in(object) {
+    let holder = match pod_holder_in(object) {
         _ if identity == EXCLUDED => Holder::Excluded {
             reason: annotation(object, "reason").unwrap_or_default().into(),
         },
-        Some(tenant) => Holder::Tenant(Box::new(tenant)),
+        Some(pod_holder) => Holder::Pod(Box::new(pod_holder)),
         None => Holder::Unknown(format!(
             "{identity:?} (Lease {} is in an unknown format)",
-            slot.name()
+            address_key.name()
         )),
     };
     let adoptions = annotation(object, "adoptions")
@@ -146,7 +150,7 @@ pub fn decode_at(slot: Slot, object: &Object) -> Stored {
         .and_then(|end| end.parse().ok());
     Stored {
         lease: Lease {
-            slot,
+            address_key,
             holder,
             adoptions,
             expires,
@@ -168,10 +172,10 @@ pub fn revision_of(object: &Object) -> Revision {
     }
 }
 
-fn tenant_in(object: &Object) -> Option<Tenant> {
+fn pod_holder_in(object: &Object) -> Option<PodHolder> {
     let text = |key| annotation(object, key).map(str::to_owned);
     annotation(object, "format").filter(|format| *format == FORMAT)?;
-    Some(Tenant {
+    Some(PodHolder {
         owner: Owner {
             container_id: text("container-id")?.try_into().ok()?,
             ifname: text("ifname")?.try_into().ok()?,
@@ -212,7 +216,7 @@ pub fn selector(query: &Query) -> String {
 
 fn blocks_selector(space: &str, span: Span) -> Option<String> {
     let (first, last) = (block_of(span.first()), block_of(span.last()));
-    (last - first < MOST_BLOCKS_IN_A_SELECTOR).then(|| {
+    (last - first < MAX_BLOCKS_IN_A_SELECTOR).then(|| {
         let labels: Vec<String> = (first..=last)
             .map(|block| block_label(space, span.first(), block))
             .collect();

@@ -2,9 +2,9 @@
 
 use std::net::IpAddr;
 
-use addresses::deadline::Patience;
-use addresses::lease::Tenant;
-use addresses::node::{Identity, Node};
+use addresses::deadline::RetryPolicy;
+use addresses::lease::PodHolder;
+use addresses::node::{Identity, NodeState};
 use addresses::plan::{Pool, Want};
 use addresses::protocol::Allocator;
 use addresses::set::Span;
@@ -45,7 +45,7 @@ pub enum Call {
 pub type Outcome = Result<Vec<IpAddr>, ErrorKind>;
 
 impl Pod {
-    pub fn tenant(self) -> Tenant {
+    pub fn pod_holder(self) -> PodHolder {
         let identity = Call::Del(self).identity();
         let container_id = self.container.to_string().try_into().unwrap();
         let owner = Owner {
@@ -61,7 +61,7 @@ impl Pod {
             host_cookie: 0,
             peer_id: PeerId(0),
         };
-        identity.tenant(owner, None, Some(sandbox))
+        identity.pod_holder(owner, None, Some(sandbox))
     }
 }
 
@@ -90,12 +90,16 @@ impl Call {
 
     pub async fn run(
         self,
-        allocator: &Allocator<'_, impl Store, impl Patience, impl Node>,
+        allocator: &Allocator<'_, impl Store, impl RetryPolicy, impl NodeState>,
     ) -> Outcome {
         let session = &allocator.session;
         let add = async |pod: Pod, subnets: &[&str]| {
             allocator
-                .add(&pod.tenant(), "", &Vec::from_iter(subnets.iter().map(want)))
+                .add(
+                    &pod.pod_holder(),
+                    "",
+                    &Vec::from_iter(subnets.iter().map(want)),
+                )
                 .await
         };
         let of_node = Query::Node(self.identity().name);
@@ -103,7 +107,7 @@ impl Call {
             Self::Add(pod, subnets) => add(pod, subnets).await,
             Self::Decline(pod, subnets, address) => {
                 match allocator
-                    .decline(&pod.tenant().owner, address, "", u64::MAX)
+                    .decline(&pod.pod_holder().owner, address, "", u64::MAX)
                     .await
                 {
                     Ok(()) => add(pod, subnets).await,
@@ -124,15 +128,20 @@ impl Call {
                         .list(&of_node)
                         .await?
                         .iter()
-                        .filter(|it| it.lease.tenant() == Some(&pod.tenant()))
+                        .filter(|it| it.lease.pod_holder() == Some(&pod.pod_holder()))
                     {
-                        session.delete(&stored.lease.slot, &stored.revision).await?;
+                        session
+                            .delete(&stored.lease.address_key, &stored.revision)
+                            .await?;
                     }
                     Ok(Vec::new())
                 };
                 freed.await
             }
-            Self::Del(pod) => allocator.del(&pod.tenant().owner).await.map(|_| Vec::new()),
+            Self::Del(pod) => allocator
+                .del(&pod.pod_holder().owner)
+                .await
+                .map(|_| Vec::new()),
             Self::Sweep(_) => allocator.sweep().await.map(|_| Vec::new()),
             Self::FinishReleased(_) => allocator.finish_released().await.map(|()| Vec::new()),
             Self::Unexclude(text) => session

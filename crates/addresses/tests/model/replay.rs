@@ -13,9 +13,9 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use addresses::deadline::Patience;
-use addresses::lease::{Lease, Revision, Slot, Stored};
-use addresses::node::{Identity, Node, Noted, Record, Scope, Verdict};
+use addresses::deadline::RetryPolicy;
+use addresses::lease::{AddressKey, Lease, Revision, Stored};
+use addresses::node::{Identity, Liveness, NodeState, Noted, Record, Scope};
 use addresses::protocol::Allocator;
 use addresses::set::Span;
 use addresses::store::{Answer, Deletion, Fault, Query, Store};
@@ -159,8 +159,8 @@ impl Store for Tape {
         expect!(Written in self.send(|| Request::Create(lease.clone())))
     }
 
-    async fn get(&self, slot: &Slot) -> Answer<Option<Stored>> {
-        expect!(Leases in self.send(|| Request::Get(slot.clone())))
+    async fn get(&self, address_key: &AddressKey) -> Answer<Option<Stored>> {
+        expect!(Leases in self.send(|| Request::Get(address_key.clone())))
             .map(|found| found.first().map(Shared::cloned))
     }
 
@@ -168,8 +168,8 @@ impl Store for Tape {
         expect!(Written in self.send(|| Request::Replace(lease.clone(), revision.clone())))
     }
 
-    async fn delete(&self, slot: &Slot, revision: &Revision) -> Answer<Deletion> {
-        expect!(Deleted in self.send(|| Request::Delete(slot.clone(), revision.clone())))
+    async fn delete(&self, address_key: &AddressKey, revision: &Revision) -> Answer<Deletion> {
+        expect!(Deleted in self.send(|| Request::Delete(address_key.clone(), revision.clone())))
     }
 
     async fn list(&self, query: &Query) -> Answer<Vec<Stored>> {
@@ -182,7 +182,7 @@ impl Store for Tape {
     }
 }
 
-impl Patience for Tape {
+impl RetryPolicy for Tape {
     async fn limit<T>(&self, request: impl Future<Output = Answer<T>>) -> Answer<T> {
         request.await
     }
@@ -214,7 +214,7 @@ impl TapeNode<'_> {
     }
 }
 
-impl<'a> Node for TapeNode<'a> {
+impl<'a> NodeState for TapeNode<'a> {
     type Guard = Guard<'a>;
 
     fn identity(&self) -> &Identity {
@@ -240,7 +240,7 @@ impl<'a> Node for TapeNode<'a> {
             expect!(Records in self.ask(|| Local::Attached)).map(|records| records.cloned());
         records.map(|all| {
             all.into_iter()
-                .filter(|record| self.identity.shares_boot_with(&record.tenant))
+                .filter(|record| self.identity.shares_boot_with(&record.pod_holder))
                 .collect()
         })
     }
@@ -262,7 +262,7 @@ impl<'a> Node for TapeNode<'a> {
         self.ask(|| Local::Forget(key.into())).map(drop)
     }
 
-    fn judge(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Verdict>> {
+    fn judge(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Liveness>> {
         // As on a real node, another machine's sandbox looks like one of an earlier boot.
         let cookie = |sandbox: &&Sandbox| {
             (sandbox.boot_id == self.identity.boot_id).then_some(sandbox.cookie)

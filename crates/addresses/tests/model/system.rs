@@ -168,7 +168,8 @@ impl System {
                 state.disks[1].change(|disk| disk.records.extend(records));
             }
             Event::RecordIsLost(pod) => {
-                state.disks[pod.node].change(|disk| disk.records.remove(&pod.tenant().owner.key()));
+                state.disks[pod.node]
+                    .change(|disk| disk.records.remove(&pod.pod_holder().owner.key()));
             }
         }
     }
@@ -188,12 +189,12 @@ impl System {
             ..state.clone()
         };
         self.run(&mut state, [0, 1].map(Call::Sweep));
-        let is_copy = |noted: &Shared<Noted>| matches!(&**noted, Noted::Attached(it) | Noted::Released(it) if it.tenant.node == "0");
+        let is_copy = |noted: &Shared<Noted>| matches!(&**noted, Noted::Attached(it) | Noted::Released(it) if it.pod_holder.node == "0");
         state
             .server
             .leases
             .values()
-            .all(|stored| stored.lease.tenant().is_none())
+            .all(|stored| stored.lease.pod_holder().is_none())
             && state.disks[0].records.is_empty()
             && state.disks[1].records.values().all(is_copy)
     }
@@ -238,10 +239,10 @@ impl State {
                     .change(|in_use| in_use.insert(None, held.clone()))
             }
             (Call::Del(pod), Ok(_)) if !self.was_delayed && !self.is_restored => {
-                let tenant = pod.tenant();
+                let pod_holder = pod.pod_holder();
                 let mut leases = self.server.leases.values();
-                self.has_del_left_a_lease |=
-                    leases.any(|stored| stored.lease.is_held_by(&tenant.owner, &tenant.node));
+                self.has_del_left_a_lease |= leases
+                    .any(|stored| stored.lease.is_held_by(&pod_holder.owner, &pod_holder.node));
             }
             _ => {}
         }
@@ -261,7 +262,7 @@ impl State {
                 .get(&address)
                 .map(|stored| &stored.lease.holder),
         ) {
-            (Some(pod), Some(Holder::Tenant(tenant))) => tenant
+            (Some(pod), Some(Holder::Pod(pod_holder))) => pod_holder
                 .sandbox
                 .as_ref()
                 .is_some_and(|own| own.cookie == pod.sandbox),

@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use addresses::lease::{Lease, Revision, Slot, Stored};
-use addresses::node::{Noted, Record, Scope, Verdict};
+use addresses::lease::{AddressKey, Lease, Revision, Stored};
+use addresses::node::{Liveness, Noted, Record, Scope};
 use addresses::store::{Deletion, Query};
 
 /// A value that is cheap to clone and to hash, as every state is.
@@ -50,9 +50,9 @@ impl<T> Deref for Shared<T> {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Request {
     Create(Lease),
-    Get(Slot),
+    Get(AddressKey),
     Replace(Lease, Revision),
-    Delete(Slot, Revision),
+    Delete(AddressKey, Revision),
     List(Query),
 }
 
@@ -87,7 +87,7 @@ pub enum Reply {
     Keys(Vec<String>),
     Noted(Shared<Noted>),
     Records(Shared<Vec<Record>>),
-    Verdicts(Vec<Verdict>),
+    Verdicts(Vec<Liveness>),
 }
 
 /// Which of a DELETE's preconditions the server heeds. All but the first are there to be caught.
@@ -107,7 +107,7 @@ pub struct Server {
 impl Server {
     pub fn read(&self, request: &Request) -> Reply {
         let is_asked_for = |stored: &&Shared<Stored>| match request {
-            Request::Get(slot) => stored.lease.slot == *slot,
+            Request::Get(address_key) => stored.lease.address_key == *address_key,
             Request::List(query) => query.matches(&stored.lease),
             _ => unreachable!(),
         };
@@ -116,19 +116,23 @@ impl Server {
 
     pub fn write(&mut self, request: &Request, preconditions: Preconditions) -> Reply {
         match request {
-            Request::Create(lease) if self.leases.contains_key(&lease.slot.address) => {
+            Request::Create(lease) if self.leases.contains_key(&lease.address_key.address) => {
                 Reply::Written(None)
             }
             Request::Create(lease) => self.store(lease, None),
-            Request::Replace(lease, revision) => match self.leases.get(&lease.slot.address) {
-                Some(stored) if stored.revision != *revision => Reply::Written(None),
-                // The API server gives no new revision to a write that changes nothing.
-                Some(stored) if stored.lease == *lease => Reply::Written(Some(revision.clone())),
-                Some(_) => self.store(lease, Some(&revision.uid)),
-                None => Reply::Written(None),
-            },
-            Request::Delete(slot, revision) => {
-                let Some(stored) = self.leases.get(&slot.address) else {
+            Request::Replace(lease, revision) => {
+                match self.leases.get(&lease.address_key.address) {
+                    Some(stored) if stored.revision != *revision => Reply::Written(None),
+                    // The API server gives no new revision to a write that changes nothing.
+                    Some(stored) if stored.lease == *lease => {
+                        Reply::Written(Some(revision.clone()))
+                    }
+                    Some(_) => self.store(lease, Some(&revision.uid)),
+                    None => Reply::Written(None),
+                }
+            }
+            Request::Delete(address_key, revision) => {
+                let Some(stored) = self.leases.get(&address_key.address) else {
                     return Reply::Deleted(Deletion::Missing);
                 };
                 let is_met = match preconditions {
@@ -137,7 +141,7 @@ impl Server {
                     Preconditions::Neither => true,
                 };
                 self.leases
-                    .retain(|address, _| !is_met || *address != slot.address);
+                    .retain(|address, _| !is_met || *address != address_key.address);
                 Reply::Deleted(if is_met {
                     Deletion::Done
                 } else {
@@ -149,14 +153,14 @@ impl Server {
     }
 
     fn store(&mut self, lease: &Lease, uid: Option<&String>) -> Reply {
-        let writes = self.writes.entry(lease.slot.address).or_default();
+        let writes = self.writes.entry(lease.address_key.address).or_default();
         *writes += 1;
         let revision = Revision {
             uid: uid.cloned().unwrap_or(writes.to_string()),
             resource_version: writes.to_string(),
         };
         self.leases.insert(
-            lease.slot.address,
+            lease.address_key.address,
             Shared::new(Stored {
                 lease: lease.clone(),
                 revision: revision.clone(),
@@ -225,9 +229,9 @@ pub fn serve_locally(disk: &mut Shared<Disk>, step: &Local, thread: usize, dead:
         Local::Judge(cookies) => {
             let verdict = |cookie: &Option<u64>| {
                 if cookie.is_some_and(|cookie| dead & 1 << cookie == 0) {
-                    Verdict::Alive
+                    Liveness::Alive
                 } else {
-                    Verdict::Gone
+                    Liveness::Gone
                 }
             };
             return Reply::Verdicts(cookies.iter().map(verdict).collect());

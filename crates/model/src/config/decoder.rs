@@ -14,7 +14,7 @@ use super::mismatch::{Mismatch, shorten};
 use super::{IgnoredKey, UnknownKeys, advice};
 use crate::ErrorKind;
 
-const MOST_NOTED: usize = 64;
+const MAX_NOTED: usize = 64;
 
 /// A struct's name and one of its keys.
 type Field = (&'static str, &'static str);
@@ -134,7 +134,7 @@ impl Decoder<'_> {
             .rules
             .ignored
             .as_ref()
-            .filter(|ignored| ignored.borrow().len() < MOST_NOTED)
+            .filter(|ignored| ignored.borrow().len() < MAX_NOTED)
         {
             let name = shorten(key.to_owned());
             let (path, advice) = (

@@ -12,9 +12,9 @@ use super::decoder::is_same_key;
 use super::mismatch::shorten;
 use crate::{ErrorKind, WithKind};
 
-const MOST_BYTES: u64 = 4 << 20;
-const MOST_LEVELS: usize = 100;
-const MOST_VALUES: usize = 1 << 18;
+const MAX_BYTES: u64 = 4 << 20;
+const MAX_LEVELS: usize = 100;
+const MAX_VALUES: usize = 1 << 18;
 /// Enough of a path to say where to look, as in `ipam.exclude`.
 const NAMED_KEYS: usize = 2;
 
@@ -22,14 +22,14 @@ const NAMED_KEYS: usize = 2;
 pub fn read(source: impl Read, origin: &str) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     source
-        .take(MOST_BYTES + 1)
+        .take(MAX_BYTES + 1)
         .read_to_end(&mut bytes)
         .with_context(|| format!("cannot read {origin}"))
         .with_kind(ErrorKind::Io)?;
-    if bytes.len() as u64 > MOST_BYTES {
+    if bytes.len() as u64 > MAX_BYTES {
         let message = format!(
             "{origin} is over {} MiB: split it into several networks",
-            MOST_BYTES >> 20
+            MAX_BYTES >> 20
         );
         return Err(ErrorKind::InvalidConfig.error(message));
     }
@@ -64,9 +64,9 @@ pub fn parse(
             .map(|key| shorten(key.escape_debug().to_string()));
         let key = keys.collect::<Vec<_>>().join(".");
         return Err(ErrorKind::InvalidConfig.error(match excess {
-            Excess::Levels => format!("{key} takes {origin} over {MOST_LEVELS} levels deep: flatten it, or remove it"),
+            Excess::Levels => format!("{key} takes {origin} over {MAX_LEVELS} levels deep: flatten it, or remove it"),
             Excess::Values => format!(
-                "{key} takes {origin} over {MOST_VALUES} values: shorten its lists, or split it into several networks"
+                "{key} takes {origin} over {MAX_VALUES} values: shorten its lists, or split it into several networks"
             ),
         }));
     }
@@ -99,7 +99,7 @@ impl Tally<'_> {
 
     fn descend<E: Error>(&mut self) -> Result<(), E> {
         self.levels += 1;
-        if self.levels > MOST_LEVELS {
+        if self.levels > MAX_LEVELS {
             self.stop(Excess::Levels)
         } else {
             Ok(())
@@ -112,7 +112,7 @@ impl<'de> DeserializeSeed<'de> for &mut Tally<'_> {
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
         self.values += 1;
-        if self.values > MOST_VALUES {
+        if self.values > MAX_VALUES {
             self.stop(Excess::Values)
         } else {
             deserializer.deserialize_any(self)

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::advice;
 
-const LONGEST_EXCERPT: usize = 80;
+const MAX_EXCERPT: usize = 80;
 
 /// Why decoding stopped. It gains its place from the innermost value that it passes on its way out.
 #[derive(Debug)]
@@ -92,7 +92,7 @@ pub fn excerpt(value: &Value) -> String {
 }
 
 pub fn shorten(text: String) -> String {
-    match text.char_indices().nth(LONGEST_EXCERPT) {
+    match text.char_indices().nth(MAX_EXCERPT) {
         Some((end, _)) => format!("{}...", &text[..end]),
         None => text,
     }

@@ -19,7 +19,7 @@ pub enum HardwareAddress {
 
 impl HardwareAddress {
     /// The address with these bytes, if there are as many as one of the two kinds has.
-    pub fn of(bytes: &[u8]) -> Option<Self> {
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         bytes
             .try_into()
             .map(Mac)
@@ -52,7 +52,7 @@ impl HardwareAddress {
     }
 
     /// The address of an IPv6 group, on the link that has this broadcast address.
-    pub(super) fn of_group(self, group: Ipv6Addr) -> Self {
+    pub(super) fn for_group(self, group: Ipv6Addr) -> Self {
         let group = group.octets();
         match self {
             Self::Ethernet(_) => Self::Ethernet(Mac([

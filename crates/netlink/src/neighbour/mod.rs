@@ -22,8 +22,8 @@ use packet::{Packet, Sender};
 /// A question is sent this many times over the wait, since a link that has just come up may drop the first.
 const ROUNDS: u32 = 3;
 const EVERY_ETHER_TYPE: u16 = 3;
-const MOST_LATE_FRAMES: usize = 256;
-const MOST_ANSWERS: usize = 4096;
+const MAX_LATE_FRAMES: usize = 256;
+const MAX_ANSWERS: usize = 4096;
 
 fn have_all(answers: &[(IpAddr, HardwareAddress)], targets: &[IpAddr]) -> bool {
     targets
@@ -47,17 +47,17 @@ struct LinkAddress {
 ///
 /// Closing one costs the kernel an RCU grace period, several milliseconds, so open one for all of a link's addresses.
 #[derive(Debug)]
-pub struct Wire {
+pub struct NeighbourSocket {
     socket: OwnedFd,
     index: u32,
     sender: Sender,
 }
 
-impl Wire {
+impl NeighbourSocket {
     /// Opens a link of the calling thread's namespace; none if it is of another kind.
     pub fn open(link: &Link) -> Result<Option<Self>> {
-        let addresses = HardwareAddress::of(&link.hardware_address)
-            .zip(HardwareAddress::of(&link.broadcast_address));
+        let addresses = HardwareAddress::from_bytes(&link.hardware_address)
+            .zip(HardwareAddress::from_bytes(&link.broadcast_address));
         let Some((own, broadcast)) = addresses else {
             return Ok(None);
         };
@@ -77,7 +77,8 @@ impl Wire {
 
     /// With the hardware address that its link has now. An IPoIB link's changes as its port comes up.
     pub fn refreshed(mut self, link: &Link) -> Self {
-        self.sender.own = HardwareAddress::of(&link.hardware_address).unwrap_or(self.sender.own);
+        self.sender.own =
+            HardwareAddress::from_bytes(&link.hardware_address).unwrap_or(self.sender.own);
         self
     }
 
@@ -94,7 +95,7 @@ impl Wire {
         &self,
         targets: &[IpAddr],
         sources: &[IpAddr],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<HashMap<IpAddr, HardwareAddress>> {
         let question = |target: IpAddr| {
             let source = sources
@@ -103,7 +104,7 @@ impl Wire {
                 .find(|source| source.is_ipv4() == target.is_ipv4());
             self.sender.question(source, target)
         };
-        let answers = self.exchange(targets, question, patience, |answers| {
+        let answers = self.exchange(targets, question, timeout, |answers| {
             have_all(answers, targets)
         })?;
         Ok(answers.into_iter().collect())
@@ -113,12 +114,12 @@ impl Wire {
     pub fn probe(
         &self,
         targets: &[IpAddr],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Vec<(IpAddr, HardwareAddress)>> {
         self.exchange(
             targets,
             |target| self.sender.question(None, target),
-            patience,
+            timeout,
             |_| false,
         )
     }
@@ -130,7 +131,7 @@ impl Wire {
         &self,
         host: HardwareAddress,
         targets: &[IpAddr],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Vec<IpAddr>> {
         let question = |target| Packet {
             destination: host,
@@ -142,7 +143,7 @@ impl Wire {
         Ok(its_own(&self.exchange(
             targets,
             question,
-            patience,
+            timeout,
             |answers| its_own(answers).len() == targets.len(),
         )?))
     }
@@ -152,7 +153,7 @@ impl Wire {
         &self,
         targets: &[IpAddr],
         question: impl Fn(IpAddr) -> Packet,
-        patience: Duration,
+        timeout: Duration,
         enough: impl Fn(&[(IpAddr, HardwareAddress)]) -> bool,
     ) -> Result<Vec<(IpAddr, HardwareAddress)>> {
         bind(
@@ -170,7 +171,7 @@ impl Wire {
                     .with_context(|| format!("cannot ask for {target}"))?;
             }
             // What has come while this process was held up still counts, but a flood must not keep it here.
-            let (end, mut late) = (Instant::now() + patience / ROUNDS, 0..MOST_LATE_FRAMES);
+            let (end, mut late) = (Instant::now() + timeout / ROUNDS, 0..MAX_LATE_FRAMES);
             while !enough(&answers)
                 && (Instant::now() < end || late.next().is_some())
                 && self.is_readable_by(end)?
@@ -178,10 +179,10 @@ impl Wire {
                 let answer = self
                     .receive_claim()?
                     .filter(|answer| targets.contains(&answer.0));
-                answers
-                    .extend(answer.filter(|answer| {
-                        !answers.contains(answer) && answers.len() < MOST_ANSWERS
-                    }));
+                answers.extend(
+                    answer
+                        .filter(|answer| !answers.contains(answer) && answers.len() < MAX_ANSWERS),
+                );
             }
         }
         Ok(answers)
@@ -219,7 +220,7 @@ impl Wire {
             let of_frame = sender
                 .addr()
                 .filter(|_| sender.halen() == 6)
-                .and_then(|bytes| HardwareAddress::of(&bytes));
+                .and_then(|bytes| HardwareAddress::from_bytes(&bytes));
             Some((
                 address,
                 named.or(of_frame).filter(|host| *host != self.sender.own)?,

@@ -68,7 +68,7 @@ impl Sender {
     /// The address that a packet on this link says is in use, and where if it names that. A switch may say so for a host.
     pub fn claim(self, ether_type: u16, bytes: &[u8]) -> Option<(IpAddr, Option<HardwareAddress>)> {
         let length = self.own.bytes().len();
-        let hardware_in = |rest: &[u8]| HardwareAddress::of(rest.get(..length)?);
+        let hardware_in = |rest: &[u8]| HardwareAddress::from_bytes(rest.get(..length)?);
         match ether_type {
             ARP if bytes.starts_with(&self.own.arp_preamble()) => Some((
                 IpAddr::from(*bytes.get(8 + length..)?.first_chunk::<4>()?),
@@ -116,7 +116,7 @@ impl Sender {
         let bytes = [&header[..], &addresses, &body].concat();
         Packet {
             ether_type: IPV6,
-            destination: self.broadcast.of_group(group),
+            destination: self.broadcast.for_group(group),
             bytes,
         }
     }

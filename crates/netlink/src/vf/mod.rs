@@ -142,7 +142,7 @@ fn setting_in(kind: u16, value: &[u8]) -> Option<(u32, VfSetting)> {
         VLAN_LIST => VfSetting::Vlan {
             id: word(1)?.try_into().ok()?,
             qos: word(2)?.try_into().ok()?,
-            protocol: VlanProtocol::of_ether_type(u16::from_be_bytes(
+            protocol: VlanProtocol::from_ether_type(u16::from_be_bytes(
                 *value.get(12..)?.first_chunk()?,
             )),
         },
@@ -152,7 +152,7 @@ fn setting_in(kind: u16, value: &[u8]) -> Option<(u32, VfSetting)> {
         },
         SPOOF_CHECK => VfSetting::SpoofCheck(switch()?),
         TRUST => VfSetting::Trust(switch()?),
-        LINK_STATE => VfSetting::LinkState(VfLinkState::of_number(word(1)?)?),
+        LINK_STATE => VfSetting::LinkState(VfLinkState::from_number(word(1)?)?),
         NODE_GUID => VfSetting::NodeGuid(guid()?),
         PORT_GUID => VfSetting::PortGuid(guid()?),
         _ => return None,

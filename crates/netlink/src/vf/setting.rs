@@ -68,7 +68,7 @@ pub enum VfLinkState {
 
 impl VlanProtocol {
     /// The protocol with this EtherType. Drivers that know only one kind of tag report 0.
-    pub fn of_ether_type(ether_type: u16) -> Self {
+    pub fn from_ether_type(ether_type: u16) -> Self {
         if ether_type == 0x88a8 {
             Self::Dot1Ad
         } else {
@@ -79,7 +79,7 @@ impl VlanProtocol {
 
 impl VfLinkState {
     /// The state with the kernel's number.
-    pub fn of_number(number: u32) -> Option<Self> {
+    pub fn from_number(number: u32) -> Option<Self> {
         [Self::Auto, Self::Enable, Self::Disable]
             .get(number as usize)
             .copied()

@@ -5,15 +5,20 @@ use log::{debug, warn};
 use model::{ErrorKind, InterfaceName};
 use netlink::{Errno, Link, LinkChange, errno_of};
 
-use super::{Node, Side, roce, tos};
+use super::{HostDevices, NetnsHandle, roce, tos};
 use crate::{Change, Plan, RdmaSetting};
 
 pub(crate) const RDMA_NAME_REMEDY: &str =
     "RDMA names are unique on the whole node; put {vf} in rdma.name, and give each PF its own name";
 
-impl Node {
+impl HostDevices {
     /// Makes the changes in order, up to the first that fails. The plan must be in a journal by now.
-    pub async fn apply(&self, plan: &Plan, pod: &Side, ifname: &InterfaceName) -> Result<()> {
+    pub async fn apply(
+        &self,
+        plan: &Plan,
+        pod: &NetnsHandle,
+        ifname: &InterfaceName,
+    ) -> Result<()> {
         for change in &plan.changes {
             debug!("{}: {change}", plan.device);
             let outcome = self.make(plan, change, pod, ifname).await;
@@ -28,7 +33,7 @@ impl Node {
         &self,
         plan: &Plan,
         change: &Change,
-        pod: &Side,
+        pod: &NetnsHandle,
         ifname: &InterfaceName,
     ) -> Result<()> {
         let rdma_name = || plan.rdma_name().context("there is no RDMA device");
@@ -46,7 +51,7 @@ impl Node {
             },
             // Some drivers reset the VF even for a value that it has, and others refuse their only one.
             Change::Setting(setting) if plan.original.settings.contains(setting) => Ok(()),
-            Change::Setting(setting) => self.slot(plan)?.set(*setting),
+            Change::Setting(setting) => self.vf_handle(plan)?.set(*setting),
             Change::Rebind => self.rebind_for_pod(plan, None).await,
             Change::Mac(mac) => {
                 self.set_macs(
@@ -111,7 +116,11 @@ impl Node {
     }
 
     /// An IPoIB link is made anew when its RDMA device moves: on the host, or since Linux 6.17 in the pod.
-    fn link_before_its_move<'a>(&'a self, plan: &Plan, pod: &'a Side) -> Result<(&'a Side, Link)> {
+    fn link_before_its_move<'a>(
+        &'a self,
+        plan: &Plan,
+        pod: &'a NetnsHandle,
+    ) -> Result<(&'a NetnsHandle, Link)> {
         if let Some(link) = self.host_link(&plan.device)? {
             return Ok((&self.host, link));
         }

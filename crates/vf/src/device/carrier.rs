@@ -6,7 +6,7 @@ use anyhow::Result;
 use netlink::{Link, VfLinkState};
 use topology::{DeviceId, PciAddress, Sysfs};
 
-use super::Node;
+use super::HostDevices;
 use crate::plan::link_state_in;
 
 /// What keeps a function off the wire, and what to do about it. It prints as both.
@@ -27,11 +27,11 @@ impl Outage {
     }
 
     /// What keeps all functions of a PF off the wire. `links` are the host's.
-    pub fn of_pf(sysfs: &Sysfs, address: PciAddress, pf: &Link, links: &[Link]) -> Option<Self> {
+    pub fn from_pf(sysfs: &Sysfs, address: PciAddress, pf: &Link, links: &[Link]) -> Option<Self> {
         let name = &pf.name;
         // InfiniBand works while the PF's IPoIB link is down. Elsewhere the state can cost a question to the firmware.
         if pf.is_infiniband && sysfs.has_rdma(&address.into()) {
-            return Self::of_infiniband_port(sysfs, address, name);
+            return Self::from_infiniband_port(sysfs, address, name);
         }
         if pf.has_carrier || (has_working_partner(pf, links) && sysfs.is_in_switchdev_mode(address))
         {
@@ -52,7 +52,7 @@ impl Outage {
     }
 
     /// The same for a PF that is known to be InfiniBand, and need have no link.
-    pub fn of_infiniband_port(sysfs: &Sysfs, address: PciAddress, name: &str) -> Option<Self> {
+    pub fn from_infiniband_port(sysfs: &Sysfs, address: PciAddress, name: &str) -> Option<Self> {
         let remedy = "check its cable, and that a subnet manager runs (see `ibstat`)";
         let is_inactive = sysfs.is_port_active(&address.into()) == Some(false);
         is_inactive.then(|| {
@@ -64,7 +64,7 @@ impl Outage {
     }
 
     /// What a representor lacks for its function's traffic to flow. Rules in tc can take the place of a bridge.
-    pub fn of_representor(representor: &Link) -> Option<Self> {
+    pub fn from_representor(representor: &Link) -> Option<Self> {
         let name = &representor.name;
         let bridging = format!("add {name} to the bridge that has the PF");
         let setting_up =
@@ -98,11 +98,11 @@ fn has_working_partner(pf: &Link, links: &[Link]) -> bool {
             .any(|link| is_partner(link) && link.has_carrier)
 }
 
-impl Node {
+impl HostDevices {
     /// What keeps all functions of a device's PF off the wire.
     pub fn outage_of_pf(&self, device: &DeviceId) -> Result<Option<Outage>> {
         let (address, pf) = (self.sysfs.pf_of(device)?, self.pf_link(device)?);
-        Ok(Outage::of_pf(
+        Ok(Outage::from_pf(
             &self.sysfs,
             address,
             &pf,
@@ -116,7 +116,7 @@ impl Node {
         if let Some(outage) = representor
             .as_ref()
             .filter(|link| !link.is_up)
-            .and_then(Outage::of_representor)
+            .and_then(Outage::from_representor)
         {
             return Ok(outage);
         }

@@ -7,14 +7,14 @@ use log::warn;
 use netlink::{Link, LinkChange, Mac};
 use topology::DeviceId;
 
-use super::{Node, Side, is_link_of};
+use super::{HostDevices, NetnsHandle, is_link_of};
 use crate::{LinkState, Plan, wait};
 use model::Failures;
 
 /// The kernel's own pattern for a link whose name is taken.
 const ANY_FREE_NAME: &str = "dev%d";
 /// An IPoIB link is made anew just after its RDMA device has come back.
-const REMAKING_PATIENCE: Duration = Duration::from_secs(2);
+const REMAKING_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What has become of a name that a link is to get.
 #[derive(PartialEq, Eq)]
@@ -24,7 +24,7 @@ enum Name {
     Own,
 }
 
-impl Node {
+impl HostDevices {
     pub(super) fn host_links(&self, device: &DeviceId) -> Result<Vec<Link>> {
         let names = self.sysfs.link_names(device)?;
         let links = names
@@ -49,7 +49,12 @@ impl Node {
     }
 
     /// Moves a device's link to the host if it is in `pod`, as `name` if that can be had.
-    pub(super) fn bring_link_home(&self, device: &DeviceId, pod: &Side, name: &str) -> Result<()> {
+    pub(super) fn bring_link_home(
+        &self,
+        device: &DeviceId,
+        pod: &NetnsHandle,
+        name: &str,
+    ) -> Result<()> {
         let home = |link: &Link, name| {
             pod.netlink.change_link(
                 link.index,
@@ -80,7 +85,7 @@ impl Node {
         wanted: &LinkState,
         admin: Option<Mac>,
     ) -> Result<()> {
-        let link = wait::until(REMAKING_PATIENCE, || self.host_link(&plan.device)).await?;
+        let link = wait::until(REMAKING_TIMEOUT, || self.host_link(&plan.device)).await?;
         let link = link.with_context(|| format!("{} has no link on the host", plan.device))?;
         let change = |change| self.host.change_link(&link, change);
         let mut failures = Failures::default();

@@ -21,7 +21,7 @@ use crate::wait;
 pub(crate) use apply::RDMA_NAME_REMEDY;
 pub use carrier::Outage;
 pub use tos::published_tos;
-pub use undo::Place;
+pub use undo::DeviceLocation;
 pub use uverbs::lock_node;
 pub use verify::spoof_check_mismatch;
 
@@ -30,16 +30,16 @@ const NO_RDMA_CORE: &str = "the kernel has no RDMA core: load ib_core";
 
 /// The host's devices.
 #[derive(Debug)]
-pub struct Node {
+pub struct HostDevices {
     /// The host's sysfs.
     pub sysfs: Sysfs,
     /// The host's namespace.
-    pub host: Side,
+    pub host: NetnsHandle,
 }
 
 /// A network namespace with its connections, which keep it alive.
 #[derive(Debug)]
-pub struct Side {
+pub struct NetnsHandle {
     /// The namespace.
     pub namespace: Namespace,
     /// Its links, addresses and routes.
@@ -48,10 +48,10 @@ pub struct Side {
     pub rdma: Option<Rdma>,
 }
 
-impl Node {
+impl HostDevices {
     /// The node of the calling thread's namespace.
     pub fn open() -> Result<Self> {
-        let host = Side {
+        let host = NetnsHandle {
             namespace: Namespace::current()?,
             netlink: Netlink::open()?,
             rdma: Rdma::open()?,
@@ -63,7 +63,7 @@ impl Node {
     }
 }
 
-impl Side {
+impl NetnsHandle {
     /// Connects to a pod's namespace.
     pub fn enter(namespace: Namespace) -> Result<Self> {
         let (netlink, rdma) = namespace.run(|| Ok((Netlink::open()?, Rdma::open()?)))?;
@@ -76,7 +76,7 @@ impl Side {
 
     /// sysfs as this namespace sees it.
     pub fn sysfs(&self) -> Result<Sysfs> {
-        self.namespace.run(Sysfs::of_current_namespace)
+        self.namespace.run(Sysfs::for_current_namespace)
     }
 
     /// A device's link, under whatever name it has here. An IPoIB link's children have the same device.

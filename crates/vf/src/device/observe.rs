@@ -7,17 +7,17 @@ use model::{ErrorKind, InterfaceName, WithKind};
 use netlink::{Guid, Link, Rdma};
 use topology::DeviceId;
 
-use super::pf::Slot;
-use super::{Node, Side, roce};
+use super::pf::VfHandle;
+use super::{HostDevices, NetnsHandle, roce};
 use crate::{
     Isolation, LinkState, Observed, Original, RdmaOrigin, RdmaRequest, RdmaState, Request, Role,
     Uplink, wait,
 };
 
 /// For a link that is on its way back from a namespace that has just died.
-const ARRIVAL_PATIENCE: Duration = Duration::from_secs(2);
+const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(2);
 
-impl Node {
+impl HostDevices {
     /// A VF's number, if `device` is something that `request` may take; else the error for the user.
     pub fn identify(&self, device: &DeviceId, request: &Request) -> Result<Option<u32>> {
         if self.is_accepted_pf(device, request)? {
@@ -41,12 +41,12 @@ impl Node {
             && DeviceId::from(self.sysfs.pf_of(device)?) == *device)
     }
 
-    /// Observes a device that is to become `ifname` of `pod`. `index` is from [`Node::identify`].
+    /// Observes a device that is to become `ifname` of `pod`. `index` is from [`HostDevices::identify`].
     pub async fn observe(
         &self,
         (device, index): (&DeviceId, Option<u32>),
         request: &Request,
-        pod: &Side,
+        pod: &NetnsHandle,
         ifname: &InterfaceName,
     ) -> Result<Observed> {
         let links_in_pod = pod.netlink.links()?;
@@ -82,7 +82,7 @@ impl Node {
         if let Some(index) = index.filter(|_| has_zero_guid && observed.uplink.is_some())
             && observed.original.settings.is_empty()
         {
-            observed.original.settings = self.slot_of(device, index)?.settings()?;
+            observed.original.settings = self.vf_handle_of(device, index)?.settings()?;
         }
         Ok(observed)
     }
@@ -95,13 +95,13 @@ impl Node {
         let pf = self.pf_link(&observed.device)?;
         let representor = self.representor(&observed.device, observed.index)?;
         if let Some(index) = observed.index {
-            let slot = Slot::new(&self.host, &pf, index, representor.clone());
+            let vf_handle = VfHandle::new(&self.host, &pf, index, representor.clone());
             // What undo cannot restore must not be changed. Some drivers never list their VFs, and serve all else.
             observed.original.settings = match request.has_settings() || pf.is_infiniband {
-                true => slot
+                true => vf_handle
                     .settings()
                     .with_context(|| format!("deviceID is \"{}\"", observed.device))?,
-                false => slot.settings_if_listed()?,
+                false => vf_handle.settings_if_listed()?,
             };
         }
         observed.uplink = Some(Uplink {
@@ -130,7 +130,7 @@ impl Node {
                 "which has no driver: bind it to its network driver, or to vfio-pci",
             );
         }
-        let Some(link) = wait::until(ARRIVAL_PATIENCE, || self.host_link(device)).await? else {
+        let Some(link) = wait::until(ARRIVAL_TIMEOUT, || self.host_link(device)).await? else {
             let problem = match self.sysfs.has_link(device) {
                 true => "whose link is in another namespace: try again once its holder has let go",
                 false => "whose driver has made no link: see the kernel's log, and rebind it",

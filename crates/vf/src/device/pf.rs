@@ -6,23 +6,23 @@ use anyhow::{Context, Result, ensure};
 use netlink::{Errno, Link, LinkChange, Mac, VfLinkState, VfSetting, errno_of};
 use topology::DeviceId;
 
-use super::{Node, Side};
+use super::{HostDevices, NetnsHandle};
 use crate::{Plan, wait};
 
 /// Some drivers reset the VF when its admin MAC changes, and refuse its link's, each with an error of its own.
-const MAC_PATIENCE: Duration = Duration::from_secs(3);
+const MAC_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A VF as its PF knows it. In switchdev mode its link state is whether its representor is up.
-pub struct Slot<'a> {
-    host: &'a Side,
+pub struct VfHandle<'a> {
+    host: &'a NetnsHandle,
     pf: u32,
     is_infiniband: bool,
     index: u32,
     pub representor: Option<Link>,
 }
 
-impl<'a> Slot<'a> {
-    pub fn new(host: &'a Side, pf: &Link, index: u32, representor: Option<Link>) -> Self {
+impl<'a> VfHandle<'a> {
+    pub fn new(host: &'a NetnsHandle, pf: &Link, index: u32, representor: Option<Link>) -> Self {
         Self {
             host,
             pf: pf.index,
@@ -77,7 +77,7 @@ impl<'a> Slot<'a> {
     }
 }
 
-impl Node {
+impl HostDevices {
     /// The link of a device's PF.
     pub fn pf_link(&self, device: &DeviceId) -> Result<Link> {
         let name = self
@@ -99,18 +99,18 @@ impl Node {
 
     /// What a VF's PF holds for it; nothing if the PF does not list it just now.
     pub fn settings_of(&self, device: &DeviceId, index: u32) -> Result<Vec<VfSetting>> {
-        self.slot_of(device, index)?.settings_if_listed()
+        self.vf_handle_of(device, index)?.settings_if_listed()
     }
 
-    pub(super) fn slot(&self, plan: &Plan) -> Result<Slot<'_>> {
-        self.slot_of(
+    pub(super) fn vf_handle(&self, plan: &Plan) -> Result<VfHandle<'_>> {
+        self.vf_handle_of(
             &plan.device,
             plan.index.context("only a VF has settings on its PF")?,
         )
     }
 
-    pub(super) fn slot_of(&self, device: &DeviceId, index: u32) -> Result<Slot<'_>> {
-        Ok(Slot::new(
+    pub(super) fn vf_handle_of(&self, device: &DeviceId, index: u32) -> Result<VfHandle<'_>> {
+        Ok(VfHandle::new(
             &self.host,
             &self.pf_link(device)?,
             index,
@@ -125,10 +125,10 @@ impl Node {
         admin: Option<Mac>,
         own: Option<Mac>,
     ) -> Result<()> {
-        let slot = admin.map(|_| self.slot(plan)).transpose()?;
+        let vf_handle = admin.map(|_| self.vf_handle(plan)).transpose()?;
         let mut outcome = Ok(());
-        wait::until(MAC_PATIENCE, || {
-            outcome = self.try_macs(&plan.device, slot.as_ref().zip(admin), own);
+        wait::until(MAC_TIMEOUT, || {
+            outcome = self.try_macs(&plan.device, vf_handle.as_ref().zip(admin), own);
             let is_final = outcome
                 .as_ref()
                 .err()
@@ -142,10 +142,14 @@ impl Node {
     fn try_macs(
         &self,
         device: &DeviceId,
-        admin: Option<(&Slot<'_>, Mac)>,
+        admin: Option<(&VfHandle<'_>, Mac)>,
         own: Option<Mac>,
     ) -> Result<()> {
-        let ensure_admin = || admin.map_or(Ok(()), |(slot, mac)| slot.ensure(VfSetting::Mac(mac)));
+        let ensure_admin = || {
+            admin.map_or(Ok(()), |(vf_handle, mac)| {
+                vf_handle.ensure(VfSetting::Mac(mac))
+            })
+        };
         ensure_admin()?;
         let Some(own) = own else { return Ok(()) };
         let link = self.required_host_link(device)?;
@@ -156,11 +160,13 @@ impl Node {
         match (set_own(), admin) {
             // While there is an admin MAC, igb and ixgbe refuse the link any address, even that one. Without one they
             // report the link's in its place, so it is written again whatever is reported.
-            (Err(error), Some((slot, mac))) if errno_of(&error) == Some(Errno::EADDRNOTAVAIL) => {
-                let outcome = slot
+            (Err(error), Some((vf_handle, mac)))
+                if errno_of(&error) == Some(Errno::EADDRNOTAVAIL) =>
+            {
+                let outcome = vf_handle
                     .set(VfSetting::Mac(Mac::default()))
                     .and_then(|()| set_own());
-                slot.set(VfSetting::Mac(mac)).and(outcome)?;
+                vf_handle.set(VfSetting::Mac(mac)).and(outcome)?;
             }
             (outcome, _) => outcome.and_then(|()| ensure_admin())?,
         }

@@ -7,10 +7,10 @@ use log::warn;
 use netlink::{Errno, Guid, LinkChange, Mac, RdmaDevice, VfSetting, errno_of};
 use sandbox::Lock;
 
-use super::{LOOPBACK, Node, Side, lock_node};
+use super::{HostDevices, LOOPBACK, NetnsHandle, lock_node};
 use crate::{LinkState, Plan, RdmaOrigin, wait};
 
-const PROBE_PATIENCE: Duration = Duration::from_secs(10);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 /// What the kernel calls a device that it returns from a dead namespace, if its name is taken on the host.
 const KERNELS_SPARE_NAME: &str = "ibdev";
 
@@ -20,7 +20,7 @@ fn spare_name(name: &str, device: &RdmaDevice) -> String {
 }
 
 /// The plan's RDMA device among those of `side`, where it has no function to be known by.
-fn find_by_guid(plan: &Plan, side: &Side) -> Result<Option<RdmaDevice>> {
+fn find_by_guid(plan: &Plan, side: &NetnsHandle) -> Result<Option<RdmaDevice>> {
     let Some(original) = &plan.original.rdma else {
         return Ok(None);
     };
@@ -38,7 +38,7 @@ fn find_by_guid(plan: &Plan, side: &Side) -> Result<Option<RdmaDevice>> {
     Ok(side.rdma_core()?.devices()?.into_iter().find(is_it))
 }
 
-impl Node {
+impl HostDevices {
     /// The plan's RDMA device, under whatever name, if the host sees it.
     pub(super) fn host_rdma(&self, plan: &Plan) -> Result<Option<RdmaDevice>> {
         let names = match &plan.original.rdma {
@@ -59,7 +59,7 @@ impl Node {
             .with_context(|| format!("{} has no RDMA device on the host", plan.device))
     }
 
-    pub(super) async fn move_rdma(&self, plan: &Plan, pod: &Side) -> Result<()> {
+    pub(super) async fn move_rdma(&self, plan: &Plan, pod: &NetnsHandle) -> Result<()> {
         let device = self.required_host_rdma(plan)?;
         let _lock = self.lock_keeping_uverbs(plan).await?;
         self.host
@@ -69,7 +69,7 @@ impl Node {
     }
 
     /// Moves the plan's RDMA device to the host if it is in `pod`.
-    pub(super) async fn bring_rdma_home(&self, plan: &Plan, pod: &Side) -> Result<()> {
+    pub(super) async fn bring_rdma_home(&self, plan: &Plan, pod: &NetnsHandle) -> Result<()> {
         let mut device = plan
             .rdma_name()
             .map_or(Ok(None), |name| pod.rdma_named(name))?;
@@ -112,7 +112,7 @@ impl Node {
     pub(super) async fn rebind_for_pod(&self, plan: &Plan, mending: Option<Mac>) -> Result<()> {
         let lock = self.lock_keeping_uverbs(plan).await?;
         if let Some(mac) = mending {
-            self.slot(plan)?.set(VfSetting::Mac(mac))?;
+            self.vf_handle(plan)?.set(VfSetting::Mac(mac))?;
         }
         self.rebind(plan, &lock).await?;
         if let Some(link) = &plan.original.link {
@@ -146,7 +146,7 @@ impl Node {
                 .as_deref()
                 .context("the device had no driver")?,
         )?;
-        let link = wait::until(PROBE_PATIENCE, || self.host_link(device)).await?;
+        let link = wait::until(PROBE_TIMEOUT, || self.host_link(device)).await?;
         ensure!(
             link.is_some(),
             "its link did not come back: see the kernel's log"
@@ -154,7 +154,7 @@ impl Node {
         let Some(rdma) = &original.rdma else {
             return Ok(());
         };
-        let found = wait::until(PROBE_PATIENCE, || self.host_rdma(plan)).await?;
+        let found = wait::until(PROBE_TIMEOUT, || self.host_rdma(plan)).await?;
         self.restore_rdma_name(
             &found.context("its RDMA device did not come back: see the kernel's log")?,
             &rdma.name,
@@ -202,7 +202,7 @@ impl Node {
     pub(super) async fn add_soft_rdma(
         &self,
         name: &str,
-        side: &Side,
+        side: &NetnsHandle,
         link_name: &str,
     ) -> Result<()> {
         // Traffic between two queue pairs of one device goes through the loopback link.
@@ -212,7 +212,7 @@ impl Node {
     }
 
     /// Removes a Soft-RoCE device if `side` sees it.
-    pub(super) async fn remove_soft_rdma(&self, name: &str, side: &Side) -> Result<()> {
+    pub(super) async fn remove_soft_rdma(&self, name: &str, side: &NetnsHandle) -> Result<()> {
         let Some(device) = side.rdma_named(name)? else {
             return Ok(());
         };

@@ -53,7 +53,7 @@ pub fn write(sysfs: &Sysfs, name: &str, setting: RdmaSetting) -> Result<()> {
 }
 
 fn class_file(sysfs: &Sysfs, name: &str) -> PathBuf {
-    sysfs.rdma_folder(name).join("tc/1/traffic_class")
+    sysfs.rdma_directory(name).join("tc/1/traffic_class")
 }
 
 /// The device's folder is only a window: rdma_cm keeps the values once it is removed.
@@ -61,17 +61,22 @@ fn in_rdma_cm<T>(name: &str, file: &str, act: impl FnOnce(PathBuf) -> io::Result
     const REMEDY: &str = "rdma.tos and rdma.roceMode need rdma_cm's folder in configfs: run `modprobe rdma_cm` on the \
                           node, or remove those keys";
     // A container's sysfs has no configfs, and not every node mounts one.
-    let configfs = PrivateMount::of(c"configfs")
+    let configfs = PrivateMount::new(c"configfs")
         .context(REMEDY)
         .with_kind(ErrorKind::UnsupportedField)?;
-    let folder = configfs.path().join("rdma_cm").join(name);
-    let opened =
-        fs::create_dir(&folder).or_else(|error| if folder.is_dir() { Ok(()) } else { Err(error) });
+    let directory = configfs.path().join("rdma_cm").join(name);
+    let opened = fs::create_dir(&directory).or_else(|error| {
+        if directory.is_dir() {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    });
     opened
         .context(REMEDY)
         .with_kind(ErrorKind::UnsupportedField)?;
-    let outcome = act(folder.join("ports/1").join(file));
-    _ = fs::remove_dir(&folder);
+    let outcome = act(directory.join("ports/1").join(file));
+    _ = fs::remove_dir(&directory);
     outcome
         .with_context(|| format!("{name} refuses its {file}: remove the key"))
         .with_kind(ErrorKind::UnsupportedField)

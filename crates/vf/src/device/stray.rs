@@ -5,11 +5,11 @@ use model::InterfaceName;
 use netlink::{VfLinkState, VfSetting, VlanProtocol};
 use topology::DeviceId;
 
-use super::{Node, Side, is_link_of};
+use super::{HostDevices, NetnsHandle, is_link_of};
 use crate::plan::admits_only_admin_mac;
 use crate::{Change, LinkState, Original, Plan, RdmaState};
 
-impl Node {
+impl HostDevices {
     /// A plan whose undo takes `device` out of `pod`, if it is the link `ifname` there.
     ///
     /// Its first state is unknown, so it gets a name made from its ID, and a new VF's values for the `settings` that
@@ -18,7 +18,7 @@ impl Node {
         &self,
         device: &DeviceId,
         settings: &[VfSetting],
-        pod: &Side,
+        pod: &NetnsHandle,
         ifname: &InterfaceName,
     ) -> Result<Option<Plan>> {
         let link = pod

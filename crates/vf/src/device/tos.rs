@@ -6,11 +6,11 @@
 use anyhow::{Context, Result};
 use netlink::LinkChange;
 
-use super::{LOOPBACK, Side};
+use super::{LOOPBACK, NetnsHandle};
 use crate::{Change, Plan, RdmaSetting};
 
 /// The notes on an RDMA device, each with its ToS.
-fn notes(pod: &Side, device: &str) -> Result<Vec<(String, u8)>> {
+fn notes(pod: &NetnsHandle, device: &str) -> Result<Vec<(String, u8)>> {
     let names = pod
         .netlink
         .link_at(LOOPBACK)?
@@ -30,11 +30,11 @@ fn notes(pod: &Side, device: &str) -> Result<Vec<(String, u8)>> {
 }
 
 /// The ToS that ADD has given an RDMA device of this namespace, if any.
-pub fn published_tos(pod: &Side, device: &str) -> Result<Option<u8>> {
+pub fn published_tos(pod: &NetnsHandle, device: &str) -> Result<Option<u8>> {
     Ok(notes(pod, device)?.pop().map(|(_, tos)| tos))
 }
 
-pub fn publish(pod: &Side, device: &str, tos: u8) -> Result<()> {
+pub fn publish(pod: &NetnsHandle, device: &str, tos: u8) -> Result<()> {
     remove(pod, device)?;
     pod.netlink.change_link(
         LOOPBACK,
@@ -42,7 +42,7 @@ pub fn publish(pod: &Side, device: &str, tos: u8) -> Result<()> {
     )
 }
 
-pub fn withdraw(plan: &Plan, pod: &Side) -> Result<()> {
+pub fn withdraw(plan: &Plan, pod: &NetnsHandle) -> Result<()> {
     let sets_tos = plan
         .changes
         .iter()
@@ -53,7 +53,7 @@ pub fn withdraw(plan: &Plan, pod: &Side) -> Result<()> {
     })
 }
 
-fn remove(pod: &Side, device: &str) -> Result<()> {
+fn remove(pod: &NetnsHandle, device: &str) -> Result<()> {
     let remove = |(name, _): &(String, u8)| {
         pod.netlink
             .change_link(LOOPBACK, LinkChange::RemoveAlternativeName(name))

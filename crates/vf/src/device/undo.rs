@@ -10,46 +10,46 @@ use model::ErrorKind;
 use netlink::{Errno, Guid, Mac, RdmaDevice, VfSetting, errno_of};
 use sandbox::Liveness;
 
-use super::{Node, Side, lock_node, roce, tos};
+use super::{HostDevices, NetnsHandle, lock_node, roce, tos};
 use crate::{Change, LinkState, Plan, RdmaOrigin, RdmaState, wait};
 use model::Failures;
 
 /// The kernel returns a dead namespace's devices from a queue, which a node full of ending pods makes long.
-const RETURN_PATIENCE: Duration = Duration::from_secs(20);
+const RETURN_TIMEOUT: Duration = Duration::from_secs(20);
 /// For a namespace that may be dying at this very moment.
 const LAST_CHANCE: Duration = Duration::from_secs(2);
 
 /// Where a plan's devices may be, other than on the host.
 #[derive(Debug)]
-pub enum Place {
+pub enum DeviceLocation {
     /// In this namespace.
-    Pod(Side),
+    Pod(NetnsHandle),
     /// On their way back from a namespace that has died.
     Returning,
     /// In a namespace that cannot be entered, for this reason.
     OutOfReach(String),
 }
 
-impl Place {
+impl DeviceLocation {
     /// The place of the devices of a sandbox.
-    pub fn of(liveness: Liveness) -> Result<Self> {
+    pub fn from_liveness(liveness: Liveness) -> Result<Self> {
         Ok(match liveness {
-            Liveness::Alive(namespace) => Self::Pod(Side::enter(namespace)?),
+            Liveness::Alive(namespace) => Self::Pod(NetnsHandle::enter(namespace)?),
             Liveness::Gone => Self::Returning,
             Liveness::Unknown(reason) => Self::OutOfReach(reason),
         })
     }
 
     async fn wait_for<T>(&self, what: &str, look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-        let (patience, reason) = match self {
+        let (timeout, reason) = match self {
             Self::Pod(_) => (LAST_CHANCE, "the pod has moved it to another namespace"),
             Self::Returning => (
-                RETURN_PATIENCE,
+                RETURN_TIMEOUT,
                 "its namespace is gone, and the kernel has not returned it yet",
             ),
             Self::OutOfReach(reason) => (LAST_CHANCE, reason.as_str()),
         };
-        let found = wait::until(patience, look).await?;
+        let found = wait::until(timeout, look).await?;
         found.ok_or_else(|| {
             ErrorKind::TryLater.error(format_args!("{what} is not back on the host: {reason}"))
         })
@@ -63,9 +63,9 @@ async fn exists_soon(exists: impl Fn() -> bool) -> Result<bool> {
         .is_some())
 }
 
-impl Node {
+impl HostDevices {
     /// The whole undo, for a plan that holds no address.
-    pub async fn undo(&self, plan: &Plan, place: &Place) -> Result<()> {
+    pub async fn undo(&self, plan: &Plan, place: &DeviceLocation) -> Result<()> {
         self.recall(plan, place).await?;
         self.restore(plan, place).await
     }
@@ -73,7 +73,7 @@ impl Node {
     /// The first half of undo: gets the link back to the host, which takes its addresses off it.
     ///
     /// If this fails the device may be in use, so nothing more may be undone.
-    pub async fn recall(&self, plan: &Plan, place: &Place) -> Result<()> {
+    pub async fn recall(&self, plan: &Plan, place: &DeviceLocation) -> Result<()> {
         if plan.rebinds() && self.sysfs.driver(&plan.device)?.is_none() {
             self.rebind(plan, &lock_node().await?).await?;
         }
@@ -88,7 +88,7 @@ impl Node {
         if !self.has_original_driver(plan)? {
             return Ok(());
         }
-        if let Place::Pod(pod) = place {
+        if let DeviceLocation::Pod(pod) = place {
             self.bring_link_home(&plan.device, pod, &link.name)
                 .context("cannot move the link back to the host")?;
         }
@@ -104,8 +104,8 @@ impl Node {
     }
 
     /// The name alone does not make it this plan's: the ADD may have failed because another pod's device has it.
-    async fn end_soft_rdma(&self, plan: &Plan, name: &str, place: &Place) -> Result<()> {
-        let Place::Pod(pod) = place else {
+    async fn end_soft_rdma(&self, plan: &Plan, name: &str, place: &DeviceLocation) -> Result<()> {
+        let DeviceLocation::Pod(pod) = place else {
             // The kernel removes it soon after its link has left, and the next pod may want the name.
             return wait::until(LAST_CHANCE, || {
                 Ok(self.host.rdma_named(name)?.is_none().then_some(()))
@@ -131,14 +131,14 @@ impl Node {
     }
 
     /// The second half: makes the device as it was. It goes on past a step that fails.
-    pub async fn restore(&self, plan: &Plan, place: &Place) -> Result<()> {
+    pub async fn restore(&self, plan: &Plan, place: &DeviceLocation) -> Result<()> {
         let mut failures = Failures::default();
         let has_driver = self.has_original_driver(plan)?;
         let rdma = plan.original.rdma.as_ref().filter(|_| has_driver);
         if let Some(rdma) = rdma.filter(|_| !plan.adds_soft_rdma()) {
             failures.note(self.restore_rdma(plan, rdma, place).await);
         }
-        if let Place::Pod(pod) = place {
+        if let DeviceLocation::Pod(pod) = place {
             failures.note(tos::withdraw(plan, pod));
         }
         failures.note(self.restore_settings(plan));
@@ -182,10 +182,15 @@ impl Node {
         Ok(self.sysfs.driver(&plan.device)? == plan.original.driver)
     }
 
-    async fn restore_rdma(&self, plan: &Plan, original: &RdmaState, place: &Place) -> Result<()> {
+    async fn restore_rdma(
+        &self,
+        plan: &Plan,
+        original: &RdmaState,
+        place: &DeviceLocation,
+    ) -> Result<()> {
         let mut device = self.host_rdma(plan)?;
         if device.is_none() && plan.moves_rdma() {
-            if let Place::Pod(pod) = place {
+            if let DeviceLocation::Pod(pod) = place {
                 self.bring_rdma_home(plan, pod)
                     .await
                     .context("cannot move the RDMA device back to the host")?;
@@ -207,7 +212,11 @@ impl Node {
     }
 
     /// Some drivers end the RDMA device when its link moves. It is then in no namespace, and a rebind makes it again.
-    async fn wait_for_rdma(&self, plan: &Plan, place: &Place) -> Result<Option<RdmaDevice>> {
+    async fn wait_for_rdma(
+        &self,
+        plan: &Plan,
+        place: &DeviceLocation,
+    ) -> Result<Option<RdmaDevice>> {
         if exists_soon(|| self.sysfs.has_rdma(&plan.device)).await? {
             return place
                 .wait_for("the RDMA device", || self.host_rdma(plan))
@@ -231,12 +240,12 @@ impl Node {
         if wanted.is_empty() {
             return Ok(());
         }
-        let slot = self.slot(plan)?;
+        let vf_handle = self.vf_handle(plan)?;
         // A representor belongs to whatever bridges it, unless the config has a link_state.
-        if slot.representor.is_some() && !plan.sets_link_state() {
+        if vf_handle.representor.is_some() && !plan.sets_link_state() {
             wanted.retain(|setting| !matches!(setting, VfSetting::LinkState(_)));
         }
-        let mut present = slot.settings()?;
+        let mut present = vf_handle.settings()?;
         // bnxt reports 802.1q whatever tag it uses.
         present.retain(|setting| {
             !(matches!(setting, VfSetting::Vlan { .. }) && plan.sets_outer_vlan())
@@ -246,7 +255,7 @@ impl Node {
             .into_iter()
             .filter(|setting| !present.contains(setting))
         {
-            match slot.set(setting) {
+            match vf_handle.set(setting) {
                 // The NIC's mode has no such setting, so no pod is affected by it, and no later try would pass.
                 Err(error)
                     if matches!(errno_of(&error), Some(Errno::EOPNOTSUPP | Errno::EPERM)) =>

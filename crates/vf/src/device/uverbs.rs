@@ -8,26 +8,26 @@ use model::ErrorKind;
 use netlink::RdmaDevice;
 use sandbox::Lock;
 
-use super::{Node, Side};
-use crate::{Plan, Promise, wait};
+use super::{HostDevices, NetnsHandle};
+use crate::{AllocatedFiles, Plan, wait};
 
 /// ib-sriov-cni's lock, which guards the same numbers.
 const NODE_LOCK: &str = "/var/run/cni/ib-sriov/cni.lock";
 /// A rebind of a ConnectX VF takes seconds, and a node's pods all start at once.
-const LOCK_PATIENCE: Duration = Duration::from_secs(60);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 /// The kernel leaves a gap for a moment while it returns a dead namespace's device.
-const GAP_PATIENCE: Duration = Duration::from_secs(2);
+const GAP_TIMEOUT: Duration = Duration::from_secs(2);
 const REMEDY: &str = "Railyard's device plugin gives the number back if idle VFs allow, and the kubelet tries again; \
                       otherwise delete the pod";
 
 /// Waits for the lock under which `uverbsN` are freed and taken.
 pub async fn lock_node() -> Result<Lock> {
-    wait::for_lock(Path::new(NODE_LOCK), LOCK_PATIENCE).await
+    wait::for_lock(Path::new(NODE_LOCK), LOCK_TIMEOUT).await
 }
 
-impl Node {
+impl HostDevices {
     /// Holds a plan to a `uverbsN` that the container was given, or refuses if it cannot end with one.
-    pub fn hold_to(&self, promise: &Promise, plan: &mut Plan) -> Result<()> {
+    pub fn hold_to(&self, promise: &AllocatedFiles, plan: &mut Plan) -> Result<()> {
         let given: Vec<String> = promise
             .uverbs()
             .iter()
@@ -64,7 +64,7 @@ impl Node {
             return Ok(lock);
         };
         let mut gap = None;
-        wait::until(GAP_PATIENCE, || {
+        wait::until(GAP_TIMEOUT, || {
             gap = self.sysfs.uverbs_gap_below(promised)?;
             Ok(gap.is_none().then_some(()))
         })
@@ -79,7 +79,7 @@ impl Node {
     }
 
     /// Fails if the RDMA device, which `side` sees, no longer has the file that the container is given.
-    pub fn check_uverbs(plan: &Plan, side: &Side, device: &RdmaDevice) -> Result<()> {
+    pub fn check_uverbs(plan: &Plan, side: &NetnsHandle, device: &RdmaDevice) -> Result<()> {
         let Some(promised) = plan.uverbs() else {
             return Ok(());
         };

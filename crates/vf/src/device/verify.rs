@@ -4,25 +4,25 @@ use anyhow::{Context, Result, bail, ensure};
 use model::InterfaceName;
 use netlink::{Guid, Link, RdmaDevice, RdmaMode, VfSetting, VlanProtocol};
 
-use super::{Node, Side, is_link_of, roce};
+use super::{HostDevices, NetnsHandle, is_link_of, roce};
 use crate::plan::{admin_mac_in, admits_only_admin_mac};
 use crate::{Change, Plan};
 use model::Failures;
 
 /// What an attachment is like at one moment.
 struct Present<'a> {
-    pod: &'a Side,
+    pod: &'a NetnsHandle,
     link: Option<Link>,
     settings: &'a [VfSetting],
 }
 
-impl Node {
+impl HostDevices {
     /// What the PF holds for a plan's VF now. Failing to read that is "try later", and says nothing of the VF.
     pub fn present_settings(&self, plan: &Plan) -> Result<Vec<VfSetting>> {
         if plan.original.settings.is_empty() {
             Ok(Vec::new())
         } else {
-            self.slot(plan)?.settings()
+            self.vf_handle(plan)?.settings()
         }
     }
 
@@ -31,7 +31,7 @@ impl Node {
         &self,
         plan: &Plan,
         settings: &[VfSetting],
-        pod: &Side,
+        pod: &NetnsHandle,
         ifname: &InterfaceName,
     ) -> Result<()> {
         let driver = self.sysfs.driver(&plan.device)?;
@@ -50,12 +50,12 @@ impl Node {
         failures.finish()
     }
 
-    /// The part of [`Node::verify`] that looks at what the plan has changed.
+    /// The part of [`HostDevices::verify`] that looks at what the plan has changed.
     pub fn verify_changes(
         &self,
         plan: &Plan,
         settings: &[VfSetting],
-        pod: &Side,
+        pod: &NetnsHandle,
         ifname: &InterfaceName,
     ) -> Result<()> {
         let present = Present {
@@ -191,7 +191,7 @@ fn verify_guid(plan: &Plan, device: &RdmaDevice) -> Result<()> {
     Ok(())
 }
 
-fn rdma_in(pod: &Side, plan: &Plan) -> Result<RdmaDevice> {
+fn rdma_in(pod: &NetnsHandle, plan: &Plan) -> Result<RdmaDevice> {
     let name = plan.rdma_name().unwrap_or_default();
     pod.rdma_named(name)?
         .with_context(|| format!("the RDMA device {name} is not in the pod"))

@@ -14,13 +14,13 @@ use sandbox::{Lock, Owner};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use super::{Journal, LOCK_PATIENCE, Ledger, RUN_DIR};
+use super::{Journal, JournalStore, LOCK_TIMEOUT, RUN_DIR};
 use model::Failures;
 
 /// What a call may spend on the debts of others.
 const ERRAND_TIME: Duration = Duration::from_secs(5);
 /// Beyond this many debts, only a journal makes another: each retry of a sandbox in an outage would add some.
-const MOST_DEBTS: usize = 64;
+const MAX_DEBTS: usize = 64;
 
 /// What it takes to send an IPAM a DEL later.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,14 +37,14 @@ pub struct IpamCall {
 
 /// A DEL that an IPAM is still to get.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Debt {
+pub struct PendingRelease {
     /// Whose addresses they are.
     pub owner: Owner,
     /// The call that took them.
     pub ipam: IpamCall,
 }
 
-impl Record for Debt {
+impl Record for PendingRelease {
     const VERSION: u32 = 1;
     // The runtime has been told that all is done, so nothing else remembers the address.
     const IS_DURABLE: bool = true;
@@ -87,20 +87,20 @@ fn setup_of(config: &[u8]) -> u128 {
     sandbox::digest(&[&section.unwrap_or_default()])
 }
 
-impl Ledger {
-    fn debt_folder(&self) -> PathBuf {
-        self.folder.join("owed")
+impl JournalStore {
+    fn debt_directory(&self) -> PathBuf {
+        self.directory.join("owed")
     }
 
     fn debt_file(&self, owner: &Owner, ipam: &IpamCall) -> PathBuf {
-        self.debt_folder().join(format!(
+        self.debt_directory().join(format!(
             "{}-{:032x}.json",
             owner.key(),
             setup_of(ipam.config.as_bytes())
         ))
     }
 
-    fn debts(&self) -> Result<Vec<Debt>> {
+    fn debts(&self) -> Result<Vec<PendingRelease>> {
         let read = |path: &PathBuf| match record::read(path) {
             Ok(Found::Whole(debt)) => Some(debt),
             Ok(Found::Damaged(how)) => {
@@ -112,7 +112,7 @@ impl Ledger {
             }
             _ => None,
         };
-        Ok(record::list(&self.debt_folder(), "json")?
+        Ok(record::list(&self.debt_directory(), "json")?
             .iter()
             .filter_map(read)
             .collect())
@@ -162,7 +162,7 @@ impl Ledger {
         ipam: &Ipam,
     ) -> Result<()> {
         let has_room = || {
-            record::list(&self.debt_folder(), "json").is_ok_and(|debts| debts.len() < MOST_DEBTS)
+            record::list(&self.debt_directory(), "json").is_ok_and(|debts| debts.len() < MAX_DEBTS)
         };
         match ipam.del().await {
             Err(error) if !ErrorKind::from_error(&error).is_transient() || !has_room() => {
@@ -174,13 +174,13 @@ impl Ledger {
 
     fn settle(&self, owner: &Owner, ipam: &IpamCall, outcome: Result<()>) -> Result<()> {
         match outcome {
-            Ok(()) if !self.debt_folder().exists() => Ok(()),
+            Ok(()) if !self.debt_directory().exists() => Ok(()),
             Ok(()) => record::remove(&self.debt_file(owner, ipam)),
             Err(error) => {
                 warn!("the addresses of {owner} will be given back by a later call: {error:#}");
                 record::write(
                     &self.debt_file(owner, ipam),
-                    &Debt {
+                    &PendingRelease {
                         owner: owner.clone(),
                         ipam: ipam.clone(),
                     },
@@ -193,7 +193,7 @@ impl Ledger {
         if saved.is_foreign() {
             return Ok(());
         }
-        let ipam = Ipam::of_earlier_call(
+        let ipam = Ipam::from_earlier_call(
             saved.config.as_bytes(),
             &owner.attachment(),
             &self.environment,
@@ -232,7 +232,7 @@ impl Ledger {
         lock.remove()
     }
 
-    async fn pay(&self, Debt { owner, ipam }: &Debt) -> Result<()> {
+    async fn pay(&self, PendingRelease { owner, ipam }: &PendingRelease) -> Result<()> {
         let lock = lock_of(owner).await?;
         let paid = async {
             if self.debt_file(owner, ipam).exists() && !self.has_attachment(owner, |_| true)? {
@@ -281,7 +281,7 @@ impl Ledger {
 async fn lock_of(owner: &Owner) -> Result<Lock> {
     Lock::acquire(
         &Path::new(RUN_DIR).join(format!("{}.lock", owner.key())),
-        LOCK_PATIENCE,
+        LOCK_TIMEOUT,
     )
     .await
 }

@@ -6,8 +6,8 @@ use sandbox::record::Found;
 use sandbox::{Owner, Sandbox};
 use topology::DeviceId;
 
-use super::{DeviceLock, Entry, Journal, Ledger};
-use crate::{Change, GuidRepair, Node, Observed, Original, Plan, Request, Role};
+use super::{DeviceLock, Entry, Journal, JournalStore};
+use crate::{Change, GuidRepair, HostDevices, Observed, Original, Plan, Request, Role};
 use model::Failures;
 
 /// Stands for the container, the interface and the network in the journals.
@@ -22,7 +22,7 @@ pub enum UverbsNumber {
     MayChange,
 }
 
-impl Node {
+impl HostDevices {
     /// What a VF on the host is like.
     pub async fn observe_idle(&self, device: &DeviceId, number: UverbsNumber) -> Result<Observed> {
         let mut request = Request::default();
@@ -38,9 +38,9 @@ impl Node {
     }
 }
 
-impl Ledger {
+impl JournalStore {
     /// Rebinds the locked VFs, which take the lowest free `uverbsN` in this order, and leaves all else as it was.
-    pub async fn rebind(&self, node: &Node, locks: &[DeviceLock]) -> Result<()> {
+    pub async fn rebind(&self, node: &HostDevices, locks: &[DeviceLock]) -> Result<()> {
         let mut journals = Vec::new();
         for lock in locks {
             let Observed {
@@ -78,7 +78,7 @@ impl Ledger {
     /// Gives the locked VF a node GUID of its own.
     pub async fn repair_guid(
         &self,
-        node: &Node,
+        node: &HostDevices,
         lock: &DeviceLock,
         repair: GuidRepair<'_>,
         number: UverbsNumber,
@@ -116,7 +116,12 @@ impl Ledger {
     }
 
     /// Gives the locked VF the settings, names and MACs that it had earlier.
-    pub async fn restore(&self, node: &Node, lock: &DeviceLock, original: Original) -> Result<()> {
+    pub async fn restore(
+        &self,
+        node: &HostDevices,
+        lock: &DeviceLock,
+        original: Original,
+    ) -> Result<()> {
         let device = lock.device().clone();
         let plan = Plan {
             index: node.sysfs.function(&device)?.index,
@@ -139,7 +144,7 @@ impl Ledger {
     }
 
     /// Finishes a change to a VF that was interrupted, if there is one.
-    pub async fn finish_change(&self, node: &Node, device: &DeviceId) -> Result<()> {
+    pub async fn finish_change(&self, node: &HostDevices, device: &DeviceId) -> Result<()> {
         let lock = DeviceLock::acquire(device).await?;
         if !self.has_unfinished_change(device)? {
             return Ok(());
@@ -149,7 +154,7 @@ impl Ledger {
             .context("cannot finish an interrupted rebind")
     }
 
-    fn begin(&self, node: &Node, lock: &DeviceLock, plan: Plan) -> Result<Journal> {
+    fn begin(&self, node: &HostDevices, lock: &DeviceLock, plan: Plan) -> Result<Journal> {
         // No namespace has this cookie or this ID, so the sandbox is proven gone.
         let (boot_id, host_cookie) = (sandbox::boot_id()?, node.host.netlink.cookie()?);
         let sandbox = Sandbox {

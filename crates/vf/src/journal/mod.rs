@@ -21,15 +21,15 @@ use serde::{Deserialize, Serialize};
 use topology::DeviceId;
 
 use crate::{Plan, Role, upstream, wait};
-pub use debt::{Debt, IpamCall};
+pub use debt::{IpamCall, PendingRelease};
 pub use idle::UverbsNumber;
-pub use unique::Reservation;
+pub use unique::IdentityLocks;
 
 /// The default of a config's `dataDir`.
 pub const DEFAULT_DATA_DIR: &str = "/var/lib/cni/railyard";
 /// Locks are apart from the journals, so that a device comes back even when their disk is full or read-only.
 pub(crate) const RUN_DIR: &str = "/run/railyard/vf";
-const LOCK_PATIENCE: Duration = Duration::from_secs(60);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One device's attachment. It is written before the first change, and removed after the last step of the undo.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,14 +89,14 @@ pub struct DeviceLock {
 impl DeviceLock {
     /// Waits for the device's lock, and for sriov-cni's on a node where that has run.
     pub async fn acquire(device: &DeviceId) -> Result<Self> {
-        Self::acquire_within(device, LOCK_PATIENCE).await
+        Self::acquire_within(device, LOCK_TIMEOUT).await
     }
 
-    async fn acquire_within(device: &DeviceId, patience: Duration) -> Result<Self> {
+    async fn acquire_within(device: &DeviceId, timeout: Duration) -> Result<Self> {
         let ours =
-            wait::for_lock(&Path::new(RUN_DIR).join(format!("{device}.lock")), patience).await?;
+            wait::for_lock(&Path::new(RUN_DIR).join(format!("{device}.lock")), timeout).await?;
         let theirs = match upstream::lock_file(device) {
-            Some(path) => Some(wait::for_lock(&path, patience).await?),
+            Some(path) => Some(wait::for_lock(&path, timeout).await?),
             None => None,
         };
         Ok(Self {
@@ -121,17 +121,17 @@ impl DeviceLock {
 
 /// A node's journals, and the addresses that are still to be given back.
 #[derive(Clone, Debug)]
-pub struct Ledger {
-    folder: PathBuf,
+pub struct JournalStore {
+    directory: PathBuf,
     environment: Environment,
     ipam_root: Option<PathBuf>,
 }
 
-impl Ledger {
+impl JournalStore {
     /// The ledger under a `dataDir`. IPAMs of earlier calls run in `environment`, which needs `CNI_PATH`.
     pub fn new(data_dir: &Path, environment: &Environment) -> Self {
         Self {
-            folder: data_dir.join("vf"),
+            directory: data_dir.join("vf"),
             environment: environment.clone(),
             ipam_root: None,
         }
@@ -146,13 +146,13 @@ impl Ledger {
     }
 
     /// The folder of the journals.
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    pub fn directory(&self) -> &Path {
+        &self.directory
     }
 
     /// The file of one journal.
     pub fn path(&self, Entry { role, device }: &Entry) -> PathBuf {
-        self.folder.join(if *role == Role::Function {
+        self.directory.join(if *role == Role::Function {
             format!("{device}.json")
         } else {
             format!("{device}.rdma.json")
@@ -176,8 +176,8 @@ impl Ledger {
             })
         };
         let files = [
-            record::list(&self.folder, "json")?,
-            record::list(&self.folder, "draft")?,
+            record::list(&self.directory, "json")?,
+            record::list(&self.directory, "draft")?,
         ];
         Ok(files.into_iter().flatten().filter_map(entry).collect())
     }

@@ -9,22 +9,22 @@ use model::{ErrorKind, WithKind};
 use sandbox::record::{self, Found};
 use sandbox::{Liveness, Observer, Owner};
 
-use super::{DeviceLock, Journal, Ledger};
-use crate::{Node, Place, Role, promise, wait};
+use super::{DeviceLock, Journal, JournalStore};
+use crate::{DeviceLocation, HostDevices, Role, promise, wait};
 use model::Failures;
 
 /// The sockets of a pod's last processes keep its namespace for a moment, out of anyone's sight.
-const DYING_PATIENCE: Duration = Duration::from_secs(2);
+const DYING_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Journal {
     /// Whether the device is still the one that was changed. A reboot, or making the VFs anew, undoes everything.
-    pub fn is_of_present_device(&self, node: &Node) -> Result<bool> {
+    pub fn is_of_present_device(&self, node: &HostDevices) -> Result<bool> {
         Ok(self.sandbox.boot_id == sandbox::boot_id()?
             && node.sysfs.instance(&self.plan.device) == self.instance)
     }
 
     /// Why the device may not be taken from its owner; none if the owner has let go or is proven dead.
-    pub async fn reason_to_keep(&self, node: &Node) -> Result<Option<String>> {
+    pub async fn reason_to_keep(&self, node: &HostDevices) -> Result<Option<String>> {
         if self.is_released || !self.is_of_present_device(node)? {
             return Ok(None);
         }
@@ -41,17 +41,17 @@ impl Journal {
             Ok(Some(observer.liveness(&self.sandbox))
                 .filter(|seen| !matches!(seen, Liveness::Unknown(_))))
         };
-        Ok(wait::until(DYING_PATIENCE, look)
+        Ok(wait::until(DYING_TIMEOUT, look)
             .await?
             .unwrap_or_else(|| observer.liveness(&self.sandbox)))
     }
 }
 
-impl Ledger {
+impl JournalStore {
     /// Undoes a journal whose owner is dead, has let go, or is `claimant`. Any other owner means "try later".
     pub async fn reclaim(
         &self,
-        node: &Node,
+        node: &HostDevices,
         lock: &DeviceLock,
         role: Role,
         claimant: Option<&Owner>,
@@ -93,7 +93,7 @@ impl Ledger {
     /// The outer one is a failure to keep that note.
     pub async fn release(
         &self,
-        node: &Node,
+        node: &HostDevices,
         lock: &DeviceLock,
         mut journal: Journal,
         ipam: Option<&Ipam>,
@@ -113,10 +113,15 @@ impl Ledger {
         Ok(undone)
     }
 
-    async fn undo(&self, node: &Node, journal: &mut Journal, ipam: Option<&Ipam>) -> Result<()> {
+    async fn undo(
+        &self,
+        node: &HostDevices,
+        journal: &mut Journal,
+        ipam: Option<&Ipam>,
+    ) -> Result<()> {
         let mut place = None;
         if journal.is_of_present_device(node)? {
-            let found = place.insert(Place::of(journal.liveness().await?)?);
+            let found = place.insert(DeviceLocation::from_liveness(journal.liveness().await?)?);
             node.recall(&journal.plan, found).await?;
         }
         let restore = async {

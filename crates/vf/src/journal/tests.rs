@@ -25,30 +25,31 @@ fn assert_opens_and_is_written_alike<T: Record + Debug>(name: &str) {
 #[test]
 fn the_first_releases_files_open() {
     assert_opens_and_is_written_alike::<Journal>("journal-v1.json");
-    assert_opens_and_is_written_alike::<Debt>("debt-v1.json");
+    assert_opens_and_is_written_alike::<PendingRelease>("debt-v1.json");
 }
 
 #[test]
 fn journals_are_listed_with_their_drafts_and_rdma_devices_come_first() {
     let data = tempfile::tempdir().unwrap();
-    let ledger = Ledger::new(data.path(), &Environment::default());
-    fs::create_dir_all(ledger.folder().join("owed")).unwrap();
+    let journal_store = JournalStore::new(data.path(), &Environment::default());
+    fs::create_dir_all(journal_store.directory().join("owed")).unwrap();
     for name in [
         "0000:3b:00.3.json",
         "0000:3b:00.3.json.draft",
         "mlx5_core.sf.4.rdma.json.draft",
         "notes.json",
     ] {
-        fs::write(ledger.folder().join(name), "").unwrap();
+        fs::write(journal_store.directory().join(name), "").unwrap();
     }
-    let paths: Vec<PathBuf> = ledger
+    let paths: Vec<PathBuf> = journal_store
         .entries()
         .unwrap()
         .iter()
-        .map(|entry| ledger.path(entry))
+        .map(|entry| journal_store.path(entry))
         .collect();
     assert_eq!(
         paths,
-        ["mlx5_core.sf.4.rdma.json", "0000:3b:00.3.json"].map(|name| ledger.folder().join(name))
+        ["mlx5_core.sf.4.rdma.json", "0000:3b:00.3.json"]
+            .map(|name| journal_store.directory().join(name))
     );
 }

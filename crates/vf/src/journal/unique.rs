@@ -11,9 +11,9 @@ use sandbox::record::Found;
 use sandbox::{Lock, Owner};
 use topology::DeviceId;
 
-use super::{DeviceLock, Journal, LOCK_PATIENCE, Ledger, RUN_DIR};
+use super::{DeviceLock, Journal, JournalStore, LOCK_TIMEOUT, RUN_DIR};
 use crate::device::RDMA_NAME_REMEDY;
-use crate::{Change, Node, Plan, Request, Role, upstream, wait};
+use crate::{Change, HostDevices, Plan, Request, Role, upstream, wait};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Identity {
@@ -24,25 +24,25 @@ enum Identity {
 
 /// Keeps other ADDs from the same identities. It is held until the journal names them.
 #[derive(Debug)]
-pub struct Reservation(Vec<Lock>);
+pub struct IdentityLocks(Vec<Lock>);
 
-impl Drop for Reservation {
+impl Drop for IdentityLocks {
     fn drop(&mut self) {
         self.0.drain(..).for_each(|lock| _ = lock.remove());
     }
 }
 
-impl Ledger {
+impl JournalStore {
     /// Undoes each dead owner that holds an identity which `request` asks for, and refuses one that is in use.
     ///
     /// The caller must hold no device's lock yet: this takes those of others.
     pub async fn reserve(
         &self,
-        node: &Node,
+        node: &HostDevices,
         (device, index): (&DeviceId, Option<u32>),
         request: &Request,
         owner: &Owner,
-    ) -> Result<Reservation> {
+    ) -> Result<IdentityLocks> {
         let name = match &request.rdma.name {
             Some(name) => Some(name.for_function(device, index)),
             // Since Linux 7.3 two namespaces can have one name, and rdma_cm would change the wrong device.
@@ -57,7 +57,7 @@ impl Ledger {
             None => None,
         };
         let name = name.map(Identity::RdmaName);
-        let mut reservation = Reservation(Vec::new());
+        let mut reservation = IdentityLocks(Vec::new());
         for identity in [
             request.mac.map(Identity::Mac),
             request.guid.map(Identity::Guid),
@@ -72,7 +72,7 @@ impl Ledger {
             ));
             reservation
                 .0
-                .push(wait::for_lock(&path, LOCK_PATIENCE).await?);
+                .push(wait::for_lock(&path, LOCK_TIMEOUT).await?);
             match (self.clear(node, &identity, device, owner).await, identity) {
                 (Err(error), Identity::RdmaName(_)) => {
                     return Err(ErrorKind::InvalidConfig
@@ -86,7 +86,7 @@ impl Ledger {
 
     async fn clear(
         &self,
-        node: &Node,
+        node: &HostDevices,
         identity: &Identity,
         own: &DeviceId,
         owner: &Owner,
@@ -130,7 +130,7 @@ impl Ledger {
         })
     }
 
-    fn journals_with(&self, node: &Node, identity: &Identity) -> Result<Vec<Journal>> {
+    fn journals_with(&self, node: &HostDevices, identity: &Identity) -> Result<Vec<Journal>> {
         let mut journals = Vec::new();
         for entry in self.entries()? {
             if let Ok(Found::Whole(journal)) = self.read(&entry)
@@ -183,7 +183,7 @@ impl Identity {
     }
 
     /// The functions that the host shows it on: by their links, their RDMA devices, or their settings on a PF.
-    fn functions(&self, node: &Node) -> Result<BTreeSet<DeviceId>> {
+    fn functions(&self, node: &HostDevices) -> Result<BTreeSet<DeviceId>> {
         let mut found = BTreeSet::new();
         if matches!(self, Self::RdmaName(_)) {
             return Ok(found);

@@ -187,7 +187,7 @@ impl Plan {
                 .any(|change| matches!(change, Change::Mac(_)));
         let gave_the_guid = |own: &Mac| {
             rdma.as_ref()
-                .is_some_and(|rdma| rdma.guid == Guid::of_admin_mac(*own))
+                .is_some_and(|rdma| rdma.guid == Guid::from_admin_mac(*own))
         };
         link.as_ref()
             .and_then(|link| link.mac)

@@ -97,7 +97,7 @@ fn soft_name(device: &DeviceId) -> String {
         "{PREFIX}{}",
         &id[id
             .len()
-            .saturating_sub(RdmaName::LONGEST_FOR_UCX - PREFIX.len())..]
+            .saturating_sub(RdmaName::MAX_FOR_UCX - PREFIX.len())..]
     )
 }
 

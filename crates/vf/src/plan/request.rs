@@ -152,14 +152,14 @@ pub struct RdmaName(String);
 
 impl RdmaName {
     /// Leaves room, within the kernel's 63 bytes, for any number.
-    const LONGEST: usize = 48;
+    const MAX: usize = 48;
     const NUMBER: &str = "{vf}";
     /// UCX cuts a longer name short, and then does not find the device.
-    pub const LONGEST_FOR_UCX: usize = 15;
+    pub const MAX_FOR_UCX: usize = 15;
 
     /// Says so if UCX could not open one of the first hundred VFs by this name.
     pub fn warning(&self) -> Option<String> {
-        let most = Self::LONGEST_FOR_UCX;
+        let most = Self::MAX_FOR_UCX;
         (self.with_number("99").len() > most).then(|| {
             format!(
                 "UCX cannot open an RDMA device named {:?}: use at most {most} characters, its number included",
@@ -186,13 +186,13 @@ impl TryFrom<String> for RdmaName {
         let name = Self(text);
         let sample = name.with_number("0");
         ensure!(
-            sample.len() <= Self::LONGEST
+            sample.len() <= Self::MAX
                 && sample.starts_with(|first: char| first.is_ascii_alphanumeric())
                 && sample
                     .chars()
                     .all(|letter| letter.is_ascii_alphanumeric() || "_.-".contains(letter)),
             "use up to {} letters, digits, '_', '.' and '-', starting with a letter or a digit, such as rail0_{{vf}}",
-            Self::LONGEST
+            Self::MAX
         );
         Ok(name)
     }

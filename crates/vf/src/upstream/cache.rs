@@ -126,7 +126,7 @@ pub fn decode(writer: Writer, bytes: &[u8]) -> Result<Cached> {
 
 impl FunctionFile {
     fn ethernet(&self, before: &VfState) -> Original {
-        let protocol = VlanProtocol::of_ether_type(before.vlan_proto);
+        let protocol = VlanProtocol::from_ether_type(before.vlan_proto);
         let rate = VfSetting::Rate {
             min: before.min_tx_rate,
             max: before.max_tx_rate,
@@ -145,7 +145,7 @@ impl FunctionFile {
             self.trust.as_ref().map(|_| VfSetting::Trust(before.trust)),
             self.link_state
                 .as_ref()
-                .and(VfLinkState::of_number(before.link_state))
+                .and(VfLinkState::from_number(before.link_state))
                 .map(VfSetting::LinkState),
         ];
         let (mac, mtu) = (

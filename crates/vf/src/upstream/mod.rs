@@ -18,7 +18,7 @@ use netlink::Namespace;
 use sandbox::record;
 use topology::DeviceId;
 
-use crate::{DeviceLock, Ledger, Node, Place, Plan, Role, Side};
+use crate::{DeviceLocation, DeviceLock, HostDevices, JournalStore, NetnsHandle, Plan, Role};
 use cache::{Cached, Writer};
 
 const ROOT: &str = "/var/lib/cni";
@@ -35,10 +35,10 @@ pub struct Inherited {
 
 /// sriov-cni's lock of a device, on a node where that plugin has run.
 pub(crate) fn lock_file(device: &DeviceId) -> Option<PathBuf> {
-    let folder = Path::new(ROOT).join("sriov");
-    folder
+    let directory = Path::new(ROOT).join("sriov");
+    directory
         .exists()
-        .then(|| folder.join(format!("pci/vf_lock/{device}.lock")))
+        .then(|| directory.join(format!("pci/vf_lock/{device}.lock")))
 }
 
 /// The file in which sriov-cni keeps the path of the namespace that has a device.
@@ -59,11 +59,11 @@ pub fn attachments(role: Role) -> Vec<Inherited> {
         (Writer::IbSriov, "ib-sriov"),
     ];
     let mut found = Vec::new();
-    for (writer, folder) in writers
+    for (writer, directory) in writers
         .into_iter()
         .filter(|(writer, _)| role == Role::Function || *writer == Writer::Rdma)
     {
-        let paths = fs::read_dir(Path::new(ROOT).join(folder))
+        let paths = fs::read_dir(Path::new(ROOT).join(directory))
             .into_iter()
             .flatten()
             .flatten()
@@ -100,7 +100,7 @@ pub fn stale_attachments(
 }
 
 /// Undoes what upstream's dead attachments left on a device. A live one means "try later".
-pub async fn reclaim(node: &Node, lock: &DeviceLock, role: Role) -> Result<()> {
+pub async fn reclaim(node: &HostDevices, lock: &DeviceLock, role: Role) -> Result<()> {
     let device = lock.device();
     if role == Role::Function && allocated_namespace(device)?.is_some() {
         return Err(ErrorKind::TryLater.error(format_args!(
@@ -165,7 +165,12 @@ impl Inherited {
     }
 
     /// Undoes it for an owner who has let go, and whose namespace may be at `netns`.
-    pub async fn release(&self, node: &Node, ledger: &Ledger, netns: Option<&Path>) -> Result<()> {
+    pub async fn release(
+        &self,
+        node: &HostDevices,
+        journal_store: &JournalStore,
+        netns: Option<&Path>,
+    ) -> Result<()> {
         let lock = DeviceLock::acquire(self.device()).await?;
         if !self.path.exists() {
             return Ok(());
@@ -180,7 +185,8 @@ impl Inherited {
                 && other.device() == self.device()
                 && other.written > self.written
         };
-        if ledger.path(&lock.entry(role)).exists() || attachments(role).iter().any(is_newer) {
+        if journal_store.path(&lock.entry(role)).exists() || attachments(role).iter().any(is_newer)
+        {
             warn!("{} has a new owner, and is left alone", self.device());
             return record::remove(&self.path);
         }
@@ -195,7 +201,7 @@ impl Inherited {
         .await
     }
 
-    async fn undo(&self, node: &Node, namespace: Option<Namespace>) -> Result<()> {
+    async fn undo(&self, node: &HostDevices, namespace: Option<Namespace>) -> Result<()> {
         let device = self.device();
         info!(
             "{device}: undoing the attachment in {}",
@@ -206,8 +212,8 @@ impl Inherited {
             namespace.is_none() && self.written.elapsed().unwrap_or_default() > sandbox::uptime()?;
         if !is_outdated && node.sysfs.instance(device).is_some() {
             let place = match namespace {
-                Some(namespace) => Place::Pod(Side::enter(namespace)?),
-                None => Place::OutOfReach(
+                Some(namespace) => DeviceLocation::Pod(NetnsHandle::enter(namespace)?),
+                None => DeviceLocation::OutOfReach(
                     "its namespace is not at its path, but may still exist".into(),
                 ),
             };
@@ -226,7 +232,7 @@ impl Inherited {
     }
 
     /// The files name no driver, so the present one is taken to be the first, unless it cannot have had a link.
-    fn plan_for(&self, node: &Node) -> Result<Plan> {
+    fn plan_for(&self, node: &HostDevices) -> Result<Plan> {
         let mut plan = self.plan.clone();
         plan.original.driver = node.sysfs.driver(self.device())?;
         if plan.original.driver.is_none() || plan.original.is_userspace() {

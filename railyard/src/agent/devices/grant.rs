@@ -22,7 +22,7 @@ pub struct Grant {
 }
 
 impl Grant {
-    pub fn of_hcas(sysfs: &Sysfs, names: &[String]) -> Result<Self> {
+    pub fn from_hcas(sysfs: &Sysfs, names: &[String]) -> Result<Self> {
         let files = sysfs
             .rdma_files_of_names(names)?
             .into_iter()
@@ -33,7 +33,7 @@ impl Grant {
         })
     }
 
-    pub fn of_function(sysfs: &Sysfs, offer: &Offer) -> Result<Self> {
+    pub fn from_function(sysfs: &Sysfs, offer: &Offer) -> Result<Self> {
         let (mut grant, id) = (Self::default(), &offer.id);
         grant.tell("generic", "deviceID", id.to_string());
         offer

@@ -17,7 +17,7 @@ use sandbox::record::Found;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 use topology::{DeviceId, Sysfs};
-use vf::{Entry, Ledger, Promises, Role};
+use vf::{AllocationCheckpoint, Entry, JournalStore, Role};
 
 use super::grant::File;
 use crate::doctor::attachments;
@@ -33,7 +33,7 @@ const CONTAINER_LABEL: &[u8] = b"system_u:object_r:container_ro_file_t:s0\0";
 
 pub struct Host {
     pub sysfs: Sysfs,
-    ledger: Ledger,
+    journal_store: JournalStore,
     /// It has the same path in the agent's container as on the host.
     data_dir: PathBuf,
     kubelet_dir: PathBuf,
@@ -51,7 +51,7 @@ impl Host {
         );
         Self {
             sysfs: Sysfs::default(),
-            ledger: attachments::ledger(node),
+            journal_store: attachments::journal_store(node),
             data_dir: node.data_dir.clone(),
             kubelet_dir: kubelet_dir.to_owned(),
             has_copied_command: AtomicBool::new(false),
@@ -109,7 +109,7 @@ impl Host {
                 .rdma_names(&offer.id)
                 .is_ok_and(|names| names.is_empty()))
             || self
-                .ledger
+                .journal_store
                 .path(&Entry {
                     role: Role::Function,
                     device: offer.id.clone(),
@@ -122,7 +122,7 @@ impl Host {
             .into_iter()
             .find_map(|role| {
                 let Found::Whole(journal) = self
-                    .ledger
+                    .journal_store
                     .read(&Entry {
                         role,
                         device: id.clone(),
@@ -135,8 +135,8 @@ impl Host {
             })
     }
 
-    pub fn promises(&self) -> Promises {
-        Promises::read(&self.data_dir, &self.kubelet_dir)
+    pub fn promises(&self) -> AllocationCheckpoint {
+        AllocationCheckpoint::read(&self.data_dir, &self.kubelet_dir)
     }
 
     /// Multus publishes it in the pod's `network-status`.
@@ -183,9 +183,9 @@ fn write_json(path: &Path, content: &Value) -> Result<()> {
 
 fn replace(path: &Path, mode: u32, content: &mut impl io::Read) -> Result<()> {
     let mut write = || {
-        let folder = path.with_file_name("");
-        fs::create_dir_all(&folder)?;
-        let mut draft = NamedTempFile::new_in(&folder)?;
+        let directory = path.with_file_name("");
+        fs::create_dir_all(&directory)?;
+        let mut draft = NamedTempFile::new_in(&directory)?;
         io::copy(content, draft.as_file_mut())?;
         draft
             .as_file()

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use topology::DeviceId;
-use vf::{DeviceLock, GuidRepair, InfinibandGuids, Node, UverbsNumber};
+use vf::{DeviceLock, GuidRepair, HostDevices, InfinibandGuids, UverbsNumber};
 
 use crate::agent::Agent;
 use crate::agent::duty::Duty;
@@ -20,7 +20,7 @@ use crate::resources::tors::Tors;
 /// A driver that did not take a GUID is not rebound every few seconds.
 const RETRY_AFTER: Duration = Duration::from_secs(300);
 /// A rebind takes seconds, and a pass must end before its time limit.
-const LONGEST_PASS: Duration = Duration::from_secs(60);
+const MAX_PASS: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Guids {
@@ -30,7 +30,7 @@ pub struct Guids {
 
 impl Duty for Guids {
     const NAME: &str = "guids";
-    const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+    const MAX_PAUSE: Duration = Duration::from_secs(2);
 
     /// A VF that cannot be mended stays unhealthy, which is no failure of the agent's.
     async fn pass(&mut self, agent: &Agent) -> Result<()> {
@@ -38,9 +38,9 @@ impl Duty for Guids {
         let start = Instant::now();
         for id in flawed(agent)
             .into_iter()
-            .take_while(|_| start.elapsed() < LONGEST_PASS)
+            .take_while(|_| start.elapsed() < MAX_PASS)
         {
-            let node = Node::open()?;
+            let node = HostDevices::open()?;
             let key = (id.clone(), node.sysfs.instance(&id));
             if !self.tried.contains_key(&key)
                 && let Err(error) = mend(agent, &node, &id).await
@@ -73,10 +73,10 @@ fn flawed(agent: &Agent) -> Vec<DeviceId> {
         .collect()
 }
 
-async fn mend(agent: &Agent, node: &Node, id: &DeviceId) -> Result<()> {
-    let ledger = attachments::ledger(&agent.node);
-    if ledger.has_unfinished_change(id)? {
-        ledger.finish_change(node, id).await?;
+async fn mend(agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result<()> {
+    let journal_store = attachments::journal_store(&agent.node);
+    if journal_store.has_unfinished_change(id)? {
+        journal_store.finish_change(node, id).await?;
     }
     if node.sysfs.driver(id)?.is_none() {
         return Ok(());
@@ -88,7 +88,7 @@ async fn mend(agent: &Agent, node: &Node, id: &DeviceId) -> Result<()> {
     let lock = DeviceLock::acquire(id).await?;
     // The host may have begun to use it since it was last looked at, and its twin may have been repaired.
     let mut survey = Survey::take(node, &Tors::new(), &Survey::default())?;
-    guids::flag_shared(&mut survey, node, &ledger);
+    guids::flag_shared(&mut survey, node, &journal_store);
     let vf = Vf::observe(node, node.sysfs.function(id)?)?;
     let (number, may_be_up) = match survey
         .functions
@@ -101,8 +101,10 @@ async fn mend(agent: &Agent, node: &Node, id: &DeviceId) -> Result<()> {
         Some(Flaw::SharedGuid(_)) => (UverbsNumber::Keep, !usage::is_configured(node, &vf)?),
         _ => return Ok(()),
     };
-    usage::ensure_idle(node, &ledger, &vf, may_be_up)?;
-    ledger.repair_guid(node, &lock, repair, number).await?;
+    usage::ensure_idle(node, &journal_store, &vf, may_be_up)?;
+    journal_store
+        .repair_guid(node, &lock, repair, number)
+        .await?;
     log::info!("gave {id} a node GUID");
     Ok(())
 }

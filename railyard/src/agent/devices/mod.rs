@@ -20,7 +20,7 @@ use netlink::{LinkChange, Rdma, RdmaMode};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-use vf::Node;
+use vf::HostDevices;
 
 use super::Agent;
 use super::duty::Duty;
@@ -94,9 +94,13 @@ impl Devices {
         let asked = resources::holders(&self.options.kubelet_dir)
             .await
             .map(|now| agent.board.holders.replace(now));
-        let node = Node::open()?;
+        let node = HostDevices::open()?;
         self.survey = Survey::take(&node, &tors, &self.survey)?;
-        guids::flag_shared(&mut self.survey, &node, &attachments::ledger(&agent.node));
+        guids::flag_shared(
+            &mut self.survey,
+            &node,
+            &attachments::journal_store(&agent.node),
+        );
         let hcas = if config.shared.is_empty() {
             Hcas::default()
         } else {
@@ -116,7 +120,7 @@ impl Devices {
     }
 
     /// A container gets the file only if it exists when the pod is admitted.
-    fn load_connection_manager(&mut self, node: &Node) {
+    fn load_connection_manager(&mut self, node: &HostDevices) {
         if self.lacks_rdma_ucm || node.sysfs.rdma_cm_file().is_some() {
             return;
         }
@@ -127,7 +131,7 @@ impl Devices {
     }
 
     /// Upstream's plugin does this, and on its nodes nothing else may.
-    fn raise_links(&mut self, node: &Node, hcas: &Hcas, resources: &Resources) {
+    fn raise_links(&mut self, node: &HostDevices, hcas: &Hcas, resources: &Resources) {
         let shared = hcas
             .all
             .iter()
@@ -197,7 +201,7 @@ fn series(name: &ResourceName, health: &str) -> [(&'static str, String); 2] {
 impl Duty for Devices {
     const NAME: &str = "device-plugin";
     // Pods are refused between the kubelet's restart and the next pass.
-    const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+    const MAX_PAUSE: Duration = Duration::from_secs(2);
 
     async fn pass(&mut self, agent: &Agent) -> Result<()> {
         let mut failures = Failures::default();

@@ -13,7 +13,7 @@ use kubelet::messages::{
 use model::wait;
 use serde_json::json;
 use tokio::sync::watch::Sender;
-use vf::{Promise, Promises, uverbs_numbers};
+use vf::{AllocatedFiles, AllocationCheckpoint, uverbs_numbers};
 
 use super::grant::Grant;
 use super::host::Host;
@@ -24,8 +24,8 @@ use crate::resources::offer::{Device, Offer, Resource};
 
 const COMMAND_IN_POD: &str = "/usr/local/bin/railyard";
 /// A finished pod's VF is free before its sandbox is gone. The kubelet admits no other pod during this wait.
-const RETURN_PATIENCE: Duration = Duration::from_secs(5);
-const FILE_PATIENCE: Duration = Duration::from_secs(1);
+const RETURN_TIMEOUT: Duration = Duration::from_secs(5);
+const FILE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Plugin {
     pub name: ResourceName,
@@ -58,15 +58,15 @@ impl Plugin {
 
     fn grant(&self, resource: &Resource, device: &Device) -> Result<Grant> {
         match &device.function {
-            Some(offer) => Grant::of_function(&self.host.sysfs, offer),
-            None => Grant::of_hcas(&self.host.sysfs, &resource.hcas),
+            Some(offer) => Grant::from_function(&self.host.sysfs, offer),
+            None => Grant::from_hcas(&self.host.sysfs, &resource.hcas),
         }
     }
 
     async fn ensure_home(&self, offer: &Offer) -> Result<()> {
         let (sysfs, id) = (&self.host.sysfs, &offer.id);
         let is_ready = || Ok(!offer.with_rdma || !sysfs.rdma_names(id)?.is_empty());
-        let is_ready = wait::until(RETURN_PATIENCE, || {
+        let is_ready = wait::until(RETURN_TIMEOUT, || {
             is_ready().map(|is_ready| is_ready.then_some(()))
         })
         .await?;
@@ -78,7 +78,7 @@ impl Plugin {
                 // The kernel shows a returning device before it makes its files. Some devices have none.
                 let has_file =
                     || Ok((!offer.with_rdma || has_uverbs(&sysfs.rdma_files(id)?)).then_some(()));
-                wait::until(FILE_PATIENCE, has_file).await.map(drop)
+                wait::until(FILE_TIMEOUT, has_file).await.map(drop)
             }
             None if !sysfs.has_rdma(id) => {
                 bail!("{id} has lost its RDMA device: see the kernel's log")
@@ -116,7 +116,7 @@ impl Plugin {
             promises.note(
                 self.name.as_str(),
                 &device.id,
-                &Promise {
+                &AllocatedFiles {
                     files: grant.on_host(),
                     cdi: resource.cdi,
                 },
@@ -171,7 +171,7 @@ impl Plugin {
         let promises = self.host.promises();
         for device in ids.filter_map(|id| resource.device(id)) {
             if let Some(promise) = promises
-                .of_device(self.name.as_str(), &device.id, &[])
+                .for_device(self.name.as_str(), &device.id, &[])
                 .ok()
                 .flatten()
                 .filter(|it| it.cdi)
@@ -189,13 +189,13 @@ impl Plugin {
 
     fn refresh_cdi_spec(
         &self,
-        promises: &Promises,
+        promises: &AllocationCheckpoint,
         device: &Device,
-        earlier: &Promise,
+        earlier: &AllocatedFiles,
         grant: &Grant,
     ) -> Result<()> {
         self.host.write_cdi_spec(&self.name, device, &grant.files)?;
-        let now = Promise {
+        let now = AllocatedFiles {
             files: grant.on_host(),
             cdi: true,
         };
@@ -284,7 +284,7 @@ impl DevicePlugin for Plugin {
         // The container has the files of all its devices, so these may have traded theirs.
         let (mut given, mut now) = (BTreeSet::new(), BTreeSet::new());
         for id in ids {
-            let promise = promises.of_device(self.name.as_str(), id, ids)?;
+            let promise = promises.for_device(self.name.as_str(), id, ids)?;
             let Some(device) = resource.device(id) else {
                 // It has left the resource, as after a change of config, and only its RDMA files can still be told.
                 let uverbs = Vec::from_iter(

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use netlink::{Rdma, RdmaMode};
 use topology::DeviceId;
-use vf::{DeviceLock, Node, Promises, uverbs_numbers};
+use vf::{AllocationCheckpoint, DeviceLock, HostDevices, uverbs_numbers};
 
 use crate::agent::Agent;
 use crate::agent::duty::Duty;
@@ -44,14 +44,14 @@ impl Uverbs {
         }
     }
 
-    fn look(&self, agent: &Agent, node: &Node, holders: &Holders) -> Result<AtHome> {
+    fn look(&self, agent: &Agent, node: &HostDevices, holders: &Holders) -> Result<AtHome> {
         let (promises, mut home) = (
-            Promises::read(&agent.node.data_dir, &self.kubelet_dir),
+            AllocationCheckpoint::read(&agent.node.data_dir, &self.kubelet_dir),
             AtHome::default(),
         );
         let (resources, attached) = (
             agent.board.resources.borrow(),
-            attachments::ledger(&agent.node).entries()?,
+            attachments::journal_store(&agent.node).entries()?,
         );
         let number_of = |id: &DeviceId| uverbs_numbers(&node.sysfs.rdma_files(id).ok()?).pop();
         let healthy = resources
@@ -74,7 +74,7 @@ impl Uverbs {
                 continue;
             };
             let promise = promises
-                .of_device(resource, &id.to_string(), &[])
+                .for_device(resource, &id.to_string(), &[])
                 .ok()
                 .flatten()
                 .unwrap_or_default();
@@ -95,7 +95,7 @@ impl Uverbs {
         Ok(home)
     }
 
-    async fn restore(&self, agent: &Agent, node: &Node, id: &DeviceId) -> Result<()> {
+    async fn restore(&self, agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result<()> {
         // The kubelet may have given a spare one out since it was last asked.
         let AtHome { mut spare, wanted } = self.look(
             agent,
@@ -105,11 +105,11 @@ impl Uverbs {
         let Some(&(own, target)) = wanted.get(id) else {
             return Ok(());
         };
-        let ledger = attachments::ledger(&agent.node);
+        let journal_store = attachments::journal_store(&agent.node);
         let ensure_idle = |id: &DeviceId| {
             let vf = Vf::observe(node, node.sysfs.function(id)?)?;
             // A link that is up with an address may carry the host's storage, or a pod of the host's network.
-            usage::ensure_idle(node, &ledger, &vf, !usage::is_configured(node, &vf)?)
+            usage::ensure_idle(node, &journal_store, &vf, !usage::is_configured(node, &vf)?)
         };
         // A pod that shares the host's network runs with its VF where it is.
         ensure_idle(id)?;
@@ -125,7 +125,7 @@ impl Uverbs {
             locks.push(DeviceLock::acquire(device).await?);
             ensure_idle(device)?;
         }
-        ledger.rebind(node, &locks).await?;
+        journal_store.rebind(node, &locks).await?;
         log::info!(
             "rebound {} VFs, so that {id} is uverbs{target}, as its container was told",
             locks.len()
@@ -157,14 +157,14 @@ fn order<'a>(
 
 impl Duty for Uverbs {
     const NAME: &str = "uverbs";
-    const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+    const MAX_PAUSE: Duration = Duration::from_secs(2);
 
     /// A number that cannot be given back keeps one pod waiting, which is no failure of the agent's.
     async fn pass(&mut self, agent: &Agent) -> Result<()> {
         if agent.board.holders.borrow().is_empty() {
             return Ok(());
         }
-        let node = Node::open()?;
+        let node = HostDevices::open()?;
         let wanted = self
             .look(agent, &node, &agent.board.holders.borrow())?
             .wanted;

@@ -21,7 +21,7 @@ use crate::resources::config::ResourceName;
 use crate::resources::offer::Resource;
 
 /// How long the kubelet has to start watching. Registering again meanwhile would make it drop the first connection.
-const WATCH_PATIENCE: Duration = Duration::from_secs(15);
+const WATCH_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long an empty list is shown before the socket goes. Otherwise the Node keeps the capacity for five minutes.
 const FAREWELL: Duration = Duration::from_secs(1);
 const REMEDY: &str =
@@ -135,7 +135,7 @@ impl Socket {
     async fn register(&mut self, kubelet: &Path) -> Result<()> {
         let present = identity(kubelet);
         let holds = |(then, when): (_, Instant)| {
-            then == present && (self.plugin.is_watched() || when.elapsed() < WATCH_PATIENCE)
+            then == present && (self.plugin.is_watched() || when.elapsed() < WATCH_TIMEOUT)
         };
         if self.registered.is_some_and(holds) {
             return Ok(());

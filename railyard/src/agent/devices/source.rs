@@ -138,14 +138,17 @@ mod tests {
 
     #[test]
     fn a_copy_of_format_1_stands_in_for_a_bad_file() {
-        let folder = tempfile::tempdir().unwrap();
-        fs::create_dir(folder.path().join("resources")).unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        fs::create_dir(directory.path().join("resources")).unwrap();
         fs::write(
-            folder.path().join("resources/config.json"),
+            directory.path().join("resources/config.json"),
             include_str!("fixtures/config-1.json"),
         )
         .unwrap();
-        let mut source = Source::new(Some(folder.path().join("missing.json")), folder.path());
+        let mut source = Source::new(
+            Some(directory.path().join("missing.json")),
+            directory.path(),
+        );
         assert!(
             source
                 .reload()

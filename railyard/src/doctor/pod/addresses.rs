@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use addresses::deadline::Deadline;
-use addresses::lease::{Lease, Slot};
+use addresses::lease::{AddressKey, Lease};
 use addresses::plan::Pool;
 use addresses::protocol::Session;
 use addresses::store::{Location, Query};
@@ -11,7 +11,7 @@ use anyhow::Result;
 use model::Config;
 
 use super::{Interface, REPLACE};
-use crate::check::addressing::{Ipam, PATIENCE};
+use crate::check::addressing::{Ipam, TIMEOUT};
 use crate::doctor::report::{Finding, listed};
 
 /// Where an attachment's Leases are, and for which node they were taken.
@@ -79,8 +79,8 @@ impl Interface<'_> {
         let recorded = self.attachment.record.as_ref().and_then(|(store, record)| {
             Some(Tenancy {
                 store,
-                space: &record.claims.first()?.slot.space,
-                node: &record.tenant.node,
+                space: &record.reservations.first()?.address_key.space,
+                node: &record.pod_holder.node,
             })
         });
         recorded.or(ipam.map(
@@ -118,25 +118,25 @@ impl Interface<'_> {
         let (topic, owner) = (self.topic("lease"), &self.attachment.owner);
         let session = Session {
             store: &tenancy.store.open(),
-            patience: &Deadline::after(PATIENCE),
+            retry_policy: &Deadline::after(TIMEOUT),
         };
         let is_own = |lease: &Lease| lease.is_held_by(owner, tenancy.node);
-        let claims = || {
+        let reservations = || {
             self.attachment
                 .record
                 .iter()
-                .flat_map(|(_, record)| &record.claims)
+                .flat_map(|(_, record)| &record.reservations)
         };
         let mut findings = Vec::new();
         for &address in &self.addresses {
-            let slot = Slot::new(tenancy.space, address);
-            let is_managed = claims().any(|claim| claim.slot == slot)
+            let address_key = AddressKey::new(tenancy.space, address);
+            let is_managed = reservations().any(|claim| claim.address_key == address_key)
                 || pools.iter().any(|pool| pool.usable.contains(address));
-            findings.push(match session.get(&slot).await?.map(|stored| stored.lease) {
-                Some(lease) if is_own(&lease) => topic.ok(format!("{} is held by {}", slot.name(), lease.holder)),
+            findings.push(match session.get(&address_key).await?.map(|stored| stored.lease) {
+                Some(lease) if is_own(&lease) => topic.ok(format!("{} is held by {}", address_key.name(), lease.holder)),
                 Some(lease) if lease.expires.is_none() => topic.fault(
                     format!("{address} is held by {}, so it may be in use twice", lease.holder),
-                    lease.tenant().map_or("delete this pod at once".into(), |newer| {
+                    lease.pod_holder().map_or("delete this pod at once".into(), |newer| {
                         format!("delete the pod of {newer} at once, which got the address later")
                     }),
                 ),
@@ -148,7 +148,7 @@ impl Interface<'_> {
             });
         }
         for stored in session.list(&Query::Owner(owner.clone())).await? {
-            let address = stored.lease.slot.address;
+            let address = stored.lease.address_key.address;
             if is_own(&stored.lease) && !self.addresses.contains(&address) {
                 findings.push(topic.fault(
                     format!("it holds {address}, which is no longer on the link"),

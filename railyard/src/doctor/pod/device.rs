@@ -108,7 +108,7 @@ impl Interface<'_> {
             .node
             .representor(device, number)?
             .filter(|link| link.is_up);
-        let unbridged = representor.as_ref().and_then(Outage::of_representor);
+        let unbridged = representor.as_ref().and_then(Outage::from_representor);
         Ok(mismatch
             .into_iter()
             .chain(unbridged.map(|it| self.topic("representor").warning(it.cause, it.remedy)))

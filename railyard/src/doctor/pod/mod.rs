@@ -16,7 +16,7 @@ use model::Pod;
 use netlink::{Link, Namespace, Rdma, RdmaMode};
 use sandbox::{Liveness, Observer};
 use topology::{DeviceId, Sysfs};
-use vf::{Node, Side};
+use vf::{HostDevices, NetnsHandle};
 
 use super::attachments::{self, Attachment};
 use super::processes;
@@ -71,7 +71,7 @@ impl Name {
 
 /// A pod's network namespace, seen from the node.
 pub struct Inside {
-    side: Side,
+    side: NetnsHandle,
     sysfs: Sysfs,
     /// The view that has its RDMA devices in full: in shared mode, the host's.
     pub rdma_sysfs: Sysfs,
@@ -79,8 +79,8 @@ pub struct Inside {
 }
 
 impl Inside {
-    pub fn enter(node: &Node, namespace: Namespace) -> Result<Self> {
-        let side = Side::enter(namespace)?;
+    pub fn enter(node: &HostDevices, namespace: Namespace) -> Result<Self> {
+        let side = NetnsHandle::enter(namespace)?;
         let sysfs = side.sysfs()?;
         let is_shared = side.rdma.as_ref().map(Rdma::mode).transpose()? == Some(RdmaMode::Shared);
         let rdma_sysfs = if is_shared {
@@ -99,7 +99,7 @@ impl Inside {
 
 /// One attachment whose link exists.
 struct Interface<'a> {
-    node: &'a Node,
+    node: &'a HostDevices,
     inside: &'a Inside,
     attachment: &'a Attachment,
     link: Link,
@@ -146,7 +146,7 @@ pub async fn examine(
     config: Option<&Config>,
     name: &Name,
 ) -> Result<Vec<Finding>> {
-    let node = &Node::open()?;
+    let node = &HostDevices::open()?;
     let own = attachments::all(options)?
         .into_iter()
         .filter(|attachment| name.is(attachment.pod.as_ref()));
@@ -189,7 +189,7 @@ pub async fn examine(
 }
 
 async fn examine_sandbox(
-    node: &Node,
+    node: &HostDevices,
     inside: &Inside,
     attachments: &[Attachment],
 ) -> Result<Vec<Finding>> {

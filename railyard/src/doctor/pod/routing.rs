@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use addresses::config::{Source, Tor};
 use anyhow::Result;
-use netlink::{MAIN_TABLE, RouteKind, Rule, Wire};
+use netlink::{MAIN_TABLE, NeighbourSocket, RouteKind, Rule};
 
 use super::{Inside, Interface, REPLACE};
 use crate::doctor::report::{Finding, Topic, listed, some_of};
 use crate::env::rails::addresses_of;
 
-const GATEWAY_PATIENCE: Duration = Duration::from_millis(1500);
+const GATEWAY_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// An address that is set aside for documentation, so only a default route leads to it.
 fn far_from(address: IpAddr) -> IpAddr {
@@ -159,7 +159,11 @@ impl Interface<'_> {
 
     fn ask_gateway(&self, topic: &Topic, address: IpAddr, gateway: IpAddr) -> Result<Finding> {
         let link = &self.link;
-        let wire = self.inside.side.namespace.run(|| Wire::open(link))?;
+        let wire = self
+            .inside
+            .side
+            .namespace
+            .run(|| NeighbourSocket::open(link))?;
         let Some(wire) = wire.filter(|_| self.link.has_carrier) else {
             let message = format!(
                 "{gateway} is not asked, since that needs an Ethernet or IPoIB link with carrier"
@@ -169,7 +173,7 @@ impl Interface<'_> {
                 format!("run `ping -I {} {gateway}` in the pod", self.link.name),
             ));
         };
-        Ok(match wire.ask(&[gateway], &[address], GATEWAY_PATIENCE)?.get(&gateway) {
+        Ok(match wire.ask(&[gateway], &[address], GATEWAY_TIMEOUT)?.get(&gateway) {
             Some(mac) => topic.ok(format!("{gateway} answers from {mac}")),
             None => topic.fault(
                 format!("{gateway} does not answer"),

@@ -6,10 +6,10 @@ use kube::{Api, Client, ResourceExt};
 use netlink::RdmaMode;
 use serde::Deserialize;
 use tokio::time::timeout;
-use vf::Node;
+use vf::HostDevices;
 
 use super::Name;
-use crate::check::addressing::PATIENCE;
+use crate::check::addressing::TIMEOUT;
 use crate::check::document::Document;
 use crate::check::network::Review;
 use crate::cli::Global;
@@ -95,7 +95,7 @@ pub async fn explain(
 async fn look_up(global: &Global, name: &Name) -> Result<(Client, Option<Pod>)> {
     let client = global.cluster.client().await?;
     let pod = timeout(
-        PATIENCE,
+        TIMEOUT,
         Api::namespaced(client.clone(), &name.namespace).get_opt(&name.name),
     )
     .await??;
@@ -162,8 +162,10 @@ fn of_running(pod: &Pod, config: Option<&Config>) -> Result<Vec<Finding>> {
             || config.is_some_and(|config| config.shared.iter().any(|it| it.name.as_str() == *name))
     };
     for resource in resources(pod).filter(is_shared) {
-        let (topic, Hcas { all, mode }) =
-            (Topic::new(resource, "rdma"), Hcas::observe(&Node::open()?)?);
+        let (topic, Hcas { all, mode }) = (
+            Topic::new(resource, "rdma"),
+            Hcas::observe(&HostDevices::open()?)?,
+        );
         let entry =
             config.and_then(|config| config.shared.iter().find(|it| it.name.as_str() == resource));
         let usable = all

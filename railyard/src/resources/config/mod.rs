@@ -18,11 +18,11 @@ pub use names::{Name, Prefix, ResourceName};
 pub use selectors::{HcaSelector, PciId, Selector};
 
 /// What a ConfigMap can hold.
-const LONGEST_FILE: u64 = 1 << 20;
+const MAX_FILE: u64 = 1 << 20;
 /// Each is a socket, a connection and a line in the Node.
-const MOST_RESOURCES: usize = 256;
+const MAX_RESOURCES: usize = 256;
 /// Each is a device in every message to the kubelet, and no node runs as many pods.
-pub const MOST_USERS: u32 = 10_000;
+pub const MAX_USERS: u32 = 10_000;
 const OWN_PREFIX: &str = "railyard.cni";
 const LISTED_PREFIX: &str = "intel.com";
 const SHARED_PREFIX: &str = "rdma";
@@ -119,7 +119,7 @@ pub fn read(path: &Path) -> Result<String> {
     let text = || {
         let file = fs::metadata(path)?;
         ensure!(
-            file.is_file() && file.len() <= LONGEST_FILE,
+            file.is_file() && file.len() <= MAX_FILE,
             "it is not a file of at most 1 MiB"
         );
         Ok(fs::read_to_string(path)?)
@@ -180,8 +180,8 @@ impl Config {
             .map(|list| list.as_deref().unwrap_or_default());
         let count = listed.len() + shared.len();
         ensure!(
-            count <= MOST_RESOURCES,
-            "resourceList and configList have {count} entries: keep {MOST_RESOURCES}"
+            count <= MAX_RESOURCES,
+            "resourceList and configList have {count} entries: keep {MAX_RESOURCES}"
         );
         config.add_each(
             "resourceList",
@@ -239,12 +239,12 @@ impl Config {
             selectors,
             devices,
         } = self.decode::<_, HcaSelector>(entry, key)?;
-        let users = match model::text::parse_number(&most, 1..=MOST_USERS) {
+        let users = match model::text::parse_number(&most, 1..=MAX_USERS) {
             Err(_) if most.as_u64().is_some_and(|users| users > 0) => {
                 self.ignored.push(format!(
-                    "{key}.rdmaHcaMax is {most}, of which {MOST_USERS} are offered: lower it"
+                    "{key}.rdmaHcaMax is {most}, of which {MAX_USERS} are offered: lower it"
                 ));
-                MOST_USERS
+                MAX_USERS
             }
             users => users.with_context(|| format!("{key}.rdmaHcaMax is {most}"))?,
         };

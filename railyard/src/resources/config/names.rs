@@ -5,9 +5,9 @@ use std::fmt::{self, Display};
 use anyhow::{Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-const LONGEST_NAME: usize = 63;
+const MAX_NAME: usize = 63;
 /// Leaves room in the name of a device-info file, which also holds the resource's name and the device's.
-const LONGEST_PREFIX: usize = 100;
+const MAX_PREFIX: usize = 100;
 
 fn is_word(text: &str, inner: &str) -> bool {
     let is_plain = |letter: char| letter.is_ascii_alphanumeric();
@@ -28,8 +28,8 @@ impl TryFrom<String> for Name {
 
     fn try_from(text: String) -> Result<Self> {
         ensure!(
-            is_word(&text, "-_.") && text.len() <= LONGEST_NAME,
-            "write up to {LONGEST_NAME} letters and digits, with -, _ or . between them; a domain goes in resourcePrefix"
+            is_word(&text, "-_.") && text.len() <= MAX_NAME,
+            "write up to {MAX_NAME} letters and digits, with -, _ or . between them; a domain goes in resourcePrefix"
         );
         Ok(Self(text))
     }
@@ -45,7 +45,7 @@ impl Name {
                 '_'
             }
         };
-        let text: String = text.chars().map(plain).take(LONGEST_NAME).collect();
+        let text: String = text.chars().map(plain).take(MAX_NAME).collect();
         text.trim_matches(['-', '_', '.'])
             .to_owned()
             .try_into()
@@ -65,8 +65,8 @@ impl TryFrom<String> for Prefix {
         let is_domain =
             text.split('.').all(|part| is_word(part, "-")) && text == text.to_ascii_lowercase();
         ensure!(
-            is_domain && text.len() <= LONGEST_PREFIX,
-            "write a domain in lower case, of up to {LONGEST_PREFIX} characters, such as example.com"
+            is_domain && text.len() <= MAX_PREFIX,
+            "write a domain in lower case, of up to {MAX_PREFIX} characters, such as example.com"
         );
         let is_reserved = text.ends_with("kubernetes.io") || text.starts_with("requests.");
         ensure!(
