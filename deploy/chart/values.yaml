@@ -12,7 +12,7 @@ image:
 binDir: ""
 
 # Names of upstream plugins to take over, so that existing NADs run unchanged: sriov, rdma, ib-sriov, sbr, whereabouts.
-# Before adding whereabouts on a cluster that uses it, read docs/migration.md.
+# Before adding whereabouts on a cluster that uses it, read docs/migrate.md.
 upstreamNames: []
 
 devicePlugin:
@@ -23,7 +23,7 @@ devicePlugin:
   # The kubelet's --root-dir.
   kubeletRoot: /var/lib/kubelet
 
-# Take Railyard off every node, in place of running its agent. Set it before `helm uninstall`: see docs/runbooks.md.
+# Take Railyard off every node, in place of running its agent. Set it before `helm uninstall`: see docs/install.md.
 uninstall: false
 
 # Whether each agent labels its Node with its rails.

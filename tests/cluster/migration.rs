@@ -103,7 +103,7 @@ fn no_address_is_given_twice_or_lost_while_a_pod_comes_and_one_goes_at_each_step
     assert_eq!((on_the_wire().len(), leased(&site)), (5, vec![]));
 
     let (steps, mut deleted) = (
-        manual::commands("docs/migration.md", "## To Railyard"),
+        manual::commands("docs/migrate.md", "### To Railyard"),
         Vec::new(),
     );
     let (steps, [free_stale, _clean_up]) = steps.split_last_chunk().unwrap();
@@ -138,7 +138,7 @@ fn no_address_is_given_twice_or_lost_while_a_pod_comes_and_one_goes_at_each_step
         json!({"apiVersion": "v1", "kind": "List", "items": manifest}).to_string(),
     )
     .unwrap();
-    for (number, step) in manual::commands("docs/migration.md", "## Back to whereabouts")
+    for (number, step) in manual::commands("docs/migrate.md", "### Back to whereabouts")
         .iter()
         .enumerate()
     {

@@ -12,11 +12,11 @@ use crate::site::{Site, type_in};
 #[test]
 fn a_new_rack_takes_one_edit_and_removing_railyard_waits_for_the_pods_and_leaves_only_leases() {
     let site = Site::installed();
-    let [apply, verify] = &manual::commands("docs/runbooks.md", "## A new rack")[..] else {
+    let [apply, verify] = &manual::commands("docs/operate.md", "## A new rack")[..] else {
         panic!()
     };
     type_in(
-        r#"tor=$(grep '"tor-c"' docs/runbooks.md); sed -i "/\"tors\": \[/a\            $tor" conf-examples/two-rails.nad.yaml"#,
+        r#"tor=$(grep '"tor-c"' docs/operate.md); sed -i "/\"tors\": \[/a\            $tor" conf-examples/two-rails.nad.yaml"#,
     );
     type_in(apply);
     sh("ip address add 192.168.10.1/24 dev rail0; ip address del 192.168.8.1/24 dev rail0");
@@ -38,7 +38,7 @@ fn a_new_rack_takes_one_edit_and_removing_railyard_waits_for_the_pods_and_leaves
             .contains("via 192.168.10.30 dev net1")
     );
 
-    let [clean, remove] = &manual::commands("docs/runbooks.md", "## Removing Railyard")[..] else {
+    let [clean, remove] = &manual::commands("docs/install.md", "## Removing Railyard")[..] else {
         panic!()
     };
     type_in(clean.lines().next().unwrap());

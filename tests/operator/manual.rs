@@ -83,7 +83,7 @@ fn every_message_in_troubleshooting_is_in_an_executable() {
             .args(&executables);
         grep.status().unwrap().success()
     };
-    let page = fs::read_to_string(repository("docs/troubleshooting.md")).unwrap();
+    let page = fs::read_to_string(repository("docs/troubleshoot.md")).unwrap();
     let messages: Vec<&str> = page
         .lines()
         .filter_map(|row| row.strip_prefix("| `")?.split('`').next())

@@ -70,7 +70,7 @@ impl Worker {
         ));
         let mut example = lab::json_file("conf-examples/one-machine.conflist");
         example["plugins"][0]["rdma"] = json!({"soft": true});
-        let runbook = fs::read_to_string(lab::repository("docs/runbooks.md")).unwrap();
+        let runbook = fs::read_to_string(lab::repository("docs/operate.md")).unwrap();
         let new_tor = runbook
             .lines()
             .find(|line| line.contains(r#""tor-c""#))
@@ -161,7 +161,7 @@ fn between([client, server]: &[Worker; 2], command: &str, at: &str) -> String {
 fn ucx_and_mpi_go_by_rdma(workers: &[Worker; 2]) {
     let perftest = "ucx_perftest -p 18515 -t tag_bw -s 65536 -n 64 -w 1";
     assert!(goes_by_rdma(workers, || between(workers, perftest, "worker-1")).contains("Final:"));
-    let mpirun = manual::commands("docs/diagnosis.md", "### MPI").remove(0);
+    let mpirun = manual::commands("docs/operate.md", "### MPI").remove(0);
     let as_root = format!("OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 {mpirun}");
     assert_eq!(
         goes_by_rdma(workers, || workers[0].run(&as_root))

@@ -198,7 +198,7 @@ impl World {
 
     /// Types the commands under a heading of the runbooks, and returns what they print.
     pub fn follow_runbook(&self, heading: &str, block: usize) -> Result<String, String> {
-        let commands = manual::commands("docs/runbooks.md", heading).remove(block);
+        let commands = manual::commands("docs/operate.md", heading).remove(block);
         let railyard = format!(
             r#"railyard() {{ "$RAILYARD_BIN/railyard" "$@" -n {}; }}"#,
             self.cluster.namespace
