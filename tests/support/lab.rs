@@ -28,7 +28,7 @@ pub fn released(name: &str) -> PathBuf {
     let path = Path::new(&require("RAILYARD_UPSTREAM", "upstream's released files")).join(name);
     assert!(
         path.exists(),
-        "{} is missing: docs/testing.md lists the files that the folder must hold",
+        "{} is missing: CONTRIBUTING.md lists the files that the folder must hold",
         path.display()
     );
     path
