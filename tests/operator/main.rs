@@ -4,6 +4,7 @@
 mod chart;
 mod check;
 mod command_line;
+mod config_keys;
 mod connection;
 mod credential;
 mod example_job;

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 const PLUGINS: [&str; 3] = ["cni-sriov-rdma", "ipam-whereabouts-rs", "cni-sbr"];
 const MAX_VALUES: usize = 262_144;
-/// The caps that docs/limits.md states, in MiB.
+/// The caps that docs/network-config.md states, in MiB.
 const TO_REFUSE: u64 = 64;
 const TO_SERVE: u64 = 256;
 /// Unlike the clock's time, this does not depend on the machine's load. Quadratic work at a limit takes far longer.

@@ -19,7 +19,7 @@ fn a_two_rail_pod_has_the_documented_rules_and_tables() {
         .iter()
         .filter(|line| !line.contains("table local"))
         .collect();
-    let page = std::fs::read_to_string(support::lab::repository("docs/routing.md")).unwrap();
+    let page = std::fs::read_to_string(support::lab::repository("docs/network-config.md")).unwrap();
     let example = page
         .split("```")
         .find(|block| block.contains("$ ip rule"))

@@ -181,7 +181,7 @@ fn rping_takes_the_right_rail_with_a_source_without_one_and_within_one_pod() {
             .json("ip -j route get fd40:4::b from fd40:4::a oif net1")[0]["dev"],
         "lo"
     );
-    let page = fs::read_to_string(lab::repository("docs/routing.md")).unwrap();
+    let page = fs::read_to_string(lab::repository("docs/network-config.md")).unwrap();
     client.pod.netns.sh(page
         .split("```")
         .find_map(|block| block.strip_prefix("sh\n# In the pod"))
