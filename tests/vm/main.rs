@@ -7,3 +7,4 @@ mod examples;
 mod multus_limits;
 mod routes;
 mod tors;
+mod upgrade;
