@@ -15,6 +15,7 @@ mod metrics;
 mod neighbours;
 mod resources;
 mod secrets;
+mod stored_formats;
 mod uninstall;
 
 use serde_json::{Value, json};
