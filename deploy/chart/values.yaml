@@ -18,7 +18,7 @@ upstreamNames: []
 devicePlugin:
   # Off, to keep another device plugin.
   enabled: true
-  # The device config of docs/resources.md: its keys, or with --set-file its JSON. Empty offers railyard.cni/PF.
+  # The device config of docs/device-config.md: its keys, or with --set-file its JSON. Empty offers railyard.cni/PF.
   config:
   # The kubelet's --root-dir.
   kubeletRoot: /var/lib/kubelet
