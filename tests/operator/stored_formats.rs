@@ -8,7 +8,7 @@
 //! - `deleted`, whose DEL ran while the API server was away;
 //! - `imported`, whose address came from whereabouts.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{fs, thread};
 
@@ -105,7 +105,7 @@ fn a_sweep_after_a_reboot_works_off_the_journals_the_records_and_the_pending_rel
 
     let mut left = files_under(Path::new(DATA_DIR));
     left.retain(|file| !file.ends_with("leases/lock"));
-    assert_eq!(left, [Path::new(""); 0]);
+    assert_eq!(left, Vec::<PathBuf>::new());
     assert_eq!(deployment.cluster.holders(), ["excluded"; 3]);
 }
 

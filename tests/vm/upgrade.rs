@@ -247,7 +247,7 @@ fn pods_with_leases_are_checked_swept_and_deleted_after_an_upgrade() {
         "{outcomes:?}"
     );
     assert_eq!(host::snapshot()[&dead_vf.address], before[&dead_vf.address]);
-    assert_eq!(stored("vf/owed"), [Path::new(""); 0]);
+    assert_eq!(stored("vf/owed"), Vec::<PathBuf>::new());
     node.assert_listed(&[&live, &second_rail]);
     node.assert_new_pods_avoid(&live);
     live.check();
@@ -257,7 +257,7 @@ fn pods_with_leases_are_checked_swept_and_deleted_after_an_upgrade() {
     assert_has_no_rail(&live_pod);
     assert_eq!(host::snapshot(), before);
     node.assert_listed(&[]);
-    assert_eq!(stored(""), [Path::new(""); 0]);
+    assert_eq!(stored(""), Vec::<PathBuf>::new());
 }
 
 #[test]
@@ -288,5 +288,5 @@ fn pods_on_the_file_store_are_checked_swept_and_deleted_after_an_upgrade() {
     live.delete();
     assert_has_no_rail(&live_pod);
     assert_eq!(host::snapshot(), before);
-    assert_eq!(stored(""), [Path::new(""); 0]);
+    assert_eq!(stored(""), Vec::<PathBuf>::new());
 }
