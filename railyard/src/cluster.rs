@@ -1,5 +1,9 @@
 //! Reaching the API server, as kubectl does.
 
+pub mod events;
+pub mod runner;
+pub mod watch;
+
 use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;

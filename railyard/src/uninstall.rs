@@ -10,8 +10,8 @@ use sandbox::{Liveness, Observer, record};
 use tokio::signal::unix::{SignalKind, signal};
 use vf::AllocationCheckpoint;
 
-use crate::agent::devices::host::{CDI_SPECS, device_info_file};
-use crate::agent::labels;
+use crate::agent::device_plugin::node_files::{CDI_SPECS, device_info_file};
+use crate::agent::tasks::labels;
 use crate::cli::Global;
 use crate::doctor::attachments;
 use crate::doctor::report::some_of;

@@ -2,23 +2,10 @@
 //!
 //! No plugin needs it to be running.
 
-mod calls;
-mod confirmed;
-mod coordinator;
-mod credential;
-pub mod devices;
-mod duty;
-mod election;
+pub mod device_plugin;
 mod endpoints;
-mod events;
-pub mod labels;
 mod nads;
-mod node_sweep;
-mod plugins;
-mod rdma;
-mod tally;
-mod watch;
-mod whereabouts;
+pub mod tasks;
 
 use std::cell::Cell;
 use std::net::IpAddr;
@@ -32,11 +19,16 @@ use prometheus_client::registry::Registry;
 use tokio::sync::Mutex;
 
 use crate::cli::Global;
+use crate::cluster::runner::Duties;
 use crate::ip::ledger::LeaseClient;
 use crate::resources::offer::Resources;
+use crate::sweep::reporter;
 use crate::{ExitStatus, install, node, resources, sweep};
-use duty::Duties;
 use nads::Nads;
+use tasks::{
+    calls, coordinator, credential, election, guids, labels, node_sweep, plugins, rdma_counters,
+    uverbs, whereabouts_ranges,
+};
 
 /// Run this node's agent: offer VFs to the kubelet, keep the plugins' credential fresh, sweep, and serve metrics
 #[derive(Debug, clap::Args)]
@@ -95,7 +87,7 @@ pub struct Agent {
     pub is_coordinator: Cell<bool>,
     /// One watch serves every duty.
     pub nads: Mutex<Nads>,
-    pub board: devices::Board,
+    pub board: device_plugin::Board,
 }
 
 impl Command {
@@ -108,7 +100,7 @@ impl Command {
             .and_then(|directory| Ok(directory.try_lock_shared().map(|()| directory)?));
         let agent = Agent {
             nads: Mutex::new(Nads::new(&client)),
-            board: devices::Board::default(),
+            board: device_plugin::Board::default(),
             client,
             namespace: global.cluster.namespace.clone(),
             lease_client: LeaseClient::connect(&global.cluster).await?,
@@ -124,7 +116,7 @@ impl Command {
         let credential = duties.repeat(&agent, credential::Renewal::new(issuer, &mut metrics));
         let plugins = duties.repeat(&agent, plugins::Plugins::default());
         let calls = duties.repeat(&agent, calls::Calls::new(&agent, &mut metrics));
-        let sweeps = tally::Metrics::register(&mut metrics);
+        let sweeps = reporter::Metrics::register(&mut metrics);
         let node_sweep = duties.repeat(
             &agent,
             node_sweep::Sweep::new(&agent, &sweeps, &mut metrics),
@@ -136,28 +128,28 @@ impl Command {
         let coordinator =
             coordinator::Coordinator::new(&agent, &self.cluster_sweep, &sweeps, &mut metrics);
         let cluster_sweep = duties.repeat(&agent, coordinator);
-        let rdma = duties.repeat(&agent, rdma::RdmaCounters::new(&mut metrics));
+        let rdma = duties.repeat(&agent, rdma_counters::RdmaCounters::new(&mut metrics));
         let labels = duties.repeat(
             &agent,
             labels::NodeLabels::new(&agent, !self.no_node_labels),
         );
-        let ranges = duties.repeat(&agent, whereabouts::Ranges);
+        let ranges = duties.repeat(&agent, whereabouts_ranges::Ranges);
         let device_plugin = if self.no_device_plugin {
             agent.board.resources.replace(Some(Resources::new()));
             None
         } else {
             let uverbs = duties.repeat(
                 &agent,
-                devices::renumber::Uverbs::new(self.resources.kubelet_dir.clone()),
+                uverbs::Uverbs::new(self.resources.kubelet_dir.clone()),
             );
             let devices = duties.repeat(
                 &agent,
-                devices::Devices::new(&agent, self.resources, &mut metrics)?,
+                device_plugin::Devices::new(&agent, self.resources, &mut metrics)?,
             );
             Some(join3(
                 devices,
                 uverbs,
-                duties.repeat(&agent, devices::mend::Guids::default()),
+                duties.repeat(&agent, guids::Guids::default()),
             ))
         };
 

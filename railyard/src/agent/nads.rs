@@ -8,7 +8,7 @@ use kube::Client;
 use kube::api::DynamicObject;
 use kube::runtime::watcher::Config;
 
-use super::watch::Watch;
+use crate::cluster::watch::Watch;
 use crate::ip::networks::{self, Nad, Network};
 use crate::ip::pages;
 

@@ -9,6 +9,7 @@ pub mod hca;
 mod matching;
 pub mod offer;
 pub mod present;
+pub mod source;
 pub mod survey;
 pub mod tors;
 pub mod tree;
@@ -19,7 +20,6 @@ use anyhow::Result;
 use kubelet::{Client, Method};
 use serde::Serialize;
 
-use crate::agent::devices::source::Source;
 use crate::cli::Global;
 use crate::doctor::report::Status;
 use crate::output::table;
@@ -27,6 +27,7 @@ use crate::{ExitStatus, node};
 use config::{Config, ResourceName};
 use offer::{Holders, Resource};
 use present::Offered;
+use source::Source;
 
 /// What the agent offers, and to which kubelet.
 #[derive(Clone, Debug, clap::Args)]

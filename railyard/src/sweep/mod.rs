@@ -7,6 +7,7 @@ mod devices;
 mod imported;
 mod node;
 mod pfs;
+pub mod reporter;
 
 use std::collections::HashMap;
 use std::time::Duration;

@@ -12,9 +12,9 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use super::Agent;
-use super::duty::Duty;
-use super::events::Events;
+use crate::agent::Agent;
+use crate::cluster::events::Events;
+use crate::cluster::runner::Duty;
 
 /// Bounds what one node asks of the API server when a whole job fails at once.
 const MAX_EVENTS_PER_PASS: usize = 16;

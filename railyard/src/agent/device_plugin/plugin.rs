@@ -15,8 +15,8 @@ use serde_json::json;
 use tokio::sync::watch::Sender;
 use vf::{AllocatedFiles, AllocationCheckpoint, uverbs_numbers};
 
-use super::grant::Grant;
-use super::host::Host;
+use super::container_edits::Grant;
+use super::node_files::Host;
 use super::prefer;
 use crate::doctor::report::listed;
 use crate::resources::config::ResourceName;

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use model::Pod;
 
-use super::Agent;
+use crate::agent::Agent;
 
 /// The API server's limit for an event's text, in bytes.
 const MAX_NOTE: usize = 1024;

@@ -8,7 +8,7 @@ use topology::DeviceId;
 use vf::{DeviceLock, GuidRepair, HostDevices, InfinibandGuids, UverbsNumber};
 
 use crate::agent::Agent;
-use crate::agent::duty::Duty;
+use crate::cluster::runner::Duty;
 use crate::doctor::attachments;
 use crate::doctor::inventory::Vf;
 use crate::prepare::usage;

@@ -1,13 +1,10 @@
 //! The device plugin: keeping the kubelet's view of this node's resources true.
 
-mod grant;
-pub mod host;
-pub mod mend;
+mod container_edits;
+pub mod node_files;
 mod plugin;
 mod prefer;
-pub mod renumber;
 mod socket;
-pub mod source;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,18 +19,18 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use vf::HostDevices;
 
-use super::Agent;
-use super::duty::Duty;
+use crate::agent::Agent;
+use crate::cluster::runner::Duty;
 use crate::doctor::attachments;
 use crate::resources::config::ResourceName;
 use crate::resources::hca::Hcas;
 use crate::resources::offer::{self, Holders, Resource, Resources};
+use crate::resources::source::Source;
 use crate::resources::survey::Survey;
 use crate::resources::tors::Tors;
 use crate::resources::{self, Options, guids};
-use host::Host;
+use node_files::Host;
 use socket::{Server, Socket};
-use source::Source;
 
 /// What the duties of devices, GUIDs and labels tell each other. Each is none until it has first been found.
 #[derive(Default)]

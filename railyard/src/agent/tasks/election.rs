@@ -13,9 +13,9 @@ use kube::runtime::watcher::Config;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use super::Agent;
-use super::duty::Duty;
-use super::watch::Watch;
+use crate::agent::Agent;
+use crate::cluster::runner::Duty;
+use crate::cluster::watch::Watch;
 
 const NAME: &str = "railyard-coordinator";
 const MIN_SILENCE: Duration = Duration::from_secs(3);

@@ -6,8 +6,8 @@ use anyhow::Result;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use super::Agent;
-use super::duty::Duty;
+use crate::agent::Agent;
+use crate::cluster::runner::Duty;
 use crate::install::credential::{Issuer, Validity};
 
 pub struct Renewal {

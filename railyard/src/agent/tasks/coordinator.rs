@@ -13,16 +13,16 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use super::Agent;
-use super::duty::Duty;
-use super::events::Events;
-use super::tally::{self, Tally};
-use super::watch::Watch;
+use crate::agent::Agent;
+use crate::cluster::events::Events;
+use crate::cluster::runner::Duty;
+use crate::cluster::watch::Watch;
 use crate::ip::ledger::Entry;
 use crate::ip::networks::Nad;
 use crate::ip::presence::{Machine, Standing};
 use crate::ip::room::{Census, Room, Taken};
 use crate::sweep::cluster::{self, ClusterSweep};
+use crate::sweep::reporter::{self, Tally};
 
 /// A copy of one NAD in each of many namespaces must not make every series long.
 const MAX_NADS_IN_A_LABEL: usize = 16;
@@ -103,7 +103,7 @@ impl Coordinator {
     pub fn new(
         agent: &Agent,
         options: &cluster::Options,
-        sweeps: &tally::Metrics,
+        sweeps: &reporter::Metrics,
         metrics: &mut Registry,
     ) -> Self {
         let room = Family::default();

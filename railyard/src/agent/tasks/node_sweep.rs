@@ -12,13 +12,13 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use tokio::time::sleep;
 
-use super::Agent;
 use super::confirmed::Confirmed;
-use super::duty::Duty;
-use super::tally::{self, Tally};
-use super::watch::Watch;
+use crate::agent::Agent;
+use crate::cluster::runner::Duty;
+use crate::cluster::watch::Watch;
 use crate::ip::ledger::Entry;
 use crate::sweep::NodeSweep;
+use crate::sweep::reporter::{self, Tally};
 
 /// While the API server is away. It may come back with an older etcd, and pods may start at once.
 const RECONNECT_EVERY: Duration = Duration::from_secs(2);
@@ -33,7 +33,7 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    pub fn new(agent: &Agent, sweeps: &tally::Metrics, metrics: &mut Registry) -> Self {
+    pub fn new(agent: &Agent, sweeps: &reporter::Metrics, metrics: &mut Registry) -> Self {
         let held = Gauge::default();
         metrics.register(
             "node_addresses",

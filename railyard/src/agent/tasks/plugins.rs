@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use sandbox::record::{self, Found};
 
-use super::Agent;
-use super::duty::Duty;
+use crate::agent::Agent;
+use crate::cluster::runner::Duty;
 use crate::doctor::runtime;
 use crate::install::executables::{self, EXECUTABLES, TakenOver, UpstreamName, is_railyards};
 use crate::install::files::Action;

@@ -19,7 +19,7 @@ use tempfile::NamedTempFile;
 use topology::{DeviceId, Sysfs};
 use vf::{AllocationCheckpoint, Entry, JournalStore, Role};
 
-use super::grant::File;
+use super::container_edits::File;
 use crate::doctor::attachments;
 use crate::node;
 use crate::resources::config::ResourceName;

@@ -12,7 +12,7 @@ use topology::DeviceId;
 use vf::{AllocationCheckpoint, DeviceLock, HostDevices, uverbs_numbers};
 
 use crate::agent::Agent;
-use crate::agent::duty::Duty;
+use crate::cluster::runner::Duty;
 use crate::doctor::attachments;
 use crate::doctor::inventory::Vf;
 use crate::prepare::usage;

@@ -12,8 +12,8 @@ use prometheus_client::registry::Registry;
 use sandbox::{Liveness, Observer};
 use vf::HostDevices;
 
-use super::Agent;
-use super::duty::Duty;
+use crate::agent::Agent;
+use crate::cluster::runner::Duty;
 use crate::doctor::attachments::{self, Attachment};
 use crate::doctor::pod::Inside;
 

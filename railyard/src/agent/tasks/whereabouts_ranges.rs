@@ -4,8 +4,8 @@ use addresses::config::CompatMode;
 use addresses::node::ForeignRanges;
 use anyhow::Result;
 
-use super::Agent;
-use super::duty::Duty;
+use crate::agent::Agent;
+use crate::cluster::runner::Duty;
 use crate::ip::networks::distinct;
 use crate::ip::room::Census;
 

@@ -9,8 +9,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use super::Agent;
-use super::events::Events;
+use crate::agent::Agent;
+use crate::cluster::events::Events;
 use crate::ip::outcome::{Action, Outcome};
 
 const CHANGES: [Action; 6] = [

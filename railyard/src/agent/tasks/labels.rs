@@ -13,9 +13,9 @@ use netlink::RdmaMode;
 use serde_json::{Map, Value, json};
 use vf::HostDevices;
 
-use super::Agent;
-use super::duty::Duty;
-use super::watch::Watch;
+use crate::agent::Agent;
+use crate::cluster::runner::Duty;
+use crate::cluster::watch::Watch;
 use crate::resources::config::Name;
 use crate::resources::offer::Resources;
 use crate::resources::survey::{Kind, Survey};

@@ -15,7 +15,7 @@ use tokio::net::UnixListener;
 use tokio::runtime::{Builder, Handle};
 use tokio::task::AbortHandle;
 
-use super::host::Host;
+use super::node_files::Host;
 use super::plugin::Plugin;
 use crate::resources::config::ResourceName;
 use crate::resources::offer::Resource;

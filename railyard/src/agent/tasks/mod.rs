@@ -1,0 +1,14 @@
+//! The agent's periodic tasks, one to a file.
+
+pub mod calls;
+mod confirmed;
+pub mod coordinator;
+pub mod credential;
+pub mod election;
+pub mod guids;
+pub mod labels;
+pub mod node_sweep;
+pub mod plugins;
+pub mod rdma_counters;
+pub mod uverbs;
+pub mod whereabouts_ranges;
