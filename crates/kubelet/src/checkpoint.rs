@@ -1,6 +1,7 @@
-//! The kubelet's own file of what each container was given, by whichever device plugin.
+//! The kubelet's checkpoint file, which records what each container was given by any device plugin.
 //!
-//! It is synced to disk before the pod's sandbox is made, and is what a container gets at every start.
+//! The kubelet syncs the file to disk before creating the pod's sandbox, and a container gets the recorded devices at
+//! every start.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -14,7 +15,7 @@ use serde::Deserialize;
 
 use crate::messages::Allocation;
 
-/// Under the kubelet's folder.
+/// The file's path, relative to the kubelet's directory.
 pub const FILE: &str = "device-plugins/kubelet_internal_checkpoint";
 
 #[derive(Deserialize)]
@@ -35,24 +36,24 @@ struct Data {
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Entry {
-    /// Its pod.
+    /// The UID of the container's pod.
     #[serde(rename = "PodUID")]
     pub pod_uid: String,
     /// The resource.
     pub resource_name: String,
-    /// By NUMA node.
+    /// The devices' IDs, by NUMA node.
     #[serde(rename = "DeviceIDs")]
     device_ids: BTreeMap<String, Vec<String>>,
     alloc_resp: Option<String>,
 }
 
 impl Entry {
-    /// Its devices.
+    /// The devices' IDs.
     pub fn devices(&self) -> impl Iterator<Item = &str> {
         self.device_ids.values().flatten().map(String::as_str)
     }
 
-    /// The device plugin's answer for all of them.
+    /// The device plugin's answer for all of these devices.
     pub fn allocation(&self) -> Result<Allocation> {
         Ok(Allocation::decode(
             &*BASE64_STANDARD.decode(self.alloc_resp.as_deref().unwrap_or_default())?,
@@ -60,7 +61,7 @@ impl Entry {
     }
 }
 
-/// Every entry. Those of an ended pod stay until the next pod is given a device.
+/// Reads every entry. An ended pod's entries stay until the next pod is given a device.
 pub fn read(kubelet_dir: &Path) -> Result<Vec<Entry>> {
     let path = kubelet_dir.join(FILE);
     let read = || {

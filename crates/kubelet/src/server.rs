@@ -1,57 +1,57 @@
 //! Serving one resource to the kubelet.
 
 use std::convert::Infallible;
-use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt};
-use hyper::body::Incoming;
 use hyper::server::conn::http2;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use prost::Message;
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
-use tonic::body::Body;
-use tonic::server::Grpc;
 use tonic::{Request, Response, Status};
-use tonic_prost::ProstCodec;
-use tower::service_fn;
+use tower::ServiceExt;
 
-use crate::Method;
-use crate::messages::{Allocation, Choice, Device, Ids, List, Options};
+use crate::messages::v1beta1::device_plugin_server::{self, DevicePluginServer};
+use crate::messages::v1beta1::{
+    AllocateRequest, AllocateResponse, DeviceIds, DeviceList, Options, PreferenceRequest,
+    PreferenceResponse,
+};
+use crate::messages::{Allocation, Choice, Device};
 
-/// What a resource answers. An error's text reaches the pod's status or its events.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+/// One resource's answers to the kubelet. An error's text reaches the pod's status or its events.
 pub trait DevicePlugin: Send + Sync + 'static {
-    /// The whole list, at once and after each change. The kubelet takes its end for the plugin's.
+    /// All devices, at once and after each change. When the stream ends, the kubelet concludes that the plugin is gone.
     fn devices(&self) -> impl Stream<Item = Vec<Device>> + Send + 'static;
 
-    /// The devices that one container had best be given. It cannot fail, since that would fail the pod.
+    /// The best devices for one container. This method returns no error, because an error would fail the pod.
     fn prefer(&self, choice: &Choice) -> Vec<String>;
 
-    /// What one container needs to use these devices. It is asked when the pod is admitted, before any CNI call.
+    /// What one container needs to use these devices. The kubelet asks when admitting the pod, before any CNI call.
     fn allocate(&self, ids: &[String]) -> impl Future<Output = Result<Allocation>> + Send;
 
-    /// Whether a container with these devices may start. It is asked after the CNI's ADD, and at each restart.
+    /// Whether a container with these devices may start. The kubelet asks after the CNI's ADD, and at each restart.
     fn pre_start(&self, ids: &[String]) -> Result<()>;
 }
 
-/// Serves until it is dropped, which also ends its connections.
+/// Serves until the future is dropped, which also closes the open connections.
 pub async fn serve(listener: UnixListener, plugin: Arc<impl DevicePlugin>) -> Infallible {
+    let server = DevicePluginServer::new(Adapter(plugin));
     let mut connections = JoinSet::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
-            sleep(Duration::from_millis(100)).await;
+            sleep(ACCEPT_RETRY_DELAY).await;
             continue;
         };
         while connections.try_join_next().is_some() {}
-        let plugin = Arc::clone(&plugin);
-        let service = hyper::service::service_fn(move |request| {
-            let plugin = Arc::clone(&plugin);
-            async move { Ok::<_, Infallible>(route(plugin, request).await) }
-        });
+        let server = server.clone();
+        let service = service_fn(move |request| server.clone().oneshot(request));
         connections.spawn(
             http2::Builder::new(TokioExecutor::new())
                 .serve_connection(TokioIo::new(stream), service),
@@ -59,73 +59,53 @@ pub async fn serve(listener: UnixListener, plugin: Arc<impl DevicePlugin>) -> In
     }
 }
 
-async fn route(
-    plugin: Arc<impl DevicePlugin>,
-    request: http::Request<Incoming>,
-) -> http::Response<Body> {
-    let (plugin, path) = (&*plugin, request.uri().path());
-    if path == Method::OPTIONS.0 {
-        let options = Options {
+/// Implements the generated service, whose requests cover several containers, with a [`DevicePlugin`].
+struct Adapter<P>(Arc<P>);
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl<P: DevicePlugin> device_plugin_server::DevicePlugin for Adapter<P> {
+    type ListAndWatchStream = BoxStream<'static, Result<DeviceList, Status>>;
+
+    async fn get_device_plugin_options(&self, _: Request<()>) -> Reply<Options> {
+        Ok(Response::new(Options {
             pre_start_required: true,
             get_preferred_allocation_available: true,
-        };
-        answer(request, |(): ()| ready(Ok(options))).await
-    } else if path == Method::LIST_AND_WATCH.0 {
-        let lists = |_: Request<()>| {
-            ready(Ok(Response::new(
-                plugin.devices().map(|items| Ok(List { items })),
-            )))
-        };
-        Grpc::new(ProstCodec::default())
-            .server_streaming(service_fn(lists), request)
-            .await
-    } else if path == Method::PREFER.0 {
-        let each = |choice: &Choice| Ids {
-            ids: plugin.prefer(choice),
-        };
-        answer(request, |asked: List<Choice>| {
-            ready(Ok(List::from_iter(asked.items.iter().map(each))))
-        })
-        .await
-    } else if path == Method::ALLOCATE.0 {
-        answer(request, |asked: List<Ids>| allocate_each(plugin, asked)).await
-    } else if path == Method::PRE_START.0 {
-        answer(request, |asked: Ids| ready(plugin.pre_start(&asked.ids))).await
-    } else {
-        Status::unimplemented(path).into_http()
+        }))
     }
-}
 
-async fn allocate_each(
-    plugin: &impl DevicePlugin,
-    containers: List<Ids>,
-) -> Result<List<Allocation>> {
-    let mut items = Vec::new();
-    for container in containers.items {
-        items.push(plugin.allocate(&container.ids).await?);
+    async fn list_and_watch(&self, _: Request<()>) -> Reply<Self::ListAndWatchStream> {
+        let lists = self.0.devices().map(|devices| Ok(DeviceList { devices }));
+        Ok(Response::new(lists.boxed()))
     }
-    Ok(List { items })
-}
 
-async fn answer<Q, A, F>(
-    request: http::Request<Incoming>,
-    work: impl Fn(Q) -> F,
-) -> http::Response<Body>
-where
-    Q: Message + Default + 'static,
-    A: Message + 'static,
-    F: Future<Output = Result<A>>,
-{
-    let method = service_fn(|request: Request<Q>| {
-        let outcome = work(request.into_inner());
-        async {
-            outcome
-                .await
-                .map(Response::new)
-                .map_err(|error| Status::failed_precondition(format!("{error:#}")))
+    async fn get_preferred_allocation(
+        &self,
+        request: Request<PreferenceRequest>,
+    ) -> Reply<PreferenceResponse> {
+        let mut containers = Vec::new();
+        for choice in request.into_inner().containers {
+            let ids = self.0.prefer(&choice);
+            containers.push(DeviceIds { ids });
         }
-    });
-    Grpc::new(ProstCodec::default())
-        .unary(method, request)
-        .await
+        Ok(Response::new(PreferenceResponse { containers }))
+    }
+
+    async fn allocate(&self, request: Request<AllocateRequest>) -> Reply<AllocateResponse> {
+        let mut containers = Vec::new();
+        for container in request.into_inner().containers {
+            containers.push(self.0.allocate(&container.ids).await.map_err(refusal)?);
+        }
+        Ok(Response::new(AllocateResponse { containers }))
+    }
+
+    async fn pre_start_container(&self, request: Request<DeviceIds>) -> Reply<()> {
+        self.0.pre_start(&request.get_ref().ids).map_err(refusal)?;
+        Ok(Response::new(()))
+    }
+}
+
+fn refusal(error: anyhow::Error) -> Status {
+    Status::failed_precondition(format!("{error:#}"))
 }
