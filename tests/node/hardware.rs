@@ -30,7 +30,7 @@ fn vfs_are_offered_by_the_gpus_of_their_switch_with_their_numa_node() {
         let devices = Resource::connect(kubelet::FOLDER, &name).devices();
         let found = devices
             .iter()
-            .map(|device| (&device.id, device.topology.as_ref().unwrap().items[0].id));
+            .map(|device| (&device.id, device.topology.as_ref().unwrap().nodes[0].id));
         assert_eq!(
             Vec::from_iter(found),
             Vec::from_iter(expected.map(|vf| (&vf.address, numa_node)))

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use kubelet::messages::{Allocation, Choice, Device, Ids, List};
-use kubelet::{Client, Method};
+use kubelet::messages::v1beta1::{AllocateRequest, DeviceIds, PreferenceRequest};
+use kubelet::messages::{Allocation, Choice, Device};
+use kubelet::{Client, response};
 use tokio::runtime::Runtime;
 
 use crate::wait_until;
@@ -37,15 +38,12 @@ impl Resource {
 
     /// Its devices now.
     pub fn devices(&self) -> Vec<Device> {
+        let mut plugin = self.client.device_plugin();
         let first = async {
-            self.client
-                .watch(Method::LIST_AND_WATCH, ())
-                .await
-                .unwrap()
-                .message()
-                .await
+            let mut lists = response(plugin.list_and_watch(())).await.unwrap();
+            lists.message().await
         };
-        self.runtime.block_on(first).unwrap().unwrap().items
+        self.runtime.block_on(first).unwrap().unwrap().devices
     }
 
     /// Whether each is healthy, by its ID.
@@ -63,30 +61,32 @@ impl Resource {
             must_include: owned(must_include),
             size,
         };
-        self.runtime
-            .block_on(self.client.call(Method::PREFER, List::from_iter([choice])))
-            .unwrap()
-            .items
-            .remove(0)
-            .ids
+        let mut plugin = self.client.device_plugin();
+        let call = plugin.get_preferred_allocation(PreferenceRequest {
+            containers: vec![choice],
+        });
+        let mut answer = self.runtime.block_on(response(call)).unwrap();
+        answer.containers.remove(0).ids
     }
 
     /// What one container is given, or why not.
     pub fn allocate(&self, ids: &[&str]) -> Result<Allocation, String> {
-        let call = self
-            .client
-            .call(Method::ALLOCATE, List::from_iter([Ids { ids: owned(ids) }]));
+        let mut plugin = self.client.device_plugin();
+        let call = plugin.allocate(AllocateRequest {
+            containers: vec![DeviceIds { ids: owned(ids) }],
+        });
         self.runtime
-            .block_on(call)
-            .map(|mut answer| answer.items.remove(0))
+            .block_on(response(call))
+            .map(|mut answer| answer.containers.remove(0))
             .map_err(|error| error.to_string())
     }
 
     /// Whether that container may start.
     pub fn pre_start(&self, ids: &[&str]) -> Result<(), String> {
-        let call = self.client.call(Method::PRE_START, Ids { ids: owned(ids) });
+        let mut plugin = self.client.device_plugin();
+        let call = plugin.pre_start_container(DeviceIds { ids: owned(ids) });
         self.runtime
-            .block_on(call)
+            .block_on(response(call))
             .map_err(|error| error.to_string())
     }
 }

@@ -17,7 +17,7 @@ pub mod tree;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use kubelet::{Client, Method};
+use kubelet::Client;
 use serde::Serialize;
 
 use crate::cli::Global;
@@ -73,7 +73,7 @@ struct Report {
 pub async fn holders(kubelet_dir: &Path) -> Result<Holders> {
     let client = Client::connect(&kubelet_dir.join(kubelet::POD_RESOURCES)).await?;
     let mut holders = Holders::new();
-    for pod in client.call(Method::LIST_POD_RESOURCES, ()).await?.items {
+    for pod in client.pod_resources().await? {
         let name = format!("{}/{}", pod.namespace, pod.name);
         holders.extend(
             pod.devices()

@@ -29,7 +29,7 @@ fn a_container_gets_its_own_vfs_files_and_no_other() {
         resource
             .devices()
             .iter()
-            .all(|device| device.topology.as_ref().unwrap().items[0].id == 1)
+            .all(|device| device.topology.as_ref().unwrap().nodes[0].id == 1)
     );
 
     let given = resource.allocate(&[&b[2], &b[0]]).unwrap();

@@ -13,7 +13,6 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use kube::Client;
-use kubelet::Method;
 use serde_json::{Value, json};
 
 use super::{BIN_DIR, install_pod_network};
@@ -348,11 +347,7 @@ async fn devices_of(namespace: &str, name: &str) -> Vec<(String, String)> {
         kubelet::Client::connect(&Path::new(kubelet::FOLDER).join(kubelet::POD_RESOURCES))
             .await
             .unwrap();
-    let pods = kubelet
-        .call(Method::LIST_POD_RESOURCES, ())
-        .await
-        .unwrap()
-        .items;
+    let pods = kubelet.pod_resources().await.unwrap();
     let own = pods
         .iter()
         .filter(|pod| pod.namespace == namespace && pod.name == name);

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use futures_util::{Stream, stream};
 use kubelet::DevicePlugin;
 use kubelet::messages::{
-    self, Allocation, CdiDevice, Choice, DeviceSpec, HEALTHY, List, Mount, NumaNode, UNHEALTHY,
+    self, Allocation, CdiDevice, Choice, DeviceSpec, HEALTHY, Mount, NumaNode, Topology, UNHEALTHY,
 };
 use model::wait;
 use serde_json::json;
@@ -244,9 +244,9 @@ fn listing(device: &Device) -> messages::Device {
             UNHEALTHY
         }
         .into(),
-        topology: device
-            .numa_node
-            .map(|node| List::from_iter([NumaNode { id: node.into() }])),
+        topology: device.numa_node.map(|node| Topology {
+            nodes: vec![NumaNode { id: node.into() }],
+        }),
     }
 }
 

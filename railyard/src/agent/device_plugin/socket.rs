@@ -9,8 +9,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use kubelet::Client;
 use kubelet::messages::{RegisterRequest, VERSION};
-use kubelet::{Client, Method};
 use tokio::net::UnixListener;
 use tokio::runtime::{Builder, Handle};
 use tokio::task::AbortHandle;
@@ -150,7 +150,7 @@ impl Socket {
             .await
             .with_context(|| format!("no kubelet listens ({REMEDY})"))?;
         client
-            .call(Method::REGISTER, request)
+            .register(request)
             .await
             .context("the kubelet did not register it")?;
         log::info!("registered {} with the kubelet", self.plugin.name);
