@@ -58,7 +58,7 @@ pub async fn add(call: &Call, attachment: &Attachment, netns: &Path) -> Result<N
     let add = Add {
         call,
         netns,
-        owner: Owner::of(call, attachment),
+        owner: Owner::new(&call.network, attachment),
         settings,
         data_dir,
         journal_store,

@@ -18,7 +18,7 @@ use crate::readiness::Watch;
 pub async fn check(call: &Call, attachment: &Attachment, netns: &Path) -> Result<()> {
     config::start_log(call);
     let (settings, result) = (Settings::of(call)?, call.required_previous_result()?);
-    let (owner, role) = (Owner::of(call, attachment), settings.request.role);
+    let (owner, role) = (Owner::new(&call.network, attachment), settings.request.role);
     let (node, pod) = (
         HostDevices::open()?,
         NetnsHandle::enter(open_namespace(netns)?)?,

@@ -33,7 +33,7 @@ pub async fn del(call: &Call, attachment: &Attachment, netns: Option<&Path>) -> 
         role,
         ..
     } = &teardown;
-    let owner = Owner::of(call, attachment);
+    let owner = Owner::new(&call.network, attachment);
     let ipam = Ipam::of(call)
         .unwrap_or_default()
         .filter(|_| *role == Role::Function);

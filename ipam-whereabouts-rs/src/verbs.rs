@@ -46,7 +46,7 @@ impl Plugin for Whereabouts {
         let deadline = Deadline::with_time_to_undo(context.settings.timeout);
         let sandbox = Some(Observer::new()?.identify(&open_namespace(netns)?, netns)?);
         let pod_holder = context.node.identity().pod_holder(
-            Owner::of(call, attachment),
+            Owner::new(&call.network, attachment),
             call.arguments.pod(),
             sandbox,
         );
@@ -104,7 +104,7 @@ impl Plugin for Whereabouts {
     }
 
     async fn del(&self, call: &Call, attachment: &Attachment, _: Option<&Path>) -> Result<()> {
-        let owner = Owner::of(call, attachment);
+        let owner = Owner::new(&call.network, attachment);
         let context = Context::for_teardown(call, &owner)?;
         // A runtime that has a result has seen an ADD succeed, whatever the node remembers.
         if call.config.get("prevResult").is_some() || !context.has_nothing_for(&owner) {
@@ -135,7 +135,7 @@ impl Plugin for Whereabouts {
             .map(|ip| ip.address.ip());
         let addresses: Vec<IpAddr> = addresses.filter(|address| !is_static(address)).collect();
         let (owner, deadline) = (
-            Owner::of(call, attachment),
+            Owner::new(&call.network, attachment),
             Deadline::after(context.settings.timeout),
         );
         let is_managed = |address| addressing.is_in_a_range(address);

@@ -30,7 +30,7 @@ pub struct Options {
     )]
     pub config_dir: PathBuf,
     /// The folder of the plugins' records and journals: the configs' dataDir
-    #[arg(long, default_value = addresses::config::DATA_DIR, value_name = "FOLDER")]
+    #[arg(long, default_value = model::DEFAULT_DATA_DIR, value_name = "FOLDER")]
     pub data_dir: PathBuf,
 }
 

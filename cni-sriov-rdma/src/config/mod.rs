@@ -10,16 +10,16 @@ mod tests;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Error, Result, anyhow, ensure};
+use anyhow::{Error, Result, anyhow};
 use cni::{Arguments, Call};
 use log::LevelFilter;
-use model::{Config, ErrorKind, UnknownKeys, text};
+use model::{AbsolutePath, Config, DEFAULT_DATA_DIR, ErrorKind, UnknownKeys, text};
 use netlink::{VfLinkState, VfSetting};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use topology::DeviceId;
-use vf::{DEFAULT_DATA_DIR, JournalStore, RdmaName, Request, Role};
+use vf::{JournalStore, RdmaName, Request, Role};
 
 /// After its PF was down, an `igbvf` or `ixgbevf` VF may need a reset, which its driver allows only every 10 s.
 const READY_TIMEOUT: Duration = Duration::from_secs(15);
@@ -177,23 +177,6 @@ struct ProbeKeys {
 struct Args<T> {
     #[serde(default)]
     cni: T,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(try_from = "String")]
-#[schemars(extend("pattern" = model::schema::ABSOLUTE_PATH))]
-struct AbsolutePath(PathBuf);
-
-impl TryFrom<String> for AbsolutePath {
-    type Error = Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        ensure!(
-            text.starts_with('/') && !text.contains('\0'),
-            "write an absolute path"
-        );
-        Ok(Self(text.into()))
-    }
 }
 
 #[derive(Deserialize, JsonSchema)]

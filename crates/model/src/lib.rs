@@ -4,6 +4,7 @@ mod config;
 mod error;
 mod failures;
 mod names;
+mod path;
 mod pod;
 mod result;
 pub mod schema;
@@ -18,6 +19,7 @@ pub use config::{
 pub use error::{ErrorKind, WithKind};
 pub use failures::Failures;
 pub use names::{ContainerId, InterfaceName, NetworkName};
+pub use path::{AbsolutePath, DEFAULT_DATA_DIR};
 pub use pod::{Attachment, Pod};
 pub use result::{Dns, Interface, IpConfig, NetworkResult, Route};
 pub use version::Version;

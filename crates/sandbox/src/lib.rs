@@ -6,9 +6,11 @@ mod machine;
 mod owner;
 pub mod record;
 mod search;
+mod target;
 
 pub use liveness::{Liveness, Observer, Sandbox, open_namespace};
 pub use lock::Lock;
 pub use machine::{boot_id, kernel_release, machine_id, product_uuid, uptime};
 pub use owner::{Owner, digest};
 pub use search::visible_namespaces;
+pub use target::Target;

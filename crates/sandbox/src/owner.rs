@@ -2,7 +2,6 @@
 
 use std::fmt::{self, Display};
 
-use cni::Call;
 use model::{Attachment, ContainerId, InterfaceName, NetworkName};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -20,8 +19,8 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// The owner that a call speaks for.
-    pub fn of(call: &Call, attachment: &Attachment) -> Self {
+    /// The owner of `attachment` on `network`.
+    pub fn new(network: &NetworkName, attachment: &Attachment) -> Self {
         let Attachment {
             container_id,
             ifname,
@@ -29,7 +28,7 @@ impl Owner {
         Self {
             container_id,
             ifname,
-            network: call.network.clone(),
+            network: network.clone(),
         }
     }
 

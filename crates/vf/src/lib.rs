@@ -16,8 +16,7 @@ pub use device::{
     spoof_check_mismatch,
 };
 pub use journal::{
-    DEFAULT_DATA_DIR, DeviceLock, Entry, IdentityLocks, IpamCall, Journal, JournalStore,
-    PendingRelease, UverbsNumber,
+    DeviceLock, Entry, IdentityLocks, IpamCall, Journal, JournalStore, PendingRelease, UverbsNumber,
 };
 pub use plan::{
     Change, GuidRepair, InfinibandGuids, Isolation, LinkState, Observed, Original, Plan, RdmaName,

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{fmt, iter};
 
-use anyhow::{Context, Error, Result, ensure};
-use model::{Config, Dns, Route};
+use anyhow::{Context, Error, Result};
+use model::{AbsolutePath, Config, Dns, Route};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, IgnoredAny, SeqAccess, Visitor};
@@ -63,23 +63,6 @@ pub struct Ignored(#[schemars(with = "Value")] IgnoredAny);
 pub const MAX_ADDRESSES: usize = 64;
 type Exclusions<T> = List<T, 65_536>;
 type Routes = List<Route, 1024>;
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(try_from = "String")]
-#[schemars(extend("pattern" = model::schema::ABSOLUTE_PATH))]
-pub struct AbsolutePath(pub PathBuf);
-
-impl TryFrom<String> for AbsolutePath {
-    type Error = Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        ensure!(
-            text.starts_with('/') && !text.contains('\0'),
-            "write a path that starts with /"
-        );
-        Ok(Self(text.into()))
-    }
-}
 
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Value")]

@@ -25,8 +25,6 @@ pub use ranges::{Addressing, PfSubnet, Range, Source, Tor};
 pub use request::{Request, Requested};
 pub use spelling::{parse_address, parse_cidr};
 
-/// `ipam.dataDir`, unless the config says otherwise.
-pub const DATA_DIR: &str = "/var/lib/cni/railyard";
 /// The variable by which a sweep tells the IPAM that it may run in a container, where kubeconfigs only look removed.
 pub const IN_SWEEP: &str = "RAILYARD_IN_SWEEP";
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -169,7 +167,9 @@ impl Section {
         let data_dir = keys
             .data_dir
             .as_ref()
-            .map_or(DATA_DIR.into(), |directory| directory.0.clone());
+            .map_or(model::DEFAULT_DATA_DIR.into(), |directory| {
+                directory.0.clone()
+            });
         let is_on_files = self
             .leniency
             .tolerate(is_file_store(keys.datastore.as_deref()))

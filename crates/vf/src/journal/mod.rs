@@ -25,8 +25,6 @@ pub use debt::{IpamCall, PendingRelease};
 pub use idle::UverbsNumber;
 pub use unique::IdentityLocks;
 
-/// The default of a config's `dataDir`.
-pub const DEFAULT_DATA_DIR: &str = "/var/lib/cni/railyard";
 /// Locks are apart from the journals, so that a device comes back even when their disk is full or read-only.
 pub(crate) const RUN_DIR: &str = "/run/railyard/vf";
 const LOCK_TIMEOUT: Duration = Duration::from_secs(60);

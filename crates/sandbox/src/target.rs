@@ -1,0 +1,34 @@
+//! The pod interface that an operation acts on.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use model::Pod;
+use netlink::Namespace;
+
+use crate::{Owner, open_namespace};
+
+/// An attachment in a running sandbox. Attaching a device, allocating an address and routing all take one.
+#[derive(Debug)]
+pub struct Target {
+    /// The sandbox, interface and network.
+    pub owner: Owner,
+    /// The Kubernetes pod, if the runtime named one.
+    pub pod: Option<Pod>,
+    /// The pod's network namespace.
+    pub namespace: Namespace,
+    /// The path from which `namespace` was opened.
+    pub path: PathBuf,
+}
+
+impl Target {
+    /// Opens the pod's network namespace at `path`.
+    pub fn open(owner: Owner, pod: Option<Pod>, path: &Path) -> Result<Self> {
+        Ok(Self {
+            owner,
+            pod,
+            namespace: open_namespace(path)?,
+            path: path.to_owned(),
+        })
+    }
+}
