@@ -2,36 +2,22 @@
 
 mod agent;
 mod check;
-mod cli;
 mod cluster;
+mod commands;
 mod doctor;
-mod env;
-mod install;
-mod ip;
+mod host;
 mod migrate;
-mod node;
-mod output;
-mod prepare;
+mod report;
 mod resources;
 mod selftest;
 mod sweep;
-mod uninstall;
 
 use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::cli::Cli;
-
-/// The exit status of a command that ran to its end. One that could not exits with 1, and a misused one with 2.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum ExitStatus {
-    /// It did all that was asked, and found nothing wrong.
-    Fine = 0,
-    /// It found a fault, or refused part of what was asked.
-    Faults = 3,
-}
+use crate::commands::Cli;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {

@@ -18,12 +18,14 @@ use kube::Client;
 use prometheus_client::registry::Registry;
 use tokio::sync::Mutex;
 
-use crate::cli::Global;
+use crate::cluster::leases::LeaseClient;
 use crate::cluster::runner::Duties;
-use crate::ip::ledger::LeaseClient;
+use crate::commands::global::Global;
+use crate::host::node;
+use crate::report::ExitStatus;
+use crate::resources;
 use crate::resources::offer::Resources;
-use crate::sweep::reporter;
-use crate::{ExitStatus, install, node, resources, sweep};
+use crate::sweep::{self, reporter};
 use nads::Nads;
 use tasks::{
     calls, coordinator, credential, election, guids, labels, node_sweep, plugins, rdma_counters,
@@ -58,7 +60,7 @@ pub struct Command {
     #[command(flatten)]
     cluster_sweep: sweep::cluster::Options,
     #[command(flatten)]
-    credential: install::credential::Options,
+    credential: crate::cluster::credential::Options,
     #[command(flatten)]
     node: node::Options,
 }
@@ -112,7 +114,8 @@ impl Command {
         };
         let mut metrics = Registry::with_prefix("railyard");
         let duties = Arc::new(Duties::new(self.interval, &mut metrics));
-        let issuer = install::credential::Issuer::new(&global.cluster, &self.credential).await?;
+        let issuer =
+            crate::cluster::credential::Issuer::new(&global.cluster, &self.credential).await?;
         let credential = duties.repeat(&agent, credential::Renewal::new(issuer, &mut metrics));
         let plugins = duties.repeat(&agent, plugins::Plugins::default());
         let calls = duties.repeat(&agent, calls::Calls::new(&agent, &mut metrics));

@@ -8,9 +8,9 @@ use kube::Client;
 use kube::api::DynamicObject;
 use kube::runtime::watcher::Config;
 
+use crate::cluster::networks::{self, Nad, Network};
+use crate::cluster::pages;
 use crate::cluster::watch::Watch;
-use crate::ip::networks::{self, Nad, Network};
-use crate::ip::pages;
 
 const ASK_FOR_MULTUS_EVERY: Duration = Duration::from_secs(120);
 /// A NAD can be a hundred times the size of a Lease.

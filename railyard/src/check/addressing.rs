@@ -18,9 +18,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use topology::DeviceId;
 
-use crate::doctor::report::{Finding, Topic, listed, some_of};
-use crate::ip::ledger::Entry;
-use crate::ip::room::{Census, Room, Taken};
+use crate::cluster::leases::Entry;
+use crate::cluster::range_usage::{Census, Room, Taken};
+use crate::report::finding::{Finding, Topic, listed, some_of};
 
 /// How long a store or the API server is waited for.
 pub const TIMEOUT: Duration = Duration::from_secs(10);

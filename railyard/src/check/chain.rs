@@ -6,7 +6,7 @@ use model::{Config, Version};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::document::Nad;
+use crate::cluster::nad::Nad;
 
 #[derive(Deserialize)]
 struct Typed {

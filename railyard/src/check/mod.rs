@@ -2,11 +2,9 @@
 
 pub mod addressing;
 mod chain;
-pub mod document;
 pub mod network;
 mod node_file;
-mod plugin;
-pub mod schema;
+pub mod plugin;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -16,11 +14,11 @@ use addresses::config::Source;
 use addresses::store::{Location, Query};
 use anyhow::Result;
 
-use crate::ExitStatus;
-use crate::cli::Global;
-use crate::doctor::report::{Finding, Topic, conclude, some_of};
-use crate::ip::ledger::{Entry, LeaseClient};
-use crate::ip::room::{Census, Taken};
+use crate::cluster::leases::{Entry, LeaseClient};
+use crate::cluster::range_usage::{Census, Taken};
+use crate::commands::global::Global;
+use crate::report::ExitStatus;
+use crate::report::finding::{Finding, Topic, conclude, some_of};
 use addressing::{Ipam, entries_at, outside_ranges};
 use network::Review;
 
@@ -46,7 +44,7 @@ impl Command {
     pub async fn run(self, global: &Global) -> Result<ExitStatus> {
         let mut review = Review::default();
         for path in &self.files {
-            review.add_file(&path.to_string_lossy(), &document::read(path)?);
+            review.add_file(&path.to_string_lossy(), &crate::cluster::nad::read(path)?);
         }
         let Review {
             mut findings,

@@ -9,11 +9,11 @@ use model::{ErrorKind, NetworkResult, Version};
 
 use super::addressing::{IPAM, Ipam, UPSTREAM_IPAM, ipam_type};
 use super::chain::{self, Link};
-use super::document::{self, Document, RESOURCE_ANNOTATION};
 use super::node_file;
 use super::plugin::Plugin;
-use crate::doctor::report::{Finding, Topic, listed};
-use crate::ip::room::Census;
+use crate::cluster::nad::{self, Document, RESOURCE_ANNOTATION};
+use crate::cluster::range_usage::Census;
+use crate::report::finding::{Finding, Topic, listed};
 
 const CORRECT_IT: &str = "correct the config: as it is, no pod can attach to this network";
 /// The edits that a slip of the fingers makes.
@@ -32,12 +32,12 @@ pub struct Review {
 impl Review {
     pub fn add_file(&mut self, name: &str, bytes: &[u8]) {
         if let Some(findings) =
-            document::lone_object(bytes).and_then(|object| node_file::judge(name, &object))
+            nad::lone_object(bytes).and_then(|object| node_file::judge(name, &object))
         {
             return self.findings.extend(findings);
         }
         let topic = Topic::new(name, "syntax");
-        match document::parse(bytes) {
+        match nad::parse(bytes) {
             Ok(documents) if documents.is_empty() => self.findings.push(topic.fault(
                 "it holds no network",
                 "name a conflist, a single config or a NetworkAttachmentDefinition",

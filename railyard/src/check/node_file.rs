@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::doctor::report::{Finding, Topic};
+use crate::report::finding::{Finding, Topic};
 use crate::resources::config::Config;
 
 const NETWORK_KEYS: [&str; 5] = ["kind", "cniVersion", "type", "plugins", "ipam"];

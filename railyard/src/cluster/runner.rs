@@ -11,8 +11,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 use tokio::time::{sleep, timeout};
 
-use crate::ExitStatus;
 use crate::agent::Agent;
+use crate::report::ExitStatus;
 
 const PASS_LIMIT: Duration = Duration::from_secs(300);
 /// Bounds the work that a stream of changes can cause.

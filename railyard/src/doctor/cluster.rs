@@ -10,13 +10,13 @@ use kube::Api;
 use serde_json::Value;
 
 use super::offers::Offers;
-use super::report::{Finding, Topic, some_of};
 use crate::check::addressing::outside_ranges;
-use crate::check::document::Document;
-use crate::ip::ledger::{Entry, LeaseClient};
-use crate::ip::networks::{self, Nad, Network};
-use crate::ip::pf::PfAddress;
-use crate::ip::room::{Census, Taken};
+use crate::cluster::leases::{Entry, LeaseClient};
+use crate::cluster::nad::Document;
+use crate::cluster::networks::{self, Nad, Network};
+use crate::cluster::pf_exclusion::PfAddress;
+use crate::cluster::range_usage::{Census, Taken};
+use crate::report::finding::{Finding, Topic, some_of};
 use crate::resources::config::Config;
 use crate::resources::config::selectors::Selector;
 

@@ -9,9 +9,9 @@ use addresses::store::{ApiServer, LeaseStore};
 use kube::config::Kubeconfig;
 use secrecy::ExposeSecret;
 
-use super::report::{Finding, Topic, listed};
 use crate::check::addressing::TIMEOUT;
-use crate::install::credential::Validity;
+use crate::cluster::credential::Validity;
+use crate::report::finding::{Finding, Topic, listed};
 
 const RENEW: &str = "see that this node's agent runs and is ready, or run `railyard install`";
 /// The agent looks far more often than this.

@@ -1,15 +1,10 @@
 //! `railyard doctor`.
 
-pub mod attachments;
 mod cluster;
 mod credential;
-pub mod inventory;
 pub mod nics;
 mod offers;
 pub mod pod;
-pub mod processes;
-pub mod report;
-pub mod runtime;
 mod tors;
 
 use std::collections::BTreeSet;
@@ -23,15 +18,17 @@ use sandbox::record::Found;
 use vf::{HostDevices, JournalStore};
 
 use crate::check::network::Review;
-use crate::cli::Global;
-use crate::ip::ledger::LeaseClient;
-use crate::prepare::boot::MissedOption;
+use crate::cluster::leases::LeaseClient;
+use crate::commands::global::Global;
+use crate::host::module_option::MissedOption;
+use crate::host::nics::{GuidHolder, Pf};
+use crate::host::{attachments, node, processes};
+use crate::report::ExitStatus;
+use crate::report::finding::{Finding, Topic};
+use crate::resources;
 use crate::resources::config::Config;
-use crate::resources::present::Offered;
+use crate::resources::current::Offered;
 use crate::sweep::Part;
-use crate::{ExitStatus, node, resources};
-use inventory::{GuidHolder, Pf};
-use report::{Finding, Topic};
 
 /// The agent's container has no mount of it, but shares the host's processes.
 const HOSTS_MODPROBE_DIR: &str = "/proc/1/root/etc/modprobe.d";
@@ -86,7 +83,7 @@ impl Command {
             Some(name) => pod::examine(global, &self.node, config.as_ref(), name).await?,
             None => self.examine(global, only, config.as_ref()).await?,
         };
-        report::conclude(
+        crate::report::finding::conclude(
             findings.into_iter().chain(bad_config).collect(),
             global.output,
         )

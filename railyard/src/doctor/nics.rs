@@ -7,9 +7,9 @@ use netlink::{Guid, Link, RdmaMode};
 use topology::Sysfs;
 use vf::{Outage, spoof_check_mismatch};
 
-use super::inventory::{GuidHolder, Pf, Port, Vf};
-use super::report::{Finding, Status, Topic, listed};
-use crate::prepare::boot::MissedOption;
+use crate::host::module_option::MissedOption;
+use crate::host::nics::{GuidHolder, Pf, Port, Vf};
+use crate::report::finding::{Finding, Status, Topic, listed};
 
 /// What the kernel takes off a link's MTU for RoCE's headers.
 const ROCE_HEADERS: u32 = 96;

@@ -7,9 +7,9 @@ use k8s_openapi::api::core::v1::Node;
 use kube::Client;
 use kube::api::ListParams;
 
-use super::report::{Finding, Topic, some_of};
-use crate::check::document::{Document, RESOURCE_ANNOTATION};
-use crate::ip::pages;
+use crate::cluster::nad::{Document, RESOURCE_ANNOTATION};
+use crate::cluster::pages;
+use crate::report::finding::{Finding, Topic, some_of};
 use crate::resources::config::Config;
 
 pub struct Offers {

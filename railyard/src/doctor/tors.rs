@@ -10,13 +10,13 @@ use sandbox::record;
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::inventory::Pf;
-use super::report::{Finding, Status, Topic};
 use crate::check::addressing::{Ipam, TIMEOUT, census_at};
-use crate::check::document::{self, Document};
 use crate::check::network::Review;
-use crate::cli::Global;
-use crate::ip::networks;
+use crate::cluster::nad::{self, Document};
+use crate::cluster::networks;
+use crate::commands::global::Global;
+use crate::host::nics::Pf;
+use crate::report::finding::{Finding, Status, Topic};
 
 const FIX_TORS: &str =
     "give the PF its address in the ToR's subnet, or correct the network's ipam section";
@@ -36,7 +36,7 @@ pub fn files_in(directory: &Path) -> Result<Vec<PathBuf>> {
 pub fn networks(files: &[PathBuf], nads: &Result<Vec<Value>>) -> Result<Review> {
     let mut review = Review::default();
     for path in files {
-        review.add_file(&path.to_string_lossy(), &document::read(path)?);
+        review.add_file(&path.to_string_lossy(), &nad::read(path)?);
     }
     nads.iter()
         .flatten()

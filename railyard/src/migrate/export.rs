@@ -12,11 +12,11 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::WIDTH;
-use super::fence::MANAGER;
-use super::survey::Survey;
+use super::policy::MANAGER;
+use super::snapshot::Survey;
 use super::whereabouts::{self, Allocation, Kind, Object, Pool, PoolSpec, Reservation};
-use crate::ip::outcome::{Action, Outcome};
-use crate::ip::pages::progress;
+use crate::cluster::pages::progress;
+use crate::report::outcome::{Action, Outcome};
 
 pub struct Plan {
     pub outcomes: Vec<Outcome>,

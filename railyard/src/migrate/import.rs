@@ -9,11 +9,11 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use sandbox::Owner;
 
 use super::WIDTH;
-use super::survey::{LivePod, Survey};
+use super::snapshot::{LivePod, Survey};
 use super::whereabouts::Allocation;
-use crate::ip::ledger::{LeaseClient, deadline};
-use crate::ip::outcome::{Action, Outcome};
-use crate::ip::pages::progress;
+use crate::cluster::leases::{LeaseClient, deadline};
+use crate::cluster::pages::progress;
+use crate::report::outcome::{Action, Outcome};
 
 /// Begins the reason of an exclusion that keeps a stale entry's address. Later runs know it by this.
 const STALE: &str = "whereabouts kept it for the missing pod ";

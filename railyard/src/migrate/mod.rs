@@ -4,9 +4,9 @@
 //! switched, or whether one was forgotten.
 
 mod export;
-mod fence;
 mod import;
-mod survey;
+mod policy;
+mod snapshot;
 mod whereabouts;
 
 use std::time::Duration;
@@ -15,15 +15,15 @@ use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{Api, Client};
 
-use crate::ExitStatus;
-use crate::cli::Global;
-use crate::install::credential::PLUGINS_ACCOUNT;
-use crate::ip::ledger::LeaseClient;
-use crate::ip::outcome::{self, Action, Outcome};
-use crate::ip::pages;
-use crate::output::Output;
-use fence::{Fence, Side, State};
-use survey::Survey;
+use crate::cluster::credential::PLUGINS_ACCOUNT;
+use crate::cluster::leases::LeaseClient;
+use crate::cluster::pages;
+use crate::commands::global::Global;
+use crate::report::ExitStatus;
+use crate::report::outcome::{self, Action, Outcome};
+use crate::report::output::Output;
+use policy::{Fence, Side, State};
+use snapshot::Survey;
 
 /// How many writes are under way at once.
 const WIDTH: usize = 16;
@@ -267,7 +267,7 @@ fn report(output: Output, outcomes: &[Outcome], options: &Options) -> Result<Exi
 pub async fn ensure_begun(client: &Client) -> Result<()> {
     ensure!(
         !pages::is_served(client, whereabouts::GROUP).await?
-            || fence::state(client).await?.is_some(),
+            || policy::state(client).await?.is_some(),
         "this cluster uses whereabouts, whose addresses would be given out again: run `railyard migrate hold railyard` \
          first, as docs/migration.md says"
     );

@@ -3,8 +3,8 @@
 use topology::DeviceId;
 
 use super::config::selectors::{HcaSelector, LinkType, Part, Selector, Subnet, VdpaType};
-use super::hca::Hca;
-use super::survey::{Function, Kind};
+use crate::host::hca::Hca;
+use crate::host::inventory::{Function, Kind};
 
 fn any_or_none<T>(values: &[T], matches: impl FnMut(&T) -> bool) -> bool {
     values.is_empty() || values.iter().any(matches)

@@ -3,16 +3,11 @@
 pub mod config;
 #[cfg(test)]
 mod config_tests;
-pub mod flaw;
-pub mod guids;
-pub mod hca;
+pub mod current;
 mod matching;
 pub mod offer;
-pub mod present;
 pub mod source;
-pub mod survey;
 pub mod tors;
-pub mod tree;
 
 use std::path::{Path, PathBuf};
 
@@ -20,13 +15,14 @@ use anyhow::Result;
 use kubelet::Client;
 use serde::Serialize;
 
-use crate::cli::Global;
-use crate::doctor::report::Status;
-use crate::output::table;
-use crate::{ExitStatus, node};
+use crate::commands::global::Global;
+use crate::host::node;
+use crate::report::ExitStatus;
+use crate::report::finding::Status;
+use crate::report::output::table;
 use config::{Config, ResourceName};
+use current::Offered;
 use offer::{Holders, Resource};
-use present::Offered;
 use source::Source;
 
 /// What the agent offers, and to which kubelet.

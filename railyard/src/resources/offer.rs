@@ -6,9 +6,9 @@ use netlink::RdmaMode;
 use topology::{DeviceId, PciAddress, Vdpa};
 
 use super::config::{Config, DeviceType, Listed, Name, NameBy, ResourceName, Selector, Shared};
-use super::flaw::Flaw;
-use super::hca::{Hca, Hcas};
-use super::survey::{Function, Kind, Pf, Survey};
+use crate::host::hca::{Hca, Hcas};
+use crate::host::health::Flaw;
+use crate::host::inventory::{Function, Kind, Pf, Survey};
 
 /// What the kubelet has given out: the resource and the pod, by the device's ID.
 pub type Holders = BTreeMap<String, (String, String)>;

@@ -14,8 +14,8 @@ use sandbox::record::{self, Found, Record};
 use serde::{Deserialize, Serialize};
 use topology::PciAddress;
 
-use super::survey::{Pf, Survey};
-use crate::ip::networks::{self, Nad, Network};
+use crate::cluster::networks::{self, Nad, Network};
+use crate::host::inventory::{Pf, Survey};
 
 /// The PFs that a network knows.
 pub type Tors = BTreeMap<PciAddress, Placement>;

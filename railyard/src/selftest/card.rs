@@ -6,8 +6,8 @@ use serde::Serialize;
 use topology::DeviceId;
 
 use super::subject::Subject;
-use crate::doctor::inventory::Pf;
-use crate::output::table;
+use crate::host::nics::Pf;
+use crate::report::output::table;
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]

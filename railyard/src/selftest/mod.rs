@@ -16,11 +16,13 @@ use serde::Serialize;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use vf::HostDevices;
 
-use crate::cli::Global;
-use crate::doctor::inventory::Pf;
-use crate::output::table;
+use crate::commands::global::Global;
+use crate::host::nics::Pf;
+use crate::host::node;
+use crate::report::ExitStatus;
+use crate::report::output::table;
+use crate::resources;
 use crate::resources::offer::Holders;
-use crate::{ExitStatus, node, resources};
 use behaviours::Behaviour;
 use card::Card;
 use subject::Subject;

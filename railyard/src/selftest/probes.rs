@@ -15,7 +15,7 @@ use nix::sched::{CloneFlags, unshare};
 
 use super::scratch::Scratch;
 use super::subject::Subject;
-use crate::env::rails::Rail;
+use crate::host::rails::Rail;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);

@@ -8,10 +8,8 @@ use serde_json::json;
 use topology::DeviceId;
 use vf::{DeviceLock, HostDevices, JournalStore, Observed, Original, UverbsNumber};
 
-use crate::doctor::attachments;
-use crate::doctor::inventory::{Pf, Vf};
-use crate::node;
-use crate::prepare::usage;
+use crate::host::nics::{Pf, Vf};
+use crate::host::{attachments, node, vf_usage};
 use crate::resources::offer::Holders;
 
 pub struct Subject {
@@ -87,9 +85,9 @@ async fn claim(
 ) -> Result<DeviceLock> {
     let lock = DeviceLock::acquire(id).await?;
     let vf = Vf::observe(node, node.sysfs.function(id)?)?;
-    usage::ensure_idle(node, journal_store, &vf, false)?;
+    vf_usage::ensure_idle(node, journal_store, &vf, false)?;
     ensure!(
-        !usage::is_configured(node, &vf)?,
+        !vf_usage::is_configured(node, &vf)?,
         "{id} has an address or another link on the host: choose another VF"
     );
     Ok(lock)

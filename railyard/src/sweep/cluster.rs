@@ -7,9 +7,9 @@ use addresses::lease::{Revision, Stored};
 use addresses::store::Deletion;
 use anyhow::{Result, ensure};
 
-use crate::ip::ledger::{Entry, LeaseClient, deadline};
-use crate::ip::outcome::{Action, Outcome};
-use crate::ip::presence::{self, Machine, Standing};
+use crate::cluster::holders::{self, Machine, Standing};
+use crate::cluster::leases::{Entry, LeaseClient, deadline};
+use crate::report::outcome::{Action, Outcome};
 
 const OUT_OF_SERVICE: &str = "its pod is gone and its node is out of service";
 const GONE: &str = "its node is gone";
@@ -99,13 +99,13 @@ impl ClusterSweep {
             return Ok(None);
         };
         let outcome = |action, note: &str| Ok(Some(Outcome::of(lease, action, note)));
-        let Some(pod) = presence::pod_of(pod_holder) else {
+        let Some(pod) = holders::pod_of(pod_holder) else {
             return outcome(
                 Action::Kept,
                 "its node is out of service, but it names no pod: use `railyard ip release`",
             );
         };
-        if presence::pod(&lease_client.client, pod).await?.is_some() {
+        if holders::pod(&lease_client.client, pod).await?.is_some() {
             self.tainted_since.remove(revision);
             return outcome(
                 Action::Kept,
@@ -153,10 +153,10 @@ impl ClusterSweep {
         }
         if let Some(pod_holder) = lease.pod_holder() {
             // Without a pod it may be of a machine that never was a Node.
-            let Some(pod) = presence::pod_of(pod_holder) else {
+            let Some(pod) = holders::pod_of(pod_holder) else {
                 return Ok(None);
             };
-            if presence::pod(&lease_client.client, pod).await?.is_some() {
+            if holders::pod(&lease_client.client, pod).await?.is_some() {
                 let is_deleted = standing == Standing::Deleted;
                 return if is_deleted {
                     waiting(format!("{GONE}, but its pod still exists"))
@@ -205,6 +205,6 @@ impl ClusterSweep {
 
 /// The list of nodes may be stale.
 async fn standing_now(lease_client: &LeaseClient, entry: &Entry) -> Result<Standing> {
-    let node = presence::node(&lease_client.client, entry.node().unwrap_or_default()).await?;
+    let node = holders::node(&lease_client.client, entry.node().unwrap_or_default()).await?;
     Ok(Standing::of(entry, node.map(Machine::of).as_ref()))
 }

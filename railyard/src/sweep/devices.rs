@@ -9,7 +9,7 @@ use sandbox::{Liveness, Observer};
 use vf::{DeviceLock, Entry, HostDevices, Journal, JournalStore};
 
 use super::NodeSweep;
-use crate::ip::outcome::{Action, Outcome};
+use crate::report::outcome::{Action, Outcome};
 
 /// For an IPAM that is a script, and for a kubeconfig's credential helper.
 const HOST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

@@ -10,9 +10,9 @@ use netlink::{Namespace, Netlink};
 use sandbox::{Observer, visible_namespaces};
 
 use super::NodeSweep;
-use crate::ip::ledger::{LeaseClient, deadline};
-use crate::ip::outcome::{Action, Outcome};
-use crate::ip::presence;
+use crate::cluster::holders;
+use crate::cluster::leases::{LeaseClient, deadline};
+use crate::report::outcome::{Action, Outcome};
 
 /// Whether it was imported, and names no sandbox yet.
 pub fn is(lease: &Lease) -> bool {
@@ -103,10 +103,10 @@ impl NodeSweep<'_> {
 }
 
 async fn has_ended(lease_client: &LeaseClient, pod_holder: &PodHolder) -> Result<bool> {
-    let Some(pod) = presence::pod_of(pod_holder) else {
+    let Some(pod) = holders::pod_of(pod_holder) else {
         return Ok(false);
     };
-    Ok(presence::pod(&lease_client.client, pod)
+    Ok(holders::pod(&lease_client.client, pod)
         .await?
         .is_none_or(|pod| !pod.may_have_a_sandbox()))
 }

@@ -16,12 +16,12 @@ use addresses::store::Query;
 use anyhow::{Result, ensure};
 use tokio::time::sleep;
 
-use crate::ExitStatus;
-use crate::cli::Global;
-use crate::ip::ledger::{Entry, LeaseClient};
-use crate::ip::outcome::{Action, Outcome, report};
-use crate::ip::presence::{Machine, Standing};
-use crate::ip::{networks, pages, presence};
+use crate::cluster::holders::{self, Machine, Standing};
+use crate::cluster::leases::{Entry, LeaseClient};
+use crate::cluster::{networks, pages};
+use crate::commands::global::Global;
+use crate::report::ExitStatus;
+use crate::report::outcome::{Action, Outcome, report};
 use cluster::ClusterSweep;
 
 /// Give back what dead pods held, and restore what live ones lost, as the agent does continually
@@ -47,7 +47,7 @@ pub struct Command {
     #[command(flatten)]
     cluster: cluster::Options,
     #[command(flatten)]
-    node: crate::node::Options,
+    node: crate::host::node::Options,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -59,13 +59,13 @@ pub enum Part {
 /// One pass over this node.
 pub struct NodeSweep<'a> {
     name: &'a str,
-    node: &'a crate::node::Options,
+    node: &'a crate::host::node::Options,
     is_dry_run: bool,
     pub outcomes: Vec<Outcome>,
 }
 
 impl<'a> NodeSweep<'a> {
-    pub fn new(name: &'a str, node: &'a crate::node::Options, is_dry_run: bool) -> Self {
+    pub fn new(name: &'a str, node: &'a crate::host::node::Options, is_dry_run: bool) -> Self {
         Self {
             name,
             node,
@@ -181,7 +181,7 @@ impl Command {
 
 /// Elsewhere `--node` picks a node to look at. Here another node's PFs and sandboxes would all look gone.
 async fn ensure_is_this_machine(lease_client: &LeaseClient, name: &str) -> Result<()> {
-    let reported = presence::node(&lease_client.client, name)
+    let reported = holders::node(&lease_client.client, name)
         .await?
         .and_then(|node| Some(node.status?.node_info?.boot_id));
     let own = sandbox::boot_id()?;

@@ -15,10 +15,10 @@ use addresses::store::{Answer, Deletion, Location, Query, Store};
 use anyhow::Result;
 
 use super::NodeSweep;
-use crate::doctor::report::listed;
-use crate::ip::ledger::{Entry, LeaseClient};
-use crate::ip::outcome::{Action, Outcome};
-use crate::node::is_same_file;
+use crate::cluster::leases::{Entry, LeaseClient};
+use crate::host::node::is_same_file;
+use crate::report::finding::listed;
+use crate::report::outcome::{Action, Outcome};
 
 /// For all the requests of one pass to one store.
 const TIMEOUT: Duration = Duration::from_secs(60);

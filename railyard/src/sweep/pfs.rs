@@ -13,10 +13,10 @@ use netlink::{Link, Netlink};
 use topology::Sysfs;
 
 use super::NodeSweep;
-use crate::ip::ledger::{Entry, LeaseClient, deadline};
-use crate::ip::networks::{self, Nad, Network};
-use crate::ip::outcome::{Action, Outcome};
-use crate::ip::pf::PfAddress;
+use crate::cluster::leases::{Entry, LeaseClient, deadline};
+use crate::cluster::networks::{self, Nad, Network};
+use crate::cluster::pf_exclusion::PfAddress;
+use crate::report::outcome::{Action, Outcome};
 
 /// The global addresses of this node's SR-IOV PFs, and of the bonds, bridges and VLANs on top of them. Another link
 /// counts if a network attaches to it and could give its address out, or once did.

@@ -11,7 +11,7 @@ use prometheus_client::registry::Registry;
 
 use crate::agent::Agent;
 use crate::cluster::events::Events;
-use crate::ip::outcome::{Action, Outcome};
+use crate::report::outcome::{Action, Outcome};
 
 const CHANGES: [Action; 6] = [
     Action::Freed,

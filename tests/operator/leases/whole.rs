@@ -57,7 +57,7 @@ fn doctor(world: &World, arguments: &str) -> Findings {
 /// As the agent of that node would publish it.
 fn add_pf(world: &World, node: &str, address: &str) {
     let mut lease =
-        fs::read_to_string(lab::repository("railyard/src/ip/pf-exclusion.json")).unwrap();
+        fs::read_to_string(lab::repository("railyard/src/cluster/pf-exclusion.json")).unwrap();
     lease = lease
         .replace("192.168.8.1", address)
         .replace("gpu-17", node);

@@ -19,16 +19,16 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use vf::HostDevices;
 
-use crate::agent::Agent;
+use super::Agent;
 use crate::cluster::runner::Duty;
-use crate::doctor::attachments;
+use crate::host::hca::Hcas;
+use crate::host::inventory::Survey;
+use crate::host::{attachments, guids};
 use crate::resources::config::ResourceName;
-use crate::resources::hca::Hcas;
 use crate::resources::offer::{self, Holders, Resource, Resources};
 use crate::resources::source::Source;
-use crate::resources::survey::Survey;
 use crate::resources::tors::Tors;
-use crate::resources::{self, Options, guids};
+use crate::resources::{self, Options};
 use node_files::Host;
 use socket::{Server, Socket};
 

@@ -20,8 +20,7 @@ use topology::{DeviceId, Sysfs};
 use vf::{AllocationCheckpoint, Entry, JournalStore, Role};
 
 use super::container_edits::File;
-use crate::doctor::attachments;
-use crate::node;
+use crate::host::{attachments, node};
 use crate::resources::config::ResourceName;
 use crate::resources::offer::{Device, Offer};
 

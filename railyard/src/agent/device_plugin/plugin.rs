@@ -18,7 +18,7 @@ use vf::{AllocatedFiles, AllocationCheckpoint, uverbs_numbers};
 use super::container_edits::Grant;
 use super::node_files::Host;
 use super::prefer;
-use crate::doctor::report::listed;
+use crate::report::finding::listed;
 use crate::resources::config::ResourceName;
 use crate::resources::offer::{Device, Offer, Resource};
 

@@ -3,7 +3,7 @@
 use addresses::lease::Stored;
 use anyhow::Result;
 
-use crate::ip::ledger::{Entry, LeaseClient};
+use crate::cluster::leases::{Entry, LeaseClient};
 
 /// The watched Leases that have been read from etcd once.
 #[derive(Default)]

@@ -15,12 +15,12 @@ use prometheus_client::registry::Registry;
 
 use crate::agent::Agent;
 use crate::cluster::events::Events;
+use crate::cluster::holders::{Machine, Standing};
+use crate::cluster::leases::Entry;
+use crate::cluster::networks::Nad;
+use crate::cluster::range_usage::{Census, Room, Taken};
 use crate::cluster::runner::Duty;
 use crate::cluster::watch::Watch;
-use crate::ip::ledger::Entry;
-use crate::ip::networks::Nad;
-use crate::ip::presence::{Machine, Standing};
-use crate::ip::room::{Census, Room, Taken};
 use crate::sweep::cluster::{self, ClusterSweep};
 use crate::sweep::reporter::{self, Tally};
 

@@ -7,8 +7,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
 use crate::agent::Agent;
+use crate::cluster::credential::{Issuer, Validity};
 use crate::cluster::runner::Duty;
-use crate::install::credential::{Issuer, Validity};
 
 pub struct Renewal {
     issuer: Issuer,

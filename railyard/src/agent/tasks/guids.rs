@@ -9,12 +9,10 @@ use vf::{DeviceLock, GuidRepair, HostDevices, InfinibandGuids, UverbsNumber};
 
 use crate::agent::Agent;
 use crate::cluster::runner::Duty;
-use crate::doctor::attachments;
-use crate::doctor::inventory::Vf;
-use crate::prepare::usage;
-use crate::resources::flaw::Flaw;
-use crate::resources::guids;
-use crate::resources::survey::Survey;
+use crate::host::health::Flaw;
+use crate::host::inventory::Survey;
+use crate::host::nics::Vf;
+use crate::host::{attachments, guids, vf_usage};
 use crate::resources::tors::Tors;
 
 /// A driver that did not take a GUID is not rebound every few seconds.
@@ -98,10 +96,10 @@ async fn mend(agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result<()> {
         // It has never been offered, so its `uverbsN` is promised to no one, and its link is up only by default.
         Some(Flaw::ZeroGuid) => (UverbsNumber::MayChange, true),
         // It works, so it may carry the host's storage, or a pod of the host's network.
-        Some(Flaw::SharedGuid(_)) => (UverbsNumber::Keep, !usage::is_configured(node, &vf)?),
+        Some(Flaw::SharedGuid(_)) => (UverbsNumber::Keep, !vf_usage::is_configured(node, &vf)?),
         _ => return Ok(()),
     };
-    usage::ensure_idle(node, &journal_store, &vf, may_be_up)?;
+    vf_usage::ensure_idle(node, &journal_store, &vf, may_be_up)?;
     journal_store
         .repair_guid(node, &lock, repair, number)
         .await?;

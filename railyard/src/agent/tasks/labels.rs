@@ -16,9 +16,9 @@ use vf::HostDevices;
 use crate::agent::Agent;
 use crate::cluster::runner::Duty;
 use crate::cluster::watch::Watch;
+use crate::host::inventory::{Kind, Survey};
 use crate::resources::config::Name;
 use crate::resources::offer::Resources;
-use crate::resources::survey::{Kind, Survey};
 use crate::resources::tors::{self, Tors};
 
 /// With `TOR`, all of the labels that the agent sets and removes. The chart's admission policy names them too.

@@ -14,9 +14,9 @@ use tokio::time::sleep;
 
 use super::confirmed::Confirmed;
 use crate::agent::Agent;
+use crate::cluster::leases::Entry;
 use crate::cluster::runner::Duty;
 use crate::cluster::watch::Watch;
-use crate::ip::ledger::Entry;
 use crate::sweep::NodeSweep;
 use crate::sweep::reporter::{self, Tally};
 

@@ -9,9 +9,9 @@ use sandbox::record::{self, Found};
 
 use crate::agent::Agent;
 use crate::cluster::runner::Duty;
-use crate::doctor::runtime;
-use crate::install::executables::{self, EXECUTABLES, TakenOver, UpstreamName, is_railyards};
-use crate::install::files::Action;
+use crate::host::executables::{self, EXECUTABLES, TakenOver, UpstreamName, is_railyards};
+use crate::host::files::Action;
+use crate::host::runtime;
 
 /// Finding the runtime reads every process's name.
 const RUNTIME_INTERVAL: Duration = Duration::from_secs(60);

@@ -14,8 +14,8 @@ use vf::HostDevices;
 
 use crate::agent::Agent;
 use crate::cluster::runner::Duty;
-use crate::doctor::attachments::{self, Attachment};
 use crate::doctor::pod::Inside;
+use crate::host::attachments::{self, Attachment};
 
 type Sample = ([(&'static str, String); 6], u64);
 

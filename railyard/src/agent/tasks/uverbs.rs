@@ -13,9 +13,8 @@ use vf::{AllocationCheckpoint, DeviceLock, HostDevices, uverbs_numbers};
 
 use crate::agent::Agent;
 use crate::cluster::runner::Duty;
-use crate::doctor::attachments;
-use crate::doctor::inventory::Vf;
-use crate::prepare::usage;
+use crate::host::nics::Vf;
+use crate::host::{attachments, vf_usage};
 use crate::resources::offer::Holders;
 
 /// Another pod's end may allow what could not be done.
@@ -109,7 +108,12 @@ impl Uverbs {
         let ensure_idle = |id: &DeviceId| {
             let vf = Vf::observe(node, node.sysfs.function(id)?)?;
             // A link that is up with an address may carry the host's storage, or a pod of the host's network.
-            usage::ensure_idle(node, &journal_store, &vf, !usage::is_configured(node, &vf)?)
+            vf_usage::ensure_idle(
+                node,
+                &journal_store,
+                &vf,
+                !vf_usage::is_configured(node, &vf)?,
+            )
         };
         // A pod that shares the host's network runs with its VF where it is.
         ensure_idle(id)?;

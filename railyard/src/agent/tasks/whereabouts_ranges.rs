@@ -5,9 +5,9 @@ use addresses::node::ForeignRanges;
 use anyhow::Result;
 
 use crate::agent::Agent;
+use crate::cluster::networks::distinct;
+use crate::cluster::range_usage::Census;
 use crate::cluster::runner::Duty;
-use crate::ip::networks::distinct;
-use crate::ip::room::Census;
 
 pub struct Ranges;
 

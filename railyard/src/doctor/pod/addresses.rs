@@ -12,7 +12,7 @@ use model::Config;
 
 use super::{Interface, REPLACE};
 use crate::check::addressing::{Ipam, TIMEOUT};
-use crate::doctor::report::{Finding, listed};
+use crate::report::finding::{Finding, listed};
 
 /// Where an attachment's Leases are, and for which node they were taken.
 struct Tenancy<'a> {

@@ -7,8 +7,8 @@ use vf::{Journal, Outage, spoof_check_mismatch};
 
 use super::{Interface, REPLACE};
 use crate::doctor::nics;
-use crate::doctor::report::{Finding, listed};
-use crate::env::rails::Rail;
+use crate::host::rails::Rail;
+use crate::report::finding::{Finding, listed};
 
 /// Parts of the names that drivers give to what should not happen. Not `link_downed`, which attaching counts too.
 const RDMA_TROUBLE: [&str; 7] = [

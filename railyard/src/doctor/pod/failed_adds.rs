@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use cni::call_log::{self, Entry};
 
 use super::Name;
-use crate::doctor::report::{Finding, Topic};
+use crate::report::finding::{Finding, Topic};
 
 /// The interfaces whose last ADD failed, from the node's log of calls.
 pub fn of(name: &Name) -> Vec<Finding> {

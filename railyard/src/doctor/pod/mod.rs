@@ -18,12 +18,11 @@ use sandbox::{Liveness, Observer};
 use topology::{DeviceId, Sysfs};
 use vf::{HostDevices, NetnsHandle};
 
-use super::attachments::{self, Attachment};
-use super::processes;
-use super::report::{Finding, Topic, listed};
-use crate::cli::Global;
-use crate::env::rails::{Rail, addresses_of, natural_order};
-use crate::node;
+use crate::commands::global::Global;
+use crate::host::attachments::{self, Attachment};
+use crate::host::rails::{Rail, addresses_of, natural_order};
+use crate::host::{node, processes};
+use crate::report::finding::{Finding, Topic, listed};
 use crate::resources::config::Config;
 
 const REPLACE: &str = "delete the pod, so that it is attached anew";

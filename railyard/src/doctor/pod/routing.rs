@@ -8,8 +8,8 @@ use anyhow::Result;
 use netlink::{MAIN_TABLE, NeighbourSocket, RouteKind, Rule};
 
 use super::{Inside, Interface, REPLACE};
-use crate::doctor::report::{Finding, Topic, listed, some_of};
-use crate::env::rails::addresses_of;
+use crate::host::rails::addresses_of;
+use crate::report::finding::{Finding, Topic, listed, some_of};
 
 const GATEWAY_TIMEOUT: Duration = Duration::from_millis(1500);
 

@@ -10,15 +10,15 @@ use vf::HostDevices;
 
 use super::Name;
 use crate::check::addressing::TIMEOUT;
-use crate::check::document::Document;
 use crate::check::network::Review;
-use crate::cli::Global;
+use crate::cluster::nad::Document;
+use crate::commands::global::Global;
 use crate::doctor::offers::Offers;
-use crate::doctor::report::{Finding, Status, Topic, listed};
 use crate::doctor::tors;
-use crate::node;
+use crate::host::hca::Hcas;
+use crate::host::node;
+use crate::report::finding::{Finding, Status, Topic, listed};
 use crate::resources::config::Config;
-use crate::resources::hca::Hcas;
 
 const REQUEST: &str = "k8s.v1.cni.cncf.io/networks";
 const STATUS: &str = "k8s.v1.cni.cncf.io/network-status";

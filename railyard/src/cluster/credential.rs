@@ -1,0 +1,197 @@
+//! The plugins' kubeconfig.
+//!
+//! Its token is issued for the plugins' own service account and bound to no pod. The agent's own token would die with
+//! the agent's pod, and no pod could start during an upgrade.
+
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
+use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::api::PostParams;
+use kube::{Api, Config};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::cluster;
+use crate::host::files::{Content, Step};
+
+/// The service account that the chart makes for the plugins.
+pub const PLUGINS_ACCOUNT: &str = "railyard-plugins";
+/// The shortest life that the API server gives a token.
+const MIN_LIFETIME: Duration = Duration::from_secs(600);
+
+/// Whose token the plugins get, and for how long.
+#[derive(Clone, Debug, clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// The plugins' service account
+    #[arg(long, default_value = PLUGINS_ACCOUNT, value_name = "NAME")]
+    service_account: String,
+    /// How long the plugins' token lasts. The agent renews it after a third of that
+    #[arg(long, default_value = "48h", value_name = "DURATION", value_parser = parse_lifetime)]
+    token_lifetime: Duration,
+}
+
+fn parse_lifetime(text: &str) -> Result<Duration> {
+    let lifetime = humantime::parse_duration(text)?;
+    ensure!(
+        lifetime >= MIN_LIFETIME,
+        "use at least 10m, the API server's minimum"
+    );
+    Ok(lifetime)
+}
+
+/// Makes kubeconfigs for the plugins, with the caller's own credential.
+pub struct Issuer {
+    accounts: Api<ServiceAccount>,
+    config: Config,
+    namespace: String,
+    options: Options,
+}
+
+impl Issuer {
+    pub async fn new(cluster: &cluster::Options, options: &Options) -> Result<Self> {
+        let (config, namespace) = (cluster.config().await?, cluster.namespace.clone());
+        let accounts = Api::namespaced(cluster::client_of(config.clone())?, &namespace);
+        Ok(Self {
+            accounts,
+            config,
+            namespace,
+            options: options.clone(),
+        })
+    }
+
+    /// A kubeconfig with a new token; in a dry run, with none.
+    pub async fn kubeconfig(&self, dry_run: bool) -> Result<Vec<u8>> {
+        let kubeconfig = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "railyard",
+            "contexts": [{"name": "railyard", "context": {"cluster": "railyard", "user": "railyard", "namespace": self.namespace}}],
+            "clusters": [{"name": "railyard", "cluster": self.server()?}],
+            "users": [{"name": "railyard", "user": {"token": self.token(dry_run).await?}}],
+        });
+        Ok(serde_json::to_vec_pretty(&kubeconfig)?)
+    }
+
+    /// Replaces the kubeconfig at `path`.
+    pub async fn renew(&self, path: &Path) -> Result<()> {
+        Step::plan(
+            path.to_owned(),
+            Content::Private(self.kubeconfig(false).await?),
+        )
+        .apply()
+    }
+
+    /// Whether the kubeconfig at `path` leads to this server, with a token in the first third of its life.
+    pub fn is_fresh(&self, path: &Path) -> Result<bool> {
+        let Some(kubeconfig) = read_json(path) else {
+            return Ok(false);
+        };
+        let is_young = Validity::of(&kubeconfig)
+            .is_some_and(|validity| SystemTime::now() < validity.renewal());
+        Ok(is_young && kubeconfig["clusters"][0]["cluster"] == self.server()?)
+    }
+
+    /// The authority is read afresh, since the kubelet replaces a pod's copy when the cluster's is rotated.
+    fn server(&self) -> Result<Value> {
+        let authority = match &self.config.root_cert_file {
+            Some(path) => {
+                fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))?
+            }
+            None => {
+                let certificates = self.config.root_cert.iter().flatten();
+                pem::encode_many(
+                    &certificates
+                        .map(|der| pem::Pem::new("CERTIFICATE", der.clone()))
+                        .collect::<Vec<_>>(),
+                )
+            }
+        };
+        let mut server =
+            json!({"server": self.config.cluster_url.to_string().trim_end_matches('/')});
+        if !authority.is_empty() {
+            server["certificate-authority-data"] = BASE64_STANDARD.encode(authority).into();
+        }
+        if let Some(name) = &self.config.tls_server_name {
+            server["tls-server-name"] = name.as_str().into();
+        }
+        Ok(server)
+    }
+
+    async fn token(&self, dry_run: bool) -> Result<String> {
+        let (namespace, account) = (&self.namespace, &self.options.service_account);
+        let expiration_seconds = Some(self.options.token_lifetime.as_secs().try_into()?);
+        let spec = TokenRequestSpec {
+            expiration_seconds,
+            ..TokenRequestSpec::default()
+        };
+        let request = TokenRequest {
+            spec,
+            ..TokenRequest::default()
+        };
+        let params = PostParams {
+            dry_run,
+            ..PostParams::default()
+        };
+        let reply = self.accounts.create_token_request(account, &params, &request).await.with_context(|| {
+            format!(
+                "cannot get a token for the service account {namespace}/{account} from {} (the Helm chart makes the \
+                 account; for the file store pass --no-cluster)",
+                self.config.cluster_url
+            )
+        })?;
+        Ok(reply
+            .status
+            .context("the API server's reply holds no token")?
+            .token)
+    }
+}
+
+/// When a token was issued and when it expires, by its own word.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Validity {
+    #[serde(rename = "iat")]
+    issued: u32,
+    #[serde(rename = "exp")]
+    expires: u32,
+}
+
+impl Validity {
+    fn of(kubeconfig: &Value) -> Option<Self> {
+        Self::from_token(kubeconfig["users"][0]["user"]["token"].as_str()?)
+    }
+
+    /// None for a token that is no JWT, or that never expires.
+    pub fn from_token(token: &str) -> Option<Self> {
+        serde_json::from_slice(
+            &BASE64_URL_SAFE_NO_PAD
+                .decode(token.split('.').nth(1)?)
+                .ok()?,
+        )
+        .ok()
+    }
+
+    /// That of the token in a kubeconfig that [`Issuer`] wrote.
+    pub fn at(path: &Path) -> Option<Self> {
+        Self::of(&read_json(path)?)
+    }
+
+    pub fn expiry(self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_secs(self.expires.into())
+    }
+
+    /// When the agent replaces it.
+    pub fn renewal(self) -> SystemTime {
+        self.expiry() - Duration::from_secs(self.expires.saturating_sub(self.issued).into()) * 2 / 3
+    }
+}
+
+fn read_json(path: &Path) -> Option<Value> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
+}

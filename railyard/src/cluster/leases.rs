@@ -1,0 +1,171 @@
+//! The cluster's Leases, with the caller's own credential.
+
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use addresses::deadline::Deadline;
+use addresses::lease::{AddressKey, Stored};
+use addresses::protocol::Session;
+use addresses::store::object::{self, Object};
+use addresses::store::{ApiServer, LeaseStore, Query};
+use anyhow::{Context, Result};
+use kube::api::{ListParams, PostParams};
+use kube::{Api, Client, ResourceExt};
+
+use super::pages;
+use super::pf_exclusion::PfAddress;
+use crate::cluster;
+
+/// How long the requests about one address are tried.
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+const ORPHANED_SINCE: &str = "railyard.cni/orphaned-since";
+
+/// A Lease, and whose PF has its address if that is why it is excluded.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub stored: Stored,
+    pub pf: Option<PfAddress>,
+    /// When a sweep first found its node and its pod gone.
+    pub orphaned_since: Option<SystemTime>,
+}
+
+impl Entry {
+    /// None for an object that stands for no address.
+    pub fn of(object: Object) -> Option<Self> {
+        Some(Self::with(object::decode(&object)?, &object))
+    }
+
+    fn with(stored: Stored, object: &Object) -> Self {
+        let since = object
+            .annotations()
+            .get(ORPHANED_SINCE)
+            .and_then(|time| humantime::parse_rfc3339(time).ok());
+        Self {
+            stored,
+            pf: PfAddress::of(object),
+            orphaned_since: since,
+        }
+    }
+
+    /// The node of its pod or PF.
+    pub fn node(&self) -> Option<&str> {
+        let from_pf = self.pf.as_ref().map(|pf| pf.node.as_str());
+        self.stored
+            .lease
+            .pod_holder()
+            .map(|pod_holder| pod_holder.node.as_str())
+            .or(from_pf)
+    }
+}
+
+/// The Leases of one namespace.
+pub struct LeaseClient {
+    /// Its default namespace is the Leases'.
+    pub client: Client,
+    pub store: LeaseStore,
+}
+
+impl LeaseClient {
+    /// Sends nothing yet.
+    pub async fn connect(cluster: &cluster::Options) -> Result<Self> {
+        let mut config = cluster.config().await?;
+        config.default_namespace.clone_from(&cluster.namespace);
+        let url = config.cluster_url.clone();
+        let client = cluster::client_of(config)?;
+        let store = LeaseStore::new(ApiServer::from_client(
+            client.clone(),
+            url,
+            Path::new("of this command"),
+        ));
+        Ok(Self { client, store })
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.client.default_namespace()
+    }
+
+    pub fn api(&self) -> Api<Object> {
+        Api::default_namespaced(self.client.clone())
+    }
+
+    /// Requests that are tried again until `deadline`, which is usually [`deadline`].
+    pub fn session<'a>(&'a self, deadline: &'a Deadline) -> Session<'a, LeaseStore, Deadline> {
+        Session {
+            store: &self.store,
+            retry_policy: deadline,
+        }
+    }
+
+    /// A slot's Lease, from etcd and not from the server's cache. It may be one that was made by hand, and is in no list.
+    pub async fn get(&self, address_key: &AddressKey) -> Result<Option<Entry>> {
+        let object = self.object(address_key).await?;
+        Ok(object
+            .map(|object| Entry::with(object::decode_at(address_key.clone(), &object), &object)))
+    }
+
+    async fn object(&self, address_key: &AddressKey) -> Result<Option<Object>> {
+        self.api()
+            .get_opt(&address_key.name())
+            .await
+            .with_context(|| format!("cannot read the Lease {}", address_key.name()))
+    }
+
+    /// Sets or clears [`Entry::orphaned_since`], unless the Lease has changed.
+    pub async fn mark(
+        &self,
+        Entry { stored, .. }: &Entry,
+        since: Option<SystemTime>,
+    ) -> Result<()> {
+        let found = self.object(&stored.lease.address_key).await?;
+        let Some(mut object) = found.filter(|it| object::revision_of(it) == stored.revision) else {
+            return Ok(());
+        };
+        object.annotations_mut().remove(ORPHANED_SINCE);
+        let mark = since.map(|time| {
+            (
+                ORPHANED_SINCE.into(),
+                humantime::format_rfc3339_seconds(time).to_string(),
+            )
+        });
+        object.annotations_mut().extend(mark);
+        match self
+            .api()
+            .replace(&object.name_any(), &PostParams::default(), &object)
+            .await
+        {
+            Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {
+                Ok(())
+            }
+            replaced => replaced.map(drop).context("cannot mark a Lease"),
+        }
+    }
+
+    /// The matching Leases, by address space and address. A node's include the exclusions of its PFs' addresses.
+    pub async fn list(&self, query: &Query) -> Result<Vec<Entry>> {
+        let selection = ListParams::default().labels(&object::selector(query));
+        let mut entries = pages::list(
+            &self.client,
+            self.api().resource_url(),
+            selection,
+            Entry::of,
+        )
+        .await?;
+        entries.retain(|entry| match query {
+            Query::Node(node) => entry.node() == Some(node),
+            _ => query.matches(&entry.stored.lease),
+        });
+        entries.sort_unstable_by(|one, other| {
+            one.stored
+                .lease
+                .address_key
+                .cmp(&other.stored.lease.address_key)
+        });
+        Ok(entries)
+    }
+}
+
+/// The time limit for the requests about one address.
+pub fn deadline() -> Deadline {
+    Deadline::after(TIMEOUT)
+}

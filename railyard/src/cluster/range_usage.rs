@@ -1,0 +1,266 @@
+//! How much of each range is used, and how much is free.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use addresses::config::{Addressing, Source};
+use addresses::lease::{AddressKey, Holder, Lease};
+use addresses::plan::{Host, Pf, Pool};
+use ipnetwork::IpNetwork;
+use serde::Serialize;
+
+use super::leases::Entry;
+use super::networks::{self, Network};
+use super::pf_exclusion::PfAddress;
+
+/// The least of a Lease that counting needs.
+#[derive(Clone, Debug)]
+pub struct Taken {
+    pub address_key: AddressKey,
+    is_excluded: bool,
+    pf: Option<Box<PfAddress>>,
+}
+
+impl From<&Entry> for Taken {
+    fn from(Entry { stored, pf, .. }: &Entry) -> Self {
+        let is_excluded = matches!(stored.lease.holder, Holder::Excluded { .. });
+        Self {
+            address_key: stored.lease.address_key.clone(),
+            is_excluded,
+            pf: pf.clone().map(Box::new),
+        }
+    }
+}
+
+/// The use of one range.
+#[derive(Debug, PartialEq, Eq, Serialize)]
+pub struct Room<'a> {
+    pub space: String,
+    pub range: IpNetwork,
+    pub tor: Option<String>,
+    /// What the config leaves for pods: the sum of the next three.
+    pub size: u128,
+    pub used: u128,
+    /// By Leases; the config's own exclusions are not part of `size`.
+    pub excluded: u128,
+    pub free: u128,
+    /// The NADs that have this range.
+    pub networks: Vec<&'a str>,
+}
+
+/// Which of a cluster's addresses are taken: `ledger.list(&Query::All).await?.iter().map(Taken::from).collect()`.
+pub struct Census(Vec<Taken>);
+
+impl FromIterator<Taken> for Census {
+    fn from_iter<I: IntoIterator<Item = Taken>>(taken: I) -> Self {
+        let mut taken = Vec::from_iter(taken);
+        taken.sort_unstable_by(|one, other| one.address_key.cmp(&other.address_key));
+        Self(taken)
+    }
+}
+
+impl Census {
+    /// The room in each range of these networks. A range that several have alike is counted once.
+    pub fn rooms<'a>(&self, networks: impl IntoIterator<Item = &'a Network>) -> Vec<Room<'a>> {
+        let mut rooms = BTreeMap::new();
+        for copies in networks::grouped(networks) {
+            let addressing = &copies[0].addressing;
+            for pool in self.pools(addressing) {
+                let key = (
+                    &addressing.space,
+                    pool.subnet,
+                    pool.tor.clone(),
+                    pool.usable.extent(),
+                    pool.usable.size(),
+                );
+                let room = rooms
+                    .entry(key)
+                    .or_insert_with(|| self.room(&addressing.space, &pool));
+                room.networks
+                    .extend(copies.iter().map(|network| network.definition.as_str()));
+            }
+        }
+        for room in rooms.values_mut() {
+            room.networks.sort_unstable();
+            room.networks.dedup();
+        }
+        rooms.into_values().collect()
+    }
+
+    /// The pods' Leases that were taken on one of these networks, each with its `name`, and that none of them gives now.
+    pub fn outside<'a>(
+        &self,
+        networks: &[(&str, &Addressing)],
+        entries: &'a [Entry],
+    ) -> Vec<&'a Lease> {
+        let mut pools = BTreeMap::<_, Vec<Pool>>::new();
+        // The ranges of `pf_subnet` are known only as far as the agents have published them.
+        let mut partly_known = BTreeSet::new();
+        for &(name, addressing) in networks {
+            pools
+                .entry((name, &*addressing.space))
+                .or_default()
+                .extend(self.pools(addressing));
+            partly_known.extend(matches!(addressing.source, Source::PfSubnets(_)).then_some(name));
+        }
+        let is_outside = |lease: &&Lease| {
+            let (name, address) = (
+                lease
+                    .pod_holder()
+                    .map_or("", |it| it.owner.network.as_str()),
+                lease.address_key.address,
+            );
+            pools
+                .get(&(name, &*lease.address_key.space))
+                .is_some_and(|pools| {
+                    pools.iter().all(|pool| !pool.usable.contains(address))
+                        && (!partly_known.contains(name)
+                            || pools.iter().any(|pool| pool.subnet.contains(address)))
+                })
+        };
+        entries
+            .iter()
+            .map(|entry| &entry.stored.lease)
+            .filter(is_outside)
+            .collect()
+    }
+
+    /// The room in one pool.
+    pub fn room(&self, space: &str, pool: &Pool) -> Room<'static> {
+        let (mut used, mut excluded) = (0, 0);
+        if let Some(extent) = pool.usable.extent() {
+            let (first, last) = (
+                AddressKey::new(space, extent.first()),
+                AddressKey::new(space, extent.last()),
+            );
+            let from_first =
+                self.0[self.0.partition_point(|taken| taken.address_key < first)..].iter();
+            for taken in from_first.take_while(|taken| taken.address_key <= last) {
+                let count = if taken.is_excluded {
+                    &mut excluded
+                } else {
+                    &mut used
+                };
+                *count += u128::from(pool.usable.contains(taken.address_key.address));
+            }
+        }
+        let (size, tor) = (pool.usable.size(), pool.tor.clone());
+        let free = size - used - excluded;
+        Room {
+            space: space.into(),
+            range: pool.subnet,
+            tor,
+            size,
+            used,
+            excluded,
+            free,
+            networks: Vec::new(),
+        }
+    }
+
+    /// A config's pools on any node. Those of `pf_subnet` follow from the PF addresses that agents have excluded.
+    pub fn pools(&self, addressing: &Addressing) -> Vec<Pool> {
+        match &addressing.source {
+            Source::Ranges(ranges) => ranges
+                .iter()
+                .map(|range| addressing.pool(range, None, &[]))
+                .collect(),
+            Source::Tors(tors) => tors
+                .iter()
+                .flat_map(|tor| addressing.pools_of(tor, &[]))
+                .collect(),
+            Source::PfSubnets(_) => self
+                .hosts()
+                .filter_map(|host| addressing.pools(&host).ok())
+                .flatten()
+                .collect(),
+        }
+    }
+
+    fn hosts(&self) -> impl Iterator<Item = Host> {
+        let mut pfs = BTreeMap::<_, Pf>::new();
+        for PfAddress { node, pf, address } in self.0.iter().filter_map(|taken| taken.pf.as_deref())
+        {
+            pfs.entry((node, pf)).or_default().addresses.push(*address);
+        }
+        pfs.into_values().map(|pf| Host {
+            pf: Some(pf),
+            ..Host::default()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::networks::tests::of_nad;
+
+    fn rooms(ipam: &str, taken: Vec<Taken>) -> Vec<(String, [u128; 3])> {
+        let networks = of_nad(
+            "a",
+            &format!(r#"{{"ipam": {{"type": "ipam-whereabouts-rs", {ipam}}}}}"#),
+        );
+        let rooms = Census::from_iter(taken).rooms(&networks).into_iter();
+        rooms
+            .map(|room| {
+                (
+                    room.range.to_string(),
+                    [room.used, room.excluded, room.free],
+                )
+            })
+            .collect()
+    }
+
+    fn used(space: &str, address: &str) -> Taken {
+        Taken {
+            address_key: AddressKey::new(space, address.parse().unwrap()),
+            is_excluded: false,
+            pf: None,
+        }
+    }
+
+    #[test]
+    fn only_usable_addresses_of_the_same_space_count() {
+        let ipam = r#""range": "fd00::/64", "exclude": ["fd00::5"], "network_name": "b""#;
+        let taken = [
+            ("a", "fd00::1"),
+            ("b", "fd00::1"),
+            ("b", "fd00::5"),
+            ("b", "fd01::1"),
+            ("c", "fd00::2"),
+        ];
+        let taken = taken.map(|(space, address)| used(space, address)).into();
+        assert_eq!(
+            rooms(ipam, taken),
+            [("fd00::/64".into(), [1, 0, (1 << 64) - 4])]
+        );
+    }
+
+    #[test]
+    fn the_ranges_of_pf_subnet_follow_from_the_pfs_exclusions() {
+        let from_pf = |node: &str, cidr: &str| {
+            let pf = PfAddress {
+                node: node.into(),
+                pf: "rail0".into(),
+                address: cidr.parse().unwrap(),
+            };
+            Taken {
+                address_key: AddressKey::new("", pf.address.ip()),
+                is_excluded: true,
+                pf: Some(pf.into()),
+            }
+        };
+        let pfs = [
+            from_pf("a", "10.0.0.1/24"),
+            from_pf("b", "10.0.0.2/24"),
+            from_pf("c", "10.0.1.1/28"),
+        ];
+        let taken = pfs.into_iter().chain([used("", "10.0.0.9")]).collect();
+        assert_eq!(
+            rooms(r#""pf_subnet": {"ipv4": {}}"#, taken),
+            [
+                ("10.0.0.0/24".into(), [1, 2, 251]),
+                ("10.0.1.0/28".into(), [0, 1, 13])
+            ]
+        );
+    }
+}

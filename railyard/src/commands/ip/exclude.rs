@@ -1,0 +1,173 @@
+//! `railyard ip exclude` and `railyard ip unexclude`.
+
+use std::collections::HashMap;
+
+use addresses::lease::{AddressKey, Holder, Lease};
+use addresses::protocol::MAX_EXCLUDED_AT_ONCE;
+use addresses::set::Span;
+use addresses::store::Query;
+use anyhow::{Result, ensure};
+
+use crate::cluster::leases::{Entry, LeaseClient, deadline};
+use crate::cluster::networks;
+use crate::cluster::pages::progress;
+use crate::report::ExitStatus;
+use crate::report::outcome::{Action, Outcome, report};
+use crate::report::output::Output;
+
+const MAX_REASON: usize = 256;
+
+/// Keep addresses from pods, with no change of a config
+///
+/// An address that a pod holds stays the pod's, and is not excluded: run the command again once that pod has ended.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  railyard ip exclude 192.168.8.40 --reason 'the storage gateway'
+  railyard ip exclude 192.168.8.64/28 --dry-run")]
+pub struct Exclude {
+    #[command(flatten)]
+    target: Target,
+    /// Why, for `railyard ip list`
+    #[arg(long, default_value = "", hide_default_value = true, value_name = "TEXT", value_parser = parse_reason)]
+    reason: String,
+}
+
+/// Give excluded addresses back to pods
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:\n  railyard ip unexclude 192.168.8.64/28")]
+pub struct Unexclude {
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Debug, clap::Args)]
+struct Target {
+    /// An address, a CIDR, or FIRST-LAST
+    addresses: Span,
+    /// Their address space: the config's network_name
+    #[arg(
+        long,
+        default_value = "",
+        hide_default_value = true,
+        value_name = "NAME"
+    )]
+    space: String,
+    /// Show what would change
+    #[arg(long)]
+    dry_run: bool,
+}
+
+fn parse_reason(text: &str) -> Result<String> {
+    ensure!(text.len() <= MAX_REASON, "write at most {MAX_REASON} bytes");
+    Ok(text.into())
+}
+
+fn is_exclusion(lease: &Lease) -> bool {
+    matches!(lease.holder, Holder::Excluded { .. })
+}
+
+impl Target {
+    async fn held(&self, lease_client: &LeaseClient) -> Result<Vec<Entry>> {
+        lease_client
+            .list(&Query::Within(self.space.clone(), self.addresses))
+            .await
+    }
+
+    /// An exclusion in the wrong address space protects nothing.
+    async fn warn_of_other_space(&self, lease_client: &LeaseClient) {
+        let networks = networks::list(&lease_client.client)
+            .await
+            .unwrap_or_default();
+        let has_them = |range: &&addresses::config::Range| {
+            self.addresses.overlap(range.subnet.into()).is_some()
+        };
+        let having = networks
+            .iter()
+            .filter(|network| network.addressing.ranges().iter().any(has_them));
+        let spaces: Vec<&String> = having.map(|network| &network.addressing.space).collect();
+        if let Some(other) = spaces.first().filter(|_| !spaces.contains(&&self.space)) {
+            log::warn!(
+                "only another address space has a range with these addresses: did you mean --space {other:?}?"
+            );
+        }
+    }
+}
+
+impl Exclude {
+    pub async fn run(self, lease_client: &LeaseClient, output: Output) -> Result<ExitStatus> {
+        let Target {
+            addresses,
+            space,
+            dry_run,
+        } = &self.target;
+        ensure!(
+            addresses.size() <= MAX_EXCLUDED_AT_ONCE,
+            "{addresses} has more than {MAX_EXCLUDED_AT_ONCE} addresses: list it under ipam.exclude in the config"
+        );
+        let held = self.target.held(lease_client).await?.into_iter();
+        let mut held: HashMap<_, _> = held
+            .map(|entry| (entry.stored.lease.address_key.address, entry))
+            .collect();
+        self.target.warn_of_other_space(lease_client).await;
+        let progress = progress("excluding".into(), Some(addresses.size().try_into()?));
+        let mut outcomes = Vec::new();
+        for address in progress.wrap_iter(addresses.addresses()) {
+            let entry = held.remove(&address);
+            // An operator's exclusion is written again, so that the DELETE of an earlier `unexclude` misses it.
+            let is_due = entry
+                .as_ref()
+                .is_none_or(|entry| entry.pf.is_none() && is_exclusion(&entry.stored.lease));
+            let mut other = entry.map(|entry| entry.stored.lease);
+            if is_due && !dry_run {
+                let in_use = lease_client
+                    .session(&deadline())
+                    .exclude(space, address.into(), &self.reason)
+                    .await?
+                    .in_use;
+                other = in_use.into_iter().next().or(other);
+            }
+            let exclusion = Lease::new(
+                AddressKey::new(space, address),
+                Holder::Excluded {
+                    reason: self.reason.clone(),
+                },
+            );
+            outcomes.push(match other {
+                None => Outcome::of(&exclusion, Action::Excluded, ""),
+                Some(lease) if is_exclusion(&lease) => Outcome::of(&lease, Action::Unchanged, ""),
+                Some(lease) => Outcome::of(
+                    &lease,
+                    Action::Kept,
+                    "in use: run this again once it is free",
+                ),
+            });
+        }
+        report(output, &outcomes, *dry_run)
+    }
+}
+
+impl Unexclude {
+    pub async fn run(self, lease_client: &LeaseClient, output: Output) -> Result<ExitStatus> {
+        let mut exclusions = self.target.held(lease_client).await?;
+        exclusions.retain(|entry| is_exclusion(&entry.stored.lease));
+        self.target.warn_of_other_space(lease_client).await;
+        let progress = progress("freeing".into(), Some(exclusions.len() as u64));
+        let mut outcomes = Vec::new();
+        for Entry { stored, pf, .. } in progress.wrap_iter(exclusions.into_iter()) {
+            if pf.is_some() {
+                let note = "a PF's own: if its node is gone, use `railyard ip release`";
+                outcomes.push(Outcome::of(&stored.lease, Action::Kept, note));
+                continue;
+            }
+            if !self.target.dry_run {
+                lease_client
+                    .session(&deadline())
+                    .unexclude(&self.target.space, stored.lease.address_key.address.into())
+                    .await?;
+            }
+            outcomes.push(Outcome::of(&stored.lease, Action::Freed, ""));
+        }
+        report(output, &outcomes, self.target.dry_run)
+    }
+}

@@ -1,0 +1,229 @@
+//! `railyard ip list`.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use addresses::lease::{AddressKey, Holder};
+use addresses::set::Span;
+use addresses::store::Query;
+use anyhow::{Result, ensure};
+use model::Pod;
+use serde::Serialize;
+
+use crate::cluster::leases::{Entry, LeaseClient};
+use crate::cluster::networks;
+use crate::cluster::range_usage::{Census, Room, Taken};
+use crate::report::ExitStatus;
+use crate::report::outcome::holder_text;
+use crate::report::output::{Output, table};
+
+/// Show who holds each address, and the room in each range
+///
+/// The ranges are those of the cluster's NetworkAttachmentDefinitions. Their counts are always of the whole range.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  railyard ip list --summary          used and free, for each ToR
+  railyard ip list --range 192.168.8.0/24
+  railyard ip list --node gpu-17
+  railyard ip list --pod training/worker-0 -o json")]
+pub struct Command {
+    /// Only these addresses: one, a CIDR, or FIRST-LAST
+    #[arg(long, value_name = "ADDRESSES")]
+    range: Option<Span>,
+    /// Only the ranges of this ToR
+    #[arg(long, value_name = "NAME")]
+    tor: Option<String>,
+    /// Only this address space (a config's network_name; '' for the default one)
+    #[arg(long, value_name = "NAME")]
+    space: Option<String>,
+    /// Only what this node holds
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// Only what this pod holds
+    #[arg(long, value_name = "[NAMESPACE/]NAME")]
+    pod: Option<String>,
+    /// Show the ranges, and no addresses
+    #[arg(long)]
+    summary: bool,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    addresses: Option<Vec<Row<'a>>>,
+    ranges: Vec<&'a Room<'a>>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Row<'a> {
+    address: IpAddr,
+    space: &'a str,
+    tor: Option<&'a str>,
+    state: &'static str,
+    holder: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    note: Option<&'static str>,
+    node: Option<&'a str>,
+    pod: Option<&'a Pod>,
+    #[serde(flatten)]
+    owner: Option<&'a sandbox::Owner>,
+}
+
+impl Command {
+    pub async fn run(self, lease_client: &LeaseClient, output: Output) -> Result<ExitStatus> {
+        let (entries, networks) = tokio::try_join!(
+            lease_client.list(&Query::All),
+            networks::list(&lease_client.client)
+        )?;
+        let census: Census = entries.iter().map(Taken::from).collect();
+        let rooms = census.rooms(&networks);
+        let outside = census
+            .outside(&networks::named(&networks), &entries)
+            .into_iter()
+            .map(|it| &it.address_key)
+            .collect();
+        let tors: Vec<&Room> = rooms.iter().filter(|room| room.tor.is_some()).collect();
+        if let Some(tor) = &self.tor {
+            let is_known = tors.iter().any(|room| room.tor == self.tor);
+            ensure!(
+                is_known,
+                "no NetworkAttachmentDefinition has a ToR {tor:?}: `railyard ip list --summary` has all"
+            );
+        }
+        let rows = entries
+            .iter()
+            .map(|entry| Row::of(entry, &tors, self.tor.as_deref(), &outside));
+        let rows: Vec<Row> = rows.filter(|row| self.shows(row)).collect();
+        let ranges = rooms
+            .iter()
+            .filter(|room| self.shows_range(room, &rows))
+            .collect();
+        let report = Report {
+            addresses: (!self.summary).then_some(rows),
+            ranges,
+        };
+        output.print(&report, |report| report.text(lease_client.namespace()))?;
+        Ok(ExitStatus::Fine)
+    }
+
+    fn shows(&self, row: &Row) -> bool {
+        let is_named = |name: &String| {
+            row.pod
+                .is_some_and(|pod| pod.name == *name || pod.to_string() == *name)
+        };
+        self.range.is_none_or(|range| range.contains(row.address))
+            && self.tor.as_deref().is_none_or(|tor| row.tor == Some(tor))
+            && self.space.as_ref().is_none_or(|space| row.space == space)
+            && self
+                .node
+                .as_deref()
+                .is_none_or(|node| row.node == Some(node))
+            && self.pod.as_ref().is_none_or(is_named)
+    }
+
+    fn shows_range(&self, room: &Room, rows: &[Row]) -> bool {
+        let is_by_holder = self.node.is_some() || self.pod.is_some();
+        self.range
+            .is_none_or(|range| range.overlap(room.range.into()).is_some())
+            && (self.tor.is_none() || self.tor == room.tor)
+            && self.space.as_ref().is_none_or(|space| room.space == *space)
+            && (!is_by_holder
+                || rows
+                    .iter()
+                    .any(|row| row.space == room.space && room.range.contains(row.address)))
+    }
+}
+
+impl<'a> Row<'a> {
+    /// Of two ToRs that have the address, the `wanted` one is named.
+    fn of(
+        entry: &'a Entry,
+        tors: &[&'a Room],
+        wanted: Option<&str>,
+        outside: &BTreeSet<&AddressKey>,
+    ) -> Self {
+        let (lease, pod_holder) = (&entry.stored.lease, entry.stored.lease.pod_holder());
+        let (space, address) = (lease.address_key.space.as_str(), lease.address_key.address);
+        let tors = tors
+            .iter()
+            .filter(|room| room.range.contains(address) && room.space == space);
+        Self {
+            address,
+            space,
+            tor: tors
+                .filter_map(|room| room.tor.as_deref())
+                .find(|&tor| wanted.is_none_or(|wanted| wanted == tor)),
+            state: match lease.holder {
+                Holder::Pod(_) => "used",
+                Holder::Excluded { .. } => "excluded",
+                Holder::Unknown(_) => "unknown",
+            },
+            holder: holder_text(&lease.holder),
+            note: (entry.orphaned_since.map(|_| "its node is gone")).or(outside
+                .contains(&lease.address_key)
+                .then_some("outside its network's ranges")),
+            node: entry.node(),
+            pod: pod_holder.and_then(|pod_holder| pod_holder.pod.as_ref()),
+            owner: pod_holder.map(|pod_holder| &pod_holder.owner),
+        }
+    }
+}
+
+impl Report<'_> {
+    fn text(&self, namespace: &str) -> String {
+        let cell = |text: Option<&str>| {
+            text.filter(|text| !text.is_empty())
+                .unwrap_or("-")
+                .to_owned()
+        };
+        let address = |row: &Row| {
+            let network = cell(row.owner.map(|owner| owner.network.as_str()));
+            let holder = row.note.map_or(row.holder.clone(), |note| {
+                format!("{} ({note})", row.holder)
+            });
+            [
+                row.address.to_string(),
+                cell(Some(row.space)),
+                cell(row.tor),
+                cell(row.node),
+                network,
+                holder,
+            ]
+        };
+        let range = |room: &&Room| {
+            let [used, excluded, free] =
+                [room.used, room.excluded, room.free].map(|count| count.to_string());
+            let (space, tor) = (cell(Some(&room.space)), cell(room.tor.as_deref()));
+            [
+                room.range.to_string(),
+                space,
+                tor,
+                used,
+                excluded,
+                free,
+                room.networks.join(","),
+            ]
+        };
+        let addresses = self.addresses.as_deref().map(|rows| match rows {
+            [] => format!("No such address is held in namespace {namespace}."),
+            rows => table(
+                ["ADDRESS", "SPACE", "TOR", "NODE", "NETWORK", "HOLDER"],
+                rows.iter().map(address),
+            ),
+        });
+        let ranges = match self.ranges.as_slice() {
+            [] => "No NetworkAttachmentDefinition has such a range.".into(),
+            rooms => table(
+                ["RANGE", "SPACE", "TOR", "USED", "EXCLUDED", "FREE", "NADS"],
+                rooms.iter().map(range),
+            ),
+        };
+        addresses
+            .into_iter()
+            .chain([ranges])
+            .collect::<Vec<_>>()
+            .join("\n\n")
+    }
+}

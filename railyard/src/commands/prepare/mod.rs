@@ -1,0 +1,309 @@
+//! `railyard prepare`.
+
+pub mod mode;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use model::wait;
+use nix::unistd::geteuid;
+use serde::Serialize;
+use vf::{DeviceLock, GuidRepair, HostDevices, InfinibandGuids, JournalStore, UverbsNumber};
+
+use super::global::Global;
+use crate::doctor::nics;
+use crate::host::nics::{GuidHolder, Pf, Vf};
+use crate::host::{attachments, node, vf_usage};
+use crate::report::ExitStatus;
+use crate::report::output::table;
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
+/// For a new VF's RDMA device, once it has its link. Some drivers give only the PF one.
+const RDMA_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// On a node: make its VFs, give each a node GUID of its own, and set the RDMA namespace mode
+///
+/// It never touches a VF in use, and can be repeated. VFs and their GUIDs last until the next boot.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  railyard prepare --pf ens1f0,ens2f0 --vfs 4 --exclusive now --dry-run
+  railyard prepare                        only mend zero and shared GUIDs
+  railyard prepare --exclusive next-boot")]
+pub struct Command {
+    /// The PFs, by link name or PCI address [default: all]
+    #[arg(long = "pf", value_name = "NAMES", value_delimiter = ',')]
+    pfs: Vec<String>,
+    /// The number of VFs of each. Changing it replaces all of a PF's VFs
+    #[arg(long, value_name = "NUMBER", requires = "pfs")]
+    vfs: Option<u32>,
+    /// Give InfiniBand VFs GUIDs too. The subnet manager puts such a port only into a partition that takes all
+    #[arg(long)]
+    generate_guids: bool,
+    /// When to switch to exclusive RDMA namespace mode
+    #[arg(long, value_name = "WHEN", ignore_case = true)]
+    exclusive: Option<When>,
+    /// The folder for the RDMA core's option
+    #[arg(long, default_value = "/etc/modprobe.d", value_name = "FOLDER")]
+    modprobe_dir: PathBuf,
+    /// Show what would change
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    node: node::Options,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum When {
+    /// At once, which needs a node without pods, and at every boot
+    Now,
+    /// From the next boot on
+    NextBoot,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Outcome {
+    Changed,
+    Unchanged,
+    Refused,
+}
+
+/// One thing that was asked for, and what came of it.
+#[derive(Debug, Serialize)]
+struct Step {
+    subject: String,
+    goal: String,
+    outcome: Outcome,
+    /// Why it was refused or left undone, and what to do.
+    reason: Option<String>,
+}
+
+impl Step {
+    fn new(subject: impl ToString, goal: String, outcome: Result<Outcome>) -> Self {
+        let reason = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        Self {
+            subject: subject.to_string(),
+            goal,
+            outcome: outcome.unwrap_or(Outcome::Refused),
+            reason,
+        }
+    }
+
+    /// A goal that is not `prepare`'s to reach.
+    fn left_undone(subject: impl ToString, goal: String, reason: String) -> Self {
+        Self {
+            subject: subject.to_string(),
+            goal,
+            outcome: Outcome::Unchanged,
+            reason: Some(reason),
+        }
+    }
+
+    fn row(&self, dry_run: bool) -> [String; 3] {
+        let outcome = match self.outcome {
+            Outcome::Changed if dry_run => "changed (dry run)".into(),
+            Outcome::Changed => "changed".into(),
+            Outcome::Unchanged => self
+                .reason
+                .as_ref()
+                .map_or("unchanged".into(), |why| format!("unchanged: {why}")),
+            Outcome::Refused => format!("refused: {}", self.reason.as_deref().unwrap_or_default()),
+        };
+        [self.subject.clone(), self.goal.clone(), outcome]
+    }
+}
+
+struct Work {
+    node: HostDevices,
+    journal_store: JournalStore,
+    infiniband: InfinibandGuids,
+    dry_run: bool,
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
+        ensure!(
+            geteuid().is_root(),
+            "only root can see which VFs are in use, and change them: use sudo"
+        );
+        let infiniband = if self.generate_guids {
+            InfinibandGuids::Generate
+        } else {
+            InfinibandGuids::Keep
+        };
+        let journal_store = attachments::journal_store(&self.node);
+        let work = Work {
+            node: HostDevices::open()?,
+            journal_store,
+            infiniband,
+            dry_run: self.dry_run,
+        };
+        let pfs = Pf::select(&work.node, &self.pfs)?;
+        let mut steps = Vec::from_iter(
+            self.exclusive
+                .map(|_| mode::at_next_boot(&self.modprobe_dir, self.dry_run)),
+        );
+        steps.extend((self.exclusive == Some(When::Now)).then(|| mode::now(self.dry_run)));
+        for pf in &pfs {
+            steps.extend(work.prepare(pf, self.vfs).await?);
+        }
+        if let Some((problem, remedy)) = nics::uverbs_gap(&work.node.sysfs)? {
+            steps.push(Step::new(
+                "node",
+                "no gap among the uverbs files".into(),
+                Err(anyhow!("{problem}: {remedy}")),
+            ));
+        }
+        ensure!(
+            !steps.is_empty(),
+            "no PF has VFs: pass --pf and --vfs to make some"
+        );
+        global.output.print(&steps, |steps| {
+            table(
+                ["SUBJECT", "GOAL", "OUTCOME"],
+                steps.iter().map(|step| step.row(self.dry_run)),
+            )
+        })?;
+        Ok(
+            if steps.iter().any(|step| step.outcome == Outcome::Refused) {
+                ExitStatus::Faults
+            } else {
+                ExitStatus::Fine
+            },
+        )
+    }
+}
+
+impl Work {
+    async fn prepare(&self, pf: &Pf, count: Option<u32>) -> Result<Vec<Step>> {
+        let mut steps = Vec::new();
+        for id in pf.vfs.iter().map(|vf| &vf.function.id) {
+            if self.journal_store.has_unfinished_change(id)? {
+                let finished = if self.dry_run {
+                    Ok(())
+                } else {
+                    self.journal_store.finish_change(&self.node, id).await
+                };
+                let goal = "an interrupted rebind finished".into();
+                steps.push(Step::new(id, goal, finished.map(|()| Outcome::Changed)));
+            }
+        }
+        let mut are_new = false;
+        if let Some(count) = count {
+            let step = Step::new(
+                pf.name(),
+                format!("{count} VFs"),
+                self.set_count(pf, count).await,
+            );
+            are_new = step.outcome == Outcome::Changed;
+            steps.push(step);
+        }
+        // The VFs that a dry run would make have no GUIDs to look at.
+        if !(are_new && self.dry_run) {
+            let pf = Pf::observe(&self.node, pf.address)?;
+            for vf in &pf.vfs {
+                steps.push(self.give_guid(&pf, vf, are_new).await?);
+            }
+        }
+        Ok(steps)
+    }
+
+    async fn set_count(&self, pf: &Pf, count: u32) -> Result<Outcome> {
+        ensure!(
+            count <= pf.most_vfs,
+            "it can have {} VFs: ask for fewer, or raise that in its firmware",
+            pf.most_vfs
+        );
+        if usize::try_from(count)? == pf.vfs.len() {
+            return Ok(Outcome::Unchanged);
+        }
+        let mut locks = Vec::new();
+        for vf in &pf.vfs {
+            locks.push(
+                self.claim(vf, false)
+                    .await
+                    .context("a new number would replace all of its VFs")?,
+            );
+        }
+        if !self.dry_run {
+            let _numbers = vf::lock_node().await?;
+            log::info!("making {count} VFs on {}", pf.name());
+            self.node.sysfs.recreate_vfs(pf.address, count).map_err(|error| match &pf.link {
+                Some(link) if !link.is_up => anyhow!(
+                    "{error:#}, and some drivers make none while the PF is down: run `ip link set {} up` first",
+                    link.name
+                ),
+                _ => anyhow!("{error:#}: see the kernel's log"),
+            })?;
+            let all = |holds: fn(&Vf) -> bool| {
+                let vfs = Pf::observe(&self.node, pf.address)?.vfs;
+                Ok(vfs
+                    .iter()
+                    .all(|vf| vf.driver.is_none() || vf.is_userspace() || holds(vf))
+                    .then_some(()))
+            };
+            let have_links = wait::until(PROBE_TIMEOUT, || all(|vf| vf.link.is_some())).await?;
+            have_links.context("their links are missing: see the kernel's log")?;
+            if pf.has_rdma {
+                wait::until(RDMA_TIMEOUT, || all(|vf| vf.rdma.is_some())).await?;
+            }
+        }
+        Ok(Outcome::Changed)
+    }
+
+    async fn give_guid(&self, pf: &Pf, vf: &Vf, is_new: bool) -> Result<Step> {
+        let (id, goal) = (&vf.function.id, "a node GUID of its own".to_owned());
+        if !self.node.sysfs.has_rdma(id) {
+            let lacking = if vf.driver.is_none() {
+                "driver"
+            } else {
+                "RDMA device"
+            };
+            return Ok(Step::left_undone(id, goal, format!("it has no {lacking}")));
+        }
+        let Some(flaw) = vf.guid_flaw(&GuidHolder::all(&self.node, &self.journal_store)?) else {
+            return Ok(Step::new(id, goal, Ok(Outcome::Unchanged)));
+        };
+        let Some(link) = &pf.link else {
+            return Ok(Step::new(
+                id,
+                goal,
+                Err(anyhow!(
+                    "its PF has no link: bind that to its network driver"
+                )),
+            ));
+        };
+        let Some(repair) = GuidRepair::on(link, pf.address, self.infiniband) else {
+            return Ok(Step::left_undone(
+                id,
+                goal,
+                format!("{flaw}: {}", nics::infiniband_guid_remedy(&link.name)),
+            ));
+        };
+        let repaired = async {
+            let lock = self.claim(vf, is_new).await.context(flaw.clone())?;
+            if !self.dry_run {
+                log::info!("rebinding {id}, since {flaw}");
+                self.journal_store
+                    .repair_guid(&self.node, &lock, repair, UverbsNumber::Keep)
+                    .await?;
+            }
+            Ok(Outcome::Changed)
+        };
+        Ok(Step::new(id, goal, repaired.await))
+    }
+
+    /// Keeps every ADD away from a VF, and then proves it idle.
+    async fn claim(&self, vf: &Vf, is_new: bool) -> Result<DeviceLock> {
+        let lock = DeviceLock::acquire(&vf.function.id).await?;
+        vf_usage::ensure_idle(
+            &self.node,
+            &self.journal_store,
+            &Vf::observe(&self.node, vf.function.clone())?,
+            is_new,
+        )?;
+        Ok(lock)
+    }
+}

@@ -1,0 +1,186 @@
+//! `railyard uninstall`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use clap::ValueEnum;
+use kube::ResourceExt;
+use sandbox::{Liveness, Observer, record};
+use tokio::signal::unix::{SignalKind, signal};
+use vf::AllocationCheckpoint;
+
+use super::global::Global;
+use super::install;
+use crate::agent::device_plugin::node_files::{CDI_SPECS, device_info_file};
+use crate::agent::tasks::labels;
+use crate::cluster::holders;
+use crate::cluster::leases::LeaseClient;
+use crate::host::executables::{self, EXECUTABLES, UpstreamName};
+use crate::host::files::{Action, Content, Step};
+use crate::host::{attachments, node};
+use crate::report::finding::some_of;
+use crate::report::{ExitStatus, outcome};
+use crate::sweep::NodeSweep;
+
+const LOCKS: &str = "/run/railyard";
+
+/// Take the plugins, their credential, their state and the Node's labels off this node
+///
+/// It refuses while a pod is attached or the agent runs. It puts upstream's plugins back, and keeps the Leases.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  railyard uninstall --dry-run
+  railyard uninstall --no-cluster     on a machine with the file store")]
+pub struct Command {
+    /// Ask no API server, and leave the Node's labels
+    #[arg(long)]
+    no_cluster: bool,
+    /// Show what would change
+    #[arg(long)]
+    dry_run: bool,
+    /// Do nothing, until told to end. The chart's pods rest so once they have uninstalled
+    #[arg(long, hide = true)]
+    rest: bool,
+    /// The folder that holds the kubelet's device-plugins
+    #[arg(long, default_value = kubelet::FOLDER, value_name = "FOLDER")]
+    kubelet_dir: PathBuf,
+    #[command(flatten)]
+    node: node::Options,
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
+        if self.rest {
+            signal(SignalKind::terminate())?.recv().await;
+            return Ok(ExitStatus::Fine);
+        }
+        let _alone = self.ensure_is_idle()?;
+        let name = if self.no_cluster {
+            self.node.name_or_host()
+        } else {
+            self.node.name()
+        }?;
+        let lease_client = if self.no_cluster {
+            None
+        } else {
+            Some(LeaseClient::connect(&global.cluster).await?)
+        };
+        if !self.dry_run {
+            self.give_back(&name, lease_client.as_ref()).await?;
+        }
+        let steps = self.steps()?;
+        if let Some(lease_client) = &lease_client
+            && let Some(object) = holders::node(&lease_client.client, &name).await?
+        {
+            let removed = labels::changes(object.labels(), &Default::default());
+            removed
+                .keys()
+                .for_each(|label| log::info!("the label {label} goes from node {name}"));
+            if !self.dry_run {
+                labels::apply(&lease_client.client, &name, removed).await?;
+            }
+        }
+        install::carry_out(&steps, self.dry_run, global.output)
+    }
+
+    /// Returns the lock that keeps an agent from being taken for running meanwhile.
+    fn ensure_is_idle(&self) -> Result<Option<fs::File>> {
+        let observer = Observer::new()?;
+        let attached = attachments::all(&self.node)?.into_iter();
+        let live = attached.filter(|it| !matches!(observer.liveness(&it.sandbox), Liveness::Gone));
+        let mut pods: Vec<String> = live
+            .map(|it| it.pod.map_or(it.owner.to_string(), |pod| pod.to_string()))
+            .collect();
+        pods.dedup();
+        ensure!(
+            pods.is_empty(),
+            "pods are still attached on this node: delete {} first",
+            some_of(pods)
+        );
+        let directory = fs::File::open(&self.node.data_dir).ok();
+        ensure!(
+            directory
+                .as_ref()
+                .is_none_or(|directory| directory.try_lock().is_ok()),
+            "the agent runs on this node, and would put its files back: stop it, or set the chart's uninstall=true"
+        );
+        Ok(directory)
+    }
+
+    /// The journals and records of dead pods are all that remembers their VFs and addresses.
+    async fn give_back(&self, name: &str, lease_client: Option<&LeaseClient>) -> Result<()> {
+        let mut sweep = NodeSweep::new(name, &self.node, false);
+        sweep.of_pods(lease_client).await?;
+        // A pod from before a migration has a Lease and no record, as does one whose record is lost.
+        let is_in_the_way = |it: &&outcome::Outcome| {
+            matches!(
+                it.action,
+                outcome::Action::Failed | outcome::Action::Identified | outcome::Action::Recorded
+            )
+        };
+        if let Some(outcome) = sweep.outcomes.iter().find(is_in_the_way) {
+            bail!(
+                "this node still holds something for a pod ({outcome}): end or mend that, and run this again"
+            );
+        }
+        sweep
+            .outcomes
+            .iter()
+            .for_each(|outcome| log::info!("{outcome}"));
+        Ok(())
+    }
+
+    /// The credential goes last, so that a run that is cut short can be repeated.
+    fn steps(&self) -> Result<Vec<Step>> {
+        let node::Options {
+            bin_dir,
+            config_dir,
+            data_dir,
+            ..
+        } = &self.node;
+        let mut steps = executables::giving_back(UpstreamName::value_variants(), &self.node);
+        let mut paths = Vec::from_iter(EXECUTABLES.iter().rev().map(|name| bin_dir.join(name)));
+        let given = AllocationCheckpoint::read(data_dir, &self.kubelet_dir).noted();
+        paths.extend(
+            given
+                .iter()
+                .map(|(resource, id)| device_info_file(resource, id)),
+        );
+        paths.extend(own_files(Path::new(CDI_SPECS), "json")?);
+        paths.extend(own_files(&self.kubelet_dir.join(kubelet::PLUGINS), "sock")?);
+        // `dataDir` may be a folder that holds more than Railyard's.
+        paths.extend(["ipam", "vf", "resources"].map(|directory| data_dir.join(directory)));
+        paths.extend(["ipam", "vf"].map(|directory| Path::new(LOCKS).join(directory)));
+        paths.push(Path::new(cni::call_log::PATH).with_file_name(""));
+        paths.extend([
+            self.node.upstream_names_file(),
+            config_dir.join("railyard.conf"),
+        ]);
+        paths.extend([self.node.plugin_kubeconfig(), self.node.name_file()]);
+        steps.extend(
+            paths
+                .into_iter()
+                .map(|path| Step::plan(path, Content::Nothing)),
+        );
+        steps.extend(
+            [data_dir, config_dir]
+                .map(|directory| Step::plan(directory.clone(), Content::NoEmptyDirectory)),
+        );
+        steps.retain(|step| step.action != Action::Unchanged);
+        Ok(steps)
+    }
+}
+
+/// Railyard's files in a folder that other programs use too.
+fn own_files(directory: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let is_own = |path: &PathBuf| {
+        path.file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"railyard-"))
+    };
+    Ok(record::list(directory, extension)?
+        .into_iter()
+        .filter(is_own)
+        .collect())
+}

@@ -1,0 +1,106 @@
+//! The attachments on this node, from the VFs' journals and the IPAM's records.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use addresses::node::{Identity, LocalNode, NodeState as _, Noted, Record, Scope};
+use addresses::store::Location;
+use anyhow::Result;
+use cni::Environment;
+use model::Pod;
+use sandbox::record::Found;
+use sandbox::{Owner, Sandbox};
+use vf::{Journal, JournalStore};
+
+use super::node;
+
+/// One interface of one pod. It has a journal, a record or both, by which of Railyard's plugins its network uses.
+pub struct Attachment {
+    pub owner: Owner,
+    pub pod: Option<Pod>,
+    pub sandbox: Sandbox,
+    pub journal: Option<Journal>,
+    pub record: Option<(Location, Record)>,
+}
+
+pub fn journal_store(node: &node::Options) -> JournalStore {
+    JournalStore::new(&node.data_dir, &Environment::default())
+}
+
+/// Every attachment that has had no DEL. It takes no lock, so one that is being made or undone may be half there.
+pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
+    let mut found = BTreeMap::new();
+    let journal_store = journal_store(node);
+    // A function's journal comes after that of its RDMA device alone, and so replaces it.
+    for entry in journal_store.entries()? {
+        if let Found::Whole(
+            journal @ Journal {
+                is_released: false, ..
+            },
+        ) = journal_store.read(&entry)?
+        {
+            let Journal {
+                owner,
+                pod,
+                sandbox,
+                ..
+            } = journal.clone();
+            found.insert(
+                owner.clone(),
+                Attachment {
+                    owner,
+                    pod,
+                    sandbox,
+                    journal: Some(journal),
+                    record: None,
+                },
+            );
+        }
+    }
+    let identity = Identity::for_this_machine(node.name_or_host()?)?;
+    let usual_store = Location::Kubeconfig(node.plugin_kubeconfig());
+    let records = || {
+        LocalNode::new(
+            identity.clone(),
+            &node.data_dir,
+            usual_store.clone(),
+            Duration::ZERO,
+        )
+    };
+    for key in records().keys(Scope::All)? {
+        let records = records().following(&key)?;
+        if let Noted::Attached(record) = records.load(&key)?
+            && let Some(sandbox) = record.pod_holder.sandbox.clone()
+        {
+            let (owner, pod) = (
+                record.pod_holder.owner.clone(),
+                record.pod_holder.pod.clone(),
+            );
+            let without_journal = Attachment {
+                owner: owner.clone(),
+                pod,
+                sandbox,
+                journal: None,
+                record: None,
+            };
+            found.entry(owner).or_insert(without_journal).record =
+                Some((records.store().clone(), record));
+        }
+    }
+    Ok(found.into_values().collect())
+}
+
+/// The attachments of each network namespace.
+pub fn by_sandbox(
+    attachments: impl IntoIterator<Item = Attachment>,
+) -> Vec<(Sandbox, Vec<Attachment>)> {
+    let mut groups = BTreeMap::new();
+    for attachment in attachments {
+        let sandbox = attachment.sandbox.clone();
+        let group = groups
+            .entry((sandbox.boot_id.clone(), sandbox.cookie))
+            .or_insert((sandbox, Vec::new()));
+        group.1.push(attachment);
+    }
+    groups.into_values().collect()
+}

@@ -1,0 +1,132 @@
+//! The plugins' files in a node's folder.
+//!
+//! An upstream name is a copy. Other installers write with `cp -f`, which would go through a link of either kind.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use sandbox::record::Record;
+use serde::{Deserialize, Serialize};
+
+use super::files::{Content, Step, original_of};
+use super::node;
+
+/// The IPAM comes first, so that a new plugin never calls an older one.
+pub const EXECUTABLES: [&str; 3] = ["ipam-whereabouts-rs", "cni-sbr", "cni-sriov-rdma"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum UpstreamName {
+    Sriov,
+    Rdma,
+    IbSriov,
+    Sbr,
+    Whereabouts,
+}
+
+impl UpstreamName {
+    /// The name, and the executable that answers to it.
+    pub fn file_and_executable(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Sriov => ("sriov", "cni-sriov-rdma"),
+            Self::Rdma => ("rdma", "cni-sriov-rdma"),
+            Self::IbSriov => ("ib-sriov", "cni-sriov-rdma"),
+            Self::Sbr => ("sbr", "cni-sbr"),
+            Self::Whereabouts => ("whereabouts", "ipam-whereabouts-rs"),
+        }
+    }
+}
+
+/// The names that the last install was asked to take over, and that the agent keeps.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TakenOver {
+    pub names: Vec<UpstreamName>,
+}
+
+impl Record for TakenOver {
+    const VERSION: u32 = 1;
+    const IS_DURABLE: bool = true;
+}
+
+/// Whether the file is one of Railyard's plugins, of any release: each has the path of the log of calls.
+pub fn is_railyards(path: &Path) -> bool {
+    fs::read(path)
+        .is_ok_and(|bytes| memchr::memmem::find(&bytes, cni::call_log::PATH.as_bytes()).is_some())
+}
+
+/// The steps that put each plugin of `from`, and its copies under `names`, into `bin_dir`.
+pub fn steps(
+    from: impl Fn(&str) -> std::path::PathBuf,
+    bin_dir: &Path,
+    names: &[UpstreamName],
+) -> Result<Vec<Step>> {
+    let mut steps = Vec::new();
+    for executable in EXECUTABLES {
+        let source = from(executable);
+        let remedy = || {
+            format!(
+                "cannot read {source:?}: pass --from, with the folder that holds the three plugins"
+            )
+        };
+        let bytes = fs::read(&source).with_context(remedy)?;
+        steps.push(Step::plan(
+            bin_dir.join(executable),
+            Content::Executable(bytes.clone()),
+        ));
+        for (file, _) in names
+            .iter()
+            .map(|name| name.file_and_executable())
+            .filter(|(_, own)| *own == executable)
+        {
+            let path = bin_dir.join(file);
+            let is_upstreams = !is_railyards(&path);
+            steps.push(
+                Step::plan(path, Content::Executable(bytes.clone())).keeping_original(is_upstreams),
+            );
+        }
+    }
+    Ok(steps)
+}
+
+/// The steps that give these names back to upstream's executables, or leave them empty.
+pub fn giving_back(names: &[UpstreamName], node: &node::Options) -> Vec<Step> {
+    let paths = names
+        .iter()
+        .map(|name| node.bin_dir.join(name.file_and_executable().0));
+    let mut steps = Vec::from_iter(
+        paths
+            .filter(|path| is_railyards(path))
+            .map(|path| Step::plan(path, Content::Original)),
+    );
+    // Its old token has died. With that, whereabouts would wait a minute in each call; with no kubeconfig it fails at once.
+    let link = node.whereabouts_kubeconfig();
+    if names.contains(&UpstreamName::Whereabouts)
+        && link
+            .read_link()
+            .is_ok_and(|to| to.ends_with("railyard.kubeconfig"))
+    {
+        steps.extend([original_of(&link), link].map(|path| Step::plan(path, Content::Nothing)));
+    }
+    steps
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_of_the_names_opens_and_is_what_is_written() {
+        let text = include_str!("upstream-names-1.json");
+        let taken: TakenOver = serde_json::from_str(text).unwrap();
+        assert_eq!(
+            taken.names,
+            [UpstreamName::Sriov, UpstreamName::Whereabouts]
+        );
+        assert_eq!(
+            sandbox::record::encode(&taken).unwrap(),
+            text.trim().as_bytes()
+        );
+    }
+}

@@ -1,0 +1,16 @@
+//! This node: its devices, processes and files.
+
+pub mod attachments;
+pub mod executables;
+pub mod files;
+pub mod guids;
+pub mod hca;
+pub mod health;
+pub mod inventory;
+pub mod module_option;
+pub mod nics;
+pub mod node;
+pub mod processes;
+pub mod rails;
+pub mod runtime;
+pub mod vf_usage;

@@ -1,0 +1,147 @@
+//! Findings, and how they are printed. A warning or a fault cannot be made without its remedy.
+
+use std::fmt::Display;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::ExitStatus;
+use super::output::{Output, table};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    /// Neither right nor wrong: something to know, or something that was not looked at.
+    Note,
+    /// It hurts some jobs, or will.
+    Warning,
+    /// Pods cannot start, or their RDMA cannot work.
+    Fault,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    pub status: Status,
+    pub subject: String,
+    pub check: &'static str,
+    pub message: String,
+    pub remedy: Option<String>,
+}
+
+/// One check of one thing, such as the carrier of `rail0`.
+pub struct Topic {
+    subject: String,
+    check: &'static str,
+}
+
+impl Topic {
+    pub fn new(subject: impl Display, check: &'static str) -> Self {
+        Self {
+            subject: subject.to_string(),
+            check,
+        }
+    }
+
+    pub fn ok(&self, message: impl Display) -> Finding {
+        Finding {
+            status: Status::Ok,
+            subject: self.subject.clone(),
+            check: self.check,
+            message: format!("{message:#}"),
+            remedy: None,
+        }
+    }
+
+    pub fn note(&self, message: impl Display, remedy: impl Display) -> Finding {
+        self.finding(Status::Note, message, remedy)
+    }
+
+    pub fn warning(&self, message: impl Display, remedy: impl Display) -> Finding {
+        self.finding(Status::Warning, message, remedy)
+    }
+
+    pub fn fault(&self, message: impl Display, remedy: impl Display) -> Finding {
+        self.finding(Status::Fault, message, remedy)
+    }
+
+    pub fn finding(&self, status: Status, message: impl Display, remedy: impl Display) -> Finding {
+        Finding {
+            status,
+            remedy: Some(remedy.to_string()),
+            ..self.ok(message)
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Report {
+    faults: usize,
+    warnings: usize,
+    findings: Vec<Finding>,
+}
+
+/// Prints the findings. Only a fault changes the exit status.
+pub fn conclude(findings: Vec<Finding>, output: Output) -> Result<ExitStatus> {
+    let count = |status| {
+        findings
+            .iter()
+            .filter(|finding| finding.status == status)
+            .count()
+    };
+    let report = Report {
+        faults: count(Status::Fault),
+        warnings: count(Status::Warning),
+        findings,
+    };
+    output.print(
+        &report,
+        |Report {
+             faults,
+             warnings,
+             findings,
+         }| {
+            let table = table(
+                ["STATUS", "SUBJECT", "CHECK", "FINDING"],
+                findings.iter().flat_map(rows),
+            );
+            format!("{table}\n\nFaults: {faults}. Warnings: {warnings}.")
+        },
+    )?;
+    Ok(if report.faults == 0 {
+        ExitStatus::Fine
+    } else {
+        ExitStatus::Faults
+    })
+}
+
+fn rows(finding: &Finding) -> impl Iterator<Item = [String; 4]> {
+    let status = match finding.status {
+        Status::Ok => "ok",
+        Status::Note => "note",
+        Status::Warning => "WARNING",
+        Status::Fault => "FAULT",
+    };
+    let first = [status, &finding.subject, finding.check, &finding.message].map(str::to_owned);
+    let remedy = finding.remedy.iter().map(|remedy| {
+        [
+            String::new(),
+            String::new(),
+            String::new(),
+            format!("-> {remedy}"),
+        ]
+    });
+    [first].into_iter().chain(remedy)
+}
+
+pub use addresses::some_of;
+
+/// The items with commas between them.
+pub fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
+    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    if items.is_empty() {
+        "none".into()
+    } else {
+        items.join(", ")
+    }
+}

@@ -1,0 +1,8 @@
+//! Findings, outcomes, tables and the exit status.
+
+mod exit_status;
+pub mod finding;
+pub mod outcome;
+pub mod output;
+
+pub use self::exit_status::ExitStatus;
