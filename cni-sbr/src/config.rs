@@ -1,18 +1,13 @@
-//! The plugin's keys, and what they default to under each of its names.
+//! The plugin's keys, and their defaults under each of the plugin's names.
 
 use std::net::IpAddr;
 
 use anyhow::{Error, Result, ensure};
-use cni::Call;
 use ipnetwork::IpNetwork;
-use model::{ErrorKind, WithKind, text};
+use model::{Config, ErrorKind, WithKind, subnet_of, text};
+use routing::{CompatMode, RESERVED_TABLES, RoutingConfig, Sysctls, Unbound, ensure_short};
 use schemars::JsonSchema;
 use serde::Deserialize;
-
-/// The most entries in any list of a config or of `prevResult`.
-const MAX_LIST: usize = 1024;
-/// Unspecified, and the kernel's `compat`, `default`, `main` and `local`.
-pub const RESERVED_TABLES: [u32; 5] = [0, 252, 253, 254, 255];
 
 const KEYS: [&str; 7] = [
     "table",
@@ -23,38 +18,6 @@ const KEYS: [&str; 7] = [
     "sysctls",
     "podGateways",
 ];
-
-/// Whose layout of tables to follow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CompatMode {
-    /// A table for each subnet, which ends in `unreachable`.
-    Railyard,
-    /// A table for each address, which falls through to `main`.
-    Upstream,
-}
-
-/// The way to a rail's destinations for a sender that names neither an address nor a link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Unbound {
-    Rail,
-    Eth0,
-}
-
-/// A config, with its defaults filled in.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Config {
-    pub compat_mode: CompatMode,
-    /// A table that someone else fills.
-    pub table: Option<u32>,
-    pub gateways: Vec<IpAddr>,
-    pub adds_source_hints: bool,
-    pub unbound: Unbound,
-    pub remote_prefixes: Vec<IpNetwork>,
-    pub sets_sysctls: bool,
-    /// `eth0`'s routers, for a pod whose default route is gone.
-    pub pod_gateways: Vec<IpAddr>,
-}
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -116,95 +79,79 @@ impl TryFrom<String> for Prefix {
     }
 }
 
-impl Config {
-    pub fn parse(call: &Call) -> Result<Self> {
-        let compat_mode = if call.is_invoked_as("sbr") {
-            CompatMode::Upstream
-        } else {
-            CompatMode::Railyard
-        };
-        if compat_mode == CompatMode::Railyard {
-            call.config.refuse_mistaken_keys(&KEYS, &[])?;
-        }
-        Self::new(call.config.decode()?, compat_mode).with_kind(ErrorKind::InvalidConfig)
-    }
-
-    fn new(keys: Keys, compat_mode: CompatMode) -> Result<Self> {
-        ensure_short("gateways", keys.gateways.len())?;
-        ensure_short("remotePrefixes", keys.remote_prefixes.len())?;
-        ensure_short("podGateways", keys.pod_gateways.len())?;
-        let is_railyard = compat_mode == CompatMode::Railyard;
-        let has_prefixes = !keys.remote_prefixes.is_empty();
-        if let Some(Table(table)) = keys.table {
-            ensure!(
-                keys.unbound.is_none() && !has_prefixes,
-                "table is {table}, which leaves the routes to you: remove it, or remove unbound and remotePrefixes"
-            );
-        }
-        ensure!(
-            !keys.add_source_hints || keys.unbound != Some(Unbound::Eth0),
-            "addSourceHints is true, which sends unbound traffic by the rail, but unbound is \"eth0\": remove one"
-        );
-        let addresses = |gateways: Vec<Gateway>| {
-            gateways
-                .into_iter()
-                .map(|Gateway(gateway)| gateway)
-                .collect()
-        };
-        let config = Self {
-            compat_mode,
-            table: keys.table.map(|Table(table)| table),
-            gateways: addresses(keys.gateways),
-            pod_gateways: addresses(keys.pod_gateways),
-            adds_source_hints: keys.add_source_hints,
-            unbound: keys.unbound.unwrap_or(if is_railyard || has_prefixes {
-                Unbound::Rail
-            } else {
-                Unbound::Eth0
-            }),
-            remote_prefixes: keys
-                .remote_prefixes
-                .into_iter()
-                .map(|Prefix(prefix)| prefix)
-                .collect(),
-            sets_sysctls: keys.sysctls.unwrap_or(is_railyard),
-        };
-        let ipv4 = config
-            .gateways
-            .iter()
-            .filter(|gateway| gateway.is_ipv4())
-            .count();
-        ensure!(
-            is_railyard || config.table.is_some() || ipv4.max(config.gateways.len() - ipv4) <= 1,
-            "gateways is {:?}, but sbr takes one per address family: remove the others, or use cni-sbr",
-            config.gateways
-        );
-        Ok(config)
-    }
-
-    /// Whether `eth0`'s addresses get a rule of their own. Upstream gives them none.
-    pub fn guards_pod_network(&self) -> bool {
-        self.compat_mode == CompatMode::Railyard || self.unbound == Unbound::Rail
-    }
+/// Parses the config of the plugin that is installed as `plugin_name`. As `sbr`, the defaults are upstream's.
+pub fn parse_config(plugin_name: &str, config: &Config) -> Result<RoutingConfig> {
+    let compat_mode = if plugin_name == "sbr" {
+        CompatMode::Upstream
+    } else {
+        config.refuse_mistaken_keys(&KEYS, &[])?;
+        CompatMode::Railyard
+    };
+    resolve(config.decode()?, compat_mode).with_kind(ErrorKind::InvalidConfig)
 }
 
-pub fn ensure_short(key: &str, length: usize) -> Result<()> {
+/// Refuses keys that contradict each other, and fills in the defaults.
+fn resolve(keys: Keys, compat_mode: CompatMode) -> Result<RoutingConfig> {
+    ensure_short("gateways", keys.gateways.len())?;
+    ensure_short("remotePrefixes", keys.remote_prefixes.len())?;
+    ensure_short("podGateways", keys.pod_gateways.len())?;
+    let is_railyard = compat_mode == CompatMode::Railyard;
+    let has_prefixes = !keys.remote_prefixes.is_empty();
+    if let Some(Table(table)) = keys.table {
+        ensure!(
+            keys.unbound.is_none() && !has_prefixes,
+            "table is {table}, which leaves the routes to you: remove it, or remove unbound and remotePrefixes"
+        );
+    }
     ensure!(
-        length <= MAX_LIST,
-        "{key} has {length} entries: use at most {MAX_LIST}"
+        !keys.add_source_hints || keys.unbound != Some(Unbound::Eth0),
+        "addSourceHints is true, which sends unbound traffic by the rail, but unbound is \"eth0\": remove one"
     );
-    Ok(())
-}
-
-/// The same prefix without its host bits.
-pub fn subnet_of(address: IpNetwork) -> IpNetwork {
-    IpNetwork::new(address.network(), address.prefix()).unwrap_or(address)
+    let addresses = |gateways: Vec<Gateway>| {
+        gateways
+            .into_iter()
+            .map(|Gateway(gateway)| gateway)
+            .collect()
+    };
+    let config = RoutingConfig {
+        compat_mode,
+        table: keys.table.map(|Table(table)| table),
+        gateways: addresses(keys.gateways),
+        pod_gateways: addresses(keys.pod_gateways),
+        adds_source_hints: keys.add_source_hints,
+        unbound: keys.unbound.unwrap_or(if is_railyard || has_prefixes {
+            Unbound::Rail
+        } else {
+            Unbound::Eth0
+        }),
+        remote_prefixes: keys
+            .remote_prefixes
+            .into_iter()
+            .map(|Prefix(prefix)| prefix)
+            .collect(),
+        sysctls: if keys.sysctls.unwrap_or(is_railyard) {
+            Sysctls::Managed
+        } else {
+            Sysctls::Untouched
+        },
+    };
+    let ipv4 = config
+        .gateways
+        .iter()
+        .filter(|gateway| gateway.is_ipv4())
+        .count();
+    ensure!(
+        is_railyard || config.table.is_some() || ipv4.max(config.gateways.len() - ipv4) <= 1,
+        "gateways is {:?}, but sbr takes one per address family: remove the others, or use cni-sbr",
+        config.gateways
+    );
+    Ok(config)
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn the_list_of_keys_is_the_schemas() {
+    fn the_list_of_keys_matches_the_schema() {
         let schema = crate::schema();
         let keys = schema.get("properties").unwrap().as_object().unwrap();
         assert!(

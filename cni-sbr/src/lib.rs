@@ -1,35 +1,19 @@
 //! `cni-sbr`: a chained plugin that makes each address's traffic leave by its own interface.
 //!
-//! Every verb reads the same way: parse the call, observe the pod, plan, then apply the plan or compare with it.
+//! This crate only parses the call and prints the answer. The `routing` crate does the work.
 
-mod apply;
-mod change;
-mod check;
-mod claim;
 mod config;
-mod observe;
-mod plan;
-mod rehearsal;
-mod request;
 
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use cni::{Call, Plugin};
-use model::{Attachment, NetworkResult};
-use netlink::{Namespace, Netlink};
-use sandbox::open_namespace;
+use model::{Attachment, ErrorKind, NetworkResult, Version, WithKind};
+use netlink::Namespace;
+use routing::{RoutingConfig, RoutingRequest, Sysctls};
 
-use crate::config::Config;
-use crate::observe::Observed;
-pub use crate::rehearsal::rehearse;
-use crate::request::Request;
-
-/// Refuses a config as ADD would, before it looks at a pod.
-pub fn validate(call: &Call) -> Result<()> {
-    Config::parse(call).map(drop)
-}
+pub use crate::config::parse_config;
 
 /// The JSON Schema of the plugin's keys.
 pub fn schema() -> schemars::Schema {
@@ -55,17 +39,9 @@ impl Plugin for Sbr {
         netns: &Path,
     ) -> Result<NetworkResult> {
         let result = call.required_previous_result()?;
-        let request = Request::parse(call, &result, &attachment.ifname)?;
-        let namespace = open_namespace(netns)?;
-        apply::lock(&namespace)?;
-        let pod = enter(&namespace)?;
-        let observed = Observed::read(&pod, &attachment.ifname, request.config.sets_sysctls)?;
-        apply::all_or_nothing(&pod, &plan::attach(&request, &observed)?)?;
-        for address in plan::unguarded(&observed, &request.config) {
-            eprintln!(
-                "eth0 has no default route, and no route that names its router, so replies from {address} may leave by \
-                 a rail: name that router in podGateways"
-            );
+        let request = parse_request(call, &result, attachment)?;
+        for warning in routing::apply(&open_namespace(netns)?, &request)? {
+            eprintln!("{warning}");
         }
         Ok(result)
     }
@@ -75,44 +51,48 @@ impl Plugin for Sbr {
         let Some(namespace) = netns.map(Namespace::at).transpose()?.flatten() else {
             return Ok(());
         };
-        let sets_sysctls = Config::parse(call).is_ok_and(|config| config.sets_sysctls);
+        let sysctls = parse_call(call).map_or(Sysctls::Untouched, |config| config.sysctls);
         let result = call.previous_result().ok().flatten().unwrap_or_default();
         let addresses: Vec<_> = result
             .ips_of(&attachment.ifname)
             .map(|ip| ip.address.ip())
             .collect();
-        // A process in the pod can hold this lock, and must not hold up the VF's return.
-        _ = apply::lock(&namespace);
-        let pod = enter(&namespace)?;
-        let observed = Observed::read(&pod, &attachment.ifname, sets_sysctls)?;
-        apply::as_far_as_possible(
-            &pod,
-            &plan::detach(&addresses, &observed, &observed.default_sysctls()?),
-        )
+        routing::remove(&namespace, &attachment.ifname, &addresses, sysctls)
     }
 
     async fn check(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<()> {
-        let request = Request::parse(call, &call.required_previous_result()?, &attachment.ifname)?;
-        let observed = Observed::read(
-            &enter(&open_namespace(netns)?)?,
-            &attachment.ifname,
-            request.config.sets_sysctls,
-        )?;
-        check::compare(&request, &observed)
+        let request = parse_request(call, &call.required_previous_result()?, attachment)?;
+        routing::verify(&open_namespace(netns)?, &request)
     }
 
-    /// Everything that the plugin makes is inside a pod's namespace, and ends with it.
+    /// Everything that the plugin makes is inside a pod's namespace, and ends with the namespace.
     async fn gc(&self, _: &Call, _: Option<&[Attachment]>) -> Result<()> {
         Ok(())
     }
 
     async fn status(&self, call: &Call) -> Result<()> {
-        Config::parse(call).map(drop)
+        parse_call(call).map(drop)
     }
 }
 
-/// The plugin has nothing to do on the host, so it spares itself a thread and stays in the pod until it exits.
-fn enter(namespace: &Namespace) -> Result<Netlink> {
-    namespace.enter()?;
-    Netlink::open()
+fn parse_call(call: &Call) -> Result<RoutingConfig> {
+    parse_config(&call.environment.invoked_as, &call.config)
+}
+
+fn parse_request(
+    call: &Call,
+    result: &NetworkResult,
+    attachment: &Attachment,
+) -> Result<RoutingRequest> {
+    let mut request = RoutingRequest::new(parse_call(call)?, result, &attachment.ifname)?;
+    request.may_omit_addresses = call.version < Version::V0_3_0;
+    Ok(request)
+}
+
+fn open_namespace(path: &Path) -> Result<Namespace> {
+    let remedy =
+        || format!("CNI_NETNS is {path:?}, which is not a network namespace: name the pod's");
+    Namespace::at(path)
+        .and_then(|found| found.with_context(remedy))
+        .with_kind(ErrorKind::BadNamespace)
 }

@@ -21,5 +21,5 @@ pub use failures::Failures;
 pub use names::{ContainerId, InterfaceName, NetworkName};
 pub use path::{AbsolutePath, DEFAULT_DATA_DIR};
 pub use pod::{Attachment, Pod};
-pub use result::{Dns, Interface, IpConfig, NetworkResult, Route};
+pub use result::{Dns, Interface, IpConfig, NetworkResult, Route, subnet_of};
 pub use version::Version;

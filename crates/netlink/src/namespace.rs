@@ -67,6 +67,19 @@ impl Namespace {
             .context("cannot enter the network namespace: run as root")
     }
 
+    /// Like [`Self::run`], but on the calling thread, which then returns to its own namespace even if `work` panics.
+    ///
+    /// Starting a thread takes a tenth of a short call. `work` must start no thread, which would stay in the namespace.
+    pub fn visit<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        // Entering the present namespace first proves that the way back is open. In a user namespace it may not be.
+        let Some(home) = Self::current().ok().filter(|home| home.enter().is_ok()) else {
+            return self.run(work);
+        };
+        self.enter()?;
+        let _return = ReturnTo(home);
+        work()
+    }
+
     /// Runs `work` on a thread inside the namespace. Sockets that it opens, and /proc/sys/net, are the namespace's.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         thread::scope(|scope| {
@@ -78,6 +91,17 @@ impl Namespace {
                 .join()
                 .map_err(|_| anyhow!("the work in a network namespace panicked"))?
         })
+    }
+}
+
+/// Moves the calling thread back into a namespace when dropped.
+struct ReturnTo(Namespace);
+
+impl Drop for ReturnTo {
+    fn drop(&mut self) {
+        self.0
+            .enter()
+            .expect("nothing may go on in the wrong network namespace");
     }
 }
 

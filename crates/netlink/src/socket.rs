@@ -24,13 +24,7 @@ impl Netlink {
 
     /// Connects to another namespace, which then lives at least as long as the connection.
     pub fn open_in(namespace: &Namespace) -> Result<Self> {
-        // A thread would take a tenth of a short call. Entering home first shows that the way back is open.
-        let home = Namespace::current()?;
-        home.enter().and_then(|()| namespace.enter())?;
-        let opened = Self::open();
-        home.enter()
-            .expect("nothing may go on in the wrong network namespace");
-        opened
+        namespace.visit(Self::open)
     }
 
     pub(crate) fn change(&self, request: RouteNetlinkMessage, flags: u16) -> Result<()> {

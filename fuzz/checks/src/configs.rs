@@ -50,10 +50,8 @@ fn is_plugin(stdin: &[u8]) -> bool {
         call.environment.invoked_as = name.into();
         accepted(cni_sriov_rdma::validate(&call)).is_some()
     });
-    let [is_routing_config, _] = ["cni-sbr", "sbr"].map(|name| {
-        call.environment.invoked_as = name.into();
-        accepted(cni_sbr::validate(&call)).is_some()
-    });
+    let [is_routing_config, _] = ["cni-sbr", "sbr"]
+        .map(|name| accepted(cni_sbr::parse_config(name, &call.config)).is_some());
     let ipam = call.config.get("ipam");
     // That key names a file to read, and the fuzzer has no business with this machine's.
     let mut keys = ipam

@@ -176,9 +176,10 @@ impl Network<'_> {
             self.warn_of(link, &warning);
         }
         if plugin == Plugin::Routes {
-            self.results
-                .iter()
-                .try_for_each(|result| cni_sbr::rehearse(call, result))?;
+            let config = cni_sbr::parse_config(name, &call.config)?;
+            for result in &self.results {
+                routing::dry_run(config.clone(), result)?;
+            }
         }
         ensure!(
             Plugin::is_chained(name)

@@ -42,7 +42,8 @@ impl Plugin {
     pub fn validate(self, call: &Call) -> Result<Vec<String>> {
         match self {
             Self::Device => cni_sriov_rdma::validate(call),
-            Self::Routes => cni_sbr::validate(call).map(|()| Vec::new()),
+            Self::Routes => cni_sbr::parse_config(&call.environment.invoked_as, &call.config)
+                .map(|_| Vec::new()),
         }
     }
 

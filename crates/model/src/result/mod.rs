@@ -150,3 +150,8 @@ impl NetworkResult {
             .find(|gateway| gateway.is_ipv4() == destination.is_ipv4())
     }
 }
+
+/// The subnet of an address: the same prefix without its host bits.
+pub fn subnet_of(address: IpNetwork) -> IpNetwork {
+    IpNetwork::new(address.network(), address.prefix()).unwrap_or(address)
+}

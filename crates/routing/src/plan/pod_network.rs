@@ -1,6 +1,6 @@
-//! Keeps what comes from `eth0`'s addresses on `eth0`, although `main` has routes through the rails.
+//! Keeps traffic from `eth0`'s addresses on `eth0`, although `main` has routes through the rails.
 //!
-//! A pod has one such table, a copy of `eth0`'s routes. Each ADD brings it up to date, and the last DEL removes it.
+//! One table per pod holds a copy of `eth0`'s routes. Each ADD updates the table, and the last DEL removes it.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -9,18 +9,18 @@ use ipnetwork::IpNetwork;
 use netlink::{Protocol, Route, Rule};
 
 use super::copy_into;
-use super::rail::{everywhere, link_local_route};
+use super::rail::{default_destination, link_local_route};
 use crate::change::{self, Change};
-use crate::claim::{POD_NETWORK_PRIORITY, is_pod_network_rule};
-use crate::config::Config;
-use crate::observe::{Interface, Observed, Routing, is_link_local};
+use crate::config::RoutingConfig;
+use crate::observe::{ObservedLink, ObservedPod, RulesAndRoutes, is_link_local};
+use crate::owned::{POD_NETWORK_PRIORITY, is_pod_network_rule};
 
-/// Far from the rails' tables, whose numbers it must not shift.
+/// Far from the rails' tables, so that their numbers do not shift.
 const USUAL_TABLE: u32 = 32765;
-/// Marks a default route that is no copy, since `eth0` had none left in `main`.
+/// The metric that marks a default route as inferred rather than copied, because `eth0` had none left in `main`.
 const INFERRED_PRIORITY: u32 = u32::MAX - 1;
 
-pub fn guard(observed: &Observed, config: &Config) -> Vec<Change> {
+pub fn guard(observed: &ObservedPod, config: &RoutingConfig) -> Vec<Change> {
     let Some(link) = &observed.pod_link else {
         return Vec::new();
     };
@@ -29,15 +29,15 @@ pub fn guard(observed: &Observed, config: &Config) -> Vec<Change> {
         .main_routes_of(link)
         .filter(|route| !route.is_default())
         .chain(default_routes(observed));
-    let inferred =
-        without_default(observed).filter_map(|like| inferred_default(observed, config, link, like));
+    let inferred = without_default(observed)
+        .filter_map(|address| inferred_default(observed, config, link, address));
     let copies: Vec<Route> = originals
         .cloned()
         .chain(inferred)
         .map(|route| copy_into(table, Protocol::RAILYARD, &route))
         .collect();
 
-    let mut wanted = Routing::default();
+    let mut wanted = RulesAndRoutes::default();
     for address in link
         .addresses
         .iter()
@@ -65,13 +65,11 @@ pub fn guard(observed: &Observed, config: &Config) -> Vec<Change> {
     change::between(&present(observed, table), &wanted)
 }
 
-/// One of `eth0`'s addresses for each family in which it has no default route. Multus removes that route before the
-/// rails are added, if one of them is to have it.
-fn without_default(observed: &Observed) -> impl Iterator<Item = IpNetwork> {
-    let (own, defaults) = (
-        observed.pod_link.iter().flat_map(|link| &link.addresses),
-        default_routes(observed),
-    );
+/// One address of `eth0` for each family in which `eth0` has no default route. Multus removes that route before the
+/// rails are added, if the pod asks for its default route on a rail.
+fn without_default(observed: &ObservedPod) -> impl Iterator<Item = IpNetwork> {
+    let own = observed.pod_link.iter().flat_map(|link| &link.addresses);
+    let defaults = default_routes(observed);
     let first_of = move |is_ipv4| {
         own.clone()
             .find(|own| own.is_global && own.address.is_ipv4() == is_ipv4)
@@ -87,23 +85,24 @@ fn without_default(observed: &Observed) -> impl Iterator<Item = IpNetwork> {
     })
 }
 
-/// By the config's router; else that of `eth0`'s widest route; else the one host that it has a route to, as on Calico.
+/// A default route for `eth0` in the family of `address`. The gateway is the config's, else that of `eth0`'s widest
+/// route, else the only host to which `eth0` has a route, as on Calico.
 fn inferred_default(
-    observed: &Observed,
-    config: &Config,
-    link: &Interface,
-    like: IpNetwork,
+    observed: &ObservedPod,
+    config: &RoutingConfig,
+    link: &ObservedLink,
+    address: IpNetwork,
 ) -> Option<Route> {
     let routes: Vec<&Route> = observed
         .main_routes_of(link)
-        .filter(|route| route.destination.is_ipv4() == like.is_ipv4())
+        .filter(|route| route.destination.is_ipv4() == address.is_ipv4())
         .collect();
     let is_reached = |gateway: &IpAddr| {
-        gateway.is_ipv4() == like.is_ipv4()
+        gateway.is_ipv4() == address.is_ipv4()
             && (is_link_local(*gateway)
                 || routes
                     .iter()
-                    .any(|it| it.is_direct() && it.destination.contains(*gateway)))
+                    .any(|route| route.is_direct() && route.destination.contains(*gateway)))
     };
     let widest = routes
         .iter()
@@ -131,12 +130,12 @@ fn inferred_default(
         gateway,
         is_onlink,
         priority: Some(INFERRED_PRIORITY),
-        ..Route::new(everywhere(like), link.index)
+        ..Route::new(default_destination(address), link.index)
     })
 }
 
-/// `eth0`'s addresses whose replies to other subnets follow `main`, since no router is known for them.
-pub fn unguarded(observed: &Observed, config: &Config) -> Vec<IpAddr> {
+/// Warns of each address of `eth0` whose replies to other subnets follow `main`, because no router is known.
+pub fn warnings(observed: &ObservedPod, config: &RoutingConfig) -> Vec<String> {
     let Some(link) = observed
         .pod_link
         .as_ref()
@@ -144,20 +143,27 @@ pub fn unguarded(observed: &Observed, config: &Config) -> Vec<IpAddr> {
     else {
         return Vec::new();
     };
-    let lost = without_default(observed)
-        .filter(|&like| inferred_default(observed, config, link, like).is_none());
-    lost.map(|address| address.ip()).collect()
+    let unguarded = without_default(observed)
+        .filter(|&address| inferred_default(observed, config, link, address).is_none());
+    let warning = |address: IpNetwork| {
+        format!(
+            "eth0 has no default route, and no route that names its router, so replies from {} may leave by a rail: \
+             name that router in podGateways",
+            address.ip()
+        )
+    };
+    unguarded.map(warning).collect()
 }
 
-pub fn release(observed: &Observed) -> Vec<Change> {
+pub fn release(observed: &ObservedPod) -> Vec<Change> {
     change::between(
         &present(observed, table_in_use(observed).unwrap_or(USUAL_TABLE)),
-        &Routing::default(),
+        &RulesAndRoutes::default(),
     )
 }
 
-/// `eth0`'s default routes. Where Multus has since given `main`'s to a rail, our copies still count.
-pub fn default_routes(observed: &Observed) -> Vec<&Route> {
+/// `eth0`'s default routes. Where Multus has since given `main`'s to a rail, Railyard's copies still count.
+pub fn default_routes(observed: &ObservedPod) -> Vec<&Route> {
     let Some(link) = &observed.pod_link else {
         return Vec::new();
     };
@@ -176,7 +182,7 @@ pub fn default_routes(observed: &Observed) -> Vec<&Route> {
     defaults
 }
 
-fn table_in_use(observed: &Observed) -> Option<u32> {
+fn table_in_use(observed: &ObservedPod) -> Option<u32> {
     observed
         .routing
         .rules
@@ -185,8 +191,8 @@ fn table_in_use(observed: &Observed) -> Option<u32> {
         .map(|rule| rule.table)
 }
 
-fn free_table(observed: &Observed, configured: Option<u32>) -> u32 {
-    let Routing { rules, routes } = &observed.routing;
+fn free_table(observed: &ObservedPod, configured: Option<u32>) -> u32 {
+    let RulesAndRoutes { rules, routes } = &observed.routing;
     let filled = routes
         .iter()
         .filter(|route| !route.protocol.is_ours())
@@ -202,9 +208,9 @@ fn free_table(observed: &Observed, configured: Option<u32>) -> u32 {
         .unwrap_or(USUAL_TABLE)
 }
 
-fn present(observed: &Observed, table: u32) -> Routing {
-    let Routing { rules, routes } = &observed.routing;
-    Routing {
+fn present(observed: &ObservedPod, table: u32) -> RulesAndRoutes {
+    let RulesAndRoutes { rules, routes } = &observed.routing;
+    RulesAndRoutes {
         rules: rules
             .iter()
             .filter(|rule| is_pod_network_rule(rule))

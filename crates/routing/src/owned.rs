@@ -1,7 +1,8 @@
-//! Which of a pod's rules and routes are ours, and for which interface. The kernel holds the only record.
+//! Finds the rules and routes that Railyard added for one interface. The kernel holds the only record of them.
 //!
-//! The mark says "ours". An interface's rules share a block of four priorities, and its `oif` rules carry its name
-//! even when the link is gone: the name leads to the block, the block to the rules, the rules to the tables.
+//! Railyard marks each with its protocol number. An interface's rules share a block of four priorities, and the `oif`
+//! rules keep the interface's name even when the link is gone. So the name identifies the block, the block the
+//! rules, and the rules the tables.
 
 use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
@@ -9,7 +10,7 @@ use std::net::IpAddr;
 use netlink::{MAIN_TABLE, Route, Rule};
 
 use crate::config::{CompatMode, RESERVED_TABLES};
-use crate::observe::{Observed, Routing};
+use crate::observe::{ObservedPod, RulesAndRoutes};
 
 /// The priority of `eth0`'s rules: the last before `main`'s, and in no interface's block.
 pub const POD_NETWORK_PRIORITY: u32 = 32765;
@@ -18,21 +19,21 @@ const FIRST_TABLE: u32 = 100;
 
 /// The priorities of one interface's rules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Block(u32);
+pub struct PriorityBlock(u32);
 
-impl Block {
+impl PriorityBlock {
     const LAST: u32 = POD_NETWORK_PRIORITY / BLOCK_SIZE - 1;
 
-    fn of(rule: &Rule) -> Self {
+    fn for_rule(rule: &Rule) -> Self {
         Self(rule.priority / BLOCK_SIZE)
     }
 
-    /// For senders that have an address. First, since only the address tells which subnet's gateway to use.
+    /// For senders that have an address. These rules come first, since only the address tells which gateway to use.
     pub fn by_source(self) -> u32 {
         self.0 * BLOCK_SIZE
     }
 
-    /// For senders bound to the link, to the destinations of one of its further tables.
+    /// For senders bound to the link, to a destination in one of the link's secondary tables.
     pub fn by_link_and_destination(self) -> u32 {
         self.by_source() + 1
     }
@@ -43,11 +44,11 @@ impl Block {
     }
 }
 
-/// What we have made for one interface.
+/// The rules that Railyard added for one interface, and the routes that go with them.
 #[derive(Debug)]
-pub struct Claim<'a> {
-    observed: &'a Observed,
-    pub made: Routing,
+pub struct OwnedRules<'a> {
+    observed: &'a ObservedPod,
+    pub installed: RulesAndRoutes,
     /// The rules that are not this interface's.
     other_rules: Vec<&'a Rule>,
 }
@@ -60,14 +61,14 @@ fn is_rail_rule(rule: &Rule) -> bool {
     rule.protocol.is_ours() && rule.priority != POD_NETWORK_PRIORITY
 }
 
-impl<'a> Claim<'a> {
-    /// `addresses` find the block if someone has removed its `oif` rules.
-    pub fn find(observed: &'a Observed, addresses: &[IpAddr]) -> Self {
-        let Routing { rules, routes } = &observed.routing;
-        let blocks = blocks_of(observed, addresses);
-        let (own_rules, other_rules): (Vec<&Rule>, Vec<&Rule>) = rules
-            .iter()
-            .partition(|rule| is_rail_rule(rule) && blocks.contains(&Block::of(rule)));
+impl<'a> OwnedRules<'a> {
+    /// `addresses` identify the block if someone has removed the `oif` rules.
+    pub fn find(observed: &'a ObservedPod, addresses: &[IpAddr]) -> Self {
+        let RulesAndRoutes { rules, routes } = &observed.routing;
+        let blocks = owned_blocks(observed, addresses);
+        let (own_rules, other_rules): (Vec<&Rule>, Vec<&Rule>) = rules.iter().partition(|rule| {
+            is_rail_rule(rule) && blocks.contains(&PriorityBlock::for_rule(rule))
+        });
         let shared: HashSet<u32> = other_rules
             .iter()
             .filter(|rule| is_rail_rule(rule))
@@ -89,7 +90,7 @@ impl<'a> Claim<'a> {
         let routes = routes.iter().filter(is_own).cloned().collect();
         Self {
             observed,
-            made: Routing {
+            installed: RulesAndRoutes {
                 rules: own_rules.into_iter().cloned().collect(),
                 routes,
             },
@@ -97,32 +98,39 @@ impl<'a> Claim<'a> {
         }
     }
 
-    /// Whether another interface of the pod has rules of ours.
-    pub fn has_neighbours(&self) -> bool {
+    /// Whether another interface of the pod has rules that Railyard added.
+    pub fn has_other_rails(&self) -> bool {
         self.other_rules.iter().any(|rule| is_rail_rule(rule))
     }
 
-    /// The block that it has, or else one ahead of every rule but `local`'s, where the kernel would put a new rule.
-    pub fn block(&self) -> Block {
-        self.made.rules.first().map(Block::of).unwrap_or_else(|| {
-            let others = || {
-                self.other_rules
-                    .iter()
-                    .filter(|rule| rule.priority > 0)
-                    .map(|rule| Block::of(rule).0)
-            };
-            let ahead = others().min().unwrap_or(u32::MAX).min(Block::LAST + 1);
-            let taken: HashSet<u32> = others().collect();
-            let mut candidates = (1..ahead).rev().chain(ahead.max(1)..=Block::LAST);
-            Block(
-                candidates
-                    .find(|block| !taken.contains(block))
-                    .unwrap_or(Block::LAST),
-            )
-        })
+    /// The interface's block, or else a free block ahead of every rule but `local`'s, where the kernel puts a new rule.
+    pub fn block(&self) -> PriorityBlock {
+        self.installed
+            .rules
+            .first()
+            .map(PriorityBlock::for_rule)
+            .unwrap_or_else(|| {
+                let others = || {
+                    self.other_rules
+                        .iter()
+                        .filter(|rule| rule.priority > 0)
+                        .map(|rule| PriorityBlock::for_rule(rule).0)
+                };
+                let ahead = others()
+                    .min()
+                    .unwrap_or(u32::MAX)
+                    .min(PriorityBlock::LAST + 1);
+                let taken: HashSet<u32> = others().collect();
+                let mut candidates = (1..ahead).rev().chain(ahead.max(1)..=PriorityBlock::LAST);
+                PriorityBlock(
+                    candidates
+                        .find(|block| !taken.contains(block))
+                        .unwrap_or(PriorityBlock::LAST),
+                )
+            })
     }
 
-    /// So many tables, in rising order: those that it has filled, and then the lowest free ones.
+    /// Chooses `count` tables, in rising order: those that the interface already uses, then the lowest free ones.
     pub fn tables(&self, count: usize, compat_mode: CompatMode) -> Vec<u32> {
         let mut taken: HashSet<u32> = self
             .other_rules
@@ -130,7 +138,7 @@ impl<'a> Claim<'a> {
             .map(|rule| rule.table)
             .chain(RESERVED_TABLES)
             .collect();
-        // Upstream looks only at the rules, and its numbers are to be ours.
+        // Upstream looks only at the rules, and its compat mode must choose the same numbers.
         if compat_mode == CompatMode::Railyard {
             let foreign = self
                 .observed
@@ -140,7 +148,7 @@ impl<'a> Claim<'a> {
                 .filter(|route| !route.protocol.is_ours());
             taken.extend(foreign.map(|route| route.table));
         }
-        let filled = self.made.routes.iter().map(|route| route.table);
+        let filled = self.installed.routes.iter().map(|route| route.table);
         let own: BTreeSet<u32> = filled.filter(|&table| table != MAIN_TABLE).collect();
         let free = (FIRST_TABLE..).filter(|table| !taken.contains(table) && !own.contains(table));
         let mut tables: Vec<u32> = own.iter().copied().chain(free).take(count).collect();
@@ -149,7 +157,7 @@ impl<'a> Claim<'a> {
     }
 }
 
-fn blocks_of(observed: &Observed, addresses: &[IpAddr]) -> HashSet<Block> {
+fn owned_blocks(observed: &ObservedPod, addresses: &[IpAddr]) -> HashSet<PriorityBlock> {
     let rules = || {
         observed
             .routing
@@ -158,18 +166,19 @@ fn blocks_of(observed: &Observed, addresses: &[IpAddr]) -> HashSet<Block> {
             .filter(|rule| is_rail_rule(rule))
     };
     let is_named = |rule: &Rule| rule.output_link.as_ref() == Some(&observed.name);
-    let others: HashSet<Block> = rules()
+    let others: HashSet<PriorityBlock> = rules()
         .filter(|rule| rule.output_link.is_some() && !is_named(rule))
-        .map(Block::of)
+        .map(PriorityBlock::for_rule)
         .collect();
     let is_for_address = |rule: &Rule| {
         let has = |ip: IpAddr| {
             addresses.contains(&ip) || observed.link.as_ref().is_some_and(|link| link.has(ip))
         };
-        rule.source.is_some_and(|source| has(source.ip())) && !others.contains(&Block::of(rule))
+        rule.source.is_some_and(|source| has(source.ip()))
+            && !others.contains(&PriorityBlock::for_rule(rule))
     };
     rules()
         .filter(|rule| is_named(rule) || is_for_address(rule))
-        .map(Block::of)
+        .map(PriorityBlock::for_rule)
         .collect()
 }

@@ -1,19 +1,19 @@
-//! Where each of an interface's routes belongs: in its tables, in `main`, or in both.
+//! Decides where each of an interface's routes belongs: in the interface's tables, in `main`, or in both.
 
 use anyhow::{Result, bail};
 use ipnetwork::IpNetwork;
 use netlink::{Protocol, Route, RouteKind};
 
-use super::rail::{Rail, everywhere, link_local_route};
+use super::rail::{Rail, default_destination, link_local_route};
 use super::subnet::Subnet;
 use super::{copy_into, pod_network};
 use crate::config::{CompatMode, Unbound};
-use crate::observe::Observed;
+use crate::observe::ObservedPod;
 
 const DEFAULT_IPV6_PRIORITY: u32 = 1024;
 
 /// Every route that the interface should have, in `main` and in its tables.
-pub fn all(rail: &Rail<'_>, subnets: &[Subnet], observed: &Observed) -> Result<Vec<Route>> {
+pub fn wanted(rail: &Rail<'_>, subnets: &[Subnet], observed: &ObservedPod) -> Result<Vec<Route>> {
     let config = &rail.request.config;
     let pod_defaults = pod_network::default_routes(observed);
     let (kept, moved): (Vec<&Route>, Vec<&Route>) = rail
@@ -33,7 +33,7 @@ pub fn all(rail: &Rail<'_>, subnets: &[Subnet], observed: &Observed) -> Result<V
 
     let mut routes: Vec<Route> = kept.into_iter().cloned().collect();
     for subnet in subnets {
-        routes.extend(table_of(rail, subnet, &marked));
+        routes.extend(table_routes(rail, subnet, &marked));
     }
     if config.adds_source_hints {
         routes.extend(source_hints(rail, subnets));
@@ -78,21 +78,19 @@ fn stays_in_main(
     }
 }
 
-fn table_of(rail: &Rail<'_>, subnet: &Subnet, marked: &[(&Route, Protocol)]) -> Vec<Route> {
-    let (table, is_railyard) = (
-        subnet.table,
-        rail.request.config.compat_mode == CompatMode::Railyard,
-    );
+fn table_routes(rail: &Rail<'_>, subnet: &Subnet, marked: &[(&Route, Protocol)]) -> Vec<Route> {
+    let table = subnet.table;
+    let is_railyard = rail.request.config.compat_mode == CompatMode::Railyard;
     let own = marked
         .iter()
         .filter(|(route, _)| belongs(rail, subnet, route));
     let mut routes: Vec<Route> = own
-        .map(|&(route, mark)| completed(rail, copy_into(table, mark, route)))
+        .map(|&(route, mark)| with_result_mtu(rail, copy_into(table, mark, route)))
         .collect();
 
     let default = Route {
         table,
-        ..rail.route_to(everywhere(subnet.prefix), subnet.gateway)
+        ..rail.route_to(default_destination(subnet.prefix), subnet.gateway)
     };
     if is_railyard && subnet.is_gateway_configured && subnet.gateway.is_some() {
         let overridden = routes
@@ -113,12 +111,12 @@ fn table_of(rail: &Rail<'_>, subnet: &Subnet, marked: &[(&Route, Protocol)]) -> 
     if subnet.prefix.is_ipv6() {
         routes.push(link_local_route(rail.link, table));
     }
-    // Also behind a gateway: setting the link down empties the table of all but this.
+    // Needed even with a gateway: when the link goes down, the kernel removes every other route of the table.
     if is_railyard {
         let last = Route {
             table,
             priority: Some(u32::MAX),
-            ..rail.route_to(everywhere(subnet.prefix), None)
+            ..rail.route_to(default_destination(subnet.prefix), None)
         };
         routes.push(Route {
             kind: RouteKind::UNREACHABLE,
@@ -143,8 +141,8 @@ fn belongs(rail: &Rail<'_>, subnet: &Subnet, route: &Route) -> bool {
         }
 }
 
-/// The kernel hides the MTU of an IPv6 route that it has joined with another link's, but the result has it.
-fn completed(rail: &Rail<'_>, route: Route) -> Route {
+/// The kernel hides the MTU of an IPv6 route that is joined with another link's, so the MTU comes from the result.
+fn with_result_mtu(rail: &Rail<'_>, route: Route) -> Route {
     if route.destination.is_ipv4() {
         return route;
     }
@@ -152,28 +150,24 @@ fn completed(rail: &Rail<'_>, route: Route) -> Route {
         .request
         .routes
         .iter()
-        .find(|told| told.dst == route.destination && told.gw == route.gateway)
+        .find(|listed| listed.dst == route.destination && listed.gw == route.gateway)
     {
-        Some(told) => Route {
-            mtu: route.mtu.or(told.mtu),
-            advmss: route.advmss.or(told.advmss),
+        Some(listed) => Route {
+            mtu: route.mtu.or(listed.mtu),
+            advmss: route.advmss.or(listed.advmss),
             ..route
         },
         None => route,
     }
 }
 
-/// The last address of a subnet wins: in IPv4 by standing first, in IPv6 by the lower metric of a later table.
+/// The last address of a subnet wins: in IPv4 because its route is prepended, in IPv6 by the lower metric of a later table.
 fn source_hints(rail: &Rail<'_>, subnets: &[Subnet]) -> Vec<Route> {
     let hint = |subnet: &Subnet| {
         let priority = DEFAULT_IPV6_PRIORITY.saturating_sub(subnet.table).max(1);
-        let (source, priority) = (
-            subnet.addresses.last().copied(),
-            subnet.prefix.is_ipv6().then_some(priority),
-        );
         Route {
-            source,
-            priority,
+            source: subnet.addresses.last().copied(),
+            priority: subnet.prefix.is_ipv6().then_some(priority),
             ..rail.route_to(subnet.prefix, None)
         }
     };

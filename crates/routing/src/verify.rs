@@ -1,37 +1,36 @@
-//! CHECK: whatever a repeated ADD would have to do is damage, unless it follows from what others added since.
+//! Finds damage: any change that a repeated ADD would make, unless a route that others added later explains it.
 
 use std::collections::HashSet;
 
 use anyhow::Result;
 use ipnetwork::IpNetwork;
-use model::{ErrorKind, WithKind};
+use model::{ErrorKind, WithKind, subnet_of};
 use netlink::{Route, RouteKind};
 
 use crate::change::Change;
-use crate::config::subnet_of;
-use crate::observe::Observed;
+use crate::observe::ObservedPod;
 use crate::plan;
-use crate::request::Request;
+use crate::request::RoutingRequest;
 
-const MAX_NAMED: usize = 8;
+const MAX_REPORTED: usize = 8;
 
-pub fn compare(request: &Request, observed: &Observed) -> Result<()> {
+pub fn compare(request: &RoutingRequest, observed: &ObservedPod) -> Result<()> {
     let changes = plan::verify(request, observed).with_kind(ErrorKind::Damaged)?;
     let later = LaterRoutes::find(request, observed);
     let damage: Vec<&Change> = changes
         .iter()
-        .filter(|change| !later.excuses(change))
+        .filter(|change| !later.explains(change))
         .collect();
     if damage.is_empty() {
         return Ok(());
     }
     let mut named: Vec<String> = damage
         .iter()
-        .take(MAX_NAMED)
+        .take(MAX_REPORTED)
         .map(ToString::to_string)
         .collect();
     named.extend(
-        (damage.len() > MAX_NAMED).then(|| format!("and {} more", damage.len() - MAX_NAMED)),
+        (damage.len() > MAX_REPORTED).then(|| format!("and {} more", damage.len() - MAX_REPORTED)),
     );
     let (name, named) = (&observed.name, named.join("; "));
     Err(ErrorKind::Damaged.error(format_args!(
@@ -39,14 +38,14 @@ pub fn compare(request: &Request, observed: &Observed) -> Result<()> {
     )))
 }
 
-/// The routes in `main` that nothing in the call accounts for, so that a later plugin may have added them.
+/// The routes in `main` that the request does not account for. A later plugin may have added them.
 struct LaterRoutes<'a> {
-    observed: &'a Observed,
+    observed: &'a ObservedPod,
     routes: HashSet<(Option<u32>, IpNetwork)>,
 }
 
 impl<'a> LaterRoutes<'a> {
-    fn find(request: &Request, observed: &'a Observed) -> Self {
+    fn find(request: &RoutingRequest, observed: &'a ObservedPod) -> Self {
         let subnets = request.ips.iter().map(|ip| subnet_of(ip.address));
         let known: HashSet<IpNetwork> = subnets
             .chain(request.routes.iter().map(|route| route.dst))
@@ -70,7 +69,7 @@ impl<'a> LaterRoutes<'a> {
         }
     }
 
-    fn excuses(&self, change: &Change) -> bool {
+    fn explains(&self, change: &Change) -> bool {
         let is_later = |route: &Route| self.routes.contains(&(route.link, route.destination));
         match change {
             Change::AddRoute(route) => {
@@ -86,7 +85,7 @@ impl<'a> LaterRoutes<'a> {
                     .is_some_and(|destination| self.routes.contains(&(link, destination)))
             }
             Change::RemoveRule(_) => true,
-            Change::Set { .. } => false,
+            Change::SetSysctl { .. } => false,
         }
     }
 

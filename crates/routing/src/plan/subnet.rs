@@ -1,15 +1,16 @@
-//! The addresses that share a table, and their gateway.
+//! Groups an interface's addresses by table, and chooses each group's gateway.
 
 use std::net::IpAddr;
 
 use anyhow::{Result, bail, ensure};
 use ipnetwork::IpNetwork;
+use model::subnet_of;
 
 use super::rail::Rail;
-use crate::claim::Claim;
-use crate::config::{CompatMode, subnet_of};
+use crate::config::CompatMode;
+use crate::owned::OwnedRules;
 
-/// One table's worth of an interface's addresses: a subnet's, or as `sbr` a single one.
+/// The addresses that share a table: all those of one subnet, or a single address in upstream's mode.
 #[derive(Clone, Debug)]
 pub struct Subnet {
     pub prefix: IpNetwork,
@@ -18,11 +19,12 @@ pub struct Subnet {
     pub gateway: Option<IpAddr>,
     /// Whether the gateway is from the config, and so overrides the result's.
     pub is_gateway_configured: bool,
-    /// Whether its default route leads straight onto the link, as upstream's does for a gateway of zeros.
+    /// Whether the table's default route leads straight onto the link, as upstream's does for a gateway of zeros.
     pub has_direct_default: bool,
 }
 
-pub fn all(rail: &Rail<'_>, claim: &Claim<'_>) -> Result<Vec<Subnet>> {
+/// Groups the interface's addresses, and gives each group a table and a gateway.
+pub fn group_addresses(rail: &Rail<'_>, owned: &OwnedRules<'_>) -> Result<Vec<Subnet>> {
     let config = &rail.request.config;
     let mut subnets: Vec<Subnet> = Vec::new();
     for ip in &rail.ips {
@@ -35,20 +37,18 @@ pub fn all(rail: &Rail<'_>, claim: &Claim<'_>) -> Result<Vec<Subnet>> {
             subnet.addresses.push(address);
             subnet.gateway = subnet.gateway.or(ip.gateway);
         } else {
-            let (addresses, table) = (vec![address], config.table.unwrap_or_default());
-            let (is_gateway_configured, has_direct_default) = (false, false);
             subnets.push(Subnet {
                 prefix,
-                addresses,
-                table,
+                addresses: vec![address],
+                table: config.table.unwrap_or_default(),
                 gateway: ip.gateway,
-                is_gateway_configured,
-                has_direct_default,
+                is_gateway_configured: false,
+                has_direct_default: false,
             });
         }
     }
     if config.table.is_none() {
-        let tables = claim.tables(subnets.len(), config.compat_mode);
+        let tables = owned.tables(subnets.len(), config.compat_mode);
         for (subnet, table) in subnets.iter_mut().zip(tables) {
             subnet.table = table;
             choose_gateway(rail, subnet)?;
@@ -57,35 +57,34 @@ pub fn all(rail: &Rail<'_>, claim: &Claim<'_>) -> Result<Vec<Subnet>> {
     Ok(subnets)
 }
 
-/// The config's, else the address's, else that of a route.
+/// Prefers the config's gateway, then the address's, then that of one of the link's routes.
 fn choose_gateway(rail: &Rail<'_>, subnet: &mut Subnet) -> Result<()> {
-    let (configured, is_railyard) = (
-        configured_gateway(rail, subnet.prefix),
-        rail.request.config.compat_mode == CompatMode::Railyard,
-    );
+    let configured = configured_gateway(rail, subnet.prefix);
+    let is_railyard = rail.request.config.compat_mode == CompatMode::Railyard;
     let routed = routed_gateway(rail, subnet.prefix);
     subnet.is_gateway_configured = configured.is_some();
-    subnet.gateway = match (configured, subnet.gateway) {
-        (_, Some(zeros)) | (Some(zeros), _) if configured.unwrap_or(zeros).is_unspecified() => {
+    subnet.gateway = match configured.or(subnet.gateway) {
+        Some(gateway) if gateway.is_unspecified() => {
             subnet.has_direct_default = !is_railyard;
             routed.filter(|_| is_railyard)
         }
-        (Some(gateway), _) => {
-            ensure_usable(rail, subnet, gateway, "gateways has").map(|()| Some(gateway))?
+        Some(gateway) if subnet.is_gateway_configured => {
+            ensure_usable(rail, subnet, gateway, "gateways has")?;
+            Some(gateway)
         }
-        // Where the result's cannot be a router, the link's own routes say which is.
-        (None, Some(gateway)) => {
+        // If the result's gateway cannot be a router, the link's own routes may name a usable gateway.
+        Some(gateway) => {
             match ensure_usable(rail, subnet, gateway, "prevResult.ips has the gateway") {
                 Ok(()) => Some(gateway),
                 Err(error) => Some(routed.filter(|routed| *routed != gateway).ok_or(error)?),
             }
         }
-        (None, None) => routed.filter(|_| is_railyard),
+        None => routed.filter(|_| is_railyard),
     };
     Ok(())
 }
 
-/// That of the link's widest route, among those that can serve this subnet.
+/// The gateway of the link's widest route, among those that can serve this subnet.
 fn routed_gateway(rail: &Rail<'_>, prefix: IpNetwork) -> Option<IpAddr> {
     let serves = |gateway: IpAddr| {
         gateway.is_ipv4() == prefix.is_ipv4()
@@ -106,7 +105,7 @@ fn routed_gateway(rail: &Rail<'_>, prefix: IpNetwork) -> Option<IpAddr> {
         .gateway
 }
 
-/// One list can serve every rail, so a gateway of some other subnet is a mistake only where this one has none.
+/// One list can serve every rail, so a gateway of some other subnet is a mistake only if this subnet has none.
 fn configured_gateway(rail: &Rail<'_>, prefix: IpNetwork) -> Option<IpAddr> {
     let config = &rail.request.config;
     let listed = || {
@@ -137,7 +136,7 @@ fn ensure_usable(rail: &Rail<'_>, subnet: &Subnet, gateway: IpAddr, origin: &str
         !rail.ips.iter().any(|ip| ip.address.ip() == gateway),
         "{origin} {gateway}, which is {name}'s own address: name the router of {prefix}, and exclude it from the range"
     );
-    // The kernel sees that mistake only in `main`.
+    // The kernel refuses a broadcast gateway only in `main`.
     ensure!(
         prefix.is_ipv6() || prefix.prefix() >= 31 || gateway != prefix.broadcast(),
         "{origin} {gateway}, which is the broadcast address of {prefix}: name its router"

@@ -3,9 +3,9 @@
 use netlink::{Route, RouteKind, Rule};
 
 use super::subnet::Subnet;
-use crate::claim::Block;
+use crate::owned::PriorityBlock;
 
-pub fn all(name: &str, block: Block, subnets: &[Subnet], routes: &[Route]) -> Vec<Rule> {
+pub fn wanted(name: &str, block: PriorityBlock, subnets: &[Subnet], routes: &[Route]) -> Vec<Rule> {
     let mut rules = Vec::new();
     for is_ipv6 in [false, true] {
         let family = || {
@@ -29,14 +29,14 @@ pub fn all(name: &str, block: Block, subnets: &[Subnet], routes: &[Route]) -> Ve
             ..Rule::new(is_ipv6, priority, table)
         };
         rules.push(bound(block.by_link(), first.table));
-        for further in
+        for secondary in
             family().filter(|subnet| subnet.table != first.table && subnet.prefix != first.prefix)
         {
-            let beyond = routed(further.table)
+            let beyond = routed(secondary.table)
                 .filter(|route| !route.is_default())
                 .map(|route| route.destination);
-            let rule = bound(block.by_link_and_destination(), further.table);
-            rules.extend(beyond.chain([further.prefix]).map(|to| Rule {
+            let rule = bound(block.by_link_and_destination(), secondary.table);
+            rules.extend(beyond.chain([secondary.prefix]).map(|to| Rule {
                 destination: Some(to),
                 ..rule.clone()
             }));

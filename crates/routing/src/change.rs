@@ -1,4 +1,4 @@
-//! A plan's steps, and the order that takes a pod from what it has to what it should have.
+//! The changes that a plan consists of, and the order in which they are safe to make.
 
 use std::collections::HashSet;
 use std::fmt::{self, Display};
@@ -6,7 +6,7 @@ use std::hash::Hash;
 
 use netlink::{Route, Rule, Sysctl};
 
-use crate::observe::Routing;
+use crate::observe::RulesAndRoutes;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
@@ -14,7 +14,7 @@ pub enum Change {
     RemoveRule(Rule),
     AddRoute(Route),
     RemoveRoute(Route),
-    Set {
+    SetSysctl {
         link: String,
         sysctl: Sysctl,
         from: i32,
@@ -23,19 +23,19 @@ pub enum Change {
 }
 
 impl Change {
-    /// The step that takes this one back.
+    /// The change that undoes this change.
     pub fn inverse(&self) -> Self {
         match self.clone() {
             Self::AddRule(rule) => Self::RemoveRule(rule),
             Self::RemoveRule(rule) => Self::AddRule(rule),
             Self::AddRoute(route) => Self::RemoveRoute(route),
             Self::RemoveRoute(route) => Self::AddRoute(route),
-            Self::Set {
+            Self::SetSysctl {
                 link,
                 sysctl,
                 from,
                 to,
-            } => Self::Set {
+            } => Self::SetSysctl {
                 link,
                 sysctl,
                 from: to,
@@ -45,7 +45,7 @@ impl Change {
     }
 }
 
-/// What is wrong for as long as the step has not been taken.
+/// Describes the fault that the change would repair, for CHECK's message.
 impl Display for Change {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -53,7 +53,7 @@ impl Display for Change {
             Self::RemoveRule(rule) => write!(formatter, "the rule {rule} should not be there"),
             Self::AddRoute(route) => write!(formatter, "the route {route} is missing"),
             Self::RemoveRoute(route) => write!(formatter, "the route {route} should not be there"),
-            Self::Set {
+            Self::SetSysctl {
                 link,
                 sysctl,
                 from,
@@ -63,17 +63,17 @@ impl Display for Change {
     }
 }
 
-/// The steps from `present` to `wanted`. A call that is killed between any two leaves what the next can find:
-/// rules lead to tables, so they come first and go last, and a route is in its new place before it leaves the old.
-pub fn between(present: &Routing, wanted: &Routing) -> Vec<Change> {
-    let mut new_rules = lacking(&wanted.rules, &present.rules, Rule::clone);
-    let mut old_rules = lacking(&present.rules, &wanted.rules, Rule::clone);
+/// The changes from `present` to `wanted`, ordered so that the next call can recover if this call is killed:
+/// rules lead to tables, so rules are added first and removed last, and a route is copied before its original goes.
+pub fn between(present: &RulesAndRoutes, wanted: &RulesAndRoutes) -> Vec<Change> {
+    let mut new_rules = missing(&wanted.rules, &present.rules, Rule::clone);
+    let mut old_rules = missing(&present.rules, &wanted.rules, Rule::clone);
     new_rules.sort_by_key(|rule| rule.output_link.is_none());
     old_rules.sort_by_key(|rule| rule.output_link.is_some());
 
-    let mut new_routes = lacking(&wanted.routes, &present.routes, Route::identity);
-    let mut old_routes = lacking(&present.routes, &wanted.routes, Route::identity);
-    // The kernel takes a gateway only while a direct route leads to it. That holds for undoing, too.
+    let mut new_routes = missing(&wanted.routes, &present.routes, Route::identity);
+    let mut old_routes = missing(&present.routes, &wanted.routes, Route::identity);
+    // The kernel accepts a gateway only while a direct route leads to the gateway, also during an undo.
     new_routes.sort_by_key(|route| !route.is_direct());
     old_routes.sort_by_key(Route::is_direct);
     let is_ours = |route: &Route| route.protocol.is_ours();
@@ -90,7 +90,7 @@ pub fn between(present: &Routing, wanted: &Routing) -> Vec<Change> {
 }
 
 /// The items that `others` lacks, each once.
-fn lacking<T: Clone + Eq + Hash>(items: &[T], others: &[T], identity: impl Fn(&T) -> T) -> Vec<T> {
+fn missing<T: Clone + Eq + Hash>(items: &[T], others: &[T], identity: impl Fn(&T) -> T) -> Vec<T> {
     let mut seen: HashSet<T> = others.iter().map(&identity).collect();
     items
         .iter()

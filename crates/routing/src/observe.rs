@@ -1,72 +1,75 @@
-//! What is in the pod now. Everything here runs inside its namespace.
+//! Reads a pod's links, rules, routes and sysctls. The calling thread must be in the pod's namespace.
 
 use std::net::IpAddr;
 
 use anyhow::Result;
+use ipnetwork::IpNetwork;
 use model::InterfaceName;
 use netlink::{Address, MAIN_TABLE, Netlink, Route, RouteKind, Rule, Sysctl};
+
+use crate::config::Sysctls;
 
 /// The name that every Kubernetes runtime gives to the pod network's link.
 pub const POD_LINK: &str = "eth0";
 
 pub const ARP_IGNORE: Sysctl = Sysctl::Ipv4("arp_ignore");
 
-/// What a rail needs. The kernel takes the greater of a link's value and `all`'s, so these win over the host's.
+/// The sysctls that a rail needs. The kernel takes the greater of a link's value and `all`'s, so these override the host's.
 pub const RAIL_SYSCTLS: [(Sysctl, i32); 4] = [
     // Answer only for this link's own addresses, and ask only with them.
     (ARP_IGNORE, 1),
     (Sysctl::Ipv4("arp_announce"), 2),
-    // Loose. Off would lose to a strict `all`.
+    // Loose mode, because 0 would lose to a strict `all`.
     (Sysctl::Ipv4("rp_filter"), 2),
-    // What one rail of the pod sends to another arrives with a source that is the pod's own.
+    // A packet from one of the pod's rails to another arrives with a local source address.
     (Sysctl::Ipv4("accept_local"), 1),
 ];
 
-/// Some rules and routes.
 #[derive(Clone, Debug, Default)]
-pub struct Routing {
+pub struct RulesAndRoutes {
     pub rules: Vec<Rule>,
     pub routes: Vec<Route>,
 }
 
-/// A link that exists.
+/// A link in the pod.
 #[derive(Clone, Debug)]
-pub struct Interface {
+pub struct ObservedLink {
     pub index: u32,
     pub is_up: bool,
     pub addresses: Vec<Address>,
 }
 
+/// Everything about a pod that planning for one interface needs.
 #[derive(Clone, Debug, Default)]
-pub struct Observed {
-    /// The name of the call's interface.
+pub struct ObservedPod {
+    /// The name of the interface to route.
     pub name: String,
-    pub link: Option<Interface>,
-    /// `eth0`, unless that is the call's interface.
-    pub pod_link: Option<Interface>,
+    pub link: Option<ObservedLink>,
+    /// `eth0`, unless that is the interface to route.
+    pub pod_link: Option<ObservedLink>,
     /// Every rule and route of the pod.
-    pub routing: Routing,
-    /// The link's values of [`RAIL_SYSCTLS`], in that order; empty if they are not ours to set.
+    pub routing: RulesAndRoutes,
+    /// The link's values of [`RAIL_SYSCTLS`], in that order; empty with [`Sysctls::Untouched`].
     pub sysctls: Vec<i32>,
-    /// `all`'s value, or 0 if it is not ours to set.
+    /// `conf.all.arp_ignore`; 0 with [`Sysctls::Untouched`].
     pub arp_ignore_of_all: i32,
 }
 
-impl Observed {
-    pub fn read(pod: &Netlink, ifname: &InterfaceName, with_sysctls: bool) -> Result<Self> {
+impl ObservedPod {
+    pub fn read(pod: &Netlink, ifname: &InterfaceName, sysctls: Sysctls) -> Result<Self> {
         let name = ifname.to_string();
-        let link = Interface::read(pod, &name)?;
+        let link = ObservedLink::read(pod, &name)?;
         let pod_link = if name == POD_LINK {
             None
         } else {
-            Interface::read(pod, POD_LINK)?
+            ObservedLink::read(pod, POD_LINK)?
         };
-        let routing = Routing {
+        let routing = RulesAndRoutes {
             rules: pod.rules()?,
             routes: pod.routes()?,
         };
-        let (sysctls, arp_ignore_of_all) = if with_sysctls && link.is_some() {
-            (sysctls_of(&name)?, ARP_IGNORE.read("all")?)
+        let (sysctls, arp_ignore_of_all) = if sysctls == Sysctls::Managed && link.is_some() {
+            (read_sysctls(&name)?, ARP_IGNORE.read("all")?)
         } else {
             (vec![], 0)
         };
@@ -80,17 +83,17 @@ impl Observed {
         })
     }
 
-    /// The values that the link got when it came into the pod; empty if its own were not read.
+    /// The sysctls that a link gets on entering the pod; empty if the link's own sysctls were not read.
     pub fn default_sysctls(&self) -> Result<Vec<i32>> {
         if self.sysctls.is_empty() {
             Ok(Vec::new())
         } else {
-            sysctls_of("default")
+            read_sysctls("default")
         }
     }
 
     /// The routes that others have given to a link in `main`, apart from the one that every IPv6 link has.
-    pub fn main_routes_of(&self, link: &Interface) -> impl Iterator<Item = &Route> {
+    pub fn main_routes_of(&self, link: &ObservedLink) -> impl Iterator<Item = &Route> {
         self.routing.routes.iter().filter(|route| {
             route.table == MAIN_TABLE
                 && route.link == Some(link.index)
@@ -101,9 +104,9 @@ impl Observed {
     }
 }
 
-impl Interface {
+impl ObservedLink {
     fn read(pod: &Netlink, name: &str) -> Result<Option<Self>> {
-        // An alternative name finds a link too, but neither its sysctls nor its rules.
+        // An alternative name finds a link too, but sysctls and rules go by the primary name.
         let Some(link) = pod.link_named(name)?.filter(|link| link.name == name) else {
             return Ok(None);
         };
@@ -114,6 +117,21 @@ impl Interface {
         }))
     }
 
+    /// An imagined link that is up and has these addresses.
+    pub fn with_addresses(index: u32, addresses: impl Iterator<Item = IpNetwork>) -> Self {
+        let on_link = |address| Address {
+            link: index,
+            address,
+            is_global: true,
+            is_permanent: true,
+        };
+        Self {
+            index,
+            is_up: true,
+            addresses: addresses.map(on_link).collect(),
+        }
+    }
+
     pub fn has(&self, ip: IpAddr) -> bool {
         self.addresses
             .iter()
@@ -121,14 +139,14 @@ impl Interface {
     }
 }
 
-fn sysctls_of(link: &str) -> Result<Vec<i32>> {
+fn read_sysctls(link: &str) -> Result<Vec<i32>> {
     RAIL_SYSCTLS
         .iter()
         .map(|(sysctl, _)| sysctl.read(link))
         .collect()
 }
 
-/// Whether it is in `fe80::/10`, which is on every link.
+/// Whether the address is in `fe80::/10`, which is on every link.
 pub fn is_link_local(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }

@@ -1,36 +1,37 @@
-//! An interface as it would be without us, so that a first ADD and a repeated one plan from the same ground.
+//! Reconstructs an interface as it was before source routing, so that a first and a repeated ADD plan alike.
 
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnetwork::{IpNetwork, Ipv4Network, Ipv6Network};
-use model::IpConfig;
+use model::{IpConfig, subnet_of};
 use netlink::{MAIN_TABLE, Protocol, Route};
 
-use crate::claim::Claim;
-use crate::config::{CompatMode, subnet_of};
-use crate::observe::{Interface, Observed, is_link_local};
-use crate::request::Request;
+use super::ResultRoutes;
+use crate::config::CompatMode;
+use crate::observe::{ObservedLink, ObservedPod, is_link_local};
+use crate::owned::OwnedRules;
+use crate::request::RoutingRequest;
 
 /// The metric of the routes that the kernel makes for IPv6 subnets.
 const IPV6_SUBNET_PRIORITY: u32 = 256;
 
 pub struct Rail<'a> {
-    pub request: &'a Request,
+    pub request: &'a RoutingRequest,
     pub name: &'a str,
     pub link: u32,
     pub ips: Vec<IpConfig>,
-    /// Its routes, as in `main`. Those that only the result names carry our mark.
+    /// The link's routes, as in `main`. A route that only the result lists carries Railyard's mark.
     pub routes: Vec<Route>,
 }
 
 impl<'a> Rail<'a> {
-    pub fn new(
-        request: &'a Request,
-        observed: &'a Observed,
-        link: &Interface,
-        claim: &Claim<'_>,
-        with_result_routes: bool,
+    pub(super) fn new(
+        request: &'a RoutingRequest,
+        observed: &'a ObservedPod,
+        link: &ObservedLink,
+        owned: &OwnedRules<'_>,
+        result_routes: ResultRoutes,
     ) -> Self {
         let is_railyard = request.config.compat_mode == CompatMode::Railyard;
         // Where the result and the link differ on a prefix length, the kernel goes by the link's.
@@ -47,32 +48,28 @@ impl<'a> Rail<'a> {
                 ..*ip
             }
         };
-        let (ips, routes) = (
-            request.ips.iter().map(as_on_link).collect(),
-            original_routes(observed, link, claim),
-        );
         let mut rail = Self {
             request,
             name: &observed.name,
             link: link.index,
-            ips,
-            routes,
+            ips: request.ips.iter().map(as_on_link).collect(),
+            routes: original_routes(observed, link, owned),
         };
         if is_railyard && request.may_omit_addresses {
             rail.add_unlisted_addresses(link);
         }
         if request.config.table.is_none() {
-            if is_railyard || !claim.made.rules.is_empty() {
-                rail.add_lost_subnets();
+            if is_railyard || !owned.installed.rules.is_empty() {
+                rail.add_missing_subnet_routes();
             }
-            if with_result_routes {
+            if result_routes == ResultRoutes::Include {
                 rail.add_result_routes();
             }
         }
         rail
     }
 
-    fn add_unlisted_addresses(&mut self, link: &Interface) {
+    fn add_unlisted_addresses(&mut self, link: &ObservedLink) {
         for address in link
             .addresses
             .iter()
@@ -89,7 +86,7 @@ impl<'a> Rail<'a> {
         }
     }
 
-    fn add_lost_subnets(&mut self) {
+    fn add_missing_subnet_routes(&mut self) {
         for address in self.ips.iter().map(|ip| ip.address) {
             let subnet = subnet_of(address);
             if subnet != IpNetwork::from(address.ip())
@@ -114,34 +111,25 @@ impl<'a> Rail<'a> {
     fn add_result_routes(&mut self) {
         let installed: HashSet<IpNetwork> =
             self.routes.iter().map(|route| route.destination).collect();
-        let lacking = self.request.routes.iter().filter(|route| {
+        let missing = self.request.routes.iter().filter(|route| {
             let is_usable =
                 |gateway: IpAddr| gateway.is_ipv4() == route.dst.is_ipv4() && self.reaches(gateway);
             !installed.contains(&route.dst)
                 && !is_link_local(route.dst.ip())
                 && route.gw.is_none_or(is_usable)
         });
-        let lacking: Vec<Route> = lacking
-            .map(
-                |&model::Route {
-                     dst,
-                     gw,
-                     mtu,
-                     advmss,
-                     priority,
-                     ..
-                 }| Route {
-                    mtu,
-                    advmss,
-                    priority,
-                    ..self.route_to(dst, gw)
-                },
-            )
+        let missing: Vec<Route> = missing
+            .map(|route| Route {
+                mtu: route.mtu,
+                advmss: route.advmss,
+                priority: route.priority,
+                ..self.route_to(route.dst, route.gw)
+            })
             .collect();
-        self.routes.extend(lacking);
+        self.routes.extend(missing);
     }
 
-    /// Whether the kernel will take this gateway on the link.
+    /// Whether the kernel will accept this gateway on the link.
     pub fn reaches(&self, gateway: IpAddr) -> bool {
         let leads_there = |route: &Route| {
             (route.is_direct() && route.destination.contains(gateway))
@@ -154,7 +142,7 @@ impl<'a> Rail<'a> {
         self.ips.iter().any(|ip| ip.address.contains(address))
     }
 
-    /// A route of our own making, in `main`.
+    /// A new route in `main`, with Railyard's mark.
     pub fn route_to(&self, destination: IpNetwork, gateway: Option<IpAddr>) -> Route {
         let is_onlink = gateway.is_some()
             && self
@@ -170,25 +158,29 @@ impl<'a> Rail<'a> {
     }
 }
 
-/// The link's routes in `main`, and those that we took from there.
-pub fn original_routes(observed: &Observed, link: &Interface, claim: &Claim<'_>) -> Vec<Route> {
+/// The link's routes in `main`, and those that an earlier ADD moved out of `main`.
+pub fn original_routes(
+    observed: &ObservedPod,
+    link: &ObservedLink,
+    owned: &OwnedRules<'_>,
+) -> Vec<Route> {
     let mut routes: Vec<Route> = observed.main_routes_of(link).cloned().collect();
     let key = |route: &Route| Route {
         table: MAIN_TABLE,
         protocol: Protocol::BOOT,
         ..route.identity()
     };
-    let place = |route: &Route| (route.destination, route.gateway, route.priority);
-    let refilled: HashSet<_> = routes.iter().map(place).collect();
+    let path_of = |route: &Route| (route.destination, route.gateway, route.priority);
+    let in_main: HashSet<_> = routes.iter().map(path_of).collect();
     let mut seen = HashSet::new();
-    for moved in claim
-        .made
+    for moved in owned
+        .installed
         .routes
         .iter()
         .filter(|route| route.protocol == Protocol::RAILYARD_MOVED)
     {
         if moved.link == Some(link.index)
-            && !refilled.contains(&place(moved))
+            && !in_main.contains(&path_of(moved))
             && seen.insert(key(moved))
         {
             let is_subnet = link
@@ -210,9 +202,9 @@ pub fn original_routes(observed: &Observed, link: &Interface, claim: &Claim<'_>)
     routes
 }
 
-/// The destination of a default route in the family of `like`.
-pub fn everywhere(like: IpNetwork) -> IpNetwork {
-    match like {
+/// The destination of a default route in the same address family as `family`.
+pub fn default_destination(family: IpNetwork) -> IpNetwork {
+    match family {
         IpNetwork::V4(_) => {
             const { Ipv4Network::new_checked(Ipv4Addr::UNSPECIFIED, 0).unwrap() }.into()
         }
@@ -222,7 +214,7 @@ pub fn everywhere(like: IpNetwork) -> IpNetwork {
     }
 }
 
-/// Keeps `fe80::/64` from following a table's default route. The kernel's own appears only with carrier.
+/// Keeps `fe80::/64` from following a table's default route. The kernel adds its own such route only with carrier.
 pub fn link_local_route(link: u32, table: u32) -> Route {
     let destination =
         const { Ipv6Network::new_checked(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 64).unwrap() };

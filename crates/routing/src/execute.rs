@@ -1,0 +1,101 @@
+//! Executes a plan. No other module changes the pod.
+
+use std::fs::{File, TryLockError};
+use std::os::fd::AsFd;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use model::{ErrorKind, Failures};
+use netlink::{MAIN_TABLE, Namespace, Netlink};
+
+use crate::change::Change;
+
+const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
+const LOCK_POLL: Duration = Duration::from_millis(1);
+
+/// Keeps two calls from choosing the same table. Upstream's sbr takes the same lock.
+pub struct NamespaceLock(File);
+
+impl NamespaceLock {
+    pub fn acquire(namespace: &Namespace) -> Result<Self> {
+        let file = File::from(namespace.as_fd().try_clone_to_owned()?);
+        let deadline = Instant::now() + LOCK_TIMEOUT;
+        loop {
+            match file.try_lock() {
+                Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                    thread::sleep(LOCK_POLL)
+                }
+                Err(TryLockError::WouldBlock) => {
+                    let message = format!(
+                        "another process has held the pod's namespace for {LOCK_TIMEOUT:?}: try again"
+                    );
+                    return Err(ErrorKind::TryLater.error(message));
+                }
+                outcome => {
+                    return outcome
+                        .map(|()| Self(file))
+                        .context("cannot lock the pod's namespace");
+                }
+            }
+        }
+    }
+}
+
+impl Drop for NamespaceLock {
+    /// Closing this copy of the descriptor would not unlock while the caller keeps the namespace open.
+    fn drop(&mut self) {
+        _ = self.0.unlock();
+    }
+}
+
+/// Executes every change. If one fails, undoes the earlier ones.
+pub fn all_or_nothing(pod: &Netlink, changes: &[Change]) -> Result<()> {
+    for (done, change) in changes.iter().enumerate() {
+        let Err(error) = execute(pod, change) else {
+            continue;
+        };
+        let mut failures = Failures::default();
+        for change in changes[..done].iter().rev() {
+            failures.note(execute(pod, &change.inverse()));
+        }
+        return Err(match failures.finish() {
+            Ok(()) => error,
+            Err(left) => anyhow!("{error:#}; undoing failed too, so send DEL: {left}"),
+        });
+    }
+    Ok(())
+}
+
+/// Continues past a change that fails. Only a leftover rule or route of Railyard's is an error: a route or sysctl that
+/// cannot be restored, because its address or link has gone, is no longer needed.
+pub fn as_far_as_possible(pod: &Netlink, changes: &[Change]) -> Result<()> {
+    let mut failures = Failures::default();
+    for change in changes {
+        let outcome = execute(pod, change);
+        if matches!(change, Change::RemoveRule(_) | Change::RemoveRoute(_)) {
+            failures.note(outcome);
+        }
+    }
+    failures.finish()
+}
+
+fn execute(pod: &Netlink, change: &Change) -> Result<()> {
+    match change {
+        Change::AddRule(rule) => pod.add_rule(rule),
+        Change::RemoveRule(rule) => pod.remove_rule(rule),
+        // The newest source hint for a subnet must win, as with upstream.
+        Change::AddRoute(route)
+            if route.table == MAIN_TABLE && route.protocol.is_ours() && route.source.is_some() =>
+        {
+            pod.prepend_route(route)
+        }
+        Change::AddRoute(route) => pod.add_route(route),
+        Change::RemoveRoute(route) => pod.remove_route(route),
+        Change::SetSysctl {
+            link, sysctl, to, ..
+        } => sysctl.write(link, *to).map_err(|error| {
+            anyhow!("{error:#}; make /proc/sys writable, or set \"sysctls\": false")
+        }),
+    }
+}

@@ -1,0 +1,179 @@
+//! Turns a request and an observed pod into a list of changes. Nothing here touches the kernel.
+
+mod pod_network;
+mod rail;
+mod routes;
+mod rules;
+mod subnet;
+mod sysctls;
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use model::{ErrorKind, WithKind};
+use netlink::{MAIN_TABLE, Protocol, Route};
+
+use crate::change::{self, Change};
+use crate::config::CompatMode;
+use crate::observe::{ObservedLink, ObservedPod, RulesAndRoutes};
+use crate::owned::OwnedRules;
+use crate::request::RoutingRequest;
+pub use pod_network::warnings;
+use rail::Rail;
+
+/// Whether a route that the result lists, but the link lacks, belongs in the plan.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ResultRoutes {
+    Include,
+    Ignore,
+}
+
+/// The changes that give the interface its routing.
+pub fn apply(request: &RoutingRequest, observed: &ObservedPod) -> Result<Vec<Change>> {
+    let result_routes = match request.config.compat_mode {
+        CompatMode::Railyard => ResultRoutes::Include,
+        // Upstream moves the routes that are on the link, and never reads the result's.
+        CompatMode::Upstream => ResultRoutes::Ignore,
+    };
+    converge(request, observed, result_routes)
+}
+
+/// The changes that would repair the interface's routing. The result's routes are required in both modes.
+pub fn verify(request: &RoutingRequest, observed: &ObservedPod) -> Result<Vec<Change>> {
+    converge(request, observed, ResultRoutes::Include)
+}
+
+fn converge(
+    request: &RoutingRequest,
+    observed: &ObservedPod,
+    result_routes: ResultRoutes,
+) -> Result<Vec<Change>> {
+    let link = usable_link(request, observed)?;
+    let owned = OwnedRules::find(observed, &[]);
+    let rail = Rail::new(request, observed, link, &owned, result_routes);
+    let subnets = subnet::group_addresses(&rail, &owned).with_kind(ErrorKind::InvalidConfig)?;
+    let routes = match request.config.table {
+        Some(_) => rail
+            .routes
+            .iter()
+            .filter(|route| !route.protocol.is_ours())
+            .cloned()
+            .collect(),
+        None => routes::wanted(&rail, &subnets, observed).with_kind(ErrorKind::InvalidConfig)?,
+    };
+    let wanted = RulesAndRoutes {
+        rules: rules::wanted(&observed.name, owned.block(), &subnets, &routes),
+        routes,
+    };
+
+    let mut changes = change::between(&removable(observed, &owned), &wanted);
+    if request.config.guards_pod_network() {
+        changes.extend(pod_network::guard(observed, &request.config));
+    }
+    changes.extend(sysctls::set(observed));
+    Ok(changes)
+}
+
+/// The changes that undo [`apply`]. `addresses` are the interface's, or empty if the caller does not know them.
+pub fn remove(
+    addresses: &[IpAddr],
+    observed: &ObservedPod,
+    default_sysctls: &[i32],
+) -> Vec<Change> {
+    let owned = OwnedRules::find(observed, addresses);
+    if belongs_to_a_newer_pod(&owned, addresses, observed) {
+        return Vec::new();
+    }
+    let mut changes = if owned.installed.rules.is_empty() {
+        Vec::new()
+    } else {
+        sysctls::restore(observed, default_sysctls)
+    };
+    let routes = observed
+        .link
+        .iter()
+        .flat_map(|link| rail::original_routes(observed, link, &owned))
+        .collect();
+    changes.extend(change::between(
+        &removable(observed, &owned),
+        &RulesAndRoutes {
+            rules: Vec::new(),
+            routes,
+        },
+    ));
+    if !owned.has_other_rails() {
+        changes.extend(pod_network::release(observed));
+    }
+    changes
+}
+
+/// A late DEL can find another pod under its namespace's path, with an interface of the same name.
+fn belongs_to_a_newer_pod(
+    owned: &OwnedRules<'_>,
+    addresses: &[IpAddr],
+    observed: &ObservedPod,
+) -> bool {
+    let sources = || {
+        owned
+            .installed
+            .rules
+            .iter()
+            .filter_map(|rule| rule.source)
+            .map(|source| source.ip())
+    };
+    let is_in_use = observed
+        .link
+        .as_ref()
+        .is_some_and(|link| sources().any(|source| link.has(source)));
+    is_in_use && !addresses.is_empty() && !sources().any(|source| addresses.contains(&source))
+}
+
+fn usable_link<'a>(
+    request: &RoutingRequest,
+    observed: &'a ObservedPod,
+) -> Result<&'a ObservedLink> {
+    let name = &observed.name;
+    let Some(link) = &observed.link else {
+        return Err(ErrorKind::BadEnvironment.error(format_args!(
+            "CNI_IFNAME is {name:?}, but the pod has no such link: list this plugin after the one that makes it"
+        )));
+    };
+    if !link.is_up && request.config.table.is_none() {
+        return Err(ErrorKind::InvalidConfig.error(format_args!(
+            "{name} is down, so it can have no routes: set it up"
+        )));
+    }
+    match request.ips.iter().find(|ip| !link.has(ip.address.ip())) {
+        Some(ip) => Err(ErrorKind::InvalidConfig.error(format_args!(
+            "prevResult.ips has {}, but {name} does not: list this plugin after the one that gives it the address",
+            ip.address
+        ))),
+        None => Ok(link),
+    }
+}
+
+/// All that a plan may remove: what Railyard added for the interface, and the interface's routes in `main`.
+fn removable(observed: &ObservedPod, owned: &OwnedRules<'_>) -> RulesAndRoutes {
+    let mut present = owned.installed.clone();
+    present.routes.extend(
+        observed
+            .link
+            .iter()
+            .flat_map(|link| observed.main_routes_of(link))
+            .cloned(),
+    );
+    present
+}
+
+/// Copies a route of `main` into one of Railyard's tables.
+fn copy_into(table: u32, protocol: Protocol, route: &Route) -> Route {
+    // The kernel renews such a route in `main` alone, so a copy with the same lifetime would lapse.
+    let is_renewed = route.table == MAIN_TABLE
+        && [Protocol::KERNEL, Protocol::ADVERTISED].contains(&route.protocol);
+    Route {
+        table,
+        protocol,
+        expires: route.expires.filter(|_| !is_renewed),
+        ..route.clone()
+    }
+}
