@@ -11,6 +11,8 @@ mod observe;
 mod owned;
 mod plan;
 mod request;
+#[cfg(test)]
+mod tests;
 mod verify;
 
 use std::net::IpAddr;
