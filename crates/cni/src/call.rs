@@ -1,4 +1,4 @@
-//! One call of a plugin, as far as every plugin reads it alike.
+//! The parts of a call that every plugin reads in the same way.
 
 use anyhow::Result;
 use model::Attachment;
@@ -36,7 +36,7 @@ struct Named {
     name: NetworkName,
 }
 
-pub(crate) fn version_of(config: &Config) -> Result<Version> {
+pub(crate) fn read_version(config: &Config) -> Result<Version> {
     let Versioned { version } = config.decode()?;
     version.map_or(Ok(Version::V0_1_0), |text| {
         Version::parse(&text).with_kind(ErrorKind::IncompatibleVersion)
@@ -50,7 +50,7 @@ impl Call {
         config: Config,
         stdin: Vec<u8>,
     ) -> Result<Self> {
-        let version = version_of(&config)?;
+        let version = read_version(&config)?;
         if version < verb.since() {
             let (verb, since) = (verb.as_str(), verb.since());
             let message =

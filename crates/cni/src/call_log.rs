@@ -1,6 +1,6 @@
-//! The node's bounded log of every ADD and DEL, one JSON object a line. The agent turns it into metrics and events.
+//! The node's bounded log of every ADD and DEL, one JSON object a line. The agent turns the log into metrics and events.
 //!
-//! It is kept only where its folder exists, which `railyard install` makes.
+//! Plugins write the log only if its directory exists. `railyard install` creates that directory.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
@@ -16,7 +16,7 @@ use serde_json::Value;
 use crate::{Arguments, Declined, Environment, ErrorCode};
 use model::{NetworkResult, Pod};
 
-/// The log. The one before it has `.1` added.
+/// The current log. Rotation adds `.1` to the name.
 pub const PATH: &str = "/var/log/railyard/calls.jsonl";
 
 const VERSION: u32 = 1;
@@ -30,7 +30,7 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Entry {
     /// The format's version.
     pub version: u32,
-    /// When it ended, in seconds since 1970.
+    /// When the call ended, in seconds since 1970.
     pub time: u64,
     /// The name under which the plugin ran.
     pub plugin: String,
@@ -42,20 +42,20 @@ pub struct Entry {
     pub container_id: String,
     /// `CNI_IFNAME`.
     pub ifname: String,
-    /// How long it took.
+    /// How long the call took.
     pub seconds: f64,
-    /// The addresses in its result.
+    /// The addresses in the call's result.
     pub addresses: Vec<String>,
-    /// The addresses that it was told not to give again.
+    /// The addresses that the IPAM was told not to give again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub declined: Vec<Declined>,
-    /// Its error's code, if it failed.
+    /// The error's code, if the call failed.
     pub code: Option<ErrorCode>,
-    /// Its error's message, if it failed.
+    /// The error's message, if the call failed.
     pub error: Option<String>,
 }
 
-/// Notes a finished call. A log that cannot be written costs no pod its network.
+/// Logs a finished call. A failure to write the log never fails the call.
 pub(crate) fn append(
     environment: &Environment,
     reply: &Result<Option<Value>, Value>,
@@ -102,7 +102,7 @@ pub(crate) fn append(
         code: failure.and_then(|failure| ErrorCode::deserialize(&failure["code"]).ok()),
         error: failure.and_then(|failure| failure["msg"].as_str()).map(cut),
     };
-    // On a thread that can be left behind, in case the log's disk hangs.
+    // The write runs on a thread that can be left behind, in case the log's disk hangs.
     let (done, finished) = mpsc::channel();
     _ = thread::Builder::new().spawn(move || done.send(write(Path::new(PATH), &entry)));
     _ = finished.recv_timeout(TIMEOUT);
@@ -115,7 +115,7 @@ fn write(path: &Path, entry: &Entry) -> io::Result<()> {
         .mode(0o600)
         .open(path)?;
     file.write_all(format!("{}\n", serde_json::to_string(entry)?).as_bytes())?;
-    // Of several calls that find it full, only one may rename it, or a nearly empty log would replace the full one.
+    // Only one of the calls that find the log full may rotate it, or a nearly empty log would replace the full one.
     if file.metadata()?.len() > ROTATION_SIZE && file.try_lock().is_ok() && is_at(&file, path) {
         fs::rename(path, path.with_added_extension("1"))?;
     }

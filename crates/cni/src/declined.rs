@@ -8,20 +8,20 @@ use serde::{Deserialize, Serialize};
 use crate::Environment;
 use model::{ErrorKind, WithKind};
 
-/// An address that the IPAM has just given, and that something on the wire answers for.
+/// An address that the IPAM has just given, and that another host on the link answers for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Declined {
     /// The address.
     pub address: IpAddr,
-    /// Who answers.
+    /// The hardware address of the host that answers.
     pub mac: String,
 }
 
 impl Declined {
-    /// The variable of a repeated ADD that lists them, as JSON.
+    /// The environment variable in which a repeated ADD lists the declined addresses, as JSON.
     pub const VARIABLE: &str = "RAILYARD_DECLINED";
 
-    /// Those of a call.
+    /// The addresses that a call declines.
     pub fn all_in(environment: &Environment) -> Result<Vec<Self>> {
         let Some(text) = environment.get(Self::VARIABLE) else {
             return Ok(Vec::new());

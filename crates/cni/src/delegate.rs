@@ -31,7 +31,7 @@ pub struct Ipam {
 }
 
 #[derive(Deserialize)]
-struct Section {
+struct IpamSection {
     r#type: Option<PluginName>,
 }
 
@@ -52,7 +52,7 @@ impl TryFrom<String> for PluginName {
 }
 
 #[derive(Deserialize)]
-struct Refusal {
+struct ErrorReply {
     code: crate::ErrorCode,
     #[serde(default)]
     msg: String,
@@ -114,7 +114,7 @@ impl Ipam {
     }
 
     fn named_in(config: &Config, environment: Environment, stdin: Vec<u8>) -> Result<Option<Self>> {
-        let Some(section) = config.section::<Section>("ipam", UnknownKeys::Ignore)? else {
+        let Some(section) = config.section::<IpamSection>("ipam", UnknownKeys::Ignore)? else {
             return Ok(None);
         };
         let mut values = config
@@ -213,12 +213,12 @@ impl Ipam {
             return Ok(output.stdout);
         }
         Err(match serde_json::from_slice(&output.stdout) {
-            Ok(Refusal {
+            Ok(ErrorReply {
                 code,
                 msg,
                 details: None,
             }) => ErrorKind::from(code).error(format_args!("{name}: {msg}")),
-            Ok(Refusal {
+            Ok(ErrorReply {
                 code,
                 msg,
                 details: Some(details),

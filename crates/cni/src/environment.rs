@@ -62,7 +62,7 @@ impl FromStr for Verb {
 }
 
 impl Environment {
-    /// This process's own.
+    /// The environment of this process.
     pub fn current() -> Self {
         let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
         let invoked_as = program
@@ -83,7 +83,7 @@ impl Environment {
             .filter(|value| !value.is_empty())
     }
 
-    /// Names all that are missing at once, so that a caller needs one more try and not three.
+    /// Names all missing variables at once, so that a caller needs one more try and not three.
     pub(crate) fn require(&self, names: &[&str]) -> Result<()> {
         let missing: Vec<&str> = names
             .iter()

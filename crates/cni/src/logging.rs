@@ -19,7 +19,7 @@ const OUR_CRATES: [&str; 7] = [
     "vf",
 ];
 
-/// Starts the log; later calls do nothing. A file that cannot be opened costs no pod its network: stderr serves.
+/// Starts the log; later calls do nothing. If the file cannot be opened, the log goes to stderr and the call goes on.
 pub fn start(level: LevelFilter, file: Option<&Path>) {
     let mut builder = Builder::new();
     builder

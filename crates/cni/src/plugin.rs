@@ -1,4 +1,4 @@
-//! What a plugin supplies, and how a call reaches it.
+//! The trait that a plugin implements, and the dispatch of a call to the right verb.
 
 use std::io::Read;
 use std::path::Path;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::call::version_of;
+use crate::call::read_version;
 use crate::environment::Verb;
 use crate::{Call, Environment};
 use model::{Attachment, Config, ErrorKind, NetworkResult, Version};
@@ -16,14 +16,14 @@ const STDIN: &str = "the config on stdin";
 /// In bytes. A message ends up in a pod's events and in every log on the way there.
 const MAX_MESSAGE: usize = 4000;
 
-/// The verbs of a plugin. VERSION needs nothing from it.
+/// The verbs of a plugin. VERSION is answered without the plugin.
 #[allow(async_fn_in_trait, reason = "plugins run on one thread")]
 pub trait Plugin {
     /// The executable's name, version and job, for a person who runs it by hand.
     const ABOUT: &str;
 
-    /// When the process ends with "try later", whatever it is doing. A verb's own waits end well before, so that it
-    /// can undo its work and say what it waited for.
+    /// After this time the process exits with "try later". A verb's own timeouts are much shorter, so that the verb
+    /// can undo its work and report the cause.
     const TIME_LIMIT: Duration;
 
     /// Whether a verb awaits a timer, a socket or a process. If none does, the call starts sooner.
@@ -45,14 +45,14 @@ pub trait Plugin {
 
     /// Frees what this node holds for the call's network, except for the `valid` attachments.
     ///
-    /// Without a list, as from `cnitool gc`, the caller vouches for nothing: free only what is proven dead.
+    /// Without a list, as from `cnitool gc`, free only the attachments that are proven dead.
     async fn gc(&self, call: &Call, valid: Option<&[Attachment]>) -> Result<()>;
 
     /// Fails if an ADD is known not to work now.
     async fn status(&self, call: &Call) -> Result<()>;
 }
 
-/// Serves one call. Either side of the result is what belongs on stdout; an error also means a failing exit status.
+/// Serves one call. Both `Ok` and `Err` hold the JSON for stdout; `Err` also means a failing exit status.
 pub async fn serve<P: Plugin>(
     plugin: &P,
     environment: Environment,
@@ -76,7 +76,7 @@ pub async fn serve<P: Plugin>(
         } else {
             Config::parse
         }(&bytes, STDIN)?;
-        version = version_of(&config)?;
+        version = read_version(&config)?;
         dispatch(plugin, verb, &Call::new(verb, environment, config, bytes)?).await
     };
     match outcome.await {
@@ -110,7 +110,7 @@ async fn dispatch<P: Plugin>(plugin: &P, verb: Verb, call: &Call) -> Result<Opti
             let (attachment, netns) = live_attachment(environment)?;
             plugin.check(call, &attachment, netns).await?;
         }
-        // No ADD took such a name, and a pod's author chooses it: to refuse would keep the pod from ever ending.
+        // No ADD accepted such a name. A pod's author chooses the name, and an error would block the pod's deletion.
         Verb::Del if environment.has_unusable_ifname() => {}
         Verb::Del => {
             plugin

@@ -47,7 +47,7 @@ pub fn run<P: Plugin>(plugin: &P) -> ! {
     }
 }
 
-/// By a signal: no timer on the runtime could interrupt a stdin that never ends, and a thread slows a short call.
+/// Uses a signal, because no timer on the runtime could interrupt a stdin that never ends, and a thread slows a short call.
 fn limit_time(limit: Duration) -> Result<()> {
     let seconds = limit.as_secs().try_into()?;
     let error = ErrorKind::TryLater.error(format_args!(

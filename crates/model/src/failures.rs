@@ -1,4 +1,4 @@
-//! Going on past a step that fails.
+//! Collects errors, so that a teardown can continue past a step that fails.
 
 use anyhow::{Error, Result};
 
@@ -14,7 +14,7 @@ impl Failures {
         outcome.map_err(|error| self.0.push(error)).ok()
     }
 
-    /// Fails with every message, under the first one's code.
+    /// Fails with every message, under the first error's kind.
     pub fn finish(self) -> Result<()> {
         let Some(first) = self.0.first() else {
             return Ok(());

@@ -5,9 +5,9 @@ use schemars::transform::{RecursiveTransform, Transform};
 use schemars::{JsonSchema, Schema};
 use serde_json::{Value, json};
 
-/// The look of an IP address. Whether it is one, only a parser can say.
+/// A loose pattern for an IP address. Only the parser checks an address fully.
 pub const ADDRESS: &str = r"^ *([0-9]+(\.[0-9]+){3}|[0-9a-fA-F]*:[0-9a-fA-F:.]+)? *$";
-/// The look of an address with its prefix length.
+/// A loose pattern for an address with its prefix length.
 pub const CIDR: &str = r"^ *([0-9.]+/([12]?[0-9]|3[0-2])|[0-9a-fA-F]*:[0-9a-fA-F:.]+/([1-9]?[0-9]|1[01][0-9]|12[0-8]))? *$";
 /// A path from the root.
 pub const ABSOLUTE_PATH: &str = "^(/|$)";
@@ -42,7 +42,7 @@ pub fn for_type<T: JsonSchema>() -> Schema {
     schema
 }
 
-/// The same as [`crate::UnknownKeys::Refuse`] decodes it: no unknown key, at any depth.
+/// Makes a schema refuse unknown keys at any depth, as [`crate::UnknownKeys::Refuse`] does.
 pub fn strict(mut schema: Schema) -> Schema {
     RecursiveTransform(|part: &mut Schema| {
         if part.get("properties").is_some() {

@@ -28,7 +28,7 @@ impl Version {
         Self::V1_0_0,
         Self::V1_1_0,
     ];
-    /// The newest of them.
+    /// The newest version.
     pub const LATEST: Self = Self::V1_1_0;
 
     /// The version as `cniVersion` spells it.

@@ -22,7 +22,7 @@ pub struct Address {
     pub address: IpNetwork,
     /// False for loopback and link-local addresses.
     pub is_global: bool,
-    /// False for one that expires, as those from DHCP or a router's advertisement do.
+    /// False for an address that expires, as those from DHCP or a router's advertisement do.
     pub is_permanent: bool,
 }
 
@@ -42,7 +42,7 @@ impl Netlink {
         Ok(replies.iter().filter_map(address_in).collect())
     }
 
-    /// Gives a link an address. An IPv6 one skips duplicate detection, so that it can be used at once.
+    /// Gives a link an address. An IPv6 address skips duplicate detection, to be usable at once.
     pub fn add_address(&self, link: u32, address: IpNetwork) -> Result<()> {
         let request = match address {
             IpNetwork::V4(v4) => AddressMessageBuilder::<Ipv4Addr>::new()

@@ -30,7 +30,7 @@ const EXPLANATION_ATTRIBUTE: u16 = 1;
 pub struct KernelError {
     /// The kind of refusal.
     pub errno: Errno,
-    /// The kernel's own words, where it has any.
+    /// The kernel's extended error message, if any.
     pub explanation: Option<String>,
 }
 
@@ -55,14 +55,14 @@ pub fn errno_of(error: &anyhow::Error) -> Option<Errno> {
 }
 
 /// Turns one kind of refusal into `None`.
-pub(crate) fn unless<T>(errno: Errno, outcome: Result<T>) -> Result<Option<T>> {
+pub(crate) fn none_on_errno<T>(errno: Errno, outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(error) if errno_of(&error) == Some(errno) => Ok(None),
         other => other.map(Some),
     }
 }
 
-/// A netlink socket. It stays in the namespace of the thread that opened it.
+/// A netlink socket, which stays in the namespace of the thread that opened it.
 #[derive(Debug)]
 pub(crate) struct Channel {
     socket: Socket,
@@ -78,7 +78,7 @@ pub struct Replies {
 }
 
 impl Replies {
-    /// Takes a datagram's messages for the request with this number, and says whether the last has come.
+    /// Collects a datagram's replies to request number `sequence`. Returns whether the last reply has come.
     pub fn read(&mut self, mut datagram: &[u8], sequence: u32) -> Result<bool> {
         while !datagram.is_empty() {
             let message =
@@ -90,8 +90,10 @@ impl Replies {
             }
             self.interrupted |= message.flags() & NLM_F_DUMP_INTR != 0;
             match message.message_type() {
-                NLMSG_ERROR => return verdict(message.payload(), HEADER_LENGTH).map(|()| true),
-                NLMSG_DONE => return verdict(message.payload(), 0).map(|()| true),
+                NLMSG_ERROR => {
+                    return parse_status(message.payload(), HEADER_LENGTH).map(|()| true);
+                }
+                NLMSG_DONE => return parse_status(message.payload(), 0).map(|()| true),
                 _ => self.payloads.push(message.payload().to_vec()),
             }
         }
@@ -121,7 +123,7 @@ impl Channel {
         Ok(self.receive()?.payloads)
     }
 
-    /// Sends a question that has one answer.
+    /// Sends a request that has exactly one reply.
     pub fn get(&self, message: impl NetlinkSerializable) -> Result<Vec<u8>> {
         self.request(message, 0)?
             .pop()
@@ -182,7 +184,7 @@ impl AsFd for Channel {
 }
 
 /// Reads a closing message: a code, `echoed` bytes of the request, then the kernel's explanation.
-fn verdict(payload: &[u8], echoed: usize) -> Result<()> {
+fn parse_status(payload: &[u8], echoed: usize) -> Result<()> {
     // RDMA netlink closes a dump with no code at all.
     let Some((code, rest)) = payload.split_first_chunk() else {
         return Ok(());
@@ -194,7 +196,7 @@ fn verdict(payload: &[u8], echoed: usize) -> Result<()> {
     let mut attributes =
         NlasIterator::new(rest.get(echoed..).unwrap_or_default()).map_while(Result::ok);
     let explanation = attributes.find(|attribute| attribute.kind() == EXPLANATION_ATTRIBUTE);
-    let explanation = explanation.map(|attribute| text_of(attribute.value()));
+    let explanation = explanation.map(|attribute| parse_text(attribute.value()));
     Err(KernelError {
         errno: Errno::from_raw(code.saturating_neg()),
         explanation,
@@ -203,7 +205,7 @@ fn verdict(payload: &[u8], echoed: usize) -> Result<()> {
 }
 
 /// A string attribute's text, whatever bytes the kernel let someone put there.
-pub(crate) fn text_of(value: &[u8]) -> String {
+pub(crate) fn parse_text(value: &[u8]) -> String {
     String::from_utf8_lossy(value)
         .trim_end_matches('\0')
         .to_owned()

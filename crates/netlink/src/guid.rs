@@ -22,7 +22,7 @@ impl Guid {
         Self(u64::from_be_bytes([a, b, c, 0xff, 0xfe, d, e, f]))
     }
 
-    /// Whether it identifies no device.
+    /// Whether the GUID is a placeholder that identifies no device.
     pub fn is_blank(self) -> bool {
         [Self(0), Self::UNSET, Self::from_admin_mac(Mac::default())].contains(&self)
     }

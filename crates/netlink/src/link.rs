@@ -14,41 +14,41 @@ use rtnetlink::packet_core::{
 };
 use rtnetlink::{LinkMessageBuilder, LinkUnspec};
 
-use crate::channel::{text_of, unless};
+use crate::channel::{none_on_errno, parse_text};
 use crate::{Mac, Namespace, Netlink};
 
 /// A network interface, as it was when it was read.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
-    /// Its index in its namespace.
+    /// The link's index in its namespace.
     pub index: u32,
-    /// Its name.
+    /// The link's name.
     pub name: String,
-    /// Its alternative names.
+    /// The link's alternative names.
     pub alternative_names: Vec<String>,
-    /// Its hardware address: 6 bytes on Ethernet, 20 on InfiniBand.
+    /// The link's hardware address: 6 bytes on Ethernet, 20 on InfiniBand.
     pub hardware_address: Vec<u8>,
-    /// The hardware address that it came with, which a bond does not replace; empty if it has none.
+    /// The factory hardware address, which a bond does not replace; empty if the link has none.
     pub permanent_address: Vec<u8>,
-    /// The hardware address of all its neighbours.
+    /// The hardware address that reaches every neighbour.
     pub broadcast_address: Vec<u8>,
-    /// Its MTU.
+    /// The link's MTU.
     pub mtu: u32,
-    /// The highest MTU that its driver takes, if that says.
+    /// The highest MTU that the driver accepts, if the driver reports one.
     pub max_mtu: Option<u32>,
-    /// Whether it has been set up.
+    /// Whether the link has been set up.
     pub is_up: bool,
-    /// Whether it is up and has carrier.
+    /// Whether the link is up and has carrier.
     pub has_carrier: bool,
-    /// Whether it is an IPoIB link.
+    /// Whether the link is an IPoIB link.
     pub is_infiniband: bool,
     /// `bond`, `vlan`, `veth` and so on; none for a physical link.
     pub kind: Option<String>,
-    /// The bond or bridge that it is a port of.
+    /// The bond or bridge that the link is a port of.
     pub controller: Option<u32>,
-    /// The link in the same namespace that it is stacked on, as a VLAN is, or paired with, as a veth is.
+    /// The link in the same namespace that this link is stacked on, as a VLAN is, or paired with, as a veth is.
     pub lower: Option<u32>,
-    /// Its device's name on its bus, such as a PCI address. Unlike sysfs, this is right in every namespace.
+    /// The device's name on its bus, such as a PCI address. Unlike sysfs, this field is right in every namespace.
     pub device: Option<String>,
     /// What the ports of one NIC's embedded switch have in common; empty for other links.
     pub switch_id: Vec<u8>,
@@ -57,33 +57,33 @@ pub struct Link {
 /// One property of a link.
 #[derive(Clone, Copy, Debug)]
 pub enum LinkChange<'a> {
-    /// Sets it up.
+    /// Sets the link up.
     Up,
-    /// Sets it down.
+    /// Sets the link down.
     Down,
-    /// Renames it.
+    /// Renames the link.
     Name(&'a str),
-    /// Sets its MTU.
+    /// Sets the link's MTU.
     Mtu(u32),
-    /// Sets its Ethernet address.
+    /// Sets the link's Ethernet address.
     Mac(Mac),
-    /// Moves it, which also sets it down and removes its addresses.
+    /// Moves the link. The kernel also sets the link down and removes its addresses.
     Namespace(&'a Namespace),
-    /// Moves it and renames it, so that its present name need not be free there. `%d` takes a free number.
+    /// Moves and renames the link, so that the present name need not be free there. `%d` takes a free number.
     NamespaceAndName(&'a Namespace, &'a str),
-    /// Gives it an alternative name.
+    /// Adds an alternative name.
     AddAlternativeName(&'a str),
-    /// Takes one away.
+    /// Removes an alternative name.
     RemoveAlternativeName(&'a str),
 }
 
 impl Link {
-    /// Its Ethernet address, if it has one.
+    /// The Ethernet address, if the link has one.
     pub fn mac(&self) -> Option<Mac> {
         self.hardware_address.as_slice().try_into().ok().map(Mac)
     }
 
-    /// Its name and its alternative names, none of which another link of its namespace can have.
+    /// The name and the alternative names. No other link of the namespace can have any of them.
     pub fn names(&self) -> impl Iterator<Item = &String> {
         [&self.name].into_iter().chain(&self.alternative_names)
     }
@@ -102,7 +102,7 @@ impl Link {
         for attribute in attributes(payload.get(header.buffer_len()..).unwrap_or_default())? {
             let value = attribute.value();
             match attribute.kind() {
-                libc::IFLA_IFNAME => link.name = text_of(value),
+                libc::IFLA_IFNAME => link.name = parse_text(value),
                 libc::IFLA_ADDRESS => link.hardware_address = value.to_vec(),
                 libc::IFLA_PERM_ADDRESS => link.permanent_address = value.to_vec(),
                 libc::IFLA_BROADCAST => link.broadcast_address = value.to_vec(),
@@ -114,7 +114,7 @@ impl Link {
                 libc::IFLA_MASTER => link.controller = Some(parse_u32(value)?),
                 libc::IFLA_LINK => link.lower = Some(parse_u32(value)?),
                 libc::IFLA_LINK_NETNSID => is_lower_elsewhere = true,
-                libc::IFLA_PARENT_DEV_NAME => link.device = Some(text_of(value)),
+                libc::IFLA_PARENT_DEV_NAME => link.device = Some(parse_text(value)),
                 libc::IFLA_LINKINFO => link.kind = nested_texts(value, libc::IFLA_INFO_KIND)?.pop(),
                 libc::IFLA_PROP_LIST => {
                     link.alternative_names = nested_texts(value, libc::IFLA_ALT_IFNAME)?
@@ -137,7 +137,9 @@ fn nested_texts(bytes: &[u8], kind: u16) -> Result<Vec<String>> {
     let wanted = attributes(bytes)?
         .into_iter()
         .filter(|attribute| attribute.kind() == kind);
-    Ok(wanted.map(|attribute| text_of(attribute.value())).collect())
+    Ok(wanted
+        .map(|attribute| parse_text(attribute.value()))
+        .collect())
 }
 
 /// Counters would make each reply several times as long, and some drivers ask their firmware for them.
@@ -180,7 +182,7 @@ impl Netlink {
     }
 
     fn link(&self, query: LinkMessageBuilder<LinkUnspec>) -> Result<Option<Link>> {
-        let reply = unless(Errno::ENODEV, self.get(GetLink(without_counters(query))))?;
+        let reply = none_on_errno(Errno::ENODEV, self.get(GetLink(without_counters(query))))?;
         reply.map(|payload| Link::decode(&payload)).transpose()
     }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub struct Mac(pub [u8; 6]);
 
 impl Mac {
-    /// Whether a link may have it: neither zero nor multicast.
+    /// Whether a link may have this address: neither zero nor multicast.
     pub fn is_assignable(self) -> bool {
         self != Self::default() && self.0[0] & 1 == 0
     }

@@ -15,12 +15,12 @@ use nix::sys::statfs::{NSFS_MAGIC, fstatfs};
 
 use crate::Netlink;
 
-/// A network namespace, kept alive for as long as this is.
+/// A network namespace, which stays alive while this value exists.
 #[derive(Debug)]
 pub struct Namespace(File);
 
 impl Namespace {
-    /// The calling thread's.
+    /// The calling thread's namespace.
     pub fn current() -> Result<Self> {
         File::open("/proc/thread-self/ns/net")
             .map(Self)
@@ -56,7 +56,7 @@ impl Namespace {
         Ok((kind == libc::CLONE_NEWNET).then_some(Self(file)))
     }
 
-    /// The number in `net:[N]`. The kernel gives it to another namespace once this one is dead.
+    /// The number in `net:[N]`. The kernel reuses the number once the namespace is dead.
     pub fn inode(&self) -> Result<u64> {
         Ok(self.0.metadata()?.ino())
     }
@@ -80,7 +80,7 @@ impl Namespace {
         work()
     }
 
-    /// Runs `work` on a thread inside the namespace. Sockets that it opens, and /proc/sys/net, are the namespace's.
+    /// Runs `work` on a thread inside the namespace. Sockets opened there, and /proc/sys/net, are the namespace's.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         thread::scope(|scope| {
             let inside = thread::Builder::new().spawn_scoped(scope, || {
@@ -112,7 +112,7 @@ impl AsFd for Namespace {
 }
 
 impl Netlink {
-    /// The number of this connection's namespace that no other has until the next boot.
+    /// The cookie of this connection's namespace: a number that is not reused until the next boot.
     pub fn cookie(&self) -> Result<u64> {
         let mut cookie = 0_u64;
         let mut length: libc::socklen_t = 8;

@@ -1,6 +1,6 @@
 //! The numbers by which one namespace knows others (`ip netns list-id`).
 //!
-//! The kernel withdraws a number at the moment that its namespace dies, whatever had kept that alive.
+//! The kernel withdraws a number at the moment that its namespace dies, whatever had kept the namespace alive.
 
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -10,13 +10,13 @@ use netlink_packet_route::nsid::{NsidAttribute, NsidMessage};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::channel::unless;
+use crate::channel::none_on_errno;
 use crate::socket::decode;
 use crate::{Namespace, Netlink};
 
 const UNASSIGNED: i32 = -1;
 
-/// Another namespace's number in this one. It may be given again after that namespace's death.
+/// The number by which one namespace knows another. The kernel may reuse the number once the other is dead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct PeerId(pub i32);
@@ -34,13 +34,13 @@ impl Netlink {
             }))
     }
 
-    /// The number of `peer`, which is given one if it has none: `wanted` if that is free, else the lowest free one.
+    /// The number of `peer`. A peer without a number gets `wanted` if that is free, else the lowest free number.
     pub fn assign_peer_id(&self, peer: &Namespace, wanted: PeerId) -> Result<PeerId> {
         for id in [wanted.0, UNASSIGNED] {
             if let Some(id) = self.peer_id(peer)? {
                 return Ok(id);
             }
-            unless(
+            none_on_errno(
                 Errno::EEXIST,
                 self.change(
                     NewNsId(message([descriptor(peer), NsidAttribute::Id(id)])),
@@ -54,7 +54,7 @@ impl Netlink {
 
     /// Whether a live namespace has this number.
     pub fn has_peer(&self, id: PeerId) -> Result<bool> {
-        Ok(unless(
+        Ok(none_on_errno(
             Errno::ENOENT,
             self.get(GetNsId(message([NsidAttribute::Id(id.0)]))),
         )?

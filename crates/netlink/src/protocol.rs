@@ -1,4 +1,4 @@
-//! The number by which a route or a rule tells who made it, and Railyard's own two.
+//! The protocol number that records who added a route or a rule. Railyard has two numbers of its own.
 
 /// What `ip route` and `ip rule` show as `proto`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -7,16 +7,16 @@ pub struct Protocol(pub u8);
 impl Protocol {
     /// The kernel, for the subnet of an address.
     pub const KERNEL: Self = Self(2);
-    /// Anyone who did not say.
+    /// The default, for a program that names no protocol.
     pub const BOOT: Self = Self(3);
     /// A router's advertisement.
     pub const ADVERTISED: Self = Self(9);
-    /// Railyard's mark on a rule or a route that it added. Running pods carry it, so it never changes.
+    /// Railyard's mark on a rule or a route that it added. Running pods carry this number, so never change it.
     pub const RAILYARD: Self = Self(210);
     /// Railyard's mark on a route that it took out of `main`, and will put back.
     pub const RAILYARD_MOVED: Self = Self(211);
 
-    /// Whether it is one of Railyard's marks.
+    /// Whether the number is one of Railyard's marks.
     pub fn is_ours(self) -> bool {
         self == Self::RAILYARD || self == Self::RAILYARD_MOVED
     }

@@ -1,7 +1,7 @@
 //! Routes.
 
 mod lookup;
-mod wire;
+mod message;
 
 use std::fmt::{self, Display};
 use std::net::IpAddr;
@@ -14,10 +14,10 @@ use nix::errno::Errno;
 use nix::libc;
 use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 
-use crate::channel::unless;
+use crate::channel::none_on_errno;
 use crate::{Netlink, Protocol};
-pub use wire::RouteExtras;
-pub(crate) use wire::{ip_of, unspecified};
+pub use message::RouteExtras;
+pub(crate) use message::{parse_prefix, unspecified};
 
 /// The table that `ip route` shows.
 pub const MAIN_TABLE: u32 = 254;
@@ -28,42 +28,42 @@ const DEFAULT_IPV6_PRIORITY: u32 = 1024;
 pub struct RouteKind(u8);
 
 impl RouteKind {
-    /// Sends it out of a link.
+    /// Sends the packet out of a link.
     pub const UNICAST: Self = Self(libc::RTN_UNICAST);
-    /// Refuses it, and ends the search: no later rule is tried.
+    /// Refuses the packet, and ends the search: no later rule is tried.
     pub const UNREACHABLE: Self = Self(libc::RTN_UNREACHABLE);
 }
 
-/// A route. One that was read can be added to another table, and loses nothing on the way.
+/// A route. A route that was read can be added to another table without losing an attribute.
 ///
 /// IPv6 joins routes that differ only in their gateways, even across links. Each is still a route of its own here.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
-    /// Where it leads.
+    /// The destination prefix.
     pub destination: IpNetwork,
-    /// The link's index; none if it leaves by no link, or by several.
+    /// The link's index; none if the route leaves by no link, or by several.
     pub link: Option<u32>,
     /// The next hop.
     pub gateway: Option<IpAddr>,
-    /// Its table.
+    /// The route's table.
     pub table: u32,
-    /// Its metric.
+    /// The route's metric.
     pub priority: Option<u32>,
-    /// Its scope; when adding, none means global with a gateway and link without.
+    /// The route's scope; when adding, none means global with a gateway and link without.
     pub scope: Option<u8>,
     /// The path's MTU.
     pub mtu: Option<u32>,
     /// The segment size that TCP advertises.
     pub advmss: Option<u32>,
-    /// The address that it gives to a sender that has none.
+    /// The source address for a sender that has not chosen one.
     pub source: Option<IpAddr>,
     /// Whether the gateway is taken to be on the link, in whatever subnet.
     pub is_onlink: bool,
-    /// The seconds that it has left.
+    /// The seconds until the route expires.
     pub expires: Option<u32>,
-    /// What it does with a packet.
+    /// What the route does with a packet.
     pub kind: RouteKind,
-    /// Who made it.
+    /// Who added the route.
     pub protocol: Protocol,
     /// Every other attribute.
     pub extras: RouteExtras,
@@ -90,12 +90,12 @@ impl Route {
         }
     }
 
-    /// Whether it leads everywhere.
+    /// Whether this is a default route.
     pub fn is_default(&self) -> bool {
         self.destination.prefix() == 0
     }
 
-    /// Whether its destinations are on the link itself, with no router between.
+    /// Whether the destinations are on the link itself, with no router between.
     pub fn is_direct(&self) -> bool {
         self.kind == RouteKind::UNICAST && self.gateway.is_none() && !self.extras.has_next_hops()
     }
@@ -154,7 +154,7 @@ impl Netlink {
             .dump(GetRoute(RouteMessage::default()))
             .context("cannot list routes")?
         {
-            wire::decode(&payload, &mut routes).context("cannot decode a route")?;
+            message::decode(&payload, &mut routes).context("cannot decode a route")?;
         }
         Ok(routes)
     }
@@ -169,9 +169,12 @@ impl Netlink {
         self.create_route(route, 0)
     }
 
-    fn create_route(&self, route: &Route, place: u16) -> Result<()> {
-        self.change(NewRoute(wire::encode(route)), NLM_F_CREATE | place)
-            .with_context(|| format!("cannot add the route to {route}"))
+    fn create_route(&self, route: &Route, position_flag: u16) -> Result<()> {
+        self.change(
+            NewRoute(message::encode(route)),
+            NLM_F_CREATE | position_flag,
+        )
+        .with_context(|| format!("cannot add the route to {route}"))
     }
 
     /// Removes a route, if it is still there.
@@ -182,11 +185,11 @@ impl Netlink {
         } else {
             route.protocol
         };
-        let request = DelRoute(wire::encode(&Route {
+        let request = DelRoute(message::encode(&Route {
             protocol,
             ..route.identity()
         }));
-        let outcome = unless(Errno::ESRCH, self.change(request, 0));
+        let outcome = none_on_errno(Errno::ESRCH, self.change(request, 0));
         outcome
             .map(drop)
             .with_context(|| format!("cannot remove the route to {route}"))

@@ -10,9 +10,9 @@ use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleHeader, RuleMess
 use nix::errno::Errno;
 use rtnetlink::packet_core::{Emitable, NLM_F_CREATE, NLM_F_EXCL, parse_u8, parse_u32};
 
-use crate::channel::{text_of, unless};
+use crate::channel::{none_on_errno, parse_text};
 use crate::link::attributes;
-use crate::route::{ip_of, unspecified};
+use crate::route::{parse_prefix, unspecified};
 use crate::{Netlink, Protocol};
 
 const FRA_DST: u16 = 1;
@@ -25,19 +25,19 @@ const FRA_PROTOCOL: u16 = 21;
 /// A line of `ip rule`. Other people's rules may have conditions that are not shown here.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Rule {
-    /// Whether it is in IPv6's list or in IPv4's.
+    /// Whether the rule is in IPv6's list or in IPv4's.
     pub is_ipv6: bool,
-    /// Its place in the list: the lowest comes first.
+    /// The rule's position in the list: the lowest comes first.
     pub priority: u32,
-    /// The senders that it is for; none for all.
+    /// The source addresses that match; none for all.
     pub source: Option<IpNetwork>,
-    /// The destinations that it is for; none for all.
+    /// The destinations that match; none for all.
     pub destination: Option<IpNetwork>,
-    /// The link that the sender must be bound to. It is a name, so the rule outlives the link.
+    /// The link that the sender must be bound to. The kernel stores the name, so the rule outlives the link.
     pub output_link: Option<String>,
     /// The table to look in; 0 for a rule that does something else.
     pub table: u32,
-    /// Who made it.
+    /// Who added the rule.
     pub protocol: Protocol,
 }
 
@@ -99,9 +99,9 @@ impl Rule {
             let value = attribute.value();
             match attribute.kind() {
                 FRA_PRIORITY => rule.priority = parse_u32(value)?,
-                FRA_SRC => rule.source = Some(ip_of(value, header.src_len)?),
-                FRA_DST => rule.destination = Some(ip_of(value, header.dst_len)?),
-                FRA_OIFNAME => rule.output_link = Some(text_of(value)),
+                FRA_SRC => rule.source = Some(parse_prefix(value, header.src_len)?),
+                FRA_DST => rule.destination = Some(parse_prefix(value, header.dst_len)?),
+                FRA_OIFNAME => rule.output_link = Some(parse_text(value)),
                 FRA_TABLE => rule.table = parse_u32(value)?,
                 FRA_PROTOCOL => rule.protocol = Protocol(parse_u8(value)?),
                 _ => {}
@@ -152,7 +152,7 @@ impl Netlink {
 
     /// Removes a rule, if it is still there.
     pub fn remove_rule(&self, rule: &Rule) -> Result<()> {
-        let outcome = unless(Errno::ENOENT, self.change(DelRule(rule.encode()), 0));
+        let outcome = none_on_errno(Errno::ENOENT, self.change(DelRule(rule.encode()), 0));
         outcome
             .map(drop)
             .with_context(|| format!("cannot remove the rule {rule}"))

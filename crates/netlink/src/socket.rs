@@ -1,4 +1,4 @@
-//! The routing socket of one namespace. Each kind of object adds its own methods to it.
+//! The routing socket of one namespace. The modules for links, addresses, routes and rules add their methods.
 
 use anyhow::{Context, Result};
 use netlink_packet_route::RouteNetlinkMessage;

@@ -17,13 +17,13 @@ pub enum Sysctl {
 }
 
 impl Sysctl {
-    /// Its value on a link, or on `all` or `default`.
+    /// Reads the setting of a link, or of `all` or `default`.
     pub fn read(self, link: &str) -> Result<i32> {
         let read = || anyhow::Ok(fs::read_to_string(self.path(link)?)?.trim().parse()?);
         read().with_context(|| format!("cannot read {self} of {link}"))
     }
 
-    /// Sets it on a link.
+    /// Writes the setting of a link.
     pub fn write(self, link: &str, value: i32) -> Result<()> {
         let write = || {
             let mut file = OpenOptions::new().write(true).open(self.path(link)?)?;
@@ -32,7 +32,7 @@ impl Sysctl {
         write().with_context(|| format!("cannot set {self} of {link} to {value}"))
     }
 
-    /// Built from its parts and never from a dotted name, so the dots of `rail0.100` stay dots.
+    /// The path is built from parts and never from a dotted name, so the dots of `rail0.100` stay dots.
     fn path(self, link: &str) -> Result<PathBuf> {
         ensure!(
             !["", ".", ".."].contains(&link) && !link.contains('/'),

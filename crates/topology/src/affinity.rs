@@ -44,7 +44,7 @@ impl Affinity {
         self.0.get(&pf).map_or(&[], Vec::as_slice)
     }
 
-    /// The GPU of one of its VFs, which are dealt to those in turn.
+    /// The GPU of one of a PF's VFs. The VFs are assigned to the PF's GPUs in turn.
     pub fn gpu_of(&self, pf: PciAddress, index: u32) -> Option<usize> {
         let gpus = self.gpus_of(pf);
         Some(gpus[usize::try_from(index).ok()?.checked_rem(gpus.len())?])
@@ -62,7 +62,7 @@ fn shared(one: &Bridges, other: &Bridges) -> usize {
 fn pair(closeness: &[Vec<usize>], gpus: usize) -> Vec<Vec<usize>> {
     let mut served = vec![Vec::new(); closeness.len()];
     let mut cards_of = vec![0; gpus];
-    // Some switches show a tree of virtual ones. The card that is deepest in it has no choice, so it chooses first.
+    // Some switches appear as a tree of virtual switches. The deepest card has the least choice, so chooses first.
     let mut cards: Vec<usize> = (0..closeness.len()).collect();
     cards.sort_by_key(|&card| Reverse(closeness[card].iter().max()));
     for card in cards {

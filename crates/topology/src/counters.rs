@@ -1,4 +1,4 @@
-//! What the drivers count.
+//! The counters of links and RDMA ports.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -13,12 +13,12 @@ use crate::sysfs::entries;
 pub type Counters = BTreeMap<String, u64>;
 
 impl Sysfs {
-    /// The standard and the driver's own counters of an RDMA port. Only the device's own namespace sees the driver's.
+    /// The standard and the driver's own counters of an RDMA port. The latter show only in the device's namespace.
     pub fn rdma_counters(&self, name: &str, port: u32) -> Result<Counters> {
         let port = self.rdma_directory(name).join(format!("ports/{port}"));
         let mut counters = counters_in(&port.join("counters"))?;
         counters.extend(counters_in(&port.join("hw_counters"))?);
-        // A setting: for how long the kernel caches the others.
+        // `lifespan` is not a counter, but the time for which the kernel caches the counters.
         counters.remove("lifespan");
         Ok(counters)
     }
@@ -29,7 +29,7 @@ impl Sysfs {
     }
 }
 
-/// A counter that the hardware lacks has a file all the same, which fails or says so in words.
+/// A counter that the hardware lacks has a file all the same, which is unreadable or holds text.
 fn counters_in(directory: &Path) -> Result<Counters> {
     let read = |name: String| {
         Some((

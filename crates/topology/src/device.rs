@@ -22,11 +22,11 @@ impl FromStr for PciAddress {
     /// Also takes capitals, and the form without a domain that `lspci` prints.
     fn from_str(text: &str) -> Result<Self> {
         let parse = || {
-            let (slot, function) = text
+            let (bus_and_device, function) = text
                 .trim()
                 .split_once('.')
                 .filter(|_| !text.contains('+'))?;
-            let (bus, device) = slot.rsplit_once(':')?;
+            let (bus, device) = bus_and_device.rsplit_once(':')?;
             let (domain, bus) = bus.split_once(':').unwrap_or(("0", bus));
             Some(Self {
                 domain: u32::from_str_radix(domain, 16).ok()?,
@@ -67,14 +67,14 @@ impl Display for PciAddress {
     }
 }
 
-/// An auxiliary device, such as the scalable function `mlx5_core.sf.4`. It is safe as one component of a path.
+/// An auxiliary device, such as the scalable function `mlx5_core.sf.4`. The name is safe as one component of a path.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AuxiliaryName(String);
 
 impl AuxiliaryName {
     const MAX: usize = 64;
 
-    /// The kernel names each one `module.kind.number`.
+    /// The kernel names each auxiliary device `module.kind.number`.
     fn parse(text: &str) -> Option<Self> {
         let is_word = |part: &str| {
             !part.is_empty()
@@ -89,7 +89,7 @@ impl AuxiliaryName {
     }
 }
 
-/// What a config's `deviceID` names. Its text is the name of the device's folder in sysfs.
+/// What a config's `deviceID` names. The text is the name of the device's directory in sysfs.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum DeviceId {

@@ -7,17 +7,17 @@ use anyhow::Result;
 use crate::sysfs::{entries, target_name};
 use crate::{DeviceId, Sysfs};
 
-/// Each kind of RDMA file, and its class. `issmN` is left out: it lets its holder pose as the subnet's manager.
+/// Each kind of RDMA file, and its class. `issmN` is left out, because that file lets a process pose as the subnet's manager.
 const RDMA_KINDS: [(&str, &str); 2] = [("uverbs", "infiniband_verbs"), ("umad", "infiniband_mad")];
 
 /// A function's vDPA device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Vdpa {
-    /// Its name on the vDPA bus.
+    /// The device's name on the vDPA bus.
     pub name: String,
     /// `vhost` or `virtio`.
     pub kind: String,
-    /// The file of a vhost one.
+    /// The device file, for the `vhost` kind.
     pub file: Option<String>,
 }
 
@@ -38,7 +38,7 @@ impl Sysfs {
             .collect())
     }
 
-    /// Those of the RDMA devices of these names, which need have no function.
+    /// The `uverbsN` and `umadN` of RDMA devices by name. Such a device need not belong to a PCI function.
     pub fn rdma_files_of_names(&self, devices: &[String]) -> Result<Vec<String>> {
         let mut files = Vec::new();
         for (kind, class) in RDMA_KINDS {
@@ -46,10 +46,10 @@ impl Sysfs {
             let device_of = |name: &str| {
                 fs::read_to_string(directory.join(name).join("ibdev")).unwrap_or_default()
             };
-            let is_theirs = |name: &String| {
+            let is_wanted = |name: &String| {
                 name.starts_with(kind) && devices.contains(&device_of(name).trim().into())
             };
-            files.extend(entries(&directory)?.into_iter().filter(is_theirs));
+            files.extend(entries(&directory)?.into_iter().filter(is_wanted));
         }
         Ok(files
             .iter()
@@ -87,7 +87,7 @@ impl Sysfs {
             .map(|name| format!("/dev/{name}")))
     }
 
-    /// Every vDPA device that has a driver, after its function.
+    /// Every vDPA device that has a driver, paired with its function.
     pub fn vdpa_devices(&self) -> Result<Vec<(DeviceId, Vdpa)>> {
         let bus = self.root.join("bus/vdpa/devices");
         let describe = |name: String| {

@@ -51,7 +51,7 @@ impl PrivateMount {
         }
     }
 
-    /// Its root, for this process.
+    /// The path by which this process reaches the mount's root.
     pub fn path(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
     }

@@ -31,7 +31,7 @@ impl Display for Partition {
 }
 
 impl Sysfs {
-    /// The partitions of the first port of a function's RDMA device. They are read as they are asked for.
+    /// The partitions of the first port of a function's RDMA device. The iterator reads lazily.
     pub fn partitions(&self, id: &DeviceId) -> Result<impl Iterator<Item = Partition> + '_> {
         let name = self.rdma_names(id)?.pop().unwrap_or_default();
         Ok((0..).map_while(move |index| {

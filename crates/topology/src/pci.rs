@@ -39,12 +39,12 @@ impl Sysfs {
         self.pci_devices(|_, class| class.starts_with(ACCELERATOR_CLASS))
     }
 
-    /// The GPUs, by address, as `nvidia-smi` numbers them. A server's own VGA chip is none.
+    /// The GPUs, by address, as `nvidia-smi` numbers them. A server's own VGA chip does not count.
     pub fn gpus(&self) -> Result<Vec<PciAddress>> {
         self.pci_devices(|id, class| {
             let is_of_gpu_maker = || {
                 self.attribute(id, "vendor")
-                    .is_some_and(|it| NVIDIA_AND_AMD.contains(&&*it))
+                    .is_some_and(|vendor| NVIDIA_AND_AMD.contains(&&*vendor))
             };
             let is_display = class.starts_with(DISPLAY_CLASS)
                 && (!class.starts_with(VGA_CLASS) || is_of_gpu_maker());
@@ -61,9 +61,9 @@ impl Sysfs {
 
     /// The bridges from the CPU down to a device: a root port, then the upstream and a downstream port of each switch.
     pub fn bridges_above(&self, address: PciAddress) -> Result<Vec<PciAddress>> {
-        let place = fs::read_link(self.directory_of(&address.into()));
-        let place = place.with_context(|| format!("this node has no PCI device {address}"))?;
-        let above = place
+        let target = fs::read_link(self.directory_of(&address.into()));
+        let target = target.with_context(|| format!("this node has no PCI device {address}"))?;
+        let above = target
             .iter()
             .filter_map(|directory| directory.to_str()?.parse().ok());
         Ok(above.filter(|bridge| *bridge != address).collect())

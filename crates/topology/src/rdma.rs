@@ -1,32 +1,32 @@
-//! RDMA devices: whose they are, their GID tables and their device files.
+//! RDMA devices: their functions, their GID tables and their device files.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::Result;
 
 use crate::sysfs::{entries, target_name};
 use crate::{DeviceId, Sysfs};
 
-/// A filled slot of a port's GID table.
+/// An entry of a port's GID table.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Gid {
     /// The port's number.
     pub port: u32,
-    /// The slot's number, as `NCCL_IB_GID_INDEX` takes it.
+    /// The entry's index, as `NCCL_IB_GID_INDEX` takes it.
     pub index: u32,
     /// The GID as the IP address that it stands for.
     pub address: IpAddr,
     /// False for RoCE v1 and InfiniBand.
     pub is_roce_v2: bool,
-    /// The name of its link, in that link's own namespace.
+    /// The name of the GID's link, in that link's own namespace.
     pub link: Option<String>,
 }
 
 impl Sysfs {
-    /// An RDMA device's folder.
+    /// An RDMA device's directory.
     pub fn rdma_directory(&self, name: &str) -> PathBuf {
         self.root.join("class/infiniband").join(name)
     }
@@ -36,12 +36,12 @@ impl Sysfs {
         entries(&self.directory_of(id).join("infiniband"))
     }
 
-    /// Whether a function has an RDMA device in any namespace. One that has moved leaves its empty folder behind.
+    /// Whether a function has an RDMA device in any namespace. A device that has moved leaves an empty directory.
     pub fn has_rdma(&self, id: &DeviceId) -> bool {
         self.directory_of(id).join("infiniband").exists()
     }
 
-    /// The text of a file in an RDMA device's folder, if it is there.
+    /// The text of a file in an RDMA device's directory, if it is there.
     pub fn rdma_attribute(&self, name: &str, file: &str) -> Option<String> {
         fs::read_to_string(self.rdma_directory(name).join(file))
             .ok()
@@ -69,7 +69,7 @@ impl Sysfs {
 
     /// The RDMA device that runs on a link but is not under its function, as Soft-RoCE and a bond's are.
     ///
-    /// It is known by its first GID, which comes from the link's MAC, so the link may be in any namespace.
+    /// The device is recognised by its first GID, which comes from the link's MAC, so the link may be in any namespace.
     pub fn rdma_name_on_link(
         &self,
         link: &str,
@@ -94,7 +94,7 @@ impl Sysfs {
             f,
         ]);
         let is_on_link = |name: &String| {
-            let first = read_slot(&self.rdma_directory(name), 1, 0).flatten();
+            let first = read_gid_entry(&self.rdma_directory(name), 1, 0).unwrap_or_default();
             first.is_some_and(|gid| gid.address == from_mac && gid.link.as_deref() == Some(link))
         };
         Ok(entries(&self.root.join("class/infiniband"))?
@@ -102,7 +102,7 @@ impl Sysfs {
             .find(is_on_link))
     }
 
-    /// The GIDs of an RDMA device, by port and index. They are read as they are asked for: a table has up to 1,024.
+    /// The GIDs of an RDMA device, by port and index. The iterator reads lazily, since a table has up to 1,024.
     pub fn gids(&self, name: &str) -> Result<impl Iterator<Item = Gid> + '_> {
         let directory = self.rdma_directory(name);
         let ports = entries(&directory.join("ports"))?
@@ -111,7 +111,7 @@ impl Sysfs {
         Ok(ports.flat_map(move |port| {
             let directory = directory.clone();
             (0..)
-                .map_while(move |index| read_slot(&directory, port, index))
+                .map_while(move |index| read_gid_entry(&directory, port, index).ok())
                 .flatten()
         }))
     }
@@ -156,20 +156,21 @@ impl Sysfs {
     }
 }
 
-/// None past the table's end, and an inner none for an empty slot.
-fn read_slot(device: &Path, port: u32, index: u32) -> Option<Option<Gid>> {
-    let read =
-        |file: &str| fs::read_to_string(device.join(format!("ports/{port}/{file}/{index}"))).ok();
+/// Fails past the table's end, and returns none for an empty entry.
+fn read_gid_entry(device: &Path, port: u32, index: u32) -> io::Result<Option<Gid>> {
+    let read = |file: &str| fs::read_to_string(device.join(format!("ports/{port}/{file}/{index}")));
     let gid = read("gids")?
         .trim()
         .parse::<Ipv6Addr>()
         .ok()
         .filter(|gid| !gid.is_unspecified());
-    Some(gid.map(|gid| Gid {
+    Ok(gid.map(|gid| Gid {
         port,
         index,
         address: gid.to_canonical(),
-        is_roce_v2: read("gid_attrs/types").is_some_and(|kind| kind.trim() == "RoCE v2"),
-        link: read("gid_attrs/ndevs").map(|link| link.trim().to_owned()),
+        is_roce_v2: read("gid_attrs/types").is_ok_and(|kind| kind.trim() == "RoCE v2"),
+        link: read("gid_attrs/ndevs")
+            .ok()
+            .map(|link| link.trim().to_owned()),
     }))
 }

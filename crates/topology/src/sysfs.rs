@@ -14,16 +14,16 @@ use crate::{DeviceId, PciAddress, PrivateMount};
 #[derive(Clone, Debug)]
 pub struct Sysfs {
     pub(crate) root: PathBuf,
-    /// Keeps a mount that has no place in the file tree.
+    /// Keeps a private mount alive while `root` points into that mount.
     pub(crate) _mount: Option<Arc<PrivateMount>>,
 }
 
-/// A VF or a scalable function, and its place on its PF.
+/// A VF or a scalable function, and the PF that provides it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Function {
     /// The function itself.
     pub id: DeviceId,
-    /// Its PF.
+    /// The function's PF.
     pub pf: PciAddress,
     /// The number by which the PF's settings name a VF. A scalable function has none.
     pub index: Option<u32>,
@@ -44,7 +44,7 @@ impl Sysfs {
         }
     }
 
-    /// A device's folder.
+    /// A device's directory.
     pub fn directory_of(&self, id: &DeviceId) -> PathBuf {
         let bus = match id {
             DeviceId::Pci(_) => "bus/pci/devices",
@@ -53,7 +53,7 @@ impl Sysfs {
         self.root.join(bus).join(id.to_string())
     }
 
-    /// The text of a file in a device's folder, if it is there.
+    /// The text of a file in a device's directory, if it is there.
     pub fn attribute(&self, id: &DeviceId, file: &str) -> Option<String> {
         fs::read_to_string(self.directory_of(id).join(file))
             .ok()
@@ -94,11 +94,11 @@ impl Sysfs {
                 target_name(&directory.join("physfn"))?.map_or(Ok(*address), |pf| pf.parse())
             }
             DeviceId::Auxiliary(_) => {
-                let place = fs::read_link(directory).ok();
-                let place = place.context(
+                let target = fs::read_link(directory).ok();
+                let target = target.context(
                     "this node has no such device; name one in /sys/bus/auxiliary/devices",
                 )?;
-                let pf = place
+                let pf = target
                     .iter()
                     .rev()
                     .find_map(|parent| parent.to_str()?.parse().ok());
@@ -147,7 +147,7 @@ impl Sysfs {
         entries(&self.directory_of(id).join("net"))
     }
 
-    /// Whether a device has a link in any namespace. One that has moved leaves its empty folder behind.
+    /// Whether a device has a link in any namespace. A link that has moved leaves an empty directory.
     pub fn has_link(&self, id: &DeviceId) -> bool {
         self.directory_of(id).join("net").exists()
     }
@@ -158,7 +158,7 @@ impl Sysfs {
         let names = self.link_names(&pf)?;
         let is_uplink = |name: &&String| {
             let read = |file| self.link_attribute(&pf, name, file);
-            // In switchdev mode the PF also has a link for each function, on a port such as pf0vf3; its own is p0.
+            // In switchdev mode the PF also has a link for each function, on a port such as pf0vf3; the uplink is p0.
             let is_representor = read("phys_port_name")
                 .is_some_and(|port| port.contains("pf") || port.contains("vf"));
             // A partition's link names the PF's as its lower link, if a driver lists it here at all.
@@ -187,10 +187,10 @@ impl Sysfs {
             return Ok(None);
         };
         // The ports of another host's functions start with its number, as c1pf0vf3 does.
-        let is_its_port = |port: String| port.starts_with("pf") && port.ends_with(&ending);
+        let is_functions_port = |port: String| port.starts_with("pf") && port.ends_with(&ending);
         Ok(names.into_iter().find(|name| {
             self.link_attribute(&pf, name, "phys_port_name")
-                .is_some_and(is_its_port)
+                .is_some_and(is_functions_port)
         }))
     }
 
@@ -209,7 +209,7 @@ impl Sysfs {
     }
 }
 
-/// The sorted names in a folder; none if it is missing.
+/// The sorted names in a directory; none if it is missing.
 pub(crate) fn entries(directory: &Path) -> Result<Vec<String>> {
     let listing = match fs::read_dir(directory) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),

@@ -24,9 +24,9 @@ fn switchdev_card() -> (TempDir, Sysfs) {
         ("pci", VF),
         ("auxiliary", &format!("{PF}/{SF}")),
     ];
-    for (bus, place) in places {
+    for (bus, target) in places {
         let (directory, listing) = (
-            bridge.join(place),
+            bridge.join(target),
             root.path().join("bus").join(bus).join("devices"),
         );
         fs::create_dir_all(&directory).unwrap();

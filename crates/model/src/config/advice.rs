@@ -1,8 +1,8 @@
-//! What a user probably meant: by a key's meaning first, and then by its spelling.
+//! Suggests the key that a user probably meant: first by meaning, then by spelling.
 
 use std::fmt::{self, Display};
 
-/// Keys of other plugins, of `ip`, or of another place in a config, each with the key that says the same here.
+/// Keys of other plugins, of `ip`, or of another part of a config, each with the key that says the same here.
 const MEANINGS: [(&[&str], &str); 21] = [
     (&["subnet", "cidr", "pool", "network", "prefix"], "range"),
     (&["ranges", "subnets", "pools"], "ipRanges"),
@@ -30,11 +30,11 @@ const MEANINGS: [(&[&str], &str); 21] = [
 /// A key that the type being decoded does not have.
 #[derive(Clone, Debug)]
 pub struct IgnoredKey {
-    /// As it was written.
+    /// The key as the user wrote it.
     pub name: String,
-    /// With the keys above it.
+    /// The key's full path.
     pub path: String,
-    /// What to do about it.
+    /// The suggested correction.
     pub advice: String,
 }
 
@@ -85,7 +85,7 @@ fn nearest(key: &str, known: &[&'static str]) -> Option<&'static str> {
         .map(|(_, name)| name)
 }
 
-/// The parser's message for some text, or a better one where it stopped at a comment.
+/// The parser's message for some text, or a clearer message if the parser stopped at a comment.
 pub fn syntax_error(text: &[u8], error: &serde_json::Error) -> String {
     let line = text
         .split(|byte| *byte == b'\n')

@@ -1,4 +1,4 @@
-//! A serde deserializer over a JSON value that has Go's habits and knows where it is.
+//! A serde deserializer over a JSON value that follows Go's rules and tracks the path for error messages.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -14,7 +14,7 @@ use super::mismatch::{Mismatch, shorten};
 use super::{IgnoredKey, UnknownKeys, advice};
 use crate::ErrorKind;
 
-const MAX_NOTED: usize = 64;
+const MAX_IGNORED_KEYS: usize = 64;
 
 /// A struct's name and one of its keys.
 type Field = (&'static str, &'static str);
@@ -23,15 +23,15 @@ pub fn is_same_key(written: &str, known: &str) -> bool {
     written.eq_ignore_ascii_case(known)
 }
 
-pub struct Rules {
+pub struct DecodeRules {
     unknown: UnknownKeys,
     /// Fields that were `""` and turned out to hold text. Only for those is `""` absent: `"vlan": ""` is a mistake.
     blank_text: RefCell<HashSet<Field>>,
-    /// The unknown keys that were passed over, if they are asked for.
+    /// The unknown keys that were skipped, if the caller asked for them.
     ignored: Option<RefCell<Vec<IgnoredKey>>>,
 }
 
-impl Rules {
+impl DecodeRules {
     pub fn new(unknown: UnknownKeys) -> Self {
         Self {
             unknown,
@@ -40,7 +40,7 @@ impl Rules {
         }
     }
 
-    pub fn noting() -> Self {
+    pub fn recording_ignored() -> Self {
         Self {
             ignored: Some(RefCell::default()),
             ..Self::new(UnknownKeys::Ignore)
@@ -51,7 +51,7 @@ impl Rules {
         self.ignored.unwrap_or_default().into_inner()
     }
 
-    /// serde reveals a field's type only after its key is handed over, so each newly found text field costs a pass.
+    /// serde reveals a field's type only after its key is handed over, so decoding repeats for each new blank field.
     pub fn decode<T: DeserializeOwned>(&self, value: &Value, root: &str) -> anyhow::Result<T> {
         loop {
             let known_before = self.blank_text.borrow().len();
@@ -96,7 +96,7 @@ struct Decoder<'a> {
     value: &'a Value,
     path: Path<'a>,
     field: Option<Field>,
-    rules: &'a Rules,
+    rules: &'a DecodeRules,
 }
 
 impl Decoder<'_> {
@@ -123,18 +123,18 @@ impl Decoder<'_> {
         )
     }
 
-    fn note_blank_text(&self) {
+    fn record_blank_text(&self) {
         if let (Some(""), Some(field)) = (self.value.as_str(), self.field) {
             self.rules.blank_text.borrow_mut().insert(field);
         }
     }
 
-    fn note_ignored(&self, key: &str, known: &[&'static str]) {
+    fn record_ignored(&self, key: &str, known: &[&'static str]) {
         if let Some(ignored) = self
             .rules
             .ignored
             .as_ref()
-            .filter(|ignored| ignored.borrow().len() < MAX_NOTED)
+            .filter(|ignored| ignored.borrow().len() < MAX_IGNORED_KEYS)
         {
             let name = shorten(key.to_owned());
             let (path, advice) = (
@@ -215,7 +215,7 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
     }
 
     fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
-        self.note_blank_text();
+        self.record_blank_text();
         visitor.visit_str(
             self.value
                 .as_str()
@@ -280,13 +280,13 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
                 .find(|known| is_same_key(key, known))
                 .map(|&known| (name, known));
             if field.is_none() {
-                self.note_ignored(key, known);
+                self.record_ignored(key, known);
             }
             match field {
                 None if self.rules.unknown == UnknownKeys::Refuse => {
                     return Err(Mismatch::unknown_field(key, known));
                 }
-                // One is enough for a type that denies them, and more would make each `retain` slow.
+                // One unknown key is enough for a type that denies them, and more would make each `retain` slow.
                 None if entries.iter().any(|(_, earlier)| earlier.field.is_none()) => continue,
                 None => {}
                 Some(field) if value == "" && self.rules.blank_text.borrow().contains(&field) => {
@@ -309,7 +309,7 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
             let entries = Entries::new(entries.map(|(key, value)| self.child(key, value, None)));
             return visitor.visit_enum(MapAccessDeserializer::new(entries));
         }
-        self.note_blank_text();
+        self.record_blank_text();
         let written = self.value.as_str().unwrap_or_default();
         let variant = known
             .iter()

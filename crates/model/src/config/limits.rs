@@ -1,4 +1,4 @@
-//! How large a config may be. A tree of JSON values takes up to a hundred times the memory of its text, so the text is
+//! Limits a config's size. A tree of JSON values takes up to a hundred times the memory of its text, so the text is
 //! measured first, with no tree.
 
 use std::fmt;
@@ -44,19 +44,19 @@ pub fn parse(
     origin: &str,
     skipped: Option<&str>,
 ) -> Result<serde_json::Result<Value>> {
-    let mut tally = Tally {
+    let mut counter = SizeCounter {
         skipped,
         levels: 0,
         values: 0,
         excess: None,
         keys: Vec::new(),
     };
-    let measured = tally.deserialize(&mut serde_json::Deserializer::from_slice(bytes));
-    if let Some(excess) = tally
+    let measured = counter.deserialize(&mut serde_json::Deserializer::from_slice(bytes));
+    if let Some(excess) = counter
         .excess
         .filter(|_| bytes.trim_ascii_start().starts_with(b"{"))
     {
-        let keys = tally
+        let keys = counter
             .keys
             .iter()
             .rev()
@@ -82,16 +82,17 @@ enum Excess {
     Values,
 }
 
-struct Tally<'a> {
+/// Counts a JSON text's values and depth without building a tree.
+struct SizeCounter<'a> {
     skipped: Option<&'a str>,
     levels: usize,
     values: usize,
     excess: Option<Excess>,
-    /// The keys around the place where counting stopped, innermost first.
+    /// The path to the value at which counting stopped, innermost first.
     keys: Vec<String>,
 }
 
-impl Tally<'_> {
+impl SizeCounter<'_> {
     fn stop<E: Error>(&mut self, excess: Excess) -> Result<(), E> {
         self.excess = Some(excess);
         Err(E::custom("it is too large"))
@@ -107,7 +108,7 @@ impl Tally<'_> {
     }
 }
 
-impl<'de> DeserializeSeed<'de> for &mut Tally<'_> {
+impl<'de> DeserializeSeed<'de> for &mut SizeCounter<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -128,7 +129,7 @@ macro_rules! scalars {
     )*};
 }
 
-impl<'de> Visitor<'de> for &mut Tally<'_> {
+impl<'de> Visitor<'de> for &mut SizeCounter<'_> {
     type Value = ();
 
     scalars!(

@@ -9,7 +9,7 @@ use super::advice;
 
 const MAX_EXCERPT: usize = 80;
 
-/// Why decoding stopped. It gains its place from the innermost value that it passes on its way out.
+/// Why decoding stopped. The innermost value that fails adds its path to the message.
 #[derive(Debug)]
 pub enum Mismatch {
     /// The value is wrong, and this is the remedy.
@@ -20,12 +20,12 @@ pub enum Mismatch {
         known: &'static [&'static str],
     },
     /// The finished message.
-    Placed(String),
+    WithPath(String),
 }
 
 impl Mismatch {
     pub fn at(self, path: &dyn Display, value: &Value) -> Self {
-        if let Self::Placed(_) = self {
+        if let Self::WithPath(_) = self {
             return self;
         }
         let path = path.to_string();
@@ -34,7 +34,7 @@ impl Mismatch {
         } else {
             format!("{path}.")
         };
-        Self::Placed(match &self {
+        Self::WithPath(match &self {
             Self::Value(remedy) if path.is_empty() => remedy.clone(),
             Self::Value(remedy) => format!("{path} is {}: {remedy}", excerpt(value)),
             _ => format!("{parent}{self}"),
@@ -45,7 +45,7 @@ impl Mismatch {
 impl Display for Mismatch {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Value(text) | Self::Placed(text) => formatter.write_str(text),
+            Self::Value(text) | Self::WithPath(text) => formatter.write_str(text),
             Self::Missing(key) => write!(formatter, "{key} is missing: add it"),
             Self::Unknown { key, known } => {
                 let key = shorten(key.escape_debug().to_string());

@@ -4,7 +4,7 @@ mod advice;
 mod decoder;
 mod limits;
 mod mismatch;
-mod mistaken;
+mod misspelled;
 #[cfg(test)]
 mod tests;
 
@@ -16,29 +16,29 @@ use serde_json::Value;
 
 use crate::ErrorKind;
 pub use advice::{IgnoredKey, key_meant, syntax_error};
-use decoder::{Rules, is_same_key};
-pub use mistaken::COMMON_KEYS;
+use decoder::{DecodeRules, is_same_key};
+pub use misspelled::COMMON_KEYS;
 
 /// What becomes of a key that the type being decoded does not have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum UnknownKeys {
-    /// It is skipped, since runtimes and Multus add their own. `#[serde(deny_unknown_fields)]` still refuses it.
+    /// The key is skipped, since runtimes and Multus add their own. `#[serde(deny_unknown_fields)]` still refuses it.
     Ignore,
-    /// It is refused at any depth, with the nearest known key.
+    /// The key is refused at any depth, and the error suggests the nearest known key.
     Refuse,
 }
 
-/// Decodes a part of a config that stands at `path`, and refuses any unknown key.
+/// Decodes the part of a config at `path`, and refuses any unknown key.
 pub fn decode_strictly<T: DeserializeOwned>(value: &Value, path: &str) -> Result<T> {
-    Rules::new(UnknownKeys::Refuse).decode(value, path)
+    DecodeRules::new(UnknownKeys::Refuse).decode(value, path)
 }
 
-/// Decodes a part of a config that stands at `path`, and returns the first few unknown keys beside it.
+/// Decodes the part of a config at `path`, and also returns the first few unknown keys.
 pub fn decode_noting<T: DeserializeOwned>(
     value: &Value,
     path: &str,
 ) -> Result<(T, Vec<IgnoredKey>)> {
-    let rules = Rules::noting();
+    let rules = DecodeRules::recording_ignored();
     Ok((rules.decode(value, path)?, rules.into_ignored()))
 }
 
@@ -61,7 +61,7 @@ impl Config {
         Self::parse_without(None, bytes, origin)
     }
 
-    /// The same for a DEL. A pod's author fills `args`, and must not keep the pod from ending by making that too deep.
+    /// Like [`Self::parse`], but drops `args` if necessary: a pod's author fills that key, and must not block a DEL.
     pub fn parse_for_teardown(bytes: &[u8], origin: &str) -> Result<Self> {
         Self::parse(bytes, origin)
             .or_else(|error| Self::parse_without(Some("args"), bytes, origin).or(Err(error)))
@@ -87,7 +87,7 @@ impl Config {
 
     /// Decodes the whole object.
     pub fn decode_with<T: DeserializeOwned>(&self, unknown: UnknownKeys) -> Result<T> {
-        Rules::new(unknown).decode(&self.0, "")
+        DecodeRules::new(unknown).decode(&self.0, "")
     }
 
     /// The object as it was written.
@@ -102,7 +102,7 @@ impl Config {
         unknown: UnknownKeys,
     ) -> Result<Option<T>> {
         self.get(key)
-            .map(|value| Rules::new(unknown).decode(value, key))
+            .map(|value| DecodeRules::new(unknown).decode(value, key))
             .transpose()
     }
 

@@ -1,6 +1,6 @@
-//! What an ADD made: one model, whatever the version on the wire.
+//! The result of an ADD, in one form for every CNI version.
 
-mod wire;
+mod json;
 
 use std::net::IpAddr;
 
@@ -17,7 +17,7 @@ pub struct NetworkResult {
     pub interfaces: Vec<Interface>,
     /// The addresses that were given.
     pub ips: Vec<IpConfig>,
-    /// The routes that go with them.
+    /// The routes that go with the addresses.
     pub routes: Vec<Route>,
     /// Resolver settings, for the runtime.
     pub dns: Dns,
@@ -29,10 +29,10 @@ pub struct NetworkResult {
 pub struct Interface {
     /// The link's name.
     pub name: String,
-    /// Its hardware address.
+    /// The link's hardware address.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mac: Option<String>,
-    /// Its MTU.
+    /// The link's MTU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mtu: Option<u32>,
     /// `CNI_NETNS` for a link in the pod; none for a link on the host.

@@ -8,7 +8,7 @@ use crate::Mac;
 /// In a multicast GID, this says that the rest is from an IPv6 group's address.
 const IPV6_SIGNATURE: [u8; 2] = [0x60, 0x1b];
 
-/// Where a link is on its wire.
+/// A link-layer address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HardwareAddress {
     /// On Ethernet.
@@ -43,7 +43,7 @@ impl HardwareAddress {
         }
     }
 
-    /// What stands before it in an option of neighbour discovery: the kind, the length in eights, and any padding.
+    /// The bytes before the address in a neighbour discovery option: the kind, the length in 8-byte units, and padding.
     pub(super) fn option_header(self, kind: u8) -> Vec<u8> {
         match self {
             Self::Ethernet(_) => vec![kind, 1],

@@ -43,9 +43,9 @@ struct LinkAddress {
     address: [u8; 20],
 }
 
-/// A packet socket on one Ethernet or IPoIB link. It stays in the namespace of the thread that opened it.
+/// A packet socket on one Ethernet or IPoIB link, which stays in the namespace of the thread that opened it.
 ///
-/// Closing one costs the kernel an RCU grace period, several milliseconds, so open one for all of a link's addresses.
+/// Closing the socket costs the kernel an RCU grace period, several milliseconds, so open one for all of a link's addresses.
 #[derive(Debug)]
 pub struct NeighbourSocket {
     socket: OwnedFd,
@@ -54,7 +54,7 @@ pub struct NeighbourSocket {
 }
 
 impl NeighbourSocket {
-    /// Opens a link of the calling thread's namespace; none if it is of another kind.
+    /// Opens a link of the calling thread's namespace; none if the link is neither Ethernet nor IPoIB.
     pub fn open(link: &Link) -> Result<Option<Self>> {
         let addresses = HardwareAddress::from_bytes(&link.hardware_address)
             .zip(HardwareAddress::from_bytes(&link.broadcast_address));
@@ -75,7 +75,7 @@ impl NeighbourSocket {
         }))
     }
 
-    /// With the hardware address that its link has now. An IPoIB link's changes as its port comes up.
+    /// Takes the link's present hardware address. An IPoIB link's address changes as the port comes up.
     pub fn refreshed(mut self, link: &Link) -> Self {
         self.sender.own =
             HardwareAddress::from_bytes(&link.hardware_address).unwrap_or(self.sender.own);
@@ -88,9 +88,9 @@ impl NeighbourSocket {
             .with_context(|| format!("cannot announce {address}"))
     }
 
-    /// Finds who answers for each of `targets`, until all have or `patience` runs out.
+    /// Finds who answers for each of `targets`, until all have or `timeout` runs out.
     ///
-    /// A question comes from the first of `sources` in its family. With none it is a probe for a duplicate.
+    /// A question comes from the first of `sources` in its family. Without a source, a question is a duplicate probe.
     pub fn ask(
         &self,
         targets: &[IpAddr],
@@ -110,7 +110,7 @@ impl NeighbourSocket {
         Ok(answers.into_iter().collect())
     }
 
-    /// Probes for duplicates of `targets`, and returns every answer that comes in all of `patience`.
+    /// Probes for duplicates of `targets`, and returns every answer that comes in all of `timeout`.
     pub fn probe(
         &self,
         targets: &[IpAddr],
@@ -137,18 +137,23 @@ impl NeighbourSocket {
             destination: host,
             ..self.sender.question(None, target)
         };
-        let its_own = |answers: &[(IpAddr, HardwareAddress)]| {
-            Vec::from_iter(answers.iter().filter(|it| it.1 == host).map(|it| it.0))
+        let answered_by_host = |answers: &[(IpAddr, HardwareAddress)]| {
+            Vec::from_iter(
+                answers
+                    .iter()
+                    .filter(|answer| answer.1 == host)
+                    .map(|answer| answer.0),
+            )
         };
-        Ok(its_own(&self.exchange(
+        Ok(answered_by_host(&self.exchange(
             targets,
             question,
             timeout,
-            |answers| its_own(answers).len() == targets.len(),
+            |answers| answered_by_host(answers).len() == targets.len(),
         )?))
     }
 
-    /// Returns each distinct answer for one of `targets`, once they are `enough` or `patience` runs out.
+    /// Returns each distinct answer for one of `targets`, once they are `enough` or `timeout` runs out.
     fn exchange(
         &self,
         targets: &[IpAddr],
@@ -170,14 +175,14 @@ impl NeighbourSocket {
                 self.send(&question(target))
                     .with_context(|| format!("cannot ask for {target}"))?;
             }
-            // What has come while this process was held up still counts, but a flood must not keep it here.
+            // Frames that arrived while this process was delayed still count, but a flood must not prolong the loop.
             let (end, mut late) = (Instant::now() + timeout / ROUNDS, 0..MAX_LATE_FRAMES);
             while !enough(&answers)
                 && (Instant::now() < end || late.next().is_some())
                 && self.is_readable_by(end)?
             {
                 let answer = self
-                    .receive_claim()?
+                    .receive_answer()?
                     .filter(|answer| targets.contains(&answer.0));
                 answers.extend(
                     answer
@@ -208,22 +213,24 @@ impl NeighbourSocket {
         )? > 0)
     }
 
-    fn receive_claim(&self) -> Result<Option<(IpAddr, HardwareAddress)>> {
+    fn receive_answer(&self) -> Result<Option<(IpAddr, HardwareAddress)>> {
         let mut bytes = [0; 128];
         let (length, sender) = recvfrom::<LinkAddr>(self.socket.as_raw_fd(), &mut bytes)
             .context("cannot read the link")?;
         Ok(sender.and_then(|sender| {
             let (address, named) = self
                 .sender
-                .claim(u16::from_be(sender.protocol()), &bytes[..length])?;
+                .parse_answer(u16::from_be(sender.protocol()), &bytes[..length])?;
             // IPoIB does not tell a frame's source.
-            let of_frame = sender
+            let frame_source = sender
                 .addr()
                 .filter(|_| sender.halen() == 6)
                 .and_then(|bytes| HardwareAddress::from_bytes(&bytes));
             Some((
                 address,
-                named.or(of_frame).filter(|host| *host != self.sender.own)?,
+                named
+                    .or(frame_source)
+                    .filter(|host| *host != self.sender.own)?,
             ))
         }))
     }

@@ -46,7 +46,7 @@ impl Sender {
         }
     }
 
-    /// Asks who has `target`. Without a source of the same family it is a probe, which changes no one's cache.
+    /// Asks who has `target`. Without a source of the same family the packet is a probe, which changes no cache.
     pub fn question(self, source: Option<IpAddr>, target: IpAddr) -> Packet {
         match (source, target) {
             (Some(IpAddr::V4(source)), IpAddr::V4(target)) => self.arp_request(source, target),
@@ -65,8 +65,13 @@ impl Sender {
         }
     }
 
-    /// The address that a packet on this link says is in use, and where if it names that. A switch may say so for a host.
-    pub fn claim(self, ether_type: u16, bytes: &[u8]) -> Option<(IpAddr, Option<HardwareAddress>)> {
+    /// The IP address that a packet reports as in use, with the owner's hardware address if the packet has one.
+    /// A switch may send such a packet on a host's behalf.
+    pub fn parse_answer(
+        self,
+        ether_type: u16,
+        bytes: &[u8],
+    ) -> Option<(IpAddr, Option<HardwareAddress>)> {
         let length = self.own.bytes().len();
         let hardware_in = |rest: &[u8]| HardwareAddress::from_bytes(rest.get(..length)?);
         match ether_type {
@@ -164,7 +169,7 @@ mod tests {
             (48, &[2, 3, 0, 0][..], &[7; 20][..])
         );
         assert_eq!(
-            ON_IPOIB.claim(ether_type, &bytes),
+            ON_IPOIB.parse_answer(ether_type, &bytes),
             Some((address, Some(OWN)))
         );
     }
@@ -183,7 +188,7 @@ mod tests {
             (&[0, 32, 8, 0, 20, 4, 0, 1][..], &[10, 0, 0, 5][..])
         );
         assert_eq!(
-            ON_IPOIB.claim(ether_type, &bytes),
+            ON_IPOIB.parse_answer(ether_type, &bytes),
             Some((address, Some(OWN)))
         );
     }

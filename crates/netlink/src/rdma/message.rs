@@ -5,7 +5,7 @@ use rtnetlink::packet_core::{
     DefaultNla, Emitable, NetlinkSerializable, NlaBuffer, parse_u8, parse_u32, parse_u64,
 };
 
-use crate::channel::text_of;
+use crate::channel::parse_text;
 use crate::link::attributes;
 
 /// `RDMA_NL_NLDEV`, in the upper bits of a message's type.
@@ -43,12 +43,12 @@ pub enum Key {
 }
 
 #[derive(Clone, Debug)]
-pub struct Request {
+pub struct RdmaRequest {
     command: Command,
     attributes: Vec<DefaultNla>,
 }
 
-impl Request {
+impl RdmaRequest {
     pub fn new(command: Command) -> Self {
         Self {
             command,
@@ -81,7 +81,7 @@ impl Request {
     }
 }
 
-impl NetlinkSerializable for Request {
+impl NetlinkSerializable for RdmaRequest {
     fn message_type(&self) -> u16 {
         DEVICE_SERVICE + self.command as u16
     }
@@ -95,9 +95,9 @@ impl NetlinkSerializable for Request {
     }
 }
 
-pub struct Reply<'a>(Vec<NlaBuffer<&'a [u8]>>);
+pub struct RdmaReply<'a>(Vec<NlaBuffer<&'a [u8]>>);
 
-impl<'a> Reply<'a> {
+impl<'a> RdmaReply<'a> {
     pub fn decode(payload: &'a [u8]) -> Result<Self> {
         attributes(payload).map(Self)
     }
@@ -125,6 +125,6 @@ impl<'a> Reply<'a> {
     }
 
     pub fn text(&self, key: Key) -> Result<String> {
-        self.value(key).map(text_of)
+        self.value(key).map(parse_text)
     }
 }

@@ -10,8 +10,8 @@ use nix::errno::Errno;
 use rtnetlink::sys::protocols::NETLINK_RDMA;
 
 use crate::Namespace;
-use crate::channel::{Channel, unless};
-use message::{Command, Key, Reply, Request};
+use crate::channel::{Channel, none_on_errno};
+use message::{Command, Key, RdmaReply, RdmaRequest};
 
 const PORT_ACTIVE: u8 = 4;
 const LIST_TRIES: usize = 50;
@@ -28,11 +28,11 @@ pub enum RdmaMode {
 /// An RDMA device, as it was when it was read.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RdmaDevice {
-    /// Its index, which is unique on the machine and survives a move, but not a rebind.
+    /// The index, which is unique on the machine and survives a move, but not a rebind.
     pub index: u32,
-    /// Its name, which is unique in its namespace, and before Linux 7.3 on the machine.
+    /// The name, which is unique in its namespace, and before Linux 7.3 on the machine.
     pub name: String,
-    /// Its node GUID.
+    /// The node GUID.
     pub node_guid: u64,
     /// `roce`, `ib`, `iw` and so on.
     pub protocol: Option<String>,
@@ -41,18 +41,18 @@ pub struct RdmaDevice {
 /// A port of an RDMA device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RdmaPort {
-    /// Its number, from 1.
+    /// The number, from 1.
     pub number: u32,
-    /// Whether it can carry traffic.
+    /// Whether the port can carry traffic.
     pub is_active: bool,
-    /// The index of its link, if that is in the connection's namespace.
+    /// The index of its link, if the link is in the connection's namespace.
     pub link: Option<u32>,
 }
 
 /// A connection to the RDMA devices that one network namespace sees.
 ///
 /// Reading works from any thread. The kernel takes a change only from a thread in the connection's namespace, so make
-/// those for a pod inside [`Namespace::run`].
+/// a pod's changes inside [`Namespace::run`].
 #[derive(Debug)]
 pub struct Rdma {
     channel: Channel,
@@ -63,7 +63,7 @@ pub struct Rdma {
 impl Rdma {
     /// Connects to the calling thread's namespace; none if the kernel has no RDMA core.
     pub fn open() -> Result<Option<Self>> {
-        let channel = unless(Errno::EPROTONOSUPPORT, Channel::open(NETLINK_RDMA));
+        let channel = none_on_errno(Errno::EPROTONOSUPPORT, Channel::open(NETLINK_RDMA));
         Ok(channel
             .context("cannot open an RDMA netlink socket")?
             .map(|channel| Self {
@@ -76,21 +76,21 @@ impl Rdma {
     pub fn mode(&self) -> Result<RdmaMode> {
         let reply = self
             .channel
-            .get(Request::new(Command::GetSystem))
+            .get(RdmaRequest::new(Command::GetSystem))
             .context("cannot read the RDMA namespace mode")?;
-        Ok(if Reply::decode(&reply)?.u8(Key::NamespaceMode)? == 0 {
+        Ok(if RdmaReply::decode(&reply)?.u8(Key::NamespaceMode)? == 0 {
             RdmaMode::Exclusive
         } else {
             RdmaMode::Shared
         })
     }
 
-    /// Switches the machine to exclusive mode. It is `EBUSY` while a second network namespace exists.
+    /// Switches the machine to exclusive mode. Fails with `EBUSY` while a second network namespace exists.
     pub fn make_exclusive(&self) -> Result<()> {
-        self.change(Request::new(Command::SetSystem).byte(Key::NamespaceMode, 0))
+        self.change(RdmaRequest::new(Command::SetSystem).byte(Key::NamespaceMode, 0))
     }
 
-    /// Every device in sight.
+    /// Every device that the namespace sees.
     ///
     /// The kernel lists them one by one, by position, and does not say when the list changed meanwhile. A device that
     /// leaves then hides the next one, so the list is read until two readings agree.
@@ -106,20 +106,20 @@ impl Rdma {
         bail!("the list of RDMA devices changed during each of {LIST_TRIES} readings: try again")
     }
 
-    /// The device of this name, if it is in sight.
+    /// The device of this name, if the namespace sees one.
     ///
-    /// The kernel finds one only by its index, and lists each in a datagram of its own. A call asks for the same one
+    /// The kernel finds a device only by index, and lists each in a datagram of its own. A call asks for one device
     /// again and again, on a node that may have hundreds, so the list is read only when that cannot be avoided.
     pub fn device_named(&self, name: &str) -> Result<Option<RdmaDevice>> {
-        let is_it = |device: &RdmaDevice| device.name == name;
+        let has_name = |device: &RdmaDevice| device.name == name;
         let mut found = self
             .last_found
             .get()
             .map_or(Ok(None), |index| self.device_at(index))?
-            .filter(is_it);
+            .filter(has_name);
         for read in [Self::devices_once, Self::devices] {
             if found.is_none() {
-                found = read(self)?.into_iter().find(is_it);
+                found = read(self)?.into_iter().find(has_name);
             }
         }
         self.last_found
@@ -128,9 +128,9 @@ impl Rdma {
     }
 
     fn device_at(&self, index: u32) -> Result<Option<RdmaDevice>> {
-        let reply = unless(
+        let reply = none_on_errno(
             Errno::EINVAL,
-            self.channel.get(Request::about(Command::Get, index)),
+            self.channel.get(RdmaRequest::about(Command::Get, index)),
         );
         reply
             .context("cannot read an RDMA device")?
@@ -141,7 +141,7 @@ impl Rdma {
     fn devices_once(&self) -> Result<Vec<RdmaDevice>> {
         let replies = self
             .channel
-            .dump(Request::new(Command::Get))
+            .dump(RdmaRequest::new(Command::Get))
             .context("cannot list RDMA devices")?;
         replies
             .iter()
@@ -153,7 +153,7 @@ impl Rdma {
     pub fn ports(&self, device: u32) -> Result<Vec<RdmaPort>> {
         let replies = self
             .channel
-            .dump(Request::about(Command::GetPort, device))
+            .dump(RdmaRequest::about(Command::GetPort, device))
             .context("cannot list RDMA ports")?;
         replies
             .iter()
@@ -163,25 +163,25 @@ impl Rdma {
 
     /// The device's `uverbsN`, if it has one.
     pub fn uverbs_name(&self, device: u32) -> Result<Option<String>> {
-        let request = Request::about(Command::GetCharacterDevice, device)
+        let request = RdmaRequest::about(Command::GetCharacterDevice, device)
             .text(Key::CharacterDeviceType, "uverbs");
         // The kernel says ENOENT without ib_uverbs, and EOPNOTSUPP for a device that has no verbs for programs.
-        let reply = unless(
+        let reply = none_on_errno(
             Errno::EOPNOTSUPP,
-            unless(Errno::ENOENT, self.channel.get(request)),
+            none_on_errno(Errno::ENOENT, self.channel.get(request)),
         );
         let reply = reply
             .context("cannot read the RDMA device's uverbs node")?
             .flatten();
         reply
-            .map(|reply| Reply::decode(&reply)?.text(Key::CharacterDeviceName))
+            .map(|reply| RdmaReply::decode(&reply)?.text(Key::CharacterDeviceName))
             .transpose()
     }
 
     /// Has the kernel load `rdma_ucm` if it can, as rdma-core does on a host. A container cannot, once it has started.
     pub fn load_connection_manager(&self) -> Result<()> {
         let request =
-            Request::new(Command::GetCharacterDevice).text(Key::CharacterDeviceType, "rdma_cm");
+            RdmaRequest::new(Command::GetCharacterDevice).text(Key::CharacterDeviceType, "rdma_cm");
         self.channel
             .get(request)
             .map(drop)
@@ -190,20 +190,20 @@ impl Rdma {
 
     /// Renames a device.
     pub fn rename(&self, device: u32, name: &str) -> Result<()> {
-        self.change(Request::about(Command::Set, device).text(Key::DeviceName, name))
+        self.change(RdmaRequest::about(Command::Set, device).text(Key::DeviceName, name))
     }
 
     /// Moves a device, which needs exclusive mode.
     pub fn move_to(&self, device: u32, namespace: &Namespace) -> Result<()> {
         let descriptor = namespace.as_fd().as_raw_fd().cast_unsigned();
         self.change(
-            Request::about(Command::Set, device).number(Key::NamespaceDescriptor, descriptor),
+            RdmaRequest::about(Command::Set, device).number(Key::NamespaceDescriptor, descriptor),
         )
     }
 
     /// Makes a Soft-RoCE device on a link of this namespace. In exclusive mode the device appears on the host.
     pub fn add_soft_roce(&self, name: &str, link_name: &str) -> Result<()> {
-        let request = Request::new(Command::NewLink)
+        let request = RdmaRequest::new(Command::NewLink)
             .text(Key::DeviceName, name)
             .text(Key::LinkType, "rxe");
         self.change(request.text(Key::LinkName, link_name))
@@ -211,10 +211,10 @@ impl Rdma {
 
     /// Removes a software device. The kernel refuses this for any other.
     pub fn delete(&self, device: u32) -> Result<()> {
-        self.change(Request::about(Command::DeleteLink, device))
+        self.change(RdmaRequest::about(Command::DeleteLink, device))
     }
 
-    fn change(&self, request: Request) -> Result<()> {
+    fn change(&self, request: RdmaRequest) -> Result<()> {
         self.channel.request(request, 0).map(drop)
     }
 }
@@ -222,7 +222,7 @@ impl Rdma {
 impl RdmaDevice {
     /// Reads one message of the kernel's list of devices.
     pub fn decode(payload: &[u8]) -> Result<Self> {
-        let reply = Reply::decode(payload)?;
+        let reply = RdmaReply::decode(payload)?;
         Ok(Self {
             index: reply.u32(Key::DeviceIndex)?,
             name: reply.text(Key::DeviceName)?,
@@ -235,7 +235,7 @@ impl RdmaDevice {
 impl RdmaPort {
     /// Reads one message of the kernel's list of ports.
     pub fn decode(payload: &[u8]) -> Result<Self> {
-        let reply = Reply::decode(payload)?;
+        let reply = RdmaReply::decode(payload)?;
         Ok(Self {
             number: reply.u32(Key::PortIndex)?,
             is_active: reply.u8(Key::PortState)? == PORT_ACTIVE,

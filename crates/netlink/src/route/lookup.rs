@@ -9,7 +9,7 @@ use netlink_packet_route::RouteNetlinkMessage::GetRoute;
 use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 use nix::errno::Errno;
 
-use super::{Route, wire};
+use super::{Route, message};
 use crate::{Netlink, errno_of};
 
 /// What the kernel answers for no route, and for one that is `unreachable`, `prohibit` or `blackhole`.
@@ -21,7 +21,7 @@ const REFUSALS: [Errno; 4] = [
 ];
 
 impl Netlink {
-    /// The route of a sender that has this address and may be bound to a link; none if it is refused. Nothing is sent.
+    /// The route of a sender that has this address and may be bound to a link; none if unroutable. Sends nothing.
     pub fn route_for(
         &self,
         source: IpAddr,
@@ -44,7 +44,7 @@ impl Netlink {
         let mut routes = Vec::new();
         match self.get(GetRoute(query)) {
             Err(error) if errno_of(&error).is_some_and(|errno| REFUSALS.contains(&errno)) => {}
-            reply => wire::decode(
+            reply => message::decode(
                 &reply.with_context(|| format!("cannot look {destination} up"))?,
                 &mut routes,
             )?,

@@ -54,7 +54,7 @@ impl Netlink {
         read().with_context(|| format!("cannot read the settings of VF {vf}"))
     }
 
-    /// Those of all its VFs, each after its VF's number.
+    /// The settings of all of a PF's VFs, each paired with the VF's number.
     pub fn settings_of_all_vfs(&self, pf: u32) -> Result<Vec<(u32, VfSetting)>> {
         let mask = LinkAttribute::ExtMask(vec![LinkExtentMask::Vf, LinkExtentMask::SkipStats]);
         settings_in(
@@ -66,7 +66,7 @@ impl Netlink {
         )
     }
 
-    /// Changes one of them.
+    /// Changes one setting of a VF.
     pub fn change_vf(&self, pf: u32, vf: u32, setting: VfSetting) -> Result<()> {
         self.change(SetLink(request(pf, vf, setting)), 0)
     }
@@ -103,22 +103,22 @@ fn request(pf: u32, vf: u32, setting: VfSetting) -> LinkMessage {
         .build()
 }
 
-/// Decoded here, because netlink-packet-route reads the -1 of a setting that the driver lacks as "off".
+/// Decodes the settings by hand, because netlink-packet-route reads the -1 of a setting that the driver lacks as "off".
 fn settings_in(payload: &[u8]) -> Result<Vec<(u32, VfSetting)>> {
     let mut settings = Vec::new();
-    let of_link = attributes(
+    let link_attributes = attributes(
         payload
             .get(LinkHeader::default().buffer_len()..)
             .unwrap_or_default(),
     )?;
-    for list in of_link
+    for list in link_attributes
         .iter()
         .filter(|attribute| attribute.kind() == libc::IFLA_VFINFO_LIST)
     {
         for entry in attributes(list.value())? {
-            let of_vf = attributes(entry.value())?;
+            let vf_attributes = attributes(entry.value())?;
             settings.extend(
-                of_vf
+                vf_attributes
                     .iter()
                     .filter_map(|attribute| setting_in(attribute.kind(), attribute.value())),
             );
@@ -134,7 +134,11 @@ fn setting_in(kind: u16, value: &[u8]) -> Option<(u32, VfSetting)> {
     } else {
         value
     };
-    let word = |place: usize| Some(u32::from_ne_bytes(*value.get(place * 4..)?.first_chunk()?));
+    let word = |position: usize| {
+        Some(u32::from_ne_bytes(
+            *value.get(position * 4..)?.first_chunk()?,
+        ))
+    };
     let switch = || word(1).filter(|state| *state <= 1).map(|state| state == 1);
     let guid = || Some(Guid(u64::from_ne_bytes(*value.last_chunk()?)));
     let setting = match kind {

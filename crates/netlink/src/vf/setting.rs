@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Guid, Mac};
 
-/// One of a VF's settings on its PF. It prints in the words of a config.
+/// One of a VF's settings on its PF. `Display` uses the config's key names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum VfSetting {

@@ -1,4 +1,4 @@
-//! A route as the kernel spells it. Attributes that have no field stay bytes, so that even unknown ones survive.
+//! Encodes and decodes a route's netlink message. Attributes that have no field stay bytes, so that even unknown ones survive.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -25,12 +25,12 @@ const RTA_ENCAP: u16 = 22;
 const RTA_NH_ID: u16 = 30;
 const RTAX_MTU: u16 = 2;
 const RTAX_ADVMSS: u16 = 8;
-/// The only flag of a next hop that is a setting; the others are its state, which the kernel refuses to be told.
+/// The only flag of a next hop that is a setting; the other flags are state, which the kernel refuses in a request.
 const HOP_ONLINK: u8 = 4;
 const HOP_HEADER: usize = 8;
 const TICKS_PER_SECOND: u32 = 100;
 
-type Raw = (u16, Vec<u8>);
+type RawAttribute = (u16, Vec<u8>);
 
 /// The attributes of a route that Railyard carries along without reading them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -39,8 +39,8 @@ pub struct RouteExtras {
     source_prefix: u8,
     /// An IPv6 route's weight among those that it is joined with, less one.
     weight: u8,
-    metrics: Vec<Raw>,
-    attributes: Vec<Raw>,
+    metrics: Vec<RawAttribute>,
+    attributes: Vec<RawAttribute>,
 }
 
 impl RouteExtras {
@@ -104,7 +104,7 @@ pub(crate) fn unspecified(family: AddressFamily) -> Option<IpAddr> {
     }
 }
 
-pub(crate) fn ip_of(value: &[u8], prefix: u8) -> Result<IpNetwork> {
+pub(crate) fn parse_prefix(value: &[u8], prefix: u8) -> Result<IpNetwork> {
     Ok(IpNetwork::new(parse_ip(value)?, prefix)?)
 }
 
@@ -134,7 +134,7 @@ pub(super) fn decode(payload: &[u8], routes: &mut Vec<Route>) -> Result<()> {
     if (RTN_BLACKHOLE..=RTN_THROW).contains(&route.kind.0) {
         route.link = None;
     }
-    let Some(place) = route
+    let Some(position) = route
         .extras
         .attributes
         .iter()
@@ -143,7 +143,7 @@ pub(super) fn decode(payload: &[u8], routes: &mut Vec<Route>) -> Result<()> {
         routes.push(route);
         return Ok(());
     };
-    let (_, bytes) = route.extras.attributes.remove(place);
+    let (_, bytes) = route.extras.attributes.remove(position);
     let hops = Hop::all_in(&bytes)?;
     if any.is_ipv6() && !route.extras.has(RTA_NH_ID) {
         return split(&route, &hops, routes);
@@ -167,7 +167,7 @@ fn split(joined: &Route, hops: &[Hop<'_>], routes: &mut Vec<Route>) -> Result<()
             is_onlink: hop.is_onlink,
             ..joined.clone()
         };
-        // The kernel lists only the first one's metrics and source, which say nothing about another link.
+        // The kernel lists only the first hop's metrics and source, which say nothing about another link.
         if hop.link != hops[0].link {
             route = Route {
                 mtu: None,
@@ -188,7 +188,7 @@ fn read_attributes(route: &mut Route, bytes: &[u8]) -> Result<()> {
     for attribute in attributes(bytes)? {
         let value = attribute.value();
         match attribute.kind() {
-            RTA_DST => route.destination = ip_of(value, route.destination.prefix())?,
+            RTA_DST => route.destination = parse_prefix(value, route.destination.prefix())?,
             RTA_OIF => route.link = Some(parse_u32(value)?),
             RTA_GATEWAY => route.gateway = Some(parse_ip(value)?),
             RTA_PREFSRC => route.source = Some(parse_ip(value)?),
@@ -262,7 +262,7 @@ pub(super) fn encode(route: &Route) -> RouteMessage {
     attributes.extend((!metrics.is_empty()).then_some(RouteAttribute::Metrics(metrics)));
     // The kernel lists what a next-hop object holds, but takes only its number.
     let is_object = route.extras.has(RTA_NH_ID);
-    let is_told = |(kind, _): &&Raw| {
+    let is_sent = |(kind, _): &&RawAttribute| {
         !is_object || ![RTA_MULTIPATH, RTA_VIA, RTA_ENCAP, RTA_ENCAP_TYPE].contains(kind)
     };
     attributes.extend(
@@ -270,7 +270,7 @@ pub(super) fn encode(route: &Route) -> RouteMessage {
             .extras
             .attributes
             .iter()
-            .filter(is_told)
+            .filter(is_sent)
             .map(nla)
             .map(RouteAttribute::Other),
     );
@@ -285,7 +285,7 @@ fn next_hop(route: &Route) -> Vec<RouteAttribute> {
         .gateway
         .map(|gateway| RouteAttribute::Gateway(gateway.into()));
     match (route.link, gateway) {
-        // Only a list of hops has room for a weight.
+        // Only a list of hops can carry a weight.
         (Some(link), Some(gateway)) if route.extras.weight != 0 => {
             let mut attributes = vec![0; gateway.buffer_len()];
             gateway.emit(&mut attributes);
@@ -308,6 +308,6 @@ fn next_hop(route: &Route) -> Vec<RouteAttribute> {
     }
 }
 
-fn nla((kind, value): &Raw) -> DefaultNla {
+fn nla((kind, value): &RawAttribute) -> DefaultNla {
     DefaultNla::new(*kind, value.clone())
 }

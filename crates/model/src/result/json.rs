@@ -1,4 +1,4 @@
-//! Each version's shape of a result.
+//! Reads and writes a result in the JSON of each CNI version.
 
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Deserializer};

@@ -1,4 +1,4 @@
-//! Top-level keys that were surely meant to do something. Runtimes add keys of their own, so other unknown ones pass.
+//! Refuses misspelled or misplaced top-level keys. Runtimes add keys of their own, so other unknown keys are accepted.
 
 use anyhow::Result;
 
@@ -21,13 +21,13 @@ pub const COMMON_KEYS: [&str; 12] = [
     "pkey",
 ];
 
-/// The key among `known` that `written` is a slip of the fingers from. The shorter a key, the less may differ.
-fn nearly(written: &str, known: &[&'static str]) -> Option<&'static str> {
+/// The key among `known` of which `written` is a misspelling. The shorter a key, the less may differ.
+fn misspelling_of(written: &str, known: &[&'static str]) -> Option<&'static str> {
     let plain = |key: &str| key.replace(['_', '-'], "").to_lowercase();
     let is_near = |known: &&str| {
-        let most_edits = known.len() / 5;
+        let max_edits = known.len() / 5;
         written.len() <= 2 * known.len()
-            && strsim::osa_distance(&plain(written), &plain(known)) <= most_edits.min(2)
+            && strsim::osa_distance(&plain(written), &plain(known)) <= max_edits.min(2)
     };
     known.iter().copied().find(is_near)
 }
@@ -45,7 +45,7 @@ impl Config {
             .filter(|(_, value)| !value.is_null());
         // JSON has no comments, so people switch a key off with a first letter such as `_`.
         for (key, _) in given.filter(|(key, _)| key.starts_with(char::is_alphabetic)) {
-            let remedy = match key_meant(key, known).or_else(|| nearly(key, known)) {
+            let remedy = match key_meant(key, known).or_else(|| misspelling_of(key, known)) {
                 _ if is_among(key, known) || is_among(key, &COMMON_KEYS) => continue,
                 _ if is_among(key, misplaced) => "move it into ipam".to_owned(),
                 Some(meant) => format!("did you mean {meant}?"),
@@ -65,7 +65,7 @@ mod tests {
 
     #[test]
     fn only_a_key_that_was_surely_meant_is_refused() {
-        let judge = |key: &str| {
+        let refusal = |key: &str| {
             let config =
                 Config::parse(format!(r#"{{"{key}": 1}}"#).as_bytes(), "the config").unwrap();
             let known = ["vlan", "guid", "link_state", "remotePrefixes"];
@@ -82,7 +82,7 @@ mod tests {
         ];
         for (key, remedy) in mistakes {
             assert!(
-                judge(key)
+                refusal(key)
                     .is_some_and(|message| message.starts_with(key) && message.ends_with(remedy)),
                 "{key}"
             );
@@ -96,7 +96,7 @@ mod tests {
             "deviceID",
             "comment",
         ] {
-            assert_eq!(judge(key), None);
+            assert_eq!(refusal(key), None);
         }
     }
 }
