@@ -13,8 +13,8 @@ mod version;
 pub mod wait;
 
 pub use config::{
-    COMMON_KEYS, Config, IgnoredKey, UnknownKeys, decode_noting, decode_strictly, key_meant,
-    syntax_error,
+    COMMON_KEYS, Config, IgnoredKey, UnknownKeys, decode_strictly, decode_with_ignored_keys,
+    key_meant, syntax_error,
 };
 pub use error::{ErrorKind, WithKind};
 pub use failures::Failures;

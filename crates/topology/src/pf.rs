@@ -31,7 +31,7 @@ impl Sysfs {
     }
 
     /// How many VFs a PF can have: 0 if it has no SR-IOV, or its firmware has switched that off.
-    pub fn most_vfs(&self, pf: PciAddress) -> u32 {
+    pub fn max_vfs(&self, pf: PciAddress) -> u32 {
         self.attribute(&pf.into(), "sriov_totalvfs")
             .and_then(|text| text.parse().ok())
             .unwrap_or(0)

@@ -85,7 +85,7 @@ impl Pf {
             link: node.pf_link(&address.into()).ok(),
             outage: node.outage_of_pf(&address.into()).unwrap_or_default(),
             has_rdma: !node.sysfs.rdma_names(&address.into())?.is_empty(),
-            most_vfs: node.sysfs.most_vfs(address),
+            most_vfs: node.sysfs.max_vfs(address),
             vfs: vfs.collect::<Result<_>>()?,
         })
     }

@@ -25,7 +25,7 @@ fn addresses(node: &str, known: &[Entry], networks: &[&Network]) -> Result<Vec<P
     let (links, addresses) = (host.links()?, host.addresses()?);
     let is_pf = |link: &Link| {
         let device = link.device.as_ref().and_then(|device| device.parse().ok());
-        device.is_some_and(|device| sysfs.most_vfs(device) > 0)
+        device.is_some_and(|device| sysfs.max_vfs(device) > 0)
     };
     let from_pf = |link: &Link| {
         let own = Pf::of(link, &links, &addresses).addresses.into_iter();

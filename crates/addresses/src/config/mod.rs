@@ -78,7 +78,7 @@ impl Leniency {
         if self.compat_mode == CompatMode::Railyard {
             return model::decode_strictly(object, path);
         }
-        let (keys, unknown) = model::decode_noting(object, path)?;
+        let (keys, unknown) = model::decode_with_ignored_keys(object, path)?;
         self.ignored
             .borrow_mut()
             .extend(unknown.iter().map(ToString::to_string));

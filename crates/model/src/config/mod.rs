@@ -34,7 +34,7 @@ pub fn decode_strictly<T: DeserializeOwned>(value: &Value, path: &str) -> Result
 }
 
 /// Decodes the part of a config at `path`, and also returns the first few unknown keys.
-pub fn decode_noting<T: DeserializeOwned>(
+pub fn decode_with_ignored_keys<T: DeserializeOwned>(
     value: &Value,
     path: &str,
 ) -> Result<(T, Vec<IgnoredKey>)> {

@@ -197,7 +197,7 @@ impl Identity {
                 continue;
             };
             if let DeviceId::Pci(pf) = device
-                && node.sysfs.most_vfs(pf) > 0
+                && node.sysfs.max_vfs(pf) > 0
             {
                 let settings = node.host.netlink.settings_of_all_vfs(link.index)?;
                 let has_it = |index| {

@@ -9,7 +9,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use model::{IgnoredKey, decode_noting};
+use model::{IgnoredKey, decode_with_ignored_keys};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -149,7 +149,7 @@ impl Config {
                 .as_json()
                 .clone();
             list_lone_selectors(&mut json);
-            let (keys, ignored) = decode_noting(&json, "")?;
+            let (keys, ignored) = decode_with_ignored_keys(&json, "")?;
             Self::of(keys, &ignored)
         };
         decode().with_context(|| format!("in {path:?}"))
@@ -280,9 +280,9 @@ impl Config {
         entry: &Value,
         key: &str,
     ) -> Result<T> {
-        let (decoded, ignored) = decode_noting(entry, key)?;
+        let (decoded, ignored) = decode_with_ignored_keys(entry, key)?;
         for mut key in ignored {
-            if decode_noting::<S>(&json!({&key.name: entry[&key.name]}), "").is_ok() {
+            if decode_with_ignored_keys::<S>(&json!({&key.name: entry[&key.name]}), "").is_ok() {
                 key.advice = "move it into selectors".into();
             }
             self.ignored.push(key.to_string());
