@@ -65,7 +65,7 @@ impl Rig {
         Invocation::new(name, &self.config(vf, keys)).pod(pod)
     }
 
-    /// Every journal, debt, record and file-store Lease. The file store's one lock stays for good.
+    /// Every journal, pending release, record and file-store Lease. The file store's one lock stays for good.
     pub fn files(&self) -> Vec<PathBuf> {
         files_under(self.data_dir())
             .into_iter()

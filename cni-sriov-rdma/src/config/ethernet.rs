@@ -7,7 +7,7 @@ use netlink::{Mac, VfSetting, VlanProtocol};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
-use vf::Request;
+use vf::VfRequest;
 
 use super::CompatMode;
 
@@ -67,12 +67,12 @@ impl TryFrom<Mac> for LinkMac {
     }
 }
 
-/// Returns what it has let pass as sriov-cni would.
+/// Returns a warning for each mistake that is tolerated, as sriov-cni tolerates it.
 pub fn parse(
     compat_mode: CompatMode,
     config: &Config,
     arguments: &Arguments,
-    request: &mut Request,
+    request: &mut VfRequest,
 ) -> Result<Vec<String>> {
     let (keys, mut warnings): (Keys, _) = (config.decode()?, Vec::new());
     let mut switch = |key, text: &Option<String>| {
@@ -146,7 +146,7 @@ impl Keys {
         }
     }
 
-    /// The kernel takes both at once, so giving one zeroes the other.
+    /// The kernel takes both rates at once, so giving one zeroes the other.
     fn rate(&self) -> Result<Option<VfSetting>> {
         let (min, max) = (self.min_tx_rate.unwrap_or(0), self.max_tx_rate.unwrap_or(0));
         if max != 0 && min > max {

@@ -6,7 +6,7 @@ use netlink::Guid;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use topology::Partition;
-use vf::Request;
+use vf::VfRequest;
 
 use super::{Args, CompatMode};
 
@@ -31,7 +31,7 @@ struct RuntimeKeys {
 #[derive(Default, Deserialize, JsonSchema)]
 struct PodKeys {
     guid: Option<PortGuid>,
-    /// ib-kubernetes sets it once the subnet manager has put the GUID in the network's partition.
+    /// ib-kubernetes sets this key once the subnet manager has put the GUID in the network's partition.
     #[serde(rename = "mellanox.infiniband.app")]
     handshake: Option<String>,
 }
@@ -62,7 +62,7 @@ fn partition_of(pkey: &str) -> Result<Partition> {
 pub fn parse(
     compat_mode: CompatMode,
     config: &Config,
-    request: &mut Request,
+    request: &mut VfRequest,
     warnings: &mut Vec<String>,
 ) -> Result<()> {
     let keys: Keys = config.decode()?;
@@ -78,7 +78,7 @@ pub fn parse(
         Err(error) => return Err(error),
     }
     request.needs_vfio = keys.vfio_pci_mode;
-    request.accepts_vfio_pf = keys.vfio_pci_mode || compat_mode == CompatMode::IbSriov;
+
     if !keys.ib_kubernetes_enabled {
         return Ok(());
     }

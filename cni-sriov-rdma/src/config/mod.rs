@@ -7,25 +7,22 @@ pub mod schema;
 #[cfg(test)]
 mod tests;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
+use attach::{AddressProbe, DeviceRequest};
 use cni::{Arguments, Call};
 use log::LevelFilter;
-use model::{AbsolutePath, Config, DEFAULT_DATA_DIR, ErrorKind, UnknownKeys, text};
+use model::{AbsolutePath, Config, DEFAULT_DATA_DIR, UnknownKeys, text};
 use netlink::{VfLinkState, VfSetting};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use topology::DeviceId;
-use vf::{JournalStore, RdmaName, Request, Role};
+use vf::{CompatMode, RdmaName, Role, VfRequest};
 
-/// After its PF was down, an `igbvf` or `ixgbevf` VF may need a reset, which its driver allows only every 10 s.
-const READY_TIMEOUT: Duration = Duration::from_secs(15);
-const PROBE_TIMEOUT: Duration = Duration::from_millis(300);
-
-/// Its top-level keys, but for those that every plugin has.
+/// The plugin's top-level keys, but for those that every plugin has.
 const KEYS: [&str; 21] = [
     "dataDir",
     "readyTimeoutMs",
@@ -61,76 +58,13 @@ const IPAM_KEYS: [&str; 8] = [
     "routes",
 ];
 
-/// The name that the plugin was started under, which decides the keys that it reads and their defaults.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CompatMode {
-    Railyard,
-    Sriov,
-    Rdma,
-    IbSriov,
-}
-
-impl CompatMode {
-    pub fn of(call: &Call) -> Self {
-        let names = [
-            ("sriov", Self::Sriov),
-            ("rdma", Self::Rdma),
-            ("ib-sriov", Self::IbSriov),
-        ];
-        names
-            .into_iter()
-            .find(|(name, _)| call.is_invoked_as(name))
-            .map_or(Self::Railyard, |(_, compat_mode)| compat_mode)
-    }
-
-    pub fn role(self) -> Role {
-        if self == Self::Rdma {
-            Role::RdmaOnly
-        } else {
-            Role::Function
-        }
-    }
-
-    /// Whether it reads the keys of the upstream plugin `other`. A pod's arguments reach every plugin of a chain.
-    fn speaks_for(self, other: Self) -> bool {
-        self == other || self == Self::Railyard
-    }
-}
-
-/// Everything that ADD needs from a config.
+/// A parsed config.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Settings {
-    pub compat_mode: CompatMode,
-    pub device: Option<DeviceId>,
-    pub request: Request,
-    pub readiness: Readiness,
-    pub device_info: Option<PathBuf>,
-    /// The mistakes that it lets pass, as upstream does.
+    /// What the config asks for.
+    pub request: DeviceRequest,
+    /// The mistakes that are tolerated, as upstream's plugins tolerate them.
     pub warnings: Vec<String>,
-}
-
-/// What ADD waits for, and what it asks the wire.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Readiness {
-    pub timeout: Duration,
-    /// Upstream's plugins go ahead without carrier.
-    pub is_required: bool,
-    pub expects_carrier: bool,
-    /// Whether a link that has addresses from an IPAM takes none from a router.
-    pub ignores_advertisements: bool,
-    pub address_probe: AddressProbe,
-    pub probes_gateway: bool,
-    pub probe_timeout: Duration,
-}
-
-/// How the wire is asked whether a new address is in use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AddressProbe {
-    Off,
-    /// For a few milliseconds, and only a host that has the address counts.
-    Brief,
-    /// For `probe.timeoutMs`, and any answer counts.
-    Strict,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -143,8 +77,7 @@ struct Keys {
         description = "A VF's PCI address. Multus fills it in."
     )]
     device: Option<DeviceId>,
-    #[serde(rename = "dataDir")]
-    _data_dir: Option<AbsolutePath>,
+    data_dir: Option<AbsolutePath>,
     ready_timeout_ms: Option<Milliseconds>,
     #[serde(default)]
     runtime_config: RuntimeKeys,
@@ -211,97 +144,98 @@ impl TryFrom<Value> for Mtu {
 }
 
 impl Settings {
-    pub fn of(call: &Call) -> Result<Self> {
-        Self::parse(CompatMode::of(call), &call.config, &call.arguments)
+    /// Parses a config as an ADD of the plugin with this name would, for a pod that passes no arguments.
+    pub fn from_config(plugin_name: &str, config: &Config) -> Result<Self> {
+        Self::parse(
+            CompatMode::from_plugin_name(plugin_name),
+            config,
+            &Arguments::default(),
+        )
+    }
+
+    /// Parses a call's config and `CNI_ARGS`.
+    pub fn from_call(call: &Call) -> Result<Self> {
+        let compat_mode = CompatMode::from_plugin_name(&call.environment.invoked_as);
+        Self::parse(compat_mode, &call.config, &call.arguments)
     }
 
     fn parse(compat_mode: CompatMode, config: &Config, arguments: &Arguments) -> Result<Self> {
-        if compat_mode == CompatMode::Railyard {
+        if !compat_mode.is_upstream() {
             config.refuse_mistaken_keys(&KEYS, &IPAM_KEYS)?;
         }
         let keys: Keys = config.decode()?;
-        let mut request = Request {
-            role: compat_mode.role(),
+        let mut settings = VfRequest {
             rdma: rdma::parse(compat_mode, config)?,
-            ..Request::default()
+            ..VfRequest::new(compat_mode)
         };
         let mut warnings = Vec::new();
-        if compat_mode.speaks_for(CompatMode::Sriov) {
-            warnings = ethernet::parse(compat_mode, config, arguments, &mut request)?;
+        if compat_mode.reads_keys_of(CompatMode::Sriov) {
+            warnings = ethernet::parse(compat_mode, config, arguments, &mut settings)?;
         }
-        if compat_mode.speaks_for(CompatMode::IbSriov) {
-            infiniband::parse(compat_mode, config, &mut request, &mut warnings)?;
+        if compat_mode.reads_keys_of(CompatMode::IbSriov) {
+            infiniband::parse(compat_mode, config, &mut settings, &mut warnings)?;
         }
-        if request.role == Role::Function {
+        if settings.role == Role::Function {
             let LinkKeys { mtu, link_state } = config.decode()?;
-            request.mtu = mtu.and_then(|mtu| mtu.0);
-            request.is_mtu_optional = compat_mode != CompatMode::Railyard;
-            request.inherits_mtu = compat_mode == CompatMode::Railyard;
-            request
+            settings.mtu = mtu.and_then(|mtu| mtu.0);
+            settings
                 .settings
                 .extend(link_state.map(VfSetting::LinkState));
         }
-        warnings.extend(request.rdma.name.as_ref().and_then(RdmaName::warning));
+        warnings.extend(settings.rdma.name.as_ref().and_then(RdmaName::warning));
         let probe: ProbeKeys = config
             .section("probe", UnknownKeys::Refuse)?
             .unwrap_or_default();
-        let readiness = Readiness {
-            is_required: compat_mode == CompatMode::Railyard || keys.ready_timeout_ms.is_some(),
-            timeout: keys.ready_timeout_ms.map_or(READY_TIMEOUT, |given| given.0),
-            expects_carrier: request.link_state() != Some(VfLinkState::Disable),
-            ignores_advertisements: compat_mode == CompatMode::Railyard,
-            address_probe: match probe.address {
-                None => AddressProbe::Brief,
-                Some(true) => AddressProbe::Strict,
-                Some(false) => AddressProbe::Off,
-            },
-            probes_gateway: probe.gateway,
-            probe_timeout: probe.timeout_ms.map_or(PROBE_TIMEOUT, |given| given.0),
-        };
-        let device_info = keys.runtime_config.device_info.map(|path| path.0);
-        Ok(Self {
-            compat_mode,
-            device: keys.device,
-            request,
-            readiness,
-            device_info,
-            warnings,
-        })
+
+        let data_dir = keys.data_dir.map_or(DEFAULT_DATA_DIR.into(), |path| path.0);
+        let mut request = DeviceRequest::for_function(keys.device, settings, data_dir);
+        request.device_info = keys.runtime_config.device_info.map(|path| path.0);
+        let readiness = &mut request.readiness;
+        if let Some(Milliseconds(timeout)) = keys.ready_timeout_ms {
+            (readiness.timeout, readiness.is_required) = (timeout, true);
+        }
+        match probe.address {
+            Some(true) => readiness.address_probe = AddressProbe::Strict,
+            Some(false) => readiness.address_probe = AddressProbe::Off,
+            None => {}
+        }
+        readiness.probes_gateway = probe.gateway;
+        if let Some(Milliseconds(timeout)) = probe.timeout_ms {
+            readiness.probe_timeout = timeout;
+        }
+        Ok(Self { request, warnings })
     }
 }
 
-pub fn missing_device() -> Error {
-    ErrorKind::InvalidConfig.error(
-        "deviceID is missing: give the NAD the annotation k8s.v1.cni.cncf.io/resourceName, and have the pod request \
-         one of that resource for each attachment; without Multus, write a VF's PCI address. If the pod is already running, \
-         this is a hot-plug, for which Multus passes no device: a VF cannot be added to a running pod, so create the \
-         pod again",
-    )
-}
-
-/// A `dataDir` that ADD would refuse holds nothing, so no other verb fails over it.
-pub fn data_dir(call: &Call) -> PathBuf {
-    let given: Option<AbsolutePath> = call
+/// The request of a DEL or a GC, which no mistake in the config may fail.
+///
+/// A config that ADD refuses has changed no setting, and a `dataDir` that ADD refuses holds no journal.
+pub fn request_for_teardown(call: &Call) -> DeviceRequest {
+    if let Ok(settings) = Settings::from_call(call) {
+        return settings.request;
+    }
+    let compat_mode = CompatMode::from_plugin_name(&call.environment.invoked_as);
+    let device = call
+        .config
+        .section("deviceID", UnknownKeys::Ignore)
+        .unwrap_or_default();
+    let data_dir: Option<AbsolutePath> = call
         .config
         .section("dataDir", UnknownKeys::Ignore)
         .unwrap_or_default();
-    given.map_or(DEFAULT_DATA_DIR.into(), |path| path.0)
+    let data_dir = data_dir.map_or(DEFAULT_DATA_DIR.into(), |path| path.0);
+    DeviceRequest::for_function(device, VfRequest::new(compat_mode), data_dir)
 }
 
-pub fn journal_store(call: &Call) -> JournalStore {
-    JournalStore::new(&data_dir(call), &call.environment)
-}
-
-/// Starts the log. As upstream, it takes a value that it does not know for `info`.
-pub fn start_log(call: &Call) {
+/// Starts the log. As in upstream's plugins, an unknown level means `info`.
+pub fn start_log(config: &Config) {
     let text = |key| {
-        call.config
+        config
             .get(key)
             .and_then(Value::as_str)
             .filter(|text| !text.is_empty())
     };
-    let is_debug = call
-        .config
+    let is_debug = config
         .get("args")
         .is_some_and(|args| args["cni"]["debug"] == true);
     let level = match text("logLevel").unwrap_or_default().to_lowercase().as_str() {

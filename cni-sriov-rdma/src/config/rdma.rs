@@ -49,7 +49,7 @@ pub fn parse(compat_mode: CompatMode, config: &Config) -> Result<RdmaRequest> {
     let isolation = isolation(compat_mode, config, object.as_ref())?;
     let object = object.unwrap_or_default();
     let is_used = matches!(isolation, Isolation::Required | Isolation::Auto);
-    let upstream = if is_used && compat_mode.speaks_for(CompatMode::Rdma) {
+    let upstream = if is_used && compat_mode.reads_keys_of(CompatMode::Rdma) {
         config.decode()?
     } else {
         RdmaCniKeys::default()
@@ -73,7 +73,7 @@ pub fn parse(compat_mode: CompatMode, config: &Config) -> Result<RdmaRequest> {
         name: upstream.args.cni.name.or(object.name),
         settings: settings.into_iter().flatten().collect(),
         is_traffic_class_optional: object.traffic_class.is_none() && tc != 0,
-        is_guid_optional: compat_mode != CompatMode::Railyard,
+
         may_renumber: object.check_uverbs == Some(false),
     };
     if !is_used && (request.is_soft || request.name.is_some() || !request.settings.is_empty()) {
@@ -89,7 +89,7 @@ fn isolation(
     config: &Config,
     object: Option<&Object>,
 ) -> Result<Isolation> {
-    let reads_flag = compat_mode.speaks_for(CompatMode::IbSriov);
+    let reads_flag = compat_mode.reads_keys_of(CompatMode::IbSriov);
     let flag: Option<bool> = if reads_flag {
         config.section("rdmaIsolation", UnknownKeys::Ignore)?
     } else {

@@ -1,11 +1,12 @@
+use model::ErrorKind;
 use netlink::{Guid, VlanProtocol};
 use std::collections::BTreeSet;
 
 use serde_json::json;
 use vf::{Isolation, RdmaSetting, RoceMode};
 
-use super::CompatMode::{IbSriov, Railyard, Rdma, Sriov};
 use super::*;
+use vf::CompatMode::{IbSriov, Railyard, Rdma, Sriov};
 
 fn parse(compat_mode: CompatMode, config: &Value, arguments: &str) -> Result<Settings> {
     Settings::parse(
@@ -15,8 +16,13 @@ fn parse(compat_mode: CompatMode, config: &Value, arguments: &str) -> Result<Set
     )
 }
 
-fn request(compat_mode: CompatMode, config: &Value) -> Request {
-    parse(compat_mode, config, "").unwrap().request
+fn request(compat_mode: CompatMode, config: &Value) -> VfRequest {
+    function(parse(compat_mode, config, "").unwrap())
+}
+
+fn function(parsed: Settings) -> VfRequest {
+    let attach::DeviceKind::Function { settings, .. } = parsed.request.kind;
+    settings
 }
 
 #[test]
@@ -71,10 +77,9 @@ fn sriovs_keys_are_read_in_any_case_and_absent_ones_change_nothing() {
     ];
     assert_eq!(
         request(Railyard, &config),
-        Request {
+        VfRequest {
             settings: expected.into(),
-            inherits_mtu: true,
-            ..Request::default()
+            ..VfRequest::default()
         }
     );
     assert_eq!(request(Sriov, &config).settings, expected);
@@ -83,19 +88,14 @@ fn sriovs_keys_are_read_in_any_case_and_absent_ones_change_nothing() {
             Railyard,
             &json!({"vlan": null, "trust": "", "rdma": null, "args": {}})
         ),
-        Request {
-            inherits_mtu: true,
-            ..Request::default()
-        }
+        VfRequest::default()
     );
 }
 
 #[test]
 fn the_runtimes_mac_beats_the_argument_which_beats_the_configs() {
     let last_byte = |config: Value, arguments| {
-        parse(Sriov, &config, arguments)
-            .unwrap()
-            .request
+        function(parse(Sriov, &config, arguments).unwrap())
             .mac
             .unwrap()
             .0[5]
@@ -271,4 +271,18 @@ fn a_bad_value_is_named_with_its_key_and_remedy() {
             "{config}: {error}"
         );
     }
+}
+
+#[test]
+fn under_upstreams_names_readiness_is_required_only_with_a_timeout() {
+    let is_required = |compat_mode, config| {
+        parse(compat_mode, &config, "")
+            .unwrap()
+            .request
+            .readiness
+            .is_required
+    };
+    assert!(is_required(Railyard, json!({})));
+    assert!(!is_required(Sriov, json!({})));
+    assert!(is_required(Sriov, json!({"readyTimeoutMs": 500})));
 }

@@ -1,26 +1,30 @@
-//! A VF's journal: what to change, and how to undo it.
+//! Plans, applies and undoes the changes that give a VF to a pod.
 //!
-//! A [`Request`] and what was [`Observed`] of a device give a [`Plan`], which is data. A [`HostDevices`] applies a plan,
-//! compares it with the kernel, and undoes it. A [`JournalStore`] keeps each plan in a [`Journal`] with its owner, from
-//! before the first change until the device and its addresses are back.
+//! A [`VfRequest`] and what was [`Observed`] of a device give a [`DevicePlan`], which is data. [`apply`] makes a plan's
+//! changes, [`verify`] compares them with the kernel, and [`undo`] reverts them. A [`Journal`] keeps each plan with its
+//! owner, from before the first change until the device and its addresses are back. The `attach` crate runs these steps
+//! in order; [`idle`] changes VFs that no pod has.
 
+mod allocation;
 mod device;
+pub mod idle;
 mod journal;
+mod lock;
 mod plan;
-mod promise;
-pub mod upstream;
-pub mod wait;
+mod wait;
 
+pub use allocation::{AllocatedFiles, AllocationCheckpoint, record_renumbering, uverbs_numbers};
 pub use device::{
-    DeviceLocation, HostDevices, NetnsHandle, Outage, lock_node, published_tos,
-    spoof_check_mismatch,
+    DeviceLocation, HostDevices, NetnsHandle, Outage, RDMA_NAME_REMEDY, apply, check_uverbs,
+    current_settings, identify, lock_node, observe, outage_of_pf, plan_for_orphan, published_tos,
+    recall, require_allocated_uverbs, restore, spoof_check_mismatch, undo, verify, verify_changes,
+    why_no_carrier,
 };
-pub use journal::{
-    DeviceLock, Entry, IdentityLocks, IpamCall, Journal, JournalStore, PendingRelease, UverbsNumber,
-};
+pub use idle::UverbsNumber;
+pub use journal::{IpamCall, Journal, JournalKey, JournalStore, PendingRelease};
+pub use lock::{DeviceLock, lock_named};
 pub use plan::{
-    Change, GuidRepair, InfinibandGuids, Isolation, LinkState, Observed, Original, Plan, RdmaName,
-    RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState, Request, RoceMode, Role, Uplink,
-    is_userspace_driver,
+    Change, CompatMode, DevicePlan, GuidRepair, InfinibandGuids, Isolation, LinkState, Observed,
+    Original, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState, RoceMode, Role, Uplink,
+    VfRequest, admin_mac_in, is_userspace_driver,
 };
-pub use promise::{AllocatedFiles, AllocationCheckpoint, uverbs_numbers};

@@ -44,7 +44,7 @@ pub fn check(input: &[u8]) -> bool {
         .get("MAC")
         .is_none_or(|text| text.parse().is_ok_and(Mac::is_assignable));
     assert_eq!(
-        accepted(cni_sriov_rdma::validate(&call)).is_some(),
+        accepted(cni_sriov_rdma::Settings::from_call(&call)).is_some(),
         has_good_mac
     );
     let Some(request) = accepted(Request::of(&call)) else {

@@ -1,7 +1,7 @@
 //! The cache files of sriov-cni, ib-sriov-cni and rdma-cni.
 
-use vf::Plan;
-use vf::upstream::cache::{Writer, decode};
+use attach::upstream::cache::{Writer, decode};
+use vf::DevicePlan;
 
 use crate::assert_stays_in_its_directory;
 
@@ -12,7 +12,7 @@ pub fn check(input: &[u8]) -> bool {
     for plan in plans.iter().flatten() {
         assert_stays_in_its_directory(&plan.device.to_string());
         assert_eq!(
-            serde_json::from_value::<Plan>(serde_json::json!(plan)).unwrap(),
+            serde_json::from_value::<DevicePlan>(serde_json::json!(plan)).unwrap(),
             *plan
         );
         // Undo looks for a moved RDMA device by name, and an empty name would ask the kernel for a new one.

@@ -48,7 +48,7 @@ fn is_plugin(stdin: &[u8]) -> bool {
         .for_each(|ipam| assert!(!ipam.name().contains('/')));
     let [is_device_config, ..] = DEVICE_PLUGINS.map(|name| {
         call.environment.invoked_as = name.into();
-        accepted(cni_sriov_rdma::validate(&call)).is_some()
+        accepted(cni_sriov_rdma::Settings::from_call(&call)).is_some()
     });
     let [is_routing_config, _] = ["cni-sbr", "sbr"]
         .map(|name| accepted(cni_sbr::parse_config(name, &call.config)).is_some());

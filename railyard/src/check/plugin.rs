@@ -41,7 +41,10 @@ impl Plugin {
     /// Returns what ADD would warn of.
     pub fn validate(self, call: &Call) -> Result<Vec<String>> {
         match self {
-            Self::Device => cni_sriov_rdma::validate(call),
+            Self::Device => {
+                cni_sriov_rdma::Settings::from_config(&call.environment.invoked_as, &call.config)
+                    .map(|settings| settings.warnings)
+            }
             Self::Routes => cni_sbr::parse_config(&call.environment.invoked_as, &call.config)
                 .map(|_| Vec::new()),
         }

@@ -142,7 +142,7 @@ impl Command {
         } = &self.node;
         let mut steps = executables::giving_back(UpstreamName::value_variants(), &self.node);
         let mut paths = Vec::from_iter(EXECUTABLES.iter().rev().map(|name| bin_dir.join(name)));
-        let given = AllocationCheckpoint::read(data_dir, &self.kubelet_dir).noted();
+        let given = AllocationCheckpoint::read(data_dir, &self.kubelet_dir).recorded_devices();
         paths.extend(
             given
                 .iter()

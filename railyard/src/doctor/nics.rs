@@ -63,7 +63,7 @@ pub fn uverbs_gap(sysfs: &Sysfs) -> Result<Option<(String, String)>> {
 pub fn all(pfs: &[Pf], are_named: bool, holders: &[GuidHolder]) -> Vec<Finding> {
     let candidates: Vec<&Pf> = pfs
         .iter()
-        .filter(|pf| are_named || pf.most_vfs > 0 || pf.has_rdma)
+        .filter(|pf| are_named || pf.max_vfs > 0 || pf.has_rdma)
         .collect();
     if candidates.is_empty() {
         return vec![Topic::new("node", "sr-iov").fault("no NIC has SR-IOV", ENABLE_SRIOV)];
@@ -109,7 +109,7 @@ fn without_vfs(pf: &Pf, must_have_some: bool) -> Finding {
         (false, true) => Status::Warning,
         (false, false) => Status::Note,
     };
-    match (pf.most_vfs, &pf.link) {
+    match (pf.max_vfs, &pf.link) {
         (0, _) => Topic::new(name, "sr-iov").finding(
             status,
             "it has no SR-IOV, or that is off",
@@ -138,7 +138,7 @@ fn rail(pf: &Pf, holders: &[GuidHolder]) -> Vec<Finding> {
     let mut findings = vec![
         topic("sr-iov").ok(format!(
             "on at {}, for up to {} VFs",
-            pf.address, pf.most_vfs
+            pf.address, pf.max_vfs
         )),
         topic("vfs").ok(format!(
             "{} VFs, {on_host} of them on the host",
@@ -316,7 +316,7 @@ mod tests {
             link: None,
             outage: None,
             has_rdma: true,
-            most_vfs: 0,
+            max_vfs: 0,
             vfs: Vec::new(),
         };
         let [finding] = all(&[pf], false, &[]).try_into().unwrap();

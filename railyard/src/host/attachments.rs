@@ -6,7 +6,6 @@ use std::time::Duration;
 use addresses::node::{Identity, LocalNode, NodeState as _, Noted, Record, Scope};
 use addresses::store::Location;
 use anyhow::Result;
-use cni::Environment;
 use model::Pod;
 use sandbox::record::Found;
 use sandbox::{Owner, Sandbox};
@@ -24,7 +23,7 @@ pub struct Attachment {
 }
 
 pub fn journal_store(node: &node::Options) -> JournalStore {
-    JournalStore::new(&node.data_dir, &Environment::default())
+    JournalStore::new(&node.data_dir)
 }
 
 /// Every attachment that has had no DEL. It takes no lock, so one that is being made or undone may be half there.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use netlink::Guid;
 use topology::DeviceId;
-use vf::{Entry, HostDevices, JournalStore, Role};
+use vf::{HostDevices, JournalKey, JournalStore, Role};
 
 use super::health::Flaw;
 use super::inventory::{Kind, Survey};
@@ -23,7 +23,7 @@ pub fn flag_shared(survey: &mut Survey, node: &HostDevices, journal_store: &Jour
                 GuidHolder::in_pod(
                     node,
                     journal_store,
-                    &Entry {
+                    &JournalKey {
                         role,
                         device: function.id.clone(),
                     },

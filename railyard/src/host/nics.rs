@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use netlink::{Guid, Link, Rdma, RdmaDevice, VfSetting};
 use sandbox::record::Found;
 use topology::{DeviceId, Function, PciAddress};
-use vf::{Entry, HostDevices, JournalStore, Outage, is_userspace_driver};
+use vf::{HostDevices, JournalKey, JournalStore, Outage, is_userspace_driver};
 
 use crate::report::finding::listed;
 
@@ -16,7 +16,7 @@ pub struct Pf {
     pub outage: Option<Outage>,
     pub has_rdma: bool,
     /// 0 without SR-IOV.
-    pub most_vfs: u32,
+    pub max_vfs: u32,
     pub vfs: Vec<Vf>,
 }
 
@@ -83,9 +83,9 @@ impl Pf {
         Ok(Self {
             address,
             link: node.pf_link(&address.into()).ok(),
-            outage: node.outage_of_pf(&address.into()).unwrap_or_default(),
+            outage: vf::outage_of_pf(node, &address.into()).unwrap_or_default(),
             has_rdma: !node.sysfs.rdma_names(&address.into())?.is_empty(),
-            most_vfs: node.sysfs.max_vfs(address),
+            max_vfs: node.sysfs.max_vfs(address),
             vfs: vfs.collect::<Result<_>>()?,
         })
     }
@@ -187,7 +187,7 @@ impl GuidHolder {
     pub fn in_pod(
         node: &HostDevices,
         journal_store: &JournalStore,
-        entry: &Entry,
+        entry: &JournalKey,
     ) -> Result<Option<Self>> {
         let Found::Whole(journal) = journal_store.read(entry)? else {
             return Ok(None);

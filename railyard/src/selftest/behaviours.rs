@@ -2,12 +2,11 @@
 
 use anyhow::{Context, Error, Result, ensure};
 use model::ErrorKind;
-use netlink::{Mac, RdmaMode, VfSetting};
-use serde_json::{Value, json};
-use vf::{Outage, RdmaOrigin};
+use netlink::{Mac, RdmaMode, VfLinkState, VfSetting, VlanProtocol};
+use vf::{Outage, RdmaOrigin, RdmaSetting, RoceMode, VfRequest};
 
 use super::probes;
-use super::scratch::{Network, Scratch};
+use super::scratch::{Scratch, ScratchAttachment};
 use super::subject::Subject;
 use super::{Outcome, Row};
 
@@ -90,28 +89,46 @@ impl Behaviour {
         }
     }
 
-    /// The config's keys that ask for it.
-    fn keys(self, subject: &Subject) -> Value {
+    /// The request that asks for the behaviour; none if a plain attachment shows the behaviour.
+    fn request(self, subject: &Subject) -> Result<Option<VfRequest>> {
+        let mut request = subject.plain_request();
+        let mut set = |setting: VfSetting| {
+            request
+                .settings
+                .retain(|other| setting.counterpart_in(&[*other]).is_none());
+            request.settings.push(setting);
+        };
+        let vlan = |protocol| VfSetting::Vlan {
+            id: 4094,
+            qos: 0,
+            protocol,
+        };
         let [_, _, c, d, e, f, g, _] = subject.guid.0.to_be_bytes();
         match self {
-            Self::Mtu => json!({"mtu": SMALL_MTU}),
-            Self::Mac => json!({"mac": Mac([2, c, d, e, f, g])}),
-            Self::SpoofCheck => json!({"spoofchk": "on"}),
-            Self::Vlan => json!({"vlan": 4094}),
-            Self::OuterVlan => json!({"vlan": 4094, "vlanProto": "802.1ad"}),
-            Self::MaxRate => json!({"max_tx_rate": 100}),
-            Self::MinRate => json!({"min_tx_rate": 100}),
-            Self::Trust => json!({"trust": "on"}),
-            Self::LinkState => json!({"link_state": "disable"}),
-            Self::Guid => json!({"guid": subject.guid}),
-            Self::RdmaName => json!({"rdma": {"name": "selftest_{vf}"}}),
-            Self::RoceDefaults => json!({"rdma": {"tos": 106, "roceMode": "v2"}}),
-            Self::TrafficClass => json!({"rdma": {"trafficClass": 106}}),
-            _ => json!({}),
+            Self::SpoofCheck => set(VfSetting::SpoofCheck(true)),
+            Self::Vlan => set(vlan(VlanProtocol::Dot1Q)),
+            Self::OuterVlan => set(vlan(VlanProtocol::Dot1Ad)),
+            Self::MaxRate => set(VfSetting::Rate { min: 0, max: 100 }),
+            Self::MinRate => set(VfSetting::Rate { min: 100, max: 0 }),
+            Self::Trust => set(VfSetting::Trust(true)),
+            Self::LinkState => set(VfSetting::LinkState(VfLinkState::Disable)),
+            Self::Mtu => request.mtu = Some(SMALL_MTU),
+            Self::Mac => request.mac = Some(Mac([2, c, d, e, f, g])),
+            Self::Guid => request.guid = Some(subject.guid),
+            Self::RdmaName => request.rdma.name = Some("selftest_{vf}".to_owned().try_into()?),
+            Self::RoceDefaults => {
+                request.rdma.settings =
+                    vec![RdmaSetting::RoceMode(RoceMode::V2), RdmaSetting::Tos(106)]
+            }
+            Self::TrafficClass => {
+                request.rdma.settings = vec![RdmaSetting::TrafficClass(Some(106))]
+            }
+            _ => return Ok(None),
         }
+        Ok(Some(request))
     }
 
-    /// Why it cannot be tried on this VF, or could not be undone.
+    /// Why the behaviour cannot be tried on this VF, or could not be undone.
     fn obstacle(self, subject: &Subject) -> Option<String> {
         use Behaviour::*;
         let is_of_ethernet = matches!(
@@ -155,16 +172,16 @@ impl Behaviour {
             Err(error) => {
                 subject.can_attach &= self != Self::Attach;
                 subject.has_usable_rdma &= self != Self::ZeroGuid;
-                Row::of(self.name(), Err(error))
+                Row::from_result(self.name(), Err(error))
             }
         }
     }
 
     async fn attempt(self, subject: &Subject) -> Result<Attempt> {
-        let (lock, before) = (subject.claim().await?, subject.state().await?);
+        let (lock, before) = (subject.lock_idle().await?, subject.state().await?);
         let attempt = match self {
             Self::Rebind => {
-                subject.journal_store.rebind(&subject.node, &[lock]).await?;
+                vf::idle::rebind(&subject.node, &subject.journal_store, &[lock]).await?;
                 Attempt::Passed(String::new())
             }
             _ => {
@@ -183,10 +200,14 @@ impl Behaviour {
     }
 
     async fn attach_and_probe(self, subject: &Subject) -> Result<Attempt> {
-        let keys = self.keys(subject);
-        let is_optional = keys != json!({});
-        let (scratch, network) = (Scratch::create()?, Network::new(subject, keys)?);
-        let result = match network.add(&scratch).await {
+        let request = self.request(subject)?;
+        let is_optional = request.is_some();
+        let request = request.unwrap_or_else(|| subject.plain_request());
+        let (scratch, attachment) = (
+            Scratch::create()?,
+            ScratchAttachment::new(subject, request)?,
+        );
+        let result = match attachment.attach(&scratch).await {
             Ok(result) => result,
             Err(error)
                 if is_optional && ErrorKind::from_error(&error) == ErrorKind::UnsupportedField =>
@@ -196,20 +217,19 @@ impl Behaviour {
             Err(error) => return Err(error.context("ADD failed")),
         };
         let probed = async {
-            network
-                .check(&scratch, &result)
-                .await
+            attachment
+                .verify(&scratch, &result)
                 .context("CHECK failed")?;
             self.probe(subject, &scratch).await
         };
         let probed = probed.await;
         let living = (self != Self::DeadNamespace).then_some(scratch);
-        network.del().await.context("DEL failed")?;
+        attachment.detach().await.context("DEL failed")?;
         drop(living);
         probed.map(Attempt::Passed)
     }
 
-    /// Looks at what ADD and CHECK take the driver's word for.
+    /// Tests what ADD and CHECK take the driver's word for.
     async fn probe(self, subject: &Subject, scratch: &Scratch) -> Result<String> {
         let link = scratch.link()?;
         match self {

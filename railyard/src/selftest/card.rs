@@ -19,17 +19,17 @@ pub struct Card {
     /// The vendor's and the device's, as `lspci -n` prints them.
     pci_id: String,
     driver: Option<String>,
-    /// Only a vendor's own driver has one.
+    /// Only a vendor's own driver has a version.
     driver_version: Option<String>,
     vf_driver: Option<String>,
-    /// As the RDMA device tells it.
+    /// The version that the RDMA device reports.
     firmware: Option<String>,
     mode: &'static str,
     rdma_mode: Option<&'static str>,
 }
 
 impl Card {
-    pub fn of(subject: &Subject, pf: &Pf) -> Result<Self> {
+    pub fn new(subject: &Subject, pf: &Pf) -> Result<Self> {
         let (sysfs, id, vf) = (&subject.node.sysfs, pf.address.into(), &subject.first);
         let number = |file| {
             sysfs

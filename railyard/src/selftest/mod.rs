@@ -109,7 +109,7 @@ impl Command {
         let holders = holders(&self.kubelet_dir).await?;
         let vf = subject::choose(&node, &self.node, &pf, self.vf, &holders).await?;
         let mut subject = Subject::observe(node, &self.node, vf, self.guid).await?;
-        let card = Card::of(&subject, &pf)?;
+        let card = Card::new(&subject, &pf)?;
 
         let (mut rows, mut is_interrupted) = (Vec::new(), false);
         for behaviour in Behaviour::ALL {
@@ -123,7 +123,7 @@ impl Command {
                 false => behaviour.run(&mut subject).await,
             });
         }
-        rows.push(Row::of(
+        rows.push(Row::from_result(
             "the VF is as it was",
             subject.put_back().await.map(|()| String::new()),
         ));
@@ -166,7 +166,7 @@ async fn holders(kubelet_dir: &Path) -> Result<Holders> {
 }
 
 impl Row {
-    fn of(behaviour: &'static str, outcome: Result<String>) -> Self {
+    fn from_result(behaviour: &'static str, outcome: Result<String>) -> Self {
         match outcome {
             Ok(detail) => Self {
                 behaviour,

@@ -23,7 +23,7 @@ const LINK_LOCAL: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0);
 const PERFTEST: &str = "ib_write_bw";
 const PERFTEST_TIMEOUT: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(50);
-/// Of the block that RFC 2544 keeps for tests. Nothing announces it.
+/// Of the block that RFC 2544 keeps for tests. The address is never announced.
 const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 1));
 
 /// The IPv6 link-local address of the PF, or of the bond or bridge above it, and the link that has it.
@@ -57,14 +57,14 @@ pub fn address_of_pf(subject: &Subject) -> Result<(Ipv6Addr, Link)> {
 /// Asks for the PF's address by neighbour discovery, which takes frames in both directions.
 pub fn frames(subject: &Subject, scratch: &Scratch) -> Result<String> {
     let ((address, pf), link) = (address_of_pf(subject)?, scratch.link()?);
-    let wire = scratch
-        .side
+    let socket = scratch
+        .netns
         .namespace
         .run(|| NeighbourSocket::open(&link))?
         .context("its link is neither Ethernet nor IPoIB")?;
-    // Without a source it would be a probe for a duplicate, to which a PF that has only just come up would yield.
+    // Without a source the question would be a probe for a duplicate, to which a PF that has only just come up would yield.
     let source = Ipv6Addr::from_bits(LINK_LOCAL.to_bits() | u128::from(subject.guid.0));
-    let answers = wire.ask(&[address.into()], &[source.into()], ANSWER_TIMEOUT)?;
+    let answers = socket.ask(&[address.into()], &[source.into()], ANSWER_TIMEOUT)?;
     ensure!(
         !answers.is_empty(),
         "{} does not answer neighbour discovery for {address}",
@@ -85,7 +85,7 @@ pub async fn loses_carrier(scratch: &Scratch) -> Result<bool> {
 
 pub fn device_files(scratch: &Scratch) -> Result<String> {
     let files = scratch
-        .side
+        .netns
         .sysfs()?
         .rdma_files_of_names(&[rail_in(scratch)?.device.name])?;
     ensure!(
@@ -96,19 +96,19 @@ pub fn device_files(scratch: &Scratch) -> Result<String> {
 }
 
 fn rail_in(scratch: &Scratch) -> Result<Rail> {
-    Rail::all(&scratch.side, &scratch.side.sysfs()?)?
+    Rail::all(&scratch.netns, &scratch.netns.sysfs()?)?
         .pop()
         .context("no RDMA port belongs to the link")
 }
 
 /// Gives the link an address, and returns its RDMA device with the index of that address's GID.
 pub async fn gid(scratch: &Scratch) -> Result<(String, u32)> {
-    let (rail, sysfs) = (rail_in(scratch)?, scratch.side.sysfs()?);
+    let (rail, sysfs) = (rail_in(scratch)?, scratch.netns.sysfs()?);
     if !rail.is_roce() {
         return Ok((rail.device.name, 0));
     }
     scratch
-        .side
+        .netns
         .netlink
         .add_address(rail.link.index, ADDRESS.into())?;
     let index = wait::until(TIMEOUT, || rail.gid_index(&sysfs, ADDRESS)).await?;
@@ -147,7 +147,7 @@ pub async fn rdma_traffic(scratch: &Scratch) -> Result<String> {
             .spawn()
             .map(Perftest)
     };
-    scratch.side.namespace.run(|| {
+    scratch.netns.namespace.run(|| {
         // libibverbs reads sysfs, which shows the devices of the namespace that mounted it.
         unshare(CloneFlags::CLONE_NEWNS)?;
         mount(
@@ -194,7 +194,7 @@ fn is_listening() -> bool {
 struct Perftest(Child);
 
 impl Perftest {
-    /// After a short pause. It is an error if the process has failed, or outlasts the deadline.
+    /// Pauses briefly, and fails if the process has failed or outlasts the deadline.
     fn has_ended(&mut self, deadline: Instant) -> Result<bool> {
         thread::sleep(PAUSE);
         let Some(status) = self.0.try_wait()? else {

@@ -1,32 +1,32 @@
-//! A scratch namespace, and the plugin's own verbs on it.
+//! A scratch namespace, and attaching the VF to that namespace.
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
 use std::process;
 
 use anyhow::{Context, Result};
-use cni::{Call, Plugin};
-use cni_sriov_rdma::SriovRdma;
-use model::{Attachment, NetworkResult};
+use attach::DeviceRequest;
+use cni_sriov_rdma::IpamExecutor;
+use model::NetworkResult;
 use netlink::{Link, LinkChange, Namespace};
 use nix::sched::{CloneFlags, unshare};
-use serde_json::{Value, json};
-use vf::NetnsHandle;
+use sandbox::{Owner, Target};
+use vf::{NetnsHandle, VfRequest};
 
 use super::subject::Subject;
 
 const NAME: &str = "railyard-selftest";
 const IFNAME: &str = "net1";
 
-/// A namespace that has no name, so that it ends with this process, however that ends.
+/// A namespace that has no name, and so ends with this process, however the process ends.
 pub struct Scratch {
-    pub side: NetnsHandle,
+    pub netns: NetnsHandle,
 }
 
 /// One attachment of the VF.
-pub struct Network {
-    config: Value,
-    attachment: Attachment,
+pub struct ScratchAttachment {
+    owner: Owner,
+    request: DeviceRequest,
 }
 
 impl Scratch {
@@ -35,17 +35,17 @@ impl Scratch {
             unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
             Namespace::current()
         })?;
-        let side = NetnsHandle::enter(namespace)?;
-        let loopback = side
+        let netns = NetnsHandle::enter(&namespace)?;
+        let loopback = netns
             .netlink
             .link_named("lo")?
             .context("the new namespace has no loopback link")?;
-        side.netlink.change_link(loopback.index, LinkChange::Up)?;
-        Ok(Self { side })
+        netns.netlink.change_link(loopback.index, LinkChange::Up)?;
+        Ok(Self { netns })
     }
 
     pub fn link(&self) -> Result<Link> {
-        self.side
+        self.netns
             .netlink
             .link_named(IFNAME)?
             .context("ADD has left no link in the namespace")
@@ -55,67 +55,44 @@ impl Scratch {
         format!(
             "/proc/{}/fd/{}",
             process::id(),
-            self.side.namespace.as_fd().as_raw_fd()
+            self.netns.namespace.as_fd().as_raw_fd()
         )
         .into()
     }
 }
 
-impl Network {
-    /// With what this VF needs to be attached at all, and `keys` on top.
-    pub fn new(subject: &Subject, keys: Value) -> Result<Self> {
-        let mut config = json!({
-            "cniVersion": "1.1.0", "name": NAME, "deviceID": subject.first.device, "dataDir": subject.data_dir,
-        });
-        if !subject.has_usable_rdma {
-            config["rdma"] = json!({"isolation": "off"});
-        }
-        if subject.is_infiniband() && subject.had_zero_guid() {
-            config["guid"] = json!(subject.guid);
-        }
-        if !subject.is_infiniband() {
-            config["link_state"] = json!(subject.is_disabled().then_some("auto"));
-            // While the check is on, ADD sets the admin MAC.
-            config["spoofchk"] = json!(subject.has_guid_from_elsewhere().then_some("off"));
-        }
-        for (key, value) in keys.as_object().into_iter().flatten() {
-            config[key] = value.clone();
-        }
-        let container_id = format!("{NAME}-{}", process::id()).parse()?;
+impl ScratchAttachment {
+    pub fn new(subject: &Subject, settings: VfRequest) -> Result<Self> {
+        let device = Some(subject.first.device.clone());
         Ok(Self {
-            config,
-            attachment: Attachment {
-                container_id,
+            request: DeviceRequest::for_function(device, settings, subject.data_dir.clone()),
+            owner: Owner {
+                container_id: format!("{NAME}-{}", process::id()).parse()?,
                 ifname: IFNAME.parse()?,
+                network: NAME.parse()?,
             },
         })
     }
 
-    fn call(config: &Value) -> Result<Call> {
-        Call::rehearsal("cni-sriov-rdma", serde_json::to_vec(config)?)
+    /// A target keeps its namespace alive, so each step opens its own.
+    fn target(&self, scratch: &Scratch) -> Result<Target> {
+        Target::open(self.owner.clone(), None, &scratch.path())
     }
 
-    pub async fn add(&self, scratch: &Scratch) -> Result<NetworkResult> {
-        SriovRdma
-            .add(
-                &Self::call(&self.config)?,
-                &self.attachment,
-                &scratch.path(),
-            )
-            .await
+    pub async fn attach(&self, scratch: &Scratch) -> Result<NetworkResult> {
+        attach::attach(
+            &self.target(scratch)?,
+            &self.request,
+            &IpamExecutor::default(),
+        )
+        .await
     }
 
-    pub async fn check(&self, scratch: &Scratch, result: &NetworkResult) -> Result<()> {
-        let mut config = self.config.clone();
-        config["prevResult"] = json!({"cniVersion": "1.1.0", "interfaces": result.interfaces});
-        SriovRdma
-            .check(&Self::call(&config)?, &self.attachment, &scratch.path())
-            .await
+    pub fn verify(&self, scratch: &Scratch, result: &NetworkResult) -> Result<()> {
+        attach::verify(&self.target(scratch)?, &self.request, result).map(drop)
     }
 
-    pub async fn del(&self) -> Result<()> {
-        SriovRdma
-            .del(&Self::call(&self.config)?, &self.attachment, None)
-            .await
+    pub async fn detach(&self) -> Result<()> {
+        attach::detach(&self.owner, None, &self.request, &IpamExecutor::default()).await
     }
 }

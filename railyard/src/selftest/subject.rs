@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use netlink::{Guid, Link, VfLinkState, VfSetting};
+use netlink::{Guid, Link, Mac, VfLinkState, VfSetting};
 use serde_json::json;
 use topology::DeviceId;
-use vf::{DeviceLock, HostDevices, JournalStore, Observed, Original, UverbsNumber};
+use vf::{
+    DeviceLock, HostDevices, Isolation, JournalStore, Observed, Original, UverbsNumber, VfRequest,
+};
 
 use crate::host::nics::{Pf, Vf};
 use crate::host::{attachments, node, vf_usage};
@@ -16,11 +18,11 @@ pub struct Subject {
     pub node: HostDevices,
     pub journal_store: JournalStore,
     pub data_dir: PathBuf,
-    /// What it was like at the start.
+    /// What the VF was like at the start.
     pub first: Observed,
-    /// For InfiniBand.
+    /// The GUID to ask for on InfiniBand.
     pub guid: Guid,
-    /// Whether it has an RDMA device that ADD accepts.
+    /// Whether the VF has an RDMA device that ADD accepts.
     pub has_usable_rdma: bool,
     /// False once a plain ADD has failed, since every other would fail in the same way.
     pub can_attach: bool,
@@ -46,7 +48,7 @@ pub async fn choose(
         .filter(|vf| number.is_none() || vf.function.index == number)
     {
         let id = &vf.function.id;
-        let claimed = async {
+        let locked = async {
             ensure!(
                 vf.driver.is_some(),
                 "{id} has no driver: bind it to its network driver"
@@ -56,21 +58,19 @@ pub async fn choose(
                     "{id} is in use by pod {pod}: delete that, or choose another VF"
                 ));
             }
-            // Mending the GUID from that MAC could not be undone.
+            // Deriving the GUID from that MAC could not be undone.
             let settings = vf
                 .function
                 .index
                 .map_or(Ok(Vec::new()), |index| node.settings_of(id, index))?;
-            let has_admin_mac = settings
-                .iter()
-                .any(|it| matches!(it, VfSetting::Mac(mac) if mac.is_assignable()));
+            let has_admin_mac = vf::admin_mac_in(&settings).is_some_and(Mac::is_assignable);
             ensure!(
                 !has_admin_mac || vf.guid_flaw(&[]).is_none(),
                 "{id} has an admin MAC that waits for a rebind: run `railyard prepare --pf {name}`"
             );
-            claim(node, &attachments::journal_store(options), id).await
+            lock_idle(node, &attachments::journal_store(options), id).await
         };
-        match claimed.await {
+        match locked.await {
             Ok(_) => return Ok(id.clone()),
             Err(error) => refusal = error.context(format!("no VF of {name} can be tested")),
         }
@@ -78,7 +78,7 @@ pub async fn choose(
     Err(refusal)
 }
 
-async fn claim(
+async fn lock_idle(
     node: &HostDevices,
     journal_store: &JournalStore,
     id: &DeviceId,
@@ -100,7 +100,11 @@ impl Subject {
         id: DeviceId,
         guid: Option<Guid>,
     ) -> Result<Self> {
-        let first = node.observe_idle(&id, UverbsNumber::Keep).await?;
+        let first = vf::idle::observe(&node, &id, UverbsNumber::Keep).await?;
+        ensure!(
+            !guid.is_some_and(Guid::is_blank),
+            "--guid stands for no GUID: use one like 02:40:00:ff:fe:00:00:01"
+        );
         let digest = sandbox::digest(&[&sandbox::boot_id()?, &id.to_string()]);
         let [_, b, c, d, e, f, g, h, ..] = digest.to_be_bytes();
         Ok(Self {
@@ -114,6 +118,28 @@ impl Subject {
         })
     }
 
+    /// What this VF needs to be attached at all.
+    pub fn plain_request(&self) -> VfRequest {
+        let mut request = VfRequest::default();
+        if !self.has_usable_rdma {
+            request.rdma.isolation = Isolation::Off;
+        }
+        if self.is_infiniband() {
+            request.guid = self.had_zero_guid().then_some(self.guid);
+            return request;
+        }
+        // While the check is on, ADD sets the admin MAC.
+        if self.has_guid_from_elsewhere() {
+            request.settings.push(VfSetting::SpoofCheck(false));
+        }
+        if self.is_disabled() {
+            request
+                .settings
+                .push(VfSetting::LinkState(VfLinkState::Auto));
+        }
+        request
+    }
+
     pub fn is_infiniband(&self) -> bool {
         self.first
             .uplink
@@ -125,7 +151,7 @@ impl Subject {
         self.first.uplink.as_ref()?.representor.as_ref()
     }
 
-    /// Whether its link state, or its representor, keeps it without carrier.
+    /// Whether the VF's link state, or its representor, keeps the link without carrier.
     pub fn is_disabled(&self) -> bool {
         self.first
             .original
@@ -141,7 +167,7 @@ impl Subject {
             .is_some_and(|rdma| rdma.guid.is_blank())
     }
 
-    /// Whether its GUID is from a vendor's tool or a DPU, so that an admin MAC would replace it for good.
+    /// Whether the GUID is from a vendor's tool or a DPU, so that an admin MAC would replace it for good.
     pub fn has_guid_from_elsewhere(&self) -> bool {
         let original = &self.first.original;
         let is_from_admin_mac = |guid: Guid| {
@@ -155,20 +181,20 @@ impl Subject {
             .is_some_and(|rdma| !rdma.guid.is_blank() && !is_from_admin_mac(rdma.guid))
     }
 
-    /// Keeps every ADD away from it, and proves that no pod has taken it meanwhile.
-    pub async fn claim(&self) -> Result<DeviceLock> {
-        claim(&self.node, &self.journal_store, &self.first.device).await
+    /// Keeps every ADD away from the VF, and proves that no pod has taken the VF meanwhile.
+    pub async fn lock_idle(&self) -> Result<DeviceLock> {
+        lock_idle(&self.node, &self.journal_store, &self.first.device).await
     }
 
     pub async fn state(&self) -> Result<Original> {
-        Ok(self
-            .node
-            .observe_idle(&self.first.device, UverbsNumber::Keep)
-            .await?
-            .original)
+        Ok(
+            vf::idle::observe(&self.node, &self.first.device, UverbsNumber::Keep)
+                .await?
+                .original,
+        )
     }
 
-    /// Fails with each way in which it is not as `earlier`.
+    /// Fails with each way in which the VF is not as `earlier`.
     pub async fn ensure_as(&self, earlier: &Original) -> Result<()> {
         let [earlier, now] =
             [earlier.clone(), self.state().await?].map(|state| self.comparable(state));
@@ -214,18 +240,16 @@ impl Subject {
         state
     }
 
-    /// Each DEL has undone its own ADD, but for the mending of a zero GUID, which is meant to last.
+    /// Each DEL has undone its own ADD, but for the replacement of a zero GUID, which is meant to last.
     pub async fn put_back(&self) -> Result<()> {
         let first = &self.first.original;
         if self.ensure_as(first).await.is_ok() {
             return Ok(());
         }
-        let lock = self.claim().await.context("it is left as it is")?;
-        self.journal_store
-            .restore(&self.node, &lock, first.clone())
-            .await?;
+        let lock = self.lock_idle().await.context("it is left as it is")?;
+        vf::idle::restore(&self.node, &self.journal_store, &lock, &self.first).await?;
         if self.had_zero_guid() && self.ensure_as(first).await.is_err() {
-            self.journal_store.rebind(&self.node, &[lock]).await?;
+            vf::idle::rebind(&self.node, &self.journal_store, &[lock]).await?;
         }
         self.ensure_as(first).await
     }

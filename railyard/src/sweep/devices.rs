@@ -2,11 +2,11 @@
 
 use addresses::config::IN_SWEEP;
 use anyhow::Result;
-use cni::Environment;
+use cni_sriov_rdma::IpamExecutor;
 use netlink::Netlink;
 use sandbox::record::Found;
 use sandbox::{Liveness, Observer};
-use vf::{DeviceLock, Entry, HostDevices, Journal, JournalStore};
+use vf::{HostDevices, Journal, JournalKey, JournalStore};
 
 use super::NodeSweep;
 use crate::report::outcome::{Action, Outcome};
@@ -16,28 +16,18 @@ const HOST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin
 
 impl NodeSweep<'_> {
     pub async fn devices(&mut self) {
-        let variables = [
-            ("CNI_PATH", self.node.bin_dir.as_os_str()),
-            ("PATH", HOST_PATH.as_ref()),
-            (IN_SWEEP, "1".as_ref()),
-        ];
-        let variables = variables
-            .map(|(name, value)| (name.into(), value.into()))
-            .into();
-        let journal_store = JournalStore::new(
-            &self.node.data_dir,
-            &Environment {
-                invoked_as: "railyard".into(),
-                variables,
-            },
-        );
+        let journal_store = JournalStore::new(&self.node.data_dir);
         // An IPAM needs the host's libraries, sockets and kubeconfigs, none of which a container has.
-        let journal_store = journal_store.running_ipams_under(self.node.host_root());
+        let ipams = IpamExecutor::for_stored_calls(
+            &self.node.bin_dir,
+            self.node.host_root(),
+            &[("PATH", HOST_PATH), (IN_SWEEP, "1")],
+        );
         match journal_store.entries() {
             Err(error) => self.note("VFs", Err(error)),
             Ok(entries) => {
                 for entry in entries {
-                    let outcome = self.device(&journal_store, &entry).await;
+                    let outcome = self.device(&journal_store, &ipams, &entry).await;
                     self.note(&entry.device, outcome);
                 }
             }
@@ -45,18 +35,28 @@ impl NodeSweep<'_> {
         if !self.is_dry_run {
             self.note(
                 "VFs' addresses",
-                journal_store.pay_debts(|_| true).await.map(|()| None),
+                attach::retry_pending_releases(&journal_store, &ipams)
+                    .await
+                    .map(|()| None),
             );
         }
     }
 
     /// Judged without the device's lock, so that no live pod's call waits for a sweep, and again under it.
-    async fn device(&self, journal_store: &JournalStore, entry: &Entry) -> Result<Option<Outcome>> {
+    async fn device(
+        &self,
+        journal_store: &JournalStore,
+        ipams: &IpamExecutor,
+        entry: &JournalKey,
+    ) -> Result<Option<Outcome>> {
         let Found::Whole(journal) = journal_store.read(entry)? else {
             return if self.is_dry_run {
                 Ok(None)
             } else {
-                journal_store.tidy(entry).await.map(|()| None)
+                journal_store
+                    .remove_if_incomplete(entry)
+                    .await
+                    .map(|()| None)
             };
         };
         let outcome = |action, note: &str| {
@@ -84,15 +84,8 @@ impl NodeSweep<'_> {
                 Liveness::Gone => {}
             }
         }
-        if !self.is_dry_run {
-            let lock = DeviceLock::acquire(&entry.device).await?;
-            // Its DEL, or the next pod's ADD, may have come first.
-            if !matches!(journal_store.read(entry)?, Found::Whole(now) if now == journal) {
-                return Ok(None);
-            }
-            journal_store
-                .reclaim(&node, &lock, entry.role, None)
-                .await?;
+        if !self.is_dry_run && !attach::reclaim(&node, journal_store, &journal, ipams).await? {
+            return Ok(None);
         }
         outcome(
             Action::Restored,

@@ -44,7 +44,8 @@ fn a_faulty_disk_stops_add_before_any_change_and_del_still_gives_the_vf_back() {
 }
 
 #[test]
-fn with_only_the_ipams_disk_faulty_add_is_undone_and_even_a_debt_that_is_cut_short_is_paid() {
+fn with_only_the_ipams_disk_faulty_add_is_undone_and_even_a_pending_release_that_is_cut_short_is_finished()
+ {
     let (rig, vf, pod) = (Rig::start(), Vf::new(0, 2), Pod::create());
     let directory = tempfile::tempdir_in("/run").unwrap();
     let (disk, call) = (
@@ -62,14 +63,14 @@ fn with_only_the_ipams_disk_faulty_add_is_undone_and_even_a_debt_that_is_cut_sho
     disk.suffer(DiskFault::ReadOnly);
     call.del().ok();
     disk.mend();
-    let [debt] = &files_under(&rig.data_dir().join("vf/owed"))[..] else {
+    let [pending] = &files_under(&rig.data_dir().join("vf/owed"))[..] else {
         panic!("{:?}", rig.files())
     };
     assert!(is_held());
-    cut_short(debt);
+    cut_short(pending);
     let gc = call.with_none_valid().run("GC");
     assert!(
-        gc.log.contains(debt.to_str().unwrap()) && gc.log.contains("damaged"),
+        gc.log.contains(pending.to_str().unwrap()) && gc.log.contains("damaged"),
         "{}",
         gc.log
     );
@@ -81,16 +82,16 @@ fn with_only_the_ipams_disk_faulty_add_is_undone_and_even_a_debt_that_is_cut_sho
 
 #[test]
 fn a_journal_that_is_cut_short_does_not_cost_a_live_pod_its_vf_or_its_address() {
-    let (rig, vf, pod, rival) = (Rig::start(), Vf::new(0, 1), Pod::create(), Pod::create());
+    let (rig, vf, pod, competitor) = (Rig::start(), Vf::new(0, 1), Pod::create(), Pod::create());
     let call = rig.call(&vf, &pod, &only_address(&rig, rig.data_dir()));
     let result = call.add().ok();
     cut_short(&rig.journal(&vf));
     call.check(&result).refused(3, &["journal is lost"]);
-    let rivals = rig.call(&vf, &rival, &json!({"vlan": 100}));
-    rivals
+    let competing = rig.call(&vf, &competitor, &json!({"vlan": 100}));
+    competing
         .add()
         .refused(11, &[&vf.address, "another namespace"]);
-    rivals.del().ok();
+    competing.del().ok();
     assert_eq!(
         json!([vf.settings()["vlan_list"][0]["vlan"], rig.leases().len()]),
         json!([240, 1])

@@ -172,11 +172,11 @@ fn a_live_owner_keeps_its_vf_against_every_other_add_and_del() {
     let call = rig.call(&vf, &pod, &every_setting());
     let result = call.add().ok();
     call.add().refused(4, &["CNI_IFNAME", "net1"]);
-    for rival in [call.clone().pod(&other), call.clone().ifname("net2")] {
-        rival
+    for competitor in [call.clone().pod(&other), call.clone().ifname("net2")] {
+        competitor
             .add()
             .refused(11, &[&vf.address, &pod.name, "still exists"]);
-        rival.del().ok();
+        competitor.del().ok();
     }
     call.clone().with("name", json!("another")).del().ok();
     call.check(&result).ok();

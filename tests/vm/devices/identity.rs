@@ -21,7 +21,7 @@ fn guid_in(pod: &Pod) -> u64 {
 }
 
 #[test]
-fn zero_guids_are_mended_at_once_stay_mended_and_keep_their_device_files() {
+fn zero_guids_are_replaced_at_once_stay_replaced_and_keep_their_device_files() {
     let (rig, vfs) = (Rig::start(), &Vf::all()[2..6]);
     vfs.iter().for_each(zero_guid);
     assert_eq!(
@@ -30,7 +30,7 @@ fn zero_guids_are_mended_at_once_stay_mended_and_keep_their_device_files() {
     );
 
     let guids = in_parallel(4, vfs, |vf| {
-        let (pod, promised) = (Pod::create(), uverbs(vf));
+        let (pod, allocated) = (Pod::create(), uverbs(vf));
         // The GUID must come from the VF's own MAC, which stays, and not from the pod's.
         let mac = format!("{}{}", &MAC[..MAC.len() - 1], vf.index);
         let call = rig.call(vf, &pod, &json!({"mac": mac, "ipam": {}}));
@@ -40,7 +40,7 @@ fn zero_guids_are_mended_at_once_stay_mended_and_keep_their_device_files() {
                 uverbs(vf),
                 link_in(&pod, "net1").unwrap().mac().unwrap().to_string()
             ),
-            (promised, mac)
+            (allocated, mac)
         );
         let guid = guid_in(&pod);
         call.del().ok();
@@ -50,14 +50,14 @@ fn zero_guids_are_mended_at_once_stay_mended_and_keep_their_device_files() {
         !guids.contains(&0) && HashSet::<&u64>::from_iter(&guids).len() == 4,
         "{guids:x?}"
     );
-    rig.assert_clean("once mended");
+    rig.assert_clean("once repaired");
     host::unbind(&vfs[0]);
     host::bind(&vfs[0]);
     rig.assert_clean("after the next rebind");
 }
 
 #[test]
-fn the_guid_that_a_zero_admin_mac_leaves_is_mended_too_also_as_sriov() {
+fn the_guid_that_a_zero_admin_mac_leaves_is_replaced_too_also_as_sriov() {
     let (rig, vf, pod) = (Rig::start(), Vf::new(0, 0), Pod::create());
     unbind(&vf);
     super::hardware::set_admin_mac(&vf, netlink::Mac::default());

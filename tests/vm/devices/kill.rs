@@ -143,7 +143,7 @@ fn a_killed_del_leaves_nothing_after_one_recovery() {
 }
 
 #[test]
-fn an_add_that_is_killed_while_mending_leaves_the_guid_mended_or_as_it_was() {
+fn an_add_that_is_killed_while_assigning_a_guid_leaves_the_guid_assigned_or_as_it_was() {
     let (rig, vf) = (Rig::start(), Vf::new(0, 1));
     let guid = || host::snapshot()[&vf.address]["rdma"]["guid"].clone();
     zero_guid(&vf);
@@ -166,5 +166,5 @@ fn an_add_that_is_killed_while_mending_leaves_the_guid_mended_or_as_it_was() {
     };
     matrix.run(before_each, verify);
     matrix.count_steps();
-    rig.assert_clean("once mended");
+    rig.assert_clean("once repaired");
 }

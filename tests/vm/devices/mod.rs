@@ -1,15 +1,16 @@
 //! `cni-sriov-rdma` on its own. Every test leaves the host as it found it.
 
+mod allocated_files;
 mod check;
-mod debts;
 mod disk;
 mod faults;
 mod hardware;
 mod identity;
 mod kill;
+mod neighbours;
+mod pending_releases;
 mod pod_author;
 mod probe;
-mod promised;
 mod rdma;
 mod routes;
 mod settings;
@@ -18,7 +19,6 @@ mod sweep;
 mod teardown;
 mod unique;
 mod upstream;
-mod wire;
 
 use serde_json::{Value, json};
 

@@ -22,7 +22,7 @@ fn address_of(pod: &Pod) -> String {
 }
 
 #[test]
-fn four_pods_lose_their_leases_and_four_of_another_node_start_at_once_and_no_address_is_on_the_wire_twice()
+fn four_pods_lose_their_leases_and_four_of_another_node_start_at_once_and_no_address_is_in_use_twice()
  {
     let (rig, cluster) = (Rig::start(), Cluster::create());
     // Each rail is a node with records of its own, so that only the wire can tell.

@@ -13,8 +13,8 @@ use support::host::{self, Vf};
 use support::rig::{Rig, address_in, link_in, scale};
 use support::{Invocation, Pod, in_parallel, wait_until};
 
+use super::allocated_files::record_allocation;
 use super::hardware::{unbind, uverbs};
-use super::promised::promise;
 
 struct Attachment {
     pod: Pod,
@@ -179,7 +179,7 @@ fn the_host_ends_as_it_began() {
     let notes: Vec<_> = vfs
         .iter()
         .zip(&given)
-        .map(|(vf, uverbs)| promise(&rig, vf, uverbs))
+        .map(|(vf, uverbs)| record_allocation(&rig, vf, uverbs))
         .collect();
     let mut soak = Soak {
         rig,

@@ -9,7 +9,7 @@ use topology::{DeviceId, PciAddress, Sysfs};
 use super::HostDevices;
 use crate::plan::link_state_in;
 
-/// What keeps a function off the wire, and what to do about it. It prints as both.
+/// Why a function has no connectivity, and the remedy. An outage prints as both.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Outage {
     /// What is wrong.
@@ -26,7 +26,7 @@ impl Outage {
         }
     }
 
-    /// What keeps all functions of a PF off the wire. `links` are the host's.
+    /// Why no function of a PF has connectivity. `links` are the host's.
     pub fn from_pf(sysfs: &Sysfs, address: PciAddress, pf: &Link, links: &[Link]) -> Option<Self> {
         let name = &pf.name;
         // InfiniBand works while the PF's IPoIB link is down. Elsewhere the state can cost a question to the firmware.
@@ -51,7 +51,7 @@ impl Outage {
         })
     }
 
-    /// The same for a PF that is known to be InfiniBand, and need have no link.
+    /// The outage of a PF that is known to be InfiniBand, and need have no link.
     pub fn from_infiniband_port(sysfs: &Sysfs, address: PciAddress, name: &str) -> Option<Self> {
         let remedy = "check its cable, and that a subnet manager runs (see `ibstat`)";
         let is_inactive = sysfs.is_port_active(&address.into()) == Some(false);
@@ -63,7 +63,7 @@ impl Outage {
         })
     }
 
-    /// What a representor lacks for its function's traffic to flow. Rules in tc can take the place of a bridge.
+    /// What a representor lacks for its function's traffic to flow. Rules in tc can replace a bridge.
     pub fn from_representor(representor: &Link) -> Option<Self> {
         let name = &representor.name;
         let bridging = format!("add {name} to the bridge that has the PF");
@@ -98,54 +98,52 @@ fn has_working_partner(pf: &Link, links: &[Link]) -> bool {
             .any(|link| is_partner(link) && link.has_carrier)
 }
 
-impl HostDevices {
-    /// What keeps all functions of a device's PF off the wire.
-    pub fn outage_of_pf(&self, device: &DeviceId) -> Result<Option<Outage>> {
-        let (address, pf) = (self.sysfs.pf_of(device)?, self.pf_link(device)?);
-        Ok(Outage::from_pf(
-            &self.sysfs,
-            address,
-            &pf,
-            &self.host.netlink.links()?,
-        ))
-    }
+/// Why no function of a device's PF has connectivity.
+pub fn outage_of_pf(node: &HostDevices, device: &DeviceId) -> Result<Option<Outage>> {
+    let (address, pf) = (node.sysfs.pf_of(device)?, node.pf_link(device)?);
+    Ok(Outage::from_pf(
+        &node.sysfs,
+        address,
+        &pf,
+        &node.host.netlink.links()?,
+    ))
+}
 
-    /// The likeliest reason why a function's link has no carrier. `index` is a VF's number.
-    pub fn why_no_carrier(&self, device: &DeviceId, index: Option<u32>) -> Result<Outage> {
-        let representor = self.representor(device, index)?;
-        if let Some(outage) = representor
-            .as_ref()
-            .filter(|link| !link.is_up)
-            .and_then(Outage::from_representor)
-        {
-            return Ok(outage);
-        }
-        let Link {
-            name,
-            is_infiniband,
-            ..
-        } = self.pf_link(device)?;
-        if let Some(index) = index
-            && link_state_in(&self.settings_of(device, index)?) == Some(VfLinkState::Disable)
-        {
-            return Ok(Outage::new(
-                format_args!("its link state on the PF {name} is disable"),
-                format_args!(
-                    "set link_state to auto, or run `ip link set {name} vf {index} state auto` on the node"
-                ),
-            ));
-        }
-        Ok(self.outage_of_pf(device)?.unwrap_or_else(|| match is_infiniband {
-            true => Outage::new(
-                format_args!("the port of its PF {name} is active, but it has not joined its partition"),
-                "see that the subnet manager has virtualization on (OpenSM's virt_enabled 2), and has the VF's GUID in \
-                 an IPoIB partition",
-            ),
-            false => {
-                Outage::new(format_args!("its PF {name} has carrier"), "see the kernel's log, or raise readyTimeoutMs")
-            }
-        }))
+/// The likeliest reason why a function's link has no carrier. `index` is a VF's number.
+pub fn why_no_carrier(node: &HostDevices, device: &DeviceId, index: Option<u32>) -> Result<Outage> {
+    let representor = node.representor(device, index)?;
+    if let Some(outage) = representor
+        .as_ref()
+        .filter(|link| !link.is_up)
+        .and_then(Outage::from_representor)
+    {
+        return Ok(outage);
     }
+    let Link {
+        name,
+        is_infiniband,
+        ..
+    } = node.pf_link(device)?;
+    if let Some(index) = index
+        && link_state_in(&node.settings_of(device, index)?) == Some(VfLinkState::Disable)
+    {
+        return Ok(Outage::new(
+            format_args!("its link state on the PF {name} is disable"),
+            format_args!(
+                "set link_state to auto, or run `ip link set {name} vf {index} state auto` on the node"
+            ),
+        ));
+    }
+    Ok(outage_of_pf(node, device)?.unwrap_or_else(|| match is_infiniband {
+        true => Outage::new(
+            format_args!("the port of its PF {name} is active, but it has not joined its partition"),
+            "see that the subnet manager has virtualization on (OpenSM's virt_enabled 2), and has the VF's GUID in \
+             an IPoIB partition",
+        ),
+        false => {
+            Outage::new(format_args!("its PF {name} has carrier"), "see the kernel's log, or raise readyTimeoutMs")
+        }
+    }))
 }
 
 impl Display for Outage {

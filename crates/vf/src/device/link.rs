@@ -1,4 +1,4 @@
-//! Finding a device's link, bringing it home, and making it as it was.
+//! Moving a device's link back to the host, and restoring its names, MTU and MAC.
 
 use std::time::Duration;
 
@@ -7,179 +7,155 @@ use log::warn;
 use netlink::{Link, LinkChange, Mac};
 use topology::DeviceId;
 
-use super::{HostDevices, NetnsHandle, is_link_of};
-use crate::{LinkState, Plan, wait};
+use super::pf::set_macs;
+use super::{HostDevices, NetnsHandle};
+use crate::{DevicePlan, LinkState, wait};
 use model::Failures;
 
 /// The kernel's own pattern for a link whose name is taken.
 const ANY_FREE_NAME: &str = "dev%d";
 /// An IPoIB link is made anew just after its RDMA device has come back.
-const REMAKING_TIMEOUT: Duration = Duration::from_secs(2);
+const RECREATION_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What has become of a name that a link is to get.
+/// Who has a name that a link is to get.
 #[derive(PartialEq, Eq)]
 enum Name {
     Free,
-    /// udev has given it to that link meanwhile.
+    /// udev has given the name to that link meanwhile.
     Own,
 }
 
-impl HostDevices {
-    pub(super) fn host_links(&self, device: &DeviceId) -> Result<Vec<Link>> {
-        let names = self.sysfs.link_names(device)?;
-        let links = names
-            .iter()
-            .filter_map(|name| self.host.netlink.link_named(name).transpose());
-        links
-            .filter(|link| link.as_ref().map_or(true, |link| is_link_of(link, device)))
-            .collect()
+/// Moves a device's link to the host if the link is in `pod`, as `name` if that name is free.
+pub(super) fn move_link_to_host(
+    node: &HostDevices,
+    device: &DeviceId,
+    pod: &NetnsHandle,
+    name: &str,
+) -> Result<()> {
+    let move_back = |link: &Link, name| {
+        pod.netlink.change_link(
+            link.index,
+            LinkChange::NamespaceAndName(&node.host.namespace, name),
+        )
+    };
+    let Some(link) = pod.link_of(device)? else {
+        return Ok(());
+    };
+    if move_back(&link, name).is_ok() {
+        return Ok(());
     }
-
-    /// A device's link, if it is on the host.
-    pub fn host_link(&self, device: &DeviceId) -> Result<Option<Link>> {
-        Ok(self.host_links(device)?.into_iter().next())
+    // One of the link's names is taken on the host. The kernel may have moved the link all the same.
+    let Some(link) = pod.link_of(device)? else {
+        return Ok(());
+    };
+    for name in &link.alternative_names {
+        pod.netlink
+            .change_link(link.index, LinkChange::RemoveAlternativeName(name))?;
     }
+    move_back(&link, ANY_FREE_NAME)
+}
 
-    pub(super) fn required_host_link(&self, device: &DeviceId) -> Result<Link> {
-        // sysfs misses a link that is being renamed just then.
-        let link = self
-            .host_link(device)?
-            .map_or_else(|| self.host.link_of(device), |link| Ok(Some(link)))?;
-        link.with_context(|| format!("{device} has no link on the host"))
+/// Makes the link on the host as `wanted`, and the admin MAC with it, since drivers tie the two MACs together.
+pub(super) async fn restore_link(
+    node: &HostDevices,
+    plan: &DevicePlan,
+    wanted: &LinkState,
+    admin: Option<Mac>,
+) -> Result<()> {
+    let link = wait::until(RECREATION_TIMEOUT, || node.host_link(&plan.device)).await?;
+    let link = link.with_context(|| format!("{} has no link on the host", plan.device))?;
+    let change = |change| node.host.change_link(&link, change);
+    let mut failures = Failures::default();
+    // Older kernels rename only a link that is down.
+    let must_go_down = link.is_up && (!wanted.is_up || link.name != wanted.name);
+    if must_go_down {
+        failures.note(change(LinkChange::Down).context("cannot set the link down"));
     }
+    failures.note(restore_names(node, &link, wanted));
+    if let Some(mtu) = wanted.mtu.filter(|mtu| *mtu != link.mtu) {
+        failures.note(
+            change(LinkChange::Mtu(mtu)).with_context(|| format!("cannot restore mtu {mtu}")),
+        );
+    }
+    failures.note(
+        set_macs(node, plan, admin, wanted.mac)
+            .await
+            .context("cannot restore the MAC"),
+    );
+    if wanted.is_up && (must_go_down || !link.is_up) {
+        failures.note(change(LinkChange::Up).context("cannot set the link up"));
+    }
+    failures.finish()
+}
 
-    /// Moves a device's link to the host if it is in `pod`, as `name` if that can be had.
-    pub(super) fn bring_link_home(
-        &self,
-        device: &DeviceId,
-        pod: &NetnsHandle,
-        name: &str,
-    ) -> Result<()> {
-        let home = |link: &Link, name| {
-            pod.netlink.change_link(
-                link.index,
-                LinkChange::NamespaceAndName(&self.host.namespace, name),
-            )
+fn restore_names(node: &HostDevices, link: &Link, wanted: &LinkState) -> Result<()> {
+    let change = |change| node.host.netlink.change_link(link.index, change);
+    let alternatives = wanted
+        .alternative_names
+        .as_ref()
+        .unwrap_or(&link.alternative_names);
+    let is_wanted = |name: &String| alternatives.contains(name) && *name != wanted.name;
+    // The kernel lists alternative names in the order of their adding, so all that follow a difference are added again.
+    let kept = link
+        .alternative_names
+        .iter()
+        .zip(alternatives)
+        .take_while(|(a, b)| a == b && is_wanted(a))
+        .count();
+    for name in &link.alternative_names[kept..] {
+        change(LinkChange::RemoveAlternativeName(name))
+            .with_context(|| format!("cannot remove the name {name}"))?;
+    }
+    if link.name != wanted.name && free_name(node, &wanted.name, link)? == Name::Free {
+        change(LinkChange::Name(&wanted.name))
+            .with_context(|| format!("cannot restore the name {}", wanted.name))?;
+    }
+    for name in alternatives[kept..].iter().filter(|name| is_wanted(name)) {
+        let add = |found| {
+            if found == Name::Free {
+                change(LinkChange::AddAlternativeName(name))
+            } else {
+                Ok(())
+            }
         };
-        let Some(link) = pod.link_of(device)? else {
-            return Ok(());
-        };
-        if home(&link, name).is_ok() {
-            return Ok(());
-        }
-        // One of its names is taken on the host. The kernel may have moved it all the same.
-        let Some(link) = pod.link_of(device)? else {
-            return Ok(());
-        };
-        for name in &link.alternative_names {
-            pod.netlink
-                .change_link(link.index, LinkChange::RemoveAlternativeName(name))?;
-        }
-        home(&link, ANY_FREE_NAME)
-    }
-
-    /// Makes the link on the host as `wanted`, and the admin MAC with it, since drivers tie the two MACs together.
-    pub(super) async fn restore_link(
-        &self,
-        plan: &Plan,
-        wanted: &LinkState,
-        admin: Option<Mac>,
-    ) -> Result<()> {
-        let link = wait::until(REMAKING_TIMEOUT, || self.host_link(&plan.device)).await?;
-        let link = link.with_context(|| format!("{} has no link on the host", plan.device))?;
-        let change = |change| self.host.change_link(&link, change);
-        let mut failures = Failures::default();
-        // Older kernels rename only a link that is down.
-        let must_go_down = link.is_up && (!wanted.is_up || link.name != wanted.name);
-        if must_go_down {
-            failures.note(change(LinkChange::Down).context("cannot set the link down"));
-        }
-        failures.note(self.restore_names(&link, wanted));
-        if let Some(mtu) = wanted.mtu.filter(|mtu| *mtu != link.mtu) {
-            failures.note(
-                change(LinkChange::Mtu(mtu)).with_context(|| format!("cannot restore mtu {mtu}")),
+        if let Err(error) = free_name(node, name, link).and_then(add) {
+            warn!(
+                "{} stays without its alternative name {name}: {error:#}",
+                wanted.name
             );
         }
-        failures.note(
-            self.set_macs(plan, admin, wanted.mac)
-                .await
-                .context("cannot restore the MAC"),
-        );
-        if wanted.is_up && (must_go_down || !link.is_up) {
-            failures.note(change(LinkChange::Up).context("cannot set the link up"));
-        }
-        failures.finish()
     }
+    Ok(())
+}
 
-    fn restore_names(&self, link: &Link, wanted: &LinkState) -> Result<()> {
-        let change = |change| self.host.netlink.change_link(link.index, change);
-        let alternatives = wanted
-            .alternative_names
-            .as_ref()
-            .unwrap_or(&link.alternative_names);
-        let is_wanted = |name: &String| alternatives.contains(name) && *name != wanted.name;
-        // The kernel lists them in the order of their adding, so all that follow a gap are added again.
-        let kept = link
-            .alternative_names
-            .iter()
-            .zip(alternatives)
-            .take_while(|(a, b)| a == b && is_wanted(a))
-            .count();
-        for name in &link.alternative_names[kept..] {
-            change(LinkChange::RemoveAlternativeName(name))
-                .with_context(|| format!("cannot remove the name {name}"))?;
-        }
-        if link.name != wanted.name && self.vacate(&wanted.name, link)? == Name::Free {
-            change(LinkChange::Name(&wanted.name))
-                .with_context(|| format!("cannot restore the name {}", wanted.name))?;
-        }
-        for name in alternatives[kept..].iter().filter(|name| is_wanted(name)) {
-            let add = |found| {
-                if found == Name::Free {
-                    change(LinkChange::AddAlternativeName(name))
-                } else {
-                    Ok(())
-                }
-            };
-            if let Err(error) = self.vacate(name, link).and_then(add) {
-                warn!(
-                    "{} stays without its alternative name {name}: {error:#}",
-                    wanted.name
-                );
-            }
-        }
-        Ok(())
+/// Takes a name from an idle VF that the kernel gave it to, after a rebind or a namespace's death. If that VF has a
+/// journal, its own undo gives it its own name.
+fn free_name(node: &HostDevices, name: &str, own: &Link) -> Result<Name> {
+    let holder = node
+        .host
+        .netlink
+        .links()?
+        .into_iter()
+        .find(|link| link.names().any(|held| held == name));
+    let Some(holder) = holder else {
+        return Ok(Name::Free);
+    };
+    if holder.index == own.index {
+        return Ok(Name::Own);
     }
-
-    /// Takes a name from an idle VF that the kernel gave it to, after a rebind or a namespace's death. If that VF has a
-    /// journal, its own undo gives it its own name.
-    fn vacate(&self, name: &str, own: &Link) -> Result<Name> {
-        let holder = self
-            .host
-            .netlink
-            .links()?
-            .into_iter()
-            .find(|link| link.names().any(|held| held == name));
-        let Some(holder) = holder else {
-            return Ok(Name::Free);
-        };
-        if holder.index == own.index {
-            return Ok(Name::Own);
-        }
-        let device = holder
-            .device
-            .as_ref()
-            .and_then(|device| device.parse().ok());
-        if holder.name != name
-            || holder.is_up
-            || device.is_none_or(|device| self.sysfs.function(&device).is_err())
-        {
-            bail!("another link of the host has taken the name {name}: rename that link");
-        }
-        warn!("another VF has taken the name {name}, and is renamed");
-        self.host
-            .netlink
-            .change_link(holder.index, LinkChange::Name(ANY_FREE_NAME))
-            .map(|()| Name::Free)
+    let device = holder
+        .device
+        .as_ref()
+        .and_then(|device| device.parse().ok());
+    if holder.name != name
+        || holder.is_up
+        || device.is_none_or(|device| node.sysfs.function(&device).is_err())
+    {
+        bail!("another link of the host has taken the name {name}: rename that link");
     }
+    warn!("another VF has taken the name {name}, and is renamed");
+    node.host
+        .netlink
+        .change_link(holder.index, LinkChange::Name(ANY_FREE_NAME))
+        .map(|()| Name::Free)
 }

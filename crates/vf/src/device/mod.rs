@@ -1,29 +1,33 @@
-//! The kernel's side of a plan: observing, applying, comparing and undoing.
+//! Everything that touches the kernel: observing a device, and applying, verifying and undoing a plan.
 
 mod apply;
 mod carrier;
 mod link;
 mod observe;
+mod orphan;
 mod pf;
 mod rdma;
 mod roce;
-mod stray;
 mod tos;
 mod undo;
 mod uverbs;
 mod verify;
 
 use anyhow::{Context, Result};
-use netlink::{Link, LinkChange, Namespace, Netlink, Rdma, RdmaDevice};
+use netlink::{Link, LinkChange, Namespace, Netlink, Rdma, RdmaDevice, VfSetting};
 use topology::{DeviceId, Sysfs};
 
-use crate::wait;
-pub(crate) use apply::RDMA_NAME_REMEDY;
-pub use carrier::Outage;
+use crate::{DevicePlan, wait};
+pub use apply::{RDMA_NAME_REMEDY, apply};
+pub use carrier::{Outage, outage_of_pf, why_no_carrier};
+pub use observe::{identify, observe};
+pub use orphan::plan_for_orphan;
+use pf::VfHandle;
 pub use tos::published_tos;
-pub use undo::DeviceLocation;
-pub use uverbs::lock_node;
-pub use verify::spoof_check_mismatch;
+pub use undo::{DeviceLocation, recall, restore, undo};
+pub use uverbs::{check_uverbs, lock_node, require_allocated_uverbs};
+pub(crate) use uverbs::{lock_keeping_uverbs, rebind_in_order};
+pub use verify::{current_settings, spoof_check_mismatch, verify, verify_changes};
 
 const LOOPBACK: u32 = 1;
 const NO_RDMA_CORE: &str = "the kernel has no RDMA core: load ib_core";
@@ -37,41 +41,96 @@ pub struct HostDevices {
     pub host: NetnsHandle,
 }
 
-/// A network namespace with its connections, which keep it alive.
+/// A network namespace with its netlink sockets, which keep the namespace alive.
 #[derive(Debug)]
 pub struct NetnsHandle {
     /// The namespace.
     pub namespace: Namespace,
-    /// Its links, addresses and routes.
+    /// The namespace's links, addresses and routes.
     pub netlink: Netlink,
-    /// Its RDMA devices; none if the kernel has no RDMA core.
+    /// The namespace's RDMA devices; none if the kernel has no RDMA core.
     pub rdma: Option<Rdma>,
 }
 
 impl HostDevices {
-    /// The node of the calling thread's namespace.
+    /// Opens the devices of the calling thread's namespace.
     pub fn open() -> Result<Self> {
-        let host = NetnsHandle {
-            namespace: Namespace::current()?,
-            netlink: Netlink::open()?,
-            rdma: Rdma::open()?,
-        };
         Ok(Self {
             sysfs: Sysfs::default(),
-            host,
+            host: NetnsHandle::current()?,
         })
+    }
+
+    /// A device's link, if that is on the host.
+    pub fn host_link(&self, device: &DeviceId) -> Result<Option<Link>> {
+        Ok(self.host_links(device)?.into_iter().next())
+    }
+
+    fn host_links(&self, device: &DeviceId) -> Result<Vec<Link>> {
+        let names = self.sysfs.link_names(device)?;
+        let links = names
+            .iter()
+            .filter_map(|name| self.host.netlink.link_named(name).transpose());
+        links
+            .filter(|link| link.as_ref().map_or(true, |link| is_link_of(link, device)))
+            .collect()
+    }
+
+    fn required_host_link(&self, device: &DeviceId) -> Result<Link> {
+        // sysfs misses a link that is being renamed just then.
+        let link = self
+            .host_link(device)?
+            .map_or_else(|| self.host.link_of(device), |link| Ok(Some(link)))?;
+        link.with_context(|| format!("{device} has no link on the host"))
+    }
+
+    /// The link of a device's PF.
+    pub fn pf_link(&self, device: &DeviceId) -> Result<Link> {
+        let name = self
+            .sysfs
+            .pf_link_name(device)
+            .with_context(|| format!("deviceID is \"{device}\""))?;
+        self.host
+            .netlink
+            .link_named(&name)?
+            .with_context(|| format!("the PF's link {name} is gone: try again"))
+    }
+
+    /// The link that stands for a function on the host, if its PF is in switchdev mode. `index` is a VF's number.
+    pub fn representor(&self, device: &DeviceId, index: Option<u32>) -> Result<Option<Link>> {
+        self.sysfs
+            .representor_name(device, index)?
+            .map_or(Ok(None), |name| self.host.netlink.link_named(&name))
+    }
+
+    /// What a VF's PF holds for the VF; nothing if the PF does not list the VF just now.
+    pub fn settings_of(&self, device: &DeviceId, index: u32) -> Result<Vec<VfSetting>> {
+        VfHandle::for_vf(self, device, index)?.settings_if_listed()
+    }
+
+    /// The sysfs that shows a plan's RDMA device while `pod` has it.
+    pub fn sysfs_of_rdma(&self, plan: &DevicePlan, pod: &NetnsHandle) -> Result<Sysfs> {
+        if plan.moves_rdma() {
+            pod.sysfs()
+        } else {
+            Ok(self.sysfs.clone())
+        }
     }
 }
 
 impl NetnsHandle {
-    /// Connects to a pod's namespace.
-    pub fn enter(namespace: Namespace) -> Result<Self> {
-        let (netlink, rdma) = namespace.run(|| Ok((Netlink::open()?, Rdma::open()?)))?;
+    /// Connects to the calling thread's namespace.
+    pub fn current() -> Result<Self> {
         Ok(Self {
-            namespace,
-            netlink,
-            rdma,
+            namespace: Namespace::current()?,
+            netlink: Netlink::open()?,
+            rdma: Rdma::open()?,
         })
+    }
+
+    /// Connects to a pod's namespace.
+    pub fn enter(namespace: &Namespace) -> Result<Self> {
+        namespace.run(Self::current)
     }
 
     /// sysfs as this namespace sees it.
@@ -88,7 +147,7 @@ impl NetnsHandle {
             .find(|link| is_link_of(link, device)))
     }
 
-    /// The RDMA device of this name, if it is in sight.
+    /// The RDMA device of this name, if this namespace sees one.
     pub fn rdma_named(&self, name: &str) -> Result<Option<RdmaDevice>> {
         self.rdma
             .as_ref()

@@ -10,201 +10,203 @@ use topology::DeviceId;
 use super::pf::VfHandle;
 use super::{HostDevices, NetnsHandle, roce};
 use crate::{
-    Isolation, LinkState, Observed, Original, RdmaOrigin, RdmaRequest, RdmaState, Request, Role,
-    Uplink, wait,
+    Isolation, LinkState, Observed, Original, RdmaOrigin, RdmaRequest, RdmaState, Role, Uplink,
+    VfRequest, wait,
 };
 
 /// For a link that is on its way back from a namespace that has just died.
 const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(2);
 
-impl HostDevices {
-    /// A VF's number, if `device` is something that `request` may take; else the error for the user.
-    pub fn identify(&self, device: &DeviceId, request: &Request) -> Result<Option<u32>> {
-        if self.is_accepted_pf(device, request)? {
-            return Ok(None);
-        }
-        let index = match request.role {
-            Role::Function => self.sysfs.function(device).map(|function| function.index),
-            Role::RdmaOnly => self
-                .sysfs
-                .pf_of(device)
-                .map(|_| self.sysfs.function(device).ok()?.index),
-        };
-        index
-            .with_context(|| format!("deviceID is \"{device}\""))
-            .with_kind(ErrorKind::InvalidConfig)
+/// A VF's number, if `device` is something that `request` may take; else the error for the user.
+pub fn identify(node: &HostDevices, device: &DeviceId, request: &VfRequest) -> Result<Option<u32>> {
+    if is_accepted_pf(node, device, request)? {
+        return Ok(None);
     }
+    let index = match request.role {
+        Role::Function => node.sysfs.function(device).map(|function| function.index),
+        Role::RdmaOnly => node
+            .sysfs
+            .pf_of(device)
+            .map(|_| node.sysfs.function(device).ok()?.index),
+    };
+    index
+        .with_context(|| format!("deviceID is \"{device}\""))
+        .with_kind(ErrorKind::InvalidConfig)
+}
 
-    fn is_accepted_pf(&self, device: &DeviceId, request: &Request) -> Result<bool> {
-        Ok(request.accepts_vfio_pf
-            && self.sysfs.driver(device)?.as_deref() == Some("vfio-pci")
-            && DeviceId::from(self.sysfs.pf_of(device)?) == *device)
+fn is_accepted_pf(node: &HostDevices, device: &DeviceId, request: &VfRequest) -> Result<bool> {
+    Ok(request.accepts_vfio_pf()
+        && node.sysfs.driver(device)?.as_deref() == Some("vfio-pci")
+        && DeviceId::from(node.sysfs.pf_of(device)?) == *device)
+}
+
+/// Observes a device that is to become `ifname` of `pod`. `index` is from [`identify`].
+pub async fn observe(
+    node: &HostDevices,
+    device: &DeviceId,
+    index: Option<u32>,
+    request: &VfRequest,
+    pod: &NetnsHandle,
+    ifname: &InterfaceName,
+) -> Result<Observed> {
+    let links_in_pod = pod.netlink.links()?;
+    let mut observed = Observed {
+        device: device.clone(),
+        index,
+        original: Original {
+            driver: node.sysfs.driver(device)?,
+            ..Original::default()
+        },
+        link: None,
+        uplink: None,
+        rdma_mode: node.host.rdma.as_ref().map(Rdma::mode).transpose()?,
+        names_in_pod: links_in_pod.iter().flat_map(Link::names).cloned().collect(),
+    };
+    observed.link = match request.role {
+        Role::RdmaOnly => links_in_pod
+            .into_iter()
+            .find(|link| link.name == ifname.as_str()),
+        Role::Function if is_accepted_pf(node, device, request)? => None,
+        Role::Function => observe_function(node, &mut observed, request).await?,
+    };
+    if request.rdma.isolation != Isolation::Off {
+        observed.original.rdma = observe_rdma(node, device, observed.link.as_ref(), &request.rdma)?;
     }
-
-    /// Observes a device that is to become `ifname` of `pod`. `index` is from [`HostDevices::identify`].
-    pub async fn observe(
-        &self,
-        (device, index): (&DeviceId, Option<u32>),
-        request: &Request,
-        pod: &NetnsHandle,
-        ifname: &InterfaceName,
-    ) -> Result<Observed> {
-        let links_in_pod = pod.netlink.links()?;
-        let mut observed = Observed {
-            device: device.clone(),
-            index,
-            original: Original {
-                driver: self.sysfs.driver(device)?,
-                ..Original::default()
-            },
-            link: None,
-            uplink: None,
-            rdma_mode: self.host.rdma.as_ref().map(Rdma::mode).transpose()?,
-            names_in_pod: links_in_pod.iter().flat_map(Link::names).cloned().collect(),
-        };
-        observed.link = match request.role {
-            Role::RdmaOnly => links_in_pod
-                .into_iter()
-                .find(|link| link.name == ifname.as_str()),
-            Role::Function if self.is_accepted_pf(device, request)? => None,
-            Role::Function => self.observe_function(&mut observed, request).await?,
-        };
-        if request.rdma.isolation != Isolation::Off {
-            observed.original.rdma =
-                self.observe_rdma(device, observed.link.as_ref(), &request.rdma)?;
-        }
-        // Mending a GUID sets the admin MAC, so it too must know the one that the VF has.
-        let has_zero_guid = observed
-            .original
-            .rdma
-            .as_ref()
-            .is_some_and(|rdma| rdma.guid.is_blank());
-        if let Some(index) = index.filter(|_| has_zero_guid && observed.uplink.is_some())
-            && observed.original.settings.is_empty()
-        {
-            observed.original.settings = self.vf_handle_of(device, index)?.settings()?;
-        }
-        Ok(observed)
+    // Assigning a GUID sets the admin MAC, so the plan needs the VF's present one.
+    let has_zero_guid = observed
+        .original
+        .rdma
+        .as_ref()
+        .is_some_and(|rdma| rdma.guid.is_blank());
+    if let Some(index) = index.filter(|_| has_zero_guid && observed.uplink.is_some())
+        && observed.original.settings.is_empty()
+    {
+        observed.original.settings = VfHandle::for_vf(node, device, index)?.settings()?;
     }
+    Ok(observed)
+}
 
-    async fn observe_function(
-        &self,
-        observed: &mut Observed,
-        request: &Request,
-    ) -> Result<Option<Link>> {
-        let pf = self.pf_link(&observed.device)?;
-        let representor = self.representor(&observed.device, observed.index)?;
-        if let Some(index) = observed.index {
-            let vf_handle = VfHandle::new(&self.host, &pf, index, representor.clone());
-            // What undo cannot restore must not be changed. Some drivers never list their VFs, and serve all else.
-            observed.original.settings = match request.has_settings() || pf.is_infiniband {
-                true => vf_handle
-                    .settings()
-                    .with_context(|| format!("deviceID is \"{}\"", observed.device))?,
-                false => vf_handle.settings_if_listed()?,
-            };
-        }
-        observed.uplink = Some(Uplink {
-            name: pf.name,
-            mtu: pf.mtu,
-            is_infiniband: pf.is_infiniband,
-            representor,
-        });
-        if observed.original.is_userspace() {
-            return Ok(None);
-        }
-        let link = self
-            .free_link(&observed.device, observed.original.driver.is_some())
-            .await?;
-        observed.original.link = Some(LinkState::from(&link));
-        Ok(Some(link))
+async fn observe_function(
+    node: &HostDevices,
+    observed: &mut Observed,
+    request: &VfRequest,
+) -> Result<Option<Link>> {
+    let pf = node.pf_link(&observed.device)?;
+    let representor = node.representor(&observed.device, observed.index)?;
+    if let Some(index) = observed.index {
+        let vf_handle = VfHandle::new(&node.host, &pf, index, representor.clone());
+        // What undo cannot restore must not be changed. Some drivers never list their VFs, but otherwise work.
+        observed.original.settings = match request.has_settings() || pf.is_infiniband {
+            true => vf_handle
+                .settings()
+                .with_context(|| format!("deviceID is \"{}\"", observed.device))?,
+            false => vf_handle.settings_if_listed()?,
+        };
     }
-
-    async fn free_link(&self, device: &DeviceId, has_driver: bool) -> Result<Link> {
-        let refuse = |code: ErrorKind, problem: &str| {
-            Err(code.error(format_args!("deviceID is \"{device}\", {problem}")))
-        };
-        if !has_driver {
-            return refuse(
-                ErrorKind::InvalidConfig,
-                "which has no driver: bind it to its network driver, or to vfio-pci",
-            );
-        }
-        let Some(link) = wait::until(ARRIVAL_TIMEOUT, || self.host_link(device)).await? else {
-            let problem = match self.sysfs.has_link(device) {
-                true => "whose link is in another namespace: try again once its holder has let go",
-                false => "whose driver has made no link: see the kernel's log, and rebind it",
-            };
-            return refuse(ErrorKind::TryLater, problem);
-        };
-        if self.host_links(device)?.len() > 1 {
-            return refuse(
-                ErrorKind::UnsupportedField,
-                "which has several links: make VFs with one port each",
-            );
-        }
-        if link.controller.is_some() {
-            let name = &link.name;
-            let problem = format!(
-                "whose link is in a bond or bridge of the host: run `ip link set {name} nomaster`"
-            );
-            return refuse(ErrorKind::InvalidConfig, &problem);
-        }
-        Ok(link)
+    observed.uplink = Some(Uplink {
+        name: pf.name,
+        mtu: pf.mtu,
+        is_infiniband: pf.is_infiniband,
+        representor,
+    });
+    if observed.original.is_userspace() {
+        return Ok(None);
     }
+    let link = free_link(node, &observed.device, observed.original.driver.is_some()).await?;
+    observed.original.link = Some(LinkState::from(&link));
+    Ok(Some(link))
+}
 
-    fn observe_rdma(
-        &self,
-        device: &DeviceId,
-        link: Option<&Link>,
-        wanted: &RdmaRequest,
-    ) -> Result<Option<RdmaState>> {
-        let Some((name, origin)) = self.find_rdma(device, link)? else {
-            return Ok(None);
-        };
-        let Some(found) = self.host.rdma_named(&name)? else {
-            return Ok(None);
-        };
-        let is_promised = !wanted.may_renumber && origin != RdmaOrigin::SoftRoce;
-        let uverbs = if is_promised {
-            self.host.rdma_core()?.uverbs_name(found.index)?
+async fn free_link(node: &HostDevices, device: &DeviceId, has_driver: bool) -> Result<Link> {
+    let refuse = |code: ErrorKind, problem: &str| {
+        Err(code.error(format_args!("deviceID is \"{device}\", {problem}")))
+    };
+    if !has_driver {
+        return refuse(
+            ErrorKind::InvalidConfig,
+            "which has no driver: bind it to its network driver, or to vfio-pci",
+        );
+    }
+    let Some(link) = wait::until(ARRIVAL_TIMEOUT, || node.host_link(device)).await? else {
+        return if node.sysfs.has_link(device) {
+            refuse(
+                ErrorKind::DeviceBusy,
+                "whose link is in another namespace: try again once its holder has let go",
+            )
         } else {
-            None
+            refuse(
+                ErrorKind::TryLater,
+                "whose driver has made no link: see the kernel's log, and rebind it",
+            )
         };
-        let settings = wanted
-            .settings
-            .iter()
-            .filter_map(|setting| roce::read(&self.sysfs, &name, *setting).transpose());
-        let settings = settings.collect::<Result<_>>()?;
-        Ok(Some(RdmaState {
-            name,
-            origin,
-            guid: Guid(found.node_guid),
-            uverbs,
-            settings,
-        }))
+    };
+    if node.host_links(device)?.len() > 1 {
+        return refuse(
+            ErrorKind::UnsupportedField,
+            "which has several links: make VFs with one port each",
+        );
     }
+    if link.controller.is_some() {
+        let name = &link.name;
+        let problem = format!(
+            "whose link is in a bond or bridge of the host: run `ip link set {name} nomaster`"
+        );
+        return refuse(ErrorKind::InvalidConfig, &problem);
+    }
+    Ok(link)
+}
 
-    fn find_rdma(
-        &self,
-        device: &DeviceId,
-        link: Option<&Link>,
-    ) -> Result<Option<(String, RdmaOrigin)>> {
-        let origin = |name: &str, otherwise| {
-            if self.sysfs.is_soft_roce(name) {
-                RdmaOrigin::SoftRoce
-            } else {
-                otherwise
-            }
-        };
-        let (name, otherwise) = match (self.sysfs.rdma_names(device)?.into_iter().next(), link) {
-            (Some(name), _) => (Some(name), RdmaOrigin::Function),
-            (None, Some(link)) if let Some(mac) = link.mac() => (
-                self.sysfs.rdma_name_on_link(&link.name, mac.0)?,
-                RdmaOrigin::Link,
-            ),
-            (None, _) => return Ok(None),
-        };
-        Ok(name.map(|name| (name.clone(), origin(&name, otherwise))))
-    }
+fn observe_rdma(
+    node: &HostDevices,
+    device: &DeviceId,
+    link: Option<&Link>,
+    wanted: &RdmaRequest,
+) -> Result<Option<RdmaState>> {
+    let Some((name, origin)) = find_rdma(node, device, link)? else {
+        return Ok(None);
+    };
+    let Some(found) = node.host.rdma_named(&name)? else {
+        return Ok(None);
+    };
+    let must_keep_uverbs = !wanted.may_renumber && origin != RdmaOrigin::SoftRoce;
+    let uverbs = if must_keep_uverbs {
+        node.host.rdma_core()?.uverbs_name(found.index)?
+    } else {
+        None
+    };
+    let settings = wanted
+        .settings
+        .iter()
+        .filter_map(|setting| roce::read(&node.sysfs, &name, *setting).transpose());
+    let settings = settings.collect::<Result<_>>()?;
+    Ok(Some(RdmaState {
+        name,
+        origin,
+        guid: Guid(found.node_guid),
+        uverbs,
+        settings,
+    }))
+}
+
+fn find_rdma(
+    node: &HostDevices,
+    device: &DeviceId,
+    link: Option<&Link>,
+) -> Result<Option<(String, RdmaOrigin)>> {
+    let origin = |name: &str, otherwise| {
+        if node.sysfs.is_soft_roce(name) {
+            RdmaOrigin::SoftRoce
+        } else {
+            otherwise
+        }
+    };
+    let (name, otherwise) = match (node.sysfs.rdma_names(device)?.into_iter().next(), link) {
+        (Some(name), _) => (Some(name), RdmaOrigin::Function),
+        (None, Some(link)) if let Some(mac) = link.mac() => (
+            node.sysfs.rdma_name_on_link(&link.name, mac.0)?,
+            RdmaOrigin::Link,
+        ),
+        (None, _) => return Ok(None),
+    };
+    Ok(name.map(|name| (name.clone(), origin(&name, otherwise))))
 }

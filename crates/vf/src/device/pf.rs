@@ -7,12 +7,12 @@ use netlink::{Errno, Link, LinkChange, Mac, VfLinkState, VfSetting, errno_of};
 use topology::DeviceId;
 
 use super::{HostDevices, NetnsHandle};
-use crate::{Plan, wait};
+use crate::{DevicePlan, wait};
 
-/// Some drivers reset the VF when its admin MAC changes, and refuse its link's, each with an error of its own.
+/// Some drivers reset the VF when its admin MAC changes, and refuse the link's MAC meanwhile, each with an error of its own.
 const MAC_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A VF as its PF knows it. In switchdev mode its link state is whether its representor is up.
+/// Access to a VF's settings on its PF. In switchdev mode the link state is whether the representor is up.
 pub struct VfHandle<'a> {
     host: &'a NetnsHandle,
     pf: u32,
@@ -32,6 +32,17 @@ impl<'a> VfHandle<'a> {
         }
     }
 
+    pub fn for_vf(node: &'a HostDevices, device: &DeviceId, index: u32) -> Result<Self> {
+        let pf = node.pf_link(device)?;
+        let representor = node.representor(device, Some(index))?;
+        Ok(Self::new(&node.host, &pf, index, representor))
+    }
+
+    pub fn for_plan(node: &'a HostDevices, plan: &DevicePlan) -> Result<Self> {
+        let index = plan.index.context("only a VF has settings on its PF")?;
+        Self::for_vf(node, &plan.device, index)
+    }
+
     pub fn settings(&self) -> Result<Vec<VfSetting>> {
         wait::through_reset(|| self.read())
     }
@@ -45,7 +56,7 @@ impl<'a> VfHandle<'a> {
 
     fn read(&self) -> Result<Vec<VfSetting>> {
         let mut settings = self.host.netlink.vf_settings(self.pf, self.index)?;
-        // IPoIB reports a part of the PF's own address there.
+        // IPoIB reports a part of the PF's own address as the VF's MAC.
         settings.retain(|setting| !(self.is_infiniband && matches!(setting, VfSetting::Mac(_))));
         if let Some(Link { is_up, .. }) = self.representor {
             settings.retain(|setting| !matches!(setting, VfSetting::LinkState(_)));
@@ -77,108 +88,64 @@ impl<'a> VfHandle<'a> {
     }
 }
 
-impl HostDevices {
-    /// The link of a device's PF.
-    pub fn pf_link(&self, device: &DeviceId) -> Result<Link> {
-        let name = self
-            .sysfs
-            .pf_link_name(device)
-            .with_context(|| format!("deviceID is \"{device}\""))?;
-        self.host
-            .netlink
-            .link_named(&name)?
-            .with_context(|| format!("the PF's link {name} is gone: try again"))
-    }
+/// Sets the admin MAC and the MAC of the link on the host, and reads the link's back.
+pub(super) async fn set_macs(
+    node: &HostDevices,
+    plan: &DevicePlan,
+    admin: Option<Mac>,
+    own: Option<Mac>,
+) -> Result<()> {
+    let vf_handle = admin.map(|_| VfHandle::for_plan(node, plan)).transpose()?;
+    let mut outcome = Ok(());
+    wait::until(MAC_TIMEOUT, || {
+        outcome = try_macs(node, &plan.device, vf_handle.as_ref().zip(admin), own);
+        let is_final = outcome
+            .as_ref()
+            .err()
+            .is_none_or(|error| errno_of(error) == Some(Errno::EOPNOTSUPP));
+        Ok(is_final.then_some(()))
+    })
+    .await?;
+    outcome
+}
 
-    /// The link that stands for a function on the host, if its PF is in switchdev mode. `index` is a VF's number.
-    pub fn representor(&self, device: &DeviceId, index: Option<u32>) -> Result<Option<Link>> {
-        self.sysfs
-            .representor_name(device, index)?
-            .map_or(Ok(None), |name| self.host.netlink.link_named(&name))
-    }
-
-    /// What a VF's PF holds for it; nothing if the PF does not list it just now.
-    pub fn settings_of(&self, device: &DeviceId, index: u32) -> Result<Vec<VfSetting>> {
-        self.vf_handle_of(device, index)?.settings_if_listed()
-    }
-
-    pub(super) fn vf_handle(&self, plan: &Plan) -> Result<VfHandle<'_>> {
-        self.vf_handle_of(
-            &plan.device,
-            plan.index.context("only a VF has settings on its PF")?,
-        )
-    }
-
-    pub(super) fn vf_handle_of(&self, device: &DeviceId, index: u32) -> Result<VfHandle<'_>> {
-        Ok(VfHandle::new(
-            &self.host,
-            &self.pf_link(device)?,
-            index,
-            self.representor(device, Some(index))?,
-        ))
-    }
-
-    /// Sets the admin MAC and the MAC of the link on the host, and reads the link's back.
-    pub(super) async fn set_macs(
-        &self,
-        plan: &Plan,
-        admin: Option<Mac>,
-        own: Option<Mac>,
-    ) -> Result<()> {
-        let vf_handle = admin.map(|_| self.vf_handle(plan)).transpose()?;
-        let mut outcome = Ok(());
-        wait::until(MAC_TIMEOUT, || {
-            outcome = self.try_macs(&plan.device, vf_handle.as_ref().zip(admin), own);
-            let is_final = outcome
-                .as_ref()
-                .err()
-                .is_none_or(|error| errno_of(error) == Some(Errno::EOPNOTSUPP));
-            Ok(is_final.then_some(()))
+fn try_macs(
+    node: &HostDevices,
+    device: &DeviceId,
+    admin: Option<(&VfHandle<'_>, Mac)>,
+    own: Option<Mac>,
+) -> Result<()> {
+    let ensure_admin = || {
+        admin.map_or(Ok(()), |(vf_handle, mac)| {
+            vf_handle.ensure(VfSetting::Mac(mac))
         })
-        .await?;
-        outcome
+    };
+    ensure_admin()?;
+    let Some(own) = own else { return Ok(()) };
+    let link = node.required_host_link(device)?;
+    if link.mac() == Some(own) {
+        return Ok(());
     }
-
-    fn try_macs(
-        &self,
-        device: &DeviceId,
-        admin: Option<(&VfHandle<'_>, Mac)>,
-        own: Option<Mac>,
-    ) -> Result<()> {
-        let ensure_admin = || {
-            admin.map_or(Ok(()), |(vf_handle, mac)| {
-                vf_handle.ensure(VfSetting::Mac(mac))
-            })
-        };
-        ensure_admin()?;
-        let Some(own) = own else { return Ok(()) };
-        let link = self.required_host_link(device)?;
-        if link.mac() == Some(own) {
-            return Ok(());
+    let set_own = || node.host.change_link(&link, LinkChange::Mac(own));
+    match (set_own(), admin) {
+        // While there is an admin MAC, igb and ixgbe refuse the link any address, even that one. Without one they
+        // report the link's in its place, so the admin MAC is rewritten whatever is reported.
+        (Err(error), Some((vf_handle, mac))) if errno_of(&error) == Some(Errno::EADDRNOTAVAIL) => {
+            let outcome = vf_handle
+                .set(VfSetting::Mac(Mac::default()))
+                .and_then(|()| set_own());
+            vf_handle.set(VfSetting::Mac(mac)).and(outcome)?;
         }
-        let set_own = || self.host.change_link(&link, LinkChange::Mac(own));
-        match (set_own(), admin) {
-            // While there is an admin MAC, igb and ixgbe refuse the link any address, even that one. Without one they
-            // report the link's in its place, so it is written again whatever is reported.
-            (Err(error), Some((vf_handle, mac)))
-                if errno_of(&error) == Some(Errno::EADDRNOTAVAIL) =>
-            {
-                let outcome = vf_handle
-                    .set(VfSetting::Mac(Mac::default()))
-                    .and_then(|()| set_own());
-                vf_handle.set(VfSetting::Mac(mac)).and(outcome)?;
-            }
-            (outcome, _) => outcome.and_then(|()| ensure_admin())?,
-        }
-        let kept = self
-            .host
-            .netlink
-            .link_at(link.index)?
-            .and_then(|link| link.mac());
-        ensure!(
-            kept == Some(own),
-            "the VF's driver did not take it: see the kernel's log"
-        );
-        Ok(())
+        (outcome, _) => outcome.and_then(|()| ensure_admin())?,
     }
+    let kept = node
+        .host
+        .netlink
+        .link_at(link.index)?
+        .and_then(|link| link.mac());
+    ensure!(
+        kept == Some(own),
+        "the VF's driver did not take it: see the kernel's log"
+    );
+    Ok(())
 }

@@ -56,9 +56,9 @@ fn class_file(sysfs: &Sysfs, name: &str) -> PathBuf {
     sysfs.rdma_directory(name).join("tc/1/traffic_class")
 }
 
-/// The device's folder is only a window: rdma_cm keeps the values once it is removed.
+/// Acts on a file in the device's configfs directory. rdma_cm keeps the values after that directory is removed.
 fn in_rdma_cm<T>(name: &str, file: &str, act: impl FnOnce(PathBuf) -> io::Result<T>) -> Result<T> {
-    const REMEDY: &str = "rdma.tos and rdma.roceMode need rdma_cm's folder in configfs: run `modprobe rdma_cm` on the \
+    const REMEDY: &str = "rdma.tos and rdma.roceMode need rdma_cm's directory in configfs: run `modprobe rdma_cm` on the \
                           node, or remove those keys";
     // A container's sysfs has no configfs, and not every node mounts one.
     let configfs = PrivateMount::new(c"configfs")

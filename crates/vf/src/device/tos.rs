@@ -1,16 +1,16 @@
 //! Telling a pod's programs the ToS of its RDMA devices. rdma_cm's own value is in configfs, which no pod can read.
 //!
-//! The note is an alternative name of the pod's loopback link, such as `tos-106-mlx5_2`. Anyone in the pod can read
-//! that, and unlike a mark on the VF it cannot outlive the pod.
+//! The ToS is published as an alternative name of the pod's loopback link, such as `tos-106-mlx5_2`. Anyone in the pod can read
+//! that, and unlike a mark on the VF the name cannot outlive the pod.
 
 use anyhow::{Context, Result};
 use netlink::LinkChange;
 
 use super::{LOOPBACK, NetnsHandle};
-use crate::{Change, Plan, RdmaSetting};
+use crate::{Change, DevicePlan, RdmaSetting};
 
-/// The notes on an RDMA device, each with its ToS.
-fn notes(pod: &NetnsHandle, device: &str) -> Result<Vec<(String, u8)>> {
+/// The loopback link's names that describe an RDMA device, each with its ToS.
+fn published_names(pod: &NetnsHandle, device: &str) -> Result<Vec<(String, u8)>> {
     let names = pod
         .netlink
         .link_at(LOOPBACK)?
@@ -31,7 +31,7 @@ fn notes(pod: &NetnsHandle, device: &str) -> Result<Vec<(String, u8)>> {
 
 /// The ToS that ADD has given an RDMA device of this namespace, if any.
 pub fn published_tos(pod: &NetnsHandle, device: &str) -> Result<Option<u8>> {
-    Ok(notes(pod, device)?.pop().map(|(_, tos)| tos))
+    Ok(published_names(pod, device)?.pop().map(|(_, tos)| tos))
 }
 
 pub fn publish(pod: &NetnsHandle, device: &str, tos: u8) -> Result<()> {
@@ -42,14 +42,14 @@ pub fn publish(pod: &NetnsHandle, device: &str, tos: u8) -> Result<()> {
     )
 }
 
-pub fn withdraw(plan: &Plan, pod: &NetnsHandle) -> Result<()> {
+pub fn withdraw(plan: &DevicePlan, pod: &NetnsHandle) -> Result<()> {
     let sets_tos = plan
         .changes
         .iter()
         .any(|change| matches!(change, Change::RdmaSetting(RdmaSetting::Tos(_))));
     let device = plan.rdma_name().filter(|_| sets_tos);
     device.map_or(Ok(()), |device| {
-        remove(pod, device).context("cannot remove the pod's note of its ToS")
+        remove(pod, device).context("cannot remove the ToS that was published in the pod")
     })
 }
 
@@ -58,5 +58,5 @@ fn remove(pod: &NetnsHandle, device: &str) -> Result<()> {
         pod.netlink
             .change_link(LOOPBACK, LinkChange::RemoveAlternativeName(name))
     };
-    notes(pod, device)?.iter().try_for_each(remove)
+    published_names(pod, device)?.iter().try_for_each(remove)
 }

@@ -4,138 +4,140 @@ use anyhow::{Context, Result, bail, ensure};
 use model::InterfaceName;
 use netlink::{Guid, Link, RdmaDevice, RdmaMode, VfSetting, VlanProtocol};
 
+use super::pf::VfHandle;
+use super::rdma::required_host_rdma;
+use super::uverbs::check_uverbs;
 use super::{HostDevices, NetnsHandle, is_link_of, roce};
 use crate::plan::{admin_mac_in, admits_only_admin_mac};
-use crate::{Change, Plan};
+use crate::{Change, DevicePlan};
 use model::Failures;
 
 /// What an attachment is like at one moment.
-struct Present<'a> {
+struct Snapshot<'a> {
     pod: &'a NetnsHandle,
     link: Option<Link>,
     settings: &'a [VfSetting],
 }
 
-impl HostDevices {
-    /// What the PF holds for a plan's VF now. Failing to read that is "try later", and says nothing of the VF.
-    pub fn present_settings(&self, plan: &Plan) -> Result<Vec<VfSetting>> {
-        if plan.original.settings.is_empty() {
-            Ok(Vec::new())
-        } else {
-            self.vf_handle(plan)?.settings()
-        }
-    }
-
-    /// Fails with every way in which the device is not as the plan left it. `settings` are the present ones.
-    pub fn verify(
-        &self,
-        plan: &Plan,
-        settings: &[VfSetting],
-        pod: &NetnsHandle,
-        ifname: &InterfaceName,
-    ) -> Result<()> {
-        let driver = self.sysfs.driver(&plan.device)?;
-        let shown = driver.as_deref().unwrap_or("no driver");
-        ensure!(
-            driver == plan.original.driver,
-            "{} is now bound to {shown}",
-            plan.device
-        );
-        let mut failures = Failures::default();
-        failures.note(self.verify_changes(plan, settings, pod, ifname));
-        // In exclusive mode, a device that this plan left on the host is a later plugin's to move.
-        if plan.rdma_name().is_some() && self.host.rdma_core()?.mode()? == RdmaMode::Shared {
-            failures.note(self.required_host_rdma(plan));
-        }
-        failures.finish()
-    }
-
-    /// The part of [`HostDevices::verify`] that looks at what the plan has changed.
-    pub fn verify_changes(
-        &self,
-        plan: &Plan,
-        settings: &[VfSetting],
-        pod: &NetnsHandle,
-        ifname: &InterfaceName,
-    ) -> Result<()> {
-        let present = Present {
-            pod,
-            link: pod.netlink.link_named(ifname.as_str())?,
-            settings,
-        };
-        let mut failures = Failures::default();
-        for change in &plan.changes {
-            failures.note(self.verify_change(plan, change, &present));
-        }
-        let driver = plan.original.driver.as_deref();
-        if let Some(mismatch) = present
-            .link
-            .as_ref()
-            .and_then(|link| spoof_check_mismatch(driver, settings, link))
-        {
-            failures.note::<()>(Err(anyhow::anyhow!(mismatch)));
-        }
-        failures.finish()
-    }
-
-    fn verify_change(&self, plan: &Plan, change: &Change, present: &Present<'_>) -> Result<()> {
-        let Present {
-            pod,
-            link,
-            settings,
-        } = present;
-        match change {
-            Change::Setting(setting) => verify_setting(settings, *setting)?,
-            Change::Mac(mac) => {
-                verify_setting(settings, VfSetting::Mac(*mac))?;
-                let own = link.as_ref().and_then(Link::mac).unwrap_or(*mac);
-                ensure!(own == *mac, "the link has mac {own}, not {mac}");
-            }
-            Change::Mtu(mtu) => {
-                let own = link.as_ref().map_or(*mtu, |link| link.mtu);
-                ensure!(own == *mtu, "the link has mtu {own}, not {mtu}");
-            }
-            Change::MoveLink(name) => {
-                let link = link
-                    .as_ref()
-                    .with_context(|| format!("the pod has no link {name}"))?;
-                ensure!(
-                    is_link_of(link, &plan.device),
-                    "{name} is not the link of {}",
-                    plan.device
-                );
-                ensure!(link.is_up, "{name} is down");
-            }
-            Change::MoveRdma => {
-                let device = rdma_in(pod, plan)?;
-                verify_guid(plan, &device)?;
-                Self::check_uverbs(plan, pod, &device)?;
-            }
-            Change::RdmaSetting(setting) => {
-                let sysfs = if plan.moves_rdma() {
-                    pod.sysfs()?
-                } else {
-                    self.sysfs.clone()
-                };
-                let present = roce::read(&sysfs, plan.rdma_name().unwrap_or_default(), *setting)?;
-                ensure!(
-                    present == Some(*setting),
-                    "the RDMA device has lost {setting}"
-                );
-            }
-            Change::RenameRdma(_) => _ = rdma_in(pod, plan)?,
-            // These show in the checks above, or leave nothing to compare.
-            Change::MendGuid { .. }
-            | Change::Rebind
-            | Change::DropAlternativeName(_)
-            | Change::RemoveSoftRdma
-            | Change::AddSoftRdma(_) => {}
-        }
-        Ok(())
+/// What the PF holds for a plan's VF now. Failing to read that is "try later", and says nothing of the VF.
+pub fn current_settings(node: &HostDevices, plan: &DevicePlan) -> Result<Vec<VfSetting>> {
+    if plan.original.settings.is_empty() {
+        Ok(Vec::new())
+    } else {
+        VfHandle::for_plan(node, plan)?.settings()
     }
 }
 
-/// Says so if the spoof check drops the link's frames, for its MAC is not the admin MAC. `driver` is the VF's.
+/// Fails with every way in which the device is not as the plan left it. `settings` are the present ones.
+pub fn verify(
+    node: &HostDevices,
+    plan: &DevicePlan,
+    settings: &[VfSetting],
+    pod: &NetnsHandle,
+    ifname: &InterfaceName,
+) -> Result<()> {
+    let driver = node.sysfs.driver(&plan.device)?;
+    let shown = driver.as_deref().unwrap_or("no driver");
+    ensure!(
+        driver == plan.original.driver,
+        "{} is now bound to {shown}",
+        plan.device
+    );
+    let mut failures = Failures::default();
+    failures.note(verify_changes(node, plan, settings, pod, ifname));
+    // In exclusive mode, a device that this plan left on the host is a later plugin's to move.
+    if plan.rdma_name().is_some() && node.host.rdma_core()?.mode()? == RdmaMode::Shared {
+        failures.note(required_host_rdma(node, plan));
+    }
+    failures.finish()
+}
+
+/// The part of [`verify`] that looks at what the plan has changed.
+pub fn verify_changes(
+    node: &HostDevices,
+    plan: &DevicePlan,
+    settings: &[VfSetting],
+    pod: &NetnsHandle,
+    ifname: &InterfaceName,
+) -> Result<()> {
+    let present = Snapshot {
+        pod,
+        link: pod.netlink.link_named(ifname.as_str())?,
+        settings,
+    };
+    let mut failures = Failures::default();
+    for change in &plan.changes {
+        failures.note(verify_change(node, plan, change, &present));
+    }
+    let driver = plan.original.driver.as_deref();
+    if let Some(mismatch) = present
+        .link
+        .as_ref()
+        .and_then(|link| spoof_check_mismatch(driver, settings, link))
+    {
+        failures.note::<()>(Err(anyhow::anyhow!(mismatch)));
+    }
+    failures.finish()
+}
+
+fn verify_change(
+    node: &HostDevices,
+    plan: &DevicePlan,
+    change: &Change,
+    present: &Snapshot<'_>,
+) -> Result<()> {
+    let Snapshot {
+        pod,
+        link,
+        settings,
+    } = present;
+    match change {
+        Change::Setting(setting) => verify_setting(settings, *setting)?,
+        Change::Mac(mac) => {
+            verify_setting(settings, VfSetting::Mac(*mac))?;
+            let own = link.as_ref().and_then(Link::mac).unwrap_or(*mac);
+            ensure!(own == *mac, "the link has mac {own}, not {mac}");
+        }
+        Change::Mtu(mtu) => {
+            let own = link.as_ref().map_or(*mtu, |link| link.mtu);
+            ensure!(own == *mtu, "the link has mtu {own}, not {mtu}");
+        }
+        Change::MoveLink(name) => {
+            let link = link
+                .as_ref()
+                .with_context(|| format!("the pod has no link {name}"))?;
+            ensure!(
+                is_link_of(link, &plan.device),
+                "{name} is not the link of {}",
+                plan.device
+            );
+            ensure!(link.is_up, "{name} is down");
+        }
+        Change::MoveRdma => {
+            let device = rdma_in(pod, plan)?;
+            verify_guid(plan, &device)?;
+            check_uverbs(plan, pod, &device)?;
+        }
+        Change::RdmaSetting(setting) => {
+            let sysfs = node.sysfs_of_rdma(plan, pod)?;
+            let present = roce::read(&sysfs, plan.rdma_name().unwrap_or_default(), *setting)?;
+            ensure!(
+                present == Some(*setting),
+                "the RDMA device has lost {setting}"
+            );
+        }
+        Change::RenameRdma(_) => _ = rdma_in(pod, plan)?,
+        // These changes show in the checks above, or leave nothing to compare.
+        Change::AssignGuid { .. }
+        | Change::Rebind
+        | Change::DropAlternativeName(_)
+        | Change::RemoveSoftRdma
+        | Change::AddSoftRdma(_) => {}
+    }
+    Ok(())
+}
+
+/// A message if the spoof check drops the link's frames, because the link's MAC is not the admin MAC. `driver` is the VF's.
 pub fn spoof_check_mismatch(
     driver: Option<&str>,
     settings: &[VfSetting],
@@ -168,7 +170,7 @@ fn verify_setting(settings: &[VfSetting], wanted: VfSetting) -> Result<()> {
     Ok(())
 }
 
-fn verify_guid(plan: &Plan, device: &RdmaDevice) -> Result<()> {
+fn verify_guid(plan: &DevicePlan, device: &RdmaDevice) -> Result<()> {
     let (name, shown) = (&device.name, Guid(device.node_guid));
     let mut may_be_zero = plan
         .original
@@ -180,7 +182,7 @@ fn verify_guid(plan: &Plan, device: &RdmaDevice) -> Result<()> {
             Change::Setting(VfSetting::NodeGuid(given)) if *given != shown => {
                 bail!("the node GUID of {name} is {shown}, not {given}")
             }
-            Change::MendGuid { is_optional, .. } => may_be_zero &= is_optional,
+            Change::AssignGuid { is_optional, .. } => may_be_zero &= is_optional,
             _ => {}
         }
     }
@@ -191,7 +193,7 @@ fn verify_guid(plan: &Plan, device: &RdmaDevice) -> Result<()> {
     Ok(())
 }
 
-fn rdma_in(pod: &NetnsHandle, plan: &Plan) -> Result<RdmaDevice> {
+fn rdma_in(pod: &NetnsHandle, plan: &DevicePlan) -> Result<RdmaDevice> {
     let name = plan.rdma_name().unwrap_or_default();
     pod.rdma_named(name)?
         .with_context(|| format!("the RDMA device {name} is not in the pod"))

@@ -1,41 +1,31 @@
-//! Who holds each device, and what they are owed.
+//! The record of who holds a device, and of what the device was like before.
 
-mod debt;
-mod idle;
-
-mod release;
+mod store;
 #[cfg(test)]
 mod tests;
-mod unique;
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use cni::Environment;
-use model::Pod;
-use sandbox::record::{self, Found, Record};
-use sandbox::{Lock, Owner, Sandbox};
+use model::{Pod, wait};
+use sandbox::record::Record;
+use sandbox::{Liveness, Observer, Owner, Sandbox};
 use serde::{Deserialize, Serialize};
-use topology::DeviceId;
 
-use crate::{Plan, Role, upstream, wait};
-pub use debt::{IpamCall, PendingRelease};
-pub use idle::UverbsNumber;
-pub use unique::IdentityLocks;
+use crate::{DevicePlan, HostDevices, Role};
+pub use store::{JournalKey, JournalStore};
 
-/// Locks are apart from the journals, so that a device comes back even when their disk is full or read-only.
-pub(crate) const RUN_DIR: &str = "/run/railyard/vf";
-const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
+/// The sockets of a pod's last processes keep its namespace for a moment, where no path leads to the namespace.
+const DYING_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// One device's attachment. It is written before the first change, and removed after the last step of the undo.
+/// One device's attachment, written before the first change and removed after the last step of the undo.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Journal {
     /// Who holds the device.
     pub owner: Owner,
-    /// The owner's pod, for people.
+    /// The owner's pod, for messages.
     pub pod: Option<Pod>,
     /// The owner's namespace.
     pub sandbox: Sandbox,
@@ -43,23 +33,14 @@ pub struct Journal {
     pub role: Role,
     /// [`topology::Sysfs::instance`] of the device.
     pub instance: Option<u64>,
-    /// What the device was like, and what is done to it.
-    pub plan: Plan,
-    /// The call that may have taken addresses, until they are given back.
+    /// The device's original state, and the changes to it.
+    pub plan: DevicePlan,
+    /// The call that may have allocated addresses, until those are released.
     pub ipam: Option<IpamCall>,
-    /// Multus's device-info file, if it is written.
+    /// Multus's device-info file, if one is written.
     pub device_info: Option<PathBuf>,
-    /// Whether the owner has let go and the undo could not finish, so that anyone may try it again.
+    /// Whether the owner is done with the device and the undo is unfinished, so that any caller may retry it.
     pub is_released: bool,
-}
-
-impl Journal {
-    /// Its pod for a message, or else its owner.
-    pub fn holder(&self) -> String {
-        self.pod
-            .as_ref()
-            .map_or(self.owner.to_string(), |pod| format!("pod {pod}"))
-    }
 }
 
 impl Record for Journal {
@@ -68,143 +49,69 @@ impl Record for Journal {
     const IS_DURABLE: bool = false;
 }
 
-/// The place of one journal.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Entry {
-    /// Its role. Sorting by this puts journals in the order of their undo.
-    pub role: Role,
-    /// Its device.
-    pub device: DeviceId,
-}
-
-/// The right to read and change one device and its journals.
-#[derive(Debug)]
-pub struct DeviceLock {
-    device: DeviceId,
-    _locks: (Lock, Option<Lock>),
-}
-
-impl DeviceLock {
-    /// Waits for the device's lock, and for sriov-cni's on a node where that has run.
-    pub async fn acquire(device: &DeviceId) -> Result<Self> {
-        Self::acquire_within(device, LOCK_TIMEOUT).await
+impl Journal {
+    /// The pod, or else the owner, for a message.
+    pub fn holder(&self) -> String {
+        self.pod
+            .as_ref()
+            .map_or(self.owner.to_string(), |pod| format!("pod {pod}"))
     }
 
-    async fn acquire_within(device: &DeviceId, timeout: Duration) -> Result<Self> {
-        let ours =
-            wait::for_lock(&Path::new(RUN_DIR).join(format!("{device}.lock")), timeout).await?;
-        let theirs = match upstream::lock_file(device) {
-            Some(path) => Some(wait::for_lock(&path, timeout).await?),
-            None => None,
-        };
-        Ok(Self {
-            device: device.clone(),
-            _locks: (ours, theirs),
+    /// Whether the device is still the one that was changed. A reboot, or recreating the VFs, undoes everything.
+    pub fn is_of_present_device(&self, node: &HostDevices) -> Result<bool> {
+        Ok(self.sandbox.boot_id == sandbox::boot_id()?
+            && node.sysfs.instance(&self.plan.device) == self.instance)
+    }
+
+    /// Why the device may not be taken from its owner; none if the owner has released it or is proven dead.
+    pub async fn reason_to_keep(&self, node: &HostDevices) -> Result<Option<String>> {
+        if self.is_released || !self.is_of_present_device(node)? {
+            return Ok(None);
+        }
+        Ok(match self.liveness().await? {
+            Liveness::Gone => None,
+            Liveness::Alive(_) => Some("its namespace still exists".into()),
+            Liveness::Unknown(reason) => Some(reason),
         })
     }
 
-    /// The device.
-    pub fn device(&self) -> &DeviceId {
-        &self.device
-    }
-
-    /// The place of one of its journals.
-    pub fn entry(&self, role: Role) -> Entry {
-        Entry {
-            role,
-            device: self.device.clone(),
-        }
+    /// Whether the owner's namespace still exists. A namespace that is dying gets a moment to finish.
+    pub async fn liveness(&self) -> Result<Liveness> {
+        let observer = Observer::new()?;
+        let known = || {
+            Ok(Some(observer.liveness(&self.sandbox))
+                .filter(|seen| !matches!(seen, Liveness::Unknown(_))))
+        };
+        Ok(wait::until(DYING_TIMEOUT, known)
+            .await?
+            .unwrap_or_else(|| observer.liveness(&self.sandbox)))
     }
 }
 
-/// A node's journals, and the addresses that are still to be given back.
-#[derive(Clone, Debug)]
-pub struct JournalStore {
-    directory: PathBuf,
-    environment: Environment,
-    ipam_root: Option<PathBuf>,
+/// What is needed to send an IPAM a DEL later, after the runtime has forgotten the config.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct IpamCall {
+    /// The IPAM's stdin.
+    pub config: String,
+    /// `CNI_ARGS`.
+    pub arguments: String,
+    /// The firmware's ID of the machine that made the call, if the machine has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub product_uuid: Option<String>,
 }
 
-impl JournalStore {
-    /// The ledger under a `dataDir`. IPAMs of earlier calls run in `environment`, which needs `CNI_PATH`.
-    pub fn new(data_dir: &Path, environment: &Environment) -> Self {
-        Self {
-            directory: data_dir.join("vf"),
-            environment: environment.clone(),
-            ipam_root: None,
-        }
-    }
+/// A DEL that an IPAM has yet to accept.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PendingRelease {
+    /// The holder of the addresses.
+    pub owner: Owner,
+    /// The call that allocated the addresses.
+    pub ipam: IpamCall,
+}
 
-    /// With another root folder for those IPAMs.
-    pub fn running_ipams_under(self, root: Option<&Path>) -> Self {
-        Self {
-            ipam_root: root.map(Path::to_owned),
-            ..self
-        }
-    }
-
-    /// The folder of the journals.
-    pub fn directory(&self) -> &Path {
-        &self.directory
-    }
-
-    /// The file of one journal.
-    pub fn path(&self, Entry { role, device }: &Entry) -> PathBuf {
-        self.directory.join(if *role == Role::Function {
-            format!("{device}.json")
-        } else {
-            format!("{device}.rdma.json")
-        })
-    }
-
-    /// Every journal, and every one that a killed call had begun to write, in the order of their undo.
-    pub fn entries(&self) -> Result<BTreeSet<Entry>> {
-        let entry = |path: PathBuf| {
-            let name = path
-                .file_name()?
-                .to_str()?
-                .trim_end_matches(".draft")
-                .strip_suffix(".json")?;
-            let (device, role) = name
-                .strip_suffix(".rdma")
-                .map_or((name, Role::Function), |id| (id, Role::RdmaOnly));
-            Some(Entry {
-                role,
-                device: device.parse().ok()?,
-            })
-        };
-        let files = [
-            record::list(&self.directory, "json")?,
-            record::list(&self.directory, "draft")?,
-        ];
-        Ok(files.into_iter().flatten().filter_map(entry).collect())
-    }
-
-    /// Reads a journal. Without its device's lock, the answer may be out of date at once.
-    pub fn read(&self, entry: &Entry) -> Result<Found<Journal>> {
-        record::read(&self.path(entry))
-    }
-
-    /// Writes the journal of the locked device.
-    pub fn write(&self, lock: &DeviceLock, journal: &Journal) -> Result<()> {
-        record::write(&self.path(&lock.entry(journal.role)), journal)
-    }
-
-    /// Removes a journal that says nothing: one that is cut short or was never put in place. It waits for no one.
-    pub async fn tidy(&self, entry: &Entry) -> Result<()> {
-        let Ok(_lock) = DeviceLock::acquire_within(&entry.device, Duration::ZERO).await else {
-            return Ok(());
-        };
-        match self.read(entry)? {
-            Found::Whole(_) => Ok(()),
-            Found::Missing => record::remove(&self.path(entry)),
-            Found::Damaged(how) => {
-                log::warn!(
-                    "removing {}, which is damaged: {how}",
-                    self.path(entry).display()
-                );
-                record::remove(&self.path(entry))
-            }
-        }
-    }
+impl Record for PendingRelease {
+    const VERSION: u32 = 1;
+    // The runtime has been told that the DEL is done, so nothing else remembers the address.
+    const IS_DURABLE: bool = true;
 }

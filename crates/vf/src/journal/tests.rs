@@ -2,7 +2,9 @@
 
 use std::fmt::Debug;
 use std::fs;
+use std::path::Path;
 
+use sandbox::record::{self, Found};
 use serde_json::Value;
 
 use super::*;
@@ -31,7 +33,7 @@ fn the_first_releases_files_open() {
 #[test]
 fn journals_are_listed_with_their_drafts_and_rdma_devices_come_first() {
     let data = tempfile::tempdir().unwrap();
-    let journal_store = JournalStore::new(data.path(), &Environment::default());
+    let journal_store = JournalStore::new(data.path());
     fs::create_dir_all(journal_store.directory().join("owed")).unwrap();
     for name in [
         "0000:3b:00.3.json",

@@ -4,10 +4,10 @@ use anyhow::Result;
 use model::{ErrorKind, InterfaceName};
 use netlink::{Mac, VfLinkState, VfSetting};
 
-use super::{Change, Observed, Request, Uplink, admits_only_admin_mac, guid, link_state_in};
+use super::{Change, Observed, Uplink, VfRequest, admits_only_admin_mac, guid, link_state_in};
 
 /// What is changed through the PF.
-pub fn settings(request: &Request, observed: &Observed) -> Result<Vec<Change>> {
+pub fn settings(request: &VfRequest, observed: &Observed) -> Result<Vec<Change>> {
     let Observed {
         device, original, ..
     } = observed;
@@ -55,7 +55,7 @@ pub fn settings(request: &Request, observed: &Observed) -> Result<Vec<Change>> {
 }
 
 /// The link state to set, where that is not the config's own.
-fn link_state(request: &Request, observed: &Observed, uplink: &Uplink) -> Option<VfLinkState> {
+fn link_state(request: &VfRequest, observed: &Observed, uplink: &Uplink) -> Option<VfLinkState> {
     match (
         request.link_state(),
         link_state_in(&observed.original.settings),
@@ -69,7 +69,7 @@ fn link_state(request: &Request, observed: &Observed, uplink: &Uplink) -> Option
 }
 
 /// The one MAC to give both the PF and the link, where the spoof check would otherwise drop the link's frames.
-fn mac_for_spoof_check(request: &Request, Observed { original, .. }: &Observed) -> Option<Mac> {
+fn mac_for_spoof_check(request: &VfRequest, Observed { original, .. }: &Observed) -> Option<Mac> {
     let kind = VfSetting::SpoofCheck(true);
     let check = kind
         .counterpart_in(&request.settings)
@@ -93,7 +93,11 @@ fn inherited_mtu(observed: &Observed, uplink: &Uplink) -> Option<u32> {
 }
 
 /// What is done to the link, up to its move.
-pub fn link(request: &Request, observed: &Observed, ifname: &InterfaceName) -> Result<Vec<Change>> {
+pub fn link(
+    request: &VfRequest,
+    observed: &Observed,
+    ifname: &InterfaceName,
+) -> Result<Vec<Change>> {
     let Some(uplink) = &observed.uplink else {
         return Ok(Vec::new());
     };
@@ -106,7 +110,7 @@ pub fn link(request: &Request, observed: &Observed, ifname: &InterfaceName) -> R
     }
     let mut mtu = request
         .mtu
-        .or_else(|| inherited_mtu(observed, uplink).filter(|_| request.inherits_mtu));
+        .or_else(|| inherited_mtu(observed, uplink).filter(|_| !request.compat_mode.is_upstream()));
     // On InfiniBand the PF's link may be in another partition than the VF's.
     if let Some(mtu) = mtu.take_if(|mtu| *mtu > uplink.mtu && !uplink.is_infiniband) {
         let message = format!(
@@ -114,7 +118,7 @@ pub fn link(request: &Request, observed: &Observed, ifname: &InterfaceName) -> R
             uplink.mtu,
             name = uplink.name
         );
-        if !request.is_mtu_optional {
+        if !request.compat_mode.is_upstream() {
             return Err(ErrorKind::InvalidConfig.error(message));
         }
         log::warn!("ignored: {message}");

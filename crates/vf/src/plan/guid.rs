@@ -9,15 +9,17 @@ use model::ErrorKind;
 use netlink::{Guid, Link, Mac, VfSetting};
 use topology::PciAddress;
 
-use super::{Change, Isolation, Observed, Plan, RdmaOrigin, RdmaState, Request, guid_in};
+use super::{
+    Change, DevicePlan, Isolation, Observed, Original, RdmaOrigin, RdmaState, VfRequest, guid_in,
+};
 
 /// Whether InfiniBand VFs may be given GUIDs that the subnet manager has not been told of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum InfinibandGuids {
-    /// They are left to the network's config, or to the operator.
+    /// GUIDs are left to the network's config, or to the operator.
     #[default]
     Keep,
-    /// They are generated, for a fabric whose default partition takes every port.
+    /// GUIDs are generated, for a fabric whose default partition takes every port.
     Generate,
 }
 
@@ -44,7 +46,7 @@ impl<'a> GuidRepair<'a> {
     }
 
     /// A plan whose undo keeps the new GUID.
-    pub(crate) fn plan(self, observed: &Observed) -> Plan {
+    pub(crate) fn plan(self, observed: &Observed) -> DevicePlan {
         let (index, mut original) = (
             observed.index.unwrap_or_default(),
             observed.original.clone(),
@@ -61,7 +63,7 @@ impl<'a> GuidRepair<'a> {
                 .find(|guid| *guid != present);
             let guids = [VfSetting::NodeGuid, VfSetting::PortGuid]
                 .map(|kind| kind(guid.unwrap_or_default()));
-            // Undo makes the device as `original` says, so with these it does the whole repair.
+            // Undo makes the device as `original` says, so with these GUIDs there, undo does the whole repair.
             original
                 .settings
                 .retain(|setting| guid_in(*setting).is_none());
@@ -76,37 +78,30 @@ impl<'a> GuidRepair<'a> {
                 .chain([Change::Rebind])
                 .collect()
         } else {
-            // An admin MAC that an operator has set only waits for a rebind. If it has given a shared GUID, it must go.
-            let admin = original.admin_mac();
-            let kept = admin.filter(|mac| present.is_blank() && mac.is_assignable());
-            let mut macs = self
+            let macs = self
                 .hashes(index)
                 .map(|[a, b, c, d, e, f, ..]| Mac([a, b, c, d, e, f]));
-            let mac = kept
-                .or_else(|| macs.find(|mac| Some(*mac) != admin))
-                .unwrap_or_default();
-            vec![Change::MendGuid {
+            let mac = choose_admin_mac(&original, macs).unwrap_or_default();
+            vec![Change::AssignGuid {
                 mac,
                 is_optional: false,
             }]
         };
-        Plan {
-            device: observed.device.clone(),
-            index: observed.index,
+        DevicePlan {
             original,
-            changes,
+            ..observed.plan(changes)
         }
     }
 
     /// Two locally administered identifiers that are the same at every boot, and differ from every other VF's.
     fn hashes(self, index: u32) -> impl Iterator<Item = [u8; 8]> {
         let Self { pf: link, address } = self;
-        // Of an IPoIB address only the last 8 bytes, the port's GUID, last.
-        let lasting = |bytes: &[u8]| format!("{:02x?}", &bytes[bytes.len().saturating_sub(8)..]);
-        // The ports of a bond all have its MAC.
+        // Of an IPoIB address only the last 8 bytes, the port's GUID, are stable.
+        let stable = |bytes: &[u8]| format!("{:02x?}", &bytes[bytes.len().saturating_sub(8)..]);
+        // The ports of a bond all have the bond's MAC.
         let pf = match link.permanent_address.as_slice() {
-            [] => format!("{}{address}", lasting(&link.hardware_address)),
-            permanent => lasting(permanent),
+            [] => format!("{}{address}", stable(&link.hardware_address)),
+            permanent => stable(permanent),
         };
         let [first, second] =
             [index.to_string(), format!("{index}+")].map(|vf| sandbox::digest(&[&pf, &vf]));
@@ -117,7 +112,25 @@ impl<'a> GuidRepair<'a> {
     }
 }
 
-/// For an ADD that brings no GUID.
+/// The admin MAC from which an Ethernet VF's driver is to derive a new GUID.
+///
+/// While the GUID is zero, an admin MAC that an operator has set only waits for a rebind, and is kept. An admin MAC that
+/// has produced a shared GUID must give way to one of `others`.
+fn choose_admin_mac(original: &Original, others: impl IntoIterator<Item = Mac>) -> Option<Mac> {
+    let admin = original.admin_mac();
+    let has_guid = original
+        .rdma
+        .as_ref()
+        .is_some_and(|rdma| !rdma.guid.is_blank());
+    let others = others.into_iter().filter(|mac| Some(*mac) != admin);
+    admin
+        .filter(|_| !has_guid)
+        .into_iter()
+        .chain(others)
+        .find(|mac| mac.is_assignable())
+}
+
+/// Refuses an InfiniBand VF that has no GUID, for an ADD that brings none.
 pub fn require_own_on_infiniband(observed: &Observed) -> Result<()> {
     let reported = observed.original.settings.iter().copied().find_map(guid_in);
     let guid = observed
@@ -138,7 +151,11 @@ pub fn require_own_on_infiniband(observed: &Observed) -> Result<()> {
 }
 
 /// What an ADD does about a zero GUID on Ethernet.
-pub fn mending(request: &Request, observed: &Observed, rdma: &RdmaState) -> Result<Vec<Change>> {
+pub fn assignment(
+    request: &VfRequest,
+    observed: &Observed,
+    rdma: &RdmaState,
+) -> Result<Vec<Change>> {
     if !rdma.guid.is_blank()
         || observed
             .uplink
@@ -148,19 +165,16 @@ pub fn mending(request: &Request, observed: &Observed, rdma: &RdmaState) -> Resu
         return Ok(Vec::new());
     }
     let is_unused = request.rdma.isolation == Isolation::Stays;
-    let is_optional = is_unused || request.rdma.is_guid_optional;
+    let is_optional = is_unused || request.compat_mode.is_upstream();
     let own_mac = observed.original.link.as_ref().and_then(|link| link.mac);
-    let mac = [observed.original.admin_mac(), own_mac]
-        .into_iter()
-        .flatten()
-        .find(|mac| mac.is_assignable());
+    let mac = choose_admin_mac(&observed.original, own_mac);
     if let Some(mac) =
         mac.filter(|_| observed.index.is_some() && rdma.origin == RdmaOrigin::Function)
     {
-        return Ok(vec![Change::MendGuid { mac, is_optional }]);
+        return Ok(vec![Change::AssignGuid { mac, is_optional }]);
     }
     let message = format!(
-        "the node GUID of {} is zero, so connections through rdma_cm fail, and it cannot be mended from here: give {} a \
+        "the node GUID of {} is zero, so connections through rdma_cm fail, and it cannot be replaced from here: give {} a \
          MAC through its PF (`ip link set PF vf N mac MAC`, or `devlink port function set PORT hw_addr MAC`) and \
          rebind its driver",
         rdma.name, observed.device

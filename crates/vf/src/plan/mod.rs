@@ -19,35 +19,38 @@ use topology::DeviceId;
 
 pub use guid::{GuidRepair, InfinibandGuids};
 pub(crate) use request::link_state_in;
-pub use request::{Isolation, RdmaName, RdmaRequest, RdmaSetting, Request, RoceMode, Role};
-pub use state::{
-    LinkState, Observed, Original, RdmaOrigin, RdmaState, Uplink, is_userspace_driver,
+pub use request::{
+    CompatMode, Isolation, RdmaName, RdmaRequest, RdmaSetting, RoceMode, Role, VfRequest,
 };
-pub(crate) use state::{admin_mac_in, admits_only_admin_mac};
+pub(crate) use state::admits_only_admin_mac;
+pub use state::{
+    LinkState, Observed, Original, RdmaOrigin, RdmaState, Uplink, admin_mac_in, is_userspace_driver,
+};
 
 /// What ADD applies, CHECK compares and DEL undoes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Plan {
+pub struct DevicePlan {
     /// The device.
     pub device: DeviceId,
     /// A VF's number on its PF.
     pub index: Option<u32>,
     /// What the device was like.
     pub original: Original,
-    /// What is done to it, in order.
+    /// The changes, in order.
     pub changes: Vec<Change>,
 }
 
-/// One step of a plan. It prints as what it does.
+/// One step of a plan, which prints as a phrase such as "set mtu 9000".
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Change {
     /// Sets the admin MAC, from which the driver derives the node GUID, and rebinds. Undo keeps both.
-    MendGuid {
+    #[serde(rename = "mendGuid")]
+    AssignGuid {
         /// The admin MAC.
         mac: Mac,
-        /// Whether the attachment goes ahead if the GUID cannot be mended.
+        /// Whether the attachment goes ahead if the GUID cannot be assigned.
         is_optional: bool,
     },
     /// Changes a setting on the PF.
@@ -68,15 +71,15 @@ pub enum Change {
     MoveRdma,
     /// Moves the link into the pod under this name, and sets it up.
     MoveLink(InterfaceName),
-    /// Removes the Soft-RoCE device that the link has on the host, since it cannot follow.
+    /// Removes the Soft-RoCE device that the link has on the host, since that device cannot follow the link.
     RemoveSoftRdma,
     /// Makes a Soft-RoCE device of this name on the pod's link.
     AddSoftRdma(String),
 }
 
-impl Plan {
+impl DevicePlan {
     /// Plans to give the observed device to a pod as `ifname`, or says why that cannot be done.
-    pub fn new(request: &Request, observed: &Observed, ifname: &InterfaceName) -> Result<Self> {
+    pub fn new(request: &VfRequest, observed: &Observed, ifname: &InterfaceName) -> Result<Self> {
         let rdma = rdma::plan(request, observed)?;
         let (settings, link) = match request.role {
             Role::Function => (
@@ -87,19 +90,14 @@ impl Plan {
         };
         // Moving an RDMA device makes its IPoIB link anew, so nothing is done to a link before that.
         let changes = [
-            rdma.mending,
+            rdma.assign_guid,
             settings,
             rdma.before_link,
             link,
             rdma.after_link,
         ]
         .concat();
-        Ok(Self {
-            device: observed.device.clone(),
-            index: observed.index,
-            original: observed.original.clone(),
-            changes,
-        })
+        Ok(observed.plan(changes))
     }
 
     /// The RDMA device's name while the pod has it.
@@ -135,11 +133,11 @@ impl Plan {
     }
 
     pub(crate) fn rebinds(&self) -> bool {
-        self.mending_mac().is_some() || self.changes.contains(&Change::Rebind)
+        self.mac_for_guid().is_some() || self.changes.contains(&Change::Rebind)
     }
 
     /// The PF's settings after undo, but for the admin MAC, which goes with the link's.
-    pub(crate) fn lasting_settings(&self) -> Vec<VfSetting> {
+    pub fn settings_after_undo(&self) -> Vec<VfSetting> {
         let is_apart = |setting: &VfSetting| {
             matches!(setting, VfSetting::Mac(_)) || guid_in(*setting).is_some()
         };
@@ -150,7 +148,7 @@ impl Plan {
             .copied()
             .filter(|setting| !is_apart(setting))
             .collect();
-        // The pod's GUID may be another VF's next, so it never stays; and a zero cannot be written.
+        // The pod's GUID may be another VF's next, so that GUID never stays; and a zero cannot be written.
         let earlier = |given: VfSetting| {
             let reported = given
                 .counterpart_in(&self.original.settings)
@@ -177,7 +175,7 @@ impl Plan {
     /// The admin MAC after undo.
     ///
     /// The host of a DPU reports zero for a MAC that the DPU has set. Writing that back would take the VF's GUID with it.
-    pub(crate) fn lasting_admin_mac(&self) -> Option<Mac> {
+    pub(crate) fn admin_mac_after_undo(&self) -> Option<Mac> {
         let Original { link, rdma, .. } = &self.original;
         let admin = self.original.admin_mac()?;
         let is_lost = !admin.is_assignable()
@@ -202,7 +200,7 @@ impl Plan {
     }
 
     pub(crate) fn sets_outer_vlan(&self) -> bool {
-        let is_it = |change: &Change| {
+        let matches = |change: &Change| {
             matches!(
                 change,
                 Change::Setting(VfSetting::Vlan {
@@ -211,7 +209,7 @@ impl Plan {
                 })
             )
         };
-        self.changes.iter().any(is_it)
+        self.changes.iter().any(matches)
     }
 
     pub(crate) fn adds_soft_rdma(&self) -> bool {
@@ -220,9 +218,9 @@ impl Plan {
             .any(|change| matches!(change, Change::AddSoftRdma(_)))
     }
 
-    pub(crate) fn mending_mac(&self) -> Option<Mac> {
+    pub(crate) fn mac_for_guid(&self) -> Option<Mac> {
         self.changes.iter().find_map(|change| {
-            if let Change::MendGuid { mac, .. } = change {
+            if let Change::AssignGuid { mac, .. } = change {
                 Some(*mac)
             } else {
                 None
@@ -242,7 +240,7 @@ fn guid_in(setting: VfSetting) -> Option<Guid> {
 impl Display for Change {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::MendGuid { .. } => write!(formatter, "mend the zero node GUID"),
+            Self::AssignGuid { .. } => write!(formatter, "replace the zero node GUID"),
             Self::Setting(setting) => write!(formatter, "set {setting}"),
             Self::Rebind => write!(formatter, "rebind the driver"),
             Self::Mac(mac) => write!(formatter, "set mac {mac}"),

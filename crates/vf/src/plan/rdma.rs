@@ -6,31 +6,33 @@ use netlink::RdmaMode;
 use topology::DeviceId;
 
 use super::{
-    Change, Isolation, Observed, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, Request, Role,
+    Change, Isolation, Observed, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, Role, VfRequest,
     guid,
 };
 
 /// The RDMA device's changes, by where they go among the others.
 #[derive(Default)]
 pub struct Stages {
-    pub mending: Vec<Change>,
+    pub assign_guid: Vec<Change>,
     pub before_link: Vec<Change>,
     pub after_link: Vec<Change>,
 }
 
-pub fn plan(request: &Request, observed: &Observed) -> Result<Stages> {
+pub fn plan(request: &VfRequest, observed: &Observed) -> Result<Stages> {
     let wanted = &request.rdma;
-    let is_unasked = *wanted == RdmaRequest::default() && request.role == Role::Function;
+    let is_unasked = *wanted == RdmaRequest::default()
+        && request.role == Role::Function
+        && !request.compat_mode.is_upstream();
     if wanted.isolation == Isolation::Off || (is_unasked && observed.original.is_userspace()) {
         return Ok(Stages::default());
     }
     let found = observed.original.rdma.as_ref();
-    let mending = found.map_or(Ok(Vec::new()), |rdma| {
-        guid::mending(request, observed, rdma)
+    let assign_guid = found.map_or(Ok(Vec::new()), |rdma| {
+        guid::assignment(request, observed, rdma)
     })?;
     if wanted.isolation == Isolation::Stays {
         return Ok(Stages {
-            mending,
+            assign_guid,
             ..Stages::default()
         });
     }
@@ -58,7 +60,7 @@ pub fn plan(request: &Request, observed: &Observed) -> Result<Stages> {
             observed.device, link.name
         )));
     }
-    // A move resets rdma_cm's defaults, and takes the traffic class's file out of the host's sight.
+    // A move resets rdma_cm's defaults, and takes the traffic class's file out of the host's sysfs.
     let rest = [class, moving, defaults].concat();
     Ok(match found {
         Some(rdma) if rdma.origin != RdmaOrigin::SoftRoce || request.role == Role::RdmaOnly => {
@@ -66,7 +68,7 @@ pub fn plan(request: &Request, observed: &Observed) -> Result<Stages> {
                 .filter(|name| *name != rdma.name)
                 .map(Change::RenameRdma);
             Stages {
-                mending,
+                assign_guid,
                 before_link: rename.into_iter().chain(rest).collect(),
                 after_link: Vec::new(),
             }
@@ -76,7 +78,7 @@ pub fn plan(request: &Request, observed: &Observed) -> Result<Stages> {
             let name = name.unwrap_or_else(|| soft_name(&observed.device));
             let before_link = Vec::from_iter(found.map(|_| Change::RemoveSoftRdma));
             Stages {
-                mending,
+                assign_guid,
                 before_link,
                 after_link: [Change::AddSoftRdma(name)]
                     .into_iter()

@@ -12,17 +12,56 @@ use topology::{DeviceId, Partition};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Role {
-    /// Only the RDMA device, of a link that an earlier plugin has put in the pod. It is given back first.
+    /// Only the RDMA device, of a link that an earlier plugin has put in the pod. Undone first.
     RdmaOnly,
     /// The function: its settings, its link and, if asked, its RDMA device.
     #[default]
     Function,
 }
 
-/// What is wanted. What is absent is left alone.
+/// The plugin whose keys and defaults apply, by the name under which `cni-sriov-rdma` was started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CompatMode {
+    /// `cni-sriov-rdma`.
+    #[default]
+    Railyard,
+    /// sriov-cni.
+    Sriov,
+    /// rdma-cni.
+    Rdma,
+    /// ib-sriov-cni.
+    IbSriov,
+}
+
+impl CompatMode {
+    /// The mode of an executable's name, which is a config's `type`.
+    pub fn from_plugin_name(name: &str) -> Self {
+        match name {
+            "sriov" => Self::Sriov,
+            "rdma" => Self::Rdma,
+            "ib-sriov" => Self::IbSriov,
+            _ => Self::Railyard,
+        }
+    }
+
+    /// Whether the defaults are an upstream plugin's: a link does not inherit its PF's MTU, and neither an MTU that is
+    /// too large nor a zero GUID that cannot be replaced is an error.
+    pub fn is_upstream(self) -> bool {
+        self != Self::Railyard
+    }
+
+    /// Whether this mode reads the keys of the upstream plugin `other`. A pod's arguments reach every plugin of a chain.
+    pub fn reads_keys_of(self, other: Self) -> bool {
+        self == other || self == Self::Railyard
+    }
+}
+
+/// What is wanted of a VF or a scalable function. What is absent is left alone.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Request {
-    /// How much is taken.
+pub struct VfRequest {
+    /// Whose defaults apply.
+    pub compat_mode: CompatMode,
+    /// How much of the device is taken.
     pub role: Role,
     /// VLAN, rates, spoof check, trust and link state.
     pub settings: Vec<VfSetting>,
@@ -30,29 +69,43 @@ pub struct Request {
     pub mac: Option<Mac>,
     /// The link's MTU.
     pub mtu: Option<u32>,
-    /// Whether an MTU above the PF's is left out, as upstream's plugins leave out any.
-    pub is_mtu_optional: bool,
-    /// Whether an Ethernet link without `mtu` takes its PF's.
-    pub inherits_mtu: bool,
+
     /// On InfiniBand, the node and port GUID.
     pub guid: Option<Guid>,
     /// On InfiniBand, the partition that the port must be in.
     pub partition: Option<Partition>,
     /// Whether the device must be on `vfio-pci`.
     pub needs_vfio: bool,
-    /// Whether a PF on `vfio-pci` is accepted, and left alone.
-    pub accepts_vfio_pf: bool,
+
     /// What becomes of the RDMA device.
     pub rdma: RdmaRequest,
 }
 
-impl Request {
+impl VfRequest {
+    /// A request that changes no setting. As `rdma`, only the RDMA device is taken.
+    pub fn new(compat_mode: CompatMode) -> Self {
+        let role = match compat_mode {
+            CompatMode::Rdma => Role::RdmaOnly,
+            _ => Role::Function,
+        };
+        Self {
+            compat_mode,
+            role,
+            ..Self::default()
+        }
+    }
+
     /// The link state that is asked for, if any.
     pub fn link_state(&self) -> Option<VfLinkState> {
         link_state_in(&self.settings)
     }
 
-    /// Whether it changes anything that the PF holds for the VF.
+    /// Whether a PF on `vfio-pci` is accepted, and left alone.
+    pub(crate) fn accepts_vfio_pf(&self) -> bool {
+        self.needs_vfio || self.compat_mode == CompatMode::IbSriov
+    }
+
+    /// Whether the request changes anything that the PF holds for the VF.
     pub(crate) fn has_settings(&self) -> bool {
         !self.settings.is_empty() || self.mac.is_some() || self.guid.is_some()
     }
@@ -71,18 +124,17 @@ pub(crate) fn link_state_in(settings: &[VfSetting]) -> Option<VfLinkState> {
 /// What is wanted of the RDMA device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RdmaRequest {
-    /// Whether it is needed, and whether it moves.
+    /// Whether the RDMA device is needed, and whether it moves.
     pub isolation: Isolation,
-    /// Whether a function without one gets a Soft-RoCE device.
+    /// Whether a function without an RDMA device gets a Soft-RoCE device.
     pub is_soft: bool,
-    /// Its name while the pod has it.
+    /// The RDMA device's name while the pod has it.
     pub name: Option<RdmaName>,
     /// RoCE mode, ToS and traffic class.
     pub settings: Vec<RdmaSetting>,
-    /// Whether a driver without traffic classes is let off, as upstream's `rdmaQoS` does.
+    /// Whether a driver without traffic classes is tolerated, as with upstream's `rdmaQoS`.
     pub is_traffic_class_optional: bool,
-    /// Whether a zero node GUID that cannot be mended is let off. Only the connection manager needs a GUID.
-    pub is_guid_optional: bool,
+
     /// Whether the device may end up with another `uverbsN`.
     pub may_renumber: bool,
 }
@@ -91,19 +143,19 @@ pub struct RdmaRequest {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Isolation {
-    /// It moves, which needs exclusive mode.
+    /// The RDMA device moves, which needs exclusive mode.
     Required,
-    /// It moves in exclusive mode, and stays in shared mode.
+    /// The RDMA device moves in exclusive mode, and stays in shared mode.
     #[default]
     Auto,
-    /// It is not looked at.
+    /// The RDMA device is ignored.
     Off,
-    /// It stays, and need not exist; a zero GUID is mended if that can be done. The default of `sriov`.
+    /// The RDMA device stays, and need not exist; a zero GUID is replaced if possible. The default of `sriov`.
     #[serde(skip)]
     Stays,
 }
 
-/// A default for the RDMA device's traffic. It prints in the words of a config.
+/// A default for the RDMA device's traffic, which prints in the words of a config.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum RdmaSetting {
@@ -126,8 +178,8 @@ pub enum RoceMode {
 }
 
 impl RdmaSetting {
-    /// Whether rdma_cm keeps it, which knows a device only by its name.
-    pub(crate) fn is_of_rdma_cm(self) -> bool {
+    /// Whether the setting is kept by rdma_cm, which knows a device only by its name.
+    pub fn is_of_rdma_cm(self) -> bool {
         !matches!(self, Self::TrafficClass(_))
     }
 }
@@ -144,20 +196,20 @@ impl Display for RdmaSetting {
     }
 }
 
-/// A name for an RDMA device, in which `{vf}` stands for the function's number. It is safe as one part of a path.
+/// A name for an RDMA device, in which `{vf}` stands for the function's number. The name is safe as one part of a path.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(extend("pattern" = "^[a-zA-Z0-9_.{}-]*$"))]
 pub struct RdmaName(String);
 
 impl RdmaName {
-    /// Leaves room, within the kernel's 63 bytes, for any number.
+    /// Leaves space, within the kernel's 63 bytes, for any number.
     const MAX: usize = 48;
     const NUMBER: &str = "{vf}";
     /// UCX cuts a longer name short, and then does not find the device.
     pub const MAX_FOR_UCX: usize = 15;
 
-    /// Says so if UCX could not open one of the first hundred VFs by this name.
+    /// A warning if UCX could not open one of the first hundred VFs by this name.
     pub fn warning(&self) -> Option<String> {
         let most = Self::MAX_FOR_UCX;
         (self.with_number("99").len() > most).then(|| {
@@ -168,8 +220,8 @@ impl RdmaName {
         })
     }
 
-    /// With a VF's number on its PF, or the number that ends a scalable function's name.
-    pub(crate) fn for_function(&self, device: &DeviceId, index: Option<u32>) -> String {
+    /// The name with a VF's number on its PF, or with the number that ends a scalable function's name.
+    pub fn for_function(&self, device: &DeviceId, index: Option<u32>) -> String {
         let last_part = || device.to_string().rsplit('.').take(1).collect();
         self.with_number(&index.map_or_else(last_part, |index| index.to_string()))
     }

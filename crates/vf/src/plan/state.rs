@@ -4,7 +4,7 @@ use netlink::{Guid, Link, Mac, RdmaMode, VfSetting};
 use serde::{Deserialize, Serialize};
 use topology::DeviceId;
 
-use super::RdmaSetting;
+use super::{Change, DevicePlan, RdmaSetting};
 
 /// The drivers that hand a device to a program, such as DPDK or a hypervisor, and make no link.
 const USERSPACE_DRIVERS: [&str; 3] = ["vfio-pci", "uio_pci_generic", "igb_uio"];
@@ -18,9 +18,9 @@ pub struct Observed {
     pub index: Option<u32>,
     /// What undo will restore.
     pub original: Original,
-    /// Its link: on the host, or in the pod if only the RDMA device is taken.
+    /// The device's link: on the host, or in the pod if only the RDMA device is taken.
     pub link: Option<Link>,
-    /// Its PF's link, unless only the RDMA device is taken, or the device is itself a PF.
+    /// The PF's link, unless only the RDMA device is taken, or the device is itself a PF.
     pub uplink: Option<Uplink>,
     /// The node's RDMA namespace mode; none without an RDMA core.
     pub rdma_mode: Option<RdmaMode>,
@@ -28,14 +28,26 @@ pub struct Observed {
     pub names_in_pod: Vec<String>,
 }
 
+impl Observed {
+    /// A plan that makes these changes to the device.
+    pub(crate) fn plan(&self, changes: Vec<Change>) -> DevicePlan {
+        DevicePlan {
+            device: self.device.clone(),
+            index: self.index,
+            original: self.original.clone(),
+            changes,
+        }
+    }
+}
+
 /// A PF's link.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Uplink {
-    /// Its name.
+    /// The name.
     pub name: String,
-    /// Its MTU.
+    /// The MTU.
     pub mtu: u32,
-    /// Whether it is InfiniBand rather than Ethernet.
+    /// Whether the link is InfiniBand rather than Ethernet.
     pub is_infiniband: bool,
     /// In switchdev mode, the link that stands for the device on the host.
     pub representor: Option<Link>,
@@ -47,11 +59,11 @@ pub struct Uplink {
 pub struct Original {
     /// The device's driver.
     pub driver: Option<String>,
-    /// What the PF held for it.
+    /// What the PF held for the device.
     pub settings: Vec<VfSetting>,
-    /// Its link.
+    /// The device's link.
     pub link: Option<LinkState>,
-    /// Its RDMA device.
+    /// The device's RDMA device.
     pub rdma: Option<RdmaState>,
 }
 
@@ -59,15 +71,15 @@ pub struct Original {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct LinkState {
-    /// Its name.
+    /// The name.
     pub name: String,
-    /// Its alternative names.
+    /// The alternative names.
     pub alternative_names: Option<Vec<String>>,
-    /// Its Ethernet address.
+    /// The Ethernet address.
     pub mac: Option<Mac>,
-    /// Its MTU.
+    /// The MTU.
     pub mtu: Option<u32>,
-    /// Whether it was up.
+    /// Whether the link was up.
     pub is_up: bool,
 }
 
@@ -75,19 +87,19 @@ pub struct LinkState {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RdmaState {
-    /// Its name.
+    /// The name.
     pub name: String,
-    /// What it hangs from.
+    /// What the RDMA device belongs to.
     pub origin: RdmaOrigin,
-    /// Its node GUID.
+    /// The node GUID.
     pub guid: Guid,
-    /// The device file that the container was promised; none if it has none, or may get another.
+    /// The device file that the container was given; none if the device has no file, or may get another.
     pub uverbs: Option<String>,
     /// The earlier values of the settings that the plan changes.
     pub settings: Vec<RdmaSetting>,
 }
 
-/// What an RDMA device hangs from.
+/// What an RDMA device belongs to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum RdmaOrigin {
@@ -96,7 +108,7 @@ pub enum RdmaOrigin {
     Function,
     /// Only the link, as a bond's does.
     Link,
-    /// Only the link, and it ends when that link changes namespace.
+    /// Only the link, and the RDMA device ends when that link changes namespace.
     SoftRoce,
 }
 
@@ -128,7 +140,8 @@ pub(crate) fn admits_only_admin_mac(driver: Option<&str>, settings: &[VfSetting]
     settings.contains(&VfSetting::SpoofCheck(true)) && driver != Some("iavf")
 }
 
-pub(crate) fn admin_mac_in(settings: &[VfSetting]) -> Option<Mac> {
+/// The admin MAC among a VF's settings.
+pub fn admin_mac_in(settings: &[VfSetting]) -> Option<Mac> {
     settings.iter().find_map(|setting| {
         if let VfSetting::Mac(mac) = setting {
             Some(*mac)

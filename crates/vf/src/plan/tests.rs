@@ -3,7 +3,7 @@
 use model::ErrorKind;
 use netlink::{Link, RdmaMode, VfLinkState, VlanProtocol};
 
-use super::Change::{Mac as SetMac, MendGuid, MoveLink, MoveRdma, Rebind, RenameRdma, Setting};
+use super::Change::{AssignGuid, Mac as SetMac, MoveLink, MoveRdma, Rebind, RenameRdma, Setting};
 use super::*;
 
 const OWN_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
@@ -68,23 +68,30 @@ fn scalable_function(guid: Guid) -> Observed {
     observed
 }
 
-fn plan(request: &Request, observed: &Observed) -> Plan {
-    Plan::new(request, observed, &net1()).unwrap()
+fn plan(request: &VfRequest, observed: &Observed) -> DevicePlan {
+    DevicePlan::new(request, observed, &net1()).unwrap()
 }
 
 #[track_caller]
-fn assert_refused(request: &Request, observed: &Observed, code: ErrorKind, words: &str) {
-    let error = Plan::new(request, observed, &net1()).unwrap_err();
+fn assert_refused(request: &VfRequest, observed: &Observed, code: ErrorKind, words: &str) {
+    let error = DevicePlan::new(request, observed, &net1()).unwrap_err();
     assert!(
         ErrorKind::from_error(&error) == code && error.to_string().contains(words),
         "{error}"
     );
 }
 
-fn with_rdma(rdma: RdmaRequest) -> Request {
-    Request {
+fn as_sriov() -> VfRequest {
+    VfRequest {
+        compat_mode: CompatMode::Sriov,
+        ..VfRequest::default()
+    }
+}
+
+fn with_rdma(rdma: RdmaRequest) -> VfRequest {
+    VfRequest {
         rdma,
-        ..Request::default()
+        ..VfRequest::default()
     }
 }
 
@@ -92,11 +99,11 @@ fn with_rdma(rdma: RdmaRequest) -> Request {
 fn on_infiniband_the_guid_is_set_then_the_driver_rebound_then_the_rdma_device_moved_and_the_link_last()
  {
     let enable = VfSetting::LinkState(VfLinkState::Enable);
-    let request = Request {
+    let request = VfRequest {
         guid: Some(POD_GUID),
         settings: vec![enable],
         mtu: Some(1400),
-        ..Request::default()
+        ..VfRequest::default()
     };
     let guids = [VfSetting::NodeGuid(POD_GUID), VfSetting::PortGuid(POD_GUID)].map(Setting);
     let expected = [
@@ -110,9 +117,9 @@ fn on_infiniband_the_guid_is_set_then_the_driver_rebound_then_the_rdma_device_mo
 
 #[test]
 fn undo_gives_an_infiniband_vf_its_own_guid_back_and_never_a_zero() {
-    let request = Request {
+    let request = VfRequest {
         guid: Some(POD_GUID),
-        ..Request::default()
+        ..VfRequest::default()
     };
     for (first, last) in [(OWN_GUID, OWN_GUID), (Guid(0), Guid::UNSET)] {
         let expected = [
@@ -121,7 +128,7 @@ fn undo_gives_an_infiniband_vf_its_own_guid_back_and_never_a_zero() {
             VfSetting::PortGuid(last),
         ];
         assert_eq!(
-            plan(&request, &infiniband(first)).lasting_settings(),
+            plan(&request, &infiniband(first)).settings_after_undo(),
             expected
         );
     }
@@ -130,20 +137,20 @@ fn undo_gives_an_infiniband_vf_its_own_guid_back_and_never_a_zero() {
 #[test]
 fn an_infiniband_vf_keeps_its_own_guid_without_a_rebind_but_must_have_one() {
     assert_eq!(
-        plan(&Request::default(), &infiniband(OWN_GUID)).changes,
+        plan(&VfRequest::default(), &infiniband(OWN_GUID)).changes,
         [MoveRdma, MoveLink(net1())]
     );
     for blank in [Guid(0), Guid::UNSET] {
         assert_refused(
-            &Request::default(),
+            &VfRequest::default(),
             &infiniband(blank),
             ErrorKind::InvalidConfig,
             "infinibandGUID",
         );
     }
-    let with_mac = Request {
+    let with_mac = VfRequest {
         mac: Some(OWN_MAC),
-        ..Request::default()
+        ..VfRequest::default()
     };
     assert_refused(
         &with_mac,
@@ -162,10 +169,10 @@ fn on_vfio_an_infiniband_vf_gets_only_its_guid_and_a_pf_nothing() {
         rdma: None,
         ..observed.original
     };
-    let request = Request {
+    let request = VfRequest {
         guid: Some(POD_GUID),
         needs_vfio: true,
-        ..Request::default()
+        ..VfRequest::default()
     };
     let guids = [VfSetting::NodeGuid(POD_GUID), VfSetting::PortGuid(POD_GUID)].map(Setting);
     assert_eq!(plan(&request, &observed).changes, guids);
@@ -184,19 +191,19 @@ fn on_vfio_an_infiniband_vf_gets_only_its_guid_and_a_pf_nothing() {
 }
 
 #[test]
-fn a_zero_guid_is_mended_first_from_a_mac_that_is_not_the_pods() {
+fn a_zero_guid_is_replaced_first_from_a_mac_that_is_not_the_pods() {
     let pod_mac = Mac([2, 0x40, 0, 0, 0, 2]);
-    let request = Request {
+    let request = VfRequest {
         mac: Some(pod_mac),
-        ..Request::default()
+        ..VfRequest::default()
     };
-    let mend = MendGuid {
+    let assign = AssignGuid {
         mac: OWN_MAC,
         is_optional: false,
     };
     assert_eq!(
         plan(&request, &ethernet(Guid(0))).changes,
-        [mend, MoveRdma, SetMac(pod_mac), MoveLink(net1())]
+        [assign, MoveRdma, SetMac(pod_mac), MoveLink(net1())]
     );
 }
 
@@ -210,7 +217,7 @@ fn a_scalable_function_moves_like_a_vf_but_has_no_settings_on_its_pf() {
         }]
     };
     let name = Some("rail_{vf}".to_owned().try_into().unwrap());
-    let request = Request {
+    let request = VfRequest {
         settings: vlan(0),
         mac: Some(OWN_MAC),
         ..with_rdma(RdmaRequest {
@@ -228,9 +235,9 @@ fn a_scalable_function_moves_like_a_vf_but_has_no_settings_on_its_pf() {
         plan(&request, &scalable_function(OWN_GUID)).changes,
         expected
     );
-    let tagged = Request {
+    let tagged = VfRequest {
         settings: vlan(240),
-        ..Request::default()
+        ..VfRequest::default()
     };
     assert_refused(
         &tagged,
@@ -239,7 +246,7 @@ fn a_scalable_function_moves_like_a_vf_but_has_no_settings_on_its_pf() {
         "vlan 240",
     );
     assert_refused(
-        &Request::default(),
+        &VfRequest::default(),
         &scalable_function(Guid(0)),
         ErrorKind::Internal,
         "devlink",
@@ -255,7 +262,7 @@ fn the_traffic_class_is_written_before_the_move_and_the_tos_after_it() {
         ..RdmaRequest::default()
     };
     let (request, mut observed) = (
-        Request {
+        VfRequest {
             role: Role::RdmaOnly,
             ..with_rdma(wanted)
         },
@@ -286,9 +293,9 @@ fn the_traffic_class_is_written_before_the_move_and_the_tos_after_it() {
 fn wherever_the_spoof_check_ends_up_on_the_two_macs_are_made_one() {
     const ADMIN_MAC: Mac = Mac([2, 0, 0, 0, 0, 9]);
     let macs_set = |wanted: Option<bool>, was_on, admin| {
-        let request = Request {
+        let request = VfRequest {
             settings: Vec::from_iter(wanted.map(VfSetting::SpoofCheck)),
-            ..Request::default()
+            ..VfRequest::default()
         };
         let mut observed = ethernet(OWN_GUID);
         observed.original.settings = vec![VfSetting::Mac(admin), VfSetting::SpoofCheck(was_on)];
@@ -310,31 +317,28 @@ fn wherever_the_spoof_check_ends_up_on_the_two_macs_are_made_one() {
 
 #[test]
 fn undo_does_not_write_a_reported_zero_over_the_mac_that_gave_the_vf_its_guid() {
-    let with_mac = Request {
+    let with_mac = VfRequest {
         mac: Some(Mac([2, 0x40, 0, 0, 0, 2])),
-        ..Request::default()
+        ..VfRequest::default()
     };
     assert_eq!(
-        plan(&with_mac, &ethernet(OWN_GUID)).lasting_admin_mac(),
+        plan(&with_mac, &ethernet(OWN_GUID)).admin_mac_after_undo(),
         Some(OWN_MAC)
     );
     assert_eq!(
-        plan(&with_mac, &ethernet(POD_GUID)).lasting_admin_mac(),
+        plan(&with_mac, &ethernet(POD_GUID)).admin_mac_after_undo(),
         Some(Mac::default())
     );
     assert_eq!(
-        plan(&Request::default(), &ethernet(OWN_GUID)).lasting_admin_mac(),
+        plan(&VfRequest::default(), &ethernet(OWN_GUID)).admin_mac_after_undo(),
         Some(Mac::default())
     );
 }
 
 #[test]
 fn a_link_inherits_as_much_of_its_pfs_mtu_as_its_driver_and_its_representor_take() {
-    let request = Request {
-        inherits_mtu: true,
-        ..Request::default()
-    };
-    let mtu = |request: &Request, max_mtu, representor: Option<u32>| {
+    let request = VfRequest::default();
+    let mtu = |request: &VfRequest, max_mtu, representor: Option<u32>| {
         let mut observed = ethernet(OWN_GUID);
         observed.link.as_mut().unwrap().max_mtu = max_mtu;
         let uplink = observed.uplink.as_mut().unwrap();
@@ -350,10 +354,10 @@ fn a_link_inherits_as_much_of_its_pfs_mtu_as_its_driver_and_its_representor_take
     assert_eq!(mtu(&request, None, None), Some(9000));
     assert_eq!(mtu(&request, Some(4200), None), Some(4200));
     assert_eq!(mtu(&request, None, Some(1500)), None);
-    assert_eq!(mtu(&Request::default(), None, None), None);
+    assert_eq!(mtu(&as_sriov(), None, None), None);
     assert_eq!(
         mtu(
-            &Request {
+            &VfRequest {
                 mtu: Some(1400),
                 ..request
             },
@@ -371,9 +375,9 @@ fn the_rdma_device_does_not_move_from_under_a_pods_ipoib_link() {
         ..Link::default()
     });
     let (request, observed) = (
-        Request {
+        VfRequest {
             role: Role::RdmaOnly,
-            ..Request::default()
+            ..VfRequest::default()
         },
         Observed {
             link,
@@ -400,13 +404,9 @@ fn the_rdma_device_does_not_move_from_under_a_pods_ipoib_link() {
 }
 
 #[test]
-fn under_upstreams_names_a_zero_guid_that_cannot_be_mended_stops_nothing() {
-    let request = with_rdma(RdmaRequest {
-        is_guid_optional: true,
-        ..RdmaRequest::default()
-    });
+fn under_upstreams_names_a_zero_guid_that_cannot_be_replaced_stops_nothing() {
     assert_eq!(
-        plan(&request, &scalable_function(Guid(0))).changes,
+        plan(&as_sriov(), &scalable_function(Guid(0))).changes,
         [MoveRdma, MoveLink(net1())]
     );
 }
@@ -426,7 +426,7 @@ fn no_caller_makes_up_an_infiniband_guid_unless_an_operator_says_so() {
     let guid = plan.original.rdma.as_ref().unwrap().guid;
     assert!(!guid.is_blank());
     assert_eq!(
-        plan.lasting_settings()[1..],
+        plan.settings_after_undo()[1..],
         [VfSetting::NodeGuid(guid), VfSetting::PortGuid(guid)]
     );
 }
@@ -457,7 +457,7 @@ fn every_vf_of_bonded_pfs_gets_a_mac_of_its_own_with_or_without_a_permanent_addr
                     index: Some(index),
                     ..ethernet(Guid(0))
                 })
-                .mending_mac()
+                .mac_for_guid()
                 .unwrap();
             assert!(mac.is_assignable() && macs.insert(mac));
         }

@@ -17,7 +17,7 @@ use sandbox::record::Found;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 use topology::{DeviceId, Sysfs};
-use vf::{AllocationCheckpoint, Entry, JournalStore, Role};
+use vf::{AllocationCheckpoint, JournalKey, JournalStore, Role};
 
 use super::container_edits::File;
 use crate::host::{attachments, node};
@@ -109,7 +109,7 @@ impl Host {
                 .is_ok_and(|names| names.is_empty()))
             || self
                 .journal_store
-                .path(&Entry {
+                .path(&JournalKey {
                     role: Role::Function,
                     device: offer.id.clone(),
                 })
@@ -122,7 +122,7 @@ impl Host {
             .find_map(|role| {
                 let Found::Whole(journal) = self
                     .journal_store
-                    .read(&Entry {
+                    .read(&JournalKey {
                         role,
                         device: id.clone(),
                     })

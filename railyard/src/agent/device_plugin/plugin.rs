@@ -113,7 +113,7 @@ impl Plugin {
         let promises = self.host.promises();
         for device in devices {
             let grant = self.grant(&resource, device)?;
-            promises.note(
+            promises.record(
                 self.name.as_str(),
                 &device.id,
                 &AllocatedFiles {
@@ -202,7 +202,7 @@ impl Plugin {
         if now == *earlier {
             Ok(())
         } else {
-            promises.note(self.name.as_str(), &device.id, &now)
+            promises.record(self.name.as_str(), &device.id, &now)
         }
     }
 

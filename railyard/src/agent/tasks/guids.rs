@@ -73,8 +73,8 @@ fn flawed(agent: &Agent) -> Vec<DeviceId> {
 
 async fn mend(agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result<()> {
     let journal_store = attachments::journal_store(&agent.node);
-    if journal_store.has_unfinished_change(id)? {
-        journal_store.finish_change(node, id).await?;
+    if vf::idle::unfinished_change(&journal_store, id)?.is_some() {
+        vf::idle::finish_change(node, &journal_store, id).await?;
     }
     if node.sysfs.driver(id)?.is_none() {
         return Ok(());
@@ -100,9 +100,7 @@ async fn mend(agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result<()> {
         _ => return Ok(()),
     };
     vf_usage::ensure_idle(node, &journal_store, &vf, may_be_up)?;
-    journal_store
-        .repair_guid(node, &lock, repair, number)
-        .await?;
+    vf::idle::repair_guid(node, &journal_store, &lock, repair, number).await?;
     log::info!("gave {id} a node GUID");
     Ok(())
 }

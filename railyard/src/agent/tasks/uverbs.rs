@@ -129,7 +129,7 @@ impl Uverbs {
             locks.push(DeviceLock::acquire(device).await?);
             ensure_idle(device)?;
         }
-        journal_store.rebind(node, &locks).await?;
+        vf::idle::rebind(node, &journal_store, &locks).await?;
         log::info!(
             "rebound {} VFs, so that {id} is uverbs{target}, as its container was told",
             locks.len()

@@ -180,11 +180,11 @@ impl Work {
     async fn prepare(&self, pf: &Pf, count: Option<u32>) -> Result<Vec<Step>> {
         let mut steps = Vec::new();
         for id in pf.vfs.iter().map(|vf| &vf.function.id) {
-            if self.journal_store.has_unfinished_change(id)? {
+            if vf::idle::unfinished_change(&self.journal_store, id)?.is_some() {
                 let finished = if self.dry_run {
                     Ok(())
                 } else {
-                    self.journal_store.finish_change(&self.node, id).await
+                    vf::idle::finish_change(&self.node, &self.journal_store, id).await
                 };
                 let goal = "an interrupted rebind finished".into();
                 steps.push(Step::new(id, goal, finished.map(|()| Outcome::Changed)));
@@ -212,9 +212,9 @@ impl Work {
 
     async fn set_count(&self, pf: &Pf, count: u32) -> Result<Outcome> {
         ensure!(
-            count <= pf.most_vfs,
+            count <= pf.max_vfs,
             "it can have {} VFs: ask for fewer, or raise that in its firmware",
-            pf.most_vfs
+            pf.max_vfs
         );
         if usize::try_from(count)? == pf.vfs.len() {
             return Ok(Outcome::Unchanged);
@@ -286,9 +286,14 @@ impl Work {
             let lock = self.claim(vf, is_new).await.context(flaw.clone())?;
             if !self.dry_run {
                 log::info!("rebinding {id}, since {flaw}");
-                self.journal_store
-                    .repair_guid(&self.node, &lock, repair, UverbsNumber::Keep)
-                    .await?;
+                vf::idle::repair_guid(
+                    &self.node,
+                    &self.journal_store,
+                    &lock,
+                    repair,
+                    UverbsNumber::Keep,
+                )
+                .await?;
             }
             Ok(Outcome::Changed)
         };

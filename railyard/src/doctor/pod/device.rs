@@ -74,7 +74,7 @@ impl Interface<'_> {
                 findings.push(nics::carrier(
                     &self.topic("pf"),
                     &pf,
-                    self.node.outage_of_pf(&device)?.as_ref(),
+                    vf::outage_of_pf(&self.node, &device)?.as_ref(),
                 ));
                 findings.push(odd.unwrap_or(mtu.ok(nics::describe_mtu(link))));
                 findings.extend(self.judge_port(&device, number)?);
@@ -85,7 +85,7 @@ impl Interface<'_> {
             ),
         }
         let outage = (!link.has_carrier)
-            .then(|| self.node.why_no_carrier(&device, number).ok())
+            .then(|| vf::why_no_carrier(&self.node, &device, number).ok())
             .flatten();
         findings.push(self.judge_carrier(outage));
         Ok(findings)
@@ -175,8 +175,8 @@ impl Interface<'_> {
             .device()
             .map_or(Ok(Vec::new()), |device| self.node.sysfs.rdma_names(&device))?;
         Ok(
-            match (plan.and_then(vf::Plan::rdma_name), on_host.first()) {
-                (Some(name), _) if plan.is_some_and(vf::Plan::moves_rdma) => {
+            match (plan.and_then(vf::DevicePlan::rdma_name), on_host.first()) {
+                (Some(name), _) if plan.is_some_and(vf::DevicePlan::moves_rdma) => {
                     topic.fault(format!("its RDMA device {name} has left the pod"), REPLACE)
                 }
                 (_, Some(name)) => topic.warning(

@@ -79,7 +79,7 @@ pub struct Inside {
 
 impl Inside {
     pub fn enter(node: &HostDevices, namespace: Namespace) -> Result<Self> {
-        let side = NetnsHandle::enter(namespace)?;
+        let side = NetnsHandle::enter(&namespace)?;
         let sysfs = side.sysfs()?;
         let is_shared = side.rdma.as_ref().map(Rdma::mode).transpose()? == Some(RdmaMode::Shared);
         let rdma_sysfs = if is_shared {

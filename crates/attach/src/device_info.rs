@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use model::{ErrorKind, WithKind};
 use serde_json::{Value, json};
 use topology::{DeviceId, PciAddress};
-use vf::Plan;
+use vf::DevicePlan;
 
 /// Adds the device and its RDMA device to whatever the device plugin has said.
-pub fn write(path: &Path, plan: &Plan, pf: PciAddress) -> Result<()> {
+pub fn write(path: &Path, plan: &DevicePlan, pf: PciAddress) -> Result<()> {
     let given = fs::read(path)
         .ok()
         .and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
@@ -27,7 +27,7 @@ pub fn write(path: &Path, plan: &Plan, pf: PciAddress) -> Result<()> {
     if let Some(name) = plan.rdma_name() {
         info["pci"]["rdma-device"] = name.into();
     }
-    // Multus reads it only after ADD has returned, so it need not be replaced in one step.
+    // Multus reads the file only after ADD has returned, so the write need not be atomic.
     let written = path
         .parent()
         .map_or(Ok(()), fs::create_dir_all)

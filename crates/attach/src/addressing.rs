@@ -4,46 +4,29 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use cni::Ipam;
+
 use model::Failures;
 use model::{ErrorKind, NetworkResult, WithKind};
 use netlink::{Errno, Link, MAIN_TABLE, Netlink, Route, Sysctl, errno_of};
 
+use crate::Readiness;
+
 const LINK_SCOPE: u8 = 253;
-const MISFIT: &str = "ipam.routes do not fit the addresses (give each a gw in the subnet, and a dst without host bits)";
+const ROUTES_DO_NOT_FIT: &str = "ipam.routes do not fit the addresses (give each a gw in the subnet, and a dst without host bits)";
 
-/// Asks the IPAM, if there is one.
-pub async fn take(ipam: Option<&Ipam>) -> Result<NetworkResult> {
-    let Some(ipam) = ipam else {
-        return Ok(NetworkResult::default());
-    };
-    let granted = ipam.add().await?;
-    if granted.ips.is_empty() {
-        let message = format!(
-            "{} gave no address: give it a range, or remove ipam for a link without one",
-            ipam.name()
-        );
-        return Err(ErrorKind::InvalidConfig.error(message));
-    }
-    Ok(NetworkResult {
-        interfaces: Vec::new(),
-        ..granted
-    })
-}
-
-/// Sets the link's sysctls. It must run in the pod's namespace.
-pub fn tune(link: &str, granted: &NetworkResult, ignores_advertisements: bool) -> Result<()> {
-    // With these the kernel announces the addresses when the link is set up again, or gets another MAC.
+/// Sets the link's sysctls. The calling thread must be in the pod's namespace.
+pub fn tune(link: &str, ipam_result: &NetworkResult, readiness: &Readiness) -> Result<()> {
+    // With these sysctls the kernel announces the addresses when the link is set up again, or gets another MAC.
     Sysctl::Ipv4("arp_notify").write(link, 1)?;
     // The kernel may lack IPv6, or optimistic duplicate detection.
     for name in ["ndisc_notify", "optimistic_dad"] {
         _ = Sysctl::Ipv6(name).write(link, 1);
     }
     // A ToR's advertisement would add an address that no rule covers, and could take the pod's default route.
-    if ignores_advertisements && !granted.ips.is_empty() {
+    if readiness.ignores_advertisements && !ipam_result.ips.is_empty() {
         _ = Sysctl::Ipv6("accept_ra").write(link, 0);
     }
-    if granted.ips.iter().any(|ip| ip.address.is_ipv6()) {
+    if ipam_result.ips.iter().any(|ip| ip.address.is_ipv6()) {
         // The pod reaches its own addresses through `lo`.
         ["lo", link]
             .into_iter()
@@ -53,26 +36,28 @@ pub fn tune(link: &str, granted: &NetworkResult, ignores_advertisements: bool) -
     Ok(())
 }
 
-pub fn apply(pod: &Netlink, link: &Link, granted: &NetworkResult) -> Result<()> {
-    for ip in &granted.ips {
+pub fn apply(pod: &Netlink, link: &Link, ipam_result: &NetworkResult) -> Result<()> {
+    for ip in &ipam_result.ips {
         pod.add_address(link.index, ip.address)?;
     }
-    let routes: Vec<Route> = granted
+    let routes: Vec<Route> = ipam_result
         .routes
         .iter()
-        .map(|route| on_link(route, link, granted))
+        .map(|route| on_link(route, link, ipam_result))
         .collect();
     for route in &routes {
         // In front of any route with the same prefix and metric, such as `eth0`'s default.
         match pod.prepend_route(route) {
             Err(error) if errno_of(&error) == Some(Errno::EEXIST) => {}
-            added => added.context(MISFIT).with_kind(ErrorKind::InvalidConfig)?,
+            added => added
+                .context(ROUTES_DO_NOT_FIT)
+                .with_kind(ErrorKind::InvalidConfig)?,
         }
     }
     if routes.is_empty() {
         Ok(())
     } else {
-        warn_of_rivals(pod, link, &routes)
+        warn_of_competing_routes(pod, link, &routes)
     }
 }
 
@@ -84,9 +69,9 @@ fn gateway_of(route: &model::Route, result: &NetworkResult) -> Option<IpAddr> {
         .filter(|gateway| !gateway.is_unspecified())
 }
 
-fn on_link(route: &model::Route, link: &Link, granted: &NetworkResult) -> Route {
+fn on_link(route: &model::Route, link: &Link, ipam_result: &NetworkResult) -> Route {
     Route {
-        gateway: gateway_of(route, granted),
+        gateway: gateway_of(route, ipam_result),
         table: route
             .table
             .filter(|table| *table != 0)
@@ -99,9 +84,9 @@ fn on_link(route: &model::Route, link: &Link, granted: &NetworkResult) -> Route 
     }
 }
 
-/// Another link's route wins by a lower metric. In IPv6 an equal one comes first, or shares the traffic.
-fn warn_of_rivals(pod: &Netlink, link: &Link, configured: &[Route]) -> Result<()> {
-    let place = |route: &Route| {
+/// Another link's route wins by a lower metric. In IPv6 a route with an equal metric comes first, or shares the traffic.
+fn warn_of_competing_routes(pod: &Netlink, link: &Link, configured: &[Route]) -> Result<()> {
+    let route_key = |route: &Route| {
         (
             route.table,
             route.destination.network(),
@@ -111,23 +96,23 @@ fn warn_of_rivals(pod: &Netlink, link: &Link, configured: &[Route]) -> Result<()
     let metric = |route: &Route| route.identity().priority.unwrap_or_default();
     let own: HashMap<_, u32> = configured
         .iter()
-        .map(|route| (place(route), metric(route)))
+        .map(|route| (route_key(route), metric(route)))
         .collect();
-    for rival in pod
+    for other in pod
         .routes()?
         .iter()
-        .filter(|rival| rival.link != Some(link.index))
+        .filter(|other| other.link != Some(link.index))
     {
         let wins = |own: &&u32| {
-            metric(rival) < **own || (rival.destination.is_ipv6() && metric(rival) == **own)
+            metric(other) < **own || (other.destination.is_ipv6() && metric(other) == **own)
         };
-        if let Some(own) = own.get(&place(rival)).filter(wins) {
+        if let Some(own) = own.get(&route_key(other)).filter(wins) {
             log::warn!(
-                "the route of {} to {} has metric {own}, so another link's ({rival}, metric {}) takes some or all of its \
+                "the route of {} to {} has metric {own}, so another link's ({other}, metric {}) takes some or all of its \
                  traffic: give it a lower priority, or chain cni-sbr",
                 link.name,
-                rival.destination,
-                metric(rival)
+                other.destination,
+                metric(other)
             );
         }
     }
@@ -154,13 +139,13 @@ pub fn verify(
         Ok(())
     };
     let has_route = |wanted: &model::Route| {
-        let is_it = |route: &Route| {
+        let matches = |route: &Route| {
             route.link == Some(link.index)
                 && (route.destination.network(), route.destination.prefix())
                     == (wanted.dst.network(), wanted.dst.prefix())
         };
         ensure!(
-            routes.iter().any(is_it),
+            routes.iter().any(matches),
             "{} has lost its route to {}",
             link.name,
             wanted.dst

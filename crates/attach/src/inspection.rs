@@ -1,27 +1,27 @@
-//! ADD's last step: seeing that the pod has what the result will say. A driver's "yes" is no proof of that.
+//! The last step of an attachment: reading back what the pod has. A driver may accept a change and not make it.
 
 use anyhow::{Context, Result, ensure};
 use log::warn;
 use model::{ErrorKind, InterfaceName, WithKind};
 use netlink::Link;
-use vf::{Change, HostDevices, Isolation, NetnsHandle, Plan, Request};
+use vf::{Change, DevicePlan, HostDevices, Isolation, NetnsHandle, VfRequest};
 
-use crate::config::Readiness;
+use crate::Readiness;
 
 /// An attachment after every change and every wait.
 pub struct Inspection<'a> {
     pub node: &'a HostDevices,
     pub pod: &'a NetnsHandle,
     pub ifname: &'a InterfaceName,
-    /// As it is now.
+    /// The pod's link, read after the last change.
     pub link: Option<&'a Link>,
-    pub request: &'a Request,
+    pub request: &'a VfRequest,
     pub readiness: &'a Readiness,
 }
 
 impl Inspection<'_> {
-    /// IPoIB takes any MTU, and then lowers it to its partition's. Returns the plan without it, where that is let pass.
-    pub fn without_unmet_mtu(&self, plan: &Plan) -> Result<Option<Plan>> {
+    /// IPoIB takes any MTU, and then lowers it to its partition's. Returns the plan without that MTU, where that is tolerated.
+    pub fn without_unmet_mtu(&self, plan: &DevicePlan) -> Result<Option<DevicePlan>> {
         let Some((link, mtu)) = self
             .link
             .zip(plan.mtu())
@@ -35,7 +35,7 @@ impl Inspection<'_> {
             plan.device, link.mtu
         );
         ensure!(
-            self.request.is_mtu_optional,
+            self.request.compat_mode.is_upstream(),
             ErrorKind::InvalidConfig.error(message)
         );
         warn!("ignored: {message}");
@@ -44,12 +44,10 @@ impl Inspection<'_> {
         Ok(Some(plan))
     }
 
-    pub fn confirm(&self, plan: &Plan) -> Result<()> {
+    pub fn confirm(&self, plan: &DevicePlan) -> Result<()> {
         self.confirm_rdma(plan)?;
-        let settings = self.node.present_settings(plan)?;
-        let verified = self
-            .node
-            .verify_changes(plan, &settings, self.pod, self.ifname);
+        let settings = vf::current_settings(self.node, plan)?;
+        let verified = vf::verify_changes(self.node, plan, &settings, self.pod, self.ifname);
         let context = || {
             format!(
                 "{} is not as its driver said that it would be (see the kernel's log)",
@@ -63,43 +61,39 @@ impl Inspection<'_> {
             && self.readiness.expects_carrier
             && self.readiness.is_required;
         if is_needed && self.link.is_some_and(|link| !link.has_carrier) {
-            let outage = self.node.why_no_carrier(&plan.device, plan.index)?;
+            let outage = vf::why_no_carrier(self.node, &plan.device, plan.index)?;
             let message = format!(
                 "{} ({}) has lost its carrier again, and {outage}",
                 self.ifname, plan.device
             );
-            return Err(ErrorKind::TryLater.error(message));
+            return Err(ErrorKind::NoCarrier.error(message));
         }
         self.confirm_partition(plan)
     }
 
     /// The subnet manager fills a port's table of partitions before it lets the port come up.
-    fn confirm_partition(&self, plan: &Plan) -> Result<()> {
+    fn confirm_partition(&self, plan: &DevicePlan) -> Result<()> {
         let is_up = self
             .link
             .is_some_and(|link| link.is_infiniband && link.has_carrier);
         let Some(wanted) = self.request.partition.filter(|_| is_up) else {
             return Ok(());
         };
-        let sysfs = if plan.moves_rdma() {
-            self.pod.sysfs()?
-        } else {
-            self.node.sysfs.clone()
-        };
+        let sysfs = self.node.sysfs_of_rdma(plan, self.pod)?;
         if sysfs
             .partitions(&plan.device)?
             .any(|partition| partition == wanted)
         {
             return Ok(());
         }
-        self.readiness.give_up(&format!(
+        self.readiness.give_up(ErrorKind::TryLater, &format!(
             "pkey is {wanted}, and the port of {} is not in that partition: have the subnet manager add its GUID, as \
              ib-kubernetes does",
             plan.device
         ))
     }
 
-    fn confirm_rdma(&self, plan: &Plan) -> Result<()> {
+    fn confirm_rdma(&self, plan: &DevicePlan) -> Result<()> {
         let is_wanted = matches!(
             self.request.rdma.isolation,
             Isolation::Required | Isolation::Auto
@@ -108,7 +102,7 @@ impl Inspection<'_> {
             return Ok(());
         };
         match self.pod.rdma_named(name)? {
-            Some(device) => HostDevices::check_uverbs(plan, self.pod, &device),
+            Some(device) => vf::check_uverbs(plan, self.pod, &device),
             None => Err(ErrorKind::UnsupportedField.error(format_args!(
                 "deviceID is \"{}\", whose RDMA device {name} ended when its link moved into the pod: use a newer \
                  driver (Broadcom's needs Linux 6.3 or later), or set \"rdma\": {{\"isolation\": \"off\"}}",

@@ -1,79 +1,38 @@
-//! From a link that is up to one that works: carrier, addresses, GIDs, and neighbours that know.
+//! Bringing a link into service: waiting for carrier, adding and announcing addresses, and waiting for GIDs.
 
 use std::net::IpAddr;
 use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use cni::Ipam;
-use log::{debug, warn};
+
+use log::debug;
 use model::wait;
 use model::{ErrorKind, NetworkResult};
 use netlink::{Link, NeighbourSocket, RdmaMode};
 use topology::Sysfs;
-use vf::{HostDevices, NetnsHandle, Observed, Outage, Plan, Request};
+use vf::{DevicePlan, HostDevices, NetnsHandle};
 
-use crate::addressing;
-use crate::config::Readiness;
-use crate::probe::Probe;
-
-impl Readiness {
-    /// Before anything is changed: a representor that is down gives its function no carrier, however long ADD waits.
-    pub fn behind_representor(self, request: &Request, observed: &Observed) -> Result<Self> {
-        let representor = observed
-            .uplink
-            .as_ref()
-            .and_then(|uplink| uplink.representor.clone());
-        let Some(mut representor) =
-            representor.filter(|_| observed.link.is_some() && self.expects_carrier)
-        else {
-            return Ok(self);
-        };
-        representor.is_up |= request.link_state().is_some();
-        let Some(outage) = Outage::from_representor(&representor) else {
-            return Ok(self);
-        };
-        if representor.is_up {
-            warn!("{} may carry no traffic, since {outage}", observed.device);
-            return Ok(self);
-        }
-        self.give_up(&format!(
-            "{} can have no carrier, since {outage}",
-            observed.device
-        ))?;
-        Ok(Self {
-            expects_carrier: false,
-            ..self
-        })
-    }
-
-    /// Fails with "try later", or under upstream's names only warns.
-    pub fn give_up(&self, message: &str) -> Result<()> {
-        if self.is_required {
-            return Err(ErrorKind::TryLater.error(message));
-        }
-        warn!("{message}");
-        Ok(())
-    }
-}
+use crate::probe::NeighbourProbe;
+use crate::{AddressSource, Readiness, addressing};
 
 /// A pod's link, with the plan that put it or its RDMA device there.
-pub struct Watch<'a> {
+pub struct PodLink<'a> {
     pub node: &'a HostDevices,
     pub pod: &'a NetnsHandle,
-    pub plan: &'a Plan,
+    pub plan: &'a DevicePlan,
     pub link: &'a Link,
     pub readiness: &'a Readiness,
 }
 
-impl Watch<'_> {
+impl PodLink<'_> {
     pub async fn bring_into_service(
         &self,
-        granted: &mut NetworkResult,
-        ipam: Option<&Ipam>,
+        ipam_result: &mut NetworkResult,
+        source: &impl AddressSource,
     ) -> Result<()> {
         if self.plan.original.link.is_some() {
-            self.address(granted, ipam).await?;
+            self.address(ipam_result, source).await?;
         }
         let started = Instant::now();
         let Some(table) = self.gid_table()? else {
@@ -89,48 +48,51 @@ impl Watch<'_> {
         let Some(address) = missing.filter(|_| !table.is_gone()) else {
             return Ok(());
         };
-        self.readiness.give_up(&format!(
-            "{} has no RoCE v2 GID for {address} after {} ms: see that RoCE is enabled on the NIC, and that its GID \
+        self.readiness.give_up(ErrorKind::TryLater, &format!("{} has no RoCE v2 GID for {address} after {} ms: see that RoCE is enabled on the NIC, and that its GID \
              table is not full",
             table.device,
             self.readiness.timeout.as_millis()
         ))
     }
 
-    async fn address(&self, granted: &mut NetworkResult, ipam: Option<&Ipam>) -> Result<()> {
+    async fn address(
+        &self,
+        ipam_result: &mut NetworkResult,
+        source: &impl AddressSource,
+    ) -> Result<()> {
         let link = self.link;
-        let wire = self.pod.namespace.run(|| {
-            addressing::tune(&link.name, granted, self.readiness.ignores_advertisements)?;
-            if granted.ips.is_empty() {
+        let socket = self.pod.namespace.run(|| {
+            addressing::tune(&link.name, ipam_result, self.readiness)?;
+            if ipam_result.ips.is_empty() {
                 Ok(None)
             } else {
                 NeighbourSocket::open(link)
             }
         })?;
         let with_carrier = self.wait_for_carrier().await?;
-        let Some(wire) = wire
+        let Some(socket) = socket
             .zip(with_carrier)
-            .map(|(wire, link)| wire.refreshed(&link))
+            .map(|(socket, link)| socket.refreshed(&link))
         else {
-            return addressing::apply(&self.pod.netlink, link, granted);
+            return addressing::apply(&self.pod.netlink, link, ipam_result);
         };
-        let probe = Probe {
-            wire: &wire,
+        let probe = NeighbourProbe {
+            socket: &socket,
             pod: &self.pod.netlink,
             link,
             readiness: self.readiness,
         };
-        probe.replace_what_is_in_use(granted, ipam).await?;
-        let addresses: Vec<IpAddr> = granted.ips.iter().map(|ip| ip.address.ip()).collect();
-        addressing::apply(&self.pod.netlink, link, granted)?;
+        probe.replace_conflicts(ipam_result, source).await?;
+        let addresses: Vec<IpAddr> = ipam_result.ips.iter().map(|ip| ip.address.ip()).collect();
+        addressing::apply(&self.pod.netlink, link, ipam_result)?;
         addresses
             .iter()
-            .try_for_each(|address| wire.announce(*address))?;
+            .try_for_each(|address| socket.announce(*address))?;
         if self.readiness.probes_gateway {
-            probe.gateways(granted, &addresses)?;
+            probe.gateways(ipam_result, &addresses)?;
         }
-        // Closing it takes the kernel some milliseconds, which the wait for the GIDs can use.
-        thread::spawn(|| drop(wire));
+        // Closing the socket takes the kernel some milliseconds, which the wait for the GIDs can use.
+        thread::spawn(|| drop(socket));
         Ok(())
     }
 
@@ -140,28 +102,31 @@ impl Watch<'_> {
             return Ok(None);
         }
         let started = Instant::now();
-        let look = || {
+        let poll = || {
             Ok(self
                 .pod
                 .netlink
                 .link_at(self.link.index)?
                 .filter(|link| link.has_carrier))
         };
-        let link = wait::until(self.readiness.timeout, look).await?;
+        let link = wait::until(self.readiness.timeout, poll).await?;
         debug!("waited {} us for carrier", started.elapsed().as_micros());
         if link.is_none() {
-            let (Plan { device, index, .. }, waited) =
+            let (DevicePlan { device, index, .. }, waited) =
                 (self.plan, self.readiness.timeout.as_millis());
-            let outage = self.node.why_no_carrier(device, *index)?;
-            self.readiness.give_up(&format!(
-                "{} ({device}) has no carrier after {waited} ms, and {outage}",
-                self.link.name
-            ))?;
+            let outage = vf::why_no_carrier(self.node, device, *index)?;
+            self.readiness.give_up(
+                ErrorKind::NoCarrier,
+                &format!(
+                    "{} ({device}) has no carrier after {waited} ms, and {outage}",
+                    self.link.name
+                ),
+            )?;
         }
         Ok(link)
     }
 
-    /// The GIDs that the pod's programs will use; none if they have no RoCE device, or the link has no address.
+    /// The GIDs that the pod's programs will use; none if the pod has no RoCE device, or the link has no address.
     pub fn gid_table(&self) -> Result<Option<GidTable>> {
         let (Some(name), Some(rdma)) = (self.plan.rdma_name(), &self.pod.rdma) else {
             return Ok(None);

@@ -7,9 +7,9 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use topology::DeviceId;
 
-use crate::{Change, LinkState, Original, Plan, RdmaSetting, RdmaState};
+use vf::{Change, DevicePlan, LinkState, Original, RdmaSetting, RdmaState};
 
-/// Which plugin wrote a file. They are undone in this order.
+/// Which plugin wrote a file. Files are undone in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Writer {
     /// rdma-cni.
@@ -25,8 +25,8 @@ pub enum Writer {
 pub struct Cached {
     /// The config's `name`, which rdma-cni keeps in the file's name instead.
     pub network: Option<String>,
-    /// The plan that the plugin had applied, as far as undo needs it. It names no driver.
-    pub plan: Plan,
+    /// The plan that the plugin had applied, as far as undo needs it, and without a driver.
+    pub plan: DevicePlan,
 }
 
 /// The config's keys, which say what was changed, and the state before that.
@@ -53,7 +53,7 @@ struct FunctionFile {
     ib_rdma: Option<RdmaFile>,
 }
 
-/// Older releases lack some of these.
+/// Older releases lack some of these keys.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct VfState {
@@ -92,7 +92,7 @@ pub fn decode(writer: Writer, bytes: &[u8]) -> Result<Cached> {
     if writer == Writer::Rdma {
         let file: RdmaFile = config.decode()?;
         let device = file.device_id.clone().context("it names no device")?;
-        let mut plan = Plan {
+        let mut plan = DevicePlan {
             device,
             index: None,
             original: Original::default(),
@@ -106,7 +106,7 @@ pub fn decode(writer: Writer, bytes: &[u8]) -> Result<Cached> {
     }
     let file: FunctionFile = config.decode()?;
     let (device, index) = (file.device.clone(), Some(file.index));
-    let mut plan = Plan {
+    let mut plan = DevicePlan {
         device,
         index,
         original: Original::default(),
@@ -165,7 +165,7 @@ impl FunctionFile {
         }
     }
 
-    fn add_infiniband_to(&self, plan: &mut Plan) {
+    fn add_infiniband_to(&self, plan: &mut DevicePlan) {
         plan.original.link = self.ib_link.clone().map(|name| LinkState {
             name,
             ..LinkState::default()
@@ -189,11 +189,11 @@ impl FunctionFile {
 }
 
 impl RdmaFile {
-    fn add_to(&self, plan: &mut Plan) {
+    fn add_to(&self, plan: &mut DevicePlan) {
         let Some(name) = self.sandbox_rdma_dev_name.clone() else {
             return;
         };
-        // The move home resets the ToS. A class of 0 is also what is kept for a driver that has none.
+        // The move back to the host resets the ToS. A class of 0 is also what is kept for a driver that has none.
         let class = self
             .rdma_qos
             .as_ref()

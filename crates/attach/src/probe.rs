@@ -1,76 +1,74 @@
-//! Asking the wire about a link's addresses and gateways. Only the wire knows of a holder that the IPAM has lost.
+//! Asking a link's neighbours about its addresses and gateways. Only a probe finds a holder that the IPAM does not know.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result};
-use cni::{Declined, Ipam};
+
 use ipnetwork::IpNetwork;
 use log::{debug, warn};
 use model::{ErrorKind, NetworkResult};
 use netlink::{HardwareAddress, Link, NeighbourSocket, Netlink};
 
-use crate::addressing;
-use crate::config::{AddressProbe, Readiness};
+use crate::{AddressConflict, AddressProbe, AddressSource, Readiness};
 
-/// Every ADD waits this long. A host's kernel answers in a small part of it.
+/// Every ADD waits this long. A host's kernel answers in a fraction of that time.
 const BRIEF: Duration = Duration::from_millis(6);
 /// For the second question, to whoever has answered the first.
 const CONFIRMATION: Duration = Duration::from_millis(150);
 /// How often one ADD asks for other addresses. The IPAM remembers each, so the runtime's retry gets further.
 const MAX_DECLINES: usize = 16;
-/// The IPAMs that may be Railyard's. whereabouts answers a repeated ADD as it did the first.
-const REPEATABLE: [&str; 2] = ["ipam-whereabouts-rs", "whereabouts"];
 
 /// A pod's link that has carrier.
-pub struct Probe<'a> {
-    pub wire: &'a NeighbourSocket,
+pub struct NeighbourProbe<'a> {
+    pub socket: &'a NeighbourSocket,
     pub pod: &'a Netlink,
     pub link: &'a Link,
     pub readiness: &'a Readiness,
 }
 
-impl Probe<'_> {
-    /// Has the IPAM replace each address that is in use, and fails if it cannot.
-    pub async fn replace_what_is_in_use(
+impl NeighbourProbe<'_> {
+    /// Has the source replace each address that is in use, and fails if the source cannot.
+    pub async fn replace_conflicts(
         &self,
-        granted: &mut NetworkResult,
-        ipam: Option<&Ipam>,
+        ipam_result: &mut NetworkResult,
+        source: &impl AddressSource,
     ) -> Result<()> {
         let mut declines = 0..MAX_DECLINES;
         loop {
-            let in_use = self.in_use(&Vec::from_iter(granted.ips.iter().map(|ip| ip.address)))?;
+            let in_use =
+                self.in_use(&Vec::from_iter(ipam_result.ips.iter().map(|ip| ip.address)))?;
             let Some(first) = in_use.first() else {
                 return Ok(());
             };
-            let Some(ipam) =
-                ipam.filter(|ipam| REPEATABLE.contains(&ipam.name()) && declines.next().is_some())
-            else {
+            if !source.can_replace() || declines.next().is_none() {
                 return Err(self.refusal(first));
-            };
+            }
             warn!(
-                "{} answers for {} on the wire of {}, so it is declined",
+                "{} answers for {} on the network of {}, so it is declined",
                 first.mac, first.address, self.link.name
             );
-            *granted = addressing::take(Some(&ipam.clone().declining(&in_use)?)).await?;
-            if let Some(kept) = in_use
-                .iter()
-                .find(|it| granted.ips.iter().any(|ip| ip.address.ip() == it.address))
-            {
+            *ipam_result = source.allocate(&in_use).await?;
+            if let Some(kept) = in_use.iter().find(|it| {
+                ipam_result
+                    .ips
+                    .iter()
+                    .any(|ip| ip.address.ip() == it.address)
+            }) {
                 return Err(self.refusal(kept));
             }
         }
     }
 
-    fn refusal(&self, Declined { address, mac }: &Declined) -> Error {
+    fn refusal(&self, AddressConflict { address, mac }: &AddressConflict) -> Error {
         ErrorKind::TryLater.error(format_args!(
-            "{mac} already answers for {address} on the wire of {}: add the address to ipam.exclude, or take it from \
+            "{mac} already answers for {address} on the network of {}: add the address to ipam.exclude, or take it from \
              that host; if both are meant to have it, set probe.address to false",
             self.link.name
         ))
     }
 
-    fn in_use(&self, addresses: &[IpNetwork]) -> Result<Vec<Declined>> {
+    fn in_use(&self, addresses: &[IpNetwork]) -> Result<Vec<AddressConflict>> {
         let (targets, started) = (
             Vec::from_iter(addresses.iter().map(IpNetwork::ip)),
             Instant::now(),
@@ -78,11 +76,11 @@ impl Probe<'_> {
         let answers = match self.readiness.address_probe {
             AddressProbe::Off => return Ok(Vec::new()),
             AddressProbe::Strict => self
-                .wire
+                .socket
                 .ask(&targets, &[], self.readiness.probe_timeout)?
                 .into_iter()
                 .collect(),
-            AddressProbe::Brief => self.wire.probe(&targets, BRIEF)?,
+            AddressProbe::Brief => self.socket.probe(&targets, BRIEF)?,
         };
         debug!("probed for {} us", started.elapsed().as_micros());
         let mut in_use = Vec::new();
@@ -95,9 +93,9 @@ impl Probe<'_> {
                 if self.readiness.address_probe == AddressProbe::Strict
                     || self.is_holder(mac, address)?
                 {
-                    in_use.push(Declined {
+                    in_use.push(AddressConflict {
                         address: address.ip(),
-                        mac: mac.to_string(),
+                        mac,
                     });
                     break;
                 }
@@ -118,7 +116,7 @@ impl Probe<'_> {
         }
         let others = others_near(address);
         let answered =
-            self.wire
+            self.socket
                 .probe_host(mac, &[&[address.ip()], &others[..]].concat(), CONFIRMATION)?;
         let is_proxy = others
             .iter()
@@ -129,18 +127,18 @@ impl Probe<'_> {
         Ok(answered.contains(&address.ip()) && !is_proxy)
     }
 
-    pub fn gateways(&self, granted: &NetworkResult, sources: &[IpAddr]) -> Result<()> {
-        let named = granted
+    pub fn gateways(&self, ipam_result: &NetworkResult, sources: &[IpAddr]) -> Result<()> {
+        let named = ipam_result
             .ips
             .iter()
             .map(|ip| ip.gateway)
-            .chain(granted.routes.iter().map(|route| route.gw));
+            .chain(ipam_result.routes.iter().map(|route| route.gw));
         let is_router = |gateway: &IpAddr| !gateway.is_unspecified() && !sources.contains(gateway);
         let mut gateways: Vec<IpAddr> = named.flatten().filter(is_router).collect();
         gateways.sort();
         gateways.dedup();
         let answers = self
-            .wire
+            .socket
             .ask(&gateways, sources, self.readiness.probe_timeout)?;
         gateways.iter().find(|gateway| !answers.contains_key(gateway)).map_or(Ok(()), |gateway| {
             Err(ErrorKind::TryLater.error(format_args!(

@@ -95,14 +95,14 @@ fn eight_rails_are_torn_down_in_20_s_while_the_api_server_is_silent_and_no_addre
     }
 
     fs::write(cluster.kubeconfig(), kubeconfig).unwrap();
-    wait_until("later calls have paid every debt", || {
+    wait_until("later calls have finished every pending release", || {
         rails[0].clone().pod(&next).del().succeeded && rig.files().is_empty()
     });
     assert_eq!(cluster.holders(), [""; 0]);
 }
 
 #[test]
-fn a_sandbox_that_fails_for_a_dead_token_leaves_no_debt() {
+fn a_sandbox_that_fails_for_a_dead_token_leaves_no_pending_release() {
     let (rig, cluster, pod) = (Rig::start(), Cluster::create(), Pod::create());
     let kubeconfig = fs::read_to_string(cluster.kubeconfig()).unwrap();
     fs::write(
@@ -157,7 +157,7 @@ fn an_ipam_that_keeps_no_record_of_its_own_is_sent_the_same_del_again() {
 
     call.add().ok();
     del_in_an_outage();
-    // The same owner again: paying its debt after this ADD would free the new address.
+    // The same owner again: finishing its pending release after this ADD would free the new address.
     call.add().ok();
     assert_eq!((held(), rig.files()), (1, vec![rig.journal(&vf)]));
     del_in_an_outage();

@@ -1,47 +1,40 @@
-//! STATUS: whatever would make every ADD of this config fail on this node.
+//! Finding whatever would make every attachment of a request fail on this node.
 
 use anyhow::{Context, Result, ensure};
-use cni::{Call, Ipam};
 use model::{ErrorKind, WithKind};
 use netlink::{Rdma, RdmaMode};
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{AccessFlags, access};
-use vf::{HostDevices, Isolation, JournalStore, Role};
+use topology::DeviceId;
+use vf::{HostDevices, Isolation, JournalStore, Role, VfRequest};
 
-use crate::config::{self, Settings};
+use crate::{DeviceKind, DeviceRequest};
 
-pub async fn status(call: &Call) -> Result<()> {
-    config::start_log(call);
-    let (settings, node) = (Settings::of(call)?, HostDevices::open()?);
-    can_attach(&node, &settings).with_kind(ErrorKind::Unavailable)?;
-    can_write(&config::journal_store(call)).with_kind(ErrorKind::Unavailable)?;
-    if settings.request.role == Role::RdmaOnly {
-        return Ok(());
-    }
-    if let Some(Ok(Some(outage))) = settings
-        .device
-        .as_ref()
-        .map(|device| node.outage_of_pf(device))
+/// Fails if [`crate::attach`] is known not to work now. The address source is not asked.
+pub fn status(request: &DeviceRequest) -> Result<()> {
+    let DeviceKind::Function { device, settings } = &request.kind;
+    let node = HostDevices::open()?;
+    can_attach(&node, device.as_ref(), settings).with_kind(ErrorKind::Unavailable)?;
+    can_write(&JournalStore::new(&request.data_dir)).with_kind(ErrorKind::Unavailable)?;
+    if let (Some(device), Role::Function) = (device, settings.role)
+        && let Ok(Some(outage)) = vf::outage_of_pf(&node, device)
     {
         return Err(
             ErrorKind::Degraded.error(format_args!("the VFs have no carrier, since {outage}"))
         );
     }
-    match Ipam::of(call)? {
-        Some(ipam) => ipam.status().await,
-        None => Ok(()),
-    }
+    Ok(())
 }
 
-fn can_attach(node: &HostDevices, settings: &Settings) -> Result<()> {
-    match &settings.device {
-        Some(device) => _ = node.identify(device, &settings.request)?,
+fn can_attach(node: &HostDevices, device: Option<&DeviceId>, settings: &VfRequest) -> Result<()> {
+    match device {
+        Some(device) => _ = vf::identify(node, device, settings)?,
         None => ensure!(
             node.sysfs.has_functions()?,
             "this node has no VF: write a number to a PF's sriov_numvfs"
         ),
     }
-    let isolation = settings.request.rdma.isolation;
+    let isolation = settings.rdma.isolation;
     let mode = node.host.rdma.as_ref().map(Rdma::mode).transpose()?;
     ensure!(
         mode.is_some() || matches!(isolation, Isolation::Off | Isolation::Stays),
@@ -63,8 +56,8 @@ fn can_write(journal_store: &JournalStore) -> Result<()> {
         .context("dataDir leads nowhere")?;
     let disk = statvfs(directory)?;
     // A file system with no limit on its inodes reports none at all.
-    let has_room = disk.blocks_free() > 0 && (disk.files_free() > 0 || disk.files() == 0);
-    let is_usable = directory.is_dir() && access(directory, AccessFlags::W_OK).is_ok() && has_room;
+    let has_space = disk.blocks_free() > 0 && (disk.files_free() > 0 || disk.files() == 0);
+    let is_usable = directory.is_dir() && access(directory, AccessFlags::W_OK).is_ok() && has_space;
     ensure!(
         is_usable,
         "no journal can be written in {}: its disk is full or read-only",

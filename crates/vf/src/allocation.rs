@@ -1,6 +1,6 @@
 //! The device files that a container was given.
 //!
-//! The kubelet keeps them for as long as the pod exists, even across a reboot, while a `uverbsN` can pass to another
+//! The kubelet keeps those files for as long as the pod exists, even across a reboot, while a `uverbsN` can pass to another
 //! RDMA device. A container that started then would have a file that is not its own.
 
 use std::fs;
@@ -13,16 +13,16 @@ use sandbox::record::{self, Found, Record};
 use serde::{Deserialize, Serialize};
 use topology::DeviceId;
 
-use crate::journal::RUN_DIR;
+use crate::lock::RUN_DIR;
 
 const UVERBS: &str = "/dev/infiniband/uverbs";
 
 /// What a container was given for a device, and perhaps for others of the same resource.
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AllocatedFiles {
-    /// By their paths on the host.
+    /// The files' paths on the host.
     pub files: Vec<String>,
-    /// Whether it got them by a CDI name, whose files can still be changed.
+    /// Whether the container got the files by a CDI name, whose files can still be changed.
     pub cdi: bool,
 }
 
@@ -32,7 +32,7 @@ impl Record for AllocatedFiles {
     const IS_DURABLE: bool = false;
 }
 
-/// The file that a device lost while a pod had it. The pod's next sandbox is held to it.
+/// The file that a device lost while a pod had it. The pod's next sandbox still needs that file.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Renumbered {
@@ -46,7 +46,7 @@ impl Record for Renumbered {
 }
 
 impl AllocatedFiles {
-    /// The N of each of its `uverbsN`.
+    /// The N of each `uverbsN` among the files.
     pub fn uverbs(&self) -> Vec<u32> {
         uverbs_numbers(&self.files)
     }
@@ -68,10 +68,10 @@ fn children(directory: PathBuf) -> impl Iterator<Item = PathBuf> {
         .map(|entry| entry.path())
 }
 
-/// A node's promises at one moment: by the kubelet's checkpoint, and failing that by the agent's notes.
+/// The files of a node's containers at one moment: from the kubelet's checkpoint, or else from the agent's records.
 #[derive(Debug)]
 pub struct AllocationCheckpoint {
-    notes: PathBuf,
+    directory: PathBuf,
     checkpoint: Option<Vec<Entry>>,
 }
 
@@ -82,44 +82,44 @@ impl AllocationCheckpoint {
             .inspect_err(|error| log::debug!("{error:#}"))
             .ok();
         Self {
-            notes: data_dir.join("resources/given"),
+            directory: data_dir.join("resources/given"),
             checkpoint,
         }
     }
 
-    fn note_file(&self, resource: &str, id: &str) -> PathBuf {
-        self.notes.join(resource).join(format!("{id}.json"))
+    fn record_file(&self, resource: &str, id: &str) -> PathBuf {
+        self.directory.join(resource).join(format!("{id}.json"))
     }
 
     /// The resource and the ID of each device that was ever given out.
-    pub fn noted(&self) -> Vec<(String, String)> {
-        let named = |note: PathBuf| {
-            let resource = note.parent()?.strip_prefix(&self.notes).ok()?;
+    pub fn recorded_devices(&self) -> Vec<(String, String)> {
+        let named = |stored: PathBuf| {
+            let resource = stored.parent()?.strip_prefix(&self.directory).ok()?;
             Some((
                 resource.to_str()?.to_owned(),
-                note.file_stem()?.to_str()?.to_owned(),
+                stored.file_stem()?.to_str()?.to_owned(),
             ))
         };
-        children(self.notes.clone())
+        children(self.directory.clone())
             .flat_map(children)
             .flat_map(children)
             .filter_map(named)
             .collect()
     }
 
-    /// Notes a promise. That may fail only where the kubelet is seen to keep its own.
-    pub fn note(&self, resource: &str, id: &str, promise: &AllocatedFiles) -> Result<()> {
-        let path = self.note_file(resource, id);
-        record::write(&path, promise).or_else(|error| {
-            // A pod must not be held to its predecessor's.
+    /// Records a container's files. A failed write is tolerated if the kubelet's checkpoint is readable.
+    pub fn record(&self, resource: &str, id: &str, allocated: &AllocatedFiles) -> Result<()> {
+        let path = self.record_file(resource, id);
+        record::write(&path, allocated).or_else(|error| {
+            // A pod must not be compared with its predecessor's files.
             _ = record::remove(&path);
             self.checkpoint.as_ref().map(drop).ok_or(error)
         })
     }
 
-    /// The promise of the container that has this device of this resource; none if nothing was ever noted.
+    /// The files of the container that has this device of this resource; none if nothing was ever recorded.
     ///
-    /// An init container's devices pass to the pod's others. The one with exactly `all` counts, or else the one with most.
+    /// Later containers reuse an init container's devices. The container with exactly `all` counts, or else the one with most.
     pub fn for_device(
         &self,
         resource: &str,
@@ -135,11 +135,11 @@ impl AllocationCheckpoint {
             .filter(|entry| entry.resource_name == resource);
         match entries.max_by_key(|entry| (is_exact(entry), entry.devices().count())) {
             Some(entry) => self.from_entry(entry, id).map(Some),
-            None => read_note(&self.note_file(resource, id)),
+            None => read_record(&self.record_file(resource, id)),
         }
     }
 
-    /// The same for a pod's device, of any resource and any device plugin.
+    /// The files that a pod was given for a device, of any resource and any device plugin.
     pub fn for_pod(&self, pod: &Pod, device: &DeviceId) -> Result<Option<AllocatedFiles>> {
         let id = device.to_string();
         if self.checkpoint.is_some() {
@@ -158,13 +158,13 @@ impl AllocationCheckpoint {
                 cdi: false,
             }));
         }
-        let notes = children(self.notes.clone())
+        let records = children(self.directory.clone())
             .flat_map(children)
             .map(|resource| resource.join(format!("{id}.json")));
-        let latest = notes
+        let latest = records
             .filter_map(|path| Some((path.metadata().ok()?.modified().ok()?, path)))
             .max();
-        latest.map_or(Ok(None), |(_, path)| read_note(&path))
+        latest.map_or(Ok(None), |(_, path)| read_record(&path))
     }
 
     fn entries_of(&self, id: &str) -> impl Iterator<Item = &Entry> {
@@ -184,17 +184,17 @@ impl AllocationCheckpoint {
         if allocation.cdi_devices.is_empty() || !files.is_empty() {
             return Ok(AllocatedFiles { files, cdi: false });
         }
-        let note = read_note(&self.note_file(&entry.resource_name, id))
+        let stored = read_record(&self.record_file(&entry.resource_name, id))
             .ok()
             .flatten()
-            .filter(|note| note.cdi);
-        Ok(note.unwrap_or(AllocatedFiles { files, cdi: true }))
+            .filter(|stored| stored.cdi);
+        Ok(stored.unwrap_or(AllocatedFiles { files, cdi: true }))
     }
 }
 
-fn read_note(path: &Path) -> Result<Option<AllocatedFiles>> {
+fn read_record(path: &Path) -> Result<Option<AllocatedFiles>> {
     let how = match record::read(path) {
-        Ok(Found::Whole(promise)) => return Ok(Some(promise)),
+        Ok(Found::Whole(allocated)) => return Ok(Some(allocated)),
         Ok(Found::Missing) => return Ok(None),
         Ok(Found::Damaged(how)) => how,
         Err(error) => format!("{error:#}"),
@@ -210,13 +210,13 @@ fn renumbered_file(device: &DeviceId) -> PathBuf {
     Path::new(RUN_DIR).join(format!("{device}.renumbered.json"))
 }
 
-/// Notes that a device no longer has the `uverbsN` with which it went to this pod.
-pub(crate) fn note_renumbered(device: &DeviceId, pod_uid: &str, uverbs: &str) -> Result<()> {
-    let note = Renumbered {
+/// Records that a device no longer has the `uverbsN` that this pod was given.
+pub fn record_renumbering(device: &DeviceId, pod_uid: &str, uverbs: &str) -> Result<()> {
+    let stored = Renumbered {
         pod_uid: pod_uid.into(),
         file: format!("/dev/infiniband/{uverbs}"),
     };
-    record::write(&renumbered_file(device), &note)
+    record::write(&renumbered_file(device), &stored)
 }
 
 #[cfg(test)]
@@ -224,17 +224,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn format_1_of_both_notes_opens_and_is_what_is_written() {
+    fn format_1_of_both_records_opens_and_is_what_is_written() {
         let text = include_str!("../fixtures/promise-1.json");
-        let promise: AllocatedFiles = serde_json::from_str(text).unwrap();
+        let allocated: AllocatedFiles = serde_json::from_str(text).unwrap();
         assert_eq!(
-            promise.files,
+            allocated.files,
             ["/dev/infiniband/uverbs3", "/dev/infiniband/rdma_cm"]
         );
-        assert_eq!(record::encode(&promise).unwrap(), text.trim().as_bytes());
+        assert_eq!(record::encode(&allocated).unwrap(), text.trim().as_bytes());
         let renumbered = Renumbered {
             pod_uid: "u1".into(),
-            file: promise.files[0].clone(),
+            file: allocated.files[0].clone(),
         };
         assert_eq!(
             record::encode(&renumbered).unwrap(),

@@ -4,9 +4,9 @@ use netlink::{Guid, Mac, VfLinkState, VfSetting, VlanProtocol};
 use serde_json::Value;
 
 use super::cache::{Writer, decode};
-use crate::{Change, LinkState, RdmaSetting};
+use vf::{Change, LinkState, RdmaSetting};
 
-const SRIOV: &[u8] = include_bytes!("../../fixtures/sriov.json");
+const SRIOV: &[u8] = include_bytes!("../../../vf/fixtures/sriov.json");
 const UNTAGGED: VfSetting = VfSetting::Vlan {
     id: 0,
     qos: 0,
@@ -58,7 +58,7 @@ fn an_older_releases_file_of_a_dpdk_vf_has_no_link() {
 fn ib_sriovs_file_takes_the_pods_guid_away_and_rebinds() {
     let plan = decode(
         Writer::IbSriov,
-        include_bytes!("../../fixtures/ib-sriov.json"),
+        include_bytes!("../../../vf/fixtures/ib-sriov.json"),
     )
     .unwrap()
     .plan;
@@ -67,7 +67,7 @@ fn ib_sriovs_file_takes_the_pods_guid_away_and_rebinds() {
         VfSetting::PortGuid(Guid::UNSET),
     ];
     assert_eq!(
-        plan.lasting_settings(),
+        plan.settings_after_undo(),
         [&[VfSetting::LinkState(VfLinkState::Auto)][..], &guids].concat()
     );
     assert!(plan.changes.contains(&Change::Rebind) && plan.moves_rdma());
@@ -77,7 +77,7 @@ fn ib_sriovs_file_takes_the_pods_guid_away_and_rebinds() {
 #[test]
 fn rdmas_file_has_both_names_and_the_forks_traffic_class() {
     let mut file: Value =
-        serde_json::from_slice(include_bytes!("../../fixtures/rdma.json")).unwrap();
+        serde_json::from_slice(include_bytes!("../../../vf/fixtures/rdma.json")).unwrap();
     file["rdmaQoS"] = serde_json::json!({"tos": 0, "tc": 96});
     let plan = decode(Writer::Rdma, file.to_string().as_bytes())
         .unwrap()

@@ -18,27 +18,21 @@ use netlink::Namespace;
 use sandbox::record;
 use topology::DeviceId;
 
-use crate::{DeviceLocation, DeviceLock, HostDevices, JournalStore, NetnsHandle, Plan, Role};
 use cache::{Cached, Writer};
+use vf::{
+    Change, DeviceLocation, DeviceLock, DevicePlan, HostDevices, JournalStore, NetnsHandle, Role,
+};
 
 const ROOT: &str = "/var/lib/cni";
 
 /// An attachment of one of upstream's plugins, as its cache file describes it.
 #[derive(Debug)]
-pub struct Inherited {
+pub(crate) struct UpstreamAttachment {
     writer: Writer,
     path: PathBuf,
     written: SystemTime,
     network: Option<String>,
-    plan: Plan,
-}
-
-/// sriov-cni's lock of a device, on a node where that plugin has run.
-pub(crate) fn lock_file(device: &DeviceId) -> Option<PathBuf> {
-    let directory = Path::new(ROOT).join("sriov");
-    directory
-        .exists()
-        .then(|| directory.join(format!("pci/vf_lock/{device}.lock")))
+    plan: DevicePlan,
 }
 
 /// The file in which sriov-cni keeps the path of the namespace that has a device.
@@ -52,7 +46,7 @@ fn allocated_namespace(device: &DeviceId) -> Result<Option<Namespace>> {
 }
 
 /// The attachments that a plugin in `role` answers for, in the order of their undo: of one kind, the newest first.
-pub fn attachments(role: Role) -> Vec<Inherited> {
+pub(crate) fn attachments(role: Role) -> Vec<UpstreamAttachment> {
     let writers = [
         (Writer::Rdma, "rdma"),
         (Writer::Sriov, "sriov"),
@@ -70,7 +64,7 @@ pub fn attachments(role: Role) -> Vec<Inherited> {
             .map(|file| file.path());
         for path in paths.filter(|path| path.is_file()) {
             // Upstream writes in place, so a file can be empty for a moment, or for good.
-            match Inherited::read(writer, &path) {
+            match UpstreamAttachment::read(writer, &path) {
                 Ok(inherited) => found.push(inherited),
                 Err(error) => log::debug!("skipping {}: {error:#}", path.display()),
             }
@@ -81,15 +75,15 @@ pub fn attachments(role: Role) -> Vec<Inherited> {
 }
 
 /// Those of [`attachments`] that are on `network` and not among `valid`.
-pub fn stale_attachments(
+pub(crate) fn stale_attachments(
     role: Role,
     network: &NetworkName,
     valid: &[Attachment],
-) -> Vec<Inherited> {
-    let is_stale = |one: &Inherited| {
+) -> Vec<UpstreamAttachment> {
+    let is_stale = |one: &UpstreamAttachment| {
         one.is_on(network) && !valid.iter().any(|attachment| one.is(network, attachment))
     };
-    let stale: Vec<Inherited> = attachments(Role::Function)
+    let stale: Vec<UpstreamAttachment> = attachments(Role::Function)
         .into_iter()
         .filter(is_stale)
         .collect();
@@ -100,10 +94,10 @@ pub fn stale_attachments(
 }
 
 /// Undoes what upstream's dead attachments left on a device. A live one means "try later".
-pub async fn reclaim(node: &HostDevices, lock: &DeviceLock, role: Role) -> Result<()> {
+pub(crate) async fn reclaim(node: &HostDevices, lock: &DeviceLock, role: Role) -> Result<()> {
     let device = lock.device();
     if role == Role::Function && allocated_namespace(device)?.is_some() {
-        return Err(ErrorKind::TryLater.error(format_args!(
+        return Err(ErrorKind::DeviceBusy.error(format_args!(
             "deviceID is \"{device}\", which sriov-cni gave to the namespace named in {}: try again once that pod is \
              deleted",
             allocation_file(device).display()
@@ -118,7 +112,7 @@ pub async fn reclaim(node: &HostDevices, lock: &DeviceLock, role: Role) -> Resul
     Ok(())
 }
 
-impl Inherited {
+impl UpstreamAttachment {
     fn read(writer: Writer, path: &Path) -> Result<Self> {
         let Cached { network, plan } = cache::decode(writer, &fs::read(path)?)?;
         Ok(Self {
@@ -130,7 +124,7 @@ impl Inherited {
         })
     }
 
-    /// Its device.
+    /// The attachment's device.
     pub fn device(&self) -> &DeviceId {
         &self.plan.device
     }
@@ -139,7 +133,7 @@ impl Inherited {
         self.network.as_deref() == Some(network.as_str())
     }
 
-    /// Whether it is this attachment to this network.
+    /// Whether the file describes this attachment to this network.
     pub fn is(
         &self,
         network: &NetworkName,
@@ -156,7 +150,7 @@ impl Inherited {
         }
     }
 
-    /// Whether it is `other`, or rdma-cni's part of it. That plugin's file names cannot be split beyond doubt.
+    /// Whether this attachment is `other`, or rdma-cni's part of `other`. rdma-cni's file names cannot be split beyond doubt.
     fn is_part_of(&self, other: &Self) -> bool {
         let name = other.path.file_name().unwrap_or_default().to_string_lossy();
         let network = other.network.as_deref().unwrap_or_default();
@@ -164,7 +158,7 @@ impl Inherited {
             || (self.writer == Writer::Rdma && self.path.ends_with(format!("{network}-{name}")))
     }
 
-    /// Undoes it for an owner who has let go, and whose namespace may be at `netns`.
+    /// Undoes the attachment for an owner that is done with it, and whose namespace may be at `netns`.
     pub async fn release(
         &self,
         node: &HostDevices,
@@ -185,8 +179,7 @@ impl Inherited {
                 && other.device() == self.device()
                 && other.written > self.written
         };
-        if journal_store.path(&lock.entry(role)).exists() || attachments(role).iter().any(is_newer)
-        {
+        if journal_store.path(&lock.key(role)).exists() || attachments(role).iter().any(is_newer) {
             warn!("{} has a new owner, and is left alone", self.device());
             return record::remove(&self.path);
         }
@@ -211,13 +204,13 @@ impl Inherited {
         let is_outdated =
             namespace.is_none() && self.written.elapsed().unwrap_or_default() > sandbox::uptime()?;
         if !is_outdated && node.sysfs.instance(device).is_some() {
-            let place = match namespace {
-                Some(namespace) => DeviceLocation::Pod(NetnsHandle::enter(namespace)?),
+            let location = match namespace {
+                Some(namespace) => DeviceLocation::Pod(NetnsHandle::enter(&namespace)?),
                 None => DeviceLocation::OutOfReach(
                     "its namespace is not at its path, but may still exist".into(),
                 ),
             };
-            let undone = node.undo(&self.plan_for(node)?, &place).await;
+            let undone = vf::undo(node, &self.plan_for(node)?, &location).await;
             undone.with_context(|| {
                 format!(
                     "cannot undo the attachment of {device} in {}",
@@ -231,14 +224,13 @@ impl Inherited {
         record::remove(&self.path)
     }
 
-    /// The files name no driver, so the present one is taken to be the first, unless it cannot have had a link.
-    fn plan_for(&self, node: &HostDevices) -> Result<Plan> {
+    /// The files name no driver, so the present one is taken to be the first, and a driver without links leaves none to restore.
+    fn plan_for(&self, node: &HostDevices) -> Result<DevicePlan> {
         let mut plan = self.plan.clone();
         plan.original.driver = node.sysfs.driver(self.device())?;
         if plan.original.driver.is_none() || plan.original.is_userspace() {
             (plan.original.link, plan.original.rdma) = (None, None);
-            plan.changes
-                .retain(|change| *change != crate::Change::Rebind);
+            plan.changes.retain(|change| *change != Change::Rebind);
         }
         Ok(plan)
     }

@@ -1,0 +1,177 @@
+//! The CNI verbs: each parses the call, and hands it to the `attach` crate.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Error, Result, ensure};
+use attach::{DeviceKind, GcOutcome, TargetError};
+use cni::{Call, Ipam, Plugin};
+use log::{error, warn};
+use model::{Attachment, ErrorKind, NetworkResult};
+use sandbox::{Owner, Target};
+use vf::{CompatMode, Role};
+
+use crate::{IpamExecutor, Settings, config};
+
+/// The plugin.
+pub struct SriovRdma;
+
+impl Plugin for SriovRdma {
+    const ABOUT: &str = concat!(
+        "cni-sriov-rdma ",
+        env!("CARGO_PKG_VERSION"),
+        ": moves a VF and its RDMA device into a pod"
+    );
+    const TIME_LIMIT: Duration = Duration::from_secs(180);
+
+    async fn add(
+        &self,
+        call: &Call,
+        attachment: &Attachment,
+        netns: &Path,
+    ) -> Result<NetworkResult> {
+        config::start_log(&call.config);
+        let Settings { request, warnings } = Settings::from_call(call)?;
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+        let DeviceKind::Function { device, settings } = &request.kind;
+        let previous = match settings.compat_mode {
+            CompatMode::Rdma => call.required_previous_result()?,
+            CompatMode::Railyard => call.previous_result()?.unwrap_or_default(),
+            CompatMode::Sriov | CompatMode::IbSriov => NetworkResult::default(),
+        };
+        let ipam = ipam_for(call, settings.role)?;
+        ensure!(
+            device.is_some() || settings.role == Role::RdmaOnly,
+            missing_device()
+        );
+        ipam.as_ref().map(Ipam::executable).transpose()?;
+        let target = open_target(call, attachment, netns)?;
+        let own = attach::attach(&target, &request, &IpamExecutor::for_call(call, ipam))
+            .await
+            .map_err(|error| explain(error, &target.owner))
+            .inspect_err(|error| error!("ADD of {} failed: {error:#}", target.owner))?;
+        Ok(append(previous, with_fields_of(settings.compat_mode, own)))
+    }
+
+    async fn del(&self, call: &Call, attachment: &Attachment, netns: Option<&Path>) -> Result<()> {
+        config::start_log(&call.config);
+        let request = config::request_for_teardown(call);
+        let source =
+            IpamExecutor::for_call(call, ipam_for(call, request.role()).unwrap_or_default());
+        attach::detach(
+            &Owner::new(&call.network, attachment),
+            netns,
+            &request,
+            &source,
+        )
+        .await
+    }
+
+    async fn check(&self, call: &Call, attachment: &Attachment, netns: &Path) -> Result<()> {
+        config::start_log(&call.config);
+        let request = Settings::from_call(call)?.request;
+        let result = call.required_previous_result()?;
+        let target = open_target(call, attachment, netns)?;
+        let verified = attach::verify(&target, &request, &result)
+            .map_err(|error| explain(error, &target.owner))?;
+        match ipam_for(call, request.role())? {
+            Some(ipam) if verified.has_addresses => ipam.check().await,
+            _ => Ok(()),
+        }
+    }
+
+    async fn gc(&self, call: &Call, valid: Option<&[Attachment]>) -> Result<()> {
+        config::start_log(&call.config);
+        let request = config::request_for_teardown(call);
+        let source = IpamExecutor::for_call(call, None);
+        let GcOutcome {
+            are_devices_back,
+            mut failures,
+        } = attach::collect_garbage(&call.network, valid, &request, &source).await?;
+        if let Some(ipam) = failures.note(ipam_for(call, request.role())).flatten()
+            && are_devices_back
+        {
+            failures.note(ipam.gc().await);
+        }
+        failures.finish()
+    }
+
+    async fn status(&self, call: &Call) -> Result<()> {
+        config::start_log(&call.config);
+        let request = Settings::from_call(call)?.request;
+        attach::status(&request)?;
+        match ipam_for(call, request.role())? {
+            Some(ipam) => ipam.status().await,
+            None => Ok(()),
+        }
+    }
+}
+
+fn open_target(call: &Call, attachment: &Attachment, netns: &Path) -> Result<Target> {
+    Target::open(
+        Owner::new(&call.network, attachment),
+        call.arguments.pod(),
+        netns,
+    )
+}
+
+/// As `rdma` the plugin has no IPAM: the plugin before it has given the link its addresses.
+fn ipam_for(call: &Call, role: Role) -> Result<Option<Ipam>> {
+    match role {
+        Role::Function => Ipam::of(call),
+        Role::RdmaOnly => Ok(None),
+    }
+}
+
+/// Puts a [`TargetError`] in the words of CNI.
+fn explain(error: Error, owner: &Owner) -> Error {
+    match error.downcast_ref() {
+        Some(TargetError::NoDevice) => missing_device(),
+        Some(TargetError::NameTaken) => ErrorKind::BadEnvironment.error(format_args!(
+            "CNI_IFNAME is \"{}\", which the pod already has: choose another name",
+            owner.ifname
+        )),
+        Some(TargetError::WrongNamespace) => ErrorKind::Damaged.error(format_args!(
+            "{owner} is damaged, and its pod should be deleted: CNI_NETNS is not the namespace that was given the device"
+        )),
+        None => error,
+    }
+}
+
+fn missing_device() -> Error {
+    ErrorKind::InvalidConfig.error(
+        "deviceID is missing: give the NAD the annotation k8s.v1.cni.cncf.io/resourceName, and have the pod request \
+         one of that resource for each attachment; without Multus, write a VF's PCI address. If the pod is already running, \
+         this is a hot-plug, for which Multus passes no device: a VF cannot be added to a running pod, so create the \
+         pod again",
+    )
+}
+
+/// Leaves out the fields of an interface that the upstream plugin does not report.
+fn with_fields_of(compat_mode: CompatMode, mut result: NetworkResult) -> NetworkResult {
+    for interface in &mut result.interfaces {
+        if compat_mode.is_upstream() {
+            interface.pci_id = None;
+        }
+        if compat_mode == CompatMode::IbSriov {
+            (interface.mac, interface.mtu) = (None, None);
+        }
+    }
+    result
+}
+
+/// Adds this plugin's result to that of the plugins before it.
+fn append(mut result: NetworkResult, own: NetworkResult) -> NetworkResult {
+    let interface = i32::try_from(result.interfaces.len()).ok();
+    result.interfaces.extend(own.interfaces);
+    result.ips.extend(
+        own.ips
+            .into_iter()
+            .map(|ip| model::IpConfig { interface, ..ip }),
+    );
+    result.routes.extend(own.routes);
+    if own.dns != model::Dns::default() {
+        result.dns = own.dns;
+    }
+    result
+}

@@ -1,0 +1,164 @@
+//! What a caller asks for.
+
+use std::fmt::{self, Debug, Display};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use log::warn;
+use model::ErrorKind;
+use netlink::VfLinkState;
+use topology::DeviceId;
+use vf::{Observed, Outage, Role, VfRequest};
+
+/// After its PF was down, an `igbvf` or `ixgbevf` VF may need a reset, which its driver allows only every 10 s.
+const READY_TIMEOUT: Duration = Duration::from_secs(15);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(300);
+
+/// A device for a pod, and the state in which the pod is to find the device.
+#[derive(Debug, PartialEq, Eq)]
+pub struct DeviceRequest {
+    /// The device and its settings.
+    pub kind: DeviceKind,
+    /// When the attachment counts as working.
+    pub readiness: Readiness,
+    /// The directory under which the node keeps its journals.
+    pub data_dir: PathBuf,
+    /// The file from which Multus publishes the device.
+    pub device_info: Option<PathBuf>,
+}
+
+/// The kinds of device that a pod can be given.
+///
+/// Each kind has its own plan and undo in the `vf` crate. The lock, the journal, the addresses and the waits are shared.
+#[derive(Debug, PartialEq, Eq)]
+pub enum DeviceKind {
+    /// A VF or a scalable function.
+    Function {
+        /// The function. Only [`crate::attach`] needs one, and for [`Role::RdmaOnly`] finds it under the pod's link.
+        device: Option<DeviceId>,
+        /// What is wanted of the function.
+        settings: VfRequest,
+    },
+}
+
+impl DeviceRequest {
+    /// A request for a VF or a scalable function, with the default waits and probes.
+    pub fn for_function(device: Option<DeviceId>, settings: VfRequest, data_dir: PathBuf) -> Self {
+        let is_upstream = settings.compat_mode.is_upstream();
+        let readiness = Readiness {
+            timeout: READY_TIMEOUT,
+            is_required: !is_upstream,
+            expects_carrier: settings.link_state() != Some(VfLinkState::Disable),
+            ignores_advertisements: !is_upstream,
+            address_probe: AddressProbe::Brief,
+            probes_gateway: false,
+            probe_timeout: PROBE_TIMEOUT,
+        };
+        Self {
+            kind: DeviceKind::Function { device, settings },
+            readiness,
+            data_dir,
+            device_info: None,
+        }
+    }
+
+    /// How much of the device is taken.
+    pub fn role(&self) -> Role {
+        let DeviceKind::Function { settings, .. } = &self.kind;
+        settings.role
+    }
+}
+
+/// What an attachment waits for, and what its neighbours are asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Readiness {
+    /// How long to wait for carrier, and again for the GIDs.
+    pub timeout: Duration,
+    /// Whether a link that is not ready is an error. Upstream's plugins go ahead without carrier.
+    pub is_required: bool,
+    /// Whether the link is meant to have carrier.
+    pub expects_carrier: bool,
+    /// Whether a link that has allocated addresses takes none from a router's advertisements.
+    pub ignores_advertisements: bool,
+    /// How a new address is tested.
+    pub address_probe: AddressProbe,
+    /// Whether each gateway must answer.
+    pub probes_gateway: bool,
+    /// How long a gateway, or a strict address probe, is waited for.
+    pub probe_timeout: Duration,
+}
+
+/// How the neighbours are asked whether a new address is in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AddressProbe {
+    /// Not at all.
+    Off,
+    /// For a few milliseconds, and only a host that really has the address counts.
+    Brief,
+    /// For [`Readiness::probe_timeout`], and any answer counts.
+    Strict,
+}
+
+impl Readiness {
+    /// Fails early, or stops expecting carrier, if a representor is down: no wait would give its function carrier.
+    pub(crate) fn behind_representor(
+        self,
+        request: &VfRequest,
+        observed: &Observed,
+    ) -> Result<Self> {
+        let representor = observed
+            .uplink
+            .as_ref()
+            .and_then(|uplink| uplink.representor.clone());
+        let Some(mut representor) =
+            representor.filter(|_| observed.link.is_some() && self.expects_carrier)
+        else {
+            return Ok(self);
+        };
+        representor.is_up |= request.link_state().is_some();
+        let Some(outage) = Outage::from_representor(&representor) else {
+            return Ok(self);
+        };
+        if representor.is_up {
+            warn!("{} may carry no traffic, since {outage}", observed.device);
+            return Ok(self);
+        }
+        self.give_up(
+            ErrorKind::NoCarrier,
+            &format!("{} can have no carrier, since {outage}", observed.device),
+        )?;
+        Ok(Self {
+            expects_carrier: false,
+            ..self
+        })
+    }
+
+    /// Fails if readiness is required, and otherwise only warns.
+    pub(crate) fn give_up(&self, kind: ErrorKind, message: &str) -> Result<()> {
+        if self.is_required {
+            return Err(kind.error(message));
+        }
+        warn!("{message}");
+        Ok(())
+    }
+}
+
+/// A target that does not fit the request. The caller explains this error in the words of its own input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TargetError {
+    /// The request names no device, and the pod's link leads to none.
+    NoDevice,
+    /// The pod already has a link with the interface's name.
+    NameTaken,
+    /// The device was given to another namespace.
+    WrongNamespace,
+}
+
+impl Display for TargetError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Debug::fmt(self, formatter)
+    }
+}
+
+impl std::error::Error for TargetError {}

@@ -1,0 +1,307 @@
+//! Giving a device to a pod: observe, plan, write the journal, apply, and confirm.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use log::{info, warn};
+use model::{Interface, InterfaceName, NetworkResult};
+use netlink::{HardwareAddress, Link, RdmaMode};
+use sandbox::record::Found;
+use sandbox::{Observer, Target};
+use topology::DeviceId;
+use vf::{
+    AllocationCheckpoint, CompatMode, DeviceLock, DevicePlan, HostDevices, IpamCall, Isolation,
+    Journal, JournalStore, NetnsHandle, Observed, Role, VfRequest,
+};
+
+use crate::inspection::Inspection;
+use crate::pending::ReleaseBy;
+use crate::readiness::PodLink;
+use crate::release::{Releaser, Undo};
+use crate::source::alongside;
+use crate::{
+    AddressSource, DeviceKind, DeviceRequest, Readiness, TargetError, device_info, identity,
+    upstream,
+};
+
+/// Gives a device and its addresses to a pod, and returns once both work. After a failure everything is undone.
+///
+/// The result has one interface, or none if only the RDMA device is taken.
+pub async fn attach(
+    target: &Target,
+    request: &DeviceRequest,
+    source: &impl AddressSource,
+) -> Result<NetworkResult> {
+    let DeviceKind::Function { device, settings } = &request.kind;
+    let (node, store) = (&HostDevices::open()?, &JournalStore::new(&request.data_dir));
+    let pod = &NetnsHandle::enter(&target.namespace)?;
+    let device = match (device, settings.role) {
+        (Some(device), _) => device.clone(),
+        (None, Role::RdmaOnly) => device_under(pod, &target.owner.ifname)?,
+        (None, Role::Function) => return Err(TargetError::NoDevice.into()),
+    };
+    let releaser = Releaser {
+        node,
+        store,
+        source,
+    };
+    let setup = Setup {
+        target,
+        request,
+        settings,
+        pod,
+        releaser,
+    };
+    setup.run(&device).await
+}
+
+/// One call of [`attach`].
+struct Setup<'a, S> {
+    target: &'a Target,
+    request: &'a DeviceRequest,
+    settings: &'a VfRequest,
+    pod: &'a NetnsHandle,
+    releaser: Releaser<'a, S>,
+}
+
+impl<S: AddressSource> Setup<'_, S> {
+    async fn run(&self, device: &DeviceId) -> Result<NetworkResult> {
+        let Releaser { node, store, .. } = self.releaser;
+        let (settings, owner) = (self.settings, &self.target.owner);
+        let index = vf::identify(node, device, settings)?;
+        if settings.role == Role::Function {
+            let existing = self.pod.netlink.link_named(owner.ifname.as_str())?;
+            ensure!(existing.is_none(), TargetError::NameTaken);
+        }
+        let identities = identity::reserve(&self.releaser, device, index, settings, owner).await?;
+        let lock = DeviceLock::acquire(device).await?;
+        if settings.role == Role::RdmaOnly && self.has_rdma_already(&lock)? {
+            return Ok(NetworkResult::default());
+        }
+        self.reclaim(&lock).await?;
+        let observed = vf::observe(node, device, index, settings, self.pod, &owner.ifname).await?;
+        let ipam = self.ipam_call(&observed)?;
+        let mut journal = self.journal(self.plan(&observed)?, ipam)?;
+        let readiness = self
+            .request
+            .readiness
+            .behind_representor(settings, &observed)?;
+        store.write(&lock, &journal)?;
+        drop(identities);
+
+        let outcome = self.apply(&lock, &mut journal, &readiness).await;
+        if outcome.is_ok() {
+            info!(
+                "{device} is {owner}{}",
+                self.rdma_remark(&journal.plan, &observed)
+            );
+        } else {
+            let undo = self
+                .releaser
+                .release(&lock, journal, ReleaseBy::CurrentCall)
+                .await;
+            if let Err(error) = undo.and_then(Undo::into_result) {
+                warn!("a later call will finish undoing {device}: {error:#}");
+            }
+        }
+        outcome
+    }
+
+    /// True where `rdma` follows `cni-sriov-rdma` in a chain.
+    fn has_rdma_already(&self, lock: &DeviceLock) -> Result<bool> {
+        Ok(match self.releaser.store.read(&lock.key(Role::Function))? {
+            Found::Whole(journal) => {
+                journal.owner == self.target.owner && journal.plan.moves_rdma()
+            }
+            _ => false,
+        })
+    }
+
+    /// Undoes what earlier owners left, so that their values are not taken for the device's own.
+    async fn reclaim(&self, lock: &DeviceLock) -> Result<()> {
+        let own_role = self.settings.role;
+        for role in [Role::RdmaOnly, Role::Function]
+            .into_iter()
+            .filter(|role| *role <= own_role)
+        {
+            // The same owner may try again after a killed ADD, but never loses a device that is in its pod.
+            let is_in_use = role == Role::Function && self.pod.link_of(lock.device())?.is_some();
+            let retrying = (!is_in_use).then_some(&self.target.owner);
+            self.releaser.reclaim(lock, role, retrying).await?;
+        }
+        upstream::reclaim(self.releaser.node, lock, own_role).await
+    }
+
+    /// The call that allocates the device's addresses; none if the device gets no address.
+    fn ipam_call(&self, observed: &Observed) -> Result<Option<IpamCall>> {
+        let source = self.releaser.source;
+        let Some(call) = source.call_to_store() else {
+            return Ok(None);
+        };
+        let is_infiniband = self.settings.compat_mode == CompatMode::IbSriov
+            || observed
+                .uplink
+                .as_ref()
+                .is_none_or(|uplink| uplink.is_infiniband);
+        if is_infiniband {
+            if observed.original.is_userspace() {
+                return Ok(None);
+            }
+            source.ensure_works_over_ipoib()?;
+        }
+        Ok(Some(call.clone()))
+    }
+
+    fn plan(&self, observed: &Observed) -> Result<DevicePlan> {
+        let mut plan = DevicePlan::new(self.settings, observed, &self.target.owner.ifname)?;
+        // The kubelet does not ask its device plugin again when it retries a sandbox, so each ADD compares the numbers.
+        if let Some(pod) = &self.target.pod
+            && plan.uverbs().is_some()
+        {
+            let checkpoint =
+                AllocationCheckpoint::read(&self.request.data_dir, Path::new(kubelet::FOLDER));
+            let allocated = checkpoint.for_pod(pod, &plan.device)?.unwrap_or_default();
+            vf::require_allocated_uverbs(self.releaser.node, &allocated, &mut plan)?;
+        }
+        Ok(plan)
+    }
+
+    fn journal(&self, plan: DevicePlan, ipam: Option<IpamCall>) -> Result<Journal> {
+        let target = self.target;
+        Ok(Journal {
+            owner: target.owner.clone(),
+            pod: target.pod.clone(),
+            sandbox: Observer::new()?.identify(&target.namespace, &target.path)?,
+            role: self.settings.role,
+            instance: self.releaser.node.sysfs.instance(&plan.device),
+            plan,
+            ipam,
+            device_info: self.request.device_info.clone(),
+            is_released: false,
+        })
+    }
+
+    /// Everything that follows the write of the journal.
+    async fn apply(
+        &self,
+        lock: &DeviceLock,
+        journal: &mut Journal,
+        readiness: &Readiness,
+    ) -> Result<NetworkResult> {
+        let Releaser {
+            node,
+            store,
+            source,
+        } = self.releaser;
+        let (pod, ifname) = (self.pod, &self.target.owner.ifname);
+        let mut result = self.move_and_allocate(journal).await?;
+        if let Some(link) = &pod.netlink.link_named(ifname.as_str())? {
+            let pod_link = PodLink {
+                node,
+                pod,
+                plan: &journal.plan,
+                link,
+                readiness,
+            };
+            pod_link.bring_into_service(&mut result, source).await?;
+        }
+        let link = pod.netlink.link_named(ifname.as_str())?;
+        let inspection = Inspection {
+            node,
+            pod,
+            ifname,
+            link: link.as_ref(),
+            request: self.settings,
+            readiness,
+        };
+        if let Some(plan) = inspection.without_unmet_mtu(&journal.plan)? {
+            journal.plan = plan;
+            store.write(lock, journal)?;
+        }
+        let plan = &journal.plan;
+        inspection.confirm(plan)?;
+        if let Some(path) = &journal.device_info {
+            device_info::write(path, plan, node.sysfs.pf_of(&plan.device)?)?;
+        }
+        result.interfaces = Vec::from_iter(
+            (journal.role == Role::Function).then(|| self.interface(plan, link.as_ref())),
+        );
+        result.ips.iter_mut().for_each(|ip| ip.interface = Some(0));
+        Ok(result)
+    }
+
+    /// Changes the device while the source allocates the addresses.
+    async fn move_and_allocate(&self, journal: &mut Journal) -> Result<NetworkResult> {
+        let Releaser { node, source, .. } = self.releaser;
+        let queue = self.releaser.queue();
+        queue.prepare_to_allocate(journal).await?;
+        let allocate = async {
+            match journal.ipam {
+                Some(_) => source.allocate(&[]).await,
+                None => Ok(NetworkResult::default()),
+            }
+        };
+        let apply = vf::apply(node, &journal.plan, self.pod, &journal.owner.ifname);
+        let (allocated, applied) = alongside(allocate, apply).await;
+        if allocated.is_err() {
+            _ = queue.release_without_journal(&journal.owner).await;
+            journal.ipam = None;
+        }
+        applied.and(allocated)
+    }
+
+    /// What the log says of the RDMA device.
+    fn rdma_remark(&self, plan: &DevicePlan, observed: &Observed) -> String {
+        match (
+            plan.rdma_name(),
+            observed.rdma_mode,
+            self.settings.rdma.isolation,
+        ) {
+            (Some(name), ..) if plan.moves_rdma() => format!(", with {name}"),
+            (Some(name), Some(RdmaMode::Shared), Isolation::Auto) => {
+                format!(
+                    "; {name} stays visible to every pod, since the node's RDMA namespace mode is shared"
+                )
+            }
+            _ => String::new(),
+        }
+    }
+
+    fn interface(&self, plan: &DevicePlan, link: Option<&Link>) -> Interface {
+        let admin_mac = plan.original.admin_mac().filter(|mac| mac.is_assignable());
+        let mac = match link {
+            Some(link) => HardwareAddress::from_bytes(&link.hardware_address),
+            None => self
+                .settings
+                .mac
+                .or(admin_mac)
+                .map(HardwareAddress::Ethernet),
+        };
+        Interface {
+            name: self.target.owner.ifname.to_string(),
+            mac: mac.map(|mac| mac.to_string()),
+            // IPoIB learns its MTU only with carrier.
+            mtu: link
+                .filter(|link| link.has_carrier || !link.is_infiniband)
+                .map(|link| link.mtu),
+            sandbox: Some(self.target.path.to_string_lossy().into_owned()),
+            pci_id: matches!(plan.device, DeviceId::Pci(_)).then(|| plan.device.to_string()),
+            ..Interface::default()
+        }
+    }
+}
+
+/// The device of the pod's link, or of the link that the pod's link is stacked on, or of the first port of a bond.
+fn device_under(pod: &NetnsHandle, ifname: &InterfaceName) -> Result<DeviceId> {
+    let links = pod.netlink.links()?;
+    let top = links
+        .iter()
+        .find(|link| link.name == ifname.as_str())
+        .ok_or(TargetError::NoDevice)?;
+    let is_under =
+        |link: &&Link| link.controller == Some(top.index) || top.lower == Some(link.index);
+    let mut candidates = [top].into_iter().chain(links.iter().filter(is_under));
+    candidates
+        .find_map(|link| link.device.as_ref()?.parse().ok())
+        .ok_or(TargetError::NoDevice.into())
+}
