@@ -1,8 +1,5 @@
-//! `ipam-whereabouts-rs`, also known as `whereabouts`: gives out an address of the right ToR's range.
-
-mod context;
-mod verbs;
+//! The executable `ipam-whereabouts-rs`.
 
 fn main() {
-    cni::run(&verbs::Whereabouts)
+    cni::run(&ipam_whereabouts_rs::Whereabouts)
 }

@@ -60,6 +60,7 @@ impl<'de, T: Deserialize<'de>, const MAX: usize> Visitor<'de> for List<T, MAX> {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 pub struct Ignored(#[schemars(with = "Value")] IgnoredAny);
 
+/// The most addresses that one interface may ask for, from each source.
 pub const MAX_ADDRESSES: usize = 64;
 type Exclusions<T> = List<T, 65_536>;
 type Routes = List<Route, 1024>;

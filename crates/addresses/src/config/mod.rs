@@ -8,11 +8,11 @@ mod request;
 pub(crate) mod spelling;
 
 use std::cell::RefCell;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use cni::Environment;
 use log::LevelFilter;
 use model::{Config, ErrorKind, WithKind};
 use serde_json::Value;
@@ -21,12 +21,15 @@ use crate::node::{Identity, LocalNode};
 use crate::store::Location;
 pub use files::{FLAT_FILE, KUBECONFIG};
 use keys::Keys;
+pub use keys::{List, MAX_ADDRESSES};
 pub use ranges::{Addressing, PfSubnet, Range, Source, Tor};
-pub use request::{Request, Requested};
+pub use request::{AddressRequest, PfSelector, Requested};
 pub use spelling::{parse_address, parse_cidr};
 
 /// The variable by which a sweep tells the IPAM that it may run in a container, where kubeconfigs only look removed.
 pub const IN_SWEEP: &str = "RAILYARD_IN_SWEEP";
+/// The environment variable that overrides the node's name.
+pub const NODE_NAME: &str = "NODENAME";
 const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Whose habits a config is read with.
@@ -40,7 +43,7 @@ pub enum CompatMode {
 
 impl CompatMode {
     /// The dialect of the executable with this file name.
-    pub fn of(plugin_name: &str) -> Self {
+    pub fn from_plugin_name(plugin_name: &str) -> Self {
         if plugin_name == "whereabouts" {
             Self::Whereabouts
         } else {
@@ -57,7 +60,7 @@ struct Leniency {
 }
 
 impl Leniency {
-    fn of(compat_mode: CompatMode) -> Self {
+    fn new(compat_mode: CompatMode) -> Self {
         Self {
             compat_mode,
             ignored: RefCell::default(),
@@ -123,7 +126,7 @@ impl Section {
                 ErrorKind::InvalidConfig.error("ipam is missing: add it, with a type and a range")
             );
         };
-        let leniency = Leniency::of(compat_mode);
+        let leniency = Leniency::new(compat_mode);
         let keys = leniency.decode(object, "ipam")?;
         let places = files::places(keys.configuration_path.as_deref());
         let flat = files::flat_keys(&places, compat_mode, |flat| {
@@ -140,7 +143,7 @@ impl Section {
     pub fn salvage(config: &Config, compat_mode: CompatMode) -> Result<Self> {
         if let Ok(section) = Self::read(config, compat_mode) {
             return Ok(Self {
-                leniency: Leniency::of(CompatMode::Whereabouts),
+                leniency: Leniency::new(CompatMode::Whereabouts),
                 ..section
             });
         }
@@ -151,13 +154,13 @@ impl Section {
         })?;
         Ok(Self {
             keys: keys.or(flat),
-            leniency: Leniency::of(CompatMode::Whereabouts),
+            leniency: Leniency::new(CompatMode::Whereabouts),
             places,
         })
     }
 
-    /// The settings. Of the environment only `NODENAME` counts.
-    pub fn settings(&self, environment: &Environment) -> Result<Settings> {
+    /// The settings. `node_name` is the value of [`NODE_NAME`]; without it, the name comes from the node's files.
+    pub fn settings(&self, node_name: Option<OsString>) -> Result<Settings> {
         let keys = &self.keys;
         let kubeconfig = keys
             .kubernetes
@@ -186,7 +189,7 @@ impl Section {
         } else {
             LevelFilter::Warn
         };
-        let node_name = match environment.get("NODENAME") {
+        let node_name = match node_name.filter(|name| !name.is_empty()) {
             Some(name) => name.to_string_lossy().trim().to_owned(),
             None => files::node_name(&[keys.configuration_path.as_slice(), &self.places].concat())?,
         };
@@ -207,7 +210,7 @@ impl Section {
 
     /// The ranges, and all else that goes into a result.
     pub fn addressing(self) -> Result<Addressing> {
-        Addressing::of(self.keys, self.leniency).with_kind(ErrorKind::InvalidConfig)
+        Addressing::from_keys(self.keys, self.leniency).with_kind(ErrorKind::InvalidConfig)
     }
 }
 
@@ -226,7 +229,7 @@ impl Settings {
 
 /// Refuses a flat file as every ADD under whereabouts' name would, or returns the keys that only that name ignores.
 pub fn validate_flat_file(object: &Value) -> Result<Vec<String>> {
-    let leniency = Leniency::of(CompatMode::Whereabouts);
+    let leniency = Leniency::new(CompatMode::Whereabouts);
     leniency.decode(object, "")?;
     Ok(leniency.ignored.into_inner())
 }

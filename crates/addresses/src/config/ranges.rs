@@ -19,6 +19,8 @@ const MAX_COPIED_ENTRIES: usize = 1 << 18;
 /// Everything that a config says about the addresses to give.
 #[derive(Clone, Debug)]
 pub struct Addressing {
+    /// The plugin name that the config was read under.
+    pub compat_mode: CompatMode,
     /// `network_name`.
     pub space: String,
     /// Where the ranges come from.
@@ -95,7 +97,7 @@ pub struct PfSubnet {
 }
 
 impl Addressing {
-    pub(super) fn of(mut keys: Keys, leniency: Leniency) -> Result<Self> {
+    pub(super) fn from_keys(mut keys: Keys, leniency: Leniency) -> Result<Self> {
         let ranges = plain_ranges(&mut keys, &leniency)?;
         let source = match (ranges.is_empty(), keys.tors.0.is_empty(), keys.pf_subnet) {
             (true, true, None)
@@ -118,6 +120,7 @@ impl Addressing {
             interface: None,
         });
         let mut addressing = Self {
+            compat_mode: leniency.compat_mode,
             space: keys.network_name.unwrap_or_default(),
             source,
             exclude: keys.exclude.0.iter().map(|entry| entry.0).collect(),
@@ -307,7 +310,7 @@ fn tor((index, keys): (usize, TorKeys)) -> Result<Tor> {
         &path,
         first,
         keys.ip_ranges.0,
-        &Leniency::of(CompatMode::Railyard),
+        &Leniency::new(CompatMode::Railyard),
     )?;
     let gateway = keys.gateway.map(|gateway| gateway.0);
     check_gateway(&path, gateway, ranges.iter().collect())?;

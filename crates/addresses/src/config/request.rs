@@ -1,23 +1,35 @@
-//! What a pod asks for. Its author controls all of this.
+//! What one allocation asks for, beyond the network's config.
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Error, Result, ensure};
-use cni::Call;
+use anyhow::{Error, Result};
 use ipnetwork::IpNetwork;
-use model::{ErrorKind, UnknownKeys, WithKind};
 use serde::Deserialize;
 
-use super::keys::{List, MAX_ADDRESSES};
 use super::{parse_address, parse_cidr};
 
-/// The addresses that a pod wants.
+/// What one allocation asks for. The default asks for any free address.
 #[derive(Clone, Debug, Default)]
-pub struct Request {
-    /// The first of `runtimeConfig.ips`, `args.cni.ips` and `IP=` that has any.
+pub struct AddressRequest {
+    /// The specific addresses that the pod wants.
     pub addresses: Vec<Requested>,
-    /// `GATEWAY=`, for addresses that have no Lease.
+    /// Gateways for the addresses that have no Lease.
     pub gateways: Vec<IpAddr>,
+    /// The device whose PF chooses the range.
+    pub pf: PfSelector,
+    /// Addresses from an earlier try that another host answers for, each with that host's MAC address.
+    pub declined: Vec<(IpAddr, String)>,
+}
+
+/// Names a PF by one of its devices or by its link. If both are given, a device that exists takes precedence.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct PfSelector {
+    /// The ID of the PF or of one of its VFs.
+    #[serde(rename = "deviceID")]
+    pub device: Option<String>,
+    /// The name of the PF's link.
+    pub master: Option<String>,
 }
 
 /// One requested address.
@@ -26,7 +38,7 @@ pub struct Request {
 pub struct Requested {
     /// The address.
     pub address: IpAddr,
-    /// The same with its prefix length, if one was given.
+    /// The address with its prefix length, if one was given.
     pub cidr: Option<IpNetwork>,
 }
 
@@ -40,56 +52,4 @@ impl TryFrom<String> for Requested {
             cidr,
         })
     }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Ips {
-    ips: List<Requested, MAX_ADDRESSES>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Args {
-    cni: Ips,
-}
-
-impl Request {
-    /// The request in a call.
-    pub fn of(call: &Call) -> Result<Self> {
-        let runtime: Ips = call
-            .config
-            .section("runtimeConfig", UnknownKeys::Ignore)?
-            .unwrap_or_default();
-        let args: Args = call
-            .config
-            .section("args", UnknownKeys::Ignore)?
-            .unwrap_or_default();
-        let listed = argument(call, "IP", |text| text.to_owned().try_into())?;
-        let addresses = [runtime.ips.0, args.cni.ips.0, listed]
-            .into_iter()
-            .find(|list| !list.is_empty());
-        Ok(Self {
-            addresses: addresses.unwrap_or_default(),
-            gateways: argument(call, "GATEWAY", parse_address)?,
-        })
-    }
-}
-
-fn argument<T>(call: &Call, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
-    let items = call
-        .arguments
-        .get(key)
-        .unwrap_or_default()
-        .split(',')
-        .filter(|item| !item.trim().is_empty());
-    let each = items.enumerate().map(|(index, item)| {
-        ensure!(
-            index < MAX_ADDRESSES,
-            "CNI_ARGS has a long {key}=: list at most {MAX_ADDRESSES} addresses"
-        );
-        parse(item).with_context(|| format!("CNI_ARGS has {item:?} in {key}="))
-    });
-    each.collect::<Result<_>>()
-        .with_kind(ErrorKind::BadEnvironment)
 }

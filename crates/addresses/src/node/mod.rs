@@ -13,7 +13,7 @@ use crate::lease::{AddressKey, Lease, PodHolder, Revision};
 pub use foreign::ForeignRanges;
 pub use labels::{LabelCache, Labels};
 pub use local::LocalNode;
-pub use recent::RecentCalls;
+pub(crate) use recent::RecentCalls;
 
 /// Who a node is.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -44,7 +44,7 @@ pub struct RecentCalls {
 
 impl RecentCalls {
     /// Those of the calls that share this node name, `dataDir` and store.
-    pub fn of(node: &str, data_dir: &Path, store: &Location) -> Self {
+    pub fn new(node: &str, data_dir: &Path, store: &Location) -> Self {
         let (Location::Kubeconfig(place) | Location::Directory(place)) = store;
         let name = digest(&[node, &data_dir.to_string_lossy(), &place.to_string_lossy()]);
         Self {
@@ -53,14 +53,18 @@ impl RecentCalls {
     }
 
     /// Whether a call has just failed to reach the store, and none has reached it since.
-    pub fn is_store_away(&self) -> bool {
+    pub fn is_store_unreachable(&self) -> bool {
         self.read().failed_at.is_some()
     }
 
-    /// Notes whether a call has reached the store.
-    pub async fn set_store_away(&self, is_away: bool) {
-        self.change(|notes, now| notes.failed_at = is_away.then_some(now))
-            .await;
+    /// Notes that a call has given up on the store.
+    pub async fn mark_store_unreachable(&self) {
+        self.change(|notes, now| notes.failed_at = Some(now)).await;
+    }
+
+    /// Notes that a call has reached the store.
+    pub async fn mark_store_reachable(&self) {
+        self.change(|notes, _| notes.failed_at = None).await;
     }
 
     /// Whether the container is known to have no Lease without a record.
@@ -71,14 +75,20 @@ impl RecentCalls {
             .any(|(known, _)| known == container)
     }
 
-    /// Notes that, or withdraws it.
-    pub async fn set_fully_recorded(&self, container: &ContainerId, is_so: bool) {
+    /// Notes that each of the container's Leases has a record.
+    pub async fn mark_fully_recorded(&self, container: &ContainerId) {
         self.change(|Notes { recorded, .. }, now| {
             recorded.retain(|(known, _)| known != container);
-            recorded.extend(is_so.then(|| (container.clone(), now)));
+            recorded.push((container.clone(), now));
             recorded.drain(..recorded.len().saturating_sub(MAX_CONTAINERS));
         })
         .await;
+    }
+
+    /// Withdraws [`Self::mark_fully_recorded`].
+    pub async fn forget_container(&self, container: &ContainerId) {
+        self.change(|notes, _| notes.recorded.retain(|(known, _)| known != container))
+            .await;
     }
 
     fn read(&self) -> Notes {
@@ -137,14 +147,14 @@ mod tests {
             path: directory.path().join("notes.json"),
         };
         for number in 0..=MAX_CONTAINERS {
-            recent.set_fully_recorded(&container(number), true).await;
+            recent.mark_fully_recorded(&container(number)).await;
         }
         assert_eq!(
             [0, 1].map(|number| recent.is_fully_recorded(&container(number))),
             [false, true]
         );
         for number in 1..=MAX_CONTAINERS {
-            recent.set_fully_recorded(&container(number), false).await;
+            recent.forget_container(&container(number)).await;
         }
         assert_eq!(directory.path().read_dir().unwrap().count(), 0);
     }
@@ -163,7 +173,7 @@ mod tests {
             std::fs::write(&file, sample.replace("4711", &then.to_string())).unwrap();
             assert_eq!(
                 (
-                    recent.is_store_away(),
+                    recent.is_store_unreachable(),
                     recent.is_fully_recorded(&container(1))
                 ),
                 (counts, counts)

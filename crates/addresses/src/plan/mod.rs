@@ -1,6 +1,6 @@
 //! From a config and what was seen of the node to the pools that an ADD draws from. Only [`Host::observe`] does I/O.
 
-mod host;
+mod observe;
 mod pf_subnet;
 mod tors;
 
@@ -12,10 +12,10 @@ use anyhow::{Context, Result, bail};
 use ipnetwork::IpNetwork;
 use model::{Dns, ErrorKind, IpConfig, NetworkResult, Route, WithKind};
 
-use crate::config::{Addressing, Range, Request, Requested, Source, Tor};
+use crate::config::{Addressing, Range, AddressRequest, Requested, Source, Tor};
 use crate::set::{AddressSet, Span};
 use crate::some_of;
-pub use host::{Host, Pf};
+pub use observe::{Host, Pf};
 
 /// The addresses that one range has for pods.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -154,7 +154,7 @@ impl Addressing {
     }
 
     /// The plan for one ADD into these pools.
-    pub fn plan(&self, pools: Vec<Pool>, request: &Request, host: &Host) -> Result<Plan> {
+    pub fn plan(&self, pools: Vec<Pool>, request: &AddressRequest, host: &Host) -> Result<Plan> {
         let mut requested: Vec<Option<IpAddr>> = vec![None; pools.len()];
         let mut statics = self.statics.clone();
         for &wanted in &request.addresses {
@@ -278,7 +278,7 @@ impl Addressing {
                 .flat_map(|range| &range.exclude)
                 .any(|span| span.contains(address))
             || self.routers.contains(&address)
-            || self.statics.iter().any(|ip| ip.address.ip() == address)
+            || self.is_static(address)
             || host.addresses.contains(&address)
             || host
                 .pf
@@ -306,6 +306,11 @@ impl Addressing {
             gateway: None,
             interface: None,
         })
+    }
+
+    /// Whether the config gives the address to every pod, with no Lease.
+    pub fn is_static(&self, address: IpAddr) -> bool {
+        self.statics.iter().any(|ip| ip.address.ip() == address)
     }
 
     /// Whether the address lies in a subnet that the config spells out.

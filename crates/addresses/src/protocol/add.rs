@@ -7,7 +7,7 @@ use anyhow::Result;
 use model::ErrorKind;
 use sandbox::digest;
 
-use super::claim::Claimant;
+use super::reserve::Claimant;
 use super::{Allocator, Usage};
 use crate::deadline::RetryPolicy;
 use crate::lease::{AddressKey, Lease, PodHolder};
@@ -100,7 +100,7 @@ struct Draws {
 }
 
 impl Draws {
-    fn of(pod_holder: &PodHolder) -> Self {
+    fn for_holder(pod_holder: &PodHolder) -> Self {
         Self {
             seed: pod_holder.to_string(),
             count: 0,
@@ -175,7 +175,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
                 return Ok(address);
             }
         }
-        let mut draws = Draws::of(&self.record.pod_holder);
+        let mut draws = Draws::for_holder(&self.record.pod_holder);
         let mut refused = noted;
         let mut taken = self
             .try_some(

@@ -5,12 +5,12 @@
 //! a revision that it wrote itself, which no delete that is still on its way can name.
 
 mod add;
-mod claim;
 mod decline;
 mod exclusion;
 mod inspect;
 mod release;
 mod repair;
+mod reserve;
 mod session;
 mod sweep;
 

@@ -3,9 +3,9 @@
 use std::fmt::{self, Display};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Result;
-use cni::Ipam;
 use sandbox::Lock;
 use sandbox::record::{self, Found, Record};
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,9 @@ use super::object::{self, Object};
 use super::{Answer, Deletion, Query, Store, addresses_named};
 use crate::lease::{AddressKey, Holder, Lease, Revision, Stored};
 use crate::set::Span;
+
+/// Longer than any `ipam.timeout`, so that the caller's deadline ends the wait.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(40);
 
 /// One file for each Lease, and one lock that makes each write and each list atomic.
 #[derive(Debug)]
@@ -40,7 +43,7 @@ impl FileStore {
     }
 
     async fn lock(&self) -> Result<Lock> {
-        Lock::acquire(&self.directory.join("lock"), Ipam::TIME_LIMIT).await
+        Lock::acquire(&self.directory.join("lock"), LOCK_TIMEOUT).await
     }
 
     fn path_of(&self, address_key: &AddressKey) -> PathBuf {

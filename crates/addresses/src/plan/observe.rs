@@ -5,12 +5,11 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, anyhow};
 use ipnetwork::IpNetwork;
-use model::{Config, ErrorKind, WithKind};
+use model::{ErrorKind, WithKind};
 use netlink::{Address, Link, Netlink};
-use serde::Deserialize;
 use topology::{DeviceId, Sysfs};
 
-use crate::config::Addressing;
+use crate::config::{Addressing, PfSelector};
 use crate::node::Labels;
 use crate::some_of;
 
@@ -38,21 +37,13 @@ pub struct Pf {
     pub vf_index: Option<u32>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct DeviceKeys {
-    #[serde(rename = "deviceID")]
-    device: Option<String>,
-    master: Option<String>,
-}
-
 impl Host {
-    /// Looks at the calling thread's namespace. `config` is the whole config, with its `deviceID` or `master`.
-    pub fn observe(node: &str, config: &Config, addressing: &Addressing) -> Result<Self> {
+    /// Looks at the calling thread's network namespace, and at the selected PF if `addressing` needs one.
+    pub fn observe(node: &str, selector: &PfSelector, addressing: &Addressing) -> Result<Self> {
         let netlink = Netlink::open()?;
         let addresses = netlink.addresses()?;
         let pf = if addressing.needs_pf() {
-            observe_pf(config.decode()?, &netlink, &addresses)?
+            observe_pf(selector.clone(), &netlink, &addresses)?
         } else {
             None
         };
@@ -66,14 +57,14 @@ impl Host {
     }
 }
 
-fn observe_pf(keys: DeviceKeys, netlink: &Netlink, addresses: &[Address]) -> Result<Option<Pf>> {
+fn observe_pf(selector: PfSelector, netlink: &Netlink, addresses: &[Address]) -> Result<Option<Pf>> {
     let sysfs = Sysfs::default();
     // For a shared HCA's resource, Multus passes the number of the pod's share.
     let names_a_device = |id: &String| id.parse().is_ok_and(|id| sysfs.instance(&id).is_some());
     let (origin, name, vf_index) = match (
-        keys.device
-            .filter(|id| keys.master.is_none() || names_a_device(id)),
-        keys.master,
+        selector.device
+            .filter(|id| selector.master.is_none() || names_a_device(id)),
+        selector.master,
     ) {
         (Some(id), _) => {
             let origin = format!("deviceID is {id:?}");
@@ -106,13 +97,13 @@ fn observe_pf(keys: DeviceKeys, netlink: &Netlink, addresses: &[Address]) -> Res
     });
     Ok(Some(Pf {
         vf_index,
-        ..Pf::of(link.with_kind(ErrorKind::InvalidConfig)?, &links, addresses)
+        ..Pf::from_link(link.with_kind(ErrorKind::InvalidConfig)?, &links, addresses)
     }))
 }
 
 impl Pf {
     /// The PF with this link, among all of a namespace's links and addresses.
-    pub fn of(link: &Link, links: &[Link], addresses: &[Address]) -> Self {
+    pub fn from_link(link: &Link, links: &[Link], addresses: &[Address]) -> Self {
         let mut stack = vec![link];
         let mut next = 0;
         while let Some(&lower) = stack.get(next) {
