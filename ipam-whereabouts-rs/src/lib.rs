@@ -40,7 +40,8 @@ impl Plugin for Whereabouts {
         for mistake in &addressing.ignored {
             log::warn!("ignored: {mistake}");
         }
-        let request = parse_request(call, &addressing)?;
+        let mut request = parse_request(call)?;
+        request.pf = parse_pf_selector(call, &addressing)?;
         let target = open_target(call, attachment, netns)?;
         addresses::allocate(&settings, &target, &addressing, &request).await
     }

@@ -20,9 +20,9 @@ struct Args {
     cni: Ips,
 }
 
-/// The request in an ADD. The addresses come from the first of `runtimeConfig.ips`, `args.cni.ips` and `IP=` that
+/// The request in an ADD, without its PF. The addresses come from the first of `runtimeConfig.ips`, `args.cni.ips` and `IP=` that
 /// has any.
-pub fn parse_request(call: &Call, addressing: &Addressing) -> Result<AddressRequest> {
+pub fn parse_request(call: &Call) -> Result<AddressRequest> {
     let runtime: Ips = call
         .config
         .section("runtimeConfig", UnknownKeys::Ignore)?
@@ -38,7 +38,7 @@ pub fn parse_request(call: &Call, addressing: &Addressing) -> Result<AddressRequ
     Ok(AddressRequest {
         addresses: addresses.unwrap_or_default(),
         gateways: parse_argument(call, "GATEWAY", parse_address)?,
-        pf: parse_pf_selector(call, addressing)?,
+        pf: PfSelector::default(),
         declined: Declined::all_in(&call.environment)?
             .into_iter()
             .map(|declined| (declined.address, declined.mac))

@@ -192,7 +192,7 @@ fn a_glance_comes_to_show_the_taken_addresses_of_its_space_and_span() {
             let glance = || {
                 rig.session(async |session| {
                     session
-                        .glance(space, span.parse().unwrap())
+                        .list_cached(space, span.parse().unwrap())
                         .await
                         .unwrap()
                         .unwrap()

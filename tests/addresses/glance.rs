@@ -22,7 +22,6 @@ fn with_taken(count: usize) -> Rig {
                             reason: String::new(),
                         },
                     ),
-                    &mut false,
                 )
                 .await
                 .unwrap();
@@ -31,7 +30,7 @@ fn with_taken(count: usize) -> Rig {
     let glance = || {
         rig.session(async |session| {
             session
-                .glance("", "10.40.0.0/24".parse().unwrap())
+                .list_cached("", "10.40.0.0/24".parse().unwrap())
                 .await
                 .unwrap()
         })

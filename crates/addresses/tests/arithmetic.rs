@@ -4,9 +4,9 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use addresses::config::{CompatMode, Section};
+use addresses::config::{CompatMode, IpamSection};
 use addresses::lease::AddressKey;
-use addresses::plan::Host;
+use addresses::plan::ObservedNode;
 use addresses::set::{AddressSet, Span, above};
 use model::Config;
 use proptest::collection::vec;
@@ -106,8 +106,8 @@ proptest! {
             "exclude": Vec::from_iter(blocks.iter().map(|&(hole, size)| cidr(hole, size))),
         }});
         let config = Config::parse(config.to_string().as_bytes(), "the test").unwrap();
-        let addressing = Section::read(&config, CompatMode::Railyard).unwrap().addressing().ok();
-        let usable = addressing.map(|addressing| members(&addressing.pools(&Host::default()).unwrap()[0].usable));
+        let addressing = IpamSection::read(&config, CompatMode::Railyard).unwrap().addressing().ok();
+        let usable = addressing.map(|addressing| members(&addressing.pools(&ObservedNode::default()).unwrap()[0].usable));
         prop_assert_eq!(usable, (start <= end).then(|| naive.map(|offset| at(window, offset)).collect()));
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use addresses::config::KUBECONFIG;
 use addresses::lease::{AddressKey, Holder, Lease, PodHolder, Revision, Stored};
-use addresses::node::{Identity, LabelCache, LocalNode, NodeState, Noted, Record, Reservation};
+use addresses::node::{Identity, LabelCache, LocalNode, NodeState, RecordState, AttachmentRecord, Reservation};
 use addresses::store::{ApiServer, FileStore, Location, Query, Store, object};
 use model::Pod;
 use netlink::PeerId;
@@ -145,12 +145,12 @@ fn a_record_is_read_and_written_as_released() {
             revision: Some(revision()),
         },
     ];
-    let record = Record {
+    let record = AttachmentRecord {
         pod_holder: pod_holder(),
         is_given: true,
         reservations,
     };
-    assert_eq!(node.load(&key).unwrap(), Noted::Released(record.clone()));
+    assert_eq!(node.load(&key).unwrap(), RecordState::Released(record.clone()));
     node.save(&key, &record).unwrap();
     assert_eq!(
         fs::read_to_string(directory.path().join(format!("ipam/attached/{key}.json"))).unwrap(),
@@ -168,7 +168,7 @@ fn a_record_of_the_file_store_with_nothing_optional_leads_del_to_that_store() {
         Location::Kubeconfig(KUBECONFIG.into()),
         Duration::ZERO,
     );
-    let node = node.following(&key).unwrap();
+    let node = node.with_store_of_record(&key).unwrap();
     assert_eq!(
         *node.store(),
         Location::Directory("/var/lib/cni/railyard/leases".into())
@@ -181,7 +181,7 @@ fn a_record_of_the_file_store_with_nothing_optional_leads_del_to_that_store() {
     };
     assert_eq!(
         node.load(&key).unwrap(),
-        Noted::Released(Record {
+        RecordState::Released(AttachmentRecord {
             pod_holder,
             is_given: true,
             reservations: Vec::new()

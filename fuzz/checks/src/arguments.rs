@@ -1,6 +1,5 @@
 //! `CNI_ARGS`, and what the plugins read from it.
 
-use addresses::config::Request;
 use cni::{Arguments, Call};
 use netlink::{Guid, Mac};
 
@@ -47,7 +46,7 @@ pub fn check(input: &[u8]) -> bool {
         accepted(cni_sriov_rdma::Settings::from_call(&call)).is_some(),
         has_good_mac
     );
-    let Some(request) = accepted(Request::of(&call)) else {
+    let Some(request) = accepted(ipam_whereabouts_rs::parse_request(&call)) else {
         return false;
     };
     assert!(request.addresses.len() <= 64 && request.gateways.len() <= 64);

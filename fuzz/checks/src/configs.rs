@@ -1,8 +1,8 @@
 //! The config of each plugin, under each of its names.
 
-use addresses::config::{CompatMode, Request, Section, Settings};
+use addresses::config::{CompatMode, IpamSection, IpamSettings};
 use addresses::set::Span;
-use cni::{Call, Environment, Ipam};
+use cni::{Call, Ipam};
 use model::Config;
 use serde_json::{Value, json};
 
@@ -70,18 +70,14 @@ fn is_plugin(stdin: &[u8]) -> bool {
     is_device_config && is_routing_config && (ipam.is_none() || is_upstreams)
 }
 
-fn settings(section: &Section) -> Option<Settings> {
-    let variables = [("NODENAME".into(), "node-a".into())].into();
-    accepted(section.settings(&Environment {
-        variables,
-        ..Environment::default()
-    }))
+fn settings(section: &IpamSection) -> Option<IpamSettings> {
+    accepted(section.settings(Some("node-a".into())))
 }
 
 pub(crate) fn is_ipam(call: &Call, compat_mode: CompatMode) -> bool {
     // No config can keep a DEL from its work, or send it to another store than its ADD's.
-    let of_del = settings(&Section::salvage(&call.config, compat_mode).unwrap()).unwrap();
-    let Some(section) = accepted(Section::read(&call.config, compat_mode)) else {
+    let of_del = settings(&IpamSection::salvage(&call.config, compat_mode).unwrap()).unwrap();
+    let Some(section) = accepted(IpamSection::read(&call.config, compat_mode)) else {
         return false;
     };
     let Some(of_add) = settings(&section) else {
@@ -92,7 +88,7 @@ pub(crate) fn is_ipam(call: &Call, compat_mode: CompatMode) -> bool {
         (of_del.store, of_del.data_dir)
     );
     let (Some(addressing), Some(request)) =
-        (accepted(section.addressing()), accepted(Request::of(call)))
+        (accepted(section.addressing()), accepted(ipam_whereabouts_rs::parse_request(call)))
     else {
         return false;
     };

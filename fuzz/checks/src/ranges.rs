@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use addresses::config::{Addressing, CompatMode, Request, Section, parse_address, parse_cidr};
-use addresses::plan::{Host, Pf, Pool};
+use addresses::config::{Addressing, CompatMode, AddressRequest, IpamSection, parse_address, parse_cidr};
+use addresses::plan::{ObservedNode, ObservedPf, Pool};
 use addresses::set::{above, below, number_of};
 use cni::Call;
 use ipnetwork::IpNetwork;
@@ -42,7 +42,7 @@ pub fn check(input: &[u8]) -> bool {
         return false;
     };
     let Some(addressing) =
-        accepted(Section::read(&call.config, CompatMode::Railyard).and_then(Section::addressing))
+        accepted(IpamSection::read(&call.config, CompatMode::Railyard).and_then(IpamSection::addressing))
     else {
         return false;
     };
@@ -59,7 +59,7 @@ pub fn check(input: &[u8]) -> bool {
             "{address}"
         );
     }
-    let Some(request) = accepted(Request::of(&call)) else {
+    let Some(request) = accepted(ipam_whereabouts_rs::parse_request(&call)) else {
         return false;
     };
     let wanted = request.addresses.first().map(|requested| requested.address);
@@ -78,14 +78,14 @@ pub fn check(input: &[u8]) -> bool {
 }
 
 /// A node whose one PF has these addresses.
-pub(crate) fn host(addresses: Vec<IpNetwork>) -> Host {
+pub(crate) fn host(addresses: Vec<IpNetwork>) -> ObservedNode {
     let own = addresses.iter().map(IpNetwork::ip).collect();
-    let pf = Pf {
+    let pf = ObservedPf {
         names: vec!["rail0".into()],
         addresses,
         vf_index: Some(1),
     };
-    Host {
+    ObservedNode {
         node: "node-a".into(),
         addresses: own,
         pf: Some(pf),
@@ -96,8 +96,8 @@ pub(crate) fn host(addresses: Vec<IpNetwork>) -> Host {
 /// The addresses that an ADD could give: the one requested, or the first, middle and last of a pool.
 pub(crate) fn planned(
     addressing: &Addressing,
-    request: &Request,
-    host: &Host,
+    request: &AddressRequest,
+    host: &ObservedNode,
 ) -> Option<Vec<(Pool, IpAddr)>> {
     let plan = accepted(addressing.plan(accepted(addressing.pools(host))?, request, host))?;
     let mut chosen = Vec::new();

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use addresses::config::KUBECONFIG;
 use addresses::lease::{AddressKey, Holder, Stored};
-use addresses::node::{Identity, LabelCache, LocalNode, NodeState, Noted};
+use addresses::node::{Identity, LabelCache, LocalNode, NodeState, RecordState};
 use addresses::store::{ApiServer, FileStore, Location, Store, object};
 use cni::call_log::Follower;
 use sandbox::record::{self, Found, Record};
@@ -93,7 +93,7 @@ fn is_node_record(directory: &Path, identity: Identity) -> bool {
         Duration::ZERO,
     )
     .in_container();
-    let Some(Noted::Attached(record)) = accepted(node.load("key")) else {
+    let Some(RecordState::Attached(record)) = accepted(node.load("key")) else {
         return false;
     };
     record
@@ -101,7 +101,7 @@ fn is_node_record(directory: &Path, identity: Identity) -> bool {
         .iter()
         .for_each(|claim| assert_stays_in_its_directory(&claim.address_key.name()));
     node.save("copy", &record).unwrap();
-    assert_eq!(node.load("copy").unwrap(), Noted::Attached(record));
+    assert_eq!(node.load("copy").unwrap(), RecordState::Attached(record));
     true
 }
 

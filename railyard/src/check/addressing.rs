@@ -4,18 +4,17 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use addresses::config::{Addressing, CompatMode, Request, Section, Settings, Source};
+use addresses::config::{NODE_NAME, PfSelector, Addressing, CompatMode, AddressRequest, IpamSection, IpamSettings, RangeSource};
 use addresses::deadline::Deadline;
 use addresses::lease::Lease;
 use addresses::node::{Identity, LabelCache};
-use addresses::plan::{Host, Pool};
+use addresses::plan::{ObservedNode, Pool};
 use addresses::protocol::Session;
 use addresses::store::{ApiServer, Location, Query};
 use anyhow::Result;
-use cni::Environment;
 use model::{Config, NetworkResult, UnknownKeys};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use topology::DeviceId;
 
 use crate::cluster::leases::Entry;
@@ -39,7 +38,7 @@ pub struct Ipam {
     pub network: String,
     /// The config's `name`, which its Leases have.
     pub name: String,
-    pub settings: Settings,
+    pub settings: IpamSettings,
     pub addressing: Addressing,
     /// How its config may lead to a kubeconfig that is not Railyard's.
     pub foreign_kubeconfig: Option<String>,
@@ -56,13 +55,13 @@ impl Ipam {
     /// None if the config has no IPAM, or another's.
     pub fn of(network: &str, config: &Config) -> Result<Option<Self>> {
         let name = ipam_type(config)?.filter(|name| name == IPAM || name == UPSTREAM_IPAM);
-        name.map(|name| Self::read(network, config, CompatMode::of(&name)))
+        name.map(|name| Self::read(network, config, CompatMode::from_plugin_name(&name)))
             .transpose()
     }
 
     pub fn read(network: &str, config: &Config, compat_mode: CompatMode) -> Result<Self> {
-        let section = Section::read(config, compat_mode)?;
-        let settings = section.settings(&Environment::current())?;
+        let section = IpamSection::read(config, compat_mode)?;
+        let settings = section.settings(std::env::var_os(NODE_NAME))?;
         let foreign_kubeconfig = section.foreign_kubeconfig();
         let name = config
             .get("name")
@@ -82,12 +81,12 @@ impl Ipam {
     pub fn sample_results(&self) -> Result<Vec<(String, NetworkResult)>> {
         let addressing = &self.addressing;
         let choices: Vec<Vec<Pool>> = match &addressing.source {
-            Source::Ranges(_) => vec![addressing.pools(&Host::default())?],
-            Source::Tors(tors) => tors
+            RangeSource::Ranges(_) => vec![addressing.pools(&ObservedNode::default())?],
+            RangeSource::Tors(tors) => tors
                 .iter()
                 .map(|tor| addressing.pools_of(tor, &[]))
                 .collect(),
-            Source::PfSubnets(_) => Vec::new(),
+            RangeSource::PfSubnets(_) => Vec::new(),
         };
         let result = |pools: Vec<Pool>| {
             let given: Vec<IpAddr> = pools
@@ -97,7 +96,7 @@ impl Ipam {
             Ok((
                 listed(&pools),
                 addressing
-                    .plan(pools, &Request::default(), &Host::default())?
+                    .plan(pools, &AddressRequest::default(), &ObservedNode::default())?
                     .result(&given)?,
             ))
         };
@@ -109,17 +108,14 @@ impl Ipam {
     }
 
     /// This node as an ADD of `device` would see it.
-    pub async fn host_for(&self, device: &DeviceId) -> Result<Host> {
+    pub async fn host_for(&self, device: &DeviceId) -> Result<ObservedNode> {
         let Self {
             settings,
             addressing,
             ..
         } = self;
-        let config = Config::parse(
-            json!({"deviceID": device}).to_string().as_bytes(),
-            "deviceID",
-        )?;
-        let mut host = Host::observe(&settings.node_name, &config, addressing)?;
+        let selector = PfSelector { device: Some(device.to_string()), master: None };
+        let mut host = ObservedNode::observe(&settings.node_name, &selector, addressing)?;
         if addressing.needs_labels(&host) {
             let identity = Identity::for_this_machine(settings.node_name.clone())?;
             let cache = LabelCache::new(

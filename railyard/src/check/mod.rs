@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::slice;
 
-use addresses::config::Source;
+use addresses::config::RangeSource;
 use addresses::store::{Location, Query};
 use anyhow::Result;
 
@@ -112,7 +112,7 @@ fn room(ipam: &Ipam, census: &Census) -> Vec<Finding> {
         Topic::new(&ipam.network, "room"),
         census.pools(&ipam.addressing),
     );
-    if pools.is_empty() && matches!(ipam.addressing.source, Source::PfSubnets(_)) {
+    if pools.is_empty() && matches!(ipam.addressing.source, RangeSource::PfSubnets(_)) {
         let message = "its ranges are the PFs' own subnets, which no agent has published";
         return vec![topic.note(message, "run `railyard doctor --config FILE` on a node")];
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use addresses::config::{Addressing, CompatMode, Section, Source};
+use addresses::config::{Addressing, CompatMode, IpamSection, RangeSource};
 use addresses::lease::AddressKey;
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::ObjectReference;
@@ -140,7 +140,7 @@ pub fn named(networks: &[Network]) -> Vec<(&str, &Addressing)> {
 }
 
 /// Tenants copy one config into many namespaces, and it is kept once.
-fn shared_addressing(ipam: &Value, section: Section) -> Result<Arc<Addressing>> {
+fn shared_addressing(ipam: &Value, section: IpamSection) -> Result<Arc<Addressing>> {
     static KNOWN: Mutex<BTreeMap<u128, Weak<Addressing>>> = Mutex::new(BTreeMap::new());
     let (key, mut known) = (
         sandbox::digest(&[&ipam.to_string()]),
@@ -202,12 +202,12 @@ impl Network {
             } = config.decode()?;
             has_ipam |= IPAMS.contains(&r#type.as_str());
             if IPAMS.contains(&r#type.as_str()) && !datastore.eq_ignore_ascii_case("file") {
-                let section = Section::read(&config, CompatMode::of(&r#type))?;
+                let section = IpamSection::read(&config, CompatMode::from_plugin_name(&r#type))?;
                 networks.push(Self {
                     definition: definition.into(),
                     created: nad.creation_timestamp(),
                     name: name.clone(),
-                    compat_mode: CompatMode::of(&r#type),
+                    compat_mode: CompatMode::from_plugin_name(&r#type),
                     foreign_kubeconfig: section.foreign_kubeconfig(),
                     master: Some(master).filter(|master| !master.is_empty()),
                     addressing: shared_addressing(config.get("ipam").unwrap_or_default(), section)?,
@@ -224,7 +224,7 @@ impl Network {
 
     /// Whether the address is in one of its ranges, or may be, since those depend on the PFs.
     pub fn may_give(&self, address_key: &AddressKey) -> bool {
-        let follows_pfs = matches!(self.addressing.source, Source::PfSubnets(_));
+        let follows_pfs = matches!(self.addressing.source, RangeSource::PfSubnets(_));
         self.addressing.space == address_key.space
             && (follows_pfs || self.addressing.is_in_a_range(address_key.address))
     }

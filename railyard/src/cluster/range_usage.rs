@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use addresses::config::{Addressing, Source};
+use addresses::config::{Addressing, RangeSource};
 use addresses::lease::{AddressKey, Holder, Lease};
-use addresses::plan::{Host, Pf, Pool};
+use addresses::plan::{ObservedNode, ObservedPf, Pool};
 use ipnetwork::IpNetwork;
 use serde::Serialize;
 
@@ -100,7 +100,7 @@ impl Census {
                 .entry((name, &*addressing.space))
                 .or_default()
                 .extend(self.pools(addressing));
-            partly_known.extend(matches!(addressing.source, Source::PfSubnets(_)).then_some(name));
+            partly_known.extend(matches!(addressing.source, RangeSource::PfSubnets(_)).then_some(name));
         }
         let is_outside = |lease: &&Lease| {
             let (name, address) = (
@@ -160,15 +160,15 @@ impl Census {
     /// A config's pools on any node. Those of `pf_subnet` follow from the PF addresses that agents have excluded.
     pub fn pools(&self, addressing: &Addressing) -> Vec<Pool> {
         match &addressing.source {
-            Source::Ranges(ranges) => ranges
+            RangeSource::Ranges(ranges) => ranges
                 .iter()
                 .map(|range| addressing.pool(range, None, &[]))
                 .collect(),
-            Source::Tors(tors) => tors
+            RangeSource::Tors(tors) => tors
                 .iter()
                 .flat_map(|tor| addressing.pools_of(tor, &[]))
                 .collect(),
-            Source::PfSubnets(_) => self
+            RangeSource::PfSubnets(_) => self
                 .hosts()
                 .filter_map(|host| addressing.pools(&host).ok())
                 .flatten()
@@ -176,15 +176,15 @@ impl Census {
         }
     }
 
-    fn hosts(&self) -> impl Iterator<Item = Host> {
-        let mut pfs = BTreeMap::<_, Pf>::new();
+    fn hosts(&self) -> impl Iterator<Item = ObservedNode> {
+        let mut pfs = BTreeMap::<_, ObservedPf>::new();
         for PfAddress { node, pf, address } in self.0.iter().filter_map(|taken| taken.pf.as_deref())
         {
             pfs.entry((node, pf)).or_default().addresses.push(*address);
         }
-        pfs.into_values().map(|pf| Host {
+        pfs.into_values().map(|pf| ObservedNode {
             pf: Some(pf),
-            ..Host::default()
+            ..ObservedNode::default()
         })
     }
 }

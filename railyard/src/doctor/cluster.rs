@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use addresses::config::{Source, Tor};
+use addresses::config::{RangeSource, Tor};
 use addresses::store::Query;
 use anyhow::Result;
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -111,7 +111,7 @@ fn tors_in(networks: &[Network]) -> Vec<(&Tor, &str)> {
         ..
     } in networks::distinct(networks)
     {
-        let Source::Tors(own) = &addressing.source else {
+        let RangeSource::Tors(own) = &addressing.source else {
             continue;
         };
         for tor in own {

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use addresses::config::{Addressing, Source};
-use addresses::plan::{Host, Pool};
+use addresses::config::{Addressing, RangeSource};
+use addresses::plan::{ObservedNode, Pool};
 use anyhow::{Context, Error, Result};
 use sandbox::record;
 use serde_json::Value;
@@ -119,7 +119,7 @@ async fn choice(ipam: &Ipam, pf: &Pf) -> Result<Choice> {
     let host = ipam.host_for(&vf.function.id).await?;
     match (ipam.addressing.pools(&host), &ipam.addressing.source) {
         // A plain range says nothing of its rail, unless the PF is in it.
-        (Ok(pools), Source::Ranges(_)) => {
+        (Ok(pools), RangeSource::Ranges(_)) => {
             let netlink = netlink::Netlink::open()?;
             let own = pf
                 .link
@@ -136,13 +136,13 @@ async fn choice(ipam: &Ipam, pf: &Pf) -> Result<Choice> {
 }
 
 /// Whether a choice that failed did so because several ToRs match: then one of them alone would do.
-fn has_rivals(addressing: &Addressing, host: &Host) -> bool {
-    let Source::Tors(tors) = &addressing.source else {
+fn has_rivals(addressing: &Addressing, host: &ObservedNode) -> bool {
+    let RangeSource::Tors(tors) = &addressing.source else {
         return false;
     };
     let mut alone = addressing.clone();
     tors.iter().any(|tor| {
-        alone.source = Source::Tors(vec![tor.clone()]);
+        alone.source = RangeSource::Tors(vec![tor.clone()]);
         alone.pools(host).is_ok()
     })
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use addresses::node::{Identity, LocalNode, NodeState as _, Noted, Record, Scope};
+use addresses::node::{Identity, LocalNode, NodeState as _, RecordState, AttachmentRecord, Scope};
 use addresses::store::Location;
 use anyhow::Result;
 use model::Pod;
@@ -19,7 +19,7 @@ pub struct Attachment {
     pub pod: Option<Pod>,
     pub sandbox: Sandbox,
     pub journal: Option<Journal>,
-    pub record: Option<(Location, Record)>,
+    pub record: Option<(Location, AttachmentRecord)>,
 }
 
 pub fn journal_store(node: &node::Options) -> JournalStore {
@@ -68,7 +68,7 @@ pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
     };
     for key in records().keys(Scope::All)? {
         let records = records().following(&key)?;
-        if let Noted::Attached(record) = records.load(&key)?
+        if let RecordState::Attached(record) = records.load(&key)?
             && let Some(sandbox) = record.pod_holder.sandbox.clone()
         {
             let (owner, pod) = (

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use addresses::plan::Pf as Wiring;
+use addresses::plan::ObservedPf as Wiring;
 use anyhow::Result;
 use ipnetwork::IpNetwork;
 use netlink::{Address, Guid, Link, MAIN_TABLE, Route, RouteKind};
@@ -195,7 +195,7 @@ impl Look<'_> {
             .ok()
             .and_then(|name| self.link_named(&name));
         let mut wiring = link
-            .map(|link| Wiring::of(link, &self.links, &self.addresses))
+            .map(|link| Wiring::from_link(link, &self.links, &self.addresses))
             .unwrap_or_default();
         let (addresses, placement) = (wiring.addresses.clone(), tors.get(&address).cloned());
         if addresses.is_empty() {

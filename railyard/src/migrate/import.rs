@@ -419,7 +419,7 @@ impl Write {
         let (address_key, is_done) = match self {
             Self::Create(lease) => (
                 &lease.address_key,
-                session.create(lease, &mut false).await?.is_some(),
+                session.create(lease).await?.is_some(),
             ),
             Self::Replace(lease, revision) => (
                 &lease.address_key,

@@ -5,9 +5,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use addresses::config::{Source, Tor};
+use addresses::config::{RangeSource, Tor};
 use addresses::node::Labels;
-use addresses::plan::{Host, Pf as Wiring};
+use addresses::plan::{ObservedNode, ObservedPf as Wiring};
 use anyhow::Result;
 use ipnetwork::IpNetwork;
 use sandbox::record::{self, Found, Record};
@@ -75,7 +75,7 @@ pub fn of(survey: &Survey, node: &str, labels: &Labels, nads: &[Nad], earlier: &
     let mut networks: Vec<&Network> = nads.iter().flat_map(|nad| &nad.networks).collect();
     networks.sort_by_key(|&it| {
         (
-            !matches!(it.addressing.source, Source::Tors(_)),
+            !matches!(it.addressing.source, RangeSource::Tors(_)),
             &it.created,
             &it.definition,
         )
@@ -92,11 +92,11 @@ pub fn of(survey: &Survey, node: &str, labels: &Labels, nads: &[Nad], earlier: &
                 vf_index: Some(0),
                 names: pf.wiring.names.clone(),
             };
-            let host = Host {
+            let host = ObservedNode {
                 node: node.into(),
                 pf: Some(wiring),
                 labels: labels.clone(),
-                ..Host::default()
+                ..ObservedNode::default()
             };
             networks
                 .iter()
@@ -141,13 +141,13 @@ fn in_network(
         master,
         ..
     }: &Network,
-    host: &Host,
+    host: &ObservedNode,
 ) -> Option<Placement> {
     // One that matches by the node alone is the ToR of that network's rail, whichever PF that is.
     let tells_pfs_apart = |tor: &&Tor| !tor.pf_addresses.is_empty() || !tor.pfs.is_empty();
     let pools = addressing.pools(host).ok()?;
     let (tor, rail) = match addressing.source {
-        Source::PfSubnets(_) if master.is_none() => (None, None),
+        RangeSource::PfSubnets(_) if master.is_none() => (None, None),
         _ => {
             let tor = pools
                 .iter()

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use addresses::deadline::Deadline;
 use addresses::lease::{AddressKey, Holder, Lease, Revision, Stored};
-use addresses::node::{Identity, Liveness, LocalNode, NodeState, Noted, Scope};
+use addresses::node::{Identity, Liveness, LocalNode, NodeState, RecordState, Scope};
 use addresses::protocol::{Allocator, Repair};
 use addresses::set::Span;
 use addresses::store::{Answer, Deletion, Location, Query, Store};
@@ -64,8 +64,8 @@ impl<S: Store> Store for Listed<'_, S> {
         }
     }
 
-    async fn glance(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
-        self.store.glance(space, span).await
+    async fn list_cached(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
+        self.store.list_cached(space, span).await
     }
 }
 
@@ -127,7 +127,7 @@ impl NodeSweep<'_> {
     fn foreign_records(&self, location: &Location) -> Result<Option<Outcome>> {
         let records = self.records(location)?;
         let writer = |key: &String| match records.load(key) {
-            Ok(Noted::Foreign(record)) => Some(record.pod_holder.node),
+            Ok(RecordState::Foreign(record)) => Some(record.pod_holder.node),
             _ => None,
         };
         let writers: BTreeSet<String> = records
@@ -199,7 +199,7 @@ impl NodeSweep<'_> {
             .filter(|lease| is_released(&records, lease))
             .collect();
         let (dead, unknown) = if self.is_dry_run {
-            sort(allocator.survey().await?)
+            sort(allocator.list_with_liveness().await?)
         } else {
             allocator
                 .sweep()
@@ -277,7 +277,7 @@ fn is_released(records: &LocalNode, lease: &Lease) -> bool {
     lease.pod_holder().is_some_and(|pod_holder| {
         matches!(
             records.load(&pod_holder.owner.key()),
-            Ok(Noted::Released(_))
+            Ok(RecordState::Released(_))
         )
     })
 }

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use addresses::lease::{AddressKey, Holder, Lease, Stored};
-use addresses::plan::Pf;
+use addresses::plan::ObservedPf;
 use addresses::store::Deletion;
 use anyhow::{Context, Result};
 use kube::api::PostParams;
@@ -28,7 +28,7 @@ fn addresses(node: &str, known: &[Entry], networks: &[&Network]) -> Result<Vec<P
         device.is_some_and(|device| sysfs.max_vfs(device) > 0)
     };
     let from_pf = |link: &Link| {
-        let own = Pf::of(link, &links, &addresses).addresses.into_iter();
+        let own = ObservedPf::from_link(link, &links, &addresses).addresses.into_iter();
         own.map(|address| PfAddress {
             node: node.into(),
             pf: link.name.clone(),

@@ -22,7 +22,7 @@ const WHEREABOUTS_FLAT_FILES: [&str; 3] = [
 ];
 
 /// Where a flat file may be, best first. `configured` may also be a folder, for `nodename` alone.
-pub fn places(configured: Option<&Path>) -> Vec<PathBuf> {
+pub fn flat_files(configured: Option<&Path>) -> Vec<PathBuf> {
     let usual = [FLAT_FILE]
         .into_iter()
         .chain(WHEREABOUTS_FLAT_FILES)
@@ -39,7 +39,7 @@ pub fn places(configured: Option<&Path>) -> Vec<PathBuf> {
 /// Under whereabouts' name its own file still gives the defaults that Railyard's lacks, but not the kubeconfig or the
 /// node's name.
 pub fn flat_keys(
-    places: &[PathBuf],
+    flat_files: &[PathBuf],
     compat_mode: CompatMode,
     decode: impl Fn(&Config) -> Result<Keys>,
 ) -> Result<Keys> {
@@ -51,7 +51,7 @@ pub fn flat_keys(
         decode(&Config::parse(&Config::read_text(file, &origin)?, &origin)?)
             .with_context(|| format!("in {origin}"))
     };
-    let mut files = places.iter().filter(|path| path.is_file());
+    let mut files = flat_files.iter().filter(|path| path.is_file());
     let Some(first) = files.next() else {
         return Ok(Keys::default());
     };
@@ -67,9 +67,9 @@ pub fn flat_keys(
 }
 
 /// The first `nodename` file in or beside these places; else the host's name, as the kubelet spells it.
-pub fn node_name(places: &[PathBuf]) -> Result<String> {
+pub fn node_name(flat_files: &[PathBuf]) -> Result<String> {
     const HOSTNAME: &str = "/proc/sys/kernel/hostname";
-    let files = places.iter().map(|place| {
+    let files = flat_files.iter().map(|place| {
         if place.is_dir() {
             place.join("nodename")
         } else {

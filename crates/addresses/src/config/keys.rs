@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer, IgnoredAny, SeqAccess, Visitor};
 use serde_json::{Value, json};
 
-use super::spelling::{Address, Cidr, Excluded, GatewayPlace, Offset, Offsets, RangeText};
+use super::syntax::{Address, Cidr, Excluded, PfGateway, Offset, Offsets, RangeText};
 use crate::node::Labels;
 
 /// A list with a stated limit, far above real use.
@@ -221,7 +221,7 @@ pub struct OffsetKeys {
     pub range_start: Option<Offset>,
     pub range_end: Option<Offset>,
     pub exclude: Exclusions<Offsets>,
-    pub gateway: Option<GatewayPlace>,
+    pub gateway: Option<PfGateway>,
     pub routes: Routes,
 }
 

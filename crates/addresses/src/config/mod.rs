@@ -5,7 +5,7 @@ pub(crate) mod keys;
 mod namespace;
 mod ranges;
 mod request;
-pub(crate) mod spelling;
+pub(crate) mod syntax;
 
 use std::cell::RefCell;
 use std::ffi::OsString;
@@ -22,9 +22,9 @@ use crate::store::Location;
 pub use files::{FLAT_FILE, KUBECONFIG};
 use keys::Keys;
 pub use keys::{List, MAX_ADDRESSES};
-pub use ranges::{Addressing, PfSubnet, Range, Source, Tor};
-pub use request::{AddressRequest, PfSelector, Requested};
-pub use spelling::{parse_address, parse_cidr};
+pub use ranges::{Addressing, PfSubnet, Range, RangeSource, Tor};
+pub use request::{AddressRequest, PfSelector, RequestedAddress};
+pub use syntax::{parse_address, parse_cidr};
 
 /// The variable by which a sweep tells the IPAM that it may run in a container, where kubeconfigs only look removed.
 pub const IN_SWEEP: &str = "RAILYARD_IN_SWEEP";
@@ -91,7 +91,7 @@ impl Leniency {
 
 /// What every verb needs: where the Leases and records are, and who this node is.
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct IpamSettings {
     /// The store.
     pub store: Location,
     /// The kubeconfig, which node labels need even with the file store.
@@ -112,13 +112,13 @@ pub struct Settings {
 
 /// The `ipam` section with the flat file's defaults, before its ranges are made sense of.
 #[derive(Debug)]
-pub struct Section {
+pub struct IpamSection {
     keys: Keys,
     leniency: Leniency,
-    places: Vec<PathBuf>,
+    flat_files: Vec<PathBuf>,
 }
 
-impl Section {
+impl IpamSection {
     /// Reads the section of one plugin's config.
     pub fn read(config: &Config, compat_mode: CompatMode) -> Result<Self> {
         let Some(object) = config.get("ipam") else {
@@ -128,14 +128,14 @@ impl Section {
         };
         let leniency = Leniency::new(compat_mode);
         let keys = leniency.decode(object, "ipam")?;
-        let places = files::places(keys.configuration_path.as_deref());
-        let flat = files::flat_keys(&places, compat_mode, |flat| {
+        let flat_files = files::flat_files(keys.configuration_path.as_deref());
+        let flat = files::flat_keys(&flat_files, compat_mode, |flat| {
             leniency.decode(flat.as_json(), "")
         })?;
         Ok(Self {
             keys: keys.or(flat),
             leniency,
-            places,
+            flat_files,
         })
     }
 
@@ -148,19 +148,19 @@ impl Section {
             });
         }
         let keys = Keys::salvaged_from(config.get("ipam"));
-        let places = files::places(keys.configuration_path.as_deref());
-        let flat = files::flat_keys(&places, compat_mode, |flat| {
+        let flat_files = files::flat_files(keys.configuration_path.as_deref());
+        let flat = files::flat_keys(&flat_files, compat_mode, |flat| {
             Ok(Keys::salvaged_from(Some(flat.as_json())))
         })?;
         Ok(Self {
             keys: keys.or(flat),
             leniency: Leniency::new(CompatMode::Whereabouts),
-            places,
+            flat_files,
         })
     }
 
     /// The settings. `node_name` is the value of [`NODE_NAME`]; without it, the name comes from the node's files.
-    pub fn settings(&self, node_name: Option<OsString>) -> Result<Settings> {
+    pub fn settings(&self, node_name: Option<OsString>) -> Result<IpamSettings> {
         let keys = &self.keys;
         let kubeconfig = keys
             .kubernetes
@@ -191,9 +191,9 @@ impl Section {
         };
         let node_name = match node_name.filter(|name| !name.is_empty()) {
             Some(name) => name.to_string_lossy().trim().to_owned(),
-            None => files::node_name(&[keys.configuration_path.as_slice(), &self.places].concat())?,
+            None => files::node_name(&[keys.configuration_path.as_slice(), &self.flat_files].concat())?,
         };
-        Ok(Settings {
+        Ok(IpamSettings {
             store,
             kubeconfig,
             namespace: keys.kubernetes.namespace.clone(),
@@ -214,7 +214,7 @@ impl Section {
     }
 }
 
-impl Settings {
+impl IpamSettings {
     /// This node, with its records.
     pub fn node(&self) -> Result<LocalNode> {
         let identity = Identity::for_this_machine(self.node_name.clone())?;

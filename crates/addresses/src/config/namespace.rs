@@ -7,7 +7,7 @@ use anyhow::Result;
 use model::ErrorKind;
 
 use super::files::WHEREABOUTS_KUBECONFIG;
-use super::{CompatMode, FLAT_FILE, KUBECONFIG, Section, Settings, is_file_store};
+use super::{CompatMode, FLAT_FILE, KUBECONFIG, IpamSection, IpamSettings, is_file_store};
 use crate::store::{Location, namespace_of};
 
 const REMEDY: &str = "remove that key, or if this network is to have Leases of its own, name their namespace in \
@@ -19,9 +19,9 @@ fn is_installed(kubeconfig: &Path) -> bool {
             .is_ok_and(|real| fs::canonicalize(KUBECONFIG).ok() == Some(real))
 }
 
-impl Settings {
+impl IpamSettings {
     /// Refuses a kubeconfig whose namespace is not the one that the config names, or else the one of `railyard install`.
-    pub fn ensure_meant_namespace(&self) -> Result<()> {
+    pub fn ensure_expected_namespace(&self) -> Result<()> {
         let Location::Kubeconfig(path) = &self.store else {
             return Ok(());
         };
@@ -58,7 +58,7 @@ impl Settings {
     }
 }
 
-impl Section {
+impl IpamSection {
     /// Says how the config may lead to another namespace on a node, as far as can be told away from one.
     pub fn foreign_kubeconfig(&self) -> Option<String> {
         let keys = &self.keys;

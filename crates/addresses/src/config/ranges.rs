@@ -8,7 +8,7 @@ use ipnetwork::IpNetwork;
 use model::{Dns, IpConfig, Route};
 
 use super::keys::{Keys, OffsetKeys, PfSubnetKeys, RangeKeys, TorKeys};
-use super::spelling::{Address, Excluded};
+use super::syntax::{Address, Excluded};
 use super::{CompatMode, Leniency, parse_address};
 use crate::node::Labels;
 use crate::set::{AddressSet, Span};
@@ -24,7 +24,7 @@ pub struct Addressing {
     /// `network_name`.
     pub space: String,
     /// Where the ranges come from.
-    pub source: Source,
+    pub source: RangeSource,
     /// What no range gives.
     pub exclude: AddressSet,
     /// The gateway of its family's ranges that have none of their own.
@@ -45,7 +45,7 @@ pub struct Addressing {
 
 /// The three ways to name ranges.
 #[derive(Clone, Debug)]
-pub enum Source {
+pub enum RangeSource {
     /// `range` and `ipRanges`: one address from each. Empty if there are only static addresses.
     Ranges(Vec<Range>),
     /// `tors`: one address from each range of the ToR that the PF hangs from.
@@ -107,9 +107,9 @@ impl Addressing {
                     "ipam.range is missing: add a range such as \"192.168.8.0/24\", or ipRanges, tors or pf_subnet"
                 )
             }
-            (_, true, None) => Source::Ranges(ranges),
-            (true, false, None) => Source::Tors(tors(keys.tors.0)?),
-            (true, true, Some(families)) => Source::PfSubnets(pf_subnets(families)?),
+            (_, true, None) => RangeSource::Ranges(ranges),
+            (true, false, None) => RangeSource::Tors(tors(keys.tors.0)?),
+            (true, true, Some(families)) => RangeSource::PfSubnets(pf_subnets(families)?),
             _ => {
                 bail!("ipam has more than one of range (or ipRanges), tors and pf_subnet: keep one")
             }
@@ -134,7 +134,7 @@ impl Addressing {
         };
         addressing.routers = addressing.named_routers();
         ensure!(
-            !(addressing.allows_unmanaged && matches!(addressing.source, Source::PfSubnets(_))),
+            !(addressing.allows_unmanaged && matches!(addressing.source, RangeSource::PfSubnets(_))),
             "ipam.allow_unmanaged_ips is true, but with pf_subnet the other rails' subnets are unknown, so a pod could \
              take their addresses: remove it, or list the subnets in tors"
         );
@@ -170,9 +170,9 @@ impl Addressing {
     /// Every range that the config spells out, whichever node it is for.
     pub fn ranges(&self) -> Vec<&Range> {
         match &self.source {
-            Source::Ranges(ranges) => ranges.iter().collect(),
-            Source::Tors(tors) => tors.iter().flat_map(|tor| &tor.ranges).collect(),
-            Source::PfSubnets(_) => Vec::new(),
+            RangeSource::Ranges(ranges) => ranges.iter().collect(),
+            RangeSource::Tors(tors) => tors.iter().flat_map(|tor| &tor.ranges).collect(),
+            RangeSource::PfSubnets(_) => Vec::new(),
         }
     }
 }

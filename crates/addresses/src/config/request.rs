@@ -12,7 +12,7 @@ use super::{parse_address, parse_cidr};
 #[derive(Clone, Debug, Default)]
 pub struct AddressRequest {
     /// The specific addresses that the pod wants.
-    pub addresses: Vec<Requested>,
+    pub addresses: Vec<RequestedAddress>,
     /// Gateways for the addresses that have no Lease.
     pub gateways: Vec<IpAddr>,
     /// The device whose PF chooses the range.
@@ -35,14 +35,14 @@ pub struct PfSelector {
 /// One requested address.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Requested {
+pub struct RequestedAddress {
     /// The address.
     pub address: IpAddr,
     /// The address with its prefix length, if one was given.
     pub cidr: Option<IpNetwork>,
 }
 
-impl TryFrom<String> for Requested {
+impl TryFrom<String> for RequestedAddress {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {

@@ -91,7 +91,7 @@ impl<'a> LabelCache<'a> {
         if let Some(labels) = self.fresh().filter(|labels| Some(labels) != known) {
             return Ok(labels);
         }
-        let labels = retry(&self.server, deadline, &mut false, || self.fetch()).await?;
+        let labels = retry(&self.server, deadline, || self.fetch()).await?;
         let file = LabelFile {
             node: self.identity.name.clone(),
             boot_id: self.identity.boot_id.clone(),

@@ -11,7 +11,7 @@ use sandbox::record::{self, Found};
 use sandbox::{Lock, Observer, Sandbox};
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, Liveness, NodeState, Noted, Record, Scope};
+use super::{Identity, Liveness, NodeState, RecordState, AttachmentRecord, Scope};
 use crate::store::Location;
 
 // A record is marked by its folder: a rename needs no room on the disk, and every call can look for released
@@ -35,7 +35,7 @@ pub struct LocalNode {
 #[derive(Serialize, Deserialize)]
 struct RecordFile {
     store: Location,
-    attachment: Record,
+    attachment: AttachmentRecord,
 }
 
 impl record::Record for RecordFile {
@@ -75,16 +75,16 @@ impl LocalNode {
         }
     }
 
-    fn answers_for(&self, store: &Location) -> bool {
+    fn serves_store(&self, store: &Location) -> bool {
         if self.sees_every_file {
-            self.store.stands_for(store)
+            self.store.replaces(store)
         } else {
             self.store == *store
         }
     }
 
     fn is_elsewhere(&self, file: &RecordFile) -> bool {
-        !self.answers_for(&file.store) && self.identity.owns(&file.attachment.pod_holder)
+        !self.serves_store(&file.store) && self.identity.owns(&file.attachment.pod_holder)
     }
 
     /// The store that new records name.
@@ -93,7 +93,7 @@ impl LocalNode {
     }
 
     /// Turns to the store that an attachment's record names, since the config may have been edited after its ADD.
-    pub fn following(mut self, key: &str) -> Result<Self> {
+    pub fn with_store_of_record(mut self, key: &str) -> Result<Self> {
         if let (Found::Whole(file), _) = self.read(key)?
             && self.is_elsewhere(&file)
         {
@@ -106,11 +106,11 @@ impl LocalNode {
     pub fn limit_pending(&self, key: &str) -> Result<()> {
         if self.keys(Scope::Released)?.len() > MAX_PENDING
             && let Some(_guard) = self.try_lock(key)?
-            && let Noted::Released(record) = self.load(key)?
+            && let RecordState::Released(record) = self.load(key)?
             && record
                 .reservations
                 .iter()
-                .all(|claim| claim.revision.is_none())
+                .all(|reservation| reservation.revision.is_none())
         {
             self.forget(key)?;
         }
@@ -195,9 +195,9 @@ impl NodeState for LocalNode {
         Ok(keys)
     }
 
-    fn attached(&self) -> Result<Vec<Record>> {
+    fn attached(&self) -> Result<Vec<AttachmentRecord>> {
         let of_this_boot = |path: PathBuf| match record::read(&path) {
-            Ok(Found::Whole(RecordFile { store, attachment })) if self.answers_for(&store) => {
+            Ok(Found::Whole(RecordFile { store, attachment })) if self.serves_store(&store) => {
                 Some(attachment).filter(|record| self.identity.shares_boot_with(&record.pod_holder))
             }
             _ => None,
@@ -208,17 +208,17 @@ impl NodeState for LocalNode {
             .collect())
     }
 
-    fn load_any(&self, key: &str) -> Result<Noted> {
+    fn load_any(&self, key: &str) -> Result<RecordState> {
         Ok(match self.read(key)? {
-            (Found::Missing, _) => Noted::Nothing,
-            (Found::Damaged(_), _) => Noted::Damaged,
-            (Found::Whole(file), _) if self.is_elsewhere(&file) => Noted::Elsewhere,
-            (Found::Whole(file), RELEASED) => Noted::Released(file.attachment),
-            (Found::Whole(file), _) => Noted::Attached(file.attachment),
+            (Found::Missing, _) => RecordState::Missing,
+            (Found::Damaged(_), _) => RecordState::Damaged,
+            (Found::Whole(file), _) if self.is_elsewhere(&file) => RecordState::InOtherStore,
+            (Found::Whole(file), RELEASED) => RecordState::Released(file.attachment),
+            (Found::Whole(file), _) => RecordState::Attached(file.attachment),
         })
     }
 
-    fn save(&self, key: &str, record: &Record) -> Result<()> {
+    fn save(&self, key: &str, record: &AttachmentRecord) -> Result<()> {
         self.shift(key, RELEASED, ATTACHED)?;
         record::write(
             &self.path(ATTACHED, key),
@@ -239,13 +239,13 @@ impl NodeState for LocalNode {
             .try_for_each(|directory| record::remove(&self.path(directory, key)))
     }
 
-    fn judge(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Liveness>> {
+    fn liveness(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Liveness>> {
         let observer = Observer::new()?;
-        let verdict = |sandbox: &&Sandbox| match observer.liveness(sandbox) {
+        let liveness = |sandbox: &&Sandbox| match observer.liveness(sandbox) {
             sandbox::Liveness::Alive(_) => Liveness::Alive,
             sandbox::Liveness::Gone => Liveness::Gone,
             sandbox::Liveness::Unknown(reason) => Liveness::Unknown(reason),
         };
-        Ok(sandboxes.iter().map(verdict).collect())
+        Ok(sandboxes.iter().map(liveness).collect())
     }
 }

@@ -117,7 +117,7 @@ pub struct Reservation {
 /// The node's note of one attachment. A shortcut: the Leases are the truth.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Record {
+pub struct AttachmentRecord {
     /// Whose it is.
     #[serde(rename = "tenant")]
     pub pod_holder: PodHolder,
@@ -128,31 +128,31 @@ pub struct Record {
     pub reservations: Vec<Reservation>,
 }
 
-impl Record {
+impl AttachmentRecord {
     /// The addresses that the pod was given.
     pub fn given(&self) -> impl Iterator<Item = &AddressKey> {
         self.reservations
             .iter()
-            .filter(|claim| self.is_given && claim.revision.is_some())
-            .map(|claim| &claim.address_key)
+            .filter(|reservation| self.is_given && reservation.revision.is_some())
+            .map(|reservation| &reservation.address_key)
     }
 }
 
 /// What a node has under an attachment's key.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Noted {
+pub enum RecordState {
     /// No record.
-    Nothing,
+    Missing,
     /// A file that cannot be read as a record.
     Damaged,
     /// A record whose Leases are in another store.
-    Elsewhere,
+    InOtherStore,
     /// A record that another node wrote, as on a copy of its disk. Nothing is done about it.
-    Foreign(Record),
+    Foreign(AttachmentRecord),
     /// The record of an attachment that has had no DEL.
-    Attached(Record),
+    Attached(AttachmentRecord),
     /// The record of an attachment that has ended, whose Leases are still to be deleted.
-    Released(Record),
+    Released(AttachmentRecord),
 }
 
 /// Which attachments to list.
@@ -194,25 +194,25 @@ pub trait NodeState {
     fn keys(&self, scope: Scope) -> Result<Vec<String>>;
 
     /// Reads a record, whoever wrote it. Only [`NodeState::load`] calls this.
-    fn load_any(&self, key: &str) -> Result<Noted>;
+    fn load_any(&self, key: &str) -> Result<RecordState>;
 
     /// Reads a record, and asks whether this node wrote it.
-    fn load(&self, key: &str) -> Result<Noted> {
+    fn load(&self, key: &str) -> Result<RecordState> {
         Ok(match self.load_any(key)? {
-            Noted::Attached(record) | Noted::Released(record)
+            RecordState::Attached(record) | RecordState::Released(record)
                 if !self.identity().owns(&record.pod_holder) =>
             {
-                Noted::Foreign(record)
+                RecordState::Foreign(record)
             }
-            noted => noted,
+            state => state,
         })
     }
 
     /// The readable records of this boot's attachments that have had no DEL.
-    fn attached(&self) -> Result<Vec<Record>>;
+    fn attached(&self) -> Result<Vec<AttachmentRecord>>;
 
     /// Writes a record, as attached.
-    fn save(&self, key: &str, record: &Record) -> Result<()>;
+    fn save(&self, key: &str, record: &AttachmentRecord) -> Result<()>;
 
     /// Marks a record as released.
     fn mark_released(&self, key: &str) -> Result<()>;
@@ -221,5 +221,5 @@ pub trait NodeState {
     fn forget(&self, key: &str) -> Result<()>;
 
     /// Judges sandboxes of this machine, by what is seen from now on.
-    fn judge(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Liveness>>;
+    fn liveness(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Liveness>>;
 }

@@ -1,4 +1,4 @@
-//! From a config and what was seen of the node to the pools that an ADD draws from. Only [`Host::observe`] does I/O.
+//! From a config and what was seen of the node to the pools that an ADD draws from. Only [`ObservedNode::observe`] does I/O.
 
 mod observe;
 mod pf_subnet;
@@ -12,10 +12,10 @@ use anyhow::{Context, Result, bail};
 use ipnetwork::IpNetwork;
 use model::{Dns, ErrorKind, IpConfig, NetworkResult, Route, WithKind};
 
-use crate::config::{Addressing, Range, AddressRequest, Requested, Source, Tor};
+use crate::config::{Addressing, Range, AddressRequest, RequestedAddress, RangeSource, Tor};
 use crate::set::{AddressSet, Span};
 use crate::some_of;
-pub use observe::{Host, Pf};
+pub use observe::{ObservedNode, ObservedPf};
 
 /// The addresses that one range has for pods.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,7 +52,7 @@ pub struct Want {
 
 /// What an ADD is to give.
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub struct AddressPlan {
     /// The addresses that need Leases.
     pub wants: Vec<Want>,
     statics: Vec<IpConfig>,
@@ -109,17 +109,17 @@ impl Addressing {
     /// Whether the choice of ranges depends on the PF.
     pub fn needs_pf(&self) -> bool {
         match &self.source {
-            Source::Ranges(_) => false,
-            Source::Tors(tors) => tors
+            RangeSource::Ranges(_) => false,
+            RangeSource::Tors(tors) => tors
                 .iter()
                 .any(|tor| !tor.pf_addresses.is_empty() || !tor.pfs.is_empty()),
-            Source::PfSubnets(_) => true,
+            RangeSource::PfSubnets(_) => true,
         }
     }
 
     /// Whether it depends on the Node's labels, on this host.
-    pub fn needs_labels(&self, host: &Host) -> bool {
-        let Source::Tors(tors) = &self.source else {
+    pub fn needs_labels(&self, host: &ObservedNode) -> bool {
+        let RangeSource::Tors(tors) = &self.source else {
             return false;
         };
         tors.iter()
@@ -127,21 +127,21 @@ impl Addressing {
     }
 
     /// The pools that an attachment on this host takes one address from each.
-    pub fn pools(&self, host: &Host) -> Result<Vec<Pool>> {
+    pub fn pools(&self, host: &ObservedNode) -> Result<Vec<Pool>> {
         let pool = |range: &Range| self.pool(range, None, &host.addresses);
         let pools = || match &self.source {
             _ if self.needs_pf() && host.pf.is_none() => bail!(
                 "deviceID and master are both missing, so no PF can choose the range: annotate the \
                  NetworkAttachmentDefinition with k8s.v1.cni.cncf.io/resourceName, or name the PF in master"
             ),
-            Source::Ranges(ranges) => Ok(ranges.iter().map(pool).collect()),
-            Source::Tors(all) => {
+            RangeSource::Ranges(ranges) => Ok(ranges.iter().map(pool).collect()),
+            RangeSource::Tors(all) => {
                 let chosen = tors::choose(all, host)?.into_iter();
                 Ok(chosen
                     .flat_map(|tor| self.pools_of(tor, &host.addresses))
                     .collect())
             }
-            Source::PfSubnets(families) => {
+            RangeSource::PfSubnets(families) => {
                 let from_pf = |pf| {
                     families
                         .iter()
@@ -154,7 +154,7 @@ impl Addressing {
     }
 
     /// The plan for one ADD into these pools.
-    pub fn plan(&self, pools: Vec<Pool>, request: &AddressRequest, host: &Host) -> Result<Plan> {
+    pub fn plan(&self, pools: Vec<Pool>, request: &AddressRequest, host: &ObservedNode) -> Result<AddressPlan> {
         let mut requested: Vec<Option<IpAddr>> = vec![None; pools.len()];
         let mut statics = self.statics.clone();
         for &wanted in &request.addresses {
@@ -217,7 +217,7 @@ impl Addressing {
             }
         };
         let wants = pools.into_iter().zip(&requested).map(want).collect();
-        Ok(Plan {
+        Ok(AddressPlan {
             wants,
             statics,
             routes,
@@ -227,7 +227,7 @@ impl Addressing {
 
     /// The ToR that a pool belongs to.
     pub fn tor_of(&self, pool: &Pool) -> Option<&Tor> {
-        let Source::Tors(tors) = &self.source else {
+        let RangeSource::Tors(tors) = &self.source else {
             return None;
         };
         let has_range = |tor: &Tor| tor.ranges.iter().any(|range| range.subnet == pool.subnet);
@@ -238,7 +238,7 @@ impl Addressing {
     /// RDMA's connection manager looks a peer up with no source address, so the rail's subnets need routes of their own.
     fn routes_along_rail(&self, pool: &Pool) -> Vec<Route> {
         let rail = self.tor_of(pool).and_then(|tor| tor.rail.as_ref());
-        let (Source::Tors(tors), Some(_), Some(_)) = (&self.source, rail, pool.gateway) else {
+        let (RangeSource::Tors(tors), Some(_), Some(_)) = (&self.source, rail, pool.gateway) else {
             return Vec::new();
         };
         let ranges = tors
@@ -263,8 +263,8 @@ impl Addressing {
     }
 
     /// A requested address that no pool has. It must not become a way to an address that belongs to someone.
-    fn unmanaged(&self, wanted: Requested, pools: &[Pool], host: &Host) -> Result<IpConfig> {
-        let Requested { address, cidr } = wanted;
+    fn unmanaged(&self, wanted: RequestedAddress, pools: &[Pool], host: &ObservedNode) -> Result<IpConfig> {
+        let RequestedAddress { address, cidr } = wanted;
         if let Some(pool) = pools.iter().find(|pool| pool.subnet.contains(address)) {
             bail!(
                 "the requested address {address} is excluded from {pool}, or out of its bounds: request another"
@@ -321,7 +321,7 @@ impl Addressing {
     }
 }
 
-impl Plan {
+impl AddressPlan {
     /// The result, once each want has its address.
     pub fn result(self, addresses: &[IpAddr]) -> Result<NetworkResult> {
         let mut ips = Vec::new();

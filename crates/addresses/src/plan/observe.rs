@@ -15,20 +15,20 @@ use crate::some_of;
 
 /// The node, as far as the choice of a range depends on it.
 #[derive(Clone, Debug, Default)]
-pub struct Host {
+pub struct ObservedNode {
     /// The node's name.
     pub node: String,
     /// The addresses of all its links, which no pod may get.
     pub addresses: Vec<IpAddr>,
     /// The PF of the call's device, if the config needs it and the call names one.
-    pub pf: Option<Pf>,
+    pub pf: Option<ObservedPf>,
     /// The Node's labels, if the config needs them.
     pub labels: Labels,
 }
 
 /// A physical function, or the `master` link.
 #[derive(Clone, Debug, Default)]
-pub struct Pf {
+pub struct ObservedPf {
     /// Its name, then its alternative names and those of the bonds and bridges that it is a port of.
     pub names: Vec<String>,
     /// Its global addresses, and those of the bonds, bridges and VLANs on top of it.
@@ -37,7 +37,7 @@ pub struct Pf {
     pub vf_index: Option<u32>,
 }
 
-impl Host {
+impl ObservedNode {
     /// Looks at the calling thread's network namespace, and at the selected PF if `addressing` needs one.
     pub fn observe(node: &str, selector: &PfSelector, addressing: &Addressing) -> Result<Self> {
         let netlink = Netlink::open()?;
@@ -57,7 +57,7 @@ impl Host {
     }
 }
 
-fn observe_pf(selector: PfSelector, netlink: &Netlink, addresses: &[Address]) -> Result<Option<Pf>> {
+fn observe_pf(selector: PfSelector, netlink: &Netlink, addresses: &[Address]) -> Result<Option<ObservedPf>> {
     let sysfs = Sysfs::default();
     // For a shared HCA's resource, Multus passes the number of the pod's share.
     let names_a_device = |id: &String| id.parse().is_ok_and(|id| sysfs.instance(&id).is_some());
@@ -95,13 +95,13 @@ fn observe_pf(selector: PfSelector, netlink: &Netlink, addresses: &[Address]) ->
     let link = link.with_context(|| {
         format!("{origin}, and this node has no link {name:?}: name one that it has")
     });
-    Ok(Some(Pf {
+    Ok(Some(ObservedPf {
         vf_index,
-        ..Pf::from_link(link.with_kind(ErrorKind::InvalidConfig)?, &links, addresses)
+        ..ObservedPf::from_link(link.with_kind(ErrorKind::InvalidConfig)?, &links, addresses)
     }))
 }
 
-impl Pf {
+impl ObservedPf {
     /// The PF with this link, among all of a namespace's links and addresses.
     pub fn from_link(link: &Link, links: &[Link], addresses: &[Address]) -> Self {
         let mut stack = vec![link];
@@ -152,7 +152,7 @@ fn is_vlan_on(upper: &Link, lower: &Link) -> bool {
     upper.lower == Some(lower.index) && upper.kind.as_deref() == Some("vlan")
 }
 
-impl Display for Pf {
+impl Display for ObservedPf {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = self.names.first().map_or("", String::as_str);
         write!(
@@ -163,7 +163,7 @@ impl Display for Pf {
     }
 }
 
-impl Display for Host {
+impl Display for ObservedNode {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.pf
             .iter()

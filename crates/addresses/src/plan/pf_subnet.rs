@@ -3,12 +3,12 @@
 use anyhow::{Context, Result, bail};
 use ipnetwork::IpNetwork;
 
-use super::Pf;
-use crate::config::spelling::{GatewayPlace, Offset, Offsets};
+use super::ObservedPf;
+use crate::config::syntax::{PfGateway, Offset, Offsets};
 use crate::config::{PfSubnet, Range};
 use crate::set::{Span, above, subnet_of};
 
-pub fn range(family: &PfSubnet, pf: &Pf) -> Result<Range> {
+pub fn range(family: &PfSubnet, pf: &ObservedPf) -> Result<Range> {
     let (keys, path) = (&family.keys, family.path());
     let subnet = subnet(family, pf)?;
     let hosts = Span::hosts_of(subnet);
@@ -31,8 +31,8 @@ pub fn range(family: &PfSubnet, pf: &Pf) -> Result<Range> {
         })
     });
     let gateway = keys.gateway.map(|place| match place {
-        GatewayPlace::At(offset) => at("gateway", offset),
-        GatewayPlace::Pf => (pf
+        PfGateway::At(offset) => at("gateway", offset),
+        PfGateway::Pf => (pf
             .addresses
             .iter()
             .map(IpNetwork::ip)
@@ -51,7 +51,7 @@ pub fn range(family: &PfSubnet, pf: &Pf) -> Result<Range> {
     })
 }
 
-fn subnet(family: &PfSubnet, pf: &Pf) -> Result<IpNetwork> {
+fn subnet(family: &PfSubnet, pf: &ObservedPf) -> Result<IpNetwork> {
     let (keys, path) = (&family.keys, family.path());
     let is_wanted = |own: &&IpNetwork| {
         own.is_ipv4() == family.is_ipv4
@@ -74,7 +74,7 @@ fn subnet(family: &PfSubnet, pf: &Pf) -> Result<IpNetwork> {
 }
 
 /// The PF's subnets are cut into blocks, lowest first, and each VF has the block of its own number.
-fn block(family: &PfSubnet, pf: &Pf, subnets: &[IpNetwork], prefix: u8) -> Result<IpNetwork> {
+fn block(family: &PfSubnet, pf: &ObservedPf, subnets: &[IpNetwork], prefix: u8) -> Result<IpNetwork> {
     let path = family.path();
     let vf = pf.vf_index.with_context(|| {
         format!("{path}.vf_prefix needs a VF's number: name a PCI VF in deviceID")

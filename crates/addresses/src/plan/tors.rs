@@ -3,11 +3,11 @@
 use anyhow::{Result, bail};
 use ipnetwork::IpNetwork;
 
-use super::Host;
+use super::ObservedNode;
 use crate::config::Tor;
 use crate::some_of;
 
-pub fn fits_but_for_labels(tor: &Tor, host: &Host) -> bool {
+pub fn fits_but_for_labels(tor: &Tor, host: &ObservedNode) -> bool {
     let mut addresses = host.pf.iter().flat_map(|pf| &pf.addresses);
     let mut names = host.pf.iter().flat_map(|pf| &pf.names);
     (tor.pf_addresses.is_empty()
@@ -21,7 +21,7 @@ pub fn fits_but_for_labels(tor: &Tor, host: &Host) -> bool {
 }
 
 /// The matching ToR, or one for each address family.
-pub fn choose<'a>(tors: &'a [Tor], host: &Host) -> Result<Vec<&'a Tor>> {
+pub fn choose<'a>(tors: &'a [Tor], host: &ObservedNode) -> Result<Vec<&'a Tor>> {
     let has_labels = |tor: &Tor| {
         tor.node_labels
             .iter()
@@ -52,12 +52,12 @@ pub fn choose<'a>(tors: &'a [Tor], host: &Host) -> Result<Vec<&'a Tor>> {
                 .iter()
                 .any(|range| range.subnet.is_ipv4() == is_ipv4)
         };
-        let rivals: Vec<&Tor> = chosen.iter().copied().filter(has_family).collect();
-        if rivals.len() > 1 {
+        let matching: Vec<&Tor> = chosen.iter().copied().filter(has_family).collect();
+        if matching.len() > 1 {
             bail!(
                 "more than one ToR matches {host}: {}. Narrow them in ipam.tors with pf_addresses, pfs, nodes or \
                  node_labels",
-                names(rivals)
+                names(matching)
             );
         }
     }

@@ -7,11 +7,11 @@ use anyhow::Result;
 use model::ErrorKind;
 use sandbox::digest;
 
-use super::reserve::Claimant;
+use super::reserve::Allocation;
 use super::{Allocator, Usage};
 use crate::deadline::RetryPolicy;
 use crate::lease::{AddressKey, Lease, PodHolder};
-use crate::node::{NodeState, Noted, Record};
+use crate::node::{NodeState, RecordState, AttachmentRecord};
 use crate::plan::{Pool, Want};
 use crate::set::AddressSet;
 use crate::store::Store;
@@ -19,7 +19,7 @@ use crate::store::Store;
 /// Tries before the first glance. That costs the server a scan of the namespace, so it is kept for crowded ranges.
 const BLIND_TRIES: usize = 4;
 /// Glances before the first list, which reads every Lease whole, but cannot be stale.
-const GLANCES: usize = 3;
+const CACHED_LISTS: usize = 3;
 /// Tries among the addresses that a glance or a list showed free, before that counts as stale.
 const TRIES_PER_LIST: usize = 4;
 
@@ -38,16 +38,16 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         let record = self.record_to_resume(&key, pod_holder).await?;
         let mut neighbours = self.node.attached()?;
         neighbours.retain(|other| other.pod_holder.owner != pod_holder.owner);
-        let mut claimant = Claimant {
+        let mut allocation = Allocation {
             allocator: self,
             key,
             record,
             neighbours,
         };
-        let outcome = claimant.take_all(space, wants).await;
-        if outcome.is_err() && !claimant.record.is_given {
+        let outcome = allocation.take_all(space, wants).await;
+        if outcome.is_err() && !allocation.record.is_given {
             self.session.retry_policy.start_undo();
-            if let Err(error) = self.release_record(&claimant.key, &claimant.record).await {
+            if let Err(error) = self.release_record(&allocation.key, &allocation.record).await {
                 log::warn!(
                     "a later call will free what the failed ADD of {pod_holder} may hold: {error:#}"
                 );
@@ -56,17 +56,17 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         outcome
     }
 
-    async fn record_to_resume(&self, key: &str, pod_holder: &PodHolder) -> Result<Record> {
+    async fn record_to_resume(&self, key: &str, pod_holder: &PodHolder) -> Result<AttachmentRecord> {
         let (node, is_given, reservations) = match self.node.load(key)? {
-            Noted::Nothing | Noted::Foreign(_) => (pod_holder.node.clone(), false, Vec::new()),
+            RecordState::Missing | RecordState::Foreign(_) => (pod_holder.node.clone(), false, Vec::new()),
             // Its Leases bear the name that the node had when they were made.
-            Noted::Attached(record) => {
+            RecordState::Attached(record) => {
                 (record.pod_holder.node, record.is_given, record.reservations)
             }
-            Noted::Released(record) => (record.pod_holder.node, false, record.reservations),
-            Noted::Damaged => {
+            RecordState::Released(record) => (record.pod_holder.node, false, record.reservations),
+            RecordState::Damaged => {
                 let reservations = self
-                    .claims_by_label(&pod_holder.owner, &pod_holder.node)
+                    .reservations_by_label(&pod_holder.owner, &pod_holder.node)
                     .await?;
                 (
                     pod_holder.node.clone(),
@@ -74,7 +74,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
                     reservations,
                 )
             }
-            Noted::Elsewhere => {
+            RecordState::InOtherStore => {
                 let message = format!(
                     "{} has addresses in another store: send DEL, then try again",
                     pod_holder.owner
@@ -82,7 +82,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
                 return Err(ErrorKind::TryLater.error(message));
             }
         };
-        Ok(Record {
+        Ok(AttachmentRecord {
             pod_holder: PodHolder {
                 node,
                 ..pod_holder.clone()
@@ -94,12 +94,12 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
 }
 
 /// Places in a range that depend on the pod's name, so that a burst spreads out and a replaced pod starts alike.
-struct Draws {
+struct AddressPicker {
     seed: String,
     count: u64,
 }
 
-impl Draws {
+impl AddressPicker {
     fn for_holder(pod_holder: &PodHolder) -> Self {
         Self {
             seed: pod_holder.to_string(),
@@ -113,7 +113,7 @@ impl Draws {
     }
 }
 
-impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
+impl<S: Store, P: RetryPolicy, N: NodeState> Allocation<'_, S, P, N> {
     async fn take_all(&mut self, space: &str, wants: &[Want]) -> Result<Vec<IpAddr>> {
         let mut given = Vec::new();
         for Want { pool, requested } in wants {
@@ -127,7 +127,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
         }
         self.allocator.node.save(
             &self.key,
-            &Record {
+            &AttachmentRecord {
                 is_given: true,
                 ..self.record.clone()
             },
@@ -148,13 +148,13 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
             )))
         };
         while !self.take(address_key).await? {
-            if let Some(lease) = self.of_neighbours(|other| other == address_key)?.pop() {
+            if let Some(lease) = self.neighbour_leases(|other| other == address_key)?.pop() {
                 return taken(lease);
             }
             let Some(stored) = self.allocator.session.get(address_key).await? else {
                 continue;
             };
-            if self.is_mine(&stored.lease) {
+            if self.is_own(&stored.lease) {
                 if self.recover(address_key).await? {
                     break;
                 }
@@ -169,46 +169,46 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
 
     async fn take_any(&mut self, space: &str, pool: &Pool, given: &[IpAddr]) -> Result<IpAddr> {
         let open = pool.usable.without(given.iter().copied());
-        let noted = self.noted_in(space, pool, given);
-        for &address in &noted {
+        let state = self.recorded_in(space, pool, given);
+        for &address in &state {
             if self.take(&AddressKey::new(space, address)).await? {
                 return Ok(address);
             }
         }
-        let mut draws = Draws::for_holder(&self.record.pod_holder);
-        let mut refused = noted;
+        let mut picker = AddressPicker::for_holder(&self.record.pod_holder);
+        let mut refused = state;
         let mut taken = self
             .try_some(
                 space,
                 open.without(refused.clone()),
                 BLIND_TRIES,
-                &mut draws,
+                &mut picker,
                 &mut refused,
             )
             .await?;
         if taken.is_none() {
             taken = self
-                .try_glanced(space, &open, &mut draws, &mut refused)
+                .try_cached(space, &open, &mut picker, &mut refused)
                 .await?;
         }
         match taken {
             Some(address) => Ok(address),
-            None => self.take_listed(space, pool, &open, draws, refused).await,
+            None => self.take_listed(space, pool, &open, picker, refused).await,
         }
     }
 
     /// The record's addresses for this pool: certain ones first, and of the uncertain ones the latest.
-    fn noted_in(&self, space: &str, pool: &Pool, given: &[IpAddr]) -> Vec<IpAddr> {
+    fn recorded_in(&self, space: &str, pool: &Pool, given: &[IpAddr]) -> Vec<IpAddr> {
         let reservations = self
             .record
             .reservations
             .iter()
-            .filter(|claim| claim.address_key.space == space);
+            .filter(|reservation| reservation.address_key.space == space);
         let (certain, uncertain): (Vec<_>, Vec<_>) =
-            reservations.partition(|claim| claim.revision.is_some());
+            reservations.partition(|reservation| reservation.revision.is_some());
         let (usable, unusable): (Vec<_>, Vec<_>) = certain
             .iter()
-            .map(|claim| claim.address_key.address)
+            .map(|reservation| reservation.address_key.address)
             .partition(|&address| pool.usable.contains(address));
         // A pod keeps an address that the config has excluded since.
         let in_use = unusable
@@ -217,7 +217,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
         let uncertain = uncertain
             .iter()
             .rev()
-            .map(|claim| claim.address_key.address);
+            .map(|reservation| reservation.address_key.address);
         let uncertain = uncertain.filter(|&address| pool.usable.contains(address));
         usable
             .into_iter()
@@ -232,11 +232,11 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
         space: &str,
         mut candidates: AddressSet,
         tries: usize,
-        draws: &mut Draws,
+        picker: &mut AddressPicker,
         refused: &mut Vec<IpAddr>,
     ) -> Result<Option<IpAddr>> {
         for _ in 0..tries {
-            let Some(address) = draws.next_in(&candidates) else {
+            let Some(address) = picker.next_in(&candidates) else {
                 break;
             };
             if self.take(&AddressKey::new(space, address)).await? {
@@ -249,19 +249,19 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
     }
 
     /// A glance only aims the tries: a wrong one costs requests, and decides nothing.
-    async fn try_glanced(
+    async fn try_cached(
         &mut self,
         space: &str,
         open: &AddressSet,
-        draws: &mut Draws,
+        picker: &mut AddressPicker,
         refused: &mut Vec<IpAddr>,
     ) -> Result<Option<IpAddr>> {
-        for _ in 0..GLANCES {
+        for _ in 0..CACHED_LISTS {
             let untried = open.without(refused.iter().copied());
             let Some(extent) = untried.extent() else {
                 break;
             };
-            let Some(taken) = self.allocator.session.glance(space, extent).await? else {
+            let Some(taken) = self.allocator.session.list_cached(space, extent).await? else {
                 break;
             };
             let free = untried.without(taken);
@@ -269,7 +269,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
                 break;
             }
             if let Some(address) = self
-                .try_some(space, free, TRIES_PER_LIST, draws, refused)
+                .try_some(space, free, TRIES_PER_LIST, picker, refused)
                 .await?
             {
                 return Ok(Some(address));
@@ -283,7 +283,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
         space: &str,
         pool: &Pool,
         open: &AddressSet,
-        mut draws: Draws,
+        mut picker: AddressPicker,
         mut refused: Vec<IpAddr>,
     ) -> Result<IpAddr> {
         let mut unlisted: Vec<Lease> = Vec::new();
@@ -293,7 +293,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
             let mut leases: Vec<Lease> = listed.iter().map(|stored| stored.lease.clone()).collect();
             if let Some(own) = leases
                 .iter()
-                .find(|lease| self.is_mine(lease) && open.contains(lease.address_key.address))
+                .find(|lease| self.is_own(lease) && open.contains(lease.address_key.address))
                 && self.recover(&own.address_key).await?
             {
                 return Ok(own.address_key.address);
@@ -304,7 +304,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
                     .chain(&unlisted)
                     .map(|lease| lease.address_key.address),
             );
-            let lost = self.of_neighbours(|address_key| {
+            let lost = self.neighbour_leases(|address_key| {
                 address_key.space == space && without_lease.contains(address_key.address)
             })?;
             let free = without_lease.without(lost.iter().map(|lease| lease.address_key.address));
@@ -320,7 +320,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
             }
             let earlier = refused.len();
             if let Some(address) = self
-                .try_some(space, free, TRIES_PER_LIST, &mut draws, &mut refused)
+                .try_some(space, free, TRIES_PER_LIST, &mut picker, &mut refused)
                 .await?
             {
                 return Ok(address);

@@ -8,7 +8,7 @@ use sandbox::Owner;
 use super::Allocator;
 use crate::deadline::RetryPolicy;
 use crate::lease::{Holder, Lease, Stored};
-use crate::node::{NodeState, Noted};
+use crate::node::{NodeState, RecordState};
 use crate::store::Store;
 
 impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
@@ -24,18 +24,18 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     ) -> Result<()> {
         let key = owner.key();
         let _guard = self.node.lock(&key).await?;
-        let Noted::Attached(mut record) = self.node.load(&key)? else {
+        let RecordState::Attached(mut record) = self.node.load(&key)? else {
             return Ok(());
         };
-        let Some(claim) = record
+        let Some(reservation) = record
             .reservations
             .iter_mut()
-            .find(|claim| claim.address_key.address == address)
+            .find(|reservation| reservation.address_key.address == address)
         else {
             return Ok(());
         };
         let exclusion = Lease::new(
-            claim.address_key.clone(),
+            reservation.address_key.clone(),
             Holder::Excluded {
                 reason: reason.to_owned(),
             },
@@ -45,7 +45,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
             ..exclusion
         };
         // From here on no repair may make its Lease again.
-        (claim.revision, record.is_given) = (None, false);
+        (reservation.revision, record.is_given) = (None, false);
         self.node.save(&key, &record)?;
         while let Some(Stored { lease, revision }) =
             self.session.get(&exclusion.address_key).await?
@@ -57,7 +57,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         {}
         record
             .reservations
-            .retain(|claim| claim.address_key != exclusion.address_key);
+            .retain(|reservation| reservation.address_key != exclusion.address_key);
         self.node.save(&key, &record)
     }
 }

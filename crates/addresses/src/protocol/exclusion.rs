@@ -40,7 +40,7 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
 
     /// Returns the Lease that is in the way, if one is.
     async fn exclude_one(&self, exclusion: Lease) -> Result<Option<Lease>> {
-        while self.create(&exclusion, &mut false).await?.is_none() {
+        while self.create(&exclusion).await?.is_none() {
             let Some(Stored { lease, revision }) = self.get(&exclusion.address_key).await? else {
                 continue;
             };

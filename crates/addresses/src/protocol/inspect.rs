@@ -11,7 +11,7 @@ use sandbox::Owner;
 use super::{Allocator, Session};
 use crate::deadline::RetryPolicy;
 use crate::lease::{AddressKey, Holder, Lease, Stored};
-use crate::node::{NodeState, Noted};
+use crate::node::{NodeState, RecordState};
 use crate::plan::Pool;
 use crate::some_of;
 use crate::store::{Query, Store};
@@ -102,21 +102,21 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         let damaged =
             |what: String| Err(ErrorKind::Damaged.error(format_args!("{what}: replace the pod")));
         let (node, reservations) = match self.node.load(&owner.key())? {
-            Noted::Attached(record) => (record.pod_holder.node, record.reservations),
+            RecordState::Attached(record) => (record.pod_holder.node, record.reservations),
             _ => {
                 let node = self.node.identity().name.clone();
-                let reservations = self.claims_by_label(owner, &node).await?;
+                let reservations = self.reservations_by_label(owner, &node).await?;
                 (node, reservations)
             }
         };
-        let slot_of = |&address: &IpAddr| {
-            let claimed = reservations
+        let key_of = |&address: &IpAddr| {
+            let reserved = reservations
                 .iter()
-                .find(|claim| claim.address_key.address == address)
-                .map(|claim| claim.address_key.clone());
-            claimed.or_else(|| is_managed(address).then(|| AddressKey::new(space, address)))
+                .find(|reservation| reservation.address_key.address == address)
+                .map(|reservation| reservation.address_key.clone());
+            reserved.or_else(|| is_managed(address).then(|| AddressKey::new(space, address)))
         };
-        let address_keys: Vec<AddressKey> = result.iter().filter_map(slot_of).collect();
+        let address_keys: Vec<AddressKey> = result.iter().filter_map(key_of).collect();
         for address_key in &address_keys {
             match self
                 .session

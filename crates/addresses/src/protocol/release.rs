@@ -9,7 +9,7 @@ use sandbox::Owner;
 use super::Allocator;
 use crate::deadline::RetryPolicy;
 use crate::lease::Stored;
-use crate::node::{NodeState, Noted, Record, Reservation, Scope};
+use crate::node::{NodeState, RecordState, AttachmentRecord, Reservation, Scope};
 use crate::some_of;
 use crate::store::{Query, Store};
 
@@ -30,18 +30,21 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         let key = owner.key();
         let _guard = self.node.lock(&key).await?;
         match self.node.load(&key)? {
-            Noted::Attached(record) | Noted::Released(record) => {
-                let released = self
-                    .release_record(&key, &record)
-                    .await
-                    .map(|()| Siblings::Unknown);
-                return released
+            RecordState::Attached(record) | RecordState::Released(record) => {
+                let Err(error) = self.release_record(&key, &record).await else {
+                    return Ok(Siblings::Unknown);
+                };
+                let kind = match ErrorKind::from_error(&error) {
+                    kind if kind.is_transient() => kind,
+                    _ => ErrorKind::TryLater,
+                };
+                return Err(error)
                     .context("the addresses stay held until a later call on this node")
-                    .with_kind(ErrorKind::TryLater);
+                    .with_kind(kind);
             }
             // The runtime's own state was copied with the disk, and the pod may still run on the other node.
-            Noted::Foreign(_) => return Ok(Siblings::Unknown),
-            Noted::Nothing | Noted::Damaged | Noted::Elsewhere => {}
+            RecordState::Foreign(_) => return Ok(Siblings::Unknown),
+            RecordState::Missing | RecordState::Damaged | RecordState::InOtherStore => {}
         }
         let siblings = match self.free_unrecorded(owner).await {
             Ok(siblings) => siblings,
@@ -55,7 +58,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
                 let pod_holder = self.node.identity().pod_holder(owner.clone(), None, None);
                 self.node.save(
                     &key,
-                    &Record {
+                    &AttachmentRecord {
                         pod_holder,
                         is_given: true,
                         reservations: Vec::new(),
@@ -91,7 +94,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
             } else if other.container_id == owner.container_id
                 && !matches!(
                     self.node.load(&other.key()),
-                    Ok(Noted::Attached(_) | Noted::Released(_))
+                    Ok(RecordState::Attached(_) | RecordState::Released(_))
                 )
             {
                 siblings = Siblings::Unknown;
@@ -110,7 +113,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         let mut recorded = BTreeSet::new();
         for key in self.node.keys(Scope::All)? {
             match self.node.load(&key) {
-                Ok(Noted::Attached(record) | Noted::Released(record)) => {
+                Ok(RecordState::Attached(record) | RecordState::Released(record)) => {
                     _ = recorded.insert(record.pod_holder.owner)
                 }
                 Ok(_) => {}
@@ -152,7 +155,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     pub async fn finish_released(&self) -> Result<()> {
         for key in self.node.keys(Scope::Released)? {
             if let Some(_guard) = self.node.try_lock(&key)?
-                && let Ok(Noted::Released(record)) = self.node.load(&key)
+                && let Ok(RecordState::Released(record)) = self.node.load(&key)
             {
                 self.release_record(&key, &record).await?;
             }
@@ -161,20 +164,20 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     }
 
     /// Ends an attachment whose lock the caller holds.
-    pub(super) async fn release_record(&self, key: &str, record: &Record) -> Result<()> {
+    pub(super) async fn release_record(&self, key: &str, record: &AttachmentRecord) -> Result<()> {
         let (owner, node) = (&record.pod_holder.owner, &record.pod_holder.node);
         self.node.mark_released(key)?;
         if self.node.identity().shares_boot_with(&record.pod_holder) {
             self.free(owner, node, &record.reservations).await?;
         } else {
             // A power cut may have cost the record its last writes.
-            self.free(owner, node, &self.claims_by_label(owner, node).await?)
+            self.free(owner, node, &self.reservations_by_label(owner, node).await?)
                 .await?;
         }
         self.node.forget(key)
     }
 
-    pub(super) async fn claims_by_label(
+    pub(super) async fn reservations_by_label(
         &self,
         owner: &Owner,
         node: &str,

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Allocator;
 use crate::deadline::RetryPolicy;
 use crate::lease::{AddressKey, Holder, Lease, PodHolder, Stored};
-use crate::node::{Liveness, NodeState, Noted, Record, Reservation};
+use crate::node::{Liveness, NodeState, RecordState, AttachmentRecord, Reservation};
 use crate::store::Store;
 
 /// What was found about one of a live pod's addresses.
@@ -42,14 +42,14 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     pub(super) fn may_be_alive(&self, pod_holder: &PodHolder) -> Result<bool> {
         Ok(self
             .node
-            .judge(&Vec::from_iter(&pod_holder.sandbox))?
+            .liveness(&Vec::from_iter(&pod_holder.sandbox))?
             .iter()
-            .any(|verdict| *verdict != Liveness::Gone))
+            .any(|liveness| *liveness != Liveness::Gone))
     }
 
     async fn restore_leases(
         &self,
-        record: &Record,
+        record: &AttachmentRecord,
         known: &[Stored],
         is_dry_run: bool,
     ) -> Result<Vec<Repair>> {
@@ -72,7 +72,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         if !missing.is_empty()
             && self.may_be_alive(pod_holder)?
             && let Some(_guard) = self.node.try_lock(&key)?
-            && self.node.load(&key)? == Noted::Attached(record.clone())
+            && self.node.load(&key)? == RecordState::Attached(record.clone())
         {
             for address_key in missing {
                 repairs.extend(
@@ -102,7 +102,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
                 _ if is_dry_run => return Ok(Some(Repair::Recreated(lease))),
                 // Another pod has declined the address, because this one answered.
                 Some(declined) => self.session.replace(&lease, &declined.revision).await?,
-                None => self.session.create(&lease, &mut false).await?,
+                None => self.session.create(&lease).await?,
             };
             if written.is_some() {
                 return Ok(Some(Repair::Recreated(lease)));
@@ -117,11 +117,11 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         is_dry_run: bool,
     ) -> Result<Vec<Repair>> {
         let key = pod_holder.owner.key();
-        let is_lost = || matches!(self.node.load(&key), Ok(Noted::Nothing | Noted::Damaged));
+        let is_lost = || matches!(self.node.load(&key), Ok(RecordState::Missing | RecordState::Damaged));
         let is_its = |stored: &Stored| stored.lease.pod_holder() == Some(pod_holder);
         let mut reservations = Vec::new();
         if is_lost()
-            && self.node.judge(&Vec::from_iter(&pod_holder.sandbox))? == [Liveness::Alive]
+            && self.node.liveness(&Vec::from_iter(&pod_holder.sandbox))? == [Liveness::Alive]
             && let Some(_guard) = self.node.try_lock(&key)?
             && is_lost()
         {
@@ -136,7 +136,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
             if !is_dry_run && !reservations.is_empty() {
                 self.node.save(
                     &key,
-                    &Record {
+                    &AttachmentRecord {
                         pod_holder: pod_holder.clone(),
                         is_given: true,
                         reservations: reservations.clone(),
@@ -146,7 +146,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         }
         Ok(reservations
             .iter()
-            .map(|claim| Repair::Recorded(Lease::for_pod(&claim.address_key, pod_holder)))
+            .map(|reservation| Repair::Recorded(Lease::for_pod(&reservation.address_key, pod_holder)))
             .collect())
     }
 }

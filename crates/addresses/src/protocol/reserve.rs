@@ -5,20 +5,20 @@ use anyhow::Result;
 use super::Allocator;
 use crate::deadline::RetryPolicy;
 use crate::lease::{AddressKey, Lease, Revision};
-use crate::node::{NodeState, Noted, Record, Reservation};
+use crate::node::{NodeState, RecordState, AttachmentRecord, Reservation};
 use crate::store::Store;
 
 /// One ADD, under its attachment's lock.
-pub(super) struct Claimant<'a, S, P, N> {
+pub(super) struct Allocation<'a, S, P, N> {
     pub allocator: &'a Allocator<'a, S, P, N>,
     pub key: String,
-    pub record: Record,
+    pub record: AttachmentRecord,
     /// The node's other attachments. Their addresses are in use even if the store has lost their Leases.
-    pub neighbours: Vec<Record>,
+    pub neighbours: Vec<AttachmentRecord>,
 }
 
-impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
-    pub fn is_mine(&self, lease: &Lease) -> bool {
+impl<S: Store, P: RetryPolicy, N: NodeState> Allocation<'_, S, P, N> {
+    pub fn is_own(&self, lease: &Lease) -> bool {
         self.allocator.node.identity().holds(
             lease,
             &self.record.pod_holder.owner,
@@ -27,7 +27,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
     }
 
     /// The Leases that live neighbours should have, by their records, among the slots that are `wanted`.
-    pub fn of_neighbours(&self, wanted: impl Fn(&AddressKey) -> bool) -> Result<Vec<Lease>> {
+    pub fn neighbour_leases(&self, wanted: impl Fn(&AddressKey) -> bool) -> Result<Vec<Lease>> {
         let is_wanted = |address_key: &&AddressKey| {
             wanted(address_key) && self.record.given().all(|own| own != *address_key)
         };
@@ -37,7 +37,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
             .iter()
             .filter(|record| record.given().any(|address_key| is_wanted(&address_key)))
         {
-            if let Ok(Noted::Attached(record)) =
+            if let Ok(RecordState::Attached(record)) =
                 self.allocator.node.load(&earlier.pod_holder.owner.key())
                 && self.allocator.may_be_alive(&record.pod_holder)?
             {
@@ -63,21 +63,21 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
             .record
             .reservations
             .iter()
-            .all(|claim| claim.address_key != *address_key);
+            .all(|reservation| reservation.address_key != *address_key);
         self.note(address_key, None);
         self.take(address_key).await
     }
 
     /// Creates the slot's Lease, or adopts it if it is this attachment's. False if it is another's.
     pub async fn take(&mut self, address_key: &AddressKey) -> Result<bool> {
-        if !self.of_neighbours(|other| other == address_key)?.is_empty() {
+        if !self.neighbour_leases(|other| other == address_key)?.is_empty() {
             return Ok(false);
         }
         let mut is_in_doubt = self
             .record
             .reservations
             .iter()
-            .any(|claim| claim.address_key == *address_key);
+            .any(|reservation| reservation.address_key == *address_key);
         if !is_in_doubt {
             self.note(address_key, None);
         }
@@ -94,7 +94,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
             Ok(None) | Err(_) => self
                 .record
                 .reservations
-                .retain(|claim| claim.address_key != *address_key),
+                .retain(|reservation| reservation.address_key != *address_key),
         }
         Ok(outcome?.is_some())
     }
@@ -114,8 +114,8 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
                 None
             };
             let written = match existing {
-                None => session.create(&lease, is_in_doubt).await?,
-                Some(stored) if self.is_mine(&stored.lease) => {
+                None => session.create_noting_doubt(&lease, is_in_doubt).await?,
+                Some(stored) if self.is_own(&stored.lease) => {
                     let adopted = Lease {
                         holder: lease.holder.clone(),
                         ..stored.lease.adopted()
@@ -135,9 +135,9 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Claimant<'_, S, P, N> {
             .record
             .reservations
             .iter_mut()
-            .find(|claim| claim.address_key == *address_key)
+            .find(|reservation| reservation.address_key == *address_key)
         {
-            Some(claim) => claim.revision = revision,
+            Some(reservation) => reservation.revision = revision,
             None => self.record.reservations.push(Reservation {
                 address_key: address_key.clone(),
                 revision,

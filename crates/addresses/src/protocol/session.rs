@@ -20,26 +20,36 @@ pub struct Session<'a, S, P> {
     pub retry_policy: &'a P,
 }
 
-/// Sends a request to `peer` until it is answered. Sets `is_in_doubt` if a try may have landed unseen, or may yet.
+/// Sends a request to `peer` until `peer` answers or time is up.
 pub async fn retry<T, F: Future<Output = Answer<T>>>(
+    peer: &impl Display,
+    retry_policy: &impl RetryPolicy,
+    request: impl Fn() -> F,
+) -> Result<T> {
+    let mut is_in_doubt = false;
+    retry_noting_doubt(peer, retry_policy, &mut is_in_doubt, request).await
+}
+
+/// Like [`retry`], and sets `is_in_doubt` if a try may have taken effect unseen, or may do so later.
+async fn retry_noting_doubt<T, F: Future<Output = Answer<T>>>(
     peer: &impl Display,
     retry_policy: &impl RetryPolicy,
     is_in_doubt: &mut bool,
     request: impl Fn() -> F,
 ) -> Result<T> {
     loop {
-        let (why, retry_after) = match retry_policy.limit(request()).await {
+        let (why, retry_after, kind) = match retry_policy.limit(request()).await {
             Ok(answer) => return Ok(answer),
             Err(Fault::Refused(error)) => return Err(error),
-            Err(Fault::NotDone { why, retry_after }) => (why, retry_after),
+            Err(Fault::NotDone { why, retry_after, kind }) => (why, retry_after, kind),
             Err(Fault::Unclear(why)) => {
                 *is_in_doubt = true;
-                (why, Duration::ZERO)
+                (why, Duration::ZERO, ErrorKind::TryLater)
             }
         };
         log::debug!("{peer}: {why}");
         if !retry_policy.pause(retry_after).await {
-            return Err(ErrorKind::TryLater.error(format_args!(
+            return Err(kind.error(format_args!(
                 "gave up on {peer}: {why}. Check that it is up and not overloaded, then try again"
             )));
         }
@@ -47,9 +57,14 @@ pub async fn retry<T, F: Future<Output = Answer<T>>>(
 }
 
 impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
-    /// [`Store::create`]. If `is_in_doubt` is set afterwards, a taken slot may hold the caller's own Lease.
-    pub async fn create(&self, lease: &Lease, is_in_doubt: &mut bool) -> Result<Option<Revision>> {
-        retry(self.store, self.retry_policy, is_in_doubt, || {
+    /// [`Store::create`]. The Lease that is in the way may come from an earlier try of this call.
+    pub async fn create(&self, lease: &Lease) -> Result<Option<Revision>> {
+        retry(self.store, self.retry_policy, || self.store.create(lease)).await
+    }
+
+    /// [`Store::create`]. If `is_in_doubt` is set afterwards, the Lease that is in the way may be the caller's own.
+    pub(super) async fn create_noting_doubt(&self, lease: &Lease, is_in_doubt: &mut bool) -> Result<Option<Revision>> {
+        retry_noting_doubt(self.store, self.retry_policy, is_in_doubt, || {
             self.store.create(lease)
         })
         .await
@@ -57,7 +72,7 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
 
     /// [`Store::get`].
     pub async fn get(&self, address_key: &AddressKey) -> Result<Option<Stored>> {
-        retry(self.store, self.retry_policy, &mut false, || {
+        retry(self.store, self.retry_policy, || {
             self.store.get(address_key)
         })
         .await
@@ -65,7 +80,7 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
 
     /// [`Store::replace`]. The change that it meets may be its own earlier try.
     pub async fn replace(&self, lease: &Lease, revision: &Revision) -> Result<Option<Revision>> {
-        retry(self.store, self.retry_policy, &mut false, || {
+        retry(self.store, self.retry_policy, || {
             self.store.replace(lease, revision)
         })
         .await
@@ -73,7 +88,7 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
 
     /// [`Store::delete`].
     pub async fn delete(&self, address_key: &AddressKey, revision: &Revision) -> Result<Deletion> {
-        retry(self.store, self.retry_policy, &mut false, || {
+        retry(self.store, self.retry_policy, || {
             self.store.delete(address_key, revision)
         })
         .await
@@ -81,21 +96,21 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
 
     /// [`Store::list`].
     pub async fn list(&self, query: &Query) -> Result<Vec<Stored>> {
-        retry(self.store, self.retry_policy, &mut false, || {
+        retry(self.store, self.retry_policy, || {
             self.store.list(query)
         })
         .await
     }
 
-    /// [`Store::glance`], unless the store gives none, as behind a proxy that knows no tables. A 429 is waited out.
-    pub async fn glance(&self, space: &str, span: Span) -> Result<Option<Vec<IpAddr>>> {
+    /// [`Store::list_cached`], unless the store gives none, as behind a proxy that knows no tables. A 429 is waited out.
+    pub async fn list_cached(&self, space: &str, span: Span) -> Result<Option<Vec<IpAddr>>> {
         let glance = || async {
-            match self.store.glance(space, span).await {
+            match self.store.list_cached(space, span).await {
                 Err(Fault::Refused(_) | Fault::Unclear(_)) => Ok(None),
                 answer => answer.map(Some),
             }
         };
-        retry(self.store, self.retry_policy, &mut false, glance).await
+        retry(self.store, self.retry_policy, glance).await
     }
 
     /// Deletes the slot's Lease if `may_go` says so of it, and returns the one that stays, if any does.

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Allocator;
 use crate::deadline::RetryPolicy;
 use crate::lease::{Lease, PodHolder, Stored};
-use crate::node::{Liveness, NodeState, Noted, Scope};
+use crate::node::{Liveness, NodeState, RecordState, Scope};
 use crate::store::{Deletion, Query, Store};
 
 /// What a sweep did.
@@ -19,25 +19,25 @@ pub struct Sweep {
 
 impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     /// The Leases that name this node, each with what can be proven of its sandbox. Changes nothing.
-    pub async fn survey(&self) -> Result<Vec<(Stored, Liveness)>> {
+    pub async fn list_with_liveness(&self) -> Result<Vec<(Stored, Liveness)>> {
         // Leases first and sandboxes second: a sandbox exists before its Lease does, so no newborn looks dead.
-        self.survey_of(
+        self.with_liveness(
             self.session
                 .list(&Query::Node(self.node.identity().name.clone()))
                 .await?,
         )
     }
 
-    fn survey_of(&self, leases: Vec<Stored>) -> Result<Vec<(Stored, Liveness)>> {
-        let verdicts = self.judge(leases.iter().map(|stored| stored.lease.pod_holder()))?;
-        Ok(leases.into_iter().zip(verdicts).collect())
+    fn with_liveness(&self, leases: Vec<Stored>) -> Result<Vec<(Stored, Liveness)>> {
+        let states = self.liveness_of_holders(leases.iter().map(|stored| stored.lease.pod_holder()))?;
+        Ok(leases.into_iter().zip(states).collect())
     }
 
     /// Frees the Leases and records of this node's dead sandboxes, and finishes its unfinished DELs.
     ///
     /// It may run twice, or beside any other call.
     pub async fn sweep(&self) -> Result<Sweep> {
-        self.sweep_surveyed(self.survey().await?).await
+        self.sweep_leases(self.list_with_liveness().await?).await
     }
 
     /// Those of some Leases, just read, that have expired, or are this node's with a sandbox gone or a DEL begun.
@@ -48,12 +48,12 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         let is_released = |pod_holder: &PodHolder| {
             matches!(
                 self.node.load(&pod_holder.owner.key()),
-                Ok(Noted::Released(_))
+                Ok(RecordState::Released(_))
             )
         };
-        let mut survey = self.survey_of(leases.iter().filter(of_this_node).cloned().collect())?;
-        survey.retain(|(stored, verdict)| {
-            *verdict == Liveness::Gone || stored.lease.pod_holder().is_some_and(is_released)
+        let mut survey = self.with_liveness(leases.iter().filter(of_this_node).cloned().collect())?;
+        survey.retain(|(stored, liveness)| {
+            *liveness == Liveness::Gone || stored.lease.pod_holder().is_some_and(is_released)
         });
         survey.extend(
             leases
@@ -67,13 +67,13 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     /// Sweeps if that may free one of these Leases, and says whether it did so. It makes no list of its own.
     pub(super) async fn sweep_among(&self, leases: &[Stored]) -> Result<bool> {
         let ended = self.ended_among(leases)?;
-        Ok(!ended.is_empty() && self.sweep_surveyed(ended).await.map(|_| true)?)
+        Ok(!ended.is_empty() && self.sweep_leases(ended).await.map(|_| true)?)
     }
 
-    async fn sweep_surveyed(&self, survey: Vec<(Stored, Liveness)>) -> Result<Sweep> {
+    async fn sweep_leases(&self, survey: Vec<(Stored, Liveness)>) -> Result<Sweep> {
         let mut sweep = Sweep::default();
-        for (Stored { lease, revision }, verdict) in survey {
-            match verdict {
+        for (Stored { lease, revision }, liveness) in survey {
+            match liveness {
                 Liveness::Alive => {}
                 Liveness::Unknown(reason) => sweep.unknown.push((lease, reason)),
                 // A Lease that has changed since may be a new sandbox's, so it is left for the next sweep.
@@ -96,27 +96,27 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     async fn sweep_records(&self) -> Result<()> {
         let keys = self.node.keys(Scope::All)?;
         // Read without their locks, so that no live pod's call waits for a sweep.
-        let notes: Vec<Option<Noted>> = keys.iter().map(|key| self.node.load(key).ok()).collect();
-        let verdicts = self.judge(notes.iter().map(|noted| match noted {
-            Some(Noted::Attached(record)) => Some(&record.pod_holder),
+        let notes: Vec<Option<RecordState>> = keys.iter().map(|key| self.node.load(key).ok()).collect();
+        let states = self.liveness_of_holders(notes.iter().map(|state| match state {
+            Some(RecordState::Attached(record)) => Some(&record.pod_holder),
             _ => None,
         }))?;
-        for ((key, noted), verdict) in keys.iter().zip(&notes).zip(verdicts) {
-            let is_over = match noted {
+        for ((key, state), liveness) in keys.iter().zip(&notes).zip(states) {
+            let is_over = match state {
                 // Only a DEL writes a record with no sandbox, and was killed before it marked that as released.
-                Some(Noted::Attached(record)) => {
-                    verdict == Liveness::Gone || record.pod_holder.sandbox.is_none()
+                Some(RecordState::Attached(record)) => {
+                    liveness == Liveness::Gone || record.pod_holder.sandbox.is_none()
                 }
-                Some(Noted::Released(_) | Noted::Nothing) => true,
+                Some(RecordState::Released(_) | RecordState::Missing) => true,
                 // A damaged file tells a repeated ADD to look for its Leases.
-                Some(Noted::Damaged | Noted::Elsewhere | Noted::Foreign(_)) | None => false,
+                Some(RecordState::Damaged | RecordState::InOtherStore | RecordState::Foreign(_)) | None => false,
             };
             if is_over
                 && let Some(_guard) = self.node.try_lock(key)?
-                && Some(self.node.load(key)?) == *noted
+                && Some(self.node.load(key)?) == *state
             {
-                match noted {
-                    Some(Noted::Attached(record) | Noted::Released(record)) => {
+                match state {
+                    Some(RecordState::Attached(record) | RecordState::Released(record)) => {
                         self.release_record(key, record).await?
                     }
                     _ => self.node.forget(key)?,
@@ -126,7 +126,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         Ok(())
     }
 
-    fn judge<'t>(
+    fn liveness_of_holders<'t>(
         &self,
         pod_holders: impl Iterator<Item = Option<&'t PodHolder>>,
     ) -> Result<Vec<Liveness>> {
@@ -135,16 +135,16 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         let sandboxes: Vec<_> = pod_holders
             .map(|pod_holder| pod_holder.filter(for_this_machine)?.sandbox.as_ref())
             .collect();
-        let mut verdicts = self
+        let mut states = self
             .node
-            .judge(&sandboxes.iter().copied().flatten().collect::<Vec<_>>())?
+            .liveness(&sandboxes.iter().copied().flatten().collect::<Vec<_>>())?
             .into_iter();
         let unknown = || Liveness::Unknown("it names no sandbox of this machine".into());
         Ok(sandboxes
             .iter()
             .map(|sandbox| {
                 sandbox
-                    .and_then(|_| verdicts.next())
+                    .and_then(|_| states.next())
                     .unwrap_or_else(unknown)
             })
             .collect())

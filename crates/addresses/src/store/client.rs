@@ -106,18 +106,18 @@ impl ApiServer {
             .map(|status| format!(" ({})", status.message))
             .unwrap_or_default();
         let why = format!("it answered {}{detail}", head.status);
-        let denied = |remedy| {
-            Err(ErrorKind::TryLater
+        let denied = |kind: ErrorKind, remedy| {
+            Err(kind
                 .error(format_args!("{self}: {why}: {remedy}, then try again"))
                 .into())
         };
         match (head.status, status) {
-            (StatusCode::UNAUTHORIZED, _) => denied("renew the credential in that kubeconfig"),
+            (StatusCode::UNAUTHORIZED, _) => denied(ErrorKind::Unauthorized, "renew the credential in that kubeconfig"),
             // As during a migration. Only the text tells a policy from a missing right.
             (StatusCode::FORBIDDEN, _) if why.contains("AdmissionPolicy") => {
-                denied("wait for that policy to allow it")
+                denied(ErrorKind::TryLater, "wait for that policy to allow it")
             }
-            (StatusCode::FORBIDDEN, _) => denied("grant that right to the kubeconfig's user"),
+            (StatusCode::FORBIDDEN, _) => denied(ErrorKind::Unauthorized, "grant that right to the kubeconfig's user"),
             (StatusCode::TOO_MANY_REQUESTS, _) => {
                 let seconds = head
                     .headers
@@ -126,6 +126,7 @@ impl ApiServer {
                 Err(Fault::NotDone {
                     why,
                     retry_after: Duration::from_secs(seconds.unwrap_or(1).into()),
+ kind: ErrorKind::Throttled,
                 })
             }
             (code, Some(status)) if code.is_client_error() => Ok(Err(status)),
@@ -168,10 +169,14 @@ fn transport_fault(error: kube::Error) -> Fault {
     let was_never_sent = matches!(&error, kube::Error::Service(cause)
         if cause.downcast_ref::<legacy::Error>().is_some_and(legacy::Error::is_connect));
     let cause = anyhow::Error::new(error).root_cause().to_string();
-    if was_never_sent {
-        Fault::not_done(format!("cannot connect ({cause})"))
-    } else {
-        Fault::Unclear(cause)
+    if !was_never_sent {
+        return Fault::Unclear(cause);
+    }
+    // The server's address and certificate authority are in the kubeconfig, so a new kubeconfig may be the cure.
+    Fault::NotDone {
+        why: format!("cannot connect ({cause})"),
+        retry_after: Duration::ZERO,
+        kind: ErrorKind::TryLater,
     }
 }
 

@@ -149,7 +149,7 @@ impl Store for FileStore {
         Ok(leases)
     }
 
-    async fn glance(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
+    async fn list_cached(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
         let paths = record::list(&self.directory, "json")?;
         Ok(addresses_named(
             space,

@@ -184,7 +184,7 @@ impl Store for LeaseStore {
     }
 
     // Version 0 is answered from the server's cache, so etcd is not asked.
-    async fn glance(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
+    async fn list_cached(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
         let selector = object::selector(&Query::Within(space.to_owned(), span));
         let query = form_urlencoded::Serializer::new(String::new())
             .extend_pairs([

@@ -12,6 +12,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use model::ErrorKind;
 use sandbox::Owner;
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +36,8 @@ pub enum Fault {
         why: String,
         /// How long the store asked to be left alone.
         retry_after: Duration,
+        /// The kind of the error if no later try succeeds.
+        kind: ErrorKind,
     },
     /// It may have been carried out, or may be yet.
     Unclear(String),
@@ -48,6 +51,7 @@ impl Fault {
         Self::NotDone {
             why,
             retry_after: Duration::ZERO,
+            kind: ErrorKind::TryLater,
         }
     }
 }
@@ -119,7 +123,7 @@ pub trait Store: Display {
     async fn list(&self, query: &Query) -> Answer<Vec<Stored>>;
 
     /// The addresses in `span` that looked taken a moment ago. Far cheaper than a list, and proof of nothing.
-    async fn glance(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>>;
+    async fn list_cached(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>>;
 }
 
 /// How a config or a node record names a store.
@@ -136,7 +140,7 @@ pub enum Location {
 impl Location {
     /// Whether Leases that were taken through `earlier` are to be looked for here: it is the same, or it was a
     /// kubeconfig that has since been removed.
-    pub fn stands_for(&self, earlier: &Self) -> bool {
+    pub fn replaces(&self, earlier: &Self) -> bool {
         self == earlier
             || matches!((self, earlier), (Self::Kubeconfig(_), Self::Kubeconfig(old)) if !old.exists())
     }
@@ -196,8 +200,8 @@ impl Store for AnyStore {
         either!(self, store => store.list(query).await)
     }
 
-    async fn glance(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
-        either!(self, store => store.glance(space, span).await)
+    async fn list_cached(&self, space: &str, span: Span) -> Answer<Vec<IpAddr>> {
+        either!(self, store => store.list_cached(space, span).await)
     }
 }
 

@@ -18,7 +18,7 @@ impl LeaseStore {
     pub async fn missing_rights(&self, deadline: &Deadline) -> Result<Vec<&'static str>> {
         let mut missing = Vec::new();
         for verb in VERBS {
-            if !retry(self, deadline, &mut false, || self.may(verb)).await? {
+            if !retry(self, deadline, || self.may(verb)).await? {
                 missing.push(verb);
             }
         }

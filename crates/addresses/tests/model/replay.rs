@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use addresses::deadline::RetryPolicy;
 use addresses::lease::{AddressKey, Lease, Revision, Stored};
-use addresses::node::{Identity, Liveness, NodeState, Noted, Record, Scope};
+use addresses::node::{Identity, Liveness, NodeState, RecordState, AttachmentRecord, Scope};
 use addresses::protocol::Allocator;
 use addresses::set::Span;
 use addresses::store::{Answer, Deletion, Fault, Query, Store};
@@ -177,7 +177,7 @@ impl Store for Tape {
             .map(|found| found.iter().map(Shared::cloned).collect())
     }
 
-    async fn glance(&self, _: &str, _: Span) -> Answer<Vec<IpAddr>> {
+    async fn list_cached(&self, _: &str, _: Span) -> Answer<Vec<IpAddr>> {
         unreachable!("the blind tries cover every address of a scenario")
     }
 }
@@ -235,7 +235,7 @@ impl<'a> NodeState for TapeNode<'a> {
         expect!(Keys in self.ask(|| Local::Keys(scope)))
     }
 
-    fn attached(&self) -> Result<Vec<Record>> {
+    fn attached(&self) -> Result<Vec<AttachmentRecord>> {
         let records =
             expect!(Records in self.ask(|| Local::Attached)).map(|records| records.cloned());
         records.map(|all| {
@@ -245,12 +245,12 @@ impl<'a> NodeState for TapeNode<'a> {
         })
     }
 
-    fn load_any(&self, key: &str) -> Result<Noted> {
-        expect!(Noted in self.ask(|| Local::Load(key.into()))).map(|noted| noted.cloned())
+    fn load_any(&self, key: &str) -> Result<RecordState> {
+        expect!(RecordState in self.ask(|| Local::Load(key.into()))).map(|noted| noted.cloned())
     }
 
-    fn save(&self, key: &str, record: &Record) -> Result<()> {
-        self.ask(|| Local::Save(key.into(), Shared::new(Noted::Attached(record.clone()))))
+    fn save(&self, key: &str, record: &AttachmentRecord) -> Result<()> {
+        self.ask(|| Local::Save(key.into(), Shared::new(RecordState::Attached(record.clone()))))
             .map(drop)
     }
 
@@ -262,7 +262,7 @@ impl<'a> NodeState for TapeNode<'a> {
         self.ask(|| Local::Forget(key.into())).map(drop)
     }
 
-    fn judge(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Liveness>> {
+    fn liveness(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Liveness>> {
         // As on a real node, another machine's sandbox looks like one of an earlier boot.
         let cookie = |sandbox: &&Sandbox| {
             (sandbox.boot_id == self.identity.boot_id).then_some(sandbox.cookie)

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Mutex;
 
 use addresses::lease::Holder;
-use addresses::node::Noted;
+use addresses::node::RecordState;
 use stateright::{Model, Property};
 
 use crate::calls::{Call, Outcome, Pod};
@@ -189,7 +189,7 @@ impl System {
             ..state.clone()
         };
         self.run(&mut state, [0, 1].map(Call::Sweep));
-        let is_copy = |noted: &Shared<Noted>| matches!(&**noted, Noted::Attached(it) | Noted::Released(it) if it.pod_holder.node == "0");
+        let is_copy = |noted: &Shared<RecordState>| matches!(&**noted, RecordState::Attached(it) | RecordState::Released(it) if it.pod_holder.node == "0");
         state
             .server
             .leases

@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use addresses::lease::{AddressKey, Lease, Revision, Stored};
-use addresses::node::{Liveness, Noted, Record, Scope};
+use addresses::node::{Liveness, RecordState, AttachmentRecord, Scope};
 use addresses::store::{Deletion, Query};
 
 /// A value that is cheap to clone and to hash, as every state is.
@@ -70,7 +70,7 @@ pub enum Local {
     Keys(Scope),
     Attached,
     Load(String),
-    Save(String, Shared<Noted>),
+    Save(String, Shared<RecordState>),
     MarkReleased(String),
     Forget(String),
     /// Sandboxes of this boot, by their cookies.
@@ -85,8 +85,8 @@ pub enum Reply {
     Deleted(Deletion),
     Leases(Vec<Shared<Stored>>),
     Keys(Vec<String>),
-    Noted(Shared<Noted>),
-    Records(Shared<Vec<Record>>),
+    RecordState(Shared<RecordState>),
+    Records(Shared<Vec<AttachmentRecord>>),
     Verdicts(Vec<Liveness>),
 }
 
@@ -173,7 +173,7 @@ impl Server {
 /// One node's files.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Disk {
-    pub records: BTreeMap<String, Shared<Noted>>,
+    pub records: BTreeMap<String, Shared<RecordState>>,
     /// The thread that holds each lock.
     pub locks: BTreeMap<String, usize>,
 }
@@ -193,24 +193,24 @@ pub fn serve_locally(disk: &mut Shared<Disk>, step: &Local, thread: usize, dead:
         }
         Local::Forget(key) => _ = disk.change(|disk| disk.records.remove(key)),
         Local::MarkReleased(key) => {
-            if let Some(Noted::Attached(record)) = disk.records.get(key).map(Shared::cloned) {
+            if let Some(RecordState::Attached(record)) = disk.records.get(key).map(Shared::cloned) {
                 disk.change(|disk| {
                     disk.records
-                        .insert(key.clone(), Shared::new(Noted::Released(record)))
+                        .insert(key.clone(), Shared::new(RecordState::Released(record)))
                 });
             }
         }
         Local::Load(key) => {
-            return Reply::Noted(
+            return Reply::RecordState(
                 disk.records
                     .get(key)
                     .cloned()
-                    .unwrap_or_else(|| Shared::new(Noted::Nothing)),
+                    .unwrap_or_else(|| Shared::new(RecordState::Missing)),
             );
         }
         Local::Attached => {
-            let attached = |noted: &Shared<Noted>| {
-                if let Noted::Attached(record) = noted.cloned() {
+            let attached = |noted: &Shared<RecordState>| {
+                if let RecordState::Attached(record) = noted.cloned() {
                     Some(record)
                 } else {
                     None
@@ -222,7 +222,7 @@ pub fn serve_locally(disk: &mut Shared<Disk>, step: &Local, thread: usize, dead:
         }
         Local::Keys(scope) => {
             let wanted = disk.records.iter().filter(|(_, noted)| {
-                *scope == Scope::All || matches!(***noted, Noted::Released(_))
+                *scope == Scope::All || matches!(***noted, RecordState::Released(_))
             });
             return Reply::Keys(wanted.map(|(key, _)| key.clone()).collect());
         }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
-use addresses::config::{Source, Tor};
+use addresses::config::{RangeSource, Tor};
 use anyhow::Result;
 use netlink::{MAIN_TABLE, NeighbourSocket, RouteKind, Rule};
 
@@ -39,7 +39,7 @@ impl Interface<'_> {
     /// RDMA's connection manager looks a peer up with no source, so only a route of `main` takes it to another rack.
     pub fn judge_other_racks(&self) -> Result<Option<Finding>> {
         let ipam = self.ipam().filter(|_| self.rail().is_some());
-        let Some(Source::Tors(tors)) = ipam.as_ref().map(|ipam| &ipam.addressing.source) else {
+        let Some(RangeSource::Tors(tors)) = ipam.as_ref().map(|ipam| &ipam.addressing.source) else {
             return Ok(None);
         };
         let holds =

@@ -45,7 +45,7 @@ impl FromStr for Span {
     }
 }
 
-macro_rules! spelt {
+macro_rules! string_types {
     ($($name:ident($type:ty) = $parse:expr, $pattern:expr;)*) => {$(
         #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
         #[serde(try_from = "String")]
@@ -62,7 +62,7 @@ macro_rules! spelt {
     )*};
 }
 
-spelt! {
+string_types! {
     Address(IpAddr) = parse_address, ADDRESS;
     Cidr(IpNetwork) = parse_cidr, CIDR;
     Excluded(Span) = str::parse, "^[0-9a-fA-F:./ -]+$";
@@ -167,13 +167,13 @@ impl TryFrom<Value> for Offsets {
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Value")]
 #[schemars(with = "Value", extend("type" = ["integer", "string"]))]
-pub enum GatewayPlace {
+pub enum PfGateway {
     /// `"pf"`: the PF's own address.
     Pf,
     At(Offset),
 }
 
-impl TryFrom<Value> for GatewayPlace {
+impl TryFrom<Value> for PfGateway {
     type Error = Error;
 
     fn try_from(value: Value) -> Result<Self> {
