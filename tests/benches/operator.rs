@@ -135,7 +135,7 @@ fn list_times(deployment: &Deployment) -> Samples {
     times
 }
 
-/// Starts an agent with default settings. The worst case: the sandbox dies just after a pass.
+/// Starts an agent with default settings. The worst case: the sandbox dies just after a run.
 fn seconds_to_free(deployment: &Deployment, tree: &Tree) -> (Agent, f64) {
     let pod = Pod::create();
     let result = deployment
@@ -150,9 +150,8 @@ fn seconds_to_free(deployment: &Deployment, tree: &Tree) -> (Agent, f64) {
     let agent = Agent::start(
         tree.command(&deployment.node_command("agent --port 0 --kubelet-dir /run/kubelet")),
     );
-    let passes = r#"railyard_duty_passes_total{duty="node-sweep",outcome="ok"}"#;
-    wait_until("the first pass has ended", || {
-        agent.metric(passes).is_some()
+    wait_until("the first run has ended", || {
+        agent.runs("node-sweep", "ok") > 0.0
     });
     let (start, leases) = (Instant::now(), deployment.cluster.lease_api());
     pod.netns.destroy();
@@ -205,7 +204,7 @@ fn allocation_times(tree: &Tree) -> Samples {
             timed(|| resource.pre_start(&[&vf]).unwrap()).0,
         );
         free.retain(|other| *other != vf);
-        // So that the calls meet the agent's own passes.
+        // So that the calls meet the agent's own runs.
         std::thread::sleep(Duration::from_millis(20));
     }
     times
@@ -252,13 +251,9 @@ fn add_pod_holders(deployment: &Deployment, agent: &Agent) {
         );
         cluster.block_on(create_all(&cluster.client, &path, (0..8).map(nad)));
     }
-    let passes = || {
-        agent
-            .metric(r#"railyard_duty_passes_total{duty="cluster-sweep",outcome="ok"}"#)
-            .unwrap()
-    };
-    let before = passes();
-    wait_until("the agent has counted them", || passes() > before + 1.0);
+    let runs = || agent.runs("cluster-sweep", "ok");
+    let before = runs();
+    wait_until("the agent has counted them", || runs() > before + 1.0);
     assert!(agent.get("/metrics").1.contains("tor-7-255"));
 }
 

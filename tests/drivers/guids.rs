@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 use support::host::{self, Vf};
-use support::kill::{self, Ending};
+use support::kill::{self, Ending, HeldThread};
 use support::operator::{Deployment, railyard};
 use support::rig::{Rig, files_under};
 use support::{sh, wait_until};
@@ -160,6 +161,42 @@ fn a_repair_that_is_killed_between_unbind_and_bind_is_finished_by_an_add_or_by_t
 }
 
 #[test]
+fn a_rebind_holds_up_no_other_task_and_sigterm_waits_for_its_end() {
+    let (rig, vf, deployment) = (
+        card::prepared("mlx5"),
+        Vf::new(0, 0),
+        Deployment::installed(),
+    );
+    let mut plugin = DevicePlugin::start(&deployment, "");
+    plugin.wait_for_health("rail0", [true; 4]);
+    let guids = HeldThread::seize(plugin.agent.id(), "guids");
+    forget_guid(false);
+    guids.run_until(|step| step.ends_with("/bind"));
+    assert!(host::snapshot()[&vf.address]["link"].is_null());
+
+    plugin.wait_for_health("rail0", [false, true, true, true]);
+    let agent = &mut plugin.agent;
+    for task in ["device-plugin", "election", "rdma-counters"] {
+        let runs = || agent.runs(task, "ok") + agent.runs(task, "failed");
+        let before = runs();
+        wait_until(&format!("{task} has run again"), || runs() > before + 1.0);
+    }
+
+    agent.signal(Signal::SIGTERM);
+    wait_until("the agent is stopping", || agent.log().contains("stopping"));
+    assert_eq!(agent.get("/healthz").0, 200);
+    drop(guids);
+    assert_eq!(agent.exit_status().code(), Some(0));
+    assert!(
+        agent
+            .log()
+            .contains(&format!("gave {} a node GUID", vf.address))
+    );
+    assert_eq!(journals(), 0);
+    rig.assert_clean("after SIGTERM");
+}
+
+#[test]
 fn on_infiniband_no_guid_is_made_up_and_a_network_that_brings_one_gets_the_vf() {
     card::insert("infiniband");
     let (rig, vf, deployment) = (Rig::start(), Vf::new(0, 0), Deployment::installed());
@@ -167,14 +204,9 @@ fn on_infiniband_no_guid_is_made_up_and_a_network_that_brings_one_gets_the_vf() 
     card::doctor().has("warning rail0 guid", &[&vf.address, "partition"]);
     let plugin = DevicePlugin::start(&deployment, "");
     plugin.wait_for_health("rail0", [true; 4]);
-    let passes = || {
-        plugin
-            .agent
-            .metric(r#"railyard_duty_passes_total{duty="guids",outcome="ok"}"#)
-            .unwrap_or_default()
-    };
-    let first = passes();
-    wait_until("the agent has had its chance", || passes() > first + 1.0);
+    let runs = || plugin.agent.runs("guids", "ok");
+    let first = runs();
+    wait_until("the agent has had its chance", || runs() > first + 1.0);
     rig.assert_clean("after prepare and the agent");
     assert_eq!(rig.before[&vf.address]["rdma"]["guid"], ZERO);
 

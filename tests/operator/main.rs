@@ -15,6 +15,7 @@ mod metrics;
 mod neighbours;
 mod resources;
 mod secrets;
+mod shutdown;
 mod stored_formats;
 mod uninstall;
 

@@ -77,18 +77,18 @@ fn every_add_and_del_is_logged_counted_and_timed() {
 fn exhaustion_and_a_conflict_become_events_of_their_pods() {
     let deployment = Deployment::installed();
     let _agent = deployment.start_agent("");
-    let (holder, late, rival) = (Pod::create(), Pod::create(), Pod::create());
+    let (holder, late, other_pod) = (Pod::create(), Pod::create(), Pod::create());
     let ipam = deployment.plugin("ipam-whereabouts-rs", &network("10.1.0.7-10.1.0.7/24"));
     ipam.clone().pod(&holder).add().ok();
     ipam.clone().pod(&late).add().refused(110, &[]);
-    ipam.pod(&rival)
+    ipam.pod(&other_pod)
         .with("runtimeConfig", json!({"ips": ["10.1.0.7/24"]}))
         .add()
         .refused(111, &[]);
 
     for (pod, reason, part) in [
         (&late, "AddressesExhausted", "10.1.0."),
-        (&rival, "AddressConflict", &holder.name),
+        (&other_pod, "AddressConflict", &holder.name),
     ] {
         wait_until("the event is posted", || {
             !reasons_for(&deployment, pod).is_empty()
@@ -117,7 +117,7 @@ fn a_log_that_hangs_holds_no_call_up() {
 fn a_client_that_never_sends_its_body_neither_ends_nor_stalls_the_agent() {
     let deployment = Deployment::installed();
     let agent = deployment.start_agent("");
-    let _dawdlers = [
+    let _slow_clients = [
         "Content-Length: 999999999999999\r\n\r\n",
         "Content-Length: 2000\r\n\r\n",
         "Hos",

@@ -9,6 +9,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::libc;
@@ -84,6 +85,57 @@ pub fn peak_memory(invocation: &Invocation, verb: &str) -> u64 {
     });
     assert_eq!(ending, Ending::Finished { succeeded: true });
     peak
+}
+
+/// One thread of a running process, which stands still until this value is dropped. The other threads run freely.
+pub struct HeldThread(Pid);
+
+impl HeldThread {
+    /// Stops the thread of that name.
+    pub fn seize(process: u32, name: &str) -> Self {
+        let mut found = None;
+        crate::wait_until("the thread has its name", || {
+            let mut threads = fs::read_dir(format!("/proc/{process}/task"))
+                .unwrap()
+                .flatten();
+            found = threads.find(|thread| {
+                fs::read_to_string(thread.path().join("comm")).is_ok_and(|comm| comm.trim() == name)
+            });
+            found.is_some()
+        });
+        let thread = Pid::from_raw(
+            found
+                .unwrap()
+                .file_name()
+                .to_str()
+                .unwrap()
+                .parse()
+                .unwrap(),
+        );
+        ptrace::seize(thread, Options::PTRACE_O_TRACESYSGOOD).unwrap();
+        ptrace::interrupt(thread).unwrap();
+        waitpid(thread, Some(WaitPidFlag::__WALL)).unwrap();
+        Self(thread)
+    }
+
+    /// Lets the thread run up to just before a step.
+    pub fn run_until(&self, is_wanted: impl Fn(&str) -> bool) {
+        let deadline = Instant::now() + Duration::from_secs(120);
+        while !step_of(self.0).is_some_and(|step| is_wanted(&step)) {
+            assert!(
+                Instant::now() < deadline,
+                "the thread never came to the step"
+            );
+            ptrace::syscall(self.0, None).unwrap();
+            waitpid(self.0, Some(WaitPidFlag::__WALL)).unwrap();
+        }
+    }
+}
+
+impl Drop for HeldThread {
+    fn drop(&mut self) {
+        _ = ptrace::detach(self.0, None);
+    }
 }
 
 fn trace_threads(mut command: Command, must_die: impl FnMut(Pid, &str) -> bool) -> Ending {

@@ -4,12 +4,14 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::PathBuf;
-use std::process::{Child, Command};
+use std::process::{Child, Command, ExitStatus};
 
 use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::Api;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
@@ -216,7 +218,7 @@ impl Deployment {
         Run::of(&mut self.node_command(arguments))
     }
 
-    /// Starts an agent whose duties repeat quickly.
+    /// Starts an agent whose tasks repeat quickly.
     pub fn start_agent(&self, arguments: &str) -> Agent {
         Agent::start(self.node_command(&format!("agent --port 0 --interval 200ms {arguments}")))
     }
@@ -292,7 +294,28 @@ impl Agent {
             .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }
 
-    /// Waits until the last pass of every duty has succeeded.
+    /// How many runs of a task have ended with this outcome: `ok` or `failed`.
+    pub fn runs(&self, task: &str, outcome: &str) -> f64 {
+        self.metric(&format!(
+            r#"railyard_duty_passes_total{{duty="{task}",outcome="{outcome}"}}"#
+        ))
+        .unwrap_or_default()
+    }
+
+    /// Sends the agent a signal.
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.id().cast_signed()), signal).unwrap();
+    }
+
+    /// Waits until the agent has exited.
+    pub fn exit_status(&mut self) -> ExitStatus {
+        wait_until("the agent has exited", || {
+            self.process.try_wait().unwrap().is_some()
+        });
+        self.process.wait().unwrap()
+    }
+
+    /// Waits until the last run of every task has succeeded.
     pub fn wait_until_ready(&self) {
         wait_until("the agent is ready", || self.get("/readyz").0 == 200);
     }

@@ -1,11 +1,11 @@
-//! The duties that one agent has for the whole cluster, and what idle agents ask of the API server.
+//! The work that one agent does for the whole cluster, and what idle agents ask of the API server.
 
 use kube::ResourceExt;
 use serde_json::json;
 use support::operator::Agent;
 use support::{Pod, sh, wait_until};
 
-use super::world::{LEASES, NODES, PODS, World, holder, only, outcomes, passes, wait_for_passes};
+use super::world::{LEASES, NODES, PODS, World, holder, only, outcomes, wait_for_runs};
 use crate::network;
 
 fn finding(agent: &Agent, action: &str) -> Option<f64> {
@@ -25,7 +25,7 @@ fn a_crashed_nodes_address_goes_only_with_its_pod_the_taint_and_the_grace_and_it
     let (pod, config) = (world.pod_on("a"), only("10.40.1.17"));
     world.ipam_on("a", &config, &pod).add().ok();
     let stays = |agent: &Agent, why: &str| {
-        wait_for_passes(agent, "cluster-sweep", 2);
+        wait_for_runs(agent, "cluster-sweep", 2);
         assert_eq!(world.cluster.holders(), [holder(&pod)], "{why}");
     };
 
@@ -115,7 +115,7 @@ fn a_deleted_nodes_addresses_are_marked_at_once_kept_if_it_returns_and_freed_aft
     wait_until("the agent has seen it", || {
         finding(&agent, "waiting") == Some(1.0)
     });
-    wait_for_passes(&agent, "cluster-sweep", 2);
+    wait_for_runs(&agent, "cluster-sweep", 2);
     assert_eq!(marked(), 0, "their pods exist");
 
     [&replaced, &deleted]
@@ -151,7 +151,7 @@ fn a_deleted_nodes_addresses_are_marked_at_once_kept_if_it_returns_and_freed_aft
     wait_until("the older is freed", || {
         world.cluster.holders() == [holder(&deleted)]
     });
-    wait_for_passes(&agent, "cluster-sweep", 2);
+    wait_for_runs(&agent, "cluster-sweep", 2);
     assert_eq!(world.cluster.holders(), [holder(&deleted)]);
 }
 
@@ -191,7 +191,7 @@ fn requests() -> f64 {
 }
 
 #[test]
-fn one_agent_counts_the_ranges_idle_ones_ask_for_one_lease_a_pass_and_another_takes_over() {
+fn one_agent_counts_the_ranges_idle_ones_ask_for_one_lease_a_run_and_another_takes_over() {
     let (world, pods) = (World::create(), [(); 3].map(|()| Pod::create()));
     let config = network("10.1.0.0/28");
     world.nad("rail0", &config);
@@ -203,7 +203,7 @@ fn one_agent_counts_the_ranges_idle_ones_ask_for_one_lease_a_pass_and_another_ta
         agents.push(world.agent_on(node, ""));
         agents.last().unwrap().wait_until_ready();
     }
-    let room = |agent: &Agent| {
+    let usage = |agent: &Agent| {
         let labels = r#"range="10.1.0.0/28",space="",tor="",nads="default/rail0""#;
         ["used", "excluded", "free"].map(|state| {
             agent.metric(&format!(
@@ -213,31 +213,35 @@ fn one_agent_counts_the_ranges_idle_ones_ask_for_one_lease_a_pass_and_another_ta
     };
     let counted = [3.0, 1.0, 10.0].map(Some);
     wait_until("the first agent has counted", || {
-        room(&agents[0]) == counted
+        usage(&agents[0]) == counted
     });
     assert_eq!(
         agents.iter().map(is_coordinator).collect::<Vec<_>>(),
         [true, false, false]
     );
-    assert_eq!(room(&agents[1]), [None; 3]);
+    assert_eq!(usage(&agents[1]), [None; 3]);
 
     let due = || {
-        passes(&agents[0], "election")
+        agents[0].runs("election", "ok")
             + agents
                 .iter()
-                .map(|agent| passes(agent, "node-sweep"))
+                .map(|agent| agent.runs("node-sweep", "ok"))
                 .sum::<f64>()
     };
     let (due_before, before) = (due(), requests());
-    wait_for_passes(&agents[2], "node-sweep", 8);
+    wait_for_runs(&agents[2], "node-sweep", 8);
     let (asked, due) = (requests() - before, due() - due_before);
     assert!(
         asked > 0.0 && asked <= due + 4.0,
-        "{asked} requests, for {due} renewals and passes"
+        "{asked} requests, for {due} renewals and runs"
     );
 
     agents.remove(0);
     wait_until("one other agent has taken over", || {
-        agents.iter().filter(|agent| room(agent) == counted).count() == 1
+        agents
+            .iter()
+            .filter(|agent| usage(agent) == counted)
+            .count()
+            == 1
     });
 }

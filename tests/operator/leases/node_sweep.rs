@@ -9,7 +9,7 @@ use serde_json::json;
 use support::operator::{NODE, PLUGIN_KUBECONFIG, Run, railyard};
 use support::{Netns, Pod, sh, wait_until};
 
-use super::world::{LEASES, World, holder, only, outcomes, wait_for_passes};
+use super::world::{LEASES, World, holder, only, outcomes, wait_for_runs};
 
 fn sweep(world: &World, arguments: &str, status: i32) -> Vec<String> {
     outcomes(
@@ -150,7 +150,7 @@ fn the_agent_frees_a_dead_sandboxs_address_and_recreates_a_live_ones_lease() {
     );
     world.ipam(&only("10.1.0.1"), &live).check(&result).ok();
     world.ipam(&only("10.1.0.1"), &live).del().ok();
-    wait_for_passes(&agent, "node-sweep", 1);
+    wait_for_runs(&agent, "node-sweep", 1);
     assert_eq!((world.cluster.leases(), records()), (vec![], 0));
 }
 
@@ -246,7 +246,7 @@ fn the_agent_tells_a_pod_of_an_address_that_it_has_declined_and_lifts_the_exclus
             .iter()
             .any(|it| it.contains(&address))
     });
-    wait_for_passes(&agent, "cluster-sweep", 2);
+    wait_for_runs(&agent, "cluster-sweep", 2);
     world
         .as_administrator("ip list")
         .exits(0, &["excluded: 02:00:00:00:00:01 answers for it"]);
@@ -262,21 +262,28 @@ fn the_agent_tells_a_pod_of_an_address_that_it_has_declined_and_lifts_the_exclus
 fn a_vanished_lease_that_another_has_taken_raises_a_metric_and_an_event_on_the_newer_pod_until_it_is_free()
  {
     let world = World::create();
-    let (pod, rival) = (world.pod_on(NODE), world.pod_on("other"));
+    let (pod, other_pod) = (world.pod_on(NODE), world.pod_on("other"));
     world.node("other", true);
     world.ipam(&only("10.1.0.1"), &pod).add().ok();
     world.delete(LEASES, "10.1.0.1");
-    world.ipam_on("other", &only("10.1.0.1"), &rival).add().ok();
+    world
+        .ipam_on("other", &only("10.1.0.1"), &other_pod)
+        .add()
+        .ok();
     world.on_node("sweep").exits(
         3,
-        &["conflict", &holder(&rival), "it is the newer: replace it"],
+        &[
+            "conflict",
+            &holder(&other_pod),
+            "it is the newer: replace it",
+        ],
     );
 
     let agent = world.start_agent("");
     let conflicts = || agent.metric(r#"railyard_sweep_findings{sweep="node",action="conflict"}"#);
-    wait_for_passes(&agent, "node-sweep", 5);
+    wait_for_runs(&agent, "node-sweep", 5);
     let events: Api<Event> = Api::namespaced(world.cluster.client.clone(), "default");
-    let about_pod = ListParams::default().fields(&format!("regarding.uid={}", rival.uid));
+    let about_pod = ListParams::default().fields(&format!("regarding.uid={}", other_pod.uid));
     let events = json!(
         world
             .cluster
@@ -292,7 +299,7 @@ fn a_vanished_lease_that_another_has_taken_raises_a_metric_and_an_event_on_the_n
         events[0]["note"]
             .as_str()
             .unwrap()
-            .contains(&holder(&rival))
+            .contains(&holder(&other_pod))
             && events[0]["series"].is_null()
     );
     assert_eq!(
@@ -300,10 +307,13 @@ fn a_vanished_lease_that_another_has_taken_raises_a_metric_and_an_event_on_the_n
             world.cluster.holders(),
             world.events("AddressConflict", &pod.name)
         ),
-        (vec![holder(&rival)], vec![])
+        (vec![holder(&other_pod)], vec![])
     );
 
-    world.ipam_on("other", &only("10.1.0.1"), &rival).del().ok();
+    world
+        .ipam_on("other", &only("10.1.0.1"), &other_pod)
+        .del()
+        .ok();
     wait_until("the pod has its Lease again", || {
         world.cluster.holders() == [holder(&pod)] && conflicts() == Some(0.0)
     });

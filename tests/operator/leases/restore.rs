@@ -8,7 +8,7 @@ use serde_json::json;
 use support::operator::{Agent, NODE, PLUGIN_KUBECONFIG};
 use support::{Pod, SpareServer, sh, try_sh, wait_until};
 
-use super::world::{World, only, passes};
+use super::world::{World, only};
 
 /// An etcd for the Leases alone, so that the rest of the lab keeps its state.
 struct Etcd(Child);
@@ -54,7 +54,7 @@ fn recreated(agent: &Agent) -> f64 {
 }
 
 #[test]
-fn the_agent_makes_the_lost_leases_again_whatever_the_servers_cache_says_and_does_not_wait_for_its_next_pass()
+fn the_agent_makes_the_lost_leases_again_whatever_the_servers_cache_says_and_does_not_wait_for_its_next_run()
  {
     let (world, directory, pods) = (
         World::create(),
@@ -99,14 +99,14 @@ fn the_agent_makes_the_lost_leases_again_whatever_the_servers_cache_says_and_doe
     server.restart();
     server.wait_until_ready();
     let agent = Agent::start(world.node_command("agent --port 0 --interval 1h --no-device-plugin"));
-    wait_until("the agent has made a pass", || {
-        has_read_all(&agent) && passes(&agent, "node-sweep") == 1.0
+    wait_until("the agent has made a run", || {
+        has_read_all(&agent) && agent.runs("node-sweep", "ok") == 1.0
     });
     server.stop();
     etcd.restart_after(directory.path(), restore);
     server.restart();
     wait_until(
-        "the agent has made both again, long before its next pass",
+        "the agent has made both again, long before its next run",
         || recreated(&agent) == 2.0,
     );
     sh(&format!(

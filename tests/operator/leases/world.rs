@@ -248,18 +248,10 @@ pub fn holder(pod: &Pod) -> String {
     format!("default/{}/net1", pod.name)
 }
 
-pub fn passes(agent: &Agent, duty: &str) -> f64 {
-    agent
-        .metric(&format!(
-            r#"railyard_duty_passes_total{{duty="{duty}",outcome="ok"}}"#
-        ))
-        .unwrap_or_default()
-}
-
-/// Waits until a duty has made whole passes that began after this call.
-pub fn wait_for_passes(agent: &Agent, duty: &str, count: u8) {
-    let before = passes(agent, duty);
-    wait_until("the duty has run again", || {
-        passes(agent, duty) > before + f64::from(count)
+/// Waits until a task has made whole runs that began after this call.
+pub fn wait_for_runs(agent: &Agent, task: &str, count: u8) {
+    let before = agent.runs(task, "ok");
+    wait_until("the task has run again", || {
+        agent.runs(task, "ok") > before + f64::from(count)
     });
 }

@@ -90,7 +90,7 @@ fn a_slip_in_one_entry_costs_neither_the_others_nor_what_that_entry_last_offered
     tree.configure(
         json!({"resourceList": [entry("a", "pfName", "ens1"), entry("b", "pfNames", "ens2")]}),
     );
-    wait_until("the mended entry is offered", || {
+    wait_until("the corrected entry is offered", || {
         healthy(&agent, "intel.com/b") == Some(4.0)
     });
     assert_eq!(healthy(&agent, "intel.com/a"), Some(4.0));

@@ -8,7 +8,7 @@ use support::tree::Tree;
 use support::{Findings, Pod, lab, sh, wait_until};
 
 use super::two_rails;
-use crate::leases::world::{NADS, NODES, World, wait_for_passes};
+use crate::leases::world::{NADS, NODES, World, wait_for_runs};
 
 /// The examples, on a node whose PFs are in their ToRs.
 fn example_node() -> (World, Tree) {
@@ -35,19 +35,11 @@ fn start_agent(world: &World, tree: &Tree) -> Agent {
 
 /// The healthy VFs of each rail, once the agent has looked again.
 fn healthy(agent: &Agent) -> [Option<f64>; 2] {
-    wait_for_passes(agent, "node-labels", 2);
-    let series = |outcome| {
-        format!(r#"railyard_duty_passes_total{{duty="device-plugin",outcome="{outcome}"}}"#)
-    };
-    let passes = || {
-        ["ok", "failed"]
-            .into_iter()
-            .filter_map(|outcome| agent.metric(&series(outcome)))
-            .sum::<f64>()
-    };
-    let before = passes();
+    wait_for_runs(agent, "node-labels", 2);
+    let runs = || agent.runs("device-plugin", "ok") + agent.runs("device-plugin", "failed");
+    let before = runs();
     wait_until("the device plugin has looked again", || {
-        passes() > before + 1.0
+        runs() > before + 1.0
     });
     [0, 1].map(|rail| {
         agent.metric(&format!(
@@ -177,12 +169,12 @@ fn pods_get_the_new_racks_subnet_as_soon_as_the_agent_sees_the_nodes_label_chang
         world.node_command("agent --port 0 --interval 1h --no-device-plugin --no-node-labels"),
     );
     wait_until("the agent has looked once", || {
-        crate::leases::world::passes(&agent, "node-labels") == 1.0
+        agent.runs("node-labels", "ok") == 1.0
     });
     assert_eq!(rack_of("net1"), "10.7");
     sh(&format!("kubectl label node {NODE} rack=8 --overwrite"));
     wait_until("the agent has looked again", || {
-        crate::leases::world::passes(&agent, "node-labels") == 2.0
+        agent.runs("node-labels", "ok") == 2.0
     });
     assert_eq!(rack_of("net2"), "10.8");
 }
