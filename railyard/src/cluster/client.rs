@@ -1,6 +1,8 @@
 //! Reaching the API server, as kubectl does.
 
 use std::fs;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,7 +12,8 @@ use kube::client::{AuthError, ClientBuilder};
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 use tower::BoxError;
-use tower::util::MapErrLayer;
+use tokio::runtime::Handle;
+use tower::util::{MapErrLayer, MapFutureLayer};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the minute between the bookmarks of a quiet watch.
@@ -81,7 +84,20 @@ pub fn client_of(config: Config) -> Result<Client> {
             |cause| without_the_helpers_text(*cause).into(),
         )
     };
-    Ok(builder.with_layer(&MapErrLayer::new(at_renewal)).build())
+    let runtime = Handle::current();
+    let on_this_runtime = move |response| spawning_on(runtime.clone(), response);
+    Ok(builder.with_layer(&MapErrLayer::new(at_renewal)).with_layer(&MapFutureLayer::new(on_this_runtime)).build())
+}
+
+/// A request that opens a connection spawns the connection's task. Left on the runtime of the request's thread, that
+/// task would stall with the thread, and so would other threads' requests on the pooled connection.
+async fn spawning_on<F: Future>(runtime: Handle, request: F) -> F::Output {
+    let mut request = pin!(request);
+    poll_fn(|context| {
+        let _inside = runtime.enter();
+        request.as_mut().poll(context)
+    })
+    .await
 }
 
 fn without_the_helpers_text(error: AuthError) -> Error {

@@ -2,27 +2,27 @@
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ObjectReference;
+use kube::Client;
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use model::Pod;
 
-use crate::agent::Agent;
 
 /// The API server's limit for an event's text, in bytes.
 const MAX_NOTE: usize = 1024;
 
-/// Posts warnings about pods and NADs. A repeated one becomes a count on the first.
+/// Posts warnings about pods and NADs. A repeated warning only raises the count of the first.
 pub struct Events(Recorder);
 
 impl Events {
-    pub fn new(agent: &Agent) -> Self {
+    pub fn new(client: &Client, controller: &str, instance: &str) -> Self {
         let reporter = Reporter {
-            controller: "railyard.cni/agent".into(),
-            instance: Some(agent.node_name.clone()),
+            controller: controller.into(),
+            instance: Some(instance.into()),
         };
-        Self(Recorder::new(agent.client.clone(), reporter))
+        Self(Recorder::new(client.clone(), reporter))
     }
 
-    pub async fn warn(&self, pod: &Pod, reason: &str, note: &str) -> Result<()> {
+    pub async fn warn_pod(&self, pod: &Pod, reason: &str, note: &str) -> Result<()> {
         let regarding = ObjectReference {
             api_version: Some("v1".into()),
             kind: Some("Pod".into()),

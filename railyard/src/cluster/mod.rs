@@ -2,7 +2,10 @@
 
 mod client;
 pub mod credential;
+mod backoff;
+pub mod confirmed_leases;
 pub mod events;
+pub mod nad_cache;
 pub mod holders;
 pub mod leases;
 pub mod nad;

@@ -8,6 +8,9 @@ use kube::api::ListParams;
 use kube::core::Request;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tokio::time::sleep;
+
+use super::backoff::Throttling;
 
 const PAGE: u32 = 500;
 
@@ -27,10 +30,15 @@ pub async fn list<T: DeserializeOwned, Kept: IntoIterator>(
     let plural = path.rsplit('/').next().unwrap_or(path);
     let progress = progress(format!("reading {plural}"), None);
     let (mut parameters, mut kept) = (selection.limit(PAGE), Vec::new());
-    loop {
+    let mut throttling = Throttling::new();
+ loop {
         let page = client
             .request::<Page<T>>(Request::new(path).list(&parameters)?)
             .await;
+        if let Err(kube::Error::Api(answer)) = &page && let Some(pause) = throttling.pause_after(answer) {
+            sleep(pause).await;
+            continue;
+        }
         let Page { metadata, items } = page.with_context(|| format!("cannot list {plural}"))?;
         progress.inc(items.len() as u64);
         kept.extend(items.into_iter().flat_map(&mut keep));

@@ -1,131 +1,324 @@
-//! Repeating a duty, and knowing how its last pass went.
+//! Runs periodic tasks until the process is told to stop.
+//!
+//! Each task has its own thread and current-thread runtime, as a plugin's process has. So a task may block in the
+//! kernel or panic without harm to the others, and its futures need not be `Send`. The main thread must never block:
+//! it carries the API server's connections, the HTTP endpoints and the signals.
 
-use std::collections::BTreeMap;
 use std::future::pending;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
-use prometheus_client::registry::Registry;
+use futures_util::FutureExt;
+use tokio::runtime::Builder;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch::Sender;
 use tokio::time::{sleep, timeout};
 
-use crate::agent::Agent;
-use crate::report::ExitStatus;
+use super::backoff::Backoff;
+use crate::report::task_health::TaskHealth;
 
-const PASS_LIMIT: Duration = Duration::from_secs(300);
+const RUN_TIMEOUT: Duration = Duration::from_secs(300);
 /// Bounds the work that a stream of changes can cause.
 const MIN_PAUSE: Duration = Duration::from_secs(1);
+/// The kubelet kills a pod 30 s after SIGTERM, unless the pod's spec says otherwise.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(25);
 
-/// A piece of work that the agent repeats. A pass may be dropped at any `await`, and must be safe to run again.
-pub trait Duty {
-    /// Its name in logs, metrics and `/readyz`.
+/// Work that is repeated. `C` is the context that all tasks of the process share.
+pub trait Task<C> {
+    /// The task's name in logs, metrics and `/readyz`.
     const NAME: &str;
-    /// For a duty that cannot wait as long as the others between its passes.
+    /// For a task that cannot wait a whole interval between its runs.
     const MAX_PAUSE: Duration = Duration::MAX;
+    /// The shortest pause after a failed run. The pause doubles with each further failure, up to the interval.
+    const FIRST_RETRY: Duration = Duration::from_secs(2);
 
-    async fn pass(&mut self, agent: &Agent) -> Result<()>;
+    /// A run that exceeds its time limit is dropped at an `await`, so a run must be safe to repeat.
+    async fn run(&mut self, context: &C) -> Result<()>;
 
-    /// Returns if the next pass must not wait for the end of the pause.
-    async fn until_due(&mut self, _agent: &Agent) {
+    /// Returns when the next run must not wait for the end of the pause.
+    async fn until_due(&mut self, _context: &C) {
         pending().await
+    }
+
+    /// At shutdown, waits for work that the task does outside its runs.
+    async fn finish(&mut self) {}
+}
+
+/// Whether the process has been told to stop. Clones share their state.
+#[derive(Clone, Default)]
+pub struct Shutdown(Sender<bool>);
+
+impl Shutdown {
+    /// Handles SIGTERM and SIGINT from now on. Without a handler, a container's PID 1 would ignore them.
+    pub fn on_signals() -> Result<Self> {
+        let shutdown = Self::default();
+        for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+            let (mut signal, shutdown) = (signal(kind)?, shutdown.clone());
+            tokio::spawn(async move {
+                signal.recv().await;
+                shutdown.request();
+            });
+        }
+        Ok(shutdown)
+    }
+
+    fn request(&self) {
+        self.0.send_replace(true);
+    }
+
+    pub fn is_requested(&self) -> bool {
+        *self.0.borrow()
+    }
+
+    async fn until_requested(&self) {
+        _ = self.0.subscribe().wait_for(|&requested| requested).await;
     }
 }
 
-struct LastPass {
-    ended: Instant,
-    failure: Option<String>,
-}
-
-/// The state of every duty.
-pub struct Duties {
+/// Starts tasks, and waits for their end.
+pub struct Runner<C> {
+    context: Arc<C>,
     interval: Duration,
-    last_passes: Mutex<BTreeMap<&'static str, LastPass>>,
-    passes: Family<[(&'static str, &'static str); 2], Counter>,
+    health: TaskHealth,
+    shutdown: Shutdown,
+    /// The names of the tasks that have not ended.
+    running: Sender<Vec<&'static str>>,
 }
 
-impl Duties {
-    pub fn new(interval: Duration, metrics: &mut Registry) -> Self {
-        let passes = Family::default();
-        metrics.register(
-            "duty_passes",
-            "Passes of each of the agent's duties, by outcome",
-            passes.clone(),
-        );
-        Self {
+impl<C: Send + Sync + 'static> Runner<C> {
+    pub fn new(context: Arc<C>, interval: Duration, health: TaskHealth, shutdown: Shutdown) -> Arc<Self> {
+        Arc::new(Self {
+            context,
             interval,
-            last_passes: Mutex::default(),
-            passes,
+            health,
+            shutdown,
+            running: Sender::default(),
+        })
+    }
+
+    /// Starts a task. `new_task` makes its state: once before this returns, and again after each panic.
+    pub fn spawn<T: Task<C> + Send + 'static>(
+        self: &Arc<Self>,
+        new_task: impl Fn(&C) -> T + Send + 'static,
+    ) -> Result<()> {
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let task = {
+            let _inside = runtime.enter();
+            new_task(&self.context)
+        };
+        self.health.add(T::NAME, 2 * RUN_TIMEOUT + self.interval);
+        self.running.send_modify(|names| names.push(T::NAME));
+        let runner = Arc::clone(self);
+        thread::Builder::new().name(T::NAME.into()).spawn(move || {
+            runtime.block_on(runner.supervise(task, new_task));
+            runner
+                .running
+                .send_modify(|names| names.retain(|name| *name != T::NAME));
+        })?;
+        Ok(())
+    }
+
+    /// Waits for the shutdown, and then for the runs in hand.
+    pub async fn join(&self) {
+        self.shutdown.until_requested().await;
+        log::info!("stopping, once the work in hand is done");
+        let mut running = self.running.subscribe();
+        if timeout(SHUTDOWN_TIMEOUT, running.wait_for(Vec::is_empty))
+            .await
+            .is_err()
+        {
+            let names = self.running.borrow().join(", ");
+            log::warn!("stopped without waiting any longer for: {names}");
         }
     }
 
-    /// Registers the duty at once. The future never ends.
-    pub fn repeat<D: Duty>(
-        &self,
-        agent: &Agent,
-        mut duty: D,
-    ) -> impl Future<Output = Result<ExitStatus>> {
-        self.note(D::NAME, Some("its first pass has not ended".into()));
-        async move {
-            loop {
-                let outcome = timeout(PASS_LIMIT, duty.pass(agent)).await;
-                let outcome =
-                    outcome.unwrap_or_else(|_| Err(anyhow!("a pass took over {PASS_LIMIT:?}")));
-                let label = if outcome.is_ok() { "ok" } else { "failed" };
-                self.passes
-                    .get_or_create(&[("duty", D::NAME), ("outcome", label)])
-                    .inc();
-                let failure = outcome.err().map(|error| format!("{error:#}"));
-                // The same failure every pass would bury everything else in the log.
-                if self.note(D::NAME, failure.clone()) != failure {
-                    match failure {
-                        Some(failure) => log::warn!("{}: {failure}", D::NAME),
-                        None => log::info!("{}: ok", D::NAME),
-                    }
-                }
-                let pause = self.interval.min(D::MAX_PAUSE);
-                sleep(pause.min(MIN_PAUSE)).await;
-                _ = timeout(pause.saturating_sub(MIN_PAUSE), duty.until_due(agent)).await;
+    /// Repeats a task until the shutdown. A panic counts as a failed run, and costs the task its state.
+    async fn supervise<T: Task<C>>(&self, first: T, new_task: impl Fn(&C) -> T) {
+        let (mut first, mut backoff) = (Some(first), Backoff::new(T::FIRST_RETRY));
+        while !self.shutdown.is_requested() {
+            let repeated = async {
+                let task = first.take().unwrap_or_else(|| new_task(&self.context));
+                self.repeat(task, &mut backoff).await;
+            };
+            if let Err(panic) = AssertUnwindSafe(repeated).catch_unwind().await {
+                let formatted = panic.downcast_ref::<String>().map(String::as_str);
+                let message = formatted.or(panic.downcast_ref().copied());
+                let failure = anyhow!("panicked (please report this bug): {}", message.unwrap_or_default());
+                let pause = self.record::<T>(&Err(failure), &mut backoff);
+                _ = timeout(pause, self.shutdown.until_requested()).await;
             }
         }
     }
 
-    /// Returns the failure of the pass before.
-    fn note(&self, name: &'static str, failure: Option<String>) -> Option<String> {
-        self.lock()
-            .insert(
-                name,
-                LastPass {
-                    ended: Instant::now(),
-                    failure,
-                },
-            )?
-            .failure
+    async fn repeat<T: Task<C>>(&self, mut task: T, backoff: &mut Backoff) {
+        while !self.shutdown.is_requested() {
+            let outcome = timeout(RUN_TIMEOUT, task.run(&self.context))
+                .await
+                .unwrap_or_else(|_| Err(anyhow!("a run took over {RUN_TIMEOUT:?}")));
+            let pause = self.record::<T>(&outcome, backoff);
+            let until_due = async {
+                sleep(pause.min(MIN_PAUSE)).await;
+                _ = timeout(pause.saturating_sub(MIN_PAUSE), task.until_due(&self.context)).await;
+            };
+            tokio::select! {
+                () = until_due => {}
+                () = self.shutdown.until_requested() => {}
+            }
+        }
+        task.finish().await;
     }
 
-    /// The duties that even their time limit did not end, which only a restart mends.
-    pub fn stuck(&self) -> Vec<String> {
-        let overdue = 2 * PASS_LIMIT + self.interval;
-        let passes = self.lock();
-        passes
-            .iter()
-            .filter(|(_, pass)| pass.ended.elapsed() > overdue)
-            .map(|(name, _)| format!("{name}: stuck"))
-            .collect()
+    /// Records a run's outcome, and returns the pause before the next run.
+    fn record<T: Task<C>>(&self, outcome: &Result<()>, backoff: &mut Backoff) -> Duration {
+        self.health.record(T::NAME, outcome);
+        let pause = self.interval.min(T::MAX_PAUSE);
+        if outcome.is_err() {
+            return pause.min(backoff.next_pause());
+        }
+        *backoff = Backoff::new(T::FIRST_RETRY);
+        pause
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+    use std::sync::mpsc::{self, Receiver};
+
+    use anyhow::bail;
+
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+    const SHORT: Duration = Duration::from_millis(1);
+
+    type Step = fn() -> Result<()>;
+
+    /// A task whose every run reports its number, and then blocks its thread until the test sends it a step.
+    struct Scripted<const N: usize> {
+        runs: u32,
+        started: mpsc::Sender<u32>,
+        steps: Arc<Mutex<Receiver<Step>>>,
     }
 
-    /// The duties whose last pass failed, with the reason.
-    pub fn failing(&self) -> Vec<String> {
-        self.lock()
-            .iter()
-            .filter_map(|(name, pass)| Some(format!("{name}: {}", pass.failure.as_ref()?)))
-            .collect()
+    impl<const N: usize> Task<()> for Scripted<N> {
+        const NAME: &str = ["first", "second"][N];
+        const FIRST_RETRY: Duration = SHORT;
+
+        async fn run(&mut self, (): &()) -> Result<()> {
+            self.runs += 1;
+            self.started.send(self.runs)?;
+            let step = self.steps.lock().unwrap().recv()?;
+            step()
+        }
     }
 
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<&'static str, LastPass>> {
-        self.last_passes
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+    struct Script {
+        started: Receiver<u32>,
+        steps: mpsc::Sender<Step>,
+    }
+
+    impl Script {
+        fn spawn<const N: usize>(runner: &Arc<Runner<()>>) -> Self {
+            let ((report, started), (steps, to_do)) = (mpsc::channel(), mpsc::channel());
+            let to_do = Arc::new(Mutex::new(to_do));
+            let new_task = move |(): &()| Scripted::<N> {
+                runs: 0,
+                started: report.clone(),
+                steps: Arc::clone(&to_do),
+            };
+            runner.spawn(new_task).unwrap();
+            Self { started, steps }
+        }
+
+        /// The number of the run that starts next, or none once the task has ended.
+        fn next_run(&self) -> Option<u32> {
+            match self.started.recv_timeout(Duration::from_secs(60)) {
+                Err(mpsc::RecvTimeoutError::Timeout) => panic!("the task neither ran nor ended"),
+                run => run.ok(),
+            }
+        }
+
+        fn end_run(&self, step: Step) {
+            self.steps.send(step).unwrap();
+        }
+    }
+
+    fn runner(interval: Duration) -> Arc<Runner<()>> {
+        Runner::new(Arc::new(()), interval, TaskHealth::default(), Shutdown::default())
+    }
+
+    #[test]
+    fn a_blocked_task_holds_up_no_other() {
+        let runner = runner(SHORT);
+        let (blocked, other) = (Script::spawn::<0>(&runner), Script::spawn::<1>(&runner));
+        assert_eq!(blocked.next_run(), Some(1));
+        for run in 1..=3 {
+            assert_eq!(other.next_run(), Some(run));
+            other.end_run(|| Ok(()));
+        }
+        assert_eq!(runner.health.failing(), ["first: its first run has not ended"]);
+        runner.shutdown.request();
+    }
+
+    #[test]
+    fn a_panic_is_a_failed_run_and_only_that_task_starts_afresh() {
+        let runner = runner(SHORT);
+        let (faulty, other) = (Script::spawn::<0>(&runner), Script::spawn::<1>(&runner));
+        for script in [&faulty, &other] {
+            script.end_run(|| Ok(()));
+            assert_eq!([script.next_run(), script.next_run()], [Some(1), Some(2)]);
+        }
+        faulty.end_run(|| panic!("a bug"));
+        assert_eq!(faulty.next_run(), Some(1));
+        assert_eq!(runner.health.failing(), ["first: panicked (please report this bug): a bug"]);
+        for (script, next) in [(&faulty, 2), (&other, 3)] {
+            script.end_run(|| Ok(()));
+            assert_eq!(script.next_run(), Some(next));
+        }
+        assert_eq!(runner.health.failing(), [""; 0]);
+        runner.shutdown.request();
+    }
+
+    #[test]
+    fn a_failed_run_is_repeated_long_before_the_interval_ends() {
+        let runner = runner(HOUR);
+        let script = Script::spawn::<0>(&runner);
+        assert_eq!(script.next_run(), Some(1));
+        for next in 2..=4 {
+            script.end_run(|| bail!("refused"));
+            assert_eq!(script.next_run(), Some(next));
+            assert_eq!(runner.health.failing(), ["first: refused"]);
+        }
+        runner.shutdown.request();
+    }
+
+    #[test]
+    fn the_pause_after_failures_grows_up_to_the_interval_and_a_success_resets_it() {
+        let (runner, mut backoff) = (runner(HOUR), Backoff::new(SHORT));
+        let mut pause_after = |outcome| runner.record::<Scripted<0>>(&outcome, &mut backoff);
+        let pauses = Vec::from_iter((0..30).map(|_| pause_after(Err(anyhow!("refused")))));
+        assert!(pauses.is_sorted() && pauses[0] < 2 * SHORT && pauses[29] == HOUR);
+        assert_eq!(pause_after(Ok(())), HOUR);
+        assert!(pause_after(Err(anyhow!("refused"))) < 2 * SHORT);
+    }
+
+    #[tokio::test]
+    async fn a_shutdown_ends_a_pause_waits_for_the_run_in_hand_and_starts_no_other() {
+        let runner = runner(HOUR);
+        let (busy, idle) = (Script::spawn::<0>(&runner), Script::spawn::<1>(&runner));
+        idle.end_run(|| Ok(()));
+        assert_eq!([busy.next_run(), idle.next_run()], [Some(1); 2]);
+        runner.shutdown.request();
+        assert_eq!(idle.next_run(), None);
+        assert_eq!(runner.join().now_or_never(), None);
+
+        busy.end_run(|| bail!("would be repeated"));
+        runner.join().await;
+        assert_eq!(runner.health.failing(), ["first: would be repeated"]);
+        assert_eq!(busy.next_run(), None);
     }
 }

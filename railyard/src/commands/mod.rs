@@ -1,5 +1,6 @@
 //! The command line.
 
+mod agent;
 mod env;
 pub mod global;
 pub mod install;
@@ -17,7 +18,7 @@ use clap_complete::Shell;
 
 use self::global::Global;
 use crate::report::ExitStatus;
-use crate::{agent, check, doctor, migrate, resources, selftest, sweep};
+use crate::{check, doctor, migrate, resources, selftest, sweep};
 
 /// Install, inspect and repair the RDMA networks of a cluster's pods.
 #[derive(Debug, Parser)]

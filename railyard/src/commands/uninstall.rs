@@ -12,7 +12,8 @@ use vf::AllocationCheckpoint;
 
 use super::global::Global;
 use super::install;
-use crate::agent::device_plugin::node_files::{CDI_SPECS, device_info_file};
+use crate::agent::cdi::CDI_SPECS;
+use crate::agent::device_plugin::node_files::device_info_file;
 use crate::agent::tasks::labels;
 use crate::cluster::holders;
 use crate::cluster::leases::LeaseClient;

@@ -2,7 +2,9 @@
 
 mod exit_status;
 pub mod finding;
+pub mod endpoints;
 pub mod outcome;
+pub mod task_health;
 pub mod output;
 
 pub use self::exit_status::ExitStatus;

@@ -9,7 +9,6 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use crate::agent::Agent;
 use crate::cluster::events::Events;
 use crate::report::outcome::{Action, Outcome};
 
@@ -21,7 +20,7 @@ const CHANGES: [Action; 6] = [
     Action::Excluded,
     Action::Identified,
 ];
-const STANDING: [Action; 4] = [
+const FINDINGS: [Action; 4] = [
     Action::Kept,
     Action::Waiting,
     Action::Conflict,
@@ -31,12 +30,12 @@ const STANDING: [Action; 4] = [
 type Labels = [(&'static str, String); 2];
 
 #[derive(Clone, Default)]
-pub struct Metrics {
+pub struct SweepMetrics {
     changes: Family<Labels, Counter>,
-    standing: Family<Labels, Gauge>,
+    findings: Family<Labels, Gauge>,
 }
 
-impl Metrics {
+impl SweepMetrics {
     pub fn register(registry: &mut Registry) -> Self {
         let metrics = Self::default();
         registry.register(
@@ -46,35 +45,35 @@ impl Metrics {
         );
         registry.register(
             "sweep_findings",
-            "What the last pass of each sweep left",
-            metrics.standing.clone(),
+            "What the last run of each sweep left",
+            metrics.findings.clone(),
         );
         metrics
     }
 }
 
-/// The outcomes of one kind of sweep.
-pub struct Tally {
+/// Reports the runs of the node's sweep, or of the cluster's.
+pub struct SweepReporter {
     sweep: &'static str,
-    metrics: Metrics,
+    metrics: SweepMetrics,
     events: Events,
-    /// What stood after the last pass, and is not said again.
-    told: HashSet<Outcome>,
-    /// Since when each conflict has stood.
+    /// The last run's findings that are in the log already.
+    reported: HashSet<Outcome>,
+    /// When each conflict was first found.
     conflicts: HashMap<Outcome, Instant>,
-    /// The other holder may be about to decline the address, or be a dead pod that its node's next pass frees.
-    timeout: Duration,
+    /// How long a conflict goes unreported: the other holder may be about to decline the address, or be a dead pod
+/// that its own node's next sweep frees.
+    conflict_grace: Duration,
 }
 
-impl Tally {
-    pub fn new(sweep: &'static str, agent: &Agent, metrics: &Metrics) -> Self {
+impl SweepReporter {
+    pub fn new(sweep: &'static str, metrics: SweepMetrics, events: Events, interval: Duration) -> Self {
         Self {
             sweep,
-            metrics: metrics.clone(),
-            events: Events::new(agent),
-            told: HashSet::new(),
+            metrics, events,
+            reported: HashSet::new(),
             conflicts: HashMap::new(),
-            timeout: agent.interval * 3 / 2,
+            conflict_grace: interval * 3 / 2,
         }
     }
 
@@ -82,8 +81,8 @@ impl Tally {
         !self.conflicts.is_empty()
     }
 
-    /// Fails if a part of the pass did.
-    pub async fn count(&mut self, outcomes: Vec<Outcome>) -> Result<()> {
+    /// Fails if a part of the sweep failed.
+    pub async fn report(&mut self, outcomes: Vec<Outcome>) -> Result<()> {
         let labels = |action: Action| {
             [
                 ("sweep", self.sweep.to_owned()),
@@ -102,32 +101,32 @@ impl Tally {
                 .get_or_create(&labels(action))
                 .inc_by(count(action) as u64);
         }
-        for action in STANDING {
+        for action in FINDINGS {
             self.metrics
-                .standing
+                .findings
                 .get_or_create(&labels(action))
                 .set(count(action).try_into()?);
         }
-        self.told.retain(|told| outcomes.contains(told));
+        self.reported.retain(|reported| outcomes.contains(reported));
         self.conflicts
             .retain(|conflict, _| outcomes.contains(conflict));
         for outcome in outcomes
             .iter()
             .filter(|outcome| outcome.action != Action::Failed)
         {
-            let is_early = outcome.action == Action::Conflict
+            let is_in_grace = outcome.action == Action::Conflict
                 && self
                     .conflicts
                     .entry(outcome.clone())
                     .or_insert_with(Instant::now)
                     .elapsed()
-                    < self.timeout;
-            if !is_early
-                && !self.told.contains(outcome)
-                && self.tell(outcome).await
+                    < self.conflict_grace;
+            if !is_in_grace
+                && !self.reported.contains(outcome)
+                && self.announce(outcome).await
                 && !outcome.action.is_change()
             {
-                self.told.insert(outcome.clone());
+                self.reported.insert(outcome.clone());
             }
         }
         match outcomes
@@ -139,8 +138,8 @@ impl Tally {
         }
     }
 
-    /// False if it must be said again.
-    async fn tell(&self, outcome: &Outcome) -> bool {
+    /// Logs an outcome, and posts its event. False if the event must be posted again.
+    async fn announce(&self, outcome: &Outcome) -> bool {
         log::log!(
             if outcome.action.is_fault() {
                 log::Level::Warn
@@ -154,7 +153,7 @@ impl Tally {
         };
         let posted = self
             .events
-            .warn(pod, "AddressConflict", &outcome.to_string())
+            .warn_pod(pod, "AddressConflict", &outcome.to_string())
             .await;
         posted
             .inspect_err(|failure| log::warn!("{failure:#}"))

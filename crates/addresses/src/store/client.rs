@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -33,7 +33,7 @@ const AGENT: &str = concat!("railyard/", env!("CARGO_PKG_VERSION"));
 #[derive(Clone)]
 pub struct ApiServer {
     kubeconfig: PathBuf,
-    connection: Rc<OnceCell<Connection>>,
+    connection: Arc<OnceCell<Connection>>,
 }
 
 struct Connection {
@@ -49,7 +49,7 @@ impl ApiServer {
     pub fn from_kubeconfig(path: &Path) -> Self {
         Self {
             kubeconfig: path.to_owned(),
-            connection: Rc::default(),
+            connection: Arc::default(),
         }
     }
 
@@ -57,7 +57,7 @@ impl ApiServer {
     pub fn from_client(client: Client, url: Uri, kubeconfig: &Path) -> Self {
         Self {
             kubeconfig: kubeconfig.to_owned(),
-            connection: Rc::new(Connection { client, url }.into()),
+            connection: Arc::new(Connection { client, url }.into()),
         }
     }
 

@@ -1,4 +1,4 @@
-//! What comes with one device: its files, and what the container and Multus are told of it.
+//! What a container gets with one device: device files, and information for the container and for Multus.
 
 use std::collections::BTreeMap;
 
@@ -6,22 +6,22 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use topology::{DeviceId, Sysfs};
 
+use crate::agent::cdi::DeviceFile;
 use crate::resources::offer::Offer;
 
-/// A device file: its path on the host, and in the container.
-pub type File = (String, String);
 
-/// It is read from sysfs when it is asked for, since a rebind changes it.
+
+/// Read from sysfs at each request, since a rebind changes the files.
 #[derive(Default)]
-pub struct Grant {
-    pub files: Vec<File>,
+pub struct ContainerEdits {
+    pub files: Vec<DeviceFile>,
     /// The device's part of `PCIDEVICE_*_INFO`, as upstream has it.
     pub info: BTreeMap<&'static str, BTreeMap<String, String>>,
-    /// The content of its device-info file.
+    /// The content of the device-info file.
     pub device_info: Option<Value>,
 }
 
-impl Grant {
+impl ContainerEdits {
     pub fn from_hcas(sysfs: &Sysfs, names: &[String]) -> Result<Self> {
         let files = sysfs
             .rdma_files_of_names(names)?
@@ -34,12 +34,12 @@ impl Grant {
     }
 
     pub fn from_function(sysfs: &Sysfs, offer: &Offer) -> Result<Self> {
-        let (mut grant, id) = (Self::default(), &offer.id);
-        grant.tell("generic", "deviceID", id.to_string());
+        let (mut edits, id) = (Self::default(), &offer.id);
+        edits.add_info("generic", "deviceID", id.to_string());
         offer
             .extra
             .iter()
-            .for_each(|(key, value)| grant.tell("extra", key, value.clone()));
+            .for_each(|(key, value)| edits.add_info("extra", key, value.clone()));
         let mut pci = json!({"pci-address": id, "pf-pci-address": offer.pf});
         if offer.with_rdma {
             for file in sysfs
@@ -50,15 +50,15 @@ impl Grant {
                 let kind = file
                     .trim_start_matches("/dev/infiniband/")
                     .trim_end_matches(|it: char| it.is_ascii_digit());
-                grant.give("rdma", kind, &file);
+                edits.add_file("rdma", kind, &file);
             }
             if let Some(name) = sysfs.rdma_names(id)?.into_iter().next() {
                 pci["rdma-device"] = json!(name);
-                grant.tell("rdma", "rdma_dev", name);
+                edits.add_info("rdma", "rdma_dev", name);
             }
         }
-        grant.add_userspace_files(sysfs, offer)?;
-        grant.device_info = match &offer.vdpa {
+        edits.add_userspace_files(sysfs, offer)?;
+        edits.device_info = match &offer.vdpa {
             Some(vdpa) => {
                 let keys = json!({"parent-device": vdpa.name, "driver": vdpa.kind, "path": vdpa.file, "pci-address": id});
                 Some(json!({"type": "vdpa", "version": "1.1.0", "vdpa": keys}))
@@ -66,7 +66,7 @@ impl Grant {
             None => matches!(id, DeviceId::Pci(_))
                 .then(|| json!({"type": "pci", "version": "1.1.0", "pci": pci})),
         };
-        Ok(grant)
+        Ok(edits)
     }
 
     /// The files' paths on the host.
@@ -77,34 +77,34 @@ impl Grant {
             .collect()
     }
 
-    /// Those of DPDK and of virtual machines.
+    /// The files that DPDK and virtual machines use.
     fn add_userspace_files(&mut self, sysfs: &Sysfs, offer: &Offer) -> Result<()> {
         if sysfs.driver(&offer.id)?.as_deref() == Some("vfio-pci") {
-            self.give("vfio", "mount", "/dev/vfio/vfio");
+            self.add_file("vfio", "mount", "/dev/vfio/vfio");
             if let Some((on_host, in_container)) = sysfs.vfio_file(&offer.id)? {
-                self.tell("vfio", "dev-mount", in_container.clone());
+                self.add_info("vfio", "dev-mount", in_container.clone());
                 self.files.push((on_host, in_container));
             }
         }
         if let Some(file) = sysfs.uio_file(&offer.id)? {
-            self.give("uio", "mount", &file);
+            self.add_file("uio", "mount", &file);
         }
         if let Some(file) = offer.vdpa.as_ref().and_then(|vdpa| vdpa.file.as_ref()) {
-            self.give("vdpa", "mount", file);
+            self.add_file("vdpa", "mount", file);
         }
         if offer.with_vhost_net {
-            self.give("vhost", "net-mount", "/dev/vhost-net");
-            self.give("vhost", "tun-mount", "/dev/net/tun");
+            self.add_file("vhost", "net-mount", "/dev/vhost-net");
+            self.add_file("vhost", "tun-mount", "/dev/net/tun");
         }
         Ok(())
     }
 
-    fn give(&mut self, topic: &'static str, key: &str, file: &str) {
-        self.tell(topic, key, file.to_owned());
+    fn add_file(&mut self, topic: &'static str, key: &str, file: &str) {
+        self.add_info(topic, key, file.to_owned());
         self.files.push((file.to_owned(), file.to_owned()));
     }
 
-    fn tell(&mut self, topic: &'static str, key: &str, value: String) {
+    fn add_info(&mut self, topic: &'static str, key: &str, value: String) {
         self.info
             .entry(topic)
             .or_default()

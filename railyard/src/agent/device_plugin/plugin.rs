@@ -11,13 +11,17 @@ use kubelet::messages::{
     self, Allocation, CdiDevice, Choice, DeviceSpec, HEALTHY, Mount, NumaNode, Topology, UNHEALTHY,
 };
 use model::wait;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
 use serde_json::json;
 use tokio::sync::watch::Sender;
 use vf::{AllocatedFiles, AllocationCheckpoint, uverbs_numbers};
 
-use super::container_edits::Grant;
-use super::node_files::Host;
+use super::container_edits::ContainerEdits;
+use super::node_files::NodeFiles;
 use super::prefer;
+use crate::agent::cdi;
+use crate::agent::metrics::Labels;
 use crate::report::finding::listed;
 use crate::resources::config::ResourceName;
 use crate::resources::offer::{Device, Offer, Resource};
@@ -27,19 +31,25 @@ const COMMAND_IN_POD: &str = "/usr/local/bin/railyard";
 const RETURN_TIMEOUT: Duration = Duration::from_secs(5);
 const FILE_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct Plugin {
-    pub name: ResourceName,
-    resource: Sender<Arc<Resource>>,
-    host: Arc<Host>,
+/// What the plugins of all resources share.
+pub struct ServerState {
+    pub files: NodeFiles,
+    pub allocations: Family<Labels<2>, Counter>,
+    /// Each Allocate in progress holds a receiver, so that a shutdown can wait for them all.
+    pub allocating: Sender<()>,
 }
 
-impl Plugin {
-    pub fn new(name: ResourceName, host: Arc<Host>) -> Self {
+pub struct ResourcePlugin {
+    pub name: ResourceName,
+    resource: Sender<Arc<Resource>>,
+    shared: Arc<ServerState>,
+}
+
+impl ResourcePlugin {
+    pub fn new(name: ResourceName, shared: Arc<ServerState>) -> Self {
         Self {
             name,
-            resource: Sender::default(),
-            host,
-        }
+            resource: Sender::default(), shared, }
     }
 
     pub fn set(&self, resource: Resource) {
@@ -56,15 +66,15 @@ impl Plugin {
         Arc::clone(&self.resource.borrow())
     }
 
-    fn grant(&self, resource: &Resource, device: &Device) -> Result<Grant> {
+    fn container_edits(&self, resource: &Resource, device: &Device) -> Result<ContainerEdits> {
         match &device.function {
-            Some(offer) => Grant::from_function(&self.host.sysfs, offer),
-            None => Grant::from_hcas(&self.host.sysfs, &resource.hcas),
+            Some(offer) => ContainerEdits::from_function(&self.shared.files.sysfs, offer),
+            None => ContainerEdits::from_hcas(&self.shared.files.sysfs, &resource.hcas),
         }
     }
 
-    async fn ensure_home(&self, offer: &Offer) -> Result<()> {
-        let (sysfs, id) = (&self.host.sysfs, &offer.id);
+    async fn wait_until_on_host(&self, offer: &Offer) -> Result<()> {
+        let (sysfs, id) = (&self.shared.files.sysfs, &offer.id);
         let is_ready = || Ok(!offer.with_rdma || !sysfs.rdma_names(id)?.is_empty());
         let is_ready = wait::until(RETURN_TIMEOUT, || {
             is_ready().map(|is_ready| is_ready.then_some(()))
@@ -86,8 +96,8 @@ impl Plugin {
             None => bail!(
                 "the RDMA device of {id} is still in {}: create this pod again once that is gone, or run `railyard \
                  doctor` on the node",
-                self.host
-                    .holder_of(id)
+                self.shared.files
+                    .pod_holding(id)
                     .map_or("another network namespace".into(), |pod| format!(
                         "pod {pod}"
                     ))
@@ -97,7 +107,7 @@ impl Plugin {
 
     async fn try_allocate(&self, ids: &[String]) -> Result<Allocation> {
         let (resource, mut ids) = (self.resource(), ids.to_vec());
-        // In the order in which Multus gives them to the pod's networks.
+        // The order in which Multus gives devices to the pod's networks.
         ids.sort();
         let find = |id: &String| {
             resource
@@ -106,35 +116,35 @@ impl Plugin {
         };
         let devices: Vec<&Device> = ids.iter().map(find).collect::<Result<_>>()?;
         for offer in devices.iter().filter_map(|device| device.function.as_ref()) {
-            self.ensure_home(offer).await?;
+            self.wait_until_on_host(offer).await?;
         }
         let (mut files, mut cdi_names, mut info) =
             (BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
-        let promises = self.host.promises();
+        let checkpoint = self.shared.files.checkpoint();
         for device in devices {
-            let grant = self.grant(&resource, device)?;
-            promises.record(
+            let edits = self.container_edits(&resource, device)?;
+            checkpoint.record(
                 self.name.as_str(),
                 &device.id,
                 &AllocatedFiles {
-                    files: grant.on_host(),
+                    files: edits.on_host(),
                     cdi: resource.cdi,
                 },
             )?;
-            grant
+            edits
                 .device_info
                 .iter()
-                .try_for_each(|it| self.host.write_device_info(&self.name, &device.id, it))?;
+                .try_for_each(|it| self.shared.files.write_device_info(&self.name, &device.id, it))?;
             if resource.cdi {
-                cdi_names.extend(self.host.write_cdi_spec(&self.name, device, &grant.files)?);
+                cdi_names.extend(cdi::write_spec(&self.name, device, &edits.files)?);
             } else {
-                files.extend(grant.files);
+                files.extend(edits.files);
             }
             info.extend(
                 device
                     .function
                     .is_some()
-                    .then_some((&device.id, grant.info)),
+                    .then_some((&device.id, edits.info)),
             );
         }
         let command = |host_path| Mount {
@@ -153,7 +163,7 @@ impl Plugin {
             } else {
                 self.variables(&ids, &json!(info).to_string())
             },
-            mounts: self.host.command().map(command).into_iter().collect(),
+            mounts: self.shared.files.command().map(command).into_iter().collect(),
             devices: files.into_iter().map(spec).collect(),
             cdi_devices: cdi_names
                 .into_iter()
@@ -162,25 +172,25 @@ impl Plugin {
         })
     }
 
-    /// Makes the CDI specs of these devices true. A kubelet that has restarted may start a container without asking.
+    /// Updates the CDI specs of these devices. A kubelet that has restarted may start a container without asking.
     pub fn refresh_cdi_specs<'a>(&self, ids: impl Iterator<Item = &'a String>) -> Result<()> {
         let resource = self.resource();
         if !resource.cdi {
             return Ok(());
         }
-        let promises = self.host.promises();
+        let checkpoint = self.shared.files.checkpoint();
         for device in ids.filter_map(|id| resource.device(id)) {
-            if let Some(promise) = promises
+            if let Some(allocated) = checkpoint
                 .for_device(self.name.as_str(), &device.id, &[])
                 .ok()
                 .flatten()
                 .filter(|it| it.cdi)
             {
                 self.refresh_cdi_spec(
-                    &promises,
+                    &checkpoint,
                     device,
-                    &promise,
-                    &self.grant(&resource, device)?,
+                    &allocated,
+                    &self.container_edits(&resource, device)?,
                 )?;
             }
         }
@@ -189,24 +199,24 @@ impl Plugin {
 
     fn refresh_cdi_spec(
         &self,
-        promises: &AllocationCheckpoint,
+        checkpoint: &AllocationCheckpoint,
         device: &Device,
         earlier: &AllocatedFiles,
-        grant: &Grant,
+        edits: &ContainerEdits,
     ) -> Result<()> {
-        self.host.write_cdi_spec(&self.name, device, &grant.files)?;
+        cdi::write_spec(&self.name, device, &edits.files)?;
         let now = AllocatedFiles {
-            files: grant.on_host(),
+            files: edits.on_host(),
             cdi: true,
         };
         if now == *earlier {
             Ok(())
         } else {
-            promises.record(self.name.as_str(), &device.id, &now)
+            checkpoint.record(self.name.as_str(), &device.id, &now)
         }
     }
 
-    /// Upstream's keep a name's hyphens, which no shell can read, so they are also given with underscores.
+    /// Upstream's variables keep a name's hyphens, which no shell can read, so each is also set with underscores.
     fn variables(&self, ids: &[String], info: &str) -> BTreeMap<String, String> {
         let name = format!("PCIDEVICE_{}", self.name)
             .to_uppercase()
@@ -235,7 +245,7 @@ fn is_numbered(file: &&String) -> bool {
         && !file.contains("/ucm")
 }
 
-fn listing(device: &Device) -> messages::Device {
+fn to_message(device: &Device) -> messages::Device {
     messages::Device {
         id: device.id.clone(),
         health: if device.flaw.is_none() {
@@ -250,7 +260,7 @@ fn listing(device: &Device) -> messages::Device {
     }
 }
 
-impl DevicePlugin for Plugin {
+impl DevicePlugin for ResourcePlugin {
     fn devices(&self) -> impl Stream<Item = Vec<messages::Device>> + Send + 'static {
         let mut changes = self.resource.subscribe();
         changes.mark_changed();
@@ -260,40 +270,42 @@ impl DevicePlugin for Plugin {
                 .borrow_and_update()
                 .devices
                 .iter()
-                .map(listing)
+                .map(to_message)
                 .collect();
             Some((devices, changes))
         })
     }
 
     fn prefer(&self, choice: &Choice) -> Vec<String> {
-        prefer::choose(&self.resource(), choice, |offer| self.host.is_away(offer))
+        prefer::choose(&self.resource(), choice, |offer| self.shared.files.is_in_a_pod(offer))
     }
 
     async fn allocate(&self, ids: &[String]) -> Result<Allocation> {
-        let outcome = self
-            .try_allocate(ids)
+        let _in_progress = self.shared.allocating.subscribe();
+let outcome = self.try_allocate(ids)
             .await
             .with_context(|| self.name.clone());
-        self.host.count(&self.name, outcome.is_ok());
+        let label = if outcome.is_ok() { "ok" } else { "failed" };
+let labels = [("resource", self.name.to_string()), ("outcome", label.into())];
+self.shared.allocations.get_or_create(&labels).inc();
         outcome.inspect_err(|error| log::warn!("refused a pod: {error:#}"))
     }
 
     fn pre_start(&self, ids: &[String]) -> Result<()> {
-        let (resource, promises) = (self.resource(), self.host.promises());
-        // The container has the files of all its devices, so these may have traded theirs.
+        let (resource, checkpoint) = (self.resource(), self.shared.files.checkpoint());
+        // The container has the files of all its devices, so the devices may have swapped files.
         let (mut given, mut now) = (BTreeSet::new(), BTreeSet::new());
         for id in ids {
-            let promise = promises.for_device(self.name.as_str(), id, ids)?;
+            let allocated = checkpoint.for_device(self.name.as_str(), id, ids)?;
             let Some(device) = resource.device(id) else {
-                // It has left the resource, as after a change of config, and only its RDMA files can still be told.
+                // The device has left the resource, as after a change of config, so only its RDMA files can be checked.
                 let uverbs = Vec::from_iter(
-                    promise
+                    allocated
                         .into_iter()
                         .flat_map(|it| it.files)
                         .filter(|it| it.contains("/uverbs")),
                 );
-                let sysfs = &self.host.sysfs;
+                let sysfs = &self.shared.files.sysfs;
                 let own = id.parse().map_or_else(
                     |_| sysfs.rdma_files_of_names(&resource.hcas),
                     |id| sysfs.rdma_files(&id),
@@ -304,14 +316,14 @@ impl DevicePlugin for Plugin {
                 }
                 continue;
             };
-            let grant = self.grant(&resource, device)?;
-            match promise {
-                Some(promise) if promise.cdi => {
-                    self.refresh_cdi_spec(&promises, device, &promise, &grant)?
+            let edits = self.container_edits(&resource, device)?;
+            match allocated {
+                Some(allocated) if allocated.cdi => {
+                    self.refresh_cdi_spec(&checkpoint, device, &allocated, &edits)?
                 }
-                Some(promise) => {
-                    given.extend(promise.files);
-                    now.extend(grant.on_host());
+                Some(allocated) => {
+                    given.extend(allocated.files);
+                    now.extend(edits.on_host());
                 }
                 None => {}
             }

@@ -1,4 +1,4 @@
-//! Which of a resource's devices a container had best be given.
+//! Choosing a container's devices, for the kubelet's GetPreferredAllocation.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,11 +10,11 @@ use crate::resources::offer::{Offer, Resource};
 
 /// One VF of each PF before a second of any, from the PFs that have the most left.
 ///
-/// The kubelet frees a VF before its old pod has given it back, so one that `is_away` comes last.
+/// The kubelet frees a VF before its old pod has given it back, so a VF that `is_in_a_pod` comes last.
 pub fn choose(
     resource: &Resource,
     choice: &Choice,
-    is_away: impl Fn(&Offer) -> bool,
+    is_in_a_pod: impl Fn(&Offer) -> bool,
 ) -> Vec<String> {
     let size = usize::try_from(choice.size).unwrap_or_default();
     let available: BTreeSet<&String> = choice.available.iter().collect();
@@ -40,7 +40,7 @@ pub fn choose(
             break;
         };
         match left.pop() {
-            Some(offer) if is_away(offer) => last_resort.push(offer.id.to_string()),
+            Some(offer) if is_in_a_pod(offer) => last_resort.push(offer.id.to_string()),
             offer => {
                 chosen.extend(offer.map(|offer| offer.id.to_string()));
                 *taken += 1;

@@ -13,19 +13,24 @@ use kubelet::Client;
 use kubelet::messages::{RegisterRequest, VERSION};
 use tokio::net::UnixListener;
 use tokio::runtime::{Builder, Handle};
+use tokio::sync::watch::Sender;
 use tokio::task::AbortHandle;
+use tokio::time::sleep;
 
-use super::node_files::Host;
-use super::plugin::Plugin;
+use super::node_files::NodeFiles;
+use super::plugin::{ResourcePlugin, ServerState};
+use crate::agent::context::Agent;
 use crate::resources::config::ResourceName;
 use crate::resources::offer::Resource;
 
-/// How long the kubelet has to start watching. Registering again meanwhile would make it drop the first connection.
+/// How long the kubelet has to start watching. Registering again meanwhile would make the kubelet drop the first connection.
 const WATCH_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long an empty list is shown before the socket goes. Otherwise the Node keeps the capacity for five minutes.
-const FAREWELL: Duration = Duration::from_secs(1);
+const WITHDRAWAL_TIME: Duration = Duration::from_secs(1);
+/// For a handler's answer to reach the socket.
+const REPLY_TIME: Duration = Duration::from_millis(100);
 const REMEDY: &str =
-    "start the kubelet, name its folder in --kubelet-dir, or pass --no-device-plugin";
+    "start the kubelet, name its directory in --kubelet-dir, or pass --no-device-plugin";
 
 /// Tells one file from the next of the same name, which may get the same inode.
 type FileIdentity = (u64, i64, i64);
@@ -37,33 +42,40 @@ fn identity(path: &Path) -> Option<FileIdentity> {
 }
 
 /// The thread that answers the kubelet, so that no sweep or rebind can hold up a pod's admission.
+#[derive(Clone)]
 pub struct Server {
     runtime: Handle,
     kubelet_dir: PathBuf,
-    host: Arc<Host>,
-}
+    state: Arc<ServerState>, }
 
 impl Server {
-    pub fn start(kubelet_dir: &Path, host: Arc<Host>) -> Result<Self> {
+    pub fn start(agent: &Agent, kubelet_dir: &Path) -> Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let server = Self {
             runtime: runtime.handle().clone(),
             kubelet_dir: kubelet_dir.to_owned(),
-            host,
-        };
-        thread::Builder::new().spawn(move || runtime.block_on(pending::<()>()))?;
+            state: Arc::new(ServerState { files: NodeFiles::new(&agent.node, kubelet_dir), allocations: agent.metrics.allocations.clone(), allocating: Sender::default() }), };
+        thread::Builder::new().name("kubelet-grpc".into()).spawn(move || runtime.block_on(pending::<()>()))?;
         Ok(server)
     }
 
-    pub fn socket(&self, name: ResourceName) -> Socket {
+    /// Waits for the Allocate calls in progress, because the kubelet rejects a pod for good if its call breaks off.
+    pub async fn finish_allocations(&self) {
+        while !self.state.allocating.is_closed() {
+            self.state.allocating.closed().await;
+            sleep(REPLY_TIME).await;
+        }
+    }
+
+    pub fn socket(&self, name: ResourceName) -> ResourceSocket {
         // A socket's path holds 107 bytes, and a resource's name may be longer.
         let file = format!(
             "railyard-{:016x}.sock",
             sandbox::digest(&[name.as_str()]) >> 64
         );
         let path = self.kubelet_dir.join(kubelet::PLUGINS).join(&file);
-        let plugin = Arc::new(Plugin::new(name, Arc::clone(&self.host)));
-        Socket {
+        let plugin = Arc::new(ResourcePlugin::new(name, Arc::clone(&self.state)));
+        ResourceSocket {
             plugin,
             file,
             path,
@@ -74,22 +86,22 @@ impl Server {
     }
 }
 
-pub struct Socket {
-    pub plugin: Arc<Plugin>,
+pub struct ResourceSocket {
+    pub plugin: Arc<ResourcePlugin>,
     file: String,
     path: PathBuf,
     listening: Option<(AbortHandle, Option<FileIdentity>)>,
-    /// With which kubelet's socket, and when.
+    /// The kubelet's socket at the last registration, and the time.
     registered: Option<(Option<FileIdentity>, Instant)>,
     emptied: Option<Instant>,
 }
 
-impl Socket {
+impl ResourceSocket {
     /// Shows the kubelet this state of the resource, listening and registering anew if that is needed.
     pub async fn offer(&mut self, resource: Resource, server: &Server) -> Result<()> {
         self.emptied = None;
-        // Now, so that no admission waits for it.
-        let copied = server.host.copy_command();
+        // Copied now, so that no pod's admission waits for the copy.
+        let copied = server.state.files.copy_command();
         self.plugin.set(resource);
         let outcome = async {
             self.listen(server)
@@ -106,7 +118,7 @@ impl Socket {
     /// Empties the resource. Returns whether the socket is still needed to say so.
     pub fn withdraw(&mut self) -> bool {
         self.plugin.set(Resource::default());
-        self.emptied.get_or_insert_with(Instant::now).elapsed() < FAREWELL
+        self.emptied.get_or_insert_with(Instant::now).elapsed() < WITHDRAWAL_TIME
     }
 
     fn is_in_place(&self) -> bool {
@@ -167,7 +179,7 @@ impl Socket {
     }
 }
 
-impl Drop for Socket {
+impl Drop for ResourceSocket {
     fn drop(&mut self) {
         self.close();
     }

@@ -7,62 +7,37 @@ use anyhow::{Context, Result};
 use cni::Declined;
 use cni::call_log::{self, Entry, Follower};
 use model::ErrorKind;
-use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
-use prometheus_client::registry::Registry;
 
-use crate::agent::Agent;
+use crate::agent::context::Agent;
+use crate::agent::metrics::Metrics;
 use crate::cluster::events::Events;
-use crate::cluster::runner::Duty;
+use crate::cluster::runner::Task;
 
 /// Bounds what one node asks of the API server when a whole job fails at once.
-const MAX_EVENTS_PER_PASS: usize = 16;
+const MAX_EVENTS_PER_RUN: usize = 16;
 
-type Labels<const N: usize> = [(&'static str, String); N];
+ N];
 
 pub struct Calls {
     log: Follower,
     events: Events,
-    counts: Family<Labels<3>, Counter>,
-    durations: Family<Labels<2>, Histogram>,
+    
 }
 
 impl Calls {
-    pub fn new(agent: &Agent, metrics: &mut Registry) -> Self {
-        let counts = Family::default();
-        let durations: Family<_, _> =
-            Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.0, 17)));
-        metrics.register(
-            "calls",
-            "ADDs and DELs of each plugin, by CNI error code (0 is success)",
-            counts.clone(),
-        );
-        metrics.register(
-            "call_duration_seconds",
-            "How long ADDs and DELs took",
-            durations.clone(),
-        );
-        Self {
-            log: Follower::from_end(Path::new(call_log::PATH)),
-            events: Events::new(agent),
-            counts,
-            durations,
-        }
-    }
+    pub fn new(agent: &Agent) -> Self { Self { log: Follower::from_end(Path::new(call_log::PATH)),
+            events: agent.events(), } } }
 
-    fn count(&self, entry: &Entry) {
+    fn count(metrics: &Metrics, entry: &Entry) {
         let (plugin, verb) = (
             ("plugin", entry.plugin.clone()),
             ("verb", entry.verb.clone()),
         );
         let code = ("code", entry.code.map_or(0, |code| code.0).to_string());
-        self.durations
+        metrics.call_durations
             .get_or_create(&[plugin.clone(), verb.clone()])
             .observe(entry.seconds);
-        self.counts.get_or_create(&[plugin, verb, code]).inc();
-    }
-}
+        metrics.calls.get_or_create(&[plugin, verb, code]).inc(); }
 
 fn event_reason(code: cni::ErrorCode) -> Option<&'static str> {
     match code.into() {
@@ -72,10 +47,10 @@ fn event_reason(code: cni::ErrorCode) -> Option<&'static str> {
     }
 }
 
-impl Duty for Calls {
+impl Task<Agent> for Calls {
     const NAME: &str = "calls";
 
-    async fn pass(&mut self, agent: &Agent) -> Result<()> {
+    async fn run(&mut self, agent: &Agent) -> Result<()> {
         let entries = self
             .log
             .read()
@@ -83,9 +58,9 @@ impl Duty for Calls {
         // An IPAM's failure is logged again by the plugin that called it, and the kubelet retries.
         let mut warnings = HashMap::new();
         for entry in &entries {
-            self.count(entry);
+            count(&agent.metrics, entry);
             if entry.code == Some(ErrorKind::TryLater.into()) {
-                agent.is_credential_suspect.set(true);
+                agent.shared.is_credential_trusted.send_replace(false);
             }
             if let (Some(pod), Some(reason), Some(error)) =
                 (&entry.pod, entry.code.and_then(event_reason), &entry.error)
@@ -102,8 +77,8 @@ impl Duty for Calls {
                 warnings.entry((pod, "AddressDeclined")).or_insert(note);
             }
         }
-        for ((pod, reason), error) in warnings.into_iter().take(MAX_EVENTS_PER_PASS) {
-            if let Err(failure) = self.events.warn(pod, reason, &error).await {
+        for ((pod, reason), error) in warnings.into_iter().take(MAX_EVENTS_PER_RUN) {
+            if let Err(failure) = self.events.warn_pod(pod, reason, &error).await {
                 log::warn!("{failure:#}");
             }
         }

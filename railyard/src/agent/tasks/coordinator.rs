@@ -1,7 +1,7 @@
-//! The duties of one agent for the whole cluster: the cluster sweep, counting the room in each range, and naming bad NADs.
+//! One agent's work for the whole cluster: the cluster sweep, counting each range's usage, and reporting bad NADs.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::atomic::AtomicU64;
+
 
 use addresses::store::Query;
 use addresses::store::object::{self, Object};
@@ -9,32 +9,29 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use kube::runtime::watcher::Config;
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::registry::Registry;
 
-use crate::agent::Agent;
-use crate::cluster::events::Events;
+use crate::agent::context::Agent;
+
 use crate::cluster::holders::{Machine, Standing};
 use crate::cluster::leases::Entry;
 use crate::cluster::networks::Nad;
 use crate::cluster::range_usage::{Census, Room, Taken};
-use crate::cluster::runner::Duty;
-use crate::cluster::watch::Watch;
+use crate::cluster::runner::Task;
+use crate::cluster::watch::WatchCache;
 use crate::sweep::cluster::{self, ClusterSweep};
-use crate::sweep::reporter::{self, Tally};
+use crate::sweep::reporter::SweepReporter;
 
 /// A copy of one NAD in each of many namespaces must not make every series long.
 const MAX_NADS_IN_A_LABEL: usize = 16;
 
 /// All that is remembered of a Lease.
-struct Held {
+struct LeaseSummary {
     taken: Taken,
-    /// Its pod's or its PF's node.
+    /// The node of the Lease's pod or PF.
     node: Option<Box<str>>,
-    /// A digest of the ID that tells its pod's machine from others.
+    /// A digest of the ID that tells the pod's machine from others.
     machine: Option<u64>,
-    /// The whole of one that is marked or will expire, which each pass looks at.
+    /// Kept only for a Lease that is marked as orphaned or will expire, since every run checks such a Lease.
     whole: Option<Box<Entry>>,
 }
 
@@ -42,8 +39,8 @@ fn digest(id: &str) -> u64 {
     (sandbox::digest(&[id]) >> 64) as u64
 }
 
-impl Held {
-    fn of(object: Object) -> Option<Self> {
+impl LeaseSummary {
+    fn from_object(object: Object) -> Option<Self> {
         let entry = Entry::of(object)?;
         let id = entry
             .stored
@@ -64,8 +61,8 @@ impl Held {
         })
     }
 
-    /// Whether its node may not be in service. Only the whole Lease can tell for sure.
-    fn is_in_doubt(&self, nodes: &HashMap<String, Machine>) -> bool {
+    /// Whether the Lease's node may be out of service. Only the whole Lease can tell for sure.
+    fn may_be_orphaned(&self, nodes: &HashMap<String, Machine>) -> bool {
         let is_in_service = |Machine {
                                  identity,
                                  is_out_of_service,
@@ -90,53 +87,39 @@ impl Held {
 }
 
 pub struct Coordinator {
-    leases: Watch<Object, Held>,
-    nodes: Watch<Node, Machine>,
-    /// The NADs' mistakes that have their events.
-    told: HashSet<(String, String)>,
+    leases: WatchCache<Object, LeaseSummary>,
+    nodes: WatchCache<Node, Machine>,
+    /// The NADs' mistakes whose events have been posted.
+    reported: HashSet<(String, String)>,
     sweep: ClusterSweep,
-    tally: Tally,
-    room: Family<[(&'static str, String); 5], Gauge<f64, AtomicU64>>,
+    reporter: SweepReporter,
+    
 }
 
 impl Coordinator {
-    pub fn new(
-        agent: &Agent,
-        options: &cluster::Options,
-        sweeps: &reporter::Metrics,
-        metrics: &mut Registry,
-    ) -> Self {
-        let room = Family::default();
-        metrics.register(
-            "range_addresses",
-            "The used, excluded and free addresses of each range",
-            room.clone(),
-        );
-        Self {
-            leases: Watch::new(
+    pub fn new(agent: &Agent, options: &cluster::Options) -> Self { Self { leases: WatchCache::new(
                 agent.lease_client.api(),
                 Config::default().labels(&object::selector(&Query::All)),
-                Held::of,
+                LeaseSummary::from_object,
             ),
-            nodes: Watch::new(Api::all(agent.client.clone()), Config::default(), |node| {
+            nodes: WatchCache::new(Api::all(agent.client.clone()), Config::default(), |node| {
                 Some(Machine::of(node))
             }),
-            told: HashSet::new(),
+            reported: HashSet::new(),
             sweep: ClusterSweep::new(options, false),
-            tally: Tally::new("cluster", agent, sweeps),
-            room,
+            reporter: agent.sweep_reporter("cluster"),
         }
     }
 
-    async fn leases_to_judge(&mut self, agent: &Agent) -> Result<Vec<(Entry, Standing)>> {
+    async fn leases_to_check(&mut self, agent: &Agent) -> Result<Vec<(Entry, Standing)>> {
         let named = |machine: &Machine| (machine.identity.name.clone(), machine.clone());
         let nodes: HashMap<String, Machine> =
             self.nodes.read(|all| all.map(named).collect()).await?;
-        let is_due = |held: &&Held| {
-            held.whole.is_some()
-                || (held.node.as_deref() != Some(&agent.node_name) && held.is_in_doubt(&nodes))
+        let is_due = |lease: &&LeaseSummary| {
+            lease.whole.is_some()
+                || (lease.node.as_deref() != Some(&agent.node_name) && lease.may_be_orphaned(&nodes))
         };
-        let due = |held: &Held| (held.taken.address_key.clone(), held.whole.clone());
+        let due = |lease: &LeaseSummary| (lease.taken.address_key.clone(), lease.whole.clone());
         let mut entries = Vec::new();
         for (address_key, whole) in self
             .leases
@@ -151,8 +134,8 @@ impl Coordinator {
         Ok(Standing::from_each(entries, &nodes))
     }
 
-    async fn name_mistakes(&mut self, agent: &Agent, nads: &[Nad]) {
-        let mut told = HashSet::new();
+    async fn report_mistakes(&mut self, agent: &Agent, nads: &[Nad]) {
+        let mut reported = HashSet::new();
         for (nad, mistake) in nads
             .iter()
             .filter_map(|nad| Some((nad, nad.mistake.as_ref()?)))
@@ -161,30 +144,30 @@ impl Coordinator {
             let note = format!(
                 "no pod can attach to it, and the nodes keep its last good ToRs: {mistake}"
             );
-            let is_told = self.told.contains(&key) || {
+            let is_reported = self.reported.contains(&key) || {
                 log::warn!("NAD {}: {note}", nad.definition);
-                // A recorder of its own, or a second mistake would only count on the first one's event.
-                let posted = Events::new(agent)
+                // A new recorder, or a second mistake would only raise the count of the first mistake's event.
+                let posted = agent.events()
                     .post(&nad.reference, "InvalidConfig", &note)
                     .await;
                 posted
                     .inspect_err(|failure| log::warn!("{failure:#}"))
                     .is_ok()
             };
-            told.extend(is_told.then_some(key));
+            reported.extend(is_reported.then_some(key));
         }
-        self.told = told;
+        self.reported = reported;
     }
 
-    async fn count_room(&mut self, agent: &Agent) -> Result<()> {
-        let nads = agent.nads.lock().await.read().await?;
-        self.name_mistakes(agent, &nads).await;
+    async fn count_usage(&mut self, agent: &Agent) -> Result<()> {
+        let nads = agent.read_nads().await?;
+        self.report_mistakes(agent, &nads).await;
         let census: Census = self
             .leases
-            .read(|all| all.map(|held| held.taken.clone()).collect())
+            .read(|all| all.map(|lease| lease.taken.clone()).collect())
             .await?;
         let rooms = census.rooms(nads.iter().flat_map(|nad| &nad.networks));
-        self.room.clear();
+        agent.metrics.range_addresses.clear();
         for Room {
             space,
             range,
@@ -206,7 +189,7 @@ impl Coordinator {
                     ("nads", &nad),
                     ("state", state),
                 ];
-                self.room
+                agent.metrics.range_addresses
                     .get_or_create(&labels.map(|(key, text)| (key, text.to_owned())))
                     .set(count as f64);
             }
@@ -215,26 +198,25 @@ impl Coordinator {
     }
 }
 
-impl Duty for Coordinator {
+impl Task<Agent> for Coordinator {
     const NAME: &str = "cluster-sweep";
 
-    async fn pass(&mut self, agent: &Agent) -> Result<()> {
-        if !agent.is_coordinator.get() {
+    async fn run(&mut self, agent: &Agent) -> Result<()> {
+        if !*agent.shared.is_coordinator.borrow() {
             self.leases.stop();
             self.nodes.stop();
-            self.room.clear();
+            agent.metrics.range_addresses.clear();
             return self
-                .tally
-                .count(self.sweep.pass(&agent.lease_client, &[]).await)
+                .reporter.report(self.sweep.pass(&agent.lease_client, &[]).await)
                 .await;
         }
-        // A pass that cannot see the nodes starts every grace period again.
-        let entries = self.leases_to_judge(agent).await;
+        // A run that cannot see the nodes starts every grace period again.
+        let entries = self.leases_to_check(agent).await;
         let outcomes = self
             .sweep
             .pass(&agent.lease_client, entries.as_deref().unwrap_or_default())
             .await;
-        let swept = self.tally.count(outcomes).await;
-        self.count_room(agent).await.and(entries).and(swept)
+        let swept = self.reporter.report(outcomes).await;
+        self.count_usage(agent).await.and(entries).and(swept)
     }
 }

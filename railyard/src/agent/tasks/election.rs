@@ -1,7 +1,7 @@
-//! Choosing the one agent that watches every Node and Lease. If each did, the load would be the cluster's square.
+//! Choosing the one agent that watches every Node and Lease. If each did, the load would grow quadratically.
 //!
-//! Only load depends on the choice: two coordinators at once do no harm. It is kept in a ConfigMap, so that every
-//! Lease of the namespace is an address.
+//! Only load depends on the choice: two coordinators at once do no harm. The choice is kept in a ConfigMap, so that
+//! every Lease of the namespace is an address.
 
 use std::time::{Duration, Instant};
 
@@ -10,65 +10,56 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
 use kube::api::{ObjectMeta, PostParams};
 use kube::runtime::watcher::Config;
-use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::registry::Registry;
 
-use crate::agent::Agent;
-use crate::cluster::runner::Duty;
-use crate::cluster::watch::Watch;
+use crate::agent::context::Agent;
+use crate::cluster::runner::Task;
+use crate::cluster::watch::WatchCache;
 
 const NAME: &str = "railyard-coordinator";
-const MIN_SILENCE: Duration = Duration::from_secs(3);
+const MIN_TAKEOVER_AFTER: Duration = Duration::from_secs(3);
 
 pub struct Election {
     api: Api<ConfigMap>,
-    claim: Watch<ConfigMap, ConfigMap>,
-    /// How long a coordinator may leave its claim unchanged.
-    silence: Duration,
+    record: WatchCache<ConfigMap, ConfigMap>,
+    /// How long a coordinator may leave its record unchanged.
+    takeover_after: Duration,
     last_change: (Option<String>, Instant),
-    is_coordinator: Gauge,
+    
 }
 
 impl Election {
-    pub fn new(agent: &Agent, interval: Duration, metrics: &mut Registry) -> Self {
-        let is_coordinator = Gauge::default();
-        metrics.register(
-            "coordinator",
-            "1 on the agent that does the cluster's duties",
-            is_coordinator.clone(),
-        );
-        let api = Api::namespaced(agent.client.clone(), &agent.namespace);
-        let claim = Watch::new(
+    pub fn new(agent: &Agent) -> Self { let api = Api::namespaced(agent.client.clone(), agent.lease_client.namespace());
+        let record = WatchCache::new(
             api.clone(),
             Config::default().fields(&format!("metadata.name={NAME}")),
             Some,
         );
-        let silence = (3 * interval).max(MIN_SILENCE);
+        let takeover_after = (3 * agent.interval).max(MIN_TAKEOVER_AFTER);
         Self {
             api,
-            claim,
-            silence,
+            record,
+            takeover_after,
             last_change: (None, Instant::now()),
-            is_coordinator,
         }
     }
 
-    async fn stand(&mut self, node: &String) -> Result<bool> {
-        let claim = self.claim.read(|claims| claims.next().cloned()).await?;
-        let version = claim
+    /// Renews or takes the record if this node may. Returns whether this node is the coordinator.
+async fn campaign(&mut self, node: &String) -> Result<bool> {
+        let record = self.record.read(|records| records.next().cloned()).await?;
+        let version = record
             .as_ref()
-            .and_then(|claim| claim.metadata.resource_version.clone());
+            .and_then(|record| record.metadata.resource_version.clone());
         if self.last_change.0 != version {
             self.last_change = (version.clone(), Instant::now());
         }
-        let holder = claim.as_ref().and_then(holder_of);
+        let holder = record.as_ref().and_then(coordinator_in);
         if holder.is_some_and(|holder| holder != node)
-            && self.last_change.1.elapsed() < self.silence
+            && self.last_change.1.elapsed() < self.takeover_after
         {
             return Ok(false);
         }
-        let renewed = claim_of(node, version);
-        let written = match claim {
+        let renewed = new_record(node, version);
+        let written = match record {
             Some(_) => {
                 self.api
                     .replace(NAME, &PostParams::default(), &renewed)
@@ -77,7 +68,7 @@ impl Election {
             None => self.api.create(&PostParams::default(), &renewed).await,
         };
         match written {
-            // Another agent was first, or the watch has yet to bring this one's last write.
+            // Another agent was first, or the watch has yet to bring this agent's last write.
             Err(kube::Error::Api(status)) if status.code == 409 => Ok(holder == Some(node)),
             written => written
                 .map(|_| true)
@@ -86,12 +77,12 @@ impl Election {
     }
 }
 
-fn holder_of(claim: &ConfigMap) -> Option<&String> {
-    claim.data.as_ref()?.get("node")
+fn coordinator_in(record: &ConfigMap) -> Option<&String> {
+    record.data.as_ref()?.get("node")
 }
 
-/// Each differs from the `version` before it, since the server ignores a write that changes nothing.
-fn claim_of(node: &str, version: Option<String>) -> ConfigMap {
+/// Each record names the `version` that it replaces, since the server ignores a write that changes nothing.
+fn new_record(node: &str, version: Option<String>) -> ConfigMap {
     let data = [
         ("format", "1"),
         ("node", node),
@@ -108,14 +99,15 @@ fn claim_of(node: &str, version: Option<String>) -> ConfigMap {
     }
 }
 
-impl Duty for Election {
+impl Task<Agent> for Election {
     const NAME: &str = "election";
 
-    async fn pass(&mut self, agent: &Agent) -> Result<()> {
-        let outcome = self.stand(&agent.node_name).await;
-        agent.is_coordinator.set(matches!(outcome, Ok(true)));
-        self.is_coordinator.set(agent.is_coordinator.get().into());
-        outcome.map(drop)
+    async fn run(&mut self, agent: &Agent) -> Result<()> {
+        let outcome = self.campaign(&agent.node_name).await;
+        let is_coordinator = matches!(outcome, Ok(true));
+agent.shared.is_coordinator.send_replace(is_coordinator);
+agent.metrics.is_coordinator.set(is_coordinator.into());
+outcome.map(drop)
     }
 }
 
@@ -125,8 +117,8 @@ mod tests {
 
     #[test]
     fn format_1_opens_and_is_what_is_written() {
-        let claim: ConfigMap = serde_json::from_str(include_str!("claim-1.json")).unwrap();
-        assert_eq!(holder_of(&claim).unwrap(), "gpu-17");
-        assert_eq!(claim_of("gpu-17", Some("41".into())), claim);
+        let record: ConfigMap = serde_json::from_str(include_str!("election-1.json")).unwrap();
+        assert_eq!(coordinator_in(&record).unwrap(), "gpu-17");
+        assert_eq!(new_record("gpu-17", Some("41".into())), record);
     }
 }

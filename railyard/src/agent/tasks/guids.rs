@@ -1,4 +1,4 @@
-//! Giving a node GUID to each VF that is held back for want of one of its own.
+//! Assigning a node GUID to each VF that is unhealthy because its GUID is zero or is shared.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use topology::DeviceId;
 use vf::{DeviceLock, GuidRepair, HostDevices, InfinibandGuids, UverbsNumber};
 
-use crate::agent::Agent;
-use crate::cluster::runner::Duty;
+use crate::agent::context::Agent;
+use crate::cluster::runner::Task;
 use crate::host::health::Flaw;
 use crate::host::inventory::Survey;
 use crate::host::nics::Vf;
@@ -17,61 +17,58 @@ use crate::resources::tors::Tors;
 
 /// A driver that did not take a GUID is not rebound every few seconds.
 const RETRY_AFTER: Duration = Duration::from_secs(300);
-/// A rebind takes seconds, and a pass must end before its time limit.
-const MAX_PASS: Duration = Duration::from_secs(60);
+/// A rebind takes seconds, and a run must end before its time limit.
+const MAX_RUN: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Guids {
-    /// When each was last tried. VFs that are made anew count as others.
-    tried: BTreeMap<(DeviceId, Option<u64>), Instant>,
+pub struct GuidAssignment {
+    /// When each VF's assignment last failed. A VF that has been created anew counts as another VF.
+    failed: BTreeMap<(DeviceId, Option<u64>), Instant>,
 }
 
-impl Duty for Guids {
+impl Task<Agent> for GuidAssignment {
     const NAME: &str = "guids";
     const MAX_PAUSE: Duration = Duration::from_secs(2);
 
-    /// A VF that cannot be mended stays unhealthy, which is no failure of the agent's.
-    async fn pass(&mut self, agent: &Agent) -> Result<()> {
-        self.tried.retain(|_, when| when.elapsed() < RETRY_AFTER);
+    /// A VF that cannot be given a GUID stays unhealthy, which is no failure of the agent's.
+    async fn run(&mut self, agent: &Agent) -> Result<()> {
+        self.failed.retain(|_, when| when.elapsed() < RETRY_AFTER);
         let start = Instant::now();
-        for id in flawed(agent)
+        for id in candidates(agent)
             .into_iter()
-            .take_while(|_| start.elapsed() < MAX_PASS)
+            .take_while(|_| start.elapsed() < MAX_RUN && !agent.shutdown.is_requested())
         {
             let node = HostDevices::open()?;
             let key = (id.clone(), node.sysfs.instance(&id));
-            if !self.tried.contains_key(&key)
-                && let Err(error) = mend(agent, &node, &id).await
+            if !self.failed.contains_key(&key)
+                && let Err(error) = assign_guid(agent, &node, &id).await
             {
                 log::warn!("cannot give {id} a node GUID: {error:#}");
-                self.tried.insert(key, Instant::now());
+                self.failed.insert(key, Instant::now());
             }
-            // The other duties have waited for the rebind.
-            tokio::time::sleep(Duration::from_millis(1)).await;
+            
         }
         Ok(())
     }
 }
 
-fn flawed(agent: &Agent) -> Vec<DeviceId> {
-    let resources = agent.board.resources.borrow();
+fn candidates(agent: &Agent) -> Vec<DeviceId> {
+    let (resources, holders) = (agent.shared.resources().unwrap_or_default(), agent.shared.holders());
     let devices = resources
-        .iter()
-        .flatten()
-        .flat_map(|(_, resource)| &resource.devices);
+        .values().flat_map(|resource| &resource.devices);
     // A VF may be without a driver because a repair was interrupted.
-    let flawed = devices.filter(|it| match it.flaw {
+    let unhealthy = devices.filter(|it| match it.flaw {
         Some(Flaw::ZeroGuid | Flaw::NoDriver) => true,
-        // A pod may be using it where it is.
-        Some(Flaw::SharedGuid(_)) => !agent.board.holders.borrow().contains_key(&it.id),
+        // A pod of the host's network may be using the VF without moving it.
+        Some(Flaw::SharedGuid(_)) => !holders.contains_key(&it.id),
         _ => false,
     });
-    flawed
+    unhealthy
         .filter_map(|device| Some(device.function.as_ref()?.id.clone()))
         .collect()
 }
 
-async fn mend(agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result<()> {
+async fn assign_guid(agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result<()> {
     let journal_store = attachments::journal_store(&agent.node);
     if vf::idle::unfinished_change(&journal_store, id)?.is_some() {
         vf::idle::finish_change(node, &journal_store, id).await?;
@@ -84,7 +81,7 @@ async fn mend(agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result<()> {
     let repair =
         repair.context("on InfiniBand, a GUID must be one that the subnet manager knows")?;
     let lock = DeviceLock::acquire(id).await?;
-    // The host may have begun to use it since it was last looked at, and its twin may have been repaired.
+    // Since the last inventory, the host may have begun to use the VF, or the VF that shared its GUID may have a new one.
     let mut survey = Survey::take(node, &Tors::new(), &Survey::default())?;
     guids::flag_shared(&mut survey, node, &journal_store);
     let vf = Vf::observe(node, node.sysfs.function(id)?)?;
@@ -93,9 +90,9 @@ async fn mend(agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result<()> {
         .get(id)
         .and_then(|function| function.flaws.first())
     {
-        // It has never been offered, so its `uverbsN` is promised to no one, and its link is up only by default.
+        // The VF has never been offered, so no container has its `uverbsN`, and its link is up only by default.
         Some(Flaw::ZeroGuid) => (UverbsNumber::MayChange, true),
-        // It works, so it may carry the host's storage, or a pod of the host's network.
+        // The VF works, so it may carry the host's storage, or a pod of the host's network.
         Some(Flaw::SharedGuid(_)) => (UverbsNumber::Keep, !vf_usage::is_configured(node, &vf)?),
         _ => return Ok(()),
     };

@@ -1,4 +1,4 @@
-//! Labelling the Node with what it has, for scheduling.
+//! Labelling the Node with its RDMA hardware and its ToRs, for scheduling.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::pending;
@@ -13,9 +13,9 @@ use netlink::RdmaMode;
 use serde_json::{Map, Value, json};
 use vf::HostDevices;
 
-use crate::agent::Agent;
-use crate::cluster::runner::Duty;
-use crate::cluster::watch::Watch;
+use crate::agent::context::Agent;
+use crate::cluster::runner::Task;
+use crate::cluster::watch::WatchCache;
 use crate::host::inventory::{Kind, Survey};
 use crate::resources::config::Name;
 use crate::resources::offer::Resources;
@@ -30,14 +30,15 @@ const OWN: [&str; 4] = [
 ];
 const TOR: &str = "tor.railyard.cni/";
 
-/// It also finds each PF's ToR for the device plugin, with or without labelling.
+/// This task also finds each PF's ToR for the device plugin, with or without labelling.
 pub struct NodeLabels {
-    own_node: Watch<NodeObject, Labels>,
-    /// The Node's, at the last pass.
+    own_node: WatchCache<NodeObject, Labels>,
+    /// The Node's labels at the last run.
     present: Option<Labels>,
     survey: Survey,
     is_labelling: bool,
-}
+/// Whether the last run came before the device plugin had found the resources.
+lacked_resources: bool, }
 
 impl NodeLabels {
     pub fn new(agent: &Agent, is_labelling: bool) -> Self {
@@ -50,15 +51,14 @@ impl NodeLabels {
         let only_own = Config::default()
             .fields(&format!("metadata.name={escaped}"))
             .any_semantic();
-        let own_node = Watch::new(api, only_own, |node| {
+        let own_node = WatchCache::new(api, only_own, |node| {
             Some(node.metadata.labels.unwrap_or_default())
         });
         Self {
             own_node,
             present: None,
             survey: Survey::default(),
-            is_labelling,
-        }
+            is_labelling, lacked_resources: false, }
     }
 
     fn wanted(&self, node: &HostDevices, tors: &Tors, resources: &Resources) -> Result<Labels> {
@@ -68,7 +68,7 @@ impl NodeLabels {
             .as_ref()
             .map_or(Ok(Vec::new()), netlink::Rdma::devices)?;
         let functions = || self.survey.functions.values();
-        // In exclusive mode the host may see none: they can all be in pods.
+        // In exclusive mode the host may see no RDMA device, since all can be in pods.
         let with_rdma = functions()
             .filter(|function| function.has_rdma)
             .map(|function| function.pf.is_infiniband);
@@ -140,11 +140,12 @@ impl NodeLabels {
     }
 }
 
-impl Duty for NodeLabels {
+impl Task<Agent> for NodeLabels {
     const NAME: &str = "node-labels";
 
-    async fn pass(&mut self, agent: &Agent) -> Result<()> {
-        let present = self.own_node.read(|nodes| nodes.next().cloned()).await?;
+    async fn run(&mut self, agent: &Agent) -> Result<()> {
+        self.lacked_resources = false;
+let present = self.own_node.read(|nodes| nodes.next().cloned()).await?;
         self.present.clone_from(&present);
         let (node, data_dir) = (HostDevices::open()?, &agent.node.data_dir);
         present
@@ -152,7 +153,7 @@ impl Duty for NodeLabels {
             .try_for_each(|present| LabelCache::drop_unless(data_dir, present))?;
         self.survey = Survey::take(&node, &Tors::new(), &self.survey)?;
         let (nads, earlier) = (
-            agent.nads.lock().await.read().await?,
+            agent.read_nads().await?,
             tors::last_found(data_dir),
         );
         let tors = tors::of(
@@ -167,15 +168,12 @@ impl Duty for NodeLabels {
         {
             log::warn!("the PFs' ToRs are not kept for a restart: {error:#}");
         }
-        agent.board.tors.replace(Some(tors.clone()));
-        // The rails have their names only once the resources have.
-        let resources = agent
-            .board
-            .resources
-            .borrow()
-            .clone()
-            .filter(|_| self.is_labelling);
-        let Some((present, resources)) = present.zip(resources) else {
+        agent.shared.tors.send_replace(Some(tors.clone()));
+        // A rail is named after its resource, so labelling waits for the resources.
+        let resources = agent.shared.resources();
+self.lacked_resources = resources.is_none();
+let resources = resources.filter(|_| self.is_labelling);
+let Some((present, resources)) = present.zip(resources) else {
             return Ok(());
         };
         apply(
@@ -186,14 +184,13 @@ impl Duty for NodeLabels {
         .await
     }
 
-    /// A label may choose the node's ToRs.
-    async fn until_due(&mut self, _: &Agent) {
-        if !self
-            .own_node
-            .until(|nodes| nodes.next() != self.present.as_ref())
-            .await
-        {
-            pending().await
+    /// A changed label may choose other ToRs for the node.
+    async fn until_due(&mut self, agent: &Agent) {
+        let mut resources = agent.shared.resources.subscribe();
+        tokio::select! {
+            true = self.own_node.until(|nodes| nodes.next() != self.present.as_ref()) => {}
+            _ = resources.wait_for(Option::is_some), if self.lacked_resources => {}
+            else => pending().await,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The agent's periodic tasks, one to a file.
 
 pub mod calls;
-mod confirmed;
+
 pub mod coordinator;
 pub mod credential;
 pub mod election;

@@ -8,49 +8,39 @@ use addresses::store::Query;
 use addresses::store::object::{self, Object};
 use anyhow::Result;
 use kube::runtime::watcher::Config;
-use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::registry::Registry;
 use tokio::time::sleep;
 
-use super::confirmed::Confirmed;
-use crate::agent::Agent;
+use crate::cluster::confirmed_leases::ConfirmedLeases;
+use crate::agent::context::Agent;
 use crate::cluster::leases::Entry;
-use crate::cluster::runner::Duty;
-use crate::cluster::watch::Watch;
+use crate::cluster::runner::Task;
+use crate::cluster::watch::WatchCache;
 use crate::sweep::NodeSweep;
-use crate::sweep::reporter::{self, Tally};
+use crate::sweep::reporter::SweepReporter;
 
-/// While the API server is away. It may come back with an older etcd, and pods may start at once.
+/// How often an unreachable API server is tried. The server may come back with an older etcd, and pods may start at once.
 const RECONNECT_EVERY: Duration = Duration::from_secs(2);
 
-pub struct Sweep {
-    leases: Watch<Object, Entry>,
-    /// What the watch had at the last pass.
+pub struct NodeSweepTask {
+    leases: WatchCache<Object, Entry>,
+    /// What the watch had at the last run.
     watched: Vec<Revision>,
-    confirmed: Confirmed,
-    tally: Tally,
-    held: Gauge,
+    confirmed: ConfirmedLeases,
+    reporter: SweepReporter,
 }
 
-impl Sweep {
-    pub fn new(agent: &Agent, sweeps: &reporter::Metrics, metrics: &mut Registry) -> Self {
-        let held = Gauge::default();
-        metrics.register(
-            "node_addresses",
-            "The addresses that this node's pods hold",
-            held.clone(),
-        );
-        // From the server's cache: after its restart every agent lists at once, and a stale list is safe.
+impl NodeSweepTask {
+    pub fn new(agent: &Agent) -> Self {
+// From the server's cache: after its restart every agent lists at once, and a stale list is safe.
         let own = Config::default()
             .labels(&object::selector(&Query::Node(agent.node_name.clone())))
             .any_semantic();
-        let leases = Watch::new(agent.lease_client.api(), own, Entry::of);
+        let leases = WatchCache::new(agent.lease_client.api(), own, Entry::of);
         Self {
             leases,
             watched: Vec::new(),
-            confirmed: Confirmed::default(),
-            tally: Tally::new("node", agent, sweeps),
-            held,
+            confirmed: ConfirmedLeases::default(),
+            reporter: agent.sweep_reporter("node"),
         }
     }
 
@@ -64,7 +54,7 @@ impl Sweep {
             .map(|entry| entry.stored.revision.clone())
             .collect();
         let entries = self.confirmed.correct(&agent.lease_client, watched).await?;
-        self.held.set(
+        agent.metrics.node_addresses.set(
             entries
                 .iter()
                 .filter_map(|entry| entry.stored.lease.pod_holder())
@@ -72,21 +62,21 @@ impl Sweep {
                 .try_into()?,
         );
         sweep.addresses(Some((&agent.lease_client, &entries))).await;
-        let nads = agent.nads.lock().await.read().await?;
+        let nads = agent.read_nads().await?;
         sweep
             .own_addresses(&agent.lease_client, &entries, &nads)
             .await
     }
 }
 
-impl Duty for Sweep {
+impl Task<Agent> for NodeSweepTask {
     const NAME: &str = "node-sweep";
 
-    async fn pass(&mut self, agent: &Agent) -> Result<()> {
+    async fn run(&mut self, agent: &Agent) -> Result<()> {
         let mut sweep = NodeSweep::new(&agent.node_name, &agent.node, false);
         sweep.devices().await;
         let swept = self.addresses(agent, &mut sweep).await;
-        self.tally.count(sweep.outcomes).await.and(swept)
+        self.reporter.report(sweep.outcomes).await.and(swept)
     }
 
     async fn until_due(&mut self, agent: &Agent) {
@@ -97,19 +87,20 @@ impl Duty for Sweep {
                 < self.watched.len()
         };
         // The other holder's Lease is not in this watch.
-        if self.tally.has_conflict() {
+        if self.reporter.has_conflict() {
             return sleep(RECONNECT_EVERY).await;
         }
         if self.leases.until(has_lost_one).await {
             return;
         }
-        let mut pause = RECONNECT_EVERY;
+        // The watch has failed, perhaps because etcd is being restored.
+let mut pause = RECONNECT_EVERY;
         loop {
             match self.confirmed.is_intact(&agent.lease_client).await {
                 Ok(false) => break,
                 // After a mere restart, the agents' lists stay spread over a pause.
                 Ok(true) => pending().await,
-                // A server that answers with an error is spared.
+                // A server that answers with an error may be overloaded.
                 Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(_))) => {
                     pause *= 2
                 }
@@ -117,7 +108,7 @@ impl Duty for Sweep {
             }
             sleep(pause).await;
         }
-        self.confirmed = Confirmed::default();
+        self.confirmed = ConfirmedLeases::default();
         self.leases.stop();
     }
 }

@@ -1,4 +1,4 @@
-//! Keeping the installed plugins in place, where the runtime finds them. While all is well a pass only looks at dates.
+//! Keeping the installed plugins in place, where the runtime finds them. While all is well a run only reads the files' metadata.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use sandbox::record::{self, Found};
 
-use crate::agent::Agent;
-use crate::cluster::runner::Duty;
+use crate::agent::context::Agent;
+use crate::cluster::runner::Task;
 use crate::host::executables::{self, EXECUTABLES, TakenOver, UpstreamName, is_railyards};
 use crate::host::files::Action;
 use crate::host::runtime;
@@ -16,32 +16,32 @@ use crate::host::runtime;
 /// Finding the runtime reads every process's name.
 const RUNTIME_INTERVAL: Duration = Duration::from_secs(60);
 
-/// A file's inode and the time of its last change; none if it is missing.
-type Stamp = Option<(u64, i64, i64)>;
+/// A file's inode and the time of its last change; none for a missing file.
+type FileVersion = Option<(u64, i64, i64)>;
 
 #[derive(Default)]
-pub struct Plugins {
-    /// The files as they were when they were last found right.
-    right: Vec<Stamp>,
-    /// When the runtime was last seen to use their folder.
-    used: Option<Instant>,
+pub struct PluginRepair {
+    /// The files as they were when they were last found correct.
+    verified: Vec<FileVersion>,
+    /// When the runtime was last seen to use the plugins' directory.
+    runtime_checked: Option<Instant>,
 }
 
-fn stamps(bin_dir: &Path, names: &[UpstreamName]) -> Vec<Stamp> {
+fn file_versions(bin_dir: &Path, names: &[UpstreamName]) -> Vec<FileVersion> {
     let files = EXECUTABLES
         .into_iter()
         .chain(names.iter().map(|name| name.file_and_executable().0));
-    let stamp = |file| {
+    let version = |file| {
         bin_dir
             .join(file)
             .symlink_metadata()
             .ok()
             .map(|it| (it.ino(), it.ctime(), it.ctime_nsec()))
     };
-    files.map(stamp).collect()
+    files.map(version).collect()
 }
 
-/// The installed plugin counts if it is Railyard's, since an upgrade may have put it there. Else the agent's own does.
+/// Copies from the installed plugin if that is Railyard's, which may be a newer release, and else from the agent's image.
 fn repair(bin_dir: &Path, names: &[UpstreamName]) -> Result<()> {
     let own_directory = std::env::current_exe()?.with_file_name("");
     let source = |name: &str| {
@@ -68,30 +68,29 @@ fn repair(bin_dir: &Path, names: &[UpstreamName]) -> Result<()> {
     Ok(())
 }
 
-impl Duty for Plugins {
+impl Task<Agent> for PluginRepair {
     const NAME: &str = "plugins";
-    // Until the next pass, pods get another installer's plugin.
+    // Until the next run, pods get another installer's plugin.
     const MAX_PAUSE: Duration = Duration::from_secs(2);
 
-    async fn pass(&mut self, agent: &Agent) -> Result<()> {
+    async fn run(&mut self, agent: &Agent) -> Result<()> {
         let bin_dir = &agent.node.bin_dir;
         let Found::Whole(TakenOver { names }) = record::read(&agent.node.upstream_names_file())?
         else {
             return Ok(());
         };
-        // Taken first, so that a change during the repair is seen by the next pass.
-        let now = stamps(bin_dir, &names);
-        if now != self.right {
+        // Taken first, so that a change during the repair is seen by the next run.
+        let now = file_versions(bin_dir, &names);
+        if now != self.verified {
             repair(bin_dir, &names)
                 .with_context(|| format!("cannot repair {bin_dir:?} (run `railyard install`)"))?;
-            self.right = now;
+            self.verified = now;
         }
-        if self
-            .used
+        if self.runtime_checked
             .is_none_or(|when| when.elapsed() > RUNTIME_INTERVAL)
         {
             runtime::ensure_uses(bin_dir)?;
-            self.used = Some(Instant::now());
+            self.runtime_checked = Some(Instant::now());
         }
         Ok(())
     }

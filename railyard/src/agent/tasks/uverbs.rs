@@ -1,6 +1,6 @@
 //! Giving a waiting pod's VF the `uverbsN` that its container was given, so that the pod need not be deleted.
 //!
-//! The kernel hands out the lowest free number, so idle VFs are rebound in an order that leaves that one for it.
+//! The kernel hands out the lowest free number, so idle VFs are rebound in an order that leaves the wanted number free.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -11,8 +11,8 @@ use netlink::{Rdma, RdmaMode};
 use topology::DeviceId;
 use vf::{AllocationCheckpoint, DeviceLock, HostDevices, uverbs_numbers};
 
-use crate::agent::Agent;
-use crate::cluster::runner::Duty;
+use crate::agent::context::Agent;
+use crate::cluster::runner::Task;
 use crate::host::nics::Vf;
 use crate::host::{attachments, vf_usage};
 use crate::resources::offer::Holders;
@@ -20,22 +20,22 @@ use crate::resources::offer::Holders;
 /// Another pod's end may allow what could not be done.
 const RETRY_AFTER: Duration = Duration::from_secs(15);
 
-pub struct Uverbs {
+pub struct UverbsRenumbering {
     kubelet_dir: PathBuf,
-    /// When each was last tried in vain, and why.
+    /// When and why each VF's renumbering last failed.
     failed: BTreeMap<DeviceId, (Instant, String)>,
 }
 
 /// The healthy VFs that are offered with their RDMA devices, and that no pod has attached.
 #[derive(Default)]
-struct AtHome {
-    /// The number of each that may be given another.
+struct VfsOnHost {
+    /// The VFs whose numbers may change, by number.
     spare: BTreeMap<u32, DeviceId>,
-    /// Those of waiting pods: the number that each has, and the one that it must have.
+    /// The VFs of waiting pods, each with its present number and the number that its container was given.
     wanted: BTreeMap<DeviceId, (u32, u32)>,
 }
 
-impl Uverbs {
+impl UverbsRenumbering {
     pub fn new(kubelet_dir: PathBuf) -> Self {
         Self {
             kubelet_dir,
@@ -43,36 +43,34 @@ impl Uverbs {
         }
     }
 
-    fn look(&self, agent: &Agent, node: &HostDevices, holders: &Holders) -> Result<AtHome> {
-        let (promises, mut home) = (
+    fn observe(&self, agent: &Agent, node: &HostDevices, holders: &Holders) -> Result<VfsOnHost> {
+        let (checkpoint, mut on_host) = (
             AllocationCheckpoint::read(&agent.node.data_dir, &self.kubelet_dir),
-            AtHome::default(),
+            VfsOnHost::default(),
         );
         let (resources, attached) = (
-            agent.board.resources.borrow(),
+            agent.shared.resources().unwrap_or_default(),
             attachments::journal_store(&agent.node).entries()?,
         );
         let number_of = |id: &DeviceId| uverbs_numbers(&node.sysfs.rdma_files(id).ok()?).pop();
         let healthy = resources
-            .iter()
-            .flatten()
-            .flat_map(|(_, it)| &it.devices)
+            .values().flat_map(|resource| &resource.devices)
             .filter(|it| it.flaw.is_none());
         for id in healthy
             .filter_map(|device| device.function.as_ref())
             .filter(|it| it.with_rdma)
             .map(|it| &it.id)
         {
-            let is_home = attached.iter().all(|entry| entry.device != *id)
+            let is_on_host = attached.iter().all(|entry| entry.device != *id)
                 && !node.sysfs.rdma_names(id)?.is_empty();
-            let Some(own) = number_of(id).filter(|_| is_home) else {
+            let Some(own) = number_of(id).filter(|_| is_on_host) else {
                 continue;
             };
             let Some(holder @ (resource, _)) = holders.get(&id.to_string()) else {
-                home.spare.insert(own, id.clone());
+                on_host.spare.insert(own, id.clone());
                 continue;
             };
-            let promise = promises
+            let allocated = checkpoint
                 .for_device(resource, &id.to_string(), &[])
                 .ok()
                 .flatten()
@@ -83,20 +81,20 @@ impl Uverbs {
                 .filter(|(_, other)| *other == holder)
                 .filter_map(|(id, _)| id.parse().ok());
             let of_siblings: Vec<u32> = siblings.filter_map(|id| number_of(&id)).collect();
-            let given = promise.uverbs();
-            if promise.cdi || given.contains(&own) {
-                home.wanted.insert(id.clone(), (own, own));
+            let given = allocated.uverbs();
+            if allocated.cdi || given.contains(&own) {
+                on_host.wanted.insert(id.clone(), (own, own));
             } else if let Some(&lost) = given.iter().find(|number| !of_siblings.contains(number)) {
-                home.wanted.insert(id.clone(), (own, lost));
-                home.spare.insert(own, id.clone());
+                on_host.wanted.insert(id.clone(), (own, lost));
+                on_host.spare.insert(own, id.clone());
             }
         }
-        Ok(home)
+        Ok(on_host)
     }
 
     async fn restore(&self, agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result<()> {
-        // The kubelet may have given a spare one out since it was last asked.
-        let AtHome { mut spare, wanted } = self.look(
+        // The kubelet may have allocated a spare VF since the last query.
+        let VfsOnHost { mut spare, wanted } = self.observe(
             agent,
             node,
             &crate::resources::holders(&self.kubelet_dir).await?,
@@ -159,18 +157,19 @@ fn order<'a>(
     (first.len() == free_below).then(|| first.into_iter().chain([id]).chain(last).collect())
 }
 
-impl Duty for Uverbs {
+impl Task<Agent> for UverbsRenumbering {
     const NAME: &str = "uverbs";
     const MAX_PAUSE: Duration = Duration::from_secs(2);
 
     /// A number that cannot be given back keeps one pod waiting, which is no failure of the agent's.
-    async fn pass(&mut self, agent: &Agent) -> Result<()> {
-        if agent.board.holders.borrow().is_empty() {
+    async fn run(&mut self, agent: &Agent) -> Result<()> {
+        let holders = agent.shared.holders();
+if holders.is_empty() {
             return Ok(());
         }
         let node = HostDevices::open()?;
         let wanted = self
-            .look(agent, &node, &agent.board.holders.borrow())?
+            .observe(agent, &node, &holders)?
             .wanted;
         self.failed.retain(|id, _| wanted.contains_key(id));
         let will_move =
@@ -182,7 +181,7 @@ impl Duty for Uverbs {
                 .get(id)
                 .is_none_or(|(when, _)| when.elapsed() > RETRY_AFTER)
         };
-        // One in a pass, the lowest first, since each changes the numbers above it.
+        // One VF in a run, the lowest first, since each rebind changes the numbers above it.
         let wrong = wanted
             .iter()
             .filter(|&(id, &(own, target))| (own != target || would_lose(own)) && is_due(id));
@@ -208,7 +207,7 @@ impl Duty for Uverbs {
 mod tests {
     use super::*;
 
-    /// Every placing of up to five devices, of which any may be spare.
+    /// Every numbering of up to five devices, of which any may be spare.
     #[test]
     fn an_order_gives_the_number_and_leaves_no_gap_below_it() {
         let id_at = |number: u32| format!("0000:3b:00.{number}").parse::<DeviceId>().unwrap();

@@ -4,18 +4,18 @@ use addresses::config::CompatMode;
 use addresses::node::ForeignRanges;
 use anyhow::Result;
 
-use crate::agent::Agent;
+use crate::agent::context::Agent;
 use crate::cluster::networks::distinct;
 use crate::cluster::range_usage::Census;
-use crate::cluster::runner::Duty;
+use crate::cluster::runner::Task;
 
-pub struct Ranges;
+pub struct WhereaboutsRanges;
 
-impl Duty for Ranges {
+impl Task<Agent> for WhereaboutsRanges {
     const NAME: &str = "whereabouts-ranges";
 
-    async fn pass(&mut self, agent: &Agent) -> Result<()> {
-        // Railyard's copy under that name is kept the same as its own. The real one is too large to read at each pass.
+    async fn run(&mut self, agent: &Agent) -> Result<()> {
+        // Sizes tell the two apart: Railyard's `whereabouts` equals its IPAM, and the real one is too large to read each time.
         let size = |name: &str| {
             agent
                 .node
@@ -27,7 +27,7 @@ impl Duty for Ranges {
         };
         let is_real =
             size("whereabouts").is_some_and(|found| Some(found) != size("ipam-whereabouts-rs"));
-        let nads = agent.nads.lock().await.read().await?;
+        let nads = agent.read_nads().await?;
         let networks = nads.iter().flat_map(|nad| &nad.networks);
         let mut ranges = ForeignRanges::default();
         for network in distinct(

@@ -1,10 +1,10 @@
-//! `/metrics`, `/healthz` and `/readyz`, on a thread of their own so that they can report a stuck agent.
+//! `/metrics`, `/healthz` and `/readyz`, served by the main thread, which no stuck task blocks.
 //!
 //! Anyone who reaches the node can connect, so no request's body is read, and connections are few and short.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::thread;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -19,56 +19,48 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use crate::cluster::runner::Duties;
+use super::task_health::TaskHealth;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const TEXT: &str = "text/plain; charset=utf-8";
 const MAX_CONNECTIONS: usize = 256;
-const CONNECTION_LIFE: Duration = Duration::from_secs(5);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REQUEST: usize = 16 << 10;
 
 struct Endpoints {
     metrics: Registry,
-    duties: Arc<Duties>,
+    health: TaskHealth,
 }
 
-/// Starts serving, and returns the address, which says the port if `address` left it open.
-pub fn serve(address: SocketAddr, metrics: Registry, duties: Arc<Duties>) -> Result<SocketAddr> {
+/// Starts serving, and returns the address, with the port that the kernel chose if `address` has port 0.
+pub fn serve(address: SocketAddr, metrics: Registry, health: TaskHealth) -> Result<SocketAddr> {
     let remedy = || format!("cannot listen on {address} (change --listen or --port)");
     let listener = std::net::TcpListener::bind(address).with_context(remedy)?;
     listener.set_nonblocking(true)?;
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    let listener = {
-        let _inside = runtime.enter();
-        TcpListener::from_std(listener)?
-    };
     let address = listener.local_addr()?;
-    thread::Builder::new().spawn(move || {
-        runtime.block_on(Arc::new(Endpoints { metrics, duties }).accept(listener))
-    })?;
-    Ok(address)
+ let endpoints = Arc::new(Endpoints { metrics, health });
+ tokio::spawn(endpoints.accept(TcpListener::from_std(listener)?));
+ Ok(address)
 }
 
 impl Endpoints {
     async fn accept(self: Arc<Self>, listener: TcpListener) {
-        let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
+        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
             let Ok((stream, _)) = listener.accept().await else {
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };
             let endpoints = Arc::clone(&self);
             tokio::spawn(async move {
-                // A client that hangs up or dawdles needs no answer.
-                _ = timeout(CONNECTION_LIFE, endpoints.converse(stream)).await;
-                drop(slot);
+                // A client that hangs up or is slow needs no answer.
+                _ = timeout(CONNECTION_TIMEOUT, endpoints.serve_connection(stream)).await;
+                drop(permit);
             });
         }
     }
 
-    async fn converse(&self, stream: TcpStream) -> hyper::Result<()> {
+    async fn serve_connection(&self, stream: TcpStream) -> hyper::Result<()> {
         let service = service_fn(|request| {
             let (status, content_type, body) = self.answer(request.uri().path());
             std::future::ready(
@@ -96,8 +88,8 @@ impl Endpoints {
             ),
         };
         match path {
-            "/healthz" => report(self.duties.stuck()),
-            "/readyz" => report(self.duties.failing()),
+            "/healthz" => report(self.health.stuck()),
+            "/readyz" => report(self.health.failing()),
             "/metrics" => {
                 let mut body = String::new();
                 match encode(&mut body, &self.metrics) {

@@ -1,4 +1,4 @@
-//! Checking a watch of Leases against etcd. After a restore under a running API server, its cache keeps what etcd has lost.
+//! Checking a watch of Leases against etcd. After a restore, a running API server's cache keeps what etcd has lost.
 
 use addresses::lease::Stored;
 use anyhow::Result;
@@ -7,10 +7,10 @@ use crate::cluster::leases::{Entry, LeaseClient};
 
 /// The watched Leases that have been read from etcd once.
 #[derive(Default)]
-pub struct Confirmed(Vec<Stored>);
+pub struct ConfirmedLeases(Vec<Stored>);
 
-impl Confirmed {
-    /// The `watched` Leases of a node, as etcd has them. With nothing new among them, it costs one request.
+impl ConfirmedLeases {
+    /// The `watched` Leases of a node, as etcd has them. If no Lease is new, the check costs one request.
     pub async fn correct(
         &mut self,
         lease_client: &LeaseClient,

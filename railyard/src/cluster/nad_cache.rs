@@ -1,4 +1,4 @@
-//! The cluster's NetworkAttachmentDefinitions, of which there are none until Multus is installed.
+//! A watched copy of the cluster's NetworkAttachmentDefinitions, of which there are none until Multus is installed.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -10,22 +10,22 @@ use kube::runtime::watcher::Config;
 
 use crate::cluster::networks::{self, Nad, Network};
 use crate::cluster::pages;
-use crate::cluster::watch::Watch;
+use crate::cluster::watch::WatchCache;
 
 const ASK_FOR_MULTUS_EVERY: Duration = Duration::from_secs(120);
 /// A NAD can be a hundred times the size of a Lease.
 const PAGE: u32 = 20;
 
-pub struct Nads {
+pub struct NadCache {
     client: Client,
-    watch: Watch<DynamicObject, Nad>,
-    found_absent: Option<Instant>,
+    watch: WatchCache<DynamicObject, Nad>,
+    crd_found_absent: Option<Instant>,
     last_good: HashMap<String, Vec<Network>>,
 }
 
-impl Nads {
+impl NadCache {
     pub fn new(client: &Client) -> Self {
-        let watch = Watch::new(
+        let watch = WatchCache::new(
             networks::api(client),
             Config::default().page_size(PAGE),
             Nad::of,
@@ -33,22 +33,22 @@ impl Nads {
         Self {
             client: client.clone(),
             watch,
-            found_absent: None,
+            crd_found_absent: None,
             last_good: HashMap::new(),
         }
     }
 
-    /// One that has a mistake keeps the networks that it last had.
+    /// A NAD with a mistake keeps its last good networks.
     pub async fn read(&mut self) -> Result<Vec<Nad>> {
         if !self.watch.is_running()
             && self
-                .found_absent
+                .crd_found_absent
                 .is_none_or(|then| then.elapsed() > ASK_FOR_MULTUS_EVERY)
         {
-            self.found_absent =
+            self.crd_found_absent =
                 (!pages::is_served(&self.client, networks::GROUP).await?).then(Instant::now);
         }
-        if self.found_absent.is_some() {
+        if self.crd_found_absent.is_some() {
             return Ok(Vec::new());
         }
         let mut nads: Vec<Nad> = self.watch.read(|nads| nads.cloned().collect()).await?;

@@ -1,0 +1,31 @@
+//! Container Device Interface (CDI) specs, from which a runtime gives a container its device files.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::files::write_json;
+use crate::resources::config::ResourceName;
+use crate::resources::offer::Device;
+
+pub const CDI_SPECS: &str = "/var/run/cdi";
+const KIND: &str = "railyard.cni/net";
+
+/// A device file's path on the host, and its path in the container.
+pub type DeviceFile = (String, String);
+
+/// Returns the device's CDI name, or none for a device without files, which CDI does not allow.
+pub fn write_spec(resource: &ResourceName, device: &Device, files: &[DeviceFile]) -> Result<Option<String>> {
+    if files.is_empty() {
+        return Ok(None);
+    }
+    // All users of a shared resource get one spec, because a runtime reads every spec for every container.
+    let id = device.function.as_ref().map_or("shared", |_| &device.id);
+    let name = format!("{}_{id}", resource.as_str().replace('/', "_"));
+    let node = |(on_host, path): &DeviceFile| json!({"path": path, "hostPath": on_host, "permissions": "rw"});
+    let edits = json!({"deviceNodes": files.iter().map(node).collect::<Vec<_>>()});
+    let spec = json!({"cdiVersion": "0.5.0", "kind": KIND, "devices": [{"name": name, "containerEdits": edits}]});
+    write_json(&Path::new(CDI_SPECS).join(format!("railyard-{name}.json")), &spec)?;
+    Ok(Some(format!("{KIND}={name}")))
+}

@@ -1,0 +1,75 @@
+//! What the agent's tasks share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use kube::Client;
+use tokio::sync::Mutex;
+use tokio::sync::watch::Sender;
+
+use super::metrics::Metrics;
+use crate::cluster::credential::Issuer;
+use crate::cluster::events::Events;
+use crate::cluster::leases::LeaseClient;
+use crate::cluster::nad_cache::NadCache;
+use crate::cluster::networks::Nad;
+use crate::cluster::runner::Shutdown;
+use crate::host::node;
+use crate::resources::offer::{Holders, Resources};
+use crate::resources::tors::Tors;
+use crate::sweep::reporter::SweepReporter;
+
+/// The context of every task. Unlike a task's own state, the context outlives a task's panic.
+pub struct Agent {
+    pub client: Client,
+    pub lease_client: LeaseClient,
+    pub issuer: Issuer,
+    /// One watch serves every task.
+    pub nads: Mutex<NadCache>,
+    pub interval: Duration,
+    pub node_name: String,
+    pub node: node::Options,
+    pub metrics: Metrics,
+    pub shared: SharedState,
+    pub shutdown: Shutdown,
+}
+
+impl Agent {
+    pub async fn read_nads(&self) -> Result<Vec<Nad>> {
+        self.nads.lock().await.read().await
+    }
+
+    pub fn events(&self) -> Events {
+        Events::new(&self.client, "railyard.cni/agent", &self.node_name)
+    }
+
+    pub fn sweep_reporter(&self, sweep: &'static str) -> SweepReporter {
+        SweepReporter::new(sweep, self.metrics.sweeps.clone(), self.events(), self.interval)
+    }
+}
+
+/// What tasks tell each other. A borrow blocks the writer, so a reader takes a copy before any slow work.
+#[derive(Default)]
+pub struct SharedState {
+    /// From `node-labels`; none until first found.
+    pub tors: Sender<Option<Tors>>,
+    /// From `device-plugin`; none until first found.
+    pub resources: Sender<Option<Arc<Resources>>>,
+    /// From `device-plugin`, as the kubelet last listed them.
+    pub holders: Sender<Arc<Holders>>,
+    /// Set by `credential` at each renewal, and cleared by `calls` when the API server refuses a plugin.
+    pub is_credential_trusted: Sender<bool>,
+    /// From `election`: whether this agent does the work of the whole cluster.
+    pub is_coordinator: Sender<bool>,
+}
+
+impl SharedState {
+    pub fn resources(&self) -> Option<Arc<Resources>> {
+        self.resources.borrow().clone()
+    }
+
+    pub fn holders(&self) -> Arc<Holders> {
+        self.holders.borrow().clone()
+    }
+}

@@ -1,0 +1,188 @@
+//! Finding this node's resources, and offering each to the kubelet.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use model::Failures;
+use netlink::{LinkChange, Rdma, RdmaMode};
+use vf::HostDevices;
+
+use crate::agent::context::Agent;
+use crate::cluster::runner::Task;
+use crate::host::hca::Hcas;
+use crate::host::inventory::Survey;
+use crate::host::{attachments, guids};
+use crate::resources::config::ResourceName;
+use crate::resources::offer::{self, Holders, Resource, Resources};
+use crate::resources::source::Source;
+use crate::resources::tors::Tors;
+use crate::resources::{self, Options};
+
+use super::socket::{Server, ResourceSocket};
+
+pub struct DevicePluginTask {
+    options: Options,
+    source: Source,
+    survey: Survey,
+    /// The shared HCAs' links that have been set up. Each is set up once, so that an operator can take it down.
+    raised: BTreeSet<u32>,
+    /// Set once loading the module `rdma_ucm` has failed, so that not every run tries again.
+    lacks_rdma_ucm: bool,
+    server: Server,
+    sockets: BTreeMap<ResourceName, ResourceSocket>,
+    
+}
+
+impl DevicePluginTask {
+    pub fn new(agent: &Agent, options: Options, server: Server) -> Self { Self {
+            source: Source::new(options.device_config.clone(), &agent.node.data_dir),
+            survey: Survey::default(),
+            raised: BTreeSet::new(),
+            lacks_rdma_ucm: false,
+            server,
+            sockets: BTreeMap::new(),
+            options, }
+    }
+
+    async fn find(&mut self, agent: &Agent, failures: &mut Failures) -> Result<Resources> {
+        let Some(config) = self.source.config() else {
+            return Ok(Resources::new());
+        };
+        // Without the ToRs a VF would first be offered under another name.
+        let tors = agent.shared.tors
+            .borrow()
+            .clone()
+            .or_else(|| (!config.needs_tors()).then(Tors::new));
+        let tors = tors
+            .context("the config names ToRs, and the cluster's networks have not been read yet")?;
+        let asked = resources::holders(&self.options.kubelet_dir)
+            .await
+            .map(|now| agent.shared.holders.send_replace(Arc::new(now)));
+        let node = HostDevices::open()?;
+        self.survey = Survey::take(&node, &tors, &self.survey)?;
+        guids::flag_shared(
+            &mut self.survey,
+            &node,
+            &attachments::journal_store(&agent.node),
+        );
+        let hcas = if config.shared.is_empty() {
+            Hcas::default()
+        } else {
+            Hcas::observe(&node)?
+        };
+        let found = offer::resources(config, &self.survey, &hcas, &agent.shared.holders());
+        if !found.is_empty() {
+            failures.note(
+                asked.context("cannot ask the kubelet which pod has which device (is the chart's kubeletRoot right?)"),
+            );
+            self.load_connection_manager(&node);
+        }
+        if hcas.mode == Some(RdmaMode::Shared) {
+            self.raise_links(&node, &hcas, &found);
+        }
+        Ok(found)
+    }
+
+    /// A container gets `/dev/infiniband/rdma_cm` only if the file exists when the pod is admitted.
+    fn load_connection_manager(&mut self, node: &HostDevices) {
+        if self.lacks_rdma_ucm || node.sysfs.rdma_cm_file().is_some() {
+            return;
+        }
+        if let Some(Err(error)) = node.host.rdma.as_ref().map(Rdma::load_connection_manager) {
+            log::warn!("{error:#}, so pods get no /dev/infiniband/rdma_cm");
+            self.lacks_rdma_ucm = true;
+        }
+    }
+
+    /// Upstream's plugin sets these links up, so a node that migrates from it may have nothing else that does.
+    fn raise_links(&mut self, node: &HostDevices, hcas: &Hcas, resources: &Resources) {
+        let shared = hcas
+            .all
+            .iter()
+            .filter(|hca| resources.values().any(|it| it.hcas.contains(&hca.name)));
+        for link in shared
+            .flat_map(|hca| &hca.links)
+            .filter(|link| self.raised.insert(link.index) && !link.is_up)
+        {
+            match node.host.netlink.change_link(link.index, LinkChange::Up) {
+                Ok(()) => log::info!("set {} up, since pods share its HCA", link.name),
+                Err(error) => log::warn!("cannot set {} up: {error:#}", link.name),
+            }
+        }
+    }
+
+    fn report(agent: &Agent, now: &Resources) {
+let (before, counts) = (agent.shared.resources().unwrap_or_default(), &agent.metrics.resource_devices);
+        for (name, resource) in now {
+            let (healthy, all) = (resource.healthy(), resource.devices.len());
+            for (health, count) in [("healthy", healthy), ("unhealthy", all - healthy)] {
+                counts
+                    .get_or_create(&series(name, health))
+                    .set(count.try_into().unwrap_or(i64::MAX));
+            }
+            let summary = |resource: &Resource| (resource.devices.len(), resource.problems());
+            if before.get(name).map(summary) != Some(summary(resource)) {
+                log::info!("{name}: {healthy} of {all} healthy");
+                resource
+                    .problems()
+                    .iter()
+                    .for_each(|problem| log::warn!("{name}: {problem}"));
+            }
+        }
+        for name in before
+            .keys()
+            .filter(|name| !now.contains_key(name))
+        {
+            log::info!("{name} is no longer offered");
+            _ = ["healthy", "unhealthy"].map(|health| counts.remove(&series(name, health)));
+        }
+    }
+
+    async fn publish(&mut self, resources: &Resources, holders: &Holders, failures: &mut Failures) {
+        self.sockets
+            .retain(|name, socket| resources.contains_key(name) || socket.withdraw());
+        for (name, resource) in resources {
+            let socket = self
+                .sockets
+                .entry(name.clone())
+                .or_insert_with(|| self.server.socket(name.clone()));
+            failures.note(socket.offer(resource.clone(), &self.server).await);
+            let held = holders
+                .iter()
+                .filter(|(_, (resource, _))| resource == name.as_str());
+            failures.note(socket.plugin.refresh_cdi_specs(held.map(|(id, _)| id)));
+        }
+    }
+}
+
+fn series(name: &ResourceName, health: &str) -> [(&'static str, String); 2] {
+    [
+        ("resource", name.to_string()),
+        ("health", health.to_owned()),
+    ]
+}
+
+impl Task<Agent> for DevicePluginTask {
+    const NAME: &str = "device-plugin";
+    // Pods are refused between the kubelet's restart and the next run.
+    const MAX_PAUSE: Duration = Duration::from_secs(2);
+
+    async fn run(&mut self, agent: &Agent) -> Result<()> {
+        let mut failures = Failures::default();
+        failures.note(self.source.reload());
+        match self.find(agent, &mut failures).await {
+            Ok(found) => {
+                Self::report(agent, &found);
+agent.shared.resources.send_replace(Some(Arc::new(found)));
+            }
+            Err(error) => _ = failures.note::<()>(Err(error)),
+        }
+        // Even if the node could not be read, a new kubelet must learn of what was last found.
+        let resources = agent.shared.resources().unwrap_or_default();
+self.publish(&resources, &agent.shared.holders(), &mut failures).await;
+failures.finish() }
+
+async fn finish(&mut self) { self.server.finish_allocations().await; }
+}
