@@ -118,7 +118,7 @@ fn open_target(call: &Call, attachment: &Attachment, netns: &Path) -> Result<Tar
 /// As `rdma` the plugin has no IPAM: the plugin before it has given the link its addresses.
 fn ipam_for(call: &Call, role: Role) -> Result<Option<Ipam>> {
     match role {
-        Role::Function => Ipam::of(call),
+        Role::Function => Ipam::from_call(call),
         Role::RdmaOnly => Ok(None),
     }
 }

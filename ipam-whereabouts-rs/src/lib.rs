@@ -14,8 +14,8 @@ use cni::{Call, Plugin};
 use model::{Attachment, ErrorKind, NetworkResult, WithKind};
 use sandbox::{Owner, Target};
 
-pub use request::parse_request;
 use request::parse_pf_selector;
+pub use request::parse_request;
 
 /// The plugin.
 pub struct Whereabouts;

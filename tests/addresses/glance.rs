@@ -15,14 +15,12 @@ fn with_taken(count: usize) -> Rig {
             (1..=count).map(|last| AddressKey::new("", ip(&format!("10.40.0.{last}"))))
         {
             session
-                .create(
-                    &Lease::new(
-                        address_key,
-                        Holder::Excluded {
-                            reason: String::new(),
-                        },
-                    ),
-                )
+                .create(&Lease::new(
+                    address_key,
+                    Holder::Excluded {
+                        reason: String::new(),
+                    },
+                ))
                 .await
                 .unwrap();
         }

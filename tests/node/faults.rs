@@ -13,7 +13,7 @@ use support::{Cluster, sh, wait_until};
 use crate::status::{deploy, start_agent};
 
 fn health() -> BTreeMap<String, bool> {
-    let of = |rail| Resource::connect(kubelet::FOLDER, &format!("railyard.cni/{rail}")).health();
+    let of = |rail| Resource::connect(kubelet::DIRECTORY, &format!("railyard.cni/{rail}")).health();
     ["rail0", "rail1"].into_iter().flat_map(of).collect()
 }
 
@@ -58,7 +58,7 @@ fn a_vf_whose_rdma_device_is_in_a_pod_is_refused_by_that_pods_name(pod: &Running
         .lines()
         .find_map(|line| line.strip_prefix("PCIDEVICE_RAILYARD_CNI_RAIL1="))
         .unwrap();
-    let refusal = Resource::connect(kubelet::FOLDER, "railyard.cni/rail1")
+    let refusal = Resource::connect(kubelet::DIRECTORY, "railyard.cni/rail1")
         .allocate(&[vf])
         .unwrap_err();
     let parts = [

@@ -27,7 +27,7 @@ fn vfs_are_offered_by_the_gpus_of_their_switch_with_their_numa_node() {
         let expected = vfs
             .iter()
             .filter(|vf| &vf.address[5..7] == bus && indexes.contains(&vf.index));
-        let devices = Resource::connect(kubelet::FOLDER, &name).devices();
+        let devices = Resource::connect(kubelet::DIRECTORY, &name).devices();
         let found = devices
             .iter()
             .map(|device| (&device.id, device.topology.as_ref().unwrap().nodes[0].id));

@@ -81,7 +81,7 @@ fn in_exclusive_mode_it_says_why_not_and_in_shared_mode_two_pods_write_to_each_o
     let pods = ["sharer-0", "sharer-1"]
         .map(|name| RunningPod::example(cluster, "shared-hca.pod.yaml", name));
     wait_for_offer(cluster, "rdma/bond", [2, 2]);
-    let of_bond = Resource::connect(kubelet::FOLDER, "rdma/bond")
+    let of_bond = Resource::connect(kubelet::DIRECTORY, "rdma/bond")
         .allocate(&["1"])
         .unwrap();
     assert_eq!(

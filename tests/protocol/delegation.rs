@@ -14,7 +14,7 @@ use support::{Invocation, Pod, Reply};
 struct Delegating;
 
 fn ipam_of(call: &Call) -> Result<Ipam> {
-    Ipam::of(call)?.context("there is no IPAM")
+    Ipam::from_call(call)?.context("there is no IPAM")
 }
 
 impl Plugin for Delegating {
@@ -58,7 +58,9 @@ fn serve(verb: &str, pod: &Pod, version: &str, ipam: &Value, cni_path: &str) -> 
     let stdin =
         json!({"cniVersion": version, "name": "rail0", "ipam": ipam, "cni.dev/valid-attachments": null}).to_string();
     let runtime = support::runtime();
-    let answer = runtime.block_on(cni::serve(&Delegating, environment, stdin.as_bytes()));
+    let answer = runtime
+        .block_on(cni::serve(&Delegating, environment, stdin.as_bytes()))
+        .map_err(|error| error.json);
     Reply {
         succeeded: answer.is_ok(),
         body: answer.map_or_else(|error| error, Option::unwrap_or_default),

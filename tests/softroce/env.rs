@@ -37,7 +37,7 @@ impl Guest {
     fn with_published(&self, script: &str) -> Result<String, String> {
         self.pod.netns.try_sh(&format!(
             r#"eval "$({} env)"; device=${{UCX_NET_DEVICES%:*}} port=${{NCCL_IB_HCA#*:}} index=$NCCL_IB_GID_INDEX; {script}"#,
-            lab::executable("railyard").display()
+            lab::executable("railyard-env").display()
         ))
     }
 

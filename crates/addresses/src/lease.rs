@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::net::IpAddr;
 use std::time::SystemTime;
 
+use ipnetwork::IpNetwork;
 use model::Pod;
 use sandbox::{Owner, Sandbox, digest};
 use serde::{Deserialize, Serialize};
@@ -92,6 +93,17 @@ impl Display for PodHolder {
     }
 }
 
+/// An address of a node's PF.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PfAddress {
+    /// The node's name.
+    pub node: String,
+    /// The PF's link.
+    pub pf: String,
+    /// The address with its prefix length, from which `pf_subnet` makes a range.
+    pub address: IpNetwork,
+}
+
 /// Who holds an address.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Holder {
@@ -129,6 +141,8 @@ pub struct Lease {
     pub adoptions: u32,
     /// When the exclusion of a declined address ends, in seconds since 1970. No other Lease has an end.
     pub expires: Option<u64>,
+    /// The PF that has the address, if that is why the address is excluded.
+    pub pf: Option<Box<PfAddress>>,
 }
 
 impl Lease {
@@ -139,6 +153,7 @@ impl Lease {
             holder,
             adoptions: 0,
             expires: None,
+            pf: None,
         }
     }
 
@@ -150,7 +165,32 @@ impl Lease {
         )
     }
 
-    /// Whether it is the exclusion of a declined address, and its time is over.
+    /// The exclusion of a PF's own address.
+    pub fn for_pf(space: &str, pf: &PfAddress) -> Self {
+        let reason = format!("the address of PF {} on node {}", pf.pf, pf.node);
+        Self {
+            pf: Some(Box::new(pf.clone())),
+            ..Self::new(
+                AddressKey::new(space, pf.address.ip()),
+                Holder::Excluded { reason },
+            )
+        }
+    }
+
+    /// Whether the Lease keeps its address from pods.
+    pub fn is_exclusion(&self) -> bool {
+        matches!(self.holder, Holder::Excluded { .. })
+    }
+
+    /// The node of the Lease's pod or PF.
+    pub fn node(&self) -> Option<&str> {
+        match &self.holder {
+            Holder::Pod(pod_holder) => Some(&pod_holder.node),
+            _ => Some(&self.pf.as_ref()?.node),
+        }
+    }
+
+    /// Whether the Lease is the exclusion of a declined address, and its time is over.
     pub fn has_expired(&self) -> bool {
         self.expires.is_some_and(|end| {
             SystemTime::UNIX_EPOCH

@@ -15,7 +15,9 @@ pub mod protocol;
 pub mod set;
 pub mod store;
 
-pub use operations::{ReleaseOptions, allocate, collect_garbage, ensure_available, release, verify};
+pub use operations::{
+    ReleaseOptions, allocate, collect_garbage, ensure_available, release, verify,
+};
 
 /// The first few of a list, for a message that must fit a pod's event.
 pub fn some_of<T: ToString>(items: impl IntoIterator<Item = T>) -> String {

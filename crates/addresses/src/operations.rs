@@ -202,7 +202,11 @@ impl<'a> Context<'a> {
         let allocator = self.allocator(deadline);
         for (address, mac) in &request.declined {
             // A requested address is given again, so that the pod gets it as soon as the other host has left.
-            if plan.wants.iter().all(|want| want.requested != Some(*address)) {
+            if plan
+                .wants
+                .iter()
+                .all(|want| want.requested != Some(*address))
+            {
                 let expires = (SystemTime::UNIX_EPOCH.elapsed()? + DECLINED_FOR).as_secs();
                 let reason = format!("{mac} answers for it");
                 allocator
@@ -210,7 +214,9 @@ impl<'a> Context<'a> {
                     .await?;
             }
         }
-        let given = allocator.add(holder, &addressing.space, &plan.wants).await?;
+        let given = allocator
+            .add(holder, &addressing.space, &plan.wants)
+            .await?;
         log::info!("ADD {}: gave {holder} {given:?}", holder.owner);
         plan.result(&given)
     }
@@ -293,7 +299,8 @@ impl<'a> Context<'a> {
     }
 
     async fn note_outage(&self, error: &anyhow::Error) {
-        if ErrorKind::from_error(error).is_transient() && matches!(self.store, AnyStore::Leases(_)) {
+        if ErrorKind::from_error(error).is_transient() && matches!(self.store, AnyStore::Leases(_))
+        {
             self.recent.mark_store_unreachable().await;
         }
     }

@@ -6,8 +6,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use addresses::config::KUBECONFIG;
-use addresses::lease::{AddressKey, Holder, Lease, PodHolder, Revision, Stored};
-use addresses::node::{Identity, LabelCache, LocalNode, NodeState, RecordState, AttachmentRecord, Reservation};
+use addresses::lease::{AddressKey, Holder, Lease, PfAddress, PodHolder, Revision, Stored};
+use addresses::node::{
+    AttachmentRecord, Identity, LabelCache, LocalNode, NodeState, RecordState, Reservation,
+};
 use addresses::store::{ApiServer, FileStore, Location, Query, Store, object};
 use model::Pod;
 use netlink::PeerId;
@@ -16,6 +18,7 @@ use serde_json::{Value, json};
 
 const LEASE: &str = include_str!("fixtures/lease-1.json");
 const EXCLUSION: &str = include_str!("fixtures/exclusion-1.json");
+const PF_EXCLUSION: &str = include_str!("fixtures/pf-exclusion-1.json");
 const RECORD: &str = include_str!("fixtures/record-1.json");
 const RECORD_ON_FILES: &str = include_str!("fixtures/record-on-files-1.json");
 const LABELS: &str = include_str!("fixtures/labels-1.json");
@@ -76,6 +79,19 @@ fn directory_with(path: &str, content: &str) -> tempfile::TempDir {
     fs::create_dir_all(directory.path().join(path).parent().unwrap()).unwrap();
     fs::write(directory.path().join(path), content).unwrap();
     directory
+}
+
+#[test]
+fn the_exclusion_of_a_pfs_address_is_read_and_written_as_released() {
+    let sample: object::Object = serde_json::from_str(PF_EXCLUSION).unwrap();
+    let pf = PfAddress {
+        node: "gpu-17".into(),
+        pf: "rail0".into(),
+        address: "192.168.8.1/24".parse().unwrap(),
+    };
+    let exclusion = Lease::for_pf("", &pf);
+    assert_eq!(object::decode(&sample).unwrap().lease, exclusion);
+    assert_eq!(object::encode(&exclusion, None), sample);
 }
 
 #[tokio::test]
@@ -150,7 +166,10 @@ fn a_record_is_read_and_written_as_released() {
         is_given: true,
         reservations,
     };
-    assert_eq!(node.load(&key).unwrap(), RecordState::Released(record.clone()));
+    assert_eq!(
+        node.load(&key).unwrap(),
+        RecordState::Released(record.clone())
+    );
     node.save(&key, &record).unwrap();
     assert_eq!(
         fs::read_to_string(directory.path().join(format!("ipam/attached/{key}.json"))).unwrap(),

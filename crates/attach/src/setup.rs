@@ -159,7 +159,7 @@ impl<S: AddressSource> Setup<'_, S> {
             && plan.uverbs().is_some()
         {
             let checkpoint =
-                AllocationCheckpoint::read(&self.request.data_dir, Path::new(kubelet::FOLDER));
+                AllocationCheckpoint::read(&self.request.data_dir, Path::new(kubelet::DIRECTORY));
             let allocated = checkpoint.for_pod(pod, &plan.device)?.unwrap_or_default();
             vf::require_allocated_uverbs(self.releaser.node, &allocated, &mut plan)?;
         }

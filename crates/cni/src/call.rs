@@ -36,7 +36,14 @@ struct Named {
     name: NetworkName,
 }
 
-pub(crate) fn read_version(config: &Config) -> Result<Version> {
+/// A config's `name`.
+pub fn read_name(config: &Config) -> Result<NetworkName> {
+    let Named { name } = config.decode()?;
+    Ok(name)
+}
+
+/// A config's `cniVersion`, which is 0.1.0 if the key is missing.
+pub fn read_version(config: &Config) -> Result<Version> {
     let Versioned { version } = config.decode()?;
     version.map_or(Ok(Version::V0_1_0), |text| {
         Version::parse(&text).with_kind(ErrorKind::IncompatibleVersion)
@@ -57,7 +64,7 @@ impl Call {
                 format!("cniVersion is \"{version}\", which has no {verb}: use {since} or later");
             return Err(ErrorKind::IncompatibleVersion.error(message));
         }
-        let Named { name: network } = config.decode()?;
+        let network = read_name(&config)?;
         let arguments = Arguments::parse(
             &environment
                 .get("CNI_ARGS")
@@ -81,8 +88,8 @@ impl Call {
         })
     }
 
-    /// The call that the plugin of this name would get for an ADD, with no pod. For checking a config beforehand.
-    pub fn rehearsal(plugin: &str, stdin: Vec<u8>) -> Result<Self> {
+    /// An ADD with this config and no variables, for the fuzzers of the plugins' parsers.
+    pub fn from_config(plugin: &str, stdin: Vec<u8>) -> Result<Self> {
         let environment = Environment {
             invoked_as: plugin.to_owned(),
             ..Environment::default()
@@ -94,11 +101,6 @@ impl Call {
             Config::parse(&stdin, "the config")?,
             stdin,
         )
-    }
-
-    /// Whether the executable was started under this file name, as a link with an upstream plugin's name is.
-    pub fn is_invoked_as(&self, name: &str) -> bool {
-        self.environment.invoked_as == name
     }
 
     /// `prevResult`, if the runtime sent one.

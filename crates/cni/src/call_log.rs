@@ -13,8 +13,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Arguments, Declined, Environment, ErrorCode};
-use model::{NetworkResult, Pod};
+use crate::{Arguments, CallError, Declined, Environment, ErrorCode};
+use model::{ErrorKind, NetworkResult, Pod};
 
 /// The current log. Rotation adds `.1` to the name.
 pub const PATH: &str = "/var/log/railyard/calls.jsonl";
@@ -53,12 +53,15 @@ pub struct Entry {
     pub code: Option<ErrorCode>,
     /// The error's message, if the call failed.
     pub error: Option<String>,
+    /// Whether the API server refused the plugin's credential, which the code does not tell.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_unauthorized: bool,
 }
 
 /// Logs a finished call. A failure to write the log never fails the call.
 pub(crate) fn append(
     environment: &Environment,
-    reply: &Result<Option<Value>, Value>,
+    reply: &Result<Option<Value>, CallError>,
     took: Duration,
 ) {
     let cut = |text: &str| text.chars().take(MAX_TEXT).collect::<String>();
@@ -99,8 +102,11 @@ pub(crate) fn append(
             .map(|ip| ip.address.to_string())
             .collect(),
         declined: Declined::all_in(environment).unwrap_or_default(),
-        code: failure.and_then(|failure| ErrorCode::deserialize(&failure["code"]).ok()),
-        error: failure.and_then(|failure| failure["msg"].as_str()).map(cut),
+        code: failure.map(|failure| failure.kind.into()),
+        error: failure
+            .and_then(|failure| failure.json["msg"].as_str())
+            .map(cut),
+        is_unauthorized: failure.is_some_and(|failure| failure.kind == ErrorKind::Unauthorized),
     };
     // The write runs on a thread that can be left behind, in case the log's disk hangs.
     let (done, finished) = mpsc::channel();

@@ -59,12 +59,30 @@ struct ErrorReply {
     details: Option<String>,
 }
 
+/// A config's `ipam.type`; none if `ipam` is absent or empty.
+pub fn read_ipam_type(config: &Config) -> Result<Option<String>> {
+    let Some(section) = config.section::<IpamSection>("ipam", UnknownKeys::Ignore)? else {
+        return Ok(None);
+    };
+    let mut values = config
+        .get("ipam")
+        .and_then(|ipam| ipam.as_object())
+        .into_iter()
+        .flat_map(|ipam| ipam.values());
+    match section.r#type {
+        Some(PluginName(name)) => Ok(Some(name)),
+        None if values.all(|value| value.is_null() || value == "") => Ok(None),
+        None => Err(ErrorKind::InvalidConfig
+            .error("ipam.type is missing: name the IPAM, such as ipam-whereabouts-rs")),
+    }
+}
+
 impl Ipam {
     /// How long one call of an IPAM may take. Railyard's own gives up earlier, and says why.
     pub const TIME_LIMIT: Duration = Duration::from_secs(40);
 
     /// The IPAM of this call; none if `ipam` is absent or empty.
-    pub fn of(call: &Call) -> Result<Option<Self>> {
+    pub fn from_call(call: &Call) -> Result<Option<Self>> {
         Self::named_in(&call.config, call.environment.clone(), call.stdin.clone())
     }
 
@@ -114,25 +132,12 @@ impl Ipam {
     }
 
     fn named_in(config: &Config, environment: Environment, stdin: Vec<u8>) -> Result<Option<Self>> {
-        let Some(section) = config.section::<IpamSection>("ipam", UnknownKeys::Ignore)? else {
-            return Ok(None);
-        };
-        let mut values = config
-            .get("ipam")
-            .and_then(|ipam| ipam.as_object())
-            .into_iter()
-            .flat_map(|ipam| ipam.values());
-        match section.r#type {
-            Some(PluginName(name)) => Ok(Some(Self {
-                name,
-                environment,
-                stdin,
-                root: None,
-            })),
-            None if values.all(|value| value.is_null() || value == "") => Ok(None),
-            None => Err(ErrorKind::InvalidConfig
-                .error("ipam.type is missing: name the IPAM, such as ipam-whereabouts-rs")),
-        }
+        Ok(read_ipam_type(config)?.map(|name| Self {
+            name,
+            environment,
+            stdin,
+            root: None,
+        }))
     }
 
     /// `ipam.type`.

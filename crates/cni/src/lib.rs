@@ -14,10 +14,10 @@ mod plugin;
 mod process;
 
 pub use arguments::Arguments;
-pub use call::Call;
+pub use call::{Call, read_name, read_version};
 pub use code::ErrorCode;
 pub use declined::Declined;
-pub use delegate::Ipam;
+pub use delegate::{Ipam, read_ipam_type};
 pub use environment::Environment;
-pub use plugin::{Plugin, serve};
+pub use plugin::{CallError, Plugin, serve};
 pub use process::run;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::call::read_version;
 use crate::environment::Verb;
-use crate::{Call, Environment};
+use crate::{Call, Environment, ErrorCode};
 use model::{Attachment, Config, ErrorKind, NetworkResult, Version};
 
 const STDIN: &str = "the config on stdin";
@@ -52,12 +52,33 @@ pub trait Plugin {
     async fn status(&self, call: &Call) -> Result<()>;
 }
 
-/// Serves one call. Both `Ok` and `Err` hold the JSON for stdout; `Err` also means a failing exit status.
+/// The answer to a call that failed.
+#[derive(Debug)]
+pub struct CallError {
+    /// Several kinds share one CNI code.
+    pub kind: ErrorKind,
+    /// What is written to stdout.
+    pub json: Value,
+}
+
+impl CallError {
+    pub(crate) fn new(error: &anyhow::Error, version: Version) -> Self {
+        let kind = ErrorKind::from_error(error);
+        let json = json!({
+            "cniVersion": version.as_str(),
+            "code": ErrorCode::from(kind),
+            "msg": abridged(format!("{error:#}")),
+        });
+        Self { kind, json }
+    }
+}
+
+/// Serves one call, and returns the JSON for stdout if the verb has a result.
 pub async fn serve<P: Plugin>(
     plugin: &P,
     environment: Environment,
     stdin: impl Read,
-) -> Result<Option<Value>, Value> {
+) -> Result<Option<Value>, CallError> {
     if environment
         .get("CNI_COMMAND")
         .is_some_and(|command| command == "VERSION")
@@ -81,12 +102,8 @@ pub async fn serve<P: Plugin>(
     };
     match outcome.await {
         Ok(result) => Ok(result.map(|result| result.to_json(version))),
-        Err(error) => Err(error_json(&error, version)),
+        Err(error) => Err(CallError::new(&error, version)),
     }
-}
-
-pub(crate) fn error_json(error: &anyhow::Error, version: Version) -> Value {
-    json!({"cniVersion": version.as_str(), "code": crate::ErrorCode::from(ErrorKind::from_error(error)), "msg": abridged(format!("{error:#}"))})
 }
 
 /// Keeps both ends of a message that quotes something long: the key is at one, and the remedy at the other.

@@ -12,8 +12,7 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::alarm;
 use serde_json::Value;
 
-use crate::plugin::error_json;
-use crate::{Environment, Plugin, call_log, serve};
+use crate::{CallError, Environment, Plugin, call_log, serve};
 use model::{ErrorKind, Version};
 
 static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
@@ -53,7 +52,7 @@ fn limit_time(limit: Duration) -> Result<()> {
     let error = ErrorKind::TryLater.error(format_args!(
         "gave up after {seconds} s: send DEL, then try again"
     ));
-    TIMEOUT_REPLY.get_or_init(|| format!("{}\n", error_json(&error, Version::LATEST)));
+    TIMEOUT_REPLY.get_or_init(|| format!("{}\n", CallError::new(&error, Version::LATEST).json));
     // SAFETY: the handler touches only atomics and text that is already there, and calls only `write` and `_exit`.
     unsafe { signal(Signal::SIGALRM, SigHandler::Handler(give_up)) }?;
     SigSet::from(Signal::SIGALRM).thread_unblock()?;
@@ -74,10 +73,10 @@ extern "C" fn give_up(_: libc::c_int) {
 }
 
 fn fail(error: &Error) -> ! {
-    finish(Err(error_json(error, Version::LATEST)))
+    finish(Err(CallError::new(error, Version::LATEST)))
 }
 
-fn finish(reply: Result<Option<Value>, Value>) -> ! {
+fn finish(reply: Result<Option<Value>, CallError>) -> ! {
     // The lock keeps another thread's panic waiting until the exit.
     let mut stdout = io::stdout().lock();
     if IS_ANSWERED.swap(true, Ordering::SeqCst) {
@@ -87,7 +86,9 @@ fn finish(reply: Result<Option<Value>, Value>) -> ! {
     let succeeded = reply.is_ok();
     let written = match reply {
         Ok(None) => Ok(()),
-        Ok(Some(body)) | Err(body) => stdout.write_all(format!("{body}\n").as_bytes()),
+        Ok(Some(body)) | Err(CallError { json: body, .. }) => {
+            stdout.write_all(format!("{body}\n").as_bytes())
+        }
     };
     process::exit(i32::from(!succeeded || written.is_err()))
 }

@@ -11,7 +11,7 @@ pub use client::{Client, response};
 pub use server::{DevicePlugin, serve};
 
 /// The kubelet's usual directory. The other paths are relative to this one.
-pub const FOLDER: &str = "/var/lib/kubelet";
+pub const DIRECTORY: &str = "/var/lib/kubelet";
 /// The directory of the device plugins' sockets.
 pub const PLUGINS: &str = "device-plugins";
 /// The socket on which device plugins register.

@@ -36,7 +36,7 @@ pub fn check(input: &[u8]) -> bool {
         arguments.get("K8S_POD_NAME").is_some()
     );
 
-    let mut call = Call::rehearsal("cni-sriov-rdma", br#"{"name": "rail"}"#.into()).unwrap();
+    let mut call = Call::from_config("cni-sriov-rdma", br#"{"name": "rail"}"#.into()).unwrap();
     call.arguments = arguments;
     let has_good_mac = call
         .arguments

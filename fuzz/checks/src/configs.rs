@@ -37,12 +37,12 @@ pub fn check(input: &[u8]) -> bool {
 }
 
 fn is_plugin(stdin: &[u8]) -> bool {
-    let Some(mut call) = accepted(Call::rehearsal("", stdin.into())) else {
+    let Some(mut call) = accepted(Call::from_config("", stdin.into())) else {
         return false;
     };
     assert_stays_in_its_directory(call.network.as_str());
     accepted(call.previous_result());
-    accepted(Ipam::of(&call))
+    accepted(Ipam::from_call(&call))
         .flatten()
         .iter()
         .for_each(|ipam| assert!(!ipam.name().contains('/')));
@@ -87,9 +87,10 @@ pub(crate) fn is_ipam(call: &Call, compat_mode: CompatMode) -> bool {
         (of_add.store, of_add.data_dir),
         (of_del.store, of_del.data_dir)
     );
-    let (Some(addressing), Some(request)) =
-        (accepted(section.addressing()), accepted(ipam_whereabouts_rs::parse_request(call)))
-    else {
+    let (Some(addressing), Some(request)) = (
+        accepted(section.addressing()),
+        accepted(ipam_whereabouts_rs::parse_request(call)),
+    ) else {
         return false;
     };
     let host = host(

@@ -15,7 +15,7 @@ pub fn check(input: &[u8]) -> bool {
     fs::write(&file, input).unwrap();
     let config =
         json!({"cniVersion": "1.0.0", "name": "rail", "ipam": {"configuration_path": file}});
-    let call = Call::rehearsal("", config.to_string().into()).unwrap();
+    let call = Call::from_config("", config.to_string().into()).unwrap();
     // A file that is not a config stops a DEL too, since it may name the store.
     let is_config = crate::accepted(model::Config::parse(input, "the flat file")).is_some();
     is_config

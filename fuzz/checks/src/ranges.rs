@@ -2,7 +2,9 @@
 
 use std::net::IpAddr;
 
-use addresses::config::{Addressing, CompatMode, AddressRequest, IpamSection, parse_address, parse_cidr};
+use addresses::config::{
+    AddressRequest, Addressing, CompatMode, IpamSection, parse_address, parse_cidr,
+};
 use addresses::plan::{ObservedNode, ObservedPf, Pool};
 use addresses::set::{above, below, number_of};
 use cni::Call;
@@ -38,12 +40,12 @@ pub fn check(input: &[u8]) -> bool {
     }
     let config =
         json!({"name": "rail", "ipam": ipam, "runtimeConfig": {"ips": [given(requested)]}});
-    let Some(call) = accepted(Call::rehearsal("", config.to_string().into())) else {
+    let Some(call) = accepted(Call::from_config("", config.to_string().into())) else {
         return false;
     };
-    let Some(addressing) =
-        accepted(IpamSection::read(&call.config, CompatMode::Railyard).and_then(IpamSection::addressing))
-    else {
+    let Some(addressing) = accepted(
+        IpamSection::read(&call.config, CompatMode::Railyard).and_then(IpamSection::addressing),
+    ) else {
         return false;
     };
     let host = host(Vec::from_iter(pf));

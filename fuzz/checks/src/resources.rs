@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::assert_stays_in_its_directory;
 
-// `railyard` is no library, and all of it would take the fuzzer long to build.
+// All of `railyard` would take the fuzzer long to build.
 #[allow(dead_code, unused_imports, reason = "only the parser is used here")]
 #[path = "../../../railyard/src/resources/config/mod.rs"]
 mod config;

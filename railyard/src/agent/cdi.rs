@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::json;
 
-use super::files::write_json;
+use crate::host::files::{PUBLIC_MODE, publish};
 use crate::resources::config::ResourceName;
 use crate::resources::offer::Device;
 
@@ -16,7 +16,11 @@ const KIND: &str = "railyard.cni/net";
 pub type DeviceFile = (String, String);
 
 /// Returns the device's CDI name, or none for a device without files, which CDI does not allow.
-pub fn write_spec(resource: &ResourceName, device: &Device, files: &[DeviceFile]) -> Result<Option<String>> {
+pub fn write_spec(
+    resource: &ResourceName,
+    device: &Device,
+    files: &[DeviceFile],
+) -> Result<Option<String>> {
     if files.is_empty() {
         return Ok(None);
     }
@@ -26,6 +30,7 @@ pub fn write_spec(resource: &ResourceName, device: &Device, files: &[DeviceFile]
     let node = |(on_host, path): &DeviceFile| json!({"path": path, "hostPath": on_host, "permissions": "rw"});
     let edits = json!({"deviceNodes": files.iter().map(node).collect::<Vec<_>>()});
     let spec = json!({"cdiVersion": "0.5.0", "kind": KIND, "devices": [{"name": name, "containerEdits": edits}]});
-    write_json(&Path::new(CDI_SPECS).join(format!("railyard-{name}.json")), &spec)?;
+    let path = Path::new(CDI_SPECS).join(format!("railyard-{name}.json"));
+    publish(&path, spec.to_string().as_bytes(), PUBLIC_MODE)?;
     Ok(Some(format!("{KIND}={name}")))
 }

@@ -12,12 +12,13 @@ use super::metrics::Metrics;
 use crate::cluster::credential::Issuer;
 use crate::cluster::events::Events;
 use crate::cluster::leases::LeaseClient;
-use crate::cluster::nad_cache::NadCache;
-use crate::cluster::networks::Nad;
+use crate::cluster::nad::cache::NadCache;
+use crate::cluster::nad::networks::NadNetworks;
 use crate::cluster::runner::Shutdown;
+use crate::host::device_holders::Holders;
 use crate::host::node;
-use crate::resources::offer::{Holders, Resources};
-use crate::resources::tors::Tors;
+use crate::host::placement::Tors;
+use crate::resources::offer::Resources;
 use crate::sweep::reporter::SweepReporter;
 
 /// The context of every task. Unlike a task's own state, the context outlives a task's panic.
@@ -36,7 +37,7 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub async fn read_nads(&self) -> Result<Vec<Nad>> {
+    pub async fn read_nads(&self) -> Result<Vec<NadNetworks>> {
         self.nads.lock().await.read().await
     }
 
@@ -45,7 +46,12 @@ impl Agent {
     }
 
     pub fn sweep_reporter(&self, sweep: &'static str) -> SweepReporter {
-        SweepReporter::new(sweep, self.metrics.sweeps.clone(), self.events(), self.interval)
+        SweepReporter::new(
+            sweep,
+            self.metrics.sweeps.clone(),
+            self.events(),
+            self.interval,
+        )
     }
 }
 

@@ -36,17 +36,49 @@ impl Metrics {
         registry.register_collector(Box::new(pod_rdma.clone()));
         let call_durations: Family<_, _> =
             Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.0, 17)));
-        registry.register("call_duration_seconds", "How long ADDs and DELs took", call_durations.clone());
+        registry.register(
+            "call_duration_seconds",
+            "How long ADDs and DELs took",
+            call_durations.clone(),
+        );
         Self {
-            credential_expiry: add(registry, "credential_expiry_timestamp_seconds", "When the plugins' token expires"),
-            calls: add(registry, "calls", "ADDs and DELs of each plugin, by CNI error code (0 is success)"),
+            credential_expiry: add(
+                registry,
+                "credential_expiry_timestamp_seconds",
+                "When the plugins' token expires",
+            ),
+            calls: add(
+                registry,
+                "calls",
+                "ADDs and DELs of each plugin, by CNI error code (0 is success)",
+            ),
             call_durations,
             sweeps: SweepMetrics::register(registry),
-            node_addresses: add(registry, "node_addresses", "The addresses that this node's pods hold"),
-            is_coordinator: add(registry, "coordinator", "1 on the agent that does the work of the whole cluster"),
-            range_addresses: add(registry, "range_addresses", "The used, excluded and free addresses of each range"),
-            resource_devices: add(registry, "resource_devices", "The devices of each resource, by health"),
-            allocations: add(registry, "allocations", "The kubelet's requests for a container's devices"),
+            node_addresses: add(
+                registry,
+                "node_addresses",
+                "The addresses that this node's pods hold",
+            ),
+            is_coordinator: add(
+                registry,
+                "coordinator",
+                "1 on the agent that does the work of the whole cluster",
+            ),
+            range_addresses: add(
+                registry,
+                "range_addresses",
+                "The used, excluded and free addresses of each range",
+            ),
+            resource_devices: add(
+                registry,
+                "resource_devices",
+                "The devices of each resource, by health",
+            ),
+            allocations: add(
+                registry,
+                "allocations",
+                "The kubelet's requests for a container's devices",
+            ),
             pod_rdma,
         }
     }

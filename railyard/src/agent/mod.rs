@@ -5,7 +5,7 @@
 pub mod cdi;
 mod context;
 pub mod device_plugin;
-mod files;
+
 mod metrics;
 pub mod tasks;
 
@@ -33,7 +33,7 @@ use self::tasks::uverbs::UverbsRenumbering;
 use self::tasks::whereabouts_ranges::WhereaboutsRanges;
 use crate::cluster::credential::{self, Issuer};
 use crate::cluster::leases::LeaseClient;
-use crate::cluster::nad_cache::NadCache;
+use crate::cluster::nad::cache::NadCache;
 use crate::cluster::runner::{Runner, Shutdown};
 use crate::host::node;
 use crate::report::endpoints;
@@ -97,7 +97,10 @@ pub async fn run(cluster: &cluster::Options, settings: Settings) -> Result<()> {
     runner.spawn(move |agent| Coordinator::new(agent, &settings.cluster_sweep))?;
     runner.spawn(|_| RdmaCounters)?;
     runner.spawn(|_| WhereaboutsRanges)?;
-    log::info!("the agent of node {} serves http://{address}", agent.node_name);
+    log::info!(
+        "the agent of node {} serves http://{address}",
+        agent.node_name
+    );
     runner.join().await;
     Ok(())
 }

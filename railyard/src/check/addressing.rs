@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use addresses::config::{NODE_NAME, PfSelector, Addressing, CompatMode, AddressRequest, IpamSection, IpamSettings, RangeSource};
+use addresses::config::{
+    AddressRequest, Addressing, CompatMode, IpamSection, IpamSettings, NODE_NAME, PfSelector,
+    RangeSource,
+};
 use addresses::deadline::Deadline;
 use addresses::lease::Lease;
 use addresses::node::{Identity, LabelCache};
@@ -17,8 +20,8 @@ use serde::Deserialize;
 use serde_json::Value;
 use topology::DeviceId;
 
-use crate::cluster::leases::Entry;
-use crate::cluster::range_usage::{Census, Room, Taken};
+use crate::cluster::leases::LeaseEntry;
+use crate::cluster::range_usage::{RangeUsage, Taken, TakenAddresses};
 use crate::report::finding::{Finding, Topic, listed, some_of};
 
 /// How long a store or the API server is waited for.
@@ -33,7 +36,7 @@ struct Typed {
 
 /// What one network's config tells Railyard's IPAM.
 #[derive(Clone)]
-pub struct Ipam {
+pub struct IpamConfig {
     /// Its name in findings.
     pub network: String,
     /// The config's `name`, which its Leases have.
@@ -51,9 +54,9 @@ pub fn ipam_type(config: &Config) -> Result<Option<String>> {
         .and_then(|section| section.r#type))
 }
 
-impl Ipam {
+impl IpamConfig {
     /// None if the config has no IPAM, or another's.
-    pub fn of(network: &str, config: &Config) -> Result<Option<Self>> {
+    pub fn from_config(network: &str, config: &Config) -> Result<Option<Self>> {
         let name = ipam_type(config)?.filter(|name| name == IPAM || name == UPSTREAM_IPAM);
         name.map(|name| Self::read(network, config, CompatMode::from_plugin_name(&name)))
             .transpose()
@@ -114,7 +117,10 @@ impl Ipam {
             addressing,
             ..
         } = self;
-        let selector = PfSelector { device: Some(device.to_string()), master: None };
+        let selector = PfSelector {
+            device: Some(device.to_string()),
+            master: None,
+        };
         let mut host = ObservedNode::observe(&settings.node_name, &selector, addressing)?;
         if addressing.needs_labels(&host) {
             let identity = Identity::for_this_machine(settings.node_name.clone())?;
@@ -131,14 +137,14 @@ impl Ipam {
     }
 
     /// Says how many of a pool's addresses are left.
-    pub fn room(&self, topic: &Topic, pool: &Pool, census: &Census) -> Finding {
-        let Room {
+    pub fn usage(&self, topic: &Topic, pool: &Pool, taken_addresses: &TakenAddresses) -> Finding {
+        let RangeUsage {
             size,
             used,
             excluded,
             free,
             ..
-        } = census.room(&self.addressing.space, pool);
+        } = taken_addresses.usage(&self.addressing.space, pool);
         let message = format!(
             "{pool} has {free} of {size} addresses free ({used} used, {excluded} excluded)"
         );
@@ -177,7 +183,7 @@ pub fn outside_ranges(leases: &[&Lease], subject: impl Fn(&str) -> String) -> Ve
 }
 
 /// A store's Leases, asked for in the plugins' own way.
-pub async fn entries_at(location: &Location) -> Result<Vec<Entry>> {
+pub async fn entries_at(location: &Location) -> Result<Vec<LeaseEntry>> {
     // Listing would make a file store's folder.
     if matches!(location, Location::Directory(directory) if !directory.exists()) {
         return Ok(Vec::new());
@@ -190,16 +196,16 @@ pub async fn entries_at(location: &Location) -> Result<Vec<Entry>> {
     .await?;
     Ok(listed
         .into_iter()
-        .map(|stored| Entry {
+        .map(|stored| LeaseEntry {
             stored,
-            pf: None,
+
             orphaned_since: None,
         })
         .collect())
 }
 
 /// What is taken there.
-pub async fn census_at(location: &Location) -> Result<Census> {
+pub async fn taken_addresses_at(location: &Location) -> Result<TakenAddresses> {
     Ok(entries_at(location)
         .await?
         .iter()

@@ -1,7 +1,7 @@
-//! From a network's config to the call that each of its plugins would get.
+//! From a network's config to the config that each of its plugins would get.
 
 use anyhow::{Context, Result, ensure};
-use cni::Call;
+
 use model::{Config, Version};
 use serde::Deserialize;
 use serde_json::Value;
@@ -13,17 +13,40 @@ struct Typed {
     r#type: String,
 }
 
+/// A plugin's config, with the keys that every plugin reads before its own.
+pub struct PluginConfig {
+    /// The config's `type`.
+    pub plugin: String,
+    pub version: Version,
+    pub config: Config,
+}
+
+impl PluginConfig {
+    fn parse(json: &Value) -> Result<Self> {
+        let text = Config::read_text(json.to_string().as_bytes(), "the config")?;
+        let config = Config::parse(&text, "it")?;
+        let Typed { r#type: plugin } = config.decode()?;
+        let version = cni::read_version(&config)?;
+        cni::read_name(&config)?;
+        Ok(Self {
+            plugin,
+            version,
+            config,
+        })
+    }
+}
+
 /// One plugin of a chain.
-pub struct Link {
+pub struct ChainEntry {
     /// Where it is in the config, to go before an error's own path.
     pub place: String,
-    pub call: Result<Call>,
+    pub parsed: Result<PluginConfig>,
     /// Its keys, as they were written.
     pub keys: Vec<String>,
 }
 
 /// Does what libcni and Multus do: each plugin gets the list's name and version, and a NAD's name is the default.
-pub fn links(config: &Value, nad: Option<&Nad>) -> Result<Vec<Link>> {
+pub fn entries(config: &Value, nad: Option<&Nad>) -> Result<Vec<ChainEntry>> {
     let mut config = config.clone();
     ensure!(
         config.is_object(),
@@ -34,7 +57,7 @@ pub fn links(config: &Value, nad: Option<&Nad>) -> Result<Vec<Link>> {
     }
     // Unlike a plugin's keys, a list's own match only in this letter case.
     let Some(plugins) = config.get("plugins") else {
-        return Ok(vec![link(String::new(), &config)]);
+        return Ok(vec![entry(String::new(), &config)]);
     };
     let plugins = plugins.as_array().filter(|plugins| !plugins.is_empty());
     let plugins = plugins.context("plugins lists nothing: write one or more plugins, in [ ]")?;
@@ -50,7 +73,7 @@ pub fn links(config: &Value, nad: Option<&Nad>) -> Result<Vec<Link>> {
                 ("cniVersion".into(), version.clone()),
             ]);
         }
-        link(format!("plugins[{index}]: "), &plugin)
+        entry(format!("plugins[{index}]: "), &plugin)
     });
     Ok(each.collect())
 }
@@ -70,17 +93,15 @@ fn version_of(list: &Value) -> Value {
     })
 }
 
-fn link(place: String, plugin: &Value) -> Link {
-    let stdin = plugin.to_string().into_bytes();
-    let typed = Config::parse(&stdin, "it").and_then(|config| config.decode::<Typed>());
+fn entry(place: String, plugin: &Value) -> ChainEntry {
     let keys = plugin
         .as_object()
         .into_iter()
         .flat_map(|keys| keys.keys().cloned())
         .collect();
-    Link {
+    ChainEntry {
         place,
-        call: typed.and_then(|typed| Call::rehearsal(&typed.r#type, stdin)),
+        parsed: PluginConfig::parse(plugin),
         keys,
     }
 }

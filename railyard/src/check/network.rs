@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
-use cni::Call;
 use model::{ErrorKind, NetworkResult, Version};
+use serde_json::Value;
 
-use super::addressing::{IPAM, Ipam, UPSTREAM_IPAM, ipam_type};
-use super::chain::{self, Link};
+use super::addressing::{IPAM, IpamConfig, UPSTREAM_IPAM, ipam_type};
+use super::chain::{self, ChainEntry, PluginConfig};
+use super::file::{self, Document};
 use super::node_file;
 use super::plugin::Plugin;
-use crate::cluster::nad::{self, Document, RESOURCE_ANNOTATION};
-use crate::cluster::range_usage::Census;
+use crate::cluster::nad::{Nad, RESOURCE_ANNOTATION};
+use crate::cluster::range_usage::TakenAddresses;
 use crate::report::finding::{Finding, Topic, listed};
 
 const CORRECT_IT: &str = "correct the config: as it is, no pod can attach to this network";
@@ -24,7 +25,7 @@ const SLIP: usize = 2;
 pub struct Review {
     pub findings: Vec<Finding>,
     /// The sections of Railyard's IPAM that are right.
-    pub ipams: Vec<Ipam>,
+    pub ipams: Vec<IpamConfig>,
     /// Whether a `type` that is nearly one of Railyard's is a fault, as where a pod of that network does not start.
     pub is_strict: bool,
 }
@@ -32,41 +33,49 @@ pub struct Review {
 impl Review {
     pub fn add_file(&mut self, name: &str, bytes: &[u8]) {
         if let Some(findings) =
-            nad::lone_object(bytes).and_then(|object| node_file::judge(name, &object))
+            file::lone_object(bytes).and_then(|object| node_file::check(name, &object))
         {
             return self.findings.extend(findings);
         }
         let topic = Topic::new(name, "syntax");
-        match nad::parse(bytes) {
+        match file::parse(bytes) {
             Ok(documents) if documents.is_empty() => self.findings.push(topic.fault(
                 "it holds no network",
                 "name a conflist, a single config or a NetworkAttachmentDefinition",
             )),
-            Ok(documents) => documents
-                .into_iter()
-                .for_each(|document| self.add(document)),
+            Ok(documents) => {
+                for document in documents {
+                    match document {
+                        Document::Nad(nad) => self.add_nad(&nad),
+                        Document::Config(config) => {
+                            let label = config["name"].as_str().unwrap_or("(no name)").to_owned();
+                            self.add_config(label, &config, None);
+                        }
+                    }
+                }
+            }
             Err(error) => self
                 .findings
                 .push(topic.fault(error, "correct it, and save it as plain UTF-8")),
         }
     }
 
-    pub fn add(&mut self, Document { label, config, nad }: Document) {
+    pub fn add_nad(&mut self, nad: &Nad) {
+        let topic = Topic::new(nad.full_name(), "config");
+        match nad.config() {
+            Ok(Some(config)) => self.add_config(nad.full_name(), &config, Some(nad)),
+            Ok(None) => self.findings.push(topic.warning(
+                "spec.config is empty, so Multus looks for a file of that network on each node",
+                "add spec.config, or check that file",
+            )),
+            Err(error) => self.findings.push(topic.fault(error, CORRECT_IT)),
+        }
+    }
+
+    fn add_config(&mut self, label: String, config: &Value, nad: Option<&Nad>) {
         let topic = Topic::new(&label, "config");
-        let links = config.and_then(|config| {
-            config
-                .map(|config| chain::links(&config, nad.as_ref()))
-                .transpose()
-        });
-        let links = match links {
-            Ok(Some(links)) => links,
-            Ok(None) => {
-                let message =
-                    "spec.config is empty, so Multus looks for a file of that network on each node";
-                return self
-                    .findings
-                    .push(topic.warning(message, "add spec.config, or check that file"));
-            }
+        let entries = match chain::entries(config, nad) {
+            Ok(entries) => entries,
             Err(error) => return self.findings.push(topic.fault(error, CORRECT_IT)),
         };
         let lacks_resource = nad.is_some_and(|nad| nad.resource.is_none());
@@ -77,12 +86,12 @@ impl Review {
             results: Vec::new(),
             review: self,
         };
-        for (position, link) in links.iter().enumerate() {
-            if let Err(error) = network.judge(position, link) {
+        for (position, entry) in entries.iter().enumerate() {
+            if let Err(error) = network.check(position, entry) {
                 network.review.findings.push(
                     network
                         .topic
-                        .fault(format!("{}{error:#}", link.place), CORRECT_IT),
+                        .fault(format!("{}{error:#}", entry.place), CORRECT_IT),
                 );
             }
         }
@@ -99,84 +108,84 @@ struct Network<'a> {
 }
 
 impl Network<'_> {
-    fn warn(&mut self, link: &Link, message: String, remedy: impl std::fmt::Display) {
+    fn warn(&mut self, entry: &ChainEntry, message: String, remedy: impl std::fmt::Display) {
         self.review.findings.push(
             self.topic
-                .warning(format!("{}{message}", link.place), remedy),
+                .warning(format!("{}{message}", entry.place), remedy),
         );
     }
 
     /// For a parser's message, which ends in its remedy.
-    fn warn_of(&mut self, link: &Link, mistake: &str) {
+    fn warn_of(&mut self, entry: &ChainEntry, mistake: &str) {
         let (message, remedy) = mistake.rsplit_once(": ").unwrap_or((mistake, "correct it"));
-        self.warn(link, message.to_owned(), remedy);
+        self.warn(entry, message.to_owned(), remedy);
     }
 
-    fn judge(&mut self, position: usize, link: &Link) -> Result<()> {
-        let call = link
-            .call
+    fn check(&mut self, position: usize, entry: &ChainEntry) -> Result<()> {
+        let parsed = entry
+            .parsed
             .as_ref()
             .map_err(|error| anyhow::anyhow!("{error:#}"))?;
-        if position == 0 && call.version < Version::V0_3_0 {
+        if position == 0 && parsed.version < Version::V0_3_0 {
             let message = format!(
                 "cniVersion is {} or missing, whose results name no interface",
-                call.version
+                parsed.version
             );
             self.review
                 .findings
                 .push(self.topic.warning(message, "use 0.3.1 or later"));
         }
-        let name = &call.environment.invoked_as;
+        let name = &parsed.plugin;
         let mut checked = Vec::new();
         match Plugin::named(name) {
             Some(plugin) => {
-                self.judge_keys(plugin, link);
-                self.judge_plugin(plugin, position, link, call)?;
+                self.check_keys(plugin, entry);
+                self.check_plugin(plugin, position, entry, parsed)?;
                 checked.push(name.clone());
             }
             None => {
                 // Only these two are known to leave the addresses and routes as they are.
                 self.results
                     .retain(|_| ["tuning", "bandwidth"].contains(&name.as_str()));
-                self.pass_over(link, "type", name, Plugin::all_names());
+                self.pass_over(entry, "type", name, Plugin::all_names());
             }
         }
-        checked.extend(self.judge_ipam(link, call)?);
+        checked.extend(self.check_ipam(entry, parsed)?);
         if !checked.is_empty() {
             self.review.findings.push(self.topic.ok(format!(
                 "{}accepted by {}",
-                link.place,
+                entry.place,
                 listed(checked)
             )));
         }
         Ok(())
     }
 
-    fn judge_plugin(
+    fn check_plugin(
         &mut self,
         plugin: Plugin,
         position: usize,
-        link: &Link,
-        call: &Call,
+        entry: &ChainEntry,
+        parsed: &PluginConfig,
     ) -> Result<()> {
-        let name = &call.environment.invoked_as;
+        let name = &parsed.plugin;
         ensure!(
             position > 0 || !Plugin::is_chained(name),
             "{name} comes first: list it in a conflist's plugins, after the plugin that makes the interface"
         );
         // What a pod has yet to bring, such as ib-kubernetes's word, is no fault of the config.
         let is_to_come = |error: &anyhow::Error| ErrorKind::from_error(error).is_transient();
-        for warning in plugin.validate(call).or_else(|error| {
+        for warning in plugin.validate(parsed).or_else(|error| {
             if is_to_come(&error) {
                 Ok(Vec::new())
             } else {
                 Err(error)
             }
         })? {
-            self.warn_of(link, &warning);
+            self.warn_of(entry, &warning);
         }
         if plugin == Plugin::Routes {
-            let config = cni_sbr::parse_config(name, &call.config)?;
+            let config = cni_sbr::parse_config(name, &parsed.config)?;
             for result in &self.results {
                 routing::dry_run(config.clone(), result)?;
             }
@@ -184,24 +193,24 @@ impl Network<'_> {
         ensure!(
             Plugin::is_chained(name)
                 || !self.lacks_resource
-                || call.config.get("deviceID").is_some_and(|id| id != ""),
+                || parsed.config.get("deviceID").is_some_and(|id| id != ""),
             "{name} would get no deviceID: give the NAD the annotation {RESOURCE_ANNOTATION}"
         );
         if plugin == Plugin::Device && !Plugin::is_chained(name) {
-            let ipam = cni::Ipam::of(call)?;
-            let is_dhcp = ipam.as_ref().is_some_and(|ipam| ipam.name() == "dhcp");
+            let ipam = cni::read_ipam_type(&parsed.config)?;
+            let is_dhcp = ipam.as_deref() == Some("dhcp");
             ensure!(
                 name != "ib-sriov" || !is_dhcp,
                 "ipam.type is \"dhcp\", which does not work over IPoIB: use {IPAM}"
             );
             self.results = Vec::from_iter(ipam.is_none().then(NetworkResult::default));
-        } else if call
+        } else if parsed
             .config
             .get("ipam")
             .is_some_and(|ipam| ipam.as_object().is_none_or(|keys| !keys.is_empty()))
         {
             self.warn(
-                link,
+                entry,
                 format!("{name} calls no IPAM"),
                 "move ipam to the plugin that makes the interface",
             );
@@ -210,9 +219,9 @@ impl Network<'_> {
     }
 
     /// Runtimes add keys, so a plugin refuses only one that was surely meant for it. Only here are the others seen.
-    fn judge_keys(&mut self, plugin: Plugin, link: &Link) {
+    fn check_keys(&mut self, plugin: Plugin, entry: &ChainEntry) {
         let known = plugin.keys();
-        for key in link
+        for key in entry
             .keys
             .iter()
             .filter(|key| !known.iter().any(|known| known.eq_ignore_ascii_case(key)))
@@ -231,7 +240,7 @@ impl Network<'_> {
                 None => "remove it".into(),
             };
             self.warn(
-                link,
+                entry,
                 format!("{key:?} is not a key of this plugin, and has no effect"),
                 remedy,
             );
@@ -240,14 +249,14 @@ impl Network<'_> {
 
     fn pass_over<'n>(
         &mut self,
-        link: &Link,
+        entry: &ChainEntry,
         key: &str,
         name: &str,
         ours: impl IntoIterator<Item = &'n str>,
     ) {
         let message = format!(
             "{}{key} is {name:?}, which is not Railyard's, so its keys are not checked",
-            link.place
+            entry.place
         );
         self.review.findings.push(
             match nearest(name, ours.into_iter().filter(|ours| ours.len() > 2 * SLIP)) {
@@ -266,26 +275,26 @@ impl Network<'_> {
     }
 
     /// Returns the IPAM's name, if it is Railyard's.
-    fn judge_ipam(&mut self, link: &Link, call: &Call) -> Result<Option<String>> {
-        let Some(name) = ipam_type(&call.config)? else {
+    fn check_ipam(&mut self, entry: &ChainEntry, parsed: &PluginConfig) -> Result<Option<String>> {
+        let Some(name) = ipam_type(&parsed.config)? else {
             return Ok(None);
         };
-        let Some(ipam) = Ipam::of(&self.label, &call.config)? else {
-            self.pass_over(link, "ipam.type", &name, [IPAM, UPSTREAM_IPAM]);
+        let Some(ipam) = IpamConfig::from_config(&self.label, &parsed.config)? else {
+            self.pass_over(entry, "ipam.type", &name, [IPAM, UPSTREAM_IPAM]);
             return Ok(None);
         };
         for mistake in &ipam.addressing.ignored {
             self.warn(
-                link,
+                entry,
                 mistake.clone(),
                 format!("correct it: under the name {name} it is ignored"),
             );
         }
-        ipam.settings.ensure_meant_namespace()?;
+        ipam.settings.ensure_expected_namespace()?;
         if let Some(foreign) = &ipam.foreign_kubeconfig {
-            self.warn_of(link, foreign);
+            self.warn_of(entry, foreign);
         }
-        for pool in Census::from_iter([]).pools(&ipam.addressing) {
+        for pool in TakenAddresses::from_iter([]).pools(&ipam.addressing) {
             ensure!(
                 !pool.usable.is_empty(),
                 "the bounds and exclusions of {pool} leave no address: widen it"
@@ -297,9 +306,9 @@ impl Network<'_> {
             .flat_map(|(ranges, result)| misfits(ranges, result))
             .collect::<BTreeSet<_>>()
         {
-            self.warn(link, message, remedy);
+            self.warn(entry, message, remedy);
         }
-        if !Plugin::is_chained(&call.environment.invoked_as) {
+        if !Plugin::is_chained(&parsed.plugin) {
             // Later plugins would only repeat those warnings.
             let fitting = results
                 .into_iter()

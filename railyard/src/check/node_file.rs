@@ -28,7 +28,7 @@ pub fn is_ipam_key(key: &str) -> bool {
 }
 
 /// None if the object is neither.
-pub fn judge(name: &str, object: &Value) -> Option<Vec<Finding>> {
+pub fn check(name: &str, object: &Value) -> Option<Vec<Finding>> {
     let keys = || {
         object
             .as_object()

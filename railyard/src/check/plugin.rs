@@ -1,10 +1,12 @@
 //! Railyard's two plugins that a config can name in `type`.
 
 use anyhow::Result;
-use cni::Call;
+
 use model::COMMON_KEYS;
 use schemars::Schema;
 use serde_json::Value;
+
+use super::chain::PluginConfig;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Plugin {
@@ -39,14 +41,14 @@ impl Plugin {
     }
 
     /// Returns what ADD would warn of.
-    pub fn validate(self, call: &Call) -> Result<Vec<String>> {
+    pub fn validate(
+        self,
+        PluginConfig { plugin, config, .. }: &PluginConfig,
+    ) -> Result<Vec<String>> {
         match self {
-            Self::Device => {
-                cni_sriov_rdma::Settings::from_config(&call.environment.invoked_as, &call.config)
-                    .map(|settings| settings.warnings)
-            }
-            Self::Routes => cni_sbr::parse_config(&call.environment.invoked_as, &call.config)
-                .map(|_| Vec::new()),
+            Self::Device => cni_sriov_rdma::Settings::from_config(plugin, config)
+                .map(|settings| settings.warnings),
+            Self::Routes => cni_sbr::parse_config(plugin, config).map(|_| Vec::new()),
         }
     }
 

@@ -2,8 +2,8 @@
 
 use std::fs;
 use std::future::poll_fn;
-use std::pin::pin;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::time::Duration;
 
 use addresses::store::clean_token;
@@ -11,8 +11,8 @@ use anyhow::{Context, Error, Result, anyhow};
 use kube::client::{AuthError, ClientBuilder};
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
-use tower::BoxError;
 use tokio::runtime::Handle;
+use tower::BoxError;
 use tower::util::{MapErrLayer, MapFutureLayer};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -86,7 +86,10 @@ pub fn client_of(config: Config) -> Result<Client> {
     };
     let runtime = Handle::current();
     let on_this_runtime = move |response| spawning_on(runtime.clone(), response);
-    Ok(builder.with_layer(&MapErrLayer::new(at_renewal)).with_layer(&MapFutureLayer::new(on_this_runtime)).build())
+    Ok(builder
+        .with_layer(&MapErrLayer::new(at_renewal))
+        .with_layer(&MapFutureLayer::new(on_this_runtime))
+        .build())
 }
 
 /// A request that opens a connection spawns the connection's task. Left on the runtime of the request's thread, that

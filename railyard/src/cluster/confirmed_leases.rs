@@ -3,7 +3,7 @@
 use addresses::lease::Stored;
 use anyhow::Result;
 
-use crate::cluster::leases::{Entry, LeaseClient};
+use crate::cluster::leases::{LeaseClient, LeaseEntry};
 
 /// The watched Leases that have been read from etcd once.
 #[derive(Default)]
@@ -14,8 +14,8 @@ impl ConfirmedLeases {
     pub async fn correct(
         &mut self,
         lease_client: &LeaseClient,
-        watched: Vec<Entry>,
-    ) -> Result<Vec<Entry>> {
+        watched: Vec<LeaseEntry>,
+    ) -> Result<Vec<LeaseEntry>> {
         self.0
             .retain(|own| watched.iter().any(|entry| entry.stored == *own));
         if !self.is_intact(lease_client).await? {

@@ -6,7 +6,6 @@ use kube::Client;
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use model::Pod;
 
-
 /// The API server's limit for an event's text, in bytes.
 const MAX_NOTE: usize = 1024;
 

@@ -11,7 +11,7 @@ use kube::core::Request;
 use kube::{Api, Client};
 use serde::Deserialize;
 
-use super::leases::Entry;
+use super::leases::LeaseEntry;
 
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
@@ -92,7 +92,7 @@ fn path_segment(name: &str) -> String {
 
 /// The little of a Node that bears on its addresses.
 #[derive(Clone, Debug)]
-pub struct Machine {
+pub struct NodeSummary {
     /// As its kubelet reports it.
     pub identity: Identity,
     pub is_ready: bool,
@@ -100,8 +100,8 @@ pub struct Machine {
     pub is_out_of_service: bool,
 }
 
-impl Machine {
-    pub fn of(node: Node) -> Self {
+impl NodeSummary {
+    pub fn from_node(node: Node) -> Self {
         let (status, taints) = (
             node.status.unwrap_or_default(),
             node.spec.and_then(|spec| spec.taints),
@@ -131,7 +131,7 @@ impl Machine {
 
 /// What has become of a Lease's node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum NodeStanding {
     /// Also for a Lease that names no node.
     InService,
     OutOfService,
@@ -140,8 +140,8 @@ pub enum Standing {
     Replaced,
 }
 
-impl Standing {
-    pub fn of(entry: &Entry, node: Option<&Machine>) -> Self {
+impl NodeStanding {
+    pub fn from_lease(entry: &LeaseEntry, node: Option<&NodeSummary>) -> Self {
         match node {
             _ if entry.node().is_none() => Self::InService,
             None => Self::Deleted,
@@ -159,9 +159,13 @@ impl Standing {
         }
     }
 
-    pub fn from_each(entries: Vec<Entry>, nodes: &HashMap<String, Machine>) -> Vec<(Entry, Self)> {
-        let standing =
-            |entry: &Entry| Self::of(entry, entry.node().and_then(|name| nodes.get(name)));
+    pub fn from_each(
+        entries: Vec<LeaseEntry>,
+        nodes: &HashMap<String, NodeSummary>,
+    ) -> Vec<(LeaseEntry, Self)> {
+        let standing = |entry: &LeaseEntry| {
+            Self::from_lease(entry, entry.node().and_then(|name| nodes.get(name)))
+        };
         entries
             .into_iter()
             .map(|entry| (standing(&entry), entry))

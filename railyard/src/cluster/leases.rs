@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use addresses::deadline::Deadline;
-use addresses::lease::{AddressKey, Stored};
+use addresses::lease::{AddressKey, PfAddress, Stored};
 use addresses::protocol::Session;
 use addresses::store::object::{self, Object};
 use addresses::store::{ApiServer, LeaseStore, Query};
@@ -13,7 +13,7 @@ use kube::api::{ListParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 
 use super::pages;
-use super::pf_exclusion::PfAddress;
+
 use crate::cluster;
 
 /// How long the requests about one address are tried.
@@ -21,18 +21,18 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 const ORPHANED_SINCE: &str = "railyard.cni/orphaned-since";
 
-/// A Lease, and whose PF has its address if that is why it is excluded.
+/// A Lease, with the mark of the cluster sweep.
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct LeaseEntry {
     pub stored: Stored,
-    pub pf: Option<PfAddress>,
+
     /// When a sweep first found its node and its pod gone.
     pub orphaned_since: Option<SystemTime>,
 }
 
-impl Entry {
+impl LeaseEntry {
     /// None for an object that stands for no address.
-    pub fn of(object: Object) -> Option<Self> {
+    pub fn from_object(object: Object) -> Option<Self> {
         Some(Self::with(object::decode(&object)?, &object))
     }
 
@@ -43,19 +43,19 @@ impl Entry {
             .and_then(|time| humantime::parse_rfc3339(time).ok());
         Self {
             stored,
-            pf: PfAddress::of(object),
+
             orphaned_since: since,
         }
     }
 
     /// The node of its pod or PF.
     pub fn node(&self) -> Option<&str> {
-        let from_pf = self.pf.as_ref().map(|pf| pf.node.as_str());
-        self.stored
-            .lease
-            .pod_holder()
-            .map(|pod_holder| pod_holder.node.as_str())
-            .or(from_pf)
+        self.stored.lease.node()
+    }
+
+    /// The PF that has the address, if that is why the address is excluded.
+    pub fn pf(&self) -> Option<&PfAddress> {
+        self.stored.lease.pf.as_deref()
     }
 }
 
@@ -98,10 +98,11 @@ impl LeaseClient {
     }
 
     /// A slot's Lease, from etcd and not from the server's cache. It may be one that was made by hand, and is in no list.
-    pub async fn get(&self, address_key: &AddressKey) -> Result<Option<Entry>> {
+    pub async fn get(&self, address_key: &AddressKey) -> Result<Option<LeaseEntry>> {
         let object = self.object(address_key).await?;
-        Ok(object
-            .map(|object| Entry::with(object::decode_at(address_key.clone(), &object), &object)))
+        Ok(object.map(|object| {
+            LeaseEntry::with(object::decode_at(address_key.clone(), &object), &object)
+        }))
     }
 
     async fn object(&self, address_key: &AddressKey) -> Result<Option<Object>> {
@@ -111,10 +112,10 @@ impl LeaseClient {
             .with_context(|| format!("cannot read the Lease {}", address_key.name()))
     }
 
-    /// Sets or clears [`Entry::orphaned_since`], unless the Lease has changed.
+    /// Sets or clears [`LeaseEntry::orphaned_since`], unless the Lease has changed.
     pub async fn mark(
         &self,
-        Entry { stored, .. }: &Entry,
+        LeaseEntry { stored, .. }: &LeaseEntry,
         since: Option<SystemTime>,
     ) -> Result<()> {
         let found = self.object(&stored.lease.address_key).await?;
@@ -142,13 +143,13 @@ impl LeaseClient {
     }
 
     /// The matching Leases, by address space and address. A node's include the exclusions of its PFs' addresses.
-    pub async fn list(&self, query: &Query) -> Result<Vec<Entry>> {
+    pub async fn list(&self, query: &Query) -> Result<Vec<LeaseEntry>> {
         let selection = ListParams::default().labels(&object::selector(query));
         let mut entries = pages::list(
             &self.client,
             self.api().resource_url(),
             selection,
-            Entry::of,
+            LeaseEntry::from_object,
         )
         .await?;
         entries.retain(|entry| match query {

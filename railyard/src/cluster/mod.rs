@@ -1,19 +1,16 @@
-//! The API server: its client, Leases, NADs and credentials.
+//! The API server: its client, Leases, NADs and credentials, and the periodic tasks that depend on it.
 
-mod client;
-pub mod credential;
 mod backoff;
+mod client;
 pub mod confirmed_leases;
+pub mod credential;
 pub mod events;
-pub mod nad_cache;
 pub mod holders;
 pub mod leases;
 pub mod nad;
-pub mod networks;
 pub mod pages;
-pub mod pf_exclusion;
 pub mod range_usage;
 pub mod runner;
 pub mod watch;
 
-pub use self::client::*;
+pub use self::client::{Options, client_of};

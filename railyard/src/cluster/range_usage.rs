@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use addresses::config::{Addressing, RangeSource};
-use addresses::lease::{AddressKey, Holder, Lease};
+use addresses::lease::{AddressKey, Lease};
 use addresses::plan::{ObservedNode, ObservedPf, Pool};
 use ipnetwork::IpNetwork;
 use serde::Serialize;
 
-use super::leases::Entry;
-use super::networks::{self, Network};
-use super::pf_exclusion::PfAddress;
+use super::leases::LeaseEntry;
+use super::nad::networks::{self, Network};
+use addresses::lease::PfAddress;
 
 /// The least of a Lease that counting needs.
 #[derive(Clone, Debug)]
@@ -20,20 +20,19 @@ pub struct Taken {
     pf: Option<Box<PfAddress>>,
 }
 
-impl From<&Entry> for Taken {
-    fn from(Entry { stored, pf, .. }: &Entry) -> Self {
-        let is_excluded = matches!(stored.lease.holder, Holder::Excluded { .. });
+impl From<&LeaseEntry> for Taken {
+    fn from(LeaseEntry { stored, .. }: &LeaseEntry) -> Self {
         Self {
             address_key: stored.lease.address_key.clone(),
-            is_excluded,
-            pf: pf.clone().map(Box::new),
+            is_excluded: stored.lease.is_exclusion(),
+            pf: stored.lease.pf.clone(),
         }
     }
 }
 
 /// The use of one range.
 #[derive(Debug, PartialEq, Eq, Serialize)]
-pub struct Room<'a> {
+pub struct RangeUsage<'a> {
     pub space: String,
     pub range: IpNetwork,
     pub tor: Option<String>,
@@ -48,9 +47,9 @@ pub struct Room<'a> {
 }
 
 /// Which of a cluster's addresses are taken: `ledger.list(&Query::All).await?.iter().map(Taken::from).collect()`.
-pub struct Census(Vec<Taken>);
+pub struct TakenAddresses(Vec<Taken>);
 
-impl FromIterator<Taken> for Census {
+impl FromIterator<Taken> for TakenAddresses {
     fn from_iter<I: IntoIterator<Item = Taken>>(taken: I) -> Self {
         let mut taken = Vec::from_iter(taken);
         taken.sort_unstable_by(|one, other| one.address_key.cmp(&other.address_key));
@@ -58,10 +57,13 @@ impl FromIterator<Taken> for Census {
     }
 }
 
-impl Census {
+impl TakenAddresses {
     /// The room in each range of these networks. A range that several have alike is counted once.
-    pub fn rooms<'a>(&self, networks: impl IntoIterator<Item = &'a Network>) -> Vec<Room<'a>> {
-        let mut rooms = BTreeMap::new();
+    pub fn usages<'a>(
+        &self,
+        networks: impl IntoIterator<Item = &'a Network>,
+    ) -> Vec<RangeUsage<'a>> {
+        let mut usages = BTreeMap::new();
         for copies in networks::grouped(networks) {
             let addressing = &copies[0].addressing;
             for pool in self.pools(addressing) {
@@ -72,25 +74,26 @@ impl Census {
                     pool.usable.extent(),
                     pool.usable.size(),
                 );
-                let room = rooms
+                let usage = usages
                     .entry(key)
-                    .or_insert_with(|| self.room(&addressing.space, &pool));
-                room.networks
+                    .or_insert_with(|| self.usage(&addressing.space, &pool));
+                usage
+                    .networks
                     .extend(copies.iter().map(|network| network.definition.as_str()));
             }
         }
-        for room in rooms.values_mut() {
-            room.networks.sort_unstable();
-            room.networks.dedup();
+        for usage in usages.values_mut() {
+            usage.networks.sort_unstable();
+            usage.networks.dedup();
         }
-        rooms.into_values().collect()
+        usages.into_values().collect()
     }
 
     /// The pods' Leases that were taken on one of these networks, each with its `name`, and that none of them gives now.
     pub fn outside<'a>(
         &self,
         networks: &[(&str, &Addressing)],
-        entries: &'a [Entry],
+        entries: &'a [LeaseEntry],
     ) -> Vec<&'a Lease> {
         let mut pools = BTreeMap::<_, Vec<Pool>>::new();
         // The ranges of `pf_subnet` are known only as far as the agents have published them.
@@ -100,7 +103,8 @@ impl Census {
                 .entry((name, &*addressing.space))
                 .or_default()
                 .extend(self.pools(addressing));
-            partly_known.extend(matches!(addressing.source, RangeSource::PfSubnets(_)).then_some(name));
+            partly_known
+                .extend(matches!(addressing.source, RangeSource::PfSubnets(_)).then_some(name));
         }
         let is_outside = |lease: &&Lease| {
             let (name, address) = (
@@ -125,7 +129,7 @@ impl Census {
     }
 
     /// The room in one pool.
-    pub fn room(&self, space: &str, pool: &Pool) -> Room<'static> {
+    pub fn usage(&self, space: &str, pool: &Pool) -> RangeUsage<'static> {
         let (mut used, mut excluded) = (0, 0);
         if let Some(extent) = pool.usable.extent() {
             let (first, last) = (
@@ -145,7 +149,7 @@ impl Census {
         }
         let (size, tor) = (pool.usable.size(), pool.tor.clone());
         let free = size - used - excluded;
-        Room {
+        RangeUsage {
             space: space.into(),
             range: pool.subnet,
             tor,
@@ -192,19 +196,21 @@ impl Census {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::networks::tests::of_nad;
+    use crate::cluster::nad::networks::tests::of_nad;
 
-    fn rooms(ipam: &str, taken: Vec<Taken>) -> Vec<(String, [u128; 3])> {
+    fn usages(ipam: &str, taken: Vec<Taken>) -> Vec<(String, [u128; 3])> {
         let networks = of_nad(
             "a",
             &format!(r#"{{"ipam": {{"type": "ipam-whereabouts-rs", {ipam}}}}}"#),
         );
-        let rooms = Census::from_iter(taken).rooms(&networks).into_iter();
-        rooms
-            .map(|room| {
+        let usages = TakenAddresses::from_iter(taken)
+            .usages(&networks)
+            .into_iter();
+        usages
+            .map(|usage| {
                 (
-                    room.range.to_string(),
-                    [room.used, room.excluded, room.free],
+                    usage.range.to_string(),
+                    [usage.used, usage.excluded, usage.free],
                 )
             })
             .collect()
@@ -230,7 +236,7 @@ mod tests {
         ];
         let taken = taken.map(|(space, address)| used(space, address)).into();
         assert_eq!(
-            rooms(ipam, taken),
+            usages(ipam, taken),
             [("fd00::/64".into(), [1, 0, (1 << 64) - 4])]
         );
     }
@@ -256,7 +262,7 @@ mod tests {
         ];
         let taken = pfs.into_iter().chain([used("", "10.0.0.9")]).collect();
         assert_eq!(
-            rooms(r#""pf_subnet": {"ipv4": {}}"#, taken),
+            usages(r#""pf_subnet": {"ipv4": {}}"#, taken),
             [
                 ("10.0.0.0/24".into(), [1, 2, 251]),
                 ("10.0.1.0/28".into(), [0, 1, 13])

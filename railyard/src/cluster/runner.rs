@@ -89,7 +89,12 @@ pub struct Runner<C> {
 }
 
 impl<C: Send + Sync + 'static> Runner<C> {
-    pub fn new(context: Arc<C>, interval: Duration, health: TaskHealth, shutdown: Shutdown) -> Arc<Self> {
+    pub fn new(
+        context: Arc<C>,
+        interval: Duration,
+        health: TaskHealth,
+        shutdown: Shutdown,
+    ) -> Arc<Self> {
         Arc::new(Self {
             context,
             interval,
@@ -146,7 +151,10 @@ impl<C: Send + Sync + 'static> Runner<C> {
             if let Err(panic) = AssertUnwindSafe(repeated).catch_unwind().await {
                 let formatted = panic.downcast_ref::<String>().map(String::as_str);
                 let message = formatted.or(panic.downcast_ref().copied());
-                let failure = anyhow!("panicked (please report this bug): {}", message.unwrap_or_default());
+                let failure = anyhow!(
+                    "panicked (please report this bug): {}",
+                    message.unwrap_or_default()
+                );
                 let pause = self.record::<T>(&Err(failure), &mut backoff);
                 _ = timeout(pause, self.shutdown.until_requested()).await;
             }
@@ -161,7 +169,11 @@ impl<C: Send + Sync + 'static> Runner<C> {
             let pause = self.record::<T>(&outcome, backoff);
             let until_due = async {
                 sleep(pause.min(MIN_PAUSE)).await;
-                _ = timeout(pause.saturating_sub(MIN_PAUSE), task.until_due(&self.context)).await;
+                _ = timeout(
+                    pause.saturating_sub(MIN_PAUSE),
+                    task.until_due(&self.context),
+                )
+                .await;
             };
             tokio::select! {
                 () = until_due => {}
@@ -248,7 +260,12 @@ mod tests {
     }
 
     fn runner(interval: Duration) -> Arc<Runner<()>> {
-        Runner::new(Arc::new(()), interval, TaskHealth::default(), Shutdown::default())
+        Runner::new(
+            Arc::new(()),
+            interval,
+            TaskHealth::default(),
+            Shutdown::default(),
+        )
     }
 
     #[test]
@@ -260,7 +277,10 @@ mod tests {
             assert_eq!(other.next_run(), Some(run));
             other.end_run(|| Ok(()));
         }
-        assert_eq!(runner.health.failing(), ["first: its first run has not ended"]);
+        assert_eq!(
+            runner.health.failing(),
+            ["first: its first run has not ended"]
+        );
         runner.shutdown.request();
     }
 
@@ -274,7 +294,10 @@ mod tests {
         }
         faulty.end_run(|| panic!("a bug"));
         assert_eq!(faulty.next_run(), Some(1));
-        assert_eq!(runner.health.failing(), ["first: panicked (please report this bug): a bug"]);
+        assert_eq!(
+            runner.health.failing(),
+            ["first: panicked (please report this bug): a bug"]
+        );
         for (script, next) in [(&faulty, 2), (&other, 3)] {
             script.end_run(|| Ok(()));
             assert_eq!(script.next_run(), Some(next));

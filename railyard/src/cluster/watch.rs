@@ -79,7 +79,10 @@ where
             _ => "the watch has ended".into(),
         };
         self.stop();
-        Err(anyhow!("cannot watch {}: {failure}", self.api.resource_url()))
+        Err(anyhow!(
+            "cannot watch {}: {failure}",
+            self.api.resource_url()
+        ))
     }
 
     /// Waits until the objects meet a condition. False as soon as the watch fails, or if the watch is not running.
@@ -161,7 +164,9 @@ where
         match event {
             Ok(Event::Init) => _ = state.send_replace(State::Listing),
             Ok(Event::InitApply(object)) => listed.extend(Some(key(&object)).zip(keep(object))),
-            Ok(Event::InitDone) => _ = state.send_replace(State::Current(std::mem::take(&mut listed))),
+            Ok(Event::InitDone) => {
+                _ = state.send_replace(State::Current(std::mem::take(&mut listed)))
+            }
             Ok(Event::Apply(object)) => set(key(&object), keep(object)),
             Ok(Event::Delete(object)) => set(key(&object), None),
             // The copy has only fallen too far behind, and the watcher lists again.
@@ -214,7 +219,10 @@ mod tests {
 
     fn list(name: &str) -> (u16, Value) {
         let items = json!([{"metadata": {"name": name}}]);
-        (200, json!({"metadata": {"resourceVersion": "1"}, "items": items}))
+        (
+            200,
+            json!({"metadata": {"resourceVersion": "1"}, "items": items}),
+        )
     }
 
     fn refusal(code: u16, seconds: u32) -> (u16, Value) {
@@ -259,7 +267,10 @@ mod tests {
     #[tokio::test]
     async fn a_watch_that_panics_fails_the_read_and_leaves_no_stale_copy() {
         let node = json!({"metadata": {"resourceVersion": "2"}});
-        let mut cache = cache(vec![list("a"), (200, json!({"type": "ADDED", "object": node}))]);
+        let mut cache = cache(vec![
+            list("a"),
+            (200, json!({"type": "ADDED", "object": node})),
+        ]);
         cache.keep = |node| Some(node.metadata.name.unwrap());
         _ = names(&mut cache).await;
         assert!(!cache.until(|_| false).await);

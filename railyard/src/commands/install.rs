@@ -27,7 +27,7 @@ Examples:
   railyard install --no-cluster      for the file store: only the executables")]
 pub struct Command {
     /// The folder that holds the plugins to install [default: this executable's]
-    #[arg(long, value_name = "FOLDER")]
+    #[arg(long, value_name = "DIRECTORY")]
     from: Option<PathBuf>,
     /// Also make copies under these names, so that existing NADs run unchanged. What they replace is kept beside them,
     /// and put back by a list without that name, which may be empty [default: those of the last install]
@@ -62,7 +62,7 @@ impl Command {
                 Content::Private(names),
             ));
         }
-        steps.extend(executables::giving_back(&dropped, &self.node));
+        steps.extend(executables::restore_upstream_steps(&dropped, &self.node));
         carry_out(&steps, self.dry_run, global.output)
     }
 

@@ -1,12 +1,20 @@
-//! The command line.
+//! The command line: each command's options, and how its result is printed.
 
 mod agent;
+mod check;
+mod doctor;
 mod env;
-pub mod global;
-pub mod install;
+mod global;
+mod in_pod;
+mod install;
 mod ip;
-pub mod prepare;
+mod migrate;
+mod part;
+mod prepare;
+mod resources;
 mod schema;
+mod selftest;
+mod sweep;
 mod topology;
 mod uninstall;
 
@@ -17,8 +25,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use self::global::Global;
+pub use self::in_pod::PodCli;
 use crate::report::ExitStatus;
-use crate::{check, doctor, migrate, resources, selftest, sweep};
 
 /// Install, inspect and repair the RDMA networks of a cluster's pods.
 #[derive(Debug, Parser)]
@@ -66,6 +74,15 @@ enum Command {
 }
 
 impl Cli {
+    /// Only Railyard's own lines are logged below the level of a warning, since a library's could hold a credential.
+    pub fn log_filter(&self) -> &'static str {
+        match self.command {
+            // The lines of `attach` would only repeat the report.
+            Command::Selftest(_) => "warn,railyard=info,vf=info,attach=off",
+            _ => "warn,railyard=info,addresses=info,vf=info,attach=info",
+        }
+    }
+
     pub async fn run(self) -> Result<ExitStatus> {
         let Self { global, command } = self;
         match command {
@@ -78,7 +95,7 @@ impl Cli {
             Command::Doctor(command) => command.run(&global).await,
             Command::Check(command) => command.run(&global).await,
             Command::Schema(command) => command.run(),
-            Command::Env(command) => command.run(&global),
+            Command::Env(command) => command.run(global.output),
             Command::Prepare(command) => command.run(&global).await,
             Command::Selftest(command) => command.run(&global).await,
             Command::Resources(command) => command.run(&global).await,

@@ -8,9 +8,8 @@ use topology::{DeviceId, PciAddress, Sysfs};
 use vf::HostDevices;
 
 use super::global::Global;
-use crate::host::inventory::{Pf, Survey};
+use crate::host::inventory::{self, Inventory, Pf};
 use crate::report::ExitStatus;
-use crate::resources::tors::Tors;
 
 /// On a node: show its GPUs and NICs under their NUMA nodes and PCIe switches, and which GPU each VF is for
 #[derive(Debug, clap::Args)]
@@ -46,15 +45,15 @@ struct Tree(BTreeMap<String, Tree>);
 impl Command {
     pub fn run(self, global: &Global) -> Result<ExitStatus> {
         let node = HostDevices::open()?;
-        let survey = Survey::take(&node, &Tors::new(), &Survey::default())?;
+        let inventory = inventory::observe(&node)?;
         let gpus = node.sysfs.gpus()?.into_iter().enumerate();
         let gpus = gpus.map(|(number, address)| {
             Device::at(&node.sysfs, address, "gpu", format!("gpu{number}"))
         });
-        let nics = survey
+        let nics = inventory
             .pfs
             .values()
-            .map(|pf| Device::nic(&node.sysfs, &survey, pf));
+            .map(|pf| Device::nic(&node.sysfs, &inventory, pf));
         let devices: Vec<Device> = gpus.chain(nics).collect::<Result<_>>()?;
         global.output.print(&devices, |devices| {
             let mut tree = Tree::default();
@@ -87,8 +86,8 @@ impl Device {
         })
     }
 
-    fn nic(sysfs: &Sysfs, survey: &Survey, pf: &Pf) -> Result<Self> {
-        let parts = survey
+    fn nic(sysfs: &Sysfs, inventory: &Inventory, pf: &Pf) -> Result<Self> {
+        let parts = inventory
             .functions
             .values()
             .filter(|it| it.pf.address == pf.address && it.number.is_some());

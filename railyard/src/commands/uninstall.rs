@@ -45,7 +45,7 @@ pub struct Command {
     #[arg(long, hide = true)]
     rest: bool,
     /// The folder that holds the kubelet's device-plugins
-    #[arg(long, default_value = kubelet::FOLDER, value_name = "FOLDER")]
+    #[arg(long, default_value = kubelet::DIRECTORY, value_name = "DIRECTORY")]
     kubelet_dir: PathBuf,
     #[command(flatten)]
     node: node::Options,
@@ -113,7 +113,7 @@ impl Command {
     /// The journals and records of dead pods are all that remembers their VFs and addresses.
     async fn give_back(&self, name: &str, lease_client: Option<&LeaseClient>) -> Result<()> {
         let mut sweep = NodeSweep::new(name, &self.node, false);
-        sweep.of_pods(lease_client).await?;
+        sweep.sweep_pods(lease_client).await?;
         // A pod from before a migration has a Lease and no record, as does one whose record is lost.
         let is_in_the_way = |it: &&outcome::Outcome| {
             matches!(
@@ -141,7 +141,8 @@ impl Command {
             data_dir,
             ..
         } = &self.node;
-        let mut steps = executables::giving_back(UpstreamName::value_variants(), &self.node);
+        let mut steps =
+            executables::restore_upstream_steps(UpstreamName::value_variants(), &self.node);
         let mut paths = Vec::from_iter(EXECUTABLES.iter().rev().map(|name| bin_dir.join(name)));
         let given = AllocationCheckpoint::read(data_dir, &self.kubelet_dir).recorded_devices();
         paths.extend(

@@ -7,36 +7,33 @@ use addresses::store::Query;
 use anyhow::Result;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
-use serde_json::Value;
 
 use super::offers::Offers;
 use crate::check::addressing::outside_ranges;
-use crate::cluster::leases::{Entry, LeaseClient};
-use crate::cluster::nad::Document;
-use crate::cluster::networks::{self, Nad, Network};
-use crate::cluster::pf_exclusion::PfAddress;
-use crate::cluster::range_usage::{Census, Taken};
+use crate::cluster::leases::{LeaseClient, LeaseEntry};
+use crate::cluster::nad::Nad;
+use crate::cluster::nad::networks::{self, NadNetworks, Network};
+use crate::cluster::range_usage::{Taken, TakenAddresses};
 use crate::report::finding::{Finding, Topic, some_of};
 use crate::resources::config::Config;
 use crate::resources::config::selectors::Selector;
+use addresses::lease::PfAddress;
 
 const CONFIG_MAP: &str = "railyard-devices";
 const DEVICE_CONFIG: &str = "device config";
 const EDIT_IT: &str = "the chart's devicePlugin.config";
 
 /// `given` is the device config, if the caller has one. Else it is the chart's, if there is such a ConfigMap.
-pub async fn judge(
+pub async fn check(
     lease_client: &LeaseClient,
-    objects: &[Value],
+    objects: &[Nad],
     given: Option<&Config>,
 ) -> Result<Vec<Finding>> {
-    let nads = objects
-        .iter()
-        .filter_map(|object| Nad::of(serde_json::from_value(object.clone()).ok()?));
+    let nads = objects.iter().filter_map(NadNetworks::from_nad);
     let networks: Vec<Network> = nads.flat_map(|nad| nad.networks).collect();
     let (entries, offers) = (
         lease_client.list(&Query::All).await?,
-        Offers::of(&lease_client.client).await?,
+        Offers::list(&lease_client.client).await?,
     );
     let mut findings = Vec::new();
     let of_chart = if given.is_some() {
@@ -52,12 +49,12 @@ pub async fn judge(
     findings.extend(
         objects
             .iter()
-            .filter_map(|object| offers.judge(&Document::of_nad(object), config)),
+            .filter_map(|object| offers.check(object, config)),
     );
     findings.extend(offers.unhealthy());
     let (tors, pfs) = (
         tors_in(&networks),
-        Vec::from_iter(entries.iter().filter_map(|entry| entry.pf.as_ref())),
+        Vec::from_iter(entries.iter().filter_map(LeaseEntry::pf)),
     );
     findings.extend(
         config
@@ -65,7 +62,7 @@ pub async fn judge(
             .unwrap_or_default(),
     );
     findings.extend(without_tor(&tors, &pfs));
-    let census: Census = entries.iter().map(Taken::from).collect();
+    let taken_addresses: TakenAddresses = entries.iter().map(Taken::from).collect();
     let nad_of = |name: &str| {
         some_of(
             networks
@@ -75,7 +72,7 @@ pub async fn judge(
         )
     };
     findings.extend(outside_ranges(
-        &census.outside(&networks::named(&networks), &entries),
+        &taken_addresses.outside(&networks::named(&networks), &entries),
         nad_of,
     ));
     findings.extend(orphans(&entries));
@@ -233,13 +230,13 @@ fn without_tor(tors: &[(&Tor, &str)], pfs: &[&PfAddress]) -> Option<Finding> {
     ))
 }
 
-fn orphans(entries: &[Entry]) -> Option<Finding> {
+fn orphans(entries: &[LeaseEntry]) -> Option<Finding> {
     let marked = || {
         entries
             .iter()
             .filter(|entry| entry.orphaned_since.is_some())
     };
-    let nodes = BTreeSet::from_iter(marked().filter_map(Entry::node));
+    let nodes = BTreeSet::from_iter(marked().filter_map(LeaseEntry::node));
     (!nodes.is_empty()).then(|| {
         Topic::new("cluster", "leases").warning(
             format!("{} addresses are held for nodes that are gone: {}", marked().count(), some_of(&nodes)),

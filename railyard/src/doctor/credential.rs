@@ -17,7 +17,7 @@ const RENEW: &str = "see that this node's agent runs and is ready, or run `raily
 /// The agent looks far more often than this.
 const RENEWAL_GRACE: Duration = Duration::from_secs(120);
 
-pub async fn judge(kubeconfig: &Path) -> Vec<Finding> {
+pub async fn check(kubeconfig: &Path) -> Vec<Finding> {
     let (topic, path) = (Topic::new("node", "credential"), kubeconfig.display());
     let mode = match kubeconfig.metadata() {
         Ok(file) => file.permissions().mode() & 0o777,

@@ -1,14 +1,15 @@
-//! Judging the node's NICs. Nothing here touches the kernel.
+//! Checks of the node's NICs.
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use netlink::{Guid, Link, RdmaMode};
+use netlink::{Guid, Link, RdmaMode, VfSetting};
 use topology::Sysfs;
-use vf::{Outage, spoof_check_mismatch};
+use vf::{HostDevices, Outage, spoof_check_mismatch};
 
+use crate::host::guids::{self, GuidHolder};
+use crate::host::inventory::{Function, Nic, Pf};
 use crate::host::module_option::MissedOption;
-use crate::host::nics::{GuidHolder, Pf, Port, Vf};
 use crate::report::finding::{Finding, Status, Topic, listed};
 
 /// What the kernel takes off a link's MTU for RoCE's headers.
@@ -59,27 +60,36 @@ pub fn uverbs_gap(sysfs: &Sysfs) -> Result<Option<(String, String)>> {
     }))
 }
 
-/// `are_named` says that the operator has called these PFs rails. Otherwise one without VFs may serve something else.
-pub fn all(pfs: &[Pf], are_named: bool, holders: &[GuidHolder]) -> Vec<Finding> {
-    let candidates: Vec<&Pf> = pfs
+/// How the NICs to check were chosen.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Selection {
+    /// The operator has called these NICs rails.
+    Named,
+    /// A NIC without VFs may serve something else.
+    All,
+}
+
+pub fn all(nics: &[Nic], selection: Selection, holders: &[GuidHolder]) -> Vec<Finding> {
+    let are_named = selection == Selection::Named;
+    let candidates: Vec<&Nic> = nics
         .iter()
-        .filter(|pf| are_named || pf.max_vfs > 0 || pf.has_rdma)
+        .filter(|nic| are_named || nic.pf.max_vfs > 0 || nic.pf.has_rdma)
         .collect();
     if candidates.is_empty() {
         return vec![Topic::new("node", "sr-iov").fault("no NIC has SR-IOV", ENABLE_SRIOV)];
     }
-    let (rails, idle): (Vec<&Pf>, Vec<&Pf>) =
-        candidates.into_iter().partition(|pf| !pf.vfs.is_empty());
+    let (rails, idle): (Vec<&Nic>, Vec<&Nic>) =
+        candidates.into_iter().partition(|nic| !nic.vfs.is_empty());
     let mut findings = Vec::new();
-    for pf in &rails {
-        findings.extend(rail(pf, holders));
+    for nic in &rails {
+        findings.extend(rail(nic, holders));
     }
-    for pf in idle {
+    for Nic { pf, .. } in idle {
         findings.push(without_vfs(pf, are_named || rails.is_empty()));
     }
     let links: Vec<&Link> = rails
         .iter()
-        .filter_map(|pf| pf.link.as_ref())
+        .filter_map(|nic| nic.pf.link.as_ref())
         .filter(|link| !link.is_infiniband)
         .collect();
     if links
@@ -132,41 +142,37 @@ fn no_link(pf: &Pf, status: Status) -> Finding {
     Topic::new(pf.name(), "carrier").finding(status, "it has no link on the host", remedy)
 }
 
-fn rail(pf: &Pf, holders: &[GuidHolder]) -> Vec<Finding> {
+fn rail(nic @ Nic { pf, vfs }: &Nic, holders: &[GuidHolder]) -> Vec<Finding> {
     let topic = |check| Topic::new(pf.name(), check);
-    let on_host = pf.vfs.iter().filter(|vf| vf.link.is_some()).count();
+    let on_host = vfs.iter().filter(|vf| vf.link.is_some()).count();
     let mut findings = vec![
         topic("sr-iov").ok(format!(
             "on at {}, for up to {} VFs",
             pf.address, pf.max_vfs
         )),
-        topic("vfs").ok(format!(
-            "{} VFs, {on_host} of them on the host",
-            pf.vfs.len()
-        )),
+        topic("vfs").ok(format!("{} VFs, {on_host} of them on the host", vfs.len())),
     ];
-    findings.extend(pf.vfs.iter().filter_map(|vf| driver(&topic("vfs"), vf)));
-    findings.extend(guids(&topic("guid"), pf, holders));
+    findings.extend(vfs.iter().filter_map(|vf| driver(&topic("vfs"), vf)));
+    findings.extend(node_guids(&topic("guid"), nic, holders));
     let Some(link) = &pf.link else {
         return [findings, vec![no_link(pf, Status::Fault)]].concat();
     };
     findings.push(carrier(&topic("carrier"), link, pf.outage.as_ref()));
     findings.push(topic("mtu").ok(describe_mtu(link)));
     findings.extend(
-        pf.vfs
-            .iter()
+        vfs.iter()
             .filter_map(|vf| excess_mtu(&topic("mtu"), vf.link.as_ref()?, link)),
     );
     findings
 }
 
-fn driver(topic: &Topic, vf: &Vf) -> Option<Finding> {
-    let id = &vf.function.id;
+fn driver(topic: &Topic, vf: &Function) -> Option<Finding> {
+    let id = &vf.id;
     match vf {
-        Vf { driver: None, .. } => {
+        Function { driver: None, .. } => {
             Some(topic.fault(format!("VF {id} has no driver"), format!("run `echo {id} >/sys/bus/pci/drivers_probe`")))
         }
-        Vf { link: Some(_), rdma: None, .. } => Some(topic.warning(
+        Function { link: Some(_), rdma_name: None, .. } => Some(topic.warning(
             format!("VF {id} has no RDMA device on the host"),
             "load the NIC's RDMA driver, such as mlx5_ib (Linux's iavf has none); networks with rdma.soft or without \
              RDMA need none",
@@ -175,34 +181,31 @@ fn driver(topic: &Topic, vf: &Vf) -> Option<Finding> {
     }
 }
 
-fn guids(topic: &Topic, pf: &Pf, holders: &[GuidHolder]) -> Vec<Finding> {
+fn node_guids(topic: &Topic, Nic { pf, vfs }: &Nic, holders: &[GuidHolder]) -> Vec<Finding> {
     let name = pf.name();
-    let judge = |vf: &Vf| {
-        let flaw = format!("VF {}: {}", vf.function.id, vf.guid_flaw(holders)?);
-        if !pf.is_infiniband() {
-            return Some(topic.fault(flaw, format!("run `railyard prepare --pf {name}`")));
+    let check = |vf: &&Function| {
+        let problem = format!("VF {}: {}", vf.id, guids::problem(vf, holders)?);
+        if !pf.is_infiniband {
+            return Some(topic.fault(problem, format!("run `railyard prepare --pf {name}`")));
         }
         // A network can bring a GUID with each pod, as ib-kubernetes does.
-        let is_zero = vf
-            .rdma
-            .as_ref()
-            .is_some_and(|rdma| Guid(rdma.node_guid).is_blank());
+        let is_zero = vf.guid.is_some_and(Guid::is_blank);
         Some(topic.finding(
             if is_zero {
                 Status::Warning
             } else {
                 Status::Fault
             },
-            flaw,
+            problem,
             infiniband_guid_remedy(&name),
         ))
     };
-    let flaws: Vec<Finding> = pf.vfs.iter().filter_map(judge).collect();
-    match pf.vfs.iter().filter(|vf| vf.rdma.is_some()).count() {
-        count if count > 0 && flaws.is_empty() => {
+    let problems: Vec<Finding> = vfs.iter().filter_map(check).collect();
+    match vfs.iter().filter(|vf| vf.rdma_name.is_some()).count() {
+        count if count > 0 && problems.is_empty() => {
             vec![topic.ok(format!("{count} on the host, none zero or shared"))]
         }
-        _ => flaws,
+        _ => problems,
     }
 }
 
@@ -214,30 +217,39 @@ pub fn infiniband_guid_remedy(pf: &str) -> String {
     )
 }
 
-/// What the PF has for each of its VFs. ADD makes the MACs agree, so they matter only for a link that the host uses.
-pub fn ports(pf: &Pf, ports: &[Port]) -> Vec<Finding> {
+/// Checks what the PF holds for each VF. ADD makes the MACs agree, so they matter only for a link that the host uses.
+pub fn ports(node: &HostDevices, Nic { pf, vfs }: &Nic) -> Result<Vec<Finding>> {
+    let Some(pf_link) = &pf.link else {
+        return Ok(Vec::new());
+    };
+    let all_settings = node.host.netlink.settings_of_all_vfs(pf_link.index)?;
     let mut findings = Vec::new();
-    for (vf, port) in pf.vfs.iter().zip(ports) {
-        let (topic, id) = (|check| Topic::new(pf.name(), check), &vf.function.id);
-        let outage = port.representor.as_ref().and_then(Outage::from_representor);
-        findings.extend(
-            outage.map(|it| {
-                topic("representor").warning(format!("VF {id}: {}", it.cause), it.remedy)
-            }),
-        );
+    for vf in vfs {
+        let (topic, id) = (|check| Topic::new(pf.name(), check), &vf.id);
+        let representor = node.representor(id, vf.number)?;
+        if let Some(Outage { cause, remedy }) =
+            representor.as_ref().and_then(Outage::from_representor)
+        {
+            findings.push(topic("representor").warning(format!("VF {id}: {cause}"), remedy));
+        }
+        let settings: Vec<VfSetting> = all_settings
+            .iter()
+            .filter(|(number, _)| Some(*number) == vf.number)
+            .map(|(_, setting)| *setting)
+            .collect();
         let link = vf.link.as_ref().filter(|link| link.is_up);
         let remedy = format!(
             "give it the link's: `ip link set {} vf N mac MAC`",
             pf.name()
         );
         let mismatch =
-            link.and_then(|link| spoof_check_mismatch(vf.driver.as_deref(), &port.settings, link));
+            link.and_then(|link| spoof_check_mismatch(vf.driver.as_deref(), &settings, link));
         findings.extend(
             mismatch
                 .map(|mismatch| topic("spoofchk").warning(format!("VF {id}: {mismatch}"), remedy)),
         );
     }
-    findings
+    Ok(findings)
 }
 
 pub fn carrier(topic: &Topic, pf: &Link, outage: Option<&Outage>) -> Finding {
@@ -317,9 +329,17 @@ mod tests {
             outage: None,
             has_rdma: true,
             max_vfs: 0,
+            last_known: Default::default(),
+            addresses: Vec::new(),
+            is_infiniband: false,
+            numa_node: None,
+            placement: None,
+        };
+        let nic = Nic {
+            pf: &pf,
             vfs: Vec::new(),
         };
-        let [finding] = all(&[pf], false, &[]).try_into().unwrap();
+        let [finding] = all(&[nic], Selection::All, &[]).try_into().unwrap();
         assert_eq!(
             (finding.status, finding.subject.as_str()),
             (Status::Fault, "0000:3b:00.0")

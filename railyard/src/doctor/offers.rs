@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::Client;
 use kube::api::ListParams;
 
-use crate::cluster::nad::{Document, RESOURCE_ANNOTATION};
+use crate::cluster::nad::{Nad, RESOURCE_ANNOTATION};
 use crate::cluster::pages;
 use crate::report::finding::{Finding, Topic, some_of};
 use crate::resources::config::Config;
@@ -19,7 +19,7 @@ pub struct Offers {
 }
 
 impl Offers {
-    pub async fn of(client: &Client) -> Result<Self> {
+    pub async fn list(client: &Client) -> Result<Self> {
         let mut offers = Self {
             nodes: 0,
             resources: BTreeMap::new(),
@@ -52,10 +52,8 @@ impl Offers {
     }
 
     /// Finds fault with a NAD whose resource no Node has, or with the device config if that names it too.
-    pub fn judge(&self, nad: &Document, config: Option<&Config>) -> Option<Finding> {
+    pub fn check(&self, nad: &Nad, config: Option<&Config>) -> Option<Finding> {
         let resource = nad
-            .nad
-            .as_ref()?
             .resource
             .as_ref()
             .filter(|it| self.nodes > 0 && !self.resources.contains_key(*it))?;
@@ -65,7 +63,10 @@ impl Offers {
                 .iter()
                 .any(|(name, _)| name.as_str() == resource)
         });
-        let message = format!("no Node offers {resource}, which NAD {} names", nad.label);
+        let message = format!(
+            "no Node offers {resource}, which NAD {} names",
+            nad.full_name()
+        );
         Some(if is_configured {
             let remedy = "run `railyard resources` on a node that should: its selectors take no VF, or the agent is down";
             Topic::new("device config", "resource").fault(message, remedy)
@@ -74,7 +75,7 @@ impl Offers {
             let remedy = format!(
                 "correct the NAD's annotation {RESOURCE_ANNOTATION}; the Nodes offer {offered}"
             );
-            Topic::new(&nad.label, "resource").fault(message, remedy)
+            Topic::new(nad.full_name(), "resource").fault(message, remedy)
         })
     }
 

@@ -7,15 +7,16 @@ use addresses::config::{Addressing, RangeSource};
 use addresses::plan::{ObservedNode, Pool};
 use anyhow::{Context, Error, Result};
 use sandbox::record;
-use serde_json::Value;
+
 use tokio::time::timeout;
 
-use crate::check::addressing::{Ipam, TIMEOUT, census_at};
+use crate::check::addressing::{IpamConfig, TIMEOUT, taken_addresses_at};
+use crate::check::file;
 use crate::check::network::Review;
-use crate::cluster::nad::{self, Document};
-use crate::cluster::networks;
-use crate::commands::global::Global;
-use crate::host::nics::Pf;
+use crate::cluster;
+use crate::cluster::nad::{self, Nad};
+
+use crate::host::inventory::Nic;
 use crate::report::finding::{Finding, Status, Topic};
 
 const FIX_TORS: &str =
@@ -33,14 +34,12 @@ pub fn files_in(directory: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// The networks in `files` and `nads`. Only their flaws are kept.
-pub fn networks(files: &[PathBuf], nads: &Result<Vec<Value>>) -> Result<Review> {
+pub fn networks(files: &[PathBuf], nads: &Result<Vec<Nad>>) -> Result<Review> {
     let mut review = Review::default();
     for path in files {
-        review.add_file(&path.to_string_lossy(), &nad::read(path)?);
+        review.add_file(&path.to_string_lossy(), &file::read(path)?);
     }
-    nads.iter()
-        .flatten()
-        .for_each(|nad| review.add(Document::of_nad(nad)));
+    nads.iter().flatten().for_each(|nad| review.add_nad(nad));
     review
         .findings
         .retain(|finding| matches!(finding.status, Status::Warning | Status::Fault));
@@ -58,40 +57,39 @@ pub fn networks(files: &[PathBuf], nads: &Result<Vec<Value>>) -> Result<Review> 
     Ok(review)
 }
 
-pub async fn nads(global: &Global) -> Result<Vec<Value>> {
-    let client = global
-        .cluster
+pub async fn nads(cluster: &cluster::Options) -> Result<Vec<Nad>> {
+    let client = cluster
         .client()
         .await
         .ok()
         .context("KUBECONFIG leads to no cluster")?;
-    timeout(TIMEOUT, networks::read(&client, Some))
+    timeout(TIMEOUT, nad::list(&client, Some))
         .await
         .context("the API server does not answer")?
 }
 
 /// For each PF with VFs: the ranges that each network gives it, and their room.
-pub async fn judge(pfs: &[Pf], ipams: &[Ipam]) -> Vec<Finding> {
-    let mut censuses = HashMap::new();
+pub async fn check(nics: &[Nic<'_>], ipams: &[IpamConfig]) -> Vec<Finding> {
+    let mut taken_by_store = HashMap::new();
     for store in ipams.iter().map(|ipam| &ipam.settings.store) {
-        if !censuses.contains_key(store) {
+        if !taken_by_store.contains_key(store) {
             // A store that cannot be read is the credential's finding.
-            censuses.insert(store, census_at(store).await.ok());
+            taken_by_store.insert(store, taken_addresses_at(store).await.ok());
         }
     }
     let mut findings = Vec::new();
-    for pf in pfs {
-        let (topic, earlier) = (Topic::new(pf.name(), "tor"), findings.len());
+    for nic in nics {
+        let (topic, earlier) = (Topic::new(nic.pf.name(), "tor"), findings.len());
         let mut misses = Vec::new();
         for ipam in ipams {
             let of_network = |finding: Finding| Finding {
                 message: format!("{}: {}", ipam.network, finding.message),
                 ..finding
             };
-            match choice(ipam, pf).await {
+            match choice(ipam, nic).await {
                 Ok(Choice::Pools(pools)) => findings.extend(pools.iter().map(|pool| {
-                    of_network(match &censuses[&ipam.settings.store] {
-                        Some(census) => ipam.room(&topic, pool, census),
+                    of_network(match &taken_by_store[&ipam.settings.store] {
+                        Some(taken_addresses) => ipam.usage(&topic, pool, taken_addresses),
                         None => topic.ok(pool),
                     })
                 })),
@@ -112,11 +110,11 @@ enum Choice {
     NoMatch(Error),
 }
 
-async fn choice(ipam: &Ipam, pf: &Pf) -> Result<Choice> {
-    let Some(vf) = pf.vfs.first() else {
+async fn choice(ipam: &IpamConfig, Nic { pf, vfs }: &Nic<'_>) -> Result<Choice> {
+    let Some(vf) = vfs.first() else {
         return Ok(Choice::Pools(Vec::new()));
     };
-    let host = ipam.host_for(&vf.function.id).await?;
+    let host = ipam.host_for(&vf.id).await?;
     match (ipam.addressing.pools(&host), &ipam.addressing.source) {
         // A plain range says nothing of its rail, unless the PF is in it.
         (Ok(pools), RangeSource::Ranges(_)) => {

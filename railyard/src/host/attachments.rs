@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use addresses::node::{Identity, LocalNode, NodeState as _, RecordState, AttachmentRecord, Scope};
+use addresses::node::{AttachmentRecord, Identity, LocalNode, NodeState as _, RecordState, Scope};
 use addresses::store::Location;
 use anyhow::Result;
 use model::Pod;
@@ -67,7 +67,7 @@ pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
         )
     };
     for key in records().keys(Scope::All)? {
-        let records = records().following(&key)?;
+        let records = records().with_store_of_record(&key)?;
         if let RecordState::Attached(record) = records.load(&key)?
             && let Some(sandbox) = record.pod_holder.sandbox.clone()
         {

@@ -91,7 +91,7 @@ pub fn steps(
 }
 
 /// The steps that give these names back to upstream's executables, or leave them empty.
-pub fn giving_back(names: &[UpstreamName], node: &node::Options) -> Vec<Step> {
+pub fn restore_upstream_steps(names: &[UpstreamName], node: &node::Options) -> Vec<Step> {
     let paths = names
         .iter()
         .map(|name| node.bin_dir.join(name.file_and_executable().0));

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-const EXECUTABLE_MODE: u32 = 0o755;
+pub const EXECUTABLE_MODE: u32 = 0o755;
+pub const PUBLIC_MODE: u32 = 0o644;
 const PRIVATE_MODE: u32 = 0o600;
 
 /// What a path is to hold.
@@ -125,8 +126,8 @@ impl Content {
         let directory = path.with_file_name("");
         fs::create_dir_all(&directory)?;
         match self {
-            Self::Executable(bytes) => replace(path, bytes, EXECUTABLE_MODE)?,
-            Self::Private(bytes) => replace(path, bytes, PRIVATE_MODE)?,
+            Self::Executable(bytes) => replace(path, bytes, EXECUTABLE_MODE, Flush::ToDisk)?,
+            Self::Private(bytes) => replace(path, bytes, PRIVATE_MODE, Flush::ToDisk)?,
             Self::Link(target) => {
                 tempfile::Builder::new()
                     .make_in(&directory, |draft| symlink(target, draft))?
@@ -142,13 +143,33 @@ impl Content {
     }
 }
 
-fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Flush {
+    ToDisk,
+    No,
+}
+
+/// Replaces a file that a runtime or Multus may read at any moment, unless the file has this content already.
+///
+/// The write does not wait for the disk, because a pod's admission waits for the write.
+pub fn publish(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    if fs::read(path).is_ok_and(|found| found == bytes) {
+        return Ok(());
+    }
+    fs::create_dir_all(path.with_file_name(""))
+        .and_then(|()| replace(path, bytes, mode, Flush::No))
+        .with_context(|| format!("cannot write {path:?} (is its disk full or read-only?)"))
+}
+
+fn replace(path: &Path, bytes: &[u8], mode: u32, flush: Flush) -> io::Result<()> {
     let mut draft = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
     draft.write_all(bytes)?;
     draft
         .as_file()
         .set_permissions(Permissions::from_mode(mode))?;
-    draft.as_file().sync_all()?;
+    if flush == Flush::ToDisk {
+        draft.as_file().sync_all()?;
+    }
     // Closed before the rename: a file that is open for writing cannot be executed.
     Ok(draft.into_temp_path().persist(path)?)
 }

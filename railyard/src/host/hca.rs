@@ -5,7 +5,7 @@ use netlink::{Link, RdmaDevice, RdmaMode, RdmaPort};
 use topology::DeviceId;
 use vf::HostDevices;
 
-use crate::resources::config::PciId;
+use topology::PciId;
 
 /// An RDMA device. Its PCI details are its link's, if it is Soft-RoCE.
 #[derive(Debug)]

@@ -7,7 +7,7 @@ use vf::Outage;
 
 /// Why a pod should not be given a device now.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Flaw {
+pub enum UnhealthyReason {
     Gone,
     NoDriver,
     RdmaPending,
@@ -29,7 +29,7 @@ pub enum Flaw {
     NoActivePort,
 }
 
-impl Display for Flaw {
+impl Display for UnhealthyReason {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&match self {
             Self::Gone => "it has vanished from the node: see the kernel's log, and the PF's sriov_numvfs".into(),

@@ -1,6 +1,7 @@
 //! This node: its devices, processes and files.
 
 pub mod attachments;
+pub mod device_holders;
 pub mod executables;
 pub mod files;
 pub mod guids;
@@ -8,8 +9,9 @@ pub mod hca;
 pub mod health;
 pub mod inventory;
 pub mod module_option;
-pub mod nics;
 pub mod node;
+pub mod placement;
+pub mod pod_namespace;
 pub mod processes;
 pub mod rails;
 pub mod runtime;

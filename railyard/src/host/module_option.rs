@@ -7,7 +7,8 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use netlink::{Rdma, RdmaMode};
 
-use crate::commands::prepare::mode::FILE;
+/// Railyard's file in /etc/modprobe.d.
+pub const FILE: &str = "railyard-rdma.conf";
 
 const ON_COMMAND_LINE: &str = "ib_core.netns_mode=0";
 

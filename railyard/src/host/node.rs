@@ -19,18 +19,18 @@ pub struct Options {
         long,
         env = "RAILYARD_BIN_DIR",
         default_value = "/opt/cni/bin",
-        value_name = "FOLDER"
+        value_name = "DIRECTORY"
     )]
     pub bin_dir: PathBuf,
     /// The folder of the plugins' kubeconfig and of the node's name
     #[arg(
         long,
         default_value = "/etc/cni/net.d/railyard.d",
-        value_name = "FOLDER"
+        value_name = "DIRECTORY"
     )]
     pub config_dir: PathBuf,
     /// The folder of the plugins' records and journals: the configs' dataDir
-    #[arg(long, default_value = model::DEFAULT_DATA_DIR, value_name = "FOLDER")]
+    #[arg(long, default_value = model::DEFAULT_DATA_DIR, value_name = "DIRECTORY")]
     pub data_dir: PathBuf,
 }
 

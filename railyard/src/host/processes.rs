@@ -83,7 +83,7 @@ impl Process {
 /// Containers inherit the runtime's limit, whatever this process's own is.
 pub fn memlock_of_runtimes() -> Vec<Finding> {
     let topic = Topic::new("node", CHECK);
-    let judge = |runtime: Process| {
+    let check = |runtime: Process| {
         match runtime.lock_limit() {
         None => topic.ok(format!("{} (process {}) has no limit", runtime.name, runtime.id)),
         Some(bytes) => topic.warning(
@@ -99,7 +99,7 @@ pub fn memlock_of_runtimes() -> Vec<Finding> {
     };
     let findings: Vec<Finding> = Process::all()
         .filter(|process| RUNTIMES.contains(&process.name.as_str()))
-        .map(judge)
+        .map(check)
         .collect();
     if findings.is_empty() {
         let message = format!("no container runtime is in sight ({})", listed(RUNTIMES));

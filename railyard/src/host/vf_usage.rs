@@ -4,14 +4,14 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use sandbox::record::Found;
-use vf::{HostDevices, JournalStore};
+use topology::DeviceId;
+use vf::{HostDevices, JournalStore, is_userspace_driver};
 
-use super::nics::Vf;
 use super::processes::Process;
 
 /// Whether the host has put an address or another link on a VF's link. A move or a rebind would take those away.
-pub fn is_configured(node: &HostDevices, vf: &Vf) -> Result<bool> {
-    let Some(link) = &vf.link else {
+pub fn is_configured(node: &HostDevices, id: &DeviceId) -> Result<bool> {
+    let Some(link) = node.host_link(id)? else {
         return Ok(false);
     };
     let has_address = node
@@ -29,14 +29,24 @@ pub fn is_configured(node: &HostDevices, vf: &Vf) -> Result<bool> {
             .any(|upper| upper.lower == Some(link.index)))
 }
 
-/// A VF that `is_new` may be up without being used: a network manager sets every new link up.
+/// What a link that is up on the host says of its VF.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkUp {
+    /// Someone set the link up in order to use it.
+    IsUse,
+    /// The link is in use only if the host has put an address or another link on it.
+    IsUseIfConfigured,
+    /// Nothing: a network manager sets every new link up.
+    IsNoUse,
+}
+
+/// Fails unless the VF is idle. The VF is observed anew, so that the answer holds under a lock that the caller has taken.
 pub fn ensure_idle(
     node: &HostDevices,
     journal_store: &JournalStore,
-    vf: &Vf,
-    is_new: bool,
+    id: &DeviceId,
+    link_up: LinkUp,
 ) -> Result<()> {
-    let id = &vf.function.id;
     for entry in journal_store
         .entries()?
         .iter()
@@ -51,29 +61,39 @@ pub fn ensure_idle(
             );
         }
     }
-    let Some(driver) = &vf.driver else {
+    let Some(driver) = node.sysfs.driver(id)? else {
         return Ok(());
     };
-    if vf.is_userspace() {
+    if is_userspace_driver(Some(&driver)) {
         bail!(
             "{id} is in use through {driver}: end its program, and bind it to its network driver"
         );
     }
-    let Some(link) = &vf.link else {
+    let Some(link) = node.host_link(id)? else {
         bail!("{id} is in use in another network namespace: drain the node")
     };
-    if link.controller.is_some() || (link.is_up && !is_new) {
+    let is_in_use = link.is_up
+        && match link_up {
+            LinkUp::IsUse => true,
+            LinkUp::IsUseIfConfigured => is_configured(node, id)?,
+            LinkUp::IsNoUse => false,
+        };
+    if link.controller.is_some() || is_in_use {
         let name = &link.name;
         bail!(
             "{id} may be in use on the host: if it is not, run `ip link set {name} down nomaster`"
         );
     }
-    if vf.rdma.is_none() && node.sysfs.has_rdma(id) {
+    let device = match node.sysfs.rdma_names(id)?.first() {
+        Some(name) => node.host.rdma_named(name)?,
+        None => None,
+    };
+    if device.is_none() && node.sysfs.has_rdma(id) {
         bail!(
             "{id} is in use: its RDMA device is not on the host, but in another network namespace"
         );
     }
-    let (Some(device), Some(rdma)) = (&vf.rdma, &node.host.rdma) else {
+    let (Some(device), Some(rdma)) = (device, &node.host.rdma) else {
         return Ok(());
     };
     let Some(file) = rdma

@@ -11,12 +11,12 @@ use kube::{Api, Client};
 use serde::Serialize;
 use serde_json::json;
 
-use super::WIDTH;
+use super::CONCURRENT_WRITES;
 use super::policy::MANAGER;
-use super::snapshot::Survey;
+use super::snapshot::Snapshot;
 use super::whereabouts::{self, Allocation, Kind, Object, Pool, PoolSpec, Reservation};
-use crate::cluster::pages::progress;
 use crate::report::outcome::{Action, Outcome};
+use crate::report::progress;
 
 pub struct Plan {
     pub outcomes: Vec<Outcome>,
@@ -31,19 +31,23 @@ enum Write {
 }
 
 /// What is left from before the import goes, unless a living pod may have that address and no Lease has it.
-pub fn plan(survey: &Survey, namespace: &str) -> Plan {
+pub fn plan(snapshot: &Snapshot, namespace: &str) -> Plan {
     let (old_pools, old_reservations) = (
-        named(&survey.pools, namespace),
-        named(&survey.reservations, namespace),
+        named(&snapshot.pools, namespace),
+        named(&snapshot.reservations, namespace),
     );
     let (mut pools, mut reservations) = (old_pools.clone(), old_reservations.clone());
     for (pool, old) in pools.values_mut().zip(old_pools.values()) {
-        pool.spec
-            .allocations
-            .retain(|offset, entry| is_current(survey, survey.slot_in(old, offset), entry));
+        pool.spec.allocations.retain(|offset, entry| {
+            is_current(snapshot, snapshot.address_key_in(old, offset), entry)
+        });
     }
     reservations.retain(|_, reservation| {
-        is_current(survey, survey.slot_of(reservation), &reservation.spec)
+        is_current(
+            snapshot,
+            snapshot.address_key_of(reservation),
+            &reservation.spec,
+        )
     });
 
     let mut outcomes = Vec::new();
@@ -51,11 +55,12 @@ pub fn plan(survey: &Survey, namespace: &str) -> Plan {
         address_key,
         holder,
         ..
-    } in survey.leases.values().map(|stored| &stored.lease)
+    } in snapshot.leases.values().map(|stored| &stored.lease)
     {
-        let outcome = |action, note| Outcome::of(&survey.leases[address_key].lease, action, note);
+        let outcome =
+            |action, note| Outcome::from_lease(&snapshot.leases[address_key].lease, action, note);
         outcomes.push(match holder {
-            Holder::Pod(pod_holder) if is_gone(survey, pod_holder) => {
+            Holder::Pod(pod_holder) if is_gone(snapshot, pod_holder) => {
                 outcome(Action::Unchanged, "its pod is gone")
             }
             Holder::Pod(pod_holder) => {
@@ -81,7 +86,7 @@ pub fn plan(survey: &Survey, namespace: &str) -> Plan {
                 match enter(
                     &mut pools,
                     address_key,
-                    subnet_of(survey, address_key, pod_holder),
+                    subnet_of(snapshot, address_key, pod_holder),
                     allocation,
                 ) {
                     Some(()) => outcome(Action::Exported, ""),
@@ -91,8 +96,8 @@ pub fn plan(survey: &Survey, namespace: &str) -> Plan {
                     ),
                 }
             }
-            _ if is_usable(survey, address_key)
-                && survey.leases[address_key].lease.expires.is_none() =>
+            _ if is_usable(snapshot, address_key)
+                && snapshot.leases[address_key].lease.expires.is_none() =>
             {
                 outcome(
                     Action::Kept,
@@ -137,22 +142,22 @@ fn new<Spec>(name: &str, spec: Spec) -> Object<Spec> {
 }
 
 /// No DEL will come for it, so whereabouts would keep its address for good.
-fn is_gone(survey: &Survey, pod_holder: &PodHolder) -> bool {
-    pod_holder.pod.is_some() && survey.pod_of(pod_holder).is_none()
+fn is_gone(snapshot: &Snapshot, pod_holder: &PodHolder) -> bool {
+    pod_holder.pod.is_some() && snapshot.pod_of(pod_holder).is_none()
 }
 
 /// What cannot be read is left as it is.
-fn is_current(survey: &Survey, address_key: Option<AddressKey>, old: &Allocation) -> bool {
+fn is_current(snapshot: &Snapshot, address_key: Option<AddressKey>, old: &Allocation) -> bool {
     address_key.is_none_or(|address_key| {
-        match survey
+        match snapshot
             .leases
             .get(&address_key)
             .and_then(|stored| stored.lease.pod_holder())
         {
             Some(pod_holder) => {
-                old.id == pod_holder.owner.container_id.as_str() && !is_gone(survey, pod_holder)
+                old.id == pod_holder.owner.container_id.as_str() && !is_gone(snapshot, pod_holder)
             }
-            None => survey.pods.get(&old.podref).is_some_and(|live| {
+            None => snapshot.pods.get(&old.podref).is_some_and(|live| {
                 live.reported.is_none() || live.report_of(&address_key).is_some()
             }),
         }
@@ -173,11 +178,11 @@ fn allocation(PodHolder { owner, pod, .. }: &PodHolder) -> Allocation {
 
 /// Of ranges that overlap, the tenant's own network's is where its DEL will look.
 fn subnet_of(
-    survey: &Survey,
+    snapshot: &Snapshot,
     address_key: &AddressKey,
     pod_holder: &PodHolder,
 ) -> Option<IpNetwork> {
-    let having = survey
+    let having = snapshot
         .networks
         .iter()
         .filter(|network| network.may_give(address_key));
@@ -211,8 +216,8 @@ fn enter(
 }
 
 /// Whether a config leaves the address to pods.
-fn is_usable(survey: &Survey, address_key: &AddressKey) -> bool {
-    survey
+fn is_usable(snapshot: &Snapshot, address_key: &AddressKey) -> bool {
+    snapshot
         .networks
         .iter()
         .filter(|network| network.may_give(address_key))
@@ -280,7 +285,7 @@ pub async fn apply(client: &Client, plan: &Plan) -> Result<()> {
     );
     let writes = stream::iter(progress.wrap_iter(plan.writes.iter())).map(Ok);
     writes
-        .try_for_each_concurrent(WIDTH, send)
+        .try_for_each_concurrent(CONCURRENT_WRITES, send)
         .await
         .context("cannot write whereabouts' objects")
 }

@@ -8,16 +8,23 @@ use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandbox::Owner;
 
-use super::WIDTH;
-use super::snapshot::{LivePod, Survey};
+use super::CONCURRENT_WRITES;
+use super::snapshot::{LivePod, Snapshot};
 use super::whereabouts::Allocation;
 use crate::cluster::leases::{LeaseClient, deadline};
-use crate::cluster::pages::progress;
 use crate::report::outcome::{Action, Outcome};
+use crate::report::progress;
 
 /// Begins the reason of an exclusion that keeps a stale entry's address. Later runs know it by this.
 const STALE: &str = "whereabouts kept it for the missing pod ";
 const UNKNOWN: &str = "unknown";
+
+/// What an import does with the addresses that whereabouts keeps for pods that no longer exist.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StaleAddresses {
+    Keep,
+    Free,
+}
 
 /// What is done about one address.
 pub struct Step {
@@ -49,9 +56,9 @@ impl Claims<'_> {
 }
 
 /// In a repeat Railyard has been allocating, so whereabouts' objects are history and only pods' reports count.
-pub fn plan(survey: &Survey, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
-    let (mut reservations, mut steps) = gather(survey);
-    for network in &survey.networks {
+pub fn plan(snapshot: &Snapshot, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
+    let (mut reservations, mut steps) = gather(snapshot);
+    for network in &snapshot.networks {
         let outcome = |why| Outcome::new(&network.definition, &network.name, Action::Kept, why);
         steps.extend(network.foreign_kubeconfig.as_ref().map(|why| Step {
             outcome: outcome(why),
@@ -66,11 +73,11 @@ pub fn plan(survey: &Survey, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
         reservations.retain(|_, reservations| !reservations.reporters.is_empty());
     }
     for (address_key, reservations) in &reservations {
-        let users = users(survey, reservations, is_repeat);
-        steps.extend(match (users.as_slice(), survey.leases.get(address_key)) {
+        let users = users(snapshot, reservations, is_repeat);
+        steps.extend(match (users.as_slice(), snapshot.leases.get(address_key)) {
             ([], existing) => stale(address_key, reservations, existing).filter(|_| !frees_stale),
             ([user], existing) => Some(used(
-                survey,
+                snapshot,
                 address_key,
                 reservations,
                 user,
@@ -83,9 +90,9 @@ pub fn plan(survey: &Survey, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
     let is_used = |address_key| {
         reservations
             .get(address_key)
-            .is_some_and(|reservations| !users(survey, reservations, is_repeat).is_empty())
+            .is_some_and(|reservations| !users(snapshot, reservations, is_repeat).is_empty())
     };
-    for Stored { lease, revision } in survey.leases.values().filter(|_| frees_stale) {
+    for Stored { lease, revision } in snapshot.leases.values().filter(|_| frees_stale) {
         let is_stale = match &lease.holder {
             Holder::Excluded { reason } => reason.starts_with(STALE),
             Holder::Pod(pod_holder) => {
@@ -93,14 +100,14 @@ pub fn plan(survey: &Survey, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
                 let has_another = |live: &LivePod| {
                     live.reported.is_some() && live.report_of(&lease.address_key).is_none()
                 };
-                pod_holder.sandbox.is_none() && survey.pod_of(pod_holder).is_none_or(has_another)
+                pod_holder.sandbox.is_none() && snapshot.pod_of(pod_holder).is_none_or(has_another)
             }
             Holder::Unknown(_) => false,
         };
         if is_stale && !is_used(&lease.address_key) {
             let write = Some(Write::Delete(lease.address_key.clone(), revision.clone()));
             steps.push(Step {
-                outcome: Outcome::of(lease, Action::Freed, "no pod has it"),
+                outcome: Outcome::from_lease(lease, Action::Freed, "no pod has it"),
                 write,
             });
         }
@@ -109,7 +116,7 @@ pub fn plan(survey: &Survey, is_repeat: bool, frees_stale: bool) -> Vec<Step> {
 }
 
 /// The claims, and a step for each object that says no address.
-fn gather(survey: &Survey) -> (BTreeMap<AddressKey, Claims<'_>>, Vec<Step>) {
+fn gather(snapshot: &Snapshot) -> (BTreeMap<AddressKey, Claims<'_>>, Vec<Step>) {
     let (mut reservations, mut unreadable) = (BTreeMap::<AddressKey, Claims>::new(), Vec::new());
     let mut note = |name: String, Allocation { podref, .. }: &Allocation| {
         let outcome = Outcome::new(
@@ -123,9 +130,9 @@ fn gather(survey: &Survey) -> (BTreeMap<AddressKey, Claims<'_>>, Vec<Step>) {
             write: None,
         });
     };
-    for pool in &survey.pools {
+    for pool in &snapshot.pools {
         for (offset, allocation) in &pool.spec.allocations {
-            match survey.slot_in(pool, offset) {
+            match snapshot.address_key_in(pool, offset) {
                 Some(address_key) => reservations
                     .entry(address_key)
                     .or_default()
@@ -135,8 +142,8 @@ fn gather(survey: &Survey) -> (BTreeMap<AddressKey, Claims<'_>>, Vec<Step>) {
             }
         }
     }
-    for reservation in &survey.reservations {
-        match survey.slot_of(reservation) {
+    for reservation in &snapshot.reservations {
+        match snapshot.address_key_of(reservation) {
             Some(address_key) => reservations
                 .entry(address_key)
                 .or_default()
@@ -145,7 +152,7 @@ fn gather(survey: &Survey) -> (BTreeMap<AddressKey, Claims<'_>>, Vec<Step>) {
             None => note(reservation.name().into(), &reservation.spec),
         }
     }
-    for live in survey.pods.values() {
+    for live in snapshot.pods.values() {
         for reported in live.reported.iter().flatten() {
             reservations
                 .entry(reported.address_key.clone())
@@ -158,13 +165,17 @@ fn gather(survey: &Survey) -> (BTreeMap<AddressKey, Claims<'_>>, Vec<Step>) {
 }
 
 /// The pods that report the address or may be about to; failing those, a living one that an object names.
-fn users<'a>(survey: &'a Survey, reservations: &Claims<'a>, is_repeat: bool) -> Vec<&'a LivePod> {
+fn users<'a>(
+    snapshot: &'a Snapshot,
+    reservations: &Claims<'a>,
+    is_repeat: bool,
+) -> Vec<&'a LivePod> {
     let mut users = reservations.reporters.clone();
     if !is_repeat {
         let entered = reservations
             .entries
             .iter()
-            .filter_map(|entry| survey.pods.get(&entry.podref));
+            .filter_map(|entry| snapshot.pods.get(&entry.podref));
         users.extend(entered.filter(|live| live.reported.is_none()));
     }
     users.sort_by_key(|live| live.pod.to_string());
@@ -173,7 +184,7 @@ fn users<'a>(survey: &'a Survey, reservations: &Claims<'a>, is_repeat: bool) -> 
         Vec::from_iter(
             reservations
                 .podrefs()
-                .find_map(|podref| survey.pods.get(podref)),
+                .find_map(|podref| snapshot.pods.get(podref)),
         )
     } else {
         users
@@ -193,7 +204,7 @@ fn stale(
             .filter(|_| existing.is_none())?
     );
     let lease = Lease::new(address_key.clone(), Holder::Excluded { reason });
-    let outcome = Outcome::of(&lease, Action::Excluded, "stale: --free-stale frees it");
+    let outcome = Outcome::from_lease(&lease, Action::Excluded, "stale: --free-stale frees it");
     Some(Step {
         outcome,
         write: Some(Write::Create(lease)),
@@ -214,7 +225,7 @@ fn duplicate(
             reason: format!("in use by {}", names.join(" and ")),
         },
     );
-    let outcome = Outcome::of(
+    let outcome = Outcome::from_lease(
         &lease,
         Action::Conflict,
         "replace these pods, then run `railyard ip unexclude`",
@@ -228,7 +239,7 @@ fn duplicate(
                 names.join(" and ")
             );
             return Step {
-                outcome: Outcome::of(&stored.lease, Action::Conflict, note),
+                outcome: Outcome::from_lease(&stored.lease, Action::Conflict, note),
                 write: None,
             };
         }
@@ -241,17 +252,17 @@ fn duplicate(
 }
 
 fn used(
-    survey: &Survey,
+    snapshot: &Snapshot,
     address_key: &AddressKey,
     reservations: &Claims,
     user: &LivePod,
     old: Option<&Stored>,
     is_repeat: bool,
 ) -> Step {
-    let (pod_holder, notes) = pod_holder(survey, address_key, reservations, user);
+    let (pod_holder, notes) = pod_holder(snapshot, address_key, reservations, user);
     let lease = Lease::for_pod(address_key, &pod_holder);
     let step = |action, note: String, write| Step {
-        outcome: Outcome::of(&lease, action, note),
+        outcome: Outcome::from_lease(&lease, action, note),
         write,
     };
     let Some(Stored {
@@ -267,7 +278,7 @@ fn used(
     };
     let holder = old
         .pod_holder()
-        .map(|holder| (holder, survey.pod_of(holder)));
+        .map(|holder| (holder, snapshot.pod_of(holder)));
     match holder {
         Some((holder, Some(live)))
             if live.pod == user.pod && (is_repeat || holder.owner == pod_holder.owner) =>
@@ -295,7 +306,7 @@ fn used(
 
 /// The attachment as its DEL will name it, and where the sources disagree.
 fn pod_holder(
-    survey: &Survey,
+    snapshot: &Snapshot,
     address_key: &AddressKey,
     reservations: &Claims,
     user: &LivePod,
@@ -319,7 +330,7 @@ fn pod_holder(
     let container_id = entry.and_then(|entry| entry.id.parse().ok());
     let network = reported
         .map(|reported| reported.network.as_str())
-        .or_else(|| network_of(survey, address_key, user));
+        .or_else(|| network_of(snapshot, address_key, user));
     let network = network.and_then(|name| name.parse().ok());
 
     let others: BTreeSet<&String> = reservations
@@ -334,7 +345,7 @@ fn pod_holder(
     let remarks = [
         (entry.is_none(), "in no pool"),
         (
-            reservation.is_none() && !survey.reservations.is_empty(),
+            reservation.is_none() && !snapshot.reservations.is_empty(),
             "no reservation",
         ),
         (reported.is_none(), "not in the pod's network status"),
@@ -377,7 +388,11 @@ fn unknown<Name: std::str::FromStr>() -> Name {
 }
 
 /// The only network that has the address, or the only one of those that the pod asks for.
-fn network_of<'a>(survey: &'a Survey, address_key: &AddressKey, user: &LivePod) -> Option<&'a str> {
+fn network_of<'a>(
+    snapshot: &'a Snapshot,
+    address_key: &AddressKey,
+    user: &LivePod,
+) -> Option<&'a str> {
     let words: Vec<&str> = user
         .request
         .split(|c: char| !c.is_ascii_alphanumeric() && !"-.".contains(c))
@@ -389,7 +404,7 @@ fn network_of<'a>(survey: &'a Survey, address_key: &AddressKey, user: &LivePod) 
                 .next()
                 .is_some_and(|name| words.contains(&name))
         };
-        let having = survey
+        let having = snapshot
             .networks
             .iter()
             .filter(|network| network.may_give(address_key));
@@ -408,7 +423,7 @@ pub async fn apply(lease_client: &LeaseClient, steps: &[Step]) -> Result<()> {
     let progress = progress("writing Leases".into(), Some(writes.len() as u64));
     let writes = stream::iter(progress.wrap_iter(writes.into_iter())).map(Ok);
     writes
-        .try_for_each_concurrent(WIDTH, |write| write.apply(lease_client))
+        .try_for_each_concurrent(CONCURRENT_WRITES, |write| write.apply(lease_client))
         .await
 }
 
@@ -417,10 +432,7 @@ impl Write {
         let deadline = deadline();
         let session = lease_client.session(&deadline);
         let (address_key, is_done) = match self {
-            Self::Create(lease) => (
-                &lease.address_key,
-                session.create(lease).await?.is_some(),
-            ),
+            Self::Create(lease) => (&lease.address_key, session.create(lease).await?.is_some()),
             Self::Replace(lease, revision) => (
                 &lease.address_key,
                 session.replace(lease, revision).await?.is_some(),

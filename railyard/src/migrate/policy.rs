@@ -7,19 +7,24 @@ use std::fmt::{self, Display};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use k8s_openapi::api::admissionregistration::v1::{
+    MatchResources, NamedRuleWithOperations, ValidatingAdmissionPolicy,
+    ValidatingAdmissionPolicyBinding, ValidatingAdmissionPolicyBindingSpec,
+    ValidatingAdmissionPolicySpec, Validation, Variable,
+};
 use kube::api::{
-    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams,
+    ApiResource, DeleteParams, DynamicObject, ObjectMeta, Patch, PatchParams, PostParams,
 };
 use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::whereabouts::{self, Kind};
 use crate::cluster::leases::LeaseClient;
 
 const NAME: &str = "railyard-migration";
-const GROUP: &str = "admissionregistration.k8s.io";
+
 const STATE: &str = "railyard.cni/migration";
 const FORMAT: &str = "railyard.cni/format";
 /// Every Lease that an ADD makes has this annotation, and no imported one or exclusion does.
@@ -30,12 +35,12 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
-pub enum Side {
+pub enum IpamKind {
     Railyard,
     Whereabouts,
 }
 
-impl Side {
+impl IpamKind {
     pub fn other(self) -> Self {
         if self == Self::Railyard {
             Self::Whereabouts
@@ -49,13 +54,13 @@ impl Side {
 #[serde(rename_all = "camelCase")]
 pub struct State {
     /// Whose objects are the truth. The other's ADDs are held.
-    pub allocator: Side,
+    pub allocator: IpamKind,
     /// Whether its own are held too, while its objects are copied.
     pub is_paused: bool,
 }
 
 impl State {
-    fn allows(self, side: Side) -> bool {
+    fn allows(self, side: IpamKind) -> bool {
         self.allocator == side && !self.is_paused
     }
 }
@@ -63,34 +68,26 @@ impl State {
 impl Display for State {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match (self.allocator, self.is_paused) {
-            (Side::Whereabouts, false) => "whereabouts allocates, and Railyard's ADDs are held",
-            (Side::Whereabouts, true) => {
+            (IpamKind::Whereabouts, false) => "whereabouts allocates, and Railyard's ADDs are held",
+            (IpamKind::Whereabouts, true) => {
                 "all ADDs are held until `railyard migrate import` has ended"
             }
-            (Side::Railyard, false) => "Railyard allocates, and whereabouts' ADDs are held",
-            (Side::Railyard, true) => "all ADDs are held until `railyard migrate export` has ended",
+            (IpamKind::Railyard, false) => "Railyard allocates, and whereabouts' ADDs are held",
+            (IpamKind::Railyard, true) => {
+                "all ADDs are held until `railyard migrate export` has ended"
+            }
         })
     }
 }
 
-fn api(client: &Client, kind: &str) -> Api<DynamicObject> {
-    Api::all_with(
-        client.clone(),
-        &ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, "v1", kind)),
-    )
-}
-
 /// None if no migration has begun.
-pub async fn state(client: &Client) -> Result<Option<State>> {
-    let policy = api(client, "ValidatingAdmissionPolicy").get_opt(NAME).await;
-    policy
-        .with_context(|| format!("cannot read the admission policy {NAME}"))?
-        .as_ref()
-        .map(state_in)
-        .transpose()
+pub async fn read_state(client: &Client) -> Result<Option<State>> {
+    let policy = Api::all(client.clone()).get_opt(NAME).await;
+    let policy = policy.with_context(|| format!("cannot read the admission policy {NAME}"))?;
+    policy.as_ref().map(state_in).transpose()
 }
 
-fn state_in(policy: &DynamicObject) -> Result<State> {
+fn state_in(policy: &ValidatingAdmissionPolicy) -> Result<State> {
     let text = |key| policy.annotations().get(key).map(String::as_str);
     let state = text(STATE)
         .filter(|_| text(FORMAT) == Some("1"))
@@ -100,111 +97,158 @@ fn state_in(policy: &DynamicObject) -> Result<State> {
     })
 }
 
-pub struct Fence<'a>(&'a LeaseClient);
-
-impl<'a> Fence<'a> {
-    pub fn of(lease_client: &'a LeaseClient) -> Self {
-        Self(lease_client)
-    }
-
-    pub async fn state(&self) -> Result<Option<State>> {
-        state(&self.0.client).await
-    }
-
-    /// Returns `settle` after the API server is seen to enforce the state.
-    pub async fn set(&self, state: State, settle: Duration) -> Result<()> {
-        let is_first = self.state().await?.is_none();
-        let enforced = self.enforce(state).await;
-        if enforced.is_err() && is_first {
-            // Left in place, it would tell `railyard install` that a hold is in force.
-            let removed = api(&self.0.client, "ValidatingAdmissionPolicy")
-                .delete(NAME, &DeleteParams::default())
-                .await;
-            if let Err(error) = removed {
-                log::warn!(
-                    "nothing is held: if the admission policy {NAME} exists, delete it ({error})"
-                );
-            }
+/// Writes the policy, and returns `settle` after the API server is seen to enforce it.
+pub async fn set(lease_client: &LeaseClient, state: State, settle: Duration) -> Result<()> {
+    let is_first = read_state(&lease_client.client).await?.is_none();
+    let enforced = enforce(lease_client, state).await;
+    if enforced.is_err() && is_first {
+        // Left in place, the policy would tell `railyard install` that a hold is in force.
+        let policies = Api::<ValidatingAdmissionPolicy>::all(lease_client.client.clone());
+        if let Err(error) = policies.delete(NAME, &DeleteParams::default()).await {
+            log::warn!(
+                "nothing is held: if the admission policy {NAME} exists, delete it ({error})"
+            );
         }
-        enforced?;
-        log::info!("{state}");
-        sleep(settle).await;
-        Ok(())
     }
+    enforced?;
+    log::info!("{state}");
+    sleep(settle).await;
+    Ok(())
+}
 
-    async fn enforce(&self, state: State) -> Result<()> {
-        let binding = json!({
-            "apiVersion": format!("{GROUP}/v1"),
-            "kind": "ValidatingAdmissionPolicyBinding",
-            "metadata": {"name": NAME},
-            "spec": {"policyName": NAME, "validationActions": ["Deny"]},
-        });
-        // The policy carries the state, so it comes last.
-        for object in [binding, policy(state, self.0.namespace())] {
-            let api = api(&self.0.client, object["kind"].as_str().unwrap_or_default());
-            let applied = api
-                .patch(
-                    NAME,
-                    &PatchParams::apply(MANAGER).force(),
-                    &Patch::Apply(&object),
-                )
-                .await;
-            applied.context("cannot write an admission policy: that needs Kubernetes 1.30, and an administrator")?;
-        }
-        let enforced = async {
-            for side in [Side::Railyard, Side::Whereabouts] {
-                while self.is_refused(side).await? == state.allows(side) {
-                    sleep(Duration::from_millis(100)).await;
-                }
-            }
-            anyhow::Ok(())
-        };
-        timeout(TIMEOUT, enforced).await.with_context(|| {
-            format!("the API server does not enforce {NAME}: enable its admission plugin ValidatingAdmissionPolicy")
-        })?
-    }
-
-    /// Tries one of the side's writes, as a dry run.
-    async fn is_refused(&self, side: Side) -> Result<bool> {
-        let (client, namespace) = (&self.0.client, self.0.namespace());
-        let (resource, spec) = match side {
-            Side::Railyard => (
-                ApiResource::erase::<addresses::store::object::Object>(&()),
-                json!({}),
-            ),
-            Side::Whereabouts => (
-                whereabouts::resource(Kind::Reservation),
-                json!({"podref": "railyard/probe", "containerid": "probe"}),
-            ),
-        };
-        let mut probe = DynamicObject::new("railyard-probe", &resource).data(json!({"spec": spec}));
-        probe
-            .annotations_mut()
-            .insert(SANDBOX.into(), String::new());
-        let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
-        match api
-            .create(
-                &PostParams {
-                    dry_run: true,
-                    field_manager: None,
-                },
-                &probe,
-            )
+async fn enforce(lease_client: &LeaseClient, state: State) -> Result<()> {
+    let written = async {
+        let (client, parameters) = (&lease_client.client, PatchParams::apply(MANAGER).force());
+        let bindings = Api::<ValidatingAdmissionPolicyBinding>::all(client.clone());
+        bindings
+            .patch(NAME, &parameters, &Patch::Apply(binding()))
+            .await?;
+        // The policy carries the state, so the policy comes last.
+        let policies = Api::<ValidatingAdmissionPolicy>::all(client.clone());
+        let policy = policy(state, lease_client.namespace());
+        policies
+            .patch(NAME, &parameters, &Patch::Apply(policy))
             .await
-        {
-            Err(kube::Error::Api(status))
-                if status.is_forbidden() && status.message.contains(NAME) =>
-            {
-                Ok(true)
+    };
+    written.await.context(
+        "cannot write an admission policy: that needs Kubernetes 1.30, and an administrator",
+    )?;
+    let enforced = async {
+        for side in [IpamKind::Railyard, IpamKind::Whereabouts] {
+            while is_refused(lease_client, side).await? == state.allows(side) {
+                sleep(Duration::from_millis(100)).await;
             }
-            tried => tried
-                .map(|_| false)
-                .with_context(|| format!("cannot try a write in namespace {namespace}")),
         }
+        anyhow::Ok(())
+    };
+    timeout(TIMEOUT, enforced).await.with_context(|| {
+        format!("the API server does not enforce {NAME}: enable its admission plugin ValidatingAdmissionPolicy")
+    })?
+}
+
+/// Tries one of the side's writes, as a dry run.
+async fn is_refused(lease_client: &LeaseClient, side: IpamKind) -> Result<bool> {
+    let (client, namespace) = (&lease_client.client, lease_client.namespace());
+    let (resource, spec) = match side {
+        IpamKind::Railyard => (
+            ApiResource::erase::<addresses::store::object::Object>(&()),
+            json!({}),
+        ),
+        IpamKind::Whereabouts => (
+            whereabouts::resource(Kind::Reservation),
+            json!({"podref": "railyard/probe", "containerid": "probe"}),
+        ),
+    };
+    let mut probe = DynamicObject::new("railyard-probe", &resource).data(json!({"spec": spec}));
+    probe
+        .annotations_mut()
+        .insert(SANDBOX.into(), String::new());
+    let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
+    match api
+        .create(
+            &PostParams {
+                dry_run: true,
+                field_manager: None,
+            },
+            &probe,
+        )
+        .await
+    {
+        Err(kube::Error::Api(status)) if status.is_forbidden() && status.message.contains(NAME) => {
+            Ok(true)
+        }
+        tried => tried
+            .map(|_| false)
+            .with_context(|| format!("cannot try a write in namespace {namespace}")),
     }
 }
 
-fn policy(state: State, namespace: &str) -> Value {
+fn binding() -> ValidatingAdmissionPolicyBinding {
+    ValidatingAdmissionPolicyBinding {
+        metadata: ObjectMeta {
+            name: Some(NAME.into()),
+            ..ObjectMeta::default()
+        },
+        spec: Some(ValidatingAdmissionPolicyBindingSpec {
+            policy_name: Some(NAME.into()),
+            validation_actions: Some(vec!["Deny".into()]),
+            ..ValidatingAdmissionPolicyBindingSpec::default()
+        }),
+    }
+}
+
+fn policy(state: State, namespace: &str) -> ValidatingAdmissionPolicy {
+    let rule = |group: &str, resource: &str, operations: &[&str]| NamedRuleWithOperations {
+        api_groups: Some(vec![group.into()]),
+        api_versions: Some(vec!["*".into()]),
+        resources: Some(vec![resource.into()]),
+        operations: Some(operations.iter().map(ToString::to_string).collect()),
+        ..NamedRuleWithOperations::default()
+    };
+    let variable = |name: &str, expression: &str| Variable {
+        name: name.into(),
+        expression: expression.into(),
+    };
+    let annotations = [
+        (FORMAT.into(), "1".into()),
+        (STATE.into(), json!(state).to_string()),
+    ];
+    let spec = ValidatingAdmissionPolicySpec {
+        failure_policy: Some("Fail".into()),
+        match_constraints: Some(MatchResources {
+            resource_rules: Some(vec![
+                rule("coordination.k8s.io", "leases", &["CREATE"]),
+                rule(
+                    whereabouts::GROUP,
+                    Kind::Pool.plural(),
+                    &["CREATE", "UPDATE"],
+                ),
+                rule(whereabouts::GROUP, Kind::Reservation.plural(), &["CREATE"]),
+            ]),
+            ..MatchResources::default()
+        }),
+        variables: Some(vec![
+            variable(
+                "before",
+                "oldObject == null ? {} : oldObject.?spec.?allocations.orValue({})",
+            ),
+            variable("after", "object.?spec.?allocations.orValue({})"),
+        ]),
+        validations: Some(validations(state, namespace)),
+        ..ValidatingAdmissionPolicySpec::default()
+    };
+    ValidatingAdmissionPolicy {
+        metadata: ObjectMeta {
+            name: Some(NAME.into()),
+            annotations: Some(annotations.into()),
+            ..ObjectMeta::default()
+        },
+        spec: Some(spec),
+        status: None,
+    }
+}
+
+fn validations(state: State, namespace: &str) -> Vec<Validation> {
     let is_railyards_add = format!(
         "request.resource.resource == 'leases' && '{SANDBOX}' in object.metadata.?annotations.orValue({{}})"
     );
@@ -214,8 +258,13 @@ fn policy(state: State, namespace: &str) -> Value {
          (request.resource.resource != 'ippools' || variables.after.exists(offset, \
          !(offset in variables.before) || variables.before[offset] != variables.after[offset]))"
     );
-    let refuse = |condition: String, message: String| json!({"expression": format!("!({condition})"), "message": message, "reason": "Forbidden"});
-    let mut validations = vec![match state.allows(Side::Railyard) {
+    let refuse = |condition: String, message: String| Validation {
+        expression: format!("!({condition})"),
+        message: Some(message),
+        reason: Some("Forbidden".into()),
+        message_expression: None,
+    };
+    let mut validations = vec![match state.allows(IpamKind::Railyard) {
         true => refuse(
             format!(
                 "{is_railyards_add} && request.namespace != {}",
@@ -228,27 +277,10 @@ fn policy(state: State, namespace: &str) -> Value {
         false => refuse(is_railyards_add, state.to_string()),
     }];
     validations.extend(
-        (!state.allows(Side::Whereabouts)).then(|| refuse(is_whereabouts_add, state.to_string())),
+        (!state.allows(IpamKind::Whereabouts))
+            .then(|| refuse(is_whereabouts_add, state.to_string())),
     );
-    let rule = |group: &str, resource: &str, operations: &[&str]| json!({"apiGroups": [group], "apiVersions": ["*"], "resources": [resource], "operations": operations});
-    json!({
-        "apiVersion": format!("{GROUP}/v1"),
-        "kind": "ValidatingAdmissionPolicy",
-        "metadata": {"name": NAME, "annotations": {FORMAT: "1", STATE: json!(state).to_string()}},
-        "spec": {
-            "failurePolicy": "Fail",
-            "matchConstraints": {"resourceRules": [
-                rule("coordination.k8s.io", "leases", &["CREATE"]),
-                rule(whereabouts::GROUP, Kind::Pool.plural(), &["CREATE", "UPDATE"]),
-                rule(whereabouts::GROUP, Kind::Reservation.plural(), &["CREATE"]),
-            ]},
-            "variables": [
-                {"name": "before", "expression": "oldObject == null ? {} : oldObject.?spec.?allocations.orValue({})"},
-                {"name": "after", "expression": "object.?spec.?allocations.orValue({})"},
-            ],
-            "validations": validations,
-        },
-    })
+    validations
 }
 
 #[cfg(test)]
@@ -268,7 +300,7 @@ mod tests {
         assert_eq!(
             read("1").unwrap(),
             State {
-                allocator: Side::Whereabouts,
+                allocator: IpamKind::Whereabouts,
                 is_paused: true
             }
         );

@@ -14,13 +14,13 @@ use serde::de::DeserializeOwned;
 use super::whereabouts::{self, Kind, Pool, Reservation};
 use crate::cluster::holders::PodObject;
 use crate::cluster::leases::LeaseClient;
-use crate::cluster::networks::{self, Network};
+use crate::cluster::nad::networks::{self, Network};
 use crate::cluster::pages;
 
 const STATUS: &str = "k8s.v1.cni.cncf.io/network-status";
 const REQUEST: &str = "k8s.v1.cni.cncf.io/networks";
 
-pub struct Survey {
+pub struct Snapshot {
     pub networks: Vec<Network>,
     pub pools: Vec<Pool>,
     pub reservations: Vec<Reservation>,
@@ -58,7 +58,7 @@ struct Status {
     ips: Option<Vec<String>>,
 }
 
-impl Survey {
+impl Snapshot {
     pub fn has_whereabouts_addresses(&self) -> bool {
         !self.reservations.is_empty()
             || self
@@ -68,7 +68,7 @@ impl Survey {
     }
 
     /// Pods come last: one exists before its address does, so no newborn's address looks stale.
-    pub async fn take(lease_client: &LeaseClient) -> Result<Self> {
+    pub async fn read(lease_client: &LeaseClient) -> Result<Self> {
         let client = &lease_client.client;
         let networks = networks::list(client).await?;
         let (pools, reservations) = (
@@ -131,7 +131,7 @@ impl Survey {
     }
 
     /// The address of one of a pool's entries.
-    pub fn slot_in(&self, pool: &Pool, offset: &str) -> Option<AddressKey> {
+    pub fn address_key_in(&self, pool: &Pool, offset: &str) -> Option<AddressKey> {
         Some(AddressKey::new(
             self.space_of(pool)?,
             pool.spec.address_at(offset)?,
@@ -139,7 +139,7 @@ impl Survey {
     }
 
     /// The address of a reservation: its name's only reading, or the one that lies in a known range.
-    pub fn slot_of(&self, reservation: &Reservation) -> Option<AddressKey> {
+    pub fn address_key_of(&self, reservation: &Reservation) -> Option<AddressKey> {
         let is_in_a_range = |address_key: &AddressKey| {
             let has_it = |pool: &&Pool| {
                 pool.spec

@@ -38,9 +38,9 @@ pub fn serve(address: SocketAddr, metrics: Registry, health: TaskHealth) -> Resu
     let listener = std::net::TcpListener::bind(address).with_context(remedy)?;
     listener.set_nonblocking(true)?;
     let address = listener.local_addr()?;
- let endpoints = Arc::new(Endpoints { metrics, health });
- tokio::spawn(endpoints.accept(TcpListener::from_std(listener)?));
- Ok(address)
+    let endpoints = Arc::new(Endpoints { metrics, health });
+    tokio::spawn(endpoints.accept(TcpListener::from_std(listener)?));
+    Ok(address)
 }
 
 impl Endpoints {

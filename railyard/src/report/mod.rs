@@ -1,10 +1,12 @@
-//! Findings, outcomes, tables and the exit status.
+//! Findings, outcomes, tables, the exit status, and the health of periodic tasks.
 
+pub mod endpoints;
 mod exit_status;
 pub mod finding;
-pub mod endpoints;
 pub mod outcome;
-pub mod task_health;
 pub mod output;
+mod progress;
+pub mod task_health;
 
 pub use self::exit_status::ExitStatus;
+pub use self::progress::progress;

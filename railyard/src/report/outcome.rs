@@ -61,7 +61,7 @@ pub struct Outcome {
     pub note: String,
     /// The pod that is to be told, with an event.
     #[serde(skip)]
-    pub victim: Option<model::Pod>,
+    pub pod_to_notify: Option<model::Pod>,
 }
 
 impl Outcome {
@@ -78,7 +78,7 @@ impl Outcome {
             holder,
             action,
             note,
-            victim: None,
+            pod_to_notify: None,
         }
     }
 
@@ -94,7 +94,7 @@ impl Outcome {
         }
     }
 
-    pub fn of(lease: &Lease, action: Action, note: impl Display) -> Self {
+    pub fn from_lease(lease: &Lease, action: Action, note: impl Display) -> Self {
         Self::at(&lease.address_key, holder_text(&lease.holder), action, note)
     }
 
@@ -125,10 +125,10 @@ pub fn report(output: Output, outcomes: &[Outcome], is_dry_run: bool) -> Result<
     output.print(&outcomes, |outcomes| {
         text(outcomes.iter(), is_dry_run).unwrap_or("Nothing to do.".into())
     })?;
-    Ok(verdict(outcomes))
+    Ok(exit_status(outcomes))
 }
 
-pub fn verdict(outcomes: &[Outcome]) -> ExitStatus {
+pub fn exit_status(outcomes: &[Outcome]) -> ExitStatus {
     if outcomes.iter().any(|outcome| outcome.action.is_fault()) {
         ExitStatus::Faults
     } else {

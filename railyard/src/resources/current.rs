@@ -3,49 +3,53 @@
 use anyhow::{Context, Result};
 use vf::HostDevices;
 
+use super::Options;
 use super::config::Config;
 use super::offer::{self, Resources};
-use super::tors::{self, Tors};
-use super::{Options, holders};
+use super::tors;
+use crate::cluster;
 use crate::cluster::holders;
-use crate::cluster::networks::{self, Nad};
-use crate::commands::global::Global;
+use crate::cluster::nad::networks;
 use crate::host::hca::Hcas;
-use crate::host::health::Flaw;
-use crate::host::inventory::{Pf, Survey};
-use crate::host::{attachments, guids, node};
+use crate::host::health::UnhealthyReason;
+use crate::host::inventory::{self, Inventory, Pf};
+use crate::host::placement::Tors;
+use crate::host::{attachments, device_holders, guids, node};
 use crate::report::finding::{Finding, Topic};
 
 pub struct Offered {
-    survey: Survey,
+    inventory: Inventory,
     is_by_tor: bool,
     pub resources: Resources,
 }
 
 impl Offered {
-    pub async fn by(
+    pub async fn observe(
         config: &Config,
-        global: &Global,
+        cluster: &cluster::Options,
         options: &Options,
         node: &node::Options,
     ) -> Result<Self> {
         let (host, mut tors) = (HostDevices::open()?, tors::last_found(&node.data_dir));
-        let mut survey = Survey::take(&host, &tors, &Survey::default())?;
+        let mut inventory = inventory::refresh(&Inventory::default(), &host, &tors)?;
         if config.needs_tors() {
-            let found = in_cluster(global, node, &survey, &tors).await;
+            let found = in_cluster(cluster, node, &inventory, &tors).await;
             tors = found.context("the config names ToRs, which the cluster knows")?;
-            survey = Survey::take(&host, &tors, &survey)?;
+            inventory = inventory::refresh(&inventory, &host, &tors)?;
         }
-        guids::flag_shared(&mut survey, &host, &attachments::journal_store(node));
+        guids::flag_shared(&mut inventory, &host, &attachments::journal_store(node));
         // Only the agent knows for how long a VF has been without.
-        survey
-            .functions
-            .values_mut()
-            .for_each(|function| function.flaws.retain(|flaw| *flaw != Flaw::RdmaPending));
-        let holders = holders(&options.kubelet_dir).await.unwrap_or_default();
-        let resources = offer::resources(config, &survey, &Hcas::observe(&host)?, &holders);
+        inventory.functions.values_mut().for_each(|function| {
+            function
+                .unhealthy_reasons
+                .retain(|unhealthy_reason| *unhealthy_reason != UnhealthyReason::RdmaPending)
+        });
+        let holders = device_holders::ask_kubelet(&options.kubelet_dir)
+            .await
+            .unwrap_or_default();
+        let resources = offer::resources(config, &inventory, &Hcas::observe(&host)?, &holders);
         Ok(Self {
-            survey,
+            inventory,
             is_by_tor: config.needs_tors(),
             resources,
         })
@@ -81,7 +85,7 @@ impl Offered {
                 ),
             }
         };
-        offer::left_out(&self.survey, &self.resources)
+        offer::left_out(&self.inventory, &self.resources)
             .into_iter()
             .map(finding)
             .collect()
@@ -89,21 +93,21 @@ impl Offered {
 }
 
 async fn in_cluster(
-    global: &Global,
+    cluster: &cluster::Options,
     node: &node::Options,
-    survey: &Survey,
+    inventory: &Inventory,
     earlier: &Tors,
 ) -> Result<Tors> {
-    let (client, name) = (global.cluster.client().await?, node.name()?);
+    let (client, name) = (cluster.client().await?, node.name()?);
     let labels = holders::node(&client, &name)
         .await?
         .and_then(|node| node.metadata.labels)
         .unwrap_or_default();
-    Ok(tors::of(
-        survey,
+    Ok(tors::find(
+        inventory,
         &name,
         &labels,
-        &networks::read(&client, Nad::of).await?,
+        &networks::list_by_nad(&client).await?,
         earlier,
     ))
 }

@@ -77,13 +77,13 @@ impl Selector {
 
     fn matches_its_pf(&self, Function { pf, number, .. }: &Function) -> bool {
         let has_name = |name: &String| {
-            pf.wiring
+            pf.last_known
                 .names
                 .iter()
                 .any(|own| own.eq_ignore_ascii_case(name))
         };
         let is_in = |Subnet(subnet): &Subnet| {
-            pf.wiring
+            pf.last_known
                 .addresses
                 .iter()
                 .any(|own| subnet.contains(own.ip()))

@@ -6,12 +6,11 @@ use netlink::RdmaMode;
 use topology::{DeviceId, PciAddress, Vdpa};
 
 use super::config::{Config, DeviceType, Listed, Name, NameBy, ResourceName, Selector, Shared};
+use crate::host::device_holders::{DeviceHolder, Holders};
 use crate::host::hca::{Hca, Hcas};
-use crate::host::health::Flaw;
-use crate::host::inventory::{Function, Kind, Pf, Survey};
+use crate::host::health::UnhealthyReason;
+use crate::host::inventory::{Function, Inventory, Kind, Pf};
 
-/// What the kubelet has given out: the resource and the pod, by the device's ID.
-pub type Holders = BTreeMap<String, (String, String)>;
 pub type Resources = BTreeMap<ResourceName, Resource>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -26,7 +25,7 @@ pub struct Resource {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
     pub id: String,
-    pub flaw: Option<Flaw>,
+    pub unhealthy_reason: Option<UnhealthyReason>,
     pub numa_node: Option<u32>,
     pub function: Option<Box<Offer>>,
 }
@@ -44,20 +43,25 @@ pub struct Offer {
 }
 
 /// The resources that have a device here. A function is in the first one that takes it.
-pub fn resources(config: &Config, survey: &Survey, hcas: &Hcas, holders: &Holders) -> Resources {
+pub fn resources(
+    config: &Config,
+    inventory: &Inventory,
+    hcas: &Hcas,
+    holders: &Holders,
+) -> Resources {
     let mut resources = Resources::new();
-    for function in survey.functions.values() {
+    for function in inventory.functions.values() {
         let found = listed(config, function).or_else(|| named(config, function));
         let Some((name, mut device)) = found.or_else(|| still_held(config, function, holders))
         else {
             continue;
         };
         // After a change of config, or beside another device plugin, the kubelet would give it out a second time.
-        if let Some((resource, pod)) = holders
+        if let Some(DeviceHolder { resource, pod }) = holders
             .get(&device.id)
-            .filter(|(resource, _)| resource != name.as_str())
+            .filter(|holder| holder.resource != name.as_str())
         {
-            device.flaw = Some(Flaw::HeldAs {
+            device.unhealthy_reason = Some(UnhealthyReason::HeldAs {
                 resource: resource.clone(),
                 pod: pod.clone(),
             });
@@ -86,9 +90,9 @@ pub fn resources(config: &Config, survey: &Survey, hcas: &Hcas, holders: &Holder
 }
 
 /// The PFs that have VFs, and none of them in a resource.
-pub fn left_out<'a>(survey: &'a Survey, resources: &Resources) -> Vec<&'a Pf> {
+pub fn left_out<'a>(inventory: &'a Inventory, resources: &Resources) -> Vec<&'a Pf> {
     let has_vfs = |pf: &Pf| {
-        survey
+        inventory
             .functions
             .values()
             .any(|it| it.kind == Kind::Vf && it.pf.address == pf.address)
@@ -99,7 +103,7 @@ pub fn left_out<'a>(survey: &'a Survey, resources: &Resources) -> Vec<&'a Pf> {
             .flat_map(Resource::offers)
             .any(|offer| offer.pf == pf.address)
     };
-    survey
+    inventory
         .pfs
         .values()
         .map(AsRef::as_ref)
@@ -132,7 +136,7 @@ fn still_held(
     function: &Function,
     holders: &Holders,
 ) -> Option<(ResourceName, Device)> {
-    let (resource, _) = holders
+    let DeviceHolder { resource, .. } = holders
         .get(&function.id.to_string())
         .filter(|_| function.is_hidden)?;
     let (name, listed) = config
@@ -172,7 +176,7 @@ fn named(config: &Config, function: &Function) -> Option<(ResourceName, Device)>
         .as_ref()
         .filter(|_| function.kind == Kind::Vf)?;
     let name = match by {
-        NameBy::Pf => Name::like(function.pf.wiring.names.first()?)?,
+        NameBy::Pf => Name::like(function.pf.last_known.names.first()?)?,
         NameBy::Tor => Name::like(function.pf.tor()?)?,
         NameBy::Gpu => Name(format!("gpu{}", function.gpu?)),
     };
@@ -190,13 +194,13 @@ fn share(shared: &Shared, hcas: &[&Hca], mode: Option<RdmaMode>) -> Option<Resou
         .copied()
         .filter(|hca| shared.selector.matches(hca))
         .collect();
-    let flaw = match mode {
-        Some(RdmaMode::Exclusive) => Some(Flaw::ExclusiveMode),
-        _ => (!hcas.iter().any(|hca| hca.is_active)).then_some(Flaw::NoActivePort),
+    let unhealthy_reason = match mode {
+        Some(RdmaMode::Exclusive) => Some(UnhealthyReason::ExclusiveMode),
+        _ => (!hcas.iter().any(|hca| hca.is_active)).then_some(UnhealthyReason::NoActivePort),
     };
     let user = |number: u32| Device {
         id: number.to_string(),
-        flaw: flaw.clone(),
+        unhealthy_reason: unhealthy_reason.clone(),
         numa_node: None,
         function: None,
     };
@@ -222,17 +226,17 @@ impl Resource {
     pub fn healthy(&self) -> usize {
         self.devices
             .iter()
-            .filter(|device| device.flaw.is_none())
+            .filter(|device| device.unhealthy_reason.is_none())
             .count()
     }
 
     /// Each reason why devices are unhealthy, after their IDs.
     pub fn problems(&self) -> Vec<String> {
-        let mut by_flaw: BTreeMap<String, Vec<&str>> = BTreeMap::new();
+        let mut by_reason: BTreeMap<String, Vec<&str>> = BTreeMap::new();
         for device in &self.devices {
-            if let Some(flaw) = &device.flaw {
-                by_flaw
-                    .entry(flaw.to_string())
+            if let Some(unhealthy_reason) = &device.unhealthy_reason {
+                by_reason
+                    .entry(unhealthy_reason.to_string())
                     .or_default()
                     .push(&device.id);
             }
@@ -244,9 +248,9 @@ impl Resource {
                 self.hcas.join(", ")
             }
         };
-        by_flaw
+        by_reason
             .into_iter()
-            .map(|(flaw, ids)| format!("{}: {flaw}", subject(ids)))
+            .map(|(unhealthy_reason, ids)| format!("{}: {unhealthy_reason}", subject(ids)))
             .collect()
     }
 }
@@ -254,13 +258,19 @@ impl Resource {
 impl Device {
     fn of(function: &Function, offer: Offer, wants_rdma: bool) -> Self {
         // A pod that gets no RDMA files has no use for a GUID, and the agent should rebind nothing for it.
-        let matters = |flaw: &&Flaw| {
-            wants_rdma || ![Flaw::ZeroGuid, Flaw::RdmaPending, Flaw::LostRdma].contains(flaw)
+        let matters = |unhealthy_reason: &&UnhealthyReason| {
+            wants_rdma
+                || ![
+                    UnhealthyReason::ZeroGuid,
+                    UnhealthyReason::RdmaPending,
+                    UnhealthyReason::LostRdma,
+                ]
+                .contains(unhealthy_reason)
         };
-        let flaw = function.flaws.iter().find(matters).cloned();
+        let unhealthy_reason = function.unhealthy_reasons.iter().find(matters).cloned();
         Self {
             id: function.id.to_string(),
-            flaw,
+            unhealthy_reason,
             numa_node: function.pf.numa_node,
             function: Some(Box::new(offer)),
         }

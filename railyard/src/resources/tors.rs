@@ -2,47 +2,19 @@
 //!
 //! The agent keeps what it last found, so that neither a slip in a NAD nor a lost address takes a rail off the node.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use addresses::config::{RangeSource, Tor};
 use addresses::node::Labels;
-use addresses::plan::{ObservedNode, ObservedPf as Wiring};
+use addresses::plan::{ObservedNode, ObservedPf};
 use anyhow::Result;
 use ipnetwork::IpNetwork;
 use sandbox::record::{self, Found, Record};
 use serde::{Deserialize, Serialize};
-use topology::PciAddress;
 
-use crate::cluster::networks::{self, Nad, Network};
-use crate::host::inventory::{Pf, Survey};
-
-/// The PFs that a network knows.
-pub type Tors = BTreeMap<PciAddress, Placement>;
-
-/// Where a network places a PF.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Placement {
-    /// Its NAD.
-    pub nad: String,
-    /// None with `pf_subnet`.
-    pub tor: Option<String>,
-    pub rail: Option<String>,
-    /// The PF's addresses, if no network knows it without them.
-    pub needs: Vec<IpNetwork>,
-}
-
-impl Placement {
-    /// Whether a PF with these addresses has none in the families that it needs.
-    pub fn is_lost_among(&self, addresses: &[IpNetwork]) -> bool {
-        let lacks = |needed: &IpNetwork| {
-            addresses
-                .iter()
-                .all(|own| own.is_ipv4() != needed.is_ipv4())
-        };
-        !self.needs.is_empty() && self.needs.iter().all(lacks)
-    }
-}
+use crate::cluster::nad::networks::{self, NadNetworks, Network};
+use crate::host::inventory::{Inventory, Pf};
+use crate::host::placement::{Placement, Tors};
 
 #[derive(Serialize, Deserialize)]
 struct LastFound {
@@ -71,7 +43,13 @@ pub fn keep(data_dir: &Path, tors: &Tors) -> Result<()> {
 }
 
 /// The oldest network that knows a PF decides, so that no one can rename a node's resources by adding a NAD.
-pub fn of(survey: &Survey, node: &str, labels: &Labels, nads: &[Nad], earlier: &Tors) -> Tors {
+pub fn find(
+    inventory: &Inventory,
+    node: &str,
+    labels: &Labels,
+    nads: &[NadNetworks],
+    earlier: &Tors,
+) -> Tors {
     let mut networks: Vec<&Network> = nads.iter().flat_map(|nad| &nad.networks).collect();
     networks.sort_by_key(|&it| {
         (
@@ -87,14 +65,14 @@ pub fn of(survey: &Survey, node: &str, labels: &Labels, nads: &[Nad], earlier: &
     };
     let place = |pf: &Pf| {
         let with = |addresses: &[IpNetwork]| {
-            let wiring = Wiring {
+            let last_known = ObservedPf {
                 addresses: addresses.to_vec(),
                 vf_index: Some(0),
-                names: pf.wiring.names.clone(),
+                names: pf.last_known.names.clone(),
             };
             let host = ObservedNode {
                 node: node.into(),
-                pf: Some(wiring),
+                pf: Some(last_known),
                 labels: labels.clone(),
                 ..ObservedNode::default()
             };
@@ -127,7 +105,7 @@ pub fn of(survey: &Survey, node: &str, labels: &Labels, nads: &[Nad], earlier: &
         kept.or_else(|| by(&pf.addresses))
             .or_else(|| by(&earlier.filter(|it| it.is_lost_among(&pf.addresses))?.needs))
     };
-    survey
+    inventory
         .pfs
         .values()
         .filter_map(|pf| Some((pf.address, place(pf)?)))

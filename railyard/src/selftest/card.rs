@@ -6,26 +6,25 @@ use serde::Serialize;
 use topology::DeviceId;
 
 use super::subject::Subject;
-use crate::host::nics::Pf;
-use crate::report::output::table;
+use crate::host::inventory::Pf;
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Card {
-    railyard: &'static str,
-    kernel: String,
-    pf: String,
-    vf: DeviceId,
+    pub railyard: &'static str,
+    pub kernel: String,
+    pub pf: String,
+    pub vf: DeviceId,
     /// The vendor's and the device's, as `lspci -n` prints them.
-    pci_id: String,
-    driver: Option<String>,
+    pub pci_id: String,
+    pub driver: Option<String>,
     /// Only a vendor's own driver has a version.
-    driver_version: Option<String>,
-    vf_driver: Option<String>,
+    pub driver_version: Option<String>,
+    pub vf_driver: Option<String>,
     /// The version that the RDMA device reports.
-    firmware: Option<String>,
-    mode: &'static str,
-    rdma_mode: Option<&'static str>,
+    pub firmware: Option<String>,
+    pub mode: &'static str,
+    pub rdma_mode: Option<&'static str>,
 }
 
 impl Card {
@@ -64,29 +63,5 @@ impl Card {
                 }
             }),
         })
-    }
-
-    pub fn as_text(&self) -> String {
-        let known = |value: Option<&str>| value.unwrap_or("unknown").to_owned();
-        let version = self
-            .driver_version
-            .as_ref()
-            .map(|version| format!(" {version}"))
-            .unwrap_or_default();
-        let rows = [
-            ("Kernel", self.kernel.clone()),
-            ("PF", format!("{}, {}, {}", self.pf, self.pci_id, self.mode)),
-            ("Driver", known(self.driver.as_deref()) + &version),
-            ("Firmware", known(self.firmware.as_deref())),
-            (
-                "VF",
-                format!("{}, on {}", self.vf, known(self.vf_driver.as_deref())),
-            ),
-            ("RDMA mode", known(self.rdma_mode)),
-        ];
-        table(
-            ["Railyard", self.railyard],
-            rows.map(|(name, value)| [name.to_owned(), value]),
-        )
     }
 }

@@ -1,4 +1,4 @@
-//! `railyard selftest`.
+//! Trying on one idle VF what Railyard expects of a NIC's driver.
 
 mod behaviours;
 mod card;
@@ -8,54 +8,24 @@ mod subject;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use futures_util::FutureExt;
 use netlink::Guid;
-use nix::unistd::geteuid;
+
 use serde::Serialize;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use vf::HostDevices;
 
-use crate::commands::global::Global;
-use crate::host::nics::Pf;
-use crate::host::node;
-use crate::report::ExitStatus;
-use crate::report::output::table;
-use crate::resources;
-use crate::resources::offer::Holders;
-use behaviours::Behaviour;
-use card::Card;
-use subject::Subject;
+use crate::host::{inventory, node};
 
-/// On a node: try on one idle VF what Railyard expects of a NIC's driver, and print a report for a bug report
-///
-/// It attaches the VF to a scratch namespace once for each behaviour, and leaves it as it was, after Ctrl-C too. It
-/// changes no setting of the PF itself, and touches no VF in use. It exits with 3 if a behaviour fails.
-#[derive(Debug, clap::Args)]
-#[command(after_help = "\
-Examples:
-  railyard selftest --pf ens1f0
-  railyard selftest --pf ibp59s0 --vf 3 --guid 02:40:00:ff:fe:00:00:01 -o json")]
-pub struct Command {
-    /// The PF, by link name or PCI address
-    #[arg(long, value_name = "NAME")]
-    pf: String,
-    /// The VF's number on it [default: the last one that is idle]
-    #[arg(long, value_name = "NUMBER")]
-    vf: Option<u32>,
-    /// On InfiniBand, an unused GUID that is in an IPoIB partition [default: a generated one]
-    #[arg(long)]
-    guid: Option<Guid>,
-    /// The folder of the kubelet, which is asked whether a pod has been given the VF
-    #[arg(long, default_value = kubelet::FOLDER, value_name = "FOLDER")]
-    kubelet_dir: PathBuf,
-    #[command(flatten)]
-    node: node::Options,
-}
+use crate::host::device_holders::{self, Holders};
+use behaviours::Behaviour;
+pub use card::Card;
+use subject::Subject;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Outcome {
+pub enum Outcome {
     Passed,
     Failed,
     /// The driver refused it, and Railyard said so and undid the rest.
@@ -64,17 +34,19 @@ enum Outcome {
 }
 
 #[derive(Debug, Serialize)]
-struct Row {
-    behaviour: &'static str,
-    outcome: Outcome,
-    detail: String,
+pub struct Row {
+    pub behaviour: &'static str,
+    pub outcome: Outcome,
+    pub detail: String,
 }
 
 #[derive(Debug, Serialize)]
-struct Report {
-    card: Card,
-    failed: usize,
-    behaviours: Vec<Row>,
+pub struct Report {
+    pub card: Card,
+    pub failed: usize,
+    pub behaviours: Vec<Row>,
+    #[serde(skip)]
+    pub is_interrupted: bool,
 }
 
 /// The signals that would otherwise end the process with the VF in the scratch namespace.
@@ -101,54 +73,51 @@ impl Interrupts {
     }
 }
 
-impl Command {
-    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
-        ensure!(geteuid().is_root(), "only root can move a VF: use sudo");
-        let (node, mut interrupts) = (HostDevices::open()?, Interrupts::catch()?);
-        let pf = Pf::select(&node, &[self.pf])?.remove(0);
-        let holders = holders(&self.kubelet_dir).await?;
-        let vf = subject::choose(&node, &self.node, &pf, self.vf, &holders).await?;
-        let mut subject = Subject::observe(node, &self.node, vf, self.guid).await?;
-        let card = Card::new(&subject, &pf)?;
+/// Which VF to test, and with what.
+pub struct Request {
+    /// The PF, by link name or PCI address.
+    pub pf: String,
+    /// The VF's number; none for the last VF that is idle.
+    pub vf: Option<u32>,
+    /// The GUID to use on InfiniBand; none for a generated one.
+    pub guid: Option<Guid>,
+    pub kubelet_dir: PathBuf,
+}
 
-        let (mut rows, mut is_interrupted) = (Vec::new(), false);
-        for behaviour in Behaviour::ALL {
-            is_interrupted = is_interrupted || interrupts.has_come().await;
-            rows.push(match is_interrupted {
-                true => Row {
-                    behaviour: behaviour.name(),
-                    outcome: Outcome::Skipped,
-                    detail: "interrupted".into(),
-                },
-                false => behaviour.run(&mut subject).await,
-            });
-        }
-        rows.push(Row::from_result(
-            "the VF is as it was",
-            subject.put_back().await.map(|()| String::new()),
-        ));
+/// Tries every behaviour on one VF, and puts the VF back as it was, after a signal too.
+pub async fn run(options: &node::Options, request: Request) -> Result<Report> {
+    let (node, mut interrupts) = (HostDevices::open()?, Interrupts::catch()?);
+    let inventory = inventory::observe(&node)?;
+    let nic = inventory.select(&[request.pf])?.remove(0);
+    let holders = holders(&request.kubelet_dir).await?;
+    let vf = subject::choose(&node, options, &nic, request.vf, &holders).await?;
+    let mut subject = Subject::observe(node, options, vf, request.guid).await?;
+    let card = Card::new(&subject, nic.pf)?;
 
-        let failed = rows
+    let (mut rows, mut is_interrupted) = (Vec::new(), false);
+    for behaviour in Behaviour::ALL {
+        is_interrupted = is_interrupted || interrupts.has_come().await;
+        rows.push(if is_interrupted {
+            Row {
+                behaviour: behaviour.name(),
+                outcome: Outcome::Skipped,
+                detail: "interrupted".into(),
+            }
+        } else {
+            behaviour.run(&mut subject).await
+        });
+    }
+    let put_back = subject.put_back().await.map(|()| String::new());
+    rows.push(Row::from_result("the VF is as it was", put_back));
+    Ok(Report {
+        card,
+        failed: rows
             .iter()
             .filter(|row| row.outcome == Outcome::Failed)
-            .count();
-        global.output.print(
-            &Report {
-                card,
-                failed,
-                behaviours: rows,
-            },
-            Report::as_text,
-        )?;
-        if is_interrupted {
-            bail!("interrupted");
-        }
-        Ok(if failed == 0 {
-            ExitStatus::Fine
-        } else {
-            ExitStatus::Faults
-        })
-    }
+            .count(),
+        behaviours: rows,
+        is_interrupted,
+    })
 }
 
 async fn holders(kubelet_dir: &Path) -> Result<Holders> {
@@ -159,7 +128,7 @@ async fn holders(kubelet_dir: &Path) -> Result<Holders> {
         );
         return Ok(Holders::new());
     }
-    let asked = resources::holders(kubelet_dir).await;
+    let asked = device_holders::ask_kubelet(kubelet_dir).await;
     asked.context(
         "cannot ask the kubelet which VFs it has given to pods: start it, or remove its socket",
     )
@@ -179,28 +148,5 @@ impl Row {
                 detail: format!("{error:#}"),
             },
         }
-    }
-}
-
-impl Report {
-    fn as_text(&self) -> String {
-        let cells = |row: &Row| {
-            let outcome = match row.outcome {
-                Outcome::Passed => "passed",
-                Outcome::Failed => "FAILED",
-                Outcome::Unsupported => "unsupported",
-                Outcome::Skipped => "skipped",
-            };
-            [row.behaviour.into(), outcome.into(), row.detail.clone()]
-        };
-        let behaviours = table(
-            ["BEHAVIOUR", "OUTCOME", "DETAIL"],
-            self.behaviours.iter().map(cells),
-        );
-        format!(
-            "{}\n\n{behaviours}\n\nFailed: {}.",
-            self.card.as_text(),
-            self.failed
-        )
     }
 }

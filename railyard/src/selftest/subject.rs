@@ -10,9 +10,10 @@ use vf::{
     DeviceLock, HostDevices, Isolation, JournalStore, Observed, Original, UverbsNumber, VfRequest,
 };
 
-use crate::host::nics::{Pf, Vf};
-use crate::host::{attachments, node, vf_usage};
-use crate::resources::offer::Holders;
+use crate::host::device_holders::{DeviceHolder, Holders};
+use crate::host::inventory::Nic;
+use crate::host::vf_usage::{self, LinkUp};
+use crate::host::{attachments, guids, node};
 
 pub struct Subject {
     pub node: HostDevices,
@@ -32,40 +33,38 @@ pub struct Subject {
 pub async fn choose(
     node: &HostDevices,
     options: &node::Options,
-    pf: &Pf,
+    Nic { pf, vfs }: &Nic<'_>,
     number: Option<u32>,
     holders: &Holders,
 ) -> Result<DeviceId> {
-    let (name, count) = (pf.name(), pf.vfs.len());
+    let (name, count) = (pf.name(), vfs.len());
     let mut refusal = match number {
         Some(number) => anyhow!("--vf is {number}, and {name} has {count} VFs: count from 0"),
         None => anyhow!("{name} has no VFs: run `railyard prepare --pf {name} --vfs 1`"),
     };
-    for vf in pf
-        .vfs
+    for vf in vfs
         .iter()
         .rev()
-        .filter(|vf| number.is_none() || vf.function.index == number)
+        .filter(|vf| number.is_none() || vf.number == number)
     {
-        let id = &vf.function.id;
+        let id = &vf.id;
         let locked = async {
             ensure!(
                 vf.driver.is_some(),
                 "{id} has no driver: bind it to its network driver"
             );
-            if let Some((_, pod)) = holders.get(&id.to_string()) {
+            if let Some(DeviceHolder { pod, .. }) = holders.get(&id.to_string()) {
                 return Err(anyhow!(
                     "{id} is in use by pod {pod}: delete that, or choose another VF"
                 ));
             }
             // Deriving the GUID from that MAC could not be undone.
             let settings = vf
-                .function
-                .index
+                .number
                 .map_or(Ok(Vec::new()), |index| node.settings_of(id, index))?;
             let has_admin_mac = vf::admin_mac_in(&settings).is_some_and(Mac::is_assignable);
             ensure!(
-                !has_admin_mac || vf.guid_flaw(&[]).is_none(),
+                !has_admin_mac || guids::problem(vf, &[]).is_none(),
                 "{id} has an admin MAC that waits for a rebind: run `railyard prepare --pf {name}`"
             );
             lock_idle(node, &attachments::journal_store(options), id).await
@@ -84,10 +83,10 @@ async fn lock_idle(
     id: &DeviceId,
 ) -> Result<DeviceLock> {
     let lock = DeviceLock::acquire(id).await?;
-    let vf = Vf::observe(node, node.sysfs.function(id)?)?;
-    vf_usage::ensure_idle(node, journal_store, &vf, false)?;
+
+    vf_usage::ensure_idle(node, journal_store, id, LinkUp::IsUse)?;
     ensure!(
-        !vf_usage::is_configured(node, &vf)?,
+        !vf_usage::is_configured(node, id)?,
         "{id} has an address or another link on the host: choose another VF"
     );
     Ok(lock)

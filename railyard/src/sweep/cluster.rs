@@ -7,8 +7,8 @@ use addresses::lease::{Revision, Stored};
 use addresses::store::Deletion;
 use anyhow::{Result, ensure};
 
-use crate::cluster::holders::{self, Machine, Standing};
-use crate::cluster::leases::{Entry, LeaseClient, deadline};
+use crate::cluster::holders::{self, NodeStanding, NodeSummary};
+use crate::cluster::leases::{LeaseClient, LeaseEntry, deadline};
 use crate::report::outcome::{Action, Outcome};
 
 const OUT_OF_SERVICE: &str = "its pod is gone and its node is out of service";
@@ -53,14 +53,14 @@ impl ClusterSweep {
     }
 
     /// `entries` are at least the Leases that are marked, have expired, or whose node is not in service.
-    pub async fn pass(
+    pub async fn run(
         &mut self,
         lease_client: &LeaseClient,
-        entries: &[(Entry, Standing)],
+        entries: &[(LeaseEntry, NodeStanding)],
     ) -> Vec<Outcome> {
         let tainted = entries
             .iter()
-            .filter(|(_, standing)| *standing == Standing::OutOfService);
+            .filter(|(_, standing)| *standing == NodeStanding::OutOfService);
         let tainted: Vec<&Revision> = tainted.map(|(entry, _)| &entry.stored.revision).collect();
         self.tainted_since
             .retain(|revision, _| tainted.contains(&revision));
@@ -71,14 +71,14 @@ impl ClusterSweep {
                     self.free(lease_client, entry, "its exclusion has expired")
                         .await
                 }
-                Standing::InService => self.unmark(lease_client, entry).await,
-                Standing::OutOfService => self.of_tainted_node(lease_client, entry).await,
-                Standing::Deleted | Standing::Replaced => {
+                NodeStanding::InService => self.unmark(lease_client, entry).await,
+                NodeStanding::OutOfService => self.of_tainted_node(lease_client, entry).await,
+                NodeStanding::Deleted | NodeStanding::Replaced => {
                     self.of_lost_node(lease_client, entry, *standing).await
                 }
             };
             let failed = |error| {
-                Some(Outcome::of(
+                Some(Outcome::from_lease(
                     &entry.stored.lease,
                     Action::Failed,
                     format!("{error:#}"),
@@ -92,13 +92,13 @@ impl ClusterSweep {
     async fn of_tainted_node(
         &mut self,
         lease_client: &LeaseClient,
-        entry: &Entry,
+        entry: &LeaseEntry,
     ) -> Result<Option<Outcome>> {
         let (Stored { lease, revision }, grace) = (&entry.stored, self.options.grace);
         let Some(pod_holder) = lease.pod_holder() else {
             return Ok(None);
         };
-        let outcome = |action, note: &str| Ok(Some(Outcome::of(lease, action, note)));
+        let outcome = |action, note: &str| Ok(Some(Outcome::from_lease(lease, action, note)));
         let Some(pod) = holders::pod_of(pod_holder) else {
             return outcome(
                 Action::Kept,
@@ -126,7 +126,7 @@ impl ClusterSweep {
             return outcome(Action::Waiting, &note);
         }
         self.tainted_since.remove(revision);
-        if standing_now(lease_client, entry).await? != Standing::OutOfService {
+        if standing_now(lease_client, entry).await? != NodeStanding::OutOfService {
             return Ok(None);
         }
         self.free(lease_client, entry, OUT_OF_SERVICE).await
@@ -136,12 +136,12 @@ impl ClusterSweep {
     async fn of_lost_node(
         &self,
         lease_client: &LeaseClient,
-        entry: &Entry,
-        standing: Standing,
+        entry: &LeaseEntry,
+        standing: NodeStanding,
     ) -> Result<Option<Outcome>> {
         let (lease, now) = (&entry.stored.lease, SystemTime::now());
         let due = entry.orphaned_since.unwrap_or(now) + self.options.deleted_node_grace;
-        let waiting = |note: String| Ok(Some(Outcome::of(lease, Action::Waiting, note)));
+        let waiting = |note: String| Ok(Some(Outcome::from_lease(lease, Action::Waiting, note)));
         let until_due = || {
             waiting(format!(
                 "{GONE}: free at {}",
@@ -157,7 +157,7 @@ impl ClusterSweep {
                 return Ok(None);
             };
             if holders::pod(&lease_client.client, pod).await?.is_some() {
-                let is_deleted = standing == Standing::Deleted;
+                let is_deleted = standing == NodeStanding::Deleted;
                 return if is_deleted {
                     waiting(format!("{GONE}, but its pod still exists"))
                 } else {
@@ -177,19 +177,23 @@ impl ClusterSweep {
         until_due()
     }
 
-    async fn unmark(&self, lease_client: &LeaseClient, entry: &Entry) -> Result<Option<Outcome>> {
+    async fn unmark(
+        &self,
+        lease_client: &LeaseClient,
+        entry: &LeaseEntry,
+    ) -> Result<Option<Outcome>> {
         if entry.orphaned_since.is_some() && !self.is_dry_run {
             lease_client.mark(entry, None).await?;
         }
-        Ok(entry
-            .orphaned_since
-            .map(|_| Outcome::of(&entry.stored.lease, Action::Unchanged, "its node is back")))
+        Ok(entry.orphaned_since.map(|_| {
+            Outcome::from_lease(&entry.stored.lease, Action::Unchanged, "its node is back")
+        }))
     }
 
     async fn free(
         &self,
         lease_client: &LeaseClient,
-        entry: &Entry,
+        entry: &LeaseEntry,
         why: &str,
     ) -> Result<Option<Outcome>> {
         let Stored { lease, revision } = &entry.stored;
@@ -199,12 +203,15 @@ impl ClusterSweep {
                 .delete(&lease.address_key, revision)
                 .await?
                 == Deletion::Done;
-        Ok(is_freed.then(|| Outcome::of(lease, Action::Freed, why)))
+        Ok(is_freed.then(|| Outcome::from_lease(lease, Action::Freed, why)))
     }
 }
 
 /// The list of nodes may be stale.
-async fn standing_now(lease_client: &LeaseClient, entry: &Entry) -> Result<Standing> {
+async fn standing_now(lease_client: &LeaseClient, entry: &LeaseEntry) -> Result<NodeStanding> {
     let node = holders::node(&lease_client.client, entry.node().unwrap_or_default()).await?;
-    Ok(Standing::of(entry, node.map(Machine::of).as_ref()))
+    Ok(NodeStanding::from_lease(
+        entry,
+        node.map(NodeSummary::from_node).as_ref(),
+    ))
 }

@@ -61,14 +61,17 @@ impl NodeSweep<'_> {
                             .await?
                             == Deletion::Done;
                     self.outcomes.extend(
-                        is_freed.then(|| Outcome::of(lease, Action::Freed, "its pod has ended")),
+                        is_freed.then(|| {
+                            Outcome::from_lease(lease, Action::Freed, "its pod has ended")
+                        }),
                     );
                 } else {
                     let note = format!(
                         "imported, and {} sandboxes of this node have the address",
                         having.len()
                     );
-                    self.outcomes.push(Outcome::of(lease, Action::Kept, note));
+                    self.outcomes
+                        .push(Outcome::from_lease(lease, Action::Kept, note));
                 }
                 continue;
             };
@@ -92,7 +95,7 @@ impl NodeSweep<'_> {
                     continue;
                 }
             }
-            self.outcomes.push(Outcome::of(
+            self.outcomes.push(Outcome::from_lease(
                 lease,
                 Action::Identified,
                 format!("its sandbox is {}", path.display()),

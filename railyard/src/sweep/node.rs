@@ -15,7 +15,7 @@ use addresses::store::{Answer, Deletion, Location, Query, Store};
 use anyhow::Result;
 
 use super::NodeSweep;
-use crate::cluster::leases::{Entry, LeaseClient};
+use crate::cluster::leases::{LeaseClient, LeaseEntry};
 use crate::host::node::is_same_file;
 use crate::report::finding::listed;
 use crate::report::outcome::{Action, Outcome};
@@ -72,7 +72,7 @@ impl<S: Store> Store for Listed<'_, S> {
 impl NodeSweep<'_> {
     /// Sweeps and repairs every store that this node's records name. `cluster` has the node's Leases, as listed
     /// before this call.
-    pub async fn addresses(&mut self, cluster: Option<(&LeaseClient, &[Entry])>) {
+    pub async fn addresses(&mut self, cluster: Option<(&LeaseClient, &[LeaseEntry])>) {
         let entries = cluster
             .iter()
             .flat_map(|(_, entries)| *entries)
@@ -153,7 +153,7 @@ impl NodeSweep<'_> {
         for key in self.records(&installed)?.keys(Scope::All)? {
             let named = self
                 .records(&installed)?
-                .following(&key)
+                .with_store_of_record(&key)
                 .ok()
                 .map(|records| records.store().clone());
             locations.extend(named.filter(|named| !locations.contains(named)));
@@ -180,18 +180,18 @@ impl NodeSweep<'_> {
         self.store(&store, location, &leases, Some(&leases)).await
     }
 
-    /// Judges `to_judge` and finishes the store's records; then, if its Leases are `known`, restores missing ones.
+    /// Judges `to_check` and finishes the store's records; then, if its Leases are `known`, restores missing ones.
     async fn store<S: Store>(
         &mut self,
         store: &S,
         location: &Location,
-        to_judge: &[Stored],
+        to_check: &[Stored],
         known: Option<&[Stored]>,
     ) -> Result<()> {
         let (records, deadline) = (self.records(location)?, Deadline::after(TIMEOUT));
         let listed = Listed {
             store,
-            leases: to_judge,
+            leases: to_check,
             deleted: RefCell::default(),
         };
         let allocator = Allocator::new(&listed, &deadline, &records);
@@ -207,19 +207,23 @@ impl NodeSweep<'_> {
                 .map(|sweep| (sweep.freed, sweep.unknown))?
         };
         let deleted = listed.deleted.take();
-        let unjudged = unknown
+        let unchecked = unknown
             .iter()
             .filter(|(lease, _)| !released.contains(&lease) && !super::imported::is(lease));
-        self.outcomes
-            .extend(unjudged.map(|(lease, reason)| Outcome::of(lease, Action::Kept, reason)));
+        self.outcomes.extend(
+            unchecked.map(|(lease, reason)| Outcome::from_lease(lease, Action::Kept, reason)),
+        );
         self.outcomes.extend(
             dead.iter()
-                .map(|lease| Outcome::of(lease, Action::Freed, "its sandbox is gone")),
+                .map(|lease| Outcome::from_lease(lease, Action::Freed, "its sandbox is gone")),
         );
         for lease in released.into_iter().filter(|lease| !dead.contains(lease)) {
             if self.is_dry_run || deleted.contains(&lease.address_key) {
-                self.outcomes
-                    .push(Outcome::of(lease, Action::Freed, "its DEL was unfinished"));
+                self.outcomes.push(Outcome::from_lease(
+                    lease,
+                    Action::Freed,
+                    "its DEL was unfinished",
+                ));
             }
         }
         if let Some(known) = known {
@@ -238,9 +242,9 @@ impl NodeSweep<'_> {
 fn outcome_of(repair: Repair) -> Outcome {
     match repair {
         Repair::Recreated(lease) => {
-            Outcome::of(&lease, Action::Recreated, "its Lease had vanished")
+            Outcome::from_lease(&lease, Action::Recreated, "its Lease had vanished")
         }
-        Repair::Recorded(lease) => Outcome::of(
+        Repair::Recorded(lease) => Outcome::from_lease(
             &lease,
             Action::Recorded,
             "its record on the node had vanished",
@@ -252,18 +256,18 @@ fn outcome_of(repair: Repair) -> Outcome {
                 newer.node
             );
             Outcome {
-                victim: newer.pod,
-                ..Outcome::of(&lease, Action::Conflict, note)
+                pod_to_notify: newer.pod,
+                ..Outcome::from_lease(&lease, Action::Conflict, note)
             }
         }
         Repair::Conflict(lease, holder) => {
             let note = format!("its Lease vanished, and {holder} now holds it: replace this pod");
-            let victim = lease
+            let pod_to_notify = lease
                 .pod_holder()
                 .and_then(|pod_holder| pod_holder.pod.clone());
             Outcome {
-                victim,
-                ..Outcome::of(&lease, Action::Conflict, note)
+                pod_to_notify,
+                ..Outcome::from_lease(&lease, Action::Conflict, note)
             }
         }
     }
@@ -283,10 +287,10 @@ fn is_released(records: &LocalNode, lease: &Lease) -> bool {
 }
 
 /// The dead, and those that cannot be judged.
-fn sort(survey: Vec<(Stored, Liveness)>) -> (Vec<Lease>, Vec<(Lease, String)>) {
+fn sort(inventory: Vec<(Stored, Liveness)>) -> (Vec<Lease>, Vec<(Lease, String)>) {
     let (mut dead, mut unknown) = (Vec::new(), Vec::new());
-    for (Stored { lease, .. }, verdict) in survey {
-        match verdict {
+    for (Stored { lease, .. }, exit_status) in inventory {
+        match exit_status {
             Liveness::Alive => {}
             Liveness::Gone => dead.push(lease),
             Liveness::Unknown(reason) => unknown.push((lease, reason)),

@@ -4,23 +4,23 @@
 
 use std::collections::BTreeSet;
 
-use addresses::lease::{AddressKey, Holder, Lease, Stored};
+use addresses::lease::{AddressKey, Holder, Lease};
 use addresses::plan::ObservedPf;
 use addresses::store::Deletion;
-use anyhow::{Context, Result};
-use kube::api::PostParams;
+use anyhow::{Result, ensure};
+
 use netlink::{Link, Netlink};
 use topology::Sysfs;
 
 use super::NodeSweep;
-use crate::cluster::leases::{Entry, LeaseClient, deadline};
-use crate::cluster::networks::{self, Nad, Network};
-use crate::cluster::pf_exclusion::PfAddress;
+use crate::cluster::leases::{LeaseClient, LeaseEntry, deadline};
+use crate::cluster::nad::networks::{self, NadNetworks, Network};
 use crate::report::outcome::{Action, Outcome};
+use addresses::lease::PfAddress;
 
 /// The global addresses of this node's SR-IOV PFs, and of the bonds, bridges and VLANs on top of them. Another link
 /// counts if a network attaches to it and could give its address out, or once did.
-fn addresses(node: &str, known: &[Entry], networks: &[&Network]) -> Result<Vec<PfAddress>> {
+fn addresses(node: &str, known: &[LeaseEntry], networks: &[&Network]) -> Result<Vec<PfAddress>> {
     let (host, sysfs) = (Netlink::open()?, Sysfs::default());
     let (links, addresses) = (host.links()?, host.addresses()?);
     let is_pf = |link: &Link| {
@@ -28,7 +28,9 @@ fn addresses(node: &str, known: &[Entry], networks: &[&Network]) -> Result<Vec<P
         device.is_some_and(|device| sysfs.max_vfs(device) > 0)
     };
     let from_pf = |link: &Link| {
-        let own = ObservedPf::from_link(link, &links, &addresses).addresses.into_iter();
+        let own = ObservedPf::from_link(link, &links, &addresses)
+            .addresses
+            .into_iter();
         own.map(|address| PfAddress {
             node: node.into(),
             pf: link.name.clone(),
@@ -55,7 +57,7 @@ fn addresses(node: &str, known: &[Entry], networks: &[&Network]) -> Result<Vec<P
             .any(|network| may_give(network))
             || known
                 .iter()
-                .filter_map(|entry| entry.pf.as_ref())
+                .filter_map(LeaseEntry::pf)
                 .any(|old| old.pf == link.name)
     };
     let mut own: Vec<PfAddress> = links
@@ -71,16 +73,16 @@ fn addresses(node: &str, known: &[Entry], networks: &[&Network]) -> Result<Vec<P
 
 impl NodeSweep<'_> {
     /// Excludes each own address in the default address space, and in that of every network that could give it out.
-    pub async fn own_addresses(
+    pub async fn exclude_pf_addresses(
         &mut self,
         lease_client: &LeaseClient,
-        known: &[Entry],
-        nads: &[Nad],
+        known: &[LeaseEntry],
+        nads: &[NadNetworks],
     ) -> Result<()> {
         let networks = networks::distinct(nads.iter().flat_map(|nad| &nad.networks));
         let is_unused = |space: &str| {
             !space.is_empty()
-                && !nads.iter().any(Nad::is_unread)
+                && !nads.iter().any(NadNetworks::is_unread)
                 && networks.iter().all(|it| it.addressing.space != space)
         };
         let own = &addresses(self.name, known, &networks)?;
@@ -95,24 +97,16 @@ impl NodeSweep<'_> {
                 .collect();
             for space in spaces {
                 if !known.iter().any(|entry| {
-                    entry.pf.is_some() && entry.stored.lease.address_key == slot_in(space)
+                    entry.pf().is_some() && entry.stored.lease.address_key == slot_in(space)
                 }) {
                     let outcome = self.exclude(lease_client, address, space).await;
                     self.note(address.address.ip(), outcome);
                 }
             }
         }
-        for entry @ Entry {
-            stored:
-                Stored {
-                    lease: Lease { address_key, .. },
-                    ..
-                },
-            pf,
-            ..
-        } in known
-        {
-            let why = match pf {
+        for entry in known {
+            let address_key = &entry.stored.lease.address_key;
+            let why = match entry.pf() {
                 Some(old) if is_renumbered(old, own) => "the PF has another address now",
                 Some(_) if is_unused(&address_key.space) => "no network uses its address space",
                 _ => continue,
@@ -129,11 +123,11 @@ impl NodeSweep<'_> {
         own: &PfAddress,
         space: &str,
     ) -> Result<Option<Outcome>> {
-        let exclusion = own.exclusion(space);
+        let exclusion = Lease::for_pf(space, own);
         let mut found = lease_client.get(&exclusion.address_key).await?;
         // These exclusions would end: that of a declined address, and that of a deleted node which had it before.
         let ending = found.take_if(|it| {
-            it.stored.lease.expires.is_some() || it.orphaned_since.and(it.pf.as_ref()).is_some()
+            it.stored.lease.expires.is_some() || it.orphaned_since.and(it.pf()).is_some()
         });
         match found.map(|entry| entry.stored.lease.holder) {
             Some(Holder::Pod(pod_holder)) => {
@@ -142,28 +136,28 @@ impl NodeSweep<'_> {
                     pod_holder.node
                 );
                 Ok(Some(Outcome {
-                    victim: pod_holder.pod,
-                    ..Outcome::of(&exclusion, Action::Conflict, note)
+                    pod_to_notify: pod_holder.pod,
+                    ..Outcome::from_lease(&exclusion, Action::Conflict, note)
                 }))
             }
             Some(_) => Ok(None),
             None => {
-                if !self.is_dry_run {
-                    let (api, mut object, parameters) =
-                        (lease_client.api(), own.object(space), PostParams::default());
-                    object.metadata.resource_version = ending
-                        .as_ref()
-                        .map(|it| it.stored.revision.resource_version.clone());
-                    let written = match ending {
-                        Some(_) => {
-                            api.replace(&exclusion.address_key.name(), &parameters, &object)
-                                .await
-                        }
-                        None => api.create(&parameters, &object).await,
-                    };
-                    written.context("cannot exclude a PF's address")?;
-                }
-                Ok(Some(Outcome::of(
+                let deadline = deadline();
+                let session = lease_client.session(&deadline);
+                let is_written = match ending {
+                    _ if self.is_dry_run => true,
+                    Some(ending) => session
+                        .replace(&exclusion, &ending.stored.revision)
+                        .await?
+                        .is_some(),
+                    None => session.create(&exclusion).await?.is_some(),
+                };
+                let address = own.address.ip();
+                ensure!(
+                    is_written,
+                    "the Lease of the PF's address {address} changed meanwhile: sweep again"
+                );
+                Ok(Some(Outcome::from_lease(
                     &exclusion,
                     Action::Excluded,
                     "no pod of any node may get it",
@@ -175,7 +169,7 @@ impl NodeSweep<'_> {
     async fn unexclude(
         &self,
         lease_client: &LeaseClient,
-        Entry { stored, .. }: &Entry,
+        LeaseEntry { stored, .. }: &LeaseEntry,
         why: &str,
     ) -> Result<Option<Outcome>> {
         let is_freed = self.is_dry_run
@@ -184,7 +178,7 @@ impl NodeSweep<'_> {
                 .delete(&stored.lease.address_key, &stored.revision)
                 .await?
                 == Deletion::Done;
-        Ok(is_freed.then(|| Outcome::of(&stored.lease, Action::Freed, why)))
+        Ok(is_freed.then(|| Outcome::from_lease(&stored.lease, Action::Freed, why)))
     }
 }
 

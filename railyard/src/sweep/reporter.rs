@@ -62,15 +62,21 @@ pub struct SweepReporter {
     /// When each conflict was first found.
     conflicts: HashMap<Outcome, Instant>,
     /// How long a conflict goes unreported: the other holder may be about to decline the address, or be a dead pod
-/// that its own node's next sweep frees.
+    /// that its own node's next sweep frees.
     conflict_grace: Duration,
 }
 
 impl SweepReporter {
-    pub fn new(sweep: &'static str, metrics: SweepMetrics, events: Events, interval: Duration) -> Self {
+    pub fn new(
+        sweep: &'static str,
+        metrics: SweepMetrics,
+        events: Events,
+        interval: Duration,
+    ) -> Self {
         Self {
             sweep,
-            metrics, events,
+            metrics,
+            events,
             reported: HashSet::new(),
             conflicts: HashMap::new(),
             conflict_grace: interval * 3 / 2,
@@ -148,7 +154,7 @@ impl SweepReporter {
             },
             "{outcome}"
         );
-        let Some(pod) = &outcome.victim else {
+        let Some(pod) = &outcome.pod_to_notify else {
             return true;
         };
         let posted = self

@@ -147,8 +147,12 @@ pub fn to_the_control_plane(bench: &Bench) -> Outcome {
 
         let (store, span) = (location.open(), "10.64.1.0/24".parse().unwrap());
         for _ in 0..ROUNDS {
-            let glance =
-                || assert_eq!(runtime.block_on(store.list_cached("", span)).unwrap().len(), 256);
+            let glance = || {
+                assert_eq!(
+                    runtime.block_on(store.list_cached("", span)).unwrap().len(),
+                    256
+                )
+            };
             meter.note("glance at a /24 among 20,000", 50, || {
                 (0..50).for_each(|_| glance())
             });

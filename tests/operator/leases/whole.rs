@@ -56,8 +56,10 @@ fn doctor(world: &World, arguments: &str) -> Findings {
 
 /// As the agent of that node would publish it.
 fn add_pf(world: &World, node: &str, address: &str) {
-    let mut lease =
-        fs::read_to_string(lab::repository("railyard/src/cluster/pf-exclusion.json")).unwrap();
+    let mut lease = fs::read_to_string(lab::repository(
+        "crates/addresses/tests/fixtures/pf-exclusion-1.json",
+    ))
+    .unwrap();
     lease = lease
         .replace("192.168.8.1", address)
         .replace("gpu-17", node);

@@ -69,6 +69,8 @@ fn a_container_gets_its_own_vfs_files_and_no_other() {
     };
     assert!(command.read_only && command.container_path == "/usr/local/bin/railyard");
     Run::of(Command::new(&command.host_path).arg("--version")).exits(0, &["railyard"]);
+    Run::of(Command::new(&command.host_path).args(["env", "--help"])).exits(0, &["NCCL"]);
+    Run::of(Command::new(&command.host_path).arg("sweep")).exits(2, &["unrecognized subcommand"]);
     // The lab has no SELinux, and its kernel keeps the label all the same.
     let mut label = [0; 64];
     let length = rustix::fs::getxattr(&command.host_path, "security.selinux", &mut label).unwrap();

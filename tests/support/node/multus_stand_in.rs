@@ -344,7 +344,7 @@ fn name_device(plugin: &mut Value, device: &str, device_info: &str) {
 /// A pod's resources and devices, sorted, as the kubelet has them.
 async fn devices_of(namespace: &str, name: &str) -> Vec<(String, String)> {
     let kubelet =
-        kubelet::Client::connect(&Path::new(kubelet::FOLDER).join(kubelet::POD_RESOURCES))
+        kubelet::Client::connect(&Path::new(kubelet::DIRECTORY).join(kubelet::POD_RESOURCES))
             .await
             .unwrap();
     let pods = kubelet.pod_resources().await.unwrap();

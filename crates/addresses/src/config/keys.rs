@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer, IgnoredAny, SeqAccess, Visitor};
 use serde_json::{Value, json};
 
-use super::syntax::{Address, Cidr, Excluded, PfGateway, Offset, Offsets, RangeText};
+use super::syntax::{Address, Cidr, Excluded, Offset, Offsets, PfGateway, RangeText};
 use crate::node::Labels;
 
 /// A list with a stated limit, far above real use.

@@ -191,7 +191,9 @@ impl IpamSection {
         };
         let node_name = match node_name.filter(|name| !name.is_empty()) {
             Some(name) => name.to_string_lossy().trim().to_owned(),
-            None => files::node_name(&[keys.configuration_path.as_slice(), &self.flat_files].concat())?,
+            None => {
+                files::node_name(&[keys.configuration_path.as_slice(), &self.flat_files].concat())?
+            }
         };
         Ok(IpamSettings {
             store,

@@ -7,7 +7,7 @@ use anyhow::Result;
 use model::ErrorKind;
 
 use super::files::WHEREABOUTS_KUBECONFIG;
-use super::{CompatMode, FLAT_FILE, KUBECONFIG, IpamSection, IpamSettings, is_file_store};
+use super::{CompatMode, FLAT_FILE, IpamSection, IpamSettings, KUBECONFIG, is_file_store};
 use crate::store::{Location, namespace_of};
 
 const REMEDY: &str = "remove that key, or if this network is to have Leases of its own, name their namespace in \

@@ -134,7 +134,8 @@ impl Addressing {
         };
         addressing.routers = addressing.named_routers();
         ensure!(
-            !(addressing.allows_unmanaged && matches!(addressing.source, RangeSource::PfSubnets(_))),
+            !(addressing.allows_unmanaged
+                && matches!(addressing.source, RangeSource::PfSubnets(_))),
             "ipam.allow_unmanaged_ips is true, but with pf_subnet the other rails' subnets are unknown, so a pod could \
              take their addresses: remove it, or list the subnets in tors"
         );

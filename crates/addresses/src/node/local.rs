@@ -11,7 +11,7 @@ use sandbox::record::{self, Found};
 use sandbox::{Lock, Observer, Sandbox};
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, Liveness, NodeState, RecordState, AttachmentRecord, Scope};
+use super::{AttachmentRecord, Identity, Liveness, NodeState, RecordState, Scope};
 use crate::store::Location;
 
 // A record is marked by its folder: a rename needs no room on the disk, and every call can look for released

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use ipnetwork::IpNetwork;
 use model::{Dns, ErrorKind, IpConfig, NetworkResult, Route, WithKind};
 
-use crate::config::{Addressing, Range, AddressRequest, RequestedAddress, RangeSource, Tor};
+use crate::config::{AddressRequest, Addressing, Range, RangeSource, RequestedAddress, Tor};
 use crate::set::{AddressSet, Span};
 use crate::some_of;
 pub use observe::{ObservedNode, ObservedPf};
@@ -154,7 +154,12 @@ impl Addressing {
     }
 
     /// The plan for one ADD into these pools.
-    pub fn plan(&self, pools: Vec<Pool>, request: &AddressRequest, host: &ObservedNode) -> Result<AddressPlan> {
+    pub fn plan(
+        &self,
+        pools: Vec<Pool>,
+        request: &AddressRequest,
+        host: &ObservedNode,
+    ) -> Result<AddressPlan> {
         let mut requested: Vec<Option<IpAddr>> = vec![None; pools.len()];
         let mut statics = self.statics.clone();
         for &wanted in &request.addresses {
@@ -263,7 +268,12 @@ impl Addressing {
     }
 
     /// A requested address that no pool has. It must not become a way to an address that belongs to someone.
-    fn unmanaged(&self, wanted: RequestedAddress, pools: &[Pool], host: &ObservedNode) -> Result<IpConfig> {
+    fn unmanaged(
+        &self,
+        wanted: RequestedAddress,
+        pools: &[Pool],
+        host: &ObservedNode,
+    ) -> Result<IpConfig> {
         let RequestedAddress { address, cidr } = wanted;
         if let Some(pool) = pools.iter().find(|pool| pool.subnet.contains(address)) {
             bail!(

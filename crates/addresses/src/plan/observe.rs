@@ -57,12 +57,17 @@ impl ObservedNode {
     }
 }
 
-fn observe_pf(selector: PfSelector, netlink: &Netlink, addresses: &[Address]) -> Result<Option<ObservedPf>> {
+fn observe_pf(
+    selector: PfSelector,
+    netlink: &Netlink,
+    addresses: &[Address],
+) -> Result<Option<ObservedPf>> {
     let sysfs = Sysfs::default();
     // For a shared HCA's resource, Multus passes the number of the pod's share.
     let names_a_device = |id: &String| id.parse().is_ok_and(|id| sysfs.instance(&id).is_some());
     let (origin, name, vf_index) = match (
-        selector.device
+        selector
+            .device
             .filter(|id| selector.master.is_none() || names_a_device(id)),
         selector.master,
     ) {

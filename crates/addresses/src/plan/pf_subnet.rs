@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use ipnetwork::IpNetwork;
 
 use super::ObservedPf;
-use crate::config::syntax::{PfGateway, Offset, Offsets};
+use crate::config::syntax::{Offset, Offsets, PfGateway};
 use crate::config::{PfSubnet, Range};
 use crate::set::{Span, above, subnet_of};
 
@@ -74,7 +74,12 @@ fn subnet(family: &PfSubnet, pf: &ObservedPf) -> Result<IpNetwork> {
 }
 
 /// The PF's subnets are cut into blocks, lowest first, and each VF has the block of its own number.
-fn block(family: &PfSubnet, pf: &ObservedPf, subnets: &[IpNetwork], prefix: u8) -> Result<IpNetwork> {
+fn block(
+    family: &PfSubnet,
+    pf: &ObservedPf,
+    subnets: &[IpNetwork],
+    prefix: u8,
+) -> Result<IpNetwork> {
     let path = family.path();
     let vf = pf.vf_index.with_context(|| {
         format!("{path}.vf_prefix needs a VF's number: name a PCI VF in deviceID")

@@ -7,11 +7,12 @@ use anyhow::Result;
 use model::ErrorKind;
 use sandbox::digest;
 
+use super::Allocator;
+use super::inspect::exhausted_message;
 use super::reserve::Allocation;
-use super::{Allocator, Usage};
 use crate::deadline::RetryPolicy;
 use crate::lease::{AddressKey, Lease, PodHolder};
-use crate::node::{NodeState, RecordState, AttachmentRecord};
+use crate::node::{AttachmentRecord, NodeState, RecordState};
 use crate::plan::{Pool, Want};
 use crate::set::AddressSet;
 use crate::store::Store;
@@ -47,7 +48,10 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         let outcome = allocation.take_all(space, wants).await;
         if outcome.is_err() && !allocation.record.is_given {
             self.session.retry_policy.start_undo();
-            if let Err(error) = self.release_record(&allocation.key, &allocation.record).await {
+            if let Err(error) = self
+                .release_record(&allocation.key, &allocation.record)
+                .await
+            {
                 log::warn!(
                     "a later call will free what the failed ADD of {pod_holder} may hold: {error:#}"
                 );
@@ -56,9 +60,15 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         outcome
     }
 
-    async fn record_to_resume(&self, key: &str, pod_holder: &PodHolder) -> Result<AttachmentRecord> {
+    async fn record_to_resume(
+        &self,
+        key: &str,
+        pod_holder: &PodHolder,
+    ) -> Result<AttachmentRecord> {
         let (node, is_given, reservations) = match self.node.load(key)? {
-            RecordState::Missing | RecordState::Foreign(_) => (pod_holder.node.clone(), false, Vec::new()),
+            RecordState::Missing | RecordState::Foreign(_) => {
+                (pod_holder.node.clone(), false, Vec::new())
+            }
             // Its Leases bear the name that the node had when they were made.
             RecordState::Attached(record) => {
                 (record.pod_holder.node, record.is_given, record.reservations)
@@ -312,7 +322,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocation<'_, S, P, N> {
             if free.is_empty() {
                 if has_swept || !self.allocator.sweep_among(&listed).await? {
                     leases.append(&mut unlisted);
-                    return Err(ErrorKind::Exhausted.error(Usage::new(pool, leases).exhausted()));
+                    return Err(ErrorKind::Exhausted.error(exhausted_message(pool, &leases)));
                 }
                 // Listed again even if this sweep has freed nothing: another call's may have.
                 has_swept = true;

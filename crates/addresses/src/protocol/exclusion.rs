@@ -44,7 +44,7 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
             let Some(Stored { lease, revision }) = self.get(&exclusion.address_key).await? else {
                 continue;
             };
-            if !is_exclusion(&lease) {
+            if !lease.is_exclusion() {
                 return Ok(Some(lease));
             }
             // The DELETE of an earlier `unexclude` may still be on its way.
@@ -76,14 +76,13 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
     pub async fn unexclude(&self, space: &str, span: Span) -> Result<Exclusion> {
         let mut in_use = Vec::new();
         for address_key in address_keys(space, span)? {
-            in_use.extend(self.delete_if(&address_key, None, is_exclusion).await?);
+            in_use.extend(
+                self.delete_if(&address_key, None, Lease::is_exclusion)
+                    .await?,
+            );
         }
         Ok(Exclusion { in_use })
     }
-}
-
-fn is_exclusion(lease: &Lease) -> bool {
-    matches!(lease.holder, Holder::Excluded { .. })
 }
 
 fn address_keys(space: &str, span: Span) -> Result<impl Iterator<Item = AddressKey>> {

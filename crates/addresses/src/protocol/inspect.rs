@@ -16,66 +16,42 @@ use crate::plan::Pool;
 use crate::some_of;
 use crate::store::{Query, Store};
 
-/// How much of a pool is held.
-#[derive(Debug)]
-pub struct Usage<'a> {
-    /// The pool.
-    pub pool: &'a Pool,
-    /// The Leases of its usable addresses.
-    pub leases: Vec<Lease>,
-}
-
-impl<'a> Usage<'a> {
-    /// The pool's share of `leases`, which are of its address space.
-    pub fn new(pool: &'a Pool, leases: impl IntoIterator<Item = Lease>) -> Self {
-        Self {
-            pool,
-            leases: leases
-                .into_iter()
-                .filter(|lease| pool.usable.contains(lease.address_key.address))
-                .collect(),
-        }
-    }
-
-    /// How many addresses are left.
-    pub fn free(&self) -> u128 {
-        self.pool
-            .usable
-            .without(self.leases.iter().map(|lease| lease.address_key.address))
-            .size()
-    }
-
-    /// Says that the pool is exhausted, and what holds it.
-    pub fn exhausted(&self) -> String {
-        let (pool, size) = (self.pool, self.pool.usable.size());
-        if size == 0 {
-            return format!(
-                "{pool} is exhausted: its bounds and exclusions leave 0 addresses. Widen the range"
-            );
-        }
-        let mut counts = BTreeMap::<String, usize>::new();
-        for lease in &self.leases {
-            let group = match &lease.holder {
-                Holder::Pod(pod_holder) => match &pod_holder.pod {
-                    Some(pod) => format!("pods of namespace {}", pod.namespace),
-                    None => format!("containers on node {}", pod_holder.node),
-                },
-                Holder::Excluded { .. } => "exclusions".into(),
-                Holder::Unknown(description) => description.clone(),
-            };
-            *counts.entry(group).or_default() += 1;
-        }
-        let mut counts: Vec<_> = counts.into_iter().collect();
-        counts.sort_by_key(|(_, count)| Reverse(*count));
-        let holders = some_of(
-            counts
-                .iter()
-                .map(|(group, count)| format!("{count} by {group}")),
+/// Says that a pool is exhausted, and which of these Leases of its address space hold the pool's addresses.
+pub(super) fn exhausted_message<'a>(
+    pool: &Pool,
+    leases: impl IntoIterator<Item = &'a Lease>,
+) -> String {
+    let size = pool.usable.size();
+    if size == 0 {
+        return format!(
+            "{pool} is exhausted: its bounds and exclusions leave 0 addresses. Widen the range"
         );
-        format!(
-            "{pool} is exhausted: all {size} addresses are held ({holders}). Widen the range, or end some pods"
-        )
     }
+    let mut counts = BTreeMap::<String, usize>::new();
+    for lease in leases
+        .into_iter()
+        .filter(|lease| pool.usable.contains(lease.address_key.address))
+    {
+        let group = match &lease.holder {
+            Holder::Pod(pod_holder) => match &pod_holder.pod {
+                Some(pod) => format!("pods of namespace {}", pod.namespace),
+                None => format!("containers on node {}", pod_holder.node),
+            },
+            Holder::Excluded { .. } => "exclusions".into(),
+            Holder::Unknown(description) => description.clone(),
+        };
+        *counts.entry(group).or_default() += 1;
+    }
+    let mut counts: Vec<_> = counts.into_iter().collect();
+    counts.sort_by_key(|(_, count)| Reverse(*count));
+    let holders = some_of(
+        counts
+            .iter()
+            .map(|(group, count)| format!("{count} by {group}")),
+    );
+    format!(
+        "{pool} is exhausted: all {size} addresses are held ({holders}). Widen the range, or end some pods"
+    )
 }
 
 impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
@@ -153,10 +129,13 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         for pool in pools {
             let mut leases = self.session.leases_in(space, pool).await?;
             leases.retain(|stored| pool.usable.contains(stored.lease.address_key.address));
-            let usage = Usage::new(pool, leases.iter().map(|stored| stored.lease.clone()));
+            let is_full = leases.len() as u128 == pool.usable.size();
             // A runtime that is told "unavailable" sends no ADD, and so none that would sweep.
-            if usage.free() == 0 && self.ended_among(&leases)?.is_empty() {
-                return Ok(Some(usage.exhausted()));
+            if is_full && self.ended_among(&leases)?.is_empty() {
+                return Ok(Some(exhausted_message(
+                    pool,
+                    leases.iter().map(|stored| &stored.lease),
+                )));
             }
         }
         Ok(None)

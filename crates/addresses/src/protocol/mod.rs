@@ -15,7 +15,7 @@ mod session;
 mod sweep;
 
 pub use exclusion::{Exclusion, MAX_EXCLUDED_AT_ONCE};
-pub use inspect::Usage;
+
 pub use release::Siblings;
 pub use repair::Repair;
 pub use session::{Session, retry};

@@ -9,7 +9,7 @@ use sandbox::Owner;
 use super::Allocator;
 use crate::deadline::RetryPolicy;
 use crate::lease::Stored;
-use crate::node::{NodeState, RecordState, AttachmentRecord, Reservation, Scope};
+use crate::node::{AttachmentRecord, NodeState, RecordState, Reservation, Scope};
 use crate::some_of;
 use crate::store::{Query, Store};
 

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Allocator;
 use crate::deadline::RetryPolicy;
 use crate::lease::{AddressKey, Holder, Lease, PodHolder, Stored};
-use crate::node::{Liveness, NodeState, RecordState, AttachmentRecord, Reservation};
+use crate::node::{AttachmentRecord, Liveness, NodeState, RecordState, Reservation};
 use crate::store::Store;
 
 /// What was found about one of a live pod's addresses.
@@ -117,7 +117,12 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         is_dry_run: bool,
     ) -> Result<Vec<Repair>> {
         let key = pod_holder.owner.key();
-        let is_lost = || matches!(self.node.load(&key), Ok(RecordState::Missing | RecordState::Damaged));
+        let is_lost = || {
+            matches!(
+                self.node.load(&key),
+                Ok(RecordState::Missing | RecordState::Damaged)
+            )
+        };
         let is_its = |stored: &Stored| stored.lease.pod_holder() == Some(pod_holder);
         let mut reservations = Vec::new();
         if is_lost()
@@ -146,7 +151,9 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         }
         Ok(reservations
             .iter()
-            .map(|reservation| Repair::Recorded(Lease::for_pod(&reservation.address_key, pod_holder)))
+            .map(|reservation| {
+                Repair::Recorded(Lease::for_pod(&reservation.address_key, pod_holder))
+            })
             .collect())
     }
 }

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Allocator;
 use crate::deadline::RetryPolicy;
 use crate::lease::{AddressKey, Lease, Revision};
-use crate::node::{NodeState, RecordState, AttachmentRecord, Reservation};
+use crate::node::{AttachmentRecord, NodeState, RecordState, Reservation};
 use crate::store::Store;
 
 /// One ADD, under its attachment's lock.
@@ -70,7 +70,10 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocation<'_, S, P, N> {
 
     /// Creates the slot's Lease, or adopts it if it is this attachment's. False if it is another's.
     pub async fn take(&mut self, address_key: &AddressKey) -> Result<bool> {
-        if !self.neighbour_leases(|other| other == address_key)?.is_empty() {
+        if !self
+            .neighbour_leases(|other| other == address_key)?
+            .is_empty()
+        {
             return Ok(false);
         }
         let mut is_in_doubt = self

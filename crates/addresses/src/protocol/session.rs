@@ -41,7 +41,11 @@ async fn retry_noting_doubt<T, F: Future<Output = Answer<T>>>(
         let (why, retry_after, kind) = match retry_policy.limit(request()).await {
             Ok(answer) => return Ok(answer),
             Err(Fault::Refused(error)) => return Err(error),
-            Err(Fault::NotDone { why, retry_after, kind }) => (why, retry_after, kind),
+            Err(Fault::NotDone {
+                why,
+                retry_after,
+                kind,
+            }) => (why, retry_after, kind),
             Err(Fault::Unclear(why)) => {
                 *is_in_doubt = true;
                 (why, Duration::ZERO, ErrorKind::TryLater)
@@ -63,7 +67,11 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
     }
 
     /// [`Store::create`]. If `is_in_doubt` is set afterwards, the Lease that is in the way may be the caller's own.
-    pub(super) async fn create_noting_doubt(&self, lease: &Lease, is_in_doubt: &mut bool) -> Result<Option<Revision>> {
+    pub(super) async fn create_noting_doubt(
+        &self,
+        lease: &Lease,
+        is_in_doubt: &mut bool,
+    ) -> Result<Option<Revision>> {
         retry_noting_doubt(self.store, self.retry_policy, is_in_doubt, || {
             self.store.create(lease)
         })
@@ -96,10 +104,7 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
 
     /// [`Store::list`].
     pub async fn list(&self, query: &Query) -> Result<Vec<Stored>> {
-        retry(self.store, self.retry_policy, || {
-            self.store.list(query)
-        })
-        .await
+        retry(self.store, self.retry_policy, || self.store.list(query)).await
     }
 
     /// [`Store::list_cached`], unless the store gives none, as behind a proxy that knows no tables. A 429 is waited out.

@@ -29,7 +29,8 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     }
 
     fn with_liveness(&self, leases: Vec<Stored>) -> Result<Vec<(Stored, Liveness)>> {
-        let states = self.liveness_of_holders(leases.iter().map(|stored| stored.lease.pod_holder()))?;
+        let states =
+            self.liveness_of_holders(leases.iter().map(|stored| stored.lease.pod_holder()))?;
         Ok(leases.into_iter().zip(states).collect())
     }
 
@@ -51,7 +52,8 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
                 Ok(RecordState::Released(_))
             )
         };
-        let mut survey = self.with_liveness(leases.iter().filter(of_this_node).cloned().collect())?;
+        let mut survey =
+            self.with_liveness(leases.iter().filter(of_this_node).cloned().collect())?;
         survey.retain(|(stored, liveness)| {
             *liveness == Liveness::Gone || stored.lease.pod_holder().is_some_and(is_released)
         });
@@ -96,7 +98,8 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     async fn sweep_records(&self) -> Result<()> {
         let keys = self.node.keys(Scope::All)?;
         // Read without their locks, so that no live pod's call waits for a sweep.
-        let notes: Vec<Option<RecordState>> = keys.iter().map(|key| self.node.load(key).ok()).collect();
+        let notes: Vec<Option<RecordState>> =
+            keys.iter().map(|key| self.node.load(key).ok()).collect();
         let states = self.liveness_of_holders(notes.iter().map(|state| match state {
             Some(RecordState::Attached(record)) => Some(&record.pod_holder),
             _ => None,
@@ -109,7 +112,10 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
                 }
                 Some(RecordState::Released(_) | RecordState::Missing) => true,
                 // A damaged file tells a repeated ADD to look for its Leases.
-                Some(RecordState::Damaged | RecordState::InOtherStore | RecordState::Foreign(_)) | None => false,
+                Some(
+                    RecordState::Damaged | RecordState::InOtherStore | RecordState::Foreign(_),
+                )
+                | None => false,
             };
             if is_over
                 && let Some(_guard) = self.node.try_lock(key)?
@@ -142,11 +148,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         let unknown = || Liveness::Unknown("it names no sandbox of this machine".into());
         Ok(sandboxes
             .iter()
-            .map(|sandbox| {
-                sandbox
-                    .and_then(|_| states.next())
-                    .unwrap_or_else(unknown)
-            })
+            .map(|sandbox| sandbox.and_then(|_| states.next()).unwrap_or_else(unknown))
             .collect())
     }
 }

@@ -112,12 +112,18 @@ impl ApiServer {
                 .into())
         };
         match (head.status, status) {
-            (StatusCode::UNAUTHORIZED, _) => denied(ErrorKind::Unauthorized, "renew the credential in that kubeconfig"),
+            (StatusCode::UNAUTHORIZED, _) => denied(
+                ErrorKind::Unauthorized,
+                "renew the credential in that kubeconfig",
+            ),
             // As during a migration. Only the text tells a policy from a missing right.
             (StatusCode::FORBIDDEN, _) if why.contains("AdmissionPolicy") => {
                 denied(ErrorKind::TryLater, "wait for that policy to allow it")
             }
-            (StatusCode::FORBIDDEN, _) => denied(ErrorKind::Unauthorized, "grant that right to the kubeconfig's user"),
+            (StatusCode::FORBIDDEN, _) => denied(
+                ErrorKind::Unauthorized,
+                "grant that right to the kubeconfig's user",
+            ),
             (StatusCode::TOO_MANY_REQUESTS, _) => {
                 let seconds = head
                     .headers
@@ -126,7 +132,7 @@ impl ApiServer {
                 Err(Fault::NotDone {
                     why,
                     retry_after: Duration::from_secs(seconds.unwrap_or(1).into()),
- kind: ErrorKind::Throttled,
+                    kind: ErrorKind::Throttled,
                 })
             }
             (code, Some(status)) if code.is_client_error() => Ok(Err(status)),

@@ -6,18 +6,17 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use http::header::ACCEPT;
 use kube::Resource;
-use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, PostParams, Preconditions};
+use kube::api::{DeleteParams, GetParams, ListParams, PostParams, Preconditions};
 use kube::core::{Request, Status};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::object::{self, Object};
-use super::{Answer, ApiServer, Deletion, Fault, Query, Store, addresses_named};
+use super::{Answer, ApiServer, Deletion, Fault, Query, Store, addresses_named, list_in_pages};
 use crate::lease::{AddressKey, Lease, Revision, Stored};
 use crate::set::Span;
 
-const PAGE: u32 = 500;
 const EXPIRED: u16 = 410;
 /// What `kubectl get` asks for: a line for each object, of which the first cell is its name.
 const AS_TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
@@ -153,34 +152,26 @@ impl Store for LeaseStore {
     }
 
     async fn list(&self, query: &Query) -> Answer<Vec<Stored>> {
-        let mut parameters = ListParams::default()
-            .labels(&object::selector(query))
-            .limit(PAGE);
-        let mut leases = Vec::new();
-        loop {
-            let page: ObjectList<Object> = match self
+        let fetch = async |parameters: &ListParams| {
+            match self
                 .server
-                .send(self.leases().await?.list(&parameters))
+                .send(self.leases().await?.list(parameters))
                 .await?
             {
-                Ok(page) => page,
+                Ok(page) => Ok(page),
                 // The token that comes with this refusal would go on in another snapshot.
-                Err(status) if status.code == EXPIRED => {
-                    return Err(Fault::not_done(status.message));
-                }
-                Err(status) => return Err(self.unexpected(&status)),
-            };
-            leases.extend(
-                page.items
-                    .iter()
-                    .filter_map(object::decode)
-                    .filter(|stored| query.matches(&stored.lease)),
-            );
-            parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if parameters.continue_token.is_none() {
-                return Ok(leases);
+                Err(status) if status.code == EXPIRED => Err(Fault::not_done(status.message)),
+                Err(status) => Err(self.unexpected(&status)),
             }
-        }
+        };
+        let keep =
+            |object: Object| object::decode(&object).filter(|stored| query.matches(&stored.lease));
+        list_in_pages(
+            ListParams::default().labels(&object::selector(query)),
+            fetch,
+            keep,
+        )
+        .await
     }
 
     // Version 0 is answered from the server's cache, so etcd is not asked.

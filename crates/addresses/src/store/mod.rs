@@ -5,6 +5,7 @@ mod file;
 mod kubernetes;
 mod name_service;
 pub mod object;
+mod pages;
 mod rights;
 
 use std::fmt::{self, Display};
@@ -23,6 +24,7 @@ pub use client::{ApiServer, clean_token};
 pub use file::FileStore;
 pub use kubernetes::LeaseStore;
 pub use name_service::use_built_in_name_services;
+pub use pages::list_in_pages;
 
 /// The outcome of one request.
 pub type Answer<T> = Result<T, Fault>;

@@ -10,7 +10,7 @@ use model::Pod;
 use sandbox::{Owner, digest};
 
 use super::Query;
-use crate::lease::{AddressKey, Holder, Lease, PodHolder, Revision, Stored};
+use crate::lease::{AddressKey, Holder, Lease, PfAddress, PodHolder, Revision, Stored};
 use crate::set::{Span, number_of};
 
 const PREFIX: &str = "railyard.cni/";
@@ -47,6 +47,15 @@ pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
             annotations
                 .extend((lease.adoptions > 0).then(|| ("adoptions", lease.adoptions.to_string())));
             annotations.extend(lease.expires.map(|end| ("expires", end.to_string())));
+            if let Some(PfAddress { node, pf, address }) = lease.pf.as_deref() {
+                // With this label, the node's agent finds the exclusion among its pods' Leases.
+                labels.push(("node", hash(node)));
+                annotations.extend([
+                    ("node", node.clone()),
+                    ("pf", pf.clone()),
+                    ("pf-address", address.to_string()),
+                ]);
+            }
             EXCLUDED.into()
         }
         Holder::Unknown(description) => description.clone(),
@@ -154,6 +163,7 @@ pub fn decode_at(address_key: AddressKey, object: &Object) -> Stored {
             holder,
             adoptions,
             expires,
+            pf: pf_in(object).map(Box::new),
         },
         revision: revision_of(object),
     }
@@ -190,6 +200,14 @@ fn pod_holder_in(object: &Object) -> Option<PodHolder> {
         machine_id: text("machine-id"),
         product_uuid: text("product-uuid"),
         sandbox: annotation(object, "sandbox").and_then(|json| serde_json::from_str(json).ok()),
+    })
+}
+
+fn pf_in(object: &Object) -> Option<PfAddress> {
+    Some(PfAddress {
+        address: annotation(object, "pf-address")?.parse().ok()?,
+        pf: annotation(object, "pf")?.to_owned(),
+        node: annotation(object, "node")?.to_owned(),
     })
 }
 

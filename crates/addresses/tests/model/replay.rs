@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use addresses::deadline::RetryPolicy;
 use addresses::lease::{AddressKey, Lease, Revision, Stored};
-use addresses::node::{Identity, Liveness, NodeState, RecordState, AttachmentRecord, Scope};
+use addresses::node::{AttachmentRecord, Identity, Liveness, NodeState, RecordState, Scope};
 use addresses::protocol::Allocator;
 use addresses::set::Span;
 use addresses::store::{Answer, Deletion, Fault, Query, Store};
@@ -250,8 +250,13 @@ impl<'a> NodeState for TapeNode<'a> {
     }
 
     fn save(&self, key: &str, record: &AttachmentRecord) -> Result<()> {
-        self.ask(|| Local::Save(key.into(), Shared::new(RecordState::Attached(record.clone()))))
-            .map(drop)
+        self.ask(|| {
+            Local::Save(
+                key.into(),
+                Shared::new(RecordState::Attached(record.clone())),
+            )
+        })
+        .map(drop)
     }
 
     fn mark_released(&self, key: &str) -> Result<()> {

@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use addresses::lease::{AddressKey, Lease, Revision, Stored};
-use addresses::node::{Liveness, RecordState, AttachmentRecord, Scope};
+use addresses::node::{AttachmentRecord, Liveness, RecordState, Scope};
 use addresses::store::{Deletion, Query};
 
 /// A value that is cheap to clone and to hash, as every state is.

@@ -169,6 +169,7 @@ impl NetnsHandle {
     }
 }
 
-fn is_link_of(link: &Link, device: &DeviceId) -> bool {
+/// Whether the link is the device's own, and not a child such as an IPoIB partition's.
+pub fn is_link_of(link: &Link, device: &DeviceId) -> bool {
     link.lower.is_none() && link.device.as_deref() == Some(&device.to_string())
 }

@@ -9,8 +9,6 @@ use topology::{DeviceId, Sysfs};
 use crate::agent::cdi::DeviceFile;
 use crate::resources::offer::Offer;
 
-
-
 /// Read from sysfs at each request, since a rebind changes the files.
 #[derive(Default)]
 pub struct ContainerEdits {

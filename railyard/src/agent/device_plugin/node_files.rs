@@ -1,8 +1,8 @@
 //! The files on the node that an allocation reads and leaves.
 
-use std::{fs, io};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::{env, fs, io};
 
 use anyhow::Result;
 use model::Pod;
@@ -14,13 +14,15 @@ use serde_json::Value;
 use topology::{DeviceId, Sysfs};
 use vf::{AllocationCheckpoint, JournalKey, JournalStore, Role};
 
-use crate::agent::files::{replace, write_json};
+use crate::host::files::{EXECUTABLE_MODE, PUBLIC_MODE, publish};
 use crate::host::{attachments, node};
 use crate::resources::config::ResourceName;
 use crate::resources::offer::Offer;
 
 const DEVICE_INFO: &str = "/var/run/k8s.cni.cncf.io/devinfo/dp";
 
+/// The executable beside the agent's that has only `railyard env`.
+const ENV_EXECUTABLE: &str = "railyard-env";
 /// Under SELinux a container may neither read nor run a file with the label of `/var/lib/cni`.
 const CONTAINER_LABEL: &[u8] = b"system_u:object_r:container_ro_file_t:s0\0";
 
@@ -31,32 +33,33 @@ pub struct NodeFiles {
     data_dir: PathBuf,
     kubelet_dir: PathBuf,
     has_copied_command: AtomicBool,
-    
 }
 
 impl NodeFiles {
-    pub fn new(node: &node::Options, kubelet_dir: &Path) -> Self { Self {
+    pub fn new(node: &node::Options, kubelet_dir: &Path) -> Self {
+        Self {
             sysfs: Sysfs::default(),
             journal_store: attachments::journal_store(node),
             data_dir: node.data_dir.clone(),
             kubelet_dir: kubelet_dir.to_owned(),
             has_copied_command: AtomicBool::new(false),
-            }
+        }
     }
-
-    
 
     fn command_path(&self) -> io::Result<PathBuf> {
         std::path::absolute(self.data_dir.join("resources/railyard"))
     }
 
-    /// Makes a copy of this executable that a runtime can mount, once. Until then an earlier agent's copy serves.
+    /// Copies the executable for pods to where a runtime can mount it, once. Until then an earlier agent's copy serves.
     pub fn copy_command(&self) -> Result<()> {
         let path = self.command_path()?;
         if self.has_copied_command.load(Ordering::Relaxed) && path.exists() {
             return Ok(());
         }
-        replace(&path, 0o755, &mut fs::File::open("/proc/self/exe")?)?;
+        // The whole command has `env` too, for an agent that was copied to its node alone.
+        let executable = fs::read(env::current_exe()?.with_file_name(ENV_EXECUTABLE))
+            .or_else(|_| fs::read("/proc/self/exe"))?;
+        publish(&path, &executable, EXECUTABLE_MODE)?;
         // Without SELinux the label is only stored, or is not supported.
         match setxattr(
             &path,
@@ -73,7 +76,7 @@ impl NodeFiles {
         Ok(())
     }
 
-    /// The path of this executable's copy, if there is one.
+    /// The path of the executable for pods, if that has been copied.
     pub fn command(&self) -> Option<String> {
         self.command_path()
             .ok()
@@ -121,13 +124,11 @@ impl NodeFiles {
 
     /// Multus publishes the content in the pod's `network-status`.
     pub fn write_device_info(&self, name: &ResourceName, id: &str, content: &Value) -> Result<()> {
-        write_json(&device_info_file(name.as_str(), id), content)
+        let path = device_info_file(name.as_str(), id);
+        publish(&path, content.to_string().as_bytes(), PUBLIC_MODE)
     }
-
-    
 }
 
 pub fn device_info_file(resource: &str, id: &str) -> PathBuf {
     Path::new(DEVICE_INFO).join(format!("{}-{id}-device.json", resource.replace('/', "-")))
 }
-

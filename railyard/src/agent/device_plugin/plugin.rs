@@ -49,7 +49,9 @@ impl ResourcePlugin {
     pub fn new(name: ResourceName, shared: Arc<ServerState>) -> Self {
         Self {
             name,
-            resource: Sender::default(), shared, }
+            resource: Sender::default(),
+            shared,
+        }
     }
 
     pub fn set(&self, resource: Resource) {
@@ -96,7 +98,8 @@ impl ResourcePlugin {
             None => bail!(
                 "the RDMA device of {id} is still in {}: create this pod again once that is gone, or run `railyard \
                  doctor` on the node",
-                self.shared.files
+                self.shared
+                    .files
                     .pod_holding(id)
                     .map_or("another network namespace".into(), |pod| format!(
                         "pod {pod}"
@@ -131,10 +134,11 @@ impl ResourcePlugin {
                     cdi: resource.cdi,
                 },
             )?;
-            edits
-                .device_info
-                .iter()
-                .try_for_each(|it| self.shared.files.write_device_info(&self.name, &device.id, it))?;
+            edits.device_info.iter().try_for_each(|it| {
+                self.shared
+                    .files
+                    .write_device_info(&self.name, &device.id, it)
+            })?;
             if resource.cdi {
                 cdi_names.extend(cdi::write_spec(&self.name, device, &edits.files)?);
             } else {
@@ -163,7 +167,13 @@ impl ResourcePlugin {
             } else {
                 self.variables(&ids, &json!(info).to_string())
             },
-            mounts: self.shared.files.command().map(command).into_iter().collect(),
+            mounts: self
+                .shared
+                .files
+                .command()
+                .map(command)
+                .into_iter()
+                .collect(),
             devices: files.into_iter().map(spec).collect(),
             cdi_devices: cdi_names
                 .into_iter()
@@ -248,7 +258,7 @@ fn is_numbered(file: &&String) -> bool {
 fn to_message(device: &Device) -> messages::Device {
     messages::Device {
         id: device.id.clone(),
-        health: if device.flaw.is_none() {
+        health: if device.unhealthy_reason.is_none() {
             HEALTHY
         } else {
             UNHEALTHY
@@ -277,17 +287,23 @@ impl DevicePlugin for ResourcePlugin {
     }
 
     fn prefer(&self, choice: &Choice) -> Vec<String> {
-        prefer::choose(&self.resource(), choice, |offer| self.shared.files.is_in_a_pod(offer))
+        prefer::choose(&self.resource(), choice, |offer| {
+            self.shared.files.is_in_a_pod(offer)
+        })
     }
 
     async fn allocate(&self, ids: &[String]) -> Result<Allocation> {
         let _in_progress = self.shared.allocating.subscribe();
-let outcome = self.try_allocate(ids)
+        let outcome = self
+            .try_allocate(ids)
             .await
             .with_context(|| self.name.clone());
         let label = if outcome.is_ok() { "ok" } else { "failed" };
-let labels = [("resource", self.name.to_string()), ("outcome", label.into())];
-self.shared.allocations.get_or_create(&labels).inc();
+        let labels = [
+            ("resource", self.name.to_string()),
+            ("outcome", label.into()),
+        ];
+        self.shared.allocations.get_or_create(&labels).inc();
         outcome.inspect_err(|error| log::warn!("refused a pod: {error:#}"))
     }
 

@@ -46,7 +46,8 @@ fn identity(path: &Path) -> Option<FileIdentity> {
 pub struct Server {
     runtime: Handle,
     kubelet_dir: PathBuf,
-    state: Arc<ServerState>, }
+    state: Arc<ServerState>,
+}
 
 impl Server {
     pub fn start(agent: &Agent, kubelet_dir: &Path) -> Result<Self> {
@@ -54,8 +55,15 @@ impl Server {
         let server = Self {
             runtime: runtime.handle().clone(),
             kubelet_dir: kubelet_dir.to_owned(),
-            state: Arc::new(ServerState { files: NodeFiles::new(&agent.node, kubelet_dir), allocations: agent.metrics.allocations.clone(), allocating: Sender::default() }), };
-        thread::Builder::new().name("kubelet-grpc".into()).spawn(move || runtime.block_on(pending::<()>()))?;
+            state: Arc::new(ServerState {
+                files: NodeFiles::new(&agent.node, kubelet_dir),
+                allocations: agent.metrics.allocations.clone(),
+                allocating: Sender::default(),
+            }),
+        };
+        thread::Builder::new()
+            .name("kubelet-grpc".into())
+            .spawn(move || runtime.block_on(pending::<()>()))?;
         Ok(server)
     }
 

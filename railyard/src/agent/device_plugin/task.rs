@@ -11,39 +11,41 @@ use vf::HostDevices;
 
 use crate::agent::context::Agent;
 use crate::cluster::runner::Task;
+use crate::host::device_holders::{self, Holders};
 use crate::host::hca::Hcas;
-use crate::host::inventory::Survey;
+use crate::host::inventory::{self, Inventory};
+use crate::host::placement::Tors;
 use crate::host::{attachments, guids};
+use crate::resources::Options;
 use crate::resources::config::ResourceName;
-use crate::resources::offer::{self, Holders, Resource, Resources};
+use crate::resources::offer::{self, Resource, Resources};
 use crate::resources::source::Source;
-use crate::resources::tors::Tors;
-use crate::resources::{self, Options};
 
-use super::socket::{Server, ResourceSocket};
+use super::socket::{ResourceSocket, Server};
 
 pub struct DevicePluginTask {
     options: Options,
     source: Source,
-    survey: Survey,
+    inventory: Inventory,
     /// The shared HCAs' links that have been set up. Each is set up once, so that an operator can take it down.
     raised: BTreeSet<u32>,
     /// Set once loading the module `rdma_ucm` has failed, so that not every run tries again.
     lacks_rdma_ucm: bool,
     server: Server,
     sockets: BTreeMap<ResourceName, ResourceSocket>,
-    
 }
 
 impl DevicePluginTask {
-    pub fn new(agent: &Agent, options: Options, server: Server) -> Self { Self {
+    pub fn new(agent: &Agent, options: Options, server: Server) -> Self {
+        Self {
             source: Source::new(options.device_config.clone(), &agent.node.data_dir),
-            survey: Survey::default(),
+            inventory: Inventory::default(),
             raised: BTreeSet::new(),
             lacks_rdma_ucm: false,
             server,
             sockets: BTreeMap::new(),
-            options, }
+            options,
+        }
     }
 
     async fn find(&mut self, agent: &Agent, failures: &mut Failures) -> Result<Resources> {
@@ -51,19 +53,21 @@ impl DevicePluginTask {
             return Ok(Resources::new());
         };
         // Without the ToRs a VF would first be offered under another name.
-        let tors = agent.shared.tors
+        let tors = agent
+            .shared
+            .tors
             .borrow()
             .clone()
             .or_else(|| (!config.needs_tors()).then(Tors::new));
         let tors = tors
             .context("the config names ToRs, and the cluster's networks have not been read yet")?;
-        let asked = resources::holders(&self.options.kubelet_dir)
+        let asked = device_holders::ask_kubelet(&self.options.kubelet_dir)
             .await
             .map(|now| agent.shared.holders.send_replace(Arc::new(now)));
         let node = HostDevices::open()?;
-        self.survey = Survey::take(&node, &tors, &self.survey)?;
+        self.inventory = inventory::refresh(&self.inventory, &node, &tors)?;
         guids::flag_shared(
-            &mut self.survey,
+            &mut self.inventory,
             &node,
             &attachments::journal_store(&agent.node),
         );
@@ -72,7 +76,7 @@ impl DevicePluginTask {
         } else {
             Hcas::observe(&node)?
         };
-        let found = offer::resources(config, &self.survey, &hcas, &agent.shared.holders());
+        let found = offer::resources(config, &self.inventory, &hcas, &agent.shared.holders());
         if !found.is_empty() {
             failures.note(
                 asked.context("cannot ask the kubelet which pod has which device (is the chart's kubeletRoot right?)"),
@@ -114,7 +118,10 @@ impl DevicePluginTask {
     }
 
     fn report(agent: &Agent, now: &Resources) {
-let (before, counts) = (agent.shared.resources().unwrap_or_default(), &agent.metrics.resource_devices);
+        let (before, counts) = (
+            agent.shared.resources().unwrap_or_default(),
+            &agent.metrics.resource_devices,
+        );
         for (name, resource) in now {
             let (healthy, all) = (resource.healthy(), resource.devices.len());
             for (health, count) in [("healthy", healthy), ("unhealthy", all - healthy)] {
@@ -131,10 +138,7 @@ let (before, counts) = (agent.shared.resources().unwrap_or_default(), &agent.met
                     .for_each(|problem| log::warn!("{name}: {problem}"));
             }
         }
-        for name in before
-            .keys()
-            .filter(|name| !now.contains_key(name))
-        {
+        for name in before.keys().filter(|name| !now.contains_key(name)) {
             log::info!("{name} is no longer offered");
             _ = ["healthy", "unhealthy"].map(|health| counts.remove(&series(name, health)));
         }
@@ -151,7 +155,7 @@ let (before, counts) = (agent.shared.resources().unwrap_or_default(), &agent.met
             failures.note(socket.offer(resource.clone(), &self.server).await);
             let held = holders
                 .iter()
-                .filter(|(_, (resource, _))| resource == name.as_str());
+                .filter(|(_, holder)| holder.resource == name.as_str());
             failures.note(socket.plugin.refresh_cdi_specs(held.map(|(id, _)| id)));
         }
     }
@@ -175,14 +179,18 @@ impl Task<Agent> for DevicePluginTask {
         match self.find(agent, &mut failures).await {
             Ok(found) => {
                 Self::report(agent, &found);
-agent.shared.resources.send_replace(Some(Arc::new(found)));
+                agent.shared.resources.send_replace(Some(Arc::new(found)));
             }
             Err(error) => _ = failures.note::<()>(Err(error)),
         }
         // Even if the node could not be read, a new kubelet must learn of what was last found.
         let resources = agent.shared.resources().unwrap_or_default();
-self.publish(&resources, &agent.shared.holders(), &mut failures).await;
-failures.finish() }
+        self.publish(&resources, &agent.shared.holders(), &mut failures)
+            .await;
+        failures.finish()
+    }
 
-async fn finish(&mut self) { self.server.finish_allocations().await; }
+    async fn finish(&mut self) {
+        self.server.finish_allocations().await;
+    }
 }

@@ -16,28 +16,32 @@ use crate::cluster::runner::Task;
 /// Bounds what one node asks of the API server when a whole job fails at once.
 const MAX_EVENTS_PER_RUN: usize = 16;
 
- N];
-
 pub struct Calls {
     log: Follower,
     events: Events,
-    
 }
 
 impl Calls {
-    pub fn new(agent: &Agent) -> Self { Self { log: Follower::from_end(Path::new(call_log::PATH)),
-            events: agent.events(), } } }
+    pub fn new(agent: &Agent) -> Self {
+        Self {
+            log: Follower::from_end(Path::new(call_log::PATH)),
+            events: agent.events(),
+        }
+    }
+}
 
-    fn count(metrics: &Metrics, entry: &Entry) {
-        let (plugin, verb) = (
-            ("plugin", entry.plugin.clone()),
-            ("verb", entry.verb.clone()),
-        );
-        let code = ("code", entry.code.map_or(0, |code| code.0).to_string());
-        metrics.call_durations
-            .get_or_create(&[plugin.clone(), verb.clone()])
-            .observe(entry.seconds);
-        metrics.calls.get_or_create(&[plugin, verb, code]).inc(); }
+fn count(metrics: &Metrics, entry: &Entry) {
+    let (plugin, verb) = (
+        ("plugin", entry.plugin.clone()),
+        ("verb", entry.verb.clone()),
+    );
+    let code = ("code", entry.code.map_or(0, |code| code.0).to_string());
+    metrics
+        .call_durations
+        .get_or_create(&[plugin.clone(), verb.clone()])
+        .observe(entry.seconds);
+    metrics.calls.get_or_create(&[plugin, verb, code]).inc();
+}
 
 fn event_reason(code: cni::ErrorCode) -> Option<&'static str> {
     match code.into() {
@@ -59,7 +63,7 @@ impl Task<Agent> for Calls {
         let mut warnings = HashMap::new();
         for entry in &entries {
             count(&agent.metrics, entry);
-            if entry.code == Some(ErrorKind::TryLater.into()) {
+            if entry.is_unauthorized {
                 agent.shared.is_credential_trusted.send_replace(false);
             }
             if let (Some(pod), Some(reason), Some(error)) =

@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, HashSet};
 
-
 use addresses::store::Query;
 use addresses::store::object::{self, Object};
 use anyhow::Result;
@@ -12,10 +11,10 @@ use kube::runtime::watcher::Config;
 
 use crate::agent::context::Agent;
 
-use crate::cluster::holders::{Machine, Standing};
-use crate::cluster::leases::Entry;
-use crate::cluster::networks::Nad;
-use crate::cluster::range_usage::{Census, Room, Taken};
+use crate::cluster::holders::{NodeStanding, NodeSummary};
+use crate::cluster::leases::LeaseEntry;
+use crate::cluster::nad::networks::NadNetworks;
+use crate::cluster::range_usage::{RangeUsage, Taken, TakenAddresses};
 use crate::cluster::runner::Task;
 use crate::cluster::watch::WatchCache;
 use crate::sweep::cluster::{self, ClusterSweep};
@@ -32,7 +31,7 @@ struct LeaseSummary {
     /// A digest of the ID that tells the pod's machine from others.
     machine: Option<u64>,
     /// Kept only for a Lease that is marked as orphaned or will expire, since every run checks such a Lease.
-    whole: Option<Box<Entry>>,
+    whole: Option<Box<LeaseEntry>>,
 }
 
 fn digest(id: &str) -> u64 {
@@ -41,7 +40,7 @@ fn digest(id: &str) -> u64 {
 
 impl LeaseSummary {
     fn from_object(object: Object) -> Option<Self> {
-        let entry = Entry::of(object)?;
+        let entry = LeaseEntry::from_object(object)?;
         let id = entry
             .stored
             .lease
@@ -62,12 +61,12 @@ impl LeaseSummary {
     }
 
     /// Whether the Lease's node may be out of service. Only the whole Lease can tell for sure.
-    fn may_be_orphaned(&self, nodes: &HashMap<String, Machine>) -> bool {
-        let is_in_service = |Machine {
+    fn may_be_orphaned(&self, nodes: &HashMap<String, NodeSummary>) -> bool {
+        let is_in_service = |NodeSummary {
                                  identity,
                                  is_out_of_service,
                                  ..
-                             }: &Machine| {
+                             }: &NodeSummary| {
             let ids = || {
                 identity
                     .product_uuid
@@ -88,22 +87,23 @@ impl LeaseSummary {
 
 pub struct Coordinator {
     leases: WatchCache<Object, LeaseSummary>,
-    nodes: WatchCache<Node, Machine>,
+    nodes: WatchCache<Node, NodeSummary>,
     /// The NADs' mistakes whose events have been posted.
     reported: HashSet<(String, String)>,
     sweep: ClusterSweep,
     reporter: SweepReporter,
-    
 }
 
 impl Coordinator {
-    pub fn new(agent: &Agent, options: &cluster::Options) -> Self { Self { leases: WatchCache::new(
+    pub fn new(agent: &Agent, options: &cluster::Options) -> Self {
+        Self {
+            leases: WatchCache::new(
                 agent.lease_client.api(),
                 Config::default().labels(&object::selector(&Query::All)),
                 LeaseSummary::from_object,
             ),
             nodes: WatchCache::new(Api::all(agent.client.clone()), Config::default(), |node| {
-                Some(Machine::of(node))
+                Some(NodeSummary::from_node(node))
             }),
             reported: HashSet::new(),
             sweep: ClusterSweep::new(options, false),
@@ -111,13 +111,14 @@ impl Coordinator {
         }
     }
 
-    async fn leases_to_check(&mut self, agent: &Agent) -> Result<Vec<(Entry, Standing)>> {
-        let named = |machine: &Machine| (machine.identity.name.clone(), machine.clone());
-        let nodes: HashMap<String, Machine> =
+    async fn leases_to_check(&mut self, agent: &Agent) -> Result<Vec<(LeaseEntry, NodeStanding)>> {
+        let named = |machine: &NodeSummary| (machine.identity.name.clone(), machine.clone());
+        let nodes: HashMap<String, NodeSummary> =
             self.nodes.read(|all| all.map(named).collect()).await?;
         let is_due = |lease: &&LeaseSummary| {
             lease.whole.is_some()
-                || (lease.node.as_deref() != Some(&agent.node_name) && lease.may_be_orphaned(&nodes))
+                || (lease.node.as_deref() != Some(&agent.node_name)
+                    && lease.may_be_orphaned(&nodes))
         };
         let due = |lease: &LeaseSummary| (lease.taken.address_key.clone(), lease.whole.clone());
         let mut entries = Vec::new();
@@ -131,10 +132,10 @@ impl Coordinator {
                 None => agent.lease_client.get(&address_key).await?,
             });
         }
-        Ok(Standing::from_each(entries, &nodes))
+        Ok(NodeStanding::from_each(entries, &nodes))
     }
 
-    async fn report_mistakes(&mut self, agent: &Agent, nads: &[Nad]) {
+    async fn report_mistakes(&mut self, agent: &Agent, nads: &[NadNetworks]) {
         let mut reported = HashSet::new();
         for (nad, mistake) in nads
             .iter()
@@ -147,7 +148,8 @@ impl Coordinator {
             let is_reported = self.reported.contains(&key) || {
                 log::warn!("NAD {}: {note}", nad.definition);
                 // A new recorder, or a second mistake would only raise the count of the first mistake's event.
-                let posted = agent.events()
+                let posted = agent
+                    .events()
                     .post(&nad.reference, "InvalidConfig", &note)
                     .await;
                 posted
@@ -162,13 +164,13 @@ impl Coordinator {
     async fn count_usage(&mut self, agent: &Agent) -> Result<()> {
         let nads = agent.read_nads().await?;
         self.report_mistakes(agent, &nads).await;
-        let census: Census = self
+        let taken_addresses: TakenAddresses = self
             .leases
             .read(|all| all.map(|lease| lease.taken.clone()).collect())
             .await?;
-        let rooms = census.rooms(nads.iter().flat_map(|nad| &nad.networks));
+        let usages = taken_addresses.usages(nads.iter().flat_map(|nad| &nad.networks));
         agent.metrics.range_addresses.clear();
-        for Room {
+        for RangeUsage {
             space,
             range,
             tor,
@@ -177,7 +179,7 @@ impl Coordinator {
             free,
             networks,
             ..
-        } in rooms
+        } in usages
         {
             let nad = networks[..networks.len().min(MAX_NADS_IN_A_LABEL)].join(",");
             let (range, tor) = (range.to_string(), tor.unwrap_or_default());
@@ -189,7 +191,9 @@ impl Coordinator {
                     ("nads", &nad),
                     ("state", state),
                 ];
-                agent.metrics.range_addresses
+                agent
+                    .metrics
+                    .range_addresses
                     .get_or_create(&labels.map(|(key, text)| (key, text.to_owned())))
                     .set(count as f64);
             }
@@ -207,14 +211,15 @@ impl Task<Agent> for Coordinator {
             self.nodes.stop();
             agent.metrics.range_addresses.clear();
             return self
-                .reporter.report(self.sweep.pass(&agent.lease_client, &[]).await)
+                .reporter
+                .report(self.sweep.run(&agent.lease_client, &[]).await)
                 .await;
         }
         // A run that cannot see the nodes starts every grace period again.
         let entries = self.leases_to_check(agent).await;
         let outcomes = self
             .sweep
-            .pass(&agent.lease_client, entries.as_deref().unwrap_or_default())
+            .run(&agent.lease_client, entries.as_deref().unwrap_or_default())
             .await;
         let swept = self.reporter.report(outcomes).await;
         self.count_usage(agent).await.and(entries).and(swept)

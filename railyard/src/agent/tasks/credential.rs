@@ -17,7 +17,7 @@ impl Task<Agent> for CredentialRenewal {
         let path = agent.node.plugin_kubeconfig();
         // A token also dies early, with its service account or the cluster's signing key.
         let is_trusted = *agent.shared.is_credential_trusted.borrow();
-let is_due = !is_trusted || !agent.issuer.is_fresh(&path)?;
+        let is_due = !is_trusted || !agent.issuer.is_fresh(&path)?;
         let renewed = if is_due {
             agent.issuer.renew(&path).await
         } else {
@@ -29,7 +29,9 @@ let is_due = !is_trusted || !agent.issuer.is_fresh(&path)?;
         }
         let expiry = Validity::at(&path)
             .and_then(|token| token.expiry().duration_since(SystemTime::UNIX_EPOCH).ok());
-        agent.metrics.credential_expiry
+        agent
+            .metrics
+            .credential_expiry
             .set(expiry.unwrap_or_default().as_secs().try_into()?);
         renewed
     }

@@ -24,11 +24,11 @@ pub struct Election {
     /// How long a coordinator may leave its record unchanged.
     takeover_after: Duration,
     last_change: (Option<String>, Instant),
-    
 }
 
 impl Election {
-    pub fn new(agent: &Agent) -> Self { let api = Api::namespaced(agent.client.clone(), agent.lease_client.namespace());
+    pub fn new(agent: &Agent) -> Self {
+        let api = Api::namespaced(agent.client.clone(), agent.lease_client.namespace());
         let record = WatchCache::new(
             api.clone(),
             Config::default().fields(&format!("metadata.name={NAME}")),
@@ -44,7 +44,7 @@ impl Election {
     }
 
     /// Renews or takes the record if this node may. Returns whether this node is the coordinator.
-async fn campaign(&mut self, node: &String) -> Result<bool> {
+    async fn campaign(&mut self, node: &String) -> Result<bool> {
         let record = self.record.read(|records| records.next().cloned()).await?;
         let version = record
             .as_ref()
@@ -105,9 +105,9 @@ impl Task<Agent> for Election {
     async fn run(&mut self, agent: &Agent) -> Result<()> {
         let outcome = self.campaign(&agent.node_name).await;
         let is_coordinator = matches!(outcome, Ok(true));
-agent.shared.is_coordinator.send_replace(is_coordinator);
-agent.metrics.is_coordinator.set(is_coordinator.into());
-outcome.map(drop)
+        agent.shared.is_coordinator.send_replace(is_coordinator);
+        agent.metrics.is_coordinator.set(is_coordinator.into());
+        outcome.map(drop)
     }
 }
 

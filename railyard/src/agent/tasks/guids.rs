@@ -9,11 +9,10 @@ use vf::{DeviceLock, GuidRepair, HostDevices, InfinibandGuids, UverbsNumber};
 
 use crate::agent::context::Agent;
 use crate::cluster::runner::Task;
-use crate::host::health::Flaw;
-use crate::host::inventory::Survey;
-use crate::host::nics::Vf;
-use crate::host::{attachments, guids, vf_usage};
-use crate::resources::tors::Tors;
+use crate::host::health::UnhealthyReason;
+
+use crate::host::vf_usage::{self, LinkUp};
+use crate::host::{attachments, guids, inventory};
 
 /// A driver that did not take a GUID is not rebound every few seconds.
 const RETRY_AFTER: Duration = Duration::from_secs(300);
@@ -46,21 +45,22 @@ impl Task<Agent> for GuidAssignment {
                 log::warn!("cannot give {id} a node GUID: {error:#}");
                 self.failed.insert(key, Instant::now());
             }
-            
         }
         Ok(())
     }
 }
 
 fn candidates(agent: &Agent) -> Vec<DeviceId> {
-    let (resources, holders) = (agent.shared.resources().unwrap_or_default(), agent.shared.holders());
-    let devices = resources
-        .values().flat_map(|resource| &resource.devices);
+    let (resources, holders) = (
+        agent.shared.resources().unwrap_or_default(),
+        agent.shared.holders(),
+    );
+    let devices = resources.values().flat_map(|resource| &resource.devices);
     // A VF may be without a driver because a repair was interrupted.
-    let unhealthy = devices.filter(|it| match it.flaw {
-        Some(Flaw::ZeroGuid | Flaw::NoDriver) => true,
+    let unhealthy = devices.filter(|it| match it.unhealthy_reason {
+        Some(UnhealthyReason::ZeroGuid | UnhealthyReason::NoDriver) => true,
         // A pod of the host's network may be using the VF without moving it.
-        Some(Flaw::SharedGuid(_)) => !holders.contains_key(&it.id),
+        Some(UnhealthyReason::SharedGuid(_)) => !holders.contains_key(&it.id),
         _ => false,
     });
     unhealthy
@@ -82,21 +82,21 @@ async fn assign_guid(agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result
         repair.context("on InfiniBand, a GUID must be one that the subnet manager knows")?;
     let lock = DeviceLock::acquire(id).await?;
     // Since the last inventory, the host may have begun to use the VF, or the VF that shared its GUID may have a new one.
-    let mut survey = Survey::take(node, &Tors::new(), &Survey::default())?;
-    guids::flag_shared(&mut survey, node, &journal_store);
-    let vf = Vf::observe(node, node.sysfs.function(id)?)?;
-    let (number, may_be_up) = match survey
+    let mut inventory = inventory::observe(node)?;
+    guids::flag_shared(&mut inventory, node, &journal_store);
+
+    let (number, link_up) = match inventory
         .functions
         .get(id)
-        .and_then(|function| function.flaws.first())
+        .and_then(|function| function.unhealthy_reasons.first())
     {
         // The VF has never been offered, so no container has its `uverbsN`, and its link is up only by default.
-        Some(Flaw::ZeroGuid) => (UverbsNumber::MayChange, true),
+        Some(UnhealthyReason::ZeroGuid) => (UverbsNumber::MayChange, LinkUp::IsNoUse),
         // The VF works, so it may carry the host's storage, or a pod of the host's network.
-        Some(Flaw::SharedGuid(_)) => (UverbsNumber::Keep, !vf_usage::is_configured(node, &vf)?),
+        Some(UnhealthyReason::SharedGuid(_)) => (UverbsNumber::Keep, LinkUp::IsUseIfConfigured),
         _ => return Ok(()),
     };
-    vf_usage::ensure_idle(node, &journal_store, &vf, may_be_up)?;
+    vf_usage::ensure_idle(node, &journal_store, id, link_up)?;
     vf::idle::repair_guid(node, &journal_store, &lock, repair, number).await?;
     log::info!("gave {id} a node GUID");
     Ok(())

@@ -16,10 +16,11 @@ use vf::HostDevices;
 use crate::agent::context::Agent;
 use crate::cluster::runner::Task;
 use crate::cluster::watch::WatchCache;
-use crate::host::inventory::{Kind, Survey};
+use crate::host::inventory::{self, Inventory, Kind};
+use crate::host::placement::Tors;
 use crate::resources::config::Name;
 use crate::resources::offer::Resources;
-use crate::resources::tors::{self, Tors};
+use crate::resources::tors;
 
 /// With `TOR`, all of the labels that the agent sets and removes. The chart's admission policy names them too.
 const OWN: [&str; 4] = [
@@ -35,10 +36,11 @@ pub struct NodeLabels {
     own_node: WatchCache<NodeObject, Labels>,
     /// The Node's labels at the last run.
     present: Option<Labels>,
-    survey: Survey,
+    inventory: Inventory,
     is_labelling: bool,
-/// Whether the last run came before the device plugin had found the resources.
-lacked_resources: bool, }
+    /// Whether the last run came before the device plugin had found the resources.
+    lacked_resources: bool,
+}
 
 impl NodeLabels {
     pub fn new(agent: &Agent, is_labelling: bool) -> Self {
@@ -57,8 +59,10 @@ impl NodeLabels {
         Self {
             own_node,
             present: None,
-            survey: Survey::default(),
-            is_labelling, lacked_resources: false, }
+            inventory: Inventory::default(),
+            is_labelling,
+            lacked_resources: false,
+        }
     }
 
     fn wanted(&self, node: &HostDevices, tors: &Tors, resources: &Resources) -> Result<Labels> {
@@ -67,7 +71,7 @@ impl NodeLabels {
             .rdma
             .as_ref()
             .map_or(Ok(Vec::new()), netlink::Rdma::devices)?;
-        let functions = || self.survey.functions.values();
+        let functions = || self.inventory.functions.values();
         // In exclusive mode the host may see no RDMA device, since all can be in pods.
         let with_rdma = functions()
             .filter(|function| function.has_rdma)
@@ -129,7 +133,7 @@ impl NodeLabels {
         }
         let pfs = unnamed
             .into_iter()
-            .filter_map(|(pf, tor)| Some((self.survey.pfs.get(&pf)?.name(), tor)));
+            .filter_map(|(pf, tor)| Some((self.inventory.pfs.get(&pf)?.name(), tor)));
         let label = |(rail, tor): (String, String)| {
             Some((
                 format!("{TOR}{}", Name::like(&rail)?.0),
@@ -145,19 +149,16 @@ impl Task<Agent> for NodeLabels {
 
     async fn run(&mut self, agent: &Agent) -> Result<()> {
         self.lacked_resources = false;
-let present = self.own_node.read(|nodes| nodes.next().cloned()).await?;
+        let present = self.own_node.read(|nodes| nodes.next().cloned()).await?;
         self.present.clone_from(&present);
         let (node, data_dir) = (HostDevices::open()?, &agent.node.data_dir);
         present
             .iter()
             .try_for_each(|present| LabelCache::drop_unless(data_dir, present))?;
-        self.survey = Survey::take(&node, &Tors::new(), &self.survey)?;
-        let (nads, earlier) = (
-            agent.read_nads().await?,
-            tors::last_found(data_dir),
-        );
-        let tors = tors::of(
-            &self.survey,
+        self.inventory = inventory::refresh(&self.inventory, &node, &Tors::new())?;
+        let (nads, earlier) = (agent.read_nads().await?, tors::last_found(data_dir));
+        let tors = tors::find(
+            &self.inventory,
             &agent.node_name,
             &present.clone().unwrap_or_default(),
             &nads,
@@ -171,9 +172,9 @@ let present = self.own_node.read(|nodes| nodes.next().cloned()).await?;
         agent.shared.tors.send_replace(Some(tors.clone()));
         // A rail is named after its resource, so labelling waits for the resources.
         let resources = agent.shared.resources();
-self.lacked_resources = resources.is_none();
-let resources = resources.filter(|_| self.is_labelling);
-let Some((present, resources)) = present.zip(resources) else {
+        self.lacked_resources = resources.is_none();
+        let resources = resources.filter(|_| self.is_labelling);
+        let Some((present, resources)) = present.zip(resources) else {
             return Ok(());
         };
         apply(

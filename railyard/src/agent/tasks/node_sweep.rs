@@ -10,9 +10,9 @@ use anyhow::Result;
 use kube::runtime::watcher::Config;
 use tokio::time::sleep;
 
-use crate::cluster::confirmed_leases::ConfirmedLeases;
 use crate::agent::context::Agent;
-use crate::cluster::leases::Entry;
+use crate::cluster::confirmed_leases::ConfirmedLeases;
+use crate::cluster::leases::LeaseEntry;
 use crate::cluster::runner::Task;
 use crate::cluster::watch::WatchCache;
 use crate::sweep::NodeSweep;
@@ -22,7 +22,7 @@ use crate::sweep::reporter::SweepReporter;
 const RECONNECT_EVERY: Duration = Duration::from_secs(2);
 
 pub struct NodeSweepTask {
-    leases: WatchCache<Object, Entry>,
+    leases: WatchCache<Object, LeaseEntry>,
     /// What the watch had at the last run.
     watched: Vec<Revision>,
     confirmed: ConfirmedLeases,
@@ -31,11 +31,11 @@ pub struct NodeSweepTask {
 
 impl NodeSweepTask {
     pub fn new(agent: &Agent) -> Self {
-// From the server's cache: after its restart every agent lists at once, and a stale list is safe.
+        // From the server's cache: after its restart every agent lists at once, and a stale list is safe.
         let own = Config::default()
             .labels(&object::selector(&Query::Node(agent.node_name.clone())))
             .any_semantic();
-        let leases = WatchCache::new(agent.lease_client.api(), own, Entry::of);
+        let leases = WatchCache::new(agent.lease_client.api(), own, LeaseEntry::from_object);
         Self {
             leases,
             watched: Vec::new(),
@@ -45,7 +45,7 @@ impl NodeSweepTask {
     }
 
     async fn addresses(&mut self, agent: &Agent, sweep: &mut NodeSweep<'_>) -> Result<()> {
-        let watched: Vec<Entry> = self
+        let watched: Vec<LeaseEntry> = self
             .leases
             .read(|entries| entries.cloned().collect())
             .await?;
@@ -64,7 +64,7 @@ impl NodeSweepTask {
         sweep.addresses(Some((&agent.lease_client, &entries))).await;
         let nads = agent.read_nads().await?;
         sweep
-            .own_addresses(&agent.lease_client, &entries, &nads)
+            .exclude_pf_addresses(&agent.lease_client, &entries, &nads)
             .await
     }
 }
@@ -80,7 +80,7 @@ impl Task<Agent> for NodeSweepTask {
     }
 
     async fn until_due(&mut self, agent: &Agent) {
-        let has_lost_one = |entries: &mut dyn Iterator<Item = &Entry>| {
+        let has_lost_one = |entries: &mut dyn Iterator<Item = &LeaseEntry>| {
             entries
                 .filter(|entry| self.watched.contains(&entry.stored.revision))
                 .count()
@@ -94,7 +94,7 @@ impl Task<Agent> for NodeSweepTask {
             return;
         }
         // The watch has failed, perhaps because etcd is being restored.
-let mut pause = RECONNECT_EVERY;
+        let mut pause = RECONNECT_EVERY;
         loop {
             match self.confirmed.is_intact(&agent.lease_client).await {
                 Ok(false) => break,

@@ -86,7 +86,8 @@ impl Task<Agent> for PluginRepair {
                 .with_context(|| format!("cannot repair {bin_dir:?} (run `railyard install`)"))?;
             self.verified = now;
         }
-        if self.runtime_checked
+        if self
+            .runtime_checked
             .is_none_or(|when| when.elapsed() > RUNTIME_INTERVAL)
         {
             runtime::ensure_uses(bin_dir)?;

@@ -1,7 +1,5 @@
 //! The RDMA counters of this node's pods. Each run replaces all series, so a pod's series end with the pod.
 
-
-
 use anyhow::Result;
 use sandbox::{Liveness, Observer};
 use vf::HostDevices;
@@ -9,8 +7,8 @@ use vf::HostDevices;
 use crate::agent::context::Agent;
 use crate::agent::metrics::RdmaSample;
 use crate::cluster::runner::Task;
-use crate::doctor::pod::Inside;
 use crate::host::attachments::{self, Attachment};
+use crate::host::pod_namespace::PodNamespace;
 
 pub struct RdmaCounters;
 
@@ -19,8 +17,8 @@ impl Task<Agent> for RdmaCounters {
 
     async fn run(&mut self, agent: &Agent) -> Result<()> {
         let samples = &agent.metrics.pod_rdma.0;
-samples.send_replace(sample_node(agent).inspect_err(|_| samples.send_modify(Vec::clear))?);
-Ok(())
+        samples.send_replace(sample_node(agent).inspect_err(|_| samples.send_modify(Vec::clear))?);
+        Ok(())
     }
 }
 
@@ -31,7 +29,7 @@ fn sample_node(agent: &Agent) -> Result<Vec<RdmaSample>> {
     for (sandbox, attachments) in sandboxes {
         if let Liveness::Alive(namespace) = observer.liveness(&sandbox) {
             // A DEL may take a device away while it is read, and must not cost the other pods their series.
-            match Inside::enter(&node, namespace)
+            match PodNamespace::enter(&node, namespace)
                 .and_then(|inside| sample_pod(&inside, &attachments))
             {
                 Ok(for_pod) => samples.extend(for_pod),
@@ -44,7 +42,7 @@ fn sample_node(agent: &Agent) -> Result<Vec<RdmaSample>> {
     Ok(samples)
 }
 
-fn sample_pod(inside: &Inside, attachments: &[Attachment]) -> Result<Vec<RdmaSample>> {
+fn sample_pod(inside: &PodNamespace, attachments: &[Attachment]) -> Result<Vec<RdmaSample>> {
     let mut samples = Vec::new();
     for rail in &inside.rails {
         let attachment = attachments

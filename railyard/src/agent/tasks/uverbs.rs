@@ -13,9 +13,10 @@ use vf::{AllocationCheckpoint, DeviceLock, HostDevices, uverbs_numbers};
 
 use crate::agent::context::Agent;
 use crate::cluster::runner::Task;
-use crate::host::nics::Vf;
-use crate::host::{attachments, vf_usage};
-use crate::resources::offer::Holders;
+
+use crate::host::attachments;
+use crate::host::device_holders::{self, Holders};
+use crate::host::vf_usage::{self, LinkUp};
 
 /// Another pod's end may allow what could not be done.
 const RETRY_AFTER: Duration = Duration::from_secs(15);
@@ -54,8 +55,9 @@ impl UverbsRenumbering {
         );
         let number_of = |id: &DeviceId| uverbs_numbers(&node.sysfs.rdma_files(id).ok()?).pop();
         let healthy = resources
-            .values().flat_map(|resource| &resource.devices)
-            .filter(|it| it.flaw.is_none());
+            .values()
+            .flat_map(|resource| &resource.devices)
+            .filter(|it| it.unhealthy_reason.is_none());
         for id in healthy
             .filter_map(|device| device.function.as_ref())
             .filter(|it| it.with_rdma)
@@ -66,12 +68,12 @@ impl UverbsRenumbering {
             let Some(own) = number_of(id).filter(|_| is_on_host) else {
                 continue;
             };
-            let Some(holder @ (resource, _)) = holders.get(&id.to_string()) else {
+            let Some(holder) = holders.get(&id.to_string()) else {
                 on_host.spare.insert(own, id.clone());
                 continue;
             };
             let allocated = checkpoint
-                .for_device(resource, &id.to_string(), &[])
+                .for_device(&holder.resource, &id.to_string(), &[])
                 .ok()
                 .flatten()
                 .unwrap_or_default();
@@ -97,21 +99,15 @@ impl UverbsRenumbering {
         let VfsOnHost { mut spare, wanted } = self.observe(
             agent,
             node,
-            &crate::resources::holders(&self.kubelet_dir).await?,
+            &device_holders::ask_kubelet(&self.kubelet_dir).await?,
         )?;
         let Some(&(own, target)) = wanted.get(id) else {
             return Ok(());
         };
         let journal_store = attachments::journal_store(&agent.node);
+        // A link that is up with an address may carry the host's storage, or a pod of the host's network.
         let ensure_idle = |id: &DeviceId| {
-            let vf = Vf::observe(node, node.sysfs.function(id)?)?;
-            // A link that is up with an address may carry the host's storage, or a pod of the host's network.
-            vf_usage::ensure_idle(
-                node,
-                &journal_store,
-                &vf,
-                !vf_usage::is_configured(node, &vf)?,
-            )
+            vf_usage::ensure_idle(node, &journal_store, id, LinkUp::IsUseIfConfigured)
         };
         // A pod that shares the host's network runs with its VF where it is.
         ensure_idle(id)?;
@@ -164,13 +160,11 @@ impl Task<Agent> for UverbsRenumbering {
     /// A number that cannot be given back keeps one pod waiting, which is no failure of the agent's.
     async fn run(&mut self, agent: &Agent) -> Result<()> {
         let holders = agent.shared.holders();
-if holders.is_empty() {
+        if holders.is_empty() {
             return Ok(());
         }
         let node = HostDevices::open()?;
-        let wanted = self
-            .observe(agent, &node, &holders)?
-            .wanted;
+        let wanted = self.observe(agent, &node, &holders)?.wanted;
         self.failed.retain(|id, _| wanted.contains_key(id));
         let will_move =
             node.host.rdma.as_ref().map(Rdma::mode).transpose()? == Some(RdmaMode::Exclusive);

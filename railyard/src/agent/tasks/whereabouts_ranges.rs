@@ -5,8 +5,8 @@ use addresses::node::ForeignRanges;
 use anyhow::Result;
 
 use crate::agent::context::Agent;
-use crate::cluster::networks::distinct;
-use crate::cluster::range_usage::Census;
+use crate::cluster::nad::networks::distinct;
+use crate::cluster::range_usage::TakenAddresses;
 use crate::cluster::runner::Task;
 
 pub struct WhereaboutsRanges;
@@ -33,7 +33,7 @@ impl Task<Agent> for WhereaboutsRanges {
         for network in distinct(
             networks.filter(|network| is_real && network.compat_mode == CompatMode::Whereabouts),
         ) {
-            for pool in Census::from_iter([]).pools(&network.addressing) {
+            for pool in TakenAddresses::from_iter([]).pools(&network.addressing) {
                 ranges.add(&network.definition, &network.addressing.space, &pool);
             }
         }

@@ -13,7 +13,6 @@ use netlink::{RdmaDevice, RdmaPort};
 use topology::Gid;
 use vf::{HostDevices, published_tos};
 
-use super::global::Global;
 use crate::host::rails::{Rail, addresses_of, ports_in};
 use crate::report::ExitStatus;
 use crate::report::finding::listed;
@@ -51,17 +50,17 @@ enum Family {
 }
 
 impl Command {
-    pub fn run(self, global: &Global) -> Result<ExitStatus> {
+    pub fn run(self, output: Output) -> Result<ExitStatus> {
         let report = self.report();
         if let Some((program, arguments)) = self.job.split_first() {
             return Err(exec(&report?, program, arguments));
         }
-        if report.is_err() && global.output == Output::Table {
+        if report.is_err() && output == Output::Table {
             // `eval "$(railyard env)"` loses the exit status, and succeeds on no text.
-            global.output.print(&(), |()| "false".to_owned())?;
+            output.print(&(), |()| "false".to_owned())?;
         }
         let report = report?;
-        global.output.print(&report, Report::as_shell)?;
+        output.print(&report, Report::as_shell)?;
         Ok(if report.problems.is_empty() {
             ExitStatus::Fine
         } else {

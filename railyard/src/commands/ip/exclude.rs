@@ -8,12 +8,12 @@ use addresses::set::Span;
 use addresses::store::Query;
 use anyhow::{Result, ensure};
 
-use crate::cluster::leases::{Entry, LeaseClient, deadline};
-use crate::cluster::networks;
-use crate::cluster::pages::progress;
+use crate::cluster::leases::{LeaseClient, LeaseEntry, deadline};
+use crate::cluster::nad::networks;
 use crate::report::ExitStatus;
 use crate::report::outcome::{Action, Outcome, report};
 use crate::report::output::Output;
+use crate::report::progress;
 
 const MAX_REASON: usize = 256;
 
@@ -63,12 +63,8 @@ fn parse_reason(text: &str) -> Result<String> {
     Ok(text.into())
 }
 
-fn is_exclusion(lease: &Lease) -> bool {
-    matches!(lease.holder, Holder::Excluded { .. })
-}
-
 impl Target {
-    async fn held(&self, lease_client: &LeaseClient) -> Result<Vec<Entry>> {
+    async fn held(&self, lease_client: &LeaseClient) -> Result<Vec<LeaseEntry>> {
         lease_client
             .list(&Query::Within(self.space.clone(), self.addresses))
             .await
@@ -117,7 +113,7 @@ impl Exclude {
             // An operator's exclusion is written again, so that the DELETE of an earlier `unexclude` misses it.
             let is_due = entry
                 .as_ref()
-                .is_none_or(|entry| entry.pf.is_none() && is_exclusion(&entry.stored.lease));
+                .is_none_or(|entry| entry.pf().is_none() && entry.stored.lease.is_exclusion());
             let mut other = entry.map(|entry| entry.stored.lease);
             if is_due && !dry_run {
                 let in_use = lease_client
@@ -134,9 +130,11 @@ impl Exclude {
                 },
             );
             outcomes.push(match other {
-                None => Outcome::of(&exclusion, Action::Excluded, ""),
-                Some(lease) if is_exclusion(&lease) => Outcome::of(&lease, Action::Unchanged, ""),
-                Some(lease) => Outcome::of(
+                None => Outcome::from_lease(&exclusion, Action::Excluded, ""),
+                Some(lease) if lease.is_exclusion() => {
+                    Outcome::from_lease(&lease, Action::Unchanged, "")
+                }
+                Some(lease) => Outcome::from_lease(
                     &lease,
                     Action::Kept,
                     "in use: run this again once it is free",
@@ -150,14 +148,14 @@ impl Exclude {
 impl Unexclude {
     pub async fn run(self, lease_client: &LeaseClient, output: Output) -> Result<ExitStatus> {
         let mut exclusions = self.target.held(lease_client).await?;
-        exclusions.retain(|entry| is_exclusion(&entry.stored.lease));
+        exclusions.retain(|entry| entry.stored.lease.is_exclusion());
         self.target.warn_of_other_space(lease_client).await;
         let progress = progress("freeing".into(), Some(exclusions.len() as u64));
         let mut outcomes = Vec::new();
-        for Entry { stored, pf, .. } in progress.wrap_iter(exclusions.into_iter()) {
-            if pf.is_some() {
+        for LeaseEntry { stored, .. } in progress.wrap_iter(exclusions.into_iter()) {
+            if stored.lease.pf.is_some() {
                 let note = "a PF's own: if its node is gone, use `railyard ip release`";
-                outcomes.push(Outcome::of(&stored.lease, Action::Kept, note));
+                outcomes.push(Outcome::from_lease(&stored.lease, Action::Kept, note));
                 continue;
             }
             if !self.target.dry_run {
@@ -166,7 +164,7 @@ impl Unexclude {
                     .unexclude(&self.target.space, stored.lease.address_key.address.into())
                     .await?;
             }
-            outcomes.push(Outcome::of(&stored.lease, Action::Freed, ""));
+            outcomes.push(Outcome::from_lease(&stored.lease, Action::Freed, ""));
         }
         report(output, &outcomes, self.target.dry_run)
     }

@@ -10,9 +10,9 @@ use anyhow::{Result, ensure};
 use model::Pod;
 use serde::Serialize;
 
-use crate::cluster::leases::{Entry, LeaseClient};
-use crate::cluster::networks;
-use crate::cluster::range_usage::{Census, Room, Taken};
+use crate::cluster::leases::{LeaseClient, LeaseEntry};
+use crate::cluster::nad::networks;
+use crate::cluster::range_usage::{RangeUsage, Taken, TakenAddresses};
 use crate::report::ExitStatus;
 use crate::report::outcome::holder_text;
 use crate::report::output::{Output, table};
@@ -52,7 +52,7 @@ pub struct Command {
 struct Report<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     addresses: Option<Vec<Row<'a>>>,
-    ranges: Vec<&'a Room<'a>>,
+    ranges: Vec<&'a RangeUsage<'a>>,
 }
 
 #[derive(Serialize)]
@@ -77,16 +77,16 @@ impl Command {
             lease_client.list(&Query::All),
             networks::list(&lease_client.client)
         )?;
-        let census: Census = entries.iter().map(Taken::from).collect();
-        let rooms = census.rooms(&networks);
-        let outside = census
+        let taken_addresses: TakenAddresses = entries.iter().map(Taken::from).collect();
+        let usages = taken_addresses.usages(&networks);
+        let outside = taken_addresses
             .outside(&networks::named(&networks), &entries)
             .into_iter()
             .map(|it| &it.address_key)
             .collect();
-        let tors: Vec<&Room> = rooms.iter().filter(|room| room.tor.is_some()).collect();
+        let tors: Vec<&RangeUsage> = usages.iter().filter(|usage| usage.tor.is_some()).collect();
         if let Some(tor) = &self.tor {
-            let is_known = tors.iter().any(|room| room.tor == self.tor);
+            let is_known = tors.iter().any(|usage| usage.tor == self.tor);
             ensure!(
                 is_known,
                 "no NetworkAttachmentDefinition has a ToR {tor:?}: `railyard ip list --summary` has all"
@@ -96,9 +96,9 @@ impl Command {
             .iter()
             .map(|entry| Row::of(entry, &tors, self.tor.as_deref(), &outside));
         let rows: Vec<Row> = rows.filter(|row| self.shows(row)).collect();
-        let ranges = rooms
+        let ranges = usages
             .iter()
-            .filter(|room| self.shows_range(room, &rows))
+            .filter(|usage| self.shows_range(usage, &rows))
             .collect();
         let report = Report {
             addresses: (!self.summary).then_some(rows),
@@ -123,24 +123,27 @@ impl Command {
             && self.pod.as_ref().is_none_or(is_named)
     }
 
-    fn shows_range(&self, room: &Room, rows: &[Row]) -> bool {
+    fn shows_range(&self, usage: &RangeUsage, rows: &[Row]) -> bool {
         let is_by_holder = self.node.is_some() || self.pod.is_some();
         self.range
-            .is_none_or(|range| range.overlap(room.range.into()).is_some())
-            && (self.tor.is_none() || self.tor == room.tor)
-            && self.space.as_ref().is_none_or(|space| room.space == *space)
+            .is_none_or(|range| range.overlap(usage.range.into()).is_some())
+            && (self.tor.is_none() || self.tor == usage.tor)
+            && self
+                .space
+                .as_ref()
+                .is_none_or(|space| usage.space == *space)
             && (!is_by_holder
                 || rows
                     .iter()
-                    .any(|row| row.space == room.space && room.range.contains(row.address)))
+                    .any(|row| row.space == usage.space && usage.range.contains(row.address)))
     }
 }
 
 impl<'a> Row<'a> {
     /// Of two ToRs that have the address, the `wanted` one is named.
     fn of(
-        entry: &'a Entry,
-        tors: &[&'a Room],
+        entry: &'a LeaseEntry,
+        tors: &[&'a RangeUsage],
         wanted: Option<&str>,
         outside: &BTreeSet<&AddressKey>,
     ) -> Self {
@@ -148,12 +151,12 @@ impl<'a> Row<'a> {
         let (space, address) = (lease.address_key.space.as_str(), lease.address_key.address);
         let tors = tors
             .iter()
-            .filter(|room| room.range.contains(address) && room.space == space);
+            .filter(|usage| usage.range.contains(address) && usage.space == space);
         Self {
             address,
             space,
             tor: tors
-                .filter_map(|room| room.tor.as_deref())
+                .filter_map(|usage| usage.tor.as_deref())
                 .find(|&tor| wanted.is_none_or(|wanted| wanted == tor)),
             state: match lease.holder {
                 Holder::Pod(_) => "used",
@@ -192,18 +195,18 @@ impl Report<'_> {
                 holder,
             ]
         };
-        let range = |room: &&Room| {
+        let range = |usage: &&RangeUsage| {
             let [used, excluded, free] =
-                [room.used, room.excluded, room.free].map(|count| count.to_string());
-            let (space, tor) = (cell(Some(&room.space)), cell(room.tor.as_deref()));
+                [usage.used, usage.excluded, usage.free].map(|count| count.to_string());
+            let (space, tor) = (cell(Some(&usage.space)), cell(usage.tor.as_deref()));
             [
-                room.range.to_string(),
+                usage.range.to_string(),
                 space,
                 tor,
                 used,
                 excluded,
                 free,
-                room.networks.join(","),
+                usage.networks.join(","),
             ]
         };
         let addresses = self.addresses.as_deref().map(|rows| match rows {
@@ -215,9 +218,9 @@ impl Report<'_> {
         });
         let ranges = match self.ranges.as_slice() {
             [] => "No NetworkAttachmentDefinition has such a range.".into(),
-            rooms => table(
+            usages => table(
                 ["RANGE", "SPACE", "TOR", "USED", "EXCLUDED", "FREE", "NADS"],
-                rooms.iter().map(range),
+                usages.iter().map(range),
             ),
         };
         addresses

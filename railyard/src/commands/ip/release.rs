@@ -8,12 +8,12 @@ use addresses::store::{Deletion, Query};
 use anyhow::Result;
 use sandbox::{Liveness, Observer};
 
-use crate::cluster::holders::{self, Machine};
-use crate::cluster::leases::{Entry, LeaseClient, deadline};
-use crate::cluster::pages::progress;
+use crate::cluster::holders::{self, NodeSummary};
+use crate::cluster::leases::{LeaseClient, LeaseEntry, deadline};
 use crate::report::ExitStatus;
 use crate::report::outcome::{Action, Outcome, report};
 use crate::report::output::Output;
+use crate::report::progress;
 
 /// Free an address, or all of a node's, that no sweep can prove dead
 ///
@@ -69,17 +69,17 @@ impl Command {
                     "its Lease changed meanwhile: look again".into(),
                 );
             }
-            outcomes.push(Outcome::of(lease, action, note));
+            outcomes.push(Outcome::from_lease(lease, action, note));
         }
-        let verdict = report(output, &outcomes, is_dry_run)?;
+        let exit_status = report(output, &outcomes, is_dry_run)?;
         if !self.yes && !self.dry_run && outcomes.iter().any(|outcome| outcome.action.is_change()) {
             eprintln!("Nothing was freed. If you are sure that these holders are off, add --yes.");
             return Ok(ExitStatus::Faults);
         }
-        Ok(verdict)
+        Ok(exit_status)
     }
 
-    async fn entries(&self, lease_client: &LeaseClient) -> Result<Vec<Entry>> {
+    async fn entries(&self, lease_client: &LeaseClient) -> Result<Vec<LeaseEntry>> {
         let Some(address) = self.address else {
             return lease_client
                 .list(&Query::Node(self.node.clone().unwrap_or_default()))
@@ -96,8 +96,8 @@ impl Command {
     }
 }
 
-async fn rule(lease_client: &LeaseClient, entry: &Entry) -> Result<Ruling> {
-    Ok(match (&entry.stored.lease.holder, &entry.pf) {
+async fn rule(lease_client: &LeaseClient, entry: &LeaseEntry) -> Result<Ruling> {
+    Ok(match (&entry.stored.lease.holder, entry.pf()) {
         (Holder::Pod(pod_holder), _) => match rule_by_sandbox(pod_holder) {
             Some(ruling) => ruling,
             None => rule_by_pod(lease_client, pod_holder).await?,
@@ -166,7 +166,7 @@ async fn rule_by_pod(lease_client: &LeaseClient, pod_holder: &PodHolder) -> Resu
 }
 
 /// Whether the Node is the tenant's machine, and its sweep can tell that it is.
-fn can_sweep(Machine { identity, .. }: &Machine, pod_holder: &PodHolder) -> bool {
+fn can_sweep(NodeSummary { identity, .. }: &NodeSummary, pod_holder: &PodHolder) -> bool {
     let has_id = pod_holder.machine_id.is_some() || pod_holder.product_uuid.is_some();
     identity.shares_boot_with(pod_holder) || (has_id && identity.owns(pod_holder))
 }
@@ -177,8 +177,8 @@ async fn is_ready(lease_client: &LeaseClient, node: &str) -> Result<bool> {
         .is_some_and(|machine| machine.is_ready))
 }
 
-async fn machine(lease_client: &LeaseClient, node: &str) -> Result<Option<Machine>> {
+async fn machine(lease_client: &LeaseClient, node: &str) -> Result<Option<NodeSummary>> {
     Ok(holders::node(&lease_client.client, node)
         .await?
-        .map(Machine::of))
+        .map(NodeSummary::from_node))
 }

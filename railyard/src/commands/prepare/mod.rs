@@ -1,6 +1,6 @@
 //! `railyard prepare`.
 
-pub mod mode;
+mod mode;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,12 +9,18 @@ use anyhow::{Context, Result, anyhow, ensure};
 use model::wait;
 use nix::unistd::geteuid;
 use serde::Serialize;
-use vf::{DeviceLock, GuidRepair, HostDevices, InfinibandGuids, JournalStore, UverbsNumber};
+use topology::DeviceId;
+use vf::{
+    DeviceLock, GuidRepair, HostDevices, InfinibandGuids, JournalStore, UverbsNumber,
+    is_userspace_driver,
+};
 
 use super::global::Global;
 use crate::doctor::nics;
-use crate::host::nics::{GuidHolder, Pf, Vf};
-use crate::host::{attachments, node, vf_usage};
+use crate::host::guids::{self, GuidHolder};
+use crate::host::inventory::{self, Function, Nic, Pf};
+use crate::host::vf_usage::{self, LinkUp};
+use crate::host::{attachments, node};
 use crate::report::ExitStatus;
 use crate::report::output::table;
 
@@ -45,7 +51,7 @@ pub struct Command {
     #[arg(long, value_name = "WHEN", ignore_case = true)]
     exclusive: Option<When>,
     /// The folder for the RDMA core's option
-    #[arg(long, default_value = "/etc/modprobe.d", value_name = "FOLDER")]
+    #[arg(long, default_value = "/etc/modprobe.d", value_name = "DIRECTORY")]
     modprobe_dir: PathBuf,
     /// Show what would change
     #[arg(long)]
@@ -140,14 +146,15 @@ impl Command {
             infiniband,
             dry_run: self.dry_run,
         };
-        let pfs = Pf::select(&work.node, &self.pfs)?;
+        let inventory = inventory::observe(&work.node)?;
+        let selected = inventory.select(&self.pfs)?;
         let mut steps = Vec::from_iter(
             self.exclusive
                 .map(|_| mode::at_next_boot(&self.modprobe_dir, self.dry_run)),
         );
         steps.extend((self.exclusive == Some(When::Now)).then(|| mode::now(self.dry_run)));
-        for pf in &pfs {
-            steps.extend(work.prepare(pf, self.vfs).await?);
+        for nic in &selected {
+            steps.extend(work.prepare(nic, self.vfs).await?);
         }
         if let Some((problem, remedy)) = nics::uverbs_gap(&work.node.sysfs)? {
             steps.push(Step::new(
@@ -177,9 +184,13 @@ impl Command {
 }
 
 impl Work {
-    async fn prepare(&self, pf: &Pf, count: Option<u32>) -> Result<Vec<Step>> {
+    async fn prepare(
+        &self,
+        nic @ Nic { pf, vfs }: &Nic<'_>,
+        count: Option<u32>,
+    ) -> Result<Vec<Step>> {
         let mut steps = Vec::new();
-        for id in pf.vfs.iter().map(|vf| &vf.function.id) {
+        for id in vfs.iter().map(|vf| &vf.id) {
             if vf::idle::unfinished_change(&self.journal_store, id)?.is_some() {
                 let finished = if self.dry_run {
                     Ok(())
@@ -195,34 +206,40 @@ impl Work {
             let step = Step::new(
                 pf.name(),
                 format!("{count} VFs"),
-                self.set_count(pf, count).await,
+                self.set_count(nic, count).await,
             );
             are_new = step.outcome == Outcome::Changed;
             steps.push(step);
         }
         // The VFs that a dry run would make have no GUIDs to look at.
         if !(are_new && self.dry_run) {
-            let pf = Pf::observe(&self.node, pf.address)?;
-            for vf in &pf.vfs {
-                steps.push(self.give_guid(&pf, vf, are_new).await?);
+            let link_up = if are_new {
+                LinkUp::IsNoUse
+            } else {
+                LinkUp::IsUse
+            };
+            let inventory = inventory::observe(&self.node)?;
+            let Nic { pf, vfs } = inventory.nic(pf.address)?;
+            for vf in vfs {
+                steps.push(self.give_guid(pf, vf, link_up).await?);
             }
         }
         Ok(steps)
     }
 
-    async fn set_count(&self, pf: &Pf, count: u32) -> Result<Outcome> {
+    async fn set_count(&self, Nic { pf, vfs }: &Nic<'_>, count: u32) -> Result<Outcome> {
         ensure!(
             count <= pf.max_vfs,
             "it can have {} VFs: ask for fewer, or raise that in its firmware",
             pf.max_vfs
         );
-        if usize::try_from(count)? == pf.vfs.len() {
+        if usize::try_from(count)? == vfs.len() {
             return Ok(Outcome::Unchanged);
         }
         let mut locks = Vec::new();
-        for vf in &pf.vfs {
+        for vf in vfs {
             locks.push(
-                self.claim(vf, false)
+                self.lock_idle(&vf.id, LinkUp::IsUse)
                     .await
                     .context("a new number would replace all of its VFs")?,
             );
@@ -237,24 +254,29 @@ impl Work {
                 ),
                 _ => anyhow!("{error:#}: see the kernel's log"),
             })?;
-            let all = |holds: fn(&Vf) -> bool| {
-                let vfs = Pf::observe(&self.node, pf.address)?.vfs;
-                Ok(vfs
+            let all = |holds: fn(&Function) -> bool| {
+                let inventory = inventory::observe(&self.node)?;
+                let is_ready = |vf: &&Function| {
+                    vf.driver.is_none() || is_userspace_driver(vf.driver.as_deref()) || holds(vf)
+                };
+                Ok(inventory
+                    .nic(pf.address)?
+                    .vfs
                     .iter()
-                    .all(|vf| vf.driver.is_none() || vf.is_userspace() || holds(vf))
+                    .all(is_ready)
                     .then_some(()))
             };
             let have_links = wait::until(PROBE_TIMEOUT, || all(|vf| vf.link.is_some())).await?;
             have_links.context("their links are missing: see the kernel's log")?;
             if pf.has_rdma {
-                wait::until(RDMA_TIMEOUT, || all(|vf| vf.rdma.is_some())).await?;
+                wait::until(RDMA_TIMEOUT, || all(|vf| vf.rdma_name.is_some())).await?;
             }
         }
         Ok(Outcome::Changed)
     }
 
-    async fn give_guid(&self, pf: &Pf, vf: &Vf, is_new: bool) -> Result<Step> {
-        let (id, goal) = (&vf.function.id, "a node GUID of its own".to_owned());
+    async fn give_guid(&self, pf: &Pf, vf: &Function, link_up: LinkUp) -> Result<Step> {
+        let (id, goal) = (&vf.id, "a node GUID of its own".to_owned());
         if !self.node.sysfs.has_rdma(id) {
             let lacking = if vf.driver.is_none() {
                 "driver"
@@ -263,7 +285,8 @@ impl Work {
             };
             return Ok(Step::left_undone(id, goal, format!("it has no {lacking}")));
         }
-        let Some(flaw) = vf.guid_flaw(&GuidHolder::all(&self.node, &self.journal_store)?) else {
+        let Some(problem) = guids::problem(vf, &GuidHolder::all(&self.node, &self.journal_store)?)
+        else {
             return Ok(Step::new(id, goal, Ok(Outcome::Unchanged)));
         };
         let Some(link) = &pf.link else {
@@ -279,13 +302,13 @@ impl Work {
             return Ok(Step::left_undone(
                 id,
                 goal,
-                format!("{flaw}: {}", nics::infiniband_guid_remedy(&link.name)),
+                format!("{problem}: {}", nics::infiniband_guid_remedy(&link.name)),
             ));
         };
         let repaired = async {
-            let lock = self.claim(vf, is_new).await.context(flaw.clone())?;
+            let lock = self.lock_idle(id, link_up).await.context(problem.clone())?;
             if !self.dry_run {
-                log::info!("rebinding {id}, since {flaw}");
+                log::info!("rebinding {id}, since {problem}");
                 vf::idle::repair_guid(
                     &self.node,
                     &self.journal_store,
@@ -301,14 +324,9 @@ impl Work {
     }
 
     /// Keeps every ADD away from a VF, and then proves it idle.
-    async fn claim(&self, vf: &Vf, is_new: bool) -> Result<DeviceLock> {
-        let lock = DeviceLock::acquire(&vf.function.id).await?;
-        vf_usage::ensure_idle(
-            &self.node,
-            &self.journal_store,
-            &Vf::observe(&self.node, vf.function.clone())?,
-            is_new,
-        )?;
+    async fn lock_idle(&self, id: &DeviceId, link_up: LinkUp) -> Result<DeviceLock> {
+        let lock = DeviceLock::acquire(id).await?;
+        vf_usage::ensure_idle(&self.node, &self.journal_store, id, link_up)?;
         Ok(lock)
     }
 }

@@ -7,9 +7,8 @@ use anyhow::{Context, Result};
 use netlink::{Errno, Rdma, RdmaMode, errno_of};
 
 use super::{Outcome, Step};
-use crate::host::module_option::MissedOption;
+use crate::host::module_option::{FILE, MissedOption};
 
-pub const FILE: &str = "railyard-rdma.conf";
 const OPTION: &str = "options ib_core netns_mode=0\n";
 const SUBJECT: &str = "RDMA mode";
 

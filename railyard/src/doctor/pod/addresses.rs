@@ -11,7 +11,7 @@ use anyhow::Result;
 use model::Config;
 
 use super::{Interface, REPLACE};
-use crate::check::addressing::{Ipam, TIMEOUT};
+use crate::check::addressing::{IpamConfig, TIMEOUT};
 use crate::report::finding::{Finding, listed};
 
 /// Where an attachment's Leases are, and for which node they were taken.
@@ -23,7 +23,7 @@ struct Tenancy<'a> {
 
 impl Interface<'_> {
     /// Also returns the gateways that its ranges name.
-    pub async fn judge_addresses(&self) -> (Vec<Finding>, Vec<IpAddr>) {
+    pub async fn check_addresses(&self) -> (Vec<Finding>, Vec<IpAddr>) {
         let (ipam, mut findings, mut pools) = (self.ipam(), Vec::new(), Vec::new());
         if let (Some(ipam), Some(device)) = (&ipam, self.device()) {
             let chosen = ipam
@@ -37,12 +37,12 @@ impl Interface<'_> {
                         .warning(error, "correct it before the next pod starts"),
                 ),
             }
-            findings.extend(pools.iter().map(|pool| self.judge_pool(pool)));
+            findings.extend(pools.iter().map(|pool| self.check_pool(pool)));
         }
         let topic = self.topic("lease");
         match self.tenancy(ipam.as_ref()) {
             Some(tenancy) => findings.extend(
-                self.judge_leases(&tenancy, &pools)
+                self.check_leases(&tenancy, &pools)
                     .await
                     .unwrap_or_else(|error| {
                         vec![topic.fault(
@@ -66,16 +66,16 @@ impl Interface<'_> {
     }
 
     /// The config that ADD was given.
-    pub fn ipam(&self) -> Option<Ipam> {
+    pub fn ipam(&self) -> Option<IpamConfig> {
         let saved = &self.attachment.journal.as_ref()?.ipam.as_ref()?.config;
-        Ipam::of(
+        IpamConfig::from_config(
             self.attachment.owner.network.as_str(),
             &Config::parse(saved.as_bytes(), "the journal").ok()?,
         )
         .ok()?
     }
 
-    fn tenancy<'a>(&'a self, ipam: Option<&'a Ipam>) -> Option<Tenancy<'a>> {
+    fn tenancy<'a>(&'a self, ipam: Option<&'a IpamConfig>) -> Option<Tenancy<'a>> {
         let recorded = self.attachment.record.as_ref().and_then(|(store, record)| {
             Some(Tenancy {
                 store,
@@ -84,7 +84,7 @@ impl Interface<'_> {
             })
         });
         recorded.or(ipam.map(
-            |Ipam {
+            |IpamConfig {
                  settings,
                  addressing,
                  ..
@@ -96,7 +96,7 @@ impl Interface<'_> {
         ))
     }
 
-    fn judge_pool(&self, pool: &Pool) -> Finding {
+    fn check_pool(&self, pool: &Pool) -> Finding {
         let topic = self.topic("tor");
         match self
             .addresses
@@ -114,7 +114,7 @@ impl Interface<'_> {
         }
     }
 
-    async fn judge_leases(&self, tenancy: &Tenancy<'_>, pools: &[Pool]) -> Result<Vec<Finding>> {
+    async fn check_leases(&self, tenancy: &Tenancy<'_>, pools: &[Pool]) -> Result<Vec<Finding>> {
         let (topic, owner) = (self.topic("lease"), &self.attachment.owner);
         let session = Session {
             store: &tenancy.store.open(),

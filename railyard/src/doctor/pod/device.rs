@@ -24,7 +24,7 @@ const RDMA_TROUBLE: [&str; 7] = [
 const LINK_TROUBLE: [&str; 3] = ["rx_errors", "tx_errors", "tx_dropped"];
 
 impl Interface<'_> {
-    pub fn judge_function(&self) -> Result<Vec<Finding>> {
+    pub fn check_function(&self) -> Result<Vec<Finding>> {
         let (link, topic) = (&self.link, self.topic("vf"));
         let Some(device) = self.device() else {
             let message = format!(
@@ -33,15 +33,16 @@ impl Interface<'_> {
             );
             return Ok(vec![
                 topic.note(message, "see the manual of the plugin that made it"),
-                self.judge_carrier(None),
+                self.check_carrier(None),
             ]);
         };
         // The plugin's own CHECK: the PF's settings for the VF, its MAC and MTU, and its device file.
         let journal = self.attachment.journal.as_ref();
         let verified = journal.map(|Journal { plan, owner, .. }| {
-            self.node.verify(
+            vf::verify(
+                self.node,
                 plan,
-                &self.node.present_settings(plan)?,
+                &vf::current_settings(self.node, plan)?,
                 &self.inside.side,
                 &owner.ifname,
             )
@@ -77,7 +78,7 @@ impl Interface<'_> {
                     vf::outage_of_pf(&self.node, &device)?.as_ref(),
                 ));
                 findings.push(odd.unwrap_or(mtu.ok(nics::describe_mtu(link))));
-                findings.extend(self.judge_port(&device, number)?);
+                findings.extend(self.check_port(&device, number)?);
             }
             Err(error) => findings.push(
                 self.topic("pf")
@@ -87,12 +88,12 @@ impl Interface<'_> {
         let outage = (!link.has_carrier)
             .then(|| vf::why_no_carrier(&self.node, &device, number).ok())
             .flatten();
-        findings.push(self.judge_carrier(outage));
+        findings.push(self.check_carrier(outage));
         Ok(findings)
     }
 
     /// What stops the VF's frames inside the NIC, although it has carrier.
-    fn judge_port(&self, device: &DeviceId, number: Option<u32>) -> Result<Vec<Finding>> {
+    fn check_port(&self, device: &DeviceId, number: Option<u32>) -> Result<Vec<Finding>> {
         let settings = number.map_or(Ok(Vec::new()), |number| {
             self.node.settings_of(device, number)
         })?;
@@ -115,7 +116,7 @@ impl Interface<'_> {
             .collect())
     }
 
-    fn judge_carrier(&self, outage: Option<Outage>) -> Finding {
+    fn check_carrier(&self, outage: Option<Outage>) -> Finding {
         let topic = self.topic("carrier");
         match (self.link.is_up, self.link.has_carrier) {
             (false, _) => topic.fault("it is down, and has lost its routes", REPLACE),
@@ -129,7 +130,7 @@ impl Interface<'_> {
         }
     }
 
-    pub fn judge_rdma(&self) -> Result<Vec<Finding>> {
+    pub fn check_rdma(&self) -> Result<Vec<Finding>> {
         let Some(rail) = self.rail() else {
             return Ok(vec![self.without_rdma()?]);
         };
@@ -194,7 +195,7 @@ impl Interface<'_> {
         )
     }
 
-    pub fn judge_counters(&self) -> Result<Finding> {
+    pub fn check_counters(&self) -> Result<Finding> {
         let mut counters = self.inside.sysfs.link_counters(&self.link.name)?;
         counters.retain(|name, _| LINK_TROUBLE.contains(&name.as_str()));
         if let Some(rail) = self.rail() {

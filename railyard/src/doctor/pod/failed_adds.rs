@@ -10,7 +10,7 @@ use super::Name;
 use crate::report::finding::{Finding, Topic};
 
 /// The interfaces whose last ADD failed, from the node's log of calls.
-pub fn of(name: &Name) -> Vec<Finding> {
+pub fn check(name: &Name) -> Vec<Finding> {
     let mut last = BTreeMap::new();
     for path in [format!("{}.1", call_log::PATH), call_log::PATH.into()] {
         let log = fs::read(path).unwrap_or_default();

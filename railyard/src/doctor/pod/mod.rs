@@ -13,13 +13,14 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result};
 use model::Pod;
-use netlink::{Link, Namespace, Rdma, RdmaMode};
+use netlink::Link;
 use sandbox::{Liveness, Observer};
-use topology::{DeviceId, Sysfs};
-use vf::{HostDevices, NetnsHandle};
+use topology::DeviceId;
+use vf::HostDevices;
 
-use crate::commands::global::Global;
+use crate::cluster;
 use crate::host::attachments::{self, Attachment};
+use crate::host::pod_namespace::PodNamespace;
 use crate::host::rails::{Rail, addresses_of, natural_order};
 use crate::host::{node, processes};
 use crate::report::finding::{Finding, Topic, listed};
@@ -68,38 +69,10 @@ impl Name {
     }
 }
 
-/// A pod's network namespace, seen from the node.
-pub struct Inside {
-    side: NetnsHandle,
-    sysfs: Sysfs,
-    /// The view that has its RDMA devices in full: in shared mode, the host's.
-    pub rdma_sysfs: Sysfs,
-    pub rails: Vec<Rail>,
-}
-
-impl Inside {
-    pub fn enter(node: &HostDevices, namespace: Namespace) -> Result<Self> {
-        let side = NetnsHandle::enter(&namespace)?;
-        let sysfs = side.sysfs()?;
-        let is_shared = side.rdma.as_ref().map(Rdma::mode).transpose()? == Some(RdmaMode::Shared);
-        let rdma_sysfs = if is_shared {
-            node.sysfs.clone()
-        } else {
-            sysfs.clone()
-        };
-        Ok(Self {
-            rails: Rail::all(&side, &rdma_sysfs)?,
-            side,
-            sysfs,
-            rdma_sysfs,
-        })
-    }
-}
-
 /// One attachment whose link exists.
 struct Interface<'a> {
     node: &'a HostDevices,
-    inside: &'a Inside,
+    inside: &'a PodNamespace,
     attachment: &'a Attachment,
     link: Link,
     addresses: Vec<IpAddr>,
@@ -128,19 +101,19 @@ impl Interface<'_> {
     }
 
     async fn examine(&self) -> Result<Vec<Finding>> {
-        let mut findings = self.judge_function()?;
-        let (of_addresses, gateways) = self.judge_addresses().await;
+        let mut findings = self.check_function()?;
+        let (of_addresses, gateways) = self.check_addresses().await;
         findings.extend(of_addresses);
-        findings.extend(self.judge_rdma()?);
-        findings.extend(self.judge_routing(&gateways)?);
-        findings.extend(self.judge_other_racks()?);
-        findings.push(self.judge_counters()?);
+        findings.extend(self.check_rdma()?);
+        findings.extend(self.check_routing(&gateways)?);
+        findings.extend(self.check_other_racks()?);
+        findings.push(self.check_counters()?);
         Ok(findings)
     }
 }
 
 pub async fn examine(
-    global: &Global,
+    cluster: &cluster::Options,
     options: &node::Options,
     config: Option<&Config>,
     name: &Name,
@@ -159,7 +132,8 @@ pub async fn examine(
                 is_here = true;
                 findings.push(topic.ok(format!("{name} is in {path}")));
                 findings.extend(
-                    examine_sandbox(node, &Inside::enter(node, namespace)?, &attachments).await?,
+                    examine_sandbox(node, &PodNamespace::enter(node, namespace)?, &attachments)
+                        .await?,
                 );
             }
             Liveness::Gone => {
@@ -180,16 +154,16 @@ pub async fn examine(
             }
         }
     }
-    let failures = failed_adds::of(name);
+    let failures = failed_adds::check(name);
     if !is_here && failures.is_empty() {
-        findings.extend(unattached::explain(global, options, config, name).await?);
+        findings.extend(unattached::explain(cluster, options, config, name).await?);
     }
     Ok([findings, failures].concat())
 }
 
 async fn examine_sandbox(
     node: &HostDevices,
-    inside: &Inside,
+    inside: &PodNamespace,
     attachments: &[Attachment],
 ) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
@@ -225,7 +199,7 @@ async fn examine_sandbox(
     Ok(findings)
 }
 
-fn between_rails(inside: &Inside) -> Result<Vec<Finding>> {
+fn between_rails(inside: &PodNamespace) -> Result<Vec<Finding>> {
     let mut indexes = Vec::new();
     for rail in inside.rails.iter().filter(|rail| rail.is_roce()) {
         if let Some(&address) = addresses_of(&inside.side.netlink, &rail.link)?.first() {

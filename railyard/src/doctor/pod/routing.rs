@@ -7,7 +7,8 @@ use addresses::config::{RangeSource, Tor};
 use anyhow::Result;
 use netlink::{MAIN_TABLE, NeighbourSocket, RouteKind, Rule};
 
-use super::{Inside, Interface, REPLACE};
+use super::{Interface, REPLACE};
+use crate::host::pod_namespace::PodNamespace;
 use crate::host::rails::addresses_of;
 use crate::report::finding::{Finding, Topic, listed, some_of};
 
@@ -24,22 +25,23 @@ fn far_from(address: IpAddr) -> IpAddr {
 
 impl Interface<'_> {
     /// `configured` are the gateways that the IPAM's config names.
-    pub fn judge_routing(&self, configured: &[IpAddr]) -> Result<Vec<Finding>> {
+    pub fn check_routing(&self, configured: &[IpAddr]) -> Result<Vec<Finding>> {
         let mut findings = Vec::new();
         for &address in &self.addresses {
-            findings.push(self.judge_rules(address)?);
+            findings.push(self.check_rules(address)?);
             let configured = configured
                 .iter()
                 .find(|gateway| gateway.is_ipv4() == address.is_ipv4());
-            findings.push(self.judge_gateway(address, configured)?);
+            findings.push(self.check_gateway(address, configured)?);
         }
         Ok(findings)
     }
 
     /// RDMA's connection manager looks a peer up with no source, so only a route of `main` takes it to another rack.
-    pub fn judge_other_racks(&self) -> Result<Option<Finding>> {
+    pub fn check_other_racks(&self) -> Result<Option<Finding>> {
         let ipam = self.ipam().filter(|_| self.rail().is_some());
-        let Some(RangeSource::Tors(tors)) = ipam.as_ref().map(|ipam| &ipam.addressing.source) else {
+        let Some(RangeSource::Tors(tors)) = ipam.as_ref().map(|ipam| &ipam.addressing.source)
+        else {
             return Ok(None);
         };
         let holds =
@@ -90,7 +92,7 @@ impl Interface<'_> {
         }))
     }
 
-    fn judge_rules(&self, address: IpAddr) -> Result<Finding> {
+    fn check_rules(&self, address: IpAddr) -> Result<Finding> {
         let (topic, netlink, name) = (
             self.topic("rules"),
             &self.inside.side.netlink,
@@ -132,7 +134,7 @@ impl Interface<'_> {
         })
     }
 
-    fn judge_gateway(&self, address: IpAddr, configured: Option<&IpAddr>) -> Result<Finding> {
+    fn check_gateway(&self, address: IpAddr, configured: Option<&IpAddr>) -> Result<Finding> {
         const NAME_ONE: &str = "to reach other racks, set ipam.gateway, and chain cni-sbr";
         let (topic, netlink) = (self.topic("gateway"), &self.inside.side.netlink);
         let route = netlink.route_for(address, None, far_from(address))?;
@@ -184,7 +186,7 @@ impl Interface<'_> {
 }
 
 /// Where RDMA from each rail to each other one would go: RoCE looks its route up with the sender's address and link.
-pub fn rail_to_rail(inside: &Inside) -> Result<Vec<Finding>> {
+pub fn rail_to_rail(inside: &PodNamespace) -> Result<Vec<Finding>> {
     let (topic, netlink) = (Topic::new("pod", "rail-to-rail"), &inside.side.netlink);
     let mut ends = Vec::new();
     for rail in inside
@@ -225,7 +227,7 @@ pub fn rail_to_rail(inside: &Inside) -> Result<Vec<Finding>> {
             }
             pairs => topic.note(
                 format!("over {family}, RDMA does not connect from {}: the kernel keeps it off the wire", listed(pairs)),
-                "other pods are reached all the same; inside one, use IPv4 and a gateway, or see Limits in docs/routing.md",
+                "other pods are reached all the same; inside one, use IPv4 and a gateway, or see Routing limits in docs/network-config.md",
             ),
         }));
     }

@@ -11,8 +11,8 @@ use vf::HostDevices;
 use super::Name;
 use crate::check::addressing::TIMEOUT;
 use crate::check::network::Review;
-use crate::cluster::nad::Document;
-use crate::commands::global::Global;
+
+use crate::cluster;
 use crate::doctor::offers::Offers;
 use crate::doctor::tors;
 use crate::host::hca::Hcas;
@@ -33,13 +33,13 @@ struct Selection {
 }
 
 pub async fn explain(
-    global: &Global,
+    cluster: &cluster::Options,
     options: &node::Options,
     config: Option<&Config>,
     name: &Name,
 ) -> Result<Vec<Finding>> {
     let topic = Topic::new("pod", "sandbox");
-    let (client, pod) = match look_up(global, name).await {
+    let (client, pod) = match look_up(cluster, name).await {
         Ok((client, Some(pod))) => (client, pod),
         Ok(_) => {
             return Ok(vec![topic.fault(
@@ -68,7 +68,7 @@ pub async fn explain(
         .and_then(|status| status.phase.as_deref())
     {
         Some("Running") => of_running(&pod, config)?,
-        _ => of_waiting(global, &client, &pod, config).await?,
+        _ => of_waiting(cluster, &client, &pod, config).await?,
     };
     if findings
         .iter()
@@ -92,8 +92,8 @@ pub async fn explain(
     Ok(findings)
 }
 
-async fn look_up(global: &Global, name: &Name) -> Result<(Client, Option<Pod>)> {
-    let client = global.cluster.client().await?;
+async fn look_up(cluster: &cluster::Options, name: &Name) -> Result<(Client, Option<Pod>)> {
+    let client = cluster.client().await?;
     let pod = timeout(
         TIMEOUT,
         Api::namespaced(client.clone(), &name.namespace).get_opt(&name.name),
@@ -187,22 +187,18 @@ fn of_running(pod: &Pod, config: Option<&Config>) -> Result<Vec<Finding>> {
 }
 
 async fn of_waiting(
-    global: &Global,
+    cluster: &cluster::Options,
     client: &Client,
     pod: &Pod,
     config: Option<&Config>,
 ) -> Result<Vec<Finding>> {
-    let (objects, offers) = (tors::nads(global).await?, Offers::of(client).await?);
+    let (objects, offers) = (tors::nads(cluster).await?, Offers::list(client).await?);
     let mut review = Review {
         is_strict: true,
         ..Review::default()
     };
     for name in requested(pod) {
-        let Some(nad) = objects
-            .iter()
-            .map(Document::of_nad)
-            .find(|nad| nad.label == name)
-        else {
+        let Some(nad) = objects.iter().find(|nad| nad.full_name() == name) else {
             let remedy = format!("create it, or correct the pod's annotation {REQUEST}");
             review.findings.push(
                 Topic::new("pod", "networks").fault(format!("there is no NAD {name}"), remedy),
@@ -210,18 +206,17 @@ async fn of_waiting(
             continue;
         };
         let unasked = nad
-            .nad
+            .resource
             .as_ref()
-            .and_then(|nad| nad.resource.as_ref())
             .filter(|own| resources(pod).all(|it| it != *own));
         review
             .findings
-            .extend(offers.judge(&nad, config).or(unasked.map(|resource| {
+            .extend(offers.check(nad, config).or(unasked.map(|resource| {
                 let message =
                     format!("no container asks for {resource}, from which NAD {name} takes its VF");
                 Topic::new("pod", "resource").fault(message, "add it to the container's limits")
             })));
-        review.add(nad);
+        review.add_nad(nad);
     }
     review
         .findings

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 pub use names::{Name, Prefix, ResourceName};
-pub use selectors::{HcaSelector, PciId, Selector};
+pub use selectors::{HcaSelector, Selector};
 
 /// What a ConfigMap can hold.
 const MAX_FILE: u64 = 1 << 20;

@@ -7,8 +7,10 @@ use anyhow::Result;
 use kube::Client;
 use kube::api::DynamicObject;
 use kube::runtime::watcher::Config;
+use serde_json::json;
 
-use crate::cluster::networks::{self, Nad, Network};
+use super::networks::{NadNetworks, Network};
+use super::object::{self, Nad};
 use crate::cluster::pages;
 use crate::cluster::watch::WatchCache;
 
@@ -18,7 +20,7 @@ const PAGE: u32 = 20;
 
 pub struct NadCache {
     client: Client,
-    watch: WatchCache<DynamicObject, Nad>,
+    watch: WatchCache<DynamicObject, NadNetworks>,
     crd_found_absent: Option<Instant>,
     last_good: HashMap<String, Vec<Network>>,
 }
@@ -26,9 +28,9 @@ pub struct NadCache {
 impl NadCache {
     pub fn new(client: &Client) -> Self {
         let watch = WatchCache::new(
-            networks::api(client),
+            object::api(client),
             Config::default().page_size(PAGE),
-            Nad::of,
+            |object| NadNetworks::from_nad(&Nad::from_json(&json!(object))),
         );
         Self {
             client: client.clone(),
@@ -39,19 +41,19 @@ impl NadCache {
     }
 
     /// A NAD with a mistake keeps its last good networks.
-    pub async fn read(&mut self) -> Result<Vec<Nad>> {
+    pub async fn read(&mut self) -> Result<Vec<NadNetworks>> {
         if !self.watch.is_running()
             && self
                 .crd_found_absent
                 .is_none_or(|then| then.elapsed() > ASK_FOR_MULTUS_EVERY)
         {
             self.crd_found_absent =
-                (!pages::is_served(&self.client, networks::GROUP).await?).then(Instant::now);
+                (!pages::is_served(&self.client, object::GROUP).await?).then(Instant::now);
         }
         if self.crd_found_absent.is_some() {
             return Ok(Vec::new());
         }
-        let mut nads: Vec<Nad> = self.watch.read(|nads| nads.cloned().collect()).await?;
+        let mut nads: Vec<NadNetworks> = self.watch.read(|nads| nads.cloned().collect()).await?;
         for nad in nads.iter_mut().filter(|nad| nad.mistake.is_some()) {
             nad.networks = self.last_good.remove(&nad.definition).unwrap_or_default();
         }

@@ -8,24 +8,16 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use model::syntax_error;
 use serde_json::Value;
 
-const LARGEST_FILE: u64 = 16 << 20;
+use crate::cluster::nad::{KIND, Nad};
+
+const MAX_FILE: u64 = 16 << 20;
 const BYTE_ORDER_MARK: char = '\u{feff}';
-const NAD: &str = "NetworkAttachmentDefinition";
-pub const RESOURCE_ANNOTATION: &str = "k8s.v1.cni.cncf.io/resourceName";
 
 /// One network, as its user wrote it.
-pub struct Document {
-    /// Its name in findings.
-    pub label: String,
-    /// The conflist or the single config. None for a NAD that leaves it to a file on each node.
-    pub config: Result<Option<Value>>,
-    pub nad: Option<Nad>,
-}
-
-/// What Multus takes from a NAD besides its config.
-pub struct Nad {
-    pub name: String,
-    pub resource: Option<String>,
+pub enum Document {
+    /// A conflist or a single config.
+    Config(Value),
+    Nad(Nad),
 }
 
 /// The bytes of a file, or of stdin for `-`.
@@ -37,11 +29,11 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
             Box::new(File::open(path)?)
         };
         let mut bytes = Vec::new();
-        source.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
+        source.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
         ensure!(
-            u64::try_from(bytes.len())? <= LARGEST_FILE,
+            u64::try_from(bytes.len())? <= MAX_FILE,
             "it is over {} MiB: split it",
-            LARGEST_FILE >> 20
+            MAX_FILE >> 20
         );
         Ok(bytes)
     };
@@ -63,7 +55,9 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Document>> {
     // kubectl skips the mark, and Go's JSON parser does not.
     ensure!(
         !text.starts_with(BYTE_ORDER_MARK)
-            || documents.iter().all(|document| document.nad.is_some()),
+            || documents
+                .iter()
+                .all(|document| matches!(document, Document::Nad(_))),
         "it starts with a byte order mark, which no container runtime reads"
     );
     Ok(documents)
@@ -94,9 +88,9 @@ fn collect(mut value: Value, documents: &mut Vec<Document>) -> Result<()> {
     match value["kind"].as_str() {
         _ if value.is_null() => {}
         _ if !value.is_object() => bail!("it holds something other than an object with keys"),
-        Some(NAD) => documents.push(Document::of_nad(&value)),
-        Some(kind) if kind.eq_ignore_ascii_case(NAD) => {
-            bail!("kind is {kind:?}, which Kubernetes spells {NAD}")
+        Some(KIND) => documents.push(Document::Nad(Nad::from_json(&value))),
+        Some(kind) if kind.eq_ignore_ascii_case(KIND) => {
+            bail!("kind is {kind:?}, which Kubernetes spells {KIND}")
         }
         Some(kind) if kind.ends_with("List") => {
             for item in value["items"]
@@ -108,59 +102,7 @@ fn collect(mut value: Value, documents: &mut Vec<Document>) -> Result<()> {
             }
         }
         Some(_) => {}
-        None => {
-            let label = value["name"].as_str().unwrap_or("(no name)").to_owned();
-            documents.push(Document {
-                label,
-                config: Ok(Some(value)),
-                nad: None,
-            });
-        }
+        None => documents.push(Document::Config(value)),
     }
     Ok(())
-}
-
-impl Document {
-    pub fn of_nad(object: &Value) -> Self {
-        let metadata = &object["metadata"];
-        let name = metadata["name"].as_str().unwrap_or_default().to_owned();
-        let label = metadata["namespace"]
-            .as_str()
-            .map_or(name.clone(), |namespace| format!("{namespace}/{name}"));
-        let config = match &object["spec"]["config"] {
-            _ if name.is_empty() => Err(anyhow!("metadata.name is missing: add it")),
-            _ if !name
-                .bytes()
-                .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.')) =>
-            {
-                Err(anyhow!(
-                    "metadata.name is {name:?}: use small letters, digits, '-' and '.'"
-                ))
-            }
-            Value::Null => Ok(None),
-            Value::String(text) if text.is_empty() => Ok(None),
-            Value::String(text) => serde_json::from_str(text)
-                .map_err(|error| {
-                    anyhow!(
-                        "spec.config is not JSON: {}",
-                        syntax_error(text.as_bytes(), &error)
-                    )
-                })
-                .map(Some),
-            _ => Err(anyhow!(
-                "spec.config is not text: write `config: |`, with the JSON below it"
-            )),
-        };
-        let resource = metadata["annotations"][RESOURCE_ANNOTATION]
-            .as_str()
-            .filter(|name| !name.is_empty());
-        Self {
-            label,
-            config,
-            nad: Some(Nad {
-                name,
-                resource: resource.map(str::to_owned),
-            }),
-        }
-    }
 }

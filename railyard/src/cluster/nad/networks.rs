@@ -7,24 +7,21 @@ use addresses::config::{Addressing, CompatMode, IpamSection, RangeSource};
 use addresses::lease::AddressKey;
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::ObjectReference;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::Client;
 use model::Config;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+
 use serde_json::Value;
 
-use super::pages;
+use super::object::{self, Nad};
 
-pub const GROUP: &str = "k8s.cni.cncf.io";
 const IPAMS: [&str; 2] = ["ipam-whereabouts-rs", "whereabouts"];
 /// No other IPAM has this key, so it shows a config whose `ipam` or `type` is misspelt.
 const TORS: &str = "\"tors\"";
 
-/// A NAD that is meant for one of those IPAMs.
+/// The networks of a NAD that is meant for one of those IPAMs.
 #[derive(Clone, Debug)]
-pub struct Nad {
+pub struct NadNetworks {
     /// `namespace/name`.
     pub definition: String,
     pub reference: ObjectReference,
@@ -39,7 +36,7 @@ pub struct Network {
     /// Its NAD, as `namespace/name`.
     pub definition: String,
     /// When that was made.
-    pub created: Option<Time>,
+    pub created: Option<String>,
     /// The config's `name`, which is part of every attachment's identity.
     pub name: String,
     /// By the name under which the config calls its IPAM.
@@ -68,36 +65,14 @@ struct IpamKeys {
     datastore: String,
 }
 
-/// The NADs of every namespace.
-pub fn api(client: &Client) -> Api<DynamicObject> {
-    Api::all_with(client.clone(), &resource())
+/// The cluster's NADs that are meant for those IPAMs.
+pub async fn list_by_nad(client: &Client) -> Result<Vec<NadNetworks>> {
+    object::list(client, |nad| NadNetworks::from_nad(&nad)).await
 }
 
-fn resource() -> ApiResource {
-    let kind = GroupVersionKind::gvk(GROUP, "v1", "NetworkAttachmentDefinition");
-    ApiResource::from_gvk_with_plural(&kind, "network-attachment-definitions")
-}
-
-/// What `keep` makes of a cluster's NADs; nothing if it has no Multus.
-pub async fn read<T: DeserializeOwned, Kept>(
-    client: &Client,
-    keep: fn(T) -> Option<Kept>,
-) -> Result<Vec<Kept>> {
-    if !pages::is_served(client, GROUP).await? {
-        return Ok(Vec::new());
-    }
-    pages::list(
-        client,
-        api(client).resource_url(),
-        ListParams::default(),
-        keep,
-    )
-    .await
-}
-
-/// All of a cluster's. Anyone with a namespace can write a bad NAD, so that is only a warning.
+/// All of a cluster's networks. Anyone with a namespace can write a bad NAD, so that is only a warning.
 pub async fn list(client: &Client) -> Result<Vec<Network>> {
-    let nads = read(client, Nad::of).await?;
+    let nads = list_by_nad(client).await?;
     for (nad, mistake) in nads
         .iter()
         .filter_map(|nad| Some((&nad.definition, nad.mistake.as_ref()?)))
@@ -155,19 +130,14 @@ fn shared_addressing(ipam: &Value, section: IpamSection) -> Result<Arc<Addressin
     Ok(addressing)
 }
 
-impl Nad {
-    pub fn of(nad: DynamicObject) -> Option<Self> {
-        let definition = format!("{}/{}", nad.namespace().unwrap_or_default(), nad.name_any());
+impl NadNetworks {
+    pub fn from_nad(nad: &Nad) -> Option<Self> {
         let is_meant = |text: &&str| IPAMS.iter().chain(&[TORS]).any(|word| text.contains(word));
-        let parsed = Network::parse(
-            &definition,
-            &nad,
-            nad.data["spec"]["config"].as_str().filter(is_meant)?,
-        );
+        let parsed = Network::parse(nad, nad.config_text().filter(is_meant)?);
         let mistake = parsed.as_ref().err().map(|error| format!("{error:#}"));
         Some(Self {
-            definition,
-            reference: nad.object_ref(&resource()),
+            definition: nad.full_name(),
+            reference: nad.reference(),
             networks: parsed.unwrap_or_default(),
             mistake,
         })
@@ -180,12 +150,12 @@ impl Nad {
 }
 
 impl Network {
-    fn parse(definition: &str, nad: &DynamicObject, text: &str) -> Result<Vec<Self>> {
+    fn parse(nad: &Nad, text: &str) -> Result<Vec<Self>> {
         let whole = Config::parse(text.as_bytes(), "spec.config")?;
         let ConfigKeys { name, plugins, .. } = whole.decode()?;
         // Multus names a config that has no name after its NAD.
         let name = if name.is_empty() {
-            nad.name_any()
+            nad.name.clone()
         } else {
             name
         };
@@ -204,8 +174,8 @@ impl Network {
             if IPAMS.contains(&r#type.as_str()) && !datastore.eq_ignore_ascii_case("file") {
                 let section = IpamSection::read(&config, CompatMode::from_plugin_name(&r#type))?;
                 networks.push(Self {
-                    definition: definition.into(),
-                    created: nad.creation_timestamp(),
+                    definition: nad.full_name(),
+                    created: nad.created.clone(),
                     name: name.clone(),
                     compat_mode: CompatMode::from_plugin_name(&r#type),
                     foreign_kubeconfig: section.foreign_kubeconfig(),
@@ -239,7 +209,7 @@ pub mod tests {
     pub fn of_nad(name: &str, config: &str) -> Vec<Network> {
         let nad =
             json!({"metadata": {"namespace": "default", "name": name}, "spec": {"config": config}});
-        Nad::of(serde_json::from_value(nad).unwrap())
+        NadNetworks::from_nad(&Nad::from_json(&nad))
             .map(|nad| nad.networks)
             .unwrap_or_default()
     }

@@ -1,0 +1,7 @@
+//! NetworkAttachmentDefinitions (NADs), from the API server or from a file.
+
+pub mod cache;
+pub mod networks;
+mod object;
+
+pub use self::object::{KIND, Nad, RESOURCE_ANNOTATION, list};

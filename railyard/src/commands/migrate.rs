@@ -1,0 +1,151 @@
+//! `railyard migrate`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::global::Global;
+use crate::cluster::leases::LeaseClient;
+use crate::migrate::{self, IpamKind, Migration, StaleAddresses, State};
+use crate::report::ExitStatus;
+use crate::report::outcome::{self, Action, Outcome};
+use crate::report::output::Output;
+
+/// Move a cluster from whereabouts to Railyard with pods running, or back
+///
+/// Run it as the cluster's administrator. docs/migrate.md has the steps.
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// First step: make the API server refuse the ADDs of the IPAM that is about to be installed
+    #[command(after_help = "\
+Examples:
+  railyard migrate hold railyard       before any node is switched from whereabouts
+  railyard migrate hold whereabouts    before going to whereabouts, on a cluster that never came from it")]
+    Hold {
+        /// Whose ADDs to hold
+        #[arg(ignore_case = true)]
+        side: IpamKind,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Last step to Railyard: stop whereabouts, make a Lease for each of its addresses, and let Railyard allocate
+    #[command(after_help = "\
+Examples:
+  railyard migrate import --dry-run    where pools, reservations and pods disagree
+  railyard migrate import
+  railyard migrate import --free-stale")]
+    Import {
+        /// Free the addresses of pods that no longer exist. Be sure that no node that is cut off still runs them
+        #[arg(long)]
+        free_stale: bool,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Last step back: stop Railyard, write its addresses into whereabouts' objects, and let whereabouts allocate
+    #[command(
+        after_help = "Examples:\n  railyard migrate export --dry-run\n  railyard migrate export"
+    )]
+    Export {
+        /// The namespace of whereabouts' objects [default: that of its pools, or kube-system]
+        #[arg(long, value_name = "NAME")]
+        whereabouts_namespace: Option<String>,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Show which IPAM may allocate
+    #[command(after_help = "Examples:\n  railyard migrate status -o json")]
+    Status,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// How long to wait, once one API server enforces a hold, for the others and for writes that are under way
+    #[arg(long, default_value = "10s", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    settle: Duration,
+    /// Show what would change
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Options {
+    async fn open<'a>(&self, lease_client: &'a LeaseClient) -> Result<Migration<'a>> {
+        let settings = migrate::Settings {
+            settle: self.settle,
+            is_dry_run: self.dry_run,
+        };
+        Migration::open(lease_client, settings).await
+    }
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Result<ExitStatus> {
+        let (lease_client, output) = (LeaseClient::connect(&global.cluster).await?, global.output);
+        match self {
+            Self::Status => {
+                let state = migrate::read_state(&lease_client.client).await?;
+                output.print(&state, |state| {
+                    state.map_or("no migration has begun".into(), |state| state.to_string())
+                })?;
+                Ok(ExitStatus::Fine)
+            }
+            Self::Hold { side, options } => {
+                let state: State = options.open(&lease_client).await?.hold(side).await?;
+                let suffix = if options.dry_run { " (dry run)" } else { "" };
+                output.print(&state, |state| format!("{state}{suffix}"))?;
+                Ok(ExitStatus::Fine)
+            }
+            Self::Import {
+                free_stale,
+                options,
+            } => {
+                let stale = if free_stale {
+                    StaleAddresses::Free
+                } else {
+                    StaleAddresses::Keep
+                };
+                let outcomes = options.open(&lease_client).await?.import(stale).await?;
+                report(output, &outcomes, &options)
+            }
+            Self::Export {
+                whereabouts_namespace,
+                options,
+            } => {
+                let migration = options.open(&lease_client).await?;
+                let outcomes = migration.export(whereabouts_namespace.as_deref()).await?;
+                report(output, &outcomes, &options)
+            }
+        }
+    }
+}
+
+/// The table has only the addresses of which there is something to say.
+fn report(output: Output, outcomes: &[Outcome], options: &Options) -> Result<ExitStatus> {
+    output.print(&outcomes, |outcomes| {
+        let count = |holds: fn(Action) -> bool| {
+            outcomes
+                .iter()
+                .filter(|outcome| holds(outcome.action))
+                .count()
+        };
+        let (changes, faults) = (count(Action::is_change), count(Action::is_fault));
+        let verb = if options.dry_run {
+            "would be written"
+        } else {
+            "written"
+        };
+        let summary = format!(
+            "{} addresses: {changes} {verb}, {faults} need attention",
+            outcomes.len()
+        );
+        let notable = outcome::text(
+            outcomes.iter().filter(|outcome| !outcome.note.is_empty()),
+            options.dry_run,
+        );
+        notable
+            .into_iter()
+            .chain([summary])
+            .collect::<Vec<_>>()
+            .join("\n\n")
+    })?;
+    Ok(outcome::exit_status(outcomes))
+}

@@ -1,0 +1,92 @@
+//! The checks of a node, in the order in which they are printed.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use addresses::store::Location;
+use anyhow::Result;
+use netlink::Rdma;
+use sandbox::record::Found;
+use vf::{HostDevices, JournalStore};
+
+use super::nics::{self, Selection};
+use super::{credential, tors};
+use crate::check::network::Review;
+use crate::host::guids::GuidHolder;
+use crate::host::module_option::MissedOption;
+use crate::host::{attachments, inventory, node, processes};
+use crate::report::finding::{Finding, Topic};
+
+/// The agent's container has no mount of this directory, but shares the host's processes.
+const HOSTS_MODPROBE_DIR: &str = "/proc/1/root/etc/modprobe.d";
+
+/// Checks the PFs with these names, or without names every NIC, against the `networks` that the node serves.
+pub async fn examine(
+    options: &node::Options,
+    pf_names: &[String],
+    networks: Review,
+) -> Result<Vec<Finding>> {
+    let node = &HostDevices::open()?;
+    let inventory = inventory::observe(node)?;
+    let selected = inventory.select(pf_names)?;
+    let journal_store = attachments::journal_store(options);
+    let mode = node.host.rdma.as_ref().map(Rdma::mode).transpose()?;
+    let mut findings = vec![nics::rdma_mode(
+        mode,
+        MissedOption::at_this_boot(Path::new(HOSTS_MODPROBE_DIR)),
+    )];
+    findings.extend(nics::connection_manager(&node.sysfs).filter(|_| node.host.rdma.is_some()));
+    findings.extend(processes::memlock_of_runtimes());
+    let mut kubeconfigs = BTreeSet::from_iter(
+        networks
+            .ipams
+            .is_empty()
+            .then(|| options.plugin_kubeconfig()),
+    );
+    for ipam in &networks.ipams {
+        if let Location::Kubeconfig(path) = &ipam.settings.store {
+            kubeconfigs.insert(path.clone());
+        }
+    }
+    for kubeconfig in kubeconfigs {
+        findings.extend(credential::check(&kubeconfig).await);
+    }
+    findings.extend(networks.findings);
+    let selection = if pf_names.is_empty() {
+        Selection::All
+    } else {
+        Selection::Named
+    };
+    findings.extend(nics::all(
+        &selected,
+        selection,
+        &GuidHolder::all(node, &journal_store)?,
+    ));
+    for nic in &selected {
+        findings.extend(nics::ports(node, nic)?);
+    }
+    let gap = nics::uverbs_gap(&node.sysfs)?;
+    findings
+        .extend(gap.map(|(problem, remedy)| Topic::new("node", "uverbs").warning(problem, remedy)));
+    findings.extend(tors::check(&selected, &networks.ipams).await);
+    findings.extend(leftovers(node, &journal_store).await?);
+    Ok(findings)
+}
+
+/// The VFs that dead pods still hold.
+async fn leftovers(node: &HostDevices, journal_store: &JournalStore) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    for entry in journal_store.entries()? {
+        if let Found::Whole(journal) = journal_store.read(&entry)?
+            && journal.reason_to_keep(node).await?.is_none()
+        {
+            let message = format!(
+                "it has not been given back by {}, which is gone",
+                journal.holder()
+            );
+            findings
+                .push(Topic::new(entry.device, "journal").warning(message, "run `railyard sweep`"));
+        }
+    }
+    Ok(findings)
+}

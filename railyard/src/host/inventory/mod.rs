@@ -1,0 +1,7 @@
+//! The one model of this node's hardware. The device plugin offers from it, `doctor` checks it, and `prepare` acts on it.
+
+mod observe;
+mod types;
+
+pub use self::observe::{observe, refresh};
+pub use self::types::{Function, Inventory, Kind, Nic, Pf};

@@ -1,0 +1,154 @@
+//! The PFs and functions of a node.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use addresses::plan::ObservedPf;
+use anyhow::{Context, Result};
+use ipnetwork::IpNetwork;
+use netlink::{Guid, Link};
+use topology::{Affinity, DeviceId, PciAddress, Vdpa};
+use vf::Outage;
+
+use crate::host::health::UnhealthyReason;
+use crate::host::placement::Placement;
+use crate::report::finding::listed;
+use topology::PciId;
+
+/// A physical function.
+#[derive(Debug)]
+pub struct Pf {
+    pub address: PciAddress,
+    /// None unless the link is on the host.
+    pub link: Option<Link>,
+    /// Whether the host sees an RDMA device of the PF.
+    pub has_rdma: bool,
+    /// 0 without SR-IOV.
+    pub max_vfs: u32,
+    /// Its last known names and addresses: a link can lose those with its carrier.
+    pub last_known: ObservedPf,
+    /// The addresses that it has now.
+    pub addresses: Vec<IpNetwork>,
+    pub is_infiniband: bool,
+    /// None too if the host cannot tell.
+    pub outage: Option<Outage>,
+    pub numa_node: Option<u32>,
+    pub placement: Option<Placement>,
+}
+
+impl Pf {
+    pub fn tor(&self) -> Option<&String> {
+        self.placement.as_ref()?.tor.as_ref()
+    }
+
+    pub fn rail(&self) -> Option<&String> {
+        self.placement.as_ref()?.rail.as_ref()
+    }
+
+    pub(super) fn lost_addresses(&self) -> Option<String> {
+        self.placement
+            .as_ref()
+            .filter(|it| it.is_lost_among(&self.addresses))
+            .map(|it| listed(&it.needs))
+    }
+
+    pub fn name(&self) -> String {
+        self.last_known
+            .names
+            .first()
+            .cloned()
+            .unwrap_or_else(|| self.address.to_string())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Vf,
+    Scalable,
+    /// A PF without functions, or a VF that was passed to a virtual machine.
+    WholeNic,
+    Accelerator,
+}
+
+/// Something that one pod can be given.
+#[derive(Clone, Debug)]
+pub struct Function {
+    pub id: DeviceId,
+    pub kind: Kind,
+    /// Itself, if it belongs to no other.
+    pub pf: Arc<Pf>,
+    /// Its number on the PF.
+    pub number: Option<u32>,
+    pub vendor: Option<PciId>,
+    pub device: Option<PciId>,
+    /// Its last known driver.
+    pub driver: Option<String>,
+    pub acpi_index: Option<String>,
+    /// Its last known partition key.
+    pub p_key: Option<PciId>,
+    pub vdpa: Option<Vdpa>,
+    /// None unless the link is on the host.
+    pub link: Option<Link>,
+    /// Whether the function has an RDMA device, on the host or in a pod.
+    pub has_rdma: bool,
+    /// None unless the host sees the RDMA device.
+    pub rdma_name: Option<String>,
+    /// Its last known node GUID.
+    pub guid: Option<Guid>,
+    pub gpu: Option<usize>,
+    /// The gravest first.
+    pub unhealthy_reasons: Vec<UnhealthyReason>,
+    /// Whether its link or its RDMA device is in a pod, so that the host cannot read all of this.
+    pub is_hidden: bool,
+    pub(super) first_seen: Instant,
+    pub(super) seen: Instant,
+}
+
+/// Every PF and function, those inside pods too.
+#[derive(Debug, Default)]
+pub struct Inventory {
+    pub pfs: BTreeMap<PciAddress, Arc<Pf>>,
+    pub functions: BTreeMap<DeviceId, Function>,
+    pub affinity: Affinity,
+}
+
+/// A PF with its VFs, in the order of their numbers.
+pub struct Nic<'a> {
+    pub pf: &'a Pf,
+    pub vfs: Vec<&'a Function>,
+}
+
+impl Inventory {
+    /// The NIC of the PF at `address`.
+    pub fn nic(&self, address: PciAddress) -> Result<Nic<'_>> {
+        let pf = self
+            .pfs
+            .get(&address)
+            .with_context(|| format!("the PF {address} has vanished"))?;
+        let is_its_vf =
+            |function: &&Function| function.kind == Kind::Vf && function.pf.address == address;
+        let mut vfs: Vec<&Function> = self.functions.values().filter(is_its_vf).collect();
+        vfs.sort_by_key(|vf| vf.number);
+        Ok(Nic { pf, vfs })
+    }
+
+    /// The NICs that `--pf` names, by link name or PCI address; without names, every NIC.
+    pub fn select(&self, names: &[String]) -> Result<Vec<Nic<'_>>> {
+        if names.is_empty() {
+            return self.pfs.keys().map(|&address| self.nic(address)).collect();
+        }
+        let find = |name: &String| {
+            let is_named = |pf: &&Arc<Pf>| {
+                name.parse().ok() == Some(pf.address)
+                    || pf.link.iter().flat_map(Link::names).any(|own| own == name)
+            };
+            let pf = self.pfs.values().find(is_named).with_context(|| {
+                let known = listed(self.pfs.values().map(|pf| pf.name()));
+                format!("--pf is {name:?}, which is no PF here: use {known}")
+            })?;
+            self.nic(pf.address)
+        };
+        names.iter().map(find).collect()
+    }
+}

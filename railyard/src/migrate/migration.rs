@@ -1,0 +1,157 @@
+//! The steps of a migration: hold one IPAM's ADDs, and hand the addresses from one IPAM to the other.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::{Api, Client};
+
+use super::import::StaleAddresses;
+use super::policy::{self, IpamKind, State};
+use super::snapshot::Snapshot;
+use super::{export, import, whereabouts};
+use crate::cluster::credential::PLUGINS_ACCOUNT;
+use crate::cluster::leases::LeaseClient;
+use crate::cluster::pages;
+use crate::report::outcome::Outcome;
+
+pub struct Settings {
+    /// How long to wait, once one API server enforces a hold, for the others and for writes that are under way.
+    pub settle: Duration,
+    pub is_dry_run: bool,
+}
+
+/// A cluster that has both whereabouts' resources and Railyard.
+pub struct Migration<'a> {
+    lease_client: &'a LeaseClient,
+    settings: Settings,
+    /// None if no migration has begun.
+    state: Option<State>,
+}
+
+impl<'a> Migration<'a> {
+    pub async fn open(lease_client: &'a LeaseClient, settings: Settings) -> Result<Self> {
+        let state = policy::read_state(&lease_client.client).await?;
+        ensure!(
+            pages::is_served(&lease_client.client, whereabouts::GROUP).await?,
+            "this cluster has no resources of {}: apply whereabouts' CRDs, or there is nothing to migrate",
+            whereabouts::GROUP
+        );
+        ensure_is_installed_in(lease_client).await?;
+        Ok(Self {
+            lease_client,
+            settings,
+            state,
+        })
+    }
+
+    /// Makes the API server refuse the ADDs of `side`, and returns the new state.
+    pub async fn hold(&self, side: IpamKind) -> Result<State> {
+        let held = State {
+            allocator: side.other(),
+            is_paused: false,
+        };
+        if let Some(state) = self.state.filter(|state| *state != held) {
+            bail!(
+                "{state}: change that with `railyard migrate import` or `railyard migrate export`"
+            );
+        }
+        if self.state.is_none() && side == IpamKind::Whereabouts {
+            ensure!(
+                !Snapshot::read(self.lease_client)
+                    .await?
+                    .has_whereabouts_addresses(),
+                "whereabouts has given out addresses, which Railyard would give out again: to move to Railyard, run \
+                 `railyard migrate hold railyard`"
+            );
+        }
+        if !self.settings.is_dry_run {
+            policy::set(self.lease_client, held, self.settings.settle).await?;
+        }
+        Ok(held)
+    }
+
+    /// Makes a Lease for each of whereabouts' addresses, and lets Railyard allocate.
+    pub async fn import(&self, stale: StaleAddresses) -> Result<Vec<Outcome>> {
+        let is_repeat = self.is_allocator(IpamKind::Railyard);
+        let transfer = async |snapshot: Snapshot| {
+            let steps = import::plan(&snapshot, is_repeat, stale == StaleAddresses::Free);
+            if !self.settings.is_dry_run {
+                import::apply(self.lease_client, &steps).await?;
+            }
+            Ok(steps.into_iter().map(|step| step.outcome).collect())
+        };
+        self.hand_over(IpamKind::Railyard, transfer).await
+    }
+
+    /// Writes the Leases into whereabouts' objects in `namespace`, and lets whereabouts allocate.
+    pub async fn export(&self, namespace: Option<&str>) -> Result<Vec<Outcome>> {
+        let transfer = async |snapshot: Snapshot| {
+            // Once whereabouts has allocated, the Leases are what is out of date.
+            if self.is_allocator(IpamKind::Whereabouts) {
+                return Ok(Vec::new());
+            }
+            let plan = export::plan(&snapshot, &snapshot.whereabouts_namespace(namespace)?);
+            if !self.settings.is_dry_run {
+                export::apply(&self.lease_client.client, &plan).await?;
+            }
+            Ok(plan.outcomes)
+        };
+        self.hand_over(IpamKind::Whereabouts, transfer).await
+    }
+
+    fn is_allocator(&self, side: IpamKind) -> bool {
+        self.state.is_some_and(|state| state.allocator == side)
+    }
+
+    /// Holds both IPAMs, runs `transfer`, and lets `to` allocate. If `to` is the allocator already, nothing is held.
+    async fn hand_over(
+        &self,
+        to: IpamKind,
+        transfer: impl AsyncFn(Snapshot) -> Result<Vec<Outcome>>,
+    ) -> Result<Vec<Outcome>> {
+        let transferred = async { transfer(Snapshot::read(self.lease_client).await?).await };
+        if self.settings.is_dry_run {
+            return transferred.await;
+        }
+        if !self.is_allocator(to) {
+            let paused = State {
+                allocator: to.other(),
+                is_paused: true,
+            };
+            policy::set(self.lease_client, paused, self.settings.settle).await?;
+        }
+        let outcomes = transferred
+            .await
+            .context("the transfer is unfinished, and ADDs may be held: run this command again")?;
+        let done = State {
+            allocator: to,
+            is_paused: false,
+        };
+        policy::set(self.lease_client, done, Duration::ZERO).await?;
+        Ok(outcomes)
+    }
+}
+
+/// In any other namespace an export would find no Leases, and whereabouts would give their addresses out again.
+async fn ensure_is_installed_in(lease_client: &LeaseClient) -> Result<()> {
+    let namespace = lease_client.namespace();
+    let accounts = Api::<ServiceAccount>::namespaced(lease_client.client.clone(), namespace);
+    ensure!(
+        accounts.get_opt(PLUGINS_ACCOUNT).await?.is_some(),
+        "namespace {namespace} has no service account {PLUGINS_ACCOUNT}: install Railyard first, and pass its \
+         namespace, not whereabouts', with -n"
+    );
+    Ok(())
+}
+
+/// Fails on a cluster that has whereabouts, unless the API server keeps the two from allocating at once.
+pub async fn ensure_begun(client: &Client) -> Result<()> {
+    ensure!(
+        !pages::is_served(client, whereabouts::GROUP).await?
+            || policy::read_state(client).await?.is_some(),
+        "this cluster uses whereabouts, whose addresses would be given out again: run `railyard migrate hold railyard` \
+         first, as docs/migrate.md says"
+    );
+    Ok(())
+}
