@@ -20,8 +20,9 @@ struct Args {
     cni: Ips,
 }
 
-/// The request in an ADD, without its PF. The addresses come from the first of `runtimeConfig.ips`, `args.cni.ips` and `IP=` that
-/// has any.
+/// The request in an ADD, without its PF.
+///
+/// The addresses come from the first of `runtimeConfig.ips`, `args.cni.ips` and `IP=` that has any.
 pub fn parse_request(call: &Call) -> Result<AddressRequest> {
     let runtime: Ips = call
         .config

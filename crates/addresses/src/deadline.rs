@@ -13,21 +13,21 @@ const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// The protocol's only notion of time.
 #[allow(async_fn_in_trait, reason = "callers run on one thread")]
 pub trait RetryPolicy {
-    /// Waits for one answer, or gives it up as unclear. Once time is up, the request is not sent.
+    /// Waits for one answer, or returns [`Fault::Unclear`]. Once time is up, the request is not sent.
     async fn limit<T>(&self, request: impl Future<Output = Answer<T>>) -> Answer<T>;
 
-    /// Waits before another try, for `at_least` this long. False, at once, if there is no time for one.
+    /// Waits before another try, for `at_least` this long. Returns false at once if no time is left for a try.
     async fn pause(&self, at_least: Duration) -> bool;
 
-    /// Grants the time that was kept back for undoing a failed ADD.
+    /// Makes available the time that was kept back for undoing a failed ADD.
     fn start_undo(&self);
 }
 
-/// Patience by the clock, with pauses that double.
+/// A retry policy with a time limit, and pauses that double.
 #[derive(Debug)]
 pub struct Deadline {
     total: Duration,
-    longest_try: Duration,
+    try_timeout: Duration,
     may_retry: bool,
     end: Instant,
     reserve: Cell<Duration>,
@@ -40,7 +40,7 @@ impl Deadline {
         Self {
             total,
             // Long enough not to add to the load of a slow server, and short enough to try a second connection.
-            longest_try: total / 2,
+            try_timeout: total / 2,
             may_retry: true,
             end: Instant::now() + total,
             reserve: Cell::default(),
@@ -48,15 +48,15 @@ impl Deadline {
         }
     }
 
-    /// The same, for a time so short that one request may have all of it.
+    /// Like [`Self::after`], for a time so short that one request may use all of it.
     pub fn brief(total: Duration) -> Self {
         Self {
-            longest_try: total,
+            try_timeout: total,
             ..Self::after(total)
         }
     }
 
-    /// The same, with no second try.
+    /// Like [`Self::brief`], with no second try.
     pub fn one_try(total: Duration) -> Self {
         Self {
             may_retry: false,
@@ -64,7 +64,7 @@ impl Deadline {
         }
     }
 
-    /// The same, with the last quarter kept for [`RetryPolicy::start_undo`].
+    /// Like [`Self::after`], with the last quarter kept for [`RetryPolicy::start_undo`].
     pub fn with_time_to_undo(total: Duration) -> Self {
         Self {
             reserve: Cell::new(total / 4),
@@ -72,7 +72,7 @@ impl Deadline {
         }
     }
 
-    /// The time until it ends.
+    /// The time that remains.
     pub fn left(&self) -> Duration {
         self.end
             .saturating_duration_since(Instant::now())
@@ -82,7 +82,7 @@ impl Deadline {
 
 impl RetryPolicy for Deadline {
     async fn limit<T>(&self, request: impl Future<Output = Answer<T>>) -> Answer<T> {
-        let wait = self.left().min(self.longest_try);
+        let wait = self.left().min(self.try_timeout);
         if wait.is_zero() {
             return Err(Fault::not_done(format!(
                 "the time limit of {} ms is used up",

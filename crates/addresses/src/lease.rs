@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use ipnetwork::IpNetwork;
 use model::Pod;
-use sandbox::{Owner, Sandbox, digest};
+use sandbox::{Owner, Sandbox, hex_digest};
 use serde::{Deserialize, Serialize};
 
 /// An address in an address space: what a Lease's name stands for.
@@ -27,18 +27,18 @@ impl AddressKey {
         }
     }
 
-    /// The slot of `space` that has this [`AddressKey::name`], if one does.
+    /// The key in `space` that has this [`AddressKey::name`], if any.
     pub fn named(space: &str, name: &str) -> Option<Self> {
         let address = if space.is_empty() {
             name
         } else {
             name.split_once('.')?.1
         };
-        Some(Self::new(space, address.replace('-', ":").parse().ok()?))
-            .filter(|address_key| address_key.name() == name)
+        let key = Self::new(space, address.replace('-', ":").parse().ok()?);
+        (key.name() == name).then_some(key)
     }
 
-    /// The Lease's name, which is valid for a Kubernetes object and for a file, and which no other slot has.
+    /// The Lease's name, which is valid for a Kubernetes object and for a file, and which no other key has.
     pub fn name(&self) -> String {
         let address = match self.address {
             IpAddr::V4(v4) => v4.to_string(),
@@ -56,7 +56,7 @@ impl AddressKey {
                 format!("{plain}.{address}")
             }
             // No plain space has two hyphens in a row.
-            other => format!("x--{:032x}.{address}", digest(&[other])),
+            other => format!("x--{}.{address}", hex_digest(&[other])),
         }
     }
 }
@@ -67,16 +67,16 @@ impl AddressKey {
 pub struct PodHolder {
     /// The attachment.
     pub owner: Owner,
-    /// Its pod, unless the runtime is not a Kubernetes one.
+    /// The pod, unless the runtime is not part of Kubernetes.
     pub pod: Option<Pod>,
-    /// Its node's name.
+    /// The node's name.
     pub node: String,
-    /// Its machine's ID, if that has one.
+    /// The node's machine ID, if any.
     pub machine_id: Option<String>,
-    /// The ID in its machine's firmware, if that has one.
+    /// The ID in the node's firmware, if any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub product_uuid: Option<String>,
-    /// Its network namespace. Without one, as in an imported Lease, no sweep of the node frees the address.
+    /// The pod's network namespace. An imported Lease names none, so no sweep of the node frees its address.
     pub sandbox: Option<Sandbox>,
 }
 
@@ -109,12 +109,12 @@ pub struct PfAddress {
 pub enum Holder {
     /// A pod's interface.
     Pod(Box<PodHolder>),
-    /// An operator, who keeps it from pods.
+    /// An exclusion, which keeps the address from pods.
     Excluded {
-        /// Why; may be empty.
+        /// Why the address is excluded; may be empty.
         reason: String,
     },
-    /// Something that this release cannot read, described as far as it can be. Nothing frees it on its own.
+    /// A description of a holder that this release cannot read. Such a Lease is never freed automatically.
     Unknown(String),
 }
 
@@ -134,9 +134,9 @@ impl Display for Holder {
 pub struct Lease {
     /// The address.
     pub address_key: AddressKey,
-    /// Who holds it.
+    /// Who holds the address.
     pub holder: Holder,
-    /// How often a repeated call has taken it over. The API server gives no new revision to a write that changes
+    /// How often a repeated call has taken the Lease over. The API server gives no new revision to a write that changes
     /// nothing, and only a new revision makes a delayed DELETE miss.
     pub adoptions: u32,
     /// When the exclusion of a declined address ends, in seconds since 1970. No other Lease has an end.
@@ -157,7 +157,7 @@ impl Lease {
         }
     }
 
-    /// A tenant's Lease that has never been adopted.
+    /// A pod's Lease that has never been adopted.
     pub fn for_pod(address_key: &AddressKey, pod_holder: &PodHolder) -> Self {
         Self::new(
             address_key.clone(),
@@ -165,15 +165,18 @@ impl Lease {
         )
     }
 
+    /// An exclusion that does not expire.
+    pub(crate) fn exclusion(address_key: AddressKey, reason: &str) -> Self {
+        let reason = reason.to_owned();
+        Self::new(address_key, Holder::Excluded { reason })
+    }
+
     /// The exclusion of a PF's own address.
     pub fn for_pf(space: &str, pf: &PfAddress) -> Self {
         let reason = format!("the address of PF {} on node {}", pf.pf, pf.node);
         Self {
             pf: Some(Box::new(pf.clone())),
-            ..Self::new(
-                AddressKey::new(space, pf.address.ip()),
-                Holder::Excluded { reason },
-            )
+            ..Self::exclusion(AddressKey::new(space, pf.address.ip()), &reason)
         }
     }
 
@@ -207,15 +210,15 @@ impl Lease {
         }
     }
 
-    /// The holder, if it is a pod's interface.
+    /// The holder, if a pod's interface holds the address.
     pub fn pod_holder(&self) -> Option<&PodHolder> {
         match &self.holder {
             Holder::Pod(pod_holder) => Some(pod_holder),
-            Holder::Excluded { .. } | Holder::Unknown(_) => None,
+            _ => None,
         }
     }
 
-    /// Whether this attachment holds it. The node counts because `cnitool` makes the same container ID on each.
+    /// Whether this attachment holds the Lease. The node counts because `cnitool` makes the same container ID on each.
     pub fn is_held_by(&self, owner: &Owner, node: &str) -> bool {
         self.pod_holder()
             .is_some_and(|pod_holder| pod_holder.owner == *owner && pod_holder.node == node)
@@ -232,11 +235,11 @@ pub struct Revision {
     pub resource_version: String,
 }
 
-/// A Lease as it was read from a store.
+/// A Lease as read from a store.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Stored {
-    /// Its content.
+    /// The content.
     pub lease: Lease,
-    /// The precondition for changing or deleting it.
+    /// The precondition for changing or deleting the Lease.
     pub revision: Revision,
 }

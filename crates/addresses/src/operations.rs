@@ -43,22 +43,22 @@ pub async fn allocate(
     addressing: &Addressing,
     request: &AddressRequest,
 ) -> Result<NetworkResult> {
-    let context = Context::new(settings, settings.node()?);
+    let operation = Operation::new(settings, settings.node()?);
     let deadline = Deadline::with_time_to_undo(settings.timeout);
     let owner = &target.owner;
     let sandbox = Observer::new()?.identify(&target.namespace, &target.path)?;
-    let identity = context.node.identity();
+    let identity = operation.node.identity();
     let holder = identity.pod_holder(owner.clone(), target.pod.clone(), Some(sandbox));
-    context.recent.forget_container(&owner.container_id).await;
+    operation.recent.forget_container(&owner.container_id).await;
 
-    let outcome = context
+    let outcome = operation
         .allocate(&holder, addressing, request, &deadline)
         .await;
     match &outcome {
-        Ok(_) => context.after_success(&deadline).await,
+        Ok(_) => operation.after_success(&deadline).await,
         Err(error) => {
             log::error!("ADD {owner}: {error:#}");
-            context.after_failed_allocation(owner, error).await;
+            operation.after_failed_allocation(owner, error).await;
         }
     }
     outcome
@@ -80,9 +80,9 @@ pub async fn release(
     if options.is_in_container {
         node = node.in_container();
     }
-    let context = Context::new(&settings, node);
-    if options.was_allocated || !context.was_never_allocated(owner) {
-        let released = context.release(owner).await;
+    let operation = Operation::new(&settings, node);
+    if options.was_allocated || !operation.was_never_allocated(owner) {
+        let released = operation.release(owner).await;
         released.inspect_err(|error| log::error!("DEL {owner}: {error:#}"))?;
     }
     log::info!("DEL {owner}: done");
@@ -105,7 +105,7 @@ pub async fn verify(
         .filter(|&address| !addressing.is_static(address))
         .collect();
     let is_managed = |address| addressing.is_in_a_range(address);
-    Context::new(settings, settings.node()?)
+    Operation::new(settings, settings.node()?)
         .allocator(&Deadline::after(settings.timeout))
         .check(&target.owner, &addressing.space, &leased, is_managed)
         .await
@@ -119,14 +119,14 @@ pub async fn collect_garbage(
     network: &NetworkName,
     valid: Option<&[Attachment]>,
 ) -> Result<()> {
-    let context = Context::new(settings, settings.node()?);
+    let operation = Operation::new(settings, settings.node()?);
     let deadline = Deadline::after(settings.timeout);
-    let allocator = context.allocator(&deadline);
+    let allocator = operation.allocator(&deadline);
     match valid {
         Some(valid) => allocator.gc(network, valid).await?,
         None => _ = allocator.sweep().await?,
     }
-    context.after_success(&deadline).await;
+    operation.after_success(&deadline).await;
     Ok(())
 }
 
@@ -136,9 +136,9 @@ pub async fn ensure_available(
     addressing: &Addressing,
     pf: &PfSelector,
 ) -> Result<()> {
-    let context = Context::new(settings, settings.node()?);
+    let operation = Operation::new(settings, settings.node()?);
     let deadline = Deadline::after(settings.timeout);
-    let allocator = context.allocator(&deadline);
+    let allocator = operation.allocator(&deadline);
     let mut host = ObservedNode::observe(&settings.node_name, pf, addressing)?;
     // STATUS usually names no device, so the next allocation may be under any ToR.
     let choices: Vec<Vec<Pool>> = match &addressing.source {
@@ -150,7 +150,7 @@ pub async fn ensure_available(
             let query = Query::Node(host.node);
             return allocator.session.list(&query).await.map(drop);
         }
-        _ => vec![context.pools(addressing, &mut host, &deadline).await?],
+        _ => vec![operation.pools(addressing, &mut host, &deadline).await?],
     };
     let mut shortage = String::new();
     for pools in &choices {
@@ -163,14 +163,14 @@ pub async fn ensure_available(
 }
 
 /// The store and the node state that one operation works on.
-struct Context<'a> {
+struct Operation<'a> {
     settings: &'a IpamSettings,
     node: LocalNode,
     recent: RecentCalls,
     store: AnyStore,
 }
 
-impl<'a> Context<'a> {
+impl<'a> Operation<'a> {
     fn new(settings: &'a IpamSettings, node: LocalNode) -> Self {
         Self {
             settings,

@@ -13,23 +13,21 @@ pub fn number_of(address: IpAddr) -> u128 {
     }
 }
 
-/// The address `distance` above this one, if its family has one.
+/// The address that is `distance` higher, unless that leaves the family.
 pub fn above(address: IpAddr, distance: u128) -> Option<IpAddr> {
     in_family_of(address, number_of(address).checked_add(distance)?)
 }
 
-/// The address `distance` below this one, if there is one.
+/// The address that is `distance` lower, unless that leaves the family.
 pub fn below(address: IpAddr, distance: u128) -> Option<IpAddr> {
     in_family_of(address, number_of(address).checked_sub(distance)?)
 }
 
 fn in_family_of(sample: IpAddr, number: u128) -> Option<IpAddr> {
-    match sample {
-        IpAddr::V4(_) => u32::try_from(number)
-            .ok()
-            .map(|bits| Ipv4Addr::from_bits(bits).into()),
-        IpAddr::V6(_) => Some(Ipv6Addr::from_bits(number).into()),
-    }
+    Some(match sample {
+        IpAddr::V4(_) => Ipv4Addr::from_bits(number.try_into().ok()?).into(),
+        IpAddr::V6(_) => Ipv6Addr::from_bits(number).into(),
+    })
 }
 
 /// The subnet that an address with a prefix length lies in.
@@ -45,12 +43,12 @@ pub struct Span {
 }
 
 impl Span {
-    /// From `first` to `last`, both included; none if they are out of order or of two families.
+    /// From `first` to `last`, both included; none if the two are out of order or of two families.
     pub fn new(first: IpAddr, last: IpAddr) -> Option<Self> {
         (first.is_ipv4() == last.is_ipv4() && first <= last).then_some(Self { first, last })
     }
 
-    /// What hosts may have of a subnet: all but its two ends, or all of a point-to-point one.
+    /// The host addresses of a subnet: all but the two ends, or all of a point-to-point subnet.
     pub fn hosts_of(subnet: IpNetwork) -> Self {
         let whole = Self::from(subnet);
         let inner = || Self::new(above(whole.first, 1)?, below(whole.last, 1)?);
@@ -67,17 +65,17 @@ impl Span {
         self.last
     }
 
-    /// Whether it has this address.
+    /// Whether the address is a member.
     pub fn contains(self, address: IpAddr) -> bool {
         (self.first..=self.last).contains(&address)
     }
 
-    /// How many addresses it has; one too few for the whole of IPv6.
+    /// The number of addresses; one too few for the whole of IPv6.
     pub fn size(self) -> u128 {
         (number_of(self.last) - number_of(self.first)).saturating_add(1)
     }
 
-    /// The addresses that both have.
+    /// The addresses that both spans have.
     pub fn overlap(self, other: Self) -> Option<Self> {
         Self::new(self.first.max(other.first), self.last.min(other.last))
     }
@@ -119,35 +117,19 @@ impl Display for Span {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AddressSet(Vec<Span>);
 
-impl From<Span> for AddressSet {
-    fn from(span: Span) -> Self {
-        Self(vec![span])
-    }
-}
-
-impl FromIterator<Span> for AddressSet {
-    fn from_iter<I: IntoIterator<Item = Span>>(spans: I) -> Self {
-        let mut spans = Vec::from_iter(spans);
-        spans.sort_unstable();
-        spans.dedup_by(|next, kept| {
-            let touches = next.first <= kept.last || above(kept.last, 1) == Some(next.first);
-            if touches {
-                kept.last = kept.last.max(next.last);
-            }
-            touches
-        });
-        Self(spans)
-    }
-}
-
 impl AddressSet {
-    /// Those of its spans that have an address within `bounds`.
+    /// The spans, lowest first.
+    pub fn spans(&self) -> &[Span] {
+        &self.0
+    }
+
+    /// The spans that have an address within `bounds`.
     pub fn reaching_into(&self, bounds: Span) -> &[Span] {
         let from_there = &self.0[self.0.partition_point(|span| span.last < bounds.first)..];
         &from_there[..from_there.partition_point(|span| span.first <= bounds.last)]
     }
 
-    /// What is left once `holes` are taken out. They may overlap, and be of either family.
+    /// What is left once `holes` are taken out. The holes may overlap, and be of either family.
     pub fn without(&self, holes: impl IntoIterator<Item = impl Into<Span>>) -> Self {
         let mut holes: Vec<Span> = holes.into_iter().map(Into::into).collect();
         holes.sort_unstable();
@@ -172,7 +154,7 @@ impl AddressSet {
         Self(left)
     }
 
-    /// How many addresses it has.
+    /// The number of addresses.
     pub fn size(&self) -> u128 {
         self.0
             .iter()
@@ -180,32 +162,53 @@ impl AddressSet {
             .fold(0, u128::saturating_add)
     }
 
-    /// Whether it has no address.
+    /// Whether the set has no address.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// Whether it has this address.
+    /// Whether the address is a member.
     pub fn contains(&self, address: IpAddr) -> bool {
         self.0
             .get(self.0.partition_point(|span| span.last < address))
             .is_some_and(|span| span.contains(address))
     }
 
-    /// From its lowest address to its highest.
+    /// The span from the lowest address to the highest.
     pub fn extent(&self) -> Option<Span> {
         Span::new(self.0.first()?.first, self.0.last()?.last)
     }
 
-    /// The address at this place, counted from the lowest and round again past the highest.
-    pub fn pick(&self, place: u128) -> Option<IpAddr> {
-        let mut place = place.checked_rem(self.size())?;
+    /// The address at this index, counted from the lowest. The index wraps around.
+    pub fn pick(&self, index: u128) -> Option<IpAddr> {
+        let mut index = index.checked_rem(self.size())?;
         for span in &self.0 {
-            match place.checked_sub(span.size()) {
-                Some(further) => place = further,
-                None => return above(span.first, place),
+            match index.checked_sub(span.size()) {
+                Some(further) => index = further,
+                None => return above(span.first, index),
             }
         }
         None
+    }
+}
+
+impl From<Span> for AddressSet {
+    fn from(span: Span) -> Self {
+        Self(vec![span])
+    }
+}
+
+impl FromIterator<Span> for AddressSet {
+    fn from_iter<I: IntoIterator<Item = Span>>(spans: I) -> Self {
+        let mut spans = Vec::from_iter(spans);
+        spans.sort_unstable();
+        spans.dedup_by(|next, kept| {
+            let touches = next.first <= kept.last || above(kept.last, 1) == Some(next.first);
+            if touches {
+                kept.last = kept.last.max(next.last);
+            }
+            touches
+        });
+        Self(spans)
     }
 }

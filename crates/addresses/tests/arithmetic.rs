@@ -30,7 +30,7 @@ fn at(window: usize, offset: u8) -> IpAddr {
 
 fn members(set: &AddressSet) -> Vec<IpAddr> {
     (0..set.size())
-        .map(|place| set.pick(place).unwrap())
+        .map(|index| set.pick(index).unwrap())
         .collect()
 }
 
@@ -112,7 +112,7 @@ proptest! {
     }
 
     #[test]
-    fn names_are_valid_and_differ_when_slots_do(address_keys in vec(("[a1.A_/-]{0,3}|a{60,70}", 0..6_usize, 0..3_u8), 50)) {
+    fn names_are_valid_and_differ_when_keys_do(address_keys in vec(("[a1.A_/-]{0,3}|a{60,70}", 0..6_usize, 0..3_u8), 50)) {
         let address_keys = BTreeSet::from_iter(address_keys.iter().map(|(space, window, n)| AddressKey::new(space, at(*window, *n))));
         let names: BTreeSet<String> = address_keys.iter().map(AddressKey::name).collect();
         prop_assert_eq!(names.len(), address_keys.len());

@@ -24,17 +24,11 @@ const RECORD_ON_FILES: &str = include_str!("fixtures/record-on-files-1.json");
 const LABELS: &str = include_str!("fixtures/labels-1.json");
 
 fn pod_holder() -> PodHolder {
-    let (container_id, ifname, network) = (
-        "c1".parse().unwrap(),
-        "net1".parse().unwrap(),
-        "rail0".parse().unwrap(),
-    );
-    let (boot_id, path) = ("b1".into(), "/run/netns/a".into());
     PodHolder {
         owner: Owner {
-            container_id,
-            ifname,
-            network,
+            container_id: "c1".parse().unwrap(),
+            ifname: "net1".parse().unwrap(),
+            network: "rail0".parse().unwrap(),
         },
         pod: Some(Pod {
             namespace: "default".into(),
@@ -45,8 +39,8 @@ fn pod_holder() -> PodHolder {
         machine_id: Some("m1".into()),
         product_uuid: None,
         sandbox: Some(Sandbox {
-            boot_id,
-            path,
+            boot_id: "b1".into(),
+            path: "/run/netns/a".into(),
             cookie: 7,
             host_cookie: 1,
             peer_id: PeerId(1_073_741_831),

@@ -27,7 +27,7 @@ struct Checkpoint {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Data {
-    /// Null if there are none.
+    /// Null if no container has a device.
     #[serde(deserialize_with = "Option::deserialize")]
     pod_device_entries: Option<Vec<Entry>>,
 }
@@ -65,13 +65,8 @@ impl Entry {
 pub fn read(kubelet_dir: &Path) -> Result<Vec<Entry>> {
     let path = kubelet_dir.join(FILE);
     let read = || {
-        anyhow::Ok(
-            serde_json::from_slice::<Checkpoint>(&fs::read(&path)?)?
-                .data
-                .pod_device_entries,
-        )
+        let checkpoint: Checkpoint = serde_json::from_slice(&fs::read(&path)?)?;
+        anyhow::Ok(checkpoint.data.pod_device_entries.unwrap_or_default())
     };
-    Ok(read()
-        .with_context(|| format!("cannot read {path:?}"))?
-        .unwrap_or_default())
+    read().with_context(|| format!("cannot read {path:?}"))
 }

@@ -8,9 +8,9 @@ pub mod record;
 mod search;
 mod target;
 
-pub use liveness::{Liveness, Observer, Sandbox, open_namespace};
+pub use liveness::{Liveness, Observer, Sandbox};
 pub use lock::Lock;
-pub use machine::{boot_id, kernel_release, machine_id, product_uuid, uptime};
-pub use owner::{Owner, digest};
+pub use machine::{boot_id, host_name, kernel_release, machine_id, product_uuid, uptime};
+pub use owner::{Owner, digest, hex_digest};
 pub use search::visible_namespaces;
 pub use target::Target;

@@ -1,10 +1,9 @@
-//! Whether a pod's network namespace still exists. Only positive proof says that it is gone.
+//! Whether a pod's network namespace still exists. A namespace counts as gone only on positive proof.
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use model::{ErrorKind, WithKind};
+use anyhow::Result;
 use netlink::{Namespace, Netlink, PeerId};
 use serde::{Deserialize, Serialize};
 
@@ -18,41 +17,32 @@ const RARE_IDS: u64 = 1 << 30;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Sandbox {
-    /// The boot in which it was made.
+    /// The boot in which the namespace was made.
     pub boot_id: String,
     /// `CNI_NETNS`.
     pub path: PathBuf,
-    /// Its `SO_NETNS_COOKIE`, unique in that boot.
+    /// The namespace's `SO_NETNS_COOKIE`, unique in that boot.
     pub cookie: u64,
     /// The cookie of the host's namespace, in which `peer_id` has its meaning.
     pub host_cookie: u64,
-    /// Its number in the host's namespace, which the kernel withdraws when it dies.
+    /// The namespace's ID in the host's namespace. The kernel withdraws the ID when the namespace dies.
     pub peer_id: PeerId,
 }
 
 /// What can be proven of a sandbox.
 #[derive(Debug)]
 pub enum Liveness {
-    /// It exists, and here it is, even if its path no longer leads to it.
+    /// The sandbox exists, and is opened here even if its path is gone.
     Alive(Namespace),
-    /// It does not exist.
+    /// The sandbox does not exist.
     Gone,
-    /// Neither can be shown, for this reason. Nothing of it may be freed.
+    /// Neither can be shown, for this reason. Nothing that the sandbox holds may be freed.
     Unknown(String),
-}
-
-/// Opens `CNI_NETNS` for an ADD or a CHECK.
-pub fn open_namespace(path: &Path) -> Result<Namespace> {
-    let remedy =
-        || format!("CNI_NETNS is {path:?}, which is not a network namespace: name the pod's");
-    Namespace::at(path)
-        .and_then(|found| found.with_context(remedy))
-        .with_kind(ErrorKind::BadNamespace)
 }
 
 /// Looks at sandboxes from the host's namespace.
 ///
-/// It searches /proc at most once, so make one per sweep, after listing what is to be judged.
+/// An observer searches /proc at most once, so make one per sweep, after listing the sandboxes to check.
 #[derive(Debug)]
 pub struct Observer {
     host: Netlink,
@@ -73,7 +63,7 @@ impl Observer {
         })
     }
 
-    /// Notes who the namespace at `path` is.
+    /// Identifies the namespace at `path`, and gives it a peer ID if it has none.
     pub fn identify(&self, namespace: &Namespace, path: &Path) -> Result<Sandbox> {
         let cookie = Netlink::open_in(namespace)?.cookie()?;
         // Such a number is not given again, which spares later searches.
@@ -88,18 +78,18 @@ impl Observer {
         })
     }
 
-    /// Judges a sandbox of this machine. Another machine's would look gone, since its boot ID differs.
+    /// The liveness of a sandbox of this machine. Another machine's would look gone, since its boot ID differs.
     pub fn liveness(&self, sandbox: &Sandbox) -> Liveness {
-        self.judge(sandbox)
+        self.try_liveness(sandbox)
             .unwrap_or_else(|error| Liveness::Unknown(format!("{error:#}")))
     }
 
-    fn judge(&self, sandbox: &Sandbox) -> Result<Liveness> {
+    fn try_liveness(&self, sandbox: &Sandbox) -> Result<Liveness> {
         if sandbox.boot_id != self.boot_id {
             return Ok(Liveness::Gone);
         }
-        if let Some(verdict) = self.verdict_from(&sandbox.path, sandbox)? {
-            return Ok(verdict);
+        if let Some(liveness) = self.liveness_at(&sandbox.path, sandbox)? {
+            return Ok(liveness);
         }
         if sandbox.host_cookie != self.host_cookie {
             return Ok(Liveness::Unknown(
@@ -110,15 +100,14 @@ impl Observer {
             return Ok(Liveness::Gone);
         }
         let sightings = self.sightings.get_or_init(|| sightings(&self.host));
-        for sighting in sightings
-            .iter()
-            .filter(|sighting| sighting.peer_id == sandbox.peer_id)
-        {
-            if let Some(verdict) = self.verdict_from(&sighting.path, sandbox)? {
-                return Ok(verdict);
+        for sighting in sightings {
+            if sighting.peer_id == sandbox.peer_id
+                && let Some(liveness) = self.liveness_at(&sighting.path, sandbox)?
+            {
+                return Ok(liveness);
             }
         }
-        // It may have died during the search.
+        // The sandbox may have died during the search.
         if !self.host.has_peer(sandbox.peer_id)? {
             return Ok(Liveness::Gone);
         }
@@ -130,15 +119,15 @@ impl Observer {
     }
 
     /// The namespace at `path` is either the sandbox, or proves it gone by having its number, or says nothing.
-    fn verdict_from(&self, path: &Path, sandbox: &Sandbox) -> Result<Option<Liveness>> {
+    fn liveness_at(&self, path: &Path, sandbox: &Sandbox) -> Result<Option<Liveness>> {
         let Some(namespace) = Namespace::at(path)? else {
             return Ok(None);
         };
         if Netlink::open_in(&namespace)?.cookie()? == sandbox.cookie {
             return Ok(Some(Liveness::Alive(namespace)));
         }
-        let has_its_number = sandbox.host_cookie == self.host_cookie
+        let has_same_id = sandbox.host_cookie == self.host_cookie
             && self.host.peer_id(&namespace)? == Some(sandbox.peer_id);
-        Ok(has_its_number.then_some(Liveness::Gone))
+        Ok(has_same_id.then_some(Liveness::Gone))
     }
 }

@@ -6,16 +6,16 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use fs2::FileExt;
-use model::{ErrorKind, WithKind};
+use model::ErrorKind;
 use tokio::time::{Instant, sleep};
 
-use crate::record::open_with_parent;
+use crate::record::{open_with_parent, with_disk_hint};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-/// An exclusive `flock`, held until it is dropped.
+/// An exclusive `flock`, held until dropped.
 #[derive(Debug)]
 pub struct Lock {
     path: PathBuf,
@@ -23,7 +23,7 @@ pub struct Lock {
 }
 
 impl Lock {
-    /// Waits for the lock at `path`, whose file and folder are made if need be.
+    /// Waits for the lock at `path`, whose file and directory are made if need be.
     pub async fn acquire(path: &Path, timeout: Duration) -> Result<Self> {
         let deadline = Instant::now() + timeout;
         loop {
@@ -43,15 +43,7 @@ impl Lock {
 
     /// Takes the lock if it is free.
     pub fn try_acquire(path: &Path) -> Result<Option<Self>> {
-        let remedy = || {
-            format!(
-                "cannot lock {} (is its disk full or read-only?)",
-                path.display()
-            )
-        };
-        let file = lock_file(path)
-            .with_context(remedy)
-            .with_kind(ErrorKind::Io)?;
+        let file = with_disk_hint(lock_file(path), "lock", path)?;
         Ok(file.map(|file| Self {
             path: path.to_owned(),
             _file: file,
@@ -74,7 +66,7 @@ fn lock_file(path: &Path) -> io::Result<Option<File>> {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
             locked => locked?,
         }
-        // The last holder may have removed the file after it was opened here; a lock on that guards nothing.
+        // The last holder may have removed the file after it was opened here; a lock on a removed file guards nothing.
         let inode = file.metadata()?.ino();
         if fs::metadata(path).is_ok_and(|current| current.ino() == inode) {
             return Ok(Some(file));

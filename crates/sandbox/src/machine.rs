@@ -7,11 +7,7 @@ use anyhow::{Context, Result};
 
 /// The ID that changes whenever the machine starts.
 pub fn boot_id() -> Result<String> {
-    const PATH: &str = "/proc/sys/kernel/random/boot_id";
-    Ok(fs::read_to_string(PATH)
-        .with_context(|| format!("cannot read {PATH}"))?
-        .trim()
-        .to_owned())
+    read_trimmed("/proc/sys/kernel/random/boot_id")
 }
 
 /// The ID that a machine keeps across boots, and that a replacement under the same node name lacks.
@@ -28,13 +24,10 @@ pub fn product_uuid() -> Option<String> {
 }
 
 fn id_in(path: &str) -> Option<String> {
-    fs::read_to_string(path)
-        .ok()
-        .map(|id| id.trim().to_owned())
-        .filter(|id| !id.is_empty())
+    read_trimmed(path).ok().filter(|id| !id.is_empty())
 }
 
-/// Some boards leave the factory with their firmware's sample ID, which tells no two apart.
+/// Some machines leave the factory with their firmware's sample ID, which is not unique.
 fn is_placeholder(id: &str) -> bool {
     const SAMPLES: [&str; 3] = [
         "-0006-000700080009",
@@ -46,17 +39,23 @@ fn is_placeholder(id: &str) -> bool {
 
 /// The running kernel's version, as `uname -r` prints it.
 pub fn kernel_release() -> Result<String> {
-    const PATH: &str = "/proc/sys/kernel/osrelease";
-    Ok(fs::read_to_string(PATH)
-        .with_context(|| format!("cannot read {PATH}"))?
-        .trim()
-        .to_owned())
+    read_trimmed("/proc/sys/kernel/osrelease")
+}
+
+/// The kernel's host name.
+pub fn host_name() -> Result<String> {
+    read_trimmed("/proc/sys/kernel/hostname")
 }
 
 /// How long ago this boot began.
 pub fn uptime() -> Result<Duration> {
-    let text = fs::read_to_string("/proc/uptime").context("cannot read /proc/uptime")?;
+    let text = read_trimmed("/proc/uptime")?;
     Ok(Duration::try_from_secs_f64(
         text.split(' ').next().unwrap_or_default().parse()?,
     )?)
+}
+
+fn read_trimmed(path: &str) -> Result<String> {
+    let text = fs::read_to_string(path).with_context(|| format!("cannot read {path}"))?;
+    Ok(text.trim().to_owned())
 }

@@ -21,13 +21,9 @@ pub struct Owner {
 impl Owner {
     /// The owner of `attachment` on `network`.
     pub fn new(network: &NetworkName, attachment: &Attachment) -> Self {
-        let Attachment {
-            container_id,
-            ifname,
-        } = attachment.clone();
         Self {
-            container_id,
-            ifname,
+            container_id: attachment.container_id.clone(),
+            ifname: attachment.ifname.clone(),
             network: network.clone(),
         }
     }
@@ -42,14 +38,11 @@ impl Owner {
 
     /// The owner as a file name or a label's value.
     pub fn key(&self) -> String {
-        format!(
-            "{:032x}",
-            digest(&[
-                self.container_id.as_str(),
-                self.ifname.as_str(),
-                self.network.as_str()
-            ])
-        )
+        hex_digest(&[
+            self.container_id.as_str(),
+            self.ifname.as_str(),
+            self.network.as_str(),
+        ])
     }
 }
 
@@ -65,15 +58,20 @@ impl Display for Owner {
 
 /// The first half of SHA-256 over the parts, each ended by a zero byte. Stored formats depend on it.
 pub fn digest(parts: &[&str]) -> u128 {
-    let hash = parts
+    let mut hash = Sha256::new();
+    for part in parts {
+        hash.update(part);
+        hash.update([0]);
+    }
+    hash.finalize()
         .iter()
-        .fold(Sha256::new(), |hash, part| {
-            hash.chain_update(part).chain_update([0])
-        })
-        .finalize();
-    hash.iter()
         .take(16)
         .fold(0, |number, &byte| number << 8 | u128::from(byte))
+}
+
+/// The [`digest`] as 32 hexadecimal digits.
+pub fn hex_digest(parts: &[&str]) -> String {
+    format!("{:032x}", digest(parts))
 }
 
 #[cfg(test)]

@@ -11,11 +11,11 @@ use nix::fcntl;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// A stored format. Its file holds `"version"` beside the type's own keys.
+/// A stored format. The file holds `"version"` beside the type's own keys.
 pub trait Record: Serialize + DeserializeOwned {
-    /// The format's version. A file of a later one is refused, and left as it is.
+    /// The format's version. A file of a later version is refused and left unchanged.
     const VERSION: u32;
-    /// Whether a write reaches the disk before it returns. A killed process loses nothing either way; this matters
+    /// Whether a write reaches the disk before returning. A killed process loses nothing either way; this matters
     /// only for what must outlive a power cut.
     const IS_DURABLE: bool;
 }
@@ -25,7 +25,7 @@ pub trait Record: Serialize + DeserializeOwned {
 pub enum Found<T> {
     /// There is no file.
     Missing,
-    /// The file is empty or cut short, as a power cut can leave it; the text says how.
+    /// The file is empty or cut short, as after a power cut; the text says how.
     Damaged(String),
     /// The record.
     Whole(T),
@@ -74,7 +74,8 @@ pub fn encode<T: Record>(record: &T) -> Result<Vec<u8>> {
 
 /// Replaces the record at `path`, so that a reader sees the old one or the new one.
 pub fn write<T: Record>(path: &Path, record: &T) -> Result<()> {
-    let (bytes, draft) = (encode(record)?, draft_of(path));
+    let bytes = encode(record)?;
+    let draft = draft_of(path);
     let replace = || {
         let mut file = open_with_parent(
             OpenOptions::new().write(true).create(true).truncate(true),
@@ -87,18 +88,22 @@ pub fn write<T: Record>(path: &Path, record: &T) -> Result<()> {
             return fs::remove_file(&draft);
         }
         fs::rename(&draft, path)?;
-        path.parent()
-            .filter(|_| T::IS_DURABLE)
-            .map_or(Ok(()), |directory| File::open(directory)?.sync_all())
+        if T::IS_DURABLE
+            && let Some(directory) = path.parent()
+        {
+            File::open(directory)?.sync_all()?;
+        }
+        Ok(())
     };
     let replaced = replace().inspect_err(|_| _ = fs::remove_file(&draft));
-    replaced
-        .with_context(|| {
-            format!(
-                "cannot write {} (is its disk full or read-only?)",
-                path.display()
-            )
-        })
+    with_disk_hint(replaced, "write", path)
+}
+
+/// Turns a failure to change `path` into an error that names the `action` and the likely cause.
+pub fn with_disk_hint<T>(outcome: io::Result<T>, action: &str, path: &Path) -> Result<T> {
+    let path = path.display();
+    outcome
+        .with_context(|| format!("cannot {action} {path} (is its disk full or read-only?)"))
         .with_kind(ErrorKind::Io)
 }
 
@@ -108,12 +113,12 @@ pub fn remove(path: &Path) -> Result<()> {
     remove_file(path)
 }
 
-/// Removes only what a killed write left beside it.
+/// Removes only the draft that a killed write left beside `path`.
 pub fn remove_draft(path: &Path) -> Result<()> {
     remove_file(&draft_of(path))
 }
 
-/// The files in `folder` with this extension, sorted; none if the folder is missing.
+/// The files in `directory` with this extension, sorted; none if the directory is missing.
 pub fn list(directory: &Path, extension: &str) -> Result<Vec<PathBuf>> {
     let paths: io::Result<Vec<PathBuf>> = match fs::read_dir(directory) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
@@ -147,7 +152,7 @@ fn exchange(one: &Path, other: &Path) -> bool {
     false
 }
 
-/// Opens a file that only root may read, and makes its folder if that is missing.
+/// Opens a file that only root may read, and creates the file's directory if needed.
 pub(crate) fn open_with_parent(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
     match (options.mode(0o600).open(path), path.parent()) {
         (Err(error), Some(directory)) if error.kind() == io::ErrorKind::NotFound => {
@@ -164,14 +169,7 @@ pub(crate) fn open_with_parent(options: &mut OpenOptions, path: &Path) -> io::Re
 pub(crate) fn remove_file(path: &Path) -> Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        removed => removed
-            .with_context(|| {
-                format!(
-                    "cannot remove {} (is its disk full or read-only?)",
-                    path.display()
-                )
-            })
-            .with_kind(ErrorKind::Io),
+        removed => with_disk_hint(removed, "remove", path),
     }
 }
 
@@ -209,22 +207,22 @@ mod tests {
     }
 
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
-    struct Jotting {
+    struct VolatileNote {
         count: u8,
     }
 
-    impl Record for Jotting {
+    impl Record for VolatileNote {
         const VERSION: u32 = 1;
         const IS_DURABLE: bool = false;
     }
 
     #[test]
-    fn one_that_is_not_durable_is_replaced_whole_too() {
+    fn a_record_that_is_not_durable_is_replaced_whole_too() {
         let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("new/jotting.json");
+        let path = directory.path().join("new/note.json");
         for count in [200, 1] {
-            write(&path, &Jotting { count }).unwrap();
-            assert_eq!(read(&path).unwrap(), Found::Whole(Jotting { count }));
+            write(&path, &VolatileNote { count }).unwrap();
+            assert_eq!(read(&path).unwrap(), Found::Whole(VolatileNote { count }));
             assert!(!draft_of(&path).exists());
         }
     }

@@ -64,7 +64,7 @@ fn is_process(directory: &Path) -> bool {
         .is_some_and(|name| name.as_encoded_bytes().iter().all(u8::is_ascii_digit))
 }
 
-/// Judged by the link's text alone, since opening any other file could block or act on a device. A namespace that
+/// Only the link's text is read, since opening any other file could block or act on a device. A namespace that
 /// was opened through a mount which is now gone reads as `/`.
 fn may_be_namespace(descriptor: &Path) -> bool {
     fs::read_link(descriptor).is_ok_and(|target| {

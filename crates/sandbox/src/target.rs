@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use model::Pod;
+use anyhow::{Context, Result};
+use model::{ErrorKind, Pod, WithKind};
 use netlink::Namespace;
 
-use crate::{Owner, open_namespace};
+use crate::Owner;
 
 /// An attachment in a running sandbox. Attaching a device, allocating an address and routing all take one.
 #[derive(Debug)]
@@ -24,10 +24,15 @@ pub struct Target {
 impl Target {
     /// Opens the pod's network namespace at `path`.
     pub fn open(owner: Owner, pod: Option<Pod>, path: &Path) -> Result<Self> {
+        let remedy =
+            || format!("CNI_NETNS is {path:?}, which is not a network namespace: name the pod's");
+        let namespace = Namespace::at(path)
+            .and_then(|found| found.with_context(remedy))
+            .with_kind(ErrorKind::BadNamespace)?;
         Ok(Self {
             owner,
             pod,
-            namespace: open_namespace(path)?,
+            namespace,
             path: path.to_owned(),
         })
     }

@@ -21,7 +21,7 @@ const WHEREABOUTS_FLAT_FILES: [&str; 3] = [
     "/host/etc/cni/net.d/whereabouts.d/whereabouts.conf",
 ];
 
-/// Where a flat file may be, best first. `configured` may also be a folder, for `nodename` alone.
+/// Where a flat file may be, best first. `configured` may also be a directory, for `nodename` alone.
 pub fn flat_files(configured: Option<&Path>) -> Vec<PathBuf> {
     let usual = [FLAT_FILE]
         .into_iter()
@@ -34,9 +34,9 @@ pub fn flat_files(configured: Option<&Path>) -> Vec<PathBuf> {
         .collect()
 }
 
-/// The keys that `decode` finds in the first flat file that exists, if one does.
+/// The keys that `decode` finds in the first flat file that exists, if any.
 ///
-/// Under whereabouts' name its own file still gives the defaults that Railyard's lacks, but not the kubeconfig or the
+/// Under whereabouts' name, whereabouts' file still gives the defaults that Railyard's lacks, but not the kubeconfig or the
 /// node's name.
 pub fn flat_keys(
     flat_files: &[PathBuf],
@@ -58,32 +58,31 @@ pub fn flat_keys(
     if compat_mode == CompatMode::Railyard || first != Path::new(FLAT_FILE) {
         return read(first);
     }
-    let mut upstreams = files.next().map(read).transpose()?.unwrap_or_default();
-    (
-        upstreams.kubernetes.kubeconfig,
-        upstreams.configuration_path,
-    ) = (None, None);
-    Ok(read(first)?.or(upstreams))
+    let mut upstream = files.next().map(read).transpose()?.unwrap_or_default();
+    upstream.kubernetes.kubeconfig = None;
+    upstream.configuration_path = None;
+    Ok(read(first)?.or(upstream))
 }
 
-/// The first `nodename` file in or beside these places; else the host's name, as the kubelet spells it.
+/// The first `nodename` file in or beside these paths; else the host's name, as the kubelet spells it.
 pub fn node_name(flat_files: &[PathBuf]) -> Result<String> {
-    const HOSTNAME: &str = "/proc/sys/kernel/hostname";
-    let files = flat_files.iter().map(|place| {
-        if place.is_dir() {
-            place.join("nodename")
+    for path in flat_files {
+        let file = if path.is_dir() {
+            path.join("nodename")
         } else {
-            place.with_file_name("nodename")
+            path.with_file_name("nodename")
+        };
+        let name = fs::read_to_string(file).unwrap_or_default();
+        if !name.trim().is_empty() {
+            return Ok(name.trim().to_owned());
         }
-    });
-    let mut names = files
-        .filter_map(|file| fs::read_to_string(file).ok())
-        .map(|name| name.trim().to_owned());
-    match names.find(|name| !name.is_empty()) {
-        Some(name) => Ok(name),
-        None => Ok(fs::read_to_string(HOSTNAME)
-            .with_context(|| format!("cannot read {HOSTNAME}"))?
-            .trim()
-            .to_lowercase()),
     }
+    Ok(sandbox::host_name()?.to_lowercase())
+}
+
+/// Whether the path leads to the kubeconfig that `railyard install` writes.
+pub fn is_installed(kubeconfig: &Path) -> bool {
+    kubeconfig == KUBECONFIG
+        || fs::canonicalize(kubeconfig)
+            .is_ok_and(|real| fs::canonicalize(KUBECONFIG).ok() == Some(real))
 }

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer, IgnoredAny, SeqAccess, Visitor};
 use serde_json::{Value, json};
 
-use super::syntax::{Address, Cidr, Excluded, Offset, Offsets, PfGateway, RangeText};
+use super::syntax::{AddressText, Cidr, Excluded, Offset, Offsets, PfGateway, RangeText};
 use crate::node::Labels;
 
 /// A list with a stated limit, far above real use.
@@ -38,7 +38,7 @@ impl<'de, T: Deserialize<'de>, const MAX: usize> Visitor<'de> for List<T, MAX> {
         formatter.write_str("a list")
     }
 
-    /// Entries past the limit are only counted, since a decoded one can be far larger than its text.
+    /// Entries past the limit are only counted, since a decoded entry can be far larger than its text.
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
         while self.0.len() < MAX {
             let Some(entry) = entries.next_element()? else {
@@ -102,7 +102,7 @@ impl TryFrom<Value> for PrefixLength {
 #[serde(default)]
 pub struct Keys {
     pub range: Option<RangeText>,
-    // Text, because under whereabouts' name one that is no address is ignored.
+    // Text, because under whereabouts' name a bound that is not an address is ignored.
     pub range_start: Option<String>,
     pub range_end: Option<String>,
     #[serde(rename = "ipRanges")]
@@ -110,7 +110,7 @@ pub struct Keys {
     pub tors: List<TorKeys, 8192>,
     pub pf_subnet: Option<PfSubnetKeys>,
     pub exclude: Exclusions<Excluded>,
-    pub gateway: Option<Address>,
+    pub gateway: Option<AddressText>,
     pub routes: Routes,
     pub dns: Dns,
     pub addresses: List<StaticKeys, MAX_ADDRESSES>,
@@ -142,91 +142,8 @@ pub struct Keys {
     etcd_ca_cert_file: Ignored,
 }
 
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct KubernetesKeys {
-    pub kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's namespace, where that is meant to differ from the one that Railyard is installed in.
-    pub namespace: Option<String>,
-    k8s_api_root: Ignored,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-pub struct StaticKeys {
-    pub address: Cidr,
-    pub gateway: Option<Address>,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-pub struct RangeKeys {
-    pub range: RangeText,
-    pub range_start: Option<Address>,
-    pub range_end: Option<Address>,
-    #[serde(default)]
-    pub exclude: Exclusions<Excluded>,
-    pub gateway: Option<Address>,
-    #[serde(default)]
-    pub routes: Routes,
-}
-
-impl RangeKeys {
-    /// A range with only its bounds.
-    pub fn bare(
-        range: RangeText,
-        range_start: Option<Address>,
-        range_end: Option<Address>,
-    ) -> Self {
-        Self {
-            range,
-            range_start,
-            range_end,
-            exclude: List::default(),
-            gateway: None,
-            routes: List::default(),
-        }
-    }
-}
-
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct TorKeys {
-    pub name: Option<String>,
-    pub rail: Option<String>,
-    pub range: Option<RangeText>,
-    pub range_start: Option<Address>,
-    pub range_end: Option<Address>,
-    #[serde(rename = "ipRanges")]
-    pub ip_ranges: List<RangeKeys, MAX_ADDRESSES>,
-    pub exclude: Exclusions<Excluded>,
-    pub gateway: Option<Address>,
-    pub routes: Routes,
-    pub pf_addresses: Vec<Excluded>,
-    pub pfs: Vec<String>,
-    pub nodes: Vec<String>,
-    pub node_labels: Labels,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-pub struct PfSubnetKeys {
-    pub ipv4: Option<OffsetKeys>,
-    pub ipv6: Option<OffsetKeys>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct OffsetKeys {
-    pub within: Option<Cidr>,
-    pub vf_prefix: Option<PrefixLength>,
-    pub first_block: u32,
-    pub range_start: Option<Offset>,
-    pub range_end: Option<Offset>,
-    pub exclude: Exclusions<Offsets>,
-    pub gateway: Option<PfGateway>,
-    pub routes: Routes,
-}
-
 impl Keys {
-    /// Those of an object's keys that can be decoded: teardown must not wait for an edited config to be right.
+    /// The keys of an object that can be decoded: teardown must not wait for an edited config to be right.
     pub fn salvaged_from(object: Option<&Value>) -> Self {
         let decode =
             |object: Value| Config::parse(object.to_string().as_bytes(), "ipam")?.decode::<Self>();
@@ -236,22 +153,24 @@ impl Keys {
     }
 
     /// These keys, with the flat file's in place of those that are absent or empty.
-    pub fn or(self, flat: Self) -> Self {
+    pub fn or(self, mut flat: Self) -> Self {
         fn list<T, const MAX: usize>(own: List<T, MAX>, flat: List<T, MAX>) -> List<T, MAX> {
             if own.0.is_empty() { flat } else { own }
         }
         // A config that chooses its ranges in one way takes none of another way from the flat file.
         let by_pf = !self.tors.0.is_empty() || self.pf_subnet.is_some();
         let has_ranges = by_pf || self.range.is_some() || !self.ip_ranges.0.is_empty();
+        if by_pf {
+            flat.range = None;
+            flat.range_start = None;
+            flat.range_end = None;
+            flat.ip_ranges = List::default();
+        }
         Self {
-            range: self.range.or(flat.range.filter(|_| !by_pf)),
-            range_start: self.range_start.or(flat.range_start.filter(|_| !by_pf)),
-            range_end: self.range_end.or(flat.range_end.filter(|_| !by_pf)),
-            ip_ranges: if by_pf {
-                self.ip_ranges
-            } else {
-                list(self.ip_ranges, flat.ip_ranges)
-            },
+            range: self.range.or(flat.range),
+            range_start: self.range_start.or(flat.range_start),
+            range_end: self.range_end.or(flat.range_end),
+            ip_ranges: list(self.ip_ranges, flat.ip_ranges),
             tors: if has_ranges { self.tors } else { flat.tors },
             pf_subnet: if has_ranges {
                 self.pf_subnet
@@ -283,4 +202,87 @@ impl Keys {
             ..self
         }
     }
+}
+
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct KubernetesKeys {
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's namespace, where that is meant to differ from the one that Railyard is installed in.
+    pub namespace: Option<String>,
+    k8s_api_root: Ignored,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+pub struct StaticKeys {
+    pub address: Cidr,
+    pub gateway: Option<AddressText>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+pub struct RangeKeys {
+    pub range: RangeText,
+    pub range_start: Option<AddressText>,
+    pub range_end: Option<AddressText>,
+    #[serde(default)]
+    pub exclude: Exclusions<Excluded>,
+    pub gateway: Option<AddressText>,
+    #[serde(default)]
+    pub routes: Routes,
+}
+
+impl RangeKeys {
+    /// A range with only its bounds.
+    pub fn bare(
+        range: RangeText,
+        range_start: Option<AddressText>,
+        range_end: Option<AddressText>,
+    ) -> Self {
+        Self {
+            range,
+            range_start,
+            range_end,
+            exclude: List::default(),
+            gateway: None,
+            routes: List::default(),
+        }
+    }
+}
+
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct TorKeys {
+    pub name: Option<String>,
+    pub rail: Option<String>,
+    pub range: Option<RangeText>,
+    pub range_start: Option<AddressText>,
+    pub range_end: Option<AddressText>,
+    #[serde(rename = "ipRanges")]
+    pub ip_ranges: List<RangeKeys, MAX_ADDRESSES>,
+    pub exclude: Exclusions<Excluded>,
+    pub gateway: Option<AddressText>,
+    pub routes: Routes,
+    pub pf_addresses: Vec<Excluded>,
+    pub pfs: Vec<String>,
+    pub nodes: Vec<String>,
+    pub node_labels: Labels,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+pub struct PfSubnetKeys {
+    pub ipv4: Option<OffsetKeys>,
+    pub ipv6: Option<OffsetKeys>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct OffsetKeys {
+    pub within: Option<Cidr>,
+    pub vf_prefix: Option<PrefixLength>,
+    pub first_block: u32,
+    pub range_start: Option<Offset>,
+    pub range_end: Option<Offset>,
+    pub exclude: Exclusions<Offsets>,
+    pub gateway: Option<PfGateway>,
+    pub routes: Routes,
 }

@@ -2,14 +2,15 @@
 
 mod files;
 pub(crate) mod keys;
-mod namespace;
+
 mod ranges;
 mod request;
+mod settings;
 pub(crate) mod syntax;
 
 use std::cell::RefCell;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -17,13 +18,16 @@ use log::LevelFilter;
 use model::{Config, ErrorKind, WithKind};
 use serde_json::Value;
 
-use crate::node::{Identity, LocalNode};
 use crate::store::Location;
 pub use files::{FLAT_FILE, KUBECONFIG};
+use files::{WHEREABOUTS_KUBECONFIG, is_installed};
 use keys::Keys;
 pub use keys::{List, MAX_ADDRESSES};
+pub(crate) use ranges::in_family;
 pub use ranges::{Addressing, PfSubnet, Range, RangeSource, Tor};
 pub use request::{AddressRequest, PfSelector, RequestedAddress};
+pub use settings::IpamSettings;
+use settings::NAMESPACE_REMEDY;
 pub use syntax::{parse_address, parse_cidr};
 
 /// The variable by which a sweep tells the IPAM that it may run in a container, where kubeconfigs only look removed.
@@ -32,17 +36,17 @@ pub const IN_SWEEP: &str = "RAILYARD_IN_SWEEP";
 pub const NODE_NAME: &str = "NODENAME";
 const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Whose habits a config is read with.
+/// Whether a config is read by Railyard's rules or by whereabouts'.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CompatMode {
     /// Unknown keys and bad bounds are refused.
     Railyard,
-    /// They are ignored, as whereabouts ignores them.
+    /// Unknown keys and bad bounds are ignored, as whereabouts ignores them.
     Whereabouts,
 }
 
 impl CompatMode {
-    /// The dialect of the executable with this file name.
+    /// The mode of the executable with this file name.
     pub fn from_plugin_name(plugin_name: &str) -> Self {
         if plugin_name == "whereabouts" {
             Self::Whereabouts
@@ -52,7 +56,7 @@ impl CompatMode {
     }
 }
 
-/// What becomes of a config's mistakes: they are refused, or noted and let pass as whereabouts would.
+/// Refuses a config's mistakes, or notes and ignores them as whereabouts would.
 #[derive(Debug)]
 struct Leniency {
     compat_mode: CompatMode,
@@ -89,28 +93,7 @@ impl Leniency {
     }
 }
 
-/// What every verb needs: where the Leases and records are, and who this node is.
-#[derive(Clone, Debug)]
-pub struct IpamSettings {
-    /// The store.
-    pub store: Location,
-    /// The kubeconfig, which node labels need even with the file store.
-    pub kubeconfig: PathBuf,
-    /// `kubernetes.namespace`.
-    namespace: Option<String>,
-    /// `dataDir`.
-    pub data_dir: PathBuf,
-    /// The node's name.
-    pub node_name: String,
-    /// How long one verb may take.
-    pub timeout: Duration,
-    /// `log_level`.
-    pub log_level: LevelFilter,
-    /// `log_file`.
-    pub log_file: Option<PathBuf>,
-}
-
-/// The `ipam` section with the flat file's defaults, before its ranges are made sense of.
+/// The `ipam` section with the flat file's defaults, before the ranges are validated.
 #[derive(Debug)]
 pub struct IpamSection {
     keys: Keys,
@@ -139,11 +122,12 @@ impl IpamSection {
         })
     }
 
-    /// Reads what can be read of it, for a DEL. A flat file that is not JSON is an error: it may name the store.
+    /// Reads the valid keys of the section, for a DEL. A flat file that is not JSON is an error, as it may name the store.
     pub fn salvage(config: &Config, compat_mode: CompatMode) -> Result<Self> {
+        let leniency = Leniency::new(CompatMode::Whereabouts);
         if let Ok(section) = Self::read(config, compat_mode) {
             return Ok(Self {
-                leniency: Leniency::new(CompatMode::Whereabouts),
+                leniency,
                 ..section
             });
         }
@@ -154,7 +138,7 @@ impl IpamSection {
         })?;
         Ok(Self {
             keys: keys.or(flat),
-            leniency: Leniency::new(CompatMode::Whereabouts),
+            leniency,
             flat_files,
         })
     }
@@ -214,17 +198,39 @@ impl IpamSection {
     pub fn addressing(self) -> Result<Addressing> {
         Addressing::from_keys(self.keys, self.leniency).with_kind(ErrorKind::InvalidConfig)
     }
-}
 
-impl IpamSettings {
-    /// This node, with its records.
-    pub fn node(&self) -> Result<LocalNode> {
-        let identity = Identity::for_this_machine(self.node_name.clone())?;
-        Ok(LocalNode::new(
-            identity,
-            &self.data_dir,
-            self.store.clone(),
-            self.timeout / 2,
+    /// Says how the config may lead to another namespace on a node, as far as can be told without access to the node.
+    pub fn foreign_kubeconfig(&self) -> Option<String> {
+        let keys = &self.keys;
+        if keys.kubernetes.namespace.is_some()
+            || is_file_store(keys.datastore.as_deref()).unwrap_or_default()
+        {
+            return None;
+        }
+        let is_linked = |path: &Path| {
+            self.leniency.compat_mode == CompatMode::Whereabouts && path == WHEREABOUTS_KUBECONFIG
+        };
+        let is_usual =
+            |path: &Path| path.with_file_name("") == Path::new(KUBECONFIG).with_file_name("");
+        let cause = match (&keys.kubernetes.kubeconfig, &keys.configuration_path) {
+            (Some(path), _) if !is_installed(path) && !is_linked(path) => {
+                format!(
+                    "ipam.kubernetes.kubeconfig is {path:?}, which is not the one that Railyard installs"
+                )
+            }
+            (_, Some(path))
+                if !path.exists()
+                    && !is_usual(path)
+                    && !is_linked(&path.with_extension("kubeconfig")) =>
+            {
+                format!(
+                    "ipam.configuration_path is {path:?}, a flat file that may name another kubeconfig"
+                )
+            }
+            _ => return None,
+        };
+        Some(format!(
+            "{cause}, and ADD refuses one of another namespace: {NAMESPACE_REMEDY}"
         ))
     }
 }

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use ipnetwork::IpNetwork;
 use model::{Dns, IpConfig, Route};
 
-use super::keys::{Keys, OffsetKeys, PfSubnetKeys, RangeKeys, TorKeys};
-use super::syntax::{Address, Excluded};
+use super::keys::{Keys, OffsetKeys, PfSubnetKeys, PrefixLength, RangeKeys, TorKeys};
+use super::syntax::{AddressText, Excluded};
 use super::{CompatMode, Leniency, parse_address};
 use crate::node::Labels;
 use crate::set::{AddressSet, Span};
@@ -27,7 +27,7 @@ pub struct Addressing {
     pub source: RangeSource,
     /// What no range gives.
     pub exclude: AddressSet,
-    /// The gateway of its family's ranges that have none of their own.
+    /// The gateway for the ranges of the same family that name no gateway.
     pub gateway: Option<IpAddr>,
     /// Routes for every pod.
     pub routes: Vec<Route>,
@@ -39,61 +39,8 @@ pub struct Addressing {
     pub statics: Vec<IpConfig>,
     /// Whether a pod may request an address that lies in no range.
     pub allows_unmanaged: bool,
-    /// The keys and values that were passed over, as whereabouts passes them over; each with its remedy.
+    /// The keys and values that were ignored, as whereabouts ignores them, each with its remedy.
     pub ignored: Vec<String>,
-}
-
-/// The three ways to name ranges.
-#[derive(Clone, Debug)]
-pub enum RangeSource {
-    /// `range` and `ipRanges`: one address from each. Empty if there are only static addresses.
-    Ranges(Vec<Range>),
-    /// `tors`: one address from each range of the ToR that the PF hangs from.
-    Tors(Vec<Tor>),
-    /// `pf_subnet`: one address from the PF's own subnet, in each of these families.
-    PfSubnets(Vec<PfSubnet>),
-}
-
-/// A subnet, and the pods' part of it.
-#[derive(Clone, Debug)]
-pub struct Range {
-    /// The subnet.
-    pub subnet: IpNetwork,
-    /// From the lowest address that a pod may get to the highest.
-    pub bounds: Span,
-    /// Addresses that pods do not get.
-    pub exclude: Vec<Span>,
-    /// Its router.
-    pub gateway: Option<IpAddr>,
-    /// Routes for its pods.
-    pub routes: Vec<Route>,
-}
-
-/// A top-of-rack switch: its ranges, and the conditions that must all hold for a PF to hang from it.
-#[derive(Clone, Debug)]
-pub struct Tor {
-    /// Its name in messages.
-    pub name: String,
-    /// The rail that it serves, as other racks' ToRs do.
-    pub rail: Option<String>,
-    /// One or more ranges.
-    pub ranges: Vec<Range>,
-    /// The PF has one of these addresses. They are its own subnets if the config gives no condition.
-    pub pf_addresses: Vec<Span>,
-    /// The PF has one of these names.
-    pub pfs: Vec<String>,
-    /// The node has one of these names.
-    pub nodes: Vec<String>,
-    /// The Node has all of these labels.
-    pub node_labels: Labels,
-}
-
-/// How one family's range is found in a PF's own subnet.
-#[derive(Clone, Debug)]
-pub struct PfSubnet {
-    /// The family.
-    pub is_ipv4: bool,
-    pub(crate) keys: OffsetKeys,
 }
 
 impl Addressing {
@@ -144,10 +91,8 @@ impl Addressing {
             addressing.gateway,
             addressing.ranges(),
         ))?;
-        Ok(Self {
-            ignored: leniency.ignored.into_inner(),
-            ..addressing
-        })
+        addressing.ignored = leniency.ignored.into_inner();
+        Ok(addressing)
     }
 
     fn named_routers(&self) -> BTreeSet<IpAddr> {
@@ -178,29 +123,97 @@ impl Addressing {
     }
 }
 
+/// The three ways to name ranges.
+#[derive(Clone, Debug)]
+pub enum RangeSource {
+    /// `range` and `ipRanges`: one address from each. Empty if there are only static addresses.
+    Ranges(Vec<Range>),
+    /// `tors`: one address from each range of the PF's ToR.
+    Tors(Vec<Tor>),
+    /// `pf_subnet`: one address from the PF's own subnet, in each of these families.
+    PfSubnets(Vec<PfSubnet>),
+}
+
+/// A subnet, and the pods' part of it.
+#[derive(Clone, Debug)]
+pub struct Range {
+    /// The subnet.
+    pub subnet: IpNetwork,
+    /// From the lowest address that a pod may get to the highest.
+    pub bounds: Span,
+    /// Addresses that pods do not get.
+    pub exclude: Vec<Span>,
+    /// The subnet's router.
+    pub gateway: Option<IpAddr>,
+    /// Routes for the range's pods.
+    pub routes: Vec<Route>,
+}
+
+/// A top-of-rack switch: its ranges, and the conditions that must all hold for the ToR to be a PF's.
+#[derive(Clone, Debug)]
+pub struct Tor {
+    /// The ToR's name in messages.
+    pub name: String,
+    /// The rail that the ToR serves, together with other racks' ToRs.
+    pub rail: Option<String>,
+    /// One or more ranges.
+    pub ranges: Vec<Range>,
+    /// The PF has one of these addresses. The default is the ToR's subnets, if the config gives no condition.
+    pub pf_addresses: Vec<Span>,
+    /// The PF has one of these names.
+    pub pfs: Vec<String>,
+    /// The node has one of these names.
+    pub nodes: Vec<String>,
+    /// The Node has all of these labels.
+    pub node_labels: Labels,
+}
+
+/// How one family's range is found in a PF's own subnet.
+#[derive(Clone, Debug)]
+pub struct PfSubnet {
+    /// The family.
+    pub is_ipv4: bool,
+    pub(crate) keys: OffsetKeys,
+}
+
+impl PfSubnet {
+    pub(crate) fn path(&self) -> &'static str {
+        if self.is_ipv4 {
+            "ipam.pf_subnet.ipv4"
+        } else {
+            "ipam.pf_subnet.ipv6"
+        }
+    }
+
+    pub(crate) fn bits(&self) -> u8 {
+        if self.is_ipv4 { 32 } else { 128 }
+    }
+}
+
+/// The gateway, unless its family differs from the subnet's.
+pub(crate) fn in_family(gateway: Option<IpAddr>, subnet: IpNetwork) -> Option<IpAddr> {
+    gateway.filter(|gateway| gateway.is_ipv4() == subnet.is_ipv4())
+}
+
 fn spans(list: &[Excluded]) -> Vec<Span> {
     list.iter().map(|entry| entry.0).collect()
 }
 
 fn plain_ranges(keys: &mut Keys, leniency: &Leniency) -> Result<Vec<Range>> {
     let bound = |key: &str, text: &Option<String>| {
-        let parse = |text: &String| {
-            ensure!(
-                keys.range.is_some(),
-                "ipam.{key} is {text:?}, and ipam.range is missing: put it beside its range"
-            );
-            parse_address(text)
-                .map(Address)
-                .with_context(|| format!("ipam.{key} is {text:?}"))
+        let Some(text) = text else {
+            return Ok(None);
         };
-        leniency
-            .tolerate(text.as_ref().map(parse).transpose())
-            .map(Option::flatten)
+        let parsed = match keys.range {
+            Some(_) => parse_address(text).with_context(|| format!("ipam.{key} is {text:?}")),
+            None => Err(anyhow!(
+                "ipam.{key} is {text:?}, and ipam.range is missing: put it beside its range"
+            )),
+        };
+        leniency.tolerate(parsed.map(AddressText))
     };
-    let (range_start, range_end) = (
-        bound("range_start", &keys.range_start)?,
-        bound("range_end", &keys.range_end)?,
-    );
+    let range_start = bound("range_start", &keys.range_start)?;
+    let range_end = bound("range_end", &keys.range_end)?;
     let first = keys
         .range
         .map(|range| RangeKeys::bare(range, range_start, range_end));
@@ -253,7 +266,7 @@ fn range(path: &str, keys: RangeKeys, leniency: &Leniency) -> Result<Range> {
     };
     let first = bound(start, subnet.network(), hosts.last())?.unwrap_or(hosts.first());
     let last = bound(end, first, Span::from(subnet).last())?.unwrap_or(hosts.last());
-    let range = Range {
+    let mut range = Range {
         subnet,
         bounds: Span::new(first, last).unwrap_or(hosts),
         exclude: spans(&keys.exclude.0),
@@ -261,12 +274,8 @@ fn range(path: &str, keys: RangeKeys, leniency: &Leniency) -> Result<Range> {
         routes: keys.routes.0,
     };
     leniency.tolerate(check_gateway(path, range.gateway, vec![&range]))?;
-    Ok(Range {
-        gateway: range
-            .gateway
-            .filter(|gateway| gateway.is_ipv4() == subnet.is_ipv4()),
-        ..range
-    })
+    range.gateway = in_family(range.gateway, subnet);
+    Ok(range)
 }
 
 fn check_gateway(path: &str, gateway: Option<IpAddr>, ranges: Vec<&Range>) -> Result<()> {
@@ -317,9 +326,7 @@ fn tor((index, keys): (usize, TorKeys)) -> Result<Tor> {
     check_gateway(&path, gateway, ranges.iter().collect())?;
     for range in &mut ranges {
         range.exclude.extend(spans(&keys.exclude.0));
-        range.gateway = range
-            .gateway
-            .or(gateway.filter(|gateway| gateway.is_ipv4() == range.subnet.is_ipv4()));
+        range.gateway = range.gateway.or(in_family(gateway, range.subnet));
         range.routes.extend(&keys.routes.0);
     }
     let mut pf_addresses = spans(&keys.pf_addresses);
@@ -346,44 +353,24 @@ fn tor((index, keys): (usize, TorKeys)) -> Result<Tor> {
     })
 }
 
-fn pf_subnets(PfSubnetKeys { ipv4, ipv6 }: PfSubnetKeys) -> Result<Vec<PfSubnet>> {
-    let families = [(true, ipv4), (false, ipv6)].into_iter();
-    let families: Vec<_> = families
-        .filter_map(|(is_ipv4, keys)| {
-            Some(PfSubnet {
-                is_ipv4,
-                keys: keys?,
-            })
-        })
-        .collect();
+fn pf_subnets(keys: PfSubnetKeys) -> Result<Vec<PfSubnet>> {
+    let mut families = Vec::new();
+    for (is_ipv4, keys) in [(true, keys.ipv4), (false, keys.ipv6)] {
+        let Some(keys) = keys else { continue };
+        let family = PfSubnet { is_ipv4, keys };
+        if let Some(PrefixLength(prefix)) = family.keys.vf_prefix {
+            ensure!(
+                prefix <= family.bits(),
+                "{}.vf_prefix is {prefix}: write 1 to {}",
+                family.path(),
+                family.bits()
+            );
+        }
+        families.push(family);
+    }
     ensure!(
         !families.is_empty(),
         "ipam.pf_subnet names no family: add \"ipv4\": {{}}, \"ipv6\": {{}} or both"
     );
-    for family in &families {
-        let (prefix, longest) = (
-            family.keys.vf_prefix.map_or(1, |length| length.0),
-            family.bits(),
-        );
-        ensure!(
-            (1..=longest).contains(&prefix),
-            "{}.vf_prefix is {prefix}: write 1 to {longest}",
-            family.path()
-        );
-    }
     Ok(families)
-}
-
-impl PfSubnet {
-    pub(crate) fn path(&self) -> &'static str {
-        if self.is_ipv4 {
-            "ipam.pf_subnet.ipv4"
-        } else {
-            "ipam.pf_subnet.ipv6"
-        }
-    }
-
-    pub(crate) fn bits(&self) -> u8 {
-        if self.is_ipv4 { 32 } else { 128 }
-    }
 }

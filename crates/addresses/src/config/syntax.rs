@@ -63,7 +63,7 @@ macro_rules! string_types {
 }
 
 string_types! {
-    Address(IpAddr) = parse_address, ADDRESS;
+    AddressText(IpAddr) = parse_address, ADDRESS;
     Cidr(IpNetwork) = parse_cidr, CIDR;
     Excluded(Span) = str::parse, "^[0-9a-fA-F:./ -]+$";
 }
@@ -109,7 +109,7 @@ impl TryFrom<String> for RangeText {
 pub struct Offset(i128);
 
 impl Offset {
-    /// The address at this place, if the subnet is large enough.
+    /// The address at this offset, if the subnet is large enough.
     pub fn within(self, subnet: IpNetwork) -> Option<IpAddr> {
         let (whole, distance) = (Span::from(subnet), self.0.unsigned_abs());
         let address = if self.0 < 0 {

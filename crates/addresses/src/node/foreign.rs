@@ -1,4 +1,4 @@
-//! The ranges that another IPAM serves on this node. Neither sees the other's addresses, so ADD keeps out of them.
+//! The ranges that another IPAM serves on this node. Neither IPAM sees the other's addresses, so ADD keeps out of them.
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::plan::Pool;
 use crate::set::Span;
 
-/// What the agent last found. Without an agent there are none.
+/// The other IPAM's ranges, as the agent last found them. Empty without an agent.
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ForeignRanges {
     ranges: Vec<ForeignRange>,
@@ -27,7 +27,7 @@ struct ForeignRange {
 
 impl Record for ForeignRanges {
     const VERSION: u32 = 1;
-    // The agent writes it again.
+    // The agent writes the file again.
     const IS_DURABLE: bool = false;
 }
 
@@ -36,7 +36,7 @@ fn file_in(data_dir: &Path) -> PathBuf {
 }
 
 impl ForeignRanges {
-    /// Those that were last kept under `data_dir`.
+    /// The ranges that were last saved under `data_dir`.
     pub fn read(data_dir: &Path) -> Self {
         match record::read(&file_in(data_dir)) {
             Ok(Found::Whole(ranges)) => ranges,
@@ -46,20 +46,17 @@ impl ForeignRanges {
 
     /// Adds the addresses that a NAD's pool has for pods, in an address space.
     pub fn add(&mut self, nad: &str, space: &str, pool: &Pool) {
-        let spans = pool
-            .usable
-            .extent()
-            .map_or(&[][..], |extent| pool.usable.reaching_into(extent));
-        let range = |span: &Span| ForeignRange {
-            nad: nad.into(),
-            space: space.into(),
-            first: span.first(),
-            last: span.last(),
-        };
-        self.ranges.extend(spans.iter().map(range));
+        for span in pool.usable.spans() {
+            self.ranges.push(ForeignRange {
+                nad: nad.into(),
+                space: space.into(),
+                first: span.first(),
+                last: span.last(),
+            });
+        }
     }
 
-    /// Replaces those under `data_dir`, if they differ.
+    /// Saves the ranges under `data_dir`, unless they are unchanged.
     pub fn keep(&self, data_dir: &Path) -> Result<()> {
         match Self::read(data_dir) {
             earlier if earlier == *self => Ok(()),
@@ -70,13 +67,12 @@ impl ForeignRanges {
 
     /// Fails if one of the pools has an address that the other IPAM may give out.
     pub fn ensure_apart(&self, space: &str, pools: &[Pool]) -> Result<()> {
-        for range in self.ranges.iter().filter(|range| range.space == space) {
-            let Some(span) = Span::new(range.first, range.last) else {
-                continue;
-            };
-            if let Some(pool) = pools
-                .iter()
-                .find(|pool| !pool.usable.reaching_into(span).is_empty())
+        for range in &self.ranges {
+            if range.space == space
+                && let Some(span) = Span::new(range.first, range.last)
+                && let Some(pool) = pools
+                    .iter()
+                    .find(|pool| !pool.usable.reaching_into(span).is_empty())
             {
                 return Err(ErrorKind::InvalidConfig.error(format_args!(
                     "the {pool} overlaps {span}, which whereabouts gives out for NAD {}, so two pods could get one \

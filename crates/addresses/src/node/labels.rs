@@ -24,13 +24,6 @@ const FRESH_FOR: Duration = Duration::from_secs(300);
 /// A Node's labels.
 pub type Labels = BTreeMap<String, String>;
 
-/// The copy of this Node's labels under `dataDir`.
-pub struct LabelCache<'a> {
-    path: PathBuf,
-    identity: &'a Identity,
-    server: ApiServer,
-}
-
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct LabelFile {
@@ -42,6 +35,13 @@ struct LabelFile {
 impl Record for LabelFile {
     const VERSION: u32 = 1;
     const IS_DURABLE: bool = false;
+}
+
+/// The copy of this Node's labels under `dataDir`.
+pub struct LabelCache<'a> {
+    path: PathBuf,
+    identity: &'a Identity,
+    server: ApiServer,
 }
 
 impl<'a> LabelCache<'a> {
@@ -66,23 +66,18 @@ impl<'a> LabelCache<'a> {
 
     /// The labels, if they were read in the last five minutes of this boot.
     pub fn fresh(&self) -> Option<Labels> {
-        self.path
-            .metadata()
-            .ok()?
-            .modified()
-            .ok()?
-            .elapsed()
-            .ok()
-            .filter(|age| *age < FRESH_FOR)?;
-        let Found::Whole(LabelFile {
-            node,
-            boot_id,
-            labels,
-        }) = record::read(&self.path).ok()?
-        else {
+        let modified = self.path.metadata().ok()?.modified().ok()?;
+        if modified.elapsed().ok()? >= FRESH_FOR {
             return None;
-        };
-        (node == self.identity.name && boot_id == self.identity.boot_id).then_some(labels)
+        }
+        match record::read::<LabelFile>(&self.path).ok()? {
+            Found::Whole(file)
+                if file.node == self.identity.name && file.boot_id == self.identity.boot_id =>
+            {
+                Some(file.labels)
+            }
+            _ => None,
+        }
     }
 
     /// Reads the labels anew, unless another call has just replaced `known`: a burst makes one request.

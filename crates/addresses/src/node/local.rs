@@ -1,12 +1,12 @@
 //! This node: records and locks under `dataDir`, and sandboxes as the kernel shows them.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use model::{ErrorKind, WithKind};
+use anyhow::Result;
 use sandbox::record::{self, Found};
 use sandbox::{Lock, Observer, Sandbox};
 use serde::{Deserialize, Serialize};
@@ -14,23 +14,13 @@ use serde::{Deserialize, Serialize};
 use super::{AttachmentRecord, Identity, Liveness, NodeState, RecordState, Scope};
 use crate::store::Location;
 
-// A record is marked by its folder: a rename needs no room on the disk, and every call can look for released
+// A record's directory gives its state: a rename needs no free space, and every call can look for released
 // records without reading the others.
 const ATTACHED: &str = "attached";
 const RELEASED: &str = "released";
 const LOCKS: &str = "locks";
 /// Released records beyond this many are kept only if they name a Lease that is known to exist.
 const MAX_PENDING: usize = 64;
-
-/// The records of one `dataDir`, as far as they concern one store.
-#[derive(Debug)]
-pub struct LocalNode {
-    identity: Identity,
-    directory: PathBuf,
-    store: Location,
-    lock_wait: Duration,
-    sees_every_file: bool,
-}
 
 #[derive(Serialize, Deserialize)]
 struct RecordFile {
@@ -43,7 +33,7 @@ impl record::Record for RecordFile {
     const IS_DURABLE: bool = false;
 }
 
-/// An attachment's lock, whose file goes with it.
+/// An attachment's lock, whose file is removed on drop.
 #[derive(Debug)]
 pub struct Guard(Option<Lock>);
 
@@ -53,6 +43,16 @@ impl Drop for Guard {
             log::warn!("{error:#}");
         }
     }
+}
+
+/// The records of one `dataDir`, as far as they concern one store.
+#[derive(Debug)]
+pub struct LocalNode {
+    identity: Identity,
+    directory: PathBuf,
+    store: Location,
+    lock_wait: Duration,
+    sees_every_file: bool,
 }
 
 impl LocalNode {
@@ -102,7 +102,8 @@ impl LocalNode {
         Ok(self)
     }
 
-    /// Leaves a failed call's doubt to the node's sweep once many wait: each retry in an outage would add a record.
+    /// Drops a released record with no known Lease once many are pending, since each retry in an outage adds a record.
+    /// The node's sweep frees any Lease that does exist.
     pub fn limit_pending(&self, key: &str) -> Result<()> {
         if self.keys(Scope::Released)?.len() > MAX_PENDING
             && let Some(_guard) = self.try_lock(key)?
@@ -131,25 +132,17 @@ impl LocalNode {
         }
     }
 
-    /// Moves a record if it is in `from`.
-    fn shift(&self, key: &str, from: &str, to: &str) -> Result<()> {
-        let (source, target) = (self.path(from, key), self.path(to, key));
-        // Both folders are made at the first ADD, so that no DEL needs a new one on a full disk.
+    /// Moves a record between directories. A missing record is not an error.
+    fn move_record(&self, key: &str, from: &str, to: &str) -> Result<()> {
+        // Both directories are made at the first ADD, so that no DEL has to make one on a full disk.
         let mut missing = [from, to]
             .map(|directory| self.directory.join(directory))
             .into_iter()
             .filter(|path| !path.is_dir());
         let made = missing.try_for_each(fs::create_dir_all);
-        match made.and_then(|()| fs::rename(&source, target)) {
+        match made.and_then(|()| fs::rename(self.path(from, key), self.path(to, key))) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            moved => moved
-                .with_context(|| {
-                    format!(
-                        "cannot write in {} (is its disk full or read-only?)",
-                        self.directory.display()
-                    )
-                })
-                .with_kind(ErrorKind::Io),
+            moved => record::with_disk_hint(moved, "write in", &self.directory),
         }
     }
 }
@@ -176,12 +169,11 @@ impl NodeState for LocalNode {
     }
 
     fn keys(&self, scope: Scope) -> Result<Vec<String>> {
-        let directories: &[&str] = if scope == Scope::All {
-            &[ATTACHED, RELEASED, LOCKS]
-        } else {
-            &[RELEASED]
+        let directories: &[&str] = match scope {
+            Scope::All => &[ATTACHED, RELEASED, LOCKS],
+            Scope::Released => &[RELEASED],
         };
-        let mut keys = Vec::new();
+        let mut keys = BTreeSet::new();
         for directory in directories {
             let paths = record::list(&self.directory.join(directory), extension_in(directory))?;
             keys.extend(
@@ -190,22 +182,20 @@ impl NodeState for LocalNode {
                     .filter_map(|path| Some(path.file_stem()?.to_str()?.to_owned())),
             );
         }
-        keys.sort();
-        keys.dedup();
-        Ok(keys)
+        Ok(Vec::from_iter(keys))
     }
 
     fn attached(&self) -> Result<Vec<AttachmentRecord>> {
-        let of_this_boot = |path: PathBuf| match record::read(&path) {
-            Ok(Found::Whole(RecordFile { store, attachment })) if self.serves_store(&store) => {
-                Some(attachment).filter(|record| self.identity.shares_boot_with(&record.pod_holder))
+        let mut records = Vec::new();
+        for path in record::list(&self.directory.join(ATTACHED), "json")? {
+            if let Ok(Found::Whole(RecordFile { store, attachment })) = record::read(&path)
+                && self.serves_store(&store)
+                && self.identity.shares_boot_with(&attachment.pod_holder)
+            {
+                records.push(attachment);
             }
-            _ => None,
-        };
-        Ok(record::list(&self.directory.join(ATTACHED), "json")?
-            .into_iter()
-            .filter_map(of_this_boot)
-            .collect())
+        }
+        Ok(records)
     }
 
     fn load_any(&self, key: &str) -> Result<RecordState> {
@@ -219,7 +209,7 @@ impl NodeState for LocalNode {
     }
 
     fn save(&self, key: &str, record: &AttachmentRecord) -> Result<()> {
-        self.shift(key, RELEASED, ATTACHED)?;
+        self.move_record(key, RELEASED, ATTACHED)?;
         record::write(
             &self.path(ATTACHED, key),
             &RecordFile {
@@ -230,13 +220,12 @@ impl NodeState for LocalNode {
     }
 
     fn mark_released(&self, key: &str) -> Result<()> {
-        self.shift(key, ATTACHED, RELEASED)
+        self.move_record(key, ATTACHED, RELEASED)
     }
 
     fn forget(&self, key: &str) -> Result<()> {
-        [ATTACHED, RELEASED]
-            .into_iter()
-            .try_for_each(|directory| record::remove(&self.path(directory, key)))
+        record::remove(&self.path(ATTACHED, key))?;
+        record::remove(&self.path(RELEASED, key))
     }
 
     fn liveness(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Liveness>> {

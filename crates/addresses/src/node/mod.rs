@@ -9,7 +9,7 @@ use anyhow::Result;
 use sandbox::{Owner, Sandbox};
 use serde::{Deserialize, Serialize};
 
-use crate::lease::{AddressKey, Lease, PodHolder, Revision};
+use crate::lease::{AddressKey, Lease, PodHolder, Revision, Stored};
 pub use foreign::ForeignRanges;
 pub use labels::{LabelCache, Labels};
 pub use local::LocalNode;
@@ -18,11 +18,11 @@ pub(crate) use recent::RecentCalls;
 /// Who a node is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {
-    /// Its name in Kubernetes.
+    /// The node's name in Kubernetes.
     pub name: String,
-    /// Its machine's ID, if that has one.
+    /// The machine ID, if any.
     pub machine_id: Option<String>,
-    /// The ID in its machine's firmware, if that has one.
+    /// The ID in the machine's firmware, if any.
     pub product_uuid: Option<String>,
     /// The current boot's ID.
     pub boot_id: String,
@@ -31,11 +31,10 @@ pub struct Identity {
 impl Identity {
     /// This machine, under this node name.
     pub fn for_this_machine(name: String) -> Result<Self> {
-        let (machine_id, product_uuid) = (sandbox::machine_id(), sandbox::product_uuid());
         Ok(Self {
             name,
-            machine_id,
-            product_uuid,
+            machine_id: sandbox::machine_id(),
+            product_uuid: sandbox::product_uuid(),
             boot_id: sandbox::boot_id()?,
         })
     }
@@ -47,23 +46,17 @@ impl Identity {
         pod: Option<model::Pod>,
         sandbox: Option<Sandbox>,
     ) -> PodHolder {
-        let Self {
-            name,
-            machine_id,
-            product_uuid,
-            ..
-        } = self.clone();
         PodHolder {
             owner,
             pod,
-            node: name,
-            machine_id,
-            product_uuid,
+            node: self.name.clone(),
+            machine_id: self.machine_id.clone(),
+            product_uuid: self.product_uuid.clone(),
             sandbox,
         }
     }
 
-    /// Whether the tenant's sandbox was made in this boot.
+    /// Whether the holder's sandbox was made in this boot.
     pub fn shares_boot_with(&self, pod_holder: &PodHolder) -> bool {
         pod_holder
             .sandbox
@@ -71,12 +64,12 @@ impl Identity {
             .is_some_and(|sandbox| sandbox.boot_id == self.boot_id)
     }
 
-    /// Whether the tenant is provably of this machine, and not of another that has had the same node name.
+    /// Whether the holder is provably of this machine, and not of another that has had the same node name.
     pub fn is_machine_of(&self, pod_holder: &PodHolder) -> bool {
         self.shares_boot_with(pod_holder) || self.compare_ids(pod_holder) == Some(true)
     }
 
-    /// Whether the tenant's record and Leases are this node's to change.
+    /// Whether the holder's record and Leases are this node's to change.
     ///
     /// A copy of a machine may have all of its IDs, so under another name only the boot can say so.
     pub fn owns(&self, pod_holder: &PodHolder) -> bool {
@@ -92,7 +85,7 @@ impl Identity {
                 .is_some_and(|pod_holder| self.owns(pod_holder))
     }
 
-    /// The firmware's ID decides where both have one: a new image changes the machine ID, and a cloned one shares it.
+    /// The firmware's ID decides where both are known: a new image changes the machine ID, and a clone shares it.
     fn compare_ids(&self, pod_holder: &PodHolder) -> Option<bool> {
         same(&self.product_uuid, &pod_holder.product_uuid)
             .or(same(&self.machine_id, &pod_holder.machine_id))
@@ -110,15 +103,24 @@ pub struct Reservation {
     /// The address.
     #[serde(rename = "slot")]
     pub address_key: AddressKey,
-    /// Its Lease when last seen; none while a write to it may have landed unseen.
+    /// The Lease's revision when last seen; none while a write may have landed unseen.
     pub revision: Option<Revision>,
 }
 
-/// The node's note of one attachment. A shortcut: the Leases are the truth.
+impl From<Stored> for Reservation {
+    fn from(stored: Stored) -> Self {
+        Self {
+            address_key: stored.lease.address_key,
+            revision: Some(stored.revision),
+        }
+    }
+}
+
+/// The node's record of one attachment. The record only saves requests: the Leases are authoritative.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AttachmentRecord {
-    /// Whose it is.
+    /// The attachment.
     #[serde(rename = "tenant")]
     pub pod_holder: PodHolder,
     /// Whether an ADD has succeeded, so that the pod may be using the addresses.
@@ -147,7 +149,7 @@ pub enum RecordState {
     Damaged,
     /// A record whose Leases are in another store.
     InOtherStore,
-    /// A record that another node wrote, as on a copy of its disk. Nothing is done about it.
+    /// A record that another node wrote, as on a copy of its disk. Such a record is left alone.
     Foreign(AttachmentRecord),
     /// The record of an attachment that has had no DEL.
     Attached(AttachmentRecord),
@@ -158,18 +160,18 @@ pub enum RecordState {
 /// Which attachments to list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
-    /// Those with a released record, of which there are usually none.
+    /// The attachments with a released record, of which there are usually none.
     Released,
-    /// All that have left any file.
+    /// All attachments that have left any file.
     All,
 }
 
 /// What can be proven of a sandbox.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Liveness {
-    /// It exists.
+    /// The sandbox exists.
     Alive,
-    /// It does not: the only verdict that frees an address.
+    /// The sandbox does not exist. No other state frees an address.
     Gone,
     /// Neither can be shown, for this reason.
     Unknown(String),
@@ -178,7 +180,7 @@ pub enum Liveness {
 /// A node as the protocol sees it. A key is [`sandbox::Owner::key`], and its record is touched only under its lock.
 #[allow(async_fn_in_trait, reason = "callers run on one thread")]
 pub trait NodeState {
-    /// Holds a lock until it is dropped.
+    /// Holds a lock until dropped.
     type Guard;
 
     /// Who this node is.
@@ -220,6 +222,6 @@ pub trait NodeState {
     /// Removes a record.
     fn forget(&self, key: &str) -> Result<()>;
 
-    /// Judges sandboxes of this machine, by what is seen from now on.
+    /// The liveness of sandboxes of this machine, from a fresh observation.
     fn liveness(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Liveness>>;
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use model::ContainerId;
 use sandbox::record::{self, Found, Record};
-use sandbox::{Lock, digest, uptime};
+use sandbox::{Lock, hex_digest, uptime};
 use serde::{Deserialize, Serialize};
 
 use crate::store::Location;
@@ -43,12 +43,16 @@ pub struct RecentCalls {
 }
 
 impl RecentCalls {
-    /// Those of the calls that share this node name, `dataDir` and store.
+    /// The notes of the calls that share this node name, `dataDir` and store.
     pub fn new(node: &str, data_dir: &Path, store: &Location) -> Self {
-        let (Location::Kubeconfig(place) | Location::Directory(place)) = store;
-        let name = digest(&[node, &data_dir.to_string_lossy(), &place.to_string_lossy()]);
+        let (Location::Kubeconfig(store_path) | Location::Directory(store_path)) = store;
+        let name = hex_digest(&[
+            node,
+            &data_dir.to_string_lossy(),
+            &store_path.to_string_lossy(),
+        ]);
         Self {
-            path: Path::new(DIRECTORY).join(format!("{name:032x}.json")),
+            path: Path::new(DIRECTORY).join(format!("{name}.json")),
         }
     }
 
@@ -77,7 +81,8 @@ impl RecentCalls {
 
     /// Notes that each of the container's Leases has a record.
     pub async fn mark_fully_recorded(&self, container: &ContainerId) {
-        self.change(|Notes { recorded, .. }, now| {
+        self.change(|notes, now| {
+            let recorded = &mut notes.recorded;
             recorded.retain(|(known, _)| known != container);
             recorded.push((container.clone(), now));
             recorded.drain(..recorded.len().saturating_sub(MAX_CONTAINERS));
@@ -162,10 +167,8 @@ mod tests {
     #[test]
     fn the_stored_format_is_read_and_old_notes_count_for_nothing() {
         let sample = include_str!("../../tests/fixtures/recent-calls-1.json");
-        let (file, now) = (
-            tempfile::NamedTempFile::new().unwrap(),
-            uptime().unwrap().as_secs(),
-        );
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let now = uptime().unwrap().as_secs();
         let recent = RecentCalls {
             path: file.path().into(),
         };

@@ -2,6 +2,8 @@
 
 mod observe;
 mod pf_subnet;
+#[cfg(test)]
+mod tests;
 mod tors;
 
 use std::collections::HashSet;
@@ -12,7 +14,9 @@ use anyhow::{Context, Result, bail};
 use ipnetwork::IpNetwork;
 use model::{Dns, ErrorKind, IpConfig, NetworkResult, Route, WithKind};
 
-use crate::config::{AddressRequest, Addressing, Range, RangeSource, RequestedAddress, Tor};
+use crate::config::{
+    AddressRequest, Addressing, Range, RangeSource, RequestedAddress, Tor, in_family,
+};
 use crate::set::{AddressSet, Span};
 use crate::some_of;
 pub use observe::{ObservedNode, ObservedPf};
@@ -20,33 +24,34 @@ pub use observe::{ObservedNode, ObservedPf};
 /// The addresses that one range has for pods.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pool {
-    /// The ToR that it belongs to, if any.
+    /// The ToR that the pool belongs to, if any.
     pub tor: Option<String>,
-    /// Its subnet.
+    /// The range's subnet.
     pub subnet: IpNetwork,
-    /// Its bounds, less every exclusion that is not a Lease.
+    /// The range's bounds, less every exclusion that is not a Lease.
     pub usable: AddressSet,
-    /// Its router.
+    /// The subnet's router.
     pub gateway: Option<IpAddr>,
-    /// Its own routes.
+    /// The range's own routes.
     pub routes: Vec<Route>,
 }
 
 impl Display for Pool {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "range {}", self.subnet)?;
-        self.tor
-            .iter()
-            .try_for_each(|tor| write!(formatter, " of ToR {tor}"))
+        if let Some(tor) = &self.tor {
+            write!(formatter, " of ToR {tor}")?;
+        }
+        Ok(())
     }
 }
 
 /// One address to take.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Want {
-    /// Where from.
+    /// The pool to take the address from.
     pub pool: Pool,
-    /// Which of its usable ones, if the pod has asked for one.
+    /// The usable address that the pod has asked for, if any.
     pub requested: Option<IpAddr>,
 }
 
@@ -60,12 +65,32 @@ pub struct AddressPlan {
     dns: Dns,
 }
 
+impl AddressPlan {
+    /// The result, once each want has its address.
+    pub fn result(self, addresses: &[IpAddr]) -> Result<NetworkResult> {
+        let mut ips = Vec::new();
+        for (Want { pool, .. }, &address) in self.wants.iter().zip(addresses) {
+            let address = IpNetwork::new(address, pool.subnet.prefix())?;
+            ips.push(IpConfig {
+                address,
+                gateway: pool.gateway,
+                interface: None,
+            });
+        }
+        ips.extend(self.statics);
+        Ok(NetworkResult {
+            interfaces: Vec::new(),
+            ips,
+            routes: self.routes,
+            dns: self.dns,
+        })
+    }
+}
+
 impl Addressing {
     /// The pool of one range, without the addresses that are known to be `in_use` on the host.
     pub fn pool(&self, range: &Range, tor: Option<&str>, in_use: &[IpAddr]) -> Pool {
-        let gateway = range.gateway.or(self
-            .gateway
-            .filter(|gateway| gateway.is_ipv4() == range.subnet.is_ipv4()));
+        let gateway = range.gateway.or(in_family(self.gateway, range.subnet));
         // A range made from a PF's subnet has routers of its own.
         let own_routers = range
             .routes
@@ -98,7 +123,7 @@ impl Addressing {
         }
     }
 
-    /// The same for each range of a ToR.
+    /// The pools of a ToR's ranges.
     pub fn pools_of(&self, tor: &Tor, in_use: &[IpAddr]) -> Vec<Pool> {
         tor.ranges
             .iter()
@@ -117,7 +142,7 @@ impl Addressing {
         }
     }
 
-    /// Whether it depends on the Node's labels, on this host.
+    /// Whether the choice of ranges depends on the Node's labels, on this host.
     pub fn needs_labels(&self, host: &ObservedNode) -> bool {
         let RangeSource::Tors(tors) = &self.source else {
             return false;
@@ -126,7 +151,7 @@ impl Addressing {
             .any(|tor| !tor.node_labels.is_empty() && tors::fits_but_for_labels(tor, host))
     }
 
-    /// The pools that an attachment on this host takes one address from each.
+    /// The pools for this host. An attachment takes one address from each.
     pub fn pools(&self, host: &ObservedNode) -> Result<Vec<Pool>> {
         let pool = |range: &Range| self.pool(range, None, &host.addresses);
         let pools = || match &self.source {
@@ -164,30 +189,26 @@ impl Addressing {
         let mut statics = self.statics.clone();
         for &wanted in &request.addresses {
             let address = wanted.address;
-            let has_it = |pool: &&Pool| pool.usable.contains(address);
-            match pools.iter().find(has_it) {
-                None => statics.push(
+            let Some(first) = pools.iter().find(|pool| pool.usable.contains(address)) else {
+                statics.push(
                     self.unmanaged(wanted, &pools, host)
                         .with_kind(ErrorKind::InvalidConfig)?,
-                ),
-                Some(_) if requested.contains(&Some(address)) => {}
-                // One each, or a pod's author could empty a range.
-                Some(first) => {
-                    match pools
-                        .iter()
-                        .zip(&mut requested)
-                        .find(|(pool, taken)| has_it(pool) && taken.is_none())
-                    {
-                        Some((_, place)) => *place = Some(address),
-                        None => {
-                            let message = format!(
-                                "the requested address {address} is a second one of {first}: request one"
-                            );
-                            return Err(ErrorKind::InvalidConfig.error(message));
-                        }
-                    }
-                }
+                );
+                continue;
+            };
+            if requested.contains(&Some(address)) {
+                continue;
             }
+            // A pool gives one requested address, or a pod's author could empty a range.
+            let is_open = |&index: &usize| {
+                pools[index].usable.contains(address) && requested[index].is_none()
+            };
+            let Some(index) = (0..pools.len()).find(is_open) else {
+                return Err(ErrorKind::InvalidConfig.error(format_args!(
+                    "the requested address {address} is a second one of {first}: request one"
+                )));
+            };
+            requested[index] = Some(address);
         }
         for ip in &mut statics {
             ip.gateway = request
@@ -207,21 +228,19 @@ impl Addressing {
         routed.extend(pools.iter().map(|pool| pool.subnet));
         let to_other_racks = pools.iter().flat_map(|pool| self.routes_along_rail(pool));
         routes.extend(to_other_racks.filter(|route| routed.insert(route.dst)));
-        let want = |(pool, &own): (Pool, &Option<IpAddr>)| {
-            let of_others = requested
+        let mut wants = Vec::new();
+        for (mut pool, &own) in pools.into_iter().zip(&requested) {
+            let others = requested
                 .iter()
                 .flatten()
                 .copied()
                 .filter(|&address| Some(address) != own);
-            Want {
-                pool: Pool {
-                    usable: pool.usable.without(of_others),
-                    ..pool
-                },
+            pool.usable = pool.usable.without(others);
+            wants.push(Want {
+                pool,
                 requested: own,
-            }
-        };
-        let wants = pools.into_iter().zip(&requested).map(want).collect();
+            });
+        }
         Ok(AddressPlan {
             wants,
             statics,
@@ -253,21 +272,21 @@ impl Addressing {
         let subnets = ranges
             .map(|range| range.subnet)
             .filter(|subnet| subnet.is_ipv4() == pool.subnet.is_ipv4());
-        let (mtu, advmss, priority, table, scope) = Default::default();
+
         subnets
             .map(|dst| Route {
                 dst,
                 gw: pool.gateway,
-                mtu,
-                advmss,
-                priority,
-                table,
-                scope,
+                mtu: None,
+                advmss: None,
+                priority: None,
+                table: None,
+                scope: None,
             })
             .collect()
     }
 
-    /// A requested address that no pool has. It must not become a way to an address that belongs to someone.
+    /// Accepts a requested address that no pool has, unless the address could belong to another host or pod.
     fn unmanaged(
         &self,
         wanted: RequestedAddress,
@@ -328,27 +347,5 @@ impl Addressing {
         self.ranges()
             .iter()
             .any(|range| range.subnet.contains(address))
-    }
-}
-
-impl AddressPlan {
-    /// The result, once each want has its address.
-    pub fn result(self, addresses: &[IpAddr]) -> Result<NetworkResult> {
-        let mut ips = Vec::new();
-        for (Want { pool, .. }, &address) in self.wants.iter().zip(addresses) {
-            let address = IpNetwork::new(address, pool.subnet.prefix())?;
-            ips.push(IpConfig {
-                address,
-                gateway: pool.gateway,
-                interface: None,
-            });
-        }
-        ips.extend(self.statics);
-        Ok(NetworkResult {
-            interfaces: Vec::new(),
-            ips,
-            routes: self.routes,
-            dns: self.dns,
-        })
     }
 }

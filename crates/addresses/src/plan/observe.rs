@@ -18,23 +18,12 @@ use crate::some_of;
 pub struct ObservedNode {
     /// The node's name.
     pub node: String,
-    /// The addresses of all its links, which no pod may get.
+    /// The addresses of all the node's links, which no pod may get.
     pub addresses: Vec<IpAddr>,
-    /// The PF of the call's device, if the config needs it and the call names one.
+    /// The PF of the call's device, if the config needs a PF and the call names a device.
     pub pf: Option<ObservedPf>,
     /// The Node's labels, if the config needs them.
     pub labels: Labels,
-}
-
-/// A physical function, or the `master` link.
-#[derive(Clone, Debug, Default)]
-pub struct ObservedPf {
-    /// Its name, then its alternative names and those of the bonds and bridges that it is a port of.
-    pub names: Vec<String>,
-    /// Its global addresses, and those of the bonds, bridges and VLANs on top of it.
-    pub addresses: Vec<IpNetwork>,
-    /// The number of the call's VF on it.
-    pub vf_index: Option<u32>,
 }
 
 impl ObservedNode {
@@ -43,7 +32,7 @@ impl ObservedNode {
         let netlink = Netlink::open()?;
         let addresses = netlink.addresses()?;
         let pf = if addressing.needs_pf() {
-            observe_pf(selector.clone(), &netlink, &addresses)?
+            observe_pf(selector, &netlink, &addresses)?
         } else {
             None
         };
@@ -57,41 +46,42 @@ impl ObservedNode {
     }
 }
 
+impl Display for ObservedNode {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(pf) = &self.pf {
+            write!(formatter, "{pf} on ")?;
+        }
+        write!(formatter, "node {}", self.node)
+    }
+}
+
 fn observe_pf(
-    selector: PfSelector,
+    selector: &PfSelector,
     netlink: &Netlink,
     addresses: &[Address],
 ) -> Result<Option<ObservedPf>> {
     let sysfs = Sysfs::default();
     // For a shared HCA's resource, Multus passes the number of the pod's share.
     let names_a_device = |id: &String| id.parse().is_ok_and(|id| sysfs.instance(&id).is_some());
-    let (origin, name, vf_index) = match (
-        selector
-            .device
-            .filter(|id| selector.master.is_none() || names_a_device(id)),
-        selector.master,
-    ) {
-        (Some(id), _) => {
+    let (origin, name, vf_index) = match (&selector.device, &selector.master) {
+        (Some(id), master) if master.is_none() || names_a_device(id) => {
             let origin = format!("deviceID is {id:?}");
             let device = id
                 .parse::<DeviceId>()
-                .map_err(|error| anyhow!("{origin}: {error:#}, or name the PF in master"));
-            let device = device.with_kind(ErrorKind::InvalidConfig)?;
+                .map_err(|error| anyhow!("{origin}: {error:#}, or name the PF in master"))
+                .with_kind(ErrorKind::InvalidConfig)?;
             let name = sysfs
                 .pf_link_name(&device)
                 .context(origin.clone())
                 .with_kind(ErrorKind::InvalidConfig)?;
-            (
-                origin,
-                name,
-                sysfs
-                    .function(&device)
-                    .ok()
-                    .and_then(|function| function.index),
-            )
+            let vf_index = sysfs
+                .function(&device)
+                .ok()
+                .and_then(|function| function.index);
+            (origin, name, vf_index)
         }
-        (None, Some(master)) => (format!("master is {master:?}"), master, None),
-        (None, None) => return Ok(None),
+        (_, Some(master)) => (format!("master is {master:?}"), master.clone(), None),
+        _ => return Ok(None),
     };
     let links = netlink.links()?;
     let link = links
@@ -104,6 +94,17 @@ fn observe_pf(
         vf_index,
         ..ObservedPf::from_link(link.with_kind(ErrorKind::InvalidConfig)?, &links, addresses)
     }))
+}
+
+/// A physical function, or the `master` link.
+#[derive(Clone, Debug, Default)]
+pub struct ObservedPf {
+    /// The link's name and alternative names, then those of the bonds and bridges above the link.
+    pub names: Vec<String>,
+    /// The global addresses of the link, and of the bonds, bridges and VLANs above the link.
+    pub addresses: Vec<IpNetwork>,
+    /// The number of the call's VF on this PF.
+    pub vf_index: Option<u32>,
 }
 
 impl ObservedPf {
@@ -141,7 +142,7 @@ impl ObservedPf {
     }
 }
 
-/// A VRF also has ports, but they need not share a wire.
+/// A VRF also has ports, but the ports need not share a segment.
 fn is_controller_of(upper: &Link, lower: &Link) -> bool {
     lower.controller == Some(upper.index)
         && matches!(upper.kind.as_deref(), Some("bond" | "team" | "bridge"))
@@ -165,14 +166,5 @@ impl Display for ObservedPf {
             "PF {name} (addresses: {})",
             some_of(&self.addresses)
         )
-    }
-}
-
-impl Display for ObservedNode {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.pf
-            .iter()
-            .try_for_each(|pf| write!(formatter, "{pf} on "))?;
-        write!(formatter, "node {}", self.node)
     }
 }

@@ -9,7 +9,8 @@ use crate::config::{PfSubnet, Range};
 use crate::set::{Span, above, subnet_of};
 
 pub fn range(family: &PfSubnet, pf: &ObservedPf) -> Result<Range> {
-    let (keys, path) = (&family.keys, family.path());
+    let keys = &family.keys;
+    let path = family.path();
     let subnet = subnet(family, pf)?;
     let hosts = Span::hosts_of(subnet);
     let at = |key: &str, offset: Offset| {
@@ -30,7 +31,7 @@ pub fn range(family: &PfSubnet, pf: &ObservedPf) -> Result<Range> {
             format!("{path}.exclude has \"{first}..{last}\": put the lower offset first")
         })
     });
-    let gateway = keys.gateway.map(|place| match place {
+    let gateway = keys.gateway.map(|gateway| match gateway {
         PfGateway::At(offset) => at("gateway", offset),
         PfGateway::Pf => (pf
             .addresses
@@ -52,17 +53,16 @@ pub fn range(family: &PfSubnet, pf: &ObservedPf) -> Result<Range> {
 }
 
 fn subnet(family: &PfSubnet, pf: &ObservedPf) -> Result<IpNetwork> {
-    let (keys, path) = (&family.keys, family.path());
-    let is_wanted = |own: &&IpNetwork| {
-        own.is_ipv4() == family.is_ipv4
+    let keys = &family.keys;
+    let path = family.path();
+    let mut subnets = Vec::new();
+    for &own in &pf.addresses {
+        if own.is_ipv4() == family.is_ipv4
             && keys.within.is_none_or(|within| within.0.contains(own.ip()))
-    };
-    let mut subnets: Vec<IpNetwork> = pf
-        .addresses
-        .iter()
-        .filter(is_wanted)
-        .map(|&own| subnet_of(own))
-        .collect();
+        {
+            subnets.push(subnet_of(own));
+        }
+    }
     subnets.sort();
     subnets.dedup();
     match (keys.vf_prefix.map(|length| length.0), subnets.as_slice()) {
@@ -84,17 +84,17 @@ fn block(
     let vf = pf.vf_index.with_context(|| {
         format!("{path}.vf_prefix needs a VF's number: name a PCI VF in deviceID")
     })?;
-    let mut place = u128::from(vf) + u128::from(family.keys.first_block);
+    let mut index = u128::from(vf) + u128::from(family.keys.first_block);
     for subnet in subnets.iter().filter(|subnet| subnet.prefix() <= prefix) {
         let blocks = 1_u128
             .checked_shl((prefix - subnet.prefix()).into())
             .unwrap_or(u128::MAX);
-        if place < blocks
-            && let Some(first) = above(subnet.network(), place << (family.bits() - prefix))
+        if index < blocks
+            && let Some(first) = above(subnet.network(), index << (family.bits() - prefix))
         {
             return Ok(IpNetwork::new(first, prefix)?);
         }
-        place = place.saturating_sub(blocks);
+        index = index.saturating_sub(blocks);
     }
     bail!(
         "{path}.vf_prefix is {prefix}, and {pf} has no such block for VF {vf}: give the PF a larger subnet"

@@ -1,4 +1,4 @@
-//! Which ToR a PF hangs from.
+//! Which ToR a PF is connected to.
 
 use anyhow::{Result, bail};
 use ipnetwork::IpNetwork;
@@ -40,19 +40,20 @@ pub fn choose<'a>(tors: &'a [Tor], host: &ObservedNode) -> Result<Vec<&'a Tor>> 
                 .pf
                 .as_ref()
                 .is_some_and(|pf| !pf.addresses.iter().any(is_of_a_wanted_family));
-        let remedy = match lacks_address {
-            true => "Give the PF its address in its ToR's subnet",
-            false => "Add one to ipam.tors for its subnet, or with pfs, nodes or node_labels",
+        let remedy = if lacks_address {
+            "Give the PF its address in its ToR's subnet"
+        } else {
+            "Add one to ipam.tors for its subnet, or with pfs, nodes or node_labels"
         };
         bail!("no ToR matches {host}; tried {}. {remedy}", names(tors));
     }
     for is_ipv4 in [true, false] {
-        let has_family = |tor: &&Tor| {
+        let mut matching = chosen.clone();
+        matching.retain(|tor| {
             tor.ranges
                 .iter()
                 .any(|range| range.subnet.is_ipv4() == is_ipv4)
-        };
-        let matching: Vec<&Tor> = chosen.iter().copied().filter(has_family).collect();
+        });
         if matching.len() > 1 {
             bail!(
                 "more than one ToR matches {host}: {}. Narrow them in ipam.tors with pf_addresses, pfs, nodes or \

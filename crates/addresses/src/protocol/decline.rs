@@ -1,4 +1,4 @@
-//! Giving up an address that the store took for free, and that something on the wire answers for.
+//! Giving up an address that was free in the store, but that another host on the network answers for.
 
 use std::net::IpAddr;
 
@@ -7,7 +7,7 @@ use sandbox::Owner;
 
 use super::Allocator;
 use crate::deadline::RetryPolicy;
-use crate::lease::{Holder, Lease, Stored};
+use crate::lease::{Lease, Stored};
 use crate::node::{NodeState, RecordState};
 use crate::store::Store;
 
@@ -34,18 +34,11 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         else {
             return Ok(());
         };
-        let exclusion = Lease::new(
-            reservation.address_key.clone(),
-            Holder::Excluded {
-                reason: reason.to_owned(),
-            },
-        );
-        let exclusion = Lease {
-            expires: Some(expires),
-            ..exclusion
-        };
-        // From here on no repair may make its Lease again.
-        (reservation.revision, record.is_given) = (None, false);
+        let mut exclusion = Lease::exclusion(reservation.address_key.clone(), reason);
+        exclusion.expires = Some(expires);
+        // From here on no repair may create the address's Lease again.
+        reservation.revision = None;
+        record.is_given = false;
         self.node.save(&key, &record)?;
         while let Some(Stored { lease, revision }) =
             self.session.get(&exclusion.address_key).await?

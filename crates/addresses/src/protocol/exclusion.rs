@@ -6,17 +6,17 @@ use anyhow::{Result, ensure};
 
 use super::Session;
 use crate::deadline::RetryPolicy;
-use crate::lease::{AddressKey, Holder, Lease, Stored};
+use crate::lease::{AddressKey, Lease, Stored};
 use crate::set::Span;
 use crate::store::Store;
 
 /// Each address is an object, so more than this belongs in a config's `exclude`.
 pub const MAX_EXCLUDED_AT_ONCE: u128 = 1024;
 
-/// What came of excluding some addresses, or of the reverse.
+/// The outcome of adding or removing exclusions.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Exclusion {
-    /// The Leases of others, which stay as they are. Every other address is now as it was asked to be.
+    /// The Leases that are not exclusions, and so were left alone.
     pub in_use: Vec<Lease>,
 }
 
@@ -26,19 +26,14 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
         let mut in_use = Vec::new();
         for address_key in address_keys(space, span)? {
             in_use.extend(
-                self.exclude_one(Lease::new(
-                    address_key,
-                    Holder::Excluded {
-                        reason: reason.to_owned(),
-                    },
-                ))
-                .await?,
+                self.exclude_one(Lease::exclusion(address_key, reason))
+                    .await?,
             );
         }
         Ok(Exclusion { in_use })
     }
 
-    /// Returns the Lease that is in the way, if one is.
+    /// Returns the Lease that is in the way, if any.
     async fn exclude_one(&self, exclusion: Lease) -> Result<Option<Lease>> {
         while self.create(&exclusion).await?.is_none() {
             let Some(Stored { lease, revision }) = self.get(&exclusion.address_key).await? else {
@@ -48,24 +43,11 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
                 return Ok(Some(lease));
             }
             // The DELETE of an earlier `unexclude` may still be on its way.
-            let holder = if lease.expires.is_some() {
-                &exclusion.holder
-            } else {
-                &lease.holder
+            let mut adopted = lease.adopted();
+            if adopted.expires.take().is_some() {
+                adopted.holder = exclusion.holder.clone();
             }
-            .clone();
-            if self
-                .replace(
-                    &Lease {
-                        holder,
-                        expires: None,
-                        ..lease.adopted()
-                    },
-                    &revision,
-                )
-                .await?
-                .is_some()
-            {
+            if self.replace(&adopted, &revision).await?.is_some() {
                 break;
             }
         }

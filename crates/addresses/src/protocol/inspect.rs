@@ -28,10 +28,10 @@ pub(super) fn exhausted_message<'a>(
         );
     }
     let mut counts = BTreeMap::<String, usize>::new();
-    for lease in leases
-        .into_iter()
-        .filter(|lease| pool.usable.contains(lease.address_key.address))
-    {
+    for lease in leases {
+        if !pool.usable.contains(lease.address_key.address) {
+            continue;
+        }
         let group = match &lease.holder {
             Holder::Pod(pod_holder) => match &pod_holder.pod {
                 Some(pod) => format!("pods of namespace {}", pod.namespace),
@@ -67,7 +67,7 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
 impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     /// Fails unless the attachment holds the Leases of the addresses in its `result`.
     ///
-    /// Other plugins may have added addresses. Those count that `is_managed` or the node's record knows.
+    /// Other plugins may have added addresses. Only those that `is_managed` or the node's record knows are checked.
     pub async fn check(
         &self,
         owner: &Owner,
@@ -94,14 +94,9 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         };
         let address_keys: Vec<AddressKey> = result.iter().filter_map(key_of).collect();
         for address_key in &address_keys {
-            match self
-                .session
-                .get(address_key)
-                .await?
-                .map(|stored| stored.lease)
-            {
-                Some(lease) if self.node.identity().holds(&lease, owner, &node) => {}
-                Some(lease) => {
+            match self.session.get(address_key).await? {
+                Some(Stored { lease, .. }) if self.node.identity().holds(&lease, owner, &node) => {}
+                Some(Stored { lease, .. }) => {
                     return damaged(format!(
                         "{} is held by {}, not by {owner}",
                         address_key.address, lease.holder
@@ -130,7 +125,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
             let mut leases = self.session.leases_in(space, pool).await?;
             leases.retain(|stored| pool.usable.contains(stored.lease.address_key.address));
             let is_full = leases.len() as u128 == pool.usable.size();
-            // A runtime that is told "unavailable" sends no ADD, and so none that would sweep.
+            // A runtime that is told "unavailable" sends no ADD, so no ADD would sweep.
             if is_full && self.ended_among(&leases)?.is_empty() {
                 return Ok(Some(exhausted_message(
                     pool,

@@ -11,11 +11,11 @@ mod inspect;
 mod release;
 mod repair;
 mod reserve;
+mod search;
 mod session;
 mod sweep;
 
 pub use exclusion::{Exclusion, MAX_EXCLUDED_AT_ONCE};
-
 pub use release::Siblings;
 pub use repair::Repair;
 pub use session::{Session, retry};
@@ -23,7 +23,7 @@ pub use sweep::Sweep;
 
 /// The verbs of one node on one store.
 pub struct Allocator<'a, S, P, N> {
-    /// The store, and how long it is waited for.
+    /// The store, and how long to wait for it.
     pub session: Session<'a, S, P>,
     /// The node.
     pub node: &'a N,

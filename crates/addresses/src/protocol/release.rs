@@ -8,7 +8,7 @@ use sandbox::Owner;
 
 use super::Allocator;
 use crate::deadline::RetryPolicy;
-use crate::lease::Stored;
+use crate::lease::{Lease, PodHolder, Stored};
 use crate::node::{AttachmentRecord, NodeState, RecordState, Reservation, Scope};
 use crate::some_of;
 use crate::store::{Query, Store};
@@ -16,9 +16,9 @@ use crate::store::{Query, Store};
 /// What a DEL has learnt of its container's other attachments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Siblings {
-    /// Each of their Leases has a record, so a DEL that finds none has nothing to free.
+    /// Each Lease of the container has a record, so a DEL that finds no record has nothing to free.
     Recorded,
-    /// Nothing.
+    /// The container may have Leases without a record.
     Unknown,
 }
 
@@ -48,7 +48,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         }
         let siblings = match self.free_unrecorded(owner).await {
             Ok(siblings) => siblings,
-            // This follows an ADD that failed for the same reason. To fail too would keep the pod from ever going.
+            // The ADD failed for the same reason. Failing the DEL too would keep the pod from ever being deleted.
             Err(error) if ErrorKind::from_error(&error) == ErrorKind::InvalidConfig => {
                 log::warn!("no store to look in: {error:#}");
                 Siblings::Unknown
@@ -71,26 +71,18 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         self.node.forget(&key).map(|()| siblings)
     }
 
-    /// Frees Leases that were imported, or whose record is lost. The node's list costs the server what the owner's does.
+    /// Frees Leases that were imported, or whose record is lost. Listing by node costs no more than by owner.
     async fn free_unrecorded(&self, owner: &Owner) -> Result<Siblings> {
-        let (node, mut siblings) = (&self.node.identity().name, Siblings::Recorded);
-        for Stored { lease, revision } in self.session.list(&Query::Node(node.clone())).await? {
-            let own = lease
-                .pod_holder()
-                .filter(|pod_holder| self.node.identity().owns(pod_holder));
-            let Some(other) = own.map(|pod_holder| pod_holder.owner.clone()) else {
-                continue;
+        let identity = self.node.identity();
+        let mut siblings = Siblings::Recorded;
+        for stored in self.list_node_leases().await? {
+            let other = match stored.lease.pod_holder() {
+                Some(holder) if identity.owns(holder) => &holder.owner,
+                _ => continue,
             };
-            if other == *owner {
-                self.free(
-                    owner,
-                    node,
-                    &[Reservation {
-                        address_key: lease.address_key,
-                        revision: Some(revision),
-                    }],
-                )
-                .await?;
+            if other == owner {
+                self.free(owner, &identity.name, vec![stored.into()])
+                    .await?;
             } else if other.container_id == owner.container_id
                 && !matches!(
                     self.node.load(&other.key()),
@@ -105,7 +97,6 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
 
     /// Frees this node's addresses of `network`, except those of the `valid` attachments. Goes on past a failure.
     pub async fn gc(&self, network: &NetworkName, valid: &[Attachment]) -> Result<()> {
-        let identity = self.node.identity();
         let valid: HashSet<&Attachment> = valid.iter().collect();
         let is_stale =
             |owner: &Owner| owner.network == *network && !valid.contains(&owner.attachment());
@@ -123,32 +114,20 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         for owner in recorded.iter().filter(|owner| is_stale(owner)) {
             failures.extend(self.del(owner).await.err());
         }
-        for stored in self
-            .session
-            .list(&Query::Node(identity.name.clone()))
-            .await?
-        {
-            let Some(pod_holder) = stored
-                .lease
-                .pod_holder()
-                .filter(|pod_holder| is_stale(&pod_holder.owner))
-            else {
-                continue;
-            };
+        for Stored { lease, revision } in self.list_node_leases().await? {
             // This runtime cannot speak for another machine that has had the node's name.
-            if identity.owns(pod_holder) {
-                failures.extend(
-                    self.session
-                        .delete(&stored.lease.address_key, &stored.revision)
-                        .await
-                        .err(),
-                );
+            if let Some(holder) = lease.pod_holder()
+                && is_stale(&holder.owner)
+                && self.node.identity().owns(holder)
+                && let Err(error) = self.session.delete(&lease.address_key, &revision).await
+            {
+                failures.push(error);
             }
         }
-        let Some(code) = failures.first().map(ErrorKind::from_error) else {
+        let Some(kind) = failures.first().map(ErrorKind::from_error) else {
             return Ok(());
         };
-        Err(code.error(some_of(failures.iter().map(|error| format!("{error:#}")))))
+        Err(kind.error(some_of(failures.iter().map(|error| format!("{error:#}")))))
     }
 
     /// Finishes the DELs that could not reach the store, except those that another call is working on.
@@ -165,15 +144,15 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
 
     /// Ends an attachment whose lock the caller holds.
     pub(super) async fn release_record(&self, key: &str, record: &AttachmentRecord) -> Result<()> {
-        let (owner, node) = (&record.pod_holder.owner, &record.pod_holder.node);
+        let PodHolder { owner, node, .. } = &record.pod_holder;
         self.node.mark_released(key)?;
-        if self.node.identity().shares_boot_with(&record.pod_holder) {
-            self.free(owner, node, &record.reservations).await?;
+        let reservations = if self.node.identity().shares_boot_with(&record.pod_holder) {
+            record.reservations.clone()
         } else {
             // A power cut may have cost the record its last writes.
-            self.free(owner, node, &self.reservations_by_label(owner, node).await?)
-                .await?;
-        }
+            self.reservations_by_label(owner, node).await?
+        };
+        self.free(owner, node, reservations).await?;
         self.node.forget(key)
     }
 
@@ -182,30 +161,16 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         owner: &Owner,
         node: &str,
     ) -> Result<Vec<Reservation>> {
-        let leases = self
-            .session
-            .list(&Query::Owner(owner.clone()))
-            .await?
-            .into_iter();
-        let own = leases.filter(|stored| self.node.identity().holds(&stored.lease, owner, node));
-        Ok(own
-            .map(|stored| Reservation {
-                address_key: stored.lease.address_key,
-                revision: Some(stored.revision),
-            })
-            .collect())
+        let mut leases = self.session.list(&Query::Owner(owner.clone())).await?;
+        leases.retain(|stored| self.node.identity().holds(&stored.lease, owner, node));
+        Ok(leases.into_iter().map(Reservation::from).collect())
     }
 
-    async fn free(&self, owner: &Owner, node: &str, reservations: &[Reservation]) -> Result<()> {
-        for Reservation {
-            address_key,
-            revision,
-        } in reservations
-        {
+    async fn free(&self, owner: &Owner, node: &str, reservations: Vec<Reservation>) -> Result<()> {
+        let is_own = |lease: &Lease| self.node.identity().holds(lease, owner, node);
+        for reservation in reservations {
             self.session
-                .delete_if(address_key, revision.clone(), |lease| {
-                    self.node.identity().holds(lease, owner, node)
-                })
+                .delete_if(&reservation.address_key, reservation.revision, is_own)
                 .await?;
         }
         Ok(())

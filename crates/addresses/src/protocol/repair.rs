@@ -1,5 +1,7 @@
 //! Making a live pod's Lease again from its record, as after a restore of etcd, and its record from its Leases.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 
 use super::Allocator;
@@ -11,34 +13,32 @@ use crate::store::Store;
 /// What was found about one of a live pod's addresses.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Repair {
-    /// Its Lease had vanished, and is back.
+    /// The Lease had vanished, and is back.
     Recreated(Lease),
-    /// Its Lease had vanished, and this holder has taken the address since.
+    /// The Lease had vanished, and this holder has taken the address since.
     Conflict(Lease, Holder),
-    /// Its record had vanished, and is back.
+    /// The node record had vanished, and is back.
     Recorded(Lease),
 }
 
 impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     /// Asks the store only where the records and `known`, this node's Leases, disagree. A stale `known` does no harm.
     pub async fn repair(&self, known: &[Stored], is_dry_run: bool) -> Result<Vec<Repair>> {
-        let (records, mut repairs) = (self.node.attached()?, Vec::new());
+        let records = self.node.attached()?;
+        let mut repairs = Vec::new();
         for record in &records {
             repairs.extend(self.restore_leases(record, known, is_dry_run).await?);
         }
-        let mut seen = Vec::from_iter(records.iter().map(|record| &record.pod_holder.owner));
+        let mut seen = BTreeSet::from_iter(records.iter().map(|record| &record.pod_holder.owner));
         for pod_holder in known.iter().filter_map(|stored| stored.lease.pod_holder()) {
-            if self.node.identity().shares_boot_with(pod_holder)
-                && !seen.contains(&&pod_holder.owner)
-            {
-                seen.push(&pod_holder.owner);
+            if self.node.identity().shares_boot_with(pod_holder) && seen.insert(&pod_holder.owner) {
                 repairs.extend(self.restore_record(pod_holder, known, is_dry_run).await?);
             }
         }
         Ok(repairs)
     }
 
-    /// A sandbox that cannot be judged may still use its address, and one Lease too many is only a leak.
+    /// A sandbox of unknown liveness may still use its address, and one Lease too many is only a leak.
     pub(super) fn may_be_alive(&self, pod_holder: &PodHolder) -> Result<bool> {
         Ok(self
             .node
@@ -53,22 +53,20 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         known: &[Stored],
         is_dry_run: bool,
     ) -> Result<Vec<Repair>> {
-        let (pod_holder, key, mut repairs) = (
-            &record.pod_holder,
-            record.pod_holder.owner.key(),
-            Vec::new(),
-        );
+        let pod_holder = &record.pod_holder;
+        let key = pod_holder.owner.key();
+        let mut repairs = Vec::new();
         let is_kept = |address_key: &AddressKey| {
-            known.iter().any(|it| {
-                it.lease.address_key == *address_key
-                    && it.lease.is_held_by(&pod_holder.owner, &pod_holder.node)
+            known.iter().any(|stored| {
+                stored.lease.address_key == *address_key
+                    && stored.lease.is_held_by(&pod_holder.owner, &pod_holder.node)
             })
         };
         let missing: Vec<&AddressKey> = record
             .given()
             .filter(|address_key| !is_kept(address_key))
             .collect();
-        // Under its lock no DEL can come between the look and the create.
+        // Under the attachment's lock, no DEL can come between the check and the create.
         if !missing.is_empty()
             && self.may_be_alive(pod_holder)?
             && let Some(_guard) = self.node.try_lock(&key)?
@@ -100,7 +98,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
                     return Ok(Some(Repair::Conflict(lease, found.lease.holder)));
                 }
                 _ if is_dry_run => return Ok(Some(Repair::Recreated(lease))),
-                // Another pod has declined the address, because this one answered.
+                // Another pod has declined the address, because this pod answered.
                 Some(declined) => self.session.replace(&lease, &declined.revision).await?,
                 None => self.session.create(&lease).await?,
             };
@@ -123,20 +121,21 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
                 Ok(RecordState::Missing | RecordState::Damaged)
             )
         };
-        let is_its = |stored: &Stored| stored.lease.pod_holder() == Some(pod_holder);
+        let is_own = |stored: &Stored| stored.lease.pod_holder() == Some(pod_holder);
         let mut reservations = Vec::new();
         if is_lost()
             && self.node.liveness(&Vec::from_iter(&pod_holder.sandbox))? == [Liveness::Alive]
             && let Some(_guard) = self.node.try_lock(&key)?
             && is_lost()
         {
-            for Stored { lease, .. } in known.iter().filter(|stored| is_its(stored)) {
-                // Its DEL may have ended since the list.
-                let found = self.session.get(&lease.address_key).await?.filter(is_its);
-                reservations.extend(found.map(|it| Reservation {
-                    address_key: it.lease.address_key,
-                    revision: Some(it.revision),
-                }));
+            for listed in known {
+                // The attachment's DEL may have ended since the list.
+                if is_own(listed)
+                    && let Some(current) = self.session.get(&listed.lease.address_key).await?
+                    && is_own(&current)
+                {
+                    reservations.push(Reservation::from(current));
+                }
             }
             if !is_dry_run && !reservations.is_empty() {
                 self.node.save(

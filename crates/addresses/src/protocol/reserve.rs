@@ -1,15 +1,21 @@
-//! Taking one given address for an attachment, and keeping its record true meanwhile.
+//! Taking addresses for an attachment, and keeping its record true meanwhile.
+
+use std::net::IpAddr;
+use std::slice;
 
 use anyhow::Result;
+use model::ErrorKind;
 
 use super::Allocator;
+use super::search::take_any;
 use crate::deadline::RetryPolicy;
 use crate::lease::{AddressKey, Lease, Revision};
 use crate::node::{AttachmentRecord, NodeState, RecordState, Reservation};
+use crate::plan::Want;
 use crate::store::Store;
 
 /// One ADD, under its attachment's lock.
-pub(super) struct Allocation<'a, S, P, N> {
+pub(super) struct RunningAdd<'a, S, P, N> {
     pub allocator: &'a Allocator<'a, S, P, N>,
     pub key: String,
     pub record: AttachmentRecord,
@@ -17,7 +23,57 @@ pub(super) struct Allocation<'a, S, P, N> {
     pub neighbours: Vec<AttachmentRecord>,
 }
 
-impl<S: Store, P: RetryPolicy, N: NodeState> Allocation<'_, S, P, N> {
+impl<S: Store, P: RetryPolicy, N: NodeState> RunningAdd<'_, S, P, N> {
+    /// Takes an address for each want, and records that the pod has them.
+    pub async fn take_all(&mut self, space: &str, wants: &[Want]) -> Result<Vec<IpAddr>> {
+        let mut given = Vec::new();
+        for Want { pool, requested } in wants {
+            given.push(match *requested {
+                Some(address) => {
+                    self.take_requested(&AddressKey::new(space, address))
+                        .await?
+                }
+                None => take_any(self, space, pool, &given).await?,
+            });
+        }
+        self.allocator.node.save(
+            &self.key,
+            &AttachmentRecord {
+                is_given: true,
+                ..self.record.clone()
+            },
+        )?;
+        Ok(given)
+    }
+
+    async fn take_requested(&mut self, address_key: &AddressKey) -> Result<IpAddr> {
+        let mut has_swept = false;
+        let taken = |lease: Lease| {
+            Err(ErrorKind::AddressTaken.error(format_args!(
+                "the requested address {} is held by {}: request another, or free that one",
+                lease.address_key.address, lease.holder
+            )))
+        };
+        while !self.take(address_key).await? {
+            if let Some(lease) = self.neighbour_leases(|other| other == address_key)?.pop() {
+                return taken(lease);
+            }
+            let Some(stored) = self.allocator.session.get(address_key).await? else {
+                continue;
+            };
+            if self.is_own(&stored.lease) {
+                if self.recover(address_key).await? {
+                    break;
+                }
+            } else if !has_swept && self.allocator.sweep_among(slice::from_ref(&stored)).await? {
+                has_swept = true;
+            } else {
+                return taken(stored.lease);
+            }
+        }
+        Ok(address_key.address)
+    }
+
     pub fn is_own(&self, lease: &Lease) -> bool {
         self.allocator.node.identity().holds(
             lease,
@@ -26,49 +82,33 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocation<'_, S, P, N> {
         )
     }
 
-    /// The Leases that live neighbours should have, by their records, among the slots that are `wanted`.
+    /// The Leases that live neighbours should have, by their records, among the addresses that are `wanted`.
     pub fn neighbour_leases(&self, wanted: impl Fn(&AddressKey) -> bool) -> Result<Vec<Lease>> {
-        let is_wanted = |address_key: &&AddressKey| {
-            wanted(address_key) && self.record.given().all(|own| own != *address_key)
-        };
+        let is_wanted = |key: &AddressKey| wanted(key) && self.record.given().all(|own| own != key);
         let mut leases = Vec::new();
-        for earlier in self
-            .neighbours
-            .iter()
-            .filter(|record| record.given().any(|address_key| is_wanted(&address_key)))
-        {
-            if let Ok(RecordState::Attached(record)) =
-                self.allocator.node.load(&earlier.pod_holder.owner.key())
+        for neighbour in &self.neighbours {
+            if neighbour.given().any(is_wanted)
+                && let Ok(RecordState::Attached(record)) =
+                    self.allocator.node.load(&neighbour.pod_holder.owner.key())
                 && self.allocator.may_be_alive(&record.pod_holder)?
             {
-                leases.extend(
-                    record
-                        .given()
-                        .filter(is_wanted)
-                        .map(|address_key| Lease::for_pod(address_key, &record.pod_holder)),
-                );
+                for key in record.given().filter(|key| is_wanted(key)) {
+                    leases.push(Lease::for_pod(key, &record.pod_holder));
+                }
             }
         }
         Ok(leases)
     }
 
-    pub fn save(&self) -> Result<()> {
-        self.allocator.node.save(&self.key, &self.record)
-    }
-
     /// Takes over a Lease of this attachment's that its record does not know.
     pub async fn recover(&mut self, address_key: &AddressKey) -> Result<bool> {
-        // An earlier ADD may have given it to the pod, so a failure from here on must not free it.
-        self.record.is_given |= self
-            .record
-            .reservations
-            .iter()
-            .all(|reservation| reservation.address_key != *address_key);
+        // An earlier ADD may have given the address to the pod, so a failure from here on must not free it.
+        self.record.is_given |= !self.is_reserved(address_key);
         self.note(address_key, None);
         self.take(address_key).await
     }
 
-    /// Creates the slot's Lease, or adopts it if it is this attachment's. False if it is another's.
+    /// Creates the address's Lease, or adopts this attachment's own. Returns false if another holder has the address.
     pub async fn take(&mut self, address_key: &AddressKey) -> Result<bool> {
         if !self
             .neighbour_leases(|other| other == address_key)?
@@ -76,19 +116,11 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocation<'_, S, P, N> {
         {
             return Ok(false);
         }
-        let mut is_in_doubt = self
-            .record
-            .reservations
-            .iter()
-            .any(|reservation| reservation.address_key == *address_key);
+        let mut is_in_doubt = self.is_reserved(address_key);
         if !is_in_doubt {
             self.note(address_key, None);
         }
-        let outcome = async {
-            self.save()?;
-            self.write(address_key, &mut is_in_doubt).await
-        };
-        let outcome = outcome.await;
+        let outcome = self.save_and_write(address_key, &mut is_in_doubt).await;
         match &outcome {
             Ok(Some(revision)) => self.note(address_key, Some(revision.clone())),
             // A create that is still on its way may land once the other holder has left, so DEL must look again.
@@ -102,15 +134,16 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocation<'_, S, P, N> {
         Ok(outcome?.is_some())
     }
 
-    async fn write(
+    async fn save_and_write(
         &self,
         address_key: &AddressKey,
         is_in_doubt: &mut bool,
     ) -> Result<Option<Revision>> {
+        self.allocator.node.save(&self.key, &self.record)?;
         let session = &self.allocator.session;
         let lease = Lease::for_pod(address_key, &self.record.pod_holder);
         loop {
-            // Without doubt a conflict is another's Lease, and is not worth a request.
+            // Unless an earlier write is in doubt, a conflict is another holder's Lease, and is not worth a request.
             let existing = if *is_in_doubt {
                 session.get(address_key).await?
             } else {
@@ -131,6 +164,13 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocation<'_, S, P, N> {
                 return Ok(written);
             }
         }
+    }
+
+    fn is_reserved(&self, address_key: &AddressKey) -> bool {
+        self.record
+            .reservations
+            .iter()
+            .any(|reservation| reservation.address_key == *address_key)
     }
 
     fn note(&mut self, address_key: &AddressKey, revision: Option<Revision>) {

@@ -12,11 +12,11 @@ use crate::lease::{AddressKey, Lease, Revision, Stored};
 use crate::set::Span;
 use crate::store::{Answer, Deletion, Fault, Query, Store};
 
-/// A store and the patience to wait for it.
+/// A store with a retry policy.
 pub struct Session<'a, S, P> {
     /// The store.
     pub store: &'a S,
-    /// How long it is waited for.
+    /// How long to wait for the store.
     pub retry_policy: &'a P,
 }
 
@@ -86,7 +86,7 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
         .await
     }
 
-    /// [`Store::replace`]. The change that it meets may be its own earlier try.
+    /// [`Store::replace`]. A conflict may come from an earlier try of this call.
     pub async fn replace(&self, lease: &Lease, revision: &Revision) -> Result<Option<Revision>> {
         retry(self.store, self.retry_policy, || {
             self.store.replace(lease, revision)
@@ -109,23 +109,23 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
 
     /// [`Store::list_cached`], unless the store gives none, as behind a proxy that knows no tables. A 429 is waited out.
     pub async fn list_cached(&self, space: &str, span: Span) -> Result<Option<Vec<IpAddr>>> {
-        let glance = || async {
+        let request = || async {
             match self.store.list_cached(space, span).await {
                 Err(Fault::Refused(_) | Fault::Unclear(_)) => Ok(None),
                 answer => answer.map(Some),
             }
         };
-        retry(self.store, self.retry_policy, glance).await
+        retry(self.store, self.retry_policy, request).await
     }
 
-    /// Deletes the slot's Lease if `may_go` says so of it, and returns the one that stays, if any does.
+    /// Deletes the address's Lease if `may_delete` accepts it. Otherwise returns the Lease that stays.
     ///
     /// `approved` is a revision for which the answer is already known, and saves reading the Lease.
     pub async fn delete_if(
         &self,
         address_key: &AddressKey,
         mut approved: Option<Revision>,
-        may_go: impl Fn(&Lease) -> bool,
+        may_delete: impl Fn(&Lease) -> bool,
     ) -> Result<Option<Lease>> {
         loop {
             if let Some(revision) = &approved
@@ -134,7 +134,7 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
                 return Ok(None);
             }
             match self.get(address_key).await? {
-                Some(stored) if may_go(&stored.lease) => approved = Some(stored.revision),
+                Some(stored) if may_delete(&stored.lease) => approved = Some(stored.revision),
                 other => return Ok(other.map(|stored| stored.lease)),
             }
         }

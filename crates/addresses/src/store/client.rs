@@ -41,8 +41,8 @@ struct Connection {
     url: Uri,
 }
 
-/// A reply that the server meant: an object, or the reason why there is none.
-pub(crate) type Reply<T> = Result<T, Box<Status>>;
+/// A definite reply of the server: an object, or the reason why there is none.
+pub(crate) type ServerReply<T> = Result<T, Box<Status>>;
 
 impl ApiServer {
     /// The server and namespace of a kubeconfig, which is read at the first request. The environment has no say.
@@ -53,7 +53,7 @@ impl ApiServer {
         }
     }
 
-    /// The server and default namespace of a client that does not retry requests. The rest is for messages.
+    /// The server and default namespace of a client that does not retry requests. `url` and `kubeconfig` are for messages.
     pub fn from_client(client: Client, url: Uri, kubeconfig: &Path) -> Self {
         Self {
             kubeconfig: kubeconfig.to_owned(),
@@ -80,7 +80,7 @@ impl ApiServer {
     pub(crate) async fn send<T: DeserializeOwned>(
         &self,
         request: Result<Request<Vec<u8>>, kube::core::request::Error>,
-    ) -> Answer<Reply<T>> {
+    ) -> Answer<ServerReply<T>> {
         let mut request = request.context("cannot make a request")?;
         request
             .headers_mut()
@@ -157,9 +157,9 @@ impl Display for ApiServer {
         formatter.write_str("the API server")?;
         if let Some(Connection { url, .. }) = self.connection.get() {
             write!(formatter, " at {}", url.host().unwrap_or_default())?;
-            url.port()
-                .iter()
-                .try_for_each(|port| write!(formatter, ":{port}"))?;
+            if let Some(port) = url.port() {
+                write!(formatter, ":{port}")?;
+            }
         }
         write!(formatter, " (kubeconfig {})", self.kubeconfig.display())
     }
@@ -175,14 +175,10 @@ fn transport_fault(error: kube::Error) -> Fault {
     let was_never_sent = matches!(&error, kube::Error::Service(cause)
         if cause.downcast_ref::<legacy::Error>().is_some_and(legacy::Error::is_connect));
     let cause = anyhow::Error::new(error).root_cause().to_string();
-    if !was_never_sent {
-        return Fault::Unclear(cause);
-    }
-    // The server's address and certificate authority are in the kubeconfig, so a new kubeconfig may be the cure.
-    Fault::NotDone {
-        why: format!("cannot connect ({cause})"),
-        retry_after: Duration::ZERO,
-        kind: ErrorKind::TryLater,
+    if was_never_sent {
+        Fault::not_done(format!("cannot connect ({cause})"))
+    } else {
+        Fault::Unclear(cause)
     }
 }
 
@@ -221,7 +217,7 @@ async fn connect(kubeconfig: &Path) -> Result<Connection> {
 /// The first group is computed at every call, and X25519 is the cheapest that every API server takes.
 fn prefer_x25519() {
     let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
-    // An earlier connection of this process has made the choice, if this fails.
+    // The call fails only if an earlier connection of this process has installed the provider.
     _ = CryptoProvider {
         kx_groups,
         ..aws_lc_rs::default_provider()
@@ -229,16 +225,13 @@ fn prefer_x25519() {
     .install_default();
 }
 
-/// The namespace in which a kubeconfig's Leases are kept; none if it is no kubeconfig.
+/// The namespace in which a kubeconfig's Leases are kept; none if the file is not a kubeconfig.
 pub(crate) fn namespace_of(path: &Path) -> Option<String> {
-    let Kubeconfig {
-        current_context,
-        contexts,
-        ..
-    } = read(path).ok()?;
-    contexts
+    let kubeconfig = read(path).ok()?;
+    kubeconfig
+        .contexts
         .into_iter()
-        .find(|named| Some(&named.name) == current_context.as_ref())?
+        .find(|named| Some(&named.name) == kubeconfig.current_context.as_ref())?
         .context?
         .namespace
 }
@@ -257,29 +250,23 @@ fn read(path: &Path) -> Result<Kubeconfig> {
             "it is not a kubeconfig: `kubectl config view --kubeconfig FILE` shows where it is wrong"
         ),
     };
-    for context in kubeconfig
-        .contexts
-        .iter_mut()
-        .filter_map(|named| named.context.as_mut())
-    {
-        context.namespace = context
-            .namespace
-            .take()
-            .filter(|name| !name.is_empty())
-            .or(Some(DEFAULT_NAMESPACE.into()));
+    for named in &mut kubeconfig.contexts {
+        if let Some(context) = &mut named.context
+            && context.namespace.as_ref().is_none_or(String::is_empty)
+        {
+            context.namespace = Some(DEFAULT_NAMESPACE.into());
+        }
     }
-    // No proxy is ever used. Naming one keeps kube from parsing the environment's.
-    for cluster in kubeconfig
-        .clusters
-        .iter_mut()
-        .filter_map(|named| named.cluster.as_mut())
-    {
-        cluster.proxy_url = Some("unused".into());
+    // No proxy is ever used. Naming a proxy keeps kube from parsing the environment's.
+    for named in &mut kubeconfig.clusters {
+        if let Some(cluster) = &mut named.cluster {
+            cluster.proxy_url = Some("unused".into());
+        }
     }
     Ok(kubeconfig)
 }
 
-/// kube refuses a token that ends in a newline, or panics on it.
+/// Trims the token, because kube refuses a trailing newline or panics.
 pub fn clean_token(user: &mut AuthInfo) -> Result<()> {
     let token = match (&user.token, &user.token_file) {
         (Some(token), _) => token.expose_secret().to_owned(),

@@ -1,4 +1,4 @@
-//! Leases as files in one folder, for one machine.
+//! Leases as files in one directory, for one machine.
 
 use std::fmt::{self, Display};
 use std::net::IpAddr;
@@ -35,7 +35,7 @@ impl<const IS_DURABLE: bool> Record for LeaseFile<IS_DURABLE> {
 }
 
 impl FileStore {
-    /// The store in `folder`, which is made when it is needed.
+    /// The store in `directory`, which is created when needed.
     pub fn new(directory: &Path) -> Self {
         Self {
             directory: directory.to_owned(),
@@ -74,10 +74,8 @@ impl FileStore {
             uid,
             resource_version: random_id(),
         };
-        let (path, object) = (
-            self.path_of(&lease.address_key),
-            object::encode(lease, Some(&revision)),
-        );
+        let path = self.path_of(&lease.address_key);
+        let object = object::encode(lease, Some(&revision));
         // No pod outlives a power cut, but an exclusion must.
         match lease.holder {
             Holder::Pod(_) => record::write(&path, &LeaseFile::<false> { lease: object })?,
@@ -100,16 +98,16 @@ impl Display for FileStore {
 impl Store for FileStore {
     async fn create(&self, lease: &Lease) -> Answer<Option<Revision>> {
         let _lock = self.lock().await?;
-        Ok(self
-            .read(&lease.address_key)?
-            .is_none()
-            .then(|| self.write(lease, random_id()))
-            .transpose()?)
+        Ok(match self.read(&lease.address_key)? {
+            None => Some(self.write(lease, random_id())?),
+            Some(_) => None,
+        })
     }
 
     async fn get(&self, address_key: &AddressKey) -> Answer<Option<Stored>> {
-        let (stored, path) = (self.read(address_key)?, self.path_of(address_key));
-        // The undo of a create that was killed asks for its Lease, and so finds the draft that it has left.
+        let stored = self.read(address_key)?;
+        let path = self.path_of(address_key);
+        // The undo of a create that was killed asks for its Lease, and so finds the draft that was left behind.
         if stored.is_none() && record::draft_of(&path).exists() {
             let _lock = self.lock().await?;
             record::remove_draft(&path)?;
@@ -119,12 +117,12 @@ impl Store for FileStore {
 
     async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>> {
         let _lock = self.lock().await?;
-        let unchanged = self
-            .read(&lease.address_key)?
-            .filter(|stored| stored.revision == *revision);
-        Ok(unchanged
-            .map(|stored| self.write(lease, stored.revision.uid))
-            .transpose()?)
+        Ok(match self.read(&lease.address_key)? {
+            Some(stored) if stored.revision == *revision => {
+                Some(self.write(lease, stored.revision.uid)?)
+            }
+            _ => None,
+        })
     }
 
     async fn delete(&self, address_key: &AddressKey, revision: &Revision) -> Answer<Deletion> {

@@ -6,7 +6,6 @@ mod kubernetes;
 mod name_service;
 pub mod object;
 mod pages;
-mod rights;
 
 use std::fmt::{self, Display};
 use std::net::IpAddr;
@@ -32,7 +31,7 @@ pub type Answer<T> = Result<T, Fault>;
 /// Why a request has no answer.
 #[derive(Debug)]
 pub enum Fault {
-    /// It was not carried out and never will be. Another try may work.
+    /// The request was not carried out and never will be. Another try may work.
     NotDone {
         /// What happened.
         why: String,
@@ -41,9 +40,9 @@ pub enum Fault {
         /// The kind of the error if no later try succeeds.
         kind: ErrorKind,
     },
-    /// It may have been carried out, or may be yet.
+    /// The request may have been carried out, or may still be.
     Unclear(String),
-    /// It was not carried out, and another try is no use. The error has its code and its remedy.
+    /// The request was not carried out, and another try is no use. The error has a kind and a remedy.
     Refused(anyhow::Error),
 }
 
@@ -67,18 +66,18 @@ impl From<anyhow::Error> for Fault {
 /// Which Leases to list.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Query {
-    /// All of them, in every address space.
+    /// All Leases, in every address space.
     All,
-    /// Those of these addresses in this address space.
+    /// The Leases of these addresses in this address space.
     Within(String, Span),
-    /// Those of this attachment, on any node.
+    /// The Leases of this attachment, on any node.
     Owner(Owner),
-    /// Those of the node with this name.
+    /// The Leases of the pods on the node with this name.
     Node(String),
 }
 
 impl Query {
-    /// Whether the Lease is one of those asked for.
+    /// Whether the Lease is among the requested Leases.
     pub fn matches(&self, lease: &Lease) -> bool {
         match self {
             Self::All => true,
@@ -106,19 +105,19 @@ pub enum Deletion {
     Changed,
 }
 
-/// Atomic requests, each tried once. Its text names the store in messages.
+/// Atomic requests, each tried once. `Display` names the store in messages.
 #[allow(async_fn_in_trait, reason = "callers run on one thread")]
 pub trait Store: Display {
-    /// Creates the Lease; none if its slot is taken.
+    /// Creates the Lease; none if the address is taken.
     async fn create(&self, lease: &Lease) -> Answer<Option<Revision>>;
 
-    /// The slot's Lease.
+    /// The address's Lease.
     async fn get(&self, address_key: &AddressKey) -> Answer<Option<Stored>>;
 
-    /// Replaces the Lease if it is at `revision`; none if it has changed or is missing.
+    /// Replaces the Lease at `revision`; none if the Lease has changed or is missing.
     async fn replace(&self, lease: &Lease, revision: &Revision) -> Answer<Option<Revision>>;
 
-    /// Deletes the slot's Lease if it is at `revision`.
+    /// Deletes the address's Lease, only at `revision`.
     async fn delete(&self, address_key: &AddressKey, revision: &Revision) -> Answer<Deletion>;
 
     /// The matching Leases as they all were at one moment during the call.
@@ -134,17 +133,19 @@ pub trait Store: Display {
 pub enum Location {
     /// The namespace and API server of this kubeconfig.
     Kubeconfig(PathBuf),
-    /// The files in this folder.
+    /// The files in this directory.
     #[serde(rename = "folder")]
     Directory(PathBuf),
 }
 
 impl Location {
-    /// Whether Leases that were taken through `earlier` are to be looked for here: it is the same, or it was a
+    /// Whether this store has the Leases that were taken through `earlier`: the two are the same, or `earlier` is a
     /// kubeconfig that has since been removed.
     pub fn replaces(&self, earlier: &Self) -> bool {
-        self == earlier
-            || matches!((self, earlier), (Self::Kubeconfig(_), Self::Kubeconfig(old)) if !old.exists())
+        match (self, earlier) {
+            (Self::Kubeconfig(new), Self::Kubeconfig(old)) => new == old || !old.exists(),
+            _ => self == earlier,
+        }
     }
 
     /// The store. Nothing is read until its first request.

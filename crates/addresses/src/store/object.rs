@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::str::FromStr;
 
 pub use k8s_openapi::api::coordination::v1::Lease as Object;
 use k8s_openapi::api::coordination::v1::LeaseSpec;
 use kube::api::ObjectMeta;
 use model::Pod;
-use sandbox::{Owner, digest};
+use sandbox::{Owner, hex_digest};
 
 use super::Query;
 use crate::lease::{AddressKey, Holder, Lease, PfAddress, PodHolder, Revision, Stored};
@@ -16,7 +17,7 @@ use crate::set::{Span, number_of};
 const PREFIX: &str = "railyard.cni/";
 const FORMAT: &str = "1";
 const EXCLUDED: &str = "excluded";
-/// A block is 256 addresses. Its label lets a full range be listed without the rest of its address space.
+/// A block is 256 addresses. The block's label lets a full range be listed without the rest of its address space.
 const BLOCK_BITS: u32 = 8;
 const MAX_BLOCKS_IN_A_SELECTOR: u128 = 64;
 
@@ -24,7 +25,7 @@ const MAX_BLOCKS_IN_A_SELECTOR: u128 = 64;
 pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
     let AddressKey { space, address } = &lease.address_key;
     let mut labels = vec![
-        ("space", hash(space)),
+        ("space", hex_digest(&[space])),
         ("block", block_label(space, *address, block_of(*address))),
     ];
     let mut annotations = vec![
@@ -35,7 +36,7 @@ pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
     let holder_identity = match &lease.holder {
         Holder::Pod(pod_holder) => {
             labels.extend([
-                ("node", hash(&pod_holder.node)),
+                ("node", hex_digest(&[&pod_holder.node])),
                 ("owner", pod_holder.owner.key()),
             ]);
             annotations.extend(pod_holder_annotations(pod_holder));
@@ -44,12 +45,13 @@ pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
         }
         Holder::Excluded { reason } => {
             annotations.push(("reason", reason.clone()));
-            annotations
-                .extend((lease.adoptions > 0).then(|| ("adoptions", lease.adoptions.to_string())));
+            if lease.adoptions > 0 {
+                annotations.push(("adoptions", lease.adoptions.to_string()));
+            }
             annotations.extend(lease.expires.map(|end| ("expires", end.to_string())));
             if let Some(PfAddress { node, pf, address }) = lease.pf.as_deref() {
                 // With this label, the node's agent finds the exclusion among its pods' Leases.
-                labels.push(("node", hash(node)));
+                labels.push(("node", hex_digest(&[node])));
                 annotations.extend([
                     ("node", node.clone()),
                     ("pf", pf.clone()),
@@ -77,45 +79,35 @@ pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
     }
 }
 
-fn pod_holder_annotations(pod_holder: &PodHolder) -> [(&'static str, String); 10] {
-    let PodHolder {
-        owner,
-        pod,
-        node,
-        machine_id,
-        product_uuid,
-        sandbox,
-    } = pod_holder;
-    let sandbox = sandbox
-        .as_ref()
-        .and_then(|sandbox| serde_json::to_string(sandbox).ok());
-    [
-        ("container-id", owner.container_id.to_string()),
-        ("ifname", owner.ifname.to_string()),
-        ("network", owner.network.to_string()),
-        ("node", node.clone()),
-        ("machine-id", machine_id.clone().unwrap_or_default()),
-        ("product-uuid", product_uuid.clone().unwrap_or_default()),
+fn pod_holder_annotations(holder: &PodHolder) -> Vec<(&'static str, String)> {
+    let mut annotations = vec![
+        ("container-id", holder.owner.container_id.to_string()),
+        ("ifname", holder.owner.ifname.to_string()),
+        ("network", holder.owner.network.to_string()),
+        ("node", holder.node.clone()),
+        ("machine-id", holder.machine_id.clone().unwrap_or_default()),
         (
-            "pod-namespace",
-            pod.as_ref()
-                .map(|pod| pod.namespace.clone())
-                .unwrap_or_default(),
+            "product-uuid",
+            holder.product_uuid.clone().unwrap_or_default(),
         ),
-        (
-            "pod-name",
-            pod.as_ref().map(|pod| pod.name.clone()).unwrap_or_default(),
-        ),
-        (
-            "pod-uid",
-            pod.as_ref()
-                .and_then(|pod| pod.uid.clone())
-                .unwrap_or_default(),
-        ),
-        ("sandbox", sandbox.unwrap_or_default()),
-    ]
+    ];
+    if let Some(pod) = holder.pod.clone() {
+        annotations.extend([
+            ("pod-namespace", pod.namespace),
+            ("pod-name", pod.name),
+            ("pod-uid", pod.uid.unwrap_or_default()),
+        ]);
+    }
+    if let Some(sandbox) = &holder.sandbox {
+        annotations.push((
+            "sandbox",
+            serde_json::to_string(sandbox).unwrap_or_default(),
+        ));
+    }
+    annotations
 }
 
+/// Adds the prefix to each key, and leaves out empty values.
 fn prefixed(pairs: Vec<(&str, String)>) -> BTreeMap<String, String> {
     pairs
         .into_iter()
@@ -124,17 +116,17 @@ fn prefixed(pairs: Vec<(&str, String)>) -> BTreeMap<String, String> {
         .collect()
 }
 
-/// The Lease in an object; none if that does not stand for an address, as a controller's own Lease does not.
+/// The Lease in an object; none if the object stands for no address, such as a controller's own Lease.
 pub fn decode(object: &Object) -> Option<Stored> {
     let address_key = AddressKey::new(
         annotation(object, "space").unwrap_or_default(),
-        annotation(object, "address")?.parse().ok()?,
+        parse_annotation(object, "address")?,
     );
     (object.metadata.name.as_ref() == Some(&address_key.name()))
         .then(|| decode_at(address_key, object))
 }
 
-/// The Lease in the object that has this slot's name. Whatever that holds, the address is taken.
+/// The Lease in the object that has this key's name. Whatever the object holds, the address is taken.
 pub fn decode_at(address_key: AddressKey, object: &Object) -> Stored {
     let identity = object
         .spec
@@ -151,12 +143,11 @@ pub fn decode_at(address_key: AddressKey, object: &Object) -> Stored {
             address_key.name()
         )),
     };
-    let adoptions = annotation(object, "adoptions")
-        .and_then(|count| count.parse().ok())
-        .unwrap_or_default();
-    let expires = annotation(object, "expires")
-        .filter(|_| identity == EXCLUDED)
-        .and_then(|end| end.parse().ok());
+    let adoptions = parse_annotation(object, "adoptions").unwrap_or_default();
+    let expires = match identity {
+        EXCLUDED => parse_annotation(object, "expires"),
+        _ => None,
+    };
     Stored {
         lease: Lease {
             address_key,
@@ -171,20 +162,17 @@ pub fn decode_at(address_key: AddressKey, object: &Object) -> Stored {
 
 /// The revision of an object that a store returned.
 pub fn revision_of(object: &Object) -> Revision {
-    let ObjectMeta {
-        uid,
-        resource_version,
-        ..
-    } = &object.metadata;
     Revision {
-        uid: uid.clone().unwrap_or_default(),
-        resource_version: resource_version.clone().unwrap_or_default(),
+        uid: object.metadata.uid.clone().unwrap_or_default(),
+        resource_version: object.metadata.resource_version.clone().unwrap_or_default(),
     }
 }
 
 fn pod_holder_in(object: &Object) -> Option<PodHolder> {
     let text = |key| annotation(object, key).map(str::to_owned);
-    annotation(object, "format").filter(|format| *format == FORMAT)?;
+    if annotation(object, "format")? != FORMAT {
+        return None;
+    }
     Some(PodHolder {
         owner: Owner {
             container_id: text("container-id")?.try_into().ok()?,
@@ -205,7 +193,7 @@ fn pod_holder_in(object: &Object) -> Option<PodHolder> {
 
 fn pf_in(object: &Object) -> Option<PfAddress> {
     Some(PfAddress {
-        address: annotation(object, "pf-address")?.parse().ok()?,
+        address: parse_annotation(object, "pf-address")?,
         pf: annotation(object, "pf")?.to_owned(),
         node: annotation(object, "node")?.to_owned(),
     })
@@ -220,15 +208,18 @@ fn annotation<'a>(object: &'a Object, key: &str) -> Option<&'a str> {
         .map(String::as_str)
 }
 
+fn parse_annotation<T: FromStr>(object: &Object, key: &str) -> Option<T> {
+    annotation(object, key)?.parse().ok()
+}
+
 /// A label selector for at least the Leases that the query matches.
 pub fn selector(query: &Query) -> String {
     match query {
         Query::All => format!("{PREFIX}space"),
-        Query::Within(space, span) => {
-            blocks_selector(space, *span).unwrap_or(format!("{PREFIX}space={}", hash(space)))
-        }
+        Query::Within(space, span) => blocks_selector(space, *span)
+            .unwrap_or(format!("{PREFIX}space={}", hex_digest(&[space]))),
         Query::Owner(owner) => format!("{PREFIX}owner={}", owner.key()),
-        Query::Node(node) => format!("{PREFIX}node={}", hash(node)),
+        Query::Node(node) => format!("{PREFIX}node={}", hex_digest(&[node])),
     }
 }
 
@@ -246,17 +237,7 @@ fn block_of(address: IpAddr) -> u128 {
     number_of(address) >> BLOCK_BITS
 }
 
-fn block_label(space: &str, of_family: IpAddr, block: u128) -> String {
-    format!(
-        "{:032x}",
-        digest(&[
-            space,
-            if of_family.is_ipv4() { "4" } else { "6" },
-            &format!("{block:x}")
-        ])
-    )
-}
-
-fn hash(text: &str) -> String {
-    format!("{:032x}", digest(&[text]))
+fn block_label(space: &str, sample: IpAddr, block: u128) -> String {
+    let family = if sample.is_ipv4() { "4" } else { "6" };
+    hex_digest(&[space, family, &format!("{block:x}")])
 }

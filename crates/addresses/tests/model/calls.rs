@@ -26,7 +26,7 @@ pub struct Pod {
 pub enum Call {
     /// One address from each of these subnets.
     Add(Pod, &'static [&'static str]),
-    /// The same again, once the wire has shown that this address is in use.
+    /// The same again, once the probe has shown that this address is in use.
     Decline(Pod, &'static [&'static str], IpAddr),
     Del(Pod),
     /// What the cluster sweep does once this pod and its Node are gone.
@@ -103,61 +103,60 @@ impl Call {
                 .await
         };
         let of_node = Query::Node(self.identity().name);
-        let outcome = match self {
-            Self::Add(pod, subnets) => add(pod, subnets).await,
-            Self::Decline(pod, subnets, address) => {
-                match allocator
-                    .decline(&pod.pod_holder().owner, address, "", u64::MAX)
-                    .await
-                {
-                    Ok(()) => add(pod, subnets).await,
-                    Err(error) => Err(error),
-                }
-            }
-            Self::Repair(_) => {
-                let repaired = async {
-                    allocator
-                        .repair(&session.list(&of_node).await?, false)
+        let outcome =
+            match self {
+                Self::Add(pod, subnets) => add(pod, subnets).await,
+                Self::Decline(pod, subnets, address) => {
+                    match allocator
+                        .decline(&pod.pod_holder().owner, address, "", u64::MAX)
                         .await
-                };
-                repaired.await.map(|_| Vec::new())
-            }
-            Self::FreeOrphans(pod) => {
-                let freed = async {
-                    for stored in session
-                        .list(&of_node)
-                        .await?
-                        .iter()
-                        .filter(|it| it.lease.pod_holder() == Some(&pod.pod_holder()))
                     {
-                        session
-                            .delete(&stored.lease.address_key, &stored.revision)
-                            .await?;
+                        Ok(()) => add(pod, subnets).await,
+                        Err(error) => Err(error),
                     }
-                    Ok(Vec::new())
-                };
-                freed.await
-            }
-            Self::Del(pod) => allocator
-                .del(&pod.pod_holder().owner)
-                .await
-                .map(|_| Vec::new()),
-            Self::Sweep(_) => allocator.sweep().await.map(|_| Vec::new()),
-            Self::FinishReleased(_) => allocator.finish_released().await.map(|()| Vec::new()),
-            Self::Unexclude(text) => session
-                .unexclude("", text.parse().unwrap())
-                .await
-                .map(|_| Vec::new()),
-            Self::Exclude(text) => {
-                let span: Span = text.parse().unwrap();
-                let excluded = session.exclude("", span, "").await;
-                excluded.map(|done| {
-                    span.addresses()
-                        .filter(|_| done.in_use.is_empty())
-                        .collect()
-                })
-            }
-        };
+                }
+                Self::Repair(_) => {
+                    let repaired = async {
+                        allocator
+                            .repair(&session.list(&of_node).await?, false)
+                            .await
+                    };
+                    repaired.await.map(|_| Vec::new())
+                }
+                Self::FreeOrphans(pod) => {
+                    let freed =
+                        async {
+                            for stored in session.list(&of_node).await?.iter().filter(|stored| {
+                                stored.lease.pod_holder() == Some(&pod.pod_holder())
+                            }) {
+                                session
+                                    .delete(&stored.lease.address_key, &stored.revision)
+                                    .await?;
+                            }
+                            Ok(Vec::new())
+                        };
+                    freed.await
+                }
+                Self::Del(pod) => allocator
+                    .del(&pod.pod_holder().owner)
+                    .await
+                    .map(|_| Vec::new()),
+                Self::Sweep(_) => allocator.sweep().await.map(|_| Vec::new()),
+                Self::FinishReleased(_) => allocator.finish_released().await.map(|()| Vec::new()),
+                Self::Unexclude(text) => session
+                    .unexclude("", text.parse().unwrap())
+                    .await
+                    .map(|_| Vec::new()),
+                Self::Exclude(text) => {
+                    let span: Span = text.parse().unwrap();
+                    let excluded = session.exclude("", span, "").await;
+                    excluded.map(|done| {
+                        span.addresses()
+                            .filter(|_| done.in_use.is_empty())
+                            .collect()
+                    })
+                }
+            };
         outcome.map_err(|error| ErrorKind::from_error(&error))
     }
 }

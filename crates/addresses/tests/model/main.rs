@@ -41,7 +41,7 @@ const FAR: Pod = Pod {
     container: 3,
     sandbox: 4,
 };
-const FAR_TWIN: Pod = Pod {
+const FAR_SAME_ID: Pod = Pod {
     node: 1,
     sandbox: 5,
     ..A
@@ -56,18 +56,17 @@ fn calls<const N: usize>(calls: [Call; N]) -> Vec<Event> {
 }
 
 fn verify(faults: u8, threads: Vec<Vec<Event>>) {
-    verify_with(faults, threads, false);
+    verify_system(System::new(threads, faults, Preconditions::Both));
 }
 
-fn verify_with(faults: u8, threads: Vec<Vec<Event>>, has_probe: bool) {
+fn verify_system(mut system: System) {
     let more: u8 = std::env::var("RAILYARD_MODEL_FAULTS").map_or(0, |count| count.parse().unwrap());
-    let mut system = System::new(threads, faults + more, Preconditions::Both);
-    system.has_probe = has_probe;
+    system.faults += more;
+    let faults = system.faults;
     let checker = system.checker().spawn_dfs().join();
     println!(
-        "{} states with up to {} faults",
-        checker.unique_state_count(),
-        faults + more
+        "{} states with up to {faults} faults",
+        checker.unique_state_count()
     );
     checker.assert_properties();
 }
@@ -88,7 +87,7 @@ fn late_messages_of_one_attachment_harm_neither_it_nor_a_rival() {
 fn a_repeated_add_keeps_its_address_and_del_needs_no_record() {
     let mut own = calls([Add(A, TWO), Add(A, TWO)]);
     own.extend([Event::RecordIsLost(A), call(Del(A))]);
-    verify(2, vec![own, calls([Add(FAR_TWIN, TWO)])]);
+    verify(2, vec![own, calls([Add(FAR_SAME_ID, TWO)])]);
 }
 
 #[test]
@@ -158,7 +157,9 @@ fn restore_beside_a_rival(rival: Pod) -> Vec<Vec<Event>> {
 
 #[test]
 fn after_a_restore_the_probe_keeps_another_nodes_pod_off_a_live_address() {
-    verify_with(1, restore_beside_a_rival(FAR), true);
+    let mut probed = System::new(restore_beside_a_rival(FAR), 1, Preconditions::Both);
+    probed.has_probe = true;
+    verify_system(probed);
     let unprobed = System::new(restore_beside_a_rival(FAR), 0, Preconditions::Both).checker();
     unprobed
         .finish_when(HasDiscoveries::AnyOf([NEVER_TWICE].into()))
@@ -194,8 +195,8 @@ fn a_clone_of_a_nodes_disk_frees_nothing_of_that_node() {
     clone.extend(calls([
         Sweep(1),
         Repair(1),
-        Del(FAR_TWIN),
-        Add(FAR_TWIN, ONE),
+        Del(FAR_SAME_ID),
+        Add(FAR_SAME_ID, ONE),
     ]));
     verify(1, vec![calls([Add(A, ONE), Del(A), Add(A, ONE)]), clone]);
 }

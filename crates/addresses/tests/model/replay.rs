@@ -86,7 +86,7 @@ impl Position {
         let Poll::Ready(outcome) =
             pin!(call.run(&allocator)).poll(&mut Context::from_waker(Waker::noop()))
         else {
-            panic!("the protocol waited for something other than its store, node and patience");
+            panic!("the protocol waited for something other than its store, node and retry policy");
         };
         let next = tape.next.take().unwrap_or(Step::Return(outcome));
         Self(Arc::new(Point {
@@ -246,7 +246,7 @@ impl<'a> NodeState for TapeNode<'a> {
     }
 
     fn load_any(&self, key: &str) -> Result<RecordState> {
-        expect!(RecordState in self.ask(|| Local::Load(key.into()))).map(|noted| noted.cloned())
+        expect!(RecordState in self.ask(|| Local::Load(key.into()))).map(|state| state.cloned())
     }
 
     fn save(&self, key: &str, record: &AttachmentRecord) -> Result<()> {
@@ -272,6 +272,6 @@ impl<'a> NodeState for TapeNode<'a> {
         let cookie = |sandbox: &&Sandbox| {
             (sandbox.boot_id == self.identity.boot_id).then_some(sandbox.cookie)
         };
-        expect!(Verdicts in self.ask(|| Local::Judge(sandboxes.iter().map(cookie).collect())))
+        expect!(Liveness in self.ask(|| Local::Liveness(sandboxes.iter().map(cookie).collect())))
     }
 }

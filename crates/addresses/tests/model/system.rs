@@ -30,7 +30,7 @@ pub enum Event {
 
 pub struct System {
     threads: Vec<Vec<Event>>,
-    faults: u8,
+    pub faults: u8,
     preconditions: Preconditions,
     /// Whether an ADD learns that its address is in use, and declines it.
     pub has_probe: bool,
@@ -189,7 +189,12 @@ impl System {
             ..state.clone()
         };
         self.run(&mut state, [0, 1].map(Call::Sweep));
-        let is_copy = |noted: &Shared<RecordState>| matches!(&**noted, RecordState::Attached(it) | RecordState::Released(it) if it.pod_holder.node == "0");
+        let is_copy = |stored: &Shared<RecordState>| match &**stored {
+            RecordState::Attached(record) | RecordState::Released(record) => {
+                record.pod_holder.node == "0"
+            }
+            _ => false,
+        };
         state
             .server
             .leases
@@ -298,9 +303,9 @@ impl Model for System {
         let may_fail = state.faults_left > 0;
         for (thread, (started, position)) in state.threads.iter().enumerate() {
             let Some(position) = position else {
-                actions.extend(
-                    (*started < self.threads[thread].len()).then_some(Action::Step(thread)),
-                );
+                if *started < self.threads[thread].len() {
+                    actions.push(Action::Step(thread));
+                }
                 continue;
             };
             match position.next() {
@@ -317,7 +322,9 @@ impl Model for System {
                 _ => {}
             }
             actions.push(Action::Step(thread));
-            actions.extend(may_fail.then_some(Action::Kill(thread)));
+            if may_fail {
+                actions.push(Action::Kill(thread));
+            }
         }
     }
 

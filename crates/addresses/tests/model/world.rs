@@ -74,7 +74,7 @@ pub enum Local {
     MarkReleased(String),
     Forget(String),
     /// Sandboxes of this boot, by their cookies.
-    Judge(Vec<Option<u64>>),
+    Liveness(Vec<Option<u64>>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -87,7 +87,7 @@ pub enum Reply {
     Keys(Vec<String>),
     RecordState(Shared<RecordState>),
     Records(Shared<Vec<AttachmentRecord>>),
-    Verdicts(Vec<Liveness>),
+    Liveness(Vec<Liveness>),
 }
 
 /// Which of a DELETE's preconditions the server heeds. All but the first are there to be caught.
@@ -188,8 +188,8 @@ pub fn serve_locally(disk: &mut Shared<Disk>, step: &Local, thread: usize, dead:
             _ = disk.change(|disk| disk.locks.insert(key.clone(), thread))
         }
         Local::Unlock(key) => _ = disk.change(|disk| disk.locks.remove(key)),
-        Local::Save(key, noted) => {
-            _ = disk.change(|disk| disk.records.insert(key.clone(), noted.clone()))
+        Local::Save(key, state) => {
+            _ = disk.change(|disk| disk.records.insert(key.clone(), state.clone()))
         }
         Local::Forget(key) => _ = disk.change(|disk| disk.records.remove(key)),
         Local::MarkReleased(key) => {
@@ -209,8 +209,8 @@ pub fn serve_locally(disk: &mut Shared<Disk>, step: &Local, thread: usize, dead:
             );
         }
         Local::Attached => {
-            let attached = |noted: &Shared<RecordState>| {
-                if let RecordState::Attached(record) = noted.cloned() {
+            let attached = |state: &Shared<RecordState>| {
+                if let RecordState::Attached(record) = state.cloned() {
                     Some(record)
                 } else {
                     None
@@ -221,20 +221,20 @@ pub fn serve_locally(disk: &mut Shared<Disk>, step: &Local, thread: usize, dead:
             ));
         }
         Local::Keys(scope) => {
-            let wanted = disk.records.iter().filter(|(_, noted)| {
-                *scope == Scope::All || matches!(***noted, RecordState::Released(_))
+            let wanted = disk.records.iter().filter(|(_, state)| {
+                *scope == Scope::All || matches!(***state, RecordState::Released(_))
             });
             return Reply::Keys(wanted.map(|(key, _)| key.clone()).collect());
         }
-        Local::Judge(cookies) => {
-            let verdict = |cookie: &Option<u64>| {
+        Local::Liveness(cookies) => {
+            let liveness = |cookie: &Option<u64>| {
                 if cookie.is_some_and(|cookie| dead & 1 << cookie == 0) {
                     Liveness::Alive
                 } else {
                     Liveness::Gone
                 }
             };
-            return Reply::Verdicts(cookies.iter().map(verdict).collect());
+            return Reply::Liveness(cookies.iter().map(liveness).collect());
         }
     }
     Reply::Flag(true)
