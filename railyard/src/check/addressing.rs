@@ -1,4 +1,4 @@
-//! A network's `ipam` section as the IPAM reads it, and the room in its ranges.
+//! A network's `ipam` section as the IPAM reads it, and the usage of the section's ranges.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -21,7 +21,7 @@ use serde_json::Value;
 use topology::DeviceId;
 
 use crate::cluster::leases::LeaseEntry;
-use crate::cluster::range_usage::{RangeUsage, Taken, TakenAddresses};
+use crate::cluster::range_usage::{RangeUsage, TakenAddresses};
 use crate::report::finding::{Finding, Topic, listed, some_of};
 
 /// How long a store or the API server is waited for.
@@ -30,40 +30,31 @@ pub const IPAM: &str = "ipam-whereabouts-rs";
 pub const UPSTREAM_IPAM: &str = "whereabouts";
 
 #[derive(Deserialize)]
-struct Typed {
+struct IpamType {
     r#type: Option<String>,
 }
 
 /// What one network's config tells Railyard's IPAM.
 #[derive(Clone)]
 pub struct IpamConfig {
-    /// Its name in findings.
+    /// The network's name in findings.
     pub network: String,
-    /// The config's `name`, which its Leases have.
+    /// The config's `name`, which the network's Leases carry.
     pub name: String,
     pub settings: IpamSettings,
     pub addressing: Addressing,
-    /// How its config may lead to a kubeconfig that is not Railyard's.
+    /// How the config may lead to a kubeconfig that is not Railyard's.
     pub foreign_kubeconfig: Option<String>,
-}
-
-/// `ipam.type` of one plugin's config.
-pub fn ipam_type(config: &Config) -> Result<Option<String>> {
-    Ok(config
-        .section::<Typed>("ipam", UnknownKeys::Ignore)?
-        .and_then(|section| section.r#type))
 }
 
 impl IpamConfig {
     /// None if the config has no IPAM, or another's.
     pub fn from_config(network: &str, config: &Config) -> Result<Option<Self>> {
-        let name = ipam_type(config)?.filter(|name| name == IPAM || name == UPSTREAM_IPAM);
-        name.map(|name| Self::read(network, config, CompatMode::from_plugin_name(&name)))
-            .transpose()
-    }
-
-    pub fn read(network: &str, config: &Config, compat_mode: CompatMode) -> Result<Self> {
-        let section = IpamSection::read(config, compat_mode)?;
+        let plugin = ipam_type(config)?;
+        let Some(plugin @ (IPAM | UPSTREAM_IPAM)) = plugin.as_deref() else {
+            return Ok(None);
+        };
+        let section = IpamSection::read(config, CompatMode::from_plugin_name(plugin))?;
         let settings = section.settings(std::env::var_os(NODE_NAME))?;
         let foreign_kubeconfig = section.foreign_kubeconfig();
         let name = config
@@ -71,16 +62,17 @@ impl IpamConfig {
             .and_then(Value::as_str)
             .unwrap_or_default()
             .to_owned();
-        Ok(Self {
+        Ok(Some(Self {
             network: network.to_owned(),
             name,
             settings,
             addressing: section.addressing()?,
             foreign_kubeconfig,
-        })
+        }))
     }
 
-    /// What ADD would give a pod under each ToR, as far as the config alone tells; each after its ranges in words.
+    /// What ADD would give a pod under each ToR, as far as the config alone tells.
+    /// Each result comes with a description of its ranges.
     pub fn sample_results(&self) -> Result<Vec<(String, NetworkResult)>> {
         let addressing = &self.addressing;
         let choices: Vec<Vec<Pool>> = match &addressing.source {
@@ -91,32 +83,27 @@ impl IpamConfig {
                 .collect(),
             RangeSource::PfSubnets(_) => Vec::new(),
         };
-        let result = |pools: Vec<Pool>| {
+        let mut results = Vec::new();
+        for pools in choices {
+            if pools.is_empty() {
+                continue;
+            }
+            let ranges = listed(&pools);
             let given: Vec<IpAddr> = pools
                 .iter()
                 .filter_map(|pool| pool.usable.pick(0))
                 .collect();
-            Ok((
-                listed(&pools),
-                addressing
-                    .plan(pools, &AddressRequest::default(), &ObservedNode::default())?
-                    .result(&given)?,
-            ))
-        };
-        choices
-            .into_iter()
-            .filter(|pools| !pools.is_empty())
-            .map(result)
-            .collect()
+            let plan =
+                addressing.plan(pools, &AddressRequest::default(), &ObservedNode::default())?;
+            results.push((ranges, plan.result(&given)?));
+        }
+        Ok(results)
     }
 
     /// This node as an ADD of `device` would see it.
     pub async fn host_for(&self, device: &DeviceId) -> Result<ObservedNode> {
-        let Self {
-            settings,
-            addressing,
-            ..
-        } = self;
+        let settings = &self.settings;
+        let addressing = &self.addressing;
         let selector = PfSelector {
             device: Some(device.to_string()),
             master: None,
@@ -161,30 +148,41 @@ impl IpamConfig {
     }
 }
 
-/// A warning for each network that some of these Leases were taken on. `subject` names it, given the config's name.
+/// `ipam.type` of one plugin's config.
+pub fn ipam_type(config: &Config) -> Result<Option<String>> {
+    Ok(config
+        .section::<IpamType>("ipam", UnknownKeys::Ignore)?
+        .and_then(|section| section.r#type))
+}
+
+/// A warning for each network that some of these Leases were taken on. `subject` names the network, given the config's name.
 pub fn outside_ranges(leases: &[&Lease], subject: impl Fn(&str) -> String) -> Vec<Finding> {
     let mut holders = BTreeMap::<_, Vec<String>>::new();
-    for (lease, pod_holder) in leases
-        .iter()
-        .filter_map(|lease| Some((lease, lease.pod_holder()?)))
-    {
-        holders
-            .entry(pod_holder.owner.network.as_str())
-            .or_default()
-            .push(format!("{} ({pod_holder})", lease.address_key.address));
+    for lease in leases {
+        if let Some(holder) = lease.pod_holder() {
+            let described = format!("{} ({holder})", lease.address_key.address);
+            holders
+                .entry(holder.owner.network.as_str())
+                .or_default()
+                .push(described);
+        }
     }
-    let finding = |(name, holders): (&str, Vec<String>)| {
-        Topic::new(subject(name), "holders").warning(
-            format!("its pods hold addresses outside its ranges: {}", some_of(holders)),
-            "they keep them until they end: replace those pods before anything else gets the addresses",
-        )
-    };
-    holders.into_iter().map(finding).collect()
+    let remedy =
+        "they keep them until they end: replace those pods before anything else gets the addresses";
+    let mut findings = Vec::new();
+    for (name, holders) in holders {
+        let message = format!(
+            "its pods hold addresses outside its ranges: {}",
+            some_of(holders)
+        );
+        findings.push(Topic::new(subject(name), "holders").warning(message, remedy));
+    }
+    findings
 }
 
 /// A store's Leases, asked for in the plugins' own way.
 pub async fn entries_at(location: &Location) -> Result<Vec<LeaseEntry>> {
-    // Listing would make a file store's folder.
+    // Listing would make a file store's directory.
     if matches!(location, Location::Directory(directory) if !directory.exists()) {
         return Ok(Vec::new());
     }
@@ -198,17 +196,7 @@ pub async fn entries_at(location: &Location) -> Result<Vec<LeaseEntry>> {
         .into_iter()
         .map(|stored| LeaseEntry {
             stored,
-
             orphaned_since: None,
         })
-        .collect())
-}
-
-/// What is taken there.
-pub async fn taken_addresses_at(location: &Location) -> Result<TakenAddresses> {
-    Ok(entries_at(location)
-        .await?
-        .iter()
-        .map(Taken::from)
         .collect())
 }

@@ -1,15 +1,14 @@
 //! From a network's config to the config that each of its plugins would get.
 
 use anyhow::{Context, Result, ensure};
-
 use model::{Config, Version};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::cluster::nad::Nad;
 
 #[derive(Deserialize)]
-struct Typed {
+struct PluginType {
     r#type: String,
 }
 
@@ -25,7 +24,7 @@ impl PluginConfig {
     fn parse(json: &Value) -> Result<Self> {
         let text = Config::read_text(json.to_string().as_bytes(), "the config")?;
         let config = Config::parse(&text, "it")?;
-        let Typed { r#type: plugin } = config.decode()?;
+        let PluginType { r#type: plugin } = config.decode()?;
         let version = cni::read_version(&config)?;
         cni::read_name(&config)?;
         Ok(Self {
@@ -38,10 +37,10 @@ impl PluginConfig {
 
 /// One plugin of a chain.
 pub struct ChainEntry {
-    /// Where it is in the config, to go before an error's own path.
-    pub place: String,
+    /// The plugin's position in the config, to go before each message.
+    pub prefix: String,
     pub parsed: Result<PluginConfig>,
-    /// Its keys, as they were written.
+    /// The plugin's keys, as written.
     pub keys: Vec<String>,
 }
 
@@ -52,7 +51,9 @@ pub fn entries(config: &Value, nad: Option<&Nad>) -> Result<Vec<ChainEntry>> {
         config.is_object(),
         "the config is not a JSON object: write one, in {{ }}"
     );
-    if let Some(nad) = nad.filter(|_| config["name"].is_null() || config["name"] == "") {
+    if let Some(nad) = nad
+        && (config["name"].is_null() || config["name"] == "")
+    {
         config["name"] = nad.name.as_str().into();
     }
     // Unlike a plugin's keys, a list's own match only in this letter case.
@@ -68,10 +69,8 @@ pub fn entries(config: &Value, nad: Option<&Nad>) -> Result<Vec<ChainEntry>> {
             keys.retain(|key, _| {
                 !key.eq_ignore_ascii_case("name") && !key.eq_ignore_ascii_case("cniVersion")
             });
-            keys.extend([
-                ("name".into(), config["name"].clone()),
-                ("cniVersion".into(), version.clone()),
-            ]);
+            keys.insert("name".into(), config["name"].clone());
+            keys.insert("cniVersion".into(), version.clone());
         }
         entry(format!("plugins[{index}]: "), &plugin)
     });
@@ -93,15 +92,15 @@ fn version_of(list: &Value) -> Value {
     })
 }
 
-fn entry(place: String, plugin: &Value) -> ChainEntry {
-    let keys = plugin
-        .as_object()
-        .into_iter()
-        .flat_map(|keys| keys.keys().cloned())
-        .collect();
+fn entry(prefix: String, plugin: &Value) -> ChainEntry {
     ChainEntry {
-        place,
+        prefix,
         parsed: PluginConfig::parse(plugin),
-        keys,
+        keys: keys_of(plugin).cloned().collect(),
     }
+}
+
+/// The keys of a JSON object; none for any other value.
+pub fn keys_of(value: &Value) -> impl Iterator<Item = &String> {
+    value.as_object().into_iter().flat_map(Map::keys)
 }

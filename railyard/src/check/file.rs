@@ -13,7 +13,7 @@ use crate::cluster::nad::{KIND, Nad};
 const MAX_FILE: u64 = 16 << 20;
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
-/// One network, as its user wrote it.
+/// One network, as written.
 pub enum Document {
     /// A conflist or a single config.
     Config(Value),
@@ -40,17 +40,17 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     read().with_context(|| format!("cannot read {path:?}"))
 }
 
-/// The object in a file, if that is all that it holds.
+/// The object in a file, if the file holds nothing else.
 pub fn lone_object(bytes: &[u8]) -> Option<Value> {
     serde_json::from_slice(bytes).ok().filter(Value::is_object)
 }
 
-/// The networks in a file. Other Kubernetes objects are passed over.
+/// The networks in a file. Other Kubernetes objects are skipped.
 pub fn parse(bytes: &[u8]) -> Result<Vec<Document>> {
     let text = str::from_utf8(bytes).context("it is not UTF-8 text")?;
     let mut documents = Vec::new();
     for value in values(text.trim_start_matches(BYTE_ORDER_MARK))? {
-        collect(value, &mut documents)?;
+        collect(&value, &mut documents)?;
     }
     // kubectl skips the mark, and Go's JSON parser does not.
     ensure!(
@@ -84,25 +84,21 @@ fn values(text: &str) -> Result<Vec<Value>> {
         .map_err(|error| anyhow!("it is neither JSON nor YAML: {}", error.without_snippet()))
 }
 
-fn collect(mut value: Value, documents: &mut Vec<Document>) -> Result<()> {
+fn collect(value: &Value, documents: &mut Vec<Document>) -> Result<()> {
     match value["kind"].as_str() {
         _ if value.is_null() => {}
         _ if !value.is_object() => bail!("it holds something other than an object with keys"),
-        Some(KIND) => documents.push(Document::Nad(Nad::from_json(&value))),
+        Some(KIND) => documents.push(Document::Nad(Nad::from_json(value))),
         Some(kind) if kind.eq_ignore_ascii_case(KIND) => {
             bail!("kind is {kind:?}, which Kubernetes spells {KIND}")
         }
         Some(kind) if kind.ends_with("List") => {
-            for item in value["items"]
-                .as_array_mut()
-                .map(std::mem::take)
-                .unwrap_or_default()
-            {
+            for item in value["items"].as_array().into_iter().flatten() {
                 collect(item, documents)?;
             }
         }
         Some(_) => {}
-        None => documents.push(Document::Config(value)),
+        None => documents.push(Document::Config(value.clone())),
     }
     Ok(())
 }

@@ -2,10 +2,11 @@
 
 pub mod addressing;
 mod chain;
-pub mod file;
-pub mod network;
+mod file;
+mod network;
 mod node_file;
 pub mod plugin;
+pub mod review;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -15,36 +16,35 @@ use addresses::config::RangeSource;
 use addresses::store::{Location, Query};
 use anyhow::Result;
 
+use self::addressing::{IpamConfig, entries_at, outside_ranges};
+use self::review::Review;
 use crate::cluster;
 use crate::cluster::leases::{LeaseClient, LeaseEntry};
 use crate::cluster::range_usage::{Taken, TakenAddresses};
 use crate::report::finding::{Finding, Topic, some_of};
-use addressing::{IpamConfig, entries_at, outside_ranges};
-use network::Review;
 
 /// Checks the networks in these files, and the free addresses of their ranges. Without `cluster` no API server is asked.
 pub async fn check_files(
     files: &[PathBuf],
     cluster: Option<&cluster::Options>,
 ) -> Result<Vec<Finding>> {
-    let mut review = Review::default();
-    for path in files {
-        review.add_file(&path.to_string_lossy(), &file::read(path)?);
-    }
+    let review = Review::from_files(files)?;
     let mut findings = review.findings;
-    let (on_files, in_cluster): (Vec<IpamConfig>, _) = review
+    let (on_files, in_cluster): (Vec<_>, _) = review
         .ipams
         .into_iter()
         .partition(|ipam| matches!(ipam.settings.store, Location::Directory(_)));
     for ipam in &on_files {
         match entries_at(&ipam.settings.store).await {
-            Ok(entries) => findings.extend(against(slice::from_ref(ipam), &entries)),
+            Ok(entries) => findings.extend(check_against_leases(slice::from_ref(ipam), &entries)),
             Err(error) => {
                 findings.push(Topic::new(&ipam.network, "room").warning(error, "run this as root"))
             }
         }
     }
-    if let Some(cluster) = cluster.filter(|_| !in_cluster.is_empty()) {
+    if let Some(cluster) = cluster
+        && !in_cluster.is_empty()
+    {
         findings.extend(usage_in_cluster(cluster, &in_cluster).await);
     }
     Ok(findings)
@@ -59,7 +59,7 @@ async fn usage_in_cluster(cluster: &cluster::Options, ipams: &[IpamConfig]) -> V
         )];
     };
     match lease_client.list(&Query::All).await {
-        Ok(entries) => against(ipams, &entries),
+        Ok(entries) => check_against_leases(ipams, &entries),
         Err(error) => vec![topic.warning(
             format!("not checked: {error:#}"),
             "try again, or pass --no-cluster",
@@ -67,19 +67,19 @@ async fn usage_in_cluster(cluster: &cluster::Options, ipams: &[IpamConfig]) -> V
     }
 }
 
-/// The room that these Leases leave in each range, and those of them that the ranges leave out.
-fn against(ipams: &[IpamConfig], entries: &[LeaseEntry]) -> Vec<Finding> {
+/// The usage of each range, and the Leases that are outside every range.
+fn check_against_leases(ipams: &[IpamConfig], entries: &[LeaseEntry]) -> Vec<Finding> {
     let taken_addresses: TakenAddresses = entries.iter().map(Taken::from).collect();
     let outside = taken_addresses.outside(
-        &Vec::from_iter(ipams.iter().map(|it| (&*it.name, &it.addressing))),
+        &Vec::from_iter(ipams.iter().map(|ipam| (&*ipam.name, &ipam.addressing))),
         entries,
     );
     let label_of = |name: &str| {
         some_of(
             ipams
                 .iter()
-                .filter(|it| it.name == name)
-                .map(|it| &it.network),
+                .filter(|ipam| ipam.name == name)
+                .map(|ipam| &ipam.network),
         )
     };
     ipams
@@ -90,10 +90,8 @@ fn against(ipams: &[IpamConfig], entries: &[LeaseEntry]) -> Vec<Finding> {
 }
 
 fn usage(ipam: &IpamConfig, taken_addresses: &TakenAddresses) -> Vec<Finding> {
-    let (topic, pools) = (
-        Topic::new(&ipam.network, "room"),
-        taken_addresses.pools(&ipam.addressing),
-    );
+    let topic = Topic::new(&ipam.network, "room");
+    let pools = taken_addresses.pools(&ipam.addressing);
     if pools.is_empty() && matches!(ipam.addressing.source, RangeSource::PfSubnets(_)) {
         let message = "its ranges are the PFs' own subnets, which no agent has published";
         return vec![topic.note(message, "run `railyard doctor --config FILE` on a node")];

@@ -1,9 +1,10 @@
-//! The configs that are no networks: a device config, and the IPAM's flat file.
+//! The configs that are not networks: a device config, and the IPAM's flat file.
 
 use std::path::Path;
 
 use serde_json::Value;
 
+use super::chain::keys_of;
 use crate::report::finding::{Finding, Topic};
 use crate::resources::config::Config;
 
@@ -19,31 +20,21 @@ const DEVICE_KEYS: [&str; 5] = [
 /// Whether the key is one of the IPAM's, and no plugin's.
 pub fn is_ipam_key(key: &str) -> bool {
     let schema = addresses::config::schema();
-    let mut known = schema
-        .get("properties")
-        .and_then(Value::as_object)
-        .into_iter()
-        .flat_map(|keys| keys.keys());
-    key != "name" && known.any(|known| known.eq_ignore_ascii_case(key))
+    key != "name"
+        && keys_of(&schema.as_value()["properties"]).any(|known| known.eq_ignore_ascii_case(key))
 }
 
-/// None if the object is neither.
+/// None if the object is neither a device config nor a flat file.
 pub fn check(name: &str, object: &Value) -> Option<Vec<Finding>> {
-    let keys = || {
-        object
-            .as_object()
-            .into_iter()
-            .flat_map(|object| object.keys())
-    };
     let has_one_of = |known: &[&str]| {
-        keys().any(|key| known.iter().any(|known| known.eq_ignore_ascii_case(key)))
+        keys_of(object).any(|key| known.iter().any(|known| known.eq_ignore_ascii_case(key)))
     };
     if has_one_of(&NETWORK_KEYS) {
         None
     } else if has_one_of(&DEVICE_KEYS) {
         Some(device_config(name, object))
     } else {
-        keys()
+        keys_of(object)
             .take(64)
             .any(|key| is_ipam_key(key))
             .then(|| flat_file(name, object))

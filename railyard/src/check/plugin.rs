@@ -1,23 +1,21 @@
 //! Railyard's two plugins that a config can name in `type`.
 
 use anyhow::Result;
-
 use model::COMMON_KEYS;
 use schemars::Schema;
-use serde_json::Value;
 
-use super::chain::PluginConfig;
+use super::chain::{PluginConfig, keys_of};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Plugin {
+#[derive(Clone, Copy, PartialEq)]
+pub enum PluginKind {
     Device,
     Routes,
 }
 
-impl Plugin {
+impl PluginKind {
     pub const ALL: [Self; 2] = [Self::Device, Self::Routes];
 
-    /// Its own name, then the upstream ones that it answers to.
+    /// The plugin's own name, then the upstream names that the plugin answers to.
     pub fn names(self) -> &'static [&'static str] {
         match self {
             Self::Device => &["cni-sriov-rdma", "sriov", "ib-sriov", "rdma"],
@@ -25,17 +23,13 @@ impl Plugin {
         }
     }
 
-    pub fn all_names() -> impl Iterator<Item = &'static str> {
-        Self::ALL.into_iter().flat_map(Self::names).copied()
-    }
-
-    pub fn named(name: &str) -> Option<Self> {
+    pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL
             .into_iter()
             .find(|plugin| plugin.names().contains(&name))
     }
 
-    /// Whether under this name it needs an earlier plugin's result.
+    /// Whether the plugin of this name needs an earlier plugin's result.
     pub fn is_chained(name: &str) -> bool {
         name == "rdma" || Self::Routes.names().contains(&name)
     }
@@ -59,14 +53,10 @@ impl Plugin {
         }
     }
 
-    /// The top-level keys that mean something in its config.
+    /// The top-level keys that mean something in the plugin's config.
     pub fn keys(self) -> Vec<String> {
         let schema = self.schema();
-        let own = schema
-            .get("properties")
-            .and_then(Value::as_object)
-            .into_iter()
-            .flat_map(|keys| keys.keys().cloned());
+        let own = keys_of(&schema.as_value()["properties"]).cloned();
         own.chain(COMMON_KEYS.map(str::to_owned)).collect()
     }
 }

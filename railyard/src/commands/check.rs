@@ -9,9 +9,9 @@ use crate::check::check_files;
 use crate::report::ExitStatus;
 use crate::report::finding::conclude;
 
-/// Say whether the plugins accept a config, and whether its ranges have room
+/// Say whether the plugins accept a config, and whether its ranges have free addresses
 ///
-/// It reads conflists, single configs and NetworkAttachmentDefinitions, in JSON or YAML, and changes nothing.
+/// The command reads conflists, single configs and NetworkAttachmentDefinitions, in JSON or YAML, and changes nothing.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -22,7 +22,7 @@ pub struct Command {
     /// The files; - for stdin
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Do not ask the cluster how much room the ranges have
+    /// Do not ask the cluster how many free addresses the ranges have
     #[arg(long)]
     no_cluster: bool,
 }

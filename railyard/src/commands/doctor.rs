@@ -2,23 +2,20 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use nix::unistd::geteuid;
 
 use super::global::Global;
 use super::part::Part;
-use crate::cluster::leases::LeaseClient;
-use crate::doctor::{self, pod, tors};
+use crate::doctor::{self, Coverage, Inputs, pod};
 use crate::host::node;
 use crate::report::ExitStatus;
-use crate::report::finding::{Finding, Topic, conclude};
+use crate::report::finding::{Topic, conclude};
 use crate::resources;
-use crate::resources::config::Config;
-use crate::resources::current::Offered;
 
 /// Say what keeps the cluster, this node or one of its pods from working, and what to do about it
 ///
-/// For a node or a pod, run it as root on the node, or in the node's agent. Without root it judges only the cluster.
+/// For a node or a pod, run it as root on the node, or in the node's agent. Without root it checks only the cluster.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -30,8 +27,8 @@ Examples:
 pub struct Command {
     /// The pod to examine, in place of the node
     #[arg(value_name = "NAMESPACE/POD", conflicts_with_all = ["pfs", "configs", "only"])]
-    pod: Option<pod::Name>,
-    /// Judge only this node, or only the cluster
+    pod: Option<pod::PodName>,
+    /// Check only this node, or only the cluster
     #[arg(long, ignore_case = true, value_name = "PART")]
     only: Option<Part>,
     /// The PFs that are rails, by link name or PCI address [default: every NIC with SR-IOV or RDMA]
@@ -49,78 +46,33 @@ pub struct Command {
 impl Command {
     pub async fn run(self, global: &Global) -> Result<ExitStatus> {
         let names_a_part = self.pod.is_some() || !self.pfs.is_empty() || !self.configs.is_empty();
-        let only = self
-            .only
-            .or((!geteuid().is_root() && !names_a_part).then_some(Part::Cluster));
+        let is_root = geteuid().is_root();
+        let is_cluster_only = match self.only {
+            Some(part) => part == Part::Cluster,
+            None => !is_root && !names_a_part,
+        };
         ensure!(
-            geteuid().is_root() || only == Some(Part::Cluster),
+            is_root || is_cluster_only,
             "only root can read the plugins' files and enter a pod's namespace: use sudo"
         );
         let config = self.resources.config(&self.node);
-        let bad_config = config
-            .as_ref()
-            .err()
-            .map(|error| Topic::new("device config", "config").fault(error, "correct it"));
-        let config = config.unwrap_or_default();
-        let findings = match &self.pod {
-            Some(name) => pod::examine(&global.cluster, &self.node, config.as_ref(), name).await?,
-            None => self.examine(global, only, config.as_ref()).await?,
+        let inputs = &Inputs {
+            cluster: &global.cluster,
+            node: &self.node,
+            resources: &self.resources,
+            device_config: config.as_ref().ok().and_then(Option::as_ref),
+            pfs: &self.pfs,
+            network_files: &self.configs,
         };
-        conclude(
-            findings.into_iter().chain(bad_config).collect(),
-            global.output,
-        )
-    }
-
-    async fn examine(
-        &self,
-        global: &Global,
-        only: Option<Part>,
-        config: Option<&Config>,
-    ) -> Result<Vec<Finding>> {
-        if only == Some(Part::Cluster) {
-            let nads = tors::nads(&global.cluster)
-                .await
-                .context("cannot judge the cluster (for this node, use sudo)")?;
-            let whole = doctor::cluster::check(
-                &LeaseClient::connect(&global.cluster).await?,
-                &nads,
-                config,
-            )
-            .await?;
-            return Ok([tors::networks(&self.configs, &Ok(nads))?.findings, whole].concat());
-        }
-        if !self.configs.is_empty() {
-            return doctor::node::examine(
-                &self.node,
-                &self.pfs,
-                tors::networks(&self.configs, &Ok(Vec::new()))?,
-            )
-            .await;
-        }
-        let (nads, files) = (
-            tors::nads(&global.cluster).await,
-            tors::files_in(&self.node.config_dir.with_file_name(""))?,
-        );
-        let mut findings =
-            doctor::node::examine(&self.node, &self.pfs, tors::networks(&files, &nads)?).await?;
-        let unchecked = |subject, error| {
-            vec![Topic::new(subject, "whole").note(error, "run this with a kubeconfig")]
+        let mut findings = match &self.pod {
+            Some(name) => pod::examine(inputs, name).await?,
+            None if is_cluster_only => doctor::examine_cluster(inputs).await?,
+            None if self.only.is_some() => doctor::examine_node(inputs, Coverage::NodeOnly).await?,
+            None => doctor::examine_node(inputs, Coverage::NodeAndCluster).await?,
         };
-        if let Some(config) = config {
-            let offered =
-                Offered::observe(config, &global.cluster, &self.resources, &self.node).await;
-            findings.extend(offered.map_or_else(
-                |error| unchecked("node", error),
-                |offered| offered.findings(),
-            ));
+        if let Err(error) = config {
+            findings.push(Topic::new("device config", "config").fault(error, "correct it"));
         }
-        if let (Ok(nads), None) = (&nads, only) {
-            let whole =
-                doctor::cluster::check(&LeaseClient::connect(&global.cluster).await?, nads, config)
-                    .await;
-            findings.extend(whole.unwrap_or_else(|error| unchecked("cluster", error)));
-        }
-        Ok(findings)
+        conclude(findings, global.output)
     }
 }

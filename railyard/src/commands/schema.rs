@@ -6,7 +6,7 @@ use model::schema::strict;
 use serde_json::{Value, json};
 
 use crate::check::addressing::{IPAM, UPSTREAM_IPAM};
-use crate::check::plugin::Plugin;
+use crate::check::plugin::PluginKind;
 use crate::report::ExitStatus;
 use crate::report::output::Output;
 
@@ -23,7 +23,10 @@ impl Command {
 }
 
 fn when_typed(names: &[&str], then: impl Into<Value>) -> Value {
-    json!({"if": {"type": "object", "properties": {"type": {"enum": names}}, "required": ["type"]}, "then": then.into()})
+    json!({
+        "if": {"type": "object", "properties": {"type": {"enum": names}}, "required": ["type"]},
+        "then": then.into(),
+    })
 }
 
 fn schema() -> Value {
@@ -44,8 +47,11 @@ fn schema() -> Value {
             "plugin": {
                 "type": "object",
                 "required": ["type"],
-                "properties": {"type": {"type": "string"}, "ipam": {"type": ["object", "null"], "allOf": [{"$ref": "#/definitions/ipam"}]}},
-                "allOf": Plugin::ALL.map(|plugin| when_typed(plugin.names(), plugin.schema())),
+                "properties": {
+                    "type": {"type": "string"},
+                    "ipam": {"type": ["object", "null"], "allOf": [{"$ref": "#/definitions/ipam"}]},
+                },
+                "allOf": PluginKind::ALL.map(|plugin| when_typed(plugin.names(), plugin.schema())),
             },
             "ipam": when_typed(&[IPAM, UPSTREAM_IPAM], strict(addresses::config::schema())),
         },

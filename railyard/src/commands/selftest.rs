@@ -10,12 +10,12 @@ use super::global::Global;
 use crate::host::node;
 use crate::report::ExitStatus;
 use crate::report::output::table;
-use crate::selftest::{self, Card, Outcome, Report, Request, Row};
+use crate::selftest::{self, BehaviourResult, Hardware, TestOutcome, TestReport, TestRequest};
 
 /// On a node: try on one idle VF what Railyard expects of a NIC's driver, and print a report for a bug report
 ///
-/// It attaches the VF to a scratch namespace once for each behaviour, and leaves it as it was, after Ctrl-C too. It
-/// changes no setting of the PF itself, and touches no VF in use. It exits with 3 if a behaviour fails.
+/// The command attaches the VF to a scratch namespace once for each behaviour, and leaves the VF as it was, after
+/// Ctrl-C too. No setting of the PF itself changes, and no VF in use is touched. Exits with 3 if a behaviour fails.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -25,13 +25,13 @@ pub struct Command {
     /// The PF, by link name or PCI address
     #[arg(long, value_name = "NAME")]
     pf: String,
-    /// The VF's number on it [default: the last one that is idle]
+    /// The VF's number on the PF [default: the last one that is idle]
     #[arg(long, value_name = "NUMBER")]
     vf: Option<u32>,
     /// On InfiniBand, an unused GUID that is in an IPoIB partition [default: a generated one]
     #[arg(long)]
     guid: Option<Guid>,
-    /// The folder of the kubelet, which is asked whether a pod has been given the VF
+    /// The directory of the kubelet, which is asked whether a pod has been given the VF
     #[arg(long, default_value = kubelet::DIRECTORY, value_name = "DIRECTORY")]
     kubelet_dir: PathBuf,
     #[command(flatten)]
@@ -41,7 +41,7 @@ pub struct Command {
 impl Command {
     pub async fn run(self, global: &Global) -> Result<ExitStatus> {
         ensure!(geteuid().is_root(), "only root can move a VF: use sudo");
-        let request = Request {
+        let request = TestRequest {
             pf: self.pf,
             vf: self.vf,
             guid: self.guid,
@@ -58,13 +58,13 @@ impl Command {
     }
 }
 
-fn as_text(report: &Report) -> String {
-    let cells = |row: &Row| {
+fn as_text(report: &TestReport) -> String {
+    let cells = |row: &BehaviourResult| {
         let outcome = match row.outcome {
-            Outcome::Passed => "passed",
-            Outcome::Failed => "FAILED",
-            Outcome::Unsupported => "unsupported",
-            Outcome::Skipped => "skipped",
+            TestOutcome::Passed => "passed",
+            TestOutcome::Failed => "FAILED",
+            TestOutcome::Unsupported => "unsupported",
+            TestOutcome::Skipped => "skipped",
         };
         [row.behaviour.into(), outcome.into(), row.detail.clone()]
     };
@@ -74,31 +74,38 @@ fn as_text(report: &Report) -> String {
     );
     format!(
         "{}\n\n{behaviours}\n\nFailed: {}.",
-        card_as_text(&report.card),
+        hardware_as_text(&report.hardware),
         report.failed
     )
 }
 
-fn card_as_text(card: &Card) -> String {
+fn hardware_as_text(hardware: &Hardware) -> String {
     let known = |value: Option<&str>| value.unwrap_or("unknown").to_owned();
-    let version = card
+    let version = hardware
         .driver_version
         .as_ref()
         .map(|version| format!(" {version}"))
         .unwrap_or_default();
     let rows = [
-        ("Kernel", card.kernel.clone()),
-        ("PF", format!("{}, {}, {}", card.pf, card.pci_id, card.mode)),
-        ("Driver", known(card.driver.as_deref()) + &version),
-        ("Firmware", known(card.firmware.as_deref())),
+        ("Kernel", hardware.kernel.clone()),
+        (
+            "PF",
+            format!("{}, {}, {}", hardware.pf, hardware.pci_id, hardware.mode),
+        ),
+        ("Driver", known(hardware.driver.as_deref()) + &version),
+        ("Firmware", known(hardware.firmware.as_deref())),
         (
             "VF",
-            format!("{}, on {}", card.vf, known(card.vf_driver.as_deref())),
+            format!(
+                "{}, on {}",
+                hardware.vf,
+                known(hardware.vf_driver.as_deref())
+            ),
         ),
-        ("RDMA mode", known(card.rdma_mode)),
+        ("RDMA mode", known(hardware.rdma_mode)),
     ];
     table(
-        ["Railyard", card.railyard],
+        ["Railyard", hardware.railyard],
         rows.map(|(name, value)| [name.to_owned(), value]),
     )
 }

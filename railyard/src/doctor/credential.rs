@@ -14,11 +14,12 @@ use crate::cluster::credential::Validity;
 use crate::report::finding::{Finding, Topic, listed};
 
 const RENEW: &str = "see that this node's agent runs and is ready, or run `railyard install`";
-/// The agent looks far more often than this.
+/// The agent checks the token far more often than this.
 const RENEWAL_GRACE: Duration = Duration::from_secs(120);
 
 pub async fn check(kubeconfig: &Path) -> Vec<Finding> {
-    let (topic, path) = (Topic::new("node", "credential"), kubeconfig.display());
+    let topic = Topic::new("node", "credential");
+    let path = kubeconfig.display();
     let mode = match kubeconfig.metadata() {
         Ok(file) => file.permissions().mode() & 0o777,
         Err(error) => {
@@ -50,7 +51,8 @@ pub async fn check(kubeconfig: &Path) -> Vec<Finding> {
 }
 
 fn expiry(kubeconfig: &Path) -> Finding {
-    let (topic, path) = (Topic::new("node", "expiry"), kubeconfig.display());
+    let topic = Topic::new("node", "expiry");
+    let path = kubeconfig.display();
     let Some(validity) = token_in(kubeconfig).and_then(|token| Validity::from_token(token.trim()))
     else {
         return topic.note(
@@ -58,10 +60,8 @@ fn expiry(kubeconfig: &Path) -> Finding {
             "for one that is renewed, run `railyard install`",
         );
     };
-    let (now, date) = (
-        SystemTime::now(),
-        humantime::format_rfc3339_seconds(validity.expiry()),
-    );
+    let now = SystemTime::now();
+    let date = humantime::format_rfc3339_seconds(validity.expiry());
     if validity.expiry() <= now {
         topic.fault(format!("the token in {path} expired at {date}"), RENEW)
     } else if validity.renewal() + RENEWAL_GRACE < now {
@@ -75,17 +75,14 @@ fn expiry(kubeconfig: &Path) -> Finding {
 }
 
 fn token_in(path: &Path) -> Option<String> {
-    let Kubeconfig {
-        current_context,
-        contexts,
-        auth_infos,
-        ..
-    } = Kubeconfig::read_from(path).ok()?;
-    let context = contexts
+    let kubeconfig = Kubeconfig::read_from(path).ok()?;
+    let context = kubeconfig
+        .contexts
         .into_iter()
-        .find(|named| Some(&named.name) == current_context.as_ref())?
+        .find(|named| Some(&named.name) == kubeconfig.current_context.as_ref())?
         .context?;
-    let user = auth_infos
+    let user = kubeconfig
+        .auth_infos
         .into_iter()
         .find(|named| Some(&named.name) == context.user.as_ref())?
         .auth_info?;

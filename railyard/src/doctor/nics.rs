@@ -1,7 +1,5 @@
 //! Checks of the node's NICs.
 
-use std::collections::BTreeSet;
-
 use anyhow::Result;
 use netlink::{Guid, Link, RdmaMode, VfSetting};
 use topology::Sysfs;
@@ -15,10 +13,10 @@ use crate::report::finding::{Finding, Status, Topic, listed};
 /// What the kernel takes off a link's MTU for RoCE's headers.
 const ROCE_HEADERS: u32 = 96;
 const PATH_MTUS: [u32; 5] = [4096, 2048, 1024, 512, 256];
-const ENABLE_SRIOV: &str = "switch SR-IOV on in the BIOS and in the NIC's firmware (ConnectX: `mlxconfig -d PCI_ADDRESS \
-                            set SRIOV_EN=1 NUM_OF_VFS=8`), then reboot";
+const ENABLE_SRIOV: &str = "switch SR-IOV on in the BIOS and in the NIC's firmware \
+    (ConnectX: `mlxconfig -d PCI_ADDRESS set SRIOV_EN=1 NUM_OF_VFS=8`), then reboot";
 
-/// `missed` says why the option for exclusive mode did not reach this boot, if that is so.
+/// `missed` says why the option for exclusive mode did not reach this boot, if it did not.
 pub fn rdma_mode(mode: Option<RdmaMode>, missed: Option<MissedOption>) -> Finding {
     const SHARED: &str =
         "shared: every pod sees every RDMA device, and networks that require isolation fail";
@@ -52,16 +50,18 @@ pub fn connection_manager(sysfs: &Sysfs) -> Option<Finding> {
 
 /// What is wrong if a `uverbsN` is free below another, and the remedy.
 pub fn uverbs_gap(sysfs: &Sysfs) -> Result<Option<(String, String)>> {
+    const REMEDY: &str = "rebind idle VFs, the highest number first, until no gap is left; \
+                          restart the device plugin, unless it is Railyard's";
     Ok(sysfs.uverbs_gap()?.map(|(gap, highest)| {
-        let problem = format!("{gap} is free, so ADD refuses to move any RDMA device above it, up to {highest}");
-        let remedy = "rebind idle VFs, the highest number first, until no gap is left; restart the device plugin, \
-                      unless it is Railyard's";
-        (problem, remedy.into())
+        let problem = format!(
+            "{gap} is free, so ADD refuses to move any RDMA device above it, up to {highest}"
+        );
+        (problem, REMEDY.into())
     }))
 }
 
 /// How the NICs to check were chosen.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(PartialEq)]
 pub enum Selection {
     /// The operator has called these NICs rails.
     Named,
@@ -85,20 +85,21 @@ pub fn all(nics: &[Nic], selection: Selection, holders: &[GuidHolder]) -> Vec<Fi
         findings.extend(rail(nic, holders));
     }
     for Nic { pf, .. } in idle {
-        findings.push(without_vfs(pf, are_named || rails.is_empty()));
+        let status = if are_named || rails.is_empty() {
+            Status::Fault
+        } else if pf.has_rdma {
+            Status::Warning
+        } else {
+            Status::Note
+        };
+        findings.push(without_vfs(pf, status));
     }
     let links: Vec<&Link> = rails
         .iter()
         .filter_map(|nic| nic.pf.link.as_ref())
         .filter(|link| !link.is_infiniband)
         .collect();
-    if links
-        .iter()
-        .map(|link| link.mtu)
-        .collect::<BTreeSet<_>>()
-        .len()
-        > 1
-    {
+    if links.iter().any(|link| link.mtu != links[0].mtu) {
         let mtus = listed(
             links
                 .iter()
@@ -112,13 +113,8 @@ pub fn all(nics: &[Nic], selection: Selection, holders: &[GuidHolder]) -> Vec<Fi
     findings
 }
 
-fn without_vfs(pf: &Pf, must_have_some: bool) -> Finding {
+fn without_vfs(pf: &Pf, status: Status) -> Finding {
     let name = pf.name();
-    let status = match (must_have_some, pf.has_rdma) {
-        (true, _) => Status::Fault,
-        (false, true) => Status::Warning,
-        (false, false) => Status::Note,
-    };
     match (pf.max_vfs, &pf.link) {
         (0, _) => Topic::new(name, "sr-iov").finding(
             status,
@@ -126,9 +122,9 @@ fn without_vfs(pf: &Pf, must_have_some: bool) -> Finding {
             ENABLE_SRIOV,
         ),
         (_, None) => no_link(pf, status),
-        (most, Some(_)) => Topic::new(&name, "vfs").finding(
+        (max_vfs, Some(_)) => Topic::new(&name, "vfs").finding(
             status,
-            format!("it has no VFs, and can have {most}"),
+            format!("it has no VFs, and can have {max_vfs}"),
             format!("if it is a rail, run `railyard prepare --pf {name} --vfs N`"),
         ),
     }
@@ -155,7 +151,8 @@ fn rail(nic @ Nic { pf, vfs }: &Nic, holders: &[GuidHolder]) -> Vec<Finding> {
     findings.extend(vfs.iter().filter_map(|vf| driver(&topic("vfs"), vf)));
     findings.extend(node_guids(&topic("guid"), nic, holders));
     let Some(link) = &pf.link else {
-        return [findings, vec![no_link(pf, Status::Fault)]].concat();
+        findings.push(no_link(pf, Status::Fault));
+        return findings;
     };
     findings.push(carrier(&topic("carrier"), link, pf.outage.as_ref()));
     findings.push(topic("mtu").ok(describe_mtu(link)));
@@ -168,56 +165,49 @@ fn rail(nic @ Nic { pf, vfs }: &Nic, holders: &[GuidHolder]) -> Vec<Finding> {
 
 fn driver(topic: &Topic, vf: &Function) -> Option<Finding> {
     let id = &vf.id;
-    match vf {
-        Function { driver: None, .. } => {
-            Some(topic.fault(format!("VF {id} has no driver"), format!("run `echo {id} >/sys/bus/pci/drivers_probe`")))
-        }
-        Function { link: Some(_), rdma_name: None, .. } => Some(topic.warning(
-            format!("VF {id} has no RDMA device on the host"),
-            "load the NIC's RDMA driver, such as mlx5_ib (Linux's iavf has none); networks with rdma.soft or without \
-             RDMA need none",
-        )),
-        _ => None,
+    if vf.driver.is_none() {
+        let remedy = format!("run `echo {id} >/sys/bus/pci/drivers_probe`");
+        return Some(topic.fault(format!("VF {id} has no driver"), remedy));
     }
+    let remedy = "load the NIC's RDMA driver, such as mlx5_ib (Linux's iavf has none); \
+                  networks with rdma.soft or without RDMA need none";
+    (vf.link.is_some() && vf.rdma_name.is_none())
+        .then(|| topic.warning(format!("VF {id} has no RDMA device on the host"), remedy))
 }
 
 fn node_guids(topic: &Topic, Nic { pf, vfs }: &Nic, holders: &[GuidHolder]) -> Vec<Finding> {
     let name = pf.name();
-    let check = |vf: &&Function| {
-        let problem = format!("VF {}: {}", vf.id, guids::problem(vf, holders)?);
-        if !pf.is_infiniband {
-            return Some(topic.fault(problem, format!("run `railyard prepare --pf {name}`")));
-        }
-        // A network can bring a GUID with each pod, as ib-kubernetes does.
-        let is_zero = vf.guid.is_some_and(Guid::is_blank);
-        Some(topic.finding(
-            if is_zero {
-                Status::Warning
-            } else {
-                Status::Fault
-            },
-            problem,
-            infiniband_guid_remedy(&name),
-        ))
-    };
-    let problems: Vec<Finding> = vfs.iter().filter_map(check).collect();
-    match vfs.iter().filter(|vf| vf.rdma_name.is_some()).count() {
-        count if count > 0 && problems.is_empty() => {
-            vec![topic.ok(format!("{count} on the host, none zero or shared"))]
-        }
-        _ => problems,
+    let mut findings = Vec::new();
+    for vf in vfs {
+        let Some(problem) = guids::problem(vf, holders) else {
+            continue;
+        };
+        let problem = format!("VF {}: {problem}", vf.id);
+        findings.push(if !pf.is_infiniband {
+            topic.fault(problem, format!("run `railyard prepare --pf {name}`"))
+        } else if vf.guid.is_some_and(Guid::is_blank) {
+            // A network can bring a GUID with each pod, as ib-kubernetes does.
+            topic.warning(problem, infiniband_guid_remedy(&name))
+        } else {
+            topic.fault(problem, infiniband_guid_remedy(&name))
+        });
     }
+    let count = vfs.iter().filter(|vf| vf.rdma_name.is_some()).count();
+    if count > 0 && findings.is_empty() {
+        findings.push(topic.ok(format!("{count} on the host, none zero or shared")));
+    }
+    findings
 }
 
 pub fn infiniband_guid_remedy(pf: &str) -> String {
     format!(
-        "give it a GUID of its partition, through the network's config or `ip link set {pf} vf N node_guid GUID \
-         port_guid GUID` and a rebind; if the default partition takes every port, run `railyard prepare --pf {pf} \
-         --generate-guids`"
+        "give it a GUID of its partition, through the network's config or \
+         `ip link set {pf} vf N node_guid GUID port_guid GUID` and a rebind; if the default \
+         partition takes every port, run `railyard prepare --pf {pf} --generate-guids`"
     )
 }
 
-/// Checks what the PF holds for each VF. ADD makes the MACs agree, so they matter only for a link that the host uses.
+/// Checks what the PF holds for each VF. ADD makes the MACs agree, so a mismatch matters only for a link that the host uses.
 pub fn ports(node: &HostDevices, Nic { pf, vfs }: &Nic) -> Result<Vec<Finding>> {
     let Some(pf_link) = &pf.link else {
         return Ok(Vec::new());
@@ -225,7 +215,8 @@ pub fn ports(node: &HostDevices, Nic { pf, vfs }: &Nic) -> Result<Vec<Finding>> 
     let all_settings = node.host.netlink.settings_of_all_vfs(pf_link.index)?;
     let mut findings = Vec::new();
     for vf in vfs {
-        let (topic, id) = (|check| Topic::new(pf.name(), check), &vf.id);
+        let topic = |check| Topic::new(pf.name(), check);
+        let id = &vf.id;
         let representor = node.representor(id, vf.number)?;
         if let Some(Outage { cause, remedy }) =
             representor.as_ref().and_then(Outage::from_representor)
@@ -237,46 +228,40 @@ pub fn ports(node: &HostDevices, Nic { pf, vfs }: &Nic) -> Result<Vec<Finding>> 
             .filter(|(number, _)| Some(*number) == vf.number)
             .map(|(_, setting)| *setting)
             .collect();
-        let link = vf.link.as_ref().filter(|link| link.is_up);
-        let remedy = format!(
-            "give it the link's: `ip link set {} vf N mac MAC`",
-            pf.name()
-        );
-        let mismatch =
-            link.and_then(|link| spoof_check_mismatch(vf.driver.as_deref(), &settings, link));
-        findings.extend(
-            mismatch
-                .map(|mismatch| topic("spoofchk").warning(format!("VF {id}: {mismatch}"), remedy)),
-        );
+        if let Some(link) = &vf.link
+            && link.is_up
+            && let Some(mismatch) = spoof_check_mismatch(vf.driver.as_deref(), &settings, link)
+        {
+            let remedy = format!(
+                "give it the link's: `ip link set {} vf N mac MAC`",
+                pf.name()
+            );
+            findings.push(topic("spoofchk").warning(format!("VF {id}: {mismatch}"), remedy));
+        }
     }
     Ok(findings)
 }
 
 pub fn carrier(topic: &Topic, pf: &Link, outage: Option<&Outage>) -> Finding {
+    let name = &pf.name;
     match outage {
         Some(Outage { cause, remedy }) => topic.fault(cause, remedy),
-        None if pf.has_carrier => topic.ok(format!("{} is up", pf.name)),
-        None if pf.is_infiniband => {
-            topic.ok(format!("the InfiniBand port of {} is active", pf.name))
-        }
+        None if pf.has_carrier => topic.ok(format!("{name} is up")),
+        None if pf.is_infiniband => topic.ok(format!("the InfiniBand port of {name} is active")),
         None => topic.warning(
-            format!(
-                "{} has no carrier, so its VFs use another port of its bond",
-                pf.name
-            ),
-            format!(
-                "see that it is up and cabled: `ethtool {}` says more",
-                pf.name
-            ),
+            format!("{name} has no carrier, so its VFs use another port of its bond"),
+            format!("see that it is up and cabled: `ethtool {name}` says more"),
         ),
     }
 }
 
 fn path_mtu(link: &Link) -> Option<u32> {
+    if link.is_infiniband {
+        return None;
+    }
     PATH_MTUS
         .into_iter()
         .find(|path| path + ROCE_HEADERS <= link.mtu)
-        .filter(|_| !link.is_infiniband)
 }
 
 pub fn describe_mtu(link: &Link) -> String {
@@ -302,7 +287,7 @@ pub fn small_mtu(topic: &Topic, vf: &Link, pf: &Link) -> Option<Finding> {
 }
 
 pub fn excess_mtu(topic: &Topic, vf: &Link, pf: &Link) -> Option<Finding> {
-    // An IPoIB link's MTU is its partition's, and says nothing before it has carrier.
+    // An IPoIB link's MTU is its partition's, and says nothing before the link has carrier.
     (vf.mtu > pf.mtu && !vf.is_infiniband).then(|| {
         topic.fault(
             format!(
@@ -348,7 +333,7 @@ mod tests {
     }
 
     #[test]
-    fn the_path_mtu_leaves_room_for_roces_headers() {
+    fn the_path_mtu_allows_for_roces_headers() {
         for (mtu, path) in [(1500, 1024), (4191, 2048), (4192, 4096), (9000, 4096)] {
             assert!(
                 describe_mtu(&Link {

@@ -10,39 +10,35 @@ use sandbox::record::Found;
 use vf::{HostDevices, JournalStore};
 
 use super::nics::{self, Selection};
-use super::{credential, tors};
-use crate::check::network::Review;
+use super::{Inputs, credential, tors};
+use crate::check::review::Review;
 use crate::host::guids::GuidHolder;
 use crate::host::module_option::MissedOption;
-use crate::host::{attachments, inventory, node, processes};
+use crate::host::{attachments, inventory, processes};
 use crate::report::finding::{Finding, Topic};
 
 /// The agent's container has no mount of this directory, but shares the host's processes.
 const HOSTS_MODPROBE_DIR: &str = "/proc/1/root/etc/modprobe.d";
 
-/// Checks the PFs with these names, or without names every NIC, against the `networks` that the node serves.
-pub async fn examine(
-    options: &node::Options,
-    pf_names: &[String],
-    networks: Review,
-) -> Result<Vec<Finding>> {
+/// Checks the PFs with the given names, or else every NIC, against the `networks` that the node serves.
+pub async fn check(inputs: &Inputs<'_>, networks: Review) -> Result<Vec<Finding>> {
     let node = &HostDevices::open()?;
     let inventory = inventory::observe(node)?;
-    let selected = inventory.select(pf_names)?;
-    let journal_store = attachments::journal_store(options);
+    let selected = inventory.select(inputs.pfs)?;
+    let journal_store = attachments::journal_store(inputs.node);
     let mode = node.host.rdma.as_ref().map(Rdma::mode).transpose()?;
     let mut findings = vec![nics::rdma_mode(
         mode,
         MissedOption::at_this_boot(Path::new(HOSTS_MODPROBE_DIR)),
     )];
-    findings.extend(nics::connection_manager(&node.sysfs).filter(|_| node.host.rdma.is_some()));
+    if mode.is_some() {
+        findings.extend(nics::connection_manager(&node.sysfs));
+    }
     findings.extend(processes::memlock_of_runtimes());
-    let mut kubeconfigs = BTreeSet::from_iter(
-        networks
-            .ipams
-            .is_empty()
-            .then(|| options.plugin_kubeconfig()),
-    );
+    let mut kubeconfigs = BTreeSet::new();
+    if networks.ipams.is_empty() {
+        kubeconfigs.insert(inputs.node.plugin_kubeconfig());
+    }
     for ipam in &networks.ipams {
         if let Location::Kubeconfig(path) = &ipam.settings.store {
             kubeconfigs.insert(path.clone());
@@ -52,7 +48,7 @@ pub async fn examine(
         findings.extend(credential::check(&kubeconfig).await);
     }
     findings.extend(networks.findings);
-    let selection = if pf_names.is_empty() {
+    let selection = if inputs.pfs.is_empty() {
         Selection::All
     } else {
         Selection::Named
@@ -65,9 +61,9 @@ pub async fn examine(
     for nic in &selected {
         findings.extend(nics::ports(node, nic)?);
     }
-    let gap = nics::uverbs_gap(&node.sysfs)?;
-    findings
-        .extend(gap.map(|(problem, remedy)| Topic::new("node", "uverbs").warning(problem, remedy)));
+    if let Some((problem, remedy)) = nics::uverbs_gap(&node.sysfs)? {
+        findings.push(Topic::new("node", "uverbs").warning(problem, remedy));
+    }
     findings.extend(tors::check(&selected, &networks.ipams).await);
     findings.extend(leftovers(node, &journal_store).await?);
     Ok(findings)

@@ -12,51 +12,44 @@ use crate::cluster::pages;
 use crate::report::finding::{Finding, Topic, some_of};
 use crate::resources::config::Config;
 
+#[derive(Default)]
 pub struct Offers {
     pub nodes: usize,
-    /// For each extended resource, the nodes that have it, and whether all of its devices there are healthy.
-    resources: BTreeMap<String, Vec<(String, bool)>>,
+    /// Each extended resource that some node has, with the nodes on which any of its devices is unhealthy.
+    resources: BTreeMap<String, Vec<String>>,
 }
 
 impl Offers {
     pub async fn list(client: &Client) -> Result<Self> {
-        let mut offers = Self {
-            nodes: 0,
-            resources: BTreeMap::new(),
-        };
-        let note = |node: Node| {
-            let (name, status) = (
-                node.metadata.name.unwrap_or_default(),
-                node.status.unwrap_or_default(),
-            );
+        let mut offers = Self::default();
+        let add_node = |node: Node| {
+            let name = node.metadata.name.unwrap_or_default();
+            let status = node.status.unwrap_or_default();
             let allocatable = status.allocatable.unwrap_or_default();
-            // The kubelet keeps a resource that has been withdrawn, at zero.
-            for (resource, count) in status
-                .capacity
-                .into_iter()
-                .flatten()
-                .filter(|it| it.0.contains('/') && it.1.0 != "0")
-            {
+            for (resource, count) in status.capacity.unwrap_or_default() {
+                // The kubelet keeps a resource that has been withdrawn, at zero.
+                if !resource.contains('/') || count.0 == "0" {
+                    continue;
+                }
                 let is_healthy = allocatable.get(&resource) == Some(&count);
-                offers
-                    .resources
-                    .entry(resource)
-                    .or_default()
-                    .push((name.clone(), is_healthy));
+                let unhealthy_nodes = offers.resources.entry(resource).or_default();
+                if !is_healthy {
+                    unhealthy_nodes.push(name.clone());
+                }
             }
             offers.nodes += 1;
             None::<()>
         };
-        pages::list(client, "/api/v1/nodes", ListParams::default(), note).await?;
+        pages::list(client, "/api/v1/nodes", ListParams::default(), add_node).await?;
         Ok(offers)
     }
 
-    /// Finds fault with a NAD whose resource no Node has, or with the device config if that names it too.
+    /// A fault if no Node has the NAD's resource: the device config's if it lists the resource, else the NAD's.
     pub fn check(&self, nad: &Nad, config: Option<&Config>) -> Option<Finding> {
-        let resource = nad
-            .resource
-            .as_ref()
-            .filter(|it| self.nodes > 0 && !self.resources.contains_key(*it))?;
+        let resource = nad.resource.as_ref()?;
+        if self.nodes == 0 || self.resources.contains_key(resource) {
+            return None;
+        }
         let is_configured = config.is_some_and(|config| {
             config
                 .listed
@@ -68,7 +61,8 @@ impl Offers {
             nad.full_name()
         );
         Some(if is_configured {
-            let remedy = "run `railyard resources` on a node that should: its selectors take no VF, or the agent is down";
+            let remedy = "run `railyard resources` on a node that should: \
+                          its selectors take no VF, or the agent is down";
             Topic::new("device config", "resource").fault(message, remedy)
         } else {
             let offered = some_of(self.resources.keys());
@@ -80,16 +74,10 @@ impl Offers {
     }
 
     pub fn unhealthy(&self) -> impl Iterator<Item = Finding> {
-        self.resources.iter().filter_map(|(resource, nodes)| {
-            let ailing: Vec<&String> = nodes
-                .iter()
-                .filter(|(_, is_healthy)| !is_healthy)
-                .map(|(node, _)| node)
-                .collect();
-            let message = format!("some of its devices are unhealthy on {}", some_of(&ailing));
-            (!ailing.is_empty()).then(|| {
-                Topic::new(resource, "health").warning(message, "run `railyard resources` there")
-            })
+        let unhealthy = self.resources.iter().filter(|(_, nodes)| !nodes.is_empty());
+        unhealthy.map(|(resource, nodes)| {
+            let message = format!("some of its devices are unhealthy on {}", some_of(nodes));
+            Topic::new(resource, "health").warning(message, "run `railyard resources` there")
         })
     }
 }

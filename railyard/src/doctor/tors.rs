@@ -1,100 +1,52 @@
-//! Which ToR each PF hangs from, by the networks that the node would be asked for.
+//! Which ToR each PF is cabled to, according to the networks that the node serves.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
 
 use addresses::config::{Addressing, RangeSource};
 use addresses::plan::{ObservedNode, Pool};
-use anyhow::{Context, Error, Result};
-use sandbox::record;
+use anyhow::{Error, Result};
 
-use tokio::time::timeout;
-
-use crate::check::addressing::{IpamConfig, TIMEOUT, taken_addresses_at};
-use crate::check::file;
-use crate::check::network::Review;
-use crate::cluster;
-use crate::cluster::nad::{self, Nad};
-
+use crate::check::addressing::{IpamConfig, entries_at};
+use crate::cluster::range_usage::{Taken, TakenAddresses};
 use crate::host::inventory::Nic;
-use crate::report::finding::{Finding, Status, Topic};
+use crate::report::finding::{Finding, Topic};
 
 const FIX_TORS: &str =
     "give the PF its address in the ToR's subnet, or correct the network's ipam section";
-const NAME_THEM: &str =
-    "pass --config FILE, or pipe `kubectl get net-attach-def -A -o yaml` into `--config -`";
 
-/// The configs in a node's folder.
-pub fn files_in(directory: &Path) -> Result<Vec<PathBuf>> {
-    Ok([
-        record::list(directory, "conflist")?,
-        record::list(directory, "conf")?,
-    ]
-    .concat())
-}
-
-/// The networks in `files` and `nads`. Only their flaws are kept.
-pub fn networks(files: &[PathBuf], nads: &Result<Vec<Nad>>) -> Result<Review> {
-    let mut review = Review::default();
-    for path in files {
-        review.add_file(&path.to_string_lossy(), &file::read(path)?);
-    }
-    nads.iter().flatten().for_each(|nad| review.add_nad(nad));
-    review
-        .findings
-        .retain(|finding| matches!(finding.status, Status::Warning | Status::Fault));
-    let topic = Topic::new("node", "networks");
-    match nads {
-        Err(error) => review.findings.push(topic.note(
-            format!("the cluster's NADs are not read: {error:#}"),
-            NAME_THEM,
-        )),
-        Ok(_) if review.ipams.is_empty() => review
-            .findings
-            .push(topic.note("none uses Railyard's IPAM", NAME_THEM)),
-        Ok(_) => {}
-    }
-    Ok(review)
-}
-
-pub async fn nads(cluster: &cluster::Options) -> Result<Vec<Nad>> {
-    let client = cluster
-        .client()
-        .await
-        .ok()
-        .context("KUBECONFIG leads to no cluster")?;
-    timeout(TIMEOUT, nad::list(&client, Some))
-        .await
-        .context("the API server does not answer")?
-}
-
-/// For each PF with VFs: the ranges that each network gives it, and their room.
+/// For each PF with VFs: the ranges that each network gives the PF, and their usage.
 pub async fn check(nics: &[Nic<'_>], ipams: &[IpamConfig]) -> Vec<Finding> {
     let mut taken_by_store = HashMap::new();
     for store in ipams.iter().map(|ipam| &ipam.settings.store) {
         if !taken_by_store.contains_key(store) {
             // A store that cannot be read is the credential's finding.
-            taken_by_store.insert(store, taken_addresses_at(store).await.ok());
+            let entries = entries_at(store).await.ok();
+            let taken =
+                entries.map(|entries| entries.iter().map(Taken::from).collect::<TakenAddresses>());
+            taken_by_store.insert(store, taken);
         }
     }
     let mut findings = Vec::new();
     for nic in nics {
-        let (topic, earlier) = (Topic::new(nic.pf.name(), "tor"), findings.len());
+        let topic = Topic::new(nic.pf.name(), "tor");
+        let earlier = findings.len();
         let mut misses = Vec::new();
         for ipam in ipams {
-            let of_network = |finding: Finding| Finding {
+            let with_network = |finding: Finding| Finding {
                 message: format!("{}: {}", ipam.network, finding.message),
                 ..finding
             };
-            match choice(ipam, nic).await {
-                Ok(Choice::Pools(pools)) => findings.extend(pools.iter().map(|pool| {
-                    of_network(match &taken_by_store[&ipam.settings.store] {
+            match choose_pools(ipam, nic).await {
+                Ok(PoolChoice::Pools(pools)) => findings.extend(pools.iter().map(|pool| {
+                    with_network(match &taken_by_store[&ipam.settings.store] {
                         Some(taken_addresses) => ipam.usage(&topic, pool, taken_addresses),
                         None => topic.ok(pool),
                     })
                 })),
-                Ok(Choice::NoMatch(error)) => misses.push(of_network(topic.fault(error, FIX_TORS))),
-                Err(error) => findings.push(of_network(topic.fault(error, FIX_TORS))),
+                Ok(PoolChoice::NoMatch(error)) => {
+                    misses.push(with_network(topic.fault(error, FIX_TORS)))
+                }
+                Err(error) => findings.push(with_network(topic.fault(error, FIX_TORS))),
             }
         }
         // A network of one rail need not know the others.
@@ -105,14 +57,14 @@ pub async fn check(nics: &[Nic<'_>], ipams: &[IpamConfig]) -> Vec<Finding> {
     findings
 }
 
-enum Choice {
+enum PoolChoice {
     Pools(Vec<Pool>),
     NoMatch(Error),
 }
 
-async fn choice(ipam: &IpamConfig, Nic { pf, vfs }: &Nic<'_>) -> Result<Choice> {
+async fn choose_pools(ipam: &IpamConfig, Nic { pf, vfs }: &Nic<'_>) -> Result<PoolChoice> {
     let Some(vf) = vfs.first() else {
-        return Ok(Choice::Pools(Vec::new()));
+        return Ok(PoolChoice::Pools(Vec::new()));
     };
     let host = ipam.host_for(&vf.id).await?;
     match (ipam.addressing.pools(&host), &ipam.addressing.source) {
@@ -125,16 +77,18 @@ async fn choice(ipam: &IpamConfig, Nic { pf, vfs }: &Nic<'_>) -> Result<Choice> 
                 .map_or(Ok(Vec::new()), |link| netlink.addresses_of(link.index))?;
             let holds_pf =
                 |pool: &Pool| own.iter().any(|own| pool.subnet.contains(own.address.ip()));
-            Ok(Choice::Pools(pools.into_iter().filter(holds_pf).collect()))
+            Ok(PoolChoice::Pools(
+                pools.into_iter().filter(holds_pf).collect(),
+            ))
         }
-        (Ok(pools), _) => Ok(Choice::Pools(pools)),
-        (Err(error), _) if has_rivals(&ipam.addressing, &host) => Err(error),
-        (Err(error), _) => Ok(Choice::NoMatch(error)),
+        (Ok(pools), _) => Ok(PoolChoice::Pools(pools)),
+        (Err(error), _) if several_tors_match(&ipam.addressing, &host) => Err(error),
+        (Err(error), _) => Ok(PoolChoice::NoMatch(error)),
     }
 }
 
-/// Whether a choice that failed did so because several ToRs match: then one of them alone would do.
-fn has_rivals(addressing: &Addressing, host: &ObservedNode) -> bool {
+/// Whether a failed choice failed because several ToRs match, in which case one ToR alone would do.
+fn several_tors_match(addressing: &Addressing, host: &ObservedNode) -> bool {
     let RangeSource::Tors(tors) = &addressing.source else {
         return false;
     };

@@ -1,19 +1,19 @@
 //! What Railyard expects of a driver, one behaviour at a time.
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Result, ensure};
 use model::ErrorKind;
 use netlink::{Mac, RdmaMode, VfLinkState, VfSetting, VlanProtocol};
 use vf::{Outage, RdmaOrigin, RdmaSetting, RoceMode, VfRequest};
 
+use super::TestOutcome;
 use super::probes;
 use super::scratch::{Scratch, ScratchAttachment};
 use super::subject::Subject;
-use super::{Outcome, Row};
 
 /// Below every link's usual MTU, and above the least that IPv6 takes.
 const SMALL_MTU: u32 = 1400;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Behaviour {
     ZeroGuid,
     Attach,
@@ -39,55 +39,30 @@ pub enum Behaviour {
 }
 
 impl Behaviour {
-    pub const ALL: [Self; 21] = [
-        Self::ZeroGuid,
-        Self::Attach,
-        Self::Frames,
-        Self::Rebind,
-        Self::DeadNamespace,
-        Self::Mtu,
-        Self::Mac,
-        Self::SpoofCheck,
-        Self::Vlan,
-        Self::OuterVlan,
-        Self::MaxRate,
-        Self::MinRate,
-        Self::Trust,
-        Self::LinkState,
-        Self::Guid,
-        Self::RdmaName,
-        Self::DeviceFiles,
-        Self::Gid,
-        Self::RoceDefaults,
-        Self::TrafficClass,
-        Self::RdmaTraffic,
+    /// Each behaviour with its name in the report, in the order of testing.
+    pub const ALL: [(Self, &str); 21] = [
+        (Self::ZeroGuid, "mending a zero GUID"),
+        (Self::Attach, "ADD, CHECK and DEL"),
+        (Self::Frames, "frames reach the PF"),
+        (Self::Rebind, "a rebind"),
+        (Self::DeadNamespace, "return from a dead namespace"),
+        (Self::Mtu, "mtu"),
+        (Self::Mac, "mac"),
+        (Self::SpoofCheck, "spoofchk"),
+        (Self::Vlan, "vlan"),
+        (Self::OuterVlan, "vlanProto 802.1ad"),
+        (Self::MaxRate, "max_tx_rate"),
+        (Self::MinRate, "min_tx_rate"),
+        (Self::Trust, "trust"),
+        (Self::LinkState, "link_state"),
+        (Self::Guid, "guid"),
+        (Self::RdmaName, "rdma.name"),
+        (Self::DeviceFiles, "device files"),
+        (Self::Gid, "a GID for an address"),
+        (Self::RoceDefaults, "rdma.tos and rdma.roceMode"),
+        (Self::TrafficClass, "rdma.trafficClass"),
+        (Self::RdmaTraffic, "RDMA traffic"),
     ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::ZeroGuid => "mending a zero GUID",
-            Self::Attach => "ADD, CHECK and DEL",
-            Self::Frames => "frames reach the PF",
-            Self::Rebind => "a rebind",
-            Self::DeadNamespace => "return from a dead namespace",
-            Self::Mtu => "mtu",
-            Self::Mac => "mac",
-            Self::SpoofCheck => "spoofchk",
-            Self::Vlan => "vlan",
-            Self::OuterVlan => "vlanProto 802.1ad",
-            Self::MaxRate => "max_tx_rate",
-            Self::MinRate => "min_tx_rate",
-            Self::Trust => "trust",
-            Self::LinkState => "link_state",
-            Self::Guid => "guid",
-            Self::RdmaName => "rdma.name",
-            Self::DeviceFiles => "device files",
-            Self::Gid => "a GID for an address",
-            Self::RoceDefaults => "rdma.tos and rdma.roceMode",
-            Self::TrafficClass => "rdma.trafficClass",
-            Self::RdmaTraffic => "RDMA traffic",
-        }
-    }
 
     /// The request that asks for the behaviour; none if a plain attachment shows the behaviour.
     fn request(self, subject: &Subject) -> Result<Option<VfRequest>> {
@@ -131,16 +106,16 @@ impl Behaviour {
     /// Why the behaviour cannot be tried on this VF, or could not be undone.
     fn obstacle(self, subject: &Subject) -> Option<String> {
         use Behaviour::*;
-        let is_of_ethernet = matches!(
+        let needs_ethernet = matches!(
             self,
             ZeroGuid | Mac | SpoofCheck | Vlan | OuterVlan | MaxRate | MinRate | Trust
         );
-        let is_of_roce = matches!(self, Gid | RoceDefaults | TrafficClass);
+        let needs_roce = matches!(self, Gid | RoceDefaults | TrafficClass);
         let needs_rdma =
-            is_of_roce || matches!(self, ZeroGuid | RdmaName | DeviceFiles | RdmaTraffic);
+            needs_roce || matches!(self, ZeroGuid | RdmaName | DeviceFiles | RdmaTraffic);
         let reason = match self {
             _ if !subject.can_attach => "a plain ADD has failed",
-            _ if subject.is_infiniband() && (is_of_ethernet || is_of_roce) => "only for Ethernet",
+            _ if subject.is_infiniband() && (needs_ethernet || needs_roce) => "only for Ethernet",
             Guid if !subject.is_infiniband() => "only for InfiniBand",
             _ if needs_rdma && !subject.has_usable_rdma => "the VF has no usable RDMA device",
             ZeroGuid if !subject.had_zero_guid() => "the VF has a GUID",
@@ -157,76 +132,63 @@ impl Behaviour {
         Some(reason.into())
     }
 
-    pub async fn run(self, subject: &mut Subject) -> Row {
-        let row = |outcome, detail| Row {
-            behaviour: self.name(),
-            outcome,
-            detail,
-        };
+    /// Returns the outcome with its detail, or an error if the behaviour fails.
+    pub async fn run(self, subject: &mut Subject) -> Result<(TestOutcome, String)> {
         if let Some(reason) = self.obstacle(subject) {
-            return row(Outcome::Skipped, reason);
+            return Ok((TestOutcome::Skipped, reason));
         }
-        match self.attempt(subject).await {
-            Ok(Attempt::Passed(detail)) => row(Outcome::Passed, detail),
-            Ok(Attempt::Refused(error)) => row(Outcome::Unsupported, format!("{error:#}")),
-            Err(error) => {
-                subject.can_attach &= self != Self::Attach;
-                subject.has_usable_rdma &= self != Self::ZeroGuid;
-                Row::from_result(self.name(), Err(error))
-            }
+        let result = self.attempt(subject).await;
+        if result.is_err() {
+            subject.can_attach &= self != Self::Attach;
+            subject.has_usable_rdma &= self != Self::ZeroGuid;
         }
+        result
     }
 
-    async fn attempt(self, subject: &Subject) -> Result<Attempt> {
-        let (lock, before) = (subject.lock_idle().await?, subject.state().await?);
-        let attempt = match self {
-            Self::Rebind => {
-                vf::idle::rebind(&subject.node, &subject.journal_store, &[lock]).await?;
-                Attempt::Passed(String::new())
-            }
-            _ => {
-                // ADD takes that lock itself.
-                drop(lock);
-                self.attach_and_probe(subject).await?
-            }
+    async fn attempt(self, subject: &Subject) -> Result<(TestOutcome, String)> {
+        let lock = subject.lock_idle().await?;
+        let before = subject.state().await?;
+        let attempt = if self == Self::Rebind {
+            vf::idle::rebind(&subject.node, &subject.journal_store, &[lock]).await?;
+            (TestOutcome::Passed, String::new())
+        } else {
+            // ADD takes the lock itself.
+            drop(lock);
+            self.attach_and_probe(subject).await?
         };
         if self != Self::ZeroGuid {
             subject
-                .ensure_as(&before)
+                .ensure_state(&before)
                 .await
                 .context("it was not undone")?;
         }
         Ok(attempt)
     }
 
-    async fn attach_and_probe(self, subject: &Subject) -> Result<Attempt> {
+    async fn attach_and_probe(self, subject: &Subject) -> Result<(TestOutcome, String)> {
         let request = self.request(subject)?;
         let is_optional = request.is_some();
         let request = request.unwrap_or_else(|| subject.plain_request());
-        let (scratch, attachment) = (
-            Scratch::create()?,
-            ScratchAttachment::new(subject, request)?,
-        );
+        let scratch = Scratch::create()?;
+        let attachment = ScratchAttachment::new(subject, request)?;
         let result = match attachment.attach(&scratch).await {
             Ok(result) => result,
             Err(error)
                 if is_optional && ErrorKind::from_error(&error) == ErrorKind::UnsupportedField =>
             {
-                return Ok(Attempt::Refused(error));
+                return Ok((TestOutcome::Unsupported, format!("{error:#}")));
             }
             Err(error) => return Err(error.context("ADD failed")),
         };
-        let probed = async {
-            attachment
-                .verify(&scratch, &result)
-                .context("CHECK failed")?;
-            self.probe(subject, &scratch).await
+        let probed = match attachment.verify(&scratch, &result) {
+            Ok(()) => self.probe(subject, &scratch).await,
+            Err(error) => Err(error.context("CHECK failed")),
         };
-        let probed = probed.await;
+        // For `DeadNamespace`, the namespace ends here, before DEL.
         let living = (self != Self::DeadNamespace).then_some(scratch);
         attachment.detach().await.context("DEL failed")?;
         drop(living);
-        probed.map(Attempt::Passed)
+        Ok((TestOutcome::Passed, probed?))
     }
 
     /// Tests what ADD and CHECK take the driver's word for.
@@ -234,17 +196,14 @@ impl Behaviour {
         let link = scratch.link()?;
         match self {
             Self::Attach => {
-                let moves =
-                    subject.has_usable_rdma && subject.first.rdma_mode == Some(RdmaMode::Exclusive);
-                Ok(format!(
-                    "mtu {}{}",
-                    link.mtu,
-                    if moves {
-                        ", and the RDMA device moved"
-                    } else {
-                        ""
-                    }
-                ))
+                let moves = subject.has_usable_rdma
+                    && subject.initial.rdma_mode == Some(RdmaMode::Exclusive);
+                let suffix = if moves {
+                    ", and the RDMA device moved"
+                } else {
+                    ""
+                };
+                Ok(format!("mtu {}{suffix}", link.mtu))
             }
             Self::Frames | Self::SpoofCheck | Self::Mac
                 if obstacle_to_frames(subject).is_none() =>
@@ -268,20 +227,13 @@ impl Behaviour {
     }
 }
 
-enum Attempt {
-    Passed(String),
-    Refused(Error),
-}
-
 fn obstacle_to_rebind(subject: &Subject) -> Option<String> {
-    let original = &subject.first.original;
+    let original = &subject.initial.original;
     let rdma = original.rdma.as_ref()?;
-    let is_pending =
-        |admin: &Mac| admin.is_assignable() && !rdma.guid.0.to_be_bytes().ends_with(&admin.0[3..]);
     if rdma.origin != RdmaOrigin::Function {
         return Some("its RDMA device would end with its link".into());
     }
-    if !rdma.guid.is_blank() && original.admin_mac().as_ref().is_some_and(is_pending) {
+    if subject.has_guid_from_elsewhere() && original.admin_mac().is_some_and(Mac::is_assignable) {
         return Some("it could take a new GUID from its admin MAC".into());
     }
     // bnxt_re makes its GUID from the link's MAC as IPv6 does, and a VF without an admin MAC draws one at each bind.
@@ -304,7 +256,7 @@ fn obstacle_to_rebind(subject: &Subject) -> Option<String> {
 
 fn obstacle_to_frames(subject: &Subject) -> Option<String> {
     if subject
-        .first
+        .initial
         .original
         .settings
         .iter()
@@ -312,13 +264,12 @@ fn obstacle_to_frames(subject: &Subject) -> Option<String> {
     {
         return Some("the VF is in a VLAN".into());
     }
-    let unbridged = subject
-        .representor()
-        .filter(|link| link.controller.is_none())
-        .and_then(Outage::from_representor);
-    unbridged.map(|outage| outage.cause).or_else(|| {
-        probes::address_of_pf(subject)
-            .err()
-            .map(|error| format!("{error:#}"))
-    })
+    if let Some(link) = subject.representor()
+        && link.controller.is_none()
+        && let Some(outage) = Outage::from_representor(link)
+    {
+        return Some(outage.cause);
+    }
+    let error = probes::address_of_pf(subject).err()?;
+    Some(format!("{error:#}"))
 }

@@ -1,80 +1,86 @@
 //! Trying on one idle VF what Railyard expects of a NIC's driver.
 
 mod behaviours;
-mod card;
+mod hardware;
 mod probes;
 mod scratch;
 mod subject;
 
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use futures_util::FutureExt;
 use netlink::Guid;
-
 use serde::Serialize;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use vf::HostDevices;
 
+use self::behaviours::Behaviour;
+pub use self::hardware::Hardware;
+use self::subject::Subject;
+use crate::host::device_holders::{self, Holders};
 use crate::host::{inventory, node};
 
-use crate::host::device_holders::{self, Holders};
-use behaviours::Behaviour;
-pub use card::Card;
-use subject::Subject;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Outcome {
+pub enum TestOutcome {
     Passed,
     Failed,
-    /// The driver refused it, and Railyard said so and undid the rest.
+    /// The driver refused the setting, and Railyard said so and undid the rest.
     Unsupported,
     Skipped,
 }
 
-#[derive(Debug, Serialize)]
-pub struct Row {
+#[derive(Serialize)]
+pub struct BehaviourResult {
     pub behaviour: &'static str,
-    pub outcome: Outcome,
+    pub outcome: TestOutcome,
     pub detail: String,
 }
 
-#[derive(Debug, Serialize)]
-pub struct Report {
-    pub card: Card,
+impl BehaviourResult {
+    fn new(behaviour: &'static str, result: Result<(TestOutcome, String)>) -> Self {
+        let (outcome, detail) =
+            result.unwrap_or_else(|error| (TestOutcome::Failed, format!("{error:#}")));
+        Self {
+            behaviour,
+            outcome,
+            detail,
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct TestReport {
+    #[serde(rename = "card")]
+    pub hardware: Hardware,
     pub failed: usize,
-    pub behaviours: Vec<Row>,
+    pub behaviours: Vec<BehaviourResult>,
     #[serde(skip)]
     pub is_interrupted: bool,
 }
 
-/// The signals that would otherwise end the process with the VF in the scratch namespace.
-struct Interrupts(Vec<Signal>);
+/// Catches the signals that would otherwise end the process with the VF in the scratch namespace.
+fn catch_signals() -> io::Result<Vec<Signal>> {
+    let kinds = [
+        SignalKind::interrupt(),
+        SignalKind::terminate(),
+        SignalKind::hangup(),
+    ];
+    kinds.into_iter().map(signal).collect()
+}
 
-impl Interrupts {
-    fn catch() -> Result<Self> {
-        let kinds = [
-            SignalKind::interrupt(),
-            SignalKind::terminate(),
-            SignalKind::hangup(),
-        ];
-        Ok(Self(
-            kinds.into_iter().map(signal).collect::<Result<_, _>>()?,
-        ))
-    }
-
-    async fn has_come(&mut self) -> bool {
-        // The runtime learns of a signal only when it gets a turn.
-        tokio::task::yield_now().await;
-        self.0
-            .iter_mut()
-            .any(|signal| signal.recv().now_or_never().is_some())
-    }
+async fn any_received(signals: &mut [Signal]) -> bool {
+    // The runtime learns of a signal only when the current task yields.
+    tokio::task::yield_now().await;
+    signals
+        .iter_mut()
+        .any(|signal| signal.recv().now_or_never().is_some())
 }
 
 /// Which VF to test, and with what.
-pub struct Request {
+pub struct TestRequest {
     /// The PF, by link name or PCI address.
     pub pf: String,
     /// The VF's number; none for the last VF that is idle.
@@ -85,35 +91,37 @@ pub struct Request {
 }
 
 /// Tries every behaviour on one VF, and puts the VF back as it was, after a signal too.
-pub async fn run(options: &node::Options, request: Request) -> Result<Report> {
-    let (node, mut interrupts) = (HostDevices::open()?, Interrupts::catch()?);
+pub async fn run(options: &node::Options, request: TestRequest) -> Result<TestReport> {
+    let node = HostDevices::open()?;
+    let mut signals = catch_signals()?;
     let inventory = inventory::observe(&node)?;
     let nic = inventory.select(&[request.pf])?.remove(0);
     let holders = holders(&request.kubelet_dir).await?;
     let vf = subject::choose(&node, options, &nic, request.vf, &holders).await?;
     let mut subject = Subject::observe(node, options, vf, request.guid).await?;
-    let card = Card::new(&subject, nic.pf)?;
+    let hardware = Hardware::new(&subject, nic.pf)?;
 
-    let (mut rows, mut is_interrupted) = (Vec::new(), false);
-    for behaviour in Behaviour::ALL {
-        is_interrupted = is_interrupted || interrupts.has_come().await;
-        rows.push(if is_interrupted {
-            Row {
-                behaviour: behaviour.name(),
-                outcome: Outcome::Skipped,
-                detail: "interrupted".into(),
-            }
+    let mut rows = Vec::new();
+    let mut is_interrupted = false;
+    for (behaviour, name) in Behaviour::ALL {
+        is_interrupted = is_interrupted || any_received(&mut signals).await;
+        let result = if is_interrupted {
+            Ok((TestOutcome::Skipped, "interrupted".into()))
         } else {
             behaviour.run(&mut subject).await
-        });
+        };
+        rows.push(BehaviourResult::new(name, result));
     }
-    let put_back = subject.put_back().await.map(|()| String::new());
-    rows.push(Row::from_result("the VF is as it was", put_back));
-    Ok(Report {
-        card,
+    let restored = subject
+        .restore()
+        .await
+        .map(|()| (TestOutcome::Passed, String::new()));
+    rows.push(BehaviourResult::new("the VF is as it was", restored));
+    Ok(TestReport {
+        hardware,
         failed: rows
             .iter()
-            .filter(|row| row.outcome == Outcome::Failed)
+            .filter(|row| row.outcome == TestOutcome::Failed)
             .count(),
         behaviours: rows,
         is_interrupted,
@@ -132,21 +140,4 @@ async fn holders(kubelet_dir: &Path) -> Result<Holders> {
     asked.context(
         "cannot ask the kubelet which VFs it has given to pods: start it, or remove its socket",
     )
-}
-
-impl Row {
-    fn from_result(behaviour: &'static str, outcome: Result<String>) -> Self {
-        match outcome {
-            Ok(detail) => Self {
-                behaviour,
-                outcome: Outcome::Passed,
-                detail,
-            },
-            Err(error) => Self {
-                behaviour,
-                outcome: Outcome::Failed,
-                detail: format!("{error:#}"),
-            },
-        }
-    }
 }

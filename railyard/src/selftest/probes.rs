@@ -23,18 +23,15 @@ const LINK_LOCAL: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0);
 const PERFTEST: &str = "ib_write_bw";
 const PERFTEST_TIMEOUT: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(50);
-/// Of the block that RFC 2544 keeps for tests. The address is never announced.
+/// From the block that RFC 2544 keeps for tests. The address is never announced.
 const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 1));
 
-/// The IPv6 link-local address of the PF, or of the bond or bridge above it, and the link that has it.
+/// The IPv6 link-local address of the PF, or of the bond or bridge above the PF, with the link that has the address.
 pub fn address_of_pf(subject: &Subject) -> Result<(Ipv6Addr, Link)> {
-    let (netlink, mut link) = (
-        &subject.node.host.netlink,
-        subject.node.pf_link(&subject.first.device)?,
-    );
-    while let Some(upper) = link
-        .controller
-        .map_or(Ok(None), |index| netlink.link_at(index))?
+    let netlink = &subject.node.host.netlink;
+    let mut link = subject.node.pf_link(&subject.initial.device)?;
+    while let Some(index) = link.controller
+        && let Some(upper) = netlink.link_at(index)?
     {
         link = upper;
     }
@@ -56,7 +53,8 @@ pub fn address_of_pf(subject: &Subject) -> Result<(Ipv6Addr, Link)> {
 
 /// Asks for the PF's address by neighbour discovery, which takes frames in both directions.
 pub fn frames(subject: &Subject, scratch: &Scratch) -> Result<String> {
-    let ((address, pf), link) = (address_of_pf(subject)?, scratch.link()?);
+    let (address, pf) = address_of_pf(subject)?;
+    let link = scratch.link()?;
     let socket = scratch
         .netns
         .namespace
@@ -103,7 +101,8 @@ fn rail_in(scratch: &Scratch) -> Result<Rail> {
 
 /// Gives the link an address, and returns its RDMA device with the index of that address's GID.
 pub async fn gid(scratch: &Scratch) -> Result<(String, u32)> {
-    let (rail, sysfs) = (rail_in(scratch)?, scratch.netns.sysfs()?);
+    let rail = rail_in(scratch)?;
+    let sysfs = scratch.netns.sysfs()?;
     if !rail.is_roce() {
         return Ok((rail.device.name, 0));
     }
@@ -126,8 +125,7 @@ pub fn has_perftest() -> bool {
 pub async fn rdma_traffic(scratch: &Scratch) -> Result<String> {
     let (device, index) = gid(scratch).await?;
     let start = |peer: &[&str]| {
-        let mut command = Command::new(PERFTEST);
-        command
+        Command::new(PERFTEST)
             .args([
                 "-d",
                 &device,
@@ -139,8 +137,7 @@ pub async fn rdma_traffic(scratch: &Scratch) -> Result<String> {
                 "1024",
                 "-F",
             ])
-            .args(peer);
-        command
+            .args(peer)
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(Stdio::piped())
@@ -148,7 +145,7 @@ pub async fn rdma_traffic(scratch: &Scratch) -> Result<String> {
             .map(Perftest)
     };
     scratch.netns.namespace.run(|| {
-        // libibverbs reads sysfs, which shows the devices of the namespace that mounted it.
+        // libibverbs reads sysfs, which shows the devices of the namespace that mounted sysfs.
         unshare(CloneFlags::CLONE_NEWNS)?;
         mount(
             None::<&str>,
@@ -180,17 +177,15 @@ pub async fn rdma_traffic(scratch: &Scratch) -> Result<String> {
 
 /// Nothing else in the namespace has a socket.
 fn is_listening() -> bool {
-    let count = |table: &str| {
-        std::fs::read_to_string(table)
-            .unwrap_or_default()
-            .lines()
-            .skip(1)
-            .count()
-    };
-    count("/proc/thread-self/net/tcp") + count("/proc/thread-self/net/tcp6") > 0
+    ["/proc/thread-self/net/tcp", "/proc/thread-self/net/tcp6"]
+        .iter()
+        .any(|table| {
+            // The first line is the header.
+            std::fs::read_to_string(table).is_ok_and(|text| text.lines().count() > 1)
+        })
 }
 
-/// A process that ends with its value, and so does not keep the namespace alive.
+/// A process that is killed on drop, and so does not keep the namespace alive.
 struct Perftest(Child);
 
 impl Perftest {
@@ -206,11 +201,9 @@ impl Perftest {
             return Ok(false);
         };
         let mut complaint = String::new();
-        self.0
-            .stderr
-            .take()
-            .map(|mut stderr| stderr.read_to_string(&mut complaint))
-            .transpose()?;
+        if let Some(mut stderr) = self.0.stderr.take() {
+            stderr.read_to_string(&mut complaint)?;
+        }
         ensure!(
             status.success(),
             "{PERFTEST} failed ({status}): {}",

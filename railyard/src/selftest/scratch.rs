@@ -1,7 +1,7 @@
 //! A scratch namespace, and attaching the VF to that namespace.
 
 use std::os::fd::{AsFd, AsRawFd};
-use std::path::PathBuf;
+use std::path::Path;
 use std::process;
 
 use anyhow::{Context, Result};
@@ -21,12 +21,6 @@ const IFNAME: &str = "net1";
 /// A namespace that has no name, and so ends with this process, however the process ends.
 pub struct Scratch {
     pub netns: NetnsHandle,
-}
-
-/// One attachment of the VF.
-pub struct ScratchAttachment {
-    owner: Owner,
-    request: DeviceRequest,
 }
 
 impl Scratch {
@@ -50,20 +44,17 @@ impl Scratch {
             .link_named(IFNAME)?
             .context("ADD has left no link in the namespace")
     }
+}
 
-    fn path(&self) -> PathBuf {
-        format!(
-            "/proc/{}/fd/{}",
-            process::id(),
-            self.netns.namespace.as_fd().as_raw_fd()
-        )
-        .into()
-    }
+/// One attachment of the VF.
+pub struct ScratchAttachment {
+    owner: Owner,
+    request: DeviceRequest,
 }
 
 impl ScratchAttachment {
     pub fn new(subject: &Subject, settings: VfRequest) -> Result<Self> {
-        let device = Some(subject.first.device.clone());
+        let device = Some(subject.initial.device.clone());
         Ok(Self {
             request: DeviceRequest::for_function(device, settings, subject.data_dir.clone()),
             owner: Owner {
@@ -76,7 +67,9 @@ impl ScratchAttachment {
 
     /// A target keeps its namespace alive, so each step opens its own.
     fn target(&self, scratch: &Scratch) -> Result<Target> {
-        Target::open(self.owner.clone(), None, &scratch.path())
+        let fd = scratch.netns.namespace.as_fd().as_raw_fd();
+        let path = format!("/proc/{}/fd/{fd}", process::id());
+        Target::open(self.owner.clone(), None, Path::new(&path))
     }
 
     pub async fn attach(&self, scratch: &Scratch) -> Result<NetworkResult> {

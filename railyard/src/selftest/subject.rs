@@ -1,8 +1,8 @@
-//! The VF under test: choosing it, and putting it back.
+//! The VF under test: choosing it, and restoring its state.
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use netlink::{Guid, Link, Mac, VfLinkState, VfSetting};
 use serde_json::json;
 use topology::DeviceId;
@@ -20,7 +20,7 @@ pub struct Subject {
     pub journal_store: JournalStore,
     pub data_dir: PathBuf,
     /// What the VF was like at the start.
-    pub first: Observed,
+    pub initial: Observed,
     /// The GUID to ask for on InfiniBand.
     pub guid: Guid,
     /// Whether the VF has an RDMA device that ADD accepts.
@@ -29,7 +29,7 @@ pub struct Subject {
     pub can_attach: bool,
 }
 
-/// The VF with this number, or else the last one that is idle.
+/// The VF with this number, or else the last VF that is idle.
 pub async fn choose(
     node: &HostDevices,
     options: &node::Options,
@@ -37,7 +37,8 @@ pub async fn choose(
     number: Option<u32>,
     holders: &Holders,
 ) -> Result<DeviceId> {
-    let (name, count) = (pf.name(), vfs.len());
+    let name = pf.name();
+    let count = vfs.len();
     let mut refusal = match number {
         Some(number) => anyhow!("--vf is {number}, and {name} has {count} VFs: count from 0"),
         None => anyhow!("{name} has no VFs: run `railyard prepare --pf {name} --vfs 1`"),
@@ -54,11 +55,9 @@ pub async fn choose(
                 "{id} has no driver: bind it to its network driver"
             );
             if let Some(DeviceHolder { pod, .. }) = holders.get(&id.to_string()) {
-                return Err(anyhow!(
-                    "{id} is in use by pod {pod}: delete that, or choose another VF"
-                ));
+                bail!("{id} is in use by pod {pod}: delete that, or choose another VF");
             }
-            // Deriving the GUID from that MAC could not be undone.
+            // Deriving the GUID from an admin MAC could not be undone.
             let settings = vf
                 .number
                 .map_or(Ok(Vec::new()), |index| node.settings_of(id, index))?;
@@ -83,7 +82,6 @@ async fn lock_idle(
     id: &DeviceId,
 ) -> Result<DeviceLock> {
     let lock = DeviceLock::acquire(id).await?;
-
     vf_usage::ensure_idle(node, journal_store, id, LinkUp::IsUse)?;
     ensure!(
         !vf_usage::is_configured(node, id)?,
@@ -99,7 +97,7 @@ impl Subject {
         id: DeviceId,
         guid: Option<Guid>,
     ) -> Result<Self> {
-        let first = vf::idle::observe(&node, &id, UverbsNumber::Keep).await?;
+        let initial = vf::idle::observe(&node, &id, UverbsNumber::Keep).await?;
         ensure!(
             !guid.is_some_and(Guid::is_blank),
             "--guid stands for no GUID: use one like 02:40:00:ff:fe:00:00:01"
@@ -108,12 +106,12 @@ impl Subject {
         let [_, b, c, d, e, f, g, h, ..] = digest.to_be_bytes();
         Ok(Self {
             guid: guid.unwrap_or(Guid(u64::from_be_bytes([2, b, c, d, e, f, g, h]))),
-            has_usable_rdma: first.original.rdma.is_some(),
+            has_usable_rdma: initial.original.rdma.is_some(),
             can_attach: true,
             journal_store: attachments::journal_store(options),
             data_dir: std::path::absolute(&options.data_dir)?,
             node,
-            first,
+            initial,
         })
     }
 
@@ -127,11 +125,16 @@ impl Subject {
             request.guid = self.had_zero_guid().then_some(self.guid);
             return request;
         }
-        // While the check is on, ADD sets the admin MAC.
+        // While the spoof check is on, ADD sets the admin MAC.
         if self.has_guid_from_elsewhere() {
             request.settings.push(VfSetting::SpoofCheck(false));
         }
-        if self.is_disabled() {
+        if self
+            .initial
+            .original
+            .settings
+            .contains(&VfSetting::LinkState(VfLinkState::Disable))
+        {
             request
                 .settings
                 .push(VfSetting::LinkState(VfLinkState::Auto));
@@ -140,26 +143,18 @@ impl Subject {
     }
 
     pub fn is_infiniband(&self) -> bool {
-        self.first
+        self.initial
             .uplink
             .as_ref()
             .is_some_and(|uplink| uplink.is_infiniband)
     }
 
     pub fn representor(&self) -> Option<&Link> {
-        self.first.uplink.as_ref()?.representor.as_ref()
-    }
-
-    /// Whether the VF's link state, or its representor, keeps the link without carrier.
-    pub fn is_disabled(&self) -> bool {
-        self.first
-            .original
-            .settings
-            .contains(&VfSetting::LinkState(VfLinkState::Disable))
+        self.initial.uplink.as_ref()?.representor.as_ref()
     }
 
     pub fn had_zero_guid(&self) -> bool {
-        self.first
+        self.initial
             .original
             .rdma
             .as_ref()
@@ -168,7 +163,7 @@ impl Subject {
 
     /// Whether the GUID is from a vendor's tool or a DPU, so that an admin MAC would replace it for good.
     pub fn has_guid_from_elsewhere(&self) -> bool {
-        let original = &self.first.original;
+        let original = &self.initial.original;
         let is_from_admin_mac = |guid: Guid| {
             original
                 .admin_mac()
@@ -182,19 +177,19 @@ impl Subject {
 
     /// Keeps every ADD away from the VF, and proves that no pod has taken the VF meanwhile.
     pub async fn lock_idle(&self) -> Result<DeviceLock> {
-        lock_idle(&self.node, &self.journal_store, &self.first.device).await
+        lock_idle(&self.node, &self.journal_store, &self.initial.device).await
     }
 
     pub async fn state(&self) -> Result<Original> {
         Ok(
-            vf::idle::observe(&self.node, &self.first.device, UverbsNumber::Keep)
+            vf::idle::observe(&self.node, &self.initial.device, UverbsNumber::Keep)
                 .await?
                 .original,
         )
     }
 
-    /// Fails with each way in which the VF is not as `earlier`.
-    pub async fn ensure_as(&self, earlier: &Original) -> Result<()> {
+    /// Fails with the first way in which the VF differs from `earlier`.
+    pub async fn ensure_state(&self, earlier: &Original) -> Result<()> {
         let [earlier, now] =
             [earlier.clone(), self.state().await?].map(|state| self.comparable(state));
         ensure!(
@@ -209,47 +204,49 @@ impl Subject {
             json!(earlier.rdma),
             json!(now.rdma)
         );
-        let lost = earlier
-            .settings
-            .iter()
-            .find(|setting| !now.settings.contains(setting));
-        lost.map_or(Ok(()), |setting| {
-            Err(anyhow!("its PF no longer has {setting} for it"))
-        })
+        for setting in &earlier.settings {
+            ensure!(
+                now.settings.contains(setting),
+                "its PF no longer has {setting} for it"
+            );
+        }
+        Ok(())
     }
 
-    /// Without what no one can restore: a GUID of exactly zero, and the MTU of an IPoIB link that has had no carrier.
+    /// Drops what cannot be restored: a GUID of exactly zero, and the MTU of an IPoIB link that has had no carrier.
     fn comparable(&self, mut state: Original) -> Original {
-        let guids = state
-            .settings
-            .iter_mut()
-            .filter_map(|setting| match setting {
-                VfSetting::NodeGuid(guid) | VfSetting::PortGuid(guid) => Some(guid),
-                _ => None,
-            });
-        guids
-            .chain(state.rdma.as_mut().map(|rdma| &mut rdma.guid))
-            .filter(|guid| guid.is_blank())
-            .for_each(|guid| *guid = Guid(0));
-        state
-            .link
-            .iter_mut()
-            .filter(|_| self.is_infiniband())
-            .for_each(|link| link.mtu = None);
+        let normalize = |guid: &mut Guid| {
+            if guid.is_blank() {
+                *guid = Guid(0);
+            }
+        };
+        for setting in &mut state.settings {
+            if let VfSetting::NodeGuid(guid) | VfSetting::PortGuid(guid) = setting {
+                normalize(guid);
+            }
+        }
+        if let Some(rdma) = &mut state.rdma {
+            normalize(&mut rdma.guid);
+        }
+        if self.is_infiniband()
+            && let Some(link) = &mut state.link
+        {
+            link.mtu = None;
+        }
         state
     }
 
     /// Each DEL has undone its own ADD, but for the replacement of a zero GUID, which is meant to last.
-    pub async fn put_back(&self) -> Result<()> {
-        let first = &self.first.original;
-        if self.ensure_as(first).await.is_ok() {
+    pub async fn restore(&self) -> Result<()> {
+        let initial = &self.initial.original;
+        if self.ensure_state(initial).await.is_ok() {
             return Ok(());
         }
         let lock = self.lock_idle().await.context("it is left as it is")?;
-        vf::idle::restore(&self.node, &self.journal_store, &lock, &self.first).await?;
-        if self.had_zero_guid() && self.ensure_as(first).await.is_err() {
+        vf::idle::restore(&self.node, &self.journal_store, &lock, &self.initial).await?;
+        if self.had_zero_guid() && self.ensure_state(initial).await.is_err() {
             vf::idle::rebind(&self.node, &self.journal_store, &[lock]).await?;
         }
-        self.ensure_as(first).await
+        self.ensure_state(initial).await
     }
 }

@@ -1,41 +1,42 @@
 //! `railyard doctor NAMESPACE/POD`.
 
 mod addresses;
+mod counters;
 mod device;
 mod failed_adds;
+mod rdma;
 mod routing;
 mod unattached;
 
-use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::net::IpAddr;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result};
-use model::Pod;
-use netlink::Link;
+use model::{Config, Pod};
+use netlink::{Link, Netlink};
 use sandbox::{Liveness, Observer};
 use topology::DeviceId;
-use vf::HostDevices;
+use vf::{DevicePlan, HostDevices};
 
-use crate::cluster;
+use super::Inputs;
+use crate::check::addressing::IpamConfig;
 use crate::host::attachments::{self, Attachment};
 use crate::host::pod_namespace::PodNamespace;
+use crate::host::processes;
 use crate::host::rails::{Rail, addresses_of, natural_order};
-use crate::host::{node, processes};
 use crate::report::finding::{Finding, Topic, listed};
-use crate::resources::config::Config;
 
 const REPLACE: &str = "delete the pod, so that it is attached anew";
 
 /// A pod, as the command line names it.
 #[derive(Clone, Debug)]
-pub struct Name {
+pub struct PodName {
     namespace: String,
     name: String,
 }
 
-impl FromStr for Name {
+impl FromStr for PodName {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -57,14 +58,14 @@ impl FromStr for Name {
     }
 }
 
-impl Display for Name {
+impl Display for PodName {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}/{}", self.namespace, self.name)
     }
 }
 
-impl Name {
-    fn is(&self, pod: Option<&Pod>) -> bool {
+impl PodName {
+    fn matches(&self, pod: Option<&Pod>) -> bool {
         pod.is_some_and(|pod| pod.namespace == self.namespace && pod.name == self.name)
     }
 }
@@ -73,6 +74,8 @@ impl Name {
 struct Interface<'a> {
     node: &'a HostDevices,
     inside: &'a PodNamespace,
+    /// The socket in the pod's namespace.
+    netlink: &'a Netlink,
     attachment: &'a Attachment,
     link: Link,
     addresses: Vec<IpAddr>,
@@ -83,14 +86,23 @@ impl Interface<'_> {
         Topic::new(&self.link.name, check)
     }
 
+    fn plan(&self) -> Option<&DevicePlan> {
+        Some(&self.attachment.journal.as_ref()?.plan)
+    }
+
     /// None for a link such as a macvlan.
     fn device(&self) -> Option<DeviceId> {
-        let journalled = self
-            .attachment
-            .journal
-            .as_ref()
-            .map(|journal| journal.plan.device.clone());
-        journalled.or_else(|| self.link.device.as_ref()?.parse().ok())
+        match self.plan() {
+            Some(plan) => Some(plan.device.clone()),
+            None => self.link.device.as_ref()?.parse().ok(),
+        }
+    }
+
+    /// The IPAM config that ADD was given.
+    fn ipam(&self) -> Option<IpamConfig> {
+        let saved = &self.attachment.journal.as_ref()?.ipam.as_ref()?.config;
+        let config = Config::parse(saved.as_bytes(), "the journal").ok()?;
+        IpamConfig::from_config(self.attachment.owner.network.as_str(), &config).ok()?
     }
 
     fn rail(&self) -> Option<&Rail> {
@@ -101,29 +113,26 @@ impl Interface<'_> {
     }
 
     async fn examine(&self) -> Result<Vec<Finding>> {
-        let mut findings = self.check_function()?;
-        let (of_addresses, gateways) = self.check_addresses().await;
-        findings.extend(of_addresses);
-        findings.extend(self.check_rdma()?);
-        findings.extend(self.check_routing(&gateways)?);
-        findings.extend(self.check_other_racks()?);
-        findings.push(self.check_counters()?);
+        let mut findings = device::check(self)?;
+        let (address_findings, pools) = addresses::check(self).await;
+        findings.extend(address_findings);
+        findings.extend(rdma::check(self)?);
+        findings.extend(routing::check(self, &pools)?);
+        findings.extend(routing::check_other_racks(self)?);
+        findings.push(counters::check(self)?);
         Ok(findings)
     }
 }
 
-pub async fn examine(
-    cluster: &cluster::Options,
-    options: &node::Options,
-    config: Option<&Config>,
-    name: &Name,
-) -> Result<Vec<Finding>> {
+pub async fn examine(inputs: &Inputs<'_>, name: &PodName) -> Result<Vec<Finding>> {
     let node = &HostDevices::open()?;
-    let own = attachments::all(options)?
+    let own = attachments::all(inputs.node)?
         .into_iter()
-        .filter(|attachment| name.is(attachment.pod.as_ref()));
-    let (observer, topic) = (Observer::new()?, Topic::new("pod", "sandbox"));
-    let (mut findings, mut is_here) = (Vec::new(), false);
+        .filter(|attachment| name.matches(attachment.pod.as_ref()));
+    let observer = Observer::new()?;
+    let topic = Topic::new("pod", "sandbox");
+    let mut findings = Vec::new();
+    let mut is_here = false;
     for (sandbox, mut attachments) in attachments::by_sandbox(own) {
         let path = sandbox.path.display();
         attachments.sort_by_key(|attachment| natural_order(attachment.owner.ifname.as_str()));
@@ -156,7 +165,7 @@ pub async fn examine(
     }
     let failures = failed_adds::check(name);
     if !is_here && failures.is_empty() {
-        findings.extend(unattached::explain(cluster, options, config, name).await?);
+        findings.extend(unattached::explain(inputs, name).await?);
     }
     Ok([findings, failures].concat())
 }
@@ -168,13 +177,15 @@ async fn examine_sandbox(
 ) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     for attachment in attachments {
-        let (netlink, ifname) = (&inside.side.netlink, &attachment.owner.ifname);
+        let netlink = &inside.side.netlink;
+        let ifname = &attachment.owner.ifname;
         let topic = Topic::new(ifname, "vf");
         match (netlink.link_named(ifname.as_str())?, &attachment.journal) {
             (Some(link), _) => {
                 let interface = Interface {
                     node,
                     inside,
+                    netlink,
                     attachment,
                     addresses: addresses_of(netlink, &link)?,
                     link,
@@ -194,37 +205,8 @@ async fn examine_sandbox(
             )),
         }
     }
-    findings.extend(between_rails(inside)?);
+    findings.extend(rdma::check_gid_indexes(inside)?);
+    findings.extend(routing::check_rail_to_rail(inside)?);
     findings.push(processes::memlock_of_pod(inside.side.namespace.inode()?));
-    Ok(findings)
-}
-
-fn between_rails(inside: &PodNamespace) -> Result<Vec<Finding>> {
-    let mut indexes = Vec::new();
-    for rail in inside.rails.iter().filter(|rail| rail.is_roce()) {
-        if let Some(&address) = addresses_of(&inside.side.netlink, &rail.link)?.first() {
-            indexes.extend(
-                rail.gid_index(&inside.rdma_sysfs, address)?
-                    .map(|index| (&rail.link.name, index)),
-            );
-        }
-    }
-    let mut findings = Vec::new();
-    if indexes
-        .iter()
-        .map(|(_, index)| index)
-        .collect::<BTreeSet<_>>()
-        .len()
-        > 1
-    {
-        findings.push(Topic::new("pod", "gid").warning(
-            format!(
-                "the GID indexes differ: {}",
-                listed(indexes.iter().map(|(name, index)| format!("{name} has {index}")))
-            ),
-            "do not set one NCCL_IB_GID_INDEX by hand: run `railyard env` in the pod",
-        ));
-    }
-    findings.extend(routing::rail_to_rail(inside)?);
     Ok(findings)
 }

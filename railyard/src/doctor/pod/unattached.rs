@@ -1,4 +1,4 @@
-//! What the cluster says of a pod of which this node has no trace: what it waits for, or why it needs nothing.
+//! What the cluster says of a pod of which this node has no trace: what the pod waits for, if anything.
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
@@ -8,15 +8,13 @@ use serde::Deserialize;
 use tokio::time::timeout;
 use vf::HostDevices;
 
-use super::Name;
+use super::PodName;
 use crate::check::addressing::TIMEOUT;
-use crate::check::network::Review;
-
+use crate::check::review::Review;
 use crate::cluster;
 use crate::doctor::offers::Offers;
-use crate::doctor::tors;
+use crate::doctor::{Inputs, networks};
 use crate::host::hca::Hcas;
-use crate::host::node;
 use crate::report::finding::{Finding, Status, Topic, listed};
 use crate::resources::config::Config;
 
@@ -26,20 +24,15 @@ const STATUS: &str = "k8s.v1.cni.cncf.io/network-status";
 /// An entry of either annotation.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Selection {
+struct NetworkSelection {
     name: String,
     namespace: Option<String>,
     default: bool,
 }
 
-pub async fn explain(
-    cluster: &cluster::Options,
-    options: &node::Options,
-    config: Option<&Config>,
-    name: &Name,
-) -> Result<Vec<Finding>> {
+pub async fn explain(inputs: &Inputs<'_>, name: &PodName) -> Result<Vec<Finding>> {
     let topic = Topic::new("pod", "sandbox");
-    let (client, pod) = match look_up(cluster, name).await {
+    let (client, pod) = match get_pod(inputs.cluster, name).await {
         Ok((client, Some(pod))) => (client, pod),
         Ok(_) => {
             return Ok(vec![topic.fault(
@@ -56,7 +49,9 @@ pub async fn explain(
         }
     };
     let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
-    if let Some(node) = node.filter(|node| options.name().ok().as_ref() != Some(node)) {
+    if let Some(node) = node
+        && inputs.node.name().ok().as_ref() != Some(node)
+    {
         return Ok(vec![topic.fault(
             format!("{name} is on node {node}"),
             format!("run this on {node}, or in its agent"),
@@ -67,23 +62,23 @@ pub async fn explain(
         .as_ref()
         .and_then(|status| status.phase.as_deref())
     {
-        Some("Running") => of_running(&pod, config)?,
-        _ => of_waiting(cluster, &client, &pod, config).await?,
+        Some("Running") => explain_running(&pod, inputs.device_config)?,
+        _ => explain_waiting(inputs, &client, &pod).await?,
     };
     if findings
         .iter()
         .all(|finding| finding.status == Status::Warning)
     {
-        findings.push(match (node, requested(&pod).is_empty()) {
-            (None, _) => topic.fault(
+        findings.push(match node {
+            None => topic.fault(
                 format!("{name} is on no node yet"),
                 "`kubectl describe pod` says why it is not scheduled",
             ),
-            (_, true) => topic.fault(
+            Some(_) if requested(&pod).is_empty() => topic.fault(
                 format!("{name} asks for no network"),
                 format!("name its NADs in its annotation {REQUEST}"),
             ),
-            (_, false) => topic.fault(
+            Some(_) => topic.fault(
                 format!("{name} is on this node, and Railyard has attached nothing of it"),
                 "see that Multus runs here; `kubectl describe pod` has its errors",
             ),
@@ -92,7 +87,7 @@ pub async fn explain(
     Ok(findings)
 }
 
-async fn look_up(cluster: &cluster::Options, name: &Name) -> Result<(Client, Option<Pod>)> {
+async fn get_pod(cluster: &cluster::Options, name: &PodName) -> Result<(Client, Option<Pod>)> {
     let client = cluster.client().await?;
     let pod = timeout(
         TIMEOUT,
@@ -102,29 +97,26 @@ async fn look_up(cluster: &cluster::Options, name: &Name) -> Result<(Client, Opt
     Ok((client, pod))
 }
 
-/// Its NADs, as `namespace/name`. Multus takes JSON, or `[namespace/]name[@interface]` with commas.
+/// The pod's NADs, as `namespace/name`. Multus takes JSON, or `[namespace/]name[@interface]` with commas.
 fn requested(pod: &Pod) -> Vec<String> {
     let text = pod.annotations().get(REQUEST).map_or("", String::as_str);
-    let brief = |item: &str| Selection {
+    let brief = |item: &str| NetworkSelection {
         name: item.split('@').take(1).collect::<String>().trim().into(),
-        ..Selection::default()
+        ..NetworkSelection::default()
     };
-    let selections: Vec<Selection> =
+    let selections: Vec<NetworkSelection> =
         serde_json::from_str(text).unwrap_or_else(|_| text.split(',').map(brief).collect());
-    let in_full = |Selection {
-                       name, namespace, ..
-                   }| match name.contains('/') {
-        true => name,
-        false => format!(
-            "{}/{name}",
-            namespace.or(pod.namespace()).unwrap_or_default()
-        ),
-    };
-    selections
-        .into_iter()
-        .filter(|it| !it.name.is_empty())
-        .map(in_full)
-        .collect()
+    let mut names = Vec::new();
+    for selection in selections {
+        let name = selection.name;
+        if name.contains('/') {
+            names.push(name);
+        } else if !name.is_empty() {
+            let namespace = selection.namespace.or(pod.namespace()).unwrap_or_default();
+            names.push(format!("{namespace}/{name}"));
+        }
+    }
+    names
 }
 
 fn resources(pod: &Pod) -> impl Iterator<Item = &String> {
@@ -134,18 +126,19 @@ fn resources(pod: &Pod) -> impl Iterator<Item = &String> {
         .flat_map(|limits| limits.keys())
 }
 
-fn of_running(pod: &Pod, config: Option<&Config>) -> Result<Vec<Finding>> {
-    let attached: Vec<Selection> = pod
+fn explain_running(pod: &Pod, config: Option<&Config>) -> Result<Vec<Finding>> {
+    let attached: Vec<NetworkSelection> = pod
         .annotations()
         .get(STATUS)
         .and_then(|text| serde_json::from_str(text).ok())
         .unwrap_or_default();
     let networks: Vec<&String> = attached
         .iter()
-        .filter(|it| !it.default)
-        .map(|it| &it.name)
+        .filter(|network| !network.default)
+        .map(|network| &network.name)
         .collect();
-    let mut findings = Vec::from_iter((!networks.is_empty()).then(|| {
+    let mut findings = Vec::new();
+    if !networks.is_empty() {
         let message = format!(
             "it runs on {}, which other plugins have attached, as before a migration",
             listed(networks)
@@ -154,72 +147,68 @@ fn of_running(pod: &Pod, config: Option<&Config>) -> Result<Vec<Finding>> {
             "nothing is wrong; `railyard ip list --pod {}` shows its Leases",
             pod.name_any()
         );
-        Topic::new("pod", "sandbox").note(message, remedy)
-    }));
-    // The prefix is that of upstream's device plugin.
-    let is_shared = |name: &&String| {
-        name.starts_with("rdma/")
-            || config.is_some_and(|config| config.shared.iter().any(|it| it.name.as_str() == *name))
-    };
-    for resource in resources(pod).filter(is_shared) {
-        let (topic, Hcas { all, mode }) = (
-            Topic::new(resource, "rdma"),
-            Hcas::observe(&HostDevices::open()?)?,
-        );
-        let entry =
-            config.and_then(|config| config.shared.iter().find(|it| it.name.as_str() == resource));
+        findings.push(Topic::new("pod", "sandbox").note(message, remedy));
+    }
+    for resource in resources(pod) {
+        let entry = config.and_then(|config| {
+            config
+                .shared
+                .iter()
+                .find(|entry| entry.name.as_str() == resource)
+        });
+        // Upstream's device plugin for shared HCAs uses this prefix.
+        if entry.is_none() && !resource.starts_with("rdma/") {
+            continue;
+        }
+        let topic = Topic::new(resource, "rdma");
+        let Hcas { all, mode } = Hcas::observe(&HostDevices::open()?)?;
         let usable = all
             .iter()
             .filter(|hca| hca.is_active && entry.is_none_or(|entry| entry.selector.matches(hca)));
-        findings.push(match (mode, Vec::from_iter(usable.map(|hca| &hca.name))) {
-            (Some(RdmaMode::Exclusive), _) => topic.fault(
+        let names = Vec::from_iter(usable.map(|hca| &hca.name));
+        findings.push(match mode {
+            Some(RdmaMode::Exclusive) => topic.fault(
                 "the node is in exclusive RDMA namespace mode, in which no pod sees its HCAs",
                 "run `rdma system set netns shared`",
             ),
-            (_, names) if names.is_empty() => topic.fault(
+            _ if names.is_empty() => topic.fault(
                 "none of its HCAs has an active port",
                 "check their links and cables",
             ),
-            (_, names) => topic.ok(format!("the pod shares {} with the node", listed(names))),
+            _ => topic.ok(format!("the pod shares {} with the node", listed(names))),
         });
     }
     Ok(findings)
 }
 
-async fn of_waiting(
-    cluster: &cluster::Options,
-    client: &Client,
-    pod: &Pod,
-    config: Option<&Config>,
-) -> Result<Vec<Finding>> {
-    let (objects, offers) = (tors::nads(cluster).await?, Offers::list(client).await?);
+async fn explain_waiting(inputs: &Inputs<'_>, client: &Client, pod: &Pod) -> Result<Vec<Finding>> {
+    let nads = networks::list_nads(inputs.cluster).await?;
+    let offers = Offers::list(client).await?;
     let mut review = Review {
         is_strict: true,
         ..Review::default()
     };
     for name in requested(pod) {
-        let Some(nad) = objects.iter().find(|nad| nad.full_name() == name) else {
+        let Some(nad) = nads.iter().find(|nad| nad.full_name() == name) else {
             let remedy = format!("create it, or correct the pod's annotation {REQUEST}");
             review.findings.push(
                 Topic::new("pod", "networks").fault(format!("there is no NAD {name}"), remedy),
             );
             continue;
         };
-        let unasked = nad
-            .resource
-            .as_ref()
-            .filter(|own| resources(pod).all(|it| it != *own));
-        review
-            .findings
-            .extend(offers.check(nad, config).or(unasked.map(|resource| {
-                let message =
-                    format!("no container asks for {resource}, from which NAD {name} takes its VF");
-                Topic::new("pod", "resource").fault(message, "add it to the container's limits")
-            })));
+        if let Some(finding) = offers.check(nad, inputs.device_config) {
+            review.findings.push(finding);
+        } else if let Some(resource) = &nad.resource
+            && resources(pod).all(|limit| limit != resource)
+        {
+            let message =
+                format!("no container asks for {resource}, from which NAD {name} takes its VF");
+            review.findings.push(
+                Topic::new("pod", "resource").fault(message, "add it to the container's limits"),
+            );
+        }
         review.add_nad(nad);
     }
-    review
-        .findings
-        .retain(|finding| matches!(finding.status, Status::Warning | Status::Fault));
+    review.keep_only_problems();
     Ok(review.findings)
 }

@@ -8,14 +8,14 @@ use topology::DeviceId;
 use super::subject::Subject;
 use crate::host::inventory::Pf;
 
-#[derive(Debug, Serialize)]
+#[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Card {
+pub struct Hardware {
     pub railyard: &'static str,
     pub kernel: String,
     pub pf: String,
     pub vf: DeviceId,
-    /// The vendor's and the device's, as `lspci -n` prints them.
+    /// The vendor and device IDs, in the form of `lspci -n`.
     pub pci_id: String,
     pub driver: Option<String>,
     /// Only a vendor's own driver has a version.
@@ -27,9 +27,11 @@ pub struct Card {
     pub rdma_mode: Option<&'static str>,
 }
 
-impl Card {
+impl Hardware {
     pub fn new(subject: &Subject, pf: &Pf) -> Result<Self> {
-        let (sysfs, id, vf) = (&subject.node.sysfs, pf.address.into(), &subject.first);
+        let sysfs = &subject.node.sysfs;
+        let id = pf.address.into();
+        let vf = &subject.initial;
         let number = |file| {
             sysfs
                 .attribute(&id, file)
@@ -50,10 +52,10 @@ impl Card {
             firmware: firmware(&id)
                 .or_else(|| firmware(&vf.device))
                 .filter(|version| !version.is_empty()),
-            mode: match (subject.is_infiniband(), subject.representor()) {
-                (true, _) => "InfiniBand",
-                (false, Some(_)) => "Ethernet, switchdev",
-                (false, None) => "Ethernet",
+            mode: match subject.representor() {
+                _ if subject.is_infiniband() => "InfiniBand",
+                Some(_) => "Ethernet, switchdev",
+                None => "Ethernet",
             },
             rdma_mode: vf.rdma_mode.map(|mode| {
                 if mode == RdmaMode::Exclusive {
