@@ -35,7 +35,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// Reads the server's address and the credential. It sends nothing.
+    /// Reads the server's address and the credential. No request is sent.
     pub async fn config(&self) -> Result<Config> {
         let loaded = self.load().await.map_err(without_the_files_text);
         let mut config =
@@ -47,14 +47,15 @@ impl Options {
         if user.token.is_some() || user.token_file.as_ref().is_some_and(is_edited) {
             clean_token(user).context("in the kubeconfig")?;
         }
-        (config.connect_timeout, config.read_timeout) = (Some(CONNECT_TIMEOUT), Some(READ_TIMEOUT));
-        // A resent create can meet its own Lease and take it for another's.
+        config.connect_timeout = Some(CONNECT_TIMEOUT);
+        config.read_timeout = Some(READ_TIMEOUT);
+        // A resent create can meet its own Lease and take that for another pod's.
         config.default_retry = false;
         Ok(config)
     }
 
     pub async fn client(&self) -> Result<Client> {
-        client_of(self.config().await?)
+        client_from_config(self.config().await?)
     }
 
     async fn load(&self) -> Result<Config> {
@@ -73,16 +74,14 @@ impl Options {
 }
 
 /// A client whose errors never quote what a credential helper printed.
-pub fn client_of(config: Config) -> Result<Client> {
+pub fn client_from_config(config: Config) -> Result<Client> {
     let builder = ClientBuilder::try_from(config).map_err(|error| match error {
         kube::Error::Auth(cause) => without_the_helpers_text(cause),
         other => other.into(),
     })?;
-    let at_renewal = |error: BoxError| {
-        error.downcast().map_or_else(
-            |other| other,
-            |cause| without_the_helpers_text(*cause).into(),
-        )
+    let at_renewal = |error: BoxError| match error.downcast() {
+        Ok(cause) => without_the_helpers_text(*cause).into(),
+        Err(other) => other,
     };
     let runtime = Handle::current();
     let on_this_runtime = move |response| spawning_on(runtime.clone(), response);

@@ -3,7 +3,7 @@
 use addresses::lease::Stored;
 use anyhow::Result;
 
-use crate::cluster::leases::{LeaseClient, LeaseEntry};
+use super::leases::{LeaseClient, LeaseEntry};
 
 /// The watched Leases that have been read from etcd once.
 #[derive(Default)]
@@ -26,9 +26,12 @@ impl ConfirmedLeases {
             if self.0.contains(&entry.stored) {
                 entries.push(entry);
             } else if let Some(found) = lease_client.get(&entry.stored.lease.address_key).await? {
-                self.0
-                    .extend((found.stored == entry.stored).then(|| found.stored.clone()));
-                entries.extend((found.node() == entry.node()).then_some(found));
+                if found.stored == entry.stored {
+                    self.0.push(found.stored.clone());
+                }
+                if found.node() == entry.node() {
+                    entries.push(found);
+                }
             }
         }
         Ok(entries)
@@ -36,8 +39,8 @@ impl ConfirmedLeases {
 
     /// A restore loses the latest writes, so the Lease that was written last stands for all.
     pub async fn is_intact(&self, lease_client: &LeaseClient) -> Result<bool> {
-        let age = |stored: &&Stored| stored.revision.resource_version.parse::<u128>().ok();
-        let Some(latest) = self.0.iter().max_by_key(age) else {
+        let version = |stored: &&Stored| stored.revision.resource_version.parse::<u128>().ok();
+        let Some(latest) = self.0.iter().max_by_key(version) else {
             return Ok(true);
         };
         Ok(lease_client

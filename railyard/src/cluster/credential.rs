@@ -1,6 +1,6 @@
 //! The plugins' kubeconfig.
 //!
-//! Its token is issued for the plugins' own service account and bound to no pod. The agent's own token would die with
+//! The token is issued for the plugins' own service account and bound to no pod. The agent's own token would die with
 //! the agent's pod, and no pod could start during an upgrade.
 
 use std::fs;
@@ -10,15 +10,17 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
-use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
+use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::api::PostParams;
 use kube::{Api, Config};
+use pem::Pem;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::client::client_from_config;
 use crate::cluster;
-use crate::host::files::{Content, Step};
+use crate::host::files::{Content, Step, read_json};
 
 /// The service account that the chart makes for the plugins.
 pub const PLUGINS_ACCOUNT: &str = "railyard-plugins";
@@ -32,7 +34,7 @@ pub struct Options {
     /// The plugins' service account
     #[arg(long, default_value = PLUGINS_ACCOUNT, value_name = "NAME")]
     service_account: String,
-    /// How long the plugins' token lasts. The agent renews it after a third of that
+    /// How long the plugins' token lasts. The agent renews the token after a third of this time
     #[arg(long, default_value = "48h", value_name = "DURATION", value_parser = parse_lifetime)]
     token_lifetime: Duration,
 }
@@ -56,8 +58,9 @@ pub struct Issuer {
 
 impl Issuer {
     pub async fn new(cluster: &cluster::Options, options: &Options) -> Result<Self> {
-        let (config, namespace) = (cluster.config().await?, cluster.namespace.clone());
-        let accounts = Api::namespaced(cluster::client_of(config.clone())?, &namespace);
+        let config = cluster.config().await?;
+        let namespace = cluster.namespace.clone();
+        let accounts = Api::namespaced(client_from_config(config.clone())?, &namespace);
         Ok(Self {
             accounts,
             config,
@@ -66,26 +69,26 @@ impl Issuer {
         })
     }
 
-    /// A kubeconfig with a new token; in a dry run, with none.
-    pub async fn kubeconfig(&self, dry_run: bool) -> Result<Vec<u8>> {
+    /// A kubeconfig with a new token. If `params` asks for a dry run, the token is empty.
+    pub async fn kubeconfig(&self, params: &PostParams) -> Result<Vec<u8>> {
         let kubeconfig = json!({
             "apiVersion": "v1",
             "kind": "Config",
             "current-context": "railyard",
-            "contexts": [{"name": "railyard", "context": {"cluster": "railyard", "user": "railyard", "namespace": self.namespace}}],
+            "contexts": [{
+                "name": "railyard",
+                "context": {"cluster": "railyard", "user": "railyard", "namespace": self.namespace},
+            }],
             "clusters": [{"name": "railyard", "cluster": self.server()?}],
-            "users": [{"name": "railyard", "user": {"token": self.token(dry_run).await?}}],
+            "users": [{"name": "railyard", "user": {"token": self.token(params).await?}}],
         });
         Ok(serde_json::to_vec_pretty(&kubeconfig)?)
     }
 
     /// Replaces the kubeconfig at `path`.
     pub async fn renew(&self, path: &Path) -> Result<()> {
-        Step::plan(
-            path.to_owned(),
-            Content::Private(self.kubeconfig(false).await?),
-        )
-        .apply()
+        let kubeconfig = self.kubeconfig(&PostParams::default()).await?;
+        Step::plan(path.into(), Content::Private(kubeconfig)).apply()
     }
 
     /// Whether the kubeconfig at `path` leads to this server, with a token in the first third of its life.
@@ -93,7 +96,7 @@ impl Issuer {
         let Some(kubeconfig) = read_json(path) else {
             return Ok(false);
         };
-        let is_young = Validity::of(&kubeconfig)
+        let is_young = Validity::from_kubeconfig(&kubeconfig)
             .is_some_and(|validity| SystemTime::now() < validity.renewal());
         Ok(is_young && kubeconfig["clusters"][0]["cluster"] == self.server()?)
     }
@@ -106,11 +109,8 @@ impl Issuer {
             }
             None => {
                 let certificates = self.config.root_cert.iter().flatten();
-                pem::encode_many(
-                    &certificates
-                        .map(|der| pem::Pem::new("CERTIFICATE", der.clone()))
-                        .collect::<Vec<_>>(),
-                )
+                let pems = certificates.map(|der| Pem::new("CERTIFICATE", der.clone()));
+                pem::encode_many(&Vec::from_iter(pems))
             }
         };
         let mut server =
@@ -124,28 +124,22 @@ impl Issuer {
         Ok(server)
     }
 
-    async fn token(&self, dry_run: bool) -> Result<String> {
-        let (namespace, account) = (&self.namespace, &self.options.service_account);
-        let expiration_seconds = Some(self.options.token_lifetime.as_secs().try_into()?);
-        let spec = TokenRequestSpec {
-            expiration_seconds,
-            ..TokenRequestSpec::default()
-        };
-        let request = TokenRequest {
-            spec,
-            ..TokenRequest::default()
-        };
-        let params = PostParams {
-            dry_run,
-            ..PostParams::default()
-        };
-        let reply = self.accounts.create_token_request(account, &params, &request).await.with_context(|| {
+    async fn token(&self, params: &PostParams) -> Result<String> {
+        let account = &self.options.service_account;
+        let mut request = TokenRequest::default();
+        request.spec.expiration_seconds = Some(self.options.token_lifetime.as_secs().try_into()?);
+        let remedy = || {
             format!(
-                "cannot get a token for the service account {namespace}/{account} from {} (the Helm chart makes the \
-                 account; for the file store pass --no-cluster)",
-                self.config.cluster_url
+                "cannot get a token for the service account {}/{account} from {} (the Helm chart \
+                 makes the account; for the file store pass --no-cluster)",
+                self.namespace, self.config.cluster_url
             )
-        })?;
+        };
+        let reply = self
+            .accounts
+            .create_token_request(account, params, &request)
+            .await
+            .with_context(remedy)?;
         Ok(reply
             .status
             .context("the API server's reply holds no token")?
@@ -153,7 +147,7 @@ impl Issuer {
     }
 }
 
-/// When a token was issued and when it expires, by its own word.
+/// When a token was issued and when it expires, according to the token.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Validity {
     #[serde(rename = "iat")]
@@ -163,7 +157,7 @@ pub struct Validity {
 }
 
 impl Validity {
-    fn of(kubeconfig: &Value) -> Option<Self> {
+    fn from_kubeconfig(kubeconfig: &Value) -> Option<Self> {
         Self::from_token(kubeconfig["users"][0]["user"]["token"].as_str()?)
     }
 
@@ -177,21 +171,17 @@ impl Validity {
         .ok()
     }
 
-    /// That of the token in a kubeconfig that [`Issuer`] wrote.
+    /// The validity of the token in a kubeconfig that [`Issuer`] wrote.
     pub fn at(path: &Path) -> Option<Self> {
-        Self::of(&read_json(path)?)
+        Self::from_kubeconfig(&read_json(path)?)
     }
 
     pub fn expiry(self) -> SystemTime {
         SystemTime::UNIX_EPOCH + Duration::from_secs(self.expires.into())
     }
 
-    /// When the agent replaces it.
+    /// When the agent replaces the token.
     pub fn renewal(self) -> SystemTime {
         self.expiry() - Duration::from_secs(self.expires.saturating_sub(self.issued).into()) * 2 / 3
     }
-}
-
-fn read_json(path: &Path) -> Option<Value> {
-    serde_json::from_slice(&fs::read(path).ok()?).ok()
 }

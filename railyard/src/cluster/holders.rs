@@ -15,7 +15,7 @@ use super::leases::LeaseEntry;
 
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
-/// The little of a Pod that bears on its addresses.
+/// The part of a Pod that bears on its addresses.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct PodObject {
@@ -45,14 +45,14 @@ impl PodObject {
             .get("kubernetes.io/config.mirror")
     }
 
-    /// Whether it has a node and has not ended.
+    /// Whether the pod has a node and has not ended.
     pub fn may_have_a_sandbox(&self) -> bool {
         !self.spec.node_name.is_empty()
             && !["Succeeded", "Failed"].contains(&self.status.phase.as_str())
     }
 }
 
-/// The pod that a tenant names, if the API server can be asked about it.
+/// The pod that a holder names, if the API server can be asked about it.
 pub fn pod_of(pod_holder: &PodHolder) -> Option<&model::Pod> {
     pod_holder
         .pod
@@ -60,7 +60,7 @@ pub fn pod_of(pod_holder: &PodHolder) -> Option<&model::Pod> {
         .filter(|pod| !pod.namespace.is_empty())
 }
 
-/// This very pod, and not a successor of its name; any of its name if the runtime gave no UID.
+/// The pod with this name and UID. If the runtime gave no UID, the name alone decides.
 pub async fn pod(client: &Client, pod: &model::Pod) -> Result<Option<PodObject>> {
     let pods = Request::new(format!(
         "/api/v1/namespaces/{}/pods",
@@ -90,25 +90,22 @@ fn path_segment(name: &str) -> String {
     form_urlencoded::byte_serialize(name.as_bytes()).collect()
 }
 
-/// The little of a Node that bears on its addresses.
+/// The part of a Node that bears on its addresses.
 #[derive(Clone, Debug)]
 pub struct NodeSummary {
-    /// As its kubelet reports it.
+    /// The machine's identity, as the kubelet reports it.
     pub identity: Identity,
     pub is_ready: bool,
-    /// Whether an operator has declared it powered off.
+    /// Whether an operator has declared the node powered off.
     pub is_out_of_service: bool,
 }
 
 impl NodeSummary {
     pub fn from_node(node: Node) -> Self {
-        let (status, taints) = (
-            node.status.unwrap_or_default(),
-            node.spec.and_then(|spec| spec.taints),
-        );
-        let (info, known) = (status.node_info.unwrap_or_default(), |id: String| {
-            Some(id).filter(|id| !id.is_empty())
-        });
+        let status = node.status.unwrap_or_default();
+        let taints = node.spec.and_then(|spec| spec.taints);
+        let info = status.node_info.unwrap_or_default();
+        let known = |id: String| (!id.is_empty()).then_some(id);
         Self {
             identity: Identity {
                 name: node.metadata.name.unwrap_or_default(),
@@ -120,7 +117,7 @@ impl NodeSummary {
                 .conditions
                 .iter()
                 .flatten()
-                .any(|it| it.type_ == "Ready" && it.status == "True"),
+                .any(|condition| condition.type_ == "Ready" && condition.status == "True"),
             is_out_of_service: taints
                 .iter()
                 .flatten()
@@ -136,23 +133,18 @@ pub enum NodeStanding {
     InService,
     OutOfService,
     Deleted,
-    /// Another machine has its name.
+    /// Another machine has the node's name.
     Replaced,
 }
 
 impl NodeStanding {
     pub fn from_lease(entry: &LeaseEntry, node: Option<&NodeSummary>) -> Self {
+        let holder = entry.stored.lease.pod_holder();
         match node {
             _ if entry.node().is_none() => Self::InService,
             None => Self::Deleted,
             Some(node) if node.is_out_of_service => Self::OutOfService,
-            Some(node)
-                if entry
-                    .stored
-                    .lease
-                    .pod_holder()
-                    .is_some_and(|it| !node.identity.owns(it)) =>
-            {
+            Some(node) if holder.is_some_and(|holder| !node.identity.owns(holder)) => {
                 Self::Replaced
             }
             Some(_) => Self::InService,
@@ -163,13 +155,10 @@ impl NodeStanding {
         entries: Vec<LeaseEntry>,
         nodes: &HashMap<String, NodeSummary>,
     ) -> Vec<(LeaseEntry, Self)> {
-        let standing = |entry: &LeaseEntry| {
-            Self::from_lease(entry, entry.node().and_then(|name| nodes.get(name)))
+        let with_standing = |entry: LeaseEntry| {
+            let standing = Self::from_lease(&entry, entry.node().and_then(|name| nodes.get(name)));
+            (entry, standing)
         };
-        entries
-            .into_iter()
-            .map(|entry| (standing(&entry), entry))
-            .map(|(standing, entry)| (entry, standing))
-            .collect()
+        entries.into_iter().map(with_standing).collect()
     }
 }

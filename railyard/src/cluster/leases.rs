@@ -12,8 +12,8 @@ use anyhow::{Context, Result};
 use kube::api::{ListParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 
+use super::client::client_from_config;
 use super::pages;
-
 use crate::cluster;
 
 /// How long the requests about one address are tried.
@@ -25,30 +25,28 @@ const ORPHANED_SINCE: &str = "railyard.cni/orphaned-since";
 #[derive(Clone, Debug)]
 pub struct LeaseEntry {
     pub stored: Stored,
-
-    /// When a sweep first found its node and its pod gone.
+    /// When a sweep first found the Lease's node and pod gone.
     pub orphaned_since: Option<SystemTime>,
 }
 
 impl LeaseEntry {
     /// None for an object that stands for no address.
     pub fn from_object(object: Object) -> Option<Self> {
-        Some(Self::with(object::decode(&object)?, &object))
+        Some(Self::new(object::decode(&object)?, &object))
     }
 
-    fn with(stored: Stored, object: &Object) -> Self {
-        let since = object
+    fn new(stored: Stored, object: &Object) -> Self {
+        let orphaned_since = object
             .annotations()
             .get(ORPHANED_SINCE)
             .and_then(|time| humantime::parse_rfc3339(time).ok());
         Self {
             stored,
-
-            orphaned_since: since,
+            orphaned_since,
         }
     }
 
-    /// The node of its pod or PF.
+    /// The node of the Lease's pod or PF.
     pub fn node(&self) -> Option<&str> {
         self.stored.lease.node()
     }
@@ -61,7 +59,7 @@ impl LeaseEntry {
 
 /// The Leases of one namespace.
 pub struct LeaseClient {
-    /// Its default namespace is the Leases'.
+    /// A client whose default namespace holds the Leases.
     pub client: Client,
     pub store: LeaseStore,
 }
@@ -72,7 +70,7 @@ impl LeaseClient {
         let mut config = cluster.config().await?;
         config.default_namespace.clone_from(&cluster.namespace);
         let url = config.cluster_url.clone();
-        let client = cluster::client_of(config)?;
+        let client = client_from_config(config)?;
         let store = LeaseStore::new(ApiServer::from_client(
             client.clone(),
             url,
@@ -97,11 +95,13 @@ impl LeaseClient {
         }
     }
 
-    /// A slot's Lease, from etcd and not from the server's cache. It may be one that was made by hand, and is in no list.
+    /// An address's Lease, from etcd and not from the server's cache.
+    ///
+    /// Unlike a list, this also finds a Lease that was made by hand.
     pub async fn get(&self, address_key: &AddressKey) -> Result<Option<LeaseEntry>> {
         let object = self.object(address_key).await?;
         Ok(object.map(|object| {
-            LeaseEntry::with(object::decode_at(address_key.clone(), &object), &object)
+            LeaseEntry::new(object::decode_at(address_key.clone(), &object), &object)
         }))
     }
 
@@ -119,17 +119,18 @@ impl LeaseClient {
         since: Option<SystemTime>,
     ) -> Result<()> {
         let found = self.object(&stored.lease.address_key).await?;
-        let Some(mut object) = found.filter(|it| object::revision_of(it) == stored.revision) else {
+        let Some(mut object) = found.filter(|found| object::revision_of(found) == stored.revision)
+        else {
             return Ok(());
         };
-        object.annotations_mut().remove(ORPHANED_SINCE);
-        let mark = since.map(|time| {
-            (
+        let annotations = object.annotations_mut();
+        match since {
+            Some(time) => annotations.insert(
                 ORPHANED_SINCE.into(),
                 humantime::format_rfc3339_seconds(time).to_string(),
-            )
-        });
-        object.annotations_mut().extend(mark);
+            ),
+            None => annotations.remove(ORPHANED_SINCE),
+        };
         match self
             .api()
             .replace(&object.name_any(), &PostParams::default(), &object)
@@ -142,7 +143,7 @@ impl LeaseClient {
         }
     }
 
-    /// The matching Leases, by address space and address. A node's include the exclusions of its PFs' addresses.
+    /// The matching Leases, by address space and address. A node's Leases include the exclusions of its PFs' addresses.
     pub async fn list(&self, query: &Query) -> Result<Vec<LeaseEntry>> {
         let selection = ListParams::default().labels(&object::selector(query));
         let mut entries = pages::list(

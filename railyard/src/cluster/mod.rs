@@ -13,4 +13,4 @@ pub mod range_usage;
 pub mod runner;
 pub mod watch;
 
-pub use self::client::{Options, client_of};
+pub use self::client::Options;

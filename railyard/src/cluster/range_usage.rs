@@ -3,16 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use addresses::config::{Addressing, RangeSource};
-use addresses::lease::{AddressKey, Lease};
+use addresses::lease::{AddressKey, Lease, PfAddress};
 use addresses::plan::{ObservedNode, ObservedPf, Pool};
 use ipnetwork::IpNetwork;
 use serde::Serialize;
 
 use super::leases::LeaseEntry;
 use super::nad::networks::{self, Network};
-use addresses::lease::PfAddress;
 
-/// The least of a Lease that counting needs.
+/// The part of a Lease that counting needs.
 #[derive(Clone, Debug)]
 pub struct Taken {
     pub address_key: AddressKey,
@@ -39,14 +38,14 @@ pub struct RangeUsage<'a> {
     /// What the config leaves for pods: the sum of the next three.
     pub size: u128,
     pub used: u128,
-    /// By Leases; the config's own exclusions are not part of `size`.
+    /// Excluded by Leases. The config's own exclusions are not part of `size`.
     pub excluded: u128,
     pub free: u128,
     /// The NADs that have this range.
     pub networks: Vec<&'a str>,
 }
 
-/// Which of a cluster's addresses are taken: `ledger.list(&Query::All).await?.iter().map(Taken::from).collect()`.
+/// Which of a cluster's addresses are taken, in order.
 pub struct TakenAddresses(Vec<Taken>);
 
 impl FromIterator<Taken> for TakenAddresses {
@@ -58,7 +57,7 @@ impl FromIterator<Taken> for TakenAddresses {
 }
 
 impl TakenAddresses {
-    /// The room in each range of these networks. A range that several have alike is counted once.
+    /// The usage of each range of these networks. A range that several networks share is counted once.
     pub fn usages<'a>(
         &self,
         networks: impl IntoIterator<Item = &'a Network>,
@@ -103,42 +102,39 @@ impl TakenAddresses {
                 .entry((name, &*addressing.space))
                 .or_default()
                 .extend(self.pools(addressing));
-            partly_known
-                .extend(matches!(addressing.source, RangeSource::PfSubnets(_)).then_some(name));
+            if matches!(addressing.source, RangeSource::PfSubnets(_)) {
+                partly_known.insert(name);
+            }
         }
-        let is_outside = |lease: &&Lease| {
-            let (name, address) = (
-                lease
-                    .pod_holder()
-                    .map_or("", |it| it.owner.network.as_str()),
-                lease.address_key.address,
-            );
-            pools
-                .get(&(name, &*lease.address_key.space))
-                .is_some_and(|pools| {
-                    pools.iter().all(|pool| !pool.usable.contains(address))
-                        && (!partly_known.contains(name)
-                            || pools.iter().any(|pool| pool.subnet.contains(address)))
-                })
-        };
-        entries
-            .iter()
-            .map(|entry| &entry.stored.lease)
-            .filter(is_outside)
-            .collect()
+        let mut outside = Vec::new();
+        for entry in entries {
+            let lease = &entry.stored.lease;
+            let name = lease
+                .pod_holder()
+                .map_or("", |holder| holder.owner.network.as_str());
+            let address = lease.address_key.address;
+            if let Some(pools) = pools.get(&(name, &*lease.address_key.space))
+                && pools.iter().all(|pool| !pool.usable.contains(address))
+                && (!partly_known.contains(name)
+                    || pools.iter().any(|pool| pool.subnet.contains(address)))
+            {
+                outside.push(lease);
+            }
+        }
+        outside
     }
 
-    /// The room in one pool.
+    /// The usage of one pool.
     pub fn usage(&self, space: &str, pool: &Pool) -> RangeUsage<'static> {
         let (mut used, mut excluded) = (0, 0);
         if let Some(extent) = pool.usable.extent() {
-            let (first, last) = (
-                AddressKey::new(space, extent.first()),
-                AddressKey::new(space, extent.last()),
-            );
-            let from_first =
-                self.0[self.0.partition_point(|taken| taken.address_key < first)..].iter();
-            for taken in from_first.take_while(|taken| taken.address_key <= last) {
+            let first = AddressKey::new(space, extent.first());
+            let last = AddressKey::new(space, extent.last());
+            let start = self.0.partition_point(|taken| taken.address_key < first);
+            for taken in self.0[start..]
+                .iter()
+                .take_while(|taken| taken.address_key <= last)
+            {
                 let count = if taken.is_excluded {
                     &mut excluded
                 } else {
@@ -147,21 +143,20 @@ impl TakenAddresses {
                 *count += u128::from(pool.usable.contains(taken.address_key.address));
             }
         }
-        let (size, tor) = (pool.usable.size(), pool.tor.clone());
-        let free = size - used - excluded;
+        let size = pool.usable.size();
         RangeUsage {
             space: space.into(),
             range: pool.subnet,
-            tor,
+            tor: pool.tor.clone(),
             size,
             used,
             excluded,
-            free,
+            free: size - used - excluded,
             networks: Vec::new(),
         }
     }
 
-    /// A config's pools on any node. Those of `pf_subnet` follow from the PF addresses that agents have excluded.
+    /// A config's pools on any node. The pools of `pf_subnet` follow from the PF addresses that agents have excluded.
     pub fn pools(&self, addressing: &Addressing) -> Vec<Pool> {
         match &addressing.source {
             RangeSource::Ranges(ranges) => ranges
@@ -196,10 +191,10 @@ impl TakenAddresses {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::nad::networks::tests::of_nad;
+    use crate::cluster::nad::networks::tests::networks_of_nad;
 
     fn usages(ipam: &str, taken: Vec<Taken>) -> Vec<(String, [u128; 3])> {
-        let networks = of_nad(
+        let networks = networks_of_nad(
             "a",
             &format!(r#"{{"ipam": {{"type": "ipam-whereabouts-rs", {ipam}}}}}"#),
         );

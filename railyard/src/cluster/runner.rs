@@ -1,8 +1,8 @@
 //! Runs periodic tasks until the process is told to stop.
 //!
 //! Each task has its own thread and current-thread runtime, as a plugin's process has. So a task may block in the
-//! kernel or panic without harm to the others, and its futures need not be `Send`. The main thread must never block:
-//! it carries the API server's connections, the HTTP endpoints and the signals.
+//! kernel or panic without harm to the others, and its futures need not be `Send`. The main thread must never block,
+//! because it carries the API server's connections, the HTTP endpoints and the signals.
 
 use std::future::pending;
 use std::panic::AssertUnwindSafe;
@@ -56,7 +56,8 @@ impl Shutdown {
     pub fn on_signals() -> Result<Self> {
         let shutdown = Self::default();
         for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-            let (mut signal, shutdown) = (signal(kind)?, shutdown.clone());
+            let mut signal = signal(kind)?;
+            let shutdown = shutdown.clone();
             tokio::spawn(async move {
                 signal.recv().await;
                 shutdown.request();
@@ -126,7 +127,7 @@ impl<C: Send + Sync + 'static> Runner<C> {
         Ok(())
     }
 
-    /// Waits for the shutdown, and then for the runs in hand.
+    /// Waits for the shutdown, and then for the runs in progress.
     pub async fn join(&self) {
         self.shutdown.until_requested().await;
         log::info!("stopping, once the work in hand is done");
@@ -142,7 +143,8 @@ impl<C: Send + Sync + 'static> Runner<C> {
 
     /// Repeats a task until the shutdown. A panic counts as a failed run, and costs the task its state.
     async fn supervise<T: Task<C>>(&self, first: T, new_task: impl Fn(&C) -> T) {
-        let (mut first, mut backoff) = (Some(first), Backoff::new(T::FIRST_RETRY));
+        let mut first = Some(first);
+        let mut backoff = Backoff::new(T::FIRST_RETRY);
         while !self.shutdown.is_requested() {
             let repeated = async {
                 let task = first.take().unwrap_or_else(|| new_task(&self.context));
@@ -207,13 +209,13 @@ mod tests {
     const HOUR: Duration = Duration::from_secs(3600);
     const SHORT: Duration = Duration::from_millis(1);
 
-    type Step = fn() -> Result<()>;
+    type ScriptStep = fn() -> Result<()>;
 
     /// A task whose every run reports its number, and then blocks its thread until the test sends it a step.
     struct Scripted<const N: usize> {
         runs: u32,
         started: mpsc::Sender<u32>,
-        steps: Arc<Mutex<Receiver<Step>>>,
+        steps: Arc<Mutex<Receiver<ScriptStep>>>,
     }
 
     impl<const N: usize> Task<()> for Scripted<N> {
@@ -230,12 +232,13 @@ mod tests {
 
     struct Script {
         started: Receiver<u32>,
-        steps: mpsc::Sender<Step>,
+        steps: mpsc::Sender<ScriptStep>,
     }
 
     impl Script {
         fn spawn<const N: usize>(runner: &Arc<Runner<()>>) -> Self {
-            let ((report, started), (steps, to_do)) = (mpsc::channel(), mpsc::channel());
+            let (report, started) = mpsc::channel();
+            let (steps, to_do) = mpsc::channel();
             let to_do = Arc::new(Mutex::new(to_do));
             let new_task = move |(): &()| Scripted::<N> {
                 runs: 0,
@@ -254,7 +257,7 @@ mod tests {
             }
         }
 
-        fn end_run(&self, step: Step) {
+        fn end_run(&self, step: ScriptStep) {
             self.steps.send(step).unwrap();
         }
     }

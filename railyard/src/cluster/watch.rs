@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
@@ -19,7 +20,7 @@ use super::backoff::{MAX_THROTTLED, Throttling};
 
 /// The server ends a watch before the client's read timeout does, and the watch resumes with no list.
 const WATCH_SECONDS: u32 = 75;
-/// The most objects that are in memory whole.
+/// How many whole objects are in memory at once.
 const PAGE: u32 = 100;
 
 enum State<T> {
@@ -30,9 +31,7 @@ enum State<T> {
 
 /// What `keep` makes of each watched object. The watch starts at the first read, on the runtime that made the cache.
 pub struct WatchCache<K, T> {
-    api: Api<K>,
-    config: Config,
-    keep: fn(K) -> Option<T>,
+    watched: Arc<Watched<K, T>>,
     runtime: Handle,
     /// Dropping the receiver ends the watch.
     state: Option<Receiver<State<T>>>,
@@ -46,9 +45,11 @@ where
     pub fn new(api: Api<K>, config: Config, keep: fn(K) -> Option<T>) -> Self {
         let page = config.page_size.map_or(PAGE, |size| size.min(PAGE));
         Self {
-            api,
-            config: config.timeout(WATCH_SECONDS).page_size(page),
-            keep,
+            watched: Arc::new(Watched {
+                api,
+                config: config.timeout(WATCH_SECONDS).page_size(page),
+                keep,
+            }),
             runtime: Handle::current(),
             state: None,
         }
@@ -57,14 +58,14 @@ where
     /// After any failure the next read lists anew: the server may have come back with an older etcd.
     pub async fn read<R>(
         &mut self,
-        look: impl FnOnce(&mut dyn Iterator<Item = &T>) -> R,
+        view: impl FnOnce(&mut dyn Iterator<Item = &T>) -> R,
     ) -> Result<R> {
         let receiver = self.state.get_or_insert_with(|| {
             let (sender, receiver) = channel(State::Listing);
-            let (api, config, keep) = (self.api.clone(), self.config.clone(), self.keep);
+            let watched = Arc::clone(&self.watched);
             self.runtime.spawn(async move {
                 tokio::select! {
-                    () = follow_through_throttling(api, config, keep, &sender) => {}
+                    () = watched.follow_through_throttling(&sender) => {}
                     () = sender.closed() => {}
                 }
             });
@@ -74,14 +75,14 @@ where
         let is_followed = receiver.has_changed().is_ok();
         let is_settled = |state: &State<T>| !matches!(state, State::Listing);
         let failure = match receiver.wait_for(is_settled).await.as_deref() {
-            Ok(State::Current(objects)) if is_followed => return Ok(look(&mut objects.values())),
+            Ok(State::Current(objects)) if is_followed => return Ok(view(&mut objects.values())),
             Ok(State::Failed(failure)) => failure.clone(),
             _ => "the watch has ended".into(),
         };
         self.stop();
         Err(anyhow!(
             "cannot watch {}: {failure}",
-            self.api.resource_url()
+            self.watched.api.resource_url()
         ))
     }
 
@@ -108,73 +109,73 @@ where
     }
 }
 
-/// After a 429 the objects are listed anew: behind a load balancer, a 429 may be the only sign of a server's restart.
-async fn follow_through_throttling<K, T>(
+/// Which objects are watched, and what is kept of each.
+struct Watched<K, T> {
     api: Api<K>,
     config: Config,
     keep: fn(K) -> Option<T>,
-    state: &Sender<State<T>>,
-) where
-    K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
-{
-    let mut throttling = Throttling::new();
-    loop {
-        let started = Instant::now();
-        let Err(error) = follow(api.clone(), config.clone(), keep, state).await else {
-            return;
-        };
-        if started.elapsed() > MAX_THROTTLED {
-            throttling = Throttling::new();
-        }
-        let Some(pause) = servers_answer(&error).and_then(|answer| throttling.pause_after(answer))
-        else {
-            state.send_replace(State::Failed(error.to_string()));
-            return;
-        };
-        state.send_replace(State::Listing);
-        sleep(pause).await;
-    }
 }
 
-async fn follow<K, T>(
-    api: Api<K>,
-    config: Config,
-    keep: fn(K) -> Option<T>,
-    state: &Sender<State<T>>,
-) -> Result<(), Error>
+impl<K, T> Watched<K, T>
 where
     K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
 {
-    let key = |object: &K| {
-        format!(
-            "{}/{}",
-            object.namespace().unwrap_or_default(),
-            object.name_any()
-        )
-    };
-    let set = |key: String, kept: Option<T>| {
-        state.send_modify(|state| match (state, kept) {
-            (State::Current(objects), Some(kept)) => _ = objects.insert(key, kept),
-            (State::Current(objects), None) => _ = objects.remove(&key),
-            _ => {}
-        });
-    };
-    let (mut events, mut listed) = (pin!(watcher(api, config)), BTreeMap::new());
-    while let Some(event) = events.next().await {
-        match event {
-            Ok(Event::Init) => _ = state.send_replace(State::Listing),
-            Ok(Event::InitApply(object)) => listed.extend(Some(key(&object)).zip(keep(object))),
-            Ok(Event::InitDone) => {
-                _ = state.send_replace(State::Current(std::mem::take(&mut listed)))
+    /// After a 429 the objects are listed anew: behind a load balancer, a 429 may be the only sign of a server's restart.
+    async fn follow_through_throttling(&self, state: &Sender<State<T>>) {
+        let mut throttling = Throttling::new();
+        loop {
+            let started = Instant::now();
+            let Err(error) = self.follow(state).await else {
+                return;
+            };
+            if started.elapsed() > MAX_THROTTLED {
+                throttling = Throttling::new();
             }
-            Ok(Event::Apply(object)) => set(key(&object), keep(object)),
-            Ok(Event::Delete(object)) => set(key(&object), None),
-            // The copy has only fallen too far behind, and the watcher lists again.
-            Err(Error::WatchError(status)) if status.code == 410 => {}
-            Err(error) => return Err(error),
+            let Some(pause) =
+                servers_answer(&error).and_then(|answer| throttling.pause_after(answer))
+            else {
+                state.send_replace(State::Failed(error.to_string()));
+                return;
+            };
+            state.send_replace(State::Listing);
+            sleep(pause).await;
         }
     }
-    Ok(())
+
+    async fn follow(&self, state: &Sender<State<T>>) -> Result<(), Error> {
+        let keep = self.keep;
+        let key = |object: &K| {
+            format!(
+                "{}/{}",
+                object.namespace().unwrap_or_default(),
+                object.name_any()
+            )
+        };
+        let set = |key: String, kept: Option<T>| {
+            state.send_modify(|state| match (state, kept) {
+                (State::Current(objects), Some(kept)) => _ = objects.insert(key, kept),
+                (State::Current(objects), None) => _ = objects.remove(&key),
+                _ => {}
+            });
+        };
+        let mut events = pin!(watcher(self.api.clone(), self.config.clone()));
+        let mut listed = BTreeMap::new();
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(Event::Init) => _ = state.send_replace(State::Listing),
+                Ok(Event::InitApply(object)) => listed.extend(Some(key(&object)).zip(keep(object))),
+                Ok(Event::InitDone) => {
+                    _ = state.send_replace(State::Current(std::mem::take(&mut listed)))
+                }
+                Ok(Event::Apply(object)) => set(key(&object), keep(object)),
+                Ok(Event::Delete(object)) => set(key(&object), None),
+                // The copy has only fallen too far behind, and the watcher lists again.
+                Err(Error::WatchError(status)) if status.code == 410 => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
 }
 
 fn servers_answer(error: &Error) -> Option<&Status> {
@@ -271,7 +272,7 @@ mod tests {
             list("a"),
             (200, json!({"type": "ADDED", "object": node})),
         ]);
-        cache.keep = |node| Some(node.metadata.name.unwrap());
+        Arc::get_mut(&mut cache.watched).unwrap().keep = |node| Some(node.metadata.name.unwrap());
         _ = names(&mut cache).await;
         assert!(!cache.until(|_| false).await);
         assert!(!cache.is_running() || names(&mut cache).await.is_err());

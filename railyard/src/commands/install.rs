@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use kube::api::PostParams;
 use sandbox::record::{self, Found};
 use serde_json::json;
 
@@ -26,11 +27,12 @@ Examples:
   railyard install --node gpu-17 --upstream-names sriov,sbr --dry-run
   railyard install --no-cluster      for the file store: only the executables")]
 pub struct Command {
-    /// The folder that holds the plugins to install [default: this executable's]
+    /// The directory that holds the plugins to install [default: this executable's]
     #[arg(long, value_name = "DIRECTORY")]
     from: Option<PathBuf>,
-    /// Also make copies under these names, so that existing NADs run unchanged. What they replace is kept beside them,
-    /// and put back by a list without that name, which may be empty [default: those of the last install]
+    /// Also install the plugins under these upstream names, so that existing NADs run unchanged. A replaced file is
+    /// kept as NAME.upstream, and is put back when a later list omits its name. The list may be empty [default: the
+    /// names of the last install]
     #[arg(long, value_name = "NAMES", value_delimiter = ',', ignore_case = true, num_args = 0..)]
     upstream_names: Option<Vec<UpstreamName>>,
     /// Write no kubeconfig and no node name
@@ -52,7 +54,8 @@ impl Command {
         steps.extend(self.flat_file_step());
         let (kept, dropped) = self.names();
         steps.extend(self.executable_steps(&kept)?);
-        // Between the two, so that a running agent finds the files as this says.
+        // The record is written after the copies and before the restores, so that a running agent
+        // finds every name in the record taken over.
         if !self.no_cluster {
             let names = record::encode(&TakenOver {
                 names: self.asked_for(),
@@ -82,7 +85,8 @@ impl Command {
 
     /// The upstream names that are to be Railyard's, and those that an earlier install took and this one gives back.
     fn names(&self) -> (Vec<UpstreamName>, Vec<UpstreamName>) {
-        let (earlier, asked_for) = (self.earlier(), self.asked_for());
+        let earlier = self.earlier();
+        let asked_for = self.asked_for();
         let path = |name: &UpstreamName| self.node.bin_dir.join(name.file_and_executable().0);
         let was_taken =
             |name: &UpstreamName| earlier.contains(name) || original_of(&path(name)).exists();
@@ -90,7 +94,7 @@ impl Command {
         let ours = UpstreamName::value_variants()
             .iter()
             .copied()
-            .filter(|it| asked_for.contains(it) || is_railyards(&path(it)));
+            .filter(|name| asked_for.contains(name) || is_railyards(&path(name)));
         ours.partition(|name| {
             self.upstream_names.is_none() || asked_for.contains(name) || !was_taken(name)
         })
@@ -102,7 +106,11 @@ impl Command {
         }
         let name = format!("{}\n", self.node.name()?);
         let issuer = Issuer::new(&global.cluster, &self.credential).await?;
-        let kubeconfig = issuer.kubeconfig(self.dry_run).await?;
+        let params = PostParams {
+            dry_run: self.dry_run,
+            field_manager: None,
+        };
+        let kubeconfig = issuer.kubeconfig(&params).await?;
         let mut steps = vec![
             Step::plan(self.node.name_file(), Content::Private(name.into_bytes())),
             Step::plan(self.node.plugin_kubeconfig(), Content::Private(kubeconfig)),
@@ -119,7 +127,7 @@ impl Command {
     }
 
     /// Without a flat file of its own the IPAM reads whereabouts', whose kubeconfig leads to another namespace, and
-    /// nodes with and without that file would give out the same addresses. Once it exists, it is the operator's.
+    /// nodes with and without that file would give out the same addresses. An existing file is the operator's.
     fn flat_file_step(&self) -> Option<Step> {
         let path = self.node.config_dir.join("railyard.conf");
         let keys = json!({"kubernetes": {"kubeconfig": self.node.plugin_kubeconfig()}});

@@ -33,10 +33,10 @@ use crate::report::ExitStatus;
 #[command(
     version,
     after_help = "\
-Exit status: 0 done, 1 could not run, 2 wrong usage, 3 found a fault or refused a part.
+Exit status: 0 done, 1 could not run, 2 wrong usage, 3 found a fault or refused part of the work.
 
 Examples:
-  railyard ip list                   every address, and the room left in each range
+  railyard ip list                   every address, and how full each range is
   railyard doctor default/worker-0   on its node: why this pod's RDMA does not work
   railyard check rails.nad.yaml      whether a config is right"
 )]

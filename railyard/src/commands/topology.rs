@@ -8,7 +8,7 @@ use topology::{DeviceId, PciAddress, Sysfs};
 use vf::HostDevices;
 
 use super::global::Global;
-use crate::host::inventory::{self, Inventory, Pf};
+use crate::host::inventory;
 use crate::report::ExitStatus;
 
 /// On a node: show its GPUs and NICs under their NUMA nodes and PCIe switches, and which GPU each VF is for
@@ -19,45 +19,36 @@ Examples:
   railyard topology -o json")]
 pub struct Command {}
 
-/// A GPU or a NIC.
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Device {
-    kind: &'static str,
-    name: String,
-    address: PciAddress,
-    numa_node: Option<u32>,
-    /// The upstream ports of the switches above it, from the CPU down.
-    switches: Vec<PciAddress>,
-    functions: Vec<Part>,
-}
-
-#[derive(Serialize)]
-struct Part {
-    id: DeviceId,
-    gpu: Option<usize>,
-}
-
-/// Lines, each with those below it.
-#[derive(Default)]
-struct Tree(BTreeMap<String, Tree>);
-
 impl Command {
     pub fn run(self, global: &Global) -> Result<ExitStatus> {
         let node = HostDevices::open()?;
         let inventory = inventory::observe(&node)?;
-        let gpus = node.sysfs.gpus()?.into_iter().enumerate();
-        let gpus = gpus.map(|(number, address)| {
-            Device::at(&node.sysfs, address, "gpu", format!("gpu{number}"))
-        });
-        let nics = inventory
-            .pfs
-            .values()
-            .map(|pf| Device::nic(&node.sysfs, &inventory, pf));
-        let devices: Vec<Device> = gpus.chain(nics).collect::<Result<_>>()?;
+        let mut devices = Vec::new();
+        for (number, address) in node.sysfs.gpus()?.into_iter().enumerate() {
+            devices.push(TreeDevice::new(
+                &node.sysfs,
+                address,
+                "gpu",
+                format!("gpu{number}"),
+            )?);
+        }
+        for pf in inventory.pfs.values() {
+            let mut nic = TreeDevice::new(&node.sysfs, pf.address, "nic", pf.name())?;
+            for function in inventory.functions.values() {
+                if function.pf.address == pf.address && function.number.is_some() {
+                    nic.functions.push(FunctionGpu {
+                        id: function.id.clone(),
+                        gpu: function.gpu,
+                    });
+                }
+            }
+            devices.push(nic);
+        }
         global.output.print(&devices, |devices| {
             let mut tree = Tree::default();
-            devices.iter().for_each(|device| device.hang_in(&mut tree));
+            for device in devices {
+                device.add_to(&mut tree);
+            }
             if devices.is_empty() {
                 "This node has no GPU and no NIC on PCI.".into()
             } else {
@@ -68,8 +59,27 @@ impl Command {
     }
 }
 
-impl Device {
-    fn at(sysfs: &Sysfs, address: PciAddress, kind: &'static str, name: String) -> Result<Self> {
+/// A GPU or a NIC.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct TreeDevice {
+    kind: &'static str,
+    name: String,
+    address: PciAddress,
+    numa_node: Option<u32>,
+    /// The upstream ports of the switches above the device, from the CPU down.
+    switches: Vec<PciAddress>,
+    functions: Vec<FunctionGpu>,
+}
+
+#[derive(Serialize)]
+struct FunctionGpu {
+    id: DeviceId,
+    gpu: Option<usize>,
+}
+
+impl TreeDevice {
+    fn new(sysfs: &Sysfs, address: PciAddress, kind: &'static str, name: String) -> Result<Self> {
         let switches = sysfs
             .bridges_above(address)?
             .into_iter()
@@ -86,44 +96,22 @@ impl Device {
         })
     }
 
-    fn nic(sysfs: &Sysfs, inventory: &Inventory, pf: &Pf) -> Result<Self> {
-        let parts = inventory
-            .functions
-            .values()
-            .filter(|it| it.pf.address == pf.address && it.number.is_some());
-        let functions = parts
-            .map(|function| Part {
-                id: function.id.clone(),
-                gpu: function.gpu,
-            })
-            .collect();
-        Ok(Self {
-            functions,
-            ..Self::at(sysfs, pf.address, "nic", pf.name())?
-        })
-    }
-
-    fn hang_in(&self, tree: &mut Tree) {
+    fn add_to(&self, tree: &mut Tree) {
         let numa = self.numa_node.map_or("NUMA node unknown".into(), |number| {
             format!("NUMA node {number}")
         });
-        let switches = self
-            .switches
-            .iter()
-            .map(|switch| format!("{switch} switch"));
-        let own = format!("{} {}", self.address, self.name.escape_debug());
-        let place = [numa]
-            .into_iter()
-            .chain(switches)
-            .chain([own])
-            .fold(tree, Tree::below);
-        for Part { id, gpu } in &self.functions {
+        let mut branch = tree.below(numa);
+        for switch in &self.switches {
+            branch = branch.below(format!("{switch} switch"));
+        }
+        branch = branch.below(format!("{} {}", self.address, self.name.escape_debug()));
+        for FunctionGpu { id, gpu } in &self.functions {
             let kind = if matches!(id, DeviceId::Pci(_)) {
                 "VF"
             } else {
                 "scalable function"
             };
-            place.below(format!(
+            branch.below(format!(
                 "{id} {kind}{}",
                 gpu.map(|gpu| format!(" for gpu{gpu}")).unwrap_or_default()
             ));
@@ -131,16 +119,21 @@ impl Device {
     }
 }
 
+/// Lines of text, each with its subtree.
+#[derive(Default)]
+struct Tree(BTreeMap<String, Tree>);
+
 impl Tree {
     fn below(&mut self, line: String) -> &mut Self {
         self.0.entry(line).or_default()
     }
 
     fn lines(&self) -> Vec<String> {
-        let indented = |tree: &Self| tree.lines().into_iter().map(|line| format!("  {line}"));
-        self.0
-            .iter()
-            .flat_map(|(line, below)| [line.clone()].into_iter().chain(indented(below)))
-            .collect()
+        let mut lines = Vec::new();
+        for (line, below) in &self.0 {
+            lines.push(line.clone());
+            lines.extend(below.lines().iter().map(|line| format!("  {line}")));
+        }
+        lines
     }
 }

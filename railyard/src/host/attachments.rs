@@ -13,7 +13,7 @@ use vf::{Journal, JournalStore};
 
 use super::node;
 
-/// One interface of one pod. It has a journal, a record or both, by which of Railyard's plugins its network uses.
+/// One interface of one pod, with a journal, a record or both, depending on its network's plugins.
 pub struct Attachment {
     pub owner: Owner,
     pub pod: Option<Pod>,
@@ -26,34 +26,23 @@ pub fn journal_store(node: &node::Options) -> JournalStore {
     JournalStore::new(&node.data_dir)
 }
 
-/// Every attachment that has had no DEL. It takes no lock, so one that is being made or undone may be half there.
+/// Every attachment that has had no DEL. No lock is taken, so an attachment may be incomplete.
 pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
     let mut found = BTreeMap::new();
     let journal_store = journal_store(node);
     // A function's journal comes after that of its RDMA device alone, and so replaces it.
     for entry in journal_store.entries()? {
-        if let Found::Whole(
-            journal @ Journal {
-                is_released: false, ..
-            },
-        ) = journal_store.read(&entry)?
+        if let Found::Whole(journal) = journal_store.read(&entry)?
+            && !journal.is_released
         {
-            let Journal {
-                owner,
-                pod,
-                sandbox,
-                ..
-            } = journal.clone();
-            found.insert(
-                owner.clone(),
-                Attachment {
-                    owner,
-                    pod,
-                    sandbox,
-                    journal: Some(journal),
-                    record: None,
-                },
-            );
+            let attachment = Attachment {
+                owner: journal.owner.clone(),
+                pod: journal.pod.clone(),
+                sandbox: journal.sandbox.clone(),
+                journal: Some(journal),
+                record: None,
+            };
+            found.insert(attachment.owner.clone(), attachment);
         }
     }
     let identity = Identity::for_this_machine(node.name_or_host()?)?;
@@ -71,13 +60,10 @@ pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
         if let RecordState::Attached(record) = records.load(&key)?
             && let Some(sandbox) = record.pod_holder.sandbox.clone()
         {
-            let (owner, pod) = (
-                record.pod_holder.owner.clone(),
-                record.pod_holder.pod.clone(),
-            );
+            let owner = record.pod_holder.owner.clone();
             let without_journal = Attachment {
                 owner: owner.clone(),
-                pod,
+                pod: record.pod_holder.pod.clone(),
                 sandbox,
                 journal: None,
                 record: None,
@@ -96,10 +82,9 @@ pub fn by_sandbox(
     let mut groups = BTreeMap::new();
     for attachment in attachments {
         let sandbox = attachment.sandbox.clone();
-        let group = groups
-            .entry((sandbox.boot_id.clone(), sandbox.cookie))
-            .or_insert((sandbox, Vec::new()));
-        group.1.push(attachment);
+        let key = (sandbox.boot_id.clone(), sandbox.cookie);
+        let (_, group) = groups.entry(key).or_insert((sandbox, Vec::new()));
+        group.push(attachment);
     }
     groups.into_values().collect()
 }

@@ -1,9 +1,9 @@
-//! The plugins' files in a node's folder.
+//! The plugins' files in a node's plugin directory.
 //!
 //! An upstream name is a copy. Other installers write with `cp -f`, which would go through a link of either kind.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::files::{Content, Step, original_of};
 use super::node;
 
-/// The IPAM comes first, so that a new plugin never calls an older one.
+/// The IPAM comes first, so that a new plugin never calls an older IPAM.
 pub const EXECUTABLES: [&str; 3] = ["ipam-whereabouts-rs", "cni-sbr", "cni-sriov-rdma"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -50,7 +50,7 @@ impl Record for TakenOver {
     const IS_DURABLE: bool = true;
 }
 
-/// Whether the file is one of Railyard's plugins, of any release: each has the path of the log of calls.
+/// Whether the file is one of Railyard's plugins, of any release: each contains the path of the call log.
 pub fn is_railyards(path: &Path) -> bool {
     fs::read(path)
         .is_ok_and(|bytes| memchr::memmem::find(&bytes, cni::call_log::PATH.as_bytes()).is_some())
@@ -58,33 +58,27 @@ pub fn is_railyards(path: &Path) -> bool {
 
 /// The steps that put each plugin of `from`, and its copies under `names`, into `bin_dir`.
 pub fn steps(
-    from: impl Fn(&str) -> std::path::PathBuf,
+    from: impl Fn(&str) -> PathBuf,
     bin_dir: &Path,
     names: &[UpstreamName],
 ) -> Result<Vec<Step>> {
     let mut steps = Vec::new();
     for executable in EXECUTABLES {
         let source = from(executable);
-        let remedy = || {
-            format!(
-                "cannot read {source:?}: pass --from, with the folder that holds the three plugins"
-            )
-        };
-        let bytes = fs::read(&source).with_context(remedy)?;
+        let bytes = fs::read(&source).with_context(|| {
+            format!("cannot read {source:?}: pass --from, with the directory of the three plugins")
+        })?;
         steps.push(Step::plan(
             bin_dir.join(executable),
             Content::Executable(bytes.clone()),
         ));
-        for (file, _) in names
-            .iter()
-            .map(|name| name.file_and_executable())
-            .filter(|(_, own)| *own == executable)
-        {
-            let path = bin_dir.join(file);
-            let is_upstreams = !is_railyards(&path);
-            steps.push(
-                Step::plan(path, Content::Executable(bytes.clone())).keeping_original(is_upstreams),
-            );
+        for name in names {
+            let (file, target) = name.file_and_executable();
+            if target == executable {
+                let mut step = Step::plan(bin_dir.join(file), Content::Executable(bytes.clone()));
+                step.keeps_original = !is_railyards(&step.path);
+                steps.push(step);
+            }
         }
     }
     Ok(steps)
@@ -92,15 +86,15 @@ pub fn steps(
 
 /// The steps that give these names back to upstream's executables, or leave them empty.
 pub fn restore_upstream_steps(names: &[UpstreamName], node: &node::Options) -> Vec<Step> {
-    let paths = names
-        .iter()
-        .map(|name| node.bin_dir.join(name.file_and_executable().0));
-    let mut steps = Vec::from_iter(
-        paths
-            .filter(|path| is_railyards(path))
-            .map(|path| Step::plan(path, Content::Original)),
-    );
-    // Its old token has died. With that, whereabouts would wait a minute in each call; with no kubeconfig it fails at once.
+    let mut steps = Vec::new();
+    for name in names {
+        let path = node.bin_dir.join(name.file_and_executable().0);
+        if is_railyards(&path) {
+            steps.push(Step::plan(path, Content::Original));
+        }
+    }
+    // Whereabouts' old token has expired, and would make each call wait a minute. With no
+    // kubeconfig, a call fails at once.
     let link = node.whereabouts_kubeconfig();
     if names.contains(&UpstreamName::Whereabouts)
         && link

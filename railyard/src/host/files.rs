@@ -8,25 +8,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
+use serde_json::Value;
 
 pub const EXECUTABLE_MODE: u32 = 0o755;
 pub const PUBLIC_MODE: u32 = 0o644;
 const PRIVATE_MODE: u32 = 0o600;
-
-/// What a path is to hold.
-pub enum Content {
-    Executable(Vec<u8>),
-    /// Readable by root alone.
-    Private(Vec<u8>),
-    /// A symbolic link.
-    Link(PathBuf),
-    Directory,
-    /// The file that was kept as `NAME.upstream`, or else nothing.
-    Original,
-    Nothing,
-    /// A folder goes if nothing is left in it by then.
-    NoEmptyDirectory,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -51,21 +37,24 @@ pub struct Step {
     pub action: Action,
     #[serde(skip)]
     content: Content,
+    /// Whether a file that the step replaces is kept as `NAME.upstream`.
     #[serde(skip)]
-    keeps_original: bool,
+    pub(super) keeps_original: bool,
 }
 
 impl Step {
     pub fn plan(path: PathBuf, content: Content) -> Self {
-        let action = match (&content, path.symlink_metadata().is_ok()) {
-            (Content::Original, _) if original_of(&path).exists() => Action::Restored,
-            (Content::Original | Content::Nothing | Content::NoEmptyDirectory, true) => {
-                Action::Removed
+        let exists = path.symlink_metadata().is_ok();
+        let action = match content {
+            Content::Original if original_of(&path).exists() => Action::Restored,
+            Content::Original | Content::Nothing | Content::NoEmptyDirectory => {
+                if exists {
+                    Action::Removed
+                } else {
+                    Action::Unchanged
+                }
             }
-            (Content::Original | Content::Nothing | Content::NoEmptyDirectory, false) => {
-                Action::Unchanged
-            }
-            (_, false) => Action::Created,
+            _ if !exists => Action::Created,
             _ if content.is_at(&path) => Action::Unchanged,
             _ => Action::Replaced,
         };
@@ -74,14 +63,6 @@ impl Step {
             action,
             content,
             keeps_original: false,
-        }
-    }
-
-    /// Keeps a file that it replaces as `NAME.upstream`, if `keeps_original`.
-    pub fn keeping_original(self, keeps_original: bool) -> Self {
-        Self {
-            keeps_original,
-            ..self
         }
     }
 
@@ -95,14 +76,26 @@ impl Step {
                 self.path
             )
         };
-        let kept = if self.keeps_original {
-            keep_original(&self.path)
-        } else {
-            Ok(())
-        };
-        kept.and_then(|()| self.content.put_at(&self.path))
-            .with_context(remedy)
+        if self.keeps_original {
+            keep_original(&self.path).with_context(remedy)?;
+        }
+        self.content.put_at(&self.path).with_context(remedy)
     }
+}
+
+/// What a path is to hold.
+pub enum Content {
+    Executable(Vec<u8>),
+    /// Readable by root alone.
+    Private(Vec<u8>),
+    /// A symbolic link.
+    Link(PathBuf),
+    Directory,
+    /// The file that was kept as `NAME.upstream`, or else nothing.
+    Original,
+    Nothing,
+    /// A directory is removed if it is empty when the step is applied.
+    NoEmptyDirectory,
 }
 
 impl Content {
@@ -172,6 +165,11 @@ fn replace(path: &Path, bytes: &[u8], mode: u32, flush: Flush) -> io::Result<()>
     }
     // Closed before the rename: a file that is open for writing cannot be executed.
     Ok(draft.into_temp_path().persist(path)?)
+}
+
+/// None if the file is missing or is not JSON.
+pub fn read_json(path: &Path) -> Option<Value> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
 
 pub fn original_of(path: &Path) -> PathBuf {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use netlink::{Guid, Rdma, RdmaDevice};
+use netlink::Guid;
 use sandbox::record::Found;
 use topology::DeviceId;
 use vf::{HostDevices, JournalKey, JournalStore, Role};
@@ -12,7 +12,6 @@ use super::health::UnhealthyReason;
 use super::inventory::{Function, Inventory, Kind};
 
 /// An RDMA device's node GUID. The name alone does not tell two devices apart, since each namespace has its own names.
-#[derive(Clone, Debug)]
 pub struct GuidHolder {
     pub function: Option<DeviceId>,
     pub name: String,
@@ -22,19 +21,16 @@ pub struct GuidHolder {
 impl GuidHolder {
     /// The RDMA devices that the host sees, and those that journals say are in pods.
     pub fn all(node: &HostDevices, journal_store: &JournalStore) -> Result<Vec<Self>> {
-        let on_host = |RdmaDevice {
-                           name, node_guid, ..
-                       }| Self {
-            function: node.sysfs.function_of_rdma(&name),
-            name,
-            guid: Guid(node_guid),
-        };
-        let devices = node
-            .host
-            .rdma
-            .as_ref()
-            .map_or(Ok(Vec::new()), Rdma::devices)?;
-        let mut holders: Vec<Self> = devices.into_iter().map(on_host).collect();
+        let mut holders = Vec::new();
+        if let Some(rdma) = &node.host.rdma {
+            for device in rdma.devices()? {
+                holders.push(Self {
+                    function: node.sysfs.function_of_rdma(&device.name),
+                    name: device.name,
+                    guid: Guid(device.node_guid),
+                });
+            }
+        }
         for entry in journal_store.entries()? {
             if node.sysfs.rdma_names(&entry.device)?.is_empty() {
                 holders.extend(Self::in_pod(node, journal_store, &entry)?);
@@ -44,7 +40,7 @@ impl GuidHolder {
     }
 
     /// The RDMA device that a journal has taken into a pod.
-    pub fn in_pod(
+    fn in_pod(
         node: &HostDevices,
         journal_store: &JournalStore,
         entry: &JournalKey,
@@ -52,11 +48,10 @@ impl GuidHolder {
         let Found::Whole(journal) = journal_store.read(entry)? else {
             return Ok(None);
         };
-        let rdma = journal
-            .is_of_present_device(node)?
-            .then_some(journal.plan.original.rdma)
-            .flatten();
-        Ok(rdma.map(|rdma| Self {
+        if !journal.is_of_present_device(node)? {
+            return Ok(None);
+        }
+        Ok(journal.plan.original.rdma.map(|rdma| Self {
             function: Some(entry.device.clone()),
             name: rdma.name,
             guid: rdma.guid,
@@ -70,61 +65,47 @@ pub fn problem(vf: &Function, others: &[GuidHolder]) -> Option<String> {
     if guid.is_blank() {
         return Some(format!("the node GUID of {name} is zero ({guid})"));
     }
-    let is_another = |other: &&GuidHolder| other.function.as_ref() != Some(&vf.id);
     let other = others
         .iter()
-        .filter(is_another)
-        .find(|other| other.guid == guid)?;
+        .find(|other| other.guid == guid && other.function.as_ref() != Some(&vf.id))?;
     Some(format!(
         "{name} has the node GUID of {} ({guid})",
         other.name
     ))
 }
 
-/// A twin that a pod has already is left to that pod. Its GUID is known from its journal.
+/// Marks each VF on the host that shares its GUID as unhealthy.
+///
+/// A VF in a pod is left to that pod, but its GUID, which its journal records, counts as taken.
 pub fn flag_shared(inventory: &mut Inventory, node: &HostDevices, journal_store: &JournalStore) {
     let mut holders: HashMap<Guid, Vec<DeviceId>> = HashMap::new();
-    for function in inventory
-        .functions
-        .values_mut()
-        .filter(|function| function.unhealthy_reasons.first() != Some(&UnhealthyReason::Gone))
-    {
+    for function in inventory.functions.values_mut() {
+        if function.unhealthy_reasons.first() == Some(&UnhealthyReason::Gone) {
+            continue;
+        }
         if function.guid.is_none() && function.has_rdma {
-            let holder = |role| {
-                GuidHolder::in_pod(
-                    node,
-                    journal_store,
-                    &JournalKey {
-                        role,
-                        device: function.id.clone(),
-                    },
-                )
-                .ok()?
-            };
             function.guid = [Role::Function, Role::RdmaOnly]
                 .into_iter()
-                .find_map(holder)
-                .map(|holder| holder.guid);
+                .find_map(|role| {
+                    let device = function.id.clone();
+                    let holder =
+                        GuidHolder::in_pod(node, journal_store, &JournalKey { role, device });
+                    Some(holder.ok()??.guid)
+                });
         }
         if let Some(guid) = function.guid.filter(|guid| !guid.is_blank()) {
             holders.entry(guid).or_default().push(function.id.clone());
         }
     }
-    for function in inventory
-        .functions
-        .values_mut()
-        .filter(|function| function.kind == Kind::Vf && !function.is_hidden)
-    {
-        let mut sharing = function
-            .guid
-            .and_then(|guid| holders.get(&guid))
-            .into_iter()
-            .flatten();
-        function.unhealthy_reasons.extend(
-            sharing
-                .find(|id| **id != function.id)
-                .cloned()
-                .map(UnhealthyReason::SharedGuid),
-        );
+    for function in inventory.functions.values_mut() {
+        if function.kind == Kind::Vf
+            && !function.is_hidden
+            && let Some(sharing) = function.guid.and_then(|guid| holders.get(&guid))
+            && let Some(other) = sharing.iter().find(|id| **id != function.id)
+        {
+            function
+                .unhealthy_reasons
+                .push(UnhealthyReason::SharedGuid(other.clone()));
+        }
     }
 }

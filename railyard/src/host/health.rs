@@ -18,7 +18,7 @@ pub enum UnhealthyReason {
         lost: String,
     },
     ZeroGuid,
-    /// With the function that has the same.
+    /// Holds the other function that has the GUID.
     SharedGuid(DeviceId),
     UsedByHost,
     HeldAs {
@@ -31,31 +31,40 @@ pub enum UnhealthyReason {
 
 impl Display for UnhealthyReason {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&match self {
-            Self::Gone => "it has vanished from the node: see the kernel's log, and the PF's sriov_numvfs".into(),
-            Self::NoDriver => "it has no driver: bind it to one".into(),
-            Self::RdmaPending => "its PF has RDMA and it has none so far: the agent waits 30 s for that".into(),
-            Self::LostRdma => "its RDMA device is gone: see the kernel's log, and rebind it".into(),
-            Self::PfOutage(outage) => outage.to_string(),
-            Self::NoAddress { pf, lost } => {
-                format!("its PF {pf} has lost {lost}, which chooses its pods' range: give the PF its address")
+        let text = match self {
+            Self::Gone => {
+                "it has vanished from the node: see the kernel's log, and the PF's sriov_numvfs"
             }
-            Self::ZeroGuid => "its node GUID is zero: if the agent does not mend that, run `railyard prepare`".into(),
-            Self::SharedGuid(twin) => {
-                format!("it has the node GUID of {twin}: if the agent does not mend that, run `railyard prepare`")
+            Self::NoDriver => "it has no driver: bind it to one",
+            Self::RdmaPending => {
+                "its PF has RDMA and it has none so far: the agent waits 30 s for that"
             }
+            Self::LostRdma => "its RDMA device is gone: see the kernel's log, and rebind it",
+            Self::PfOutage(outage) => &outage.to_string(),
+            Self::NoAddress { pf, lost } => &format!(
+                "its PF {pf} has lost {lost}, which chooses its pods' range: give the PF its address"
+            ),
+            Self::ZeroGuid => {
+                "its node GUID is zero: if the agent does not fix that, run `railyard prepare`"
+            }
+            Self::SharedGuid(other) => &format!(
+                "it has the node GUID of {other}: if the agent does not fix that, run `railyard prepare`"
+            ),
             Self::UsedByHost => {
-                "the host uses its link, which has a static address, the default route, a bond or another link on it: \
-                 take that away, or leave it out of the device config"
-                    .into()
+                "the host uses its link, which has a static address, the default route, a bond or \
+                 another link on it: take that away, or leave it out of the device config"
             }
-            Self::HeldAs { resource, pod } => format!("pod {pod} has it as {resource}: it is free once that ends"),
+            Self::HeldAs { resource, pod } => {
+                &format!("pod {pod} has it as {resource}: it is free once that ends")
+            }
             Self::ExclusiveMode => {
-                "the node is in exclusive RDMA namespace mode, in which no pod sees the host's HCAs: run `rdma system \
-                 set netns shared`, or give pods VFs"
-                    .into()
+                "the node is in exclusive RDMA namespace mode, in which no pod sees the host's \
+                 HCAs: run `rdma system set netns shared`, or give pods VFs"
             }
-            Self::NoActivePort => "none of its HCAs has an active port: check their links and cables".into(),
-        })
+            Self::NoActivePort => {
+                "none of its HCAs has an active port: check their links and cables"
+            }
+        };
+        formatter.write_str(text)
     }
 }

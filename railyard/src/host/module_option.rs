@@ -1,7 +1,7 @@
-//! Whether the option for exclusive mode reaches the RDMA core. That reads it once, as it loads.
+//! Whether the option for exclusive mode reaches the RDMA core, which reads options only as it loads.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -12,45 +12,32 @@ pub const FILE: &str = "railyard-rdma.conf";
 
 const ON_COMMAND_LINE: &str = "ib_core.netns_mode=0";
 
-/// Why the option in /etc/modprobe.d has no effect, and the step that gives it one.
-#[derive(Debug)]
+/// Why the option in /etc/modprobe.d has no effect, and how to fix that.
 pub struct MissedOption {
     pub cause: String,
     pub remedy: String,
 }
 
-/// The running kernel's initramfs, with the programs of its distribution.
-struct Initramfs {
-    image: PathBuf,
-    lister: &'static str,
-    rebuild: &'static str,
-}
-
 impl MissedOption {
     /// Some if the option was in `modprobe_dir` before this boot, and the mode is shared all the same.
     pub fn at_this_boot(modprobe_dir: &Path) -> Option<Self> {
-        let (uptime, mode) = (sandbox::uptime().ok()?, Rdma::open().ok()??.mode().ok()?);
-        let is_from_before_boot = |path: &PathBuf| {
-            let age = path
-                .metadata()
-                .and_then(|file| file.modified())
-                .ok()
-                .and_then(|time| time.elapsed().ok());
-            age.is_some_and(|age| age > uptime)
-        };
-        let files = fs::read_dir(modprobe_dir)
-            .ok()
-            .filter(|_| mode == RdmaMode::Shared)?
-            .flatten();
-        let file = files
+        let uptime = sandbox::uptime().ok()?;
+        if Rdma::open().ok()??.mode().ok()? != RdmaMode::Shared {
+            return None;
+        }
+        let age = |path: &Path| path.metadata().ok()?.modified().ok()?.elapsed().ok();
+        let file = fs::read_dir(modprobe_dir)
+            .ok()?
+            .flatten()
             .map(|file| file.path())
-            .filter(is_from_before_boot)
-            .find(|path| has_the_option(path))?;
+            .find(|path| age(path) > Some(uptime) && has_the_option(path))?;
+        let cause = format!(
+            "modprobe.d/{} asks for exclusive mode, but this boot loaded ib_core without it, as \
+             an initramfs does",
+            file.file_name()?.display()
+        );
         Some(Self::with_remedy(
-            format!(
-                "modprobe.d/{} asks for exclusive mode, but this boot loaded ib_core without it, as an initramfs does",
-                file.file_name()?.display()
-            ),
+            cause,
             "`update-initramfs -u` or `dracut -f`",
         ))
     }
@@ -76,7 +63,7 @@ impl MissedOption {
         let Some(initramfs) = Initramfs::find() else {
             return Self::at_this_boot(modprobe_dir);
         };
-        let image = initramfs.image.display();
+        let image = &initramfs.image;
         let cause = match initramfs.loads_the_core_without_the_option() {
             Ok(false) => return None,
             Ok(true) => format!("{image} has ib_core, and not yet {FILE}"),
@@ -97,37 +84,44 @@ impl MissedOption {
 }
 
 fn has_the_option(path: &Path) -> bool {
-    let is_it = |line: &str| {
+    let is_the_option = |line: &str| {
         let words: Vec<&str> = line.split_whitespace().collect();
         matches!(words[..], ["options", "ib_core" | "ib-core", ..])
             && words.contains(&"netns_mode=0")
     };
-    path.extension().is_some_and(|it| it == "conf")
-        && fs::read_to_string(path).is_ok_and(|text| text.lines().any(is_it))
+    path.extension()
+        .is_some_and(|extension| extension == "conf")
+        && fs::read_to_string(path).is_ok_and(|text| text.lines().any(is_the_option))
+}
+
+/// The running kernel's initramfs, with the programs of its distribution.
+struct Initramfs {
+    image: String,
+    lister: &'static str,
+    rebuild: &'static str,
 }
 
 impl Initramfs {
     fn find() -> Option<Self> {
         let release = sandbox::kernel_release().ok()?;
-        let kinds = [
-            (
-                format!("/boot/initrd.img-{release}"),
-                "lsinitramfs",
-                "`update-initramfs -u`",
-            ),
-            (
-                format!("/boot/initramfs-{release}.img"),
-                "lsinitrd",
-                "`dracut -f`",
-            ),
-            (format!("/boot/initrd-{release}"), "lsinitrd", "`dracut -f`"),
+        let initramfs_tools = Self {
+            image: format!("/boot/initrd.img-{release}"),
+            lister: "lsinitramfs",
+            rebuild: "`update-initramfs -u`",
+        };
+        let dracut = |image| Self {
+            image,
+            lister: "lsinitrd",
+            rebuild: "`dracut -f`",
+        };
+        let candidates = [
+            initramfs_tools,
+            dracut(format!("/boot/initramfs-{release}.img")),
+            dracut(format!("/boot/initrd-{release}")),
         ];
-        let all = kinds.map(|(image, lister, rebuild)| Self {
-            image: image.into(),
-            lister,
-            rebuild,
-        });
-        all.into_iter().find(|initramfs| initramfs.image.exists())
+        candidates
+            .into_iter()
+            .find(|initramfs| Path::new(&initramfs.image).exists())
     }
 
     fn loads_the_core_without_the_option(&self) -> Result<bool> {

@@ -14,7 +14,7 @@ pub struct Options {
     /// This node's name in the cluster [default: the one that `railyard install` wrote]
     #[arg(long, env = "NODE_NAME", value_name = "NAME")]
     node: Option<String>,
-    /// The folder of the CNI plugins
+    /// The directory of the CNI plugins
     #[arg(
         long,
         env = "RAILYARD_BIN_DIR",
@@ -22,27 +22,26 @@ pub struct Options {
         value_name = "DIRECTORY"
     )]
     pub bin_dir: PathBuf,
-    /// The folder of the plugins' kubeconfig and of the node's name
+    /// The directory for the plugins' kubeconfig and the node's name
     #[arg(
         long,
         default_value = "/etc/cni/net.d/railyard.d",
         value_name = "DIRECTORY"
     )]
     pub config_dir: PathBuf,
-    /// The folder of the plugins' records and journals: the configs' dataDir
+    /// The directory for the plugins' records and journals (dataDir in their configs)
     #[arg(long, default_value = model::DEFAULT_DATA_DIR, value_name = "DIRECTORY")]
     pub data_dir: PathBuf,
 }
 
 impl Options {
     pub fn name(&self) -> Result<String> {
-        let written = || fs::read_to_string(self.name_file()).ok();
         let name = self
             .node
             .clone()
-            .or_else(written)
-            .map(|name| name.trim().to_owned());
-        name.filter(|name| !name.is_empty())
+            .or_else(|| fs::read_to_string(self.name_file()).ok());
+        name.map(|name| name.trim().to_owned())
+            .filter(|name| !name.is_empty())
             .context("this node's name is unknown: pass --node, as `kubectl get nodes` spells it")
     }
 
@@ -52,7 +51,7 @@ impl Options {
             .or_else(|_| Ok(nix::unistd::gethostname()?.to_string_lossy().to_lowercase()))
     }
 
-    /// The folder itself, for a lock on it.
+    /// Opens the data directory, so that the caller can lock the directory.
     pub fn open_data_dir(&self) -> Result<File> {
         DirBuilder::new()
             .recursive(true)
@@ -82,7 +81,7 @@ impl Options {
         self.config_dir.join("upstream-names.json")
     }
 
-    /// The host's root folder, if this process sees it through `hostPID` and shares the plugins' folders with it.
+    /// The host's root directory, if this process sees it through `hostPID` and shares the plugins' directories with it.
     pub fn host_root(&self) -> Option<&'static Path> {
         let root = Path::new("/proc/1/root");
         let is_shared = |directory: &Path| {
@@ -94,7 +93,7 @@ impl Options {
     }
 }
 
-/// Whether both paths lead to one file or folder, through whatever mounts.
+/// Whether both paths lead to one file or directory, through whatever mounts.
 pub fn is_same_file(one: &Path, other: &Path) -> bool {
     let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
     identity(one).is_some_and(|own| identity(other) == Some(own))

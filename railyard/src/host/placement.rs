@@ -1,4 +1,4 @@
-//! Which ToR and rail each PF belongs to. `resources::tors` finds that from the cluster's networks.
+//! Which ToR and rail each PF belongs to. `resources::tors` derives this from the cluster's networks.
 
 use std::collections::BTreeMap;
 
@@ -12,17 +12,17 @@ pub type Tors = BTreeMap<PciAddress, Placement>;
 /// Where a network places a PF.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
-    /// Its NAD.
+    /// The NAD of the network.
     pub nad: String,
     /// None with `pf_subnet`.
     pub tor: Option<String>,
     pub rail: Option<String>,
-    /// The PF's addresses, if no network knows it without them.
+    /// The PF's addresses, if no network recognizes the PF without them.
     pub needs: Vec<IpNetwork>,
 }
 
 impl Placement {
-    /// Whether a PF with these addresses has none in the families that it needs.
+    /// Whether a PF with these addresses has no address in any family of `needs`.
     pub fn is_lost_among(&self, addresses: &[IpNetwork]) -> bool {
         let lacks = |needed: &IpNetwork| {
             addresses

@@ -1,4 +1,4 @@
-//! Looking into a pod from the node.
+//! A pod's links and RDMA devices, as the node sees them.
 
 use anyhow::Result;
 use netlink::{Namespace, Rdma, RdmaMode};
@@ -11,7 +11,7 @@ use super::rails::Rail;
 pub struct PodNamespace {
     pub side: NetnsHandle,
     pub sysfs: Sysfs,
-    /// The view that has its RDMA devices in full: in shared mode, the host's.
+    /// The sysfs that shows the pod's RDMA devices in full. In shared mode that is the host's.
     pub rdma_sysfs: Sysfs,
     pub rails: Vec<Rail>,
 }
@@ -21,16 +21,12 @@ impl PodNamespace {
         let side = NetnsHandle::enter(&namespace)?;
         let sysfs = side.sysfs()?;
         let is_shared = side.rdma.as_ref().map(Rdma::mode).transpose()? == Some(RdmaMode::Shared);
-        let rdma_sysfs = if is_shared {
-            node.sysfs.clone()
-        } else {
-            sysfs.clone()
-        };
+        let rdma_sysfs = if is_shared { &node.sysfs } else { &sysfs };
         Ok(Self {
-            rails: Rail::all(&side, &rdma_sysfs)?,
+            rails: Rail::all(&side, rdma_sysfs)?,
+            rdma_sysfs: rdma_sysfs.clone(),
             side,
             sysfs,
-            rdma_sysfs,
         })
     }
 }

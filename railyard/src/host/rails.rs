@@ -1,10 +1,11 @@
 //! A namespace's links that have an RDMA port.
 
 use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use netlink::{Link, Netlink, RdmaDevice, RdmaPort};
-use topology::{Gid, Sysfs};
+use topology::{DeviceId, Sysfs};
 use vf::NetnsHandle;
 
 /// A link and the RDMA port behind it.
@@ -15,50 +16,22 @@ pub struct Rail {
 }
 
 impl Rail {
-    /// The rails of a namespace, in the order of their links' names. `sysfs` must show its RDMA devices.
-    pub fn all(side: &NetnsHandle, sysfs: &Sysfs) -> Result<Vec<Self>> {
-        let (ports, mut rails) = (ports_in(side)?, Vec::new());
-        for link in side.netlink.links()? {
-            // An InfiniBand port names no link, so there the two are tied only by their function.
-            let function = link
-                .device
-                .as_ref()
-                .filter(|_| link.is_infiniband)
-                .and_then(|device| device.parse().ok());
-            let names = function.map_or(Ok(Vec::new()), |function| sysfs.rdma_names(&function))?;
-            let found = ports.iter().find(|(device, port)| {
-                port.link == Some(link.index) || names.contains(&device.name)
-            });
-            // A link on top of another is known to the device only by its GIDs.
-            let is_on_top = matches!(link.kind.as_deref(), Some("macvlan" | "ipvlan" | "vlan"));
-            let addresses = if is_on_top {
-                addresses_of(&side.netlink, &link)?
-            } else {
-                Vec::new()
-            };
-            let has_its_gid = |(device, port): &&(RdmaDevice, RdmaPort)| {
-                let is_its = |gid: Gid| {
-                    gid.port == port.number
-                        && gid.link.as_ref() == Some(&link.name)
-                        && addresses.contains(&gid.address)
-                };
-                !addresses.is_empty()
-                    && sysfs
-                        .gids(&device.name)
-                        .is_ok_and(|mut gids| gids.any(is_its))
-            };
-            let found = found.or_else(|| ports.iter().find(has_its_gid));
-            rails.extend(
-                found
-                    .cloned()
-                    .map(|(device, port)| Self { link, device, port }),
-            );
+    /// The rails of a namespace, in the order of their links' names. `sysfs` must show the namespace's RDMA devices.
+    pub fn all(netns: &NetnsHandle, sysfs: &Sysfs) -> Result<Vec<Self>> {
+        let ports = ports_in(netns)?;
+        let mut rails = Vec::new();
+        for link in netns.netlink.links()? {
+            if let Some((device, port)) =
+                port_behind(&link, &ports, &netns.netlink, sysfs)?.cloned()
+            {
+                rails.push(Self { link, device, port });
+            }
         }
         rails.sort_by_key(|rail| natural_order(&rail.link.name));
         Ok(rails)
     }
 
-    /// Whether its GIDs come from IP addresses.
+    /// Whether the rail's GIDs come from IP addresses.
     pub fn is_roce(&self) -> bool {
         self.device.protocol.as_deref() == Some("roce")
     }
@@ -72,18 +45,63 @@ impl Rail {
     }
 }
 
-/// The RDMA ports that a namespace sees. In shared mode those are all of the node's.
-pub fn ports_in(side: &NetnsHandle) -> Result<Vec<(RdmaDevice, RdmaPort)>> {
-    let Some(rdma) = &side.rdma else {
-        return Ok(Vec::new());
+/// An RDMA device, and one of its ports.
+type DevicePort = (RdmaDevice, RdmaPort);
+
+fn port_behind<'a>(
+    link: &Link,
+    ports: &'a [DevicePort],
+    netlink: &Netlink,
+    sysfs: &Sysfs,
+) -> Result<Option<&'a DevicePort>> {
+    // An InfiniBand port names no link, so the two are tied only by their function.
+    let rdma_names = match function_of(link) {
+        Some(function) if link.is_infiniband => sysfs.rdma_names(&function)?,
+        _ => Vec::new(),
     };
+    let direct = ports
+        .iter()
+        .find(|(device, port)| port.link == Some(link.index) || rdma_names.contains(&device.name));
+    if !matches!(link.kind.as_deref(), Some("macvlan" | "ipvlan" | "vlan")) {
+        return Ok(direct);
+    }
+    // A link on top of another is known to the device only by its GIDs.
+    let addresses = addresses_of(netlink, link)?;
+    if direct.is_some() || addresses.is_empty() {
+        return Ok(direct);
+    }
+    Ok(ports.iter().find(|(device, port)| {
+        sysfs.gids(&device.name).into_iter().flatten().any(|gid| {
+            gid.port == port.number
+                && gid.link.as_ref() == Some(&link.name)
+                && addresses.contains(&gid.address)
+        })
+    }))
+}
+
+/// The device that a link belongs to.
+pub fn function_of(link: &Link) -> Option<DeviceId> {
+    link.device.as_ref()?.parse().ok()
+}
+
+/// The path of an RDMA device's `uverbsN`. The file need not exist in this mount namespace.
+pub fn uverbs_file(netns: &NetnsHandle, device: &RdmaDevice) -> Result<Option<PathBuf>> {
+    let Some(rdma) = &netns.rdma else {
+        return Ok(None);
+    };
+    let name = rdma.uverbs_name(device.index)?;
+    Ok(name.map(|name| Path::new("/dev/infiniband").join(name)))
+}
+
+/// The RDMA ports that a namespace sees. In shared mode a namespace sees all of the node's.
+pub fn ports_in(netns: &NetnsHandle) -> Result<Vec<DevicePort>> {
     let mut ports = Vec::new();
-    for device in rdma.devices()? {
-        ports.extend(
-            rdma.ports(device.index)?
-                .into_iter()
-                .map(|port| (device.clone(), port)),
-        );
+    if let Some(rdma) = &netns.rdma {
+        for device in rdma.devices()? {
+            for port in rdma.ports(device.index)? {
+                ports.push((device.clone(), port));
+            }
+        }
     }
     Ok(ports)
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use toml::{Table, Value};
 
+use super::files::read_json;
 use super::node::is_same_file;
 use super::processes::Process;
 use crate::report::finding::listed;
@@ -16,11 +17,11 @@ const USUAL_DIRECTORY: &str = "/opt/cni/bin";
 struct Runtime {
     root: PathBuf,
     configs: Vec<Table>,
-    /// Its folders of plugins, unless a config names others.
+    /// The directories of plugins, unless a config names others.
     usual: &'static [&'static str],
 }
 
-/// Fails if a runtime is in sight and none would find a plugin in `bin_dir`. In doubt, one would.
+/// Fails only if a runtime is visible, and no runtime can possibly find a plugin in `bin_dir`.
 pub fn ensure_uses(bin_dir: &Path) -> Result<()> {
     if ["multus", "multus-shim"]
         .iter()
@@ -29,7 +30,7 @@ pub fn ensure_uses(bin_dir: &Path) -> Result<()> {
         return Ok(());
     }
     let mut others = Vec::new();
-    for runtime in Process::all().filter_map(|process| Runtime::of(&process)) {
+    for runtime in Process::all().filter_map(|process| Runtime::from_process(&process)) {
         for directory in runtime.plugin_directories() {
             let on_host = runtime.path(&directory);
             // An absolute link leads into this container, so where it leads on the host cannot be told.
@@ -57,7 +58,7 @@ pub fn ensure_uses(bin_dir: &Path) -> Result<()> {
 
 impl Runtime {
     /// None for another program, and for a runtime inside a pod or with no CRI, as Docker's is.
-    fn of(process: &Process) -> Option<Self> {
+    fn from_process(process: &Process) -> Option<Self> {
         let usual: &[&str] = match process.name.as_str() {
             "containerd" => &[USUAL_DIRECTORY],
             "crio" => &[USUAL_DIRECTORY, "/usr/libexec/cni"],
@@ -88,36 +89,37 @@ impl Runtime {
         self.root.join(path.trim_start_matches('/'))
     }
 
-    /// The files of a folder; of a pattern's folder; or the file itself.
-    fn files(&self, place: &str) -> Vec<PathBuf> {
-        let place = if place.contains('*') {
-            self.path(place).with_file_name("")
-        } else {
-            self.path(place)
-        };
-        fs::read_dir(&place).map_or(vec![place], |files| {
-            files.flatten().map(|file| file.path()).collect()
-        })
+    /// The files in a directory or in a pattern's directory, or else the one file at `pattern`.
+    fn files(&self, pattern: &str) -> Vec<PathBuf> {
+        let mut path = self.path(pattern);
+        if pattern.contains('*') {
+            path.set_file_name("");
+        }
+        match fs::read_dir(&path) {
+            Ok(files) => files.flatten().map(|file| file.path()).collect(),
+            Err(_) => vec![path],
+        }
     }
 
-    fn load(&mut self, place: &str) {
-        let parsed = self
-            .files(place)
-            .into_iter()
-            .filter_map(|file| fs::read_to_string(file).ok()?.parse().ok());
-        self.configs.extend(parsed.collect::<Vec<Table>>());
+    fn load(&mut self, pattern: &str) {
+        for file in self.files(pattern) {
+            if let Ok(text) = fs::read_to_string(file) {
+                self.configs.extend(text.parse::<Table>());
+            }
+        }
     }
 
     /// The texts under these keys at any depth, since each version of a config has them in another table.
     fn values_of(&self, keys: &[&str]) -> Vec<String> {
-        let (mut tables, mut texts): (Vec<&Table>, Vec<&Value>) =
-            (self.configs.iter().collect(), Vec::new());
+        let mut tables = Vec::from_iter(&self.configs);
+        let mut texts = Vec::new();
         while let Some(table) = tables.pop() {
             for (key, value) in table {
                 match value {
                     Value::Table(inner) => tables.push(inner),
-                    Value::Array(list) if keys.contains(&key.as_str()) => texts.extend(list),
-                    other => texts.extend(keys.contains(&key.as_str()).then_some(other)),
+                    _ if !keys.contains(&key.as_str()) => {}
+                    Value::Array(list) => texts.extend(list),
+                    other => texts.push(other),
                 }
             }
         }
@@ -129,45 +131,35 @@ impl Runtime {
             .collect()
     }
 
-    /// Its own, and the one that thin Multus adds.
+    /// The runtime's own directories, and the directory that thin Multus adds.
     fn plugin_directories(&self) -> Vec<String> {
-        let or_usual = |named: Vec<String>, usual: &[&str]| {
-            if named.is_empty() {
-                usual.iter().map(ToString::to_string).collect()
-            } else {
-                named
-            }
-        };
-        let networks = or_usual(
-            self.values_of(&["conf_dir", "network_dir"]),
-            &["/etc/cni/net.d"],
-        );
-        let networks = networks.iter().flat_map(|directory| self.files(directory));
-        let networks = networks.filter_map(|file| {
-            serde_json::from_slice::<serde_json::Value>(&fs::read(file).ok()?).ok()
-        });
-        let of_multus = networks.filter_map(|network| {
-            let multus = [&network, &network["plugins"][0]]
-                .into_iter()
-                .find(|plugin| plugin["type"] == "multus")?;
-            Some(
-                multus["binDir"]
-                    .as_str()
-                    .unwrap_or(USUAL_DIRECTORY)
-                    .to_owned(),
-            )
-        });
-        or_usual(
-            self.values_of(&["bin_dir", "bin_dirs", "plugin_dirs"]),
-            self.usual,
-        )
-        .into_iter()
-        .chain(of_multus)
-        .collect()
+        let mut directories = self.values_or(&["bin_dir", "bin_dirs", "plugin_dirs"], self.usual);
+        for directory in self.values_or(&["conf_dir", "network_dir"], &["/etc/cni/net.d"]) {
+            directories.extend(self.files(&directory).iter().filter_map(multus_bin_dir));
+        }
+        directories
+    }
+
+    fn values_or(&self, keys: &[&str], defaults: &[&str]) -> Vec<String> {
+        let values = self.values_of(keys);
+        if values.is_empty() {
+            defaults.iter().map(ToString::to_string).collect()
+        } else {
+            values
+        }
     }
 }
 
-/// None where the arguments may name the folders themselves.
+/// None unless the file is a network config that calls Multus.
+fn multus_bin_dir(file: impl AsRef<Path>) -> Option<String> {
+    let network = read_json(file.as_ref())?;
+    let multus = [&network, &network["plugins"][0]]
+        .into_iter()
+        .find(|plugin| plugin["type"] == "multus")?;
+    Some(multus["binDir"].as_str().unwrap_or(USUAL_DIRECTORY).into())
+}
+
+/// None where the arguments may name the plugin directories themselves.
 fn config_files(process: &Process) -> Option<Vec<String>> {
     let line = String::from_utf8_lossy(&fs::read(process.path("cmdline")).ok()?).replace('=', "\0");
     let arguments: Vec<&str> = line.split('\0').collect();
@@ -176,26 +168,21 @@ fn config_files(process: &Process) -> Option<Vec<String>> {
         .find(|pair| ["-c", "--config"].contains(&pair[0]))
         .map(|pair| pair[1]);
     // k3s and RKE2 hide their containerd's arguments.
-    let executable = fs::read_link(process.path("exe"))
-        .ok()?
-        .to_string_lossy()
-        .into_owned();
-    let of_rancher = executable
+    let executable = fs::read_link(process.path("exe")).ok()?;
+    let executable = executable.to_string_lossy();
+    let rancher = executable
         .split_once("/data/")
         .filter(|(home, _)| home.contains("/rancher/"));
-    Some(match (process.name.as_str(), named, of_rancher) {
+    Some(match (process.name.as_str(), named, rancher) {
         ("crio", ..) if arguments.contains(&"--cni-plugin-dir") => return None,
         ("crio", named, _) => vec![
             named.unwrap_or("/etc/crio/crio.conf").into(),
             "/etc/crio/crio.conf.d".into(),
         ],
-        (_, Some(file), _) => vec![
-            fs::read_link(process.path("cwd"))
-                .ok()?
-                .join(file)
-                .to_string_lossy()
-                .into_owned(),
-        ],
+        (_, Some(file), _) => {
+            let working_directory = fs::read_link(process.path("cwd")).ok()?;
+            vec![working_directory.join(file).to_string_lossy().into()]
+        }
         (_, None, Some((home, _))) => vec![format!("{home}/agent/etc/containerd/config.toml")],
         (_, None, None) => vec!["/etc/containerd/config.toml".into()],
     })

@@ -1,32 +1,23 @@
-//! Whether anything uses a VF. In doubt, something does.
-
-use std::path::Path;
+//! Whether anything uses a VF. In doubt, the VF counts as used.
 
 use anyhow::{Result, bail};
+use netlink::Link;
 use sandbox::record::Found;
 use topology::DeviceId;
 use vf::{HostDevices, JournalStore, is_userspace_driver};
 
 use super::processes::Process;
+use super::rails::{addresses_of, uverbs_file};
 
-/// Whether the host has put an address or another link on a VF's link. A move or a rebind would take those away.
+/// Whether the host has put an address or another link on a VF's link. A move or a rebind would remove them.
 pub fn is_configured(node: &HostDevices, id: &DeviceId) -> Result<bool> {
     let Some(link) = node.host_link(id)? else {
         return Ok(false);
     };
-    let has_address = node
-        .host
-        .netlink
-        .addresses_of(link.index)?
-        .iter()
-        .any(|address| address.is_global);
-    Ok(has_address
-        || node
-            .host
-            .netlink
-            .links()?
-            .iter()
-            .any(|upper| upper.lower == Some(link.index)))
+    let netlink = &node.host.netlink;
+    let has_address = !addresses_of(netlink, &link)?.is_empty();
+    let is_upper = |other: &Link| other.lower == Some(link.index);
+    Ok(has_address || netlink.links()?.iter().any(is_upper))
 }
 
 /// What a link that is up on the host says of its VF.
@@ -47,12 +38,9 @@ pub fn ensure_idle(
     id: &DeviceId,
     link_up: LinkUp,
 ) -> Result<()> {
-    for entry in journal_store
-        .entries()?
-        .iter()
-        .filter(|entry| entry.device == *id)
-    {
-        if let Found::Whole(journal) = journal_store.read(entry)?
+    for entry in journal_store.entries()? {
+        if entry.device == *id
+            && let Found::Whole(journal) = journal_store.read(&entry)?
             && journal.is_of_present_device(node)?
         {
             bail!(
@@ -93,24 +81,17 @@ pub fn ensure_idle(
             "{id} is in use: its RDMA device is not on the host, but in another network namespace"
         );
     }
-    let (Some(device), Some(rdma)) = (device, &node.host.rdma) else {
-        return Ok(());
-    };
-    let Some(file) = rdma
-        .uverbs_name(device.index)?
-        .map(|name| Path::new("/dev/infiniband").join(name))
-    else {
-        return Ok(());
-    };
-    match Process::all().find(|process| process.open_files().any(|open| open == file)) {
-        Some(Process {
-            id: process, name, ..
-        }) => {
-            bail!(
-                "{id} is in use by {name} (process {process}), which has {} open: end that",
-                file.display()
-            )
-        }
-        None => Ok(()),
+    if let Some(device) = device
+        && let Some(file) = uverbs_file(&node.host, &device)?
+        && let Some(user) =
+            Process::all().find(|process| process.open_files().any(|open| open == file))
+    {
+        bail!(
+            "{id} is in use by {} (process {}), which has {} open: end that",
+            user.name,
+            user.id,
+            file.display()
+        );
     }
+    Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+pub use addresses::some_of;
 use anyhow::Result;
 use serde::Serialize;
 
@@ -12,9 +13,9 @@ use super::output::{Output, table};
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Ok,
-    /// Neither right nor wrong: something to know, or something that was not looked at.
+    /// Neither right nor wrong: something to know, or something that was not checked.
     Note,
-    /// It hurts some jobs, or will.
+    /// Some jobs suffer, or will.
     Warning,
     /// Pods cannot start, or their RDMA cannot work.
     Fault,
@@ -75,7 +76,7 @@ impl Topic {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct FindingsReport {
     faults: usize,
     warnings: usize,
     findings: Vec<Finding>,
@@ -89,52 +90,36 @@ pub fn conclude(findings: Vec<Finding>, output: Output) -> Result<ExitStatus> {
             .filter(|finding| finding.status == status)
             .count()
     };
-    let report = Report {
+    let report = FindingsReport {
         faults: count(Status::Fault),
         warnings: count(Status::Warning),
         findings,
     };
-    output.print(
-        &report,
-        |Report {
-             faults,
-             warnings,
-             findings,
-         }| {
-            let table = table(
-                ["STATUS", "SUBJECT", "CHECK", "FINDING"],
-                findings.iter().flat_map(rows),
-            );
-            format!("{table}\n\nFaults: {faults}. Warnings: {warnings}.")
-        },
-    )?;
-    Ok(if report.faults == 0 {
-        ExitStatus::Fine
-    } else {
-        ExitStatus::Faults
-    })
+    output.print(&report, |report| {
+        let headers = ["STATUS", "SUBJECT", "CHECK", "FINDING"];
+        let table = table(headers, report.findings.iter().flat_map(rows));
+        format!(
+            "{table}\n\nFaults: {}. Warnings: {}.",
+            report.faults, report.warnings
+        )
+    })?;
+    Ok(ExitStatus::from_fault_count(report.faults))
 }
 
-fn rows(finding: &Finding) -> impl Iterator<Item = [String; 4]> {
+fn rows(finding: &Finding) -> Vec<[String; 4]> {
     let status = match finding.status {
         Status::Ok => "ok",
         Status::Note => "note",
         Status::Warning => "WARNING",
         Status::Fault => "FAULT",
     };
-    let first = [status, &finding.subject, finding.check, &finding.message].map(str::to_owned);
-    let remedy = finding.remedy.iter().map(|remedy| {
-        [
-            String::new(),
-            String::new(),
-            String::new(),
-            format!("-> {remedy}"),
-        ]
-    });
-    [first].into_iter().chain(remedy)
+    let mut rows =
+        vec![[status, &finding.subject, finding.check, &finding.message].map(str::to_owned)];
+    if let Some(remedy) = &finding.remedy {
+        rows.push(["", "", "", &format!("-> {remedy}")].map(str::to_owned));
+    }
+    rows
 }
-
-pub use addresses::some_of;
 
 /// The items with commas between them.
 pub fn listed(items: impl IntoIterator<Item = impl Display>) -> String {

@@ -1,9 +1,8 @@
 //! What a command did about each address or VF, or would do.
 
-use addresses::lease::Holder;
 use std::fmt::{self, Display};
 
-use addresses::lease::{AddressKey, Lease};
+use addresses::lease::{AddressKey, Holder, Lease};
 use anyhow::Result;
 use serde::Serialize;
 
@@ -26,11 +25,11 @@ pub enum Action {
     Identified,
     Imported,
     Exported,
-    /// It will be freed after the grace period.
+    /// The address will be freed after the grace period.
     Waiting,
-    /// It was left alone, though it was asked for or may be dead.
+    /// An address or VF was left alone, because it is in use or its holder is not proven gone.
     Kept,
-    /// Two have the address.
+    /// Two holders have the address.
     Conflict,
     Failed,
 }
@@ -71,13 +70,12 @@ impl Outcome {
         action: Action,
         note: impl Display,
     ) -> Self {
-        let (subject, holder, note) = (subject.to_string(), holder.to_string(), note.to_string());
         Self {
-            subject,
+            subject: subject.to_string(),
             space: String::new(),
-            holder,
+            holder: holder.to_string(),
             action,
-            note,
+            note: note.to_string(),
             pod_to_notify: None,
         }
     }
@@ -129,11 +127,8 @@ pub fn report(output: Output, outcomes: &[Outcome], is_dry_run: bool) -> Result<
 }
 
 pub fn exit_status(outcomes: &[Outcome]) -> ExitStatus {
-    if outcomes.iter().any(|outcome| outcome.action.is_fault()) {
-        ExitStatus::Faults
-    } else {
-        ExitStatus::Fine
-    }
+    let faults = outcomes.iter().filter(|outcome| outcome.action.is_fault());
+    ExitStatus::from_fault_count(faults.count())
 }
 
 /// A table, unless there are no outcomes.

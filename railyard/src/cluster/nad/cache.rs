@@ -54,13 +54,14 @@ impl NadCache {
             return Ok(Vec::new());
         }
         let mut nads: Vec<NadNetworks> = self.watch.read(|nads| nads.cloned().collect()).await?;
-        for nad in nads.iter_mut().filter(|nad| nad.mistake.is_some()) {
-            nad.networks = self.last_good.remove(&nad.definition).unwrap_or_default();
+        let mut earlier = std::mem::take(&mut self.last_good);
+        for nad in &mut nads {
+            if nad.mistake.is_some() {
+                nad.networks = earlier.remove(&nad.definition).unwrap_or_default();
+            }
+            self.last_good
+                .insert(nad.definition.clone(), nad.networks.clone());
         }
-        self.last_good = nads
-            .iter()
-            .map(|nad| (nad.definition.clone(), nad.networks.clone()))
-            .collect();
         Ok(nads)
     }
 }

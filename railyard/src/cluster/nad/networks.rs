@@ -10,43 +10,113 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Client;
 use model::Config;
 use serde::Deserialize;
-
 use serde_json::Value;
 
 use super::object::{self, Nad};
 
 const IPAMS: [&str; 2] = ["ipam-whereabouts-rs", "whereabouts"];
-/// No other IPAM has this key, so it shows a config whose `ipam` or `type` is misspelt.
+/// No other IPAM has this key, so the key reveals a config whose `ipam` or `type` is misspelt.
 const TORS: &str = "\"tors\"";
 
-/// The networks of a NAD that is meant for one of those IPAMs.
+/// The networks of a NAD that is meant for Railyard's IPAM or whereabouts.
 #[derive(Clone, Debug)]
 pub struct NadNetworks {
     /// `namespace/name`.
     pub definition: String,
     pub reference: ObjectReference,
     pub networks: Vec<Network>,
-    /// Why its config cannot be read.
+    /// Why the NAD's config cannot be read.
     pub mistake: Option<String>,
+}
+
+impl NadNetworks {
+    pub fn from_nad(nad: &Nad) -> Option<Self> {
+        let is_meant = |text: &&str| IPAMS.iter().chain(&[TORS]).any(|word| text.contains(word));
+        let parsed = Network::parse(nad, nad.config_text().filter(is_meant)?);
+        let mistake = parsed.as_ref().err().map(|error| format!("{error:#}"));
+        Some(Self {
+            definition: nad.full_name(),
+            reference: nad.reference(),
+            networks: parsed.unwrap_or_default(),
+            mistake,
+        })
+    }
+
+    /// Whether a mistake in the config hides all of the NAD's ranges.
+    pub fn is_unread(&self) -> bool {
+        self.mistake.is_some() && self.networks.is_empty()
+    }
 }
 
 /// One `ipam` section.
 #[derive(Clone, Debug)]
 pub struct Network {
-    /// Its NAD, as `namespace/name`.
+    /// The NAD of the network, as `namespace/name`.
     pub definition: String,
-    /// When that was made.
+    /// When the NAD was created.
     pub created: Option<String>,
     /// The config's `name`, which is part of every attachment's identity.
     pub name: String,
-    /// By the name under which the config calls its IPAM.
+    /// Follows from the name under which the config calls its IPAM.
     pub compat_mode: CompatMode,
-    /// Equal sections share one.
+    /// Shared between equal sections.
     pub addressing: Arc<Addressing>,
     /// The node's link that a plugin such as macvlan attaches to.
     pub master: Option<String>,
-    /// How its config may lead to a kubeconfig that is not Railyard's.
+    /// How the config may lead to a kubeconfig that is not Railyard's.
     pub foreign_kubeconfig: Option<String>,
+}
+
+impl Network {
+    fn parse(nad: &Nad, text: &str) -> Result<Vec<Self>> {
+        let whole = Config::parse(text.as_bytes(), "spec.config")?;
+        let ConfigKeys { name, plugins, .. } = whole.decode()?;
+        // Multus names a config that has no name after its NAD.
+        let name = if name.is_empty() {
+            nad.name.clone()
+        } else {
+            name
+        };
+        let plugins = plugins
+            .iter()
+            .map(|plugin| Config::parse(plugin.to_string().as_bytes(), "a plugin"));
+        let mut networks = Vec::new();
+        let mut has_ipam = false;
+        for config in plugins.chain([Ok(whole)]) {
+            let config = config?;
+            let ConfigKeys { master, ipam, .. } = config.decode()?;
+            if !IPAMS.contains(&ipam.r#type.as_str()) {
+                continue;
+            }
+            has_ipam = true;
+            if !ipam.datastore.eq_ignore_ascii_case("file") {
+                let compat_mode = CompatMode::from_plugin_name(&ipam.r#type);
+                let section = IpamSection::read(&config, compat_mode)?;
+                networks.push(Self {
+                    definition: nad.full_name(),
+                    created: nad.created.clone(),
+                    name: name.clone(),
+                    compat_mode,
+                    foreign_kubeconfig: section.foreign_kubeconfig(),
+                    master: Some(master).filter(|master| !master.is_empty()),
+                    addressing: shared_addressing(config.get("ipam").unwrap_or_default(), section)?,
+                });
+            }
+        }
+        ensure!(
+            has_ipam || !text.contains(TORS),
+            "it has tors, and no ipam.type is {:?}: correct that key",
+            IPAMS[0]
+        );
+        Ok(networks)
+    }
+
+    /// Whether the address is in one of the network's ranges, or may be, if the ranges depend on the PFs.
+    pub fn may_give(&self, address_key: &AddressKey) -> bool {
+        let follows_pfs = matches!(self.addressing.source, RangeSource::PfSubnets(_));
+        self.addressing.space == address_key.space
+            && (follows_pfs || self.addressing.is_in_a_range(address_key.address))
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -65,32 +135,33 @@ struct IpamKeys {
     datastore: String,
 }
 
-/// The cluster's NADs that are meant for those IPAMs.
+/// The cluster's NADs that are meant for Railyard's IPAM or whereabouts.
 pub async fn list_by_nad(client: &Client) -> Result<Vec<NadNetworks>> {
     object::list(client, |nad| NadNetworks::from_nad(&nad)).await
 }
 
-/// All of a cluster's networks. Anyone with a namespace can write a bad NAD, so that is only a warning.
+/// All of a cluster's networks. Anyone with a namespace can write a bad NAD, so a bad NAD is only a warning.
 pub async fn list(client: &Client) -> Result<Vec<Network>> {
     let nads = list_by_nad(client).await?;
-    for (nad, mistake) in nads
-        .iter()
-        .filter_map(|nad| Some((&nad.definition, nad.mistake.as_ref()?)))
-    {
-        log::warn!("left out the ranges of NAD {nad}: {mistake}");
+    for nad in &nads {
+        if let Some(mistake) = &nad.mistake {
+            log::warn!("left out the ranges of NAD {}: {mistake}", nad.definition);
+        }
     }
     Ok(nads.into_iter().flat_map(|nad| nad.networks).collect())
 }
 
-/// The networks by their sections, each group where its first was.
+/// The networks by their sections, in the order of each group's first network.
 pub fn grouped<'a>(networks: impl IntoIterator<Item = &'a Network>) -> Vec<Vec<&'a Network>> {
-    let (mut places, mut groups) = (HashMap::new(), Vec::<Vec<&Network>>::new());
+    let mut indexes = HashMap::new();
+    let mut groups = Vec::new();
     for network in networks {
-        let place = *places
-            .entry((Arc::as_ptr(&network.addressing), &network.master))
-            .or_insert(groups.len());
-        groups.resize_with(groups.len().max(place + 1), Vec::new);
-        groups[place].push(network);
+        let key = (Arc::as_ptr(&network.addressing), &network.master);
+        let index = *indexes.entry(key).or_insert(groups.len());
+        if index == groups.len() {
+            groups.push(Vec::new());
+        }
+        groups[index].push(network);
     }
     groups
 }
@@ -108,19 +179,17 @@ pub fn named(networks: &[Network]) -> Vec<(&str, &Addressing)> {
     let mut seen = HashSet::new();
     let distinct = networks
         .iter()
-        .filter(|&it| seen.insert((&it.name, Arc::as_ptr(&it.addressing))));
+        .filter(|&network| seen.insert((&network.name, Arc::as_ptr(&network.addressing))));
     distinct
         .map(|network| (network.name.as_str(), &*network.addressing))
         .collect()
 }
 
-/// Tenants copy one config into many namespaces, and it is kept once.
+/// Users copy one config into many namespaces, so equal sections share their memory.
 fn shared_addressing(ipam: &Value, section: IpamSection) -> Result<Arc<Addressing>> {
     static KNOWN: Mutex<BTreeMap<u128, Weak<Addressing>>> = Mutex::new(BTreeMap::new());
-    let (key, mut known) = (
-        sandbox::digest(&[&ipam.to_string()]),
-        KNOWN.lock().unwrap_or_else(PoisonError::into_inner),
-    );
+    let key = sandbox::digest(&[&ipam.to_string()]);
+    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(addressing) = known.get(&key).and_then(Weak::upgrade) {
         return Ok(addressing);
     }
@@ -130,83 +199,13 @@ fn shared_addressing(ipam: &Value, section: IpamSection) -> Result<Arc<Addressin
     Ok(addressing)
 }
 
-impl NadNetworks {
-    pub fn from_nad(nad: &Nad) -> Option<Self> {
-        let is_meant = |text: &&str| IPAMS.iter().chain(&[TORS]).any(|word| text.contains(word));
-        let parsed = Network::parse(nad, nad.config_text().filter(is_meant)?);
-        let mistake = parsed.as_ref().err().map(|error| format!("{error:#}"));
-        Some(Self {
-            definition: nad.full_name(),
-            reference: nad.reference(),
-            networks: parsed.unwrap_or_default(),
-            mistake,
-        })
-    }
-
-    /// Whether nothing is known of its ranges, for a mistake.
-    pub fn is_unread(&self) -> bool {
-        self.mistake.is_some() && self.networks.is_empty()
-    }
-}
-
-impl Network {
-    fn parse(nad: &Nad, text: &str) -> Result<Vec<Self>> {
-        let whole = Config::parse(text.as_bytes(), "spec.config")?;
-        let ConfigKeys { name, plugins, .. } = whole.decode()?;
-        // Multus names a config that has no name after its NAD.
-        let name = if name.is_empty() {
-            nad.name.clone()
-        } else {
-            name
-        };
-        let plugins = plugins
-            .iter()
-            .map(|plugin| Config::parse(plugin.to_string().as_bytes(), "a plugin"));
-        let (mut networks, mut has_ipam) = (Vec::new(), false);
-        for config in plugins.chain([Ok(whole)]) {
-            let config = config?;
-            let ConfigKeys {
-                master,
-                ipam: IpamKeys { r#type, datastore },
-                ..
-            } = config.decode()?;
-            has_ipam |= IPAMS.contains(&r#type.as_str());
-            if IPAMS.contains(&r#type.as_str()) && !datastore.eq_ignore_ascii_case("file") {
-                let section = IpamSection::read(&config, CompatMode::from_plugin_name(&r#type))?;
-                networks.push(Self {
-                    definition: nad.full_name(),
-                    created: nad.created.clone(),
-                    name: name.clone(),
-                    compat_mode: CompatMode::from_plugin_name(&r#type),
-                    foreign_kubeconfig: section.foreign_kubeconfig(),
-                    master: Some(master).filter(|master| !master.is_empty()),
-                    addressing: shared_addressing(config.get("ipam").unwrap_or_default(), section)?,
-                });
-            }
-        }
-        ensure!(
-            has_ipam || !text.contains(TORS),
-            "it has tors, and no ipam.type is {:?}: correct that key",
-            IPAMS[0]
-        );
-        Ok(networks)
-    }
-
-    /// Whether the address is in one of its ranges, or may be, since those depend on the PFs.
-    pub fn may_give(&self, address_key: &AddressKey) -> bool {
-        let follows_pfs = matches!(self.addressing.source, RangeSource::PfSubnets(_));
-        self.addressing.space == address_key.space
-            && (follows_pfs || self.addressing.is_in_a_range(address_key.address))
-    }
-}
-
 #[cfg(test)]
 pub mod tests {
     use serde_json::json;
 
     use super::*;
 
-    pub fn of_nad(name: &str, config: &str) -> Vec<Network> {
+    pub fn networks_of_nad(name: &str, config: &str) -> Vec<Network> {
         let nad =
             json!({"metadata": {"namespace": "default", "name": name}, "spec": {"config": config}});
         NadNetworks::from_nad(&Nad::from_json(&nad))
@@ -224,7 +223,7 @@ pub mod tests {
             ("b", "10.9.1.0/24"),
             ("c", "10.9.0.0/24"),
         ]
-        .map(|(name, range)| of_nad(name, &config(name, range)).remove(0));
+        .map(|(name, range)| networks_of_nad(name, &config(name, range)).remove(0));
         let names = |copies: Vec<&Network>| {
             copies
                 .iter()
@@ -241,7 +240,7 @@ pub mod tests {
     fn a_nad_counts_in_any_spelling_and_only_for_this_ipam_on_a_cluster() {
         let ipam = r#""IPAM": {"Type": "whereabouts", "Range": "10.0.0.0/24", "gateway": null}"#;
         let names = |config: &str| {
-            of_nad("nad", config)
+            networks_of_nad("nad", config)
                 .into_iter()
                 .map(|network| network.name)
                 .collect::<Vec<_>>()

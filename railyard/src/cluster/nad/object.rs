@@ -102,7 +102,7 @@ pub async fn list<Kept>(client: &Client, keep: fn(Nad) -> Option<Kept>) -> Resul
     if !pages::is_served(client, GROUP).await? {
         return Ok(Vec::new());
     }
-    let keep = |object: Value| keep(Nad::from_json(&object));
+    let keep = |object| keep(Nad::from_json(&object));
     pages::list(
         client,
         api(client).resource_url(),

@@ -5,24 +5,24 @@ mod variables;
 use std::ffi::OsString;
 use std::net::IpAddr;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process;
 
-use anyhow::{Error, Result, anyhow, ensure};
-use netlink::{RdmaDevice, RdmaPort};
+use anyhow::{Context, Error, Result, ensure};
+use netlink::RdmaDevice;
 use topology::Gid;
 use vf::{HostDevices, published_tos};
 
-use crate::host::rails::{Rail, addresses_of, ports_in};
+use self::variables::{JobEnvironment, JobRail};
+use crate::host::rails::{Rail, addresses_of, ports_in, uverbs_file};
 use crate::report::ExitStatus;
 use crate::report::finding::listed;
 use crate::report::output::Output;
-use variables::{Published, Report};
 
 /// Inside a pod: run a job with the variables that point NCCL, UCX and Open MPI at its rails, or print them
 ///
-/// It needs no privilege and no cluster. Without rails it fails, and runs nothing. Where one GID index does not serve
-/// every rail, it says so and unsets NCCL_IB_GID_INDEX; it then still runs the job, or exits with 3 after printing.
+/// The command needs no privileges and no cluster. If the pod has no rails, the command fails and runs nothing. If no
+/// single GID index serves every rail, the command warns and unsets NCCL_IB_GID_INDEX. A job still runs; without a
+/// job, the exit status is 3.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -35,60 +35,50 @@ pub struct Command {
     /// The interfaces to use, in this order [default: all that have an RDMA device, by name]
     #[arg(value_name = "INTERFACE")]
     interfaces: Vec<String>,
-    /// Whose GID to use where an interface has both [default: ipv4, else ipv6]
+    /// The address family whose GID to use, if an interface has both [default: ipv4, else ipv6]
     #[arg(long, ignore_case = true)]
-    family: Option<Family>,
-    /// The job, which takes this process's place
+    family: Option<GidFamily>,
+    /// The job to run in place of this process
     #[arg(last = true, value_name = "COMMAND")]
     job: Vec<OsString>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-enum Family {
-    Ipv4,
-    Ipv6,
-}
-
 impl Command {
     pub fn run(self, output: Output) -> Result<ExitStatus> {
-        let report = self.report();
+        let environment = self.environment();
         if let Some((program, arguments)) = self.job.split_first() {
-            return Err(exec(&report?, program, arguments));
+            return Err(exec(&environment?, program, arguments));
         }
-        if report.is_err() && output == Output::Table {
+        if environment.is_err() && output == Output::Table {
             // `eval "$(railyard env)"` loses the exit status, and succeeds on no text.
             output.print(&(), |()| "false".to_owned())?;
         }
-        let report = report?;
-        output.print(&report, Report::as_shell)?;
-        Ok(if report.problems.is_empty() {
-            ExitStatus::Fine
-        } else {
-            ExitStatus::Faults
-        })
+        let environment = environment?;
+        output.print(&environment, JobEnvironment::as_shell)?;
+        Ok(ExitStatus::from_fault_count(environment.problems.len()))
     }
 
-    fn report(&self) -> Result<Report> {
+    fn environment(&self) -> Result<JobEnvironment> {
         let node = HostDevices::open()?;
         let rails = Rail::all(&node.host, &node.sysfs)?;
-        let published: Vec<Published> = match rails[..] {
+        let job_rails: Vec<JobRail> = match rails[..] {
             [] if self.interfaces.is_empty() => self.shared_hcas(&node)?,
             _ => self
                 .choose(&rails)?
                 .into_iter()
-                .map(|rail| self.publish(&node, rail))
+                .map(|rail| self.describe(&node, rail))
                 .collect::<Result<_>>()?,
         };
         ensure!(
-            !published.is_empty(),
+            !job_rails.is_empty(),
             "no interface here has an RDMA device, and no HCA is shared with it: run this inside the pod, or `railyard \
              doctor NAMESPACE/POD` on its node"
         );
-        let report = Report::of(published);
-        for problem in &report.problems {
+        let environment = JobEnvironment::from_rails(job_rails);
+        for problem in &environment.problems {
             eprintln!("warning: {problem}");
         }
-        Ok(report)
+        Ok(environment)
     }
 
     fn choose<'a>(&self, rails: &'a [Rail]) -> Result<Vec<&'a Rail>> {
@@ -96,13 +86,10 @@ impl Command {
             return Ok(rails.iter().collect());
         }
         let find = |name: &String| {
-            let names = || listed(rails.iter().map(|rail| &rail.link.name));
             let rail = rails.iter().find(|rail| rail.link.name == *name);
-            rail.ok_or_else(|| {
-                anyhow!(
-                    "{name:?} is no interface with an RDMA device: use {}",
-                    names()
-                )
+            rail.with_context(|| {
+                let names = listed(rails.iter().map(|rail| &rail.link.name));
+                format!("{name:?} is no interface with an RDMA device: use {names}")
             })
         };
         self.interfaces.iter().map(find).collect()
@@ -110,15 +97,16 @@ impl Command {
 
     fn wants(&self, address: IpAddr) -> bool {
         self.family
-            .is_none_or(|family| (family == Family::Ipv4) == address.is_ipv4())
+            .is_none_or(|family| (family == GidFamily::Ipv4) == address.is_ipv4())
     }
 
-    /// For a pod that has the files of the node's HCAs, and no link on them. It sends from the node's own GIDs.
-    fn shared_hcas(&self, node: &HostDevices) -> Result<Vec<Published>> {
-        let has_file =
-            |(device, port): &(RdmaDevice, RdmaPort)| port.is_active && has_file_of(node, device);
-        let mut published = Vec::new();
-        for (device, port) in ports_in(&node.host)?.into_iter().filter(has_file) {
+    /// For a pod that has the files of the node's HCAs, and no link on them. Such a pod sends from the node's own GIDs.
+    fn shared_hcas(&self, node: &HostDevices) -> Result<Vec<JobRail>> {
+        let mut job_rails = Vec::new();
+        for (device, port) in ports_in(&node.host)? {
+            if !port.is_active || !has_uverbs_file(node, &device) {
+                continue;
+            }
             let gids: Vec<Gid> = node
                 .sysfs
                 .gids(&device.name)?
@@ -129,11 +117,12 @@ impl Command {
             let routable = gids
                 .iter()
                 .filter(|gid| gid.is_roce_v2 && !is_link_local(gid) && self.wants(gid.address));
-            // The first GID is of the port's own link. Those of other links may be other pods'.
+            // The first GID is of the port's own link. The GIDs of other links may be other pods'.
             let best = routable.min_by_key(|gid| (gid.link != gids[0].link, gid.address.is_ipv6()));
             let is_infiniband = device.protocol.as_deref() == Some("ib");
-            published.extend(best.or(gids.first().filter(|_| is_infiniband)).map(|gid| {
-                Published {
+            let fallback = if is_infiniband { gids.first() } else { None };
+            if let Some(gid) = best.or(fallback) {
+                job_rails.push(JobRail {
                     interface: gid.link.clone().unwrap_or_default(),
                     address: (!is_infiniband).then_some(gid.address),
                     gid_index: Some(gid.index),
@@ -141,15 +130,15 @@ impl Command {
                     is_soft: node.sysfs.is_soft_roce(&device.name),
                     device: device.name,
                     port: port.number,
-                }
-            }));
+                });
+            }
         }
-        Ok(published)
+        Ok(job_rails)
     }
 
-    fn publish(&self, node: &HostDevices, rail: &Rail) -> Result<Published> {
+    fn describe(&self, node: &HostDevices, rail: &Rail) -> Result<JobRail> {
         ensure!(
-            has_file_of(node, &rail.device),
+            has_uverbs_file(node, &rail.device),
             "this container has no file in /dev/infiniband for {} of {}, so the job could not use it: ask for the VF in \
              this container's resources, and set isRdma in the device config's selector",
             rail.device.name,
@@ -163,34 +152,33 @@ impl Command {
             Some(address) => rail.gid_index(&node.sysfs, address)?,
             None => None,
         };
-        let (interface, device) = (rail.link.name.clone(), rail.device.name.clone());
-        let is_soft = node.sysfs.is_soft_roce(&device);
-        let tos = published_tos(&node.host, &device)?;
-        Ok(Published {
-            interface,
-            device,
+        let device = rail.device.name.clone();
+        Ok(JobRail {
+            interface: rail.link.name.clone(),
             port: rail.port.number,
             address,
             gid_index,
-            tos,
-            is_soft,
+            is_soft: node.sysfs.is_soft_roce(&device),
+            tos: published_tos(&node.host, &device)?,
+            device,
         })
     }
 }
 
-fn has_file_of(node: &HostDevices, device: &RdmaDevice) -> bool {
-    let file = node
-        .host
-        .rdma
-        .as_ref()
-        .and_then(|rdma| rdma.uverbs_name(device.index).ok()?);
-    file.is_some_and(|file| Path::new("/dev/infiniband").join(file).exists())
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum GidFamily {
+    Ipv4,
+    Ipv6,
+}
+
+fn has_uverbs_file(node: &HostDevices, device: &RdmaDevice) -> bool {
+    matches!(uverbs_file(&node.host, device), Ok(Some(file)) if file.exists())
 }
 
 /// Returns only if the program cannot be run.
-fn exec(report: &Report, program: &OsString, arguments: &[OsString]) -> Error {
+fn exec(environment: &JobEnvironment, program: &OsString, arguments: &[OsString]) -> Error {
     let mut job = process::Command::new(program);
-    for (name, value) in &report.variables {
+    for (name, value) in &environment.variables {
         match value {
             Some(value) => job.env(name, value),
             None => job.env_remove(name),

@@ -13,10 +13,10 @@ const GID_INDEX: &str = "NCCL_IB_GID_INDEX";
 const TRAFFIC_CLASS: &str = "NCCL_IB_TC";
 
 /// What a job needs to know of one rail.
-#[derive(Debug, Serialize)]
+#[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Published {
-    /// The pod's, or the node's for a shared HCA on which the pod has none.
+pub struct JobRail {
+    /// The pod's link. For a shared HCA on which the pod has no link, the node's link.
     pub interface: String,
     pub device: String,
     pub port: u32,
@@ -29,51 +29,61 @@ pub struct Published {
     pub is_soft: bool,
 }
 
-#[derive(Debug, Serialize)]
-pub struct Report {
+impl JobRail {
+    fn problem(&self) -> Option<String> {
+        if self.gid_index.is_some() {
+            return None;
+        }
+        let Self {
+            interface, device, ..
+        } = self;
+        let cause = match self.address {
+            Some(address) => format!("{device} has no RoCE v2 GID for {address} of {interface}"),
+            None => format!("{interface} has no address to use"),
+        };
+        Some(format!(
+            "{cause}, so {GID_INDEX} is unset: run `railyard doctor NAMESPACE/POD` on the node"
+        ))
+    }
+}
+
+#[derive(Serialize)]
+pub struct JobEnvironment {
     /// None for a variable that must not be set.
     pub variables: BTreeMap<&'static str, Option<String>>,
-    rails: Vec<Published>,
+    rails: Vec<JobRail>,
     pub problems: Vec<String>,
 }
 
-impl Report {
-    pub fn of(rails: Vec<Published>) -> Self {
+impl JobEnvironment {
+    pub fn from_rails(rails: Vec<JobRail>) -> Self {
         let each =
-            |text: fn(&Published) -> String| rails.iter().map(text).collect::<Vec<_>>().join(",");
+            |text: fn(&JobRail) -> String| rails.iter().map(text).collect::<Vec<_>>().join(",");
         let ports = each(|rail| format!("{}:{}", rail.device, rail.port));
-        let shared = rails
-            .iter()
-            .map(|rail| rail.gid_index)
-            .reduce(|one, next| one.filter(|_| one == next))
-            .flatten();
+        let gid_index = common(&rails, |rail| rail.gid_index);
+        let indexes = each(|rail| {
+            rail.gid_index
+                .map(|index| index.to_string())
+                .unwrap_or_default()
+        });
         let mut variables = BTreeMap::from([
             // Without the `=`, NCCL would take mlx5_1 to mean mlx5_10 too.
             ("NCCL_IB_HCA", Some(format!("={ports}"))),
-            (GID_INDEX, shared.map(|index| index.to_string())),
+            (GID_INDEX, gid_index.clone()),
             ("UCX_NET_DEVICES", Some(ports)),
-            ("UCX_IB_GID_INDEX", shared.map(|index| index.to_string())),
+            ("UCX_IB_GID_INDEX", gid_index.clone()),
             (
                 "RAILYARD_INTERFACES",
                 Some(each(|rail| rail.interface.clone())),
             ),
-            (
-                "RAILYARD_GID_INDEXES",
-                Some(each(|rail| {
-                    rail.gid_index
-                        .map(|index| index.to_string())
-                        .unwrap_or_default()
-                })),
-            ),
+            ("RAILYARD_GID_INDEXES", Some(indexes)),
         ]);
-        let tos = rails
-            .iter()
-            .map(|rail| rail.tos)
-            .reduce(|one, next| one.filter(|_| one == next))
-            .flatten();
-        variables.extend(defaults(&rails, tos).map(|(name, value)| (name, Some(value))));
-        let mut problems: Vec<String> = rails.iter().filter_map(Published::problem).collect();
-        if problems.is_empty() && shared.is_none() {
+        let tos = common(&rails, |rail| rail.tos);
+        for (name, value) in defaults(&rails, tos.as_deref()) {
+            variables.insert(name, Some(value.into()));
+        }
+        let mut problems: Vec<String> = rails.iter().filter_map(JobRail::problem).collect();
+        if problems.is_empty() && gid_index.is_none() {
             let indexes = rails
                 .iter()
                 .filter_map(|rail| Some(format!("{} has {}", rail.interface, rail.gid_index?)));
@@ -87,20 +97,24 @@ impl Report {
             && rails.iter().any(|rail| rail.tos.is_some())
             && env::var_os(TRAFFIC_CLASS).is_none()
         {
-            let of = |rail: &Published| rail.tos.map_or("none".into(), |tos| tos.to_string());
+            let values = rails
+                .iter()
+                .map(|rail| format!("{} has {}", rail.interface, listed(rail.tos)));
             problems.push(format!(
                 "the rails' rdma.tos differ ({}), and a job has one {TRAFFIC_CLASS}: give their networks the same, or \
                  set that variable",
-                listed(rails.iter().map(|rail| format!("{} has {}", rail.interface, of(rail))))
+                listed(values)
             ));
         }
-        let most = RdmaName::MAX_FOR_UCX;
-        problems.extend(rails.iter().filter(|rail| rail.device.len() > most).map(|rail| {
-            format!(
-                "UCX cannot open {}, whose name has over {most} characters: set rdma.name in the network",
-                rail.device
-            )
-        }));
+        for JobRail { device, .. } in &rails {
+            if device.len() > RdmaName::MAX_FOR_UCX {
+                problems.push(format!(
+                    "UCX cannot open {device}, whose name has over {} characters: set rdma.name in \
+                     the network",
+                    RdmaName::MAX_FOR_UCX
+                ));
+            }
+        }
         Self {
             variables,
             rails,
@@ -121,51 +135,34 @@ impl Report {
     }
 }
 
-/// The settings that a job may make otherwise.
-fn defaults(rails: &[Published], tos: Option<u8>) -> impl Iterator<Item = (&'static str, String)> {
-    let is_ipv6 = rails
+/// The variables that are set unless the job's environment gives them another value.
+fn defaults<'a>(rails: &[JobRail], tos: Option<&'a str>) -> Vec<(&'static str, &'a str)> {
+    // Left to itself, Open MPI takes UCX only for an mlx driver, and falls back to TCP in silence.
+    let mut defaults = vec![("OMPI_MCA_pml", "ucx"), ("OMPI_MCA_pml_ucx_devices", "any")];
+    if rails
         .iter()
-        .all(|rail| rail.address.is_some_and(|address| address.is_ipv6()));
-    let wanted = [
-        // Left to itself, Open MPI takes UCX only for an mlx driver, and falls back to TCP in silence.
-        Some(("OMPI_MCA_pml", "ucx")),
-        Some(("OMPI_MCA_pml_ucx_devices", "any")),
-        is_ipv6.then_some(("NCCL_IB_ADDR_FAMILY", "AF_INET6")),
-        // With this check, UCX 1.13 drops every datagram that Soft-RoCE delivers.
-        rails
-            .iter()
-            .any(|rail| rail.is_soft)
-            .then_some(("UCX_UD_VERBS_ETH_DGID_CHECK", "n")),
-    ];
+        .all(|rail| matches!(rail.address, Some(IpAddr::V6(_))))
+    {
+        defaults.push(("NCCL_IB_ADDR_FAMILY", "AF_INET6"));
+    }
+    // With this check, UCX 1.13 drops every datagram that Soft-RoCE delivers.
+    if rails.iter().any(|rail| rail.is_soft) {
+        defaults.push(("UCX_UD_VERBS_ETH_DGID_CHECK", "n"));
+    }
     // NCCL and UCX connect by plain verbs, which rdma_cm's default does not reach.
-    let classes = tos.into_iter().flat_map(|tos| {
-        [TRAFFIC_CLASS, "UCX_IB_TRAFFIC_CLASS"].map(|name| (name, tos.to_string()))
-    });
-    let all = wanted
-        .into_iter()
-        .flatten()
-        .map(|(name, value)| (name, value.to_owned()))
-        .chain(classes);
-    all.filter(|(name, value)| env::var_os(name).is_none_or(|own| own == value.as_str()))
+    if let Some(tos) = tos {
+        defaults.extend([(TRAFFIC_CLASS, tos), ("UCX_IB_TRAFFIC_CLASS", tos)]);
+    }
+    defaults.retain(|&(name, value)| env::var_os(name).is_none_or(|own| own == value));
+    defaults
 }
 
-impl Published {
-    fn problem(&self) -> Option<String> {
-        let Self {
-            interface,
-            device,
-            address,
-            gid_index: None,
-            ..
-        } = self
-        else {
-            return None;
-        };
-        let cause = address.map_or(format!("{interface} has no address to use"), |address| {
-            format!("{device} has no RoCE v2 GID for {address} of {interface}")
-        });
-        Some(format!(
-            "{cause}, so {GID_INDEX} is unset: run `railyard doctor NAMESPACE/POD` on the node"
-        ))
-    }
+/// The value of a field as text, if every rail has the same value.
+fn common<T: PartialEq + ToString>(
+    rails: &[JobRail],
+    field: fn(&JobRail) -> Option<T>,
+) -> Option<String> {
+    let first = field(rails.first()?);
+    let is_common = rails.iter().all(|rail| field(rail) == first);
+    is_common.then_some(first?.to_string())
 }

@@ -17,9 +17,9 @@ use crate::report::progress;
 
 const MAX_REASON: usize = 256;
 
-/// Keep addresses from pods, with no change of a config
+/// Stop addresses from being given to pods, without changing a config
 ///
-/// An address that a pod holds stays the pod's, and is not excluded: run the command again once that pod has ended.
+/// An address that a pod holds is not excluded. Run the command again once that pod has ended.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -27,72 +27,16 @@ Examples:
   railyard ip exclude 192.168.8.64/28 --dry-run")]
 pub struct Exclude {
     #[command(flatten)]
-    target: Target,
-    /// Why, for `railyard ip list`
-    #[arg(long, default_value = "", hide_default_value = true, value_name = "TEXT", value_parser = parse_reason)]
+    target: AddressSelection,
+    /// The reason, which `railyard ip list` shows
+    #[arg(long, default_value = "", hide_default_value = true)]
+    #[arg(value_name = "TEXT", value_parser = parse_reason)]
     reason: String,
-}
-
-/// Give excluded addresses back to pods
-#[derive(Debug, clap::Args)]
-#[command(after_help = "Examples:\n  railyard ip unexclude 192.168.8.64/28")]
-pub struct Unexclude {
-    #[command(flatten)]
-    target: Target,
-}
-
-#[derive(Debug, clap::Args)]
-struct Target {
-    /// An address, a CIDR, or FIRST-LAST
-    addresses: Span,
-    /// Their address space: the config's network_name
-    #[arg(
-        long,
-        default_value = "",
-        hide_default_value = true,
-        value_name = "NAME"
-    )]
-    space: String,
-    /// Show what would change
-    #[arg(long)]
-    dry_run: bool,
-}
-
-fn parse_reason(text: &str) -> Result<String> {
-    ensure!(text.len() <= MAX_REASON, "write at most {MAX_REASON} bytes");
-    Ok(text.into())
-}
-
-impl Target {
-    async fn held(&self, lease_client: &LeaseClient) -> Result<Vec<LeaseEntry>> {
-        lease_client
-            .list(&Query::Within(self.space.clone(), self.addresses))
-            .await
-    }
-
-    /// An exclusion in the wrong address space protects nothing.
-    async fn warn_of_other_space(&self, lease_client: &LeaseClient) {
-        let networks = networks::list(&lease_client.client)
-            .await
-            .unwrap_or_default();
-        let has_them = |range: &&addresses::config::Range| {
-            self.addresses.overlap(range.subnet.into()).is_some()
-        };
-        let having = networks
-            .iter()
-            .filter(|network| network.addressing.ranges().iter().any(has_them));
-        let spaces: Vec<&String> = having.map(|network| &network.addressing.space).collect();
-        if let Some(other) = spaces.first().filter(|_| !spaces.contains(&&self.space)) {
-            log::warn!(
-                "only another address space has a range with these addresses: did you mean --space {other:?}?"
-            );
-        }
-    }
 }
 
 impl Exclude {
     pub async fn run(self, lease_client: &LeaseClient, output: Output) -> Result<ExitStatus> {
-        let Target {
+        let AddressSelection {
             addresses,
             space,
             dry_run,
@@ -101,20 +45,19 @@ impl Exclude {
             addresses.size() <= MAX_EXCLUDED_AT_ONCE,
             "{addresses} has more than {MAX_EXCLUDED_AT_ONCE} addresses: list it under ipam.exclude in the config"
         );
-        let held = self.target.held(lease_client).await?.into_iter();
-        let mut held: HashMap<_, _> = held
-            .map(|entry| (entry.stored.lease.address_key.address, entry))
-            .collect();
+        let mut held = HashMap::new();
+        for entry in self.target.held(lease_client).await? {
+            held.insert(entry.stored.lease.address_key.address, entry.stored.lease);
+        }
         self.target.warn_of_other_space(lease_client).await;
         let progress = progress("excluding".into(), Some(addresses.size().try_into()?));
         let mut outcomes = Vec::new();
         for address in progress.wrap_iter(addresses.addresses()) {
-            let entry = held.remove(&address);
-            // An operator's exclusion is written again, so that the DELETE of an earlier `unexclude` misses it.
-            let is_due = entry
+            let mut other = held.remove(&address);
+            // An operator's exclusion is written again, so that the DELETE of an earlier `unexclude` misses the Lease.
+            let is_due = other
                 .as_ref()
-                .is_none_or(|entry| entry.pf().is_none() && entry.stored.lease.is_exclusion());
-            let mut other = entry.map(|entry| entry.stored.lease);
+                .is_none_or(|lease| lease.pf.is_none() && lease.is_exclusion());
             if is_due && !dry_run {
                 let in_use = lease_client
                     .session(&deadline())
@@ -129,20 +72,27 @@ impl Exclude {
                     reason: self.reason.clone(),
                 },
             );
-            outcomes.push(match other {
-                None => Outcome::from_lease(&exclusion, Action::Excluded, ""),
-                Some(lease) if lease.is_exclusion() => {
-                    Outcome::from_lease(&lease, Action::Unchanged, "")
-                }
-                Some(lease) => Outcome::from_lease(
-                    &lease,
-                    Action::Kept,
-                    "in use: run this again once it is free",
-                ),
-            });
+            let (action, note) = match &other {
+                None => (Action::Excluded, ""),
+                Some(lease) if lease.is_exclusion() => (Action::Unchanged, ""),
+                Some(_) => (Action::Kept, "in use: run this again once it is free"),
+            };
+            outcomes.push(Outcome::from_lease(
+                &other.unwrap_or(exclusion),
+                action,
+                note,
+            ));
         }
         report(output, &outcomes, *dry_run)
     }
+}
+
+/// Make excluded addresses available to pods again
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:\n  railyard ip unexclude 192.168.8.64/28")]
+pub struct Unexclude {
+    #[command(flatten)]
+    target: AddressSelection,
 }
 
 impl Unexclude {
@@ -168,4 +118,56 @@ impl Unexclude {
         }
         report(output, &outcomes, self.target.dry_run)
     }
+}
+
+#[derive(Debug, clap::Args)]
+struct AddressSelection {
+    /// An address, a CIDR, or FIRST-LAST
+    addresses: Span,
+    /// The address space (network_name in the config)
+    #[arg(
+        long,
+        default_value = "",
+        hide_default_value = true,
+        value_name = "NAME"
+    )]
+    space: String,
+    /// Show what would change
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl AddressSelection {
+    async fn held(&self, lease_client: &LeaseClient) -> Result<Vec<LeaseEntry>> {
+        lease_client
+            .list(&Query::Within(self.space.clone(), self.addresses))
+            .await
+    }
+
+    /// An exclusion in the wrong address space protects nothing.
+    async fn warn_of_other_space(&self, lease_client: &LeaseClient) {
+        let networks = networks::list(&lease_client.client)
+            .await
+            .unwrap_or_default();
+        let mut spaces = Vec::new();
+        for network in &networks {
+            for range in network.addressing.ranges() {
+                if self.addresses.overlap(range.subnet.into()).is_some() {
+                    spaces.push(&network.addressing.space);
+                }
+            }
+        }
+        if let Some(other) = spaces.first()
+            && !spaces.contains(&&self.space)
+        {
+            log::warn!(
+                "only another address space has a range with these addresses: did you mean --space {other:?}?"
+            );
+        }
+    }
+}
+
+fn parse_reason(text: &str) -> Result<String> {
+    ensure!(text.len() <= MAX_REASON, "write at most {MAX_REASON} bytes");
+    Ok(text.into())
 }

@@ -17,9 +17,9 @@ use crate::report::ExitStatus;
 use crate::report::outcome::holder_text;
 use crate::report::output::{Output, table};
 
-/// Show who holds each address, and the room in each range
+/// Show who holds each address, and how full each range is
 ///
-/// The ranges are those of the cluster's NetworkAttachmentDefinitions. Their counts are always of the whole range.
+/// The ranges come from the cluster's NetworkAttachmentDefinitions. A range's counts ignore the filters.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -37,38 +37,15 @@ pub struct Command {
     /// Only this address space (a config's network_name; '' for the default one)
     #[arg(long, value_name = "NAME")]
     space: Option<String>,
-    /// Only what this node holds
+    /// Only the addresses of this node
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
-    /// Only what this pod holds
+    /// Only the addresses of this pod
     #[arg(long, value_name = "[NAMESPACE/]NAME")]
     pod: Option<String>,
     /// Show the ranges, and no addresses
     #[arg(long)]
     summary: bool,
-}
-
-#[derive(Serialize)]
-struct Report<'a> {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    addresses: Option<Vec<Row<'a>>>,
-    ranges: Vec<&'a RangeUsage<'a>>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Row<'a> {
-    address: IpAddr,
-    space: &'a str,
-    tor: Option<&'a str>,
-    state: &'static str,
-    holder: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    note: Option<&'static str>,
-    node: Option<&'a str>,
-    pod: Option<&'a Pod>,
-    #[serde(flatten)]
-    owner: Option<&'a sandbox::Owner>,
 }
 
 impl Command {
@@ -82,7 +59,7 @@ impl Command {
         let outside = taken_addresses
             .outside(&networks::named(&networks), &entries)
             .into_iter()
-            .map(|it| &it.address_key)
+            .map(|lease| &lease.address_key)
             .collect();
         let tors: Vec<&RangeUsage> = usages.iter().filter(|usage| usage.tor.is_some()).collect();
         if let Some(tor) = &self.tor {
@@ -94,44 +71,38 @@ impl Command {
         }
         let rows = entries
             .iter()
-            .map(|entry| Row::of(entry, &tors, self.tor.as_deref(), &outside));
-        let rows: Vec<Row> = rows.filter(|row| self.shows(row)).collect();
+            .map(|entry| AddressRow::from_lease(entry, &tors, self.tor.as_deref(), &outside));
+        let rows: Vec<AddressRow> = rows.filter(|row| self.shows(row)).collect();
         let ranges = usages
             .iter()
             .filter(|usage| self.shows_range(usage, &rows))
             .collect();
-        let report = Report {
+        let listing = Listing {
             addresses: (!self.summary).then_some(rows),
             ranges,
         };
-        output.print(&report, |report| report.text(lease_client.namespace()))?;
+        output.print(&listing, |listing| listing.text(lease_client.namespace()))?;
         Ok(ExitStatus::Fine)
     }
 
-    fn shows(&self, row: &Row) -> bool {
+    fn shows(&self, row: &AddressRow) -> bool {
         let is_named = |name: &String| {
             row.pod
                 .is_some_and(|pod| pod.name == *name || pod.to_string() == *name)
         };
         self.range.is_none_or(|range| range.contains(row.address))
-            && self.tor.as_deref().is_none_or(|tor| row.tor == Some(tor))
-            && self.space.as_ref().is_none_or(|space| row.space == space)
-            && self
-                .node
-                .as_deref()
-                .is_none_or(|node| row.node == Some(node))
+            && allows(&self.tor, row.tor)
+            && allows(&self.space, Some(row.space))
+            && allows(&self.node, row.node)
             && self.pod.as_ref().is_none_or(is_named)
     }
 
-    fn shows_range(&self, usage: &RangeUsage, rows: &[Row]) -> bool {
+    fn shows_range(&self, usage: &RangeUsage, rows: &[AddressRow]) -> bool {
         let is_by_holder = self.node.is_some() || self.pod.is_some();
         self.range
             .is_none_or(|range| range.overlap(usage.range.into()).is_some())
-            && (self.tor.is_none() || self.tor == usage.tor)
-            && self
-                .space
-                .as_ref()
-                .is_none_or(|space| usage.space == *space)
+            && allows(&self.tor, usage.tor.as_deref())
+            && allows(&self.space, Some(&usage.space))
             && (!is_by_holder
                 || rows
                     .iter()
@@ -139,19 +110,48 @@ impl Command {
     }
 }
 
-impl<'a> Row<'a> {
+/// A filter that was not given allows any value.
+fn allows(filter: &Option<String>, value: Option<&str>) -> bool {
+    filter.is_none() || filter.as_deref() == value
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct AddressRow<'a> {
+    address: IpAddr,
+    space: &'a str,
+    tor: Option<&'a str>,
+    state: &'static str,
+    holder: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    note: Option<&'static str>,
+    node: Option<&'a str>,
+    pod: Option<&'a Pod>,
+    #[serde(flatten)]
+    owner: Option<&'a sandbox::Owner>,
+}
+
+impl<'a> AddressRow<'a> {
     /// Of two ToRs that have the address, the `wanted` one is named.
-    fn of(
+    fn from_lease(
         entry: &'a LeaseEntry,
         tors: &[&'a RangeUsage],
         wanted: Option<&str>,
         outside: &BTreeSet<&AddressKey>,
     ) -> Self {
-        let (lease, pod_holder) = (&entry.stored.lease, entry.stored.lease.pod_holder());
-        let (space, address) = (lease.address_key.space.as_str(), lease.address_key.address);
+        let lease = &entry.stored.lease;
+        let pod_holder = lease.pod_holder();
+        let AddressKey { ref space, address } = lease.address_key;
+        let note = if entry.orphaned_since.is_some() {
+            Some("its node is gone")
+        } else {
+            outside
+                .contains(&lease.address_key)
+                .then_some("outside its network's ranges")
+        };
         let tors = tors
             .iter()
-            .filter(|usage| usage.range.contains(address) && usage.space == space);
+            .filter(|usage| usage.range.contains(address) && usage.space == *space);
         Self {
             address,
             space,
@@ -164,9 +164,7 @@ impl<'a> Row<'a> {
                 Holder::Unknown(_) => "unknown",
             },
             holder: holder_text(&lease.holder),
-            note: (entry.orphaned_since.map(|_| "its node is gone")).or(outside
-                .contains(&lease.address_key)
-                .then_some("outside its network's ranges")),
+            note,
             node: entry.node(),
             pod: pod_holder.and_then(|pod_holder| pod_holder.pod.as_ref()),
             owner: pod_holder.map(|pod_holder| &pod_holder.owner),
@@ -174,14 +172,21 @@ impl<'a> Row<'a> {
     }
 }
 
-impl Report<'_> {
+#[derive(Serialize)]
+struct Listing<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    addresses: Option<Vec<AddressRow<'a>>>,
+    ranges: Vec<&'a RangeUsage<'a>>,
+}
+
+impl Listing<'_> {
     fn text(&self, namespace: &str) -> String {
         let cell = |text: Option<&str>| {
             text.filter(|text| !text.is_empty())
                 .unwrap_or("-")
                 .to_owned()
         };
-        let address = |row: &Row| {
+        let address = |row: &AddressRow| {
             let network = cell(row.owner.map(|owner| owner.network.as_str()));
             let holder = row.note.map_or(row.holder.clone(), |note| {
                 format!("{} ({note})", row.holder)
@@ -196,16 +201,13 @@ impl Report<'_> {
             ]
         };
         let range = |usage: &&RangeUsage| {
-            let [used, excluded, free] =
-                [usage.used, usage.excluded, usage.free].map(|count| count.to_string());
-            let (space, tor) = (cell(Some(&usage.space)), cell(usage.tor.as_deref()));
             [
                 usage.range.to_string(),
-                space,
-                tor,
-                used,
-                excluded,
-                free,
+                cell(Some(&usage.space)),
+                cell(usage.tor.as_deref()),
+                usage.used.to_string(),
+                usage.excluded.to_string(),
+                usage.free.to_string(),
                 usage.networks.join(","),
             ]
         };
@@ -223,10 +225,9 @@ impl Report<'_> {
                 usages.iter().map(range),
             ),
         };
-        addresses
-            .into_iter()
-            .chain([ranges])
-            .collect::<Vec<_>>()
-            .join("\n\n")
+        match addresses {
+            Some(addresses) => format!("{addresses}\n\n{ranges}"),
+            None => ranges,
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! `railyard ip`, and how any command learns a cluster's ranges and who holds their addresses.
+//! `railyard ip`.
 
 mod exclude;
 mod list;
@@ -7,6 +7,7 @@ mod release;
 use anyhow::Result;
 
 use super::global::Global;
+use crate::cluster::leases::LeaseClient;
 use crate::report::ExitStatus;
 
 /// List, exclude and release addresses
@@ -20,7 +21,7 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, global: &Global) -> Result<ExitStatus> {
-        let lease_client = crate::cluster::leases::LeaseClient::connect(&global.cluster).await?;
+        let lease_client = LeaseClient::connect(&global.cluster).await?;
         match self {
             Self::List(command) => command.run(&lease_client, global.output).await,
             Self::Exclude(command) => command.run(&lease_client, global.output).await,

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use addresses::config::parse_address;
-use addresses::lease::{AddressKey, Holder, PodHolder};
+use addresses::lease::{AddressKey, Holder, PodHolder, Stored};
 use addresses::store::{Deletion, Query};
 use anyhow::Result;
 use sandbox::{Liveness, Observer};
@@ -15,10 +15,10 @@ use crate::report::outcome::{Action, Outcome, report};
 use crate::report::output::Output;
 use crate::report::progress;
 
-/// Free an address, or all of a node's, that no sweep can prove dead
+/// Free an address, or all addresses of a node, when no sweep can prove the holder gone
 ///
-/// It refuses an address of a Ready node, or one whose sandbox it can see. For the rest it takes your word
-/// that the holder is off: a node that is only cut off from the API server still uses its addresses.
+/// The command refuses an address whose node is Ready or whose sandbox exists on this machine. For any other
+/// address, make sure that the holder is off: a node that is only cut off from the API server still uses its addresses.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -29,22 +29,19 @@ pub struct Command {
     /// The address
     #[arg(required_unless_present = "node", conflicts_with = "node", value_parser = parse_address)]
     address: Option<IpAddr>,
-    /// Its address space: the config's network_name
+    /// The address space (network_name in the config)
     #[arg(long, conflicts_with = "node", value_name = "NAME")]
     space: Option<String>,
     /// Every address of this node's pods and PFs
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
-    /// Free them
+    /// Free the addresses. Without this flag, nothing changes
     #[arg(short, long)]
     yes: bool,
     /// Only show what would be freed
     #[arg(long)]
     dry_run: bool,
 }
-
-/// Whether an address may be freed, and why.
-type Ruling = (Action, String);
 
 impl Command {
     pub async fn run(self, lease_client: &LeaseClient, output: Output) -> Result<ExitStatus> {
@@ -54,8 +51,8 @@ impl Command {
         for entry in
             progress("releasing".into(), Some(entries.len() as u64)).wrap_iter(entries.iter())
         {
-            let (lease, revision) = (&entry.stored.lease, &entry.stored.revision);
-            let (mut action, mut note) = rule(lease_client, entry).await?;
+            let Stored { lease, revision } = &entry.stored;
+            let (mut action, mut note) = decide(lease_client, entry).await?;
             if action == Action::Freed
                 && !is_dry_run
                 && lease_client
@@ -64,10 +61,8 @@ impl Command {
                     .await?
                     == Deletion::Changed
             {
-                (action, note) = (
-                    Action::Kept,
-                    "its Lease changed meanwhile: look again".into(),
-                );
+                action = Action::Kept;
+                note = "its Lease changed meanwhile: look again".into();
             }
             outcomes.push(Outcome::from_lease(lease, action, note));
         }
@@ -81,56 +76,54 @@ impl Command {
 
     async fn entries(&self, lease_client: &LeaseClient) -> Result<Vec<LeaseEntry>> {
         let Some(address) = self.address else {
-            return lease_client
-                .list(&Query::Node(self.node.clone().unwrap_or_default()))
-                .await;
+            let query = Query::Node(self.node.clone().unwrap_or_default());
+            return lease_client.list(&query).await;
         };
-        Ok(Vec::from_iter(
-            lease_client
-                .get(&AddressKey::new(
-                    self.space.as_deref().unwrap_or_default(),
-                    address,
-                ))
-                .await?,
-        ))
+        let key = AddressKey::new(self.space.as_deref().unwrap_or_default(), address);
+        Ok(Vec::from_iter(lease_client.get(&key).await?))
     }
 }
 
-async fn rule(lease_client: &LeaseClient, entry: &LeaseEntry) -> Result<Ruling> {
-    Ok(match (&entry.stored.lease.holder, entry.pf()) {
-        (Holder::Pod(pod_holder), _) => match rule_by_sandbox(pod_holder) {
-            Some(ruling) => ruling,
-            None => rule_by_pod(lease_client, pod_holder).await?,
-        },
-        (_, Some(pf)) if is_ready(lease_client, &pf.node).await? => {
-            (Action::Kept, "alive: its node is Ready".into())
+/// Whether an address may be freed, and why.
+type Decision = (Action, String);
+
+async fn decide(lease_client: &LeaseClient, entry: &LeaseEntry) -> Result<Decision> {
+    let (action, note) = match (&entry.stored.lease.holder, entry.pf()) {
+        (Holder::Pod(pod_holder), _) => {
+            return match decide_by_sandbox(pod_holder) {
+                Some(decision) => Ok(decision),
+                None => decide_by_pod(lease_client, pod_holder).await,
+            };
         }
-        (_, Some(_)) => (Action::Freed, "its node is not Ready".into()),
-        (Holder::Excluded { .. }, None) => (
-            Action::Kept,
-            "an exclusion: use `railyard ip unexclude`".into(),
-        ),
-        (Holder::Unknown(_), None) => (Action::Freed, "nothing is known of its holder".into()),
-    })
+        (_, Some(pf)) if is_ready(lease_client, &pf.node).await? => {
+            (Action::Kept, "alive: its node is Ready")
+        }
+        (_, Some(_)) => (Action::Freed, "its node is not Ready"),
+        (Holder::Excluded { .. }, None) => {
+            (Action::Kept, "an exclusion: use `railyard ip unexclude`")
+        }
+        (Holder::Unknown(_), None) => (Action::Freed, "nothing is known of its holder"),
+    };
+    Ok((action, note.into()))
 }
 
 /// Only a sandbox of this very boot can be seen from here.
-fn rule_by_sandbox(pod_holder: &PodHolder) -> Option<Ruling> {
+fn decide_by_sandbox(pod_holder: &PodHolder) -> Option<Decision> {
     let sandbox = pod_holder
         .sandbox
         .as_ref()
         .filter(|sandbox| sandbox::boot_id().is_ok_and(|id| id == sandbox.boot_id))?;
-    match Observer::new().ok()?.liveness(sandbox) {
-        Liveness::Alive(_) => Some((
+    Some(match Observer::new().ok()?.liveness(sandbox) {
+        Liveness::Alive(_) => (
             Action::Kept,
             "alive: its sandbox exists on this machine".into(),
-        )),
-        Liveness::Gone => Some((Action::Freed, "its sandbox is gone".into())),
-        Liveness::Unknown(reason) => Some((Action::Kept, reason)),
-    }
+        ),
+        Liveness::Gone => (Action::Freed, "its sandbox is gone".into()),
+        Liveness::Unknown(reason) => (Action::Kept, reason),
+    })
 }
 
-async fn rule_by_pod(lease_client: &LeaseClient, pod_holder: &PodHolder) -> Result<Ruling> {
+async fn decide_by_pod(lease_client: &LeaseClient, pod_holder: &PodHolder) -> Result<Decision> {
     let pod = match holders::pod_of(pod_holder) {
         Some(pod) => holders::pod(&lease_client.client, pod)
             .await?
@@ -165,7 +158,7 @@ async fn rule_by_pod(lease_client: &LeaseClient, pod_holder: &PodHolder) -> Resu
     })
 }
 
-/// Whether the Node is the tenant's machine, and its sweep can tell that it is.
+/// Whether the Node is the holder's machine, and the node's sweep can prove that.
 fn can_sweep(NodeSummary { identity, .. }: &NodeSummary, pod_holder: &PodHolder) -> bool {
     let has_id = pod_holder.machine_id.is_some() || pod_holder.product_uuid.is_some();
     identity.shares_boot_with(pod_holder) || (has_id && identity.owns(pod_holder))

@@ -5,7 +5,7 @@ mod mode;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use model::wait;
 use nix::unistd::geteuid;
 use serde::Serialize;
@@ -25,23 +25,23 @@ use crate::report::ExitStatus;
 use crate::report::output::table;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
-/// For a new VF's RDMA device, once it has its link. Some drivers give only the PF one.
+/// The wait for a new VF's RDMA device, after the VF's link. Some drivers give VFs no RDMA device.
 const RDMA_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// On a node: make its VFs, give each a node GUID of its own, and set the RDMA namespace mode
 ///
-/// It never touches a VF in use, and can be repeated. VFs and their GUIDs last until the next boot.
+/// The command never touches a VF in use, and is safe to repeat. VFs and their GUIDs last until the next boot.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
   railyard prepare --pf ens1f0,ens2f0 --vfs 4 --exclusive now --dry-run
-  railyard prepare                        only mend zero and shared GUIDs
+  railyard prepare                        only fix zero and shared GUIDs
   railyard prepare --exclusive next-boot")]
 pub struct Command {
     /// The PFs, by link name or PCI address [default: all]
     #[arg(long = "pf", value_name = "NAMES", value_delimiter = ',')]
     pfs: Vec<String>,
-    /// The number of VFs of each. Changing it replaces all of a PF's VFs
+    /// The number of VFs on each PF. Changing the number replaces all of a PF's VFs
     #[arg(long, value_name = "NUMBER", requires = "pfs")]
     vfs: Option<u32>,
     /// Give InfiniBand VFs GUIDs too. The subnet manager puts such a port only into a partition that takes all
@@ -50,7 +50,7 @@ pub struct Command {
     /// When to switch to exclusive RDMA namespace mode
     #[arg(long, value_name = "WHEN", ignore_case = true)]
     exclusive: Option<When>,
-    /// The folder for the RDMA core's option
+    /// The directory for the RDMA core's module option
     #[arg(long, default_value = "/etc/modprobe.d", value_name = "DIRECTORY")]
     modprobe_dir: PathBuf,
     /// Show what would change
@@ -58,74 +58,6 @@ pub struct Command {
     dry_run: bool,
     #[command(flatten)]
     node: node::Options,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-enum When {
-    /// At once, which needs a node without pods, and at every boot
-    Now,
-    /// From the next boot on
-    NextBoot,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Outcome {
-    Changed,
-    Unchanged,
-    Refused,
-}
-
-/// One thing that was asked for, and what came of it.
-#[derive(Debug, Serialize)]
-struct Step {
-    subject: String,
-    goal: String,
-    outcome: Outcome,
-    /// Why it was refused or left undone, and what to do.
-    reason: Option<String>,
-}
-
-impl Step {
-    fn new(subject: impl ToString, goal: String, outcome: Result<Outcome>) -> Self {
-        let reason = outcome.as_ref().err().map(|error| format!("{error:#}"));
-        Self {
-            subject: subject.to_string(),
-            goal,
-            outcome: outcome.unwrap_or(Outcome::Refused),
-            reason,
-        }
-    }
-
-    /// A goal that is not `prepare`'s to reach.
-    fn left_undone(subject: impl ToString, goal: String, reason: String) -> Self {
-        Self {
-            subject: subject.to_string(),
-            goal,
-            outcome: Outcome::Unchanged,
-            reason: Some(reason),
-        }
-    }
-
-    fn row(&self, dry_run: bool) -> [String; 3] {
-        let outcome = match self.outcome {
-            Outcome::Changed if dry_run => "changed (dry run)".into(),
-            Outcome::Changed => "changed".into(),
-            Outcome::Unchanged => self
-                .reason
-                .as_ref()
-                .map_or("unchanged".into(), |why| format!("unchanged: {why}")),
-            Outcome::Refused => format!("refused: {}", self.reason.as_deref().unwrap_or_default()),
-        };
-        [self.subject.clone(), self.goal.clone(), outcome]
-    }
-}
-
-struct Work {
-    node: HostDevices,
-    journal_store: JournalStore,
-    infiniband: InfinibandGuids,
-    dry_run: bool,
 }
 
 impl Command {
@@ -140,24 +72,26 @@ impl Command {
             InfinibandGuids::Keep
         };
         let journal_store = attachments::journal_store(&self.node);
-        let work = Work {
+        let preparer = Preparer {
             node: HostDevices::open()?,
             journal_store,
             infiniband,
             dry_run: self.dry_run,
         };
-        let inventory = inventory::observe(&work.node)?;
+        let inventory = inventory::observe(&preparer.node)?;
         let selected = inventory.select(&self.pfs)?;
-        let mut steps = Vec::from_iter(
-            self.exclusive
-                .map(|_| mode::at_next_boot(&self.modprobe_dir, self.dry_run)),
-        );
-        steps.extend((self.exclusive == Some(When::Now)).then(|| mode::now(self.dry_run)));
-        for nic in &selected {
-            steps.extend(work.prepare(nic, self.vfs).await?);
+        let mut steps = Vec::new();
+        if self.exclusive.is_some() {
+            steps.push(mode::at_next_boot(&self.modprobe_dir, self.dry_run));
         }
-        if let Some((problem, remedy)) = nics::uverbs_gap(&work.node.sysfs)? {
-            steps.push(Step::new(
+        if self.exclusive == Some(When::Now) {
+            steps.push(mode::now(self.dry_run));
+        }
+        for nic in &selected {
+            steps.extend(preparer.prepare(nic, self.vfs).await?);
+        }
+        if let Some((problem, remedy)) = nics::uverbs_gap(&preparer.node.sysfs)? {
+            steps.push(GoalReport::new(
                 "node",
                 "no gap among the uverbs files".into(),
                 Err(anyhow!("{problem}: {remedy}")),
@@ -173,24 +107,84 @@ impl Command {
                 steps.iter().map(|step| step.row(self.dry_run)),
             )
         })?;
-        Ok(
-            if steps.iter().any(|step| step.outcome == Outcome::Refused) {
-                ExitStatus::Faults
-            } else {
-                ExitStatus::Fine
-            },
-        )
+        let refused = steps
+            .iter()
+            .filter(|step| step.outcome == GoalOutcome::Refused);
+        Ok(ExitStatus::from_fault_count(refused.count()))
     }
 }
 
-impl Work {
-    async fn prepare(
-        &self,
-        nic @ Nic { pf, vfs }: &Nic<'_>,
-        count: Option<u32>,
-    ) -> Result<Vec<Step>> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum When {
+    /// Now and at every boot. The node must have no pods
+    Now,
+    /// From the next boot on
+    NextBoot,
+}
+
+#[derive(PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum GoalOutcome {
+    Changed,
+    Unchanged,
+    Refused,
+}
+
+/// One thing that was asked for, and what came of it.
+#[derive(Serialize)]
+struct GoalReport {
+    subject: String,
+    goal: String,
+    outcome: GoalOutcome,
+    /// Why the goal was refused or left undone, and what to do.
+    reason: Option<String>,
+}
+
+impl GoalReport {
+    fn new(subject: impl ToString, goal: String, outcome: Result<GoalOutcome>) -> Self {
+        let reason = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        Self {
+            subject: subject.to_string(),
+            goal,
+            outcome: outcome.unwrap_or(GoalOutcome::Refused),
+            reason,
+        }
+    }
+
+    /// A goal that is not `prepare`'s to reach.
+    fn left_undone(subject: impl ToString, goal: String, reason: String) -> Self {
+        Self {
+            reason: Some(reason),
+            ..Self::new(subject, goal, Ok(GoalOutcome::Unchanged))
+        }
+    }
+
+    fn row(&self, dry_run: bool) -> [String; 3] {
+        let outcome = match self.outcome {
+            GoalOutcome::Changed if dry_run => "changed (dry run)",
+            GoalOutcome::Changed => "changed",
+            GoalOutcome::Unchanged => "unchanged",
+            GoalOutcome::Refused => "refused",
+        };
+        let outcome = match &self.reason {
+            Some(reason) => format!("{outcome}: {reason}"),
+            None => outcome.into(),
+        };
+        [self.subject.clone(), self.goal.clone(), outcome]
+    }
+}
+
+struct Preparer {
+    node: HostDevices,
+    journal_store: JournalStore,
+    infiniband: InfinibandGuids,
+    dry_run: bool,
+}
+
+impl Preparer {
+    async fn prepare(&self, nic: &Nic<'_>, count: Option<u32>) -> Result<Vec<GoalReport>> {
         let mut steps = Vec::new();
-        for id in vfs.iter().map(|vf| &vf.id) {
+        for Function { id, .. } in &nic.vfs {
             if vf::idle::unfinished_change(&self.journal_store, id)?.is_some() {
                 let finished = if self.dry_run {
                     Ok(())
@@ -198,20 +192,24 @@ impl Work {
                     vf::idle::finish_change(&self.node, &self.journal_store, id).await
                 };
                 let goal = "an interrupted rebind finished".into();
-                steps.push(Step::new(id, goal, finished.map(|()| Outcome::Changed)));
+                steps.push(GoalReport::new(
+                    id,
+                    goal,
+                    finished.map(|()| GoalOutcome::Changed),
+                ));
             }
         }
         let mut are_new = false;
         if let Some(count) = count {
-            let step = Step::new(
-                pf.name(),
+            let step = GoalReport::new(
+                nic.pf.name(),
                 format!("{count} VFs"),
                 self.set_count(nic, count).await,
             );
-            are_new = step.outcome == Outcome::Changed;
+            are_new = step.outcome == GoalOutcome::Changed;
             steps.push(step);
         }
-        // The VFs that a dry run would make have no GUIDs to look at.
+        // The VFs that a dry run would make have no GUIDs to check.
         if !(are_new && self.dry_run) {
             let link_up = if are_new {
                 LinkUp::IsNoUse
@@ -219,7 +217,7 @@ impl Work {
                 LinkUp::IsUse
             };
             let inventory = inventory::observe(&self.node)?;
-            let Nic { pf, vfs } = inventory.nic(pf.address)?;
+            let Nic { pf, vfs } = inventory.nic(nic.pf.address)?;
             for vf in vfs {
                 steps.push(self.give_guid(pf, vf, link_up).await?);
             }
@@ -227,14 +225,14 @@ impl Work {
         Ok(steps)
     }
 
-    async fn set_count(&self, Nic { pf, vfs }: &Nic<'_>, count: u32) -> Result<Outcome> {
+    async fn set_count(&self, Nic { pf, vfs }: &Nic<'_>, count: u32) -> Result<GoalOutcome> {
         ensure!(
             count <= pf.max_vfs,
             "it can have {} VFs: ask for fewer, or raise that in its firmware",
             pf.max_vfs
         );
         if usize::try_from(count)? == vfs.len() {
-            return Ok(Outcome::Unchanged);
+            return Ok(GoalOutcome::Unchanged);
         }
         let mut locks = Vec::new();
         for vf in vfs {
@@ -247,13 +245,16 @@ impl Work {
         if !self.dry_run {
             let _numbers = vf::lock_node().await?;
             log::info!("making {count} VFs on {}", pf.name());
-            self.node.sysfs.recreate_vfs(pf.address, count).map_err(|error| match &pf.link {
-                Some(link) if !link.is_up => anyhow!(
-                    "{error:#}, and some drivers make none while the PF is down: run `ip link set {} up` first",
-                    link.name
-                ),
-                _ => anyhow!("{error:#}: see the kernel's log"),
-            })?;
+            if let Err(error) = self.node.sysfs.recreate_vfs(pf.address, count) {
+                match &pf.link {
+                    Some(link) if !link.is_up => bail!(
+                        "{error:#}, and some drivers make none while the PF is down: run \
+                         `ip link set {} up` first",
+                        link.name
+                    ),
+                    _ => bail!("{error:#}: see the kernel's log"),
+                }
+            }
             let all = |holds: fn(&Function) -> bool| {
                 let inventory = inventory::observe(&self.node)?;
                 let is_ready = |vf: &&Function| {
@@ -272,34 +273,34 @@ impl Work {
                 wait::until(RDMA_TIMEOUT, || all(|vf| vf.rdma_name.is_some())).await?;
             }
         }
-        Ok(Outcome::Changed)
+        Ok(GoalOutcome::Changed)
     }
 
-    async fn give_guid(&self, pf: &Pf, vf: &Function, link_up: LinkUp) -> Result<Step> {
-        let (id, goal) = (&vf.id, "a node GUID of its own".to_owned());
+    async fn give_guid(&self, pf: &Pf, vf: &Function, link_up: LinkUp) -> Result<GoalReport> {
+        let id = &vf.id;
+        let goal = "a node GUID of its own".to_owned();
         if !self.node.sysfs.has_rdma(id) {
             let lacking = if vf.driver.is_none() {
                 "driver"
             } else {
                 "RDMA device"
             };
-            return Ok(Step::left_undone(id, goal, format!("it has no {lacking}")));
+            return Ok(GoalReport::left_undone(
+                id,
+                goal,
+                format!("it has no {lacking}"),
+            ));
         }
         let Some(problem) = guids::problem(vf, &GuidHolder::all(&self.node, &self.journal_store)?)
         else {
-            return Ok(Step::new(id, goal, Ok(Outcome::Unchanged)));
+            return Ok(GoalReport::new(id, goal, Ok(GoalOutcome::Unchanged)));
         };
         let Some(link) = &pf.link else {
-            return Ok(Step::new(
-                id,
-                goal,
-                Err(anyhow!(
-                    "its PF has no link: bind that to its network driver"
-                )),
-            ));
+            let error = anyhow!("its PF has no link: bind that to its network driver");
+            return Ok(GoalReport::new(id, goal, Err(error)));
         };
         let Some(repair) = GuidRepair::on(link, pf.address, self.infiniband) else {
-            return Ok(Step::left_undone(
+            return Ok(GoalReport::left_undone(
                 id,
                 goal,
                 format!("{problem}: {}", nics::infiniband_guid_remedy(&link.name)),
@@ -318,12 +319,12 @@ impl Work {
                 )
                 .await?;
             }
-            Ok(Outcome::Changed)
+            Ok(GoalOutcome::Changed)
         };
-        Ok(Step::new(id, goal, repaired.await))
+        Ok(GoalReport::new(id, goal, repaired.await))
     }
 
-    /// Keeps every ADD away from a VF, and then proves it idle.
+    /// Keeps every ADD away from a VF, and then proves the VF idle.
     async fn lock_idle(&self, id: &DeviceId, link_up: LinkUp) -> Result<DeviceLock> {
         let lock = DeviceLock::acquire(id).await?;
         vf_usage::ensure_idle(&self.node, &self.journal_store, id, link_up)?;

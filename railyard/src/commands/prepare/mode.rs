@@ -3,21 +3,21 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use netlink::{Errno, Rdma, RdmaMode, errno_of};
 
-use super::{Outcome, Step};
+use super::{GoalOutcome, GoalReport};
 use crate::host::module_option::{FILE, MissedOption};
 
 const OPTION: &str = "options ib_core netns_mode=0\n";
 const SUBJECT: &str = "RDMA mode";
 
-/// Has the RDMA core load in exclusive mode from now on.
-pub fn at_next_boot(modprobe_dir: &Path, dry_run: bool) -> Step {
+/// Makes the RDMA core load in exclusive mode from now on.
+pub fn at_next_boot(modprobe_dir: &Path, dry_run: bool) -> GoalReport {
     let path = modprobe_dir.join(FILE);
     let write = || {
         if fs::read(&path).is_ok_and(|found| found == OPTION.as_bytes()) {
-            return Ok(Outcome::Unchanged);
+            return Ok(GoalOutcome::Unchanged);
         }
         if !dry_run {
             let written = fs::create_dir_all(modprobe_dir).and_then(|()| fs::write(&path, OPTION));
@@ -25,36 +25,37 @@ pub fn at_next_boot(modprobe_dir: &Path, dry_run: bool) -> Step {
                 format!("cannot write {path:?}: run as root on the node, or pass --modprobe-dir")
             })?;
         }
-        Ok(Outcome::Changed)
+        Ok(GoalOutcome::Changed)
     };
-    let reach_the_boot = |outcome| match MissedOption::at_next_boot(modprobe_dir) {
-        Some(MissedOption { cause, remedy }) => Err(anyhow::anyhow!("{cause}: {remedy}")),
+    let check_next_boot = |outcome| match MissedOption::at_next_boot(modprobe_dir) {
+        Some(MissedOption { cause, remedy }) => Err(anyhow!("{cause}: {remedy}")),
         None => Ok(outcome),
     };
-    Step::new(
+    GoalReport::new(
         SUBJECT,
         format!("exclusive from the next boot on, by {}", path.display()),
-        write().and_then(reach_the_boot),
+        write().and_then(check_next_boot),
     )
 }
 
 /// Switches the running kernel.
-pub fn now(dry_run: bool) -> Step {
-    Step::new(SUBJECT, "exclusive now".into(), switch(dry_run))
+pub fn now(dry_run: bool) -> GoalReport {
+    GoalReport::new(SUBJECT, "exclusive now".into(), switch(dry_run))
 }
 
-fn switch(dry_run: bool) -> Result<Outcome> {
+fn switch(dry_run: bool) -> Result<GoalOutcome> {
     let rdma = Rdma::open()?.context("the kernel has no RDMA core: run `modprobe ib_core`")?;
     if rdma.mode()? == RdmaMode::Exclusive {
-        return Ok(Outcome::Unchanged);
+        return Ok(GoalOutcome::Unchanged);
     }
     if !dry_run {
-        rdma.make_exclusive().map_err(|error| match errno_of(&error) {
-            Some(Errno::EBUSY) => anyhow::anyhow!(
-                "the kernel switches only while no other network namespace exists (`lsns -t net` lists them): reboot"
-            ),
-            _ => error.context("run as root, in the host's network namespace"),
-        })?;
+        let busy = "the kernel switches only while no other network namespace exists \
+                    (`lsns -t net` lists them): reboot";
+        rdma.make_exclusive()
+            .map_err(|error| match errno_of(&error) {
+                Some(Errno::EBUSY) => anyhow!(busy),
+                _ => error.context("run as root, in the host's network namespace"),
+            })?;
     }
-    Ok(Outcome::Changed)
+    Ok(GoalOutcome::Changed)
 }

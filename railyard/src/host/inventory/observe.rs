@@ -16,20 +16,9 @@ use crate::host::health::UnhealthyReason;
 use crate::host::placement::Tors;
 
 /// How long a function that has vanished stays in its resource, unhealthy.
-const MISSED_FOR: Duration = Duration::from_secs(600);
+const REMEMBER_FOR: Duration = Duration::from_secs(600);
 /// How long after its link a driver may make a function's RDMA device.
 const RDMA_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// One look at the node.
-struct Observation<'a> {
-    node: &'a HostDevices,
-    links: Vec<Link>,
-    addresses: Vec<Address>,
-    /// Read only when they matter, since a node may have a route to every other.
-    default_routes: OnceCell<Option<Vec<Route>>>,
-    vdpa: BTreeMap<DeviceId, Vdpa>,
-    earlier: &'a Inventory,
-}
 
 /// The node as it is now, with no ToRs and nothing remembered.
 pub fn observe(node: &HostDevices) -> Result<Inventory> {
@@ -38,65 +27,58 @@ pub fn observe(node: &HostDevices) -> Result<Inventory> {
 
 /// The node as it is now. What the host cannot see at the moment is taken from the `earlier` inventory.
 pub fn refresh(earlier: &Inventory, node: &HostDevices, tors: &Tors) -> Result<Inventory> {
-    let (sysfs, netlink) = (&node.sysfs, &node.host.netlink);
-    let vdpa = sysfs.vdpa_devices()?.into_iter().collect();
-    let (links, addresses) = (netlink.links()?, netlink.addresses()?);
-    let look = Observation {
+    let sysfs = &node.sysfs;
+    let observation = Observation {
         node,
-        links,
-        addresses,
+        vdpa: sysfs.vdpa_devices()?.into_iter().collect(),
+        links: node.host.netlink.links()?,
+        addresses: node.host.netlink.addresses()?,
         default_routes: OnceCell::new(),
-        vdpa,
         earlier,
     };
-    let (mut inventory, mut found) = (Inventory::default(), Vec::new());
-    // A VF that is being removed first loses its link to the PF, and then looks like one.
-    let was_vf = |address: PciAddress| missed(earlier).any(|old| old.id == address.into());
-    for address in sysfs
-        .physical_functions()?
-        .into_iter()
-        .filter(|&address| !was_vf(address))
-    {
-        let pf = Arc::new(look.pf(address, tors));
-        let (vfs, scalable) = (
-            sysfs.virtual_functions(address)?,
-            sysfs.scalable_functions(address)?,
-        );
-        // It is probably about to get new ones.
-        let had_some = missed(earlier).any(|old| old.pf.address == address);
-        if vfs.is_empty() && scalable.is_empty() && !had_some {
-            found.push(look.function(address.into(), Kind::WholeNic, &pf, None));
+    let mut inventory = Inventory::default();
+    let mut found = Vec::new();
+    for address in sysfs.physical_functions()? {
+        // A VF that is being removed first loses its link to the PF, and then looks like a PF.
+        if recent_functions(earlier).any(|old| old.id == address.into()) {
+            continue;
         }
-        found.extend(
-            vfs.into_iter()
-                .map(|vf| look.function(vf.id, Kind::Vf, &pf, vf.index)),
-        );
+        let pf = observation.pf(address, tors);
+        let vfs = sysfs.virtual_functions(address)?;
+        let scalable = sysfs.scalable_functions(address)?;
+        // A PF that has just lost its functions is probably about to get new functions.
+        let had_functions = recent_functions(earlier).any(|old| old.pf.address == address);
+        if vfs.is_empty() && scalable.is_empty() && !had_functions {
+            found.push(observation.function(address.into(), Kind::WholeNic, &pf, None));
+        }
+        for vf in vfs {
+            found.push(observation.function(vf.id, Kind::Vf, &pf, vf.index));
+        }
         for function in scalable {
             let number = sysfs
                 .attribute(&function.id, "sfnum")
                 .and_then(|number| number.parse().ok());
-            found.push(look.function(function.id, Kind::Scalable, &pf, number));
+            found.push(observation.function(function.id, Kind::Scalable, &pf, number));
         }
         inventory.pfs.insert(address, pf);
     }
     for address in sysfs.accelerators()? {
-        found.push(look.function(
-            address.into(),
-            Kind::Accelerator,
-            &Arc::new(look.pf(address, tors)),
-            None,
-        ));
+        let pf = observation.pf(address, tors);
+        found.push(observation.function(address.into(), Kind::Accelerator, &pf, None));
     }
-    let parts = found.iter().filter(|function| function.number.is_some());
-    inventory.affinity =
-        Affinity::from_sysfs(sysfs, BTreeSet::from_iter(parts.map(|it| it.pf.address)))?;
+    let parents: BTreeSet<_> = found
+        .iter()
+        .filter(|function| function.number.is_some())
+        .map(|function| function.pf.address)
+        .collect();
+    let affinity = Affinity::from_sysfs(sysfs, parents)?;
     for mut function in found {
-        function.gpu = function
-            .number
-            .and_then(|number| inventory.affinity.gpu_of(function.pf.address, number));
+        if let Some(number) = function.number {
+            function.gpu = affinity.gpu_of(function.pf.address, number);
+        }
         inventory.functions.insert(function.id.clone(), function);
     }
-    for old in missed(earlier) {
+    for old in recent_functions(earlier) {
         inventory
             .functions
             .entry(old.id.clone())
@@ -108,12 +90,23 @@ pub fn refresh(earlier: &Inventory, node: &HostDevices, tors: &Tors) -> Result<I
     Ok(inventory)
 }
 
-/// The functions that would be missed if they were gone now.
-fn missed(earlier: &Inventory) -> impl Iterator<Item = &Function> {
+/// The VFs and scalable functions that were seen lately, and so stay listed if they vanish.
+fn recent_functions(earlier: &Inventory) -> impl Iterator<Item = &Function> {
     earlier
         .functions
         .values()
-        .filter(|old| old.number.is_some() && old.seen.elapsed() < MISSED_FOR)
+        .filter(|old| old.number.is_some() && old.seen.elapsed() < REMEMBER_FOR)
+}
+
+/// What is read once for a whole inventory.
+struct Observation<'a> {
+    node: &'a HostDevices,
+    links: Vec<Link>,
+    addresses: Vec<Address>,
+    /// Read only on demand, since a node may have a route to every other.
+    default_routes: OnceCell<Option<Vec<Route>>>,
+    vdpa: BTreeMap<DeviceId, Vdpa>,
+    earlier: &'a Inventory,
 }
 
 impl Observation<'_> {
@@ -125,12 +118,10 @@ impl Observation<'_> {
         self.node.sysfs.rdma_names(id).ok()?.into_iter().next()
     }
 
-    fn pf(&self, address: PciAddress, tors: &Tors) -> Pf {
-        let (sysfs, id, earlier) = (
-            &self.node.sysfs,
-            address.into(),
-            self.earlier.pfs.get(&address),
-        );
+    fn pf(&self, address: PciAddress, tors: &Tors) -> Arc<Pf> {
+        let sysfs = &self.node.sysfs;
+        let id = address.into();
+        let earlier = self.earlier.pfs.get(&address);
         let link = sysfs
             .pf_link_name(&id)
             .ok()
@@ -138,30 +129,32 @@ impl Observation<'_> {
         let mut last_known = link
             .map(|link| ObservedPf::from_link(link, &self.links, &self.addresses))
             .unwrap_or_default();
-        let (addresses, placement) = (last_known.addresses.clone(), tors.get(&address).cloned());
-        if addresses.is_empty() {
-            last_known
-                .addresses
-                .extend(placement.iter().flat_map(|placement| &placement.needs));
+        let addresses = last_known.addresses.clone();
+        let placement = tors.get(&address).cloned();
+        if addresses.is_empty()
+            && let Some(placement) = &placement
+        {
+            last_known.addresses.clone_from(&placement.needs);
         }
         if let Some(earlier) = earlier {
+            let ObservedPf {
+                names, addresses, ..
+            } = &earlier.last_known;
             if last_known.names.is_empty() {
-                last_known.names.clone_from(&earlier.last_known.names);
+                last_known.names.clone_from(names);
             }
             if last_known.addresses.is_empty() {
-                last_known
-                    .addresses
-                    .clone_from(&earlier.last_known.addresses);
+                last_known.addresses.clone_from(addresses);
             }
         }
-        let port =
-            |file: &str| sysfs.rdma_attribute(&self.rdma_name(&id)?, &format!("ports/1/{file}"));
-        let is_infiniband = link
-            .map(|link| link.is_infiniband)
-            .or_else(|| Some(port("link_layer")? == "InfiniBand"));
-        let is_infiniband = is_infiniband
-            .or(earlier.map(|pf| pf.is_infiniband))
-            .unwrap_or_default();
+        let link_layer = || sysfs.rdma_attribute(&self.rdma_name(&id)?, "ports/1/link_layer");
+        let is_infiniband = if let Some(link) = link {
+            link.is_infiniband
+        } else if let Some(layer) = link_layer() {
+            layer == "InfiniBand"
+        } else {
+            earlier.is_some_and(|pf| pf.is_infiniband)
+        };
         let outage = match link {
             Some(link) => Outage::from_pf(sysfs, address, link, &self.links),
             None if is_infiniband => {
@@ -169,7 +162,7 @@ impl Observation<'_> {
             }
             None => None,
         };
-        Pf {
+        Arc::new(Pf {
             address,
             link: link.cloned(),
             has_rdma: self.rdma_name(&id).is_some(),
@@ -180,54 +173,70 @@ impl Observation<'_> {
             outage,
             numa_node: sysfs.numa_node(address),
             placement,
-        }
+        })
     }
 
     fn function(&self, id: DeviceId, kind: Kind, pf: &Arc<Pf>, number: Option<u32>) -> Function {
-        let (sysfs, earlier) = (&self.node.sysfs, self.earlier.functions.get(&id));
+        let sysfs = &self.node.sysfs;
+        let earlier = self.earlier.functions.get(&id);
         let on_pci = if kind == Kind::Scalable {
             pf.address.into()
         } else {
             id.clone()
         };
         let pci_id = |file: &str| sysfs.attribute(&on_pci, file)?.try_into().ok();
-        let (driver, rdma) = (sysfs.driver(&id).ok().flatten(), self.rdma_name(&id));
-        let of_rdma = |file: &str| sysfs.rdma_attribute(rdma.as_ref()?, file);
-        let p_key = pf
-            .is_infiniband
-            .then(|| of_rdma("ports/1/pkeys/0")?.try_into().ok())
-            .flatten();
-        let shown_guid: Option<Guid> = of_rdma("node_guid").and_then(|guid| guid.parse().ok());
-        // On InfiniBand a network may bring a GUID with each pod, and ADD refuses one that does not.
-        let needs_guid = kind == Kind::Vf && InfinibandGuids::Keep.allow_repair(pf.is_infiniband);
+        let driver = sysfs.driver(&id).ok().flatten();
+        let first_seen = earlier.map_or_else(Instant::now, |old| old.first_seen);
+
+        let rdma_name = self.rdma_name(&id);
+        let rdma_attribute = |file| sysfs.rdma_attribute(rdma_name.as_ref()?, file);
+        let p_key = if pf.is_infiniband {
+            rdma_attribute("ports/1/pkeys/0").and_then(|key| key.try_into().ok())
+        } else {
+            None
+        };
+        let mut guid = rdma_attribute("node_guid").and_then(|guid| guid.parse().ok());
         let has_rdma = sysfs.has_rdma(&id);
-        let guid = shown_guid.or(earlier.and_then(|old| old.guid).filter(|_| has_rdma));
         let had_rdma =
             earlier.is_some_and(|old| old.has_rdma && (driver.is_none() || driver == old.driver));
-        let first_seen = earlier.map_or_else(Instant::now, |old| old.first_seen);
-        let is_userspace = is_userspace_driver(driver.as_deref());
-        let may_get_rdma = !has_rdma && !is_userspace && sysfs.has_rdma(&pf.address.into());
+        let may_get_rdma = !has_rdma
+            && !is_userspace_driver(driver.as_deref())
+            && sysfs.has_rdma(&pf.address.into());
         let links = sysfs.link_names(&id).unwrap_or_default();
-        let unhealthy_reasons = [
-            driver.is_none().then_some(UnhealthyReason::NoDriver),
-            (may_get_rdma && first_seen.elapsed() < RDMA_TIMEOUT)
-                .then_some(UnhealthyReason::RdmaPending),
-            (had_rdma && !has_rdma).then_some(UnhealthyReason::LostRdma),
-            links
-                .iter()
-                .any(|name| self.is_used_by_host(name))
-                .then_some(UnhealthyReason::UsedByHost),
-            (needs_guid && shown_guid.is_some_and(Guid::is_blank))
-                .then_some(UnhealthyReason::ZeroGuid),
-            // A NIC that is not in use is down, and so has none.
-            number.and(pf.outage.clone()).map(UnhealthyReason::PfOutage),
-            number
-                .and(pf.lost_addresses())
-                .map(|lost| UnhealthyReason::NoAddress {
+
+        let mut reasons = Vec::new();
+        if driver.is_none() {
+            reasons.push(UnhealthyReason::NoDriver);
+        }
+        if may_get_rdma && first_seen.elapsed() < RDMA_TIMEOUT {
+            reasons.push(UnhealthyReason::RdmaPending);
+        }
+        if had_rdma && !has_rdma {
+            reasons.push(UnhealthyReason::LostRdma);
+        }
+        if links.iter().any(|name| self.is_used_by_host(name)) {
+            reasons.push(UnhealthyReason::UsedByHost);
+        }
+        // On InfiniBand a network may bring a GUID with each pod, and ADD refuses a pod without one.
+        let needs_guid = kind == Kind::Vf && InfinibandGuids::Keep.allow_repair(pf.is_infiniband);
+        if needs_guid && guid.is_some_and(Guid::is_blank) {
+            reasons.push(UnhealthyReason::ZeroGuid);
+        }
+        // A whole NIC that is not in use is down and has no address, so these reasons do not apply.
+        if number.is_some() {
+            reasons.extend(pf.outage.clone().map(UnhealthyReason::PfOutage));
+            if let Some(lost) = pf.lost_addresses() {
+                reasons.push(UnhealthyReason::NoAddress {
                     pf: pf.name(),
                     lost,
-                }),
-        ];
+                });
+            }
+        }
+
+        // The host cannot read the GUID of an RDMA device that is in a pod.
+        if has_rdma {
+            guid = guid.or_else(|| earlier?.guid);
+        }
         Function {
             kind,
             pf: Arc::clone(pf),
@@ -235,7 +244,7 @@ impl Observation<'_> {
             vendor: pci_id("vendor"),
             device: pci_id("device"),
             acpi_index: sysfs.attribute(&id, "acpi_index"),
-            p_key: p_key.or(earlier.and_then(|old| old.p_key)),
+            p_key: p_key.or_else(|| earlier?.p_key),
             vdpa: self.vdpa.get(&id).cloned(),
             has_rdma: has_rdma || had_rdma,
             link: links
@@ -243,12 +252,12 @@ impl Observation<'_> {
                 .filter_map(|name| self.link_named(name))
                 .find(|link| is_link_of(link, &id))
                 .cloned(),
-            rdma_name: rdma.clone(),
             driver: driver.or_else(|| earlier?.driver.clone()),
             guid,
             gpu: None,
-            unhealthy_reasons: unhealthy_reasons.into_iter().flatten().collect(),
-            is_hidden: links.is_empty() || (has_rdma && rdma.is_none()),
+            unhealthy_reasons: reasons,
+            is_hidden: links.is_empty() || (has_rdma && rdma_name.is_none()),
+            rdma_name,
             first_seen,
             seen: Instant::now(),
             id,
@@ -260,28 +269,24 @@ impl Observation<'_> {
         let Some(link) = self.link_named(name) else {
             return false;
         };
-        let is_meant = |own: &Address| {
+        let is_deliberate = |own: &Address| {
             own.link == link.index
                 && own.is_global
                 && (own.is_permanent || self.has_default_route(link))
         };
         // Peers name each other, and some links name themselves.
-        let is_on_it =
+        let is_upper =
             |upper: &Link| upper.lower == Some(link.index) && link.lower != Some(upper.index);
         link.controller.is_some()
             || (link.is_up
-                && (self.addresses.iter().any(is_meant) || self.links.iter().any(is_on_it)))
+                && (self.addresses.iter().any(is_deliberate) || self.links.iter().any(is_upper)))
     }
 
-    /// Whether the host's traffic may leave by it: by the default route of the lowest metric, in IPv4 if there is one.
+    /// Whether the host's traffic may leave by the link: by the default route of the lowest metric, in IPv4 if there is one.
     fn has_default_route(&self, link: &Link) -> bool {
         let read = || {
-            self.node
-                .host
-                .netlink
-                .routes()
-                .ok()
-                .map(|all| all.into_iter().filter(is_main_default).collect())
+            let routes = self.node.host.netlink.routes().ok()?;
+            Some(routes.into_iter().filter(is_main_default).collect())
         };
         let Some(defaults) = self.default_routes.get_or_init(read) else {
             return true;

@@ -8,13 +8,12 @@ use addresses::plan::ObservedPf;
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
 use netlink::{Guid, Link};
-use topology::{Affinity, DeviceId, PciAddress, Vdpa};
+use topology::{DeviceId, PciAddress, PciId, Vdpa};
 use vf::Outage;
 
 use crate::host::health::UnhealthyReason;
 use crate::host::placement::Placement;
 use crate::report::finding::listed;
-use topology::PciId;
 
 /// A physical function.
 #[derive(Debug)]
@@ -26,12 +25,12 @@ pub struct Pf {
     pub has_rdma: bool,
     /// 0 without SR-IOV.
     pub max_vfs: u32,
-    /// Its last known names and addresses: a link can lose those with its carrier.
+    /// The last known names and addresses: a link can lose those with its carrier.
     pub last_known: ObservedPf,
-    /// The addresses that it has now.
+    /// The addresses that the PF has now.
     pub addresses: Vec<IpNetwork>,
     pub is_infiniband: bool,
-    /// None too if the host cannot tell.
+    /// None if the PF works, or if the host cannot tell.
     pub outage: Option<Outage>,
     pub numa_node: Option<u32>,
     pub placement: Option<Placement>,
@@ -47,10 +46,10 @@ impl Pf {
     }
 
     pub(super) fn lost_addresses(&self) -> Option<String> {
-        self.placement
-            .as_ref()
-            .filter(|it| it.is_lost_among(&self.addresses))
-            .map(|it| listed(&it.needs))
+        let placement = self.placement.as_ref()?;
+        placement
+            .is_lost_among(&self.addresses)
+            .then(|| listed(&placement.needs))
     }
 
     pub fn name(&self) -> String {
@@ -76,16 +75,16 @@ pub enum Kind {
 pub struct Function {
     pub id: DeviceId,
     pub kind: Kind,
-    /// Itself, if it belongs to no other.
+    /// The parent PF. A whole NIC or an accelerator is its own parent.
     pub pf: Arc<Pf>,
-    /// Its number on the PF.
+    /// The number of a VF or scalable function on its PF.
     pub number: Option<u32>,
     pub vendor: Option<PciId>,
     pub device: Option<PciId>,
-    /// Its last known driver.
+    /// The last known driver.
     pub driver: Option<String>,
     pub acpi_index: Option<String>,
-    /// Its last known partition key.
+    /// The last known partition key.
     pub p_key: Option<PciId>,
     pub vdpa: Option<Vdpa>,
     /// None unless the link is on the host.
@@ -94,29 +93,28 @@ pub struct Function {
     pub has_rdma: bool,
     /// None unless the host sees the RDMA device.
     pub rdma_name: Option<String>,
-    /// Its last known node GUID.
+    /// The last known node GUID.
     pub guid: Option<Guid>,
     pub gpu: Option<usize>,
     /// The gravest first.
     pub unhealthy_reasons: Vec<UnhealthyReason>,
-    /// Whether its link or its RDMA device is in a pod, so that the host cannot read all of this.
+    /// Whether the link or the RDMA device is in a pod, so that the host cannot read every field.
     pub is_hidden: bool,
     pub(super) first_seen: Instant,
     pub(super) seen: Instant,
-}
-
-/// Every PF and function, those inside pods too.
-#[derive(Debug, Default)]
-pub struct Inventory {
-    pub pfs: BTreeMap<PciAddress, Arc<Pf>>,
-    pub functions: BTreeMap<DeviceId, Function>,
-    pub affinity: Affinity,
 }
 
 /// A PF with its VFs, in the order of their numbers.
 pub struct Nic<'a> {
     pub pf: &'a Pf,
     pub vfs: Vec<&'a Function>,
+}
+
+/// Every PF and function, on the host or in a pod.
+#[derive(Debug, Default)]
+pub struct Inventory {
+    pub pfs: BTreeMap<PciAddress, Arc<Pf>>,
+    pub functions: BTreeMap<DeviceId, Function>,
 }
 
 impl Inventory {
@@ -126,9 +124,9 @@ impl Inventory {
             .pfs
             .get(&address)
             .with_context(|| format!("the PF {address} has vanished"))?;
-        let is_its_vf =
+        let is_own_vf =
             |function: &&Function| function.kind == Kind::Vf && function.pf.address == address;
-        let mut vfs: Vec<&Function> = self.functions.values().filter(is_its_vf).collect();
+        let mut vfs: Vec<&Function> = self.functions.values().filter(is_own_vf).collect();
         vfs.sort_by_key(|vf| vf.number);
         Ok(Nic { pf, vfs })
     }
