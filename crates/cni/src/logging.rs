@@ -9,8 +9,9 @@ use log::LevelFilter;
 use nix::fcntl::OFlag;
 
 /// The libraries' debug lines could hold a credential, so only these crates' lines follow the configured level.
-const OUR_CRATES: [&str; 7] = [
+const OUR_CRATES: [&str; 8] = [
     "addresses",
+    "attach",
     "cni",
     "ipam_whereabouts_rs",
     "netlink",
