@@ -12,16 +12,14 @@ pub struct Arguments(BTreeMap<String, String>);
 impl Arguments {
     /// Reads `KEY=VALUE;KEY=VALUE`. A value may hold `=`.
     pub fn parse(text: &str) -> Result<Self> {
-        let pairs = text
-            .split(';')
-            .filter(|pair| !pair.trim().is_empty())
-            .map(|pair| {
-                let (key, value) = pair.split_once('=').with_context(|| {
-                    format!("CNI_ARGS holds {pair:?}: write KEY=VALUE pairs with ';' between them")
-                })?;
-                Ok((key.trim().to_owned(), value.trim().to_owned()))
-            });
-        pairs.collect::<Result<_>>().map(Self)
+        let mut pairs = BTreeMap::new();
+        for pair in text.split(';').filter(|pair| !pair.trim().is_empty()) {
+            let (key, value) = pair.split_once('=').with_context(|| {
+                format!("CNI_ARGS holds {pair:?}: write KEY=VALUE pairs with ';' between them")
+            })?;
+            pairs.insert(key.trim().to_owned(), value.trim().to_owned());
+        }
+        Ok(Self(pairs))
     }
 
     /// The value of a key, unless it is absent or empty.

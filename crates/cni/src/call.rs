@@ -1,12 +1,13 @@
 //! The parts of a call that every plugin reads in the same way.
 
 use anyhow::Result;
-use model::Attachment;
+use model::{
+    Attachment, Config, ErrorKind, NetworkName, NetworkResult, UnknownKeys, Version, WithKind,
+};
 use serde::Deserialize;
 
 use crate::environment::Verb;
 use crate::{Arguments, Environment};
-use model::{Config, ErrorKind, NetworkName, NetworkResult, UnknownKeys, Version, WithKind};
 
 /// What the runtime sent.
 #[derive(Clone, Debug)]
@@ -25,31 +26,6 @@ pub struct Call {
     pub(crate) stdin: Vec<u8>,
 }
 
-#[derive(Deserialize)]
-struct Versioned {
-    #[serde(rename = "cniVersion")]
-    version: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Named {
-    name: NetworkName,
-}
-
-/// A config's `name`.
-pub fn read_name(config: &Config) -> Result<NetworkName> {
-    let Named { name } = config.decode()?;
-    Ok(name)
-}
-
-/// A config's `cniVersion`, which is 0.1.0 if the key is missing.
-pub fn read_version(config: &Config) -> Result<Version> {
-    let Versioned { version } = config.decode()?;
-    version.map_or(Ok(Version::V0_1_0), |text| {
-        Version::parse(&text).with_kind(ErrorKind::IncompatibleVersion)
-    })
-}
-
 impl Call {
     pub(crate) fn new(
         verb: Verb,
@@ -59,20 +35,15 @@ impl Call {
     ) -> Result<Self> {
         let version = read_version(&config)?;
         if version < verb.since() {
-            let (verb, since) = (verb.as_str(), verb.since());
-            let message =
-                format!("cniVersion is \"{version}\", which has no {verb}: use {since} or later");
-            return Err(ErrorKind::IncompatibleVersion.error(message));
+            return Err(ErrorKind::IncompatibleVersion.error(format_args!(
+                "cniVersion is \"{version}\", which has no {}: use {} or later",
+                verb.as_str(),
+                verb.since()
+            )));
         }
         let network = read_name(&config)?;
-        let arguments = Arguments::parse(
-            &environment
-                .get("CNI_ARGS")
-                .cloned()
-                .unwrap_or_default()
-                .to_string_lossy(),
-        );
-        // Teardown needs no argument, and must not be held up by one.
+        let arguments = Arguments::parse(&environment.text("CNI_ARGS"));
+        // Teardown needs no argument, so a bad argument must not block it.
         let arguments = if verb == Verb::Del {
             arguments.unwrap_or_default()
         } else {
@@ -133,4 +104,29 @@ impl Call {
         }
         Ok(valid)
     }
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    #[serde(rename = "cniVersion")]
+    version: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Named {
+    name: NetworkName,
+}
+
+/// A config's `name`.
+pub fn read_name(config: &Config) -> Result<NetworkName> {
+    let Named { name } = config.decode()?;
+    Ok(name)
+}
+
+/// A config's `cniVersion`, which is 0.1.0 if the key is missing.
+pub fn read_version(config: &Config) -> Result<Version> {
+    let Versioned { version } = config.decode()?;
+    version.map_or(Ok(Version::V0_1_0), |text| {
+        Version::parse(&text).with_kind(ErrorKind::IncompatibleVersion)
+    })
 }

@@ -10,11 +10,11 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
+use model::{ErrorKind, NetworkResult, Pod};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{Arguments, CallError, Declined, Environment, ErrorCode};
-use model::{ErrorKind, NetworkResult, Pod};
 
 /// The current log. Rotation adds `.1` to the name.
 pub const PATH: &str = "/var/log/railyard/calls.jsonl";
@@ -65,13 +65,7 @@ pub(crate) fn append(
     took: Duration,
 ) {
     let cut = |text: &str| text.chars().take(MAX_TEXT).collect::<String>();
-    let variable = |name: &str| {
-        cut(&environment
-            .get(name)
-            .cloned()
-            .unwrap_or_default()
-            .to_string_lossy())
-    };
+    let variable = |name: &str| cut(&environment.text(name));
     let verb = variable("CNI_COMMAND");
     if (verb != "ADD" && verb != "DEL") || !Path::new(PATH).with_file_name("").exists() {
         return;
@@ -174,9 +168,8 @@ impl Follower {
             && file.read_until(b'\n', &mut self.unfinished_line)? > 0
             && self.unfinished_line.ends_with(b"\n")
         {
-            entries.extend(serde_json::from_slice::<Entry>(&std::mem::take(
-                &mut self.unfinished_line,
-            )));
+            entries.extend(serde_json::from_slice::<Entry>(&self.unfinished_line));
+            self.unfinished_line.clear();
         }
         Ok(entries)
     }

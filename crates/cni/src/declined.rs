@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
+use model::{ErrorKind, WithKind};
 use serde::{Deserialize, Serialize};
 
 use crate::Environment;
-use model::{ErrorKind, WithKind};
 
 /// An address that the IPAM has just given, and that another host on the link answers for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

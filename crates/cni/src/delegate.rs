@@ -9,6 +9,7 @@ use std::process::{Output, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, ensure};
+use model::{Attachment, Config, ErrorKind, NetworkResult, UnknownKeys, WithKind};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use nix::unistd::{chdir, chroot};
@@ -19,7 +20,6 @@ use tokio::time::{sleep, timeout};
 
 use crate::environment::Verb;
 use crate::{Call, Declined, Environment};
-use model::{Attachment, Config, ErrorKind, NetworkResult, UnknownKeys, WithKind};
 
 /// An IPAM plugin, with the environment and the config that it is to receive.
 #[derive(Clone, Debug)]
@@ -28,53 +28,6 @@ pub struct Ipam {
     environment: Environment,
     stdin: Vec<u8>,
     root: Option<PathBuf>,
-}
-
-#[derive(Deserialize)]
-struct IpamSection {
-    r#type: Option<PluginName>,
-}
-
-#[derive(Deserialize)]
-#[serde(try_from = "String")]
-struct PluginName(String);
-
-impl TryFrom<String> for PluginName {
-    type Error = Error;
-
-    fn try_from(name: String) -> Result<Self> {
-        ensure!(
-            !name.contains(['/', '\0']),
-            "name an executable in CNI_PATH, without its folder"
-        );
-        Ok(Self(name))
-    }
-}
-
-#[derive(Deserialize)]
-struct ErrorReply {
-    code: crate::ErrorCode,
-    #[serde(default)]
-    msg: String,
-    details: Option<String>,
-}
-
-/// A config's `ipam.type`; none if `ipam` is absent or empty.
-pub fn read_ipam_type(config: &Config) -> Result<Option<String>> {
-    let Some(section) = config.section::<IpamSection>("ipam", UnknownKeys::Ignore)? else {
-        return Ok(None);
-    };
-    let mut values = config
-        .get("ipam")
-        .and_then(|ipam| ipam.as_object())
-        .into_iter()
-        .flat_map(|ipam| ipam.values());
-    match section.r#type {
-        Some(PluginName(name)) => Ok(Some(name)),
-        None if values.all(|value| value.is_null() || value == "") => Ok(None),
-        None => Err(ErrorKind::InvalidConfig
-            .error("ipam.type is missing: name the IPAM, such as ipam-whereabouts-rs")),
-    }
 }
 
 impl Ipam {
@@ -93,15 +46,10 @@ impl Ipam {
         now: &Environment,
     ) -> Result<Option<Self>> {
         let mut environment = now.clone();
-        environment.variables.extend([
-            (
-                "CNI_CONTAINERID".into(),
-                attachment.container_id.as_str().into(),
-            ),
-            ("CNI_IFNAME".into(), attachment.ifname.as_str().into()),
-            ("CNI_NETNS".into(), "".into()),
-            ("CNI_ARGS".into(), "".into()),
-        ]);
+        environment.set("CNI_CONTAINERID", attachment.container_id.as_str());
+        environment.set("CNI_IFNAME", attachment.ifname.as_str());
+        environment.set("CNI_NETNS", "");
+        environment.set("CNI_ARGS", "");
         Self::named_in(
             &Config::parse(stdin, "the saved config")?,
             environment,
@@ -111,22 +59,18 @@ impl Ipam {
 
     /// With the `CNI_ARGS` of an earlier call. whereabouts frees nothing unless they name the pod.
     pub fn with_arguments(mut self, arguments: &str) -> Self {
-        self.environment
-            .variables
-            .insert("CNI_ARGS".into(), arguments.into());
+        self.environment.set("CNI_ARGS", arguments);
         self
     }
 
-    /// For an ADD that is to give other addresses in place of these. Only Railyard's IPAM heeds it.
+    /// For an ADD that is to give other addresses instead of these. Only Railyard's IPAM heeds the request.
     pub fn declining(mut self, declined: &[Declined]) -> Result<Self> {
-        self.environment.variables.insert(
-            Declined::VARIABLE.into(),
-            serde_json::to_string(declined)?.into(),
-        );
+        self.environment
+            .set(Declined::VARIABLE, &serde_json::to_string(declined)?);
         Ok(self)
     }
 
-    /// With another root folder, in which the folders of `CNI_PATH` are the same as here.
+    /// With another root directory, in which the directories of `CNI_PATH` are the same as here.
     pub fn under(self, root: Option<PathBuf>) -> Self {
         Self { root, ..self }
     }
@@ -165,17 +109,19 @@ impl Ipam {
                     .metadata()
                     .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
         };
-        let searched = std::env::split_paths(&directories)
-            .filter(|directory| !directory.as_os_str().is_empty());
-        searched.map(|directory| directory.join(&self.name)).find(is_executable).ok_or_else(|| {
-            ErrorKind::InvalidConfig.error(format_args!(
-                "ipam.type is {:?}, and CNI_PATH ({directories:?}) has no such executable: install it, or correct the name",
-                self.name
-            ))
-        })
+        for directory in std::env::split_paths(&directories) {
+            let path = directory.join(&self.name);
+            if !directory.as_os_str().is_empty() && is_executable(&path) {
+                return Ok(path);
+            }
+        }
+        Err(ErrorKind::InvalidConfig.error(format_args!(
+"ipam.type is {:?}, and CNI_PATH ({directories:?}) has no such executable: install it, or correct the name",
+self.name
+)))
     }
 
-    /// Takes addresses. If this or a later step fails, the caller owes the IPAM a [`Ipam::del`].
+    /// Takes addresses. If this or a later step fails, the caller must call [`Ipam::del`].
     pub async fn add(&self) -> Result<NetworkResult> {
         let stdout = self.call(Verb::Add).await?;
         let result = Config::parse(&stdout, "it").and_then(|result| result.decode());
@@ -206,33 +152,28 @@ impl Ipam {
 
     async fn call(&self, verb: Verb) -> Result<Vec<u8>> {
         let name = &self.name;
-        let output = timeout(Self::TIME_LIMIT, self.run(verb))
-            .await
-            .map_err(|_| {
-                let (verb, seconds) = (verb.as_str(), Self::TIME_LIMIT.as_secs());
-                ErrorKind::TryLater.error(format_args!(
-                    "{name} did not answer {verb} in {seconds} s: check its store, and try again"
-                ))
-            })??;
+        let Ok(output) = timeout(Self::TIME_LIMIT, self.run(verb)).await else {
+            return Err(ErrorKind::TryLater.error(format_args!(
+                "{name} did not answer {} in {} s: check its store, and try again",
+                verb.as_str(),
+                Self::TIME_LIMIT.as_secs()
+            )));
+        };
+        let output = output?;
         if output.status.success() {
             return Ok(output.stdout);
         }
-        Err(match serde_json::from_slice(&output.stdout) {
-            Ok(ErrorReply {
-                code,
-                msg,
-                details: None,
-            }) => ErrorKind::from(code).error(format_args!("{name}: {msg}")),
-            Ok(ErrorReply {
-                code,
-                msg,
-                details: Some(details),
-            }) => ErrorKind::from(code).error(format_args!("{name}: {msg}; {details}")),
-            Err(_) => ErrorKind::Internal.error(format_args!(
+        let Ok(reply) = serde_json::from_slice::<ErrorReply>(&output.stdout) else {
+            return Err(ErrorKind::Internal.error(format_args!(
                 "{name} failed ({}) without a CNI error: see its log",
                 output.status
-            )),
-        })
+            )));
+        };
+        let details = reply
+            .details
+            .map(|details| format!("; {details}"))
+            .unwrap_or_default();
+        Err(ErrorKind::from(reply.code).error(format_args!("{name}: {}{details}", reply.msg)))
     }
 
     async fn run(&self, verb: Verb) -> Result<Output> {
@@ -254,8 +195,7 @@ impl Ipam {
         command
             .env_clear()
             .envs(&self.environment.variables)
-            .env("CNI_COMMAND", verb.as_str());
-        command
+            .env("CNI_COMMAND", verb.as_str())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::inherit())
@@ -266,8 +206,10 @@ impl Ipam {
             .map(|root| CString::new(root.as_os_str().as_bytes()))
             .transpose()?;
         let prepare = move || {
-            root.as_deref()
-                .map_or(Ok(()), |root| chroot(root).and_then(|()| chdir(c"/")))?;
+            if let Some(root) = root.as_deref() {
+                chroot(root)?;
+                chdir(c"/")?;
+            }
             // An IPAM that outlived a killed plugin could take an address after the runtime's DEL.
             Ok(set_pdeathsig(Signal::SIGKILL)?)
         };
@@ -287,4 +229,53 @@ impl Ipam {
             }
         }
     }
+}
+
+#[derive(Deserialize)]
+struct IpamSection {
+    r#type: Option<PluginName>,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct PluginName(String);
+
+impl TryFrom<String> for PluginName {
+    type Error = Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        ensure!(
+            !name.contains(['/', '\0']),
+            "name an executable in CNI_PATH, without its directory"
+        );
+        Ok(Self(name))
+    }
+}
+
+#[derive(Deserialize)]
+struct ErrorReply {
+    code: crate::ErrorCode,
+    #[serde(default)]
+    msg: String,
+    details: Option<String>,
+}
+
+/// A config's `ipam.type`; none if `ipam` is absent or empty.
+pub fn read_ipam_type(config: &Config) -> Result<Option<String>> {
+    let Some(section) = config.section::<IpamSection>("ipam", UnknownKeys::Ignore)? else {
+        return Ok(None);
+    };
+    if let Some(PluginName(name)) = section.r#type {
+        return Ok(Some(name));
+    }
+    let keys = config.get("ipam").and_then(|ipam| ipam.as_object());
+    if keys
+        .into_iter()
+        .flatten()
+        .all(|(_, value)| value.is_null() || value == "")
+    {
+        return Ok(None);
+    }
+    Err(ErrorKind::InvalidConfig
+        .error("ipam.type is missing: name the IPAM, such as ipam-whereabouts-rs"))
 }

@@ -5,12 +5,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use model::{Attachment, Config, ErrorKind, NetworkResult, Version};
 use serde_json::{Value, json};
 
 use crate::call::read_version;
 use crate::environment::Verb;
 use crate::{Call, Environment, ErrorCode};
-use model::{Attachment, Config, ErrorKind, NetworkResult, Version};
 
 const STDIN: &str = "the config on stdin";
 /// In bytes. A message ends up in a pod's events and in every log on the way there.
@@ -79,10 +79,7 @@ pub async fn serve<P: Plugin>(
     environment: Environment,
     stdin: impl Read,
 ) -> Result<Option<Value>, CallError> {
-    if environment
-        .get("CNI_COMMAND")
-        .is_some_and(|command| command == "VERSION")
-    {
+    if environment.text("CNI_COMMAND") == "VERSION" {
         let supported = Version::ALL.map(Version::as_str);
         return Ok(Some(
             json!({"cniVersion": Version::LATEST.as_str(), "supportedVersions": supported}),
@@ -92,11 +89,10 @@ pub async fn serve<P: Plugin>(
     let outcome = async {
         let verb = environment.parse("CNI_COMMAND")?;
         let bytes = Config::read_text(stdin, STDIN)?;
-        let config = if verb == Verb::Del {
-            Config::parse_for_teardown
-        } else {
-            Config::parse
-        }(&bytes, STDIN)?;
+        let config = match verb {
+            Verb::Del => Config::parse_for_teardown(&bytes, STDIN)?,
+            _ => Config::parse(&bytes, STDIN)?,
+        };
         version = read_version(&config)?;
         dispatch(plugin, verb, &Call::new(verb, environment, config, bytes)?).await
     };
@@ -106,7 +102,7 @@ pub async fn serve<P: Plugin>(
     }
 }
 
-/// Keeps both ends of a message that quotes something long: the key is at one, and the remedy at the other.
+/// Keeps both ends of a message that quotes something long: the key is at the start, and the remedy at the end.
 fn abridged(message: String) -> String {
     if message.len() <= MAX_MESSAGE {
         return message;
@@ -130,18 +126,14 @@ async fn dispatch<P: Plugin>(plugin: &P, verb: Verb, call: &Call) -> Result<Opti
         // No ADD accepted such a name. A pod's author chooses the name, and an error would block the pod's deletion.
         Verb::Del if environment.has_unusable_ifname() => {}
         Verb::Del => {
+            let attachment = environment.attachment()?;
             plugin
-                .del(
-                    call,
-                    &environment.attachment()?,
-                    environment.pod_namespace(),
-                )
-                .await?
+                .del(call, &attachment, environment.pod_namespace())
+                .await?;
         }
         Verb::Gc => {
-            plugin
-                .gc(call, call.valid_attachments()?.as_deref())
-                .await?
+            let valid = call.valid_attachments()?;
+            plugin.gc(call, valid.as_deref()).await?;
         }
         Verb::Status => plugin.status(call).await?,
     }

@@ -7,13 +7,13 @@ use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
+use model::{ErrorKind, Version};
 use nix::libc;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::alarm;
 use serde_json::Value;
 
 use crate::{CallError, Environment, Plugin, call_log, serve};
-use model::{ErrorKind, Version};
 
 static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
 static TIMEOUT_REPLY: OnceLock<String> = OnceLock::new();
@@ -61,10 +61,10 @@ fn limit_time(limit: Duration) -> Result<()> {
 }
 
 extern "C" fn give_up(_: libc::c_int) {
-    let reply = TIMEOUT_REPLY
-        .get()
-        .filter(|_| !IS_ANSWERED.swap(true, Ordering::SeqCst))
-        .map_or("", String::as_str);
+    let reply = match TIMEOUT_REPLY.get() {
+        Some(reply) if !IS_ANSWERED.swap(true, Ordering::SeqCst) => reply,
+        _ => "",
+    };
     // SAFETY: both are safe in a signal handler, and `reply` is valid for its length.
     unsafe {
         libc::write(libc::STDOUT_FILENO, reply.as_ptr().cast(), reply.len());

@@ -12,10 +12,11 @@ pub const CIDR: &str = r"^ *([0-9.]+/([12]?[0-9]|3[0-2])|[0-9a-fA-F]*:[0-9a-fA-F
 /// A path from the root.
 pub const ABSOLUTE_PATH: &str = "^(/|$)";
 
-/// The schema of `T` in one piece, for draft 7. Every key may be `null`, and unknown keys pass.
+/// The schema of `T` in one piece, for draft 7. Every key may be `null`, and unknown keys are accepted.
 pub fn for_type<T: JsonSchema>() -> Schema {
     let mut settings = SchemaSettings::draft07();
-    (settings.inline_subschemas, settings.meta_schema) = (true, None);
+    settings.inline_subschemas = true;
+    settings.meta_schema = None;
     let mut schema = settings.into_generator().into_root_schema_for::<T>();
     RecursiveTransform(|part: &mut Schema| {
         // Rust's names and widths, and defaults that only stand for "absent".

@@ -12,6 +12,7 @@ use rtnetlink::AddressMessageBuilder;
 use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 
 use crate::Netlink;
+use crate::socket::decode;
 
 /// An address that a link has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,10 +37,12 @@ impl Netlink {
     pub fn addresses_of(&self, link: u32) -> Result<Vec<Address>> {
         let mut query = AddressMessage::default();
         query.header.index = link;
-        let replies: Vec<AddressMessage> = self
-            .list(GetAddress(query))
-            .context("cannot list addresses")?;
-        Ok(replies.iter().filter_map(address_in).collect())
+        let read = || -> Result<Vec<AddressMessage>> {
+            let replies = self.channel.dump(GetAddress(query))?;
+            replies.iter().map(|payload| decode(payload)).collect()
+        };
+        let messages = read().context("cannot list addresses")?;
+        Ok(messages.iter().filter_map(address_in).collect())
     }
 
     /// Gives a link an address. An IPv6 address skips duplicate detection, to be usable at once.
@@ -64,7 +67,8 @@ impl Netlink {
 }
 
 fn address_in(message: &AddressMessage) -> Option<Address> {
-    let (mut local, mut peer) = (None, None);
+    let mut local = None;
+    let mut peer = None;
     for attribute in &message.attributes {
         match attribute {
             AddressAttribute::Local(ip) => local = Some(*ip),
@@ -74,12 +78,10 @@ fn address_in(message: &AddressMessage) -> Option<Address> {
     }
     // Without a peer, IPv6 puts the link's own address in the peer's attribute.
     let address = IpNetwork::new(local.or(peer)?, message.header.prefix_len).ok()?;
-    let is_global = message.header.scope == AddressScope::Universe;
-    let is_permanent = message.header.flags.contains(AddressHeaderFlags::Permanent);
     Some(Address {
         link: message.header.index,
         address,
-        is_global,
-        is_permanent,
+        is_global: message.header.scope == AddressScope::Universe,
+        is_permanent: message.header.flags.contains(AddressHeaderFlags::Permanent),
     })
 }

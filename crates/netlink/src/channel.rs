@@ -62,13 +62,6 @@ pub(crate) fn none_on_errno<T>(errno: Errno, outcome: Result<T>) -> Result<Optio
     }
 }
 
-/// A netlink socket, which stays in the namespace of the thread that opened it.
-#[derive(Debug)]
-pub(crate) struct Channel {
-    socket: Socket,
-    sequence: Cell<u32>,
-}
-
 /// What the kernel has sent in answer to one request.
 #[derive(Debug, Default)]
 pub struct Replies {
@@ -99,6 +92,13 @@ impl Replies {
         }
         Ok(false)
     }
+}
+
+/// A netlink socket, which stays in the namespace of the thread that opened it.
+#[derive(Debug)]
+pub(crate) struct Channel {
+    socket: Socket,
+    sequence: Cell<u32>,
 }
 
 impl Channel {
@@ -167,10 +167,9 @@ impl Channel {
     }
 
     fn next_datagram(&self) -> std::io::Result<Vec<u8>> {
-        let size = self.socket.recv(
-            &mut &mut [0_u8; 0][..],
-            (MsgFlags::MSG_PEEK | MsgFlags::MSG_TRUNC).bits(),
-        )?;
+        let mut no_buffer: &mut [u8] = &mut [];
+        let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_TRUNC;
+        let size = self.socket.recv(&mut no_buffer, flags.bits())?;
         let mut datagram = Vec::with_capacity(size.max(DUMP_DATAGRAM));
         self.socket.recv(&mut datagram, 0)?;
         Ok(datagram)

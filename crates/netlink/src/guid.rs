@@ -7,6 +7,7 @@ use anyhow::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::Mac;
+use crate::hex::{parse_hex_groups, write_hex_pairs};
 
 /// Eight bytes, written as `02:40:00:ff:fe:00:00:01`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -33,14 +34,8 @@ impl FromStr for Guid {
 
     /// Takes eight pairs, or the four groups of four that sysfs and `rdma` print.
     fn from_str(text: &str) -> Result<Self> {
-        let groups: Vec<&str> = text.trim().split(':').collect();
-        let is_hex = |group: &&str| {
-            group.len() * groups.len() == 16 && group.bytes().all(|digit| digit.is_ascii_hexdigit())
-        };
-        let is_valid = [4, 8].contains(&groups.len()) && groups.iter().all(is_hex);
-        let number = u64::from_str_radix(&groups.concat(), 16)
-            .ok()
-            .filter(|_| is_valid);
+        let number =
+            parse_hex_groups(text, ':', 8, 2).or_else(|| parse_hex_groups(text, ':', 4, 4));
         number
             .map(Self)
             .context("write eight pairs of hex digits, such as 02:40:00:ff:fe:00:00:01")
@@ -63,13 +58,7 @@ impl From<Guid> for String {
 
 impl Display for Guid {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(
-            &self
-                .0
-                .to_be_bytes()
-                .map(|byte| format!("{byte:02x}"))
-                .join(":"),
-        )
+        write_hex_pairs(formatter, &self.0.to_be_bytes())
     }
 }
 

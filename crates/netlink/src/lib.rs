@@ -5,6 +5,7 @@
 mod address;
 mod channel;
 mod guid;
+mod hex;
 mod link;
 mod mac;
 mod namespace;
@@ -29,7 +30,7 @@ pub use nix::errno::Errno;
 pub use peer::PeerId;
 pub use protocol::Protocol;
 pub use rdma::{Rdma, RdmaDevice, RdmaMode, RdmaPort};
-pub use route::{MAIN_TABLE, Route, RouteExtras, RouteKind};
+pub use route::{DEFAULT_IPV6_PRIORITY, MAIN_TABLE, Route, RouteExtras, RouteKind};
 pub use rule::Rule;
 pub use socket::Netlink;
 pub use sysctl::Sysctl;

@@ -54,29 +54,6 @@ pub struct Link {
     pub switch_id: Vec<u8>,
 }
 
-/// One property of a link.
-#[derive(Clone, Copy, Debug)]
-pub enum LinkChange<'a> {
-    /// Sets the link up.
-    Up,
-    /// Sets the link down.
-    Down,
-    /// Renames the link.
-    Name(&'a str),
-    /// Sets the link's MTU.
-    Mtu(u32),
-    /// Sets the link's Ethernet address.
-    Mac(Mac),
-    /// Moves the link. The kernel also sets the link down and removes its addresses.
-    Namespace(&'a Namespace),
-    /// Moves and renames the link, so that the present name need not be free there. `%d` takes a free number.
-    NamespaceAndName(&'a Namespace, &'a str),
-    /// Adds an alternative name.
-    AddAlternativeName(&'a str),
-    /// Removes an alternative name.
-    RemoveAlternativeName(&'a str),
-}
-
 impl Link {
     /// The Ethernet address, if the link has one.
     pub fn mac(&self) -> Option<Mac> {
@@ -122,9 +99,34 @@ impl Link {
                 _ => {}
             }
         }
-        link.lower = link.lower.filter(|_| !is_lower_elsewhere);
+        if is_lower_elsewhere {
+            link.lower = None;
+        }
         Ok(link)
     }
+}
+
+/// One property of a link.
+#[derive(Clone, Copy, Debug)]
+pub enum LinkChange<'a> {
+    /// Sets the link up.
+    Up,
+    /// Sets the link down.
+    Down,
+    /// Renames the link.
+    Name(&'a str),
+    /// Sets the link's MTU.
+    Mtu(u32),
+    /// Sets the link's Ethernet address.
+    Mac(Mac),
+    /// Moves the link. The kernel also sets the link down and removes its addresses.
+    Namespace(&'a Namespace),
+    /// Moves and renames the link, so that the present name need not be free there. `%d` takes a free number.
+    NamespaceAndName(&'a Namespace, &'a str),
+    /// Adds an alternative name.
+    AddAlternativeName(&'a str),
+    /// Removes an alternative name.
+    RemoveAlternativeName(&'a str),
 }
 
 pub(crate) fn attributes(bytes: &[u8]) -> Result<Vec<NlaBuffer<&[u8]>>> {
@@ -182,7 +184,10 @@ impl Netlink {
     }
 
     fn link(&self, query: LinkMessageBuilder<LinkUnspec>) -> Result<Option<Link>> {
-        let reply = none_on_errno(Errno::ENODEV, self.get(GetLink(without_counters(query))))?;
+        let reply = none_on_errno(
+            Errno::ENODEV,
+            self.channel.get(GetLink(without_counters(query))),
+        )?;
         reply.map(|payload| Link::decode(&payload)).transpose()
     }
 

@@ -6,6 +6,8 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::hex::{parse_hex_groups, write_hex_pairs};
+
 /// Six bytes, written as `02:40:00:00:00:01`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -23,21 +25,12 @@ impl FromStr for Mac {
 
     /// Takes the three spellings that Go does: with colons, with hyphens, and `0240.0000.0001`.
     fn from_str(text: &str) -> Result<Self> {
-        let parse = |separator: char, width: usize| {
-            let groups: Vec<&str> = text.trim().split(separator).collect();
-            let is_hex = |group: &&str| {
-                group.len() == width && group.bytes().all(|digit| digit.is_ascii_hexdigit())
-            };
-            (groups.len() * width == 12 && groups.iter().all(is_hex)).then_some(())?;
-            let [_, _, bytes @ ..] = u64::from_str_radix(&groups.concat(), 16)
-                .ok()?
-                .to_be_bytes();
-            Some(Self(bytes))
-        };
-        let mac = parse(':', 2)
-            .or_else(|| parse('-', 2))
-            .or_else(|| parse('.', 4));
-        mac.context("write six pairs of hex digits, such as 02:40:00:00:00:01")
+        let number = parse_hex_groups(text, ':', 6, 2)
+            .or_else(|| parse_hex_groups(text, '-', 6, 2))
+            .or_else(|| parse_hex_groups(text, '.', 3, 4))
+            .context("write six pairs of hex digits, such as 02:40:00:00:00:01")?;
+        let [_, _, bytes @ ..] = number.to_be_bytes();
+        Ok(Self(bytes))
     }
 }
 
@@ -57,7 +50,7 @@ impl From<Mac> for String {
 
 impl Display for Mac {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
+        write_hex_pairs(formatter, &self.0)
     }
 }
 

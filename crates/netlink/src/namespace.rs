@@ -1,7 +1,6 @@
 //! An open network namespace.
 
 use std::fs::{File, OpenOptions};
-use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
@@ -30,20 +29,17 @@ impl Namespace {
     /// The namespace at `path`; none if nothing is there, or something else is, such as a plain file.
     pub fn at(path: &Path) -> Result<Option<Self>> {
         // Without O_NONBLOCK a pipe at that path would never open.
-        let file = match OpenOptions::new()
+        let opened = OpenOptions::new()
             .read(true)
             .custom_flags(libc::O_NONBLOCK)
-            .open(path)
-        {
+            .open(path);
+        let file = match opened {
             Err(error)
                 if matches!(
-                    error.kind(),
-                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+                    error.raw_os_error(),
+                    Some(libc::ENOENT | libc::ENOTDIR | libc::ESRCH | libc::ENXIO)
                 ) =>
             {
-                return Ok(None);
-            }
-            Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENXIO)) => {
                 return Ok(None);
             }
             opened => opened.with_context(|| format!("cannot open {path:?}"))?,
@@ -94,6 +90,12 @@ impl Namespace {
     }
 }
 
+impl AsFd for Namespace {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 /// Moves the calling thread back into a namespace when dropped.
 struct ReturnTo(Namespace);
 
@@ -102,12 +104,6 @@ impl Drop for ReturnTo {
         self.0
             .enter()
             .expect("nothing may go on in the wrong network namespace");
-    }
-}
-
-impl AsFd for Namespace {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }
 

@@ -24,7 +24,7 @@ pub struct PeerId(pub i32);
 impl Netlink {
     /// The number of `peer`, if it has one here.
     pub fn peer_id(&self, peer: &Namespace) -> Result<Option<PeerId>> {
-        let reply: NsidMessage = decode(&self.get(GetNsId(message([descriptor(peer)])))?)?;
+        let reply: NsidMessage = decode(&self.channel.get(GetNsId(message([descriptor(peer)])))?)?;
         Ok(reply
             .attributes
             .iter()
@@ -40,13 +40,8 @@ impl Netlink {
             if let Some(id) = self.peer_id(peer)? {
                 return Ok(id);
             }
-            none_on_errno(
-                Errno::EEXIST,
-                self.change(
-                    NewNsId(message([descriptor(peer), NsidAttribute::Id(id)])),
-                    0,
-                ),
-            )?;
+            let request = NewNsId(message([descriptor(peer), NsidAttribute::Id(id)]));
+            none_on_errno(Errno::EEXIST, self.change(request, 0))?;
         }
         self.peer_id(peer)?
             .context("the kernel gave the namespace no ID")
@@ -54,11 +49,10 @@ impl Netlink {
 
     /// Whether a live namespace has this number.
     pub fn has_peer(&self, id: PeerId) -> Result<bool> {
-        Ok(none_on_errno(
-            Errno::ENOENT,
-            self.get(GetNsId(message([NsidAttribute::Id(id.0)]))),
-        )?
-        .is_some())
+        let reply = self
+            .channel
+            .get(GetNsId(message([NsidAttribute::Id(id.0)])));
+        Ok(none_on_errno(Errno::ENOENT, reply)?.is_some())
     }
 }
 

@@ -14,14 +14,15 @@ use nix::errno::Errno;
 use nix::libc;
 use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 
+pub use self::message::RouteExtras;
+pub(crate) use self::message::{parse_prefix, unspecified};
 use crate::channel::none_on_errno;
 use crate::{Netlink, Protocol};
-pub use message::RouteExtras;
-pub(crate) use message::{parse_prefix, unspecified};
 
 /// The table that `ip route` shows.
 pub const MAIN_TABLE: u32 = 254;
-const DEFAULT_IPV6_PRIORITY: u32 = 1024;
+/// The metric that the kernel gives an IPv6 route which names none.
+pub const DEFAULT_IPV6_PRIORITY: u32 = 1024;
 
 /// What a route does with a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -148,12 +149,9 @@ impl Display for Route {
 impl Netlink {
     /// The IPv4 and IPv6 routes of every table.
     pub fn routes(&self) -> Result<Vec<Route>> {
+        let payloads = self.channel.dump(GetRoute(RouteMessage::default()));
         let mut routes = Vec::new();
-        for payload in self
-            .channel
-            .dump(GetRoute(RouteMessage::default()))
-            .context("cannot list routes")?
-        {
+        for payload in payloads.context("cannot list routes")? {
             message::decode(&payload, &mut routes).context("cannot decode a route")?;
         }
         Ok(routes)

@@ -44,7 +44,6 @@ pub struct Rule {
 impl Rule {
     /// A rule with Railyard's mark and no condition yet.
     pub fn new(is_ipv6: bool, priority: u32, table: u32) -> Self {
-        let protocol = Protocol::RAILYARD;
         Self {
             is_ipv6,
             priority,
@@ -52,7 +51,7 @@ impl Rule {
             destination: None,
             output_link: None,
             table,
-            protocol,
+            protocol: Protocol::RAILYARD,
         }
     }
 
@@ -64,25 +63,21 @@ impl Rule {
             AddressFamily::Inet
         };
         message.header.action = RuleAction::ToTable;
-        message.header.src_len = self.source.map_or(0, |source| source.prefix());
-        message.header.dst_len = self
-            .destination
-            .map_or(0, |destination| destination.prefix());
         message.attributes = vec![
             RuleAttribute::Priority(self.priority),
             RuleAttribute::Table(self.table),
             RuleAttribute::Protocol(self.protocol.0.into()),
         ];
-        message
-            .attributes
-            .extend(self.source.map(|source| RuleAttribute::Source(source.ip())));
-        message.attributes.extend(
-            self.destination
-                .map(|destination| RuleAttribute::Destination(destination.ip())),
-        );
-        message
-            .attributes
-            .extend(self.output_link.clone().map(RuleAttribute::Oifname));
+        let attributes = &mut message.attributes;
+        if let Some(source) = self.source {
+            message.header.src_len = source.prefix();
+            attributes.push(RuleAttribute::Source(source.ip()));
+        }
+        if let Some(destination) = self.destination {
+            message.header.dst_len = destination.prefix();
+            attributes.push(RuleAttribute::Destination(destination.ip()));
+        }
+        attributes.extend(self.output_link.clone().map(RuleAttribute::Oifname));
         message
     }
 
@@ -115,11 +110,8 @@ impl Display for Rule {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.source {
             Some(source) => write!(formatter, "from {source}")?,
-            None => formatter.write_str(if self.is_ipv6 {
-                "from ::/0"
-            } else {
-                "from 0.0.0.0/0"
-            })?,
+            None if self.is_ipv6 => formatter.write_str("from ::/0")?,
+            None => formatter.write_str("from 0.0.0.0/0")?,
         }
         if let Some(destination) = self.destination {
             write!(formatter, " to {destination}")?;

@@ -30,18 +30,6 @@ impl Netlink {
     pub(crate) fn change(&self, request: RouteNetlinkMessage, flags: u16) -> Result<()> {
         self.channel.request(request, flags).map(drop)
     }
-
-    pub(crate) fn get(&self, request: RouteNetlinkMessage) -> Result<Vec<u8>> {
-        self.channel.get(request)
-    }
-
-    pub(crate) fn list<T: Parseable<[u8]>>(&self, request: RouteNetlinkMessage) -> Result<Vec<T>> {
-        self.channel
-            .dump(request)?
-            .iter()
-            .map(|payload| decode(payload))
-            .collect()
-    }
 }
 
 pub(crate) fn decode<T: Parseable<[u8]>>(payload: &[u8]) -> Result<T> {

@@ -34,8 +34,9 @@ pub enum Unbound {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sysctls {
     /// They are set, verified and restored.
+    /// The sysctls are set, verified and restored.
     Managed,
-    /// They are neither read nor written.
+    /// The sysctls are neither read nor written.
     Untouched,
 }
 
@@ -44,7 +45,7 @@ pub enum Sysctls {
 pub struct RoutingConfig {
     /// The layout of the tables.
     pub compat_mode: CompatMode,
-    /// A table that someone else fills. With one, only rules are added.
+    /// A table that someone else fills. If this is set, only rules are added.
     pub table: Option<u32>,
     /// Routers that override those of the result.
     pub gateways: Vec<IpAddr>,

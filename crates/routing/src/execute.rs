@@ -27,15 +27,13 @@ impl NamespaceLock {
                     thread::sleep(LOCK_POLL)
                 }
                 Err(TryLockError::WouldBlock) => {
-                    let message = format!(
-                        "another process has held the pod's namespace for {LOCK_TIMEOUT:?}: try again"
-                    );
-                    return Err(ErrorKind::TryLater.error(message));
+                    return Err(ErrorKind::TryLater.error(format_args!(
+"another process has held the pod's namespace for {LOCK_TIMEOUT:?}: try again"
+)));
                 }
                 outcome => {
-                    return outcome
-                        .map(|()| Self(file))
-                        .context("cannot lock the pod's namespace");
+                    outcome.context("cannot lock the pod's namespace")?;
+                    return Ok(Self(file));
                 }
             }
         }
@@ -49,7 +47,7 @@ impl Drop for NamespaceLock {
     }
 }
 
-/// Executes every change. If one fails, undoes the earlier ones.
+/// Executes every change. If a change fails, undoes the earlier ones.
 pub fn all_or_nothing(pod: &Netlink, changes: &[Change]) -> Result<()> {
     for (done, change) in changes.iter().enumerate() {
         let Err(error) = execute(pod, change) else {

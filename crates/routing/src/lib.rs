@@ -39,7 +39,7 @@ pub fn apply(namespace: &Namespace, request: &RoutingRequest) -> Result<Vec<Stri
 
 /// Undoes [`apply`], even if the link is gone. The marks on the pod's rules and routes say what there is to undo.
 ///
-/// `addresses` are the interface's, if the caller knows them. They keep a late call from touching a newer pod.
+/// `addresses` are the interface's, if the caller knows them, and keep a late call from touching a newer pod.
 pub fn remove(
     namespace: &Namespace,
     ifname: &InterfaceName,

@@ -31,77 +31,22 @@ pub struct RulesAndRoutes {
     pub routes: Vec<Route>,
 }
 
+impl RulesAndRoutes {
+    /// The tables that hold a route which is not Railyard's.
+    pub fn foreign_tables(&self) -> impl Iterator<Item = u32> {
+        self.routes
+            .iter()
+            .filter(|route| !route.protocol.is_ours())
+            .map(|route| route.table)
+    }
+}
+
 /// A link in the pod.
 #[derive(Clone, Debug)]
 pub struct ObservedLink {
     pub index: u32,
     pub is_up: bool,
     pub addresses: Vec<Address>,
-}
-
-/// Everything about a pod that planning for one interface needs.
-#[derive(Clone, Debug, Default)]
-pub struct ObservedPod {
-    /// The name of the interface to route.
-    pub name: String,
-    pub link: Option<ObservedLink>,
-    /// `eth0`, unless that is the interface to route.
-    pub pod_link: Option<ObservedLink>,
-    /// Every rule and route of the pod.
-    pub routing: RulesAndRoutes,
-    /// The link's values of [`RAIL_SYSCTLS`], in that order; empty with [`Sysctls::Untouched`].
-    pub sysctls: Vec<i32>,
-    /// `conf.all.arp_ignore`; 0 with [`Sysctls::Untouched`].
-    pub arp_ignore_of_all: i32,
-}
-
-impl ObservedPod {
-    pub fn read(pod: &Netlink, ifname: &InterfaceName, sysctls: Sysctls) -> Result<Self> {
-        let name = ifname.to_string();
-        let link = ObservedLink::read(pod, &name)?;
-        let pod_link = if name == POD_LINK {
-            None
-        } else {
-            ObservedLink::read(pod, POD_LINK)?
-        };
-        let routing = RulesAndRoutes {
-            rules: pod.rules()?,
-            routes: pod.routes()?,
-        };
-        let (sysctls, arp_ignore_of_all) = if sysctls == Sysctls::Managed && link.is_some() {
-            (read_sysctls(&name)?, ARP_IGNORE.read("all")?)
-        } else {
-            (vec![], 0)
-        };
-        Ok(Self {
-            name,
-            link,
-            pod_link,
-            routing,
-            sysctls,
-            arp_ignore_of_all,
-        })
-    }
-
-    /// The sysctls that a link gets on entering the pod; empty if the link's own sysctls were not read.
-    pub fn default_sysctls(&self) -> Result<Vec<i32>> {
-        if self.sysctls.is_empty() {
-            Ok(Vec::new())
-        } else {
-            read_sysctls("default")
-        }
-    }
-
-    /// The routes that others have given to a link in `main`, apart from the one that every IPv6 link has.
-    pub fn main_routes_of(&self, link: &ObservedLink) -> impl Iterator<Item = &Route> {
-        self.routing.routes.iter().filter(|route| {
-            route.table == MAIN_TABLE
-                && route.link == Some(link.index)
-                && route.kind == RouteKind::UNICAST
-                && !route.protocol.is_ours()
-                && !is_link_local(route.destination.ip())
-        })
-    }
 }
 
 impl ObservedLink {
@@ -136,6 +81,75 @@ impl ObservedLink {
         self.addresses
             .iter()
             .any(|address| address.address.ip() == ip)
+    }
+
+    pub fn global_addresses(&self) -> impl Iterator<Item = IpNetwork> {
+        self.addresses
+            .iter()
+            .filter(|address| address.is_global)
+            .map(|address| address.address)
+    }
+}
+
+/// Everything about a pod that planning for one interface needs.
+#[derive(Clone, Debug, Default)]
+pub struct ObservedPod {
+    /// The name of the interface to route.
+    pub name: String,
+    pub link: Option<ObservedLink>,
+    /// `eth0`, unless that is the interface to route.
+    pub pod_link: Option<ObservedLink>,
+    /// Every rule and route of the pod.
+    pub routing: RulesAndRoutes,
+    /// The link's values of [`RAIL_SYSCTLS`], in that order; empty with [`Sysctls::Untouched`].
+    pub sysctls: Vec<i32>,
+    /// `conf.all.arp_ignore`; 0 with [`Sysctls::Untouched`].
+    pub arp_ignore_of_all: i32,
+}
+
+impl ObservedPod {
+    pub fn read(pod: &Netlink, ifname: &InterfaceName, sysctls: Sysctls) -> Result<Self> {
+        let name = ifname.as_str();
+        let mut observed = Self {
+            name: name.to_owned(),
+            link: ObservedLink::read(pod, name)?,
+            ..Self::default()
+        };
+        if name != POD_LINK {
+            observed.pod_link = ObservedLink::read(pod, POD_LINK)?;
+        }
+        observed.routing.rules = pod.rules()?;
+        observed.routing.routes = pod.routes()?;
+        if sysctls == Sysctls::Managed && observed.link.is_some() {
+            observed.sysctls = read_sysctls(name)?;
+            observed.arp_ignore_of_all = ARP_IGNORE.read("all")?;
+        }
+        Ok(observed)
+    }
+
+    /// The sysctls that a link gets on entering the pod; empty if the link's own sysctls were not read.
+    pub fn default_sysctls(&self) -> Result<Vec<i32>> {
+        if self.sysctls.is_empty() {
+            Ok(Vec::new())
+        } else {
+            read_sysctls("default")
+        }
+    }
+
+    /// Whether the interface to route has this address.
+    pub fn link_has(&self, ip: IpAddr) -> bool {
+        self.link.as_ref().is_some_and(|link| link.has(ip))
+    }
+
+    /// The routes that others have given to a link in `main`, apart from the one that every IPv6 link has.
+    pub fn main_routes_of(&self, link: &ObservedLink) -> impl Iterator<Item = &Route> {
+        self.routing.routes.iter().filter(|route| {
+            route.table == MAIN_TABLE
+                && route.link == Some(link.index)
+                && route.kind == RouteKind::UNICAST
+                && !route.protocol.is_ours()
+                && !is_link_local(route.destination.ip())
+        })
     }
 }
 

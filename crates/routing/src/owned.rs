@@ -53,14 +53,6 @@ pub struct OwnedRules<'a> {
     other_rules: Vec<&'a Rule>,
 }
 
-pub fn is_pod_network_rule(rule: &Rule) -> bool {
-    rule.protocol.is_ours() && rule.priority == POD_NETWORK_PRIORITY
-}
-
-fn is_rail_rule(rule: &Rule) -> bool {
-    rule.protocol.is_ours() && rule.priority != POD_NETWORK_PRIORITY
-}
-
 impl<'a> OwnedRules<'a> {
     /// `addresses` identify the block if someone has removed the `oif` rules.
     pub fn find(observed: &'a ObservedPod, addresses: &[IpAddr]) -> Self {
@@ -75,10 +67,7 @@ impl<'a> OwnedRules<'a> {
             .map(|rule| rule.table)
             .collect();
         let tables: HashSet<u32> = own_rules.iter().map(|rule| rule.table).collect();
-        let pod_table = rules
-            .iter()
-            .find(|rule| is_pod_network_rule(rule))
-            .map(|rule| rule.table);
+        let pod_table = pod_network_table(observed);
         let link = observed.link.as_ref().map(|link| link.index);
         let is_own = |route: &&Route| {
             let is_on_link = link.is_some() && route.link == link;
@@ -105,29 +94,22 @@ impl<'a> OwnedRules<'a> {
 
     /// The interface's block, or else a free block ahead of every rule but `local`'s, where the kernel puts a new rule.
     pub fn block(&self) -> PriorityBlock {
-        self.installed
-            .rules
-            .first()
-            .map(PriorityBlock::for_rule)
-            .unwrap_or_else(|| {
-                let others = || {
-                    self.other_rules
-                        .iter()
-                        .filter(|rule| rule.priority > 0)
-                        .map(|rule| PriorityBlock::for_rule(rule).0)
-                };
-                let ahead = others()
-                    .min()
-                    .unwrap_or(u32::MAX)
-                    .min(PriorityBlock::LAST + 1);
-                let taken: HashSet<u32> = others().collect();
-                let mut candidates = (1..ahead).rev().chain(ahead.max(1)..=PriorityBlock::LAST);
-                PriorityBlock(
-                    candidates
-                        .find(|block| !taken.contains(block))
-                        .unwrap_or(PriorityBlock::LAST),
-                )
-            })
+        if let Some(rule) = self.installed.rules.first() {
+            return PriorityBlock::for_rule(rule);
+        }
+        let taken: HashSet<u32> = self
+            .other_rules
+            .iter()
+            .filter(|rule| rule.priority > 0)
+            .map(|rule| PriorityBlock::for_rule(rule).0)
+            .collect();
+        let ahead = taken
+            .iter()
+            .copied()
+            .fold(PriorityBlock::LAST + 1, u32::min);
+        let mut candidates = (1..ahead).rev().chain(ahead.max(1)..=PriorityBlock::LAST);
+        let free = candidates.find(|block| !taken.contains(block));
+        PriorityBlock(free.unwrap_or(PriorityBlock::LAST))
     }
 
     /// Chooses `count` tables, in rising order: those that the interface already uses, then the lowest free ones.
@@ -140,13 +122,7 @@ impl<'a> OwnedRules<'a> {
             .collect();
         // Upstream looks only at the rules, and its compat mode must choose the same numbers.
         if compat_mode == CompatMode::Railyard {
-            let foreign = self
-                .observed
-                .routing
-                .routes
-                .iter()
-                .filter(|route| !route.protocol.is_ours());
-            taken.extend(foreign.map(|route| route.table));
+            taken.extend(self.observed.routing.foreign_tables());
         }
         let filled = self.installed.routes.iter().map(|route| route.table);
         let own: BTreeSet<u32> = filled.filter(|&table| table != MAIN_TABLE).collect();
@@ -157,27 +133,43 @@ impl<'a> OwnedRules<'a> {
     }
 }
 
+pub fn is_pod_network_rule(rule: &Rule) -> bool {
+    rule.protocol.is_ours() && rule.priority == POD_NETWORK_PRIORITY
+}
+
+fn is_rail_rule(rule: &Rule) -> bool {
+    rule.protocol.is_ours() && rule.priority != POD_NETWORK_PRIORITY
+}
+
+/// The table that `eth0`'s rules lead to, if an ADD has added such rules.
+pub fn pod_network_table(observed: &ObservedPod) -> Option<u32> {
+    observed
+        .routing
+        .rules
+        .iter()
+        .find(|rule| is_pod_network_rule(rule))
+        .map(|rule| rule.table)
+}
+
 fn owned_blocks(observed: &ObservedPod, addresses: &[IpAddr]) -> HashSet<PriorityBlock> {
-    let rules = || {
-        observed
-            .routing
-            .rules
-            .iter()
-            .filter(|rule| is_rail_rule(rule))
-    };
+    let rules = observed
+        .routing
+        .rules
+        .iter()
+        .filter(|rule| is_rail_rule(rule));
     let is_named = |rule: &Rule| rule.output_link.as_ref() == Some(&observed.name);
-    let others: HashSet<PriorityBlock> = rules()
+    let others: HashSet<PriorityBlock> = rules
+        .clone()
         .filter(|rule| rule.output_link.is_some() && !is_named(rule))
         .map(PriorityBlock::for_rule)
         .collect();
+    let is_own_address = |ip: IpAddr| addresses.contains(&ip) || observed.link_has(ip);
     let is_for_address = |rule: &Rule| {
-        let has = |ip: IpAddr| {
-            addresses.contains(&ip) || observed.link.as_ref().is_some_and(|link| link.has(ip))
-        };
-        rule.source.is_some_and(|source| has(source.ip()))
+        rule.source
+            .is_some_and(|source| is_own_address(source.ip()))
             && !others.contains(&PriorityBlock::for_rule(rule))
     };
-    rules()
+    rules
         .filter(|rule| is_named(rule) || is_for_address(rule))
         .map(PriorityBlock::for_rule)
         .collect()

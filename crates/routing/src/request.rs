@@ -38,30 +38,28 @@ impl RoutingRequest {
         }
         // A route names no interface, so in a result with several interfaces only the gateway shows the owner.
         let is_only_interface = ips.len() == result.ips.len();
-        let routes = result.routes.iter().filter(|route| {
-            route
-                .table
-                .is_none_or(|table| [0, MAIN_TABLE].contains(&table))
-                && (route.gw.is_some() || is_only_interface)
-                && ips
-                    .iter()
-                    .any(|ip| ip.address.is_ipv4() == route.dst.is_ipv4())
-        });
-        let routes = routes.map(|route| {
-            let is_routed = route.scope.is_none_or(|scope| scope == 0);
-            let gw = route
-                .gw
-                .or_else(|| result.gateway_for(route.dst).filter(|_| is_routed));
-            Route {
-                dst: subnet_of(route.dst),
-                gw: gw.filter(|gateway| !gateway.is_unspecified()),
-                ..*route
+        let mut routes = Vec::new();
+        for route in &result.routes {
+            let is_in_main = matches!(route.table, None | Some(0 | MAIN_TABLE));
+            let has_family = ips
+                .iter()
+                .any(|ip| ip.address.is_ipv4() == route.dst.is_ipv4());
+            if is_in_main && has_family && (route.gw.is_some() || is_only_interface) {
+                let gateway = match route.scope {
+                    None | Some(0) => route.gw.or(result.gateway_for(route.dst)),
+                    Some(_) => route.gw,
+                };
+                routes.push(Route {
+                    dst: subnet_of(route.dst),
+                    gw: gateway.filter(|gateway| !gateway.is_unspecified()),
+                    ..*route
+                });
             }
-        });
+        }
         Ok(Self {
             config,
             ifname: ifname.clone(),
-            routes: routes.collect(),
+            routes,
             ips,
             may_omit_addresses: false,
         })

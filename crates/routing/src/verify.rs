@@ -17,24 +17,22 @@ const MAX_REPORTED: usize = 8;
 pub fn compare(request: &RoutingRequest, observed: &ObservedPod) -> Result<()> {
     let changes = plan::verify(request, observed).with_kind(ErrorKind::Damaged)?;
     let later = LaterRoutes::find(request, observed);
-    let damage: Vec<&Change> = changes
+    let mut damage: Vec<String> = changes
         .iter()
         .filter(|change| !later.explains(change))
+        .map(Change::to_string)
         .collect();
     if damage.is_empty() {
         return Ok(());
     }
-    let mut named: Vec<String> = damage
-        .iter()
-        .take(MAX_REPORTED)
-        .map(ToString::to_string)
-        .collect();
-    named.extend(
-        (damage.len() > MAX_REPORTED).then(|| format!("and {} more", damage.len() - MAX_REPORTED)),
-    );
-    let (name, named) = (&observed.name, named.join("; "));
+    if damage.len() > MAX_REPORTED {
+        let rest = damage.split_off(MAX_REPORTED);
+        damage.push(format!("and {} more", rest.len()));
+    }
     Err(ErrorKind::Damaged.error(format_args!(
-        "the routing of {name} has changed: {named}. Repeat ADD, or recreate the pod"
+        "the routing of {} has changed: {}. Repeat ADD, or recreate the pod",
+        observed.name,
+        damage.join("; ")
     )))
 }
 

@@ -1,13 +1,12 @@
 //! The counters of links and RDMA ports.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
 
 use crate::Sysfs;
-use crate::sysfs::entries;
+use crate::sysfs::{entries, read_trimmed};
 
 /// Counts by the driver's own names.
 pub type Counters = BTreeMap<String, u64>;
@@ -32,14 +31,8 @@ impl Sysfs {
 /// A counter that the hardware lacks has a file all the same, which is unreadable or holds text.
 fn counters_in(directory: &Path) -> Result<Counters> {
     let read = |name: String| {
-        Some((
-            name.clone(),
-            fs::read_to_string(directory.join(name))
-                .ok()?
-                .trim()
-                .parse()
-                .ok()?,
-        ))
+        let count = read_trimmed(&directory.join(&name))?.parse().ok()?;
+        Some((name, count))
     };
     Ok(entries(directory)?.into_iter().filter_map(read).collect())
 }

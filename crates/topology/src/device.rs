@@ -22,10 +22,10 @@ impl FromStr for PciAddress {
     /// Also takes capitals, and the form without a domain that `lspci` prints.
     fn from_str(text: &str) -> Result<Self> {
         let parse = || {
-            let (bus_and_device, function) = text
-                .trim()
-                .split_once('.')
-                .filter(|_| !text.contains('+'))?;
+            if text.contains('+') {
+                return None;
+            }
+            let (bus_and_device, function) = text.trim().split_once('.')?;
             let (bus, device) = bus_and_device.rsplit_once(':')?;
             let (domain, bus) = bus.split_once(':').unwrap_or(("0", bus));
             Some(Self {
@@ -109,12 +109,11 @@ impl FromStr for DeviceId {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let id = text
-            .parse()
-            .ok()
-            .map(Self::Pci)
-            .or_else(|| AuxiliaryName::parse(text.trim()).map(Self::Auxiliary));
-        id.context("write a PCI address, such as 0000:01:10.0, or an auxiliary device, such as mlx5_core.sf.4")
+        if let Ok(address) = text.parse() {
+            return Ok(Self::Pci(address));
+        }
+        AuxiliaryName::parse(text.trim()).map(Self::Auxiliary).context(
+"write a PCI address, such as 0000:01:10.0, or an auxiliary device, such as mlx5_core.sf.4")
     }
 }
 

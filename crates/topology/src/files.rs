@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 
-use crate::sysfs::{entries, target_name};
+use crate::sysfs::{entries, read_trimmed, target_name};
 use crate::{DeviceId, Sysfs};
 
 /// Each kind of RDMA file, and its class. `issmN` is left out, because that file lets a process pose as the subnet's manager.
@@ -26,16 +26,13 @@ impl Sysfs {
     pub fn rdma_files(&self, id: &DeviceId) -> Result<Vec<String>> {
         let mut files = Vec::new();
         for (kind, class) in RDMA_KINDS {
-            files.extend(
-                entries(&self.directory_of(id).join(class))?
-                    .into_iter()
-                    .filter(|name| name.starts_with(kind)),
-            );
+            for name in entries(&self.directory_of(id).join(class))? {
+                if name.starts_with(kind) {
+                    files.push(format!("/dev/infiniband/{name}"));
+                }
+            }
         }
-        Ok(files
-            .iter()
-            .map(|name| format!("/dev/infiniband/{name}"))
-            .collect())
+        Ok(files)
     }
 
     /// The `uverbsN` and `umadN` of RDMA devices by name. Such a device need not belong to a PCI function.
@@ -43,18 +40,15 @@ impl Sysfs {
         let mut files = Vec::new();
         for (kind, class) in RDMA_KINDS {
             let directory = self.root.join("class").join(class);
-            let device_of = |name: &str| {
-                fs::read_to_string(directory.join(name).join("ibdev")).unwrap_or_default()
-            };
-            let is_wanted = |name: &String| {
-                name.starts_with(kind) && devices.contains(&device_of(name).trim().into())
-            };
-            files.extend(entries(&directory)?.into_iter().filter(is_wanted));
+            for name in entries(&directory)? {
+                let device =
+                    || read_trimmed(&directory.join(&name).join("ibdev")).unwrap_or_default();
+                if name.starts_with(kind) && devices.contains(&device()) {
+                    files.push(format!("/dev/infiniband/{name}"));
+                }
+            }
         }
-        Ok(files
-            .iter()
-            .map(|name| format!("/dev/infiniband/{name}"))
-            .collect())
+        Ok(files)
     }
 
     /// The file of RDMA's connection manager, if `rdma_ucm` is loaded.

@@ -42,12 +42,12 @@ impl Sysfs {
     /// The GPUs, by address, as `nvidia-smi` numbers them. A server's own VGA chip does not count.
     pub fn gpus(&self) -> Result<Vec<PciAddress>> {
         self.pci_devices(|id, class| {
-            let is_of_gpu_maker = || {
+            let is_from_gpu_maker = || {
                 self.attribute(id, "vendor")
                     .is_some_and(|vendor| NVIDIA_AND_AMD.contains(&&*vendor))
             };
             let is_display = class.starts_with(DISPLAY_CLASS)
-                && (!class.starts_with(VGA_CLASS) || is_of_gpu_maker());
+                && (!class.starts_with(VGA_CLASS) || is_from_gpu_maker());
             (is_display || class.starts_with(ACCELERATOR_CLASS))
                 && !self.is_vf(id)
                 && id.to_string() != INTEL_GRAPHICS

@@ -44,8 +44,9 @@ impl Sysfs {
             fs::write(&path, count.to_string())
                 .with_context(|| format!("cannot write {count} to {}", path.display()))
         };
-        write(0).and_then(|()| write(count))?;
-        // The kernel only logs it when a driver makes fewer.
+        write(0)?;
+        write(count)?;
+        // If a driver makes fewer VFs, the kernel only logs that.
         let made = self.virtual_functions(pf)?.len();
         ensure!(
             made == usize::try_from(count)?,

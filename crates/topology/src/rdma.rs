@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use anyhow::Result;
 
-use crate::sysfs::{entries, target_name};
+use crate::sysfs::{entries, read_trimmed, target_name};
 use crate::{DeviceId, Sysfs};
 
 /// An entry of a port's GID table.
@@ -43,9 +43,7 @@ impl Sysfs {
 
     /// The text of a file in an RDMA device's directory, if it is there.
     pub fn rdma_attribute(&self, name: &str, file: &str) -> Option<String> {
-        fs::read_to_string(self.rdma_directory(name).join(file))
-            .ok()
-            .map(|text| text.trim().to_owned())
+        read_trimmed(&self.rdma_directory(name).join(file))
     }
 
     /// Whether the first port of a function's RDMA device can carry traffic, if this view shows the device.
@@ -75,24 +73,8 @@ impl Sysfs {
         link: &str,
         [a, b, c, d, e, f]: [u8; 6],
     ) -> Result<Option<String>> {
-        let from_mac = IpAddr::from([
-            0xfe,
-            0x80,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            a ^ 2,
-            b,
-            c,
-            0xff,
-            0xfe,
-            d,
-            e,
-            f,
-        ]);
+        let interface_id = u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
+        let from_mac = Ipv6Addr::from_bits((0xfe80 << 112) | u128::from(interface_id));
         let is_on_link = |name: &String| {
             let first = read_gid_entry(&self.rdma_directory(name), 1, 0).unwrap_or_default();
             first.is_some_and(|gid| gid.address == from_mac && gid.link.as_deref() == Some(link))
@@ -134,10 +116,8 @@ impl Sysfs {
 
     /// The lowest free `uverbsN` below `node`, which a move or a rebind would give the device that has `node` now.
     pub fn uverbs_gap_below(&self, node: &str) -> Result<Option<String>> {
-        let (taken, number) = (
-            self.uverbs_numbers()?,
-            node.trim_start_matches("uverbs").parse()?,
-        );
+        let taken = self.uverbs_numbers()?;
+        let number = node.trim_start_matches("uverbs").parse()?;
         Ok((0..number)
             .find(|lower| !taken.contains(lower))
             .map(|lower| format!("uverbs{lower}")))
@@ -145,13 +125,10 @@ impl Sysfs {
 
     /// The lowest free `uverbsN` and the highest one in use, if that is above it.
     pub fn uverbs_gap(&self) -> Result<Option<(String, String)>> {
-        let Some(highest) = self
-            .uverbs_numbers()?
-            .last()
-            .map(|number| format!("uverbs{number}"))
-        else {
+        let Some(number) = self.uverbs_numbers()?.pop_last() else {
             return Ok(None);
         };
+        let highest = format!("uverbs{number}");
         Ok(self.uverbs_gap_below(&highest)?.map(|gap| (gap, highest)))
     }
 }

@@ -55,9 +55,7 @@ impl Sysfs {
 
     /// The text of a file in a device's directory, if it is there.
     pub fn attribute(&self, id: &DeviceId, file: &str) -> Option<String> {
-        fs::read_to_string(self.directory_of(id).join(file))
-            .ok()
-            .map(|text| text.trim().to_owned())
+        read_trimmed(&self.directory_of(id).join(file))
     }
 
     /// The VF or scalable function `id`. The error is a remedy, to follow the key and value that named it.
@@ -156,7 +154,7 @@ impl Sysfs {
     pub fn pf_link_name(&self, id: &DeviceId) -> Result<String> {
         let pf = self.pf_of(id)?.into();
         let names = self.link_names(&pf)?;
-        let is_uplink = |name: &&String| {
+        let is_uplink = |name: &str| {
             let read = |file| self.link_attribute(&pf, name, file);
             // In switchdev mode the PF also has a link for each function, on a port such as pf0vf3; the uplink is p0.
             let is_representor = read("phys_port_name")
@@ -167,7 +165,7 @@ impl Sysfs {
         let name = if names.len() == 1 {
             names.first()
         } else {
-            names.iter().find(is_uplink)
+            names.iter().find(|name| is_uplink(name))
         };
         name.cloned().with_context(|| {
             format!("its PF {pf} has no link on the host; bind the PF to its network driver")
@@ -181,9 +179,11 @@ impl Sysfs {
         if names.len() < 2 {
             return Ok(None);
         }
-        let ending = index.map(|index| format!("vf{index}"));
-        let Some(ending) = ending.or_else(|| Some(format!("sf{}", self.attribute(id, "sfnum")?)))
-        else {
+        let ending = if let Some(index) = index {
+            format!("vf{index}")
+        } else if let Some(number) = self.attribute(id, "sfnum") {
+            format!("sf{number}")
+        } else {
             return Ok(None);
         };
         // The ports of another host's functions start with its number, as c1pf0vf3 does.
@@ -207,6 +207,11 @@ impl Sysfs {
     fn link_attribute(&self, id: &DeviceId, link: &str, file: &str) -> Option<String> {
         self.attribute(id, &format!("net/{link}/{file}"))
     }
+}
+
+/// A file's text without its final newline; none if the file is unreadable.
+pub(crate) fn read_trimmed(file: &Path) -> Option<String> {
+    Some(fs::read_to_string(file).ok()?.trim().to_owned())
 }
 
 /// The sorted names in a directory; none if it is missing.

@@ -73,16 +73,13 @@ pub(super) fn for_unknown_key(key: &str, known: &[&'static str]) -> String {
 
 fn nearest(key: &str, known: &[&'static str]) -> Option<&'static str> {
     const CLOSE_ENOUGH: f64 = 0.75;
-    let scored = known.iter().map(|&name| {
-        (
-            strsim::jaro_winkler(&key.to_lowercase(), &name.to_lowercase()),
-            name,
-        )
-    });
-    scored
-        .filter(|(score, _)| *score >= CLOSE_ENOUGH)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, name)| name)
+    let key = key.to_lowercase();
+    let score = |name: &str| strsim::jaro_winkler(&key, &name.to_lowercase());
+    let close = known
+        .iter()
+        .copied()
+        .filter(|name| score(name) >= CLOSE_ENOUGH);
+    close.max_by(|a, b| score(a).total_cmp(&score(b)))
 }
 
 /// The parser's message for some text, or a clearer message if the parser stopped at a comment.

@@ -137,10 +137,8 @@ impl Decoder<'_> {
             .filter(|ignored| ignored.borrow().len() < MAX_IGNORED_KEYS)
         {
             let name = shorten(key.to_owned());
-            let (path, advice) = (
-                Path::Key(&self.path, &name).to_string(),
-                advice::for_unknown_key(&name, known),
-            );
+            let path = Path::Key(&self.path, &name).to_string();
+            let advice = advice::for_unknown_key(&name, known);
             ignored.borrow_mut().push(IgnoredKey { name, path, advice });
         }
     }

@@ -8,8 +8,9 @@ use anyhow::{Context, Result};
 use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
+use super::advice::syntax_error;
 use super::decoder::is_same_key;
-use super::mismatch::shorten;
+use super::mismatch::{excerpt, shorten};
 use crate::{ErrorKind, WithKind};
 
 const MAX_BYTES: u64 = 4 << 20;
@@ -36,25 +37,15 @@ pub fn read(source: impl Read, origin: &str) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Refuses an object that is too deep or has too many values, not counting its key `skipped`.
-///
-/// The inner result is the tree, or what is wrong with the syntax.
-pub fn parse(
-    bytes: &[u8],
-    origin: &str,
-    skipped: Option<&str>,
-) -> Result<serde_json::Result<Value>> {
+/// Parses a JSON object without its key `skipped`. Refuses an object that is too deep or has too many values.
+pub fn parse_object(bytes: &[u8], origin: &str, skipped: Option<&str>) -> Result<Value> {
     let mut counter = SizeCounter {
         skipped,
-        levels: 0,
-        values: 0,
-        excess: None,
-        keys: Vec::new(),
+        ..SizeCounter::default()
     };
     let measured = counter.deserialize(&mut serde_json::Deserializer::from_slice(bytes));
-    if let Some(excess) = counter
-        .excess
-        .filter(|_| bytes.trim_ascii_start().starts_with(b"{"))
+    if let Some(excess) = counter.excess
+        && bytes.trim_ascii_start().starts_with(b"{")
     {
         let keys = counter
             .keys
@@ -63,17 +54,26 @@ pub fn parse(
             .take(NAMED_KEYS)
             .map(|key| shorten(key.escape_debug().to_string()));
         let key = keys.collect::<Vec<_>>().join(".");
-        return Err(ErrorKind::InvalidConfig.error(match excess {
-            Excess::Levels => format!("{key} takes {origin} over {MAX_LEVELS} levels deep: flatten it, or remove it"),
-            Excess::Values => format!(
-                "{key} takes {origin} over {MAX_VALUES} values: shorten its lists, or split it into several networks"
-            ),
-        }));
+        let problem = match excess {
+            Excess::Levels => format!("{MAX_LEVELS} levels deep: flatten it, or remove it"),
+            Excess::Values => {
+                format!("{MAX_VALUES} values: shorten its lists, or split it into several networks")
+            }
+        };
+        return Err(ErrorKind::InvalidConfig.error(format!("{key} takes {origin} over {problem}")));
     }
-    Ok(measured.and_then(|()| match skipped {
+    let parsed = measured.and_then(|()| match skipped {
         None => serde_json::from_slice(bytes),
         Some(key) => serde_json::Deserializer::from_slice(bytes).deserialize_map(Without(key)),
-    }))
+    });
+    let problem = match parsed {
+        Ok(object @ Value::Object(_)) => return Ok(object),
+        Ok(other) => format!("it is {}", excerpt(&other)),
+        Err(error) => syntax_error(bytes, &error),
+    };
+    Err(ErrorKind::Undecodable.error(format_args!(
+        "{origin} is not a JSON object ({problem}): correct its syntax"
+    )))
 }
 
 #[derive(Clone, Copy)]
@@ -83,6 +83,7 @@ enum Excess {
 }
 
 /// Counts a JSON text's values and depth without building a tree.
+#[derive(Default)]
 struct SizeCounter<'a> {
     skipped: Option<&'a str>,
     levels: usize,

@@ -1,8 +1,9 @@
 //! Refuses misspelled or misplaced top-level keys. Runtimes add keys of their own, so other unknown keys are accepted.
 
 use anyhow::Result;
+use serde_json::Value;
 
-use super::{Config, key_meant};
+use super::key_meant;
 use crate::ErrorKind;
 
 /// What the specification, runtimes, Multus and upstream's tools put into any plugin's config.
@@ -24,44 +25,39 @@ pub const COMMON_KEYS: [&str; 12] = [
 /// The key among `known` of which `written` is a misspelling. The shorter a key, the less may differ.
 fn misspelling_of(written: &str, known: &[&'static str]) -> Option<&'static str> {
     let plain = |key: &str| key.replace(['_', '-'], "").to_lowercase();
-    let is_near = |known: &&str| {
+    known.iter().copied().find(|known| {
         let max_edits = known.len() / 5;
         written.len() <= 2 * known.len()
             && strsim::osa_distance(&plain(written), &plain(known)) <= max_edits.min(2)
-    };
-    known.iter().copied().find(is_near)
+    })
 }
 
-impl Config {
-    /// Refuses a top-level key that is another word or spelling for one of `known`, or is one of the IPAM's `misplaced`.
-    pub fn refuse_mistaken_keys(&self, known: &[&'static str], misplaced: &[&str]) -> Result<()> {
-        let is_among =
-            |key: &str, keys: &[&str]| keys.iter().any(|known| known.eq_ignore_ascii_case(key));
-        let given = self
-            .as_json()
-            .as_object()
-            .into_iter()
-            .flatten()
-            .filter(|(_, value)| !value.is_null());
+pub fn refuse(config: &Value, known: &[&'static str], misplaced: &[&str]) -> Result<()> {
+    let is_among =
+        |key: &str, keys: &[&str]| keys.iter().any(|known| known.eq_ignore_ascii_case(key));
+    for (key, value) in config.as_object().into_iter().flatten() {
         // JSON has no comments, so people switch a key off with a first letter such as `_`.
-        for (key, _) in given.filter(|(key, _)| key.starts_with(char::is_alphabetic)) {
-            let remedy = match key_meant(key, known).or_else(|| misspelling_of(key, known)) {
-                _ if is_among(key, known) || is_among(key, &COMMON_KEYS) => continue,
-                _ if is_among(key, misplaced) => "move it into ipam".to_owned(),
-                Some(meant) => format!("did you mean {meant}?"),
-                None => continue,
-            };
-            return Err(
-                ErrorKind::InvalidConfig.error(format_args!("{key} is not a known key: {remedy}"))
-            );
+        let is_off = value.is_null() || !key.starts_with(char::is_alphabetic);
+        if is_off || is_among(key, known) || is_among(key, &COMMON_KEYS) {
+            continue;
         }
-        Ok(())
+        let remedy = if is_among(key, misplaced) {
+            "move it into ipam".to_owned()
+        } else if let Some(meant) = key_meant(key, known).or_else(|| misspelling_of(key, known)) {
+            format!("did you mean {meant}?")
+        } else {
+            continue;
+        };
+        return Err(
+            ErrorKind::InvalidConfig.error(format_args!("{key} is not a known key: {remedy}"))
+        );
     }
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use crate::Config;
 
     #[test]
     fn only_a_key_that_was_surely_meant_is_refused() {

@@ -14,10 +14,9 @@ use anyhow::Result;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::ErrorKind;
-pub use advice::{IgnoredKey, key_meant, syntax_error};
-use decoder::{DecodeRules, is_same_key};
-pub use misspelled::COMMON_KEYS;
+pub use self::advice::{IgnoredKey, key_meant, syntax_error};
+use self::decoder::{DecodeRules, is_same_key};
+pub use self::misspelled::COMMON_KEYS;
 
 /// What becomes of a key that the type being decoded does not have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,36 +57,26 @@ impl Config {
 
     /// Reads a JSON object; `origin` says where the bytes came from.
     pub fn parse(bytes: &[u8], origin: &str) -> Result<Self> {
-        Self::parse_without(None, bytes, origin)
+        limits::parse_object(bytes, origin, None).map(Self)
     }
 
     /// Like [`Self::parse`], but drops `args` if necessary: a pod's author fills that key, and must not block a DEL.
     pub fn parse_for_teardown(bytes: &[u8], origin: &str) -> Result<Self> {
-        Self::parse(bytes, origin)
-            .or_else(|error| Self::parse_without(Some("args"), bytes, origin).or(Err(error)))
+        Self::parse(bytes, origin).or_else(|error| {
+            limits::parse_object(bytes, origin, Some("args"))
+                .map(Self)
+                .or(Err(error))
+        })
     }
 
-    fn parse_without(key: Option<&str>, bytes: &[u8], origin: &str) -> Result<Self> {
-        let refuse = |problem: String| {
-            ErrorKind::Undecodable.error(format_args!(
-                "{origin} is not a JSON object ({problem}): correct its syntax"
-            ))
-        };
-        match limits::parse(bytes, origin, key)? {
-            Ok(object @ Value::Object(_)) => Ok(Self(object)),
-            Ok(other) => Err(refuse(format!("it is {}", mismatch::excerpt(&other)))),
-            Err(error) => Err(refuse(syntax_error(bytes, &error))),
-        }
+    /// Refuses a top-level key that is another word or spelling for one of `known`, or is one of the IPAM's `misplaced`.
+    pub fn refuse_mistaken_keys(&self, known: &[&'static str], misplaced: &[&str]) -> Result<()> {
+        misspelled::refuse(&self.0, known, misplaced)
     }
 
     /// Decodes the whole object, ignoring unknown keys.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T> {
-        self.decode_with(UnknownKeys::Ignore)
-    }
-
-    /// Decodes the whole object.
-    pub fn decode_with<T: DeserializeOwned>(&self, unknown: UnknownKeys) -> Result<T> {
-        DecodeRules::new(unknown).decode(&self.0, "")
+        DecodeRules::new(UnknownKeys::Ignore).decode(&self.0, "")
     }
 
     /// The object as it was written.

@@ -4,6 +4,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::*;
+use crate::ErrorKind;
 use crate::Route;
 
 #[derive(Debug, Default, Deserialize, PartialEq)]

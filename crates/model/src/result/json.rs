@@ -1,9 +1,10 @@
 //! Reads and writes a result in the JSON of each CNI version.
 
+use std::net::IpAddr;
+
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
-use std::net::IpAddr;
 
 use super::{Dns, Interface, IpConfig, NetworkResult, Route};
 use crate::{Version, text};
@@ -33,82 +34,62 @@ struct Family {
 
 impl<'de> Deserialize<'de> for NetworkResult {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let AnyVersion {
-            interfaces,
-            mut ips,
-            mut routes,
-            dns,
-            ip4,
-            ip6,
-        } = AnyVersion::deserialize(deserializer)?;
-        for family in ip4.into_iter().chain(ip6) {
-            ips.push(IpConfig {
+        let mut any = AnyVersion::deserialize(deserializer)?;
+        for family in any.ip4.into_iter().chain(any.ip6) {
+            any.ips.push(IpConfig {
                 address: family.ip,
                 gateway: family.gateway,
                 interface: None,
             });
-            routes.extend(family.routes);
+            any.routes.extend(family.routes);
         }
         Ok(Self {
-            interfaces,
-            ips,
-            routes,
-            dns,
+            interfaces: any.interfaces,
+            ips: any.ips,
+            routes: any.routes,
+            dns: any.dns,
         })
     }
 }
 
-impl NetworkResult {
-    /// The result as `version` spells it.
-    pub fn to_json(&self, version: Version) -> Value {
-        let mut result = json!({"cniVersion": version.as_str()});
-        if version < Version::V0_3_0 {
-            for (key, is_ipv4) in [("ip4", true), ("ip6", false)] {
-                if let Some(ip) = self.ips.iter().find(|ip| ip.address.is_ipv4() == is_ipv4) {
-                    result[key] = self.family_json(ip, version);
-                }
-            }
-        } else {
-            set_list(
-                &mut result,
-                "interfaces",
-                self.interfaces
-                    .iter()
-                    .map(|link| interface_json(link, version)),
-            );
-            set_list(
-                &mut result,
-                "ips",
-                self.ips.iter().map(|ip| ip_json(ip, version)),
-            );
-            set_list(
-                &mut result,
-                "routes",
-                self.routes.iter().map(|route| route_json(route, version)),
-            );
+pub(super) fn encode(result: &NetworkResult, version: Version) -> Value {
+    let mut object = json!({"cniVersion": version.as_str()});
+    if version < Version::V0_3_0 {
+        if let Some(ip) = result.ips.iter().find(|ip| ip.address.is_ipv4()) {
+            object["ip4"] = family_json(ip, &result.routes);
         }
-        if version < Version::V1_0_0 || self.dns != Dns::default() {
-            result["dns"] = json!(self.dns);
+        if let Some(ip) = result.ips.iter().find(|ip| ip.address.is_ipv6()) {
+            object["ip6"] = family_json(ip, &result.routes);
         }
-        result
-    }
-
-    fn family_json(&self, ip: &IpConfig, version: Version) -> Value {
-        let mut family = json!({"ip": ip.address});
-        if let Some(gateway) = ip.gateway {
-            family["gateway"] = json!(gateway);
-        }
-        let routes = self
-            .routes
+    } else {
+        let interfaces = result
+            .interfaces
             .iter()
-            .filter(|route| route.dst.is_ipv4() == ip.address.is_ipv4());
-        set_list(
-            &mut family,
-            "routes",
-            routes.map(|route| route_json(route, version)),
-        );
-        family
+            .map(|link| interface_json(link, version));
+        set_list(&mut object, "interfaces", interfaces);
+        let ips = result.ips.iter().map(|ip| ip_json(ip, version));
+        set_list(&mut object, "ips", ips);
+        // From 0.3.0 Go's plugins print a route whole, so an IPAM's `mtu` or `priority` reaches the next plugin.
+        let routes = result.routes.iter().map(|route| json!(route));
+        set_list(&mut object, "routes", routes);
     }
+    if version < Version::V1_0_0 || result.dns != Dns::default() {
+        object["dns"] = json!(result.dns);
+    }
+    object
+}
+
+fn family_json(ip: &IpConfig, routes: &[Route]) -> Value {
+    let mut family = json!({"ip": ip.address});
+    if let Some(gateway) = ip.gateway {
+        family["gateway"] = json!(gateway);
+    }
+    let routes = routes
+        .iter()
+        .filter(|route| route.dst.is_ipv4() == ip.address.is_ipv4())
+        .map(|route| json!(Route::new(route.dst, route.gw)));
+    set_list(&mut family, "routes", routes);
+    family
 }
 
 fn set_list(object: &mut Value, key: &str, items: impl Iterator<Item = Value>) {
@@ -129,15 +110,6 @@ fn interface_json(interface: &Interface, version: Version) -> Value {
             pci_id: None,
             ..interface.clone()
         })
-    }
-}
-
-// From 0.3.0 Go's plugins print a route whole, so an IPAM's `mtu` or `priority` reaches the plugin that applies it.
-fn route_json(route: &Route, version: Version) -> Value {
-    if version >= Version::V0_3_0 {
-        json!(route)
-    } else {
-        json!(Route::new(route.dst, route.gw))
     }
 }
 

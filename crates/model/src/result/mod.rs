@@ -7,8 +7,9 @@ use std::net::IpAddr;
 use ipnetwork::IpNetwork;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use crate::{InterfaceName, text};
+use crate::{InterfaceName, Version, text};
 
 /// The result of an ADD, and the `prevResult` of the next plugin.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -21,6 +22,33 @@ pub struct NetworkResult {
     pub routes: Vec<Route>,
     /// Resolver settings, for the runtime.
     pub dns: Dns,
+}
+
+impl NetworkResult {
+    /// The addresses of one of the pod's links: those that name it, and those that name no link.
+    pub fn ips_of<'a>(&'a self, ifname: &'a InterfaceName) -> impl Iterator<Item = &'a IpConfig> {
+        self.ips.iter().filter(|ip| {
+            self.interface_of(ip)
+                .is_none_or(|interface| interface.name == ifname.as_str())
+        })
+    }
+
+    fn interface_of(&self, ip: &IpConfig) -> Option<&Interface> {
+        self.interfaces.get(usize::try_from(ip.interface?).ok()?)
+    }
+
+    /// The first gateway in the address family of `destination`.
+    pub fn gateway_for(&self, destination: IpNetwork) -> Option<IpAddr> {
+        self.ips
+            .iter()
+            .filter_map(|ip| ip.gateway)
+            .find(|gateway| gateway.is_ipv4() == destination.is_ipv4())
+    }
+
+    /// The result as `version` spells it.
+    pub fn to_json(&self, version: Version) -> Value {
+        json::encode(self, version)
+    }
 }
 
 /// A link in a result.
@@ -96,6 +124,21 @@ pub struct Route {
     pub scope: Option<u8>,
 }
 
+impl Route {
+    /// A route with only a destination and a next hop.
+    pub fn new(dst: IpNetwork, gw: Option<IpAddr>) -> Self {
+        Self {
+            dst,
+            gw,
+            mtu: None,
+            advmss: None,
+            priority: None,
+            table: None,
+            scope: None,
+        }
+    }
+}
+
 /// Resolver settings.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -112,43 +155,6 @@ pub struct Dns {
     /// Options for the resolver.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub options: Vec<String>,
-}
-
-impl Route {
-    /// A route with only a destination and a next hop.
-    pub fn new(dst: IpNetwork, gw: Option<IpAddr>) -> Self {
-        Self {
-            dst,
-            gw,
-            mtu: None,
-            advmss: None,
-            priority: None,
-            table: None,
-            scope: None,
-        }
-    }
-}
-
-impl NetworkResult {
-    /// The addresses of one of the pod's links: those that name it, and those that name no link.
-    pub fn ips_of<'a>(&'a self, ifname: &'a InterfaceName) -> impl Iterator<Item = &'a IpConfig> {
-        self.ips.iter().filter(|ip| {
-            self.interface_of(ip)
-                .is_none_or(|interface| interface.name == ifname.as_str())
-        })
-    }
-
-    fn interface_of(&self, ip: &IpConfig) -> Option<&Interface> {
-        self.interfaces.get(usize::try_from(ip.interface?).ok()?)
-    }
-
-    /// The first gateway in the address family of `destination`.
-    pub fn gateway_for(&self, destination: IpNetwork) -> Option<IpAddr> {
-        self.ips
-            .iter()
-            .filter_map(|ip| ip.gateway)
-            .find(|gateway| gateway.is_ipv4() == destination.is_ipv4())
-    }
 }
 
 /// The subnet of an address: the same prefix without its host bits.

@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::net::Ipv6Addr;
 
 use crate::Mac;
+use crate::hex::write_hex_pairs;
 
 /// In a multicast GID, this says that the rest is from an IPv6 group's address.
 const IPV6_SIGNATURE: [u8; 2] = [0x60, 0x1b];
@@ -70,8 +71,6 @@ impl HardwareAddress {
 
 impl Display for HardwareAddress {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(
-            &Vec::from_iter(self.bytes().iter().map(|byte| format!("{byte:02x}"))).join(":"),
-        )
+        write_hex_pairs(formatter, self.bytes())
     }
 }

@@ -15,9 +15,9 @@ use nix::sys::socket::{
     recvfrom, sendto, socket,
 };
 
-use crate::Link;
-pub use hardware::HardwareAddress;
-use packet::{Packet, Sender};
+pub use self::hardware::HardwareAddress;
+use self::packet::{Packet, Sender};
+use crate::{Link, Mac};
 
 /// A question is sent this many times over the wait, since a link that has just come up may drop the first.
 const ROUNDS: u32 = 3;
@@ -25,11 +25,8 @@ const EVERY_ETHER_TYPE: u16 = 3;
 const MAX_LATE_FRAMES: usize = 256;
 const MAX_ANSWERS: usize = 4096;
 
-fn have_all(answers: &[(IpAddr, HardwareAddress)], targets: &[IpAddr]) -> bool {
-    targets
-        .iter()
-        .all(|target| answers.iter().any(|(address, _)| address == target))
-}
+/// An IP address, and the host that answers for the address.
+type Answer = (IpAddr, HardwareAddress);
 
 /// `sockaddr_ll`, whose own last field is too short for IPoIB.
 #[repr(C)]
@@ -104,18 +101,17 @@ impl NeighbourSocket {
                 .find(|source| source.is_ipv4() == target.is_ipv4());
             self.sender.question(source, target)
         };
-        let answers = self.exchange(targets, question, timeout, |answers| {
-            have_all(answers, targets)
-        })?;
+        let have_all = |answers: &[Answer]| {
+            targets
+                .iter()
+                .all(|target| answers.iter().any(|(address, _)| address == target))
+        };
+        let answers = self.exchange(targets, question, timeout, have_all)?;
         Ok(answers.into_iter().collect())
     }
 
     /// Probes for duplicates of `targets`, and returns every answer that comes in all of `timeout`.
-    pub fn probe(
-        &self,
-        targets: &[IpAddr],
-        timeout: Duration,
-    ) -> Result<Vec<(IpAddr, HardwareAddress)>> {
+    pub fn probe(&self, targets: &[IpAddr], timeout: Duration) -> Result<Vec<Answer>> {
         self.exchange(
             targets,
             |target| self.sender.question(None, target),
@@ -137,20 +133,16 @@ impl NeighbourSocket {
             destination: host,
             ..self.sender.question(None, target)
         };
-        let answered_by_host = |answers: &[(IpAddr, HardwareAddress)]| {
-            Vec::from_iter(
-                answers
-                    .iter()
-                    .filter(|answer| answer.1 == host)
-                    .map(|answer| answer.0),
-            )
+        let answered_by_host = |answers: &[Answer]| -> Vec<IpAddr> {
+            answers
+                .iter()
+                .filter(|answer| answer.1 == host)
+                .map(|answer| answer.0)
+                .collect()
         };
-        Ok(answered_by_host(&self.exchange(
-            targets,
-            question,
-            timeout,
-            |answers| answered_by_host(answers).len() == targets.len(),
-        )?))
+        let have_all = |answers: &[Answer]| answered_by_host(answers).len() == targets.len();
+        let answers = self.exchange(targets, question, timeout, have_all)?;
+        Ok(answered_by_host(&answers))
     }
 
     /// Returns each distinct answer for one of `targets`, once they are `enough` or `timeout` runs out.
@@ -159,8 +151,8 @@ impl NeighbourSocket {
         targets: &[IpAddr],
         question: impl Fn(IpAddr) -> Packet,
         timeout: Duration,
-        enough: impl Fn(&[(IpAddr, HardwareAddress)]) -> bool,
-    ) -> Result<Vec<(IpAddr, HardwareAddress)>> {
+        enough: impl Fn(&[Answer]) -> bool,
+    ) -> Result<Vec<Answer>> {
         bind(
             self.socket.as_raw_fd(),
             &self.address(EVERY_ETHER_TYPE, self.sender.own)?,
@@ -176,18 +168,19 @@ impl NeighbourSocket {
                     .with_context(|| format!("cannot ask for {target}"))?;
             }
             // Frames that arrived while this process was delayed still count, but a flood must not prolong the loop.
-            let (end, mut late) = (Instant::now() + timeout / ROUNDS, 0..MAX_LATE_FRAMES);
+            let end = Instant::now() + timeout / ROUNDS;
+            let mut late = 0..MAX_LATE_FRAMES;
             while !enough(&answers)
                 && (Instant::now() < end || late.next().is_some())
                 && self.is_readable_by(end)?
             {
-                let answer = self
-                    .receive_answer()?
-                    .filter(|answer| targets.contains(&answer.0));
-                answers.extend(
-                    answer
-                        .filter(|answer| !answers.contains(answer) && answers.len() < MAX_ANSWERS),
-                );
+                if let Some(answer) = self.receive_answer()?
+                    && targets.contains(&answer.0)
+                    && !answers.contains(&answer)
+                    && answers.len() < MAX_ANSWERS
+                {
+                    answers.push(answer);
+                }
             }
         }
         Ok(answers)
@@ -213,7 +206,7 @@ impl NeighbourSocket {
         )? > 0)
     }
 
-    fn receive_answer(&self) -> Result<Option<(IpAddr, HardwareAddress)>> {
+    fn receive_answer(&self) -> Result<Option<Answer>> {
         let mut bytes = [0; 128];
         let (length, sender) = recvfrom::<LinkAddr>(self.socket.as_raw_fd(), &mut bytes)
             .context("cannot read the link")?;
@@ -222,21 +215,21 @@ impl NeighbourSocket {
                 .sender
                 .parse_answer(u16::from_be(sender.protocol()), &bytes[..length])?;
             // IPoIB does not tell a frame's source.
-            let frame_source = sender
-                .addr()
-                .filter(|_| sender.halen() == 6)
-                .and_then(|bytes| HardwareAddress::from_bytes(&bytes));
-            Some((
-                address,
-                named
-                    .or(frame_source)
-                    .filter(|host| *host != self.sender.own)?,
-            ))
+            let frame_source = if sender.halen() == 6 {
+                sender
+                    .addr()
+                    .map(|bytes| HardwareAddress::Ethernet(Mac(bytes)))
+            } else {
+                None
+            };
+            let host = named.or(frame_source)?;
+            (host != self.sender.own).then_some((address, host))
         }))
     }
 
     fn address(&self, ether_type: u16, hardware: HardwareAddress) -> Result<SockaddrStorage> {
-        let (bytes, mut address) = (hardware.bytes(), [0; 20]);
+        let bytes = hardware.bytes();
+        let mut address = [0; 20];
         address[..bytes.len()].copy_from_slice(bytes);
         let raw = LinkAddress {
             family: AddressFamily::Packet as u16,

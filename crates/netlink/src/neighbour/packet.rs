@@ -93,9 +93,9 @@ impl Sender {
     }
 
     fn arp_request(self, source: Ipv4Addr, target: Ipv4Addr) -> Packet {
-        let (preamble, own) = (self.own.arp_preamble(), self.own.bytes());
+        let own = self.own.bytes();
         let bytes = [
-            &preamble[..],
+            &self.own.arp_preamble()[..],
             &ARP_REQUEST,
             own,
             &source.octets(),

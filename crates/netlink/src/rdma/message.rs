@@ -60,24 +60,18 @@ impl RdmaRequest {
         Self::new(command).number(Key::DeviceIndex, device)
     }
 
-    pub fn number(mut self, key: Key, value: u32) -> Self {
+    pub fn bytes(mut self, key: Key, value: &[u8]) -> Self {
         self.attributes
-            .push(DefaultNla::new(key as u16, value.to_ne_bytes().to_vec()));
+            .push(DefaultNla::new(key as u16, value.to_vec()));
         self
     }
 
-    pub fn byte(mut self, key: Key, value: u8) -> Self {
-        self.attributes
-            .push(DefaultNla::new(key as u16, vec![value]));
-        self
+    pub fn number(self, key: Key, value: u32) -> Self {
+        self.bytes(key, &value.to_ne_bytes())
     }
 
-    pub fn text(mut self, key: Key, value: &str) -> Self {
-        self.attributes.push(DefaultNla::new(
-            key as u16,
-            [value.as_bytes(), &[0]].concat(),
-        ));
-        self
+    pub fn text(self, key: Key, value: &str) -> Self {
+        self.bytes(key, &[value.as_bytes(), &[0]].concat())
     }
 }
 

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use rtnetlink::sys::protocols::NETLINK_RDMA;
 
+use self::message::{Command, Key, RdmaReply, RdmaRequest};
 use crate::Namespace;
 use crate::channel::{Channel, none_on_errno};
-use message::{Command, Key, RdmaReply, RdmaRequest};
 
 const PORT_ACTIVE: u8 = 4;
 const LIST_TRIES: usize = 50;
@@ -38,6 +38,19 @@ pub struct RdmaDevice {
     pub protocol: Option<String>,
 }
 
+impl RdmaDevice {
+    /// Reads one message of the kernel's list of devices.
+    pub fn decode(payload: &[u8]) -> Result<Self> {
+        let reply = RdmaReply::decode(payload)?;
+        Ok(Self {
+            index: reply.u32(Key::DeviceIndex)?,
+            name: reply.text(Key::DeviceName)?,
+            node_guid: reply.u64(Key::NodeGuid)?,
+            protocol: reply.text(Key::Protocol).ok(),
+        })
+    }
+}
+
 /// A port of an RDMA device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RdmaPort {
@@ -45,8 +58,20 @@ pub struct RdmaPort {
     pub number: u32,
     /// Whether the port can carry traffic.
     pub is_active: bool,
-    /// The index of its link, if the link is in the connection's namespace.
+    /// The index of the port's link, if the link is in the connection's namespace.
     pub link: Option<u32>,
+}
+
+impl RdmaPort {
+    /// Reads one message of the kernel's list of ports.
+    pub fn decode(payload: &[u8]) -> Result<Self> {
+        let reply = RdmaReply::decode(payload)?;
+        Ok(Self {
+            number: reply.u32(Key::PortIndex)?,
+            is_active: reply.u8(Key::PortState)? == PORT_ACTIVE,
+            link: reply.u32(Key::LinkIndex).ok(),
+        })
+    }
 }
 
 /// A connection to the RDMA devices that one network namespace sees.
@@ -87,7 +112,7 @@ impl Rdma {
 
     /// Switches the machine to exclusive mode. Fails with `EBUSY` while a second network namespace exists.
     pub fn make_exclusive(&self) -> Result<()> {
-        self.change(RdmaRequest::new(Command::SetSystem).byte(Key::NamespaceMode, 0))
+        self.change(RdmaRequest::new(Command::SetSystem).bytes(Key::NamespaceMode, &[0]))
     }
 
     /// Every device that the namespace sees.
@@ -216,30 +241,5 @@ impl Rdma {
 
     fn change(&self, request: RdmaRequest) -> Result<()> {
         self.channel.request(request, 0).map(drop)
-    }
-}
-
-impl RdmaDevice {
-    /// Reads one message of the kernel's list of devices.
-    pub fn decode(payload: &[u8]) -> Result<Self> {
-        let reply = RdmaReply::decode(payload)?;
-        Ok(Self {
-            index: reply.u32(Key::DeviceIndex)?,
-            name: reply.text(Key::DeviceName)?,
-            node_guid: reply.u64(Key::NodeGuid)?,
-            protocol: reply.text(Key::Protocol).ok(),
-        })
-    }
-}
-
-impl RdmaPort {
-    /// Reads one message of the kernel's list of ports.
-    pub fn decode(payload: &[u8]) -> Result<Self> {
-        let reply = RdmaReply::decode(payload)?;
-        Ok(Self {
-            number: reply.u32(Key::PortIndex)?,
-            is_active: reply.u8(Key::PortState)? == PORT_ACTIVE,
-            link: reply.u32(Key::LinkIndex).ok(),
-        })
     }
 }

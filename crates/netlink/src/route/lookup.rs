@@ -4,7 +4,6 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
-use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::GetRoute;
 use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 use nix::errno::Errno;
@@ -29,11 +28,7 @@ impl Netlink {
         destination: IpAddr,
     ) -> Result<Option<Route>> {
         let mut query = RouteMessage::default();
-        query.header.address_family = if source.is_ipv4() {
-            AddressFamily::Inet
-        } else {
-            AddressFamily::Inet6
-        };
+        query.header.address_family = message::family_of(source);
         query.header.source_prefix_length = IpNetwork::from(source).prefix();
         query.header.destination_prefix_length = IpNetwork::from(destination).prefix();
         query.attributes = vec![
@@ -42,7 +37,7 @@ impl Netlink {
         ];
         query.attributes.extend(link.map(RouteAttribute::Oif));
         let mut routes = Vec::new();
-        match self.get(GetRoute(query)) {
+        match self.channel.get(GetRoute(query)) {
             Err(error) if errno_of(&error).is_some_and(|errno| REFUSALS.contains(&errno)) => {}
             reply => message::decode(
                 &reply.with_context(|| format!("cannot look {destination} up"))?,

@@ -104,6 +104,14 @@ pub(crate) fn unspecified(family: AddressFamily) -> Option<IpAddr> {
     }
 }
 
+pub(super) fn family_of(ip: IpAddr) -> AddressFamily {
+    if ip.is_ipv4() {
+        AddressFamily::Inet
+    } else {
+        AddressFamily::Inet6
+    }
+}
+
 pub(crate) fn parse_prefix(value: &[u8], prefix: u8) -> Result<IpNetwork> {
     Ok(IpNetwork::new(parse_ip(value)?, prefix)?)
 }
@@ -169,12 +177,9 @@ fn split(joined: &Route, hops: &[Hop<'_>], routes: &mut Vec<Route>) -> Result<()
         };
         // The kernel lists only the first hop's metrics and source, which say nothing about another link.
         if hop.link != hops[0].link {
-            route = Route {
-                mtu: None,
-                advmss: None,
-                source: None,
-                ..route
-            };
+            route.mtu = None;
+            route.advmss = None;
+            route.source = None;
             route.extras.metrics.clear();
         }
         route.extras.weight = hop.weight;
@@ -221,11 +226,7 @@ fn read_metrics(route: &mut Route, bytes: &[u8]) -> Result<()> {
 pub(super) fn encode(route: &Route) -> RouteMessage {
     let mut message = RouteMessage::default();
     message.header = RouteHeader {
-        address_family: if route.destination.is_ipv4() {
-            AddressFamily::Inet
-        } else {
-            AddressFamily::Inet6
-        },
+        address_family: family_of(route.destination.ip()),
         destination_prefix_length: route.destination.prefix(),
         source_prefix_length: route.extras.source_prefix,
         tos: route.extras.tos,
@@ -239,41 +240,34 @@ pub(super) fn encode(route: &Route) -> RouteMessage {
             RouteFlags::empty()
         },
     };
-    let stated = route
-        .mtu
-        .map(RouteMetric::Mtu)
-        .into_iter()
-        .chain(route.advmss.map(RouteMetric::Advmss));
-    let metrics: Vec<_> = stated
-        .chain(route.extras.metrics.iter().map(nla).map(RouteMetric::Other))
-        .collect();
+    let mut metrics = Vec::from_iter(route.mtu.map(RouteMetric::Mtu));
+    metrics.extend(route.advmss.map(RouteMetric::Advmss));
+    metrics.extend(route.extras.metrics.iter().map(nla).map(RouteMetric::Other));
     let attributes = &mut message.attributes;
     attributes.push(RouteAttribute::Destination(
         route.destination.network().into(),
     ));
     attributes.push(RouteAttribute::Table(route.table));
     attributes.extend(route.priority.map(RouteAttribute::Priority));
-    attributes.extend(
-        route
-            .source
-            .map(|source| RouteAttribute::PrefSource(source.into())),
-    );
+    if let Some(source) = route.source {
+        attributes.push(RouteAttribute::PrefSource(source.into()));
+    }
     attributes.extend(route.expires.map(RouteAttribute::Expires));
-    attributes.extend((!metrics.is_empty()).then_some(RouteAttribute::Metrics(metrics)));
+    if !metrics.is_empty() {
+        attributes.push(RouteAttribute::Metrics(metrics));
+    }
     // The kernel lists what a next-hop object holds, but takes only its number.
     let is_object = route.extras.has(RTA_NH_ID);
-    let is_sent = |(kind, _): &&RawAttribute| {
-        !is_object || ![RTA_MULTIPATH, RTA_VIA, RTA_ENCAP, RTA_ENCAP_TYPE].contains(kind)
-    };
-    attributes.extend(
-        route
-            .extras
-            .attributes
-            .iter()
-            .filter(is_sent)
-            .map(nla)
-            .map(RouteAttribute::Other),
-    );
+    for attribute in &route.extras.attributes {
+        if !is_object
+            || !matches!(
+                attribute.0,
+                RTA_MULTIPATH | RTA_VIA | RTA_ENCAP | RTA_ENCAP_TYPE
+            )
+        {
+            attributes.push(RouteAttribute::Other(nla(attribute)));
+        }
+    }
     if !is_object && !route.extras.has(RTA_MULTIPATH) {
         attributes.extend(next_hop(route));
     }

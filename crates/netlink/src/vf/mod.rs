@@ -15,9 +15,9 @@ use nix::libc;
 use rtnetlink::LinkUnspec;
 use rtnetlink::packet_core::Emitable;
 
+pub use self::setting::{VfLinkState, VfSetting, VlanProtocol};
 use crate::link::attributes;
 use crate::{Errno, Guid, KernelError, Mac, Netlink};
-pub use setting::{VfLinkState, VfSetting, VlanProtocol};
 
 // `IFLA_VF_*`. Each value starts with the VF's index.
 const MAC: u16 = 1;
@@ -36,11 +36,11 @@ impl Netlink {
     /// The kernel leaves a VF out of the list if its driver fails to describe it, as during a reset. That is `EAGAIN`.
     pub fn vf_settings(&self, pf: u32, vf: u32) -> Result<Vec<VfSetting>> {
         let read = || {
-            let own = self
-                .settings_of_all_vfs(pf)?
-                .into_iter()
-                .filter(|(number, _)| *number == vf);
-            let settings: Vec<VfSetting> = own.map(|(_, setting)| setting).collect();
+            let all = self.settings_of_all_vfs(pf)?.into_iter();
+            let settings: Vec<VfSetting> = all
+                .filter(|(number, _)| *number == vf)
+                .map(|(_, setting)| setting)
+                .collect();
             let explanation = Some("its PF does not list it".into());
             ensure!(
                 !settings.is_empty(),
@@ -57,13 +57,8 @@ impl Netlink {
     /// The settings of all of a PF's VFs, each paired with the VF's number.
     pub fn settings_of_all_vfs(&self, pf: u32) -> Result<Vec<(u32, VfSetting)>> {
         let mask = LinkAttribute::ExtMask(vec![LinkExtentMask::Vf, LinkExtentMask::SkipStats]);
-        settings_in(
-            &self.get(GetLink(
-                LinkUnspec::new_with_index(pf)
-                    .append_extra_attribute(mask)
-                    .build(),
-            ))?,
-        )
+        let query = LinkUnspec::new_with_index(pf).append_extra_attribute(mask);
+        settings_in(&self.channel.get(GetLink(query.build()))?)
     }
 
     /// Changes one setting of a VF.
@@ -106,22 +101,15 @@ fn request(pf: u32, vf: u32, setting: VfSetting) -> LinkMessage {
 /// Decodes the settings by hand, because netlink-packet-route reads the -1 of a setting that the driver lacks as "off".
 fn settings_in(payload: &[u8]) -> Result<Vec<(u32, VfSetting)>> {
     let mut settings = Vec::new();
-    let link_attributes = attributes(
-        payload
-            .get(LinkHeader::default().buffer_len()..)
-            .unwrap_or_default(),
-    )?;
-    for list in link_attributes
-        .iter()
-        .filter(|attribute| attribute.kind() == libc::IFLA_VFINFO_LIST)
-    {
+    let body = payload.get(LinkHeader::default().buffer_len()..);
+    for list in attributes(body.unwrap_or_default())? {
+        if list.kind() != libc::IFLA_VFINFO_LIST {
+            continue;
+        }
         for entry in attributes(list.value())? {
-            let vf_attributes = attributes(entry.value())?;
-            settings.extend(
-                vf_attributes
-                    .iter()
-                    .filter_map(|attribute| setting_in(attribute.kind(), attribute.value())),
-            );
+            for attribute in attributes(entry.value())? {
+                settings.extend(setting_in(attribute.kind(), attribute.value()));
+            }
         }
     }
     Ok(settings)

@@ -42,50 +42,6 @@ pub enum VfSetting {
     PortGuid(Guid),
 }
 
-/// A kind of VLAN tag.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum VlanProtocol {
-    /// An ordinary tag.
-    #[default]
-    #[serde(rename = "802.1q")]
-    Dot1Q,
-    /// An outer tag, for Q-in-Q.
-    #[serde(rename = "802.1ad")]
-    Dot1Ad,
-}
-
-/// Where a VF's carrier comes from, in the order of the kernel's numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum VfLinkState {
-    /// The PF's own.
-    Auto,
-    /// It always has carrier.
-    Enable,
-    /// It never has.
-    Disable,
-}
-
-impl VlanProtocol {
-    /// The protocol with this EtherType. Drivers that know only one kind of tag report 0.
-    pub fn from_ether_type(ether_type: u16) -> Self {
-        if ether_type == 0x88a8 {
-            Self::Dot1Ad
-        } else {
-            Self::Dot1Q
-        }
-    }
-}
-
-impl VfLinkState {
-    /// The state with the kernel's number.
-    pub fn from_number(number: u32) -> Option<Self> {
-        [Self::Auto, Self::Enable, Self::Disable]
-            .get(number as usize)
-            .copied()
-    }
-}
-
 impl VfSetting {
     /// The value that `settings` has for this kind of setting.
     pub fn counterpart_in(self, settings: &[Self]) -> Option<Self> {
@@ -120,5 +76,49 @@ impl Display for VfSetting {
             Self::NodeGuid(guid) => write!(formatter, "node GUID {guid}"),
             Self::PortGuid(guid) => write!(formatter, "port GUID {guid}"),
         }
+    }
+}
+
+/// A kind of VLAN tag.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum VlanProtocol {
+    /// An ordinary tag.
+    #[default]
+    #[serde(rename = "802.1q")]
+    Dot1Q,
+    /// An outer tag, for Q-in-Q.
+    #[serde(rename = "802.1ad")]
+    Dot1Ad,
+}
+
+impl VlanProtocol {
+    /// The protocol with this EtherType. Drivers that know only one kind of tag report 0.
+    pub fn from_ether_type(ether_type: u16) -> Self {
+        if ether_type == 0x88a8 {
+            Self::Dot1Ad
+        } else {
+            Self::Dot1Q
+        }
+    }
+}
+
+/// Where a VF's carrier comes from, in the order of the kernel's numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum VfLinkState {
+    /// The PF's own.
+    Auto,
+    /// It always has carrier.
+    Enable,
+    /// It never has.
+    Disable,
+}
+
+impl VfLinkState {
+    /// The state with the kernel's number.
+    pub fn from_number(number: u32) -> Option<Self> {
+        [Self::Auto, Self::Enable, Self::Disable]
+            .get(number as usize)
+            .copied()
     }
 }

@@ -13,13 +13,13 @@ use anyhow::Result;
 use model::{ErrorKind, WithKind};
 use netlink::{MAIN_TABLE, Protocol, Route};
 
+pub use self::pod_network::warnings;
+use self::rail::Rail;
 use crate::change::{self, Change};
 use crate::config::CompatMode;
 use crate::observe::{ObservedLink, ObservedPod, RulesAndRoutes};
 use crate::owned::OwnedRules;
 use crate::request::RoutingRequest;
-pub use pod_network::warnings;
-use rail::Rail;
 
 /// Whether a route that the result lists, but the link lacks, belongs in the plan.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -89,18 +89,11 @@ pub fn remove(
     } else {
         sysctls::restore(observed, default_sysctls)
     };
-    let routes = observed
-        .link
-        .iter()
-        .flat_map(|link| rail::original_routes(observed, link, &owned))
-        .collect();
-    changes.extend(change::between(
-        &removable(observed, &owned),
-        &RulesAndRoutes {
-            rules: Vec::new(),
-            routes,
-        },
-    ));
+    let mut wanted = RulesAndRoutes::default();
+    if let Some(link) = &observed.link {
+        wanted.routes = rail::original_routes(observed, link, &owned);
+    }
+    changes.extend(change::between(&removable(observed, &owned), &wanted));
     if !owned.has_other_rails() {
         changes.extend(pod_network::release(observed));
     }
@@ -113,19 +106,10 @@ fn belongs_to_a_newer_pod(
     addresses: &[IpAddr],
     observed: &ObservedPod,
 ) -> bool {
-    let sources = || {
-        owned
-            .installed
-            .rules
-            .iter()
-            .filter_map(|rule| rule.source)
-            .map(|source| source.ip())
-    };
-    let is_in_use = observed
-        .link
-        .as_ref()
-        .is_some_and(|link| sources().any(|source| link.has(source)));
-    is_in_use && !addresses.is_empty() && !sources().any(|source| addresses.contains(&source))
+    let rules = owned.installed.rules.iter();
+    let mut sources = rules.filter_map(|rule| Some(rule.source?.ip()));
+    let is_in_use = sources.clone().any(|source| observed.link_has(source));
+    is_in_use && !addresses.is_empty() && !sources.any(|source| addresses.contains(&source))
 }
 
 fn usable_link<'a>(
@@ -155,13 +139,11 @@ fn usable_link<'a>(
 /// All that a plan may remove: what Railyard added for the interface, and the interface's routes in `main`.
 fn removable(observed: &ObservedPod, owned: &OwnedRules<'_>) -> RulesAndRoutes {
     let mut present = owned.installed.clone();
-    present.routes.extend(
-        observed
-            .link
-            .iter()
-            .flat_map(|link| observed.main_routes_of(link))
-            .cloned(),
-    );
+    if let Some(link) = &observed.link {
+        present
+            .routes
+            .extend(observed.main_routes_of(link).cloned());
+    }
     present
 }
 
@@ -173,7 +155,7 @@ fn copy_into(table: u32, protocol: Protocol, route: &Route) -> Route {
     Route {
         table,
         protocol,
-        expires: route.expires.filter(|_| !is_renewed),
+        expires: if is_renewed { None } else { route.expires },
         ..route.clone()
     }
 }

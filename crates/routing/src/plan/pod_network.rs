@@ -13,7 +13,7 @@ use super::rail::{default_destination, link_local_route};
 use crate::change::{self, Change};
 use crate::config::RoutingConfig;
 use crate::observe::{ObservedLink, ObservedPod, RulesAndRoutes, is_link_local};
-use crate::owned::{POD_NETWORK_PRIORITY, is_pod_network_rule};
+use crate::owned::{POD_NETWORK_PRIORITY, is_pod_network_rule, pod_network_table};
 
 /// Far from the rails' tables, so that their numbers do not shift.
 const USUAL_TABLE: u32 = 32765;
@@ -24,12 +24,12 @@ pub fn guard(observed: &ObservedPod, config: &RoutingConfig) -> Vec<Change> {
     let Some(link) = &observed.pod_link else {
         return Vec::new();
     };
-    let table = table_in_use(observed).unwrap_or_else(|| free_table(observed, config.table));
+    let table = pod_network_table(observed).unwrap_or_else(|| free_table(observed, config.table));
     let originals = observed
         .main_routes_of(link)
         .filter(|route| !route.is_default())
         .chain(default_routes(observed));
-    let inferred = without_default(observed)
+    let inferred = without_default(observed, link)
         .filter_map(|address| inferred_default(observed, config, link, address));
     let copies: Vec<Route> = originals
         .cloned()
@@ -38,28 +38,20 @@ pub fn guard(observed: &ObservedPod, config: &RoutingConfig) -> Vec<Change> {
         .collect();
 
     let mut wanted = RulesAndRoutes::default();
-    for address in link
-        .addresses
-        .iter()
-        .filter(|address| address.is_global)
-        .map(|address| address.address.ip())
-    {
-        let routes: Vec<&Route> = copies
-            .iter()
-            .filter(|route| route.destination.is_ipv6() == address.is_ipv6())
-            .collect();
-        if !routes.is_empty() {
-            let rule = Rule::new(address.is_ipv6(), POD_NETWORK_PRIORITY, table);
-            wanted.rules.push(Rule {
-                source: Some(address.into()),
-                ..rule
-            });
-            wanted.routes.extend(routes.into_iter().cloned());
-            wanted.routes.extend(
-                address
-                    .is_ipv6()
-                    .then(|| link_local_route(link.index, table)),
-            );
+    for address in link.global_addresses() {
+        let is_same_family = |route: &Route| route.destination.is_ipv6() == address.is_ipv6();
+        if !copies.iter().any(is_same_family) {
+            continue;
+        }
+        wanted.rules.push(Rule {
+            source: Some(address.ip().into()),
+            ..Rule::new(address.is_ipv6(), POD_NETWORK_PRIORITY, table)
+        });
+        wanted
+            .routes
+            .extend(copies.iter().filter(|route| is_same_family(route)).cloned());
+        if address.is_ipv6() {
+            wanted.routes.push(link_local_route(link.index, table));
         }
     }
     change::between(&present(observed, table), &wanted)
@@ -67,18 +59,11 @@ pub fn guard(observed: &ObservedPod, config: &RoutingConfig) -> Vec<Change> {
 
 /// One address of `eth0` for each family in which `eth0` has no default route. Multus removes that route before the
 /// rails are added, if the pod asks for its default route on a rail.
-fn without_default(observed: &ObservedPod) -> impl Iterator<Item = IpNetwork> {
-    let own = observed.pod_link.iter().flat_map(|link| &link.addresses);
+fn without_default(observed: &ObservedPod, link: &ObservedLink) -> impl Iterator<Item = IpNetwork> {
     let defaults = default_routes(observed);
-    let first_of = move |is_ipv4| {
-        own.clone()
-            .find(|own| own.is_global && own.address.is_ipv4() == is_ipv4)
-    };
-    let firsts = [true, false]
-        .into_iter()
-        .filter_map(first_of)
-        .map(|own| own.address);
-    firsts.filter(move |address| {
+    let ipv4 = link.global_addresses().find(IpNetwork::is_ipv4);
+    let ipv6 = link.global_addresses().find(IpNetwork::is_ipv6);
+    ipv4.into_iter().chain(ipv6).filter(move |address| {
         defaults
             .iter()
             .all(|route| route.destination.is_ipv4() != address.is_ipv4())
@@ -108,58 +93,50 @@ fn inferred_default(
         .iter()
         .filter(|route| route.gateway.is_some())
         .min_by_key(|route| route.destination.prefix());
-    let is_to_a_host = |route: &&&Route| {
-        route.is_direct()
-            && route.destination == route.destination.ip().into()
-            && !link.has(route.destination.ip())
-    };
     let hosts: Vec<IpAddr> = routes
         .iter()
-        .filter(is_to_a_host)
+        .filter(|route| route.is_direct() && route.destination == route.destination.ip().into())
         .map(|route| route.destination.ip())
+        .filter(|host| !link.has(*host))
         .collect();
-    let (gateway, is_onlink) = match (
-        config.pod_gateways.iter().copied().find(is_reached),
-        widest,
-        &hosts[..],
-    ) {
-        (Some(gateway), ..) | (None, None, &[gateway]) => (Some(gateway), false),
-        (None, widest, _) => (widest?.gateway, widest?.is_onlink),
-    };
-    Some(Route {
-        gateway,
-        is_onlink,
-        priority: Some(INFERRED_PRIORITY),
-        ..Route::new(default_destination(address), link.index)
-    })
+
+    let mut default = Route::new(default_destination(address), link.index);
+    default.priority = Some(INFERRED_PRIORITY);
+    if let Some(gateway) = config.pod_gateways.iter().copied().find(is_reached) {
+        default.gateway = Some(gateway);
+    } else if let Some(widest) = widest {
+        default.gateway = widest.gateway;
+        default.is_onlink = widest.is_onlink;
+    } else if let [host] = hosts[..] {
+        default.gateway = Some(host);
+    } else {
+        return None;
+    }
+    Some(default)
 }
 
 /// Warns of each address of `eth0` whose replies to other subnets follow `main`, because no router is known.
 pub fn warnings(observed: &ObservedPod, config: &RoutingConfig) -> Vec<String> {
-    let Some(link) = observed
-        .pod_link
-        .as_ref()
-        .filter(|_| config.guards_pod_network())
-    else {
-        return Vec::new();
-    };
-    let unguarded = without_default(observed)
-        .filter(|&address| inferred_default(observed, config, link, address).is_none());
-    let warning = |address: IpNetwork| {
-        format!(
-            "eth0 has no default route, and no route that names its router, so replies from {} may leave by a rail: \
-             name that router in podGateways",
-            address.ip()
-        )
-    };
-    unguarded.map(warning).collect()
+    let mut warnings = Vec::new();
+    if config.guards_pod_network()
+        && let Some(link) = &observed.pod_link
+    {
+        for address in without_default(observed, link) {
+            if inferred_default(observed, config, link, address).is_none() {
+                warnings.push(format!(
+                    "eth0 has no default route, and no route that names its router, so replies \
+                     from {} may leave by a rail: name that router in podGateways",
+                    address.ip()
+                ));
+            }
+        }
+    }
+    warnings
 }
 
 pub fn release(observed: &ObservedPod) -> Vec<Change> {
-    change::between(
-        &present(observed, table_in_use(observed).unwrap_or(USUAL_TABLE)),
-        &RulesAndRoutes::default(),
-    )
+    let table = pod_network_table(observed).unwrap_or(USUAL_TABLE);
+    change::between(&present(observed, table), &RulesAndRoutes::default())
 }
 
 /// `eth0`'s default routes. Where Multus has since given `main`'s to a rail, Railyard's copies still count.
@@ -172,7 +149,7 @@ pub fn default_routes(observed: &ObservedPod) -> Vec<&Route> {
         .filter(|route| route.is_default())
         .collect();
     let in_main: Vec<_> = defaults.iter().map(|route| route.destination).collect();
-    let table = table_in_use(observed);
+    let table = pod_network_table(observed);
     defaults.extend(observed.routing.routes.iter().filter(|route| {
         let is_copy = Some(route.table) == table
             && route.protocol.is_ours()
@@ -182,25 +159,10 @@ pub fn default_routes(observed: &ObservedPod) -> Vec<&Route> {
     defaults
 }
 
-fn table_in_use(observed: &ObservedPod) -> Option<u32> {
-    observed
-        .routing
-        .rules
-        .iter()
-        .find(|rule| is_pod_network_rule(rule))
-        .map(|rule| rule.table)
-}
-
 fn free_table(observed: &ObservedPod, configured: Option<u32>) -> u32 {
-    let RulesAndRoutes { rules, routes } = &observed.routing;
-    let filled = routes
-        .iter()
-        .filter(|route| !route.protocol.is_ours())
-        .map(|route| route.table);
-    let taken: HashSet<u32> = rules
-        .iter()
-        .map(|rule| rule.table)
-        .chain(filled)
+    let in_rules = observed.routing.rules.iter().map(|rule| rule.table);
+    let taken: HashSet<u32> = in_rules
+        .chain(observed.routing.foreign_tables())
         .chain(configured)
         .collect();
     (USUAL_TABLE..)

@@ -19,6 +19,8 @@ const IPV6_SUBNET_PRIORITY: u32 = 256;
 pub struct Rail<'a> {
     pub request: &'a RoutingRequest,
     pub name: &'a str,
+    /// False in upstream's compat mode.
+    pub is_railyard: bool,
     pub link: u32,
     pub ips: Vec<IpConfig>,
     /// The link's routes, as in `main`. A route that only the result lists carries Railyard's mark.
@@ -51,6 +53,7 @@ impl<'a> Rail<'a> {
         let mut rail = Self {
             request,
             name: &observed.name,
+            is_railyard,
             link: link.index,
             ips: request.ips.iter().map(as_on_link).collect(),
             routes: original_routes(observed, link, owned),
@@ -70,12 +73,7 @@ impl<'a> Rail<'a> {
     }
 
     fn add_unlisted_addresses(&mut self, link: &ObservedLink) {
-        for address in link
-            .addresses
-            .iter()
-            .filter(|address| address.is_global)
-            .map(|address| address.address)
-        {
+        for address in link.global_addresses() {
             if !self.ips.iter().any(|ip| ip.address.ip() == address.ip()) {
                 self.ips.push(IpConfig {
                     address,
@@ -92,18 +90,14 @@ impl<'a> Rail<'a> {
             if subnet != IpNetwork::from(address.ip())
                 && !self.routes.iter().any(|route| route.destination == subnet)
             {
-                let (source, priority) = if subnet.is_ipv4() {
-                    (Some(address.ip()), None)
+                let mut route = Route::new(subnet, self.link);
+                route.protocol = Protocol::KERNEL;
+                if subnet.is_ipv4() {
+                    route.source = Some(address.ip());
                 } else {
-                    (None, Some(IPV6_SUBNET_PRIORITY))
-                };
-                let protocol = Protocol::KERNEL;
-                self.routes.push(Route {
-                    source,
-                    priority,
-                    protocol,
-                    ..Route::new(subnet, self.link)
-                });
+                    route.priority = Some(IPV6_SUBNET_PRIORITY);
+                }
+                self.routes.push(route);
             }
         }
     }
@@ -173,13 +167,9 @@ pub fn original_routes(
     let path_of = |route: &Route| (route.destination, route.gateway, route.priority);
     let in_main: HashSet<_> = routes.iter().map(path_of).collect();
     let mut seen = HashSet::new();
-    for moved in owned
-        .installed
-        .routes
-        .iter()
-        .filter(|route| route.protocol == Protocol::RAILYARD_MOVED)
-    {
-        if moved.link == Some(link.index)
+    for moved in &owned.installed.routes {
+        if moved.protocol == Protocol::RAILYARD_MOVED
+            && moved.link == Some(link.index)
             && !in_main.contains(&path_of(moved))
             && seen.insert(key(moved))
         {
@@ -218,10 +208,9 @@ pub fn default_destination(family: IpNetwork) -> IpNetwork {
 pub fn link_local_route(link: u32, table: u32) -> Route {
     let destination =
         const { Ipv6Network::new_checked(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 64).unwrap() };
-    let priority = Some(IPV6_SUBNET_PRIORITY);
     Route {
         table,
-        priority,
+        priority: Some(IPV6_SUBNET_PRIORITY),
         protocol: Protocol::RAILYARD,
         ..Route::new(destination.into(), link)
     }

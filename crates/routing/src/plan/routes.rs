@@ -2,15 +2,13 @@
 
 use anyhow::{Result, bail};
 use ipnetwork::IpNetwork;
-use netlink::{Protocol, Route, RouteKind};
+use netlink::{DEFAULT_IPV6_PRIORITY, Protocol, Route, RouteKind};
 
 use super::rail::{Rail, default_destination, link_local_route};
 use super::subnet::Subnet;
 use super::{copy_into, pod_network};
-use crate::config::{CompatMode, Unbound};
+use crate::config::Unbound;
 use crate::observe::ObservedPod;
-
-const DEFAULT_IPV6_PRIORITY: u32 = 1024;
 
 /// Every route that the interface should have, in `main` and in its tables.
 pub fn wanted(rail: &Rail<'_>, subnets: &[Subnet], observed: &ObservedPod) -> Result<Vec<Route>> {
@@ -52,9 +50,7 @@ fn stays_in_main(
 ) -> bool {
     let config = &rail.request.config;
     let is_same_family = |other: IpNetwork| other.is_ipv4() == route.destination.is_ipv4();
-    if config.compat_mode == CompatMode::Railyard
-        && !subnets.iter().any(|subnet| is_same_family(subnet.prefix))
-    {
+    if rail.is_railyard && !subnets.iter().any(|subnet| is_same_family(subnet.prefix)) {
         return true;
     }
     if config.adds_source_hints
@@ -80,7 +76,6 @@ fn stays_in_main(
 
 fn table_routes(rail: &Rail<'_>, subnet: &Subnet, marked: &[(&Route, Protocol)]) -> Vec<Route> {
     let table = subnet.table;
-    let is_railyard = rail.request.config.compat_mode == CompatMode::Railyard;
     let own = marked
         .iter()
         .filter(|(route, _)| belongs(rail, subnet, route));
@@ -88,19 +83,22 @@ fn table_routes(rail: &Rail<'_>, subnet: &Subnet, marked: &[(&Route, Protocol)])
         .map(|&(route, mark)| with_result_mtu(rail, copy_into(table, mark, route)))
         .collect();
 
+    let everywhere = default_destination(subnet.prefix);
     let default = Route {
         table,
-        ..rail.route_to(default_destination(subnet.prefix), subnet.gateway)
+        ..rail.route_to(everywhere, subnet.gateway)
     };
-    if is_railyard && subnet.is_gateway_configured && subnet.gateway.is_some() {
-        let overridden = routes
-            .iter_mut()
-            .filter(|route| route.is_default() && route.gateway.is_some());
-        overridden.for_each(|route| route.gateway = subnet.gateway);
+    if rail.is_railyard && subnet.is_gateway_configured && subnet.gateway.is_some() {
+        for route in &mut routes {
+            if route.is_default() && route.gateway.is_some() {
+                route.gateway = subnet.gateway;
+            }
+        }
     }
     // Upstream lets a moved default route replace its own only if their metrics are equal.
-    let replaces =
-        |route: &Route| is_railyard || route.identity().priority == default.identity().priority;
+    let replaces = |route: &Route| {
+        rail.is_railyard || route.identity().priority == default.identity().priority
+    };
     if (subnet.gateway.is_some() || subnet.has_direct_default)
         && !routes
             .iter()
@@ -112,53 +110,45 @@ fn table_routes(rail: &Rail<'_>, subnet: &Subnet, marked: &[(&Route, Protocol)])
         routes.push(link_local_route(rail.link, table));
     }
     // Needed even with a gateway: when the link goes down, the kernel removes every other route of the table.
-    if is_railyard {
-        let last = Route {
+    if rail.is_railyard {
+        routes.push(Route {
             table,
             priority: Some(u32::MAX),
-            ..rail.route_to(default_destination(subnet.prefix), None)
-        };
-        routes.push(Route {
             kind: RouteKind::UNREACHABLE,
             link: None,
-            ..last
+            ..rail.route_to(everywhere, None)
         });
     }
     routes
 }
 
 fn belongs(rail: &Rail<'_>, subnet: &Subnet, route: &Route) -> bool {
+    if route.destination.is_ipv4() != subnet.prefix.is_ipv4() {
+        return false;
+    }
     let inside = |ip| subnet.prefix.contains(ip);
-    route.destination.is_ipv4() == subnet.prefix.is_ipv4()
-        && match (rail.request.config.compat_mode, route.source, route.gateway) {
-            (CompatMode::Railyard, _, gateway) => {
-                gateway.is_none_or(|ip| inside(ip) || !rail.has_subnet_of(ip))
-            }
-            (CompatMode::Upstream, None, None) => true,
-            (CompatMode::Upstream, source, gateway) => {
-                source.is_some_and(inside) || gateway.is_some_and(inside)
-            }
-        }
+    if rail.is_railyard {
+        return route
+            .gateway
+            .is_none_or(|ip| inside(ip) || !rail.has_subnet_of(ip));
+    }
+    match (route.source, route.gateway) {
+        (None, None) => true,
+        (source, gateway) => source.is_some_and(inside) || gateway.is_some_and(inside),
+    }
 }
 
 /// The kernel hides the MTU of an IPv6 route that is joined with another link's, so the MTU comes from the result.
-fn with_result_mtu(rail: &Rail<'_>, route: Route) -> Route {
-    if route.destination.is_ipv4() {
-        return route;
-    }
-    match rail
-        .request
-        .routes
-        .iter()
-        .find(|listed| listed.dst == route.destination && listed.gw == route.gateway)
+fn with_result_mtu(rail: &Rail<'_>, mut route: Route) -> Route {
+    let mut listed = rail.request.routes.iter();
+    if route.destination.is_ipv6()
+        && let Some(listed) =
+            listed.find(|listed| listed.dst == route.destination && listed.gw == route.gateway)
     {
-        Some(listed) => Route {
-            mtu: route.mtu.or(listed.mtu),
-            advmss: route.advmss.or(listed.advmss),
-            ..route
-        },
-        None => route,
+        route.mtu = route.mtu.or(listed.mtu);
+        route.advmss = route.advmss.or(listed.advmss);
     }
+    route
 }
 
 /// The last address of a subnet wins: in IPv4 because its route is prepended, in IPv6 by the lower metric of a later table.

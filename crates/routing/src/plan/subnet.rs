@@ -2,12 +2,11 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use ipnetwork::IpNetwork;
 use model::subnet_of;
 
 use super::rail::Rail;
-use crate::config::CompatMode;
 use crate::owned::OwnedRules;
 
 /// The addresses that share a table: all those of one subnet, or a single address in upstream's mode.
@@ -28,12 +27,12 @@ pub fn group_addresses(rail: &Rail<'_>, owned: &OwnedRules<'_>) -> Result<Vec<Su
     let config = &rail.request.config;
     let mut subnets: Vec<Subnet> = Vec::new();
     for ip in &rail.ips {
-        let (prefix, address) = (subnet_of(ip.address), ip.address.ip());
-        let shares = |subnet: &&mut Subnet| {
-            subnet.addresses.contains(&address)
-                || (config.compat_mode == CompatMode::Railyard && subnet.prefix == prefix)
-        };
-        if let Some(subnet) = subnets.iter_mut().find(shares) {
+        let prefix = subnet_of(ip.address);
+        let address = ip.address.ip();
+        let shared = subnets.iter_mut().find(|subnet| {
+            subnet.addresses.contains(&address) || (rail.is_railyard && subnet.prefix == prefix)
+        });
+        if let Some(subnet) = shared {
             subnet.addresses.push(address);
             subnet.gateway = subnet.gateway.or(ip.gateway);
         } else {
@@ -60,13 +59,14 @@ pub fn group_addresses(rail: &Rail<'_>, owned: &OwnedRules<'_>) -> Result<Vec<Su
 /// Prefers the config's gateway, then the address's, then that of one of the link's routes.
 fn choose_gateway(rail: &Rail<'_>, subnet: &mut Subnet) -> Result<()> {
     let configured = configured_gateway(rail, subnet.prefix);
-    let is_railyard = rail.request.config.compat_mode == CompatMode::Railyard;
     let routed = routed_gateway(rail, subnet.prefix);
+    // Upstream takes no gateway from the routes.
+    let fallback = if rail.is_railyard { routed } else { None };
     subnet.is_gateway_configured = configured.is_some();
     subnet.gateway = match configured.or(subnet.gateway) {
         Some(gateway) if gateway.is_unspecified() => {
-            subnet.has_direct_default = !is_railyard;
-            routed.filter(|_| is_railyard)
+            subnet.has_direct_default = !rail.is_railyard;
+            fallback
         }
         Some(gateway) if subnet.is_gateway_configured => {
             ensure_usable(rail, subnet, gateway, "gateways has")?;
@@ -79,7 +79,7 @@ fn choose_gateway(rail: &Rail<'_>, subnet: &mut Subnet) -> Result<()> {
                 Err(error) => Some(routed.filter(|routed| *routed != gateway).ok_or(error)?),
             }
         }
-        None => routed.filter(|_| is_railyard),
+        None => fallback,
     };
     Ok(())
 }
@@ -107,31 +107,27 @@ fn routed_gateway(rail: &Rail<'_>, prefix: IpNetwork) -> Option<IpAddr> {
 
 /// One list can serve every rail, so a gateway of some other subnet is a mistake only if this subnet has none.
 fn configured_gateway(rail: &Rail<'_>, prefix: IpNetwork) -> Option<IpAddr> {
-    let config = &rail.request.config;
-    let listed = || {
-        config
-            .gateways
-            .iter()
-            .copied()
-            .filter(|gateway| gateway.is_ipv4() == prefix.is_ipv4())
-    };
-    if config.compat_mode == CompatMode::Upstream {
-        return listed().next();
+    let gateways = rail.request.config.gateways.iter().copied();
+    let mut listed = gateways.filter(|gateway| gateway.is_ipv4() == prefix.is_ipv4());
+    if !rail.is_railyard {
+        return listed.next();
     }
-    let outside = || listed().filter(|&gateway| !rail.has_subnet_of(gateway));
-    let inside = listed().find(|&gateway| prefix.contains(gateway));
-    inside
-        .or_else(|| outside().find(|&gateway| rail.reaches(gateway)))
-        .or_else(|| outside().next())
+    let mut outside = listed
+        .clone()
+        .filter(|&gateway| !rail.has_subnet_of(gateway));
+    listed
+        .find(|&gateway| prefix.contains(gateway))
+        .or_else(|| outside.clone().find(|&gateway| rail.reaches(gateway)))
+        .or_else(|| outside.next())
 }
 
 fn ensure_usable(rail: &Rail<'_>, subnet: &Subnet, gateway: IpAddr, origin: &str) -> Result<()> {
-    let (name, prefix) = (rail.name, subnet.prefix);
-    if gateway.is_ipv4() != prefix.is_ipv4() || !rail.reaches(gateway) {
-        bail!(
-            "{origin} {gateway}, which is outside {name}'s subnet {prefix}: name the router in that subnet"
-        );
-    }
+    let name = rail.name;
+    let prefix = subnet.prefix;
+    ensure!(
+        gateway.is_ipv4() == prefix.is_ipv4() && rail.reaches(gateway),
+        "{origin} {gateway}, which is outside {name}'s subnet {prefix}: name the router in that subnet"
+    );
     ensure!(
         !rail.ips.iter().any(|ip| ip.address.ip() == gateway),
         "{origin} {gateway}, which is {name}'s own address: name the router of {prefix}, and exclude it from the range"

@@ -7,18 +7,17 @@ use crate::observe::{ARP_IGNORE, ObservedPod, RAIL_SYSCTLS};
 const STRICTEST_ARP_IGNORE: i32 = 2;
 
 pub fn set(observed: &ObservedPod) -> Vec<Change> {
-    let wrong = RAIL_SYSCTLS
-        .iter()
-        .zip(&observed.sysctls)
-        .filter(|((_, wanted), present)| wanted != *present);
-    let mut changes: Vec<Change> = wrong
-        .map(|(&(sysctl, to), &from)| Change::SetSysctl {
-            link: observed.name.clone(),
-            sysctl,
-            from,
-            to,
-        })
-        .collect();
+    let mut changes = Vec::new();
+    for ((sysctl, to), &from) in RAIL_SYSCTLS.into_iter().zip(&observed.sysctls) {
+        if from != to {
+            changes.push(Change::SetSysctl {
+                link: observed.name.clone(),
+                sysctl,
+                from,
+                to,
+            });
+        }
+    }
     if observed.arp_ignore_of_all > STRICTEST_ARP_IGNORE {
         changes.push(Change::SetSysctl {
             link: "all".into(),
@@ -32,14 +31,17 @@ pub fn set(observed: &ObservedPod) -> Vec<Change> {
 
 /// Leaves alone any value that someone else has changed since ADD.
 pub fn restore(observed: &ObservedPod, defaults: &[i32]) -> Vec<Change> {
-    let values = RAIL_SYSCTLS.iter().zip(&observed.sysctls).zip(defaults);
-    let ours =
-        values.filter(|(((_, set), present), default)| set == *present && present != default);
-    ours.map(|((&(sysctl, from), _), &to)| Change::SetSysctl {
-        link: observed.name.clone(),
-        sysctl,
-        from,
-        to,
-    })
-    .collect()
+    let mut changes = Vec::new();
+    let values = observed.sysctls.iter().zip(defaults);
+    for ((sysctl, set_by_add), (&from, &to)) in RAIL_SYSCTLS.into_iter().zip(values) {
+        if from == set_by_add && from != to {
+            changes.push(Change::SetSysctl {
+                link: observed.name.clone(),
+                sysctl,
+                from,
+                to,
+            });
+        }
+    }
+    changes
 }
