@@ -47,7 +47,7 @@ async fn created(store: &AnyStore, lease: &Lease) -> Revision {
 }
 
 #[test]
-fn a_slot_is_created_once_and_read_back_as_it_was_written() {
+fn a_lease_is_created_once_and_read_back_as_it_was_written() {
     on_both(async |store| {
         for (space, address) in [
             ("", "10.0.0.1"),
@@ -155,10 +155,10 @@ fn a_list_has_exactly_what_was_asked_for() {
             ),
         ] {
             let listed = store.list(&query).await.unwrap();
-            let places = (0..all.len())
-                .filter(|&place| listed.iter().any(|stored| stored.lease == all[place]));
+            let positions = (0..all.len())
+                .filter(|&position| listed.iter().any(|stored| stored.lease == all[position]));
             assert_eq!(
-                (Vec::from_iter(places).as_slice(), listed.len()),
+                (Vec::from_iter(positions).as_slice(), listed.len()),
                 (expected, expected.len()),
                 "{query:?}"
             );
@@ -167,7 +167,7 @@ fn a_list_has_exactly_what_was_asked_for() {
 }
 
 #[test]
-fn a_glance_comes_to_show_the_taken_addresses_of_its_space_and_span() {
+fn a_cached_list_comes_to_show_the_taken_addresses_of_its_space_and_span() {
     let taken = [
         ("", "10.0.0.9"),
         ("", "10.0.1.9"),
@@ -189,7 +189,7 @@ fn a_glance_comes_to_show_the_taken_addresses_of_its_space_and_span() {
             "::/0",
         ];
         for ((space, address), span) in taken.into_iter().zip(spans) {
-            let glance = || {
+            let cached_list = || {
                 rig.session(async |session| {
                     session
                         .list_cached(space, span.parse().unwrap())
@@ -198,14 +198,16 @@ fn a_glance_comes_to_show_the_taken_addresses_of_its_space_and_span() {
                         .unwrap()
                 })
             };
-            wait_until("the server's cache has the Lease", || !glance().is_empty());
-            assert_eq!(glance(), [ip(address)], "{span} of {space:?}");
+            wait_until("the server's cache has the Lease", || {
+                !cached_list().is_empty()
+            });
+            assert_eq!(cached_list(), [ip(address)], "{span} of {space:?}");
         }
     }
 }
 
 #[test]
-fn of_many_writers_at_once_exactly_one_wins() {
+fn among_many_writers_at_once_exactly_one_wins() {
     for rig in Rig::both() {
         let own = |writer: u32| Lease {
             adoptions: writer,

@@ -25,7 +25,7 @@ fn a_faulty_disk_fails_add_and_a_del_that_it_fails_is_made_up_for_by_the_sweep()
             disk.suffer(fault);
             call(&refused).add().refused(5, &named);
             let del = call(&attached).del();
-            disk.mend();
+            disk.repair();
             if fault == DiskFault::Full {
                 del.ok();
             } else {
@@ -64,7 +64,7 @@ fn a_disk_that_fills_at_any_step_leaves_add_with_all_or_nothing_and_does_not_sto
             );
             failed_adds += usize::from(!succeeded);
             call.del().ok();
-            disk.mend();
+            disk.repair();
             rig.assert_empty();
             if steps.start <= step {
                 break;

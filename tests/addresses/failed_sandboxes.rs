@@ -33,7 +33,7 @@ fn lists(proxy: &Proxy) -> usize {
     proxy
         .take_methods()
         .iter()
-        .filter(|method| ["LIST", "GLANCE"].contains(&method.as_str()))
+        .filter(|method| ["LIST", "CACHED_LIST"].contains(&method.as_str()))
         .count()
 }
 

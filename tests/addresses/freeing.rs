@@ -87,7 +87,7 @@ fn no_sweep_frees_an_unmounted_sandbox_that_a_process_or_a_socket_keeps_alive() 
     pod.netns.unmount();
     assert_eq!(rig.sweep(NODE).unwrap().freed, []);
     process.wait().unwrap();
-    wait_until("the sweep says why it cannot judge", || {
+    wait_until("the sweep says why it cannot tell", || {
         rig.sweep(NODE).unwrap().unknown.len() == 1
     });
     assert_eq!(rig.held().len(), 1);

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod bad_input;
+mod cached_list;
 mod compatibility;
 mod contract;
 mod disk;
@@ -9,7 +10,6 @@ mod exclusions;
 mod failed_sandboxes;
 mod faults;
 mod freeing;
-mod glance;
 mod history;
 mod killed;
 mod lost_state;

@@ -25,9 +25,9 @@ pub struct Request {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fate {
     Pass,
-    /// It lands, and the connection is dropped before the reply.
+    /// The request lands, and the connection is dropped before the reply.
     LoseReply,
-    /// It lands, and the reply is 500.
+    /// The request lands, and the reply is 500.
     LandAndFail,
     /// The reply is 504, and it lands when [`Proxy::deliver`] says so.
     Delay,
@@ -35,9 +35,9 @@ pub enum Fate {
     Stall,
     /// 429, with this many seconds in `Retry-After`.
     Throttle(u8),
-    /// It does not land, and the reply has this code and this reason.
+    /// The request does not land, and the reply has this code and this reason.
     Refuse(u16, &'static str),
-    /// It does not land, and the reply is a load balancer's page with this code.
+    /// The request does not land, and the reply is a load balancer's page with this code.
     Page(u16),
 }
 
@@ -116,7 +116,7 @@ impl Proxy {
         self.set(move |_| rest.lock().unwrap().next().unwrap_or(last));
     }
 
-    /// The method and fate of each request since this was last asked. A GET of a collection is a LIST or GLANCE.
+    /// The method and fate of each request since this was last asked. A GET of a collection is a LIST or CACHED_LIST.
     pub fn take_seen(&self) -> Vec<(String, Fate)> {
         std::mem::take(&mut self.0.seen.lock().unwrap())
     }
@@ -168,7 +168,7 @@ impl Proxy {
             let policy = self.0.policy.read().unwrap().clone();
             let fate = policy(&mut request);
             let method = match request.target.contains("labelSelector") {
-                true if request.is_glance() => "GLANCE",
+                true if request.is_cached_list() => "CACHED_LIST",
                 true => "LIST",
                 false => &request.method,
             };
@@ -239,7 +239,7 @@ impl Request {
         self.target = self.target.replace("limit=500", "limit=2");
     }
 
-    pub fn is_glance(&self) -> bool {
+    pub fn is_cached_list(&self) -> bool {
         self.accept.contains("as=Table")
     }
 

@@ -1,4 +1,4 @@
-//! A store with a node's folder, and calls of the IPAM on them.
+//! A store with a node's directory, and calls of the IPAM on them.
 
 use std::fs;
 use std::net::IpAddr;
@@ -59,7 +59,7 @@ impl Rig {
         self.path("kubeconfig")
     }
 
-    /// Nodes of a cluster have a folder each; on one machine's file store they share it.
+    /// Nodes of a cluster have a directory each; on one machine's file store they share it.
     pub fn data_dir(&self, node: &str) -> PathBuf {
         self.path(if self.cluster.is_some() { node } else { NODE })
     }

@@ -46,21 +46,21 @@ fn churn_at_nine_tenths_full_never_doubles_an_address_or_says_exhausted() {
     for rig in Rig::both() {
         let (pod, live) = (Pod::create(), Mutex::new(BTreeSet::new()));
         let keys = json!({"range": "10.40.0.1-10.40.0.60/24", "timeout": 35});
-        let call = |round: usize, place: usize| {
+        let call = |round: usize, position: usize| {
             as_pod(
-                &rig.call_on(&format!("node-{}", place % 8), &keys, &pod),
-                &format!("job-{round}-{place}"),
+                &rig.call_on(&format!("node-{}", position % 8), &keys, &pod),
+                &format!("job-{round}-{position}"),
             )
         };
         let mut job = vec![None; PODS];
         for round in 1..=ROUNDS {
             // Each pod of the old job goes as one of the new job comes. The last job has no successor.
-            job = in_parallel(16, job.into_iter().enumerate(), |(place, old)| {
+            job = in_parallel(16, job.into_iter().enumerate(), |(position, old)| {
                 if let Some(address) = old {
                     live.lock().unwrap().remove(&address);
-                    call(round - 1, place).del().ok();
+                    call(round - 1, position).del().ok();
                 }
-                let new = (round < ROUNDS).then(|| given(call(round, place).add())[0]);
+                let new = (round < ROUNDS).then(|| given(call(round, position).add())[0]);
                 assert!(
                     new.is_none_or(|address| live.lock().unwrap().insert(address)),
                     "{new:?} is live twice"

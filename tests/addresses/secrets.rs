@@ -14,7 +14,7 @@ use crate::rig::Rig;
 #[test]
 fn no_token_is_logged_printed_or_stored() {
     let (rig, pod) = (Rig::on_cluster(), Pod::create());
-    // The call log is kept only where its folder exists, and other tests are to run without.
+    // The call log is kept only where its directory exists, and other tests are to run without.
     unshare(CloneFlags::CLONE_NEWNS).unwrap();
     let logs = Path::new("/var/log");
     sh("mount -t tmpfs logs /var/log; mkdir /var/log/railyard");

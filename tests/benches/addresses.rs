@@ -10,7 +10,7 @@ use std::process::ExitCode;
 
 use addresses::store::Location;
 use serde_json::{Value, json};
-use support::measure::{Figure, judge};
+use support::measure::{Figure, check_targets};
 use support::{Cluster, Invocation, Pod, crowd, in_parallel, kill, unique};
 use tempfile::TempDir;
 
@@ -19,7 +19,7 @@ const RAIL_SIZE: u32 = 222;
 const ROUNDS: u32 = 5;
 const OTHER_LEASES: u32 = 10_000;
 
-/// A namespace of Leases, and one node's folder.
+/// A namespace of Leases, and one node's directory.
 struct Site {
     cluster: Cluster,
     directory: TempDir,
@@ -54,7 +54,7 @@ impl Site {
         (0..count).map(|_| named(unique("worker-"))).collect()
     }
 
-    /// Requests for Leases so far, as the server counts them. Its PUTs and watches are for its own Lease.
+    /// Requests for Leases so far, as the server counts them. The server's PUTs and watches are for its own Lease.
     fn requests(&self) -> f64 {
         let request = http::Request::get("/metrics").body(Vec::new()).unwrap();
         let metrics = self
@@ -117,14 +117,14 @@ fn fill_a_rail(site: &Site) -> Vec<Figure> {
         ("ADD, filling all", whole, 3.0),
         ("DEL", del, 1.0),
     ];
-    let judged = |(what, rounds, most): (&str, Vec<f64>, f64)| {
+    let to_figure = |(what, rounds, most): (&str, Vec<f64>, f64)| {
         Figure::at_most(
             &format!("Requests per {what}"),
             rounds.iter().sum::<f64>() / f64::from(ROUNDS),
             most,
         )
     };
-    targets.map(judged).into()
+    targets.map(to_figure).into()
 }
 
 fn memory_among_many(site: &Site) -> [Figure; 2] {
@@ -156,5 +156,5 @@ fn main() -> ExitCode {
     let site = Site::new();
     let mut figures = fill_a_rail(&site);
     figures.extend(memory_among_many(&site));
-    judge(&figures)
+    check_targets(&figures)
 }

@@ -13,7 +13,7 @@ use std::process::{Command, ExitCode};
 
 use serde_json::json;
 use support::host::Vf;
-use support::measure::{Figure, Samples, judge, timed};
+use support::measure::{Figure, Samples, check_targets, timed};
 use support::rig::{Rig, link_in, scale};
 use support::{Invocation, Pod, in_parallel, kill, wait_until};
 
@@ -90,7 +90,7 @@ fn main() -> ExitCode {
     let (rig, vfs, pods) = (Rig::start(), Vf::all(), [(); 8].map(|()| Pod::create()));
     support::sh("ip netns attach home 1");
     let calls: Vec<Invocation> = (0..8)
-        .map(|place| call(&rig, &vfs[place], &pods[place], 50 + place))
+        .map(|position| call(&rig, &vfs[position], &pods[position], 50 + position))
         .collect();
     let without_ipam = calls[0].clone().with("ipam", json!({}));
     let without_probe = calls[0].clone().with("probe", json!({"address": false}));
@@ -110,7 +110,7 @@ fn main() -> ExitCode {
                 ["ADD, no probe", "DEL, no probe", "waits, no probe"],
             ),
         ];
-        // Their difference is small, and the second of two like calls is the quicker.
+        // The two calls' difference is small, and the second of two like calls is the quicker.
         pair.rotate_left(usize::from(round % 2 == 0));
         pair.into_iter()
             .for_each(|(call, names)| plugin_round(samples, call, names));
@@ -162,5 +162,5 @@ fn main() -> ExitCode {
         peak("DEL"),
     ];
     rig.assert_clean("after the benchmark");
-    judge(&figures)
+    check_targets(&figures)
 }

@@ -1,6 +1,6 @@
 //! The agent and `railyard ip list` on a cluster of 10,000 Leases and 1,000 Nodes, and a node of 256 VFs.
 //!
-//! It fails if a target is missed.
+//! The benchmark fails if a target is missed.
 #![allow(
     clippy::unwrap_used,
     clippy::print_stdout,
@@ -19,7 +19,7 @@ use kube::Client;
 use kube::api::PostParams;
 use kube::core::Request;
 use serde_json::{Value, json};
-use support::measure::{Figure, Samples, judge, peak_kib, timed};
+use support::measure::{Figure, Samples, check_targets, peak_kib, timed};
 use support::operator::{Agent, Deployment, NODE, railyard};
 use support::tree::Tree;
 use support::{Pod, wait_until};
@@ -282,7 +282,7 @@ fn main() -> ExitCode {
     let mebibytes = || peak_kib(agent.id()) as f64 / 1024.0;
     let without_pod_holders = mebibytes();
     add_pod_holders(&deployment, &agent);
-    judge(&[
+    check_targets(&[
         Figure::at_most(
             "The time of ip list against kubectl's",
             lists.ratio(OURS, KUBECTL),

@@ -72,7 +72,7 @@ fn plug(pod: &Pod, number: usize, is_dual_stack: bool, program: &Path) -> Invoca
     let result = json!({"cniVersion": "1.0.0", "ips": ips});
     let config =
         json!({"cniVersion": "1.0.0", "name": "rail", "type": "sbr", "prevResult": result});
-    Invocation::of(program.to_owned(), &config)
+    Invocation::for_program(program.to_owned(), &config)
         .pod(pod)
         .ifname(&name)
 }
@@ -97,15 +97,15 @@ fn measure(rounds: usize, is_dual_stack: bool) -> ([Contender; 3], Vec<Pod>) {
         for (interface, turn) in
             (0..INTERFACES).flat_map(|interface| (0..3).map(move |turn| (interface, turn)))
         {
-            let place = (round + turn) % 3;
+            let position = (round + turn) % 3;
             let call = plug(
-                &pods[place],
+                &pods[position],
                 interface + 1,
                 is_dual_stack,
-                &contenders[place].program,
+                &contenders[position].program,
             );
             let (time, reply) = timed(|| call.add());
-            contenders[place].times[interface].push(time);
+            contenders[position].times[interface].push(time);
             reply.ok();
         }
         kept.extend(pods);

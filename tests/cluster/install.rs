@@ -75,14 +75,14 @@ fn multus_publishes_each_rails_address_and_rdma_device(pod: &RunningPod, devices
     let status: Value =
         serde_json::from_str(&pod.object().annotations()["k8s.v1.cni.cncf.io/network-status"])
             .unwrap();
-    for (place, interface) in ["net1", "net2"].into_iter().enumerate() {
-        let rail = &status[place + 1];
+    for (position, interface) in ["net1", "net2"].into_iter().enumerate() {
+        let rail = &status[position + 1];
         assert_eq!(
             (&rail["interface"], &rail["ips"]),
             (&json!(interface), &json!([pod.address(interface)]))
         );
         assert_eq!(
-            rail["device-info"]["pci"]["rdma-device"], devices[place],
+            rail["device-info"]["pci"]["rdma-device"], devices[position],
             "{status}"
         );
     }
@@ -97,7 +97,7 @@ fn the_agent_gives_back_what_a_sandbox_held_that_died_without_a_del(site: &Site)
     let mut config = lab::json_file("conf-examples/two-rails.conflist")["plugins"][0].take();
     (config["name"], config["deviceID"], config["vlan"]) =
         (json!("rails"), json!(vf.address), json!(240));
-    Invocation::of(format!("{BIN_DIR}/cni-sriov-rdma").into(), &config)
+    Invocation::for_program(format!("{BIN_DIR}/cni-sriov-rdma").into(), &config)
         .env("CNI_PATH", BIN_DIR)
         .pod(&pod)
         .add()

@@ -69,7 +69,8 @@ fn assert_whereabouts_has_no_dead_token() {
 
 fn the_rest_of_the_range_is_free_and_no_more() {
     let (mut taken, pod) = (on_the_wire(), Pod::create());
-    let call = Invocation::of(format!("{BIN_DIR}/whereabouts").into(), &network()).pod(&pod);
+    let call =
+        Invocation::for_program(format!("{BIN_DIR}/whereabouts").into(), &network()).pod(&pod);
     for number in taken.len()..SIZE {
         taken.push(
             address_in(&call.clone().ifname(&format!("net{number}")).add().ok())

@@ -17,7 +17,7 @@ pub enum Multus {
 }
 
 impl Multus {
-    /// The one that this run has.
+    /// The choice for this run.
     pub fn chosen() -> Self {
         match lab::require("LAB_MULTUS", "a whole cluster").as_str() {
             "stand-in" => Self::StandIn,

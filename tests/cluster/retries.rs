@@ -83,6 +83,6 @@ fn each_retry_makes_at_most_two_lists_and_leaves_no_file_and_the_pod_starts_once
     wait_until("no sandbox has left a file", || {
         ["vf/owed", "ipam/released"]
             .into_iter()
-            .all(|it| of_sandboxes(it).is_empty())
+            .all(|subdirectory| of_sandboxes(subdirectory).is_empty())
     });
 }

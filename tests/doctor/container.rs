@@ -1,4 +1,4 @@
-//! A sweep that runs as the chart's agent does: with a root of its own, a new sysfs, and a few of the host's folders.
+//! A sweep that runs as the chart's agent does: with a root of its own, a new sysfs, and a few of the host's directories.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -12,7 +12,7 @@ use support::{Cluster, Invocation, Pod, lab, sh};
 
 const CONTAINER: &str = r#"root=$(mktemp -d); mount -t tmpfs none $root; mkdir $root/proc $root/sys
     mount -t proc proc $root/proc; mount -t sysfs sys $root/sys; cp "$1" $root/railyard; shift
-    for folder in $SHARED; do mkdir -p $folder $root$folder; mount --rbind $folder $root$folder; done
+    for directory in $SHARED; do mkdir -p $directory $root$directory; mount --rbind $directory $root$directory; done
     exec chroot $root /railyard "$@""#;
 
 /// Without `hostPID` it cannot see the host's root.
@@ -36,7 +36,7 @@ fn sweep_in_container(deployment: &Deployment, has_host_pid: bool) -> Run {
             .filter_map(|(name, value)| Some((name, value?))),
     );
     let own = deployment.bin_dir().with_file_name("");
-    Run::of(command.env(
+    Run::from_command(command.env(
         "SHARED",
         format!(
             "{} /etc/cni /var/lib/cni /run/railyard /run/netns /dev",

@@ -36,7 +36,7 @@ fn env_with_files(guest: &Guest, files: &[&str], arguments: &str) -> Run {
         "setpriv",
         "--bounding-set=-all",
     ]);
-    Run::of(
+    Run::from_command(
         command
             .arg(lab::executable("railyard"))
             .arg("env")
@@ -165,13 +165,13 @@ fn on_a_shared_hca_a_pod_is_told_of_its_macvlans_gid_or_else_of_the_nodes_and_do
         "doctor {}/sharer --node {NODE}",
         cluster.namespace
     ));
-    Findings::of(of_pod.env("KUBECONFIG", cluster.kubeconfig()))
+    Findings::from_command(of_pod.env("KUBECONFIG", cluster.kubeconfig()))
         .only(&[])
         .has("ok rdma/hca_shared_devices_a rdma", &[&device]);
 
     let ipam = json!({"type": "ipam-whereabouts-rs", "datastore": "file", "range": "10.40.4.7-10.40.4.7/24"});
     let config = json!({"cniVersion": "1.0.0", "name": "shared", "type": "macvlan", "master": vf.name, "ipam": ipam});
-    let macvlan = Invocation::of(lab::upstream("macvlan"), &config).pod(&guest.pod);
+    let macvlan = Invocation::for_program(lab::upstream("macvlan"), &config).pod(&guest.pod);
     macvlan.add().ok();
     wait_until("it is told of its own GID", || {
         json!(published()[..3]) == json!(["net1", device, "10.40.4.7"])
@@ -208,7 +208,7 @@ fn in_shared_mode_a_pod_is_told_only_of_its_own_device() {
         .has("warning node rdma-mode", &["railyard prepare --exclusive"]);
 
     // While the pod lives, the kernel cannot switch.
-    Run::of(&mut railyard(
+    Run::from_command(&mut railyard(
         "prepare --exclusive now --modprobe-dir /run/unread",
     ))
     .exits(3, &["refused", "reboot"]);

@@ -16,10 +16,10 @@ use support::{Findings, sh, wait_until};
 
 use crate::rig::{Guest, Process, in_agents_container, network, network_on_files};
 
-/// The node, judged for one network on the file store, so that no credential is needed.
+/// The node, checked for one network on the file store, so that no credential is needed.
 pub fn doctor_for(network: &Value, arguments: &str) -> Findings {
     fs::write("/run/doctor.conflist", network.to_string()).unwrap();
-    Findings::of(
+    Findings::from_command(
         railyard(&format!("doctor --config /run/doctor.conflist {arguments}"))
             .env("NODENAME", NODE),
     )
@@ -64,7 +64,7 @@ fn apply_nad(deployment: &Deployment, config: &Value) -> Api<DynamicObject> {
 fn a_healthy_node_has_no_fault_seen_from_its_agents_container() {
     let (_pfs, deployment) = (PfAddresses::add(), Deployment::installed());
     let nads = apply_nad(&deployment, &network());
-    let findings = Findings::of(&mut in_agents_container(
+    let findings = Findings::from_command(&mut in_agents_container(
         "doctor",
         &deployment.agent_kubeconfig(),
     ));
@@ -157,7 +157,7 @@ fn a_missing_connection_manager_is_named() {
 #[test]
 fn the_memory_lock_limit_is_the_container_runtimes_and_not_the_doctors_own() {
     let _pfs = PfAddresses::add();
-    // It is stopped at once: only its name and its limits matter.
+    // The process is stopped at once: only its name and its limits matter.
     let runtime = Process(
         Command::new("containerd")
             .args(["--config", "/dev/null"])
@@ -188,11 +188,11 @@ fn a_pf_with_no_tor_or_two_is_a_fault_and_a_network_of_another_rail_is_not() {
         .unwrap()
         .pop();
     fs::write("/run/first.conflist", of_rail0.to_string()).unwrap();
-    let twin = json!({"name": "twin", "range": "10.1.0.0/24", "pfs": ["rail0"]});
+    let duplicate = json!({"name": "twin", "range": "10.1.0.0/24", "pfs": ["rail0"]});
     network["plugins"][0]["ipam"]["tors"]
         .as_array_mut()
         .unwrap()
-        .push(twin);
+        .push(duplicate);
     doctor_for(&network, "--config /run/first.conflist")
         .only(&["fault rail0 tor"])
         .has("fault rail0 tor", &["rails: more than one ToR", "twin"])
@@ -209,7 +209,7 @@ fn a_vf_without_a_driver_or_above_its_pfs_mtu_or_of_a_dead_pod_is_named() {
     host::unbind(&unbound);
     sh("exec ip link set rail0v2 mtu 2000");
     let findings = doctor("");
-    Run::of(&mut railyard("prepare --pf rail1 --dry-run")).exits(3, &["uverbs1 is free"]);
+    Run::from_command(&mut railyard("prepare --pf rail1 --dry-run")).exits(3, &["uverbs1 is free"]);
     sh("exec ip link set rail0v2 mtu 1500");
     host::bind(&unbound);
 
@@ -253,5 +253,5 @@ fn a_rail_that_is_down_or_has_no_vfs_or_no_sriov_is_named() {
             &["no VFs", "railyard prepare --pf rail1 --vfs"],
         )
         .has(&format!("fault {without_sriov} sr-iov"), &["BIOS"]);
-    Run::of(&mut railyard("doctor --pf rail9")).exits(1, &["rail9", "rail0, rail1"]);
+    Run::from_command(&mut railyard("doctor --pf rail9")).exits(1, &["rail9", "rail0, rail1"]);
 }

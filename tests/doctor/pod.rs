@@ -40,7 +40,7 @@ fn a_healthy_pod_on_two_rails_is_described_from_the_agents_container() {
         )
     });
     let name = format!("default/{}", guest.pod.name);
-    let findings = Findings::of(&mut in_agents_container(
+    let findings = Findings::from_command(&mut in_agents_container(
         &format!("doctor {name}"),
         &cluster.kubeconfig(),
     ));
@@ -74,7 +74,7 @@ fn a_healthy_pod_on_two_rails_is_described_from_the_agents_container() {
         "note pod rail-to-rail",
         &["IPv6", "net1 to net2, net2 to net1"],
     );
-    Run::of(&mut railyard(&format!("doctor {name}")))
+    Run::from_command(&mut railyard(&format!("doctor {name}")))
         .exits(0, &["STATUS", "-> ", "Faults: 0. Warnings: 0."]);
 }
 
@@ -180,7 +180,7 @@ fn a_full_gid_table_and_a_process_that_cannot_lock_memory_are_faults() {
     drop(with_capability);
 
     let _without = start("-ipc_lock");
-    // The lab's table has 32 slots: two for the link itself, and two for each address.
+    // The lab's table has 32 entries: two for the link itself, and two for each address.
     guest
         .pod
         .netns
@@ -216,7 +216,7 @@ fn a_pod_without_interfaces_gets_the_reason() {
     let (cluster, guest, network) = (Cluster::create(), Guest::create(), network_on_files());
     let doctor = |name: &str| {
         let mut command = railyard(&format!("doctor {name} --node {NODE}"));
-        Findings::of(command.env("KUBECONFIG", cluster.kubeconfig()))
+        Findings::from_command(command.env("KUBECONFIG", cluster.kubeconfig()))
     };
     fs::create_dir_all("/var/log/railyard").unwrap();
     guest
@@ -238,5 +238,5 @@ fn a_pod_without_interfaces_gets_the_reason() {
         .unwrap();
     doctor(&format!("{}/far", cluster.namespace)).has("fault pod sandbox", &["run this on gpu-17"]);
     doctor("default/nobody").has("fault pod sandbox", &["has no pod default/nobody"]);
-    Run::of(&mut railyard("doctor worker-0")).exits(2, &["default/worker-0"]);
+    Run::from_command(&mut railyard("doctor worker-0")).exits(2, &["default/worker-0"]);
 }

@@ -14,7 +14,7 @@ use crate::node::doctor;
 use crate::rig::{Guest, network_on_files};
 
 fn prepare(arguments: &str) -> Run {
-    Run::of(&mut railyard(&format!("prepare {arguments}")))
+    Run::from_command(&mut railyard(&format!("prepare {arguments}")))
 }
 
 /// The subjects of the steps with this outcome.
@@ -37,11 +37,11 @@ fn vf_count() -> String {
 }
 
 #[test]
-fn zero_and_shared_guids_are_found_and_mended_and_nothing_else_changes() {
+fn zero_and_shared_guids_are_found_and_reassigned_and_nothing_else_changes() {
     let (_spare, _pfs) = (SpareRail, PfAddresses::add());
-    let [zero, twin, other_twin] = [0, 1, 2].map(|index| Vf::new(1, index));
+    let [zero, duplicate, other_duplicate] = [0, 1, 2].map(|index| Vf::new(1, index));
     host::zero_guid(&zero);
-    for vf in [&twin, &other_twin] {
+    for vf in [&duplicate, &other_duplicate] {
         sh(&format!(
             "exec ip link set rail1 vf {} mac 02:40:00:00:00:07",
             vf.index
@@ -55,14 +55,17 @@ fn zero_and_shared_guids_are_found_and_mended_and_nothing_else_changes() {
             "fault rail1 guid",
             &[&zero.address, "is zero", "railyard prepare --pf rail1"],
         )
-        .has("fault rail1 guid", &[&twin.address, "has the node GUID of"]);
+        .has(
+            "fault rail1 guid",
+            &[&duplicate.address, "has the node GUID of"],
+        );
     let before = host::snapshot();
     prepare("--dry-run").exits(0, &["changed (dry run)"]);
     assert_eq!(host::snapshot(), before);
 
     assert_eq!(
         subjects(&prepare("-o json").json(0), "changed"),
-        [zero.address.as_str(), &twin.address]
+        [zero.address.as_str(), &duplicate.address]
     );
     let after = host::snapshot();
     let guids: BTreeSet<&str> = after
@@ -79,7 +82,7 @@ fn zero_and_shared_guids_are_found_and_mended_and_nothing_else_changes() {
         };
         assert_eq!(kept(vf), kept(&before[address]));
         assert!(
-            [&zero.address, &twin.address].contains(&address) || *vf == before[address],
+            [&zero.address, &duplicate.address].contains(&address) || *vf == before[address],
             "{address}"
         );
     }

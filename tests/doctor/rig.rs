@@ -1,4 +1,4 @@
-//! Pods on the VM's rails, and ways to break the node that are mended afterwards.
+//! Pods on the VM's rails, and ways to break the node that are repaired afterwards.
 
 use std::path::Path;
 use std::process::{Child, Command};
@@ -70,7 +70,7 @@ impl Guest {
     }
 
     pub fn doctor(&self) -> Findings {
-        Findings::of(&mut railyard(&format!("doctor default/{}", self.pod.name)))
+        Findings::from_command(&mut railyard(&format!("doctor default/{}", self.pod.name)))
     }
 }
 

@@ -92,8 +92,8 @@ fn a_pfs_exclusion_leaves_an_address_space_with_its_last_network() {
         .apply_nad(&json!({"metadata": {"name": "test"}, "spec": {"config": config.to_string()}}));
     sweep(&deployment, "", 0);
     assert_eq!(sweep(&deployment, "", 0), [""; 0]);
-    let slip = config.to_string().replace("range", "rnage");
-    deployment.apply_nad(&json!({"metadata": {"name": "test"}, "spec": {"config": slip}}));
+    let misspelled = config.to_string().replace("range", "rnage");
+    deployment.apply_nad(&json!({"metadata": {"name": "test"}, "spec": {"config": misspelled}}));
     assert_eq!(sweep(&deployment, "", 0), [""; 0]);
     kubectl("get lease test.192.168.8.1");
 

@@ -40,20 +40,20 @@ pub fn set(parameter: &str, value: &str) {
 }
 
 pub fn prepare(arguments: &str) -> Run {
-    Run::of(&mut railyard(&format!("prepare {arguments}")))
+    Run::from_command(&mut railyard(&format!("prepare {arguments}")))
 }
 
-/// The node, judged for a network that needs no cluster.
+/// The node, checked for a network that needs no cluster.
 pub fn doctor() -> Findings {
     let ipam = json!({"type": "ipam-whereabouts-rs", "datastore": "file", "range": "10.40.4.0/24"});
     let network =
         json!({"cniVersion": "1.0.0", "name": "rail", "type": "cni-sriov-rdma", "ipam": ipam});
     fs::write("/run/doctor.conf", network.to_string()).unwrap();
-    Findings::of(railyard("doctor --config /run/doctor.conf").env("NODENAME", NODE))
+    Findings::from_command(railyard("doctor --config /run/doctor.conf").env("NODENAME", NODE))
 }
 
 pub fn doctor_of(rig: &Rig, pod: &Pod) -> Findings {
-    Findings::of(
+    Findings::from_command(
         railyard(&format!("doctor default/{}", pod.name))
             .arg("--data-dir")
             .arg(rig.data_dir()),
@@ -139,7 +139,7 @@ impl DevicePlugin {
 
 /// What `railyard resources` finds wrong, by resource.
 pub fn problems() -> BTreeMap<String, String> {
-    let run = Run::of(&mut railyard("resources -o json"));
+    let run = Run::from_command(&mut railyard("resources -o json"));
     let reports: Vec<Value> = serde_json::from_str(&run.stdout).unwrap();
     let troubled = reports
         .iter()

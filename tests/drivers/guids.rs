@@ -49,11 +49,11 @@ fn the_vfs_of_bonded_pfs_get_macs_and_guids_of_their_own_and_the_same_as_without
 #[test]
 fn a_vf_that_has_the_guid_of_one_in_a_pod_is_withheld_and_repaired() {
     card::prepared("mlx5");
-    let (deployment, held, twin) = (Deployment::installed(), Vf::new(0, 0), Vf::new(1, 0));
-    // The twin in the pod has the MAC that is the other's own, so a repair must find a second one.
+    let (deployment, held, duplicate) = (Deployment::installed(), Vf::new(0, 0), Vf::new(1, 0));
+    // The duplicate in the pod has the MAC that is the other's own, so a repair must find a second one.
     sh(&format!(
         "exec ip link set rail0 vf 0 mac {}",
-        twin.settings()["address"].as_str().unwrap()
+        duplicate.settings()["address"].as_str().unwrap()
     ));
     host::unbind(&held);
     host::bind(&held);
@@ -64,7 +64,10 @@ fn a_vf_that_has_the_guid_of_one_in_a_pod_is_withheld_and_repaired() {
         problems.len() == 1 && problems["railyard.cni/rail1"].contains(&held.address),
         "{problems:?}"
     );
-    card::doctor().has("fault rail1 guid", &[&twin.address, "has the node GUID of"]);
+    card::doctor().has(
+        "fault rail1 guid",
+        &[&duplicate.address, "has the node GUID of"],
+    );
 
     // The host may be using it, with an address from DHCP.
     sh(
@@ -83,7 +86,7 @@ fn a_vf_that_has_the_guid_of_one_in_a_pod_is_withheld_and_repaired() {
         plugin
             .agent
             .log()
-            .contains(&format!("gave {} a node GUID", twin.address))
+            .contains(&format!("gave {} a node GUID", duplicate.address))
     });
     plugin.wait_for_health("rail1", [true; 4]);
     attached.detach();
@@ -109,8 +112,8 @@ fn kill_prepare_at_each_step(personality: &str) {
         forget_guid(is_infiniband);
         let mut steps = 0..;
         let command = railyard("prepare --pf rail0 --generate-guids");
-        let ending = kill::trace_command(command, |it| {
-            !it.starts_with("write /dev") && steps.next() == Some(step)
+        let ending = kill::trace_command(command, |call| {
+            !call.starts_with("write /dev") && steps.next() == Some(step)
         });
         card::prepare("--pf rail0 --generate-guids").exits(0, &[]);
         rig.assert_clean(&format!("after step {step} ({ending:?}) and the next run"));

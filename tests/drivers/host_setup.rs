@@ -74,7 +74,7 @@ fn an_option_that_the_initramfs_lacks_is_named_with_the_step_that_is_left() {
     card::prepared("mlx5");
     let (_shared, _files) = (SharedRdma::enter(), Leftovers);
     let prepare = || {
-        Run::of(
+        Run::from_command(
             railyard("prepare --exclusive next-boot").env("PATH", "/run/initramfs/bin:/usr/bin"),
         )
     };
@@ -159,7 +159,7 @@ fn a_job_gets_its_networks_tos_as_its_traffic_class() {
                 "--bounding-set=-all",
             ])
             .envs(own.iter().copied());
-        Run::of(command.arg(lab::executable("railyard")).arg("env"))
+        Run::from_command(command.arg(lab::executable("railyard")).arg("env"))
     };
     let (first, same, other) = (
         call(0, "net1", json!(106)),

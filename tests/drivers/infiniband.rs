@@ -106,7 +106,7 @@ fn rdma_after_ib_sriov_is_refused_and_leaves_the_pod_its_link() {
 }
 
 #[test]
-fn a_pf_is_judged_by_its_port_and_not_by_its_ipoib_link() {
+fn a_pf_is_checked_by_its_port_and_not_by_its_ipoib_link() {
     let (rig, pod) = (card::prepared("infiniband"), Pod::create());
     sh("exec ip link set rail0 down");
     let call = rig.call(&Vf::new(0, 0), &pod, &json!({}));
@@ -131,7 +131,7 @@ fn a_pf_is_judged_by_its_port_and_not_by_its_ipoib_link() {
 fn a_partitions_link_is_not_taken_for_the_pfs() {
     let rig = card::prepared("infiniband child_link=1");
     sh("exec ip link show ib0.8001");
-    let report = Run::of(&mut railyard("resources -o json")).json(0);
+    let report = Run::from_command(&mut railyard("resources -o json")).json(0);
     assert_eq!(report[0]["name"], "railyard.cni/rail0");
     Attached::new(&rig, &Vf::new(0, 0), &json!({})).detach();
     rig.assert_clean("after DEL");
@@ -217,7 +217,7 @@ fn a_peer_learns_the_new_hardware_address_without_asking() {
     );
     let at = |vf: Vf, pod: &Pod, host: u8| -> (Invocation, Value) {
         let addresses = [format!("10.40.4.{host}/24"), format!("fd40:4::{host}/64")]
-            .map(|it| json!({"address": it}));
+            .map(|address| json!({"address": address}));
         let ipam = json!({"type": "static", "addresses": addresses});
         let call = rig.call(&vf, pod, &json!({"cniVersion": "1.0.0", "ipam": ipam}));
         let result = call.add().ok();

@@ -130,7 +130,7 @@ fn a_vf_that_its_pf_does_not_list_gets_no_setting_and_loses_none() {
 }
 
 #[test]
-fn a_guid_is_not_mended_while_the_admin_mac_cannot_be_read() {
+fn a_guid_is_not_assigned_while_the_admin_mac_cannot_be_read() {
     card::insert("mlx5");
     sh(&format!("exec ip link set rail0 vf 0 mac {ADMIN_MAC}"));
     let (rig, pod) = (Rig::start(), Pod::create());

@@ -15,7 +15,7 @@ use support::{sh, wait_until};
 use crate::card::{self, Attached};
 
 fn selftest(arguments: &str) -> Run {
-    Run::of(&mut railyard(&format!("selftest --pf rail0 {arguments}")))
+    Run::from_command(&mut railyard(&format!("selftest --pf rail0 {arguments}")))
 }
 
 /// The behaviours with this outcome.
@@ -76,7 +76,7 @@ fn passes(set_up: impl FnOnce(), passed: &[&str], unsupported: &[&str]) -> Value
 const CLASS: &str = "rdma.trafficClass";
 
 #[test]
-fn it_passes_on_mlx5_and_names_the_card() {
+fn the_selftest_passes_on_mlx5_and_names_the_card() {
     let passed = [
         "mending a zero GUID",
         "a rebind",
@@ -101,7 +101,7 @@ fn it_passes_on_mlx5_and_names_the_card() {
 }
 
 #[test]
-fn it_passes_in_switchdev_mode() {
+fn the_selftest_passes_in_switchdev_mode() {
     let set_up = || {
         card::insert("switchdev");
         card::bridge();
@@ -115,7 +115,7 @@ fn it_passes_in_switchdev_mode() {
 }
 
 #[test]
-fn it_passes_on_the_host_of_a_dpu() {
+fn the_selftest_passes_on_the_host_of_a_dpu() {
     let refused = [
         "spoofchk",
         "vlan",
@@ -130,7 +130,7 @@ fn it_passes_on_the_host_of_a_dpu() {
 }
 
 #[test]
-fn it_passes_on_infiniband() {
+fn the_selftest_passes_on_infiniband() {
     let card = passes(
         || card::insert("infiniband ipoib_follows=1"),
         &["guid", "link_state", "device files"],
@@ -140,7 +140,7 @@ fn it_passes_on_infiniband() {
 }
 
 #[test]
-fn it_passes_on_intel() {
+fn the_selftest_passes_on_intel() {
     passes(
         || card::insert("intel reset_ms=100"),
         &["vlan", "trust", "mac"],
@@ -149,7 +149,7 @@ fn it_passes_on_intel() {
 }
 
 #[test]
-fn it_passes_on_broadcom() {
+fn the_selftest_passes_on_broadcom() {
     passes(
         || card::insert("broadcom"),
         &["vlanProto 802.1ad", "a GID for an address"],

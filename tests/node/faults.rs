@@ -70,7 +70,7 @@ fn a_vf_whose_rdma_device_is_in_a_pod_is_refused_by_that_pods_name(pod: &Running
         "{refusal}"
     );
     // The self-test asks the kubelet before it looks for a journal.
-    Run::of(&mut railyard(
+    Run::from_command(&mut railyard(
         "selftest --pf rail1 --data-dir /run/no-journals",
     ))
     .exits(1, &["is in use by pod"]);

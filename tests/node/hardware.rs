@@ -41,7 +41,7 @@ fn vfs_are_offered_by_the_gpus_of_their_switch_with_their_numa_node() {
         "      0000:83:10.2 VF for gpu3\n",
         "    0000:85:00.0 gpu3",
     ];
-    Run::of(&mut railyard("topology")).exits(0, &lines);
+    Run::from_command(&mut railyard("topology")).exits(0, &lines);
 }
 
 #[test]
@@ -50,7 +50,7 @@ fn vfs_that_vanish_appear_or_have_no_guid_are_followed_without_a_restart() {
     let (cluster, idle, on_host) = (&deployment.cluster, Vf::new(1, 1), Vf::new(1, 2));
     let guid = |vf: &Vf| host::snapshot()[&vf.address]["rdma"]["guid"].clone();
     [&idle, &on_host].into_iter().for_each(host::zero_guid);
-    // It leaves a lower uverbsN free.
+    // The unbind leaves a lower uverbsN free.
     host::unbind(&Vf::new(1, 0));
     sh("ip link set rail1v1 up; ip address add 10.9.0.1/24 dev rail1v2; ip link set rail1v2 up");
     let agent = start_agent(&deployment, "");

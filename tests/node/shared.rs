@@ -71,7 +71,7 @@ fn in_exclusive_mode_it_says_why_not_and_in_shared_mode_two_pods_write_to_each_o
     wait_for_offer(cluster, RESOURCE, [1000, 0]);
     wait_for_both_rails(cluster, [4, 4]);
     let reason = "rdma/hca_shared_devices_a: hca: the node is in exclusive RDMA namespace mode";
-    Run::of(&mut railyard("resources --device-config /run/devices.json"))
+    Run::from_command(&mut railyard("resources --device-config /run/devices.json"))
         .exits(3, &[reason, "netns shared"]);
     assert!(agent.log().contains(reason));
     agent.wait_until_ready();

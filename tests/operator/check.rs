@@ -15,7 +15,7 @@ const WARNING: &str = "warning rails config";
 fn check(text: impl AsRef<[u8]>) -> Findings {
     let file = NamedTempFile::new().unwrap();
     fs::write(&file, text).unwrap();
-    Findings::of(railyard("check -").stdin(File::open(&file).unwrap()))
+    Findings::from_command(railyard("check -").stdin(File::open(&file).unwrap()))
 }
 
 /// The two-rail example, with one key set. The path starts in `plugins`.
@@ -70,7 +70,7 @@ fn bad_keys() -> Vec<(&'static str, Value)> {
 fn every_example_is_accepted_and_nothing_is_written() {
     let state = || support::sh("find /var/lib/cni /etc/cni /var/log -printf '%p %s\n'");
     let before = state();
-    let findings = Findings::of(railyard("check").args(examples()));
+    let findings = Findings::from_command(railyard("check").args(examples()));
     findings.only(&[]).has(
         "ok rail1 config",
         &["plugins[0]", "cni-sriov-rdma, ipam-whereabouts-rs"],
@@ -376,12 +376,12 @@ fn files_are_read_as_kubectl_and_runtimes_read_them() {
             .only(&["fault - syntax"])
             .has("fault - syntax", &[cause]);
     }
-    Run::of(&mut railyard("check /nonexistent")).exits(1, &["/nonexistent"]);
-    Run::of(&mut railyard("check /dev/zero")).exits(1, &["16 MiB"]);
+    Run::from_command(&mut railyard("check /nonexistent")).exits(1, &["/nonexistent"]);
+    Run::from_command(&mut railyard("check /dev/zero")).exits(1, &["16 MiB"]);
 }
 
 #[test]
-fn with_a_cluster_it_says_whether_each_tor_has_room() {
+fn with_a_cluster_it_says_whether_each_tor_has_free_addresses() {
     let (cluster, file) = (Cluster::create(), NamedTempFile::new().unwrap());
     let tors = json!([
         {"name": "full", "range": "10.1.0.0/30"},
@@ -395,15 +395,15 @@ fn with_a_cluster_it_says_whether_each_tor_has_room() {
         command
     };
     for addresses in ["10.1.0.1-10.1.0.2", "10.2.0.1-10.2.0.13"] {
-        Run::of(&mut run(&format!("ip exclude {addresses}"))).exits(0, &[]);
+        Run::from_command(&mut run(&format!("ip exclude {addresses}"))).exits(0, &[]);
     }
     let before = cluster.leases();
-    Findings::of(run("check").arg(file.path()))
+    Findings::from_command(run("check").arg(file.path()))
         .only(&["fault rails room", "warning rails room"])
         .has("fault rails room", &["ToR full has 0 of 2"])
         .has("warning rails room", &["ToR tight has 1 of 14"])
         .has("ok rails room", &["ToR roomy has 254 of 254"]);
-    Findings::of(run("check --no-cluster").arg(file.path())).only(&[]);
+    Findings::from_command(run("check --no-cluster").arg(file.path())).only(&[]);
     assert_eq!(cluster.leases(), before);
 }
 
@@ -411,7 +411,7 @@ fn with_a_cluster_it_says_whether_each_tor_has_room() {
 fn schema_refusal(chart: &Path, config: &Value) -> Option<String> {
     let values = NamedTempFile::new().unwrap();
     fs::write(&values, config.to_string()).unwrap();
-    let run = Run::of(
+    let run = Run::from_command(
         Command::new("helm")
             .arg("template")
             .arg(chart)
@@ -424,7 +424,7 @@ fn schema_refusal(chart: &Path, config: &Value) -> Option<String> {
 #[test]
 fn the_published_schema_is_current_accepts_every_example_and_refuses_mistakes() {
     let (schema, chart) = (
-        Run::of(&mut railyard("schema")).exits(0, &[]),
+        Run::from_command(&mut railyard("schema")).exits(0, &[]),
         tempfile::tempdir().unwrap(),
     );
     let published = fs::read_to_string(lab::repository("deploy/config.schema.json")).unwrap();

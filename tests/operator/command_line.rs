@@ -7,12 +7,13 @@ use support::{lab, sh};
 
 #[test]
 fn exit_statuses_tell_misuse_from_failure() {
-    Run::of(&mut railyard("--help")).exits(0, &["Examples:", "Exit status"]);
-    Run::of(&mut railyard("instal")).exits(2, &["install"]);
-    Run::of(&mut railyard("install -o yaml")).exits(2, &["table, json"]);
-    Run::of(&mut railyard("install --node a --token-lifetime 1m")).exits(2, &["at least 10m"]);
-    Run::of(&mut railyard("install --node a")).exits(1, &["KUBECONFIG", "--kubeconfig"]);
-    Run::of(&mut railyard("install --config-dir /nonexistent")).exits(1, &["--node"]);
+    Run::from_command(&mut railyard("--help")).exits(0, &["Examples:", "Exit status"]);
+    Run::from_command(&mut railyard("instal")).exits(2, &["install"]);
+    Run::from_command(&mut railyard("install -o yaml")).exits(2, &["table, json"]);
+    Run::from_command(&mut railyard("install --node a --token-lifetime 1m"))
+        .exits(2, &["at least 10m"]);
+    Run::from_command(&mut railyard("install --node a")).exits(1, &["KUBECONFIG", "--kubeconfig"]);
+    Run::from_command(&mut railyard("install --config-dir /nonexistent")).exits(1, &["--node"]);
 }
 
 #[test]
@@ -30,7 +31,7 @@ fn a_reader_that_leaves_early_is_no_error() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     assert_eq!(
-        Run::of(railyard("completion zsh").stdout(Stdio::from(writer))).exits(0, &[]),
+        Run::from_command(railyard("completion zsh").stdout(Stdio::from(writer))).exits(0, &[]),
         ""
     );
 }

@@ -89,9 +89,9 @@ fn a_server_with_a_name_is_found_whatever_modules_the_nodes_name_service_lists()
     );
     the_plugin_and_the_agent_work(&deployment, "https://localhost:6443");
 
-    // With neither KUBECONFIG nor HOME, the user's home folder is looked up. The module serves users of this number.
+    // With neither KUBECONFIG nor HOME, the user's home directory is looked up. The module serves users of this number.
     fs::copy(lab::executable("railyard"), "/etc/cni/railyard").unwrap();
     let mut as_user = Command::new("/etc/cni/railyard");
-    Run::of(as_user.args(["ip", "list"]).env_clear().uid(61234))
+    Run::from_command(as_user.args(["ip", "list"]).env_clear().uid(61234))
         .exits(1, &["no cluster to talk to"]);
 }

@@ -18,7 +18,7 @@ fn without_rails(command: &[&str]) -> Run {
         directory.path().display(),
         lab::require("RAILYARD_BIN", "the built executables")
     );
-    Run::of(Command::new("/usr/bin/env").env("PATH", path).args(command))
+    Run::from_command(Command::new("/usr/bin/env").env("PATH", path).args(command))
 }
 
 #[test]

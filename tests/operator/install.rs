@@ -108,7 +108,9 @@ fn a_dry_run_and_a_failed_run_change_nothing() {
 fn upstream_names_are_made_only_on_request_and_keep_what_they_replace() {
     let directory = tempfile::tempdir().unwrap();
     let install = |more: &str| {
-        Run::of(railyard(&format!("install --no-cluster {more} --bin-dir")).arg(directory.path()))
+        Run::from_command(
+            railyard(&format!("install --no-cluster {more} --bin-dir")).arg(directory.path()),
+        )
     };
     fs::copy(lab::upstream("sbr"), directory.path().join("sbr")).unwrap();
     install("").exits(0, &["created"]);

@@ -60,7 +60,7 @@ fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
                 page.with_file_name(file)
             };
             let is_there = target.exists()
-                && (heading.is_empty() || anchors(&target).iter().any(|it| it == heading));
+                && (heading.is_empty() || anchors(&target).iter().any(|anchor| anchor == heading));
             assert!(is_there, "{page:?} links to {link}");
         }
     }

@@ -55,7 +55,7 @@ fn another_installers_cp_reaches_one_name_only_and_the_agent_puts_that_back() {
             .all(|name| is_copy_of(&bin.join(name), &ours))
     });
 
-    // The folder turns read-only behind a file that is wrong.
+    // The directory turns read-only behind a file that is wrong.
     sh(&format!(
         "cd {}; mkdir ../next; cp * ../next; : >../next/rdma; mount -o bind,ro ../next .",
         bin.display()

@@ -32,7 +32,7 @@ fn no_token_is_printed() {
                 status,
                 stdout,
                 stderr,
-            } = Run::of(&mut command);
+            } = Run::from_command(&mut command);
             seen.extend([stdout, stderr]);
             assert_eq!(leak_in(&seen, token), None, "{kubeconfig}");
             assert_eq!(status, i32::from(!works), "{kubeconfig}\n{seen}");

@@ -51,7 +51,7 @@ fn run_on_the_same_machine(command: &Command) -> Run {
         fs::write(&file, MACHINE_ID).unwrap();
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
         sh(&format!("mount --bind {file:?} /etc/machine-id"));
-        Run::of(&mut tree.command(command))
+        Run::from_command(&mut tree.command(command))
     };
     thread::scope(|scope| scope.spawn(run).join().unwrap())
 }

@@ -59,7 +59,8 @@ fn it_refuses_while_a_pod_or_the_agent_runs_and_then_leaves_only_the_leases_and_
     let on_node = |arguments: &str| {
         tree.command(&world.node_command(&format!("{arguments} --kubelet-dir /run/kubelet")))
     };
-    let uninstall = |arguments: &str| Run::of(&mut on_node(&format!("uninstall {arguments}")));
+    let uninstall =
+        |arguments: &str| Run::from_command(&mut on_node(&format!("uninstall {arguments}")));
     let labels = || world.get(NODES, NODE)["metadata"]["labels"].take();
 
     let agent = support::operator::Agent::start(on_node("agent --port 0 --interval 100ms"));
@@ -125,7 +126,7 @@ fn it_refuses_while_a_pod_or_the_agent_runs_and_then_leaves_only_the_leases_and_
     }
 }
 
-/// That of another node, whose files are out of this one's way.
+/// The IPAM config of another node, whose files are apart from this node's.
 fn far_ipam(tree: &Tree) -> serde_json::Value {
     support::rig::merged(
         only("10.1.0.3")["ipam"].take(),

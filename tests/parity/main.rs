@@ -1,6 +1,6 @@
 //! Under upstream's names, beside upstream's own executables on the same configs.
 //!
-//! The configs are of the kinds that are published. Both sides get the same IPAM.
+//! The configs are of the kinds that are published. Both projects get the same IPAM.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 use std::path::PathBuf;
@@ -15,7 +15,7 @@ const DESTINATIONS: [&str; 5] = ["192.0.2.1", "10.9.0.77", "10.1.2.3", "fd99::1"
 fn ipam(addresses: &[(&str, Option<&str>)], routes: &Value) -> Value {
     let addresses: Vec<Value> = addresses
         .iter()
-        .map(|(it, gateway)| json!({"address": it, "gateway": gateway}))
+        .map(|(cidr, gateway)| json!({"address": cidr, "gateway": gateway}))
         .collect();
     json!({"ipam": {"type": "static", "addresses": addresses, "routes": routes, "dns": {"nameservers": ["10.9.0.53"]}}})
 }
@@ -117,7 +117,7 @@ fn outcome(executable: fn(&str) -> PathBuf, chain: &[&str], keys: &Value) -> Val
         keys,
     );
     let call = |name: &&str| {
-        Invocation::of(executable(name), &config)
+        Invocation::for_program(executable(name), &config)
             .pod(&pod)
             .with("type", json!(name))
     };

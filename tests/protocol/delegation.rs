@@ -43,7 +43,7 @@ impl Plugin for Delegating {
 }
 
 fn serve(verb: &str, pod: &Pod, version: &str, ipam: &Value, cni_path: &str) -> Reply {
-    let command = Invocation::of("unused".into(), &Value::Null)
+    let command = Invocation::for_program("unused".into(), &Value::Null)
         .pod(pod)
         .env("CNI_PATH", cni_path)
         .command(verb);

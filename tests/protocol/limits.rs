@@ -213,8 +213,8 @@ fn the_longest_lists_and_the_most_values_are_served() {
 #[test]
 fn one_key_in_thousands_of_spellings_costs_no_more_than_other_keys() {
     let spelt = |number: usize| -> String {
-        let letter = |(place, letter): (usize, char)| {
-            if number >> place & 1 == 1 {
+        let letter = |(position, letter): (usize, char)| {
+            if number >> position & 1 == 1 {
                 letter.to_ascii_uppercase()
             } else {
                 letter

@@ -112,8 +112,8 @@ fn an_observer_outside_the_hosts_namespace_proves_nothing_gone() {
     let sandbox = identified(&netns);
     netns.destroy();
     wait_until_gone(&sandbox);
-    let verdict = Netns::new("agent").enter(|| liveness(&sandbox));
-    assert!(matches!(verdict, Liveness::Unknown(reason) if reason.contains("hostNetwork")));
+    let seen_by_agent = Netns::new("agent").enter(|| liveness(&sandbox));
+    assert!(matches!(seen_by_agent, Liveness::Unknown(reason) if reason.contains("hostNetwork")));
 }
 
 #[test]

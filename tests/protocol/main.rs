@@ -4,6 +4,6 @@
 mod delegation;
 mod limits;
 mod liveness;
+mod neighbours;
 mod results;
 mod verbs;
-mod wire;

@@ -33,7 +33,7 @@ fn every_version_is_answered_in_upstreams_shape() {
                     .ok()
             ),
             without_empty_dns(
-                Invocation::of(lab::upstream("host-local"), &theirs)
+                Invocation::for_program(lab::upstream("host-local"), &theirs)
                     .pod(&pod)
                     .add()
                     .ok()

@@ -20,7 +20,7 @@ fn bare(version: &str) -> Value {
 
 #[test]
 fn version_lists_what_upstreams_plugins_list_and_1_1() {
-    let upstream = Invocation::of(lab::upstream("host-local"), &bare("1.0.0"))
+    let upstream = Invocation::for_program(lab::upstream("host-local"), &bare("1.0.0"))
         .run("VERSION")
         .ok();
     let mut versions = upstream["supportedVersions"].as_array().unwrap().clone();

@@ -21,7 +21,7 @@ pub enum Family {
 }
 
 pub const FAMILIES: [Family; 2] = [Family::Ipv4, Family::Ipv6];
-const PLACES: [(u8, u8); 4] = [(0, 0), (0, 1), (1, 0), (1, 1)];
+const RACKS_AND_RAILS: [(u8, u8); 4] = [(0, 0), (0, 1), (1, 0), (1, 1)];
 
 /// How the rails are numbered. The subnets follow each other: rack 0's two, then rack 1's.
 #[derive(Clone, Copy)]
@@ -110,7 +110,7 @@ impl Fabric {
             tors,
             _backbone: backbone,
         };
-        for (rack, rail) in PLACES {
+        for (rack, rail) in RACKS_AND_RAILS {
             cable(
                 fabric.node(rack),
                 &format!("pf{rail}"),
@@ -144,7 +144,10 @@ impl Fabric {
             pods(1 - rack),
             uplink_address(family, 1 - rack, rail),
         );
-        for (rack, rail) in PLACES.into_iter().filter(|&place| place != (rack, rail)) {
+        for (rack, rail) in RACKS_AND_RAILS
+            .into_iter()
+            .filter(|&other| other != (rack, rail))
+        {
             lines += &format!(
                 "route add {} via {}\n",
                 self.prefix(family, rack, rail),

@@ -1,4 +1,4 @@
-//! A pod as the plugins before `cni-sbr` leave it. It is built and read with `ip`, never with our own code.
+//! A pod as the plugins before `cni-sbr` leave it. The pod is built and read with `ip`, never with our own code.
 
 use std::fs;
 use std::path::PathBuf;
@@ -188,7 +188,7 @@ impl Guest {
             .as_object_mut()
             .unwrap()
             .extend(keys.as_object().unwrap().clone());
-        Invocation::of(program, &config)
+        Invocation::for_program(program, &config)
             .pod(&self.pod)
             .ifname(&port.name)
     }

@@ -177,7 +177,7 @@ fn arrivals_on_eight_rails(host_defaults: &[(&str, i32)], keys: &Value) -> Vec<S
 
 fn each_on_its_own_link() -> Vec<String> {
     (0..16)
-        .map(|place| format!("net{}", place % 8 + 1))
+        .map(|position| format!("net{}", position % 8 + 1))
         .collect()
 }
 

@@ -10,7 +10,7 @@ use support::{Netns, unique};
 use crate::tap::Tap;
 
 const RESEND_AFTER: Duration = Duration::from_millis(100);
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What a socket is bound to.
 #[derive(Clone, Copy, Debug)]
@@ -123,7 +123,7 @@ pub fn between(client: &End<'_>, server: &End<'_>) -> Exchange {
     let (question, answer) = (unique("<question") + ">", unique("<answer") + ">");
     let (to, deadline) = (
         server.socket.local_addr().unwrap(),
-        Instant::now() + PATIENCE,
+        Instant::now() + TIMEOUT,
     );
     let seen = || {
         (

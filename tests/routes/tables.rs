@@ -79,7 +79,7 @@ fn no_keys_serve_at_every_version_with_or_without_eth0_and_a_gateway() {
 }
 
 #[test]
-fn an_address_that_an_old_result_has_no_room_for_is_routed_too() {
+fn an_address_that_an_old_result_cannot_hold_is_routed_too() {
     let guest = Guest::new();
     let mut port = guest.rail("net1", &["10.40.4.50/24", "10.40.4.51/24"]);
     port.result = json!({"ip4": {"ip": "10.40.4.50/24", "gateway": "10.40.4.1"}});

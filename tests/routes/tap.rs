@@ -48,7 +48,7 @@ impl<'a> Tap<'a> {
         }
     }
 
-    /// Those since the last call.
+    /// The frames since the last call.
     pub fn frames(&self) -> Vec<Frame> {
         self.netns.enter(|| {
             let (mut frames, mut buffer) = (Vec::new(), [0; 2048]);

@@ -35,7 +35,7 @@ fn an_unbound_socket_takes_the_rail_unless_told_otherwise_and_the_node_reaches_e
 }
 
 #[test]
-fn with_no_gateway_in_the_result_the_configs_is_used_and_nothing_slips_out_of_eth0() {
+fn with_no_gateway_in_the_result_the_configs_is_used_and_nothing_leaves_by_eth0() {
     let fabric = Fabric::build(TOR_FIRST);
     let (guest, peer) = (fabric.pod(0, 50), fabric.two_rail_pod(0, 60, &json!({})));
     let port = fabric.plug(&guest, "net1", (0, 0), 50, false);

@@ -63,7 +63,7 @@ const CM_LISTENS: &str = "rdma resource show cm_id | grep -q LISTEN";
 
 /// Runs one of perftest's programs for 20 messages of 4,096 bytes, and asserts that it reports them all.
 fn perftest(program: &str, is_listening: &str, server: &Attached, client: &Attached) {
-    let command = |side: &Attached| format!("{program} -F -n 20 -s 4096 -d {}", side.device);
+    let command = |peer: &Attached| format!("{program} -F -n 20 -s 4096 -d {}", peer.device);
     let ask = format!("{} {}", command(client), address_in(&server.result));
     let report = exchange((server, &command(server)), is_listening, (client, &ask));
     assert!(
@@ -91,15 +91,15 @@ fn in_exclusive_mode_two_pods_write_and_read_each_others_memory() {
         .map(|(rail, name)| Attached::new(&rig, &Vf::new(rail, 0), name, json!({})));
     assert_eq!(
         pods.each_ref()
-            .map(|side| side.pod.netns.enter(host::rdma_devices)),
+            .map(|peer| peer.pod.netns.enter(host::rdma_devices)),
         [["soft_a"], ["soft_b"]]
     );
     assert_eq!(host::rdma_devices(), [""; 0]);
     perftest("ib_write_bw", TCP_LISTENS, &pods[0], &pods[1]);
     perftest("ib_read_lat", TCP_LISTENS, &pods[0], &pods[1]);
-    for side in &pods {
-        side.detach();
-        assert_eq!(side.pod.netns.enter(host::rdma_devices), [""; 0]);
+    for peer in &pods {
+        peer.detach();
+        assert_eq!(peer.pod.netns.enter(host::rdma_devices), [""; 0]);
     }
     assert_eq!(host::rdma_devices(), [""; 0]);
     rig.assert_clean("after DEL");
@@ -145,7 +145,7 @@ fn in_shared_mode_two_pods_connect_through_rdma_cm_with_their_tos() {
     rig.assert_clean("after DEL");
 }
 
-/// In this kernel each namespace has its own RDMA names, while rdma_cm's folder has one entry for each name.
+/// In this kernel each namespace has its own RDMA names, while rdma_cm's directory has one entry for each name.
 #[test]
 fn a_second_pod_does_not_get_the_name_of_anothers_device_nor_change_its_tos() {
     let (rig, rival) = (Rig::start(), Pod::create());
@@ -191,7 +191,7 @@ fn the_selftest_sends_rdma_traffic() {
     sh(
         "ip link set rail1v3 up; rdma link add soft_own type rxe netdev rail1v3; ip link set rail1v3 down",
     );
-    let run = Run::of(
+    let run = Run::from_command(
         railyard("selftest --pf rail1 -o json").env("PATH", std::env::var_os("PATH").unwrap()),
     );
     sh("exec rdma link delete soft_own");

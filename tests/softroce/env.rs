@@ -73,7 +73,7 @@ impl Guest {
     }
 
     fn doctor(&self) -> Findings {
-        Findings::of(&mut railyard(&format!("doctor default/{}", self.pod.name)))
+        Findings::from_command(&mut railyard(&format!("doctor default/{}", self.pod.name)))
     }
 }
 
@@ -128,7 +128,7 @@ fn pods_with_different_gid_indexes_talk_by_the_published_values_and_are_counted(
         server.pod.netns.sh("ip rule del table 9");
         writing.join().unwrap().unwrap();
     });
-    let report = Run::of(&mut railyard(&format!(
+    let report = Run::from_command(&mut railyard(&format!(
         "doctor default/{}",
         client.pod.name
     )));

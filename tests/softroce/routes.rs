@@ -1,4 +1,4 @@
-//! RDMA's connection manager follows `cni-sbr`'s rules. It works on Soft-RoCE in the shared namespace mode only.
+//! RDMA's connection manager follows `cni-sbr`'s rules. The manager works on Soft-RoCE in the shared namespace mode only.
 
 #[path = "../routes/tap.rs"]
 mod tap;

@@ -29,7 +29,7 @@ pub fn within_multus_limits<T>(work: impl FnOnce() -> T) -> (T, Usage) {
          mkdir {group}; echo 10000 100000 >{group}/cpu.max; echo 50M >{group}/memory.max"
     ));
     let outcome = {
-        let _member = Membership::of(&group);
+        let _member = Membership::join(&group);
         work()
     };
     let read = |file: &str| fs::read_to_string(format!("{group}/{file}")).unwrap();
@@ -51,7 +51,7 @@ pub fn within_multus_limits<T>(work: impl FnOnce() -> T) -> (T, Usage) {
 struct Membership;
 
 impl Membership {
-    fn of(group: &str) -> Self {
+    fn join(group: &str) -> Self {
         fs::write(format!("{group}/cgroup.procs"), "0").unwrap();
         Self
     }

@@ -89,7 +89,7 @@ impl Cluster {
             .items
     }
 
-    /// Their `holderIdentity`s, sorted.
+    /// The Leases' `holderIdentity` values, sorted.
     pub fn holders(&self) -> Vec<String> {
         let mut holders: Vec<String> = self
             .leases()

@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::invocation::with_a_slot;
+use crate::invocation::with_bounded_load;
 use crate::{Pod, lab};
 
 /// One network for one interface.
@@ -53,7 +53,7 @@ impl Cnitool {
         command
             .env("CNI_IFNAME", &self.ifname)
             .env("CNI_ARGS", pod.arguments());
-        let output = with_a_slot(|| command.output())
+        let output = with_bounded_load(|| command.output())
             .expect("cnitool is missing: `tests/run SUITE` installs it");
         match (output.status.success(), output.stdout.is_empty()) {
             (true, true) => Ok(Value::Null),

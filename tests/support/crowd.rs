@@ -52,7 +52,7 @@ pub fn fill(location: &Location, count: u32, like: &Pod) {
     });
 }
 
-/// That many addresses after 10.0.0.0.
+/// The address that is `number` addresses after 10.0.0.0.
 pub fn address(number: usize) -> String {
     format!(
         "10.{}.{}.{}",

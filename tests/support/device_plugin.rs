@@ -36,7 +36,7 @@ impl Resource {
         }
     }
 
-    /// Its devices now.
+    /// The resource's current devices.
     pub fn devices(&self) -> Vec<Device> {
         let mut plugin = self.client.device_plugin();
         let first = async {

@@ -22,7 +22,7 @@ pub enum DiskFault {
 pub struct Disk(PathBuf);
 
 impl Disk {
-    /// Mounts one on this folder, which is made if need be.
+    /// Mounts one on this directory, which is made if need be.
     pub fn at(directory: &Path) -> Self {
         fs::create_dir_all(directory).unwrap();
         mount(
@@ -36,7 +36,7 @@ impl Disk {
         Self(directory.to_owned())
     }
 
-    /// Lets the fault last until [`Disk::mend`].
+    /// Lets the fault last until [`Disk::repair`].
     pub fn suffer(&self, fault: DiskFault) {
         let filler = self.0.join("filler");
         let failure = match fault {
@@ -51,7 +51,7 @@ impl Disk {
     }
 
     /// Ends every fault.
-    pub fn mend(&self) {
+    pub fn repair(&self) {
         self.remount(MsFlags::empty());
         let files = fs::read_dir(&self.0)
             .unwrap()

@@ -13,8 +13,8 @@ pub struct Findings(Vec<(String, String)>);
 impl Findings {
     /// Runs the command. Asserts that all but `ok` has a remedy, and that the exit status says whether there are faults.
     #[track_caller]
-    pub fn of(command: &mut Command) -> Self {
-        let run = Run::of(command.args(["-o", "json"]));
+    pub fn from_command(command: &mut Command) -> Self {
+        let run = Run::from_command(command.args(["-o", "json"]));
         let report: Value =
             serde_json::from_str(&run.stdout).unwrap_or_else(|_| panic!("no report: {run:?}"));
         let findings = report["findings"].as_array().unwrap();

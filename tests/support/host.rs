@@ -12,13 +12,13 @@ use crate::{lab, sh, sh_json, wait_until};
 /// One of the VM's VFs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Vf {
-    /// Its PF's link.
+    /// The PF's link.
     pub pf: String,
-    /// Its number on the PF.
+    /// The VF's number on the PF.
     pub index: usize,
-    /// Its PCI address: the `deviceID`.
+    /// The VF's PCI address: the `deviceID`.
     pub address: String,
-    /// Its link's name on the host at boot.
+    /// The name of the VF's link on the host at boot.
     pub name: String,
 }
 

@@ -27,22 +27,22 @@ pub struct Invocation {
 #[derive(Clone, Debug)]
 #[must_use = "assert that the call succeeded or was refused"]
 pub struct Reply {
-    /// Whether it exited with 0.
+    /// Whether the plugin exited with 0.
     pub succeeded: bool,
-    /// Its stdout, which must be JSON; `null` if it was empty.
+    /// The plugin's stdout, which must be JSON; `null` if it was empty.
     pub body: Value,
-    /// Its stderr.
+    /// The plugin's stderr.
     pub log: String,
 }
 
 impl Invocation {
     /// A call of one of our executables or links.
     pub fn new(name: &str, config: &Value) -> Self {
-        Self::of(lab::executable(name), config)
+        Self::for_program(lab::executable(name), config)
     }
 
     /// A call of any executable.
-    pub fn of(program: PathBuf, config: &Value) -> Self {
+    pub fn for_program(program: PathBuf, config: &Value) -> Self {
         let variables = [
             ("CNI_PATH", lab::cni_path().into()),
             ("PATH", std::env::var_os("PATH").unwrap()),
@@ -103,7 +103,7 @@ impl Invocation {
 
     /// Runs a verb to its end.
     pub fn run(&self, verb: &str) -> Reply {
-        Reply::from(with_a_slot(|| self.command(verb).output()).unwrap())
+        Reply::from(with_bounded_load(|| self.command(verb).output()).unwrap())
     }
 
     /// Runs ADD.
@@ -129,7 +129,7 @@ impl Invocation {
 }
 
 /// Bounds the load of all the tests that run at one time. `RAILYARD_AT_ONCE` lowers the bound on a shared machine.
-pub(crate) fn with_a_slot<T>(work: impl FnOnce() -> T) -> T {
+pub(crate) fn with_bounded_load<T>(work: impl FnOnce() -> T) -> T {
     static RUNNING: Mutex<u64> = Mutex::new(0);
     static FREED: Condvar = Condvar::new();
     let bound = crate::rig::scale("RAILYARD_AT_ONCE", MAX_AT_ONCE).min(MAX_AT_ONCE);

@@ -18,25 +18,25 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use crate::invocation::with_a_slot;
+use crate::invocation::with_bounded_load;
 use crate::rig::scale;
 use crate::{Invocation, lab};
 
 /// How a traced call ended.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Ending {
-    /// It was killed just before this step.
+    /// The process was killed just before this step.
     Killed(String),
-    /// It had fewer steps, and ran to its end.
+    /// The process had fewer steps, and ran to its end.
     Finished {
-        /// Whether it exited with 0.
+        /// Whether the process exited with 0.
         succeeded: bool,
     },
 }
 
 /// Which points a test kills at: one in `RAILYARD_KILL_STRIDE`, from `RAILYARD_KILL_OFFSET` on.
 ///
-/// The offset follows from the commit, so that successive commits cover them all. It is printed, to repeat a run.
+/// The offset follows from the commit, so that successive commits cover them all. The offset is printed, to repeat a run.
 pub fn stride_and_offset(usual_stride: u64) -> (usize, usize) {
     let (stride, commit) = (
         scale("RAILYARD_KILL_STRIDE", usual_stride),
@@ -145,7 +145,7 @@ fn trace_threads(mut command: Command, must_die: impl FnMut(Pid, &str) -> bool) 
         .process_group(0);
     // SAFETY: ptrace is a single system call, which is safe between fork and exec.
     unsafe { command.pre_exec(|| Ok(ptrace::traceme()?)) };
-    with_a_slot(|| {
+    with_bounded_load(|| {
         #[expect(
             clippy::zombie_processes,
             reason = "`follow` waits for the whole process group"

@@ -23,12 +23,12 @@ pub fn upstream(name: &str) -> PathBuf {
     existing(Path::new(&require("LAB_CNI_PLUGINS", "upstream's plugins")).join(name))
 }
 
-/// One of upstream's released files, in the folder that `tests/run upstream` was given.
+/// One of upstream's released files, in the directory that `tests/run upstream` was given.
 pub fn released(name: &str) -> PathBuf {
     let path = Path::new(&require("RAILYARD_UPSTREAM", "upstream's released files")).join(name);
     assert!(
         path.exists(),
-        "{} is missing: CONTRIBUTING.md lists the files that the folder must hold",
+        "{} is missing: CONTRIBUTING.md lists the files that the directory must hold",
         path.display()
     );
     path

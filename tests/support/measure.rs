@@ -88,7 +88,7 @@ impl Samples {
         )
     }
 
-    /// One median over another.
+    /// The ratio of two medians.
     pub fn ratio(&self, name: &str, other: &str) -> f64 {
         self.median(name) / self.median(other)
     }
@@ -129,7 +129,7 @@ pub struct Figure {
 }
 
 impl Figure {
-    /// One that must reach `least`.
+    /// A figure that must reach `least`.
     pub fn at_least(what: &str, value: f64, least: f64) -> Self {
         Self {
             what: what.into(),
@@ -139,7 +139,7 @@ impl Figure {
         }
     }
 
-    /// One that must not pass `most`.
+    /// A figure that must not exceed `most`.
     pub fn at_most(what: &str, value: f64, most: f64) -> Self {
         Self {
             what: what.into(),
@@ -151,7 +151,7 @@ impl Figure {
 }
 
 /// Prints each figure beside its target, and fails if one is missed.
-pub fn judge(figures: &[Figure]) -> ExitCode {
+pub fn check_targets(figures: &[Figure]) -> ExitCode {
     println!("| Measure | Result | Target | |\n|---|---|---|---|");
     for Figure {
         what,

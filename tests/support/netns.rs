@@ -52,12 +52,12 @@ impl Netns {
         }
     }
 
-    /// Its name, for `ip -n`.
+    /// The namespace's name, for `ip -n`.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Its path, for `CNI_NETNS`.
+    /// The namespace's path, for `CNI_NETNS`.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -97,12 +97,12 @@ impl Netns {
         )
     }
 
-    /// Unmounts it and leaves a plain file at its path. It dies soon after, unless something holds it.
+    /// Unmounts the namespace and leaves a plain file at its path. The namespace dies soon after, unless it is held open.
     pub fn unmount(&self) {
         umount2(&self.path, MntFlags::MNT_DETACH).unwrap();
     }
 
-    /// Unmounts it and removes its path.
+    /// Unmounts the namespace and removes its path.
     pub fn destroy(&self) {
         _ = umount2(&self.path, MntFlags::MNT_DETACH);
         _ = fs::remove_file(&self.path);

@@ -26,17 +26,17 @@ pub const PLUGIN_KUBECONFIG: &str = "/etc/cni/net.d/railyard.d/railyard.kubeconf
 #[derive(Debug)]
 #[must_use = "assert its exit status"]
 pub struct Run {
-    /// Its exit status.
+    /// The exit status.
     pub status: i32,
-    /// Its stdout.
+    /// The command's stdout.
     pub stdout: String,
-    /// Its stderr.
+    /// The command's stderr.
     pub stderr: String,
 }
 
 impl Run {
     /// Runs a command to its end.
-    pub fn of(command: &mut Command) -> Self {
+    pub fn from_command(command: &mut Command) -> Self {
         let output = command.output().unwrap();
         let text = |bytes: Vec<u8>| String::from_utf8(bytes).unwrap();
         Self {
@@ -88,7 +88,7 @@ pub fn manifest(namespace: &str) -> Vec<Value> {
     .unwrap()
 }
 
-/// The chart's objects in a fresh namespace, and this machine as a node with empty CNI folders. One at a time.
+/// The chart's objects in a fresh namespace, and this machine as a node with empty CNI directories. One at a time.
 pub struct Deployment {
     /// The administrator's view.
     pub cluster: Cluster,
@@ -181,19 +181,19 @@ impl Deployment {
         self.directory.path().join("agent.kubeconfig")
     }
 
-    /// The node's folder of plugins.
+    /// The node's directory of plugins.
     pub fn bin_dir(&self) -> PathBuf {
         self.directory.path().join("bin")
     }
 
     /// A call of an installed plugin.
     pub fn plugin(&self, name: &str, config: &Value) -> Invocation {
-        Invocation::of(self.bin_dir().join(name), config).env("CNI_PATH", self.bin_dir())
+        Invocation::for_program(self.bin_dir().join(name), config).env("CNI_PATH", self.bin_dir())
     }
 
     /// Runs a command as the cluster's administrator.
     pub fn as_administrator(&self, arguments: &str) -> Run {
-        Run::of(
+        Run::from_command(
             railyard(arguments)
                 .args(["-n", &self.cluster.namespace])
                 .env("KUBECONFIG", self.cluster.kubeconfig()),
@@ -215,7 +215,7 @@ impl Deployment {
 
     /// Runs one.
     pub fn on_node(&self, arguments: &str) -> Run {
-        Run::of(&mut self.node_command(arguments))
+        Run::from_command(&mut self.node_command(arguments))
     }
 
     /// Starts an agent whose tasks repeat quickly.
@@ -258,12 +258,12 @@ impl Agent {
         agent
     }
 
-    /// Its process ID.
+    /// The agent's process ID.
     pub fn id(&self) -> u32 {
         self.process.id()
     }
 
-    /// What it has logged.
+    /// What the agent has logged.
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }

@@ -13,7 +13,7 @@ pub struct Pod {
     pub container_id: String,
     /// `K8S_POD_UID`.
     pub uid: String,
-    /// Its network namespace.
+    /// The pod's network namespace.
     pub netns: Netns,
 }
 

@@ -1,4 +1,4 @@
-//! The VF plugin on the VM's VFs, with a state folder of its own and the host as it was at the start.
+//! The VF plugin on the VM's VFs, with a state directory of its own and the host as it was at the start.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -99,7 +99,7 @@ pub fn merged(mut base: Value, keys: &Value) -> Value {
     base
 }
 
-/// The files under a folder, at any depth.
+/// The files under a directory, at any depth.
 pub fn files_under(directory: &Path) -> Vec<PathBuf> {
     let paths = fs::read_dir(directory)
         .into_iter()

@@ -24,9 +24,9 @@ fn users(token: &str, token_file: &Path) -> Vec<(Value, bool)> {
     let breaking_after = |runs: u8| {
         let expired =
             json!({"status": {"token": token, "expirationTimestamp": "2001-01-01T00:00:00Z"}});
-        let tally = token_file.with_extension(runs.to_string());
+        let counter_file = token_file.with_extension(runs.to_string());
         helper(&format!(
-            "echo >>{tally:?}; [ $(wc -l <{tally:?}) -le {runs} ] && echo '{expired}' || echo '\"{token}\"'"
+            "echo >>{counter_file:?}; [ $(wc -l <{counter_file:?}) -le {runs} ] && echo '{expired}' || echo '\"{token}\"'"
         ))
     };
     vec![

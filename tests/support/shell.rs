@@ -72,7 +72,7 @@ pub fn in_parallel<I: Send, O: Send>(
     let worker = || {
         let next = || queue.lock().unwrap().next();
         std::iter::from_fn(next)
-            .map(|(place, item)| (place, work(item)))
+            .map(|(position, item)| (position, work(item)))
             .collect::<Vec<_>>()
     };
     let mut outcomes: Vec<(usize, O)> = thread::scope(|scope| {
@@ -82,7 +82,7 @@ pub fn in_parallel<I: Send, O: Send>(
             .flat_map(|worker| worker.join().unwrap())
             .collect()
     });
-    outcomes.sort_by_key(|(place, _)| *place);
+    outcomes.sort_by_key(|(position, _)| *position);
     outcomes.into_iter().map(|(_, outcome)| outcome).collect()
 }
 

@@ -1,6 +1,6 @@
 //! A stand-in for sysfs, laid out as the kernel does, for the nodes that the lab's VM cannot be.
 //!
-//! Its PFs' links are real ones, in the test's network namespace.
+//! The PFs' links are real ones, in the test's network namespace.
 
 use std::cell::Cell;
 use std::fs;
@@ -15,7 +15,7 @@ use crate::device_plugin::Resource;
 use crate::operator::{Agent, Deployment, Run, railyard};
 use crate::{sh, try_sh};
 
-/// A node's /sys, /run, kubelet's folder and device config.
+/// A node's /sys, /run, kubelet's directory and device config.
 pub struct Tree {
     /// In memory, as sysfs and /run are.
     memory: TempDir,
@@ -55,12 +55,12 @@ impl Tree {
         self.disk.path()
     }
 
-    /// The folder of a PCI device.
+    /// The directory of a PCI device.
     pub fn directory(&self, address: &str) -> PathBuf {
         self.path("sys/bus/pci/devices").join(address)
     }
 
-    /// Writes a file, and the folders above it.
+    /// Writes a file, and the directories above it.
     pub fn write(path: &Path, text: &str) {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, format!("{text}\n")).unwrap();
@@ -73,34 +73,37 @@ impl Tree {
         symlink(target, path).unwrap();
     }
 
-    /// Adds a PCI device at a `place` such as `ROOT-PORT/UPSTREAM/DOWNSTREAM/ADDRESS`, and returns its folder.
+    /// Adds a PCI device at a `pci_path` such as `ROOT-PORT/UPSTREAM/DOWNSTREAM/ADDRESS`, and returns its directory.
     pub fn add(
         &self,
-        place: &str,
+        pci_path: &str,
         [class, vendor, device, driver]: [&str; 4],
         numa_node: i32,
     ) -> PathBuf {
-        let directory = self.directory(place.rsplit('/').next().unwrap());
-        let real = self.path("sys/devices/pci0000:00").join(place);
+        let directory = self.directory(pci_path.rsplit('/').next().unwrap());
+        let real = self.path("sys/devices/pci0000:00").join(pci_path);
         for (file, text) in [("class", class), ("vendor", vendor), ("device", device)] {
             Self::write(&real.join(file), &format!("0x{text}"));
         }
         Self::write(&real.join("numa_node"), &numa_node.to_string());
         Self::link(&real.join("driver"), format!("../drivers/{driver}"));
-        Self::link(&directory, format!("../../../devices/pci0000:00/{place}"));
+        Self::link(
+            &directory,
+            format!("../../../devices/pci0000:00/{pci_path}"),
+        );
         directory
     }
 
     /// Adds a ConnectX PF with this link, which has carrier. Returns the addresses of its VFs, which have RDMA devices.
-    pub fn add_nic(&mut self, place: &str, name: &str, vfs: u32, numa_node: i32) -> Vec<String> {
-        let pf = self.add(place, ["020000", "15b3", "1021", "mlx5_core"], numa_node);
+    pub fn add_nic(&mut self, pci_path: &str, name: &str, vfs: u32, numa_node: i32) -> Vec<String> {
+        let pf = self.add(pci_path, ["020000", "15b3", "1021", "mlx5_core"], numa_node);
         fs::create_dir_all(pf.join("net").join(name)).unwrap();
         Self::write(&pf.join("sriov_totalvfs"), "127");
         sh(&format!(
             "ip link add {name} up type veth peer name {name}-tor; ip link set {name}-tor up"
         ));
         self.links.push(name.to_owned());
-        let (above, own) = place.rsplit_once('/').unwrap();
+        let (above, own) = pci_path.rsplit_once('/').unwrap();
         let add_vf = |index: u32| {
             let address = format!("{}:{:02x}.{}", &own[..7], 1 + index / 8, index % 8);
             let vf = self.add(
@@ -164,7 +167,7 @@ impl Tree {
 
     /// Runs `railyard`, with no cluster.
     pub fn railyard(&self, arguments: &str) -> Run {
-        Run::of(&mut self.command(&railyard(arguments)))
+        Run::from_command(&mut self.command(&railyard(arguments)))
     }
 
     /// Starts an agent. No kubelet listens, so it serves its resources but is never ready.
@@ -175,7 +178,7 @@ impl Tree {
         Agent::start(self.command(agent.arg("--data-dir").arg(self.disk.path())))
     }
 
-    /// One of that agent's resources.
+    /// A resource of the agent that runs on this tree.
     pub fn resource(&self, name: &str) -> Resource {
         Resource::connect(self.path("run/kubelet"), name)
     }

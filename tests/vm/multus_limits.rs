@@ -1,6 +1,6 @@
 //! The chain within what thick Multus's pod allows, on an emulated CPU that is itself many times slower than a node's.
 //!
-//! So a call that runs out of time is repeated, as by the kubelet. `tests/bench upstream FOLDER multus` allows no such thing.
+//! So a call that runs out of time is repeated, as by the kubelet. `tests/bench upstream DIRECTORY multus` allows no such thing.
 
 use serde_json::{Value, json};
 use support::cgroup::within_multus_limits;

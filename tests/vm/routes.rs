@@ -1,4 +1,4 @@
-//! What the chain owes a pod's neighbours, on real VFs.
+//! What the chain must do for a pod's neighbours, on real VFs.
 
 use serde_json::json;
 use support::host::Vf;

@@ -58,7 +58,7 @@ impl Node {
             .arg("--bin-dir")
             .arg(deployment.bin_dir())
             .env("KUBECONFIG", deployment.cluster.kubeconfig());
-        Run::of(&mut install).exits(0, &[]);
+        Run::from_command(&mut install).exits(0, &[]);
         let node = Self {
             deployment,
             network: network(datastore),
@@ -204,7 +204,7 @@ fn without_the_api_server(work: impl FnOnce()) {
 }
 
 fn assert_doctor_finds_healthy(pod: &Pod, attachment: &Attachment, vf: &Vf) {
-    let findings = Findings::of(&mut railyard(&format!("doctor default/{}", pod.name)));
+    let findings = Findings::from_command(&mut railyard(&format!("doctor default/{}", pod.name)));
     let rule = format!("from {}/32 lookup", attachment.address);
     findings
         .has("ok net1 vf", &[&vf.address])

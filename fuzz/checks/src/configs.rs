@@ -53,7 +53,7 @@ fn is_plugin(stdin: &[u8]) -> bool {
     let [is_routing_config, _] = ["cni-sbr", "sbr"]
         .map(|name| accepted(cni_sbr::parse_config(name, &call.config)).is_some());
     let ipam = call.config.get("ipam");
-    // That key names a file to read, and the fuzzer has no business with this machine's.
+    // `configuration_path` names a file to read, and the fuzzer must not read this machine's files.
     let mut keys = ipam
         .and_then(Value::as_object)
         .into_iter()
@@ -65,7 +65,7 @@ fn is_plugin(stdin: &[u8]) -> bool {
         .map(|compat_mode| is_ipam(&call, compat_mode));
     assert!(
         is_upstreams || !is_ours,
-        "the lenient dialect refuses what the strict one takes"
+        "the lenient mode refuses what the strict one takes"
     );
     is_device_config && is_routing_config && (ipam.is_none() || is_upstreams)
 }

@@ -106,7 +106,7 @@ pub(crate) fn planned(
     for want in plan.wants {
         let size = want.pool.usable.size();
         let drawn = [0, size / 2, size.wrapping_sub(1)]
-            .map(|place| want.requested.or(want.pool.usable.pick(place)));
+            .map(|position| want.requested.or(want.pool.usable.pick(position)));
         assert!(drawn.iter().all(|address| address.is_some() == (size > 0)));
         chosen.extend(
             drawn

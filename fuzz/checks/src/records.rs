@@ -1,4 +1,4 @@
-//! What is stored on a node: journals, debts, node records, the labels, Leases and the call log. Each is read from a
+//! What is stored on a node: journals, pending releases, node records, the labels, Leases and the call log. Each is read from a
 //! real file, by the code that reads it there.
 
 use std::fmt::Debug;
@@ -19,8 +19,8 @@ use vf::{Journal, PendingRelease};
 
 use crate::{accepted, assert_stays_in_its_directory};
 
-/// The places from which the input is read. All are links to one file, which is written once.
-const PLACES: [&str; 3] = [
+/// The paths from which the input is read. All are links to one file, which is written once.
+const LINK_PATHS: [&str; 3] = [
     "ipam/attached/key.json",
     "ipam/labels.json",
     "leases/blue.192.168.8.40.json",
@@ -34,9 +34,9 @@ thread_local! {
 fn data_dir() -> TempDir {
     let directory = tempfile::tempdir().unwrap();
     fs::write(directory.path().join("input"), "").unwrap();
-    for place in PLACES.map(|place| directory.path().join(place)) {
-        fs::create_dir_all(place.parent().unwrap()).unwrap();
-        fs::hard_link(directory.path().join("input"), place).unwrap();
+    for link_path in LINK_PATHS.map(|link_path| directory.path().join(link_path)) {
+        fs::create_dir_all(link_path.parent().unwrap()).unwrap();
+        fs::hard_link(directory.path().join("input"), link_path).unwrap();
     }
     directory
 }
@@ -99,7 +99,7 @@ fn is_node_record(directory: &Path, identity: Identity) -> bool {
     record
         .reservations
         .iter()
-        .for_each(|claim| assert_stays_in_its_directory(&claim.address_key.name()));
+        .for_each(|reservation| assert_stays_in_its_directory(&reservation.address_key.name()));
     node.save("copy", &record).unwrap();
     assert_eq!(node.load("copy").unwrap(), RecordState::Attached(record));
     true

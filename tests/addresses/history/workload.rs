@@ -136,10 +136,11 @@ impl<'a> Workload<'a> {
             runtime.addresses = None;
             runtime.replace_pod();
         }
-        let is_gone = move |it: &&Stored| {
-            it.lease
+        let is_gone = move |stored: &&Stored| {
+            stored
+                .lease
                 .pod_holder()
-                .is_some_and(|it| gone.contains(&it.owner.container_id.to_string()))
+                .is_some_and(|holder| gone.contains(&holder.owner.container_id.to_string()))
         };
         move || {
             rig.session(async |session| {
@@ -180,7 +181,7 @@ impl<'a> Workload<'a> {
                 .leases()
                 .iter()
                 .filter_map(Lease::pod_holder)
-                .all(|it| is_running(it.owner.container_id.as_str()))
+                .all(|holder| is_running(holder.owner.container_id.as_str()))
         });
         let uses = running.iter().flat_map(|runtime| {
             let holder = format!("default/{}/net1 on node {}", runtime.pod.name, runtime.node);

@@ -11,7 +11,7 @@ use crate::{Bench, Outcome};
 
 const ROUNDS: usize = 3;
 const EXACT: &str = "Railyard, exact ranges";
-const ROOMY: &str = "Railyard, roomy ranges";
+const SPARSE: &str = "Railyard, roomy ranges";
 
 struct Burst {
     per_second: f64,
@@ -22,7 +22,7 @@ struct Burst {
 }
 
 impl Burst {
-    fn of(calls: &[Invocation]) -> Self {
+    fn run(calls: &[Invocation]) -> Self {
         let (wall, outcomes) = timed(|| in_parallel(AT_ONCE, calls, |call| timed(|| call.add())));
         let (times, replies): (Vec<f64>, Vec<Reply>) = outcomes.into_iter().unzip();
         let given: Vec<&str> = replies
@@ -58,7 +58,7 @@ pub fn against_whereabouts(bench: &Bench) -> Outcome {
         .enumerate()
         {
             let range = format!("10.{}.0.0/22", 80 + turn);
-            let burst = Burst::of(&Vec::from_iter(
+            let burst = Burst::run(&Vec::from_iter(
                 (0..256).map(|_| site.call(contender, &range)),
             ));
             assert_eq!(
@@ -92,7 +92,7 @@ pub fn against_whereabouts(bench: &Bench) -> Outcome {
 pub fn into_exact_ranges(bench: &Bench) -> Outcome {
     let mut rates = Samples::new("1,024 pods on 2 rails, ADDs a second");
     let (mut failures, mut duplicates) = (0, 0);
-    for pair in turns(ROUNDS, &[EXACT, ROOMY]).chunks(2) {
+    for pair in turns(ROUNDS, &[EXACT, SPARSE]).chunks(2) {
         let server = Server::start();
         let site = Site::new(bench, &server.kubeconfig);
         server.enter(|| site.warm_up(&[OURS]));
@@ -107,7 +107,7 @@ pub fn into_exact_ranges(bench: &Bench) -> Outcome {
                     .ifname(&format!("net{}", rail + 1))
             };
             let calls = Vec::from_iter((0..2048).map(call));
-            let burst = server.enter(|| Burst::of(&calls));
+            let burst = server.enter(|| Burst::run(&calls));
             rates.note(kind, burst.per_second);
             (failures, duplicates) = (
                 failures + calls.len() - burst.addresses,
@@ -125,7 +125,7 @@ pub fn into_exact_ranges(bench: &Bench) -> Outcome {
         Figure::at_most("1,024 pods on 2 rails: duplicates", duplicates as f64, 0.0),
         Figure::at_least(
             "1,024 pods on 2 rails: rate in exact ranges against roomy ones",
-            rates.ratio(EXACT, ROOMY),
+            rates.ratio(EXACT, SPARSE),
             0.5,
         ),
     ];

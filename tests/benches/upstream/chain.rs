@@ -44,7 +44,7 @@ pub fn from_the_guest(bench: &Bench, row: &str) -> Vec<Samples> {
     serde_json::from_str(output.lines().last().unwrap()).expect(&output)
 }
 
-/// Puts both sides' executables in the guest's memory.
+/// Puts both projects' executables in the guest's memory.
 pub fn stage(bench: &Bench) {
     sh(&format!(
         "mkdir {OUR_DIRECTORY} {THEIR_DIRECTORY}; cd $RAILYARD_BIN; cp cni-* ipam-* {OUR_DIRECTORY}
@@ -54,9 +54,9 @@ pub fn stage(bench: &Bench) {
     ));
 }
 
-/// One side's calls for one rail of a pod.
-pub fn calls(side: &str, site: &Site, pod: &Pod, vf: &Vf) -> Vec<Invocation> {
-    let (directory, plugins, ipam): (_, &[&str], _) = match side {
+/// One project's calls for one rail of a pod.
+pub fn calls(project: &str, site: &Site, pod: &Pod, vf: &Vf) -> Vec<Invocation> {
+    let (directory, plugins, ipam): (_, &[&str], _) = match project {
         OURS => (
             OUR_DIRECTORY,
             &["cni-sriov-rdma", "cni-sbr"],
@@ -68,15 +68,15 @@ pub fn calls(side: &str, site: &Site, pod: &Pod, vf: &Vf) -> Vec<Invocation> {
             site.ipam("whereabouts", "node", "10.40.5.0/24"),
         ),
     };
-    let call = |(place, plugin): (usize, &&str)| {
+    let call = |(position, plugin): (usize, &&str)| {
         let config =
             json!({"cniVersion": "0.3.1", "name": "rail", "type": plugin, "deviceID": vf.address});
-        let config = if place == 0 {
+        let config = if position == 0 {
             merged(config, &json!({"vlan": 240, "ipam": ipam}))
         } else {
             config
         };
-        Invocation::of(Path::new(directory).join(plugin), &config)
+        Invocation::for_program(Path::new(directory).join(plugin), &config)
             .pod(pod)
             .env("CNI_PATH", directory)
     };
@@ -103,10 +103,10 @@ struct Chain {
 }
 
 impl Chain {
-    fn new(side: &str, site: &Site, vf: &Vf) -> Self {
+    fn new(project: &str, site: &Site, vf: &Vf) -> Self {
         let pod = Pod::create();
         Self {
-            calls: calls(side, site, &pod, vf),
+            calls: calls(project, site, &pod, vf),
             pod,
         }
     }
@@ -130,7 +130,7 @@ impl Chain {
 pub fn as_the_guest(bench: &Bench, site: &Site) -> Vec<Samples> {
     let our_ipam = site.ipam("ipam-whereabouts-rs", "node", "10.40.4.0/24");
     let chains = [(OURS, 0), (THEIRS, 1)]
-        .map(|(side, index)| (side, Chain::new(side, site, &Vf::new(0, index))));
+        .map(|(project, index)| (project, Chain::new(project, site, &Vf::new(0, index))));
     chains
         .iter()
         .for_each(|(_, chain)| _ = chain.attach_and_detach());

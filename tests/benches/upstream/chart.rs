@@ -42,7 +42,7 @@ fn panel(samples: &Samples) -> String {
             .quartiles()
             .map(|(.., [_, _, high])| high)
             .fold(f64::MIN_POSITIVE, f64::max);
-    let bar = |(place, (name, _, quartiles)): (usize, (&str, usize, [f64; 3]))| {
+    let bar = |(position, (name, _, quartiles)): (usize, (&str, usize, [f64; 3]))| {
         let [low, median, high] = quartiles.map(|value| value * scale);
         let colours = [(OURS, "#2a78d6"), (FLOOR, "#a5a5a5")];
         let colour = colours
@@ -54,7 +54,7 @@ fn panel(samples: &Samples) -> String {
              <rect y='-12' width='{median:.1}' height='16' fill='{colour}'/>\
              <path d='M{low:.1} -4H{high:.1}' stroke='black' stroke-width='2'/>\
              <text x='{:.1}'>{}</text></g>\n",
-            LINE * (place + 1),
+            LINE * (position + 1),
             high + 6.0,
             rounded(quartiles[1])
         )

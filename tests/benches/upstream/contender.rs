@@ -15,7 +15,7 @@ pub const FLOOR: &str = "floor";
 pub const WHEREABOUTS: &str = "whereabouts";
 pub const AT_ONCE: usize = 32;
 
-/// The plugins' side of a cluster: a kubeconfig, and its nodes' folders.
+/// The plugins' side of a cluster: a kubeconfig, and its nodes' directories.
 pub struct Site<'a> {
     bench: &'a Bench,
     kubeconfig: &'a Path,
@@ -81,7 +81,7 @@ impl Bench {
             .arguments()
             .replace(&format!("={};", self.sandbox.name), &format!("={name};"));
         let container_id = format!("{:032x}", sandbox::digest(&[&name])).repeat(2);
-        let call = Invocation::of(program.to_owned(), &config).pod(&self.sandbox);
+        let call = Invocation::for_program(program.to_owned(), &config).pod(&self.sandbox);
         call.env("CNI_ARGS", arguments)
             .env("CNI_CONTAINERID", container_id)
     }

@@ -81,10 +81,10 @@ impl<'a> Meter<'a> {
         let before = read(self);
         work();
         let after = read(self);
-        for (place, (samples, .., factor)) in self.tables.iter_mut().enumerate() {
+        for (position, (samples, .., factor)) in self.tables.iter_mut().enumerate() {
             samples.note(
                 name,
-                (after[place] - before[place]) * *factor / f64::from(count),
+                (after[position] - before[position]) * *factor / f64::from(count),
             );
         }
     }
@@ -147,14 +147,14 @@ pub fn to_the_control_plane(bench: &Bench) -> Outcome {
 
         let (store, span) = (location.open(), "10.64.1.0/24".parse().unwrap());
         for _ in 0..ROUNDS {
-            let glance = || {
+            let cached_list = || {
                 assert_eq!(
                     runtime.block_on(store.list_cached("", span)).unwrap().len(),
                     256
                 )
             };
-            meter.note("glance at a /24 among 20,000", 50, || {
-                (0..50).for_each(|_| glance())
+            meter.note("cached list of a /24 among 20,000", 50, || {
+                (0..50).for_each(|_| cached_list())
             });
             let within = Query::Within(String::new(), span);
             let list = || assert_eq!(runtime.block_on(store.list(&within)).unwrap().len(), 256);
@@ -176,8 +176,8 @@ pub fn to_the_control_plane(bench: &Bench) -> Outcome {
 
 /// The watch that each node's agent keeps on its own Leases.
 async fn agents_watches(server: &Server) -> Vec<impl Sized + use<>> {
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
+    let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files).unwrap();
     let client = Client::try_from(Kubeconfig::read_from(&server.kubeconfig).unwrap()).unwrap();
     let leases = Api::<object::Object>::default_namespaced(client.clone());
     let version = leases

@@ -21,12 +21,12 @@ use std::process::ExitCode;
 use std::time::Instant;
 use std::{env, fs, thread};
 
-use support::measure::{Figure, Samples, judge};
+use support::measure::{Figure, Samples, check_targets};
 use support::{Pod, lab};
 
 /// What the rows share.
 pub struct Bench {
-    /// The folder of upstream's executables.
+    /// The directory of upstream's executables.
     upstream: PathBuf,
     /// One namespace for all IPAM calls: thousands would measure the kernel.
     sandbox: Pod,
@@ -57,7 +57,7 @@ const CHART: &str = "target/upstream.svg";
 fn choose(arguments: &[String]) -> Result<(PathBuf, Vec<Row>), String> {
     let (directory, names) = arguments
         .split_first()
-        .ok_or("name the folder of upstream's executables")?;
+        .ok_or("name the directory of upstream's executables")?;
     let directory = PathBuf::from(directory);
     if let Some(missing) = UPSTREAM.iter().find(|name| !directory.join(name).is_file()) {
         return Err(format!(
@@ -126,5 +126,5 @@ fn main() -> ExitCode {
     fs::create_dir_all(lab::repository("target")).unwrap();
     fs::write(lab::repository(CHART), chart::svg(&panels)).unwrap();
     eprintln!("==> The chart is in {CHART}");
-    judge(&figures)
+    check_targets(&figures)
 }

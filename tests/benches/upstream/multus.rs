@@ -22,18 +22,18 @@ pub fn as_the_guest(site: &Site) -> Vec<Samples> {
             "Eight rails under thick Multus's limits, emulated: {title}"
         ))
     });
-    for side in turns(ROUNDS, &[OURS, THEIRS]) {
+    for project in turns(ROUNDS, &[OURS, THEIRS]) {
         let pod = Pod::create();
         let rail = |(number, vf): (usize, &Vf)| {
             Vec::from_iter(
-                chain::calls(side, site, &pod, vf)
+                chain::calls(project, site, &pod, vf)
                     .into_iter()
                     .map(|call| call.ifname(&format!("net{number}"))),
             )
         };
         let rails: Vec<_> = (1..).zip(&Vf::all()).map(rail).collect();
         let ((add, results), usage) = within_multus_limits(|| {
-            timed(|| Vec::from_iter(rails.iter().map(|it| chain::attach(it))))
+            timed(|| Vec::from_iter(rails.iter().map(|rail_calls| chain::attach(rail_calls))))
         });
         let detach = || {
             rails
@@ -47,7 +47,7 @@ pub fn as_the_guest(site: &Site) -> Vec<Samples> {
         samples
             .iter_mut()
             .zip(figures)
-            .for_each(|(samples, figure)| samples.note(side, figure));
+            .for_each(|(samples, figure)| samples.note(project, figure));
     }
     samples.into()
 }

@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use netlink::Namespace;
 use support::{definition, lab, sh, try_sh, wait_until};
 
-/// A control plane in a network namespace of its own. It ends when its stdin does.
+/// A control plane in a network namespace of its own. The server ends when its stdin does.
 pub struct Server {
     process: Child,
     namespace: Namespace,
@@ -43,7 +43,7 @@ impl Server {
         server
     }
 
-    /// One that also serves whereabouts' resources.
+    /// A server that also serves whereabouts' resources.
     pub fn for_whereabouts() -> Self {
         let server = Self::start();
         for kind in ["IPPool", "OverlappingRangeIPReservation"] {

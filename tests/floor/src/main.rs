@@ -1,6 +1,6 @@
 //! The floor: start, read `KUBECONFIG`, and create or delete one empty Lease on a new connection.
 //!
-//! It is called as a plugin is, and shares no code with ours. `CNI_CONTAINERID` names the Lease. Beside `ADD` and
+//! The program is called as a plugin is, and shares no code with ours. `CNI_CONTAINERID` names the Lease. Beside `ADD` and
 //! `DEL`, `CNI_COMMAND` may name an experiment in going below the floor. With `X25519` set it uses the plugin's key
 //! exchange, and not its library's default.
 #![allow(clippy::print_stdout, reason = "an experiment prints its times")]

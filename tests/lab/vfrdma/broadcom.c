@@ -101,7 +101,7 @@ static int admit(struct function *vf, enum setting setting, struct settings *wan
 	return wanted->min_rate > SPEED_MBPS || wanted->max_rate > SPEED_MBPS ? -EINVAL : 0;
 }
 
-/* bnxt_get_vf_config: with no admin MAC it gives the VF's own. It never gives the VLAN's protocol. */
+/* bnxt_get_vf_config: with no admin MAC the driver gives the VF's own, and it never gives the VLAN's protocol. */
 static int report(struct function *vf, struct ifla_vf_info *info)
 {
 	if (is_zero_ether_addr(vf->settings.mac))

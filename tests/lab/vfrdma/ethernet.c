@@ -104,8 +104,8 @@ struct net_device *ethernet_alloc(struct function *function, struct pci_dev *par
 	return link;
 }
 
-/* Registers a link and puts it in its place, or frees it. */
-int publish_link(struct net_device *link, struct net_device __rcu **place)
+/* Registers a link and stores it in `*stored`, or frees it. */
+int publish_link(struct net_device *link, struct net_device __rcu **stored)
 {
 	int error;
 
@@ -116,18 +116,18 @@ int publish_link(struct net_device *link, struct net_device __rcu **place)
 	if (error)
 		free_netdev(link);
 	else
-		rcu_assign_pointer(*place, link);
+		rcu_assign_pointer(*stored, link);
 	rtnl_unlock();
 	return error;
 }
 
-/* Removes the link in a place, if there is one, from whichever namespace it is in. */
-void remove_link(struct net_device __rcu **place)
+/* Removes the link in `*stored`, if there is one, from whichever namespace it is in. */
+void remove_link(struct net_device __rcu **stored)
 {
 	struct net_device *link;
 
 	rtnl_lock();
-	link = rcu_replace_pointer_rtnl(*place, NULL);
+	link = rcu_replace_pointer_rtnl(*stored, NULL);
 	if (link) {
 		/* No frame may still be on its way to the link when its backlog is flushed. */
 		synchronize_net();

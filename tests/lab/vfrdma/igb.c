@@ -30,14 +30,14 @@ static struct net_device *netdev_of(struct pci_dev *function)
 	return found;
 }
 
-static unsigned long slot_of(struct pci_dev *pf, int index)
+static unsigned long vf_key(struct pci_dev *pf, int index)
 {
 	return pci_dev_id(pf) << 8 | index;
 }
 
-static unsigned long slot_of_vf(struct pci_dev *vf)
+static unsigned long key_of_vf(struct pci_dev *vf)
 {
-	return slot_of(pci_physfn(vf), pci_iov_vf_id(vf));
+	return vf_key(pci_physfn(vf), pci_iov_vf_id(vf));
 }
 
 static int set_admin_mac(struct net_device *pf, int index, u8 *mac)
@@ -45,7 +45,7 @@ static int set_admin_mac(struct net_device *pf, int index, u8 *mac)
 	int error = pf_own_ops->ndo_set_vf_mac(pf, index, mac);
 
 	if (!error)
-		xa_store(&firmware, slot_of(to_pci_dev(pf->dev.parent), index), xa_mk_value(ether_addr_to_u64(mac)),
+		xa_store(&firmware, vf_key(to_pci_dev(pf->dev.parent), index), xa_mk_value(ether_addr_to_u64(mac)),
 			 GFP_KERNEL);
 	return error;
 }
@@ -72,14 +72,14 @@ static void watch_admin_macs(struct pci_dev *vf)
 static u64 node_guid(struct pci_dev *vf, struct net_device *netdev)
 {
 	void *first = xa_mk_value(ether_addr_to_u64(netdev->dev_addr));
-	u64 mac = xa_to_value(xa_cmpxchg(&firmware, slot_of_vf(vf), NULL, first, GFP_KERNEL) ?: first);
+	u64 mac = xa_to_value(xa_cmpxchg(&firmware, key_of_vf(vf), NULL, first, GFP_KERNEL) ?: first);
 
 	return mac == ZERO_GUID ? 0 : guid_of_mac(mac);
 }
 
 int igb_zero_guid(struct pci_dev *vf)
 {
-	return xa_err(xa_store(&firmware, slot_of_vf(vf), xa_mk_value(ZERO_GUID), GFP_KERNEL));
+	return xa_err(xa_store(&firmware, key_of_vf(vf), xa_mk_value(ZERO_GUID), GFP_KERNEL));
 }
 
 static void add_device(struct pci_dev *vf)
@@ -91,7 +91,7 @@ static void add_device(struct pci_dev *vf)
 		return;
 	watch_admin_macs(vf);
 	rdma = rdma_add(vf, NULL, netdev, node_guid(vf, netdev));
-	if (xa_is_err(xa_store(&devices, slot_of_vf(vf), rdma, GFP_KERNEL)))
+	if (xa_is_err(xa_store(&devices, key_of_vf(vf), rdma, GFP_KERNEL)))
 		rdma_remove(rdma);
 	dev_put(netdev);
 }
@@ -105,9 +105,9 @@ static int on_pci_event(struct notifier_block *block, unsigned long event, void 
 	if (event == BUS_NOTIFY_BOUND_DRIVER)
 		add_device(vf);
 	if (event == BUS_NOTIFY_UNBIND_DRIVER)
-		rdma_remove(xa_erase(&devices, slot_of_vf(vf)));
+		rdma_remove(xa_erase(&devices, key_of_vf(vf)));
 	if (event == BUS_NOTIFY_DEL_DEVICE)
-		xa_erase(&firmware, slot_of_vf(vf));
+		xa_erase(&firmware, key_of_vf(vf));
 	return NOTIFY_OK;
 }
 
@@ -127,10 +127,10 @@ void igb_exit(void)
 {
 	struct net_device *netdev;
 	struct ib_device *rdma;
-	unsigned long slot;
+	unsigned long key;
 
 	bus_unregister_notifier(&pci_bus_type, &pci_events);
-	xa_for_each(&devices, slot, rdma)
+	xa_for_each(&devices, key, rdma)
 		rdma_remove(rdma);
 	rtnl_lock();
 	for_each_netdev(&init_net, netdev)

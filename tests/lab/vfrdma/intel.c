@@ -4,8 +4,8 @@
 #include "vfrdma.h"
 
 /* How long ice_wait_on_vf_reset and iavf_set_mac wait. */
-#define PF_PATIENCE_MS 800
-#define VF_PATIENCE_MS 2500
+#define PF_TIMEOUT_MS 800
+#define VF_TIMEOUT_MS 2500
 
 static unsigned int reset_ms = 300;
 module_param(reset_ms, uint, 0644);
@@ -62,7 +62,7 @@ static int admit(struct function *vf, enum setting setting, struct settings *wan
 		*wanted = vf->settings;
 		return 0;
 	}
-	/* ice_check_vf_ready_for_cfg. The real one first waits for PF_PATIENCE_MS, which would hide a short reset. */
+	/* ice_check_vf_ready_for_cfg. The real one first waits for PF_TIMEOUT_MS, which would hide a short reset. */
 	if (reset_left_ms(vf))
 		return -EBUSY;
 	/* ice_min_tx_rate_oversubscribed */
@@ -83,7 +83,7 @@ static int report(struct function *vf, struct ifla_vf_info *info)
 	memcpy(info->mac, vf->settings.own_mac, ETH_ALEN);
 	if (vf->settings.vlan || vf->settings.qos)
 		info->vlan_proto = vf->settings.vlan_proto;
-	return reset_left_ms(vf) > PF_PATIENCE_MS ? -EBUSY : 0;
+	return reset_left_ms(vf) > PF_TIMEOUT_MS ? -EBUSY : 0;
 }
 
 /* iavf_open: it refuses until the reset is over, and then tells the PF its address. */
@@ -102,7 +102,7 @@ static int admit_own_mac(struct function *vf, const u8 *mac)
 	struct settings *settings = &vf->settings;
 
 	if (reset_left_ms(vf))
-		msleep(min(reset_left_ms(vf), VF_PATIENCE_MS));
+		msleep(min(reset_left_ms(vf), VF_TIMEOUT_MS));
 	if (reset_left_ms(vf))
 		return -EAGAIN;
 	refresh_function(vf);

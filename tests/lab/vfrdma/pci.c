@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The PCI drivers of QEMU's igb functions. They use the card's SR-IOV capability, and none of its registers. */
+/* The PCI drivers of QEMU's igb functions. The drivers use the card's SR-IOV capability, and none of its registers. */
 #include "vfrdma.h"
 
 #define PF_ID 0x10c9

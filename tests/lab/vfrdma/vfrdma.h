@@ -25,7 +25,7 @@
 /* Tells a report from the lab from one of a real card, whose driver has the same name. */
 #define FIRMWARE "vfrdma"
 
-/* What a PF keeps about a VF. It outlives the VF's driver. */
+/* What a PF keeps about a VF. This record outlives the VF's driver. */
 struct settings {
 	u8 mac[ETH_ALEN] __aligned(2);
 	/* The address that the VF last told its PF of. */
@@ -142,8 +142,8 @@ int set_vf_link_state(struct net_device *pf, int index, int state);
 /* ethernet.c */
 extern const struct ethtool_ops link_ethtool_ops;
 struct net_device *ethernet_alloc(struct function *function, struct pci_dev *parent, const struct net_device_ops *ops);
-int publish_link(struct net_device *link, struct net_device __rcu **place);
-void remove_link(struct net_device __rcu **place);
+int publish_link(struct net_device *link, struct net_device __rcu **stored);
+void remove_link(struct net_device __rcu **stored);
 int ethernet_add(struct function *function, const u8 *vf_mac);
 int roce_add(struct function *function, u64 node_guid);
 void ethernet_unbind(struct function *function);

@@ -19,12 +19,12 @@ fn sweep(world: &World) -> Invocation {
         "exec {} sweep --only node --node {NODE} -n {namespace}",
         railyard.display()
     );
-    Invocation::of("/bin/sh".into(), &json!({}))
+    Invocation::for_program("/bin/sh".into(), &json!({}))
         .stdin(script)
         .env("KUBECONFIG", world.agent_kubeconfig())
 }
 
-/// Runs an ADD until the pod's Lease exists. It goes on when the sender is dropped.
+/// Runs an ADD until the pod's Lease exists. The ADD goes on when the sender is dropped.
 fn add_halfway<'scope>(
     scope: &'scope Scope<'scope, '_>,
     world: &'scope World,

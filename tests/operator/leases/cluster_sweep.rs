@@ -46,12 +46,12 @@ fn a_crashed_nodes_address_goes_only_with_its_pod_the_taint_and_the_grace_and_it
 
     world.set_out_of_service("a", true);
     let _successor = world.register(Pod::named(&pod.name), "b", &json!({}));
-    let patient = world.start_agent("--grace 1h");
+    let waiting_agent = world.start_agent("--grace 1h");
     wait_until("the grace has begun", || {
-        finding(&patient, "waiting") == Some(1.0)
+        finding(&waiting_agent, "waiting") == Some(1.0)
     });
-    stays(&patient, "the grace has not passed");
-    drop(patient);
+    stays(&waiting_agent, "the grace has not passed");
+    drop(waiting_agent);
     let _agent = world.start_agent("--grace 500ms");
     wait_until("the address is free", || world.cluster.leases().is_empty());
 

@@ -142,9 +142,13 @@ fn going_back_leaves_whereabouts_exactly_the_present_addresses_and_a_second_migr
 
     // Whereabouts passes an address on. A repeated export must not undo that, and the next import must follow it.
     world.delete(PODS, "old");
-    let heir = world.running("heir", "blue", &["10.3.0.1"]);
+    let successor = world.running("heir", "blue", &["10.3.0.1"]);
     let passed_on = world
-        .pool("10.3.0.0-30", "10.3.0.0/30", json!({"1": entry(&heir)}))
+        .pool(
+            "10.3.0.0-30",
+            "10.3.0.0/30",
+            json!({"1": entry(&successor)}),
+        )
         .unwrap();
     world.reserve("10.3.0.1", "heir").unwrap();
     assert_eq!(
@@ -157,6 +161,6 @@ fn going_back_leaves_whereabouts_exactly_the_present_addresses_and_a_second_migr
     );
     assert_eq!(
         world.get(LEASES, "10.3.0.1")["spec"]["holderIdentity"],
-        holder(&heir)
+        holder(&successor)
     );
 }

@@ -181,12 +181,17 @@ fn note_of<'a>(report: &'a Value, subject: &str) -> &'a str {
 fn every_disagreement_is_reported_and_no_address_that_any_source_calls_taken_is_left_free() {
     let (world, config) = (Whereabouts::create(), config("10.3.0.0/24"));
     world.nad("blue", &config);
-    let [agreed, unreserved, unpooled, one_twin, _other_twin] =
-        [("a", 1), ("b", 2), ("c", 3), ("d", 4), ("e", 4)]
-            .map(|(name, last)| world.running(name, "blue", &[&format!("10.3.0.{last}")]));
+    let [
+        agreed,
+        unreserved,
+        unpooled,
+        one_duplicate,
+        _other_duplicate,
+    ] = [("a", 1), ("b", 2), ("c", 3), ("d", 4), ("e", 4)]
+        .map(|(name, last)| world.running(name, "blue", &[&format!("10.3.0.{last}")]));
     let (starting, gone) = (world.pod_on(NODE), Pod::named("gone"));
     let allocations = json!({
-        "1": entry(&agreed), "2": entry(&unreserved), "4": entry(&one_twin), "5": entry(&starting), "6": entry(&gone),
+        "1": entry(&agreed), "2": entry(&unreserved), "4": entry(&one_duplicate), "5": entry(&starting), "6": entry(&gone),
         "-7": entry(&gone)
     });
     world
@@ -313,7 +318,7 @@ fn address_spaces_ipv6_and_node_slices_are_imported_under_the_names_that_adds_an
 }
 
 #[test]
-fn a_slip_of_the_hand_lets_neither_ipam_give_out_the_others_addresses() {
+fn an_operators_mistake_lets_neither_ipam_give_out_the_others_addresses() {
     let world = Whereabouts::create();
     world.reserve("10.3.0.1", "worker").unwrap();
     world
@@ -322,7 +327,7 @@ fn a_slip_of_the_hand_lets_neither_ipam_give_out_the_others_addresses() {
     for step in ["hold railyard", "import", "export"] {
         let mut command =
             support::operator::railyard(&format!("migrate {step} --settle 0s -n kube-system"));
-        support::operator::Run::of(command.env("KUBECONFIG", world.cluster.kubeconfig()))
+        support::operator::Run::from_command(command.env("KUBECONFIG", world.cluster.kubeconfig()))
             .exits(1, &["railyard-plugins"]);
     }
     world

@@ -26,7 +26,7 @@ fn column(rows: &Value, key: &str) -> Vec<String> {
 }
 
 #[test]
-fn list_shows_holders_by_range_node_or_pod_and_the_room_of_each_tor() {
+fn list_shows_holders_by_range_node_or_pod_and_the_usage_of_each_tor() {
     let (world, [first, second, third]) = (World::create(), ["w-1", "w-2", "w-3"].map(Pod::named));
     for (name, config) in [
         ("rail0", two_tors()),
@@ -47,11 +47,11 @@ fn list_shows_holders_by_range_node_or_pod_and_the_room_of_each_tor() {
             .as_administrator(&format!("ip list -o json {arguments}"))
             .json(0)
     };
-    let room = json!({
+    let usage = json!({
         "space": "", "range": "10.2.0.0/28", "tor": "tor-a", "size": 13, "used": 2, "excluded": 2, "free": 9,
         "networks": ["default/rail0", "default/rail1"]
     });
-    assert_eq!(list("--summary --tor tor-a"), json!({"ranges": [room]}));
+    assert_eq!(list("--summary --tor tor-a"), json!({"ranges": [usage]}));
     let excluded = "excluded: storage".to_owned();
     for (filter, holders, tors) in [
         (
@@ -146,7 +146,7 @@ fn bad_input_is_named_and_changes_nothing() {
     world
         .as_administrator("ip release 10.1.0.1 --node a")
         .exits(2, &["--node"]);
-    Run::of(&mut railyard("ip list")).exits(1, &["KUBECONFIG"]);
+    Run::from_command(&mut railyard("ip list")).exits(1, &["KUBECONFIG"]);
     let mut named = network("10.1.0.0/24");
     named["ipam"]["network_name"] = "Blue".into();
     world.nad("blue", &named);

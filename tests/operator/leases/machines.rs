@@ -19,7 +19,7 @@ type Machine = (&'static str, &'static str, &'static str);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Disk {
     Same,
-    /// Its DEL had begun.
+    /// The pod's DEL had begun.
     Released,
     Empty,
 }
@@ -170,7 +170,7 @@ fn only_the_machine_that_took_an_address_frees_it_or_takes_it_over() {
                         "sweep --only node --node {} -n {}",
                         later.0, world.cluster.namespace
                     ));
-                    Run::of(sweep.env("KUBECONFIG", world.agent_kubeconfig())).stdout
+                    Run::from_command(sweep.env("KUBECONFIG", world.agent_kubeconfig())).stdout
                 }
             });
             assert_eq!(

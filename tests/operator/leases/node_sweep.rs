@@ -100,7 +100,7 @@ fn a_sweep_that_cannot_see_the_hosts_namespaces_frees_nothing_and_says_why() {
             .filter_map(|(name, value)| Some((name, value?))),
     );
 
-    let report = container.enter(|| Run::of(&mut blind)).json(3);
+    let report = container.enter(|| Run::from_command(&mut blind)).json(3);
     assert_eq!(outcomes(&report), ["kept 10.1.0.1", "kept 10.1.0.2"]);
     assert!(
         report[0]["note"].as_str().unwrap().contains("hostNetwork"),
@@ -117,7 +117,7 @@ fn the_file_store_is_swept_with_no_cluster() {
     world.ipam(&config, &dead).add().ok();
     dead.crash();
     assert_eq!(
-        outcomes(&Run::of(&mut railyard("sweep --no-cluster -o json")).json(0)),
+        outcomes(&Run::from_command(&mut railyard("sweep --no-cluster -o json")).json(0)),
         ["freed 10.1.0.1"]
     );
     world.ipam(&config, &next).add().ok();
@@ -244,7 +244,7 @@ fn the_agent_tells_a_pod_of_an_address_that_it_has_declined_and_lifts_the_exclus
         world
             .events("AddressDeclined", &pod.name)
             .iter()
-            .any(|it| it.contains(&address))
+            .any(|entry| entry.contains(&address))
     });
     wait_for_runs(&agent, "cluster-sweep", 2);
     world

@@ -51,7 +51,7 @@ fn doctor(world: &World, arguments: &str) -> Findings {
         "doctor {arguments} --node {NODE} -n {}",
         world.cluster.namespace
     ));
-    Findings::of(command.env("KUBECONFIG", world.cluster.kubeconfig()))
+    Findings::from_command(command.env("KUBECONFIG", world.cluster.kubeconfig()))
 }
 
 /// As the agent of that node would publish it.

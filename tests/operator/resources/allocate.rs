@@ -68,9 +68,10 @@ fn a_container_gets_its_own_vfs_files_and_no_other() {
         panic!("{given:?}")
     };
     assert!(command.read_only && command.container_path == "/usr/local/bin/railyard");
-    Run::of(Command::new(&command.host_path).arg("--version")).exits(0, &["railyard"]);
-    Run::of(Command::new(&command.host_path).args(["env", "--help"])).exits(0, &["NCCL"]);
-    Run::of(Command::new(&command.host_path).arg("sweep")).exits(2, &["unrecognized subcommand"]);
+    Run::from_command(Command::new(&command.host_path).arg("--version")).exits(0, &["railyard"]);
+    Run::from_command(Command::new(&command.host_path).args(["env", "--help"])).exits(0, &["NCCL"]);
+    Run::from_command(Command::new(&command.host_path).arg("sweep"))
+        .exits(2, &["unrecognized subcommand"]);
     // The lab has no SELinux, and its kernel keeps the label all the same.
     let mut label = [0; 64];
     let length = rustix::fs::getxattr(&command.host_path, "security.selinux", &mut label).unwrap();
@@ -112,7 +113,7 @@ fn a_container_whose_file_has_passed_to_another_device_does_not_start_even_after
             "delete the pod"
         ]
         .iter()
-        .all(|it| refusal.contains(it)),
+        .all(|word| refusal.contains(word)),
         "{refusal}"
     );
     // The next pod, and one that another device plugin admitted.
@@ -195,7 +196,7 @@ fn a_pod_whose_files_could_never_be_checked_is_not_admitted() {
     let (deployment, (tree, [a, _])) = (Deployment::installed(), two_rails());
     Tree::write(
         &tree.data_dir().join("resources/given"),
-        "a file in the folder's place",
+        "a file instead of the directory",
     );
     let _agent = tree.start_agent(&deployment, "");
     assert!(

@@ -68,7 +68,7 @@ fn a_bad_config_is_named_and_the_last_good_one_is_served_even_after_a_restart() 
 }
 
 #[test]
-fn a_slip_in_one_entry_costs_neither_the_others_nor_what_that_entry_last_offered() {
+fn a_mistake_in_one_entry_costs_neither_the_others_nor_what_that_entry_last_offered() {
     let (deployment, (tree, _)) = (Deployment::installed(), two_rails());
     let entry = |name: &str, key: &str, pf: &str| json!({"resourceName": name, "selectors": {key: [pf]}, "isRdma": true});
     tree.configure(
@@ -97,9 +97,9 @@ fn a_slip_in_one_entry_costs_neither_the_others_nor_what_that_entry_last_offered
     drop(agent);
     let agent = tree.start_agent(&deployment, QUICK);
     wait_until("both are offered after a restart", || {
-        ["a", "b"]
-            .iter()
-            .all(|it| healthy(&agent, &format!("intel.com/{it}")) == Some(4.0))
+        ["a", "b"].iter().all(|resource_name| {
+            healthy(&agent, &format!("intel.com/{resource_name}")) == Some(4.0)
+        })
     });
 }
 

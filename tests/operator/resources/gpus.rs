@@ -5,8 +5,8 @@ use support::tree::Tree;
 
 use super::devices_by_resource;
 
-/// A line's place in sysfs: each switch and device hangs from a port of its own.
-fn place(path: &str, ports: &mut Vec<String>) -> String {
+/// A line's path in sysfs: each switch and device is below a port of its own.
+fn pci_path(path: &str, ports: &mut Vec<String>) -> String {
     let with_port = |short: &str| {
         let address = if short.len() == 7 {
             format!("0000:{short}")
@@ -41,13 +41,13 @@ fn build(layout: &str) -> (Tree, Value) {
         else {
             panic!()
         };
-        let (place, numa_node) = (place(path, &mut ports), numa_node.parse().unwrap());
+        let (pci_path, numa_node) = (pci_path(path, &mut ports), numa_node.parse().unwrap());
         if gpus.is_empty() {
-            tree.add(&place, [class, vendor, "0000", "gpu"], numa_node);
+            tree.add(&pci_path, [class, vendor, "0000", "gpu"], numa_node);
             continue;
         }
         for (vf, gpu) in tree
-            .add_nic(&place, &format!("nic{number}"), 2, numa_node)
+            .add_nic(&pci_path, &format!("nic{number}"), 2, numa_node)
             .into_iter()
             .zip(gpus)
         {

@@ -30,7 +30,7 @@ impl<'a> NodeObject<'a> {
         wait_until(&format!("the labels are {expected}"), || {
             let mut labels =
                 sh_json(&format!("kubectl get node {NODE} -o json"))["metadata"]["labels"].take();
-            // It is this machine's own, if that has an RDMA core.
+            // The label removed here describes this machine, if the machine has an RDMA core.
             labels
                 .as_object_mut()
                 .unwrap()
@@ -87,7 +87,8 @@ fn the_node_is_labelled_with_each_rails_tor_and_resources_can_be_named_after_it(
         Vec::from_iter(tree.resource("railyard.cni/Leaf_2").health().into_keys()),
         b
     );
-    let report = Run::of(&mut tree.command(&deployment.node_command("resources -o json"))).json(0);
+    let report =
+        Run::from_command(&mut tree.command(&deployment.node_command("resources -o json"))).json(0);
     assert_eq!(
         devices_by_resource(&report),
         json!({"intel.com/rail0": a, "railyard.cni/Leaf_2": b})

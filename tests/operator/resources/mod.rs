@@ -17,7 +17,7 @@ fn two_rails() -> (Tree, [Vec<String>; 2]) {
         ("0000:3a:00.0/0000:3b:00.0", "ens1", 0),
         ("0000:d7:00.0/0000:d8:00.0", "ens2", 1),
     ];
-    let vfs = nics.map(|(place, name, numa_node)| tree.add_nic(place, name, 4, numa_node));
+    let vfs = nics.map(|(pci_path, name, numa_node)| tree.add_nic(pci_path, name, 4, numa_node));
     (tree, vfs)
 }
 

@@ -58,8 +58,8 @@ fn on_node(world: &World, tree: &Tree, arguments: &str) -> std::process::Command
 }
 
 #[test]
-fn a_slip_in_the_nads_takes_no_rail_off_the_node_even_if_the_agent_restarts_and_an_event_names_it()
-{
+fn a_mistake_in_the_nads_takes_no_rail_off_the_node_even_if_the_agent_restarts_and_an_event_names_it()
+ {
     let (world, tree) = example_node();
     let mut agent = start_agent(&world, &tree);
     assert_eq!(healthy(&agent), [Some(4.0); 2]);
@@ -77,7 +77,7 @@ fn a_slip_in_the_nads_takes_no_rail_off_the_node_even_if_the_agent_restarts_and_
             world
                 .events("InvalidConfig", "rail1")
                 .iter()
-                .any(|it| it.contains(named))
+                .any(|message| message.contains(named))
         });
         assert_eq!(healthy(&agent), [Some(4.0); 2], "{new}");
     }
@@ -88,7 +88,8 @@ fn a_slip_in_the_nads_takes_no_rail_off_the_node_even_if_the_agent_restarts_and_
         world.get(NODES, NODE)["metadata"]["labels"]["tor.railyard.cni/rail1"],
         "tor-b"
     );
-    Run::of(&mut on_node(&world, &tree, "resources")).exits(0, &["railyard.cni/rail1   4 of 4"]);
+    Run::from_command(&mut on_node(&world, &tree, "resources"))
+        .exits(0, &["railyard.cni/rail1   4 of 4"]);
     world.delete_all(NADS);
     assert_eq!(healthy(&agent), [None; 2]);
 }
@@ -99,7 +100,7 @@ fn a_new_rack_takes_one_edit_and_a_pf_in_no_resource_is_named() {
     let agent = start_agent(&world, &tree);
     sh("ip address add 192.168.10.1/24 dev ens1; ip address del 192.168.8.1/24 dev ens1");
     assert_eq!(healthy(&agent), [None, Some(4.0)]);
-    Run::of(&mut on_node(&world, &tree, "resources"))
+    Run::from_command(&mut on_node(&world, &tree, "resources"))
         .exits(0, &["ens1: its VFs are in no resource"]);
 
     apply_examples(
@@ -107,11 +108,11 @@ fn a_new_rack_takes_one_edit_and_a_pf_in_no_resource_is_named() {
         r#""tors": ["#,
         r#""tors": [{"name": "tor-c", "range": "192.168.10.0/24"},"#,
     );
-    Run::of(&mut on_node(&world, &tree, "resources")).exits(
+    Run::from_command(&mut on_node(&world, &tree, "resources")).exits(
         3,
         &["ens1: its VFs are in no resource", "NAD default/rail0"],
     );
-    Findings::of(&mut on_node(&world, &tree, "doctor"))
+    Findings::from_command(&mut on_node(&world, &tree, "doctor"))
         .has("fault ens1 resource", &["tor-c", "its rail"]);
     apply_examples(
         &world,
@@ -134,7 +135,7 @@ fn the_vfs_of_a_pf_that_has_lost_its_address_are_unhealthy_for_the_agent_and_the
             "ens2 has lost 192.168.9.1/24",
             "give the PF its address",
         ];
-        Run::of(&mut on_node(&world, &tree, "resources")).exits(3, &parts);
+        Run::from_command(&mut on_node(&world, &tree, "resources")).exits(3, &parts);
         drop(agent);
         agent = start_agent(&world, &tree);
     }

@@ -94,7 +94,7 @@ fn a_nic_without_vfs_is_given_whole_but_not_as_a_rail() {
 #[test]
 fn scalable_functions_accelerators_and_partitions_are_found() {
     let (tree, _) = two_rails();
-    let place = "../../../devices/pci0000:00/0000:3a:00.0/0000:3b:00.0/mlx5_core.sf.4";
+    let pci_path = "../../../devices/pci0000:00/0000:3a:00.0/0000:3b:00.0/mlx5_core.sf.4";
     Tree::write(
         &tree.directory("0000:3b:00.0").join("mlx5_core.sf.4/sfnum"),
         "88",
@@ -105,7 +105,7 @@ fn scalable_functions_accelerators_and_partitions_are_found() {
     );
     Tree::link(
         &tree.path("sys/bus/auxiliary/devices/mlx5_core.sf.4"),
-        place,
+        pci_path,
     );
     let scalable = json!({"auxTypes": ["sf"], "devices": ["1021"], "pfNames": ["ens1#88"]});
     assert_eq!(

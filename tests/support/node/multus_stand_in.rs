@@ -1,7 +1,7 @@
 //! A stand-in for Multus, which no package has.
 //!
-//! It sends plugins what thin Multus 4.3 sends them. `tests/cluster/multus-calls.txt` is that, and one test holds both
-//! Multus and this to it. It reads only the short form of the annotation, and publishes no `network-status`.
+//! The stand-in sends plugins what thin Multus 4.3 sends. `tests/cluster/multus-calls.txt` records those calls, and a test
+//! compares both with that file. The stand-in reads only the annotation's short form, and publishes no `network-status`.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -116,10 +116,11 @@ impl Multus {
             .unwrap()
             .insert(sandbox.container_id.into(), networks.clone());
         let mut results = Vec::new();
-        for (place, network) in networks.iter().enumerate() {
+        for (position, network) in networks.iter().enumerate() {
             let result = self.add_network(sandbox, network);
-            results
-                .push(result.inspect_err(|_| _ = self.del_networks(sandbox, &networks[..=place]))?);
+            results.push(
+                result.inspect_err(|_| _ = self.del_networks(sandbox, &networks[..=position]))?,
+            );
         }
         results
             .into_iter()
@@ -202,7 +203,7 @@ impl Multus {
         let own_arguments = POD_ARGUMENTS
             .map(|key| format!("{key}={}", sandbox.argument(key)))
             .join(";");
-        let call = Invocation::of(
+        let call = Invocation::for_program(
             program.unwrap_or_else(|| panic!("{name} is not in {}", self.cni_path)),
             plugin,
         )
@@ -308,8 +309,8 @@ async fn selected_networks(sandbox: &Sandbox<'_>) -> Option<Vec<Network>> {
             device_info: None,
         };
         let wanted = &nad["metadata"]["annotations"]["k8s.v1.cni.cncf.io/resourceName"];
-        if let Some(place) = devices.iter().position(|(resource, _)| wanted == resource) {
-            let (resource, device) = devices.remove(place);
+        if let Some(position) = devices.iter().position(|(resource, _)| wanted == resource) {
+            let (resource, device) = devices.remove(position);
             let source = format!(
                 "{DEVICE_INFO}/dp/{}-{device}-device.json",
                 resource.replace('/', "-")

@@ -10,13 +10,13 @@ use serde_json::{Value, json};
 use crate::operator::NODE;
 use crate::{Cluster, lab, sh, wait_until};
 
-/// The image of the lab's pods. Its `torchrun` only sleeps.
+/// The image of the lab's pods. The image's `torchrun` only sleeps.
 pub const IMAGE: &str = "lab/busybox:1";
 
 /// A pod that is deleted with its value.
 pub struct RunningPod<'a> {
     cluster: &'a Cluster,
-    /// Its name.
+    /// The pod's name.
     pub name: String,
 }
 
@@ -75,7 +75,11 @@ impl<'a> RunningPod<'a> {
         let count = |rail: &&str| {
             (
                 format!("railyard.cni/{rail}"),
-                rails.iter().filter(|it| *it == rail).count().to_string(),
+                rails
+                    .iter()
+                    .filter(|listed| *listed == rail)
+                    .count()
+                    .to_string(),
             )
         };
         let container = json!({"name": "worker", "image": IMAGE, "resources": {"limits": Value::from_iter(rails.iter().map(count))}});
@@ -114,7 +118,7 @@ impl<'a> RunningPod<'a> {
         self.cluster.block_on(self.api().get(&self.name)).unwrap()
     }
 
-    /// Its status.
+    /// The pod's status.
     pub fn status(&self) -> PodStatus {
         self.object().status.unwrap_or_default()
     }

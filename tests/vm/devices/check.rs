@@ -27,7 +27,7 @@ fn check_names_each_kind_of_damage_and_passes_once_it_is_repaired() {
     let route = format!("{ip} route replace 10.40.5.0/24 via 10.40.4.1");
     let address = format!("{ip} address add 10.40.4.50/24 dev net1; {route}");
 
-    // Those that reset the VF or leave it without carrier come last, so that nothing has to wait for it.
+    // Damage that resets the VF or removes its carrier comes last, so that no other case has to wait.
     let repairable = [
         (
             pf("max_tx_rate 10"),

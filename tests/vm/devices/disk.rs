@@ -38,7 +38,7 @@ fn a_faulty_disk_stops_add_before_any_change_and_del_still_gives_the_vf_back() {
         }
         pod.crash();
         assert_eq!(host::snapshot(), rig.before, "{fault:?}");
-        disk.mend();
+        disk.repair();
     }
     rig.assert_clean("at the end");
 }
@@ -57,12 +57,12 @@ fn with_only_the_ipams_disk_faulty_add_is_undone_and_even_a_pending_release_that
     call.add()
         .refused(5, &["ipam-whereabouts-rs", "full or read-only"]);
     rig.assert_clean("after the failed ADD");
-    disk.mend();
+    disk.repair();
 
     call.add().ok();
     disk.suffer(DiskFault::ReadOnly);
     call.del().ok();
-    disk.mend();
+    disk.repair();
     let [pending] = &files_under(&rig.data_dir().join("vf/owed"))[..] else {
         panic!("{:?}", rig.files())
     };

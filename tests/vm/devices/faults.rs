@@ -189,7 +189,7 @@ fn vfs_that_return_under_clashing_names_get_their_own_back_and_serve_new_pods() 
     let (rig, vfs) = (Rig::start(), Vf::all());
     let attach = |pods: &[Pod; 2]| {
         in_parallel(4, vfs.iter().enumerate(), |(number, vf)| {
-            // One takes the host name of a VF of the other pod.
+            // One interface takes the host name of a VF of the other pod.
             let ifname = if number == 7 {
                 vfs[1].name.clone()
             } else {

@@ -25,7 +25,7 @@ fn write(vf: &Vf, file: &str, text: &str) {
     fs::write(format!("/sys/bus/pci/devices/{}/{file}", vf.address), text).unwrap();
 }
 
-/// Takes a VF from its driver. Its admin MAC is pinned first, or it would come back with a random one.
+/// Takes a VF from its driver. The admin MAC is pinned first, or the VF would come back with a random one.
 pub fn unbind(vf: &Vf) {
     if let Some(link) = host_link(vf) {
         set_admin_mac(vf, link.mac().unwrap());
@@ -38,7 +38,7 @@ pub fn bind_unnamed(vf: &Vf) {
     write(vf, "subsystem/drivers/igbvf/bind", &vf.address);
 }
 
-/// Makes a VF like a new ConnectX one: no admin MAC, and a zero node GUID. Mending it gives the state from before.
+/// Makes a VF like a new ConnectX one: no admin MAC, and a zero node GUID. Assigning a GUID gives the state from before.
 pub fn zero_guid(vf: &Vf) {
     let forget_guid = || fs::write("/sys/module/vfrdma/parameters/zero_guid", &vf.address).unwrap();
     unbind(vf);

@@ -125,9 +125,9 @@ fn a_move_or_rebind_that_would_change_the_device_file_is_refused_and_changes_not
     unbind(good);
     host::bind(lowest);
     host::bind(good);
-    let mending = rig.call(zero, &pod, &json!({}));
-    mending.add().ok();
-    mending.del().ok();
+    let assigning = rig.call(zero, &pod, &json!({}));
+    assigning.add().ok();
+    assigning.del().ok();
     pristine.assert_clean("at the end");
 }
 

@@ -59,16 +59,16 @@ fn the_probe_refuses_an_address_in_use_and_a_silent_gateway() {
         .unwrap()
         .to_owned();
     // A wait for an answer that comes ends with it, so it can be long.
-    let patient = |key: &str| json!({key: true, "timeoutMs": 9000});
+    let with_long_timeout = |key: &str| json!({key: true, "timeoutMs": 9000});
 
-    at(&rig, &vf, &pod, (1, 1), patient("address"))
+    at(&rig, &vf, &pod, (1, 1), with_long_timeout("address"))
         .add()
         .refused(11, &["10.40.4.1", &mac, "exclude"]);
     at(&rig, &vf, &pod, (50, 9), json!({"gateway": true}))
         .add()
         .refused(11, &["gateway 10.40.4.9", "VLAN"]);
     assert!(host_link(&vf).is_some());
-    for probe in [patient("gateway"), json!({"address": true})] {
+    for probe in [with_long_timeout("gateway"), json!({"address": true})] {
         let call = at(&rig, &vf, &pod, (50, 1), probe);
         call.add().ok();
         call.del().ok();
@@ -100,7 +100,7 @@ fn without_carrier_add_gives_up_in_time_and_status_says_why() {
 #[test]
 fn an_address_that_gets_no_gid_fails_the_add() {
     let (rig, vf, pod) = (Rig::start(), Vf::new(0, 2), Pod::create());
-    // The lab's table has 32 slots, and an address takes two.
+    // The lab's table has 32 entries, and an address takes two.
     let addresses: Vec<Value> = (1..=17)
         .map(|host| json!({"address": format!("10.40.4.{host}/24")}))
         .collect();

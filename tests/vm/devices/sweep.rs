@@ -17,7 +17,7 @@ fn gc_undoes_this_networks_attachments_that_are_not_listed_and_no_others() {
         json!({"name": "another"}),
     ];
     let calls: Vec<Invocation> = (0..4)
-        .map(|place| rig.call(&vfs[place], &pods[place], &keys[place]))
+        .map(|position| rig.call(&vfs[position], &pods[position], &keys[position]))
         .collect();
     let results: Vec<Value> = calls.iter().map(|call| call.add().ok()).collect();
     pods[2].netns.destroy();
@@ -43,7 +43,7 @@ fn gc_undoes_this_networks_attachments_that_are_not_listed_and_no_others() {
 }
 
 #[test]
-fn status_fails_for_a_missing_vf_and_passes_on_the_ipams_verdict() {
+fn status_fails_for_a_missing_vf_and_passes_on_the_ipams_status() {
     let (rig, vf, pod) = (Rig::start(), Vf::new(0, 0), Pod::create());
     let ipam = rig.ipam(&json!({"range_start": "10.40.4.50", "range_end": "10.40.4.50"}));
     let call = rig.call(&vf, &pod, &json!({"ipam": ipam}));

@@ -122,10 +122,10 @@ fn after_the_vfs_were_made_anew_del_and_the_next_add_leave_the_new_ones_alone() 
         &Vf::all()[4..],
         [(); 3].map(|()| Pod::create()),
     );
-    let calls = [0, 1].map(|place| {
+    let calls = [0, 1].map(|position| {
         rig.call(
-            &vfs[place],
-            &pods[place],
+            &vfs[position],
+            &pods[position],
             &json!({"vlan": 240, "mtu": 1400}),
         )
     });

@@ -33,7 +33,7 @@ fn a_dead_holder_is_undone_first() {
 }
 
 #[test]
-fn of_pods_that_ask_at_once_one_gets_it_and_the_others_are_told_its_name() {
+fn among_pods_that_ask_at_once_one_gets_it_and_the_others_are_told_its_name() {
     let (rig, vfs, pods) = (
         Rig::start(),
         &Vf::all()[2..6],
@@ -48,7 +48,7 @@ fn of_pods_that_ask_at_once_one_gets_it_and_the_others_are_told_its_name() {
     let winners: Vec<&Pod> = pods
         .iter()
         .zip(&replies)
-        .filter(|(_, it)| it.succeeded)
+        .filter(|(_, outcome)| outcome.succeeded)
         .map(|(pod, _)| pod)
         .collect();
     let [winner] = winners[..] else {

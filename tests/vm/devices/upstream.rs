@@ -18,7 +18,7 @@ const DIRECTORIES: [&str; 3] = [
     "/var/lib/cni/ib-sriov",
 ];
 
-/// Upstream's folders, which are removed at the end.
+/// Upstream's directories, which are removed at the end.
 struct Upstream<'a>(&'a Rig);
 
 impl Drop for Upstream<'_> {
@@ -41,16 +41,16 @@ fn fixture(name: &str, keys: &Value) -> Value {
 
 impl Upstream<'_> {
     fn take_address(&self, vf: &Vf, pod: &Pod) -> Value {
-        let granted = self
+        let ipam_result = self
             .0
             .call_as("ipam-whereabouts-rs", vf, pod, &json!({}))
             .add()
             .ok();
         pod.netns.sh(&format!(
             "ip address add {} dev net1",
-            granted["ips"][0]["address"].as_str().unwrap()
+            ipam_result["ips"][0]["address"].as_str().unwrap()
         ));
-        granted
+        ipam_result
     }
 
     /// What sriov and rdma do for `{"vlan": 240, "mac": MAC, "trust": "on"}`.
@@ -172,7 +172,7 @@ fn gc_undoes_upstreams_attachments_that_are_not_listed() {
         [Pod::create(), Pod::create()],
     );
     let upstream = Upstream(&rig);
-    _ = [0, 1].map(|place| upstream.attach(&vfs[place], &pods[place]));
+    _ = [0, 1].map(|position| upstream.attach(&vfs[position], &pods[position]));
     let gc = Invocation::new("cni-sriov-rdma", &rig.config(&vfs[0], &json!({})));
     gc.clone()
         .with(

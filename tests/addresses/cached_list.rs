@@ -1,4 +1,4 @@
-//! In a crowded range a glance aims the tries, and decides nothing.
+//! In a crowded range a cached list chooses the addresses to try, and decides nothing.
 
 use addresses::lease::{AddressKey, Holder, Lease};
 use serde_json::json;
@@ -25,7 +25,7 @@ fn with_taken(count: usize) -> Rig {
                 .unwrap();
         }
     });
-    let glance = || {
+    let cached_list = || {
         rig.session(async |session| {
             session
                 .list_cached("", "10.40.0.0/24".parse().unwrap())
@@ -34,19 +34,19 @@ fn with_taken(count: usize) -> Rig {
         })
     };
     wait_until("the server's cache has every Lease", || {
-        glance().unwrap().len() == count
+        cached_list().unwrap().len() == count
     });
     rig
 }
 
-/// How an ADD looks for the last of 60 addresses, when `policy` decides on its glances.
-fn looks_under(
+/// How an ADD looks for the last of 60 addresses, when `policy` decides on its cached lists.
+fn lists_under(
     rig: &Rig,
     policy: impl Fn(&mut Request) -> Fate + Send + Sync + 'static,
 ) -> Vec<String> {
     let (proxy, pod) = (Proxy::before(rig), Pod::create());
     proxy.set(move |request| {
-        if request.is_glance() {
+        if request.is_cached_list() {
             policy(request)
         } else {
             Fate::Pass
@@ -65,32 +65,32 @@ fn looks_under(
         .collect()
 }
 
-/// The same, when its glances show a cluster in which `shown` are taken.
-fn looks_for_the_last_address(shown: usize) -> Vec<String> {
+/// The same, when its cached lists show a cluster in which `shown` are taken.
+fn lists_for_the_last_address(shown: usize) -> Vec<String> {
     let (rig, other) = (with_taken(59), with_taken(shown));
     let [own, theirs] = [&rig, &other].map(|rig| format!("/{}/", rig.cluster().namespace));
-    looks_under(&rig, move |request| {
+    lists_under(&rig, move |request| {
         request.target = request.target.replace(&own, &theirs);
         Fate::Pass
     })
 }
 
 #[test]
-fn a_true_glance_saves_the_list() {
-    assert_eq!(looks_for_the_last_address(59), ["GLANCE"]);
+fn a_correct_cached_list_saves_the_full_list() {
+    assert_eq!(lists_for_the_last_address(59), ["CACHED_LIST"]);
 }
 
 #[test]
 fn one_that_shows_taken_addresses_as_free_costs_only_requests() {
     assert_eq!(
-        looks_for_the_last_address(0),
-        ["GLANCE", "GLANCE", "GLANCE", "LIST"]
+        lists_for_the_last_address(0),
+        ["CACHED_LIST", "CACHED_LIST", "CACHED_LIST", "LIST"]
     );
 }
 
 #[test]
 fn one_that_shows_none_free_does_not_make_the_range_exhausted() {
-    assert_eq!(looks_for_the_last_address(60), ["GLANCE", "LIST"]);
+    assert_eq!(lists_for_the_last_address(60), ["CACHED_LIST", "LIST"]);
 }
 
 #[test]
@@ -101,8 +101,8 @@ fn one_that_fails_gives_way_to_the_list() {
         Fate::Page(200),
     ] {
         assert_eq!(
-            looks_under(&with_taken(59), move |_| fate),
-            ["GLANCE", "LIST"],
+            lists_under(&with_taken(59), move |_| fate),
+            ["CACHED_LIST", "LIST"],
             "{fate:?}"
         );
     }
@@ -111,7 +111,7 @@ fn one_that_fails_gives_way_to_the_list() {
         Fate::Pass
     };
     assert_eq!(
-        looks_under(&with_taken(59), forget_the_table),
+        lists_under(&with_taken(59), forget_the_table),
         ["LIST", "LIST"]
     );
 }
