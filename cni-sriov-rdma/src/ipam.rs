@@ -1,6 +1,5 @@
 //! An address source that executes a CNI IPAM plugin.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -14,7 +13,7 @@ use vf::IpamCall;
 const REPEATABLE: [&str; 2] = ["ipam-whereabouts-rs", "whereabouts"];
 
 /// Executes the IPAM of the current call, if there is one, and the IPAMs that journals name.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct IpamExecutor {
     current: Option<(Ipam, IpamCall)>,
     environment: Environment,
@@ -54,7 +53,7 @@ impl IpamExecutor {
         let variables = variables
             .iter()
             .map(|&(name, value)| (name.into(), value.into()));
-        let search_path = (OsString::from("CNI_PATH"), bin_dir.into());
+        let search_path = ("CNI_PATH".into(), bin_dir.into());
         let environment = Environment {
             variables: variables.chain([search_path]).collect(),
             ..Environment::default()

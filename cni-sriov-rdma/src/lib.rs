@@ -1,5 +1,5 @@
-//! The CNI plugin that gives a pod a VF and its RDMA device, and that also answers to `sriov`, `rdma` and `ib-sriov`, with the
-//! keys and defaults of those plugins.
+//! The CNI plugin that gives a pod a VF and its RDMA device, and that also answers to `sriov`, `rdma` and `ib-sriov`,
+//! with the keys and defaults of those plugins.
 //!
 //! This crate parses the config, executes the IPAM and shapes the result. The `attach` crate does the work.
 

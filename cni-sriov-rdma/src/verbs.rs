@@ -32,7 +32,9 @@ impl Plugin for SriovRdma {
     ) -> Result<NetworkResult> {
         config::start_log(&call.config);
         let Settings { request, warnings } = Settings::from_call(call)?;
-        warnings.iter().for_each(|warning| warn!("{warning}"));
+        for warning in warnings {
+            warn!("{warning}");
+        }
         let DeviceKind::Function { device, settings } = &request.kind;
         let previous = match settings.compat_mode {
             CompatMode::Rdma => call.required_previous_result()?,
@@ -44,7 +46,9 @@ impl Plugin for SriovRdma {
             device.is_some() || settings.role == Role::RdmaOnly,
             missing_device()
         );
-        ipam.as_ref().map(Ipam::executable).transpose()?;
+        if let Some(ipam) = &ipam {
+            ipam.executable()?;
+        }
         let target = open_target(call, attachment, netns)?;
         let own = attach::attach(&target, &request, &IpamExecutor::for_call(call, ipam))
             .await
@@ -154,7 +158,8 @@ fn with_fields_of(compat_mode: CompatMode, mut result: NetworkResult) -> Network
             interface.pci_id = None;
         }
         if compat_mode == CompatMode::IbSriov {
-            (interface.mac, interface.mtu) = (None, None);
+            interface.mac = None;
+            interface.mtu = None;
         }
     }
     result
@@ -164,11 +169,9 @@ fn with_fields_of(compat_mode: CompatMode, mut result: NetworkResult) -> Network
 fn append(mut result: NetworkResult, own: NetworkResult) -> NetworkResult {
     let interface = i32::try_from(result.interfaces.len()).ok();
     result.interfaces.extend(own.interfaces);
-    result.ips.extend(
-        own.ips
-            .into_iter()
-            .map(|ip| model::IpConfig { interface, ..ip }),
-    );
+    for ip in own.ips {
+        result.ips.push(model::IpConfig { interface, ..ip });
+    }
     result.routes.extend(own.routes);
     if own.dns != model::Dns::default() {
         result.dns = own.dns;

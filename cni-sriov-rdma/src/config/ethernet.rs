@@ -12,7 +12,7 @@ use vf::VfRequest;
 use super::CompatMode;
 
 #[derive(Deserialize, JsonSchema)]
-pub struct Keys {
+pub struct EthernetKeys {
     vlan: Option<UpTo<4094>>,
     #[serde(rename = "vlanQoS")]
     qos: Option<UpTo<7>>,
@@ -24,11 +24,44 @@ pub struct Keys {
     spoofchk: Option<String>,
     trust: Option<String>,
     #[serde(default, rename = "runtimeConfig")]
-    runtime: RuntimeKeys,
+    runtime: RuntimeMac,
+}
+
+impl EthernetKeys {
+    fn vlan(&self) -> Result<Option<VfSetting>> {
+        let qos = self.qos.map_or(0, |qos| qos.0).try_into()?;
+        let protocol = self.protocol.unwrap_or_default();
+        let needs_a_tag = |key: &str| {
+            Err(ErrorKind::InvalidConfig.error(format_args!(
+                "{key}, which needs a VLAN tag: set vlan to 1 to 4094"
+            )))
+        };
+        match self.vlan.map(|id| id.0) {
+            None | Some(0) if qos != 0 => needs_a_tag(&format!("vlanQoS is {qos}")),
+            None | Some(0) if protocol == VlanProtocol::Dot1Ad => {
+                needs_a_tag("vlanProto is \"802.1ad\"")
+            }
+            id => Ok(id.map(|id| VfSetting::Vlan { id, qos, protocol })),
+        }
+    }
+
+    /// The kernel takes both rates at once, so giving one zeroes the other.
+    fn rate(&self) -> Result<Option<VfSetting>> {
+        let (min, max) = (self.min_tx_rate.unwrap_or(0), self.max_tx_rate.unwrap_or(0));
+        if max != 0 && min > max {
+            let message =
+                format!("min_tx_rate is {min}, above max_tx_rate, which is {max}: lower it");
+            return Err(ErrorKind::InvalidConfig.error(message));
+        }
+        Ok(self
+            .min_tx_rate
+            .or(self.max_tx_rate)
+            .map(|_| VfSetting::Rate { min, max }))
+    }
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
-struct RuntimeKeys {
+struct RuntimeMac {
     mac: Option<LinkMac>,
 }
 
@@ -67,96 +100,43 @@ impl TryFrom<Mac> for LinkMac {
     }
 }
 
-/// Returns a warning for each mistake that is tolerated, as sriov-cni tolerates it.
+/// Adds a warning for each mistake that is tolerated, as sriov-cni tolerates it.
 pub fn parse(
-    compat_mode: CompatMode,
     config: &Config,
     arguments: &Arguments,
     request: &mut VfRequest,
-) -> Result<Vec<String>> {
-    let (keys, mut warnings): (Keys, _) = (config.decode()?, Vec::new());
-    let mut switch = |key, text: &Option<String>| {
-        text.as_deref()
-            .map(|text| switch(compat_mode, key, text, &mut warnings))
-            .transpose()
-    };
-    request.settings.extend(keys.vlan()?);
-    request.settings.extend(keys.rate()?);
-    request
-        .settings
-        .extend(switch("spoofchk", &keys.spoofchk)?.map(VfSetting::SpoofCheck));
-    request
-        .settings
-        .extend(switch("trust", &keys.trust)?.map(VfSetting::Trust));
-    let argument = arguments.get("MAC").map(|text| {
-        let mac = text.parse::<Mac>().and_then(LinkMac::try_from);
-        mac.with_context(|| format!("MAC in CNI_ARGS is {text:?}"))
-            .with_kind(ErrorKind::BadEnvironment)
-    });
-    request.mac = keys
-        .runtime
-        .mac
-        .map(Ok)
-        .or(argument)
-        .transpose()?
-        .or(keys.mac)
-        .map(|mac| mac.0);
-    Ok(warnings)
-}
-
-fn switch(
-    compat_mode: CompatMode,
-    key: &str,
-    text: &str,
     warnings: &mut Vec<String>,
-) -> Result<bool> {
-    match text.to_lowercase().as_str() {
+) -> Result<()> {
+    let keys: EthernetKeys = config.decode()?;
+    let mut switch = |key, text: &str| match text.to_lowercase().as_str() {
         "on" => Ok(true),
         "off" => Ok(false),
-        _ if compat_mode == CompatMode::Sriov => {
+        _ if request.compat_mode == CompatMode::Sriov => {
             warnings.push(format!(
                 "{key} is {text:?}, which sriov takes for \"off\": write on or off"
             ));
             Ok(false)
         }
-        _ => {
-            Err(ErrorKind::InvalidConfig
-                .error(format_args!("{key} is {text:?}: use one of on, off")))
-        }
+        _ => Err(ErrorKind::InvalidConfig.error(format!("{key} is {text:?}: use one of on, off"))),
+    };
+    let settings = &mut request.settings;
+    settings.extend(keys.vlan()?);
+    settings.extend(keys.rate()?);
+    if let Some(text) = &keys.spoofchk {
+        settings.push(VfSetting::SpoofCheck(switch("spoofchk", text)?));
     }
-}
-
-impl Keys {
-    fn vlan(&self) -> Result<Option<VfSetting>> {
-        let (qos, protocol) = (
-            self.qos.map_or(0, |qos| qos.0).try_into()?,
-            self.protocol.unwrap_or_default(),
+    if let Some(text) = &keys.trust {
+        settings.push(VfSetting::Trust(switch("trust", text)?));
+    }
+    let mut mac = keys.runtime.mac;
+    if let (None, Some(text)) = (mac, arguments.get("MAC")) {
+        let parsed = text.parse::<Mac>().and_then(LinkMac::try_from);
+        mac = Some(
+            parsed
+                .with_context(|| format!("MAC in CNI_ARGS is {text:?}"))
+                .with_kind(ErrorKind::BadEnvironment)?,
         );
-        let needs_a_tag = |key: &str| {
-            Err(ErrorKind::InvalidConfig.error(format_args!(
-                "{key}, which needs a VLAN tag: set vlan to 1 to 4094"
-            )))
-        };
-        match self.vlan.map(|id| id.0) {
-            None | Some(0) if qos != 0 => needs_a_tag(&format!("vlanQoS is {qos}")),
-            None | Some(0) if protocol == VlanProtocol::Dot1Ad => {
-                needs_a_tag("vlanProto is \"802.1ad\"")
-            }
-            id => Ok(id.map(|id| VfSetting::Vlan { id, qos, protocol })),
-        }
     }
-
-    /// The kernel takes both rates at once, so giving one zeroes the other.
-    fn rate(&self) -> Result<Option<VfSetting>> {
-        let (min, max) = (self.min_tx_rate.unwrap_or(0), self.max_tx_rate.unwrap_or(0));
-        if max != 0 && min > max {
-            let message =
-                format!("min_tx_rate is {min}, above max_tx_rate, which is {max}: lower it");
-            return Err(ErrorKind::InvalidConfig.error(message));
-        }
-        Ok(self
-            .min_tx_rate
-            .or(self.max_tx_rate)
-            .map(|_| VfSetting::Rate { min, max }))
-    }
+    request.mac = mac.or(keys.mac).map(|mac| mac.0);
+    Ok(())
 }

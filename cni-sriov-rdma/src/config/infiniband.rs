@@ -5,31 +5,31 @@ use model::{Config, ErrorKind, WithKind};
 use netlink::Guid;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use topology::Partition;
+
 use vf::VfRequest;
 
-use super::{Args, CompatMode};
+use super::{CompatMode, PodArgs};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Keys {
+pub struct InfinibandKeys {
     guid: Option<PortGuid>,
     /// The partition into which the subnet manager is to have put the VF, in hex.
     pkey: Option<String>,
     ib_kubernetes_enabled: bool,
     vfio_pci_mode: bool,
-    runtime_config: RuntimeKeys,
-    args: Args<PodKeys>,
+    runtime_config: RuntimeGuid,
+    args: PodArgs<PodInfinibandKeys>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
-struct RuntimeKeys {
+struct RuntimeGuid {
     #[serde(rename = "infinibandGUID")]
     guid: Option<PortGuid>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
-struct PodKeys {
+struct PodInfinibandKeys {
     guid: Option<PortGuid>,
     /// ib-kubernetes sets this key once the subnet manager has put the GUID in the network's partition.
     #[serde(rename = "mellanox.infiniband.app")]
@@ -53,29 +53,21 @@ impl TryFrom<Guid> for PortGuid {
     }
 }
 
-fn partition_of(pkey: &str) -> Result<Partition> {
-    pkey.parse()
-        .with_context(|| format!("pkey is {pkey:?}"))
-        .with_kind(ErrorKind::InvalidConfig)
-}
-
-pub fn parse(
-    compat_mode: CompatMode,
-    config: &Config,
-    request: &mut VfRequest,
-    warnings: &mut Vec<String>,
-) -> Result<()> {
-    let keys: Keys = config.decode()?;
+pub fn parse(config: &Config, request: &mut VfRequest, warnings: &mut Vec<String>) -> Result<()> {
+    let keys: InfinibandKeys = config.decode()?;
     request.guid = keys
         .runtime_config
         .guid
         .or(keys.args.cni.guid)
         .or(keys.guid)
         .map(|guid| guid.0);
-    match keys.pkey.as_deref().map(partition_of).transpose() {
-        Ok(partition) => request.partition = partition,
-        Err(error) if compat_mode == CompatMode::IbSriov => warnings.push(format!("{error:#}")),
-        Err(error) => return Err(error),
+    if let Some(pkey) = keys.pkey {
+        match pkey.parse().with_context(|| format!("pkey is {pkey:?}")) {
+            Err(error) if request.compat_mode == CompatMode::IbSriov => {
+                warnings.push(format!("{error:#}"))
+            }
+            parsed => request.partition = Some(parsed.with_kind(ErrorKind::InvalidConfig)?),
+        }
     }
     request.needs_vfio = keys.vfio_pci_mode;
 

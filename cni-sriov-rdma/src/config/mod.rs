@@ -67,9 +67,74 @@ pub struct Settings {
     pub warnings: Vec<String>,
 }
 
+impl Settings {
+    /// Parses a config as an ADD of the plugin with this name would, for a pod that passes no arguments.
+    pub fn from_config(plugin_name: &str, config: &Config) -> Result<Self> {
+        Self::parse(
+            CompatMode::from_plugin_name(plugin_name),
+            config,
+            &Arguments::default(),
+        )
+    }
+
+    /// Parses a call's config and `CNI_ARGS`.
+    pub fn from_call(call: &Call) -> Result<Self> {
+        let compat_mode = CompatMode::from_plugin_name(&call.environment.invoked_as);
+        Self::parse(compat_mode, &call.config, &call.arguments)
+    }
+
+    fn parse(compat_mode: CompatMode, config: &Config, arguments: &Arguments) -> Result<Self> {
+        if !compat_mode.is_upstream() {
+            config.refuse_mistaken_keys(&KEYS, &IPAM_KEYS)?;
+        }
+        let keys: DeviceKeys = config.decode()?;
+        let mut settings = VfRequest {
+            rdma: rdma::parse(compat_mode, config)?,
+            ..VfRequest::new(compat_mode)
+        };
+        let mut warnings = Vec::new();
+        if compat_mode.reads_keys_of(CompatMode::Sriov) {
+            ethernet::parse(config, arguments, &mut settings, &mut warnings)?;
+        }
+        if compat_mode.reads_keys_of(CompatMode::IbSriov) {
+            infiniband::parse(config, &mut settings, &mut warnings)?;
+        }
+        if settings.role == Role::Function {
+            let LinkKeys { mtu, link_state } = config.decode()?;
+            settings.mtu = mtu.and_then(|mtu| mtu.0);
+            settings
+                .settings
+                .extend(link_state.map(VfSetting::LinkState));
+        }
+        warnings.extend(settings.rdma.name.as_ref().and_then(RdmaName::warning));
+        let probe: ProbeKeys = config
+            .section("probe", UnknownKeys::Refuse)?
+            .unwrap_or_default();
+
+        let data_dir = keys.data_dir.map_or(DEFAULT_DATA_DIR.into(), |path| path.0);
+        let mut request = DeviceRequest::for_function(keys.device, settings, data_dir);
+        request.device_info = keys.runtime_config.device_info.map(|path| path.0);
+        let readiness = &mut request.readiness;
+        if let Some(Milliseconds(timeout)) = keys.ready_timeout_ms {
+            readiness.timeout = timeout;
+            readiness.is_required = true;
+        }
+        match probe.address {
+            Some(true) => readiness.address_probe = AddressProbe::Strict,
+            Some(false) => readiness.address_probe = AddressProbe::Off,
+            None => {}
+        }
+        readiness.probes_gateway = probe.gateway;
+        if let Some(Milliseconds(timeout)) = probe.timeout_ms {
+            readiness.probe_timeout = timeout;
+        }
+        Ok(Self { request, warnings })
+    }
+}
+
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-struct Keys {
+struct DeviceKeys {
     /// Never `runtimeConfig.deviceID`, which a pod's author can choose.
     #[serde(rename = "deviceID")]
     #[schemars(
@@ -107,7 +172,7 @@ struct ProbeKeys {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(bound = "T: Deserialize<'de> + Default")]
 #[schemars(bound = "T: JsonSchema + Default")]
-struct Args<T> {
+struct PodArgs<T> {
     #[serde(default)]
     cni: T,
 }
@@ -140,70 +205,6 @@ impl TryFrom<Value> for Mtu {
         Ok(Self(
             Some(text::parse_number(&value, 0..=65_535)?).filter(|mtu| *mtu != 0),
         ))
-    }
-}
-
-impl Settings {
-    /// Parses a config as an ADD of the plugin with this name would, for a pod that passes no arguments.
-    pub fn from_config(plugin_name: &str, config: &Config) -> Result<Self> {
-        Self::parse(
-            CompatMode::from_plugin_name(plugin_name),
-            config,
-            &Arguments::default(),
-        )
-    }
-
-    /// Parses a call's config and `CNI_ARGS`.
-    pub fn from_call(call: &Call) -> Result<Self> {
-        let compat_mode = CompatMode::from_plugin_name(&call.environment.invoked_as);
-        Self::parse(compat_mode, &call.config, &call.arguments)
-    }
-
-    fn parse(compat_mode: CompatMode, config: &Config, arguments: &Arguments) -> Result<Self> {
-        if !compat_mode.is_upstream() {
-            config.refuse_mistaken_keys(&KEYS, &IPAM_KEYS)?;
-        }
-        let keys: Keys = config.decode()?;
-        let mut settings = VfRequest {
-            rdma: rdma::parse(compat_mode, config)?,
-            ..VfRequest::new(compat_mode)
-        };
-        let mut warnings = Vec::new();
-        if compat_mode.reads_keys_of(CompatMode::Sriov) {
-            warnings = ethernet::parse(compat_mode, config, arguments, &mut settings)?;
-        }
-        if compat_mode.reads_keys_of(CompatMode::IbSriov) {
-            infiniband::parse(compat_mode, config, &mut settings, &mut warnings)?;
-        }
-        if settings.role == Role::Function {
-            let LinkKeys { mtu, link_state } = config.decode()?;
-            settings.mtu = mtu.and_then(|mtu| mtu.0);
-            settings
-                .settings
-                .extend(link_state.map(VfSetting::LinkState));
-        }
-        warnings.extend(settings.rdma.name.as_ref().and_then(RdmaName::warning));
-        let probe: ProbeKeys = config
-            .section("probe", UnknownKeys::Refuse)?
-            .unwrap_or_default();
-
-        let data_dir = keys.data_dir.map_or(DEFAULT_DATA_DIR.into(), |path| path.0);
-        let mut request = DeviceRequest::for_function(keys.device, settings, data_dir);
-        request.device_info = keys.runtime_config.device_info.map(|path| path.0);
-        let readiness = &mut request.readiness;
-        if let Some(Milliseconds(timeout)) = keys.ready_timeout_ms {
-            (readiness.timeout, readiness.is_required) = (timeout, true);
-        }
-        match probe.address {
-            Some(true) => readiness.address_probe = AddressProbe::Strict,
-            Some(false) => readiness.address_probe = AddressProbe::Off,
-            None => {}
-        }
-        readiness.probes_gateway = probe.gateway;
-        if let Some(Milliseconds(timeout)) = probe.timeout_ms {
-            readiness.probe_timeout = timeout;
-        }
-        Ok(Self { request, warnings })
     }
 }
 

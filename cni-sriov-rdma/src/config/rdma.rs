@@ -6,11 +6,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use vf::{Isolation, RdmaName, RdmaRequest, RdmaSetting, RoceMode};
 
-use super::{Args, CompatMode};
+use super::{CompatMode, PodArgs};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Object {
+pub struct RdmaObject {
     isolation: Option<Isolation>,
     soft: bool,
     name: Option<RdmaName>,
@@ -25,11 +25,11 @@ pub struct Object {
 pub struct RdmaCniKeys {
     #[serde(rename = "rdmaQoS")]
     qos: Option<Qos>,
-    args: Args<PodKeys>,
+    args: PodArgs<PodRdmaKeys>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
-struct PodKeys {
+struct PodRdmaKeys {
     #[serde(rename = "rdmaDeviceName")]
     name: Option<RdmaName>,
     #[serde(rename = "rdmaQoS")]
@@ -45,10 +45,10 @@ struct Qos {
 }
 
 pub fn parse(compat_mode: CompatMode, config: &Config) -> Result<RdmaRequest> {
-    let object: Option<Object> = config.section("rdma", UnknownKeys::Refuse)?;
+    let object: Option<RdmaObject> = config.section("rdma", UnknownKeys::Refuse)?;
     let isolation = isolation(compat_mode, config, object.as_ref())?;
     let object = object.unwrap_or_default();
-    let is_used = matches!(isolation, Isolation::Required | Isolation::Auto);
+    let is_used = isolation.needs_device();
     let upstream = if is_used && compat_mode.reads_keys_of(CompatMode::Rdma) {
         config.decode()?
     } else {
@@ -73,7 +73,6 @@ pub fn parse(compat_mode: CompatMode, config: &Config) -> Result<RdmaRequest> {
         name: upstream.args.cni.name.or(object.name),
         settings: settings.into_iter().flatten().collect(),
         is_traffic_class_optional: object.traffic_class.is_none() && tc != 0,
-
         may_renumber: object.check_uverbs == Some(false),
     };
     if !is_used && (request.is_soft || request.name.is_some() || !request.settings.is_empty()) {
@@ -87,25 +86,19 @@ pub fn parse(compat_mode: CompatMode, config: &Config) -> Result<RdmaRequest> {
 fn isolation(
     compat_mode: CompatMode,
     config: &Config,
-    object: Option<&Object>,
+    object: Option<&RdmaObject>,
 ) -> Result<Isolation> {
-    let reads_flag = compat_mode.reads_keys_of(CompatMode::IbSriov);
-    let flag: Option<bool> = if reads_flag {
-        config.section("rdmaIsolation", UnknownKeys::Ignore)?
-    } else {
-        None
-    };
-    Ok(
-        match (
-            object.and_then(|object| object.isolation),
-            flag,
-            compat_mode,
-        ) {
-            (Some(given), ..) => given,
-            (_, Some(true), _) | (.., CompatMode::Rdma) => Isolation::Required,
-            _ if object.is_some() => Isolation::Auto,
-            (_, None, CompatMode::Railyard) => Isolation::Auto,
-            _ => Isolation::Stays,
-        },
-    )
+    let mut flag = None;
+    if compat_mode.reads_keys_of(CompatMode::IbSriov) {
+        flag = config.section("rdmaIsolation", UnknownKeys::Ignore)?;
+    }
+    if let Some(given) = object.and_then(|object| object.isolation) {
+        return Ok(given);
+    }
+    Ok(match (flag, compat_mode) {
+        (Some(true), _) | (_, CompatMode::Rdma) => Isolation::Required,
+        _ if object.is_some() => Isolation::Auto,
+        (None, CompatMode::Railyard) => Isolation::Auto,
+        _ => Isolation::Stays,
+    })
 }

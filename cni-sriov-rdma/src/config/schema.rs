@@ -4,15 +4,15 @@ use model::schema::{for_type, strict};
 use schemars::{Schema, json_schema};
 use serde_json::{Map, Value, json};
 
-use super::{Keys, LinkKeys, ProbeKeys, ethernet, infiniband, rdma};
+use super::{DeviceKeys, LinkKeys, ProbeKeys, ethernet, infiniband, rdma};
 
 /// The keys that the plugin reads under its own name, which include those of its other names.
 pub fn schema() -> Schema {
     let parts = [
-        for_type::<Keys>(),
+        for_type::<DeviceKeys>(),
         for_type::<LinkKeys>(),
-        for_type::<ethernet::Keys>(),
-        for_type::<infiniband::Keys>(),
+        for_type::<ethernet::EthernetKeys>(),
+        for_type::<infiniband::InfinibandKeys>(),
         for_type::<rdma::RdmaCniKeys>(),
     ];
     let mut keys = Map::new();
@@ -27,7 +27,7 @@ pub fn schema() -> Schema {
         keys.insert(key.clone(), both.unwrap_or_else(|| value.clone()));
     }
     let sections = [
-        ("rdma", strict(for_type::<Option<rdma::Object>>())),
+        ("rdma", strict(for_type::<Option<rdma::RdmaObject>>())),
         ("probe", strict(for_type::<Option<ProbeKeys>>())),
         ("rdmaIsolation", for_type::<Option<bool>>()),
         ("logLevel", for_type::<Option<String>>()),

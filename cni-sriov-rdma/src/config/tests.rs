@@ -1,12 +1,12 @@
-use model::ErrorKind;
-use netlink::{Guid, VlanProtocol};
 use std::collections::BTreeSet;
 
+use model::ErrorKind;
+use netlink::{Guid, VlanProtocol};
 use serde_json::json;
+use vf::CompatMode::{IbSriov, Railyard, Rdma, Sriov};
 use vf::{Isolation, RdmaSetting, RoceMode};
 
 use super::*;
-use vf::CompatMode::{IbSriov, Railyard, Rdma, Sriov};
 
 fn parse(compat_mode: CompatMode, config: &Value, arguments: &str) -> Result<Settings> {
     Settings::parse(
@@ -100,11 +100,9 @@ fn the_runtimes_mac_beats_the_argument_which_beats_the_configs() {
             .unwrap()
             .0[5]
     };
-    let (own, runtime, argument) = (
-        "02:00:00:00:00:01",
-        json!({"mac": "02:00:00:00:00:03"}),
-        "MAC=02:00:00:00:00:02",
-    );
+    let own = "02:00:00:00:00:01";
+    let argument = "MAC=02:00:00:00:00:02";
+    let runtime = json!({"mac": "02:00:00:00:00:03"});
     assert_eq!(last_byte(json!({"mac": own}), ""), 1);
     assert_eq!(last_byte(json!({"mac": own}), argument), 2);
     assert_eq!(

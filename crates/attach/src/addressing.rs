@@ -3,10 +3,8 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use anyhow::{Context, Result, ensure};
-
-use model::Failures;
-use model::{ErrorKind, NetworkResult, WithKind};
+use anyhow::{Context, Result, anyhow};
+use model::{ErrorKind, Failures, NetworkResult, WithKind, subnet_of};
 use netlink::{Errno, Link, MAIN_TABLE, Netlink, Route, Sysctl, errno_of};
 
 use crate::Readiness;
@@ -28,9 +26,9 @@ pub fn tune(link: &str, ipam_result: &NetworkResult, readiness: &Readiness) -> R
     }
     if ipam_result.ips.iter().any(|ip| ip.address.is_ipv6()) {
         // The pod reaches its own addresses through `lo`.
-        ["lo", link]
-            .into_iter()
-            .try_for_each(|link| Sysctl::Ipv6("disable_ipv6").write(link, 0))?;
+        for name in ["lo", link] {
+            Sysctl::Ipv6("disable_ipv6").write(name, 0)?;
+        }
         Sysctl::Ipv6("keep_addr_on_down").write(link, 1)?;
     }
     Ok(())
@@ -63,10 +61,11 @@ pub fn apply(pod: &Netlink, link: &Link, ipam_result: &NetworkResult) -> Result<
 
 fn gateway_of(route: &model::Route, result: &NetworkResult) -> Option<IpAddr> {
     let is_direct = route.scope.is_some_and(|scope| scope >= LINK_SCOPE);
-    route
-        .gw
-        .or(result.gateway_for(route.dst).filter(|_| !is_direct))
-        .filter(|gateway| !gateway.is_unspecified())
+    let gateway = match route.gw {
+        None if !is_direct => result.gateway_for(route.dst),
+        given => given,
+    };
+    gateway.filter(|gateway| !gateway.is_unspecified())
 }
 
 fn on_link(route: &model::Route, link: &Link, ipam_result: &NetworkResult) -> Route {
@@ -84,35 +83,26 @@ fn on_link(route: &model::Route, link: &Link, ipam_result: &NetworkResult) -> Ro
     }
 }
 
-/// Another link's route wins by a lower metric. In IPv6 a route with an equal metric comes first, or shares the traffic.
+/// Another link's route wins by a lower metric. In IPv6 a route with an equal metric comes first, or shares the
+/// traffic.
 fn warn_of_competing_routes(pod: &Netlink, link: &Link, configured: &[Route]) -> Result<()> {
-    let route_key = |route: &Route| {
-        (
-            route.table,
-            route.destination.network(),
-            route.destination.prefix(),
-        )
-    };
+    let route_key = |route: &Route| (route.table, subnet_of(route.destination));
     let metric = |route: &Route| route.identity().priority.unwrap_or_default();
     let own: HashMap<_, u32> = configured
         .iter()
         .map(|route| (route_key(route), metric(route)))
         .collect();
-    for other in pod
-        .routes()?
-        .iter()
-        .filter(|other| other.link != Some(link.index))
-    {
-        let wins = |own: &&u32| {
-            metric(other) < **own || (other.destination.is_ipv6() && metric(other) == **own)
-        };
-        if let Some(own) = own.get(&route_key(other)).filter(wins) {
+    for other in pod.routes()? {
+        if other.link != Some(link.index)
+            && let Some(&own) = own.get(&route_key(&other))
+            && (metric(&other) < own || (other.destination.is_ipv6() && metric(&other) == own))
+        {
             log::warn!(
                 "the route of {} to {} has metric {own}, so another link's ({other}, metric {}) takes some or all of its \
                  traffic: give it a lower priority, or chain cni-sbr",
                 link.name,
                 other.destination,
-                metric(other)
+                metric(&other)
             );
         }
     }
@@ -121,48 +111,34 @@ fn warn_of_competing_routes(pod: &Netlink, link: &Link, configured: &[Route]) ->
 
 /// Fails for each address and route of the chain's result that the link has lost.
 ///
-/// A later plugin may have moved a route to another table, and one through another subnet's gateway is not this link's.
+/// A later plugin may have moved a route to another table, and a route through another subnet's gateway is not this
+/// link's.
 pub fn verify(
     pod: &Netlink,
     link: &Link,
     result: &NetworkResult,
     ips: &[model::IpConfig],
 ) -> Result<()> {
-    let (addresses, routes) = (pod.addresses_of(link.index)?, pod.routes()?);
-    let has_address = |ip: &model::IpConfig| {
-        ensure!(
-            addresses.iter().any(|held| held.address == ip.address),
-            "{} has lost {}",
-            link.name,
-            ip.address
-        );
-        Ok(())
-    };
-    let has_route = |wanted: &model::Route| {
-        let matches = |route: &Route| {
-            route.link == Some(link.index)
-                && (route.destination.network(), route.destination.prefix())
-                    == (wanted.dst.network(), wanted.dst.prefix())
-        };
-        ensure!(
-            routes.iter().any(matches),
-            "{} has lost its route to {}",
-            link.name,
-            wanted.dst
-        );
-        Ok(())
-    };
-    let is_ours = |route: &&model::Route| match gateway_of(route, result) {
-        Some(gateway) => ips.iter().any(|ip| ip.address.contains(gateway)),
-        None => ips.len() == result.ips.len(),
-    };
+    let addresses = pod.addresses_of(link.index)?;
+    let routes = pod.routes()?;
     let mut failures = Failures::default();
-    for outcome in ips
-        .iter()
-        .map(has_address)
-        .chain(result.routes.iter().filter(is_ours).map(has_route))
-    {
-        failures.note(outcome);
+    let mut lost = |what| failures.note::<()>(Err(anyhow!("{} has lost {what}", link.name)));
+    for ip in ips {
+        if !addresses.iter().any(|held| held.address == ip.address) {
+            lost(ip.address.to_string());
+        }
+    }
+    for wanted in &result.routes {
+        let is_ours = match gateway_of(wanted, result) {
+            Some(gateway) => ips.iter().any(|ip| ip.address.contains(gateway)),
+            None => ips.len() == result.ips.len(),
+        };
+        let matches = |route: &Route| {
+            route.link == Some(link.index) && subnet_of(route.destination) == subnet_of(wanted.dst)
+        };
+        if is_ours && !routes.iter().any(matches) {
+            lost(format!("its route to {}", wanted.dst));
+        }
     }
     failures.finish()
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use log::warn;
 use model::{ErrorKind, InterfaceName, WithKind};
 use netlink::Link;
-use vf::{Change, DevicePlan, HostDevices, Isolation, NetnsHandle, VfRequest};
+use vf::{Change, DevicePlan, HostDevices, NetnsHandle, VfRequest};
 
 use crate::Readiness;
 
@@ -20,15 +20,15 @@ pub struct Inspection<'a> {
 }
 
 impl Inspection<'_> {
-    /// IPoIB takes any MTU, and then lowers it to its partition's. Returns the plan without that MTU, where that is tolerated.
+    /// IPoIB takes any MTU, and then lowers it to its partition's. Returns the plan without that MTU, where that is
+    /// tolerated.
     pub fn without_unmet_mtu(&self, plan: &DevicePlan) -> Result<Option<DevicePlan>> {
-        let Some((link, mtu)) = self
-            .link
-            .zip(plan.mtu())
-            .filter(|(link, mtu)| link.is_infiniband && link.mtu != *mtu)
-        else {
+        let (Some(link), Some(mtu)) = (self.link, plan.mtu()) else {
             return Ok(None);
         };
+        if !link.is_infiniband || link.mtu == mtu {
+            return Ok(None);
+        }
         let message = format!(
             "mtu is {mtu}, and the InfiniBand partition of {} allows {}: lower it, or raise the partition's MTU in the \
              subnet manager",
@@ -45,26 +45,26 @@ impl Inspection<'_> {
     }
 
     pub fn confirm(&self, plan: &DevicePlan) -> Result<()> {
-        self.confirm_rdma(plan)?;
+        if self.request.rdma.isolation.needs_device() {
+            self.confirm_rdma(plan)?;
+        }
         let settings = vf::current_settings(self.node, plan)?;
-        let verified = vf::verify_changes(self.node, plan, &settings, self.pod, self.ifname);
-        let context = || {
-            format!(
-                "{} is not as its driver said that it would be (see the kernel's log)",
-                plan.device
-            )
-        };
-        verified
-            .with_context(context)
+        let device = &plan.device;
+        vf::verify_changes(self.node, plan, &settings, self.pod, self.ifname)
+            .with_context(|| {
+                format!(
+                    "{device} is not as its driver said that it would be (see the kernel's log)"
+                )
+            })
             .with_kind(ErrorKind::TryLater)?;
         let is_needed = plan.original.link.is_some()
             && self.readiness.expects_carrier
             && self.readiness.is_required;
         if is_needed && self.link.is_some_and(|link| !link.has_carrier) {
-            let outage = vf::why_no_carrier(self.node, &plan.device, plan.index)?;
+            let outage = vf::why_no_carrier(self.node, device, plan.index)?;
             let message = format!(
-                "{} ({}) has lost its carrier again, and {outage}",
-                self.ifname, plan.device
+                "{} ({device}) has lost its carrier again, and {outage}",
+                self.ifname
             );
             return Err(ErrorKind::NoCarrier.error(message));
         }
@@ -73,32 +73,28 @@ impl Inspection<'_> {
 
     /// The subnet manager fills a port's table of partitions before it lets the port come up.
     fn confirm_partition(&self, plan: &DevicePlan) -> Result<()> {
-        let is_up = self
-            .link
-            .is_some_and(|link| link.is_infiniband && link.has_carrier);
-        let Some(wanted) = self.request.partition.filter(|_| is_up) else {
-            return Ok(());
-        };
-        let sysfs = self.node.sysfs_of_rdma(plan, self.pod)?;
-        if sysfs
-            .partitions(&plan.device)?
-            .any(|partition| partition == wanted)
+        if let (Some(link), Some(wanted)) = (self.link, self.request.partition)
+            && link.is_infiniband
+            && link.has_carrier
         {
-            return Ok(());
+            let sysfs = self.node.sysfs_of_rdma(plan, self.pod)?;
+            if !sysfs
+                .partitions(&plan.device)?
+                .any(|partition| partition == wanted)
+            {
+                let message = format!(
+                    "pkey is {wanted}, and the port of {} is not in that partition: have the subnet manager add its \
+                     GUID, as ib-kubernetes does",
+                    plan.device
+                );
+                return self.readiness.give_up(ErrorKind::TryLater, &message);
+            }
         }
-        self.readiness.give_up(ErrorKind::TryLater, &format!(
-            "pkey is {wanted}, and the port of {} is not in that partition: have the subnet manager add its GUID, as \
-             ib-kubernetes does",
-            plan.device
-        ))
+        Ok(())
     }
 
     fn confirm_rdma(&self, plan: &DevicePlan) -> Result<()> {
-        let is_wanted = matches!(
-            self.request.rdma.isolation,
-            Isolation::Required | Isolation::Auto
-        );
-        let Some(name) = plan.rdma_name().filter(|_| is_wanted) else {
+        let Some(name) = plan.rdma_name() else {
             return Ok(());
         };
         match self.pod.rdma_named(name)? {

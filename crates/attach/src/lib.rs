@@ -6,7 +6,7 @@
 
 mod addressing;
 mod device_info;
-mod identity;
+mod identifier;
 mod inspection;
 mod pending;
 mod probe;

@@ -29,12 +29,12 @@ pub async fn retry_pending_releases(
 }
 
 /// Which call releases a journal's addresses.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ReleaseBy {
-    /// The source's own, because the source acts for the journal's owner.
-    CurrentCall,
-    /// The one in the journal.
-    StoredCall,
+#[derive(PartialEq)]
+pub enum ReleaseCall {
+    /// The source's own call, because the source acts for the journal's owner.
+    Current,
+    /// The call that the journal stores.
+    Stored,
 }
 
 /// Releases addresses through a source, and keeps each release that fails in a file beside the journals.
@@ -45,7 +45,7 @@ pub struct ReleaseQueue<'a, S> {
 
 impl<S: AddressSource> ReleaseQueue<'_, S> {
     /// Releases a journal's addresses, or else records a pending release.
-    pub async fn release(&self, journal: &Journal, by: ReleaseBy) -> Result<()> {
+    pub async fn release(&self, journal: &Journal, call_kind: ReleaseCall) -> Result<()> {
         let owner = &journal.owner;
         let Some(stored) = journal.ipam.as_ref().filter(|call| !is_foreign(call)) else {
             return Ok(());
@@ -54,7 +54,7 @@ impl<S: AddressSource> ReleaseQueue<'_, S> {
         let is_unchanged = |current| ipam_digest(current) == ipam_digest(stored);
         let is_later =
             |other: &Journal| other.plan.device != journal.plan.device && !other.is_released;
-        let outcome = if by == ReleaseBy::CurrentCall
+        let outcome = if call_kind == ReleaseCall::Current
             && self.source.call_to_store().is_some_and(is_unchanged)
         {
             self.source.release().await
@@ -89,7 +89,8 @@ impl<S: AddressSource> ReleaseQueue<'_, S> {
 
     /// Finishes an owner's own pending release, between the write of its new journal and its new allocation.
     pub async fn prepare_to_allocate(&self, journal: &Journal) -> Result<()> {
-        let (owner, Some(call)) = (&journal.owner, &journal.ipam) else {
+        let owner = &journal.owner;
+        let Some(call) = &journal.ipam else {
             return Ok(());
         };
         if !self.has_pending(owner)? {
@@ -107,20 +108,16 @@ impl<S: AddressSource> ReleaseQueue<'_, S> {
 
     /// Retries the pending releases of the owners that `is_chosen` picks. An unreachable store is tried only once.
     pub async fn retry(&self, is_chosen: impl Fn(&Owner) -> bool) -> Result<()> {
-        let (mut failures, mut unreachable) = (Failures::default(), Vec::new());
-        for pending in self
-            .all()?
-            .iter()
-            .filter(|pending| is_chosen(&pending.owner))
-        {
+        let mut failures = Failures::default();
+        let mut unreachable = Vec::new();
+        for pending in self.all()? {
             let digest = ipam_digest(&pending.ipam);
-            if unreachable.contains(&digest) {
+            if !is_chosen(&pending.owner) || unreachable.contains(&digest) {
                 continue;
             }
-            let outcome = self.retry_one(pending).await;
-            if outcome
-                .as_ref()
-                .is_err_and(|error| ErrorKind::from_error(error).is_transient())
+            let outcome = self.retry_one(&pending).await;
+            if let Err(error) = &outcome
+                && ErrorKind::from_error(error).is_transient()
             {
                 unreachable.push(digest);
             }
@@ -160,7 +157,7 @@ impl<S: AddressSource> ReleaseQueue<'_, S> {
         self.source.release_stored(owner, call).await
     }
 
-    /// An IPAM knows only the owner, so a DEL for an earlier attachment would free the addresses of a later one.
+    /// An IPAM knows only the owner, so a DEL for an earlier attachment would free the addresses of a later attachment.
     fn has_attachment(&self, owner: &Owner, counts: impl Fn(&Journal) -> bool) -> Result<bool> {
         let mut journals = self.store.readable()?;
         Ok(journals
@@ -183,18 +180,18 @@ impl<S: AddressSource> ReleaseQueue<'_, S> {
     }
 
     fn all(&self) -> Result<Vec<PendingRelease>> {
-        let read = |path: &PathBuf| match record::read(path) {
-            Ok(Found::Whole(pending)) => Some(pending),
-            Ok(Found::Damaged(how)) => {
-                warn!(
+        let mut all = Vec::new();
+        for path in self.files()? {
+            match record::read(&path) {
+                Ok(Found::Whole(pending)) => all.push(pending),
+                Ok(Found::Damaged(how)) => warn!(
                     "{} is damaged ({how}): have the IPAM free its addresses by a GC or a sweep, and delete it",
                     path.display()
-                );
-                None
+                ),
+                _ => {}
             }
-            _ => None,
-        };
-        Ok(self.files()?.iter().filter_map(read).collect())
+        }
+        Ok(all)
     }
 
     fn directory(&self) -> PathBuf {
@@ -213,8 +210,7 @@ impl<S: AddressSource> ReleaseQueue<'_, S> {
 
 /// Whether a call came with a copy of another machine's disk. whereabouts would free that machine's address.
 fn is_foreign(call: &IpamCall) -> bool {
-    let both = call.product_uuid.as_ref().zip(sandbox::product_uuid());
-    both.is_some_and(|(theirs, own)| *theirs != own)
+    matches!((&call.product_uuid, sandbox::product_uuid()), (Some(theirs), Some(own)) if *theirs != own)
 }
 
 /// A digest of a config's `ipam` object, which decides the store that has the addresses.
@@ -297,17 +293,15 @@ mod tests {
 
     #[tokio::test]
     async fn a_failed_release_stays_pending_until_one_succeeds() {
-        let (data_dir, journal) = (tempfile::tempdir().unwrap(), journal());
+        let data_dir = tempfile::tempdir().unwrap();
+        let journal = journal();
         let store = &JournalStore::new(data_dir.path());
         for failure in [Some(ErrorKind::Io), None] {
             let queue = ReleaseQueue {
                 store,
                 source: &FakeSource::new("10.0.0.0/24", failure),
             };
-            queue
-                .release(&journal, ReleaseBy::CurrentCall)
-                .await
-                .unwrap();
+            queue.release(&journal, ReleaseCall::Current).await.unwrap();
             assert_eq!(
                 queue.has_pending(&journal.owner).unwrap(),
                 failure.is_some()
@@ -319,14 +313,14 @@ mod tests {
     async fn after_a_config_is_edited_the_stored_call_releases_the_addresses() {
         let data_dir = tempfile::tempdir().unwrap();
         let store = &JournalStore::new(data_dir.path());
-        for (range, by, expected) in [
-            ("10.0.0.0/24", ReleaseBy::CurrentCall, "current"),
-            ("10.0.1.0/24", ReleaseBy::CurrentCall, "stored"),
-            ("10.0.0.0/24", ReleaseBy::StoredCall, "stored"),
+        for (range, call_kind, expected) in [
+            ("10.0.0.0/24", ReleaseCall::Current, "current"),
+            ("10.0.1.0/24", ReleaseCall::Current, "stored"),
+            ("10.0.0.0/24", ReleaseCall::Stored, "stored"),
         ] {
             let source = &FakeSource::new(range, None);
             ReleaseQueue { store, source }
-                .release(&journal(), by)
+                .release(&journal(), call_kind)
                 .await
                 .unwrap();
             assert_eq!(*source.log.borrow(), [expected]);
@@ -335,7 +329,8 @@ mod tests {
 
     #[tokio::test]
     async fn without_a_journal_only_a_transient_failure_becomes_pending() {
-        let (data_dir, owner) = (tempfile::tempdir().unwrap(), journal().owner);
+        let data_dir = tempfile::tempdir().unwrap();
+        let owner = journal().owner;
         let store = &JournalStore::new(data_dir.path());
         for (kind, is_pending) in [
             (ErrorKind::InvalidConfig, false),

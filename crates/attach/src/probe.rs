@@ -1,10 +1,10 @@
-//! Asking a link's neighbours about its addresses and gateways. Only a probe finds a holder that the IPAM does not know.
+//! Asking a link's neighbours about its addresses and gateways. Only a probe finds a holder that the IPAM does not
+//! know.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result};
-
 use ipnetwork::IpNetwork;
 use log::{debug, warn};
 use model::{ErrorKind, NetworkResult};
@@ -13,9 +13,9 @@ use netlink::{HardwareAddress, Link, NeighbourSocket, Netlink};
 use crate::{AddressConflict, AddressProbe, AddressSource, Readiness};
 
 /// Every ADD waits this long. A host's kernel answers in a fraction of that time.
-const BRIEF: Duration = Duration::from_millis(6);
-/// For the second question, to whoever has answered the first.
-const CONFIRMATION: Duration = Duration::from_millis(150);
+const BRIEF_TIMEOUT: Duration = Duration::from_millis(6);
+/// The wait for a second answer from a host that answered the brief probe.
+const CONFIRMATION_TIMEOUT: Duration = Duration::from_millis(150);
 /// How often one ADD asks for other addresses. The IPAM remembers each, so the runtime's retry gets further.
 const MAX_DECLINES: usize = 16;
 
@@ -36,8 +36,7 @@ impl NeighbourProbe<'_> {
     ) -> Result<()> {
         let mut declines = 0..MAX_DECLINES;
         loop {
-            let in_use =
-                self.in_use(&Vec::from_iter(ipam_result.ips.iter().map(|ip| ip.address)))?;
+            let in_use = self.find_conflicts(ipam_result)?;
             let Some(first) = in_use.first() else {
                 return Ok(());
             };
@@ -49,13 +48,10 @@ impl NeighbourProbe<'_> {
                 first.mac, first.address, self.link.name
             );
             *ipam_result = source.allocate(&in_use).await?;
-            if let Some(kept) = in_use.iter().find(|it| {
-                ipam_result
-                    .ips
-                    .iter()
-                    .any(|ip| ip.address.ip() == it.address)
-            }) {
-                return Err(self.refusal(kept));
+            for conflict in &in_use {
+                if addresses_in(ipam_result).contains(&conflict.address) {
+                    return Err(self.refusal(conflict));
+                }
             }
         }
     }
@@ -68,11 +64,9 @@ impl NeighbourProbe<'_> {
         ))
     }
 
-    fn in_use(&self, addresses: &[IpNetwork]) -> Result<Vec<AddressConflict>> {
-        let (targets, started) = (
-            Vec::from_iter(addresses.iter().map(IpNetwork::ip)),
-            Instant::now(),
-        );
+    fn find_conflicts(&self, ipam_result: &NetworkResult) -> Result<Vec<AddressConflict>> {
+        let targets = addresses_in(ipam_result);
+        let started = Instant::now();
         let answers = match self.readiness.address_probe {
             AddressProbe::Off => return Ok(Vec::new()),
             AddressProbe::Strict => self
@@ -80,23 +74,18 @@ impl NeighbourProbe<'_> {
                 .ask(&targets, &[], self.readiness.probe_timeout)?
                 .into_iter()
                 .collect(),
-            AddressProbe::Brief => self.socket.probe(&targets, BRIEF)?,
+            AddressProbe::Brief => self.socket.probe(&targets, BRIEF_TIMEOUT)?,
         };
         debug!("probed for {} us", started.elapsed().as_micros());
         let mut in_use = Vec::new();
-        for &address in addresses {
-            for &(_, mac) in answers
-                .iter()
-                .filter(|(answered, _)| *answered == address.ip())
-                .take(MAX_DECLINES)
-            {
+        for ip in &ipam_result.ips {
+            let address = ip.address.ip();
+            let own_answers = answers.iter().filter(|(answered, _)| *answered == address);
+            for &(_, mac) in own_answers.take(MAX_DECLINES) {
                 if self.readiness.address_probe == AddressProbe::Strict
-                    || self.is_holder(mac, address)?
+                    || self.is_holder(mac, ip.address)?
                 {
-                    in_use.push(AddressConflict {
-                        address: address.ip(),
-                        mac,
-                    });
+                    in_use.push(AddressConflict { address, mac });
                     break;
                 }
             }
@@ -115,19 +104,18 @@ impl NeighbourProbe<'_> {
             return Ok(false);
         }
         let others = others_near(address);
-        let answered =
-            self.socket
-                .probe_host(mac, &[&[address.ip()], &others[..]].concat(), CONFIRMATION)?;
-        let is_proxy = others
-            .iter()
-            .filter(|other| answered.contains(other))
-            .count()
-            * 2
-            > others.len();
+        let answered = self.socket.probe_host(
+            mac,
+            &[&[address.ip()], &others[..]].concat(),
+            CONFIRMATION_TIMEOUT,
+        )?;
+        let others_answered = others.iter().filter(|other| answered.contains(other));
+        let is_proxy = others_answered.count() * 2 > others.len();
         Ok(answered.contains(&address.ip()) && !is_proxy)
     }
 
-    pub fn gateways(&self, ipam_result: &NetworkResult, sources: &[IpAddr]) -> Result<()> {
+    /// Fails if a gateway does not answer.
+    pub fn require_gateways(&self, ipam_result: &NetworkResult, sources: &[IpAddr]) -> Result<()> {
         let named = ipam_result
             .ips
             .iter()
@@ -140,18 +128,26 @@ impl NeighbourProbe<'_> {
         let answers = self
             .socket
             .ask(&gateways, sources, self.readiness.probe_timeout)?;
-        gateways.iter().find(|gateway| !answers.contains_key(gateway)).map_or(Ok(()), |gateway| {
-            Err(ErrorKind::TryLater.error(format_args!(
-                "the gateway {gateway} does not answer on {} within {} ms: see that the VLAN and the range are those of \
-                 the switch that this PF is cabled to",
-                self.link.name,
-                self.readiness.probe_timeout.as_millis()
-            )))
-        })
+        for gateway in gateways {
+            if !answers.contains_key(&gateway) {
+                return Err(ErrorKind::TryLater.error(format_args!(
+                    "the gateway {gateway} does not answer on {} within {} ms: see that the VLAN and the range are \
+                     those of the switch that this PF is cabled to",
+                    self.link.name,
+                    self.readiness.probe_timeout.as_millis()
+                )));
+            }
+        }
+        Ok(())
     }
 }
 
-/// One address in each other eighth of the subnet, or as many as a small one has. No host has most of them.
+pub fn addresses_in(ipam_result: &NetworkResult) -> Vec<IpAddr> {
+    ipam_result.ips.iter().map(|ip| ip.address.ip()).collect()
+}
+
+/// One address in each other eighth of the subnet, or as many as a small one has. A real host never has most of these
+/// addresses.
 fn others_near(address: IpNetwork) -> Vec<IpAddr> {
     let host_bits = u32::from(if address.is_ipv4() { 32 } else { 128 } - address.prefix());
     let flipped = |mask: u128| match address.ip() {

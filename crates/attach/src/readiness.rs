@@ -5,15 +5,13 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-
 use log::debug;
-use model::wait;
-use model::{ErrorKind, NetworkResult};
+use model::{ErrorKind, NetworkResult, wait};
 use netlink::{Link, NeighbourSocket, RdmaMode};
 use topology::Sysfs;
 use vf::{DevicePlan, HostDevices, NetnsHandle};
 
-use crate::probe::NeighbourProbe;
+use crate::probe::{NeighbourProbe, addresses_in};
 use crate::{AddressSource, Readiness, addressing};
 
 /// A pod's link, with the plan that put it or its RDMA device there.
@@ -32,7 +30,7 @@ impl PodLink<'_> {
         source: &impl AddressSource,
     ) -> Result<()> {
         if self.plan.original.link.is_some() {
-            self.address(ipam_result, source).await?;
+            self.add_addresses(ipam_result, source).await?;
         }
         let started = Instant::now();
         let Some(table) = self.gid_table()? else {
@@ -45,17 +43,21 @@ impl PodLink<'_> {
         })
         .await?;
         debug!("waited {} us for GIDs", started.elapsed().as_micros());
-        let Some(address) = missing.filter(|_| !table.is_gone()) else {
-            return Ok(());
-        };
-        self.readiness.give_up(ErrorKind::TryLater, &format!("{} has no RoCE v2 GID for {address} after {} ms: see that RoCE is enabled on the NIC, and that its GID \
-             table is not full",
-            table.device,
-            self.readiness.timeout.as_millis()
-        ))
+        if let Some(address) = missing
+            && !table.is_gone()
+        {
+            let message = format!(
+                "{} has no RoCE v2 GID for {address} after {} ms: see that RoCE is enabled on the NIC, and that its \
+                 GID table is not full",
+                table.device,
+                self.readiness.timeout.as_millis()
+            );
+            self.readiness.give_up(ErrorKind::TryLater, &message)?;
+        }
+        Ok(())
     }
 
-    async fn address(
+    async fn add_addresses(
         &self,
         ipam_result: &mut NetworkResult,
         source: &impl AddressSource,
@@ -70,12 +72,10 @@ impl PodLink<'_> {
             }
         })?;
         let with_carrier = self.wait_for_carrier().await?;
-        let Some(socket) = socket
-            .zip(with_carrier)
-            .map(|(socket, link)| socket.refreshed(&link))
-        else {
+        let (Some(socket), Some(with_carrier)) = (socket, with_carrier) else {
             return addressing::apply(&self.pod.netlink, link, ipam_result);
         };
+        let socket = socket.refreshed(&with_carrier);
         let probe = NeighbourProbe {
             socket: &socket,
             pod: &self.pod.netlink,
@@ -83,13 +83,13 @@ impl PodLink<'_> {
             readiness: self.readiness,
         };
         probe.replace_conflicts(ipam_result, source).await?;
-        let addresses: Vec<IpAddr> = ipam_result.ips.iter().map(|ip| ip.address.ip()).collect();
+        let addresses = addresses_in(ipam_result);
         addressing::apply(&self.pod.netlink, link, ipam_result)?;
-        addresses
-            .iter()
-            .try_for_each(|address| socket.announce(*address))?;
+        for &address in &addresses {
+            socket.announce(address)?;
+        }
         if self.readiness.probes_gateway {
-            probe.gateways(ipam_result, &addresses)?;
+            probe.require_gateways(ipam_result, &addresses)?;
         }
         // Closing the socket takes the kernel some milliseconds, which the wait for the GIDs can use.
         thread::spawn(|| drop(socket));
@@ -112,16 +112,14 @@ impl PodLink<'_> {
         let link = wait::until(self.readiness.timeout, poll).await?;
         debug!("waited {} us for carrier", started.elapsed().as_micros());
         if link.is_none() {
-            let (DevicePlan { device, index, .. }, waited) =
-                (self.plan, self.readiness.timeout.as_millis());
-            let outage = vf::why_no_carrier(self.node, device, *index)?;
-            self.readiness.give_up(
-                ErrorKind::NoCarrier,
-                &format!(
-                    "{} ({device}) has no carrier after {waited} ms, and {outage}",
-                    self.link.name
-                ),
-            )?;
+            let device = &self.plan.device;
+            let outage = vf::why_no_carrier(self.node, device, self.plan.index)?;
+            let message = format!(
+                "{} ({device}) has no carrier after {} ms, and {outage}",
+                self.link.name,
+                self.readiness.timeout.as_millis()
+            );
+            self.readiness.give_up(ErrorKind::NoCarrier, &message)?;
         }
         Ok(link)
     }
@@ -172,12 +170,8 @@ impl GidTable {
     /// The first address that has no RoCE v2 GID.
     pub fn first_missing(&self) -> Result<Option<IpAddr>> {
         for &address in &self.addresses {
-            if self
-                .sysfs
-                .roce_v2_gid(&self.device, address)
-                .context("cannot read the GID table")?
-                .is_none()
-            {
+            let gid = self.sysfs.roce_v2_gid(&self.device, address);
+            if gid.context("cannot read the GID table")?.is_none() {
                 return Ok(Some(address));
             }
         }

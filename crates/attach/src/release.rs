@@ -8,7 +8,7 @@ use sandbox::record::{self, Found};
 use vf::{DeviceLocation, DeviceLock, HostDevices, Journal, JournalKey, JournalStore, Role};
 
 use crate::AddressSource;
-use crate::pending::{ReleaseBy, ReleaseQueue};
+use crate::pending::{ReleaseCall, ReleaseQueue};
 use crate::source::alongside;
 
 /// How far an undo got.
@@ -35,7 +35,15 @@ pub struct Releaser<'a, S> {
     pub source: &'a S,
 }
 
-impl<S: AddressSource> Releaser<'_, S> {
+impl<'a, S: AddressSource> Releaser<'a, S> {
+    pub fn new(node: &'a HostDevices, store: &'a JournalStore, source: &'a S) -> Self {
+        Self {
+            node,
+            store,
+            source,
+        }
+    }
+
     pub fn queue(&self) -> ReleaseQueue<'_, S> {
         ReleaseQueue {
             store: self.store,
@@ -50,7 +58,8 @@ impl<S: AddressSource> Releaser<'_, S> {
         role: Role,
         retrying: Option<&Owner>,
     ) -> Result<()> {
-        let (key, device) = (lock.key(role), lock.device());
+        let key = lock.key(role);
+        let device = lock.device();
         let journal = match self.store.read(&key)? {
             Found::Whole(journal) => journal,
             Found::Missing => return Ok(()),
@@ -62,10 +71,11 @@ impl<S: AddressSource> Releaser<'_, S> {
                 return self.store.remove(lock, role);
             }
         };
-        let Journal { owner, pod, .. } = &journal;
-        let holder = pod
-            .as_ref()
-            .map_or_else(|| owner.to_string(), |pod| format!("pod {pod} ({owner})"));
+        let owner = &journal.owner;
+        let holder = match &journal.pod {
+            Some(pod) => format!("pod {pod} ({owner})"),
+            None => owner.to_string(),
+        };
         if retrying != Some(owner)
             && let Some(reason) = journal.reason_to_keep(self.node).await?
         {
@@ -74,7 +84,7 @@ impl<S: AddressSource> Releaser<'_, S> {
             )));
         }
         info!("{device}: undoing what {holder} left");
-        self.release(lock, journal, ReleaseBy::StoredCall)
+        self.release(lock, journal, ReleaseCall::Stored)
             .await?
             .into_result()
             .with_context(|| format!("{device} is not yet as it was before {holder}"))
@@ -86,7 +96,7 @@ impl<S: AddressSource> Releaser<'_, S> {
         &self,
         key: &JournalKey,
         is_stale: impl AsyncFn(&Journal) -> bool,
-        by: ReleaseBy,
+        call_kind: ReleaseCall,
     ) -> Result<Option<Undo>> {
         // Reading first spares the wait for the lock of another pod's device.
         match self.store.read(key)? {
@@ -100,7 +110,7 @@ impl<S: AddressSource> Releaser<'_, S> {
         match self.store.read(key)? {
             Found::Whole(journal) if is_stale(&journal).await => {
                 info!("{}: taking it back from {}", key.device, journal.owner);
-                self.release(&lock, journal, by).await.map(Some)
+                self.release(&lock, journal, call_kind).await.map(Some)
             }
             _ => Ok(None),
         }
@@ -111,24 +121,20 @@ impl<S: AddressSource> Releaser<'_, S> {
         &self,
         lock: &DeviceLock,
         mut journal: Journal,
-        by: ReleaseBy,
+        call_kind: ReleaseCall,
     ) -> Result<Undo> {
-        match self.undo(&mut journal, by).await {
-            Ok(()) => self
-                .store
-                .remove(lock, journal.role)
-                .map(|()| Undo::Complete),
-            Err(error) => {
-                journal.is_released = true;
-                self.store
-                    .write(lock, &journal)
-                    .map(|()| Undo::Unfinished(error))
-            }
+        if let Err(error) = self.undo(&mut journal, call_kind).await {
+            journal.is_released = true;
+            self.store.write(lock, &journal)?;
+            return Ok(Undo::Unfinished(error));
         }
+        self.store.remove(lock, journal.role)?;
+        Ok(Undo::Complete)
     }
 
-    async fn undo(&self, journal: &mut Journal, by: ReleaseBy) -> Result<()> {
-        let (node, plan) = (self.node, &journal.plan);
+    async fn undo(&self, journal: &mut Journal, call_kind: ReleaseCall) -> Result<()> {
+        let node = self.node;
+        let plan = &journal.plan;
         let mut location = None;
         if journal.is_of_present_device(node)? {
             let found = location.insert(DeviceLocation::from_liveness(journal.liveness().await?)?);
@@ -136,12 +142,13 @@ impl<S: AddressSource> Releaser<'_, S> {
         }
         // The addresses are off the link now, so their release can overlap the rest of the undo.
         let restore = async {
-            let Some(location) = &location else {
-                return Ok(());
-            };
-            vf::restore(node, plan, location).await
+            match &location {
+                Some(location) => vf::restore(node, plan, location).await,
+                None => Ok(()),
+            }
         };
-        let (released, restored) = alongside(self.queue().release(journal, by), restore).await;
+        let (released, restored) =
+            alongside(self.queue().release(journal, call_kind), restore).await;
         let mut failures = Failures::default();
         if failures.note(released).is_some() {
             journal.ipam = None;

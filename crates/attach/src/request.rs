@@ -28,20 +28,6 @@ pub struct DeviceRequest {
     pub device_info: Option<PathBuf>,
 }
 
-/// The kinds of device that a pod can be given.
-///
-/// Each kind has its own plan and undo in the `vf` crate. The lock, the journal, the addresses and the waits are shared.
-#[derive(Debug, PartialEq, Eq)]
-pub enum DeviceKind {
-    /// A VF or a scalable function.
-    Function {
-        /// The function. Only [`crate::attach`] needs one, and for [`Role::RdmaOnly`] finds it under the pod's link.
-        device: Option<DeviceId>,
-        /// What is wanted of the function.
-        settings: VfRequest,
-    },
-}
-
 impl DeviceRequest {
     /// A request for a VF or a scalable function, with the default waits and probes.
     pub fn for_function(device: Option<DeviceId>, settings: VfRequest, data_dir: PathBuf) -> Self {
@@ -70,6 +56,22 @@ impl DeviceRequest {
     }
 }
 
+/// The kinds of device that a pod can be given.
+///
+/// Each kind has its own plan and undo in the `vf` crate. The lock, the journal, the addresses and the waits are
+/// shared.
+#[derive(Debug, PartialEq, Eq)]
+pub enum DeviceKind {
+    /// A VF or a scalable function.
+    Function {
+        /// The function. Only [`crate::attach`] needs the ID, which for [`Role::RdmaOnly`] can come from the pod's
+        /// link.
+        device: Option<DeviceId>,
+        /// What is wanted of the function.
+        settings: VfRequest,
+    },
+}
+
 /// What an attachment waits for, and what its neighbours are asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Readiness {
@@ -89,49 +91,33 @@ pub struct Readiness {
     pub probe_timeout: Duration,
 }
 
-/// How the neighbours are asked whether a new address is in use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AddressProbe {
-    /// Not at all.
-    Off,
-    /// For a few milliseconds, and only a host that really has the address counts.
-    Brief,
-    /// For [`Readiness::probe_timeout`], and any answer counts.
-    Strict,
-}
-
 impl Readiness {
     /// Fails early, or stops expecting carrier, if a representor is down: no wait would give its function carrier.
     pub(crate) fn behind_representor(
-        self,
+        mut self,
         request: &VfRequest,
         observed: &Observed,
     ) -> Result<Self> {
-        let representor = observed
-            .uplink
-            .as_ref()
-            .and_then(|uplink| uplink.representor.clone());
-        let Some(mut representor) =
-            representor.filter(|_| observed.link.is_some() && self.expects_carrier)
-        else {
-            return Ok(self);
-        };
-        representor.is_up |= request.link_state().is_some();
-        let Some(outage) = Outage::from_representor(&representor) else {
-            return Ok(self);
-        };
-        if representor.is_up {
-            warn!("{} may carry no traffic, since {outage}", observed.device);
-            return Ok(self);
+        if observed.link.is_some()
+            && self.expects_carrier
+            && let Some(uplink) = &observed.uplink
+            && let Some(mut representor) = uplink.representor.clone()
+        {
+            representor.is_up |= request.link_state().is_some();
+            let device = &observed.device;
+            match Outage::from_representor(&representor) {
+                Some(outage) if representor.is_up => {
+                    warn!("{device} may carry no traffic, since {outage}")
+                }
+                Some(outage) => {
+                    let message = format!("{device} can have no carrier, since {outage}");
+                    self.give_up(ErrorKind::NoCarrier, &message)?;
+                    self.expects_carrier = false;
+                }
+                None => {}
+            }
         }
-        self.give_up(
-            ErrorKind::NoCarrier,
-            &format!("{} can have no carrier, since {outage}", observed.device),
-        )?;
-        Ok(Self {
-            expects_carrier: false,
-            ..self
-        })
+        Ok(self)
     }
 
     /// Fails if readiness is required, and otherwise only warns.
@@ -144,8 +130,19 @@ impl Readiness {
     }
 }
 
-/// A target that does not fit the request. The caller explains this error in the words of its own input.
+/// How the neighbours are asked whether a new address is in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AddressProbe {
+    /// Not at all.
+    Off,
+    /// For a few milliseconds, and only a host that really has the address counts.
+    Brief,
+    /// For [`Readiness::probe_timeout`], and any answer counts.
+    Strict,
+}
+
+/// A target that does not fit the request. The caller explains this error in the words of its own input.
+#[derive(Debug)]
 pub enum TargetError {
     /// The request names no device, and the pod's link leads to none.
     NoDevice,

@@ -15,12 +15,12 @@ use vf::{
 };
 
 use crate::inspection::Inspection;
-use crate::pending::ReleaseBy;
+use crate::pending::ReleaseCall;
 use crate::readiness::PodLink;
 use crate::release::{Releaser, Undo};
 use crate::source::alongside;
 use crate::{
-    AddressSource, DeviceKind, DeviceRequest, Readiness, TargetError, device_info, identity,
+    AddressSource, DeviceKind, DeviceRequest, Readiness, TargetError, device_info, identifier,
     upstream,
 };
 
@@ -33,18 +33,15 @@ pub async fn attach(
     source: &impl AddressSource,
 ) -> Result<NetworkResult> {
     let DeviceKind::Function { device, settings } = &request.kind;
-    let (node, store) = (&HostDevices::open()?, &JournalStore::new(&request.data_dir));
+    let node = &HostDevices::open()?;
+    let store = &JournalStore::new(&request.data_dir);
     let pod = &NetnsHandle::enter(&target.namespace)?;
     let device = match (device, settings.role) {
         (Some(device), _) => device.clone(),
         (None, Role::RdmaOnly) => device_under(pod, &target.owner.ifname)?,
         (None, Role::Function) => return Err(TargetError::NoDevice.into()),
     };
-    let releaser = Releaser {
-        node,
-        store,
-        source,
-    };
+    let releaser = Releaser::new(node, store, source);
     let setup = Setup {
         target,
         request,
@@ -67,13 +64,15 @@ struct Setup<'a, S> {
 impl<S: AddressSource> Setup<'_, S> {
     async fn run(&self, device: &DeviceId) -> Result<NetworkResult> {
         let Releaser { node, store, .. } = self.releaser;
-        let (settings, owner) = (self.settings, &self.target.owner);
+        let settings = self.settings;
+        let owner = &self.target.owner;
         let index = vf::identify(node, device, settings)?;
         if settings.role == Role::Function {
             let existing = self.pod.netlink.link_named(owner.ifname.as_str())?;
             ensure!(existing.is_none(), TargetError::NameTaken);
         }
-        let identities = identity::reserve(&self.releaser, device, index, settings, owner).await?;
+        let identifiers =
+            identifier::reserve(&self.releaser, device, index, settings, owner).await?;
         let lock = DeviceLock::acquire(device).await?;
         if settings.role == Role::RdmaOnly && self.has_rdma_already(&lock)? {
             return Ok(NetworkResult::default());
@@ -87,7 +86,7 @@ impl<S: AddressSource> Setup<'_, S> {
             .readiness
             .behind_representor(settings, &observed)?;
         store.write(&lock, &journal)?;
-        drop(identities);
+        drop(identifiers);
 
         let outcome = self.apply(&lock, &mut journal, &readiness).await;
         if outcome.is_ok() {
@@ -98,7 +97,7 @@ impl<S: AddressSource> Setup<'_, S> {
         } else {
             let undo = self
                 .releaser
-                .release(&lock, journal, ReleaseBy::CurrentCall)
+                .release(&lock, journal, ReleaseCall::Current)
                 .await;
             if let Err(error) = undo.and_then(Undo::into_result) {
                 warn!("a later call will finish undoing {device}: {error:#}");
@@ -107,29 +106,27 @@ impl<S: AddressSource> Setup<'_, S> {
         outcome
     }
 
-    /// True where `rdma` follows `cni-sriov-rdma` in a chain.
+    /// Whether this owner has the RDMA device already, as it does where `rdma` follows `cni-sriov-rdma` in a chain.
     fn has_rdma_already(&self, lock: &DeviceLock) -> Result<bool> {
-        Ok(match self.releaser.store.read(&lock.key(Role::Function))? {
-            Found::Whole(journal) => {
-                journal.owner == self.target.owner && journal.plan.moves_rdma()
-            }
-            _ => false,
-        })
+        let found = self.releaser.store.read(&lock.key(Role::Function))?;
+        Ok(matches!(found, Found::Whole(journal)
+            if journal.owner == self.target.owner && journal.plan.moves_rdma()))
     }
 
     /// Undoes what earlier owners left, so that their values are not taken for the device's own.
     async fn reclaim(&self, lock: &DeviceLock) -> Result<()> {
-        let own_role = self.settings.role;
-        for role in [Role::RdmaOnly, Role::Function]
-            .into_iter()
-            .filter(|role| *role <= own_role)
-        {
+        let owner = &self.target.owner;
+        self.releaser
+            .reclaim(lock, Role::RdmaOnly, Some(owner))
+            .await?;
+        if self.settings.role == Role::Function {
             // The same owner may try again after a killed ADD, but never loses a device that is in its pod.
-            let is_in_use = role == Role::Function && self.pod.link_of(lock.device())?.is_some();
-            let retrying = (!is_in_use).then_some(&self.target.owner);
-            self.releaser.reclaim(lock, role, retrying).await?;
+            let retrying = self.pod.link_of(lock.device())?.is_none().then_some(owner);
+            self.releaser
+                .reclaim(lock, Role::Function, retrying)
+                .await?;
         }
-        upstream::reclaim(self.releaser.node, lock, own_role).await
+        upstream::reclaim(self.releaser.node, lock, self.settings.role).await
     }
 
     /// The call that allocates the device's addresses; none if the device gets no address.
@@ -193,7 +190,8 @@ impl<S: AddressSource> Setup<'_, S> {
             store,
             source,
         } = self.releaser;
-        let (pod, ifname) = (self.pod, &self.target.owner.ifname);
+        let pod = self.pod;
+        let ifname = &self.target.owner.ifname;
         let mut result = self.move_and_allocate(journal).await?;
         if let Some(link) = &pod.netlink.link_named(ifname.as_str())? {
             let pod_link = PodLink {
@@ -223,10 +221,13 @@ impl<S: AddressSource> Setup<'_, S> {
         if let Some(path) = &journal.device_info {
             device_info::write(path, plan, node.sysfs.pf_of(&plan.device)?)?;
         }
-        result.interfaces = Vec::from_iter(
-            (journal.role == Role::Function).then(|| self.interface(plan, link.as_ref())),
-        );
-        result.ips.iter_mut().for_each(|ip| ip.interface = Some(0));
+        result.interfaces.clear();
+        if journal.role == Role::Function {
+            result.interfaces.push(self.interface(plan, link.as_ref()));
+        }
+        for ip in &mut result.ips {
+            ip.interface = Some(0);
+        }
         Ok(result)
     }
 
@@ -252,17 +253,12 @@ impl<S: AddressSource> Setup<'_, S> {
 
     /// What the log says of the RDMA device.
     fn rdma_remark(&self, plan: &DevicePlan, observed: &Observed) -> String {
-        match (
-            plan.rdma_name(),
-            observed.rdma_mode,
-            self.settings.rdma.isolation,
-        ) {
-            (Some(name), ..) if plan.moves_rdma() => format!(", with {name}"),
-            (Some(name), Some(RdmaMode::Shared), Isolation::Auto) => {
-                format!(
-                    "; {name} stays visible to every pod, since the node's RDMA namespace mode is shared"
-                )
-            }
+        let is_shared = observed.rdma_mode == Some(RdmaMode::Shared);
+        match plan.rdma_name() {
+            Some(name) if plan.moves_rdma() => format!(", with {name}"),
+            Some(name) if is_shared && self.settings.rdma.isolation == Isolation::Auto => format!(
+                "; {name} stays visible to every pod, since the node's RDMA namespace mode is shared"
+            ),
             _ => String::new(),
         }
     }
@@ -302,6 +298,6 @@ fn device_under(pod: &NetnsHandle, ifname: &InterfaceName) -> Result<DeviceId> {
         |link: &&Link| link.controller == Some(top.index) || top.lower == Some(link.index);
     let mut candidates = [top].into_iter().chain(links.iter().filter(is_under));
     candidates
-        .find_map(|link| link.device.as_ref()?.parse().ok())
+        .find_map(vf::device_of)
         .ok_or(TargetError::NoDevice.into())
 }

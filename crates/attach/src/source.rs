@@ -34,7 +34,7 @@ pub trait AddressSource {
 }
 
 /// An address that has just been allocated, and that another host answers for.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct AddressConflict {
     /// The address.
     pub address: IpAddr,

@@ -1,8 +1,10 @@
 //! Finding whatever would make every attachment of a request fail on this node.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 use model::{ErrorKind, WithKind};
-use netlink::{Rdma, RdmaMode};
+use netlink::RdmaMode;
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{AccessFlags, access};
 use topology::DeviceId;
@@ -15,7 +17,8 @@ pub fn status(request: &DeviceRequest) -> Result<()> {
     let DeviceKind::Function { device, settings } = &request.kind;
     let node = HostDevices::open()?;
     can_attach(&node, device.as_ref(), settings).with_kind(ErrorKind::Unavailable)?;
-    can_write(&JournalStore::new(&request.data_dir)).with_kind(ErrorKind::Unavailable)?;
+    can_write(JournalStore::new(&request.data_dir).directory())
+        .with_kind(ErrorKind::Unavailable)?;
     if let (Some(device), Role::Function) = (device, settings.role)
         && let Ok(Some(outage)) = vf::outage_of_pf(&node, device)
     {
@@ -35,9 +38,9 @@ fn can_attach(node: &HostDevices, device: Option<&DeviceId>, settings: &VfReques
         ),
     }
     let isolation = settings.rdma.isolation;
-    let mode = node.host.rdma.as_ref().map(Rdma::mode).transpose()?;
+    let mode = node.rdma_mode()?;
     ensure!(
-        mode.is_some() || matches!(isolation, Isolation::Off | Isolation::Stays),
+        mode.is_some() || !isolation.needs_device(),
         "the kernel has no RDMA core: load ib_core, or set \"rdma\": {{\"isolation\": \"off\"}}"
     );
     ensure!(
@@ -48,9 +51,8 @@ fn can_attach(node: &HostDevices, device: Option<&DeviceId>, settings: &VfReques
     Ok(())
 }
 
-fn can_write(journal_store: &JournalStore) -> Result<()> {
-    let directory = journal_store
-        .directory()
+fn can_write(journals: &Path) -> Result<()> {
+    let directory = journals
         .ancestors()
         .find(|directory| directory.exists())
         .context("dataDir leads nowhere")?;
@@ -61,7 +63,7 @@ fn can_write(journal_store: &JournalStore) -> Result<()> {
     ensure!(
         is_usable,
         "no journal can be written in {}: its disk is full or read-only",
-        journal_store.directory().display()
+        journals.display()
     );
     Ok(())
 }

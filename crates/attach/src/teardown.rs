@@ -8,9 +8,12 @@ use model::{Attachment, ErrorKind, Failures, NetworkName};
 use netlink::Namespace;
 use sandbox::Owner;
 use sandbox::record::Found;
-use vf::{DeviceLocation, DeviceLock, HostDevices, Journal, JournalStore, NetnsHandle, Role};
+use topology::DeviceId;
+use vf::{
+    DeviceLocation, DeviceLock, HostDevices, Journal, JournalStore, NetnsHandle, Role, VfRequest,
+};
 
-use crate::pending::{ReleaseBy, ReleaseQueue};
+use crate::pending::{ReleaseCall, ReleaseQueue};
 use crate::release::{Releaser, Undo};
 use crate::{AddressSource, DeviceKind, DeviceRequest, upstream};
 
@@ -23,16 +26,11 @@ pub async fn detach(
     request: &DeviceRequest,
     source: &impl AddressSource,
 ) -> Result<()> {
-    let DeviceKind::Function { device, .. } = &request.kind;
-    let (node, store) = (&HostDevices::open()?, &JournalStore::new(&request.data_dir));
-    let (releaser, role) = (
-        Releaser {
-            node,
-            store,
-            source,
-        },
-        request.role(),
-    );
+    let DeviceKind::Function { device, settings } = &request.kind;
+    let node = &HostDevices::open()?;
+    let store = &JournalStore::new(&request.data_dir);
+    let releaser = Releaser::new(node, store, source);
+    let role = request.role();
     let postpone = |error: Error| warn!("a later call will finish the DEL of {owner}: {error:#}");
 
     let mut had_journal = false;
@@ -43,7 +41,7 @@ pub async fn detach(
         }
         let is_own = async |journal: &Journal| journal.owner == *owner;
         if let Some(undo) = releaser
-            .release_if(key, is_own, ReleaseBy::CurrentCall)
+            .release_if(key, is_own, ReleaseCall::Current)
             .await?
         {
             undo.into_result().unwrap_or_else(postpone);
@@ -53,12 +51,11 @@ pub async fn detach(
     // An address is released only once its link has left the pod.
     let mut may_be_in_pod = false;
     for inherited in upstream::attachments(role) {
-        if inherited.is(&owner.network, &owner.attachment()) {
-            may_be_in_pod |= inherited
-                .release(node, store, netns)
-                .await
-                .map_err(postpone)
-                .is_err();
+        if inherited.belongs_to(owner)
+            && let Err(error) = inherited.release(node, store, netns).await
+        {
+            postpone(error);
+            may_be_in_pod = true;
         }
     }
     if role == Role::RdmaOnly {
@@ -66,9 +63,11 @@ pub async fn detach(
     }
     let queue = releaser.queue();
     if !had_journal {
-        if let Some(netns) = netns {
-            let recovered = recover_orphan(node, store, owner, netns, request).await;
-            may_be_in_pod |= recovered.map_err(postpone).is_err();
+        if let (Some(device), Some(netns)) = (device, netns)
+            && let Err(error) = recover_orphan(node, store, device, settings, owner, netns).await
+        {
+            postpone(error);
+            may_be_in_pod = true;
         }
         if !may_be_in_pod {
             release_without_journal(&queue, owner).await?;
@@ -84,24 +83,23 @@ pub async fn detach(
 async fn recover_orphan(
     node: &HostDevices,
     store: &JournalStore,
+    device: &DeviceId,
+    request: &VfRequest,
     owner: &Owner,
     netns: &Path,
-    request: &DeviceRequest,
 ) -> Result<()> {
-    let DeviceKind::Function { device, settings } = &request.kind;
-    let Some(device) = device else { return Ok(()) };
     let Some(namespace) = Namespace::at(netns)? else {
         return Ok(());
     };
     let pod = NetnsHandle::enter(&namespace)?;
-    let Some(plan) = vf::plan_for_orphan(node, device, &settings.settings, &pod, &owner.ifname)?
+    let Some(plan) = vf::plan_for_orphan(node, device, &request.settings, &pod, &owner.ifname)?
     else {
         return Ok(());
     };
     let lock = DeviceLock::acquire(device).await?;
     let is_inherited = upstream::attachments(Role::Function)
         .iter()
-        .any(|inherited| inherited.device() == device);
+        .any(|inherited| inherited.plan.device == *device);
     if is_inherited || store.path(&lock.key(Role::Function)).exists() {
         return Ok(());
     }
@@ -149,15 +147,10 @@ pub async fn collect_garbage(
     request: &DeviceRequest,
     source: &impl AddressSource,
 ) -> Result<GcOutcome> {
-    let (node, store) = (&HostDevices::open()?, &JournalStore::new(&request.data_dir));
-    let (releaser, role) = (
-        Releaser {
-            node,
-            store,
-            source,
-        },
-        request.role(),
-    );
+    let node = &HostDevices::open()?;
+    let store = &JournalStore::new(&request.data_dir);
+    let releaser = Releaser::new(node, store, source);
+    let role = request.role();
     let is_stale = async |journal: &Journal| {
         journal.owner.network == *network
             && match valid {
@@ -165,10 +158,11 @@ pub async fn collect_garbage(
                 None => matches!(journal.reason_to_keep(node).await, Ok(None)),
             }
     };
-    let (mut failures, mut are_devices_back) = (Failures::default(), true);
+    let mut failures = Failures::default();
+    let mut are_devices_back = true;
     for key in store.entries()?.iter().filter(|key| key.role <= role) {
         let undo = releaser
-            .release_if(key, &is_stale, ReleaseBy::StoredCall)
+            .release_if(key, &is_stale, ReleaseCall::Stored)
             .await;
         let undone = undo.and_then(|undo| undo.map_or(Ok(()), Undo::into_result));
         are_devices_back &= failures.note(undone).is_some();
@@ -207,13 +201,8 @@ pub async fn reclaim(
     if !matches!(store.read(&lock.key(journal.role))?, Found::Whole(now) if now == *journal) {
         return Ok(false);
     }
-    let releaser = Releaser {
-        node,
-        store,
-        source,
-    };
-    releaser
+    Releaser::new(node, store, source)
         .reclaim(&lock, journal.role, None)
-        .await
-        .map(|()| true)
+        .await?;
+    Ok(true)
 }

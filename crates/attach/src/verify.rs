@@ -10,7 +10,6 @@ use crate::readiness::PodLink;
 use crate::{DeviceRequest, Readiness, TargetError, addressing, upstream};
 
 /// An attachment that is as it was made.
-#[derive(Debug)]
 pub struct Verified {
     /// Whether an address source holds addresses for the attachment, which the caller can verify there.
     pub has_addresses: bool,
@@ -22,20 +21,18 @@ pub fn verify(
     request: &DeviceRequest,
     result: &NetworkResult,
 ) -> Result<Verified> {
-    let (owner, role) = (&target.owner, request.role());
-    let (node, pod) = (
-        &HostDevices::open()?,
-        &NetnsHandle::enter(&target.namespace)?,
-    );
+    let owner = &target.owner;
+    let role = request.role();
+    let node = &HostDevices::open()?;
+    let pod = &NetnsHandle::enter(&target.namespace)?;
     // Where `rdma` follows `cni-sriov-rdma`, the function's journal is the only one.
     let journal = JournalStore::new(&request.data_dir)
         .readable()?
         .find(|journal| journal.owner == *owner && !journal.is_released && journal.role >= role);
     let is_inherited = || {
-        let attachments = upstream::attachments(role);
-        attachments
+        upstream::attachments(role)
             .iter()
-            .any(|inherited| inherited.is(&owner.network, &owner.attachment()))
+            .any(|inherited| inherited.belongs_to(owner))
     };
     let comparison = match &journal {
         Some(journal) if !journal.is_of_present_device(node)? => Err(anyhow::anyhow!(
@@ -74,7 +71,8 @@ fn compare(
     readiness: &Readiness,
     result: &NetworkResult,
 ) -> Result<()> {
-    let (plan, ifname) = (&journal.plan, &journal.owner.ifname);
+    let plan = &journal.plan;
+    let ifname = &journal.owner.ifname;
     let mut failures = Failures::default();
     let untuned = without_what_was_tuned(plan, ifname, result);
     failures.note(vf::verify(node, &untuned, on_pf, pod, ifname));
@@ -128,22 +126,20 @@ fn compare_link(pod: &NetnsHandle, ifname: &InterfaceName, result: &NetworkResul
         .netlink
         .link_named(ifname.as_str())?
         .with_context(|| format!("the pod has no link {ifname}"))?;
-    let reported = interface_in(result, ifname);
-    if let (Some(own), Some(mac)) = (
-        link.mac(),
-        reported.and_then(|reported| reported.mac.as_ref()),
-    ) {
-        ensure!(
-            mac.parse().ok() == Some(own),
-            "{ifname} has mac {own}, and was reported with {mac}"
-        );
-    }
-    if let Some(mtu) = reported.and_then(|reported| reported.mtu) {
-        ensure!(
-            link.mtu == mtu,
-            "{ifname} has mtu {}, and was reported with {mtu}",
-            link.mtu
-        );
+    if let Some(reported) = interface_in(result, ifname) {
+        if let (Some(own), Some(mac)) = (link.mac(), &reported.mac) {
+            ensure!(
+                mac.parse().ok() == Some(own),
+                "{ifname} has mac {own}, and was reported with {mac}"
+            );
+        }
+        if let Some(mtu) = reported.mtu {
+            ensure!(
+                link.mtu == mtu,
+                "{ifname} has mtu {}, and was reported with {mtu}",
+                link.mtu
+            );
+        }
     }
     let ips: Vec<IpConfig> = result.ips_of(ifname).copied().collect();
     addressing::verify(&pod.netlink, &link, result, &ips)

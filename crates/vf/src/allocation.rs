@@ -1,7 +1,7 @@
 //! The device files that a container was given.
 //!
-//! The kubelet keeps those files for as long as the pod exists, even across a reboot, while a `uverbsN` can pass to another
-//! RDMA device. A container that started then would have a file that is not its own.
+//! The kubelet keeps those files for as long as the pod exists, even across a reboot, while a `uverbsN` can pass to
+//! another RDMA device. A container that started then would have a file that is not its own.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -26,6 +26,13 @@ pub struct AllocatedFiles {
     pub cdi: bool,
 }
 
+impl AllocatedFiles {
+    /// The N of each `uverbsN` among the files.
+    pub fn uverbs(&self) -> Vec<u32> {
+        uverbs_numbers(&self.files)
+    }
+}
+
 impl Record for AllocatedFiles {
     const VERSION: u32 = 1;
     // A pod's admission does not wait for the disk. The kubelet's checkpoint outlives a power cut.
@@ -33,7 +40,7 @@ impl Record for AllocatedFiles {
 }
 
 /// The file that a device lost while a pod had it. The pod's next sandbox still needs that file.
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Renumbered {
     pod_uid: String,
@@ -43,13 +50,6 @@ struct Renumbered {
 impl Record for Renumbered {
     const VERSION: u32 = 1;
     const IS_DURABLE: bool = false;
-}
-
-impl AllocatedFiles {
-    /// The N of each `uverbsN` among the files.
-    pub fn uverbs(&self) -> Vec<u32> {
-        uverbs_numbers(&self.files)
-    }
 }
 
 /// The N of each `uverbsN` among some files.
@@ -119,7 +119,8 @@ impl AllocationCheckpoint {
 
     /// The files of the container that has this device of this resource; none if nothing was ever recorded.
     ///
-    /// Later containers reuse an init container's devices. The container with exactly `all` counts, or else the one with most.
+    /// Later containers reuse an init container's devices. The container with exactly `all` counts, or else the
+    /// container with the most devices.
     pub fn for_device(
         &self,
         resource: &str,
@@ -128,13 +129,15 @@ impl AllocationCheckpoint {
     ) -> Result<Option<AllocatedFiles>> {
         let is_exact = |entry: &Entry| {
             entry.devices().count() == all.len()
-                && entry.devices().all(|it| all.iter().any(|id| id == it))
+                && entry
+                    .devices()
+                    .all(|device| all.iter().any(|id| id == device))
         };
         let entries = self
             .entries_of(id)
             .filter(|entry| entry.resource_name == resource);
         match entries.max_by_key(|entry| (is_exact(entry), entry.devices().count())) {
-            Some(entry) => self.from_entry(entry, id).map(Some),
+            Some(entry) => self.files_in(entry, id).map(Some),
             None => read_record(&self.record_file(resource, id)),
         }
     }
@@ -147,7 +150,7 @@ impl AllocationCheckpoint {
                 .entries_of(&id)
                 .filter(|entry| pod.uid.as_ref().is_none_or(|uid| *uid == entry.pod_uid));
             let entry = own.max_by_key(|entry| entry.devices().count());
-            return entry.map(|entry| self.from_entry(entry, &id)).transpose();
+            return entry.map(|entry| self.files_in(entry, &id)).transpose();
         }
         if let Ok(Found::Whole(Renumbered { pod_uid, file })) =
             record::read(&renumbered_file(device))
@@ -174,7 +177,7 @@ impl AllocationCheckpoint {
             .filter(move |entry| entry.devices().any(|device| device == id))
     }
 
-    fn from_entry(&self, entry: &Entry, id: &str) -> Result<AllocatedFiles> {
+    fn files_in(&self, entry: &Entry, id: &str) -> Result<AllocatedFiles> {
         let allocation = entry.allocation()?;
         let files: Vec<String> = allocation
             .devices
@@ -184,11 +187,12 @@ impl AllocationCheckpoint {
         if allocation.cdi_devices.is_empty() || !files.is_empty() {
             return Ok(AllocatedFiles { files, cdi: false });
         }
-        let stored = read_record(&self.record_file(&entry.resource_name, id))
-            .ok()
-            .flatten()
-            .filter(|stored| stored.cdi);
-        Ok(stored.unwrap_or(AllocatedFiles { files, cdi: true }))
+        Ok(
+            match read_record(&self.record_file(&entry.resource_name, id)) {
+                Ok(Some(stored)) if stored.cdi => stored,
+                _ => AllocatedFiles { files, cdi: true },
+            },
+        )
     }
 }
 

@@ -1,4 +1,5 @@
-//! Changing VFs that no pod has. Each VF has a journal meanwhile, so that any later call finishes the work of a killed one.
+//! Changing VFs that no pod has. Each VF has a journal meanwhile, so that any later call finishes the work of a killed
+//! call.
 
 use anyhow::{Context, Result, ensure};
 use model::Failures;
@@ -38,12 +39,8 @@ pub async fn rebind(node: &HostDevices, store: &JournalStore, locks: &[DeviceLoc
     let mut journals = Vec::new();
     for lock in locks {
         let observed = observe(node, lock.device(), UverbsNumber::MayChange).await?;
-        journals.push(begin(
-            node,
-            store,
-            lock,
-            observed.plan(vec![Change::Rebind]),
-        )?);
+        let plan = observed.plan(vec![Change::Rebind]);
+        journals.push(begin(node, store, lock, plan)?);
     }
     let plans = Vec::from_iter(journals.iter().map(|journal| &journal.plan));
     let mut failures = Failures::default();
@@ -74,9 +71,9 @@ pub async fn repair_guid(
     failures.note(finish(node, store, lock, &journal).await);
     failures.finish()?;
     let after = observe(node, lock.device(), number).await?;
-    let [before, after] = [before, after].map(|observed| Some(observed.original.rdma?.guid));
+    let guid = after.original.node_guid();
     ensure!(
-        after.is_some_and(|guid| !guid.is_blank()) && after != before,
+        guid.is_some_and(|guid| !guid.is_blank()) && guid != before.original.node_guid(),
         "its driver did not take the GUID: set one with the vendor's tools"
     );
     Ok(())

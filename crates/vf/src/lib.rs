@@ -16,9 +16,9 @@ mod wait;
 pub use allocation::{AllocatedFiles, AllocationCheckpoint, record_renumbering, uverbs_numbers};
 pub use device::{
     DeviceLocation, HostDevices, NetnsHandle, Outage, RDMA_NAME_REMEDY, apply, check_uverbs,
-    current_settings, identify, is_link_of, lock_node, observe, outage_of_pf, plan_for_orphan,
-    published_tos, recall, require_allocated_uverbs, restore, spoof_check_mismatch, undo, verify,
-    verify_changes, why_no_carrier,
+    current_settings, device_of, identify, is_link_of, lock_node, observe, outage_of_pf,
+    plan_for_orphan, published_tos, recall, require_allocated_uverbs, restore,
+    spoof_check_mismatch, undo, verify, verify_changes, why_no_carrier,
 };
 pub use idle::UverbsNumber;
 pub use journal::{IpamCall, Journal, JournalKey, JournalStore, PendingRelease};

@@ -6,8 +6,7 @@ use netlink::{Guid, Mac, VfLinkState, VfSetting, VlanProtocol};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use topology::DeviceId;
-
-use vf::{Change, DevicePlan, LinkState, Original, RdmaSetting, RdmaState};
+use vf::{Change, DevicePlan, LinkState, Original, RdmaSetting, RdmaState, Role};
 
 /// Which plugin wrote a file. Files are undone in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,8 +19,18 @@ pub enum Writer {
     IbSriov,
 }
 
+impl Writer {
+    /// How much of a device the plugin takes.
+    pub(crate) fn role(self) -> Role {
+        match self {
+            Self::Rdma => Role::RdmaOnly,
+            _ => Role::Function,
+        }
+    }
+}
+
 /// What a file says.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq)]
 pub struct Cached {
     /// The config's `name`, which rdma-cni keeps in the file's name instead.
     pub network: Option<String>,
@@ -53,6 +62,67 @@ struct FunctionFile {
     ib_rdma: Option<RdmaFile>,
 }
 
+impl FunctionFile {
+    fn ethernet(&self, before: &VfState) -> Original {
+        let protocol = VlanProtocol::from_ether_type(before.vlan_proto);
+        let rate = VfSetting::Rate {
+            min: before.min_tx_rate,
+            max: before.max_tx_rate,
+        };
+        let settings = [
+            before.admin_mac.map(VfSetting::Mac),
+            self.vlan.map(|_| VfSetting::Vlan {
+                id: before.vlan,
+                qos: before.vlan_qos,
+                protocol,
+            }),
+            self.min_tx_rate.or(self.max_tx_rate).map(|_| rate),
+            self.spoofchk
+                .as_ref()
+                .map(|_| VfSetting::SpoofCheck(before.spoof_chk)),
+            self.trust.as_ref().map(|_| VfSetting::Trust(before.trust)),
+            self.link_state
+                .as_ref()
+                .and(VfLinkState::from_number(before.link_state))
+                .map(VfSetting::LinkState),
+        ];
+        let link = before.host_if_name.clone().map(|name| LinkState {
+            name,
+            mac: before.effective_mac,
+            mtu: Some(before.mtu).filter(|mtu| *mtu != 0),
+            ..LinkState::default()
+        });
+        Original {
+            settings: settings.into_iter().flatten().collect(),
+            link,
+            ..Original::default()
+        }
+    }
+
+    fn add_infiniband_to(&self, plan: &mut DevicePlan) {
+        plan.original.link = self.ib_link.clone().map(|name| LinkState {
+            name,
+            ..LinkState::default()
+        });
+        if self.link_state.is_some() {
+            plan.original
+                .settings
+                .push(VfSetting::LinkState(VfLinkState::Auto));
+        }
+        if let Some(guid) = self.ib_guid {
+            let guids = [VfSetting::NodeGuid(guid), VfSetting::PortGuid(guid)];
+            plan.original.settings.extend(guids);
+            plan.changes.extend(guids.map(Change::Setting));
+            if self.ib_link.is_some() {
+                plan.changes.push(Change::Rebind);
+            }
+        }
+        if let Some(rdma) = &self.ib_rdma {
+            rdma.add_to(plan);
+        }
+    }
+}
+
 /// Older releases lack some of these keys.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
@@ -78,26 +148,47 @@ struct RdmaFile {
     /// Despite the key, the name on the host.
     sandbox_rdma_dev_name: Option<String>,
     container_rdma_dev_name: Option<String>,
-    rdma_qos: Option<Qos>,
+    rdma_qos: Option<CachedQos>,
+}
+
+impl RdmaFile {
+    fn add_to(&self, plan: &mut DevicePlan) {
+        let Some(name) = self.sandbox_rdma_dev_name.clone() else {
+            return;
+        };
+        // The move back to the host resets the ToS. A class of 0 is also what is kept for a driver that has none.
+        let settings = match self.rdma_qos {
+            Some(CachedQos { tc: tc @ Some(1..) }) => vec![RdmaSetting::TrafficClass(tc)],
+            _ => Vec::new(),
+        };
+        plan.original.rdma = Some(RdmaState {
+            name,
+            settings,
+            ..RdmaState::default()
+        });
+        plan.changes
+            .extend(self.container_rdma_dev_name.clone().map(Change::RenameRdma));
+        plan.changes.push(Change::MoveRdma);
+    }
 }
 
 #[derive(Deserialize)]
-struct Qos {
+struct CachedQos {
     tc: Option<u8>,
 }
 
 /// Reads the content of one file.
 pub fn decode(writer: Writer, bytes: &[u8]) -> Result<Cached> {
     let config = Config::parse(bytes, "it")?;
+    let empty_plan = |device, index| DevicePlan {
+        device,
+        index,
+        original: Original::default(),
+        changes: Vec::new(),
+    };
     if writer == Writer::Rdma {
         let file: RdmaFile = config.decode()?;
-        let device = file.device_id.clone().context("it names no device")?;
-        let mut plan = DevicePlan {
-            device,
-            index: None,
-            original: Original::default(),
-            changes: Vec::new(),
-        };
+        let mut plan = empty_plan(file.device_id.clone().context("it names no device")?, None);
         file.add_to(&mut plan);
         return Ok(Cached {
             network: None,
@@ -105,13 +196,7 @@ pub fn decode(writer: Writer, bytes: &[u8]) -> Result<Cached> {
         });
     }
     let file: FunctionFile = config.decode()?;
-    let (device, index) = (file.device.clone(), Some(file.index));
-    let mut plan = DevicePlan {
-        device,
-        index,
-        original: Original::default(),
-        changes: Vec::new(),
-    };
+    let mut plan = empty_plan(file.device.clone(), Some(file.index));
     match writer {
         Writer::Sriov => {
             plan.original = file.ethernet(file.before.as_ref().context("it has no OrigVfState")?)
@@ -122,91 +207,4 @@ pub fn decode(writer: Writer, bytes: &[u8]) -> Result<Cached> {
         network: file.name,
         plan,
     })
-}
-
-impl FunctionFile {
-    fn ethernet(&self, before: &VfState) -> Original {
-        let protocol = VlanProtocol::from_ether_type(before.vlan_proto);
-        let rate = VfSetting::Rate {
-            min: before.min_tx_rate,
-            max: before.max_tx_rate,
-        };
-        let settings = [
-            before.admin_mac.map(VfSetting::Mac),
-            self.vlan.map(|_| VfSetting::Vlan {
-                id: before.vlan,
-                qos: before.vlan_qos,
-                protocol,
-            }),
-            self.min_tx_rate.or(self.max_tx_rate).map(|_| rate),
-            self.spoofchk
-                .as_ref()
-                .map(|_| VfSetting::SpoofCheck(before.spoof_chk)),
-            self.trust.as_ref().map(|_| VfSetting::Trust(before.trust)),
-            self.link_state
-                .as_ref()
-                .and(VfLinkState::from_number(before.link_state))
-                .map(VfSetting::LinkState),
-        ];
-        let (mac, mtu) = (
-            before.effective_mac,
-            Some(before.mtu).filter(|mtu| *mtu != 0),
-        );
-        let link = before.host_if_name.clone().map(|name| LinkState {
-            name,
-            mac,
-            mtu,
-            ..LinkState::default()
-        });
-        Original {
-            settings: settings.into_iter().flatten().collect(),
-            link,
-            ..Original::default()
-        }
-    }
-
-    fn add_infiniband_to(&self, plan: &mut DevicePlan) {
-        plan.original.link = self.ib_link.clone().map(|name| LinkState {
-            name,
-            ..LinkState::default()
-        });
-        plan.original.settings.extend(
-            self.link_state
-                .as_ref()
-                .map(|_| VfSetting::LinkState(VfLinkState::Auto)),
-        );
-        if let Some(guid) = self.ib_guid {
-            let guids = [VfSetting::NodeGuid(guid), VfSetting::PortGuid(guid)];
-            plan.original.settings.extend(guids);
-            plan.changes.extend(guids.map(Change::Setting));
-            plan.changes
-                .extend(self.ib_link.as_ref().map(|_| Change::Rebind));
-        }
-        if let Some(rdma) = &self.ib_rdma {
-            rdma.add_to(plan);
-        }
-    }
-}
-
-impl RdmaFile {
-    fn add_to(&self, plan: &mut DevicePlan) {
-        let Some(name) = self.sandbox_rdma_dev_name.clone() else {
-            return;
-        };
-        // The move back to the host resets the ToS. A class of 0 is also what is kept for a driver that has none.
-        let class = self
-            .rdma_qos
-            .as_ref()
-            .and_then(|qos| qos.tc)
-            .filter(|class| *class != 0);
-        let settings = Vec::from_iter(class.map(|class| RdmaSetting::TrafficClass(Some(class))));
-        plan.original.rdma = Some(RdmaState {
-            name,
-            settings,
-            ..RdmaState::default()
-        });
-        plan.changes
-            .extend(self.container_rdma_dev_name.clone().map(Change::RenameRdma));
-        plan.changes.push(Change::MoveRdma);
-    }
 }

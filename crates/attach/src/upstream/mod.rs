@@ -1,6 +1,7 @@
 //! Attachments that sriov-cni, ib-sriov-cni and rdma-cni made, so that a node can switch to Railyard with pods running.
 //!
-//! Their addresses are not touched here: the runtime's DEL and GC reach the IPAM whoever made the attachment.
+//! The attachments' addresses are not touched here: the runtime's DEL and GC reach the IPAM whoever made the
+//! attachment.
 
 pub mod cache;
 #[cfg(test)]
@@ -15,24 +16,123 @@ use anyhow::{Context, Result};
 use log::{info, warn};
 use model::{Attachment, ErrorKind, NetworkName};
 use netlink::Namespace;
-use sandbox::record;
+use sandbox::{Owner, record};
 use topology::DeviceId;
-
-use cache::{Cached, Writer};
 use vf::{
     Change, DeviceLocation, DeviceLock, DevicePlan, HostDevices, JournalStore, NetnsHandle, Role,
 };
 
+use cache::{Cached, Writer};
+
 const ROOT: &str = "/var/lib/cni";
 
 /// An attachment of one of upstream's plugins, as its cache file describes it.
-#[derive(Debug)]
 pub(crate) struct UpstreamAttachment {
     writer: Writer,
     path: PathBuf,
     written: SystemTime,
     network: Option<String>,
-    plan: DevicePlan,
+    pub plan: DevicePlan,
+}
+
+impl UpstreamAttachment {
+    fn read(writer: Writer, path: &Path) -> Result<Self> {
+        let Cached { network, plan } = cache::decode(writer, &fs::read(path)?)?;
+        Ok(Self {
+            writer,
+            path: path.to_owned(),
+            written: path.metadata()?.modified()?,
+            network,
+            plan,
+        })
+    }
+
+    fn is_on(&self, network: &NetworkName) -> bool {
+        self.network.as_deref() == Some(network.as_str())
+    }
+
+    /// Whether the file describes this owner's attachment.
+    pub fn belongs_to(&self, owner: &Owner) -> bool {
+        let name = format!("{}-{}", owner.container_id, owner.ifname);
+        match self.writer {
+            Writer::Rdma => self.path.ends_with(format!("{}-{name}", owner.network)),
+            _ => self.is_on(&owner.network) && self.path.ends_with(name),
+        }
+    }
+
+    /// Whether this attachment is `other`, or rdma-cni's part of `other`. rdma-cni's file names cannot be split beyond
+    /// doubt.
+    fn is_part_of(&self, other: &Self) -> bool {
+        let name = other.path.file_name().unwrap_or_default().to_string_lossy();
+        let network = other.network.as_deref().unwrap_or_default();
+        self.path == other.path
+            || (self.writer == Writer::Rdma && self.path.ends_with(format!("{network}-{name}")))
+    }
+
+    /// Undoes the attachment for an owner that is done with it, and whose namespace may be at `netns`.
+    pub async fn release(
+        &self,
+        node: &HostDevices,
+        journal_store: &JournalStore,
+        netns: Option<&Path>,
+    ) -> Result<()> {
+        let device = &self.plan.device;
+        let lock = DeviceLock::acquire(device).await?;
+        if !self.path.exists() {
+            return Ok(());
+        }
+        let role = self.writer.role();
+        let is_newer = |other: &Self| {
+            other.writer == self.writer
+                && other.plan.device == *device
+                && other.written > self.written
+        };
+        if journal_store.path(&lock.key(role)).exists() || attachments(role).iter().any(is_newer) {
+            warn!("{device} has a new owner, and is left alone");
+            return record::remove(&self.path);
+        }
+        let mut namespace = netns.map_or(Ok(None), Namespace::at)?;
+        if namespace.is_none() {
+            namespace = allocated_namespace(device)?;
+        }
+        self.undo(node, namespace).await
+    }
+
+    async fn undo(&self, node: &HostDevices, namespace: Option<Namespace>) -> Result<()> {
+        let device = &self.plan.device;
+        let path = self.path.display();
+        info!("{device}: undoing the attachment in {path}");
+        // Upstream leaks its files, and a file from an earlier boot would write old values over the operator's.
+        let is_outdated =
+            namespace.is_none() && self.written.elapsed().unwrap_or_default() > sandbox::uptime()?;
+        if !is_outdated && node.sysfs.instance(device).is_some() {
+            let location = match namespace {
+                Some(namespace) => DeviceLocation::Pod(NetnsHandle::enter(&namespace)?),
+                None => DeviceLocation::OutOfReach(
+                    "its namespace is not at its path, but may still exist".into(),
+                ),
+            };
+            let undone = vf::undo(node, &self.plan_for(node)?, &location).await;
+            undone.with_context(|| format!("cannot undo the attachment of {device} in {path}"))?;
+        }
+        if self.writer == Writer::Sriov {
+            record::remove(&allocation_file(device))?;
+        }
+        record::remove(&self.path)
+    }
+
+    /// The files name no driver, so the present driver counts as the original. A userspace driver has no link to
+    /// restore.
+    fn plan_for(&self, node: &HostDevices) -> Result<DevicePlan> {
+        let mut plan = self.plan.clone();
+        plan.original.driver = node.sysfs.driver(&plan.device)?;
+        if plan.original.driver.is_none() || plan.original.is_userspace() {
+            plan.original.link = None;
+            plan.original.rdma = None;
+            plan.changes.retain(|change| *change != Change::Rebind);
+        }
+        Ok(plan)
+    }
 }
 
 /// The file in which sriov-cni keeps the path of the namespace that has a device.
@@ -53,10 +153,10 @@ pub(crate) fn attachments(role: Role) -> Vec<UpstreamAttachment> {
         (Writer::IbSriov, "ib-sriov"),
     ];
     let mut found = Vec::new();
-    for (writer, directory) in writers
-        .into_iter()
-        .filter(|(writer, _)| role == Role::Function || *writer == Writer::Rdma)
-    {
+    for (writer, directory) in writers {
+        if writer.role() > role {
+            continue;
+        }
         let paths = fs::read_dir(Path::new(ROOT).join(directory))
             .into_iter()
             .flatten()
@@ -74,26 +174,23 @@ pub(crate) fn attachments(role: Role) -> Vec<UpstreamAttachment> {
     found
 }
 
-/// Those of [`attachments`] that are on `network` and not among `valid`.
+/// The [`attachments`] that are on `network` and not among `valid`.
 pub(crate) fn stale_attachments(
     role: Role,
     network: &NetworkName,
     valid: &[Attachment],
 ) -> Vec<UpstreamAttachment> {
-    let is_stale = |one: &UpstreamAttachment| {
-        one.is_on(network) && !valid.iter().any(|attachment| one.is(network, attachment))
-    };
-    let stale: Vec<UpstreamAttachment> = attachments(Role::Function)
-        .into_iter()
-        .filter(is_stale)
-        .collect();
-    attachments(role)
-        .into_iter()
-        .filter(|one| stale.iter().any(|whole| one.is_part_of(whole)))
-        .collect()
+    let mut stale = attachments(Role::Function);
+    stale.retain(|inherited| {
+        let is_valid = |attachment| inherited.belongs_to(&Owner::new(network, attachment));
+        inherited.is_on(network) && !valid.iter().any(is_valid)
+    });
+    let mut parts = attachments(role);
+    parts.retain(|part| stale.iter().any(|whole| part.is_part_of(whole)));
+    parts
 }
 
-/// Undoes what upstream's dead attachments left on a device. A live one means "try later".
+/// Undoes what upstream's dead attachments left on a device. A live attachment makes the device busy.
 pub(crate) async fn reclaim(node: &HostDevices, lock: &DeviceLock, role: Role) -> Result<()> {
     let device = lock.device();
     if role == Role::Function && allocated_namespace(device)?.is_some() {
@@ -103,135 +200,10 @@ pub(crate) async fn reclaim(node: &HostDevices, lock: &DeviceLock, role: Role) -
             allocation_file(device).display()
         )));
     }
-    for inherited in attachments(role)
-        .iter()
-        .filter(|inherited| inherited.device() == device)
-    {
-        inherited.undo(node, None).await?;
+    for inherited in attachments(role) {
+        if inherited.plan.device == *device {
+            inherited.undo(node, None).await?;
+        }
     }
     Ok(())
-}
-
-impl UpstreamAttachment {
-    fn read(writer: Writer, path: &Path) -> Result<Self> {
-        let Cached { network, plan } = cache::decode(writer, &fs::read(path)?)?;
-        Ok(Self {
-            writer,
-            path: path.to_owned(),
-            written: path.metadata()?.modified()?,
-            network,
-            plan,
-        })
-    }
-
-    /// The attachment's device.
-    pub fn device(&self) -> &DeviceId {
-        &self.plan.device
-    }
-
-    fn is_on(&self, network: &NetworkName) -> bool {
-        self.network.as_deref() == Some(network.as_str())
-    }
-
-    /// Whether the file describes this attachment to this network.
-    pub fn is(
-        &self,
-        network: &NetworkName,
-        Attachment {
-            container_id,
-            ifname,
-        }: &Attachment,
-    ) -> bool {
-        match self.writer {
-            Writer::Rdma => self
-                .path
-                .ends_with(format!("{network}-{container_id}-{ifname}")),
-            _ => self.is_on(network) && self.path.ends_with(format!("{container_id}-{ifname}")),
-        }
-    }
-
-    /// Whether this attachment is `other`, or rdma-cni's part of `other`. rdma-cni's file names cannot be split beyond doubt.
-    fn is_part_of(&self, other: &Self) -> bool {
-        let name = other.path.file_name().unwrap_or_default().to_string_lossy();
-        let network = other.network.as_deref().unwrap_or_default();
-        self.path == other.path
-            || (self.writer == Writer::Rdma && self.path.ends_with(format!("{network}-{name}")))
-    }
-
-    /// Undoes the attachment for an owner that is done with it, and whose namespace may be at `netns`.
-    pub async fn release(
-        &self,
-        node: &HostDevices,
-        journal_store: &JournalStore,
-        netns: Option<&Path>,
-    ) -> Result<()> {
-        let lock = DeviceLock::acquire(self.device()).await?;
-        if !self.path.exists() {
-            return Ok(());
-        }
-        let role = if self.writer == Writer::Rdma {
-            Role::RdmaOnly
-        } else {
-            Role::Function
-        };
-        let is_newer = |other: &Self| {
-            other.writer == self.writer
-                && other.device() == self.device()
-                && other.written > self.written
-        };
-        if journal_store.path(&lock.key(role)).exists() || attachments(role).iter().any(is_newer) {
-            warn!("{} has a new owner, and is left alone", self.device());
-            return record::remove(&self.path);
-        }
-        let named = netns.map_or(Ok(None), Namespace::at)?;
-        self.undo(
-            node,
-            named.map_or_else(
-                || allocated_namespace(self.device()),
-                |named| Ok(Some(named)),
-            )?,
-        )
-        .await
-    }
-
-    async fn undo(&self, node: &HostDevices, namespace: Option<Namespace>) -> Result<()> {
-        let device = self.device();
-        info!(
-            "{device}: undoing the attachment in {}",
-            self.path.display()
-        );
-        // Upstream leaks its files, and one from an earlier boot would write old values over the operator's.
-        let is_outdated =
-            namespace.is_none() && self.written.elapsed().unwrap_or_default() > sandbox::uptime()?;
-        if !is_outdated && node.sysfs.instance(device).is_some() {
-            let location = match namespace {
-                Some(namespace) => DeviceLocation::Pod(NetnsHandle::enter(&namespace)?),
-                None => DeviceLocation::OutOfReach(
-                    "its namespace is not at its path, but may still exist".into(),
-                ),
-            };
-            let undone = vf::undo(node, &self.plan_for(node)?, &location).await;
-            undone.with_context(|| {
-                format!(
-                    "cannot undo the attachment of {device} in {}",
-                    self.path.display()
-                )
-            })?;
-        }
-        if self.writer == Writer::Sriov {
-            record::remove(&allocation_file(device))?;
-        }
-        record::remove(&self.path)
-    }
-
-    /// The files name no driver, so the present one is taken to be the first, and a driver without links leaves none to restore.
-    fn plan_for(&self, node: &HostDevices) -> Result<DevicePlan> {
-        let mut plan = self.plan.clone();
-        plan.original.driver = node.sysfs.driver(self.device())?;
-        if plan.original.driver.is_none() || plan.original.is_userspace() {
-            (plan.original.link, plan.original.rdma) = (None, None);
-            plan.changes.retain(|change| *change != Change::Rebind);
-        }
-        Ok(plan)
-    }
 }

@@ -3,8 +3,9 @@
 use netlink::{Guid, Mac, VfLinkState, VfSetting, VlanProtocol};
 use serde_json::Value;
 
-use super::cache::{Writer, decode};
 use vf::{Change, LinkState, RdmaSetting};
+
+use super::cache::{Writer, decode};
 
 const SRIOV: &[u8] = include_bytes!("../../../vf/fixtures/sriov.json");
 const UNTAGGED: VfSetting = VfSetting::Vlan {

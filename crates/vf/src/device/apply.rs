@@ -41,7 +41,6 @@ async fn apply_change(
     pod: &NetnsHandle,
     ifname: &InterfaceName,
 ) -> Result<()> {
-    let rdma_name = || plan.rdma_name().context("there is no RDMA device");
     match change {
         Change::AssignGuid { mac, is_optional } => match assign_guid(node, plan, *mac).await {
             Err(error) if *is_optional => {
@@ -54,7 +53,8 @@ async fn apply_change(
             }
             outcome => outcome,
         },
-        // Some drivers reset the VF even for an unchanged value, and others refuse to set the only value that they support.
+        // Some drivers reset the VF even for an unchanged value, and others refuse to set the only value that they
+        // support.
         Change::Setting(setting) if plan.original.settings.contains(setting) => Ok(()),
         Change::Setting(setting) => VfHandle::for_plan(node, plan)?.set(*setting),
         Change::Rebind => rebind_for_pod(node, plan, None).await,
@@ -81,23 +81,24 @@ async fn apply_change(
                 outcome => outcome,
             }
         }
-        Change::DropAlternativeName(name) => match link_before_its_move(node, plan, pod)? {
-            (netns, link) if link.alternative_names.contains(name) => {
-                netns.change_link(&link, LinkChange::RemoveAlternativeName(name))
+        Change::DropAlternativeName(name) => {
+            let (netns, link) = link_before_its_move(node, plan, pod)?;
+            if link.alternative_names.contains(name) {
+                netns.change_link(&link, LinkChange::RemoveAlternativeName(name))?;
             }
-            _ => Ok(()),
-        },
+            Ok(())
+        }
         Change::RenameRdma(name) => node
             .host
             .rdma_core()?
             .rename(required_host_rdma(node, plan)?.index, name),
         Change::RdmaSetting(setting) => {
-            roce::write(&node.sysfs, rdma_name()?, *setting)?;
+            let name = plan.rdma_name().context("there is no RDMA device")?;
+            roce::write(&node.sysfs, name, *setting)?;
             if let RdmaSetting::Tos(value) = setting {
-                tos::publish(pod, rdma_name()?, *value)
-            } else {
-                Ok(())
+                tos::publish(pod, name, *value)?;
             }
+            Ok(())
         }
         Change::MoveRdma => move_rdma(node, plan, pod).await,
         Change::MoveLink(name) => {
@@ -142,40 +143,35 @@ fn explain(node: &HostDevices, plan: &DevicePlan, change: &Change, error: Error)
         return error;
     };
     let representor = node.representor(&plan.device, plan.index).ok().flatten();
-    let (code, remedy) = match (change, errno, representor) {
-        (Change::Setting(_), Errno::EOPNOTSUPP, Some(Link { name, .. })) => {
-            return ErrorKind::UnsupportedField.error(format_args!(
-                "{error:#}: its PF is in switchdev mode, where that is left to the bridge of its representor \
-                 {name}; set it on that port of the bridge, and remove the key"
-            ));
-        }
-        (Change::Setting(_), Errno::EPERM, _) => (
-            ErrorKind::UnsupportedField,
-            "this host does not manage the NIC's switch, as with a BlueField in DPU mode; make the setting on the \
-             DPU, and remove the key",
+    let mut kind = ErrorKind::UnsupportedField;
+    let remedy = match (change, errno) {
+        (Change::Setting(_), Errno::EOPNOTSUPP) if let Some(link) = representor => &format!(
+            "its PF is in switchdev mode, where that is left to the bridge of its representor {}; set it on that port \
+             of the bridge, and remove the key",
+            link.name
         ),
+        (Change::Setting(_), Errno::EPERM) => {
+            "this host does not manage the NIC's switch, as with a BlueField in DPU mode; make the setting on the \
+             DPU, and remove the key"
+        }
         (
             Change::Setting(_) | Change::Mac(_) | Change::Mtu(_),
             Errno::EOPNOTSUPP | Errno::EPROTONOSUPPORT | Errno::EINVAL | Errno::ERANGE,
-            _,
-        ) => (
-            ErrorKind::UnsupportedField,
-            "the NIC's driver does not support that; change the value, or remove the key",
-        ),
+        ) => "the NIC's driver does not support that; change the value, or remove the key",
         (
             Change::RenameRdma(_) | Change::AddSoftRdma(_) | Change::MoveRdma,
             Errno::EEXIST | Errno::ENFILE,
-            _,
-        ) => (ErrorKind::InvalidConfig, RDMA_NAME_REMEDY),
-        (Change::AddSoftRdma(_), ..) => (
-            ErrorKind::UnsupportedField,
-            "rdma.soft needs the rdma_rxe of a kernel in which it works inside namespaces",
-        ),
-        (Change::MoveRdma, Errno::EOPNOTSUPP, _) => (
-            ErrorKind::UnsupportedField,
-            "its driver cannot do that; use the shared RDMA namespace mode on this node",
-        ),
+        ) => {
+            kind = ErrorKind::InvalidConfig;
+            RDMA_NAME_REMEDY
+        }
+        (Change::AddSoftRdma(_), _) => {
+            "rdma.soft needs the rdma_rxe of a kernel in which it works inside namespaces"
+        }
+        (Change::MoveRdma, Errno::EOPNOTSUPP) => {
+            "its driver cannot do that; use the shared RDMA namespace mode on this node"
+        }
         _ => return error,
     };
-    code.error(format_args!("{error:#}: {remedy}"))
+    kind.error(format_args!("{error:#}: {remedy}"))
 }

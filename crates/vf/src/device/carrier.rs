@@ -37,18 +37,14 @@ impl Outage {
         {
             return None;
         }
-        Some(match pf.is_up {
-            false => Self::new(
-                format_args!("the PF {name} is down"),
-                format_args!("run `ip link set {name} up` on the node"),
-            ),
-            true => Self::new(
-                format_args!("the PF {name} has no carrier"),
-                format_args!(
-                    "check its cable, its transceiver and the switch's port (see `ethtool {name}`)"
-                ),
-            ),
-        })
+        if !pf.is_up {
+            let remedy = format!("run `ip link set {name} up` on the node");
+            return Some(Self::new(format!("the PF {name} is down"), remedy));
+        }
+        let remedy = format!(
+            "check its cable, its transceiver and the switch's port (see `ethtool {name}`)"
+        );
+        Some(Self::new(format!("the PF {name} has no carrier"), remedy))
     }
 
     /// The outage of a PF that is known to be InfiniBand, and need have no link.
@@ -85,22 +81,26 @@ impl Outage {
     }
 }
 
+impl Display for Outage {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}: {}", self.cause, self.remedy)
+    }
+}
+
 /// With VF LAG, a NIC sends its VFs' traffic by another of its ports in the same bond. mlx5 does so in switchdev mode.
 fn has_working_partner(pf: &Link, links: &[Link]) -> bool {
-    let is_bond =
-        |link: &Link| Some(link.index) == pf.controller && link.kind.as_deref() == Some("bond");
-    let is_partner =
-        |link: &Link| link.controller == pf.controller && link.switch_id == pf.switch_id;
+    let with_carrier = || links.iter().filter(|link| link.has_carrier);
     !pf.switch_id.is_empty()
-        && links.iter().any(|link| is_bond(link) && link.has_carrier)
-        && links
-            .iter()
-            .any(|link| is_partner(link) && link.has_carrier)
+        && with_carrier()
+            .any(|link| Some(link.index) == pf.controller && link.kind.as_deref() == Some("bond"))
+        && with_carrier()
+            .any(|link| link.controller == pf.controller && link.switch_id == pf.switch_id)
 }
 
 /// Why no function of a device's PF has connectivity.
 pub fn outage_of_pf(node: &HostDevices, device: &DeviceId) -> Result<Option<Outage>> {
-    let (address, pf) = (node.sysfs.pf_of(device)?, node.pf_link(device)?);
+    let address = node.sysfs.pf_of(device)?;
+    let pf = node.pf_link(device)?;
     Ok(Outage::from_pf(
         &node.sysfs,
         address,
@@ -111,19 +111,14 @@ pub fn outage_of_pf(node: &HostDevices, device: &DeviceId) -> Result<Option<Outa
 
 /// The likeliest reason why a function's link has no carrier. `index` is a VF's number.
 pub fn why_no_carrier(node: &HostDevices, device: &DeviceId, index: Option<u32>) -> Result<Outage> {
-    let representor = node.representor(device, index)?;
-    if let Some(outage) = representor
-        .as_ref()
-        .filter(|link| !link.is_up)
-        .and_then(Outage::from_representor)
+    if let Some(representor) = node.representor(device, index)?
+        && !representor.is_up
+        && let Some(outage) = Outage::from_representor(&representor)
     {
         return Ok(outage);
     }
-    let Link {
-        name,
-        is_infiniband,
-        ..
-    } = node.pf_link(device)?;
+    let pf = node.pf_link(device)?;
+    let name = pf.name;
     if let Some(index) = index
         && link_state_in(&node.settings_of(device, index)?) == Some(VfLinkState::Disable)
     {
@@ -134,20 +129,16 @@ pub fn why_no_carrier(node: &HostDevices, device: &DeviceId, index: Option<u32>)
             ),
         ));
     }
-    Ok(outage_of_pf(node, device)?.unwrap_or_else(|| match is_infiniband {
-        true => Outage::new(
-            format_args!("the port of its PF {name} is active, but it has not joined its partition"),
+    Ok(match outage_of_pf(node, device)? {
+        Some(outage) => outage,
+        None if pf.is_infiniband => Outage::new(
+            format!("the port of its PF {name} is active, but it has not joined its partition"),
             "see that the subnet manager has virtualization on (OpenSM's virt_enabled 2), and has the VF's GUID in \
              an IPoIB partition",
         ),
-        false => {
-            Outage::new(format_args!("its PF {name} has carrier"), "see the kernel's log, or raise readyTimeoutMs")
-        }
-    }))
-}
-
-impl Display for Outage {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}: {}", self.cause, self.remedy)
-    }
+        None => Outage::new(
+            format!("its PF {name} has carrier"),
+            "see the kernel's log, or raise readyTimeoutMs",
+        ),
+    })
 }

@@ -4,29 +4,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use log::warn;
+use model::Failures;
 use netlink::{Link, LinkChange, Mac};
 use topology::DeviceId;
 
 use super::pf::set_macs;
-use super::{HostDevices, NetnsHandle};
+use super::{HostDevices, NetnsHandle, device_of};
 use crate::{DevicePlan, LinkState, wait};
-use model::Failures;
 
 /// The kernel's own pattern for a link whose name is taken.
 const ANY_FREE_NAME: &str = "dev%d";
 /// An IPoIB link is made anew just after its RDMA device has come back.
 const RECREATION_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Who has a name that a link is to get.
-#[derive(PartialEq, Eq)]
-enum Name {
-    Free,
-    /// udev has given the name to that link meanwhile.
-    Own,
-}
-
 /// Moves a device's link to the host if the link is in `pod`, as `name` if that name is free.
-pub(super) fn move_link_to_host(
+pub fn move_link_to_host(
     node: &HostDevices,
     device: &DeviceId,
     pod: &NetnsHandle,
@@ -55,12 +47,14 @@ pub(super) fn move_link_to_host(
     move_back(&link, ANY_FREE_NAME)
 }
 
-/// Makes the link on the host as `wanted`, and the admin MAC with it, since drivers tie the two MACs together.
-pub(super) async fn restore_link(
+/// Makes the link on the host as `wanted`, but with the MAC `own`. Sets the admin MAC too, since drivers tie the two
+/// MACs together.
+pub async fn restore_link(
     node: &HostDevices,
     plan: &DevicePlan,
     wanted: &LinkState,
     admin: Option<Mac>,
+    own: Option<Mac>,
 ) -> Result<()> {
     let link = wait::until(RECREATION_TIMEOUT, || node.host_link(&plan.device)).await?;
     let link = link.with_context(|| format!("{} has no link on the host", plan.device))?;
@@ -78,7 +72,7 @@ pub(super) async fn restore_link(
         );
     }
     failures.note(
-        set_macs(node, plan, admin, wanted.mac)
+        set_macs(node, plan, admin, own)
             .await
             .context("cannot restore the MAC"),
     );
@@ -106,19 +100,16 @@ fn restore_names(node: &HostDevices, link: &Link, wanted: &LinkState) -> Result<
         change(LinkChange::RemoveAlternativeName(name))
             .with_context(|| format!("cannot remove the name {name}"))?;
     }
-    if link.name != wanted.name && free_name(node, &wanted.name, link)? == Name::Free {
+    if link.name != wanted.name && make_name_available(node, &wanted.name, link)? {
         change(LinkChange::Name(&wanted.name))
             .with_context(|| format!("cannot restore the name {}", wanted.name))?;
     }
     for name in alternatives[kept..].iter().filter(|name| is_wanted(name)) {
-        let add = |found| {
-            if found == Name::Free {
-                change(LinkChange::AddAlternativeName(name))
-            } else {
-                Ok(())
-            }
+        let added = match make_name_available(node, name, link) {
+            Ok(true) => change(LinkChange::AddAlternativeName(name)),
+            outcome => outcome.map(drop),
         };
-        if let Err(error) = free_name(node, name, link).and_then(add) {
+        if let Err(error) = added {
             warn!(
                 "{} stays without its alternative name {name}: {error:#}",
                 wanted.name
@@ -128,9 +119,11 @@ fn restore_names(node: &HostDevices, link: &Link, wanted: &LinkState) -> Result<
     Ok(())
 }
 
-/// Takes a name from an idle VF that the kernel gave it to, after a rebind or a namespace's death. If that VF has a
-/// journal, its own undo gives it its own name.
-fn free_name(node: &HostDevices, name: &str, own: &Link) -> Result<Name> {
+/// Frees a name for the link `own`. Returns false if udev has given `own` that name meanwhile.
+///
+/// After a rebind or a namespace's death, the kernel may have given the name to another idle VF, which is renamed. If
+/// that VF has a journal, the journal's undo restores the VF's own name.
+fn make_name_available(node: &HostDevices, name: &str, own: &Link) -> Result<bool> {
     let holder = node
         .host
         .netlink
@@ -138,24 +131,21 @@ fn free_name(node: &HostDevices, name: &str, own: &Link) -> Result<Name> {
         .into_iter()
         .find(|link| link.names().any(|held| held == name));
     let Some(holder) = holder else {
-        return Ok(Name::Free);
+        return Ok(true);
     };
     if holder.index == own.index {
-        return Ok(Name::Own);
+        return Ok(false);
     }
-    let device = holder
-        .device
-        .as_ref()
-        .and_then(|device| device.parse().ok());
+
     if holder.name != name
         || holder.is_up
-        || device.is_none_or(|device| node.sysfs.function(&device).is_err())
+        || device_of(&holder).is_none_or(|device| node.sysfs.function(&device).is_err())
     {
         bail!("another link of the host has taken the name {name}: rename that link");
     }
     warn!("another VF has taken the name {name}, and is renamed");
     node.host
         .netlink
-        .change_link(holder.index, LinkChange::Name(ANY_FREE_NAME))
-        .map(|()| Name::Free)
+        .change_link(holder.index, LinkChange::Name(ANY_FREE_NAME))?;
+    Ok(true)
 }

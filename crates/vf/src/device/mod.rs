@@ -14,15 +14,17 @@ mod uverbs;
 mod verify;
 
 use anyhow::{Context, Result};
-use netlink::{Link, LinkChange, Namespace, Netlink, Rdma, RdmaDevice, VfSetting};
+use netlink::{Link, LinkChange, Namespace, Netlink, Rdma, RdmaDevice, RdmaMode, VfSetting};
 use topology::{DeviceId, Sysfs};
 
 use crate::{DevicePlan, wait};
+use pf::VfHandle;
+
 pub use apply::{RDMA_NAME_REMEDY, apply};
 pub use carrier::{Outage, outage_of_pf, why_no_carrier};
 pub use observe::{identify, observe};
 pub use orphan::plan_for_orphan;
-use pf::VfHandle;
+
 pub use tos::published_tos;
 pub use undo::{DeviceLocation, recall, restore, undo};
 pub use uverbs::{check_uverbs, lock_node, require_allocated_uverbs};
@@ -41,17 +43,6 @@ pub struct HostDevices {
     pub host: NetnsHandle,
 }
 
-/// A network namespace with its netlink sockets, which keep the namespace alive.
-#[derive(Debug)]
-pub struct NetnsHandle {
-    /// The namespace.
-    pub namespace: Namespace,
-    /// The namespace's links, addresses and routes.
-    pub netlink: Netlink,
-    /// The namespace's RDMA devices; none if the kernel has no RDMA core.
-    pub rdma: Option<Rdma>,
-}
-
 impl HostDevices {
     /// Opens the devices of the calling thread's namespace.
     pub fn open() -> Result<Self> {
@@ -61,26 +52,31 @@ impl HostDevices {
         })
     }
 
-    /// A device's link, if that is on the host.
+    /// The node's RDMA namespace mode; none without an RDMA core.
+    pub fn rdma_mode(&self) -> Result<Option<RdmaMode>> {
+        self.host.rdma.as_ref().map(Rdma::mode).transpose()
+    }
+
+    /// A device's link, if the link is on the host.
     pub fn host_link(&self, device: &DeviceId) -> Result<Option<Link>> {
         Ok(self.host_links(device)?.into_iter().next())
     }
 
     fn host_links(&self, device: &DeviceId) -> Result<Vec<Link>> {
-        let names = self.sysfs.link_names(device)?;
-        let links = names
-            .iter()
-            .filter_map(|name| self.host.netlink.link_named(name).transpose());
-        links
-            .filter(|link| link.as_ref().map_or(true, |link| is_link_of(link, device)))
-            .collect()
+        let mut links = Vec::new();
+        for name in self.sysfs.link_names(device)? {
+            links.extend(self.host.netlink.link_named(&name)?);
+        }
+        links.retain(|link| is_link_of(link, device));
+        Ok(links)
     }
 
     fn required_host_link(&self, device: &DeviceId) -> Result<Link> {
         // sysfs misses a link that is being renamed just then.
-        let link = self
-            .host_link(device)?
-            .map_or_else(|| self.host.link_of(device), |link| Ok(Some(link)))?;
+        let link = match self.host_link(device)? {
+            None => self.host.link_of(device)?,
+            found => found,
+        };
         link.with_context(|| format!("{device} has no link on the host"))
     }
 
@@ -116,6 +112,17 @@ impl HostDevices {
             Ok(self.sysfs.clone())
         }
     }
+}
+
+/// A network namespace with its netlink sockets, which keep the namespace alive.
+#[derive(Debug)]
+pub struct NetnsHandle {
+    /// The namespace.
+    pub namespace: Namespace,
+    /// The namespace's links, addresses and routes.
+    pub netlink: Netlink,
+    /// The namespace's RDMA devices; none if the kernel has no RDMA core.
+    pub rdma: Option<Rdma>,
 }
 
 impl NetnsHandle {
@@ -172,4 +179,9 @@ impl NetnsHandle {
 /// Whether the link is the device's own, and not a child such as an IPoIB partition's.
 pub fn is_link_of(link: &Link, device: &DeviceId) -> bool {
     link.lower.is_none() && link.device.as_deref() == Some(&device.to_string())
+}
+
+/// The function or PF that a link belongs to.
+pub fn device_of(link: &Link) -> Option<DeviceId> {
+    link.device.as_ref()?.parse().ok()
 }

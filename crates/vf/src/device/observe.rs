@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use model::{ErrorKind, InterfaceName, WithKind};
-use netlink::{Guid, Link, Rdma};
+use netlink::{Guid, Link};
 use topology::DeviceId;
 
 use super::pf::VfHandle;
@@ -59,7 +59,7 @@ pub async fn observe(
         },
         link: None,
         uplink: None,
-        rdma_mode: node.host.rdma.as_ref().map(Rdma::mode).transpose()?,
+        rdma_mode: node.rdma_mode()?,
         names_in_pod: links_in_pod.iter().flat_map(Link::names).cloned().collect(),
     };
     observed.link = match request.role {
@@ -72,13 +72,10 @@ pub async fn observe(
     if request.rdma.isolation != Isolation::Off {
         observed.original.rdma = observe_rdma(node, device, observed.link.as_ref(), &request.rdma)?;
     }
-    // Assigning a GUID sets the admin MAC, so the plan needs the VF's present one.
-    let has_zero_guid = observed
-        .original
-        .rdma
-        .as_ref()
-        .is_some_and(|rdma| rdma.guid.is_blank());
-    if let Some(index) = index.filter(|_| has_zero_guid && observed.uplink.is_some())
+    // Assigning a GUID sets the admin MAC, so the plan needs the VF's present admin MAC.
+    if let Some(index) = index
+        && observed.original.node_guid().is_some_and(Guid::is_blank)
+        && observed.uplink.is_some()
         && observed.original.settings.is_empty()
     {
         observed.original.settings = VfHandle::for_vf(node, device, index)?.settings()?;
@@ -96,11 +93,12 @@ async fn observe_function(
     if let Some(index) = observed.index {
         let vf_handle = VfHandle::new(&node.host, &pf, index, representor.clone());
         // What undo cannot restore must not be changed. Some drivers never list their VFs, but otherwise work.
-        observed.original.settings = match request.has_settings() || pf.is_infiniband {
-            true => vf_handle
+        observed.original.settings = if request.has_settings() || pf.is_infiniband {
+            vf_handle
                 .settings()
-                .with_context(|| format!("deviceID is \"{}\"", observed.device))?,
-            false => vf_handle.settings_if_listed()?,
+                .with_context(|| format!("deviceID is \"{}\"", observed.device))?
+        } else {
+            vf_handle.settings_if_listed()?
         };
     }
     observed.uplink = Some(Uplink {
@@ -112,16 +110,18 @@ async fn observe_function(
     if observed.original.is_userspace() {
         return Ok(None);
     }
-    let link = free_link(node, &observed.device, observed.original.driver.is_some()).await?;
+    let link = available_link(node, observed).await?;
     observed.original.link = Some(LinkState::from(&link));
     Ok(Some(link))
 }
 
-async fn free_link(node: &HostDevices, device: &DeviceId, has_driver: bool) -> Result<Link> {
-    let refuse = |code: ErrorKind, problem: &str| {
-        Err(code.error(format_args!("deviceID is \"{device}\", {problem}")))
+/// The device's link on the host, or the reason why a pod cannot have the link.
+async fn available_link(node: &HostDevices, observed: &Observed) -> Result<Link> {
+    let device = &observed.device;
+    let refuse = |kind: ErrorKind, problem: &str| {
+        Err(kind.error(format_args!("deviceID is \"{device}\", {problem}")))
     };
-    if !has_driver {
+    if observed.original.driver.is_none() {
         return refuse(
             ErrorKind::InvalidConfig,
             "which has no driver: bind it to its network driver, or to vfio-pci",
@@ -162,9 +162,19 @@ fn observe_rdma(
     link: Option<&Link>,
     wanted: &RdmaRequest,
 ) -> Result<Option<RdmaState>> {
-    let Some((name, origin)) = find_rdma(node, device, link)? else {
-        return Ok(None);
-    };
+    let mut origin = RdmaOrigin::Function;
+    let mut name = node.sysfs.rdma_names(device)?.into_iter().next();
+    if name.is_none()
+        && let Some(link) = link
+        && let Some(mac) = link.mac()
+    {
+        origin = RdmaOrigin::Link;
+        name = node.sysfs.rdma_name_on_link(&link.name, mac.0)?;
+    }
+    let Some(name) = name else { return Ok(None) };
+    if node.sysfs.is_soft_roce(&name) {
+        origin = RdmaOrigin::SoftRoce;
+    }
     let Some(found) = node.host.rdma_named(&name)? else {
         return Ok(None);
     };
@@ -174,11 +184,10 @@ fn observe_rdma(
     } else {
         None
     };
-    let settings = wanted
-        .settings
-        .iter()
-        .filter_map(|setting| roce::read(&node.sysfs, &name, *setting).transpose());
-    let settings = settings.collect::<Result<_>>()?;
+    let mut settings = Vec::new();
+    for setting in &wanted.settings {
+        settings.extend(roce::read(&node.sysfs, &name, *setting)?);
+    }
     Ok(Some(RdmaState {
         name,
         origin,
@@ -186,27 +195,4 @@ fn observe_rdma(
         uverbs,
         settings,
     }))
-}
-
-fn find_rdma(
-    node: &HostDevices,
-    device: &DeviceId,
-    link: Option<&Link>,
-) -> Result<Option<(String, RdmaOrigin)>> {
-    let origin = |name: &str, otherwise| {
-        if node.sysfs.is_soft_roce(name) {
-            RdmaOrigin::SoftRoce
-        } else {
-            otherwise
-        }
-    };
-    let (name, otherwise) = match (node.sysfs.rdma_names(device)?.into_iter().next(), link) {
-        (Some(name), _) => (Some(name), RdmaOrigin::Function),
-        (None, Some(link)) if let Some(mac) = link.mac() => (
-            node.sysfs.rdma_name_on_link(&link.name, mac.0)?,
-            RdmaOrigin::Link,
-        ),
-        (None, _) => return Ok(None),
-    };
-    Ok(name.map(|name| (name.clone(), origin(&name, otherwise))))
 }

@@ -1,4 +1,4 @@
-//! An orphaned VF: one that is in a pod although its journal is lost.
+//! Recovering an orphaned VF, which is in a pod although its journal is lost.
 
 use anyhow::Result;
 use model::InterfaceName;
@@ -45,14 +45,12 @@ pub fn plan_for_orphan(
     let mut settings = Vec::from_iter(
         settings
             .iter()
-            .filter_map(|it| function.index.and(value_when_new(*it))),
+            .filter_map(|setting| function.index.and(value_when_new(*setting))),
     );
     let driver = node.sysfs.driver(device)?;
-    settings.extend(
-        link.mac()
-            .filter(|_| admits_only_admin_mac(driver.as_deref(), &settings))
-            .map(VfSetting::Mac),
-    );
+    if admits_only_admin_mac(driver.as_deref(), &settings) {
+        settings.extend(link.mac().map(VfSetting::Mac));
+    }
     let original = Original {
         driver,
         settings,
@@ -80,7 +78,7 @@ fn value_when_new(setting: VfSetting) -> Option<VfSetting> {
         VfSetting::Rate { .. } => Some(VfSetting::Rate { min: 0, max: 0 }),
         VfSetting::Trust(_) => Some(VfSetting::Trust(false)),
         VfSetting::LinkState(_) => Some(VfSetting::LinkState(VfLinkState::Auto)),
-        // Drivers differ in their default, and checking is the safe one.
+        // Drivers differ in their default, and checking is the safe choice.
         VfSetting::SpoofCheck(_) => Some(VfSetting::SpoofCheck(true)),
         VfSetting::Mac(_) | VfSetting::NodeGuid(_) | VfSetting::PortGuid(_) => None,
     }

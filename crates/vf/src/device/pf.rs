@@ -9,7 +9,8 @@ use topology::DeviceId;
 use super::{HostDevices, NetnsHandle};
 use crate::{DevicePlan, wait};
 
-/// Some drivers reset the VF when its admin MAC changes, and refuse the link's MAC meanwhile, each with an error of its own.
+/// Some drivers reset the VF when its admin MAC changes, and refuse the link's MAC meanwhile, each with an error of its
+/// own.
 const MAC_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Access to a VF's settings on its PF. In switchdev mode the link state is whether the representor is up.
@@ -80,16 +81,15 @@ impl<'a> VfHandle<'a> {
     }
 
     fn ensure(&self, setting: VfSetting) -> Result<()> {
-        if self.settings()?.contains(&setting) {
-            Ok(())
-        } else {
-            self.set(setting)
+        if !self.settings()?.contains(&setting) {
+            self.set(setting)?;
         }
+        Ok(())
     }
 }
 
 /// Sets the admin MAC and the MAC of the link on the host, and reads the link's back.
-pub(super) async fn set_macs(
+pub async fn set_macs(
     node: &HostDevices,
     plan: &DevicePlan,
     admin: Option<Mac>,
@@ -128,8 +128,8 @@ fn try_macs(
     }
     let set_own = || node.host.change_link(&link, LinkChange::Mac(own));
     match (set_own(), admin) {
-        // While there is an admin MAC, igb and ixgbe refuse the link any address, even that one. Without one they
-        // report the link's in its place, so the admin MAC is rewritten whatever is reported.
+        // While there is an admin MAC, igb and ixgbe refuse the link any address, even the admin MAC. Without an
+        // admin MAC both report the link's MAC instead, so the admin MAC is rewritten whatever is reported.
         (Err(error), Some((vf_handle, mac))) if errno_of(&error) == Some(Errno::EADDRNOTAVAIL) => {
             let outcome = vf_handle
                 .set(VfSetting::Mac(Mac::default()))

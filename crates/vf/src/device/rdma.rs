@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use log::warn;
 use netlink::{Errno, Guid, LinkChange, Mac, RdmaDevice, VfSetting, errno_of};
 use sandbox::Lock;
@@ -11,13 +11,13 @@ use super::link::restore_link;
 use super::pf::VfHandle;
 use super::uverbs::{check_uverbs, lock_keeping_uverbs};
 use super::{HostDevices, LOOPBACK, NetnsHandle, lock_node};
-use crate::{DevicePlan, LinkState, RdmaOrigin, wait};
+use crate::{DevicePlan, RdmaOrigin, wait};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 /// What the kernel calls a device that it returns from a dead namespace, if its name is taken on the host.
 const KERNEL_FALLBACK_NAME: &str = "ibdev";
 
-/// The name of a device whose own is taken. No other device has its index.
+/// The name for a device whose original name is taken. The index makes the name unique.
 fn fallback_name(name: &str, device: &RdmaDevice) -> String {
     format!("{name}_{}", device.index)
 }
@@ -42,7 +42,7 @@ fn find_by_guid(plan: &DevicePlan, netns: &NetnsHandle) -> Result<Option<RdmaDev
 }
 
 /// The plan's RDMA device, under whatever name, if the host sees it.
-pub(super) fn host_rdma(node: &HostDevices, plan: &DevicePlan) -> Result<Option<RdmaDevice>> {
+pub fn host_rdma(node: &HostDevices, plan: &DevicePlan) -> Result<Option<RdmaDevice>> {
     let names = match &plan.original.rdma {
         _ if plan.adds_soft_rdma() => Vec::from_iter(plan.rdma_name().map(str::to_owned)),
         Some(rdma) if rdma.origin != RdmaOrigin::Function => {
@@ -56,16 +56,12 @@ pub(super) fn host_rdma(node: &HostDevices, plan: &DevicePlan) -> Result<Option<
         .transpose()
 }
 
-pub(super) fn required_host_rdma(node: &HostDevices, plan: &DevicePlan) -> Result<RdmaDevice> {
+pub fn required_host_rdma(node: &HostDevices, plan: &DevicePlan) -> Result<RdmaDevice> {
     host_rdma(node, plan)?
         .with_context(|| format!("{} has no RDMA device on the host", plan.device))
 }
 
-pub(super) async fn move_rdma(
-    node: &HostDevices,
-    plan: &DevicePlan,
-    pod: &NetnsHandle,
-) -> Result<()> {
+pub async fn move_rdma(node: &HostDevices, plan: &DevicePlan, pod: &NetnsHandle) -> Result<()> {
     let device = required_host_rdma(node, plan)?;
     let _lock = lock_keeping_uverbs(node, plan).await?;
     node.host
@@ -75,7 +71,7 @@ pub(super) async fn move_rdma(
 }
 
 /// Moves the plan's RDMA device to the host if that device is in `pod`.
-pub(super) async fn move_rdma_to_host(
+pub async fn move_rdma_to_host(
     node: &HostDevices,
     plan: &DevicePlan,
     pod: &NetnsHandle,
@@ -91,20 +87,19 @@ pub(super) async fn move_rdma_to_host(
             .first()
             .map_or(Ok(None), |name| pod.rdma_named(name))?;
     }
-    let Some(device) = device.map_or_else(|| find_by_guid(plan, pod), |device| Ok(Some(device)))?
-    else {
-        return Ok(());
-    };
+    if device.is_none() {
+        device = find_by_guid(plan, pod)?;
+    }
+    let Some(device) = device else { return Ok(()) };
     let _lock = lock_node().await?;
-    let (host, name) = (
-        &node.host.namespace,
-        plan.original
-            .rdma
-            .as_ref()
-            .map_or(&device.name, |rdma| &rdma.name),
-    );
+    let host = &node.host.namespace;
+    let name = plan
+        .original
+        .rdma
+        .as_ref()
+        .map_or(&device.name, |rdma| &rdma.name);
     pod.change_rdma(|rdma| match rdma.move_to(device.index, host) {
-        // Since Linux 7.3, a device that is bound meanwhile can take the name of one that is in a pod.
+        // Since Linux 7.3, a device that is bound meanwhile can take the name of a device that is in a pod.
         Err(error) if errno_of(&error) == Some(Errno::EEXIST) => {
             rdma.rename(device.index, &fallback_name(name, &device))?;
             rdma.move_to(device.index, host)
@@ -118,7 +113,7 @@ pub(super) async fn move_rdma_to_host(
 }
 
 /// Rebinds the driver for an ADD. The new link and RDMA device are made like the old ones, but for the MAC.
-pub(super) async fn rebind_for_pod(
+pub async fn rebind_for_pod(
     node: &HostDevices,
     plan: &DevicePlan,
     guid_mac: Option<Mac>,
@@ -129,37 +124,25 @@ pub(super) async fn rebind_for_pod(
     }
     rebind(node, plan, &lock).await?;
     if let Some(link) = &plan.original.link {
-        restore_link(
-            node,
-            plan,
-            &LinkState {
-                mac: guid_mac.or(link.mac),
-                ..link.clone()
-            },
-            guid_mac,
-        )
-        .await?;
+        restore_link(node, plan, link, guid_mac, guid_mac.or(link.mac)).await?;
     }
-    plan.original.rdma.as_ref().map_or(Ok(()), |_| {
-        check_uverbs(plan, &node.host, &required_host_rdma(node, plan)?)
-    })
+    if plan.original.rdma.is_some() {
+        check_uverbs(plan, &node.host, &required_host_rdma(node, plan)?)?;
+    }
+    Ok(())
 }
 
 /// Binds the original driver afresh, and waits for the link and the RDMA device, which gets its name back.
-pub(super) async fn rebind(node: &HostDevices, plan: &DevicePlan, _node_lock: &Lock) -> Result<()> {
+pub async fn rebind(node: &HostDevices, plan: &DevicePlan, _node_lock: &Lock) -> Result<()> {
     let DevicePlan {
         device, original, ..
     } = plan;
     if node.sysfs.driver(device)?.is_some() {
         node.sysfs.unbind(device)?;
     }
-    node.sysfs.bind(
-        device,
-        original
-            .driver
-            .as_deref()
-            .context("the device had no driver")?,
-    )?;
+    let driver = original.driver.as_deref();
+    node.sysfs
+        .bind(device, driver.context("the device had no driver")?)?;
     let link = wait::until(PROBE_TIMEOUT, || node.host_link(device)).await?;
     ensure!(
         link.is_some(),
@@ -176,7 +159,7 @@ pub(super) async fn rebind(node: &HostDevices, plan: &DevicePlan, _node_lock: &L
     )
 }
 
-pub(super) async fn assign_guid(node: &HostDevices, plan: &DevicePlan, mac: Mac) -> Result<()> {
+pub async fn assign_guid(node: &HostDevices, plan: &DevicePlan, mac: Mac) -> Result<()> {
     const REMEDY: &str = "give the VF a GUID of its own with the vendor's tools, and rebind it";
     rebind_for_pod(node, plan, Some(mac)).await?;
     let assigned = required_host_rdma(node, plan)?;
@@ -184,21 +167,18 @@ pub(super) async fn assign_guid(node: &HostDevices, plan: &DevicePlan, mac: Mac)
         !Guid(assigned.node_guid).is_blank(),
         "the driver derives none from the admin MAC: {REMEDY}"
     );
-    let siblings = node.host.rdma_core()?.devices()?;
-    match siblings
-        .iter()
-        .find(|other| other.node_guid == assigned.node_guid && other.index != assigned.index)
-    {
-        Some(twin) => bail!(
+    for other in node.host.rdma_core()?.devices()? {
+        ensure!(
+            other.node_guid != assigned.node_guid || other.index == assigned.index,
             "the admin MAC {mac} gave it the GUID of {}: {REMEDY}",
-            twin.name
-        ),
-        None => Ok(()),
+            other.name
+        );
     }
+    Ok(())
 }
 
 /// If another device has taken the name, a similar name is used: the pod's name must be free for the next pod.
-pub(super) fn restore_rdma_name(node: &HostDevices, device: &RdmaDevice, name: &str) -> Result<()> {
+pub fn restore_rdma_name(node: &HostDevices, device: &RdmaDevice, name: &str) -> Result<()> {
     if device.name == name {
         return Ok(());
     }
@@ -214,7 +194,7 @@ pub(super) fn restore_rdma_name(node: &HostDevices, device: &RdmaDevice, name: &
     outcome.with_context(|| format!("cannot give the RDMA device its name {name} back"))
 }
 
-pub(super) async fn add_soft_rdma(name: &str, netns: &NetnsHandle, link_name: &str) -> Result<()> {
+pub async fn add_soft_rdma(name: &str, netns: &NetnsHandle, link_name: &str) -> Result<()> {
     // Traffic between two queue pairs of one device goes through the loopback link.
     netns.netlink.change_link(LOOPBACK, LinkChange::Up)?;
     let _lock = lock_node().await?;
@@ -222,7 +202,7 @@ pub(super) async fn add_soft_rdma(name: &str, netns: &NetnsHandle, link_name: &s
 }
 
 /// Removes a Soft-RoCE device if `netns` sees it.
-pub(super) async fn remove_soft_rdma(name: &str, netns: &NetnsHandle) -> Result<()> {
+pub async fn remove_soft_rdma(name: &str, netns: &NetnsHandle) -> Result<()> {
     let Some(device) = netns.rdma_named(name)? else {
         return Ok(());
     };

@@ -1,8 +1,7 @@
 //! An RDMA device's RoCE mode and ToS, in rdma_cm's configfs, and its traffic class, in sysfs.
 
-use std::fs;
-use std::io;
 use std::path::PathBuf;
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 use model::{ErrorKind, WithKind};
@@ -60,19 +59,16 @@ fn class_file(sysfs: &Sysfs, name: &str) -> PathBuf {
 fn in_rdma_cm<T>(name: &str, file: &str, act: impl FnOnce(PathBuf) -> io::Result<T>) -> Result<T> {
     const REMEDY: &str = "rdma.tos and rdma.roceMode need rdma_cm's directory in configfs: run `modprobe rdma_cm` on the \
                           node, or remove those keys";
-    // A container's sysfs has no configfs, and not every node mounts one.
-    let configfs = PrivateMount::new(c"configfs")
-        .context(REMEDY)
-        .with_kind(ErrorKind::UnsupportedField)?;
-    let directory = configfs.path().join("rdma_cm").join(name);
-    let opened = fs::create_dir(&directory).or_else(|error| {
-        if directory.is_dir() {
-            Ok(())
-        } else {
-            Err(error)
+    let open = || {
+        // A container's sysfs has no configfs, and not every node mounts one.
+        let configfs = PrivateMount::new(c"configfs")?;
+        let directory = configfs.path().join("rdma_cm").join(name);
+        match fs::create_dir(&directory) {
+            Err(error) if !directory.is_dir() => Err(error.into()),
+            _ => anyhow::Ok((configfs, directory)),
         }
-    });
-    opened
+    };
+    let (_mount, directory) = open()
         .context(REMEDY)
         .with_kind(ErrorKind::UnsupportedField)?;
     let outcome = act(directory.join("ports/1").join(file));
@@ -90,7 +86,8 @@ mod tests {
     #[test]
     fn a_traffic_class_is_written_as_a_number_and_read_from_the_global_rule() {
         let root = tempfile::tempdir().unwrap();
-        let (sysfs, kind) = (Sysfs::at(root.path()), RdmaSetting::TrafficClass(Some(106)));
+        let sysfs = Sysfs::at(root.path());
+        let kind = RdmaSetting::TrafficClass(Some(106));
         assert_eq!(read(&sysfs, "mlx5_2", kind).unwrap(), None);
         let file = root
             .path()

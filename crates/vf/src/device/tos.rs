@@ -1,7 +1,7 @@
 //! Telling a pod's programs the ToS of its RDMA devices. rdma_cm's own value is in configfs, which no pod can read.
 //!
-//! The ToS is published as an alternative name of the pod's loopback link, such as `tos-106-mlx5_2`. Anyone in the pod can read
-//! that, and unlike a mark on the VF the name cannot outlive the pod.
+//! The ToS is published as an alternative name of the pod's loopback link, such as `tos-106-mlx5_2`. Anyone in the pod
+//! can read the name, and unlike a mark on the VF the name cannot outlive the pod.
 
 use anyhow::{Context, Result};
 use netlink::LinkChange;
@@ -43,20 +43,18 @@ pub fn publish(pod: &NetnsHandle, device: &str, tos: u8) -> Result<()> {
 }
 
 pub fn withdraw(plan: &DevicePlan, pod: &NetnsHandle) -> Result<()> {
-    let sets_tos = plan
-        .changes
-        .iter()
-        .any(|change| matches!(change, Change::RdmaSetting(RdmaSetting::Tos(_))));
-    let device = plan.rdma_name().filter(|_| sets_tos);
-    device.map_or(Ok(()), |device| {
-        remove(pod, device).context("cannot remove the ToS that was published in the pod")
-    })
+    if plan.has_change(|change| matches!(change, Change::RdmaSetting(RdmaSetting::Tos(_))))
+        && let Some(device) = plan.rdma_name()
+    {
+        remove(pod, device).context("cannot remove the ToS that was published in the pod")?;
+    }
+    Ok(())
 }
 
 fn remove(pod: &NetnsHandle, device: &str) -> Result<()> {
-    let remove = |(name, _): &(String, u8)| {
+    for (name, _) in published_names(pod, device)? {
         pod.netlink
-            .change_link(LOOPBACK, LinkChange::RemoveAlternativeName(name))
-    };
-    published_names(pod, device)?.iter().try_for_each(remove)
+            .change_link(LOOPBACK, LinkChange::RemoveAlternativeName(&name))?;
+    }
+    Ok(())
 }

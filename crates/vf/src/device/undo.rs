@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use log::warn;
-use model::ErrorKind;
+use model::{ErrorKind, Failures};
+use netlink::VlanProtocol::Dot1Ad;
 use netlink::{Errno, Guid, Mac, RdmaDevice, VfSetting, errno_of};
 use sandbox::Liveness;
 
@@ -16,8 +17,7 @@ use super::rdma::{
     add_soft_rdma, host_rdma, move_rdma_to_host, rebind, remove_soft_rdma, restore_rdma_name,
 };
 use super::{HostDevices, NetnsHandle, lock_node, roce, tos};
-use crate::{Change, DevicePlan, LinkState, RdmaOrigin, RdmaState, wait};
-use model::Failures;
+use crate::{Change, DevicePlan, RdmaOrigin, RdmaState, wait};
 
 /// The kernel returns a dead namespace's devices from a queue, which a node full of ending pods makes long.
 const RETURN_TIMEOUT: Duration = Duration::from_secs(20);
@@ -27,11 +27,11 @@ const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
 /// Where a plan's devices may be, other than on the host.
 #[derive(Debug)]
 pub enum DeviceLocation {
-    /// In this namespace.
+    /// The devices are in this namespace.
     Pod(NetnsHandle),
-    /// On their way back from a namespace that has died.
+    /// The devices are on their way back from a namespace that has died.
     Returning,
-    /// In a namespace that cannot be entered, for this reason.
+    /// The devices are in a namespace that cannot be entered, for this reason.
     OutOfReach(String),
 }
 
@@ -61,11 +61,13 @@ impl DeviceLocation {
     }
 }
 
-/// Whether something exists, or does once its driver has had a moment to make it anew.
-async fn exists_soon(exists: impl Fn() -> bool) -> Result<bool> {
-    Ok(wait::until(SHORT_TIMEOUT, || Ok(exists().then_some(())))
-        .await?
-        .is_some())
+/// Whether a condition holds now, or once the driver has had a moment.
+async fn holds_soon(condition: impl Fn() -> Result<bool>) -> Result<bool> {
+    Ok(
+        wait::until(SHORT_TIMEOUT, || Ok(condition()?.then_some(())))
+            .await?
+            .is_some(),
+    )
 }
 
 /// The whole undo, for a plan that holds no address.
@@ -83,9 +85,11 @@ pub async fn recall(
     location: &DeviceLocation,
 ) -> Result<()> {
     if plan.rebinds() && node.sysfs.driver(&plan.device)?.is_none() {
-        rebind(node, plan, &lock_node().await?).await?;
+        lock_and_rebind(node, plan).await?;
     }
-    if let Some(name) = plan.rdma_name().filter(|_| plan.adds_soft_rdma()) {
+    if let Some(name) = plan.rdma_name()
+        && plan.adds_soft_rdma()
+    {
         end_soft_rdma(node, plan, name, location)
             .await
             .context("cannot remove the Soft-RoCE device")?;
@@ -101,9 +105,9 @@ pub async fn recall(
             .context("cannot move the link back to the host")?;
     }
     // IPoIB fails to make its link anew if the process that moves the RDMA device is killed meanwhile.
-    if !exists_soon(|| node.sysfs.has_link(&plan.device)).await? {
+    if !holds_soon(|| Ok(node.sysfs.has_link(&plan.device))).await? {
         warn!("{} has lost its link, and is rebound", plan.device);
-        rebind(node, plan, &lock_node().await?).await?;
+        lock_and_rebind(node, plan).await?;
     }
     location
         .wait_for("the link", || node.host_link(&plan.device))
@@ -120,24 +124,17 @@ async fn end_soft_rdma(
 ) -> Result<()> {
     let DeviceLocation::Pod(pod) = location else {
         // The kernel removes the device soon after its link has left, and the next pod may want the name.
-        return wait::until(SHORT_TIMEOUT, || {
-            Ok(node.host.rdma_named(name)?.is_none().then_some(()))
-        })
-        .await
-        .map(drop);
-    };
-    let Some(link) = pod.link_of(&plan.device)? else {
+        holds_soon(|| Ok(node.host.rdma_named(name)?.is_none())).await?;
         return Ok(());
     };
-    let Some(mac) = link.mac() else { return Ok(()) };
-    for netns in [pod, &node.host] {
-        if netns
-            .sysfs()?
-            .rdma_name_on_link(&link.name, mac.0)?
-            .as_deref()
-            == Some(name)
-        {
-            return remove_soft_rdma(name, netns).await;
+    if let Some(link) = pod.link_of(&plan.device)?
+        && let Some(mac) = link.mac()
+    {
+        for netns in [pod, &node.host] {
+            let on_link = netns.sysfs()?.rdma_name_on_link(&link.name, mac.0)?;
+            if on_link.as_deref() == Some(name) {
+                return remove_soft_rdma(name, netns).await;
+            }
         }
     }
     Ok(())
@@ -151,40 +148,35 @@ pub async fn restore(
 ) -> Result<()> {
     let mut failures = Failures::default();
     let has_driver = has_original_driver(node, plan)?;
-    let rdma = plan.original.rdma.as_ref().filter(|_| has_driver);
-    if let Some(rdma) = rdma.filter(|_| !plan.adds_soft_rdma()) {
+    let rdma = &plan.original.rdma;
+    if let Some(rdma) = rdma
+        && has_driver
+        && !plan.adds_soft_rdma()
+    {
         failures.note(restore_rdma(node, plan, rdma, location).await);
     }
     if let DeviceLocation::Pod(pod) = location {
         failures.note(tos::withdraw(plan, pod));
     }
     failures.note(restore_settings(node, plan));
-    // A rebind that ADD refused or never reached must not happen now: it could renumber the device's file.
-    let shown = failures
-        .note(host_rdma(node, plan))
-        .flatten()
-        .map(|device| Guid(device.node_guid));
-    let shows_first_guid = rdma.is_some_and(|rdma| shown == Some(rdma.guid));
+    // A rebind that ADD refused or never reached must not happen now, since a rebind could renumber the device's file.
+    let shown = failures.note(host_guid(node, plan)).flatten();
+    let shows_first_guid = shown.is_some() && shown == plan.original.node_guid();
     if has_driver && plan.changes.contains(&Change::Rebind) && !shows_first_guid {
-        failures.note(async { rebind(node, plan, &lock_node().await?).await }.await);
+        failures.note(lock_and_rebind(node, plan).await);
     }
     let assigned = failures.note(mac_of_assigned_guid(node, plan)).flatten();
     let admin = assigned.or(plan.admin_mac_after_undo());
-    match plan.original.link.as_ref().filter(|_| has_driver) {
-        Some(link) => {
-            let link = LinkState {
-                mac: assigned.or(link.mac),
-                ..link.clone()
-            };
-            failures.note(restore_link(node, plan, &link, admin).await)
+    failures.note(match &plan.original.link {
+        Some(link) if has_driver => {
+            restore_link(node, plan, link, admin, assigned.or(link.mac)).await
         }
-        None => failures.note(
-            set_macs(node, plan, admin, None)
-                .await
-                .context("cannot restore the admin MAC"),
-        ),
-    };
+        _ => set_macs(node, plan, admin, None)
+            .await
+            .context("cannot restore the admin MAC"),
+    });
     if let (Some(rdma), Some(link)) = (rdma, &plan.original.link)
+        && has_driver
         && plan.changes.contains(&Change::RemoveSoftRdma)
         && node.host.rdma_named(&rdma.name)?.is_none()
     {
@@ -192,6 +184,10 @@ pub async fn restore(
         failures.note(made.context("cannot make the host's Soft-RoCE device again"));
     }
     failures.finish()
+}
+
+async fn lock_and_rebind(node: &HostDevices, plan: &DevicePlan) -> Result<()> {
+    rebind(node, plan, &lock_node().await?).await
 }
 
 /// Whoever gave the device to another driver has removed its link and its RDMA device with that.
@@ -234,7 +230,7 @@ async fn wait_for_rdma(
     plan: &DevicePlan,
     location: &DeviceLocation,
 ) -> Result<Option<RdmaDevice>> {
-    if exists_soon(|| node.sysfs.has_rdma(&plan.device)).await? {
+    if holds_soon(|| Ok(node.sysfs.has_rdma(&plan.device))).await? {
         return location
             .wait_for("the RDMA device", || host_rdma(node, plan))
             .await
@@ -242,7 +238,7 @@ async fn wait_for_rdma(
     }
     // The link of a plan that has only the RDMA device is another plugin's, and a rebind would take it away.
     if plan.original.link.is_some()
-        && let Err(error) = rebind(node, plan, &lock_node().await?).await
+        && let Err(error) = lock_and_rebind(node, plan).await
     {
         warn!(
             "{} has lost its RDMA device, and after a rebind {error:#}",
@@ -259,18 +255,27 @@ fn restore_settings(node: &HostDevices, plan: &DevicePlan) -> Result<()> {
     }
     let vf_handle = VfHandle::for_plan(node, plan)?;
     // A representor belongs to whatever bridges it, unless the config has a link_state.
-    if vf_handle.representor.is_some() && !plan.sets_link_state() {
+    let is_link_state =
+        |change: &Change| matches!(change, Change::Setting(VfSetting::LinkState(_)));
+    if vf_handle.representor.is_some() && !plan.has_change(is_link_state) {
         wanted.retain(|setting| !matches!(setting, VfSetting::LinkState(_)));
     }
     let mut present = vf_handle.settings()?;
     // bnxt reports 802.1q whatever tag it uses.
-    present
-        .retain(|setting| !(matches!(setting, VfSetting::Vlan { .. }) && plan.sets_outer_vlan()));
+    if plan.has_change(|change| {
+        matches!(
+            change,
+            Change::Setting(VfSetting::Vlan {
+                protocol: Dot1Ad,
+                ..
+            })
+        )
+    }) {
+        present.retain(|setting| !matches!(setting, VfSetting::Vlan { .. }));
+    }
+    wanted.retain(|setting| !present.contains(setting));
     let mut failures = Failures::default();
-    for setting in wanted
-        .into_iter()
-        .filter(|setting| !present.contains(setting))
-    {
+    for setting in wanted {
         match vf_handle.set(setting) {
             // The NIC's mode has no such setting, so no pod is affected by it, and no retry would succeed.
             Err(error) if matches!(errno_of(&error), Some(Errno::EOPNOTSUPP | Errno::EPERM)) => {
@@ -289,8 +294,12 @@ fn mac_of_assigned_guid(node: &HostDevices, plan: &DevicePlan) -> Result<Option<
     let (Some(mac), Some(original)) = (plan.mac_for_guid(), &plan.original.rdma) else {
         return Ok(None);
     };
-    let shown = host_rdma(node, plan)?.map(|device| Guid(device.node_guid));
-    Ok(shown
-        .filter(|guid| !guid.is_blank() && *guid != original.guid)
-        .map(|_| mac))
+    Ok(match host_guid(node, plan)? {
+        Some(guid) if !guid.is_blank() && guid != original.guid => Some(mac),
+        _ => None,
+    })
+}
+
+fn host_guid(node: &HostDevices, plan: &DevicePlan) -> Result<Option<Guid>> {
+    Ok(host_rdma(node, plan)?.map(|device| Guid(device.node_guid)))
 }

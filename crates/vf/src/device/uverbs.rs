@@ -1,4 +1,5 @@
-//! Keeping a device's `uverbsN`. A move or a rebind frees the number and takes the lowest free one, under a node-wide lock.
+//! Keeping a device's `uverbsN`. A move or a rebind frees the number and takes the lowest free one, under a node-wide
+//! lock.
 
 use std::path::Path;
 use std::time::Duration;
@@ -51,7 +52,8 @@ pub fn require_allocated_uverbs(
     match node.sysfs.uverbs_gap_below(own)? {
         Some(free) if takes_lowest_free && given.contains(&free) => *own = free,
         _ => {
-            let (given, device) = (given.join(", "), &plan.device);
+            let given = given.join(", ");
+            let device = &plan.device;
             let message =
                 format!("the container was given {given}, and {device} is now {own}. {REMEDY}");
             return Err(ErrorKind::TryLater.error(message));
@@ -61,7 +63,7 @@ pub fn require_allocated_uverbs(
 }
 
 /// Takes the node's lock, and refuses if the device would come back as another `uverbsN`.
-pub(crate) async fn lock_keeping_uverbs(node: &HostDevices, plan: &DevicePlan) -> Result<Lock> {
+pub async fn lock_keeping_uverbs(node: &HostDevices, plan: &DevicePlan) -> Result<Lock> {
     let lock = lock_node().await?;
     let Some(expected) = plan.uverbs() else {
         return Ok(lock);
@@ -96,11 +98,11 @@ pub fn check_uverbs(plan: &DevicePlan, netns: &NetnsHandle, device: &RdmaDevice)
 }
 
 /// Unbinds all of these devices and binds them in this order, in which they take the lowest free numbers.
-pub(crate) async fn rebind_in_order(node: &HostDevices, plans: &[&DevicePlan]) -> Result<()> {
+pub async fn rebind_in_order(node: &HostDevices, plans: &[&DevicePlan]) -> Result<()> {
     let lock = lock_node().await?;
-    plans
-        .iter()
-        .try_for_each(|plan| node.sysfs.unbind(&plan.device))?;
+    for plan in plans {
+        node.sysfs.unbind(&plan.device)?;
+    }
     for plan in plans {
         rebind(node, plan, &lock).await?;
     }

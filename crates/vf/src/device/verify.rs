@@ -1,7 +1,7 @@
 //! Comparing a plan with the kernel.
 
 use anyhow::{Context, Result, bail, ensure};
-use model::InterfaceName;
+use model::{Failures, InterfaceName};
 use netlink::{Guid, Link, RdmaDevice, RdmaMode, VfSetting, VlanProtocol};
 
 use super::pf::VfHandle;
@@ -10,16 +10,8 @@ use super::uverbs::check_uverbs;
 use super::{HostDevices, NetnsHandle, is_link_of, roce};
 use crate::plan::{admin_mac_in, admits_only_admin_mac};
 use crate::{Change, DevicePlan};
-use model::Failures;
 
-/// What an attachment is like at one moment.
-struct Snapshot<'a> {
-    pod: &'a NetnsHandle,
-    link: Option<Link>,
-    settings: &'a [VfSetting],
-}
-
-/// What the PF holds for a plan's VF now. Failing to read that is "try later", and says nothing of the VF.
+/// What the PF holds for a plan's VF now. A failed read says nothing about the VF.
 pub fn current_settings(node: &HostDevices, plan: &DevicePlan) -> Result<Vec<VfSetting>> {
     if plan.original.settings.is_empty() {
         Ok(Vec::new())
@@ -60,20 +52,21 @@ pub fn verify_changes(
     pod: &NetnsHandle,
     ifname: &InterfaceName,
 ) -> Result<()> {
-    let present = Snapshot {
-        pod,
-        link: pod.netlink.link_named(ifname.as_str())?,
-        settings,
-    };
+    let link = pod.netlink.link_named(ifname.as_str())?;
     let mut failures = Failures::default();
     for change in &plan.changes {
-        failures.note(verify_change(node, plan, change, &present));
+        failures.note(verify_change(
+            node,
+            plan,
+            change,
+            settings,
+            pod,
+            link.as_ref(),
+        ));
     }
     let driver = plan.original.driver.as_deref();
-    if let Some(mismatch) = present
-        .link
-        .as_ref()
-        .and_then(|link| spoof_check_mismatch(driver, settings, link))
+    if let Some(link) = &link
+        && let Some(mismatch) = spoof_check_mismatch(driver, settings, link)
     {
         failures.note::<()>(Err(anyhow::anyhow!(mismatch)));
     }
@@ -84,28 +77,23 @@ fn verify_change(
     node: &HostDevices,
     plan: &DevicePlan,
     change: &Change,
-    present: &Snapshot<'_>,
+    settings: &[VfSetting],
+    pod: &NetnsHandle,
+    link: Option<&Link>,
 ) -> Result<()> {
-    let Snapshot {
-        pod,
-        link,
-        settings,
-    } = present;
     match change {
         Change::Setting(setting) => verify_setting(settings, *setting)?,
         Change::Mac(mac) => {
             verify_setting(settings, VfSetting::Mac(*mac))?;
-            let own = link.as_ref().and_then(Link::mac).unwrap_or(*mac);
+            let own = link.and_then(Link::mac).unwrap_or(*mac);
             ensure!(own == *mac, "the link has mac {own}, not {mac}");
         }
         Change::Mtu(mtu) => {
-            let own = link.as_ref().map_or(*mtu, |link| link.mtu);
+            let own = link.map_or(*mtu, |link| link.mtu);
             ensure!(own == *mtu, "the link has mtu {own}, not {mtu}");
         }
         Change::MoveLink(name) => {
-            let link = link
-                .as_ref()
-                .with_context(|| format!("the pod has no link {name}"))?;
+            let link = link.with_context(|| format!("the pod has no link {name}"))?;
             ensure!(
                 is_link_of(link, &plan.device),
                 "{name} is not the link of {}",
@@ -137,13 +125,15 @@ fn verify_change(
     Ok(())
 }
 
-/// A message if the spoof check drops the link's frames, because the link's MAC is not the admin MAC. `driver` is the VF's.
+/// A message if the spoof check drops the link's frames, because the link's MAC is not the admin MAC. `driver` is the
+/// VF's.
 pub fn spoof_check_mismatch(
     driver: Option<&str>,
     settings: &[VfSetting],
     link: &Link,
 ) -> Option<String> {
-    let (admin, own) = (admin_mac_in(settings)?, link.mac()?);
+    let admin = admin_mac_in(settings)?;
+    let own = link.mac()?;
     (admits_only_admin_mac(driver, settings) && admin != own).then(|| {
         format!(
             "spoofchk is on, and {} has mac {own} while the PF has {admin} for it, so its frames are dropped",
@@ -171,12 +161,9 @@ fn verify_setting(settings: &[VfSetting], wanted: VfSetting) -> Result<()> {
 }
 
 fn verify_guid(plan: &DevicePlan, device: &RdmaDevice) -> Result<()> {
-    let (name, shown) = (&device.name, Guid(device.node_guid));
-    let mut may_be_zero = plan
-        .original
-        .rdma
-        .as_ref()
-        .is_some_and(|rdma| rdma.guid.is_blank());
+    let name = &device.name;
+    let shown = Guid(device.node_guid);
+    let mut may_be_zero = plan.original.node_guid().is_some_and(Guid::is_blank);
     for change in &plan.changes {
         match change {
             Change::Setting(VfSetting::NodeGuid(given)) if *given != shown => {

@@ -52,9 +52,10 @@ impl Record for Journal {
 impl Journal {
     /// The pod, or else the owner, for a message.
     pub fn holder(&self) -> String {
-        self.pod
-            .as_ref()
-            .map_or(self.owner.to_string(), |pod| format!("pod {pod}"))
+        match &self.pod {
+            Some(pod) => format!("pod {pod}"),
+            None => self.owner.to_string(),
+        }
     }
 
     /// Whether the device is still the one that was changed. A reboot, or recreating the VFs, undoes everything.

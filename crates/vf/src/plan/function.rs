@@ -4,14 +4,16 @@ use anyhow::Result;
 use model::{ErrorKind, InterfaceName};
 use netlink::{Mac, VfLinkState, VfSetting};
 
-use super::{Change, Observed, Uplink, VfRequest, admits_only_admin_mac, guid, link_state_in};
+use super::{
+    Change, Observed, Original, Uplink, VfRequest, admits_only_admin_mac, guid, link_state_in,
+};
 
 /// What is changed through the PF.
 pub fn settings(request: &VfRequest, observed: &Observed) -> Result<Vec<Change>> {
     let Observed {
         device, original, ..
     } = observed;
-    if request.needs_vfio && !original.is_vfio() {
+    if request.needs_vfio && original.driver.as_deref() != Some("vfio-pci") {
         return Err(ErrorKind::InvalidConfig.error(format_args!(
             "vfioPciMode is true, and {device} is bound to {}: bind it to vfio-pci, or remove the key",
             original.driver.as_deref().unwrap_or("no driver")
@@ -46,12 +48,11 @@ pub fn settings(request: &VfRequest, observed: &Observed) -> Result<Vec<Change>>
             )));
         }
     }
-    let rebind = (request.guid.is_some() && !original.is_userspace()).then_some(Change::Rebind);
-    Ok(settings
-        .into_iter()
-        .map(Change::Setting)
-        .chain(rebind)
-        .collect())
+    let mut changes = Vec::from_iter(settings.into_iter().map(Change::Setting));
+    if request.guid.is_some() && !original.is_userspace() {
+        changes.push(Change::Rebind);
+    }
+    Ok(changes)
 }
 
 /// The link state to set, where that is not the config's own.
@@ -69,19 +70,20 @@ fn link_state(request: &VfRequest, observed: &Observed, uplink: &Uplink) -> Opti
 }
 
 /// The one MAC to give both the PF and the link, where the spoof check would otherwise drop the link's frames.
-fn mac_for_spoof_check(request: &VfRequest, Observed { original, .. }: &Observed) -> Option<Mac> {
+fn mac_for_spoof_check(request: &VfRequest, original: &Original) -> Option<Mac> {
     let kind = VfSetting::SpoofCheck(true);
     let check = kind
         .counterpart_in(&request.settings)
         .or(kind.counterpart_in(&original.settings))?;
     let is_on = admits_only_admin_mac(original.driver.as_deref(), &[check]);
-    let (admin, own) = (original.admin_mac()?, original.link.as_ref()?.mac?);
+    let admin = original.admin_mac()?;
+    let own = original.link_mac()?;
     (is_on && admin != own).then_some(if admin.is_assignable() { admin } else { own })
 }
 
-/// RoCE's path MTU follows the link's. IPoIB gets its own from the partition.
+/// As much of the PF's MTU as the link can take, since RoCE's path MTU follows the link's.
 fn inherited_mtu(observed: &Observed, uplink: &Uplink) -> Option<u32> {
-    let link = observed.link.as_ref().filter(|_| !uplink.is_infiniband)?;
+    let link = observed.link.as_ref()?;
     let limits = [
         link.max_mtu,
         uplink
@@ -101,16 +103,21 @@ pub fn link(
     let Some(uplink) = &observed.uplink else {
         return Ok(Vec::new());
     };
-    if let Some(mac) = request.mac.filter(|_| uplink.is_infiniband) {
+    if let Some(mac) = request.mac
+        && uplink.is_infiniband
+    {
         let message = format!(
             "mac is {mac}, and {} is InfiniBand, which has none: ask for a GUID instead",
             uplink.name
         );
         return Err(ErrorKind::UnsupportedField.error(message));
     }
-    let mut mtu = request
-        .mtu
-        .or_else(|| inherited_mtu(observed, uplink).filter(|_| !request.compat_mode.is_upstream()));
+    let is_upstream = request.compat_mode.is_upstream();
+    let mut mtu = request.mtu;
+    // IPoIB gets its MTU from the partition.
+    if mtu.is_none() && !is_upstream && !uplink.is_infiniband {
+        mtu = inherited_mtu(observed, uplink);
+    }
     // On InfiniBand the PF's link may be in another partition than the VF's.
     if let Some(mtu) = mtu.take_if(|mtu| *mtu > uplink.mtu && !uplink.is_infiniband) {
         let message = format!(
@@ -118,7 +125,7 @@ pub fn link(
             uplink.mtu,
             name = uplink.name
         );
-        if !request.compat_mode.is_upstream() {
+        if !is_upstream {
             return Err(ErrorKind::InvalidConfig.error(message));
         }
         log::warn!("ignored: {message}");
@@ -126,15 +133,16 @@ pub fn link(
     let mut changes = Vec::from_iter(
         request
             .mac
-            .or_else(|| mac_for_spoof_check(request, observed))
+            .or_else(|| mac_for_spoof_check(request, &observed.original))
             .map(Change::Mac),
     );
     if let Some(link) = &observed.original.link {
-        let is_taken =
-            |name: &&String| *name == ifname.as_str() || observed.names_in_pod.contains(name);
-        let clashing = link.alternative_names.iter().flatten().filter(is_taken);
         changes.extend(mtu.map(Change::Mtu));
-        changes.extend(clashing.cloned().map(Change::DropAlternativeName));
+        for name in link.alternative_names.iter().flatten() {
+            if name == ifname.as_str() || observed.names_in_pod.contains(name) {
+                changes.push(Change::DropAlternativeName(name.clone()));
+            }
+        }
         changes.push(Change::MoveLink(ifname.clone()));
     }
     Ok(changes)

@@ -1,7 +1,7 @@
 //! Who gives a VF its node GUID. ADD, `railyard prepare` and the agent all decide that here.
 //!
-//! On Ethernet a GUID only has to be unique, so one is made where it is missing. On InfiniBand the subnet manager puts a
-//! port into partitions by its GUID, so one is made only on an operator's word.
+//! On Ethernet a GUID only has to be unique, so a missing GUID is generated. On InfiniBand the subnet manager puts a
+//! port into partitions by its GUID, so a GUID is generated only if an operator asks.
 
 use anyhow::Result;
 use log::warn;
@@ -23,18 +23,18 @@ pub enum InfinibandGuids {
     Generate,
 }
 
-/// How an idle VF whose node GUID is zero or shared gets one of its own.
-#[derive(Clone, Copy, Debug)]
-pub struct GuidRepair<'a> {
-    pf: &'a Link,
-    address: PciAddress,
-}
-
 impl InfinibandGuids {
     /// Whether a VF's GUID may be replaced, on a PF of this link type.
     pub fn allow_repair(self, is_infiniband: bool) -> bool {
         !is_infiniband || self == Self::Generate
     }
+}
+
+/// How an idle VF whose node GUID is zero or shared gets one of its own.
+#[derive(Clone, Copy, Debug)]
+pub struct GuidRepair<'a> {
+    pf: &'a Link,
+    address: PciAddress,
 }
 
 impl<'a> GuidRepair<'a> {
@@ -47,50 +47,38 @@ impl<'a> GuidRepair<'a> {
 
     /// A plan whose undo keeps the new GUID.
     pub(crate) fn plan(self, observed: &Observed) -> DevicePlan {
-        let (index, mut original) = (
-            observed.index.unwrap_or_default(),
-            observed.original.clone(),
-        );
-        let present = original
-            .rdma
-            .as_ref()
-            .map(|rdma| rdma.guid)
-            .unwrap_or_default();
-        let changes = if self.pf.is_infiniband {
+        let index = observed.index.unwrap_or_default();
+        let mut plan = observed.plan(Vec::new());
+        let original = &mut plan.original;
+        if self.pf.is_infiniband {
+            let present = original.node_guid().unwrap_or_default();
             let guid = self
                 .hashes(index)
                 .map(|bytes| Guid(u64::from_be_bytes(bytes)))
-                .find(|guid| *guid != present);
-            let guids = [VfSetting::NodeGuid, VfSetting::PortGuid]
-                .map(|kind| kind(guid.unwrap_or_default()));
+                .find(|guid| *guid != present)
+                .unwrap_or_default();
+            let guids = [VfSetting::NodeGuid(guid), VfSetting::PortGuid(guid)];
             // Undo makes the device as `original` says, so with these GUIDs there, undo does the whole repair.
             original
                 .settings
                 .retain(|setting| guid_in(*setting).is_none());
             original.settings.extend(guids);
-            original
-                .rdma
-                .iter_mut()
-                .for_each(|rdma| rdma.guid = guid.unwrap_or_default());
-            guids
-                .map(Change::Setting)
-                .into_iter()
-                .chain([Change::Rebind])
-                .collect()
+            if let Some(rdma) = &mut original.rdma {
+                rdma.guid = guid;
+            }
+            plan.changes.extend(guids.map(Change::Setting));
+            plan.changes.push(Change::Rebind);
         } else {
             let macs = self
                 .hashes(index)
                 .map(|[a, b, c, d, e, f, ..]| Mac([a, b, c, d, e, f]));
-            let mac = choose_admin_mac(&original, macs).unwrap_or_default();
-            vec![Change::AssignGuid {
+            let mac = choose_admin_mac(original, macs).unwrap_or_default();
+            plan.changes.push(Change::AssignGuid {
                 mac,
                 is_optional: false,
-            }]
-        };
-        DevicePlan {
-            original,
-            ..observed.plan(changes)
+            });
         }
+        plan
     }
 
     /// Two locally administered identifiers that are the same at every boot, and differ from every other VF's.
@@ -103,42 +91,33 @@ impl<'a> GuidRepair<'a> {
             [] => format!("{}{address}", stable(&link.hardware_address)),
             permanent => stable(permanent),
         };
-        let [first, second] =
-            [index.to_string(), format!("{index}+")].map(|vf| sandbox::digest(&[&pf, &vf]));
-        [first, second].into_iter().map(|digest| {
-            let [a, b, c, d, e, f, g, h, ..] = digest.to_be_bytes();
-            [a & !1 | 2, b, c, d, e, f, g, h]
-        })
+        [index.to_string(), format!("{index}+")]
+            .into_iter()
+            .map(move |vf| {
+                let [a, b, c, d, e, f, g, h, ..] = sandbox::digest(&[&pf, &vf]).to_be_bytes();
+                [a & !1 | 2, b, c, d, e, f, g, h]
+            })
     }
 }
 
 /// The admin MAC from which an Ethernet VF's driver is to derive a new GUID.
 ///
-/// While the GUID is zero, an admin MAC that an operator has set only waits for a rebind, and is kept. An admin MAC that
-/// has produced a shared GUID must give way to one of `others`.
+/// While the GUID is zero, an admin MAC that an operator has set only waits for a rebind, and is kept. An admin MAC
+/// that has produced a shared GUID must give way to one of `others`.
 fn choose_admin_mac(original: &Original, others: impl IntoIterator<Item = Mac>) -> Option<Mac> {
     let admin = original.admin_mac();
-    let has_guid = original
-        .rdma
-        .as_ref()
-        .is_some_and(|rdma| !rdma.guid.is_blank());
-    let others = others.into_iter().filter(|mac| Some(*mac) != admin);
-    admin
-        .filter(|_| !has_guid)
+    if admin.is_some_and(Mac::is_assignable) && original.node_guid().is_none_or(Guid::is_blank) {
+        return admin;
+    }
+    others
         .into_iter()
-        .chain(others)
-        .find(|mac| mac.is_assignable())
+        .find(|mac| Some(*mac) != admin && mac.is_assignable())
 }
 
 /// Refuses an InfiniBand VF that has no GUID, for an ADD that brings none.
 pub fn require_own_on_infiniband(observed: &Observed) -> Result<()> {
     let reported = observed.original.settings.iter().copied().find_map(guid_in);
-    let guid = observed
-        .original
-        .rdma
-        .as_ref()
-        .map(|rdma| rdma.guid)
-        .or(reported);
+    let guid = observed.original.node_guid().or(reported);
     match guid.filter(|guid| guid.is_blank()) {
         None => Ok(()),
         Some(guid) => Err(ErrorKind::InvalidConfig.error(format_args!(
@@ -166,10 +145,9 @@ pub fn assignment(
     }
     let is_unused = request.rdma.isolation == Isolation::Stays;
     let is_optional = is_unused || request.compat_mode.is_upstream();
-    let own_mac = observed.original.link.as_ref().and_then(|link| link.mac);
-    let mac = choose_admin_mac(&observed.original, own_mac);
-    if let Some(mac) =
-        mac.filter(|_| observed.index.is_some() && rdma.origin == RdmaOrigin::Function)
+    if let Some(mac) = choose_admin_mac(&observed.original, observed.original.link_mac())
+        && observed.index.is_some()
+        && rdma.origin == RdmaOrigin::Function
     {
         return Ok(vec![Change::AssignGuid { mac, is_optional }]);
     }

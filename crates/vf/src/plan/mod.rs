@@ -12,7 +12,6 @@ use std::fmt::{self, Display};
 
 use anyhow::Result;
 use model::InterfaceName;
-use netlink::VlanProtocol::Dot1Ad;
 use netlink::{Guid, Mac, VfSetting};
 use serde::{Deserialize, Serialize};
 use topology::DeviceId;
@@ -39,42 +38,6 @@ pub struct DevicePlan {
     pub original: Original,
     /// The changes, in order.
     pub changes: Vec<Change>,
-}
-
-/// One step of a plan, which prints as a phrase such as "set mtu 9000".
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
-pub enum Change {
-    /// Sets the admin MAC, from which the driver derives the node GUID, and rebinds. Undo keeps both.
-    #[serde(rename = "mendGuid")]
-    AssignGuid {
-        /// The admin MAC.
-        mac: Mac,
-        /// Whether the attachment goes ahead if the GUID cannot be assigned.
-        is_optional: bool,
-    },
-    /// Changes a setting on the PF.
-    Setting(VfSetting),
-    /// Unbinds and binds the driver, so that new GUIDs take effect.
-    Rebind,
-    /// Sets the admin MAC and the link's, as far as the device has them.
-    Mac(Mac),
-    /// Sets the link's MTU.
-    Mtu(u32),
-    /// Removes an alternative name that is taken in the pod.
-    DropAlternativeName(String),
-    /// Renames the RDMA device.
-    RenameRdma(String),
-    /// Sets a default for the RDMA device's traffic.
-    RdmaSetting(RdmaSetting),
-    /// Moves the RDMA device into the pod.
-    MoveRdma,
-    /// Moves the link into the pod under this name, and sets it up.
-    MoveLink(InterfaceName),
-    /// Removes the Soft-RoCE device that the link has on the host, since that device cannot follow the link.
-    RemoveSoftRdma,
-    /// Makes a Soft-RoCE device of this name on the pod's link.
-    AddSoftRdma(String),
 }
 
 impl DevicePlan {
@@ -118,12 +81,9 @@ impl DevicePlan {
 
     /// The MTU that the link is given.
     pub fn mtu(&self) -> Option<u32> {
-        self.changes.iter().find_map(|change| {
-            if let Change::Mtu(mtu) = change {
-                Some(*mtu)
-            } else {
-                None
-            }
+        self.changes.iter().find_map(|change| match change {
+            Change::Mtu(mtu) => Some(*mtu),
+            _ => None,
         })
     }
 
@@ -138,23 +98,15 @@ impl DevicePlan {
 
     /// The PF's settings after undo, but for the admin MAC, which goes with the link's.
     pub fn settings_after_undo(&self) -> Vec<VfSetting> {
-        let is_apart = |setting: &VfSetting| {
-            matches!(setting, VfSetting::Mac(_)) || guid_in(*setting).is_some()
-        };
-        let mut settings: Vec<VfSetting> = self
-            .original
-            .settings
-            .iter()
-            .copied()
-            .filter(|setting| !is_apart(setting))
-            .collect();
+        let mut settings = self.original.settings.clone();
+        settings
+            .retain(|setting| !matches!(setting, VfSetting::Mac(_)) && guid_in(*setting).is_none());
         // The pod's GUID may be another VF's next, so that GUID never stays; and a zero cannot be written.
         let earlier = |given: VfSetting| {
             let reported = given
                 .counterpart_in(&self.original.settings)
                 .and_then(guid_in);
-            let known = [reported, self.original.rdma.as_ref().map(|rdma| rdma.guid)];
-            known
+            [reported, self.original.node_guid()]
                 .into_iter()
                 .flatten()
                 .find(|guid| !guid.is_blank())
@@ -174,67 +126,71 @@ impl DevicePlan {
 
     /// The admin MAC after undo.
     ///
-    /// The host of a DPU reports zero for a MAC that the DPU has set. Writing that back would take the VF's GUID with it.
+    /// The host of a DPU reports zero for a MAC that the DPU has set. Writing the zero back would erase the VF's GUID.
     pub(crate) fn admin_mac_after_undo(&self) -> Option<Mac> {
-        let Original { link, rdma, .. } = &self.original;
         let admin = self.original.admin_mac()?;
-        let is_lost = !admin.is_assignable()
-            && self
-                .changes
-                .iter()
-                .any(|change| matches!(change, Change::Mac(_)));
-        let gave_the_guid = |own: &Mac| {
-            rdma.as_ref()
-                .is_some_and(|rdma| rdma.guid == Guid::from_admin_mac(*own))
-        };
-        link.as_ref()
-            .and_then(|link| link.mac)
-            .filter(|own| is_lost && gave_the_guid(own))
-            .or(Some(admin))
+        let is_lost =
+            !admin.is_assignable() && self.has_change(|change| matches!(change, Change::Mac(_)));
+        Some(match self.original.link_mac() {
+            Some(own)
+                if is_lost && self.original.node_guid() == Some(Guid::from_admin_mac(own)) =>
+            {
+                own
+            }
+            _ => admin,
+        })
     }
 
-    pub(crate) fn sets_link_state(&self) -> bool {
-        self.changes
-            .iter()
-            .any(|change| matches!(change, Change::Setting(VfSetting::LinkState(_))))
-    }
-
-    pub(crate) fn sets_outer_vlan(&self) -> bool {
-        let matches = |change: &Change| {
-            matches!(
-                change,
-                Change::Setting(VfSetting::Vlan {
-                    protocol: Dot1Ad,
-                    ..
-                })
-            )
-        };
+    pub(crate) fn has_change(&self, matches: impl Fn(&Change) -> bool) -> bool {
         self.changes.iter().any(matches)
     }
 
     pub(crate) fn adds_soft_rdma(&self) -> bool {
-        self.changes
-            .iter()
-            .any(|change| matches!(change, Change::AddSoftRdma(_)))
+        self.has_change(|change| matches!(change, Change::AddSoftRdma(_)))
     }
 
     pub(crate) fn mac_for_guid(&self) -> Option<Mac> {
-        self.changes.iter().find_map(|change| {
-            if let Change::AssignGuid { mac, .. } = change {
-                Some(*mac)
-            } else {
-                None
-            }
+        self.changes.iter().find_map(|change| match change {
+            Change::AssignGuid { mac, .. } => Some(*mac),
+            _ => None,
         })
     }
 }
 
-fn guid_in(setting: VfSetting) -> Option<Guid> {
-    if let VfSetting::NodeGuid(guid) | VfSetting::PortGuid(guid) = setting {
-        Some(guid)
-    } else {
-        None
-    }
+/// One step of a plan, which prints as a phrase such as "set mtu 9000".
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Change {
+    /// Sets the admin MAC, from which the driver derives the node GUID, and rebinds. Undo keeps both.
+    #[serde(rename = "mendGuid")]
+    AssignGuid {
+        /// The admin MAC.
+        mac: Mac,
+        /// Whether the attachment goes ahead if the GUID cannot be assigned.
+        is_optional: bool,
+    },
+    /// Changes a setting on the PF.
+    Setting(VfSetting),
+    /// Unbinds and binds the driver, so that new GUIDs take effect.
+    Rebind,
+    /// Sets the admin MAC and the link's, as far as the device has them.
+    Mac(Mac),
+    /// Sets the link's MTU.
+    Mtu(u32),
+    /// Removes an alternative name that is taken in the pod.
+    DropAlternativeName(String),
+    /// Renames the RDMA device.
+    RenameRdma(String),
+    /// Sets a default for the RDMA device's traffic.
+    RdmaSetting(RdmaSetting),
+    /// Moves the RDMA device into the pod.
+    MoveRdma,
+    /// Moves the link into the pod under this name, and sets it up.
+    MoveLink(InterfaceName),
+    /// Removes the Soft-RoCE device that the link has on the host, since that device cannot follow the link.
+    RemoveSoftRdma,
+    /// Makes a Soft-RoCE device of this name on the pod's link.
+    AddSoftRdma(String),
 }
 
 impl Display for Change {
@@ -255,5 +211,12 @@ impl Display for Change {
             Self::RemoveSoftRdma => write!(formatter, "remove the host's Soft-RoCE device"),
             Self::AddSoftRdma(name) => write!(formatter, "make the Soft-RoCE device {name}"),
         }
+    }
+}
+
+fn guid_in(setting: VfSetting) -> Option<Guid> {
+    match setting {
+        VfSetting::NodeGuid(guid) | VfSetting::PortGuid(guid) => Some(guid),
+        _ => None,
     }
 }

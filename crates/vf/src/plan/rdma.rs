@@ -20,21 +20,19 @@ pub struct Stages {
 
 pub fn plan(request: &VfRequest, observed: &Observed) -> Result<Stages> {
     let wanted = &request.rdma;
+    let mut stages = Stages::default();
     let is_unasked = *wanted == RdmaRequest::default()
         && request.role == Role::Function
         && !request.compat_mode.is_upstream();
     if wanted.isolation == Isolation::Off || (is_unasked && observed.original.is_userspace()) {
-        return Ok(Stages::default());
+        return Ok(stages);
     }
     let found = observed.original.rdma.as_ref();
-    let assign_guid = found.map_or(Ok(Vec::new()), |rdma| {
-        guid::assignment(request, observed, rdma)
-    })?;
+    if let Some(rdma) = found {
+        stages.assign_guid = guid::assignment(request, observed, rdma)?;
+    }
     if wanted.isolation == Isolation::Stays {
-        return Ok(Stages {
-            assign_guid,
-            ..Stages::default()
-        });
+        return Ok(stages);
     }
     if found.is_none()
         && (!wanted.is_soft || observed.original.is_userspace() || observed.rdma_mode.is_none())
@@ -46,13 +44,11 @@ pub fn plan(request: &VfRequest, observed: &Observed) -> Result<Stages> {
         .as_ref()
         .map(|name| name.for_function(&observed.device, observed.index));
     let (class, defaults) = settings(wanted, observed)?;
-    let moving =
-        Vec::from_iter(moves(wanted.isolation, observed.rdma_mode)?.then_some(Change::MoveRdma));
-    if let Some(link) = observed
-        .link
-        .as_ref()
-        .filter(|link| link.is_infiniband && request.role == Role::RdmaOnly)
-        && !moving.is_empty()
+    let is_moved = moves(wanted.isolation, observed.rdma_mode)?;
+    if let Some(link) = &observed.link
+        && link.is_infiniband
+        && request.role == Role::RdmaOnly
+        && is_moved
     {
         return Err(ErrorKind::InvalidConfig.error(format_args!(
             "type is \"rdma\", and moving the RDMA device of {} would destroy the IPoIB link {} with its addresses: \
@@ -60,33 +56,29 @@ pub fn plan(request: &VfRequest, observed: &Observed) -> Result<Stages> {
             observed.device, link.name
         )));
     }
-    // A move resets rdma_cm's defaults, and takes the traffic class's file out of the host's sysfs.
-    let rest = [class, moving, defaults].concat();
-    Ok(match found {
+    let stage = match found {
         Some(rdma) if rdma.origin != RdmaOrigin::SoftRoce || request.role == Role::RdmaOnly => {
-            let rename = name
-                .filter(|name| *name != rdma.name)
-                .map(Change::RenameRdma);
-            Stages {
-                assign_guid,
-                before_link: rename.into_iter().chain(rest).collect(),
-                after_link: Vec::new(),
-            }
+            let new_name = name.filter(|name| *name != rdma.name);
+            stages.before_link.extend(new_name.map(Change::RenameRdma));
+            &mut stages.before_link
         }
         _ => {
+            if found.is_some() {
+                stages.before_link.push(Change::RemoveSoftRdma);
+            }
             let name = name.or(found.map(|rdma| rdma.name.clone()));
             let name = name.unwrap_or_else(|| soft_name(&observed.device));
-            let before_link = Vec::from_iter(found.map(|_| Change::RemoveSoftRdma));
-            Stages {
-                assign_guid,
-                before_link,
-                after_link: [Change::AddSoftRdma(name)]
-                    .into_iter()
-                    .chain(rest)
-                    .collect(),
-            }
+            stages.after_link.push(Change::AddSoftRdma(name));
+            &mut stages.after_link
         }
-    })
+    };
+    // A move resets rdma_cm's defaults, and takes the traffic class's file out of the host's sysfs.
+    stage.extend(class.into_iter().map(Change::RdmaSetting));
+    if is_moved {
+        stage.push(Change::MoveRdma);
+    }
+    stage.extend(defaults.into_iter().map(Change::RdmaSetting));
+    Ok(stages)
 }
 
 /// The end of the function's ID, which is what tells functions apart.
@@ -95,20 +87,19 @@ fn soft_name(device: &DeviceId) -> String {
     let id = device
         .to_string()
         .replace(|letter: char| !letter.is_ascii_alphanumeric(), "");
-    format!(
-        "{PREFIX}{}",
-        &id[id
-            .len()
-            .saturating_sub(RdmaName::MAX_FOR_UCX - PREFIX.len())..]
-    )
+    let start = id
+        .len()
+        .saturating_sub(RdmaName::MAX_FOR_UCX - PREFIX.len());
+    format!("{PREFIX}{}", &id[start..])
 }
 
 fn no_device(observed: &Observed) -> Error {
-    let remedy = match (&observed.original.driver, observed.rdma_mode) {
-        (Some(driver), _) if observed.original.is_userspace() => format!("take it off {driver}"),
-        (_, None) => "load ib_core and the NIC's RDMA driver".into(),
-        (Some(driver), _) if driver == "iavf" => "Linux's iavf gives a VF none, so install Intel's own driver".into(),
-        _ => "load the NIC's RDMA driver, such as mlx5_ib, or use \"rdma\": {\"soft\": true} for development".into(),
+    const LOAD_DRIVER: &str = "load the NIC's RDMA driver, such as mlx5_ib, or use \"rdma\": {\"soft\": true} for development";
+    let remedy = match observed.original.driver.as_deref() {
+        Some(driver) if observed.original.is_userspace() => &format!("take it off {driver}"),
+        _ if observed.rdma_mode.is_none() => "load ib_core and the NIC's RDMA driver",
+        Some("iavf") => "Linux's iavf gives a VF none, so install Intel's own driver",
+        _ => LOAD_DRIVER,
     };
     ErrorKind::InvalidConfig.error(format_args!(
         "deviceID is \"{}\", which has no RDMA device on the host: {remedy}, or set \"rdma\": {{\"isolation\": \"off\"}}",
@@ -129,18 +120,20 @@ fn moves(isolation: Isolation, mode: Option<RdmaMode>) -> Result<bool> {
 }
 
 /// The traffic class, and rdma_cm's defaults.
-fn settings(wanted: &RdmaRequest, observed: &Observed) -> Result<(Vec<Change>, Vec<Change>)> {
-    let is_class = |setting: &RdmaSetting| !setting.is_of_rdma_cm();
-    let (mut class, defaults): (Vec<RdmaSetting>, Vec<_>) =
-        wanted.settings.iter().copied().partition(is_class);
+fn settings(
+    wanted: &RdmaRequest,
+    observed: &Observed,
+) -> Result<(Vec<RdmaSetting>, Vec<RdmaSetting>)> {
+    let is_class = |setting: &RdmaSetting| !setting.is_kept_by_rdma_cm();
+    let (mut class, defaults): (Vec<_>, _) = wanted.settings.iter().copied().partition(is_class);
     let has_classes = observed
         .original
         .rdma
         .as_ref()
         .is_some_and(|rdma| rdma.settings.iter().any(is_class));
-    if let Some(class) = class
-        .pop_if(|_| !has_classes)
-        .filter(|_| !wanted.is_traffic_class_optional)
+    if !has_classes
+        && let Some(class) = class.pop()
+        && !wanted.is_traffic_class_optional
     {
         return Err(ErrorKind::UnsupportedField.error(format_args!(
             "the config sets {class}, and the RDMA driver of {} has no tc/1/traffic_class: use rdma.tos, or install \
@@ -148,7 +141,5 @@ fn settings(wanted: &RdmaRequest, observed: &Observed) -> Result<(Vec<Change>, V
             observed.device
         )));
     }
-    let changes =
-        |settings: Vec<RdmaSetting>| settings.into_iter().map(Change::RdmaSetting).collect();
-    Ok((changes(class), changes(defaults)))
+    Ok((class, defaults))
 }

@@ -50,7 +50,8 @@ impl CompatMode {
         self != Self::Railyard
     }
 
-    /// Whether this mode reads the keys of the upstream plugin `other`. A pod's arguments reach every plugin of a chain.
+    /// Whether this mode reads the keys of the upstream plugin `other`. A pod's arguments reach every plugin of a
+    /// chain.
     pub fn reads_keys_of(self, other: Self) -> bool {
         self == other || self == Self::Railyard
     }
@@ -69,14 +70,12 @@ pub struct VfRequest {
     pub mac: Option<Mac>,
     /// The link's MTU.
     pub mtu: Option<u32>,
-
     /// On InfiniBand, the node and port GUID.
     pub guid: Option<Guid>,
     /// On InfiniBand, the partition that the port must be in.
     pub partition: Option<Partition>,
     /// Whether the device must be on `vfio-pci`.
     pub needs_vfio: bool,
-
     /// What becomes of the RDMA device.
     pub rdma: RdmaRequest,
 }
@@ -112,12 +111,9 @@ impl VfRequest {
 }
 
 pub(crate) fn link_state_in(settings: &[VfSetting]) -> Option<VfLinkState> {
-    settings.iter().find_map(|setting| {
-        if let VfSetting::LinkState(state) = setting {
-            Some(*state)
-        } else {
-            None
-        }
+    settings.iter().find_map(|setting| match setting {
+        VfSetting::LinkState(state) => Some(*state),
+        _ => None,
     })
 }
 
@@ -134,7 +130,6 @@ pub struct RdmaRequest {
     pub settings: Vec<RdmaSetting>,
     /// Whether a driver without traffic classes is tolerated, as with upstream's `rdmaQoS`.
     pub is_traffic_class_optional: bool,
-
     /// Whether the device may end up with another `uverbsN`.
     pub may_renumber: bool,
 }
@@ -155,6 +150,13 @@ pub enum Isolation {
     Stays,
 }
 
+impl Isolation {
+    /// Whether the pod must get an RDMA device.
+    pub fn needs_device(self) -> bool {
+        matches!(self, Self::Required | Self::Auto)
+    }
+}
+
 /// A default for the RDMA device's traffic, which prints in the words of a config.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -167,19 +169,9 @@ pub enum RdmaSetting {
     TrafficClass(Option<u8>),
 }
 
-/// A version of RoCE.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum RoceMode {
-    /// Straight over Ethernet.
-    V1,
-    /// Over UDP.
-    V2,
-}
-
 impl RdmaSetting {
     /// Whether the setting is kept by rdma_cm, which knows a device only by its name.
-    pub fn is_of_rdma_cm(self) -> bool {
+    pub fn is_kept_by_rdma_cm(self) -> bool {
         !matches!(self, Self::TrafficClass(_))
     }
 }
@@ -194,6 +186,16 @@ impl Display for RdmaSetting {
             Self::TrafficClass(None) => write!(formatter, "no rdma.trafficClass"),
         }
     }
+}
+
+/// A version of RoCE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum RoceMode {
+    /// Straight over Ethernet.
+    V1,
+    /// Over UDP.
+    V2,
 }
 
 /// A name for an RDMA device, in which `{vf}` stands for the function's number. The name is safe as one part of a path.
@@ -211,10 +213,10 @@ impl RdmaName {
 
     /// A warning if UCX could not open one of the first hundred VFs by this name.
     pub fn warning(&self) -> Option<String> {
-        let most = Self::MAX_FOR_UCX;
-        (self.with_number("99").len() > most).then(|| {
+        let limit = Self::MAX_FOR_UCX;
+        (self.with_number("99").len() > limit).then(|| {
             format!(
-                "UCX cannot open an RDMA device named {:?}: use at most {most} characters, its number included",
+                "UCX cannot open an RDMA device named {:?}: use at most {limit} characters, its number included",
                 self.0
             )
         })

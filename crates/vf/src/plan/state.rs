@@ -67,6 +67,28 @@ pub struct Original {
     pub rdma: Option<RdmaState>,
 }
 
+impl Original {
+    /// Whether a program drives the device, so that it has neither link nor RDMA device.
+    pub fn is_userspace(&self) -> bool {
+        is_userspace_driver(self.driver.as_deref())
+    }
+
+    /// The link's MAC, if there is an Ethernet link.
+    pub fn link_mac(&self) -> Option<Mac> {
+        self.link.as_ref()?.mac
+    }
+
+    /// The node GUID, which may be zero; none without an RDMA device.
+    pub fn node_guid(&self) -> Option<Guid> {
+        Some(self.rdma.as_ref()?.guid)
+    }
+
+    /// The admin MAC, which may be zero; none if the PF keeps none.
+    pub fn admin_mac(&self) -> Option<Mac> {
+        admin_mac_in(&self.settings)
+    }
+}
+
 /// A link on the host. What is absent is not known, and is left alone.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -81,6 +103,18 @@ pub struct LinkState {
     pub mtu: Option<u32>,
     /// Whether the link was up.
     pub is_up: bool,
+}
+
+impl From<&Link> for LinkState {
+    fn from(link: &Link) -> Self {
+        Self {
+            name: link.name.clone(),
+            alternative_names: Some(link.alternative_names.clone()),
+            mac: link.mac(),
+            mtu: Some(link.mtu),
+            is_up: link.is_up,
+        }
+    }
 }
 
 /// An RDMA device on the host.
@@ -112,22 +146,6 @@ pub enum RdmaOrigin {
     SoftRoce,
 }
 
-impl Original {
-    /// Whether a program drives the device, so that it has neither link nor RDMA device.
-    pub fn is_userspace(&self) -> bool {
-        is_userspace_driver(self.driver.as_deref())
-    }
-
-    pub(crate) fn is_vfio(&self) -> bool {
-        self.driver.as_deref() == Some("vfio-pci")
-    }
-
-    /// The admin MAC, which may be zero; none if the PF keeps none.
-    pub fn admin_mac(&self) -> Option<Mac> {
-        admin_mac_in(&self.settings)
-    }
-}
-
 /// Whether this driver hands its devices to a program.
 pub fn is_userspace_driver(driver: Option<&str>) -> bool {
     driver.is_some_and(|driver| USERSPACE_DRIVERS.contains(&driver))
@@ -142,23 +160,8 @@ pub(crate) fn admits_only_admin_mac(driver: Option<&str>, settings: &[VfSetting]
 
 /// The admin MAC among a VF's settings.
 pub fn admin_mac_in(settings: &[VfSetting]) -> Option<Mac> {
-    settings.iter().find_map(|setting| {
-        if let VfSetting::Mac(mac) = setting {
-            Some(*mac)
-        } else {
-            None
-        }
+    settings.iter().find_map(|setting| match setting {
+        VfSetting::Mac(mac) => Some(*mac),
+        _ => None,
     })
-}
-
-impl From<&Link> for LinkState {
-    fn from(link: &Link) -> Self {
-        Self {
-            name: link.name.clone(),
-            alternative_names: Some(link.alternative_names.clone()),
-            mac: link.mac(),
-            mtu: Some(link.mtu),
-            is_up: link.is_up,
-        }
-    }
 }

@@ -96,8 +96,7 @@ fn with_rdma(rdma: RdmaRequest) -> VfRequest {
 }
 
 #[test]
-fn on_infiniband_the_guid_is_set_then_the_driver_rebound_then_the_rdma_device_moved_and_the_link_last()
- {
+fn on_infiniband_the_order_is_guid_then_rebind_then_rdma_device_then_link() {
     let enable = VfSetting::LinkState(VfLinkState::Enable);
     let request = VfRequest {
         guid: Some(POD_GUID),
@@ -255,19 +254,18 @@ fn a_scalable_function_moves_like_a_vf_but_has_no_settings_on_its_pf() {
 
 #[test]
 fn the_traffic_class_is_written_before_the_move_and_the_tos_after_it() {
-    let (class, tos) = (RdmaSetting::TrafficClass(Some(106)), RdmaSetting::Tos(96));
+    let class = RdmaSetting::TrafficClass(Some(106));
+    let tos = RdmaSetting::Tos(96);
     let wanted = RdmaRequest {
         settings: vec![tos, class],
         is_traffic_class_optional: true,
         ..RdmaRequest::default()
     };
-    let (request, mut observed) = (
-        VfRequest {
-            role: Role::RdmaOnly,
-            ..with_rdma(wanted)
-        },
-        ethernet(OWN_GUID),
-    );
+    let request = VfRequest {
+        role: Role::RdmaOnly,
+        ..with_rdma(wanted)
+    };
+    let mut observed = ethernet(OWN_GUID);
     assert_eq!(
         plan(&request, &observed).changes,
         [MoveRdma, Change::RdmaSetting(tos)]
@@ -374,16 +372,14 @@ fn the_rdma_device_does_not_move_from_under_a_pods_ipoib_link() {
         is_infiniband: true,
         ..Link::default()
     });
-    let (request, observed) = (
-        VfRequest {
-            role: Role::RdmaOnly,
-            ..VfRequest::default()
-        },
-        Observed {
-            link,
-            ..ethernet(OWN_GUID)
-        },
-    );
+    let request = VfRequest {
+        role: Role::RdmaOnly,
+        ..VfRequest::default()
+    };
+    let observed = Observed {
+        link,
+        ..ethernet(OWN_GUID)
+    };
     assert_refused(
         &request,
         &observed,
