@@ -27,9 +27,15 @@ pub fn write_spec(
     // All users of a shared resource get one spec, because a runtime reads every spec for every container.
     let id = device.function.as_ref().map_or("shared", |_| &device.id);
     let name = format!("{}_{id}", resource.as_str().replace('/', "_"));
-    let node = |(on_host, path): &DeviceFile| json!({"path": path, "hostPath": on_host, "permissions": "rw"});
-    let edits = json!({"deviceNodes": files.iter().map(node).collect::<Vec<_>>()});
-    let spec = json!({"cdiVersion": "0.5.0", "kind": KIND, "devices": [{"name": name, "containerEdits": edits}]});
+    let nodes: Vec<_> = files
+        .iter()
+        .map(|(on_host, path)| json!({"path": path, "hostPath": on_host, "permissions": "rw"}))
+        .collect();
+    let spec = json!({
+        "cdiVersion": "0.5.0",
+        "kind": KIND,
+        "devices": [{"name": name, "containerEdits": {"deviceNodes": nodes}}],
+    });
     let path = Path::new(CDI_SPECS).join(format!("railyard-{name}.json"));
     publish(&path, spec.to_string().as_bytes(), PUBLIC_MODE)?;
     Ok(Some(format!("{KIND}={name}")))

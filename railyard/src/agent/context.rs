@@ -26,7 +26,7 @@ pub struct Agent {
     pub client: Client,
     pub lease_client: LeaseClient,
     pub issuer: Issuer,
-    /// One watch serves every task.
+    /// The cluster's NADs, from one watch that serves every task.
     pub nads: Mutex<NadCache>,
     pub interval: Duration,
     pub node_name: String,
@@ -58,11 +58,11 @@ impl Agent {
 /// What tasks tell each other. A borrow blocks the writer, so a reader takes a copy before any slow work.
 #[derive(Default)]
 pub struct SharedState {
-    /// From `node-labels`; none until first found.
+    /// The PFs' ToRs, from `node-labels`; none until first found.
     pub tors: Sender<Option<Tors>>,
-    /// From `device-plugin`; none until first found.
+    /// The node's resources, from `device-plugin`; none until first found.
     pub resources: Sender<Option<Arc<Resources>>>,
-    /// From `device-plugin`, as the kubelet last listed them.
+    /// Which pod has which device, as the kubelet last told `device-plugin`.
     pub holders: Sender<Arc<Holders>>,
     /// Set by `credential` at each renewal, and cleared by `calls` when the API server refuses a plugin.
     pub is_credential_trusted: Sender<bool>,
@@ -71,8 +71,9 @@ pub struct SharedState {
 }
 
 impl SharedState {
-    pub fn resources(&self) -> Option<Arc<Resources>> {
-        self.resources.borrow().clone()
+    /// Empty until the resources have been found.
+    pub fn resources(&self) -> Arc<Resources> {
+        self.resources.borrow().clone().unwrap_or_default()
     }
 
     pub fn holders(&self) -> Arc<Holders> {

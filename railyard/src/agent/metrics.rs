@@ -1,4 +1,4 @@
-//! The agent's metrics. They are registered once, and outlive a task that panics.
+//! The agent's metrics, which are registered once and outlive a task that panics.
 
 use std::fmt;
 use std::sync::atomic::AtomicU64;

@@ -5,7 +5,7 @@
 pub mod cdi;
 mod context;
 pub mod device_plugin;
-
+mod file_version;
 mod metrics;
 pub mod tasks;
 
@@ -18,9 +18,9 @@ use prometheus_client::registry::Registry;
 use tokio::sync::Mutex;
 
 use self::context::{Agent, SharedState};
-use self::device_plugin::{DevicePluginTask, Server};
+use self::device_plugin::{DevicePluginTask, GrpcServer};
 use self::metrics::Metrics;
-use self::tasks::calls::Calls;
+use self::tasks::calls::CallLogReader;
 use self::tasks::coordinator::Coordinator;
 use self::tasks::credential::CredentialRenewal;
 use self::tasks::election::Election;
@@ -41,11 +41,11 @@ use crate::report::task_health::TaskHealth;
 use crate::{cluster, resources, sweep};
 
 /// What the command line asks of the agent.
-pub struct Settings {
+pub struct AgentSettings {
     pub endpoints: SocketAddr,
     pub interval: Duration,
     pub labels_node: bool,
-    /// None beside another device plugin.
+    /// The device plugin's options; none beside another device plugin.
     pub device_plugin: Option<resources::Options>,
     pub cluster_sweep: sweep::cluster::Options,
     pub credential: credential::Options,
@@ -53,7 +53,7 @@ pub struct Settings {
 }
 
 /// Runs until SIGTERM or SIGINT.
-pub async fn run(cluster: &cluster::Options, settings: Settings) -> Result<()> {
+pub async fn run(cluster: &cluster::Options, settings: AgentSettings) -> Result<()> {
     let shutdown = Shutdown::on_signals()?;
     let lease_client = LeaseClient::connect(cluster).await?;
     // `railyard uninstall` knows by this lock that an agent runs. A faulty disk must not stop the agent.
@@ -80,7 +80,7 @@ pub async fn run(cluster: &cluster::Options, settings: Settings) -> Result<()> {
 
     let runner = Runner::new(Arc::clone(&agent), agent.interval, health, shutdown);
     if let Some(options) = settings.device_plugin {
-        let server = Server::start(&agent, &options.kubelet_dir)?;
+        let server = GrpcServer::start(&agent, &options.kubelet_dir)?;
         let kubelet_dir = options.kubelet_dir.clone();
         runner.spawn(move |agent| DevicePluginTask::new(agent, options.clone(), server.clone()))?;
         runner.spawn(move |_| UverbsRenumbering::new(kubelet_dir.clone()))?;
@@ -91,7 +91,7 @@ pub async fn run(cluster: &cluster::Options, settings: Settings) -> Result<()> {
     runner.spawn(move |agent| NodeLabels::new(agent, settings.labels_node))?;
     runner.spawn(|_| CredentialRenewal)?;
     runner.spawn(|_| PluginRepair::default())?;
-    runner.spawn(Calls::new)?;
+    runner.spawn(CallLogReader::new)?;
     runner.spawn(NodeSweepTask::new)?;
     runner.spawn(Election::new)?;
     runner.spawn(move |agent| Coordinator::new(agent, &settings.cluster_sweep))?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::global::Global;
-use crate::agent::{self, Settings};
+use crate::agent::{self, AgentSettings};
 use crate::cluster::credential;
 use crate::host::node;
 use crate::report::ExitStatus;
@@ -56,7 +56,7 @@ fn parse_interval(text: &str) -> Result<Duration> {
 
 impl Command {
     pub async fn run(self, global: &Global) -> Result<ExitStatus> {
-        let settings = Settings {
+        let settings = AgentSettings {
             endpoints: (self.listen, self.port).into(),
             interval: self.interval,
             labels_node: !self.no_node_labels,

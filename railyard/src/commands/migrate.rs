@@ -1,12 +1,10 @@
 //! `railyard migrate`.
 
-use std::time::Duration;
-
 use anyhow::Result;
 
 use super::global::Global;
 use crate::cluster::leases::LeaseClient;
-use crate::migrate::{self, IpamKind, Migration, StaleAddresses, State};
+use crate::migrate::{self, IpamKind, Migration, Options, StaleAddresses};
 use crate::report::ExitStatus;
 use crate::report::outcome::{self, Action, Outcome};
 use crate::report::output::Output;
@@ -57,29 +55,10 @@ Examples:
     Status,
 }
 
-#[derive(Debug, clap::Args)]
-pub struct Options {
-    /// How long to wait, once one API server enforces a hold, for the others and for writes that are under way
-    #[arg(long, default_value = "10s", value_name = "DURATION", value_parser = humantime::parse_duration)]
-    settle: Duration,
-    /// Show what would change
-    #[arg(long)]
-    dry_run: bool,
-}
-
-impl Options {
-    async fn open<'a>(&self, lease_client: &'a LeaseClient) -> Result<Migration<'a>> {
-        let settings = migrate::Settings {
-            settle: self.settle,
-            is_dry_run: self.dry_run,
-        };
-        Migration::open(lease_client, settings).await
-    }
-}
-
 impl Command {
     pub async fn run(self, global: &Global) -> Result<ExitStatus> {
-        let (lease_client, output) = (LeaseClient::connect(&global.cluster).await?, global.output);
+        let lease_client = LeaseClient::connect(&global.cluster).await?;
+        let output = global.output;
         match self {
             Self::Status => {
                 let state = migrate::read_state(&lease_client.client).await?;
@@ -89,7 +68,10 @@ impl Command {
                 Ok(ExitStatus::Fine)
             }
             Self::Hold { side, options } => {
-                let state: State = options.open(&lease_client).await?.hold(side).await?;
+                let state = Migration::open(&lease_client, options)
+                    .await?
+                    .hold(side)
+                    .await?;
                 let suffix = if options.dry_run { " (dry run)" } else { "" };
                 output.print(&state, |state| format!("{state}{suffix}"))?;
                 Ok(ExitStatus::Fine)
@@ -103,23 +85,26 @@ impl Command {
                 } else {
                     StaleAddresses::Keep
                 };
-                let outcomes = options.open(&lease_client).await?.import(stale).await?;
-                report(output, &outcomes, &options)
+                let outcomes = Migration::open(&lease_client, options)
+                    .await?
+                    .import(stale)
+                    .await?;
+                report(output, &outcomes, options)
             }
             Self::Export {
                 whereabouts_namespace,
                 options,
             } => {
-                let migration = options.open(&lease_client).await?;
+                let migration = Migration::open(&lease_client, options).await?;
                 let outcomes = migration.export(whereabouts_namespace.as_deref()).await?;
-                report(output, &outcomes, &options)
+                report(output, &outcomes, options)
             }
         }
     }
 }
 
 /// The table has only the addresses of which there is something to say.
-fn report(output: Output, outcomes: &[Outcome], options: &Options) -> Result<ExitStatus> {
+fn report(output: Output, outcomes: &[Outcome], options: Options) -> Result<ExitStatus> {
     output.print(&outcomes, |outcomes| {
         let count = |holds: fn(Action) -> bool| {
             outcomes
@@ -127,7 +112,8 @@ fn report(output: Output, outcomes: &[Outcome], options: &Options) -> Result<Exi
                 .filter(|outcome| holds(outcome.action))
                 .count()
         };
-        let (changes, faults) = (count(Action::is_change), count(Action::is_fault));
+        let changes = count(Action::is_change);
+        let faults = count(Action::is_fault);
         let verb = if options.dry_run {
             "would be written"
         } else {
@@ -141,11 +127,10 @@ fn report(output: Output, outcomes: &[Outcome], options: &Options) -> Result<Exi
             outcomes.iter().filter(|outcome| !outcome.note.is_empty()),
             options.dry_run,
         );
-        notable
-            .into_iter()
-            .chain([summary])
-            .collect::<Vec<_>>()
-            .join("\n\n")
+        match notable {
+            Some(table) => format!("{table}\n\n{summary}"),
+            None => summary,
+        }
     })?;
     Ok(outcome::exit_status(outcomes))
 }

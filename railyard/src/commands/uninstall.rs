@@ -22,7 +22,7 @@ use crate::host::files::{Action, Content, Step};
 use crate::host::{attachments, node};
 use crate::report::finding::some_of;
 use crate::report::{ExitStatus, outcome};
-use crate::sweep::NodeSweep;
+use crate::sweep::{NodeSweep, SweepMode};
 
 const LOCKS: &str = "/run/railyard";
 
@@ -44,7 +44,7 @@ pub struct Command {
     /// Do nothing, until told to end. The chart's pods rest so once they have uninstalled
     #[arg(long, hide = true)]
     rest: bool,
-    /// The folder that holds the kubelet's device-plugins
+    /// The directory that holds the kubelet's device-plugins
     #[arg(long, default_value = kubelet::DIRECTORY, value_name = "DIRECTORY")]
     kubelet_dir: PathBuf,
     #[command(flatten)]
@@ -58,15 +58,13 @@ impl Command {
             return Ok(ExitStatus::Fine);
         }
         let _alone = self.ensure_is_idle()?;
-        let name = if self.no_cluster {
-            self.node.name_or_host()
+        let (name, lease_client) = if self.no_cluster {
+            (self.node.name_or_host()?, None)
         } else {
-            self.node.name()
-        }?;
-        let lease_client = if self.no_cluster {
-            None
-        } else {
-            Some(LeaseClient::connect(&global.cluster).await?)
+            (
+                self.node.name()?,
+                Some(LeaseClient::connect(&global.cluster).await?),
+            )
         };
         if !self.dry_run {
             self.give_back(&name, lease_client.as_ref()).await?;
@@ -76,9 +74,9 @@ impl Command {
             && let Some(object) = holders::node(&lease_client.client, &name).await?
         {
             let removed = labels::changes(object.labels(), &Default::default());
-            removed
-                .keys()
-                .for_each(|label| log::info!("the label {label} goes from node {name}"));
+            for label in removed.keys() {
+                log::info!("the label {label} goes from node {name}");
+            }
             if !self.dry_run {
                 labels::apply(&lease_client.client, &name, removed).await?;
             }
@@ -86,14 +84,19 @@ impl Command {
         install::carry_out(&steps, self.dry_run, global.output)
     }
 
-    /// Returns the lock that keeps an agent from being taken for running meanwhile.
+    /// Returns the lock on the data directory, which a running agent would hold.
     fn ensure_is_idle(&self) -> Result<Option<fs::File>> {
         let observer = Observer::new()?;
-        let attached = attachments::all(&self.node)?.into_iter();
-        let live = attached.filter(|it| !matches!(observer.liveness(&it.sandbox), Liveness::Gone));
-        let mut pods: Vec<String> = live
-            .map(|it| it.pod.map_or(it.owner.to_string(), |pod| pod.to_string()))
-            .collect();
+        let mut pods = Vec::new();
+        for attachment in attachments::all(&self.node)? {
+            if !matches!(observer.liveness(&attachment.sandbox), Liveness::Gone) {
+                pods.push(
+                    attachment
+                        .pod
+                        .map_or(attachment.owner.to_string(), |pod| pod.to_string()),
+                );
+            }
+        }
         pods.dedup();
         ensure!(
             pods.is_empty(),
@@ -112,24 +115,26 @@ impl Command {
 
     /// The journals and records of dead pods are all that remembers their VFs and addresses.
     async fn give_back(&self, name: &str, lease_client: Option<&LeaseClient>) -> Result<()> {
-        let mut sweep = NodeSweep::new(name, &self.node, false);
+        let mut sweep = NodeSweep::new(name, &self.node, SweepMode::Apply);
         sweep.sweep_pods(lease_client).await?;
-        // A pod from before a migration has a Lease and no record, as does one whose record is lost.
-        let is_in_the_way = |it: &&outcome::Outcome| {
-            matches!(
-                it.action,
-                outcome::Action::Failed | outcome::Action::Identified | outcome::Action::Recorded
-            )
-        };
-        if let Some(outcome) = sweep.outcomes.iter().find(is_in_the_way) {
-            bail!(
-                "this node still holds something for a pod ({outcome}): end or mend that, and run this again"
-            );
-        }
-        sweep
+        // A pod from before a migration has a Lease and no record, as does a pod whose record is lost.
+        let blocking = [
+            outcome::Action::Failed,
+            outcome::Action::Identified,
+            outcome::Action::Recorded,
+        ];
+        if let Some(outcome) = sweep
             .outcomes
             .iter()
-            .for_each(|outcome| log::info!("{outcome}"));
+            .find(|outcome| blocking.contains(&outcome.action))
+        {
+            bail!(
+                "this node still holds something for a pod ({outcome}): end or fix that, and run this again"
+            );
+        }
+        for outcome in sweep.outcomes {
+            log::info!("{outcome}");
+        }
         Ok(())
     }
 
@@ -144,45 +149,40 @@ impl Command {
         let mut steps =
             executables::restore_upstream_steps(UpstreamName::value_variants(), &self.node);
         let mut paths = Vec::from_iter(EXECUTABLES.iter().rev().map(|name| bin_dir.join(name)));
-        let given = AllocationCheckpoint::read(data_dir, &self.kubelet_dir).recorded_devices();
-        paths.extend(
-            given
-                .iter()
-                .map(|(resource, id)| device_info_file(resource, id)),
-        );
+        for (resource, id) in
+            AllocationCheckpoint::read(data_dir, &self.kubelet_dir).recorded_devices()
+        {
+            paths.push(device_info_file(&resource, &id));
+        }
         paths.extend(own_files(Path::new(CDI_SPECS), "json")?);
         paths.extend(own_files(&self.kubelet_dir.join(kubelet::PLUGINS), "sock")?);
-        // `dataDir` may be a folder that holds more than Railyard's.
+        // `dataDir` may be a directory that holds more than Railyard's.
         paths.extend(["ipam", "vf", "resources"].map(|directory| data_dir.join(directory)));
         paths.extend(["ipam", "vf"].map(|directory| Path::new(LOCKS).join(directory)));
-        paths.push(Path::new(cni::call_log::PATH).with_file_name(""));
         paths.extend([
+            Path::new(cni::call_log::PATH).with_file_name(""),
             self.node.upstream_names_file(),
             config_dir.join("railyard.conf"),
+            self.node.plugin_kubeconfig(),
+            self.node.name_file(),
         ]);
-        paths.extend([self.node.plugin_kubeconfig(), self.node.name_file()]);
-        steps.extend(
-            paths
-                .into_iter()
-                .map(|path| Step::plan(path, Content::Nothing)),
-        );
-        steps.extend(
-            [data_dir, config_dir]
-                .map(|directory| Step::plan(directory.clone(), Content::NoEmptyDirectory)),
-        );
+        for path in paths {
+            steps.push(Step::plan(path, Content::Nothing));
+        }
+        for directory in [data_dir, config_dir] {
+            steps.push(Step::plan(directory.clone(), Content::NoEmptyDirectory));
+        }
         steps.retain(|step| step.action != Action::Unchanged);
         Ok(steps)
     }
 }
 
-/// Railyard's files in a folder that other programs use too.
+/// Railyard's files in a directory that other programs use too.
 fn own_files(directory: &Path, extension: &str) -> Result<Vec<PathBuf>> {
-    let is_own = |path: &PathBuf| {
+    let mut paths = record::list(directory, extension)?;
+    paths.retain(|path| {
         path.file_name()
             .is_some_and(|name| name.as_encoded_bytes().starts_with(b"railyard-"))
-    };
-    Ok(record::list(directory, extension)?
-        .into_iter()
-        .filter(is_own)
-        .collect())
+    });
+    Ok(paths)
 }

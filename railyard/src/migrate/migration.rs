@@ -6,31 +6,36 @@ use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{Api, Client};
 
-use super::import::StaleAddresses;
-use super::policy::{self, IpamKind, State};
+use super::export::ExportPlan;
+use super::import::{ImportPlan, StaleAddresses};
+use super::policy::{self, IpamKind, MigrationState};
 use super::snapshot::Snapshot;
-use super::{export, import, whereabouts};
+use super::whereabouts;
 use crate::cluster::credential::PLUGINS_ACCOUNT;
 use crate::cluster::leases::LeaseClient;
 use crate::cluster::pages;
 use crate::report::outcome::Outcome;
 
-pub struct Settings {
-    /// How long to wait, once one API server enforces a hold, for the others and for writes that are under way.
-    pub settle: Duration,
-    pub is_dry_run: bool,
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Options {
+    /// How long to wait, once one API server enforces a hold, for the others and for writes that are under way
+    #[arg(long, default_value = "10s", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    settle: Duration,
+    /// Show what would change
+    #[arg(long)]
+    pub dry_run: bool,
 }
 
 /// A cluster that has both whereabouts' resources and Railyard.
 pub struct Migration<'a> {
     lease_client: &'a LeaseClient,
-    settings: Settings,
+    options: Options,
     /// None if no migration has begun.
-    state: Option<State>,
+    state: Option<MigrationState>,
 }
 
 impl<'a> Migration<'a> {
-    pub async fn open(lease_client: &'a LeaseClient, settings: Settings) -> Result<Self> {
+    pub async fn open(lease_client: &'a LeaseClient, options: Options) -> Result<Self> {
         let state = policy::read_state(&lease_client.client).await?;
         ensure!(
             pages::is_served(&lease_client.client, whereabouts::GROUP).await?,
@@ -40,15 +45,15 @@ impl<'a> Migration<'a> {
         ensure_is_installed_in(lease_client).await?;
         Ok(Self {
             lease_client,
-            settings,
+            options,
             state,
         })
     }
 
-    /// Makes the API server refuse the ADDs of `side`, and returns the new state.
-    pub async fn hold(&self, side: IpamKind) -> Result<State> {
-        let held = State {
-            allocator: side.other(),
+    /// Makes the API server refuse the ADDs of `ipam`, and returns the new state.
+    pub async fn hold(&self, ipam: IpamKind) -> Result<MigrationState> {
+        let held = MigrationState {
+            allocator: ipam.other(),
             is_paused: false,
         };
         if let Some(state) = self.state.filter(|state| *state != held) {
@@ -56,7 +61,7 @@ impl<'a> Migration<'a> {
                 "{state}: change that with `railyard migrate import` or `railyard migrate export`"
             );
         }
-        if self.state.is_none() && side == IpamKind::Whereabouts {
+        if self.state.is_none() && ipam == IpamKind::Whereabouts {
             ensure!(
                 !Snapshot::read(self.lease_client)
                     .await?
@@ -65,21 +70,23 @@ impl<'a> Migration<'a> {
                  `railyard migrate hold railyard`"
             );
         }
-        if !self.settings.is_dry_run {
-            policy::set(self.lease_client, held, self.settings.settle).await?;
+        if !self.options.dry_run {
+            policy::set(self.lease_client, held, self.options.settle).await?;
         }
         Ok(held)
     }
 
     /// Makes a Lease for each of whereabouts' addresses, and lets Railyard allocate.
     pub async fn import(&self, stale: StaleAddresses) -> Result<Vec<Outcome>> {
-        let is_repeat = self.is_allocator(IpamKind::Railyard);
+        let allocator = self
+            .state
+            .map_or(IpamKind::Whereabouts, |state| state.allocator);
         let transfer = async |snapshot: Snapshot| {
-            let steps = import::plan(&snapshot, is_repeat, stale == StaleAddresses::Free);
-            if !self.settings.is_dry_run {
-                import::apply(self.lease_client, &steps).await?;
+            let plan = ImportPlan::new(&snapshot, allocator, stale);
+            if !self.options.dry_run {
+                plan.apply(self.lease_client).await?;
             }
-            Ok(steps.into_iter().map(|step| step.outcome).collect())
+            Ok(plan.outcomes)
         };
         self.hand_over(IpamKind::Railyard, transfer).await
     }
@@ -91,17 +98,17 @@ impl<'a> Migration<'a> {
             if self.is_allocator(IpamKind::Whereabouts) {
                 return Ok(Vec::new());
             }
-            let plan = export::plan(&snapshot, &snapshot.whereabouts_namespace(namespace)?);
-            if !self.settings.is_dry_run {
-                export::apply(&self.lease_client.client, &plan).await?;
+            let plan = ExportPlan::new(&snapshot, snapshot.whereabouts_namespace(namespace)?);
+            if !self.options.dry_run {
+                plan.apply(&self.lease_client.client).await?;
             }
             Ok(plan.outcomes)
         };
         self.hand_over(IpamKind::Whereabouts, transfer).await
     }
 
-    fn is_allocator(&self, side: IpamKind) -> bool {
-        self.state.is_some_and(|state| state.allocator == side)
+    fn is_allocator(&self, ipam: IpamKind) -> bool {
+        self.state.is_some_and(|state| state.allocator == ipam)
     }
 
     /// Holds both IPAMs, runs `transfer`, and lets `to` allocate. If `to` is the allocator already, nothing is held.
@@ -111,20 +118,20 @@ impl<'a> Migration<'a> {
         transfer: impl AsyncFn(Snapshot) -> Result<Vec<Outcome>>,
     ) -> Result<Vec<Outcome>> {
         let transferred = async { transfer(Snapshot::read(self.lease_client).await?).await };
-        if self.settings.is_dry_run {
+        if self.options.dry_run {
             return transferred.await;
         }
         if !self.is_allocator(to) {
-            let paused = State {
+            let paused = MigrationState {
                 allocator: to.other(),
                 is_paused: true,
             };
-            policy::set(self.lease_client, paused, self.settings.settle).await?;
+            policy::set(self.lease_client, paused, self.options.settle).await?;
         }
         let outcomes = transferred
             .await
             .context("the transfer is unfinished, and ADDs may be held: run this command again")?;
-        let done = State {
+        let done = MigrationState {
             allocator: to,
             is_paused: false,
         };

@@ -20,16 +20,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::whereabouts::{self, Kind};
+use super::whereabouts::{self, ObjectKind};
 use crate::cluster::leases::LeaseClient;
 
 const NAME: &str = "railyard-migration";
-
 const STATE: &str = "railyard.cni/migration";
 const FORMAT: &str = "railyard.cni/format";
-/// Every Lease that an ADD makes has this annotation, and no imported one or exclusion does.
+/// Every Lease that an ADD makes has this annotation, and no imported Lease or exclusion does.
 const SANDBOX: &str = "railyard.cni/sandbox";
-/// The field manager under which an export writes past the fence.
+/// The field manager of an export, whose writes the policy admits.
 pub const MANAGER: &str = "railyard-migrate";
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -42,30 +41,29 @@ pub enum IpamKind {
 
 impl IpamKind {
     pub fn other(self) -> Self {
-        if self == Self::Railyard {
-            Self::Whereabouts
-        } else {
-            Self::Railyard
+        match self {
+            Self::Railyard => Self::Whereabouts,
+            Self::Whereabouts => Self::Railyard,
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct State {
-    /// Whose objects are the truth. The other's ADDs are held.
+pub struct MigrationState {
+    /// The IPAM whose objects are the truth. The other IPAM's ADDs are held.
     pub allocator: IpamKind,
-    /// Whether its own are held too, while its objects are copied.
+    /// Whether the allocator's ADDs are held too, while its objects are copied.
     pub is_paused: bool,
 }
 
-impl State {
-    fn allows(self, side: IpamKind) -> bool {
-        self.allocator == side && !self.is_paused
+impl MigrationState {
+    fn allows(self, ipam: IpamKind) -> bool {
+        self.allocator == ipam && !self.is_paused
     }
 }
 
-impl Display for State {
+impl Display for MigrationState {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match (self.allocator, self.is_paused) {
             (IpamKind::Whereabouts, false) => "whereabouts allocates, and Railyard's ADDs are held",
@@ -81,13 +79,13 @@ impl Display for State {
 }
 
 /// None if no migration has begun.
-pub async fn read_state(client: &Client) -> Result<Option<State>> {
+pub async fn read_state(client: &Client) -> Result<Option<MigrationState>> {
     let policy = Api::all(client.clone()).get_opt(NAME).await;
     let policy = policy.with_context(|| format!("cannot read the admission policy {NAME}"))?;
     policy.as_ref().map(state_in).transpose()
 }
 
-fn state_in(policy: &ValidatingAdmissionPolicy) -> Result<State> {
+fn state_in(policy: &ValidatingAdmissionPolicy) -> Result<MigrationState> {
     let text = |key| policy.annotations().get(key).map(String::as_str);
     let state = text(STATE)
         .filter(|_| text(FORMAT) == Some("1"))
@@ -98,7 +96,11 @@ fn state_in(policy: &ValidatingAdmissionPolicy) -> Result<State> {
 }
 
 /// Writes the policy, and returns `settle` after the API server is seen to enforce it.
-pub async fn set(lease_client: &LeaseClient, state: State, settle: Duration) -> Result<()> {
+pub async fn set(
+    lease_client: &LeaseClient,
+    state: MigrationState,
+    settle: Duration,
+) -> Result<()> {
     let is_first = read_state(&lease_client.client).await?.is_none();
     let enforced = enforce(lease_client, state).await;
     if enforced.is_err() && is_first {
@@ -116,17 +118,16 @@ pub async fn set(lease_client: &LeaseClient, state: State, settle: Duration) -> 
     Ok(())
 }
 
-async fn enforce(lease_client: &LeaseClient, state: State) -> Result<()> {
+async fn enforce(lease_client: &LeaseClient, state: MigrationState) -> Result<()> {
     let written = async {
-        let (client, parameters) = (&lease_client.client, PatchParams::apply(MANAGER).force());
-        let bindings = Api::<ValidatingAdmissionPolicyBinding>::all(client.clone());
-        bindings
+        let client = &lease_client.client;
+        let parameters = PatchParams::apply(MANAGER).force();
+        Api::<ValidatingAdmissionPolicyBinding>::all(client.clone())
             .patch(NAME, &parameters, &Patch::Apply(binding()))
             .await?;
         // The policy carries the state, so the policy comes last.
-        let policies = Api::<ValidatingAdmissionPolicy>::all(client.clone());
         let policy = policy(state, lease_client.namespace());
-        policies
+        Api::<ValidatingAdmissionPolicy>::all(client.clone())
             .patch(NAME, &parameters, &Patch::Apply(policy))
             .await
     };
@@ -134,28 +135,29 @@ async fn enforce(lease_client: &LeaseClient, state: State) -> Result<()> {
         "cannot write an admission policy: that needs Kubernetes 1.30, and an administrator",
     )?;
     let enforced = async {
-        for side in [IpamKind::Railyard, IpamKind::Whereabouts] {
-            while is_refused(lease_client, side).await? == state.allows(side) {
+        for ipam in [IpamKind::Railyard, IpamKind::Whereabouts] {
+            while is_refused(lease_client, ipam).await? == state.allows(ipam) {
                 sleep(Duration::from_millis(100)).await;
             }
         }
         anyhow::Ok(())
     };
-    timeout(TIMEOUT, enforced).await.with_context(|| {
-        format!("the API server does not enforce {NAME}: enable its admission plugin ValidatingAdmissionPolicy")
-    })?
+    let failure = format!(
+        "the API server does not enforce {NAME}: enable its admission plugin ValidatingAdmissionPolicy"
+    );
+    timeout(TIMEOUT, enforced).await.context(failure)?
 }
 
-/// Tries one of the side's writes, as a dry run.
-async fn is_refused(lease_client: &LeaseClient, side: IpamKind) -> Result<bool> {
-    let (client, namespace) = (&lease_client.client, lease_client.namespace());
-    let (resource, spec) = match side {
+/// Tries one of the IPAM's writes, as a dry run.
+async fn is_refused(lease_client: &LeaseClient, ipam: IpamKind) -> Result<bool> {
+    let namespace = lease_client.namespace();
+    let (resource, spec) = match ipam {
         IpamKind::Railyard => (
             ApiResource::erase::<addresses::store::object::Object>(&()),
             json!({}),
         ),
         IpamKind::Whereabouts => (
-            whereabouts::resource(Kind::Reservation),
+            ObjectKind::Reservation.resource(),
             json!({"podref": "railyard/probe", "containerid": "probe"}),
         ),
     };
@@ -163,17 +165,13 @@ async fn is_refused(lease_client: &LeaseClient, side: IpamKind) -> Result<bool> 
     probe
         .annotations_mut()
         .insert(SANDBOX.into(), String::new());
-    let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
-    match api
-        .create(
-            &PostParams {
-                dry_run: true,
-                field_manager: None,
-            },
-            &probe,
-        )
-        .await
-    {
+    let api =
+        Api::<DynamicObject>::namespaced_with(lease_client.client.clone(), namespace, &resource);
+    let dry_run = PostParams {
+        dry_run: true,
+        field_manager: None,
+    };
+    match api.create(&dry_run, &probe).await {
         Err(kube::Error::Api(status)) if status.is_forbidden() && status.message.contains(NAME) => {
             Ok(true)
         }
@@ -197,7 +195,7 @@ fn binding() -> ValidatingAdmissionPolicyBinding {
     }
 }
 
-fn policy(state: State, namespace: &str) -> ValidatingAdmissionPolicy {
+fn policy(state: MigrationState, namespace: &str) -> ValidatingAdmissionPolicy {
     let rule = |group: &str, resource: &str, operations: &[&str]| NamedRuleWithOperations {
         api_groups: Some(vec![group.into()]),
         api_versions: Some(vec!["*".into()]),
@@ -220,10 +218,14 @@ fn policy(state: State, namespace: &str) -> ValidatingAdmissionPolicy {
                 rule("coordination.k8s.io", "leases", &["CREATE"]),
                 rule(
                     whereabouts::GROUP,
-                    Kind::Pool.plural(),
+                    ObjectKind::Pool.plural(),
                     &["CREATE", "UPDATE"],
                 ),
-                rule(whereabouts::GROUP, Kind::Reservation.plural(), &["CREATE"]),
+                rule(
+                    whereabouts::GROUP,
+                    ObjectKind::Reservation.plural(),
+                    &["CREATE"],
+                ),
             ]),
             ..MatchResources::default()
         }),
@@ -248,7 +250,7 @@ fn policy(state: State, namespace: &str) -> ValidatingAdmissionPolicy {
     }
 }
 
-fn validations(state: State, namespace: &str) -> Vec<Validation> {
+fn validations(state: MigrationState, namespace: &str) -> Vec<Validation> {
     let is_railyards_add = format!(
         "request.resource.resource == 'leases' && '{SANDBOX}' in object.metadata.?annotations.orValue({{}})"
     );
@@ -264,22 +266,20 @@ fn validations(state: State, namespace: &str) -> Vec<Validation> {
         reason: Some("Forbidden".into()),
         message_expression: None,
     };
-    let mut validations = vec![match state.allows(IpamKind::Railyard) {
-        true => refuse(
-            format!(
-                "{is_railyards_add} && request.namespace != {}",
-                json!(namespace)
-            ),
+    let mut validations = Vec::new();
+    if state.allows(IpamKind::Railyard) {
+        validations.push(refuse(
+            format!("{is_railyards_add} && request.namespace != {}", json!(namespace)),
             format!(
                 "Railyard's Leases belong in namespace {namespace}: use the kubeconfig of `railyard install`"
             ),
-        ),
-        false => refuse(is_railyards_add, state.to_string()),
-    }];
-    validations.extend(
-        (!state.allows(IpamKind::Whereabouts))
-            .then(|| refuse(is_whereabouts_add, state.to_string())),
-    );
+        ));
+    } else {
+        validations.push(refuse(is_railyards_add, state.to_string()));
+    }
+    if !state.allows(IpamKind::Whereabouts) {
+        validations.push(refuse(is_whereabouts_add, state.to_string()));
+    }
     validations
 }
 
@@ -299,7 +299,7 @@ mod tests {
         };
         assert_eq!(
             read("1").unwrap(),
-            State {
+            MigrationState {
                 allocator: IpamKind::Whereabouts,
                 is_paused: true
             }

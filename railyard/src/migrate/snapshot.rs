@@ -11,7 +11,7 @@ use kube::{Api, Client};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::whereabouts::{self, Kind, Pool, Reservation};
+use super::whereabouts::{self, ObjectKind, Pool, Reservation};
 use crate::cluster::holders::PodObject;
 use crate::cluster::leases::LeaseClient;
 use crate::cluster::nad::networks::{self, Network};
@@ -25,37 +25,9 @@ pub struct Snapshot {
     pub pools: Vec<Pool>,
     pub reservations: Vec<Reservation>,
     pub leases: BTreeMap<AddressKey, Stored>,
-    /// Those that may have a sandbox, by `namespace/name`.
+    /// The pods that may have a sandbox, by `namespace/name`.
     pub pods: BTreeMap<String, LivePod>,
     nodes: BTreeSet<String>,
-}
-
-#[derive(Debug)]
-pub struct LivePod {
-    pub pod: model::Pod,
-    mirrored_uid: Option<String>,
-    pub node: String,
-    pub is_ending: bool,
-    /// The networks that it asks Multus for, as written.
-    pub request: String,
-    /// Its addresses from our networks; none until Multus has written its status.
-    pub reported: Option<Vec<Reported>>,
-}
-
-#[derive(Debug)]
-pub struct Reported {
-    pub address_key: AddressKey,
-    pub ifname: String,
-    /// The config's name.
-    pub network: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Status {
-    name: String,
-    interface: String,
-    ips: Option<Vec<String>>,
 }
 
 impl Snapshot {
@@ -67,24 +39,20 @@ impl Snapshot {
                 .any(|pool| !pool.spec.allocations.is_empty())
     }
 
-    /// Pods come last: one exists before its address does, so no newborn's address looks stale.
+    /// Pods are listed last: a pod exists before its address does, so no new pod's address seems stale.
     pub async fn read(lease_client: &LeaseClient) -> Result<Self> {
         let client = &lease_client.client;
         let networks = networks::list(client).await?;
-        let (pools, reservations) = (
-            all(client, Kind::Pool).await?,
-            all(client, Kind::Reservation).await?,
-        );
+        let pools = list_objects(client, ObjectKind::Pool).await?;
+        let reservations = list_objects(client, ObjectKind::Reservation).await?;
         let leases = lease_client
             .list(&Query::All)
             .await?
             .into_iter()
-            .map(|entry| entry.stored);
-        let leases = leases
-            .map(|stored| (stored.lease.address_key.clone(), stored))
+            .map(|entry| (entry.stored.lease.address_key.clone(), entry.stored))
             .collect();
         let pods = pages::list(client, "/api/v1/pods", ListParams::default(), |pod| {
-            LivePod::of(pod, &networks)
+            LivePod::from_object(pod, &networks)
         })
         .await?;
         let nodes = pods.iter().map(|live| live.node.clone()).collect();
@@ -102,7 +70,13 @@ impl Snapshot {
         })
     }
 
-    /// The tenant's pod, if it lives.
+    pub fn networks_giving(&self, address_key: &AddressKey) -> impl Iterator<Item = &Network> {
+        self.networks
+            .iter()
+            .filter(|network| network.may_give(address_key))
+    }
+
+    /// The holder's pod, unless that has ended.
     pub fn pod_of(&self, pod_holder: &PodHolder) -> Option<&LivePod> {
         let pod = pod_holder.pod.as_ref()?;
         self.pods
@@ -110,8 +84,8 @@ impl Snapshot {
             .filter(|live| [&None, &live.pod.uid, &live.mirrored_uid].contains(&&pod.uid))
     }
 
-    /// A pool's address space, which only its name tells. That of a node's slice has the node after it.
-    pub fn space_of<'a>(&self, pool: &'a Pool) -> Option<&'a str> {
+    /// A pool's address space, which only its name tells. The name of a node's slice has the node after the space.
+    fn space_of<'a>(&self, pool: &'a Pool) -> Option<&'a str> {
         let prefix = pool.prefix()?;
         if self
             .networks
@@ -120,13 +94,7 @@ impl Snapshot {
         {
             return Some(prefix);
         }
-        let splits = prefix
-            .match_indices('-')
-            .map(|(at, _)| (&prefix[..at], &prefix[at + 1..]));
-        let slice = [("", prefix)]
-            .into_iter()
-            .chain(splits)
-            .find(|(_, node)| self.nodes.contains(*node));
+        let slice = whereabouts::splits(prefix).find(|(_, node)| self.nodes.contains(*node));
         Some(slice.map_or(prefix, |(space, _)| space))
     }
 
@@ -138,22 +106,16 @@ impl Snapshot {
         ))
     }
 
-    /// The address of a reservation: its name's only reading, or the one that lies in a known range.
+    /// The address of a reservation: the only reading of its name, or else the reading that lies in a known range.
     pub fn address_key_of(&self, reservation: &Reservation) -> Option<AddressKey> {
         let is_in_a_range = |address_key: &AddressKey| {
-            let has_it = |pool: &&Pool| {
+            let is_in_pool = |pool: &Pool| {
                 pool.spec
                     .subnet()
                     .is_some_and(|subnet| subnet.contains(address_key.address))
+                    && self.space_of(pool) == Some(&address_key.space)
             };
-            self.networks
-                .iter()
-                .any(|network| network.may_give(address_key))
-                || self
-                    .pools
-                    .iter()
-                    .filter(has_it)
-                    .any(|pool| self.space_of(pool) == Some(&address_key.space))
+            self.networks_giving(address_key).next().is_some() || self.pools.iter().any(is_in_pool)
         };
         let mut readings: Vec<AddressKey> = whereabouts::readings(reservation.name()).collect();
         if readings.len() == 1 {
@@ -181,18 +143,29 @@ impl Snapshot {
     }
 }
 
-async fn all<T: DeserializeOwned>(client: &Client, kind: Kind) -> Result<Vec<T>> {
-    let api = Api::<DynamicObject>::all_with(client.clone(), &whereabouts::resource(kind));
+async fn list_objects<T: DeserializeOwned>(client: &Client, kind: ObjectKind) -> Result<Vec<T>> {
+    let api = Api::<DynamicObject>::all_with(client.clone(), &kind.resource());
     pages::list(client, api.resource_url(), ListParams::default(), Some).await
 }
 
+pub struct LivePod {
+    pub pod: model::Pod,
+    mirrored_uid: Option<String>,
+    pub node: String,
+    pub is_ending: bool,
+    /// The networks that the pod asks Multus for, as written.
+    pub request: String,
+    /// The pod's addresses from the known networks; none until Multus has written the pod's network status.
+    pub reported: Option<Vec<Reported>>,
+}
+
 impl LivePod {
-    fn of(object: PodObject, networks: &[Network]) -> Option<Self> {
+    fn from_object(object: PodObject, networks: &[Network]) -> Option<Self> {
         if !object.may_have_a_sandbox() {
             return None;
         }
         let mirrored_uid = object.mirrored_uid().cloned();
-        let (metadata, node) = (object.metadata, object.spec.node_name);
+        let metadata = object.metadata;
         let pod = model::Pod {
             namespace: metadata.namespace?,
             name: metadata.name?,
@@ -201,21 +174,25 @@ impl LivePod {
         let mut annotations = metadata.annotations.unwrap_or_default();
         let statuses = annotations
             .get(STATUS)
-            .and_then(|json| serde_json::from_str::<Vec<Status>>(json).ok());
+            .and_then(|json| serde_json::from_str::<Vec<NetworkStatus>>(json).ok());
         let reported = statuses.map(|all| {
             all.iter()
                 .flat_map(|status| status.addresses(&pod.namespace, networks))
                 .collect()
         });
-        let is_ending = metadata.deletion_timestamp.is_some();
         Some(Self {
             pod,
             mirrored_uid,
-            node,
-            is_ending,
+            node: object.spec.node_name,
+            is_ending: metadata.deletion_timestamp.is_some(),
             request: annotations.remove(REQUEST).unwrap_or_default(),
             reported,
         })
+    }
+
+    /// Whether the pod reports the address, or has yet to report any.
+    pub fn may_have(&self, address_key: &AddressKey) -> bool {
+        self.reported.is_none() || self.report_of(address_key).is_some()
     }
 
     pub fn report_of(&self, address_key: &AddressKey) -> Option<&Reported> {
@@ -226,7 +203,23 @@ impl LivePod {
     }
 }
 
-impl Status {
+pub struct Reported {
+    pub address_key: AddressKey,
+    pub ifname: String,
+    /// The `name` in the network's config.
+    pub network: String,
+}
+
+/// One entry of a pod's `network-status` annotation.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NetworkStatus {
+    name: String,
+    interface: String,
+    ips: Option<Vec<String>>,
+}
+
+impl NetworkStatus {
     fn addresses(&self, namespace: &str, networks: &[Network]) -> Vec<Reported> {
         // Older releases of Multus leave the namespace out.
         let definition = if self.name.contains('/') {
@@ -235,29 +228,26 @@ impl Status {
             format!("{namespace}/{}", self.name)
         };
         let reported = |address| {
-            networks
-                .iter()
-                .filter(|network| network.definition == definition)
-                .find_map(|network| {
-                    let address_key = AddressKey::new(&network.addressing.space, address);
-                    let is_static = network
-                        .addressing
+            networks.iter().find_map(|network| {
+                let addressing = &network.addressing;
+                let address_key = AddressKey::new(&addressing.space, address);
+                let is_allocated = network.definition == definition
+                    && network.may_give(&address_key)
+                    && addressing
                         .statics
                         .iter()
-                        .any(|ip| ip.address.ip() == address);
-                    let (ifname, name) = (self.interface.clone(), network.name.clone());
-                    (network.may_give(&address_key) && !is_static).then_some(Reported {
-                        address_key,
-                        ifname,
-                        network: name,
-                    })
+                        .all(|ip| ip.address.ip() != address);
+                is_allocated.then(|| Reported {
+                    address_key,
+                    ifname: self.interface.clone(),
+                    network: network.name.clone(),
                 })
+            })
         };
         self.ips
             .iter()
             .flatten()
-            .filter_map(|text| parse_address(text).ok())
-            .filter_map(reported)
+            .filter_map(|text| reported(parse_address(text).ok()?))
             .collect()
     }
 }

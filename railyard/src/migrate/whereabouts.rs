@@ -12,39 +12,47 @@ use serde::{Deserialize, Serialize};
 
 pub const GROUP: &str = "whereabouts.cni.cncf.io";
 
-#[derive(Clone, Copy, Debug)]
-pub enum Kind {
+#[derive(Clone, Copy)]
+pub enum ObjectKind {
     Pool,
     Reservation,
 }
 
-impl Kind {
+impl ObjectKind {
     pub fn plural(self) -> &'static str {
         match self {
             Self::Pool => "ippools",
             Self::Reservation => "overlappingrangeipreservations",
         }
     }
+
+    pub fn resource(self) -> ApiResource {
+        let name = match self {
+            Self::Pool => "IPPool",
+            Self::Reservation => "OverlappingRangeIPReservation",
+        };
+        ApiResource::from_gvk_with_plural(
+            &GroupVersionKind::gvk(GROUP, "v1alpha1", name),
+            self.plural(),
+        )
+    }
 }
 
-pub fn resource(kind: Kind) -> ApiResource {
-    let name = match kind {
-        Kind::Pool => "IPPool",
-        Kind::Reservation => "OverlappingRangeIPReservation",
-    };
-    ApiResource::from_gvk_with_plural(
-        &GroupVersionKind::gvk(GROUP, "v1alpha1", name),
-        kind.plural(),
-    )
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 pub struct Object<Spec> {
     pub metadata: ObjectMeta,
     pub spec: Spec,
 }
 
 impl<Spec> Object<Spec> {
+    pub fn new(name: &str, spec: Spec) -> Self {
+        let metadata = ObjectMeta {
+            name: Some(name.into()),
+            ..ObjectMeta::default()
+        };
+        Self { metadata, spec }
+    }
+
     pub fn name(&self) -> &str {
         self.metadata.name.as_deref().unwrap_or_default()
     }
@@ -53,27 +61,22 @@ impl<Spec> Object<Spec> {
 pub type Pool = Object<PoolSpec>;
 pub type Reservation = Object<Allocation>;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+impl Pool {
+    /// What the pool's name has before the range: the address space, a slice's node, both or nothing.
+    pub fn prefix(&self) -> Option<&str> {
+        let prefix = self
+            .name()
+            .strip_suffix(&self.spec.range.replace([':', '/'], "-"))?;
+        Some(prefix.strip_suffix('-').unwrap_or(prefix))
+    }
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PoolSpec {
     pub range: String,
-    /// By the decimal offset from the address in `range`.
+    /// The entries, by their decimal offset from the address in `range`.
     pub allocations: BTreeMap<String, Allocation>,
-}
-
-/// A pool's entry, or a reservation.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Allocation {
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub id: String,
-    /// A reservation's name for `id`, which older CRDs require.
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub containerid: String,
-    /// `namespace/pod`.
-    pub podref: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub ifname: String,
 }
 
 impl PoolSpec {
@@ -85,21 +88,26 @@ impl PoolSpec {
         above(self.subnet()?.ip(), offset.parse().ok()?)
     }
 
-    /// None past what whereabouts can read back.
+    /// None for an offset beyond what whereabouts can read back.
     pub fn offset_of(&self, address: IpAddr) -> Option<String> {
         let offset = number_of(address).checked_sub(number_of(self.subnet()?.ip()))?;
         Some(i64::try_from(offset).ok()?.to_string())
     }
 }
 
-impl Pool {
-    /// What its name has before the range: the address space, a slice's node, both or nothing.
-    pub fn prefix(&self) -> Option<&str> {
-        let prefix = self
-            .name()
-            .strip_suffix(&self.spec.range.replace([':', '/'], "-"))?;
-        Some(prefix.strip_suffix('-').unwrap_or(prefix))
-    }
+/// A pool's entry, or a reservation.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Allocation {
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub id: String,
+    /// A reservation's name for `id`, which older CRDs require.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub containerid: String,
+    /// `namespace/pod`.
+    pub podref: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub ifname: String,
 }
 
 fn in_space(space: &str, text: String) -> String {
@@ -116,32 +124,27 @@ pub fn pool_name(space: &str, subnet: IpNetwork) -> String {
 }
 
 pub fn reservation_name(address_key: &AddressKey) -> String {
-    let address = address_key.address.to_string();
-    in_space(
-        &address_key.space,
-        if address.ends_with(':') {
-            address + "0"
-        } else {
-            address
-        },
-    )
+    let mut address = address_key.address.to_string();
+    if address.ends_with(':') {
+        address.push('0');
+    }
+    in_space(&address_key.space, address)
+}
+
+/// Each way to read a name as an address space and a rest, beginning with the default space.
+pub fn splits(name: &str) -> impl Iterator<Item = (&str, &str)> {
+    let at_hyphens = name
+        .match_indices('-')
+        .map(|(at, _)| (&name[..at], &name[at + 1..]));
+    [("", name)].into_iter().chain(at_hyphens)
 }
 
 /// Each address that a reservation's name could stand for: `a-fd00--7` is fd00::7 of space `a`, or a:fd00::7.
 pub fn readings(name: &str) -> impl Iterator<Item = AddressKey> {
-    let splits = name
-        .match_indices('-')
-        .map(|(at, _)| (&name[..at], &name[at + 1..]));
-    let address_key = |(space, rest): (&str, &str)| {
-        Some(AddressKey::new(
-            space,
-            parse_address(&rest.replace('-', ":")).ok()?,
-        ))
-    };
-    [("", name)]
-        .into_iter()
-        .chain(splits)
-        .filter_map(address_key)
+    splits(name).filter_map(|(space, rest)| {
+        let address = parse_address(&rest.replace('-', ":")).ok()?;
+        Some(AddressKey::new(space, address))
+    })
 }
 
 #[cfg(test)]

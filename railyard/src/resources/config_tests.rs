@@ -14,7 +14,7 @@ fn names(text: &str) -> Vec<String> {
     listed
         .iter()
         .map(|(name, _)| name)
-        .chain(shared.iter().map(|it| &it.name))
+        .chain(shared.iter().map(|shared| &shared.name))
         .map(ToString::to_string)
         .collect()
 }
@@ -38,7 +38,7 @@ fn each_list_keeps_its_upstreams_prefix_unless_the_config_names_one() {
 
 #[test]
 fn vfs_are_named_by_their_pf_only_while_no_list_says_otherwise() {
-    let name_by = |text| parse(text).unwrap().name_by.map(|(_, by)| by);
+    let name_by = |text| parse(text).unwrap().name_by.map(|(_, name_by)| name_by);
     assert_eq!(name_by("{}"), Some(NameBy::Pf));
     assert_eq!(name_by(r#"{"resourceList": []}"#), None);
     assert_eq!(name_by(r#"{"configList": []}"#), None);
@@ -148,13 +148,13 @@ fn a_mistake_is_named_by_file_key_value_and_remedy() {
 }
 
 #[test]
-fn what_upstream_passes_over_is_served_with_a_warning() {
+fn what_upstream_ignores_is_served_with_a_warning() {
     let listed = |keys: &str| {
         format!(r#"{{"resourceList": [{{"resourceName": "a", {keys}, "selectors": {{}}}}]}}"#)
     };
-    let shared = |most: u32| {
+    let shared = |users: u32| {
         format!(
-            r#"{{"configList": [{{"resourceName": "a", "rdmaHcaMax": {most}, "devices": ["ib0"]}}]}}"#
+            r#"{{"configList": [{{"resourceName": "a", "rdmaHcaMax": {users}, "devices": ["ib0"]}}]}}"#
         )
     };
     for (text, expected) in [
@@ -209,14 +209,14 @@ fn a_bad_entry_costs_only_itself() {
             && warnings
                 .iter()
                 .zip(expected)
-                .all(|(it, part)| it.contains(part)),
+                .all(|(warning, part)| warning.contains(part)),
         "{warnings:?}"
     );
 }
 
 #[test]
 fn any_link_or_tor_gives_a_name_that_kubernetes_takes() {
-    let like = |text: &str| Name::like(text).map(|name| name.0);
+    let like = |text: &str| Name::nearest_to(text).map(|name| name.0);
     assert_eq!(like("ens1f0np0").unwrap(), "ens1f0np0");
     assert_eq!(like("10.1.0.0/24").unwrap(), "10.1.0.0_24");
     assert_eq!(like("../Leaf 7 (é)").unwrap(), "Leaf_7");

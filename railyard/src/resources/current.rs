@@ -1,4 +1,4 @@
-//! What this node offers now, as a command finds it. It must agree with the agent.
+//! What this node offers now, as a command finds it. The result must agree with the agent's.
 
 use anyhow::{Context, Result};
 use vf::HostDevices;
@@ -12,10 +12,13 @@ use crate::cluster::holders;
 use crate::cluster::nad::networks;
 use crate::host::hca::Hcas;
 use crate::host::health::UnhealthyReason;
-use crate::host::inventory::{self, Inventory, Pf};
+use crate::host::inventory::{self, Inventory, Kind};
 use crate::host::placement::Tors;
 use crate::host::{attachments, device_holders, guids, node};
 use crate::report::finding::{Finding, Topic};
+
+const IF_A_RAIL: &str =
+    "if it is a rail, give it its address in a ToR's subnet, or select it in the device config";
 
 pub struct Offered {
     inventory: Inventory,
@@ -30,20 +33,22 @@ impl Offered {
         options: &Options,
         node: &node::Options,
     ) -> Result<Self> {
-        let (host, mut tors) = (HostDevices::open()?, tors::last_found(&node.data_dir));
+        let host = HostDevices::open()?;
+        let tors = tors::last_found(&node.data_dir);
         let mut inventory = inventory::refresh(&Inventory::default(), &host, &tors)?;
         if config.needs_tors() {
-            let found = in_cluster(cluster, node, &inventory, &tors).await;
-            tors = found.context("the config names ToRs, which the cluster knows")?;
+            let tors = tors_in_cluster(cluster, node, &inventory, &tors)
+                .await
+                .context("the config names ToRs, which the cluster knows")?;
             inventory = inventory::refresh(&inventory, &host, &tors)?;
         }
         guids::flag_shared(&mut inventory, &host, &attachments::journal_store(node));
-        // Only the agent knows for how long a VF has been without.
-        inventory.functions.values_mut().for_each(|function| {
+        // Only the agent knows for how long a VF has been without its RDMA device.
+        for function in inventory.functions.values_mut() {
             function
                 .unhealthy_reasons
-                .retain(|unhealthy_reason| *unhealthy_reason != UnhealthyReason::RdmaPending)
-        });
+                .retain(|reason| *reason != UnhealthyReason::RdmaPending);
+        }
         let holders = device_holders::ask_kubelet(&options.kubelet_dir)
             .await
             .unwrap_or_default();
@@ -57,48 +62,60 @@ impl Offered {
 
     /// Why devices are unhealthy, and which PFs are left out.
     pub fn findings(&self) -> Vec<Finding> {
-        let problems = self
-            .resources
-            .iter()
-            .flat_map(|(name, it)| it.problems().into_iter().map(move |text| (name, text)));
-        let finding = |(name, text): (_, String)| {
-            let (message, remedy) = text
-                .rsplit_once(": ")
-                .unwrap_or((&text, "see `railyard resources`"));
-            Topic::new(name, "health").warning(message, remedy)
-        };
-        problems.map(finding).chain(self.left_out()).collect()
+        let mut findings = Vec::new();
+        for (name, resource) in &self.resources {
+            for problem in resource.problems() {
+                let (message, remedy) = problem
+                    .rsplit_once(": ")
+                    .unwrap_or((&problem, "see `railyard resources`"));
+                findings.push(Topic::new(name, "health").warning(message, remedy));
+            }
+        }
+        findings.extend(self.left_out());
+        findings
     }
 
-    /// The PFs whose VFs no pod can get. Unless the config passes over its ToR, one may be meant for something else.
+    /// The PFs whose VFs no pod can get. Such a PF may be meant for something else, unless the config omits its ToR.
     pub fn left_out(&self) -> Vec<Finding> {
-        let finding = |pf: &Pf| {
-            let topic = Topic::new(pf.name(), "resource");
-            match pf.placement.as_ref().zip(pf.tor()).filter(|_| self.is_by_tor) {
-                Some((placement, tor)) => topic.fault(
-                    format!("its VFs are in no resource, though it hangs from ToR {tor}"),
-                    format!("give {tor} its rail in NAD {}, or select {tor} in the device config", placement.nad),
-                ),
-                None => topic.note(
-                    "its VFs are in no resource",
-                    "if it is a rail, give it its address in a ToR's subnet, or select it in the device config",
-                ),
+        let mut findings = Vec::new();
+        for pf in self.inventory.pfs.values() {
+            let has_vfs = self
+                .inventory
+                .functions
+                .values()
+                .any(|function| function.kind == Kind::Vf && function.pf.address == pf.address);
+            if !has_vfs || offer::all_offers(&self.resources).any(|offer| offer.pf == pf.address) {
+                continue;
             }
-        };
-        offer::left_out(&self.inventory, &self.resources)
-            .into_iter()
-            .map(finding)
-            .collect()
+            let topic = Topic::new(pf.name(), "resource");
+            if self.is_by_tor
+                && let Some(placement) = &pf.placement
+                && let Some(tor) = pf.tor()
+            {
+                let remedy = format!(
+                    "give {tor} its rail in NAD {}, or select {tor} in the device config",
+                    placement.nad
+                );
+                findings.push(topic.fault(
+                    format!("its VFs are in no resource, though it is connected to ToR {tor}"),
+                    remedy,
+                ));
+            } else {
+                findings.push(topic.note("its VFs are in no resource", IF_A_RAIL));
+            }
+        }
+        findings
     }
 }
 
-async fn in_cluster(
+async fn tors_in_cluster(
     cluster: &cluster::Options,
     node: &node::Options,
     inventory: &Inventory,
     earlier: &Tors,
 ) -> Result<Tors> {
-    let (client, name) = (cluster.client().await?, node.name()?);
+    let client = cluster.client().await?;
+    let name = node.name()?;
     let labels = holders::node(&client, &name)
         .await?
         .and_then(|node| node.metadata.labels)

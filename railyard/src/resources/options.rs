@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::config::{self, Config};
-use super::source::Source;
+use super::source::ConfigSource;
 use crate::host::node;
 
 /// What the agent offers, and to which kubelet.
@@ -17,7 +17,7 @@ pub struct Options {
     /// `agent`, the config that the agent last served]
     #[arg(long, env = "RAILYARD_DEVICE_CONFIG", value_name = "FILE")]
     pub device_config: Option<PathBuf>,
-    /// The folder that holds the kubelet's device-plugins and pod-resources
+    /// The directory that holds the kubelet's device-plugins and pod-resources
     #[arg(long, default_value = kubelet::DIRECTORY, value_name = "DIRECTORY")]
     pub kubelet_dir: PathBuf,
 }
@@ -27,7 +27,7 @@ impl Options {
     pub fn config(&self, node: &node::Options) -> Result<Option<Config>> {
         match &self.device_config {
             Some(path) => Config::parse(&config::read(path)?, path).map(Some),
-            None => Ok(Source::last_good(&node.data_dir).map(|(config, _)| config)),
+            None => Ok(ConfigSource::last_good(&node.data_dir).map(|(config, _)| config)),
         }
     }
 }

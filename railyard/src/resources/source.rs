@@ -1,4 +1,4 @@
-//! The device config in force: the file's, or as far as that is bad the last good one, even across a restart.
+//! The device config in force: the file's, with the last good config in place of what is bad, even across a restart.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +7,7 @@ use sandbox::record::{self, Found, Record};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::resources::config::{self, Config, Refused, values_of};
+use super::config::{self, Config, Refused, values_of};
 
 const COPY: &str = "resources/config.json";
 
@@ -21,26 +21,24 @@ impl Record for LastGood {
     const IS_DURABLE: bool = true;
 }
 
-pub struct Source {
+pub struct ConfigSource {
     path: Option<PathBuf>,
     copy: PathBuf,
-    /// With its text. There is none only if no config was ever good: the default would offer VFs under other names.
-    in_force: Option<(Config, Option<String>)>,
+    /// The config and its text. None only if no config was ever good: the default would offer VFs under other names.
+    in_force: Option<(Config, String)>,
     /// The file's text when it was last taken.
     seen: Option<String>,
 }
 
-impl Source {
+impl ConfigSource {
     pub fn new(path: Option<PathBuf>, data_dir: &Path) -> Self {
         let copy = data_dir.join(COPY);
-        if path.is_none() {
-            // `railyard resources` would take it for the config in force.
-            _ = record::remove(&copy);
-        }
         let in_force = if path.is_some() {
             Self::last_good(data_dir)
         } else {
-            Some((Config::default(), None))
+            // `railyard resources` would take the copy for the config in force.
+            _ = record::remove(&copy);
+            Some((Config::default(), String::new()))
         };
         Self {
             path,
@@ -50,12 +48,12 @@ impl Source {
         }
     }
 
-    pub fn last_good(data_dir: &Path) -> Option<(Config, Option<String>)> {
+    pub fn last_good(data_dir: &Path) -> Option<(Config, String)> {
         let copy = data_dir.join(COPY);
         let Ok(Found::Whole(LastGood { text })) = record::read(&copy) else {
             return None;
         };
-        Config::parse(&text, &copy).ok().zip(Some(Some(text)))
+        Some((Config::parse(&text, &copy).ok()?, text))
     }
 
     pub fn config(&self) -> Option<&Config> {
@@ -73,24 +71,26 @@ impl Source {
         let Some(path) = &self.path else {
             return Ok(());
         };
-        let text = config::read(path)?;
+        let mut text = config::read(path)?;
         if self.seen.as_ref() == Some(&text) {
             return Ok(());
         }
-        let config = Config::parse(&text, path)?;
+        let mut config = Config::parse(&text, path)?;
         log::info!("read the device config {path:?}");
-        config
-            .warnings()
-            .for_each(|warning| log::warn!("in {path:?}: {warning}"));
+        for warning in config.warnings() {
+            log::warn!("in {path:?}: {warning}");
+        }
         self.seen = Some(text.clone());
-        let earlier = self.in_force.as_ref().and_then(|(_, text)| text.as_deref());
-        let (config, text) = match earlier
-            .and_then(|earlier| with_earlier_entries(&text, &config.refused, earlier))
+        if let Some((_, earlier)) = &self.in_force
+            && let Some(merged) = with_earlier_entries(&text, &config.refused, earlier)
         {
-            Some(mended) => (Config::parse(&mended, path)?, mended),
-            None => (config, text),
-        };
-        self.in_force = Some((config, Some(text.clone())));
+            log::warn!(
+                "an entry that is left out is served as it last was, where there was one of its name"
+            );
+            config = Config::parse(&merged, path)?;
+            text = merged;
+        }
+        self.in_force = Some((config, text.clone()));
         if let Err(error) = record::write(&self.copy, &LastGood { text }) {
             log::warn!("no copy of it is kept for a restart: {error:#}");
         }
@@ -98,36 +98,29 @@ impl Source {
     }
 }
 
-/// The text, with each refused entry as the `earlier` text had it: a slip must not take a resource from the node.
+/// The text, with each refused entry as the `earlier` text had it: a mistake must not take a resource from the node.
 fn with_earlier_entries(text: &str, refused: &[Refused], earlier: &str) -> Option<String> {
-    let (mut now, mut earlier): (Value, Value) = (
-        serde_json::from_str(text).ok()?,
-        serde_json::from_str(earlier).ok()?,
-    );
+    let mut now: Value = serde_json::from_str(text).ok()?;
+    let mut earlier = serde_json::from_str(earlier).ok()?;
     let name_of = |entry: &mut Value| values_of(entry, "resourceName").last().cloned();
-    let mut is_mended = false;
-    for Refused { list, place, .. } in refused {
+    let mut is_changed = false;
+    for Refused { list, index, .. } in refused {
         let entry = values_of(&mut now, list)
             .last()?
             .as_array_mut()?
             .iter_mut()
-            .filter(|it| !it.is_null())
-            .nth(*place)?;
+            .filter(|entry| !entry.is_null())
+            .nth(*index)?;
         let mut candidates = values_of(&mut earlier, list)
             .filter_map(Value::as_array_mut)
             .flatten();
         if let Some(old) =
             candidates.find_map(|old| (name_of(old)? == name_of(entry)?).then_some(old))
         {
-            is_mended |= std::mem::replace(entry, old.clone()) != *old;
+            is_changed |= std::mem::replace(entry, old.clone()) != *old;
         }
     }
-    is_mended.then(|| {
-        log::warn!(
-            "an entry that is left out is served as it last was, where there was one of its name"
-        );
-        now.to_string()
-    })
+    is_changed.then(|| now.to_string())
 }
 
 #[cfg(test)]
@@ -145,7 +138,7 @@ mod tests {
             include_str!("fixtures/config-1.json"),
         )
         .unwrap();
-        let mut source = Source::new(
+        let mut source = ConfigSource::new(
             Some(directory.path().join("missing.json")),
             directory.path(),
         );

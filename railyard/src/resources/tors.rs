@@ -1,6 +1,6 @@
-//! Which ToR each PF hangs from, as the IPAM would find for the cluster's networks.
+//! Which ToR each PF is connected to, as the IPAM would find for the cluster's networks.
 //!
-//! The agent keeps what it last found, so that neither a slip in a NAD nor a lost address takes a rail off the node.
+//! The agent keeps what it last found, so that neither a mistake in a NAD nor a lost address takes a rail off the node.
 
 use std::path::{Path, PathBuf};
 
@@ -13,7 +13,7 @@ use sandbox::record::{self, Found, Record};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::nad::networks::{self, NadNetworks, Network};
-use crate::host::inventory::{Inventory, Pf};
+use crate::host::inventory::Inventory;
 use crate::host::placement::{Placement, Tors};
 
 #[derive(Serialize, Deserialize)]
@@ -30,7 +30,7 @@ fn file(data_dir: &Path) -> PathBuf {
     data_dir.join("resources/tors.json")
 }
 
-/// What the agent last found; nothing if that cannot be read.
+/// What the agent last found; nothing if the file cannot be read.
 pub fn last_found(data_dir: &Path) -> Tors {
     match record::read(&file(data_dir)) {
         Ok(Found::Whole(LastFound { pfs })) => pfs,
@@ -51,28 +51,25 @@ pub fn find(
     earlier: &Tors,
 ) -> Tors {
     let mut networks: Vec<&Network> = nads.iter().flat_map(|nad| &nad.networks).collect();
-    networks.sort_by_key(|&it| {
-        (
-            !matches!(it.addressing.source, RangeSource::Tors(_)),
-            &it.created,
-            &it.definition,
-        )
+    networks.sort_by_key(|&network| {
+        let has_tors = matches!(network.addressing.source, RangeSource::Tors(_));
+        (!has_tors, &network.created, &network.definition)
     });
     let networks = networks::distinct(networks);
     let is_unread = |name: &str| {
         nads.iter()
             .any(|nad| nad.definition == name && nad.is_unread())
     };
-    let place = |pf: &Pf| {
-        let with = |addresses: &[IpNetwork]| {
-            let last_known = ObservedPf {
-                addresses: addresses.to_vec(),
-                vf_index: Some(0),
-                names: pf.last_known.names.clone(),
-            };
+    let mut tors = Tors::new();
+    for pf in inventory.pfs.values() {
+        let locate = |addresses: &[IpNetwork]| {
             let host = ObservedNode {
                 node: node.into(),
-                pf: Some(last_known),
+                pf: Some(ObservedPf {
+                    addresses: addresses.to_vec(),
+                    vf_index: Some(0),
+                    names: pf.last_known.names.clone(),
+                }),
                 labels: labels.clone(),
                 ..ObservedNode::default()
             };
@@ -80,52 +77,41 @@ pub fn find(
                 .iter()
                 .find_map(|network| in_network(network, &host))
         };
-        let earlier = earlier.get(&pf.address);
-        let by = |addresses: &[IpNetwork]| {
-            let family = |is_ipv4| {
-                Vec::from_iter(
-                    addresses
-                        .iter()
-                        .copied()
-                        .filter(|own| own.is_ipv4() == is_ipv4),
-                )
-            };
-            let (placement, fewest) = (with(addresses)?, [Vec::new(), family(true), family(false)]);
-            let needs = fewest
-                .into_iter()
-                .find(|some| with(some).is_some_and(|it| it.tor == placement.tor));
-            Some(Placement {
-                needs: needs.unwrap_or(addresses.to_vec()),
-                ..placement
-            })
+        let placement = match earlier.get(&pf.address) {
+            Some(old) if is_unread(&old.nad) => Some(old.clone()),
+            Some(old) if old.is_lost_among(&pf.addresses) => {
+                with_needs(locate, &pf.addresses).or_else(|| with_needs(locate, &old.needs))
+            }
+            _ => with_needs(locate, &pf.addresses),
         };
-        let kept = earlier
-            .filter(|placement| is_unread(&placement.nad))
-            .cloned();
-        kept.or_else(|| by(&pf.addresses))
-            .or_else(|| by(&earlier.filter(|it| it.is_lost_among(&pf.addresses))?.needs))
-    };
-    inventory
-        .pfs
-        .values()
-        .filter_map(|pf| Some((pf.address, place(pf)?)))
-        .collect()
+        if let Some(placement) = placement {
+            tors.insert(pf.address, placement);
+        }
+    }
+    tors
 }
 
-fn in_network(
-    Network {
-        definition,
-        addressing,
-        master,
-        ..
-    }: &Network,
-    host: &ObservedNode,
+/// The placement of a PF with these addresses, and the fewest of them that lead to the same ToR.
+fn with_needs(
+    locate: impl Fn(&[IpNetwork]) -> Option<Placement>,
+    addresses: &[IpNetwork],
 ) -> Option<Placement> {
-    // One that matches by the node alone is the ToR of that network's rail, whichever PF that is.
+    let mut placement = locate(addresses)?;
+    let (ipv4, ipv6) = addresses.iter().partition(|address| address.is_ipv4());
+    placement.needs = [Vec::new(), ipv4, ipv6]
+        .into_iter()
+        .find(|fewer| locate(fewer).is_some_and(|found| found.tor == placement.tor))
+        .unwrap_or(addresses.to_vec());
+    Some(placement)
+}
+
+fn in_network(network: &Network, host: &ObservedNode) -> Option<Placement> {
+    let addressing = &network.addressing;
+    // A ToR that matches by the node alone belongs to that network's rail, whichever PF that is.
     let tells_pfs_apart = |tor: &&Tor| !tor.pf_addresses.is_empty() || !tor.pfs.is_empty();
     let pools = addressing.pools(host).ok()?;
     let (tor, rail) = match addressing.source {
-        RangeSource::PfSubnets(_) if master.is_none() => (None, None),
+        RangeSource::PfSubnets(_) if network.master.is_none() => (None, None),
         _ => {
             let tor = pools
                 .iter()
@@ -135,7 +121,7 @@ fn in_network(
         }
     };
     Some(Placement {
-        nad: definition.clone(),
+        nad: network.definition.clone(),
         tor,
         rail,
         needs: Vec::new(),

@@ -4,12 +4,16 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use addresses::lease::{Revision, Stored};
-use addresses::store::Deletion;
+use addresses::store::Query;
 use anyhow::{Result, ensure};
+use tokio::time::sleep;
 
+use super::SweepMode;
 use crate::cluster::holders::{self, NodeStanding, NodeSummary};
-use crate::cluster::leases::{LeaseClient, LeaseEntry, deadline};
+use crate::cluster::leases::{LeaseClient, LeaseEntry};
+use crate::cluster::pages;
 use crate::report::outcome::{Action, Outcome};
+use crate::report::progress;
 
 const OUT_OF_SERVICE: &str = "its pod is gone and its node is out of service";
 const GONE: &str = "its node is gone";
@@ -19,7 +23,7 @@ const GONE: &str = "its node is gone";
 pub struct Options {
     /// How long a pod must be gone, and its node tainted out-of-service, before its addresses are freed
     #[arg(long, default_value = "2m", value_name = "DURATION", value_parser = parse_grace)]
-    pub grace: Duration,
+    grace: Duration,
     /// The same for a Node that is deleted, or that another machine has taken the name of
     #[arg(long, default_value = "1h", value_name = "DURATION", value_parser = parse_grace)]
     deleted_node_grace: Duration,
@@ -31,25 +35,45 @@ fn parse_grace(text: &str) -> Result<Duration> {
     Ok(grace)
 }
 
-/// A taint's grace period runs on this process's own clock. A deleted Node's outlasts sweepers, so the Lease has it.
+/// A taint's grace period runs on this process's own clock. A deleted Node's grace period may outlast the process,
+/// so its start is marked on the Lease.
 pub struct ClusterSweep {
     options: Options,
-    is_dry_run: bool,
+    mode: SweepMode,
     tainted_since: HashMap<Revision, Instant>,
 }
 
 impl ClusterSweep {
-    pub fn new(options: &Options, is_dry_run: bool) -> Self {
+    pub fn new(options: &Options, mode: SweepMode) -> Self {
         Self {
             options: options.clone(),
-            is_dry_run,
+            mode,
             tainted_since: HashMap::new(),
         }
     }
 
-    /// Whether a Lease waits for a taint's grace period.
-    pub fn is_timing(&self) -> bool {
-        !self.tainted_since.is_empty()
+    /// Sweeps the whole cluster but for `swept_node`, which is in service, whatever the API server says.
+    ///
+    /// If the first run starts a taint's grace period, a second run follows once that has passed.
+    pub async fn run_to_completion(
+        mut self,
+        lease_client: &LeaseClient,
+        swept_node: Option<&str>,
+    ) -> Result<Vec<Outcome>> {
+        let entries = list_leases(lease_client, swept_node).await?;
+        let mut outcomes = self.run(lease_client, &entries).await;
+        if self.mode == SweepMode::DryRun || self.tainted_since.is_empty() {
+            return Ok(outcomes);
+        }
+        let seconds = self.options.grace.as_secs() + 1;
+        log::info!("waiting {seconds} s, the grace period of the nodes that are out of service");
+        for _ in progress("waiting".into(), Some(seconds)).wrap_iter(0..seconds) {
+            sleep(Duration::from_secs(1)).await;
+        }
+        outcomes.retain(|outcome| outcome.action.is_change());
+        let entries = list_leases(lease_client, swept_node).await?;
+        outcomes.extend(self.run(lease_client, &entries).await);
+        Ok(outcomes)
     }
 
     /// `entries` are at least the Leases that are marked, have expired, or whose node is not in service.
@@ -58,43 +82,44 @@ impl ClusterSweep {
         lease_client: &LeaseClient,
         entries: &[(LeaseEntry, NodeStanding)],
     ) -> Vec<Outcome> {
-        let tainted = entries
-            .iter()
-            .filter(|(_, standing)| *standing == NodeStanding::OutOfService);
-        let tainted: Vec<&Revision> = tainted.map(|(entry, _)| &entry.stored.revision).collect();
-        self.tainted_since
-            .retain(|revision, _| tainted.contains(&revision));
+        self.tainted_since.retain(|revision, _| {
+            entries.iter().any(|(entry, standing)| {
+                *standing == NodeStanding::OutOfService && entry.stored.revision == *revision
+            })
+        });
         let mut outcomes = Vec::new();
         for (entry, standing) in entries {
             let outcome = match standing {
                 _ if entry.stored.lease.has_expired() => {
-                    self.free(lease_client, entry, "its exclusion has expired")
+                    self.mode
+                        .free(lease_client, &entry.stored, "its exclusion has expired")
                         .await
                 }
                 NodeStanding::InService => self.unmark(lease_client, entry).await,
-                NodeStanding::OutOfService => self.of_tainted_node(lease_client, entry).await,
+                NodeStanding::OutOfService => self.check_tainted_node(lease_client, entry).await,
                 NodeStanding::Deleted | NodeStanding::Replaced => {
-                    self.of_lost_node(lease_client, entry, *standing).await
+                    self.check_lost_node(lease_client, entry, *standing).await
                 }
             };
-            let failed = |error| {
-                Some(Outcome::from_lease(
+            match outcome {
+                Ok(outcome) => outcomes.extend(outcome),
+                Err(error) => outcomes.push(Outcome::from_lease(
                     &entry.stored.lease,
                     Action::Failed,
                     format!("{error:#}"),
-                ))
-            };
-            outcomes.extend(outcome.unwrap_or_else(failed));
+                )),
+            }
         }
         outcomes
     }
 
-    async fn of_tainted_node(
+    async fn check_tainted_node(
         &mut self,
         lease_client: &LeaseClient,
         entry: &LeaseEntry,
     ) -> Result<Option<Outcome>> {
-        let (Stored { lease, revision }, grace) = (&entry.stored, self.options.grace);
+        let Stored { lease, revision } = &entry.stored;
+        let grace = self.options.grace;
         let Some(pod_holder) = lease.pod_holder() else {
             return Ok(None);
         };
@@ -112,13 +137,11 @@ impl ClusterSweep {
                 "its node is out of service, but its pod still exists",
             );
         }
-        if self
+        let since = self
             .tainted_since
             .entry(revision.clone())
-            .or_insert_with(Instant::now)
-            .elapsed()
-            < grace
-        {
+            .or_insert_with(Instant::now);
+        if since.elapsed() < grace {
             let note = format!(
                 "{OUT_OF_SERVICE}: free after {}",
                 humantime::format_duration(grace)
@@ -129,36 +152,33 @@ impl ClusterSweep {
         if standing_now(lease_client, entry).await? != NodeStanding::OutOfService {
             return Ok(None);
         }
-        self.free(lease_client, entry, OUT_OF_SERVICE).await
+        self.mode
+            .free(lease_client, &entry.stored, OUT_OF_SERVICE)
+            .await
     }
 
     /// A marked Lease costs no request until its time has come.
-    async fn of_lost_node(
+    async fn check_lost_node(
         &self,
         lease_client: &LeaseClient,
         entry: &LeaseEntry,
         standing: NodeStanding,
     ) -> Result<Option<Outcome>> {
-        let (lease, now) = (&entry.stored.lease, SystemTime::now());
+        let lease = &entry.stored.lease;
+        let now = SystemTime::now();
         let due = entry.orphaned_since.unwrap_or(now) + self.options.deleted_node_grace;
         let waiting = |note: String| Ok(Some(Outcome::from_lease(lease, Action::Waiting, note)));
-        let until_due = || {
-            waiting(format!(
-                "{GONE}: free at {}",
-                humantime::format_rfc3339_seconds(due)
-            ))
-        };
+        let until_due = format!("{GONE}: free at {}", humantime::format_rfc3339_seconds(due));
         if entry.orphaned_since.is_some() && now < due {
-            return until_due();
+            return waiting(until_due);
         }
         if let Some(pod_holder) = lease.pod_holder() {
-            // Without a pod it may be of a machine that never was a Node.
+            // A Lease that names no pod may be of a machine that never was a Node.
             let Some(pod) = holders::pod_of(pod_holder) else {
                 return Ok(None);
             };
             if holders::pod(&lease_client.client, pod).await?.is_some() {
-                let is_deleted = standing == NodeStanding::Deleted;
-                return if is_deleted {
+                return if standing == NodeStanding::Deleted {
                     waiting(format!("{GONE}, but its pod still exists"))
                 } else {
                     Ok(None)
@@ -169,12 +189,12 @@ impl ClusterSweep {
             return Ok(None);
         }
         if now >= due {
-            return self.free(lease_client, entry, GONE).await;
+            return self.mode.free(lease_client, &entry.stored, GONE).await;
         }
-        if !self.is_dry_run {
+        if self.mode == SweepMode::Apply {
             lease_client.mark(entry, Some(now)).await?;
         }
-        until_due()
+        waiting(until_due)
     }
 
     async fn unmark(
@@ -182,32 +202,37 @@ impl ClusterSweep {
         lease_client: &LeaseClient,
         entry: &LeaseEntry,
     ) -> Result<Option<Outcome>> {
-        if entry.orphaned_since.is_some() && !self.is_dry_run {
+        if entry.orphaned_since.is_some() && self.mode == SweepMode::Apply {
             lease_client.mark(entry, None).await?;
         }
         Ok(entry.orphaned_since.map(|_| {
             Outcome::from_lease(&entry.stored.lease, Action::Unchanged, "its node is back")
         }))
     }
-
-    async fn free(
-        &self,
-        lease_client: &LeaseClient,
-        entry: &LeaseEntry,
-        why: &str,
-    ) -> Result<Option<Outcome>> {
-        let Stored { lease, revision } = &entry.stored;
-        let is_freed = self.is_dry_run
-            || lease_client
-                .session(&deadline())
-                .delete(&lease.address_key, revision)
-                .await?
-                == Deletion::Done;
-        Ok(is_freed.then(|| Outcome::from_lease(lease, Action::Freed, why)))
-    }
 }
 
-/// The list of nodes may be stale.
+/// Every Lease but those of `swept_node`, with the standing of its node.
+async fn list_leases(
+    lease_client: &LeaseClient,
+    swept_node: Option<&str>,
+) -> Result<Vec<(LeaseEntry, NodeStanding)>> {
+    let mut entries = lease_client.list(&Query::All).await?;
+    entries.retain(|entry| swept_node.is_none() || entry.node() != swept_node);
+    let named = |node| {
+        let summary = NodeSummary::from_node(node);
+        Some((summary.identity.name.clone(), summary))
+    };
+    let nodes = pages::list(
+        &lease_client.client,
+        "/api/v1/nodes",
+        Default::default(),
+        named,
+    )
+    .await?;
+    Ok(NodeStanding::from_each(entries, &HashMap::from_iter(nodes)))
+}
+
+/// Asks for the Node again, since the list of nodes may be stale.
 async fn standing_now(lease_client: &LeaseClient, entry: &LeaseEntry) -> Result<NodeStanding> {
     let node = holders::node(&lease_client.client, entry.node().unwrap_or_default()).await?;
     Ok(NodeStanding::from_lease(

@@ -62,7 +62,7 @@ pub struct SweepReporter {
     /// When each conflict was first found.
     conflicts: HashMap<Outcome, Instant>,
     /// How long a conflict goes unreported: the other holder may be about to decline the address, or be a dead pod
-    /// that its own node's next sweep frees.
+    /// whose Lease its own node's next sweep frees.
     conflict_grace: Duration,
 }
 
@@ -116,53 +116,47 @@ impl SweepReporter {
         self.reported.retain(|reported| outcomes.contains(reported));
         self.conflicts
             .retain(|conflict, _| outcomes.contains(conflict));
-        for outcome in outcomes
-            .iter()
-            .filter(|outcome| outcome.action != Action::Failed)
-        {
-            let is_in_grace = outcome.action == Action::Conflict
-                && self
+        let (failures, others): (Vec<_>, Vec<_>) = outcomes
+            .into_iter()
+            .partition(|outcome| outcome.action == Action::Failed);
+        for outcome in others {
+            if outcome.action == Action::Conflict {
+                let since = self
                     .conflicts
                     .entry(outcome.clone())
-                    .or_insert_with(Instant::now)
-                    .elapsed()
-                    < self.conflict_grace;
-            if !is_in_grace
-                && !self.reported.contains(outcome)
-                && self.announce(outcome).await
-                && !outcome.action.is_change()
-            {
-                self.reported.insert(outcome.clone());
+                    .or_insert_with(Instant::now);
+                if since.elapsed() < self.conflict_grace {
+                    continue;
+                }
+            }
+            if self.reported.contains(&outcome) {
+                continue;
+            }
+            match self.announce(&outcome).await {
+                Ok(()) if outcome.action.is_change() => {}
+                Ok(()) => _ = self.reported.insert(outcome),
+                // The next run posts the event again.
+                Err(failure) => log::warn!("{failure:#}"),
             }
         }
-        match outcomes
-            .iter()
-            .find(|outcome| outcome.action == Action::Failed)
-        {
+        match failures.first() {
             Some(failure) => bail!("{}: {}", failure.subject, failure.note),
             None => Ok(()),
         }
     }
 
-    /// Logs an outcome, and posts its event. False if the event must be posted again.
-    async fn announce(&self, outcome: &Outcome) -> bool {
-        log::log!(
-            if outcome.action.is_fault() {
-                log::Level::Warn
-            } else {
-                log::Level::Info
-            },
-            "{outcome}"
-        );
-        let Some(pod) = &outcome.pod_to_notify else {
-            return true;
-        };
-        let posted = self
-            .events
-            .warn_pod(pod, "AddressConflict", &outcome.to_string())
-            .await;
-        posted
-            .inspect_err(|failure| log::warn!("{failure:#}"))
-            .is_ok()
+    /// Logs an outcome, and posts its event.
+    async fn announce(&self, outcome: &Outcome) -> Result<()> {
+        if outcome.action.is_fault() {
+            log::warn!("{outcome}");
+        } else {
+            log::info!("{outcome}");
+        }
+        if let Some(pod) = &outcome.pod_to_notify {
+            self.events
+                .warn_pod(pod, "AddressConflict", &outcome.to_string())
+                .await?;
+        }
+        Ok(())
     }
 }

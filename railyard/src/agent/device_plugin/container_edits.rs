@@ -9,7 +9,7 @@ use topology::{DeviceId, Sysfs};
 use crate::agent::cdi::DeviceFile;
 use crate::resources::offer::Offer;
 
-/// Read from sysfs at each request, since a rebind changes the files.
+/// The edits are read from sysfs at each request, since a rebind changes the files.
 #[derive(Default)]
 pub struct ContainerEdits {
     pub files: Vec<DeviceFile>,
@@ -32,12 +32,12 @@ impl ContainerEdits {
     }
 
     pub fn from_function(sysfs: &Sysfs, offer: &Offer) -> Result<Self> {
-        let (mut edits, id) = (Self::default(), &offer.id);
-        edits.add_info("generic", "deviceID", id.to_string());
-        offer
-            .extra
-            .iter()
-            .for_each(|(key, value)| edits.add_info("extra", key, value.clone()));
+        let id = &offer.id;
+        let mut edits = Self::default();
+        edits.add_info("generic", "deviceID", &id.to_string());
+        for (key, value) in &offer.extra {
+            edits.add_info("extra", key, value);
+        }
         let mut pci = json!({"pci-address": id, "pf-pci-address": offer.pf});
         if offer.with_rdma {
             for file in sysfs
@@ -47,23 +47,26 @@ impl ContainerEdits {
             {
                 let kind = file
                     .trim_start_matches("/dev/infiniband/")
-                    .trim_end_matches(|it: char| it.is_ascii_digit());
+                    .trim_end_matches(|letter: char| letter.is_ascii_digit());
                 edits.add_file("rdma", kind, &file);
             }
-            if let Some(name) = sysfs.rdma_names(id)?.into_iter().next() {
+            if let Some(name) = sysfs.rdma_names(id)?.first() {
                 pci["rdma-device"] = json!(name);
                 edits.add_info("rdma", "rdma_dev", name);
             }
         }
         edits.add_userspace_files(sysfs, offer)?;
-        edits.device_info = match &offer.vdpa {
-            Some(vdpa) => {
-                let keys = json!({"parent-device": vdpa.name, "driver": vdpa.kind, "path": vdpa.file, "pci-address": id});
-                Some(json!({"type": "vdpa", "version": "1.1.0", "vdpa": keys}))
-            }
-            None => matches!(id, DeviceId::Pci(_))
-                .then(|| json!({"type": "pci", "version": "1.1.0", "pci": pci})),
-        };
+        if let Some(vdpa) = &offer.vdpa {
+            let keys = json!({
+                "parent-device": vdpa.name,
+                "driver": vdpa.kind,
+                "path": vdpa.file,
+                "pci-address": id,
+            });
+            edits.device_info = Some(json!({"type": "vdpa", "version": "1.1.0", "vdpa": keys}));
+        } else if let DeviceId::Pci(_) = id {
+            edits.device_info = Some(json!({"type": "pci", "version": "1.1.0", "pci": pci}));
+        }
         Ok(edits)
     }
 
@@ -80,7 +83,7 @@ impl ContainerEdits {
         if sysfs.driver(&offer.id)?.as_deref() == Some("vfio-pci") {
             self.add_file("vfio", "mount", "/dev/vfio/vfio");
             if let Some((on_host, in_container)) = sysfs.vfio_file(&offer.id)? {
-                self.add_info("vfio", "dev-mount", in_container.clone());
+                self.add_info("vfio", "dev-mount", &in_container);
                 self.files.push((on_host, in_container));
             }
         }
@@ -98,14 +101,14 @@ impl ContainerEdits {
     }
 
     fn add_file(&mut self, topic: &'static str, key: &str, file: &str) {
-        self.add_info(topic, key, file.to_owned());
+        self.add_info(topic, key, file);
         self.files.push((file.to_owned(), file.to_owned()));
     }
 
-    fn add_info(&mut self, topic: &'static str, key: &str, value: String) {
+    fn add_info(&mut self, topic: &'static str, key: &str, value: &str) {
         self.info
             .entry(topic)
             .or_default()
-            .insert(key.to_owned(), value);
+            .insert(key.to_owned(), value.to_owned());
     }
 }

@@ -7,5 +7,5 @@ mod prefer;
 mod socket;
 mod task;
 
-pub use self::socket::Server;
+pub use self::socket::GrpcServer;
 pub use self::task::DevicePluginTask;

@@ -10,7 +10,6 @@ use rustix::fs::{XattrFlags, setxattr};
 use rustix::io::Errno;
 use sandbox::record::Found;
 use serde_json::Value;
-
 use topology::{DeviceId, Sysfs};
 use vf::{AllocationCheckpoint, JournalKey, JournalStore, Role};
 
@@ -76,7 +75,7 @@ impl NodeFiles {
         Ok(())
     }
 
-    /// The path of the executable for pods, if that has been copied.
+    /// The path of the executable for pods, once it has been copied.
     pub fn command(&self) -> Option<String> {
         self.command_path()
             .ok()
@@ -86,49 +85,44 @@ impl NodeFiles {
 
     /// Whether a pod still has the function, or a part of it.
     pub fn is_in_a_pod(&self, offer: &Offer) -> bool {
-        (offer.with_rdma
+        let key = JournalKey {
+            role: Role::Function,
+            device: offer.id.clone(),
+        };
+        let lacks_rdma = offer.with_rdma
             && self
                 .sysfs
                 .rdma_names(&offer.id)
-                .is_ok_and(|names| names.is_empty()))
-            || self
-                .journal_store
-                .path(&JournalKey {
-                    role: Role::Function,
-                    device: offer.id.clone(),
-                })
-                .exists()
+                .is_ok_and(|names| names.is_empty());
+        lacks_rdma || self.journal_store.path(&key).exists()
     }
 
     pub fn pod_holding(&self, id: &DeviceId) -> Option<Pod> {
         [Role::Function, Role::RdmaOnly]
             .into_iter()
             .find_map(|role| {
-                let Found::Whole(journal) = self
-                    .journal_store
-                    .read(&JournalKey {
-                        role,
-                        device: id.clone(),
-                    })
-                    .ok()?
-                else {
-                    return None;
+                let key = JournalKey {
+                    role,
+                    device: id.clone(),
                 };
-                journal.pod
+                match self.journal_store.read(&key) {
+                    Ok(Found::Whole(journal)) => journal.pod,
+                    _ => None,
+                }
             })
     }
 
     pub fn checkpoint(&self) -> AllocationCheckpoint {
         AllocationCheckpoint::read(&self.data_dir, &self.kubelet_dir)
     }
-
-    /// Multus publishes the content in the pod's `network-status`.
-    pub fn write_device_info(&self, name: &ResourceName, id: &str, content: &Value) -> Result<()> {
-        let path = device_info_file(name.as_str(), id);
-        publish(&path, content.to_string().as_bytes(), PUBLIC_MODE)
-    }
 }
 
 pub fn device_info_file(resource: &str, id: &str) -> PathBuf {
     Path::new(DEVICE_INFO).join(format!("{}-{id}-device.json", resource.replace('/', "-")))
+}
+
+/// Multus publishes the content in the pod's `network-status`.
+pub fn write_device_info(name: &ResourceName, id: &str, content: &Value) -> Result<()> {
+    let path = device_info_file(name.as_str(), id);
+    publish(&path, content.to_string().as_bytes(), PUBLIC_MODE)
 }

@@ -18,7 +18,7 @@ use tokio::sync::watch::Sender;
 use vf::{AllocatedFiles, AllocationCheckpoint, uverbs_numbers};
 
 use super::container_edits::ContainerEdits;
-use super::node_files::NodeFiles;
+use super::node_files::{NodeFiles, write_device_info};
 use super::prefer;
 use crate::agent::cdi;
 use crate::agent::metrics::Labels;
@@ -76,41 +76,40 @@ impl ResourcePlugin {
     }
 
     async fn wait_until_on_host(&self, offer: &Offer) -> Result<()> {
-        let (sysfs, id) = (&self.shared.files.sysfs, &offer.id);
-        let is_ready = || Ok(!offer.with_rdma || !sysfs.rdma_names(id)?.is_empty());
-        let is_ready = wait::until(RETURN_TIMEOUT, || {
-            is_ready().map(|is_ready| is_ready.then_some(()))
-        })
-        .await?;
-        match is_ready {
-            _ if sysfs.instance(id).is_none() => {
-                bail!("{id} has vanished from the node: create the pod again")
-            }
-            Some(()) => {
-                // The kernel shows a returning device before it makes its files. Some devices have none.
-                let has_file =
-                    || Ok((!offer.with_rdma || has_uverbs(&sysfs.rdma_files(id)?)).then_some(()));
-                wait::until(FILE_TIMEOUT, has_file).await.map(drop)
-            }
-            None if !sysfs.has_rdma(id) => {
-                bail!("{id} has lost its RDMA device: see the kernel's log")
-            }
-            None => bail!(
-                "the RDMA device of {id} is still in {}: create this pod again once that is gone, or run `railyard \
-                 doctor` on the node",
-                self.shared
-                    .files
-                    .pod_holding(id)
-                    .map_or("another network namespace".into(), |pod| format!(
-                        "pod {pod}"
-                    ))
-            ),
+        let files = &self.shared.files;
+        let id = &offer.id;
+        let has_device =
+            || Ok((!offer.with_rdma || !files.sysfs.rdma_names(id)?.is_empty()).then_some(()));
+        let has_returned = wait::until(RETURN_TIMEOUT, has_device).await?.is_some();
+        ensure!(
+            files.sysfs.instance(id).is_some(),
+            "{id} has vanished from the node: create the pod again"
+        );
+        if !has_returned {
+            ensure!(
+                files.sysfs.has_rdma(id),
+                "{id} has lost its RDMA device: see the kernel's log"
+            );
+            let holder = files
+                .pod_holding(id)
+                .map_or("another network namespace".into(), |pod| {
+                    format!("pod {pod}")
+                });
+            bail!(
+                "the RDMA device of {id} is still in {holder}: create this pod again once that is gone, or run \
+                 `railyard doctor` on the node"
+            );
         }
+        // The kernel shows a returning device before it makes its files. Some devices have none.
+        let has_file =
+            || Ok((!offer.with_rdma || has_uverbs(&files.sysfs.rdma_files(id)?)).then_some(()));
+        wait::until(FILE_TIMEOUT, has_file).await.map(drop)
     }
 
     async fn try_allocate(&self, ids: &[String]) -> Result<Allocation> {
-        let (resource, mut ids) = (self.resource(), ids.to_vec());
+        let resource = self.resource();
         // The order in which Multus gives devices to the pod's networks.
+        let mut ids = ids.to_vec();
         ids.sort();
         let find = |id: &String| {
             resource
@@ -121,65 +120,51 @@ impl ResourcePlugin {
         for offer in devices.iter().filter_map(|device| device.function.as_ref()) {
             self.wait_until_on_host(offer).await?;
         }
-        let (mut files, mut cdi_names, mut info) =
-            (BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
+        let mut files = BTreeSet::new();
+        let mut cdi_names = BTreeSet::new();
+        let mut info = BTreeMap::new();
         let checkpoint = self.shared.files.checkpoint();
         for device in devices {
             let edits = self.container_edits(&resource, device)?;
-            checkpoint.record(
-                self.name.as_str(),
-                &device.id,
-                &AllocatedFiles {
-                    files: edits.on_host(),
-                    cdi: resource.cdi,
-                },
-            )?;
-            edits.device_info.iter().try_for_each(|it| {
-                self.shared
-                    .files
-                    .write_device_info(&self.name, &device.id, it)
-            })?;
+            let allocated = AllocatedFiles {
+                files: edits.on_host(),
+                cdi: resource.cdi,
+            };
+            checkpoint.record(self.name.as_str(), &device.id, &allocated)?;
+            if let Some(content) = &edits.device_info {
+                write_device_info(&self.name, &device.id, content)?;
+            }
             if resource.cdi {
                 cdi_names.extend(cdi::write_spec(&self.name, device, &edits.files)?);
             } else {
                 files.extend(edits.files);
             }
-            info.extend(
-                device
-                    .function
-                    .is_some()
-                    .then_some((&device.id, edits.info)),
-            );
+            if device.function.is_some() {
+                info.insert(&device.id, edits.info);
+            }
         }
-        let command = |host_path| Mount {
-            container_path: COMMAND_IN_POD.into(),
-            host_path,
-            read_only: true,
-        };
-        let spec = |(host_path, container_path)| DeviceSpec {
-            container_path,
-            host_path,
-            permissions: "rw".into(),
-        };
-        Ok(Allocation {
-            envs: if info.is_empty() {
-                BTreeMap::new()
-            } else {
-                self.variables(&ids, &json!(info).to_string())
-            },
-            mounts: self
-                .shared
-                .files
-                .command()
-                .map(command)
-                .into_iter()
-                .collect(),
-            devices: files.into_iter().map(spec).collect(),
-            cdi_devices: cdi_names
-                .into_iter()
-                .map(|name| CdiDevice { name })
-                .collect(),
-        })
+        let mut allocation = Allocation::default();
+        if !info.is_empty() {
+            allocation.envs = self.variables(&ids, &json!(info).to_string());
+        }
+        if let Some(host_path) = self.shared.files.command() {
+            allocation.mounts.push(Mount {
+                container_path: COMMAND_IN_POD.into(),
+                host_path,
+                read_only: true,
+            });
+        }
+        for (host_path, container_path) in files {
+            allocation.devices.push(DeviceSpec {
+                container_path,
+                host_path,
+                permissions: "rw".into(),
+            });
+        }
+        for name in cdi_names {
+            allocation.cdi_devices.push(CdiDevice { name });
+        }
+        Ok(allocation)
     }
 
     /// Updates the CDI specs of these devices. A kubelet that has restarted may start a container without asking.
@@ -190,18 +175,11 @@ impl ResourcePlugin {
         }
         let checkpoint = self.shared.files.checkpoint();
         for device in ids.filter_map(|id| resource.device(id)) {
-            if let Some(allocated) = checkpoint
-                .for_device(self.name.as_str(), &device.id, &[])
-                .ok()
-                .flatten()
-                .filter(|it| it.cdi)
+            if let Ok(Some(allocated)) = checkpoint.for_device(self.name.as_str(), &device.id, &[])
+                && allocated.cdi
             {
-                self.refresh_cdi_spec(
-                    &checkpoint,
-                    device,
-                    &allocated,
-                    &self.container_edits(&resource, device)?,
-                )?;
+                let edits = self.container_edits(&resource, device)?;
+                self.refresh_cdi_spec(&checkpoint, device, &allocated, &edits)?;
             }
         }
         Ok(())
@@ -226,47 +204,17 @@ impl ResourcePlugin {
         }
     }
 
-    /// Upstream's variables keep a name's hyphens, which no shell can read, so each is also set with underscores.
+    /// Upstream's variables keep a name's hyphens, which no shell can read, so each variable is also set with underscores.
     fn variables(&self, ids: &[String], info: &str) -> BTreeMap<String, String> {
         let name = format!("PCIDEVICE_{}", self.name)
             .to_uppercase()
             .replace(['/', '.'], "_");
-        let both = |name: String| {
-            [
-                (format!("{name}_INFO"), info.to_owned()),
-                (name, ids.join(",")),
-            ]
-        };
-        [name.replace('-', "_"), name]
-            .into_iter()
-            .flat_map(both)
-            .collect()
-    }
-}
-
-fn has_uverbs(files: &[String]) -> bool {
-    !uverbs_numbers(files).is_empty()
-}
-
-/// Whether a file can pass to another device. Upstream's device plugin also gives `issmN` and `ucmN`, and we do not.
-fn is_numbered(file: &&String) -> bool {
-    file.ends_with(|last: char| last.is_ascii_digit())
-        && !file.contains("/issm")
-        && !file.contains("/ucm")
-}
-
-fn to_message(device: &Device) -> messages::Device {
-    messages::Device {
-        id: device.id.clone(),
-        health: if device.unhealthy_reason.is_none() {
-            HEALTHY
-        } else {
-            UNHEALTHY
+        let mut variables = BTreeMap::new();
+        for name in [name.replace('-', "_"), name] {
+            variables.insert(format!("{name}_INFO"), info.to_owned());
+            variables.insert(name, ids.join(","));
         }
-        .into(),
-        topology: device.numa_node.map(|node| Topology {
-            nodes: vec![NumaNode { id: node.into() }],
-        }),
+        variables
     }
 }
 
@@ -308,19 +256,17 @@ impl DevicePlugin for ResourcePlugin {
     }
 
     fn pre_start(&self, ids: &[String]) -> Result<()> {
-        let (resource, checkpoint) = (self.resource(), self.shared.files.checkpoint());
+        let resource = self.resource();
+        let checkpoint = self.shared.files.checkpoint();
         // The container has the files of all its devices, so the devices may have swapped files.
-        let (mut given, mut now) = (BTreeSet::new(), BTreeSet::new());
+        let mut given = BTreeSet::new();
+        let mut now = BTreeSet::new();
         for id in ids {
             let allocated = checkpoint.for_device(self.name.as_str(), id, ids)?;
             let Some(device) = resource.device(id) else {
                 // The device has left the resource, as after a change of config, so only its RDMA files can be checked.
-                let uverbs = Vec::from_iter(
-                    allocated
-                        .into_iter()
-                        .flat_map(|it| it.files)
-                        .filter(|it| it.contains("/uverbs")),
-                );
+                let mut uverbs = allocated.unwrap_or_default().files;
+                uverbs.retain(|file| file.contains("/uverbs"));
                 let sysfs = &self.shared.files.sysfs;
                 let own = id.parse().map_or_else(
                     |_| sysfs.rdma_files_of_names(&resource.hcas),
@@ -344,26 +290,50 @@ impl DevicePlugin for ResourcePlugin {
                 None => {}
             }
         }
-        let (given, now) = (Vec::from_iter(given), Vec::from_iter(now));
-        let sorted = |files: &[String]| {
-            let (uverbs, others): (Vec<_>, Vec<_>) = files
-                .iter()
-                .cloned()
-                .partition(|file| file.contains("/uverbs"));
-            listed([uverbs, others].concat())
-        };
+        let given = uverbs_first(given);
+        let now = uverbs_first(now);
         ensure!(
             given
                 .iter()
-                .filter(is_numbered)
-                .all(|file| now.contains(file))
+                .all(|file| !is_numbered(file) || now.contains(file))
                 && has_uverbs(&given) == has_uverbs(&now),
             "the container was given {} for device {}, whose files are now {}: delete the pod, so that the next one is \
              given those",
-            sorted(&given),
+            listed(given),
             listed(ids),
-            sorted(&now)
+            listed(now)
         );
         Ok(())
+    }
+}
+
+fn uverbs_first(files: BTreeSet<String>) -> Vec<String> {
+    let mut files = Vec::from_iter(files);
+    files.sort_by_key(|file| !file.contains("/uverbs"));
+    files
+}
+
+fn has_uverbs(files: &[String]) -> bool {
+    !uverbs_numbers(files).is_empty()
+}
+
+/// Whether a file can pass to another device. Upstream's device plugin also gives `issmN` and `ucmN`, and Railyard does not.
+fn is_numbered(file: &str) -> bool {
+    file.ends_with(|last: char| last.is_ascii_digit())
+        && !file.contains("/issm")
+        && !file.contains("/ucm")
+}
+
+fn to_message(device: &Device) -> messages::Device {
+    let health = match device.unhealthy_reason {
+        None => HEALTHY,
+        Some(_) => UNHEALTHY,
+    };
+    messages::Device {
+        id: device.id.clone(),
+        health: health.into(),
+        topology: device.numa_node.map(|node| Topology {
+            nodes: vec![NumaNode { id: node.into() }],
+        }),
     }
 }

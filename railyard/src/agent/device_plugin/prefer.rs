@@ -8,7 +8,7 @@ use topology::PciAddress;
 
 use crate::resources::offer::{Offer, Resource};
 
-/// One VF of each PF before a second of any, from the PFs that have the most left.
+/// Chooses one VF of each PF before a second of any, from the PFs that have the most left.
 ///
 /// The kubelet frees a VF before its old pod has given it back, so a VF that `is_in_a_pod` comes last.
 pub fn choose(
@@ -39,19 +39,16 @@ pub fn choose(
         else {
             break;
         };
-        match left.pop() {
-            Some(offer) if is_in_a_pod(offer) => last_resort.push(offer.id.to_string()),
-            offer => {
-                chosen.extend(offer.map(|offer| offer.id.to_string()));
-                *taken += 1;
-            }
+        let Some(offer) = left.pop() else { break };
+        if is_in_a_pod(offer) {
+            last_resort.push(offer.id.to_string());
+        } else {
+            chosen.push(offer.id.to_string());
+            *taken += 1;
         }
     }
     // The kubelet makes up what is missing, as for the shares of an HCA, which are all alike.
-    chosen.extend(
-        last_resort
-            .into_iter()
-            .take(size.saturating_sub(chosen.len())),
-    );
+    last_resort.truncate(size.saturating_sub(chosen.len()));
+    chosen.extend(last_resort);
     chosen
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::future::pending;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
@@ -20,6 +20,7 @@ use tokio::time::sleep;
 use super::node_files::NodeFiles;
 use super::plugin::{ResourcePlugin, ServerState};
 use crate::agent::context::Agent;
+use crate::agent::file_version::{FileVersion, file_version};
 use crate::resources::config::ResourceName;
 use crate::resources::offer::Resource;
 
@@ -27,29 +28,20 @@ use crate::resources::offer::Resource;
 const WATCH_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long an empty list is shown before the socket goes. Otherwise the Node keeps the capacity for five minutes.
 const WITHDRAWAL_TIME: Duration = Duration::from_secs(1);
-/// For a handler's answer to reach the socket.
+/// The time for a handler's answer to reach the socket.
 const REPLY_TIME: Duration = Duration::from_millis(100);
 const REMEDY: &str =
     "start the kubelet, name its directory in --kubelet-dir, or pass --no-device-plugin";
 
-/// Tells one file from the next of the same name, which may get the same inode.
-type FileIdentity = (u64, i64, i64);
-
-fn identity(path: &Path) -> Option<FileIdentity> {
-    path.metadata()
-        .ok()
-        .map(|file| (file.ino(), file.ctime(), file.ctime_nsec()))
-}
-
 /// The thread that answers the kubelet, so that no sweep or rebind can hold up a pod's admission.
 #[derive(Clone)]
-pub struct Server {
+pub struct GrpcServer {
     runtime: Handle,
     kubelet_dir: PathBuf,
     state: Arc<ServerState>,
 }
 
-impl Server {
+impl GrpcServer {
     pub fn start(agent: &Agent, kubelet_dir: &Path) -> Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let server = Self {
@@ -98,15 +90,17 @@ pub struct ResourceSocket {
     pub plugin: Arc<ResourcePlugin>,
     file: String,
     path: PathBuf,
-    listening: Option<(AbortHandle, Option<FileIdentity>)>,
+    /// The task that serves the socket, and the socket's file.
+    listening: Option<(AbortHandle, FileVersion)>,
     /// The kubelet's socket at the last registration, and the time.
-    registered: Option<(Option<FileIdentity>, Instant)>,
+    registered: Option<(FileVersion, Instant)>,
+    /// When the resource was withdrawn.
     emptied: Option<Instant>,
 }
 
 impl ResourceSocket {
     /// Shows the kubelet this state of the resource, listening and registering anew if that is needed.
-    pub async fn offer(&mut self, resource: Resource, server: &Server) -> Result<()> {
+    pub async fn offer(&mut self, resource: Resource, server: &GrpcServer) -> Result<()> {
         self.emptied = None;
         // Copied now, so that no pod's admission waits for the copy.
         let copied = server.state.files.copy_command();
@@ -132,11 +126,11 @@ impl ResourceSocket {
     fn is_in_place(&self) -> bool {
         self.listening
             .as_ref()
-            .is_some_and(|(_, file)| file.is_some() && *file == identity(&self.path))
+            .is_some_and(|(_, file)| file.is_some() && *file == file_version(self.path.metadata()))
     }
 
     /// A kubelet that starts removes every socket.
-    fn listen(&mut self, server: &Server) -> Result<()> {
+    fn listen(&mut self, server: &GrpcServer) -> Result<()> {
         if self.is_in_place() {
             return Ok(());
         }
@@ -148,23 +142,22 @@ impl ResourceSocket {
         let task = server
             .runtime
             .spawn(kubelet::serve(listener, Arc::clone(&self.plugin)));
-        self.listening = Some((task.abort_handle(), identity(&self.path)));
+        self.listening = Some((task.abort_handle(), file_version(self.path.metadata())));
         Ok(())
     }
 
     async fn register(&mut self, kubelet: &Path) -> Result<()> {
-        let present = identity(kubelet);
+        let present = file_version(kubelet.metadata());
         let holds = |(then, when): (_, Instant)| {
             then == present && (self.plugin.is_watched() || when.elapsed() < WATCH_TIMEOUT)
         };
         if self.registered.is_some_and(holds) {
             return Ok(());
         }
-        let resource_name = self.plugin.name.to_string();
         let request = RegisterRequest {
             version: VERSION.into(),
             endpoint: self.file.clone(),
-            resource_name,
+            resource_name: self.plugin.name.to_string(),
         };
         let client = Client::connect(kubelet)
             .await
@@ -182,7 +175,9 @@ impl ResourceSocket {
         if self.is_in_place() {
             _ = fs::remove_file(&self.path);
         }
-        self.listening.take().inspect(|(task, _)| task.abort());
+        if let Some((task, _)) = self.listening.take() {
+            task.abort();
+        }
         self.registered = None;
     }
 }

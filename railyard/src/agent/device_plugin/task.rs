@@ -4,41 +4,43 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use model::Failures;
 use netlink::{LinkChange, Rdma, RdmaMode};
 use vf::HostDevices;
 
+use super::socket::{GrpcServer, ResourceSocket};
 use crate::agent::context::Agent;
+use crate::agent::metrics::Labels;
 use crate::cluster::runner::Task;
-use crate::host::device_holders::{self, Holders};
+use crate::host::device_holders;
 use crate::host::hca::Hcas;
 use crate::host::inventory::{self, Inventory};
-use crate::host::placement::Tors;
 use crate::host::{attachments, guids};
 use crate::resources::Options;
 use crate::resources::config::ResourceName;
 use crate::resources::offer::{self, Resource, Resources};
-use crate::resources::source::Source;
+use crate::resources::source::ConfigSource;
 
-use super::socket::{ResourceSocket, Server};
+const CANNOT_ASK: &str =
+    "cannot ask the kubelet which pod has which device (is the chart's kubeletRoot right?)";
 
 pub struct DevicePluginTask {
     options: Options,
-    source: Source,
+    source: ConfigSource,
     inventory: Inventory,
-    /// The shared HCAs' links that have been set up. Each is set up once, so that an operator can take it down.
+    /// The shared HCAs' links that have been set up. A link is set up only once, so that an operator can take it down.
     raised: BTreeSet<u32>,
     /// Set once loading the module `rdma_ucm` has failed, so that not every run tries again.
     lacks_rdma_ucm: bool,
-    server: Server,
+    server: GrpcServer,
     sockets: BTreeMap<ResourceName, ResourceSocket>,
 }
 
 impl DevicePluginTask {
-    pub fn new(agent: &Agent, options: Options, server: Server) -> Self {
+    pub fn new(agent: &Agent, options: Options, server: GrpcServer) -> Self {
         Self {
-            source: Source::new(options.device_config.clone(), &agent.node.data_dir),
+            source: ConfigSource::new(options.device_config.clone(), &agent.node.data_dir),
             inventory: Inventory::default(),
             raised: BTreeSet::new(),
             lacks_rdma_ucm: false,
@@ -53,19 +55,16 @@ impl DevicePluginTask {
             return Ok(Resources::new());
         };
         // Without the ToRs a VF would first be offered under another name.
-        let tors = agent
-            .shared
-            .tors
-            .borrow()
-            .clone()
-            .or_else(|| (!config.needs_tors()).then(Tors::new));
-        let tors = tors
-            .context("the config names ToRs, and the cluster's networks have not been read yet")?;
+        let tors = agent.shared.tors.borrow().clone();
+        ensure!(
+            tors.is_some() || !config.needs_tors(),
+            "the config names ToRs, and the cluster's networks have not been read yet"
+        );
         let asked = device_holders::ask_kubelet(&self.options.kubelet_dir)
             .await
             .map(|now| agent.shared.holders.send_replace(Arc::new(now)));
         let node = HostDevices::open()?;
-        self.inventory = inventory::refresh(&self.inventory, &node, &tors)?;
+        self.inventory = inventory::refresh(&self.inventory, &node, &tors.unwrap_or_default())?;
         guids::flag_shared(
             &mut self.inventory,
             &node,
@@ -78,9 +77,7 @@ impl DevicePluginTask {
         };
         let found = offer::resources(config, &self.inventory, &hcas, &agent.shared.holders());
         if !found.is_empty() {
-            failures.note(
-                asked.context("cannot ask the kubelet which pod has which device (is the chart's kubeletRoot right?)"),
-            );
+            failures.note(asked.context(CANNOT_ASK));
             self.load_connection_manager(&node);
         }
         if hcas.mode == Some(RdmaMode::Shared) {
@@ -102,10 +99,11 @@ impl DevicePluginTask {
 
     /// Upstream's plugin sets these links up, so a node that migrates from it may have nothing else that does.
     fn raise_links(&mut self, node: &HostDevices, hcas: &Hcas, resources: &Resources) {
-        let shared = hcas
-            .all
-            .iter()
-            .filter(|hca| resources.values().any(|it| it.hcas.contains(&hca.name)));
+        let shared = hcas.all.iter().filter(|hca| {
+            resources
+                .values()
+                .any(|resource| resource.hcas.contains(&hca.name))
+        });
         for link in shared
             .flat_map(|hca| &hca.links)
             .filter(|link| self.raised.insert(link.index) && !link.is_up)
@@ -118,12 +116,11 @@ impl DevicePluginTask {
     }
 
     fn report(agent: &Agent, now: &Resources) {
-        let (before, counts) = (
-            agent.shared.resources().unwrap_or_default(),
-            &agent.metrics.resource_devices,
-        );
+        let before = agent.shared.resources();
+        let counts = &agent.metrics.resource_devices;
         for (name, resource) in now {
-            let (healthy, all) = (resource.healthy(), resource.devices.len());
+            let healthy = resource.healthy();
+            let all = resource.devices.len();
             for (health, count) in [("healthy", healthy), ("unhealthy", all - healthy)] {
                 counts
                     .get_or_create(&series(name, health))
@@ -132,22 +129,25 @@ impl DevicePluginTask {
             let summary = |resource: &Resource| (resource.devices.len(), resource.problems());
             if before.get(name).map(summary) != Some(summary(resource)) {
                 log::info!("{name}: {healthy} of {all} healthy");
-                resource
-                    .problems()
-                    .iter()
-                    .for_each(|problem| log::warn!("{name}: {problem}"));
+                for problem in resource.problems() {
+                    log::warn!("{name}: {problem}");
+                }
             }
         }
         for name in before.keys().filter(|name| !now.contains_key(name)) {
             log::info!("{name} is no longer offered");
-            _ = ["healthy", "unhealthy"].map(|health| counts.remove(&series(name, health)));
+            for health in ["healthy", "unhealthy"] {
+                counts.remove(&series(name, health));
+            }
         }
     }
 
-    async fn publish(&mut self, resources: &Resources, holders: &Holders, failures: &mut Failures) {
+    async fn publish(&mut self, agent: &Agent, failures: &mut Failures) {
+        let resources = agent.shared.resources();
+        let holders = agent.shared.holders();
         self.sockets
             .retain(|name, socket| resources.contains_key(name) || socket.withdraw());
-        for (name, resource) in resources {
+        for (name, resource) in resources.iter() {
             let socket = self
                 .sockets
                 .entry(name.clone())
@@ -161,7 +161,7 @@ impl DevicePluginTask {
     }
 }
 
-fn series(name: &ResourceName, health: &str) -> [(&'static str, String); 2] {
+fn series(name: &ResourceName, health: &str) -> Labels<2> {
     [
         ("resource", name.to_string()),
         ("health", health.to_owned()),
@@ -176,17 +176,13 @@ impl Task<Agent> for DevicePluginTask {
     async fn run(&mut self, agent: &Agent) -> Result<()> {
         let mut failures = Failures::default();
         failures.note(self.source.reload());
-        match self.find(agent, &mut failures).await {
-            Ok(found) => {
-                Self::report(agent, &found);
-                agent.shared.resources.send_replace(Some(Arc::new(found)));
-            }
-            Err(error) => _ = failures.note::<()>(Err(error)),
+        let found = self.find(agent, &mut failures).await;
+        if let Some(found) = failures.note(found) {
+            Self::report(agent, &found);
+            agent.shared.resources.send_replace(Some(Arc::new(found)));
         }
         // Even if the node could not be read, a new kubelet must learn of what was last found.
-        let resources = agent.shared.resources().unwrap_or_default();
-        self.publish(&resources, &agent.shared.holders(), &mut failures)
-            .await;
+        self.publish(agent, &mut failures).await;
         failures.finish()
     }
 

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use cni::Declined;
 use cni::call_log::{self, Entry, Follower};
 use model::ErrorKind;
 
@@ -16,12 +15,12 @@ use crate::cluster::runner::Task;
 /// Bounds what one node asks of the API server when a whole job fails at once.
 const MAX_EVENTS_PER_RUN: usize = 16;
 
-pub struct Calls {
+pub struct CallLogReader {
     log: Follower,
     events: Events,
 }
 
-impl Calls {
+impl CallLogReader {
     pub fn new(agent: &Agent) -> Self {
         Self {
             log: Follower::from_end(Path::new(call_log::PATH)),
@@ -30,28 +29,7 @@ impl Calls {
     }
 }
 
-fn count(metrics: &Metrics, entry: &Entry) {
-    let (plugin, verb) = (
-        ("plugin", entry.plugin.clone()),
-        ("verb", entry.verb.clone()),
-    );
-    let code = ("code", entry.code.map_or(0, |code| code.0).to_string());
-    metrics
-        .call_durations
-        .get_or_create(&[plugin.clone(), verb.clone()])
-        .observe(entry.seconds);
-    metrics.calls.get_or_create(&[plugin, verb, code]).inc();
-}
-
-fn event_reason(code: cni::ErrorCode) -> Option<&'static str> {
-    match code.into() {
-        ErrorKind::Exhausted => Some("AddressesExhausted"),
-        ErrorKind::AddressTaken => Some("AddressConflict"),
-        _ => None,
-    }
-}
-
-impl Task<Agent> for Calls {
+impl Task<Agent> for CallLogReader {
     const NAME: &str = "calls";
 
     async fn run(&mut self, agent: &Agent) -> Result<()> {
@@ -66,17 +44,18 @@ impl Task<Agent> for Calls {
             if entry.is_unauthorized {
                 agent.shared.is_credential_trusted.send_replace(false);
             }
-            if let (Some(pod), Some(reason), Some(error)) =
-                (&entry.pod, entry.code.and_then(event_reason), &entry.error)
+            let Some(pod) = &entry.pod else {
+                continue;
+            };
+            if let Some(reason) = entry.code.and_then(event_reason)
+                && let Some(error) = &entry.error
             {
                 warnings.entry((pod, reason)).or_insert(error.clone());
             }
-            if let (Some(pod), Some(Declined { address, mac })) =
-                (&entry.pod, entry.declined.first())
-            {
+            if let Some(declined) = entry.declined.first() {
                 let note = format!(
-                    "{mac} answers for {address} on the wire of {}, so the pod did not get it",
-                    entry.ifname
+                    "{} answers for {} on the wire of {}, so the pod did not get it",
+                    declined.mac, declined.address, entry.ifname
                 );
                 warnings.entry((pod, "AddressDeclined")).or_insert(note);
             }
@@ -87,5 +66,24 @@ impl Task<Agent> for Calls {
             }
         }
         Ok(())
+    }
+}
+
+fn count(metrics: &Metrics, entry: &Entry) {
+    let plugin = ("plugin", entry.plugin.clone());
+    let verb = ("verb", entry.verb.clone());
+    let code = ("code", entry.code.map_or(0, |code| code.0).to_string());
+    metrics
+        .call_durations
+        .get_or_create(&[plugin.clone(), verb.clone()])
+        .observe(entry.seconds);
+    metrics.calls.get_or_create(&[plugin, verb, code]).inc();
+}
+
+fn event_reason(code: cni::ErrorCode) -> Option<&'static str> {
+    match code.into() {
+        ErrorKind::Exhausted => Some("AddressesExhausted"),
+        ErrorKind::AddressTaken => Some("AddressConflict"),
+        _ => None,
     }
 }

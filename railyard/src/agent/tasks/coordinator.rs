@@ -10,13 +10,13 @@ use kube::Api;
 use kube::runtime::watcher::Config;
 
 use crate::agent::context::Agent;
-
 use crate::cluster::holders::{NodeStanding, NodeSummary};
 use crate::cluster::leases::LeaseEntry;
 use crate::cluster::nad::networks::NadNetworks;
-use crate::cluster::range_usage::{RangeUsage, Taken, TakenAddresses};
+use crate::cluster::range_usage::{Taken, TakenAddresses};
 use crate::cluster::runner::Task;
 use crate::cluster::watch::WatchCache;
+use crate::sweep::SweepMode;
 use crate::sweep::cluster::{self, ClusterSweep};
 use crate::sweep::reporter::SweepReporter;
 
@@ -30,59 +30,52 @@ struct LeaseSummary {
     node: Option<Box<str>>,
     /// A digest of the ID that tells the pod's machine from others.
     machine: Option<u64>,
-    /// Kept only for a Lease that is marked as orphaned or will expire, since every run checks such a Lease.
+    /// The whole Lease, if it is marked as orphaned or will expire, since every run checks such a Lease.
     whole: Option<Box<LeaseEntry>>,
-}
-
-fn digest(id: &str) -> u64 {
-    (sandbox::digest(&[id]) >> 64) as u64
 }
 
 impl LeaseSummary {
     fn from_object(object: Object) -> Option<Self> {
         let entry = LeaseEntry::from_object(object)?;
-        let id = entry
-            .stored
-            .lease
-            .pod_holder()
-            .and_then(|it| it.product_uuid.as_deref().or(it.machine_id.as_deref()));
-        let (taken, node, machine) = (
-            (&entry).into(),
-            entry.node().map(Into::into),
-            id.map(digest),
-        );
-        let is_timed = entry.orphaned_since.is_some() || entry.stored.lease.expires.is_some();
+        let lease = &entry.stored.lease;
+        let id = lease.pod_holder().and_then(|holder| {
+            holder
+                .product_uuid
+                .as_deref()
+                .or(holder.machine_id.as_deref())
+        });
+        let is_timed = entry.orphaned_since.is_some() || lease.expires.is_some();
         Some(Self {
-            taken,
-            node,
-            machine,
+            taken: (&entry).into(),
+            node: entry.node().map(Into::into),
+            machine: id.map(digest),
             whole: is_timed.then(|| entry.into()),
         })
     }
 
     /// Whether the Lease's node may be out of service. Only the whole Lease can tell for sure.
     fn may_be_orphaned(&self, nodes: &HashMap<String, NodeSummary>) -> bool {
-        let is_in_service = |NodeSummary {
-                                 identity,
-                                 is_out_of_service,
-                                 ..
-                             }: &NodeSummary| {
-            let ids = || {
-                identity
-                    .product_uuid
-                    .iter()
-                    .chain(&identity.machine_id)
-                    .map(|id| digest(id))
-            };
-            !is_out_of_service
-                && self
+        let is_in_service = |node: &NodeSummary| {
+            let mut ids = node
+                .identity
+                .product_uuid
+                .iter()
+                .chain(&node.identity.machine_id)
+                .peekable();
+            let is_same_machine = ids.peek().is_none()
+                || self
                     .machine
-                    .is_none_or(|own| ids().next().is_none() || ids().any(|id| id == own))
+                    .is_none_or(|own| ids.any(|id| digest(id) == own));
+            is_same_machine && !node.is_out_of_service
         };
         self.node
             .as_deref()
             .is_some_and(|node| !nodes.get(node).is_some_and(is_in_service))
     }
+}
+
+fn digest(id: &str) -> u64 {
+    (sandbox::digest(&[id]) >> 64) as u64
 }
 
 pub struct Coordinator {
@@ -106,7 +99,7 @@ impl Coordinator {
                 Some(NodeSummary::from_node(node))
             }),
             reported: HashSet::new(),
-            sweep: ClusterSweep::new(options, false),
+            sweep: ClusterSweep::new(options, SweepMode::Apply),
             reporter: agent.sweep_reporter("cluster"),
         }
     }
@@ -115,18 +108,20 @@ impl Coordinator {
         let named = |machine: &NodeSummary| (machine.identity.name.clone(), machine.clone());
         let nodes: HashMap<String, NodeSummary> =
             self.nodes.read(|all| all.map(named).collect()).await?;
-        let is_due = |lease: &&LeaseSummary| {
-            lease.whole.is_some()
-                || (lease.node.as_deref() != Some(&agent.node_name)
-                    && lease.may_be_orphaned(&nodes))
-        };
-        let due = |lease: &LeaseSummary| (lease.taken.address_key.clone(), lease.whole.clone());
-        let mut entries = Vec::new();
-        for (address_key, whole) in self
+        let due: Vec<_> = self
             .leases
-            .read(|all| all.filter(is_due).map(due).collect::<Vec<_>>())
-            .await?
-        {
+            .read(|all| {
+                all.filter(|lease| {
+                    lease.whole.is_some()
+                        || (lease.node.as_deref() != Some(&agent.node_name)
+                            && lease.may_be_orphaned(&nodes))
+                })
+                .map(|lease| (lease.taken.address_key.clone(), lease.whole.clone()))
+                .collect()
+            })
+            .await?;
+        let mut entries = Vec::new();
+        for (address_key, whole) in due {
             entries.extend(match whole {
                 Some(entry) => Some(*entry),
                 None => agent.lease_client.get(&address_key).await?,
@@ -137,26 +132,24 @@ impl Coordinator {
 
     async fn report_mistakes(&mut self, agent: &Agent, nads: &[NadNetworks]) {
         let mut reported = HashSet::new();
-        for (nad, mistake) in nads
-            .iter()
-            .filter_map(|nad| Some((nad, nad.mistake.as_ref()?)))
-        {
+        for nad in nads {
+            let Some(mistake) = &nad.mistake else {
+                continue;
+            };
             let key = (nad.definition.clone(), mistake.clone());
             let note = format!(
                 "no pod can attach to it, and the nodes keep its last good ToRs: {mistake}"
             );
-            let is_reported = self.reported.contains(&key) || {
+            if !self.reported.contains(&key) {
                 log::warn!("NAD {}: {note}", nad.definition);
                 // A new recorder, or a second mistake would only raise the count of the first mistake's event.
-                let posted = agent
-                    .events()
-                    .post(&nad.reference, "InvalidConfig", &note)
-                    .await;
-                posted
-                    .inspect_err(|failure| log::warn!("{failure:#}"))
-                    .is_ok()
-            };
-            reported.extend(is_reported.then_some(key));
+                let events = agent.events();
+                if let Err(failure) = events.post(&nad.reference, "InvalidConfig", &note).await {
+                    log::warn!("{failure:#}");
+                    continue;
+                }
+            }
+            reported.insert(key);
         }
         self.reported = reported;
     }
@@ -169,33 +162,23 @@ impl Coordinator {
             .read(|all| all.map(|lease| lease.taken.clone()).collect())
             .await?;
         let usages = taken_addresses.usages(nads.iter().flat_map(|nad| &nad.networks));
-        agent.metrics.range_addresses.clear();
-        for RangeUsage {
-            space,
-            range,
-            tor,
-            used,
-            excluded,
-            free,
-            networks,
-            ..
-        } in usages
-        {
-            let nad = networks[..networks.len().min(MAX_NADS_IN_A_LABEL)].join(",");
-            let (range, tor) = (range.to_string(), tor.unwrap_or_default());
-            for (state, count) in [("used", used), ("excluded", excluded), ("free", free)] {
+        let gauges = &agent.metrics.range_addresses;
+        gauges.clear();
+        for mut usage in usages {
+            usage.networks.truncate(MAX_NADS_IN_A_LABEL);
+            for (state, count) in [
+                ("used", usage.used),
+                ("excluded", usage.excluded),
+                ("free", usage.free),
+            ] {
                 let labels = [
-                    ("range", &*range),
-                    ("space", &space),
-                    ("tor", &tor),
-                    ("nads", &nad),
-                    ("state", state),
+                    ("range", usage.range.to_string()),
+                    ("space", usage.space.clone()),
+                    ("tor", usage.tor.clone().unwrap_or_default()),
+                    ("nads", usage.networks.join(",")),
+                    ("state", state.into()),
                 ];
-                agent
-                    .metrics
-                    .range_addresses
-                    .get_or_create(&labels.map(|(key, text)| (key, text.to_owned())))
-                    .set(count as f64);
+                gauges.get_or_create(&labels).set(count as f64);
             }
         }
         Ok(())

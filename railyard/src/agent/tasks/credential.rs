@@ -17,15 +17,12 @@ impl Task<Agent> for CredentialRenewal {
         let path = agent.node.plugin_kubeconfig();
         // A token also dies early, with its service account or the cluster's signing key.
         let is_trusted = *agent.shared.is_credential_trusted.borrow();
-        let is_due = !is_trusted || !agent.issuer.is_fresh(&path)?;
-        let renewed = if is_due {
-            agent.issuer.renew(&path).await
-        } else {
-            Ok(())
-        };
-        if is_due && renewed.is_ok() {
-            agent.shared.is_credential_trusted.send_replace(true);
-            log::info!("renewed {}", path.display());
+        let mut renewed = Ok(());
+        if !is_trusted || !agent.issuer.is_fresh(&path)? {
+            renewed = agent.issuer.renew(&path).await.inspect(|()| {
+                agent.shared.is_credential_trusted.send_replace(true);
+                log::info!("renewed {}", path.display());
+            });
         }
         let expiry = Validity::at(&path)
             .and_then(|token| token.expiry().duration_since(SystemTime::UNIX_EPOCH).ok());

@@ -23,7 +23,9 @@ pub struct Election {
     record: WatchCache<ConfigMap, ConfigMap>,
     /// How long a coordinator may leave its record unchanged.
     takeover_after: Duration,
-    last_change: (Option<String>, Instant),
+    /// The record's resource version, and when this agent first saw that version.
+    version: Option<String>,
+    changed_at: Instant,
 }
 
 impl Election {
@@ -34,12 +36,12 @@ impl Election {
             Config::default().fields(&format!("metadata.name={NAME}")),
             Some,
         );
-        let takeover_after = (3 * agent.interval).max(MIN_TAKEOVER_AFTER);
         Self {
             api,
             record,
-            takeover_after,
-            last_change: (None, Instant::now()),
+            takeover_after: (3 * agent.interval).max(MIN_TAKEOVER_AFTER),
+            version: None,
+            changed_at: Instant::now(),
         }
     }
 
@@ -49,12 +51,13 @@ impl Election {
         let version = record
             .as_ref()
             .and_then(|record| record.metadata.resource_version.clone());
-        if self.last_change.0 != version {
-            self.last_change = (version.clone(), Instant::now());
+        if self.version != version {
+            self.version.clone_from(&version);
+            self.changed_at = Instant::now();
         }
         let holder = record.as_ref().and_then(coordinator_in);
         if holder.is_some_and(|holder| holder != node)
-            && self.last_change.1.elapsed() < self.takeover_after
+            && self.changed_at.elapsed() < self.takeover_after
         {
             return Ok(false);
         }
@@ -77,6 +80,18 @@ impl Election {
     }
 }
 
+impl Task<Agent> for Election {
+    const NAME: &str = "election";
+
+    async fn run(&mut self, agent: &Agent) -> Result<()> {
+        let outcome = self.campaign(&agent.node_name).await;
+        let is_coordinator = matches!(outcome, Ok(true));
+        agent.shared.is_coordinator.send_replace(is_coordinator);
+        agent.metrics.is_coordinator.set(is_coordinator.into());
+        outcome.map(drop)
+    }
+}
+
 fn coordinator_in(record: &ConfigMap) -> Option<&String> {
     record.data.as_ref()?.get("node")
 }
@@ -96,18 +111,6 @@ fn new_record(node: &str, version: Option<String>) -> ConfigMap {
             ..ObjectMeta::default()
         },
         ..ConfigMap::default()
-    }
-}
-
-impl Task<Agent> for Election {
-    const NAME: &str = "election";
-
-    async fn run(&mut self, agent: &Agent) -> Result<()> {
-        let outcome = self.campaign(&agent.node_name).await;
-        let is_coordinator = matches!(outcome, Ok(true));
-        agent.shared.is_coordinator.send_replace(is_coordinator);
-        agent.metrics.is_coordinator.set(is_coordinator.into());
-        outcome.map(drop)
     }
 }
 

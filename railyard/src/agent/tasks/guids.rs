@@ -10,7 +10,6 @@ use vf::{DeviceLock, GuidRepair, HostDevices, InfinibandGuids, UverbsNumber};
 use crate::agent::context::Agent;
 use crate::cluster::runner::Task;
 use crate::host::health::UnhealthyReason;
-
 use crate::host::vf_usage::{self, LinkUp};
 use crate::host::{attachments, guids, inventory};
 
@@ -33,10 +32,10 @@ impl Task<Agent> for GuidAssignment {
     async fn run(&mut self, agent: &Agent) -> Result<()> {
         self.failed.retain(|_, when| when.elapsed() < RETRY_AFTER);
         let start = Instant::now();
-        for id in candidates(agent)
-            .into_iter()
-            .take_while(|_| start.elapsed() < MAX_RUN && !agent.shutdown.is_requested())
-        {
+        for id in candidates(agent) {
+            if start.elapsed() >= MAX_RUN || agent.shutdown.is_requested() {
+                break;
+            }
             let node = HostDevices::open()?;
             let key = (id.clone(), node.sysfs.instance(&id));
             if !self.failed.contains_key(&key)
@@ -51,16 +50,14 @@ impl Task<Agent> for GuidAssignment {
 }
 
 fn candidates(agent: &Agent) -> Vec<DeviceId> {
-    let (resources, holders) = (
-        agent.shared.resources().unwrap_or_default(),
-        agent.shared.holders(),
-    );
+    let resources = agent.shared.resources();
+    let holders = agent.shared.holders();
     let devices = resources.values().flat_map(|resource| &resource.devices);
     // A VF may be without a driver because a repair was interrupted.
-    let unhealthy = devices.filter(|it| match it.unhealthy_reason {
+    let unhealthy = devices.filter(|device| match device.unhealthy_reason {
         Some(UnhealthyReason::ZeroGuid | UnhealthyReason::NoDriver) => true,
         // A pod of the host's network may be using the VF without moving it.
-        Some(UnhealthyReason::SharedGuid(_)) => !holders.contains_key(&it.id),
+        Some(UnhealthyReason::SharedGuid(_)) => !holders.contains_key(&device.id),
         _ => false,
     });
     unhealthy
@@ -76,10 +73,9 @@ async fn assign_guid(agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result
     if node.sysfs.driver(id)?.is_none() {
         return Ok(());
     }
-    let (pf, address) = (node.pf_link(id)?, node.sysfs.pf_of(id)?);
-    let repair = GuidRepair::on(&pf, address, InfinibandGuids::Keep);
-    let repair =
-        repair.context("on InfiniBand, a GUID must be one that the subnet manager knows")?;
+    let pf = node.pf_link(id)?;
+    let repair = GuidRepair::on(&pf, node.sysfs.pf_of(id)?, InfinibandGuids::Keep)
+        .context("on InfiniBand, a GUID must be one that the subnet manager knows")?;
     let lock = DeviceLock::acquire(id).await?;
     // Since the last inventory, the host may have begun to use the VF, or the VF that shared its GUID may have a new one.
     let mut inventory = inventory::observe(node)?;

@@ -5,11 +5,11 @@ use std::future::pending;
 
 use addresses::node::{LabelCache, Labels};
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::Node as NodeObject;
+use k8s_openapi::api::core::v1::Node;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher::Config;
 use kube::{Api, Client};
-use netlink::RdmaMode;
+use netlink::{Rdma, RdmaMode};
 use serde_json::{Map, Value, json};
 use vf::HostDevices;
 
@@ -33,7 +33,7 @@ const TOR: &str = "tor.railyard.cni/";
 
 /// This task also finds each PF's ToR for the device plugin, with or without labelling.
 pub struct NodeLabels {
-    own_node: WatchCache<NodeObject, Labels>,
+    own_node: WatchCache<Node, Labels>,
     /// The Node's labels at the last run.
     present: Option<Labels>,
     inventory: Inventory,
@@ -44,7 +44,6 @@ pub struct NodeLabels {
 
 impl NodeLabels {
     pub fn new(agent: &Agent, is_labelling: bool) -> Self {
-        let api: Api<NodeObject> = Api::all(agent.client.clone());
         let escaped = agent
             .node_name
             .replace('\\', "\\\\")
@@ -53,7 +52,7 @@ impl NodeLabels {
         let only_own = Config::default()
             .fields(&format!("metadata.name={escaped}"))
             .any_semantic();
-        let own_node = WatchCache::new(api, only_own, |node| {
+        let own_node = WatchCache::new(Api::all(agent.client.clone()), only_own, |node: Node| {
             Some(node.metadata.labels.unwrap_or_default())
         });
         Self {
@@ -66,32 +65,31 @@ impl NodeLabels {
     }
 
     fn wanted(&self, node: &HostDevices, tors: &Tors, resources: &Resources) -> Result<Labels> {
-        let devices = node
-            .host
-            .rdma
-            .as_ref()
-            .map_or(Ok(Vec::new()), netlink::Rdma::devices)?;
+        let rdma = node.host.rdma.as_ref();
+        let devices = rdma.map_or(Ok(Vec::new()), Rdma::devices)?;
         let functions = || self.inventory.functions.values();
         // In exclusive mode the host may see no RDMA device, since all can be in pods.
-        let with_rdma = functions()
+        let is_infiniband: BTreeSet<bool> = functions()
             .filter(|function| function.has_rdma)
-            .map(|function| function.pf.is_infiniband);
-        let on_host = devices
-            .iter()
-            .map(|device| device.protocol.as_deref() == Some("ib"));
-        let layers: BTreeSet<bool> = with_rdma.chain(on_host).collect();
-        let mode = node
-            .host
-            .rdma
-            .as_ref()
-            .filter(|_| !layers.is_empty())
-            .map(netlink::Rdma::mode)
-            .transpose()?;
+            .map(|function| function.pf.is_infiniband)
+            .chain(
+                devices
+                    .iter()
+                    .map(|device| device.protocol.as_deref() == Some("ib")),
+            )
+            .collect();
+        let link_layer = match Vec::from_iter(is_infiniband)[..] {
+            [] => None,
+            [true] => Some("infiniband"),
+            [false] => Some("ethernet"),
+            _ => Some("mixed"),
+        };
+        let mode = link_layer.and(rdma).map(Rdma::mode).transpose()?;
+        let has_vfs = functions().any(|function| function.kind == Kind::Vf);
+        // In the order of `OWN`.
         let values = [
-            functions()
-                .any(|function| function.kind == Kind::Vf)
-                .then_some("true"),
-            (!layers.is_empty()).then_some("true"),
+            has_vfs.then_some("true"),
+            link_layer.and(Some("true")),
             mode.map(|mode| {
                 if mode == RdmaMode::Shared {
                     "shared"
@@ -99,15 +97,7 @@ impl NodeLabels {
                     "exclusive"
                 }
             }),
-            match Vec::from_iter(layers)[..] {
-                [] => None,
-                [is_infiniband] => Some(if is_infiniband {
-                    "infiniband"
-                } else {
-                    "ethernet"
-                }),
-                _ => Some("mixed"),
-            },
+            link_layer,
         ];
         let own = OWN
             .into_iter()
@@ -122,11 +112,12 @@ impl NodeLabels {
             .iter()
             .filter_map(|(&pf, placement)| Some((pf, placement.tor.clone()?)))
             .collect();
-        let (mut rails, mut unnamed) = (Vec::new(), tors.clone());
+        let mut rails = Vec::new();
+        let mut unnamed = tors.clone();
         for (name, resource) in resources {
-            let of_its_pfs: BTreeSet<_> =
+            let own_tors: BTreeSet<_> =
                 resource.offers().map(|offer| tors.get(&offer.pf)).collect();
-            if let [Some(tor)] = Vec::from_iter(of_its_pfs)[..] {
+            if let [Some(tor)] = Vec::from_iter(own_tors)[..] {
                 rails.push((name.without_prefix().to_owned(), tor.clone()));
                 unnamed.retain(|pf, _| resource.offers().all(|offer| offer.pf != *pf));
             }
@@ -136,8 +127,8 @@ impl NodeLabels {
             .filter_map(|(pf, tor)| Some((self.inventory.pfs.get(&pf)?.name(), tor)));
         let label = |(rail, tor): (String, String)| {
             Some((
-                format!("{TOR}{}", Name::like(&rail)?.0),
-                Name::like(&tor)?.0,
+                format!("{TOR}{}", Name::nearest_to(&rail)?.0),
+                Name::nearest_to(&tor)?.0,
             ))
         };
         pfs.chain(rails).filter_map(label).collect()
@@ -151,12 +142,14 @@ impl Task<Agent> for NodeLabels {
         self.lacked_resources = false;
         let present = self.own_node.read(|nodes| nodes.next().cloned()).await?;
         self.present.clone_from(&present);
-        let (node, data_dir) = (HostDevices::open()?, &agent.node.data_dir);
-        present
-            .iter()
-            .try_for_each(|present| LabelCache::drop_unless(data_dir, present))?;
+        let node = HostDevices::open()?;
+        let data_dir = &agent.node.data_dir;
+        if let Some(present) = &present {
+            LabelCache::drop_unless(data_dir, present)?;
+        }
         self.inventory = inventory::refresh(&self.inventory, &node, &Tors::new())?;
-        let (nads, earlier) = (agent.read_nads().await?, tors::last_found(data_dir));
+        let nads = agent.read_nads().await?;
+        let earlier = tors::last_found(data_dir);
         let tors = tors::find(
             &self.inventory,
             &agent.node_name,
@@ -171,18 +164,16 @@ impl Task<Agent> for NodeLabels {
         }
         agent.shared.tors.send_replace(Some(tors.clone()));
         // A rail is named after its resource, so labelling waits for the resources.
-        let resources = agent.shared.resources();
+        let resources = agent.shared.resources.borrow().clone();
         self.lacked_resources = resources.is_none();
-        let resources = resources.filter(|_| self.is_labelling);
-        let Some((present, resources)) = present.zip(resources) else {
-            return Ok(());
-        };
-        apply(
-            &agent.client,
-            &agent.node_name,
-            changes(&present, &self.wanted(&node, &tors, &resources)?),
-        )
-        .await
+        if self.is_labelling
+            && let Some(present) = present
+            && let Some(resources) = resources
+        {
+            let wanted = self.wanted(&node, &tors, &resources)?;
+            apply(&agent.client, &agent.node_name, changes(&present, &wanted)).await?;
+        }
+        Ok(())
     }
 
     /// A changed label may choose other ToRs for the node.
@@ -198,12 +189,9 @@ impl Task<Agent> for NodeLabels {
 
 pub async fn apply(client: &Client, node: &str, changes: Map<String, Value>) -> Result<()> {
     if !changes.is_empty() {
-        let (api, patch) = (
-            Api::<NodeObject>::all(client.clone()),
-            json!({"metadata": {"labels": changes}}),
-        );
-        let patched = api
-            .patch_metadata(node, &PatchParams::default(), &Patch::Merge(patch))
+        let patch = Patch::Merge(json!({"metadata": {"labels": changes}}));
+        let patched = Api::<Node>::all(client.clone())
+            .patch_metadata(node, &PatchParams::default(), &patch)
             .await;
         patched.context(
             "cannot label the Node (apply this release's chart, or pass --no-node-labels)",
@@ -214,13 +202,11 @@ pub async fn apply(client: &Client, node: &str, changes: Map<String, Value>) -> 
 
 /// A patch from the `present` labels to the `wanted` ones, which touches only Railyard's.
 pub fn changes(present: &Labels, wanted: &Labels) -> Map<String, Value> {
-    let own = present
+    present
         .keys()
-        .filter(|key| OWN.contains(&key.as_str()) || key.starts_with(TOR));
-    let changed = own
+        .filter(|key| OWN.contains(&key.as_str()) || key.starts_with(TOR))
         .chain(wanted.keys())
-        .filter(|key| present.get(*key) != wanted.get(*key));
-    changed
+        .filter(|key| present.get(*key) != wanted.get(*key))
         .map(|key| (key.clone(), json!(wanted.get(key))))
         .collect()
 }

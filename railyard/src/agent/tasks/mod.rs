@@ -1,7 +1,6 @@
 //! The agent's periodic tasks, one to a file.
 
 pub mod calls;
-
 pub mod coordinator;
 pub mod credential;
 pub mod election;

@@ -15,15 +15,15 @@ use crate::cluster::confirmed_leases::ConfirmedLeases;
 use crate::cluster::leases::LeaseEntry;
 use crate::cluster::runner::Task;
 use crate::cluster::watch::WatchCache;
-use crate::sweep::NodeSweep;
 use crate::sweep::reporter::SweepReporter;
+use crate::sweep::{NodeSweep, SweepMode, exclude_pf_addresses, restore_devices, sweep_addresses};
 
 /// How often an unreachable API server is tried. The server may come back with an older etcd, and pods may start at once.
 const RECONNECT_EVERY: Duration = Duration::from_secs(2);
 
 pub struct NodeSweepTask {
     leases: WatchCache<Object, LeaseEntry>,
-    /// What the watch had at the last run.
+    /// The revisions that the watch had at the last run.
     watched: Vec<Revision>,
     confirmed: ConfirmedLeases,
     reporter: SweepReporter,
@@ -35,16 +35,15 @@ impl NodeSweepTask {
         let own = Config::default()
             .labels(&object::selector(&Query::Node(agent.node_name.clone())))
             .any_semantic();
-        let leases = WatchCache::new(agent.lease_client.api(), own, LeaseEntry::from_object);
         Self {
-            leases,
+            leases: WatchCache::new(agent.lease_client.api(), own, LeaseEntry::from_object),
             watched: Vec::new(),
             confirmed: ConfirmedLeases::default(),
             reporter: agent.sweep_reporter("node"),
         }
     }
 
-    async fn addresses(&mut self, agent: &Agent, sweep: &mut NodeSweep<'_>) -> Result<()> {
+    async fn sweep_leases(&mut self, agent: &Agent, sweep: &mut NodeSweep<'_>) -> Result<()> {
         let watched: Vec<LeaseEntry> = self
             .leases
             .read(|entries| entries.cloned().collect())
@@ -54,18 +53,13 @@ impl NodeSweepTask {
             .map(|entry| entry.stored.revision.clone())
             .collect();
         let entries = self.confirmed.correct(&agent.lease_client, watched).await?;
-        agent.metrics.node_addresses.set(
-            entries
-                .iter()
-                .filter_map(|entry| entry.stored.lease.pod_holder())
-                .count()
-                .try_into()?,
-        );
-        sweep.addresses(Some((&agent.lease_client, &entries))).await;
+        let held = entries
+            .iter()
+            .filter_map(|entry| entry.stored.lease.pod_holder());
+        agent.metrics.node_addresses.set(held.count().try_into()?);
+        sweep_addresses(sweep, Some(&agent.lease_client), &entries).await;
         let nads = agent.read_nads().await?;
-        sweep
-            .exclude_pf_addresses(&agent.lease_client, &entries, &nads)
-            .await
+        exclude_pf_addresses(sweep, &agent.lease_client, &entries, &nads).await
     }
 }
 
@@ -73,9 +67,9 @@ impl Task<Agent> for NodeSweepTask {
     const NAME: &str = "node-sweep";
 
     async fn run(&mut self, agent: &Agent) -> Result<()> {
-        let mut sweep = NodeSweep::new(&agent.node_name, &agent.node, false);
-        sweep.devices().await;
-        let swept = self.addresses(agent, &mut sweep).await;
+        let mut sweep = NodeSweep::new(&agent.node_name, &agent.node, SweepMode::Apply);
+        restore_devices(&mut sweep).await;
+        let swept = self.sweep_leases(agent, &mut sweep).await;
         self.reporter.report(sweep.outcomes).await.and(swept)
     }
 

@@ -1,6 +1,7 @@
-//! Keeping the installed plugins in place, where the runtime finds them. While all is well a run only reads the files' metadata.
+//! Keeping the installed plugins in place, where the runtime finds them.
+//!
+//! While all is well a run only reads the files' metadata.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -8,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use sandbox::record::{self, Found};
 
 use crate::agent::context::Agent;
+use crate::agent::file_version::{FileVersion, file_version};
 use crate::cluster::runner::Task;
 use crate::host::executables::{self, EXECUTABLES, TakenOver, UpstreamName, is_railyards};
 use crate::host::files::Action;
@@ -16,56 +18,12 @@ use crate::host::runtime;
 /// Finding the runtime reads every process's name.
 const RUNTIME_INTERVAL: Duration = Duration::from_secs(60);
 
-/// A file's inode and the time of its last change; none for a missing file.
-type FileVersion = Option<(u64, i64, i64)>;
-
 #[derive(Default)]
 pub struct PluginRepair {
     /// The files as they were when they were last found correct.
     verified: Vec<FileVersion>,
     /// When the runtime was last seen to use the plugins' directory.
     runtime_checked: Option<Instant>,
-}
-
-fn file_versions(bin_dir: &Path, names: &[UpstreamName]) -> Vec<FileVersion> {
-    let files = EXECUTABLES
-        .into_iter()
-        .chain(names.iter().map(|name| name.file_and_executable().0));
-    let version = |file| {
-        bin_dir
-            .join(file)
-            .symlink_metadata()
-            .ok()
-            .map(|it| (it.ino(), it.ctime(), it.ctime_nsec()))
-    };
-    files.map(version).collect()
-}
-
-/// Copies from the installed plugin if that is Railyard's, which may be a newer release, and else from the agent's image.
-fn repair(bin_dir: &Path, names: &[UpstreamName]) -> Result<()> {
-    let own_directory = std::env::current_exe()?.with_file_name("");
-    let source = |name: &str| {
-        Some(bin_dir.join(name))
-            .filter(|it| is_railyards(it))
-            .unwrap_or(own_directory.join(name))
-    };
-    for name in EXECUTABLES {
-        ensure!(
-            is_railyards(&source(name)),
-            "{name} is not Railyard's, and {own_directory:?} has no copy of it"
-        );
-    }
-    for step in executables::steps(source, bin_dir, names)?
-        .iter()
-        .filter(|step| step.action != Action::Unchanged)
-    {
-        step.apply()?;
-        log::warn!(
-            "put {} back: something had replaced or removed it",
-            step.path.display()
-        );
-    }
-    Ok(())
 }
 
 impl Task<Agent> for PluginRepair {
@@ -95,4 +53,39 @@ impl Task<Agent> for PluginRepair {
         }
         Ok(())
     }
+}
+
+fn file_versions(bin_dir: &Path, names: &[UpstreamName]) -> Vec<FileVersion> {
+    let files = EXECUTABLES
+        .into_iter()
+        .chain(names.iter().map(|name| name.file_and_executable().0));
+    files
+        .map(|file| file_version(bin_dir.join(file).symlink_metadata()))
+        .collect()
+}
+
+/// Copies from the installed plugin if that is Railyard's, which may be a newer release, and else from the agent's image.
+fn repair(bin_dir: &Path, names: &[UpstreamName]) -> Result<()> {
+    let own_directory = std::env::current_exe()?.with_file_name("");
+    let source = |name: &str| {
+        Some(bin_dir.join(name))
+            .filter(|installed| is_railyards(installed))
+            .unwrap_or(own_directory.join(name))
+    };
+    for name in EXECUTABLES {
+        ensure!(
+            is_railyards(&source(name)),
+            "{name} is not Railyard's, and {own_directory:?} has no copy of it"
+        );
+    }
+    for step in executables::steps(source, bin_dir, names)? {
+        if step.action != Action::Unchanged {
+            step.apply()?;
+            log::warn!(
+                "put {} back: something had replaced or removed it",
+                step.path.display()
+            );
+        }
+    }
+    Ok(())
 }

@@ -25,7 +25,9 @@ impl Task<Agent> for RdmaCounters {
 /// No namespace is held beyond the run, since that would keep a dead pod's VFs and addresses from coming back.
 fn sample_node(agent: &Agent) -> Result<Vec<RdmaSample>> {
     let sandboxes = attachments::by_sandbox(attachments::all(&agent.node)?);
-    let (node, observer, mut samples) = (HostDevices::open()?, Observer::new()?, Vec::new());
+    let node = HostDevices::open()?;
+    let observer = Observer::new()?;
+    let mut samples = Vec::new();
     for (sandbox, attachments) in sandboxes {
         if let Liveness::Alive(namespace) = observer.liveness(&sandbox) {
             // A DEL may take a device away while it is read, and must not cost the other pods their series.

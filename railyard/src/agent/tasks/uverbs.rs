@@ -13,19 +13,12 @@ use vf::{AllocationCheckpoint, DeviceLock, HostDevices, uverbs_numbers};
 
 use crate::agent::context::Agent;
 use crate::cluster::runner::Task;
-
 use crate::host::attachments;
 use crate::host::device_holders::{self, Holders};
 use crate::host::vf_usage::{self, LinkUp};
 
 /// Another pod's end may allow what could not be done.
 const RETRY_AFTER: Duration = Duration::from_secs(15);
-
-pub struct UverbsRenumbering {
-    kubelet_dir: PathBuf,
-    /// When and why each VF's renumbering last failed.
-    failed: BTreeMap<DeviceId, (Instant, String)>,
-}
 
 /// The healthy VFs that are offered with their RDMA devices, and that no pod has attached.
 #[derive(Default)]
@@ -34,6 +27,12 @@ struct VfsOnHost {
     spare: BTreeMap<u32, DeviceId>,
     /// The VFs of waiting pods, each with its present number and the number that its container was given.
     wanted: BTreeMap<DeviceId, (u32, u32)>,
+}
+
+pub struct UverbsRenumbering {
+    kubelet_dir: PathBuf,
+    /// When and why each VF's renumbering last failed.
+    failed: BTreeMap<DeviceId, (Instant, String)>,
 }
 
 impl UverbsRenumbering {
@@ -45,48 +44,43 @@ impl UverbsRenumbering {
     }
 
     fn observe(&self, agent: &Agent, node: &HostDevices, holders: &Holders) -> Result<VfsOnHost> {
-        let (checkpoint, mut on_host) = (
-            AllocationCheckpoint::read(&agent.node.data_dir, &self.kubelet_dir),
-            VfsOnHost::default(),
-        );
-        let (resources, attached) = (
-            agent.shared.resources().unwrap_or_default(),
-            attachments::journal_store(&agent.node).entries()?,
-        );
+        let checkpoint = AllocationCheckpoint::read(&agent.node.data_dir, &self.kubelet_dir);
+        let resources = agent.shared.resources();
+        let attached = attachments::journal_store(&agent.node).entries()?;
         let number_of = |id: &DeviceId| uverbs_numbers(&node.sysfs.rdma_files(id).ok()?).pop();
-        let healthy = resources
-            .values()
-            .flat_map(|resource| &resource.devices)
-            .filter(|it| it.unhealthy_reason.is_none());
-        for id in healthy
-            .filter_map(|device| device.function.as_ref())
-            .filter(|it| it.with_rdma)
-            .map(|it| &it.id)
-        {
-            let is_on_host = attached.iter().all(|entry| entry.device != *id)
-                && !node.sysfs.rdma_names(id)?.is_empty();
-            let Some(own) = number_of(id).filter(|_| is_on_host) else {
+        let mut on_host = VfsOnHost::default();
+        for device in resources.values().flat_map(|resource| &resource.devices) {
+            let id = match &device.function {
+                Some(offer) if offer.with_rdma && device.unhealthy_reason.is_none() => &offer.id,
+                _ => continue,
+            };
+            if attached.iter().any(|entry| entry.device == *id)
+                || node.sysfs.rdma_names(id)?.is_empty()
+            {
+                continue;
+            }
+            let Some(own) = number_of(id) else {
                 continue;
             };
-            let Some(holder) = holders.get(&id.to_string()) else {
+            let Some(holder) = holders.get(&device.id) else {
                 on_host.spare.insert(own, id.clone());
                 continue;
             };
             let allocated = checkpoint
-                .for_device(&holder.resource, &id.to_string(), &[])
+                .for_device(&holder.resource, &device.id, &[])
                 .ok()
                 .flatten()
                 .unwrap_or_default();
             // A container's VFs of one resource may have its numbers in any order.
-            let siblings = holders
+            let siblings: Vec<u32> = holders
                 .iter()
                 .filter(|(_, other)| *other == holder)
-                .filter_map(|(id, _)| id.parse().ok());
-            let of_siblings: Vec<u32> = siblings.filter_map(|id| number_of(&id)).collect();
+                .filter_map(|(id, _)| number_of(&id.parse().ok()?))
+                .collect();
             let given = allocated.uverbs();
             if allocated.cdi || given.contains(&own) {
                 on_host.wanted.insert(id.clone(), (own, own));
-            } else if let Some(&lost) = given.iter().find(|number| !of_siblings.contains(number)) {
+            } else if let Some(&lost) = given.iter().find(|number| !siblings.contains(number)) {
                 on_host.wanted.insert(id.clone(), (own, lost));
                 on_host.spare.insert(own, id.clone());
             }
@@ -96,11 +90,8 @@ impl UverbsRenumbering {
 
     async fn restore(&self, agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result<()> {
         // The kubelet may have allocated a spare VF since the last query.
-        let VfsOnHost { mut spare, wanted } = self.observe(
-            agent,
-            node,
-            &device_holders::ask_kubelet(&self.kubelet_dir).await?,
-        )?;
+        let holders = device_holders::ask_kubelet(&self.kubelet_dir).await?;
+        let VfsOnHost { mut spare, wanted } = self.observe(agent, node, &holders)?;
         let Some(&(own, target)) = wanted.get(id) else {
             return Ok(());
         };
@@ -132,27 +123,6 @@ impl UverbsRenumbering {
     }
 }
 
-/// The VFs to unbind and then bind, so that `id` gets `target` and no lower number is left free.
-fn order<'a>(
-    taken: &BTreeSet<u32>,
-    (id, own): (&'a DeviceId, u32),
-    target: u32,
-    spare: &'a BTreeMap<u32, DeviceId>,
-) -> Option<Vec<&'a DeviceId>> {
-    let holder = if own != target && taken.contains(&target) {
-        Some(spare.get(&target)?)
-    } else {
-        None
-    };
-    let free_below = (0..target)
-        .filter(|number| *number == own || !taken.contains(number))
-        .count();
-    let higher = spare.range(target + 1..).rev().map(|(_, other)| other);
-    let first: Vec<&DeviceId> = holder.into_iter().chain(higher).take(free_below).collect();
-    let last = holder.filter(|_| free_below == 0);
-    (first.len() == free_below).then(|| first.into_iter().chain([id]).chain(last).collect())
-}
-
 impl Task<Agent> for UverbsRenumbering {
     const NAME: &str = "uverbs";
     const MAX_PAUSE: Duration = Duration::from_secs(2);
@@ -182,19 +152,38 @@ impl Task<Agent> for UverbsRenumbering {
         let Some((id, _)) = wrong.min_by_key(|(_, (_, target))| target) else {
             return Ok(());
         };
-        if let Err(why) = self
-            .restore(agent, &node, id)
-            .await
-            .map_err(|error| format!("{error:#}"))
-            && self
+        if let Err(error) = self.restore(agent, &node, id).await {
+            let why = format!("{error:#}");
+            let earlier = self
                 .failed
-                .insert(id.clone(), (Instant::now(), why.clone()))
-                .is_none_or(|(_, earlier)| earlier != why)
-        {
-            log::warn!("cannot give {id} its device file back: {why}");
+                .insert(id.clone(), (Instant::now(), why.clone()));
+            if earlier.is_none_or(|(_, earlier)| earlier != why) {
+                log::warn!("cannot give {id} its device file back: {why}");
+            }
         }
         Ok(())
     }
+}
+
+/// The VFs to unbind and then bind, so that `id` gets `target` and no lower number is left free.
+fn order<'a>(
+    taken: &BTreeSet<u32>,
+    (id, own): (&'a DeviceId, u32),
+    target: u32,
+    spare: &'a BTreeMap<u32, DeviceId>,
+) -> Option<Vec<&'a DeviceId>> {
+    let holder = if own != target && taken.contains(&target) {
+        Some(spare.get(&target)?)
+    } else {
+        None
+    };
+    let free_below = (0..target)
+        .filter(|number| *number == own || !taken.contains(number))
+        .count();
+    let higher = spare.range(target + 1..).rev().map(|(_, other)| other);
+    let first: Vec<&DeviceId> = holder.into_iter().chain(higher).take(free_below).collect();
+    let last = if free_below == 0 { holder } else { None };
+    (first.len() == free_below).then(|| first.into_iter().chain([id]).chain(last).collect())
 }
 
 #[cfg(test)]

@@ -15,16 +15,8 @@ impl Task<Agent> for WhereaboutsRanges {
     const NAME: &str = "whereabouts-ranges";
 
     async fn run(&mut self, agent: &Agent) -> Result<()> {
-        // Sizes tell the two apart: Railyard's `whereabouts` equals its IPAM, and the real one is too large to read each time.
-        let size = |name: &str| {
-            agent
-                .node
-                .bin_dir
-                .join(name)
-                .metadata()
-                .ok()
-                .map(|file| file.len())
-        };
+        // Railyard's `whereabouts` equals its IPAM. Only sizes are compared, since the files are too large to read each run.
+        let size = |name: &str| Some(agent.node.bin_dir.join(name).metadata().ok()?.len());
         let is_real =
             size("whereabouts").is_some_and(|found| Some(found) != size("ipam-whereabouts-rs"));
         let nads = agent.read_nads().await?;

@@ -19,9 +19,9 @@ pub use selectors::{HcaSelector, Selector};
 
 /// What a ConfigMap can hold.
 const MAX_FILE: u64 = 1 << 20;
-/// Each is a socket, a connection and a line in the Node.
+/// Each resource is a socket, a connection and a line in the Node.
 const MAX_RESOURCES: usize = 256;
-/// Each is a device in every message to the kubelet, and no node runs as many pods.
+/// Each user of a shared resource is a device in every message to the kubelet, and no node runs as many pods.
 pub const MAX_USERS: u32 = 10_000;
 const OWN_PREFIX: &str = "railyard.cni";
 const LISTED_PREFIX: &str = "intel.com";
@@ -35,101 +35,15 @@ pub struct Config {
     pub listed: Vec<(ResourceName, Listed)>,
     pub shared: Vec<Shared>,
     pub cdi: bool,
-    /// What has no effect, each with its remedy.
+    /// The keys that have no effect, each with its remedy.
     pub ignored: Vec<String>,
     /// The entries that are not offered.
     pub refused: Vec<Refused>,
 }
 
-#[derive(Debug)]
-pub struct Refused {
-    pub list: &'static str,
-    pub place: usize,
-    pub why: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum NameBy {
-    Pf,
-    Tor,
-    Gpu,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum DeviceType {
-    #[default]
-    NetDevice,
-    AuxNetDevice,
-    Accelerator,
-}
-
-/// An entry of `resourceList`.
-#[derive(Debug, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Listed {
-    resource_name: Name,
-    resource_prefix: Option<Prefix>,
-    #[serde(default)]
-    pub device_type: DeviceType,
-    #[serde(default)]
-    pub exclude_topology: bool,
-    /// By a device's ID, or `*`.
-    #[serde(default)]
-    pub additional_info: BTreeMap<String, BTreeMap<String, String>>,
-    pub selectors: Vec<Selector>,
-}
-
-/// An entry of `configList`.
-#[derive(Debug)]
-pub struct Shared {
-    pub name: ResourceName,
-    pub users: u32,
-    pub selector: HcaSelector,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct SharedKeys {
-    resource_name: Name,
-    resource_prefix: Option<Prefix>,
-    rdma_hca_max: Value,
-    #[serde(default)]
-    selectors: HcaSelector,
-    #[serde(default)]
-    devices: Vec<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Keys {
-    resource_prefix: Option<Prefix>,
-    name_by: Option<NameBy>,
-    cdi: bool,
-    resource_list: Option<Vec<Value>>,
-    config_list: Option<Vec<Value>>,
-    /// Upstream's pause between its searches. The agent never stops looking.
-    #[serde(rename = "periodicUpdateInterval")]
-    _interval: Option<Value>,
-}
-
-/// The text of a config's file.
-pub fn read(path: &Path) -> Result<String> {
-    let text = || {
-        let file = fs::metadata(path)?;
-        ensure!(
-            file.is_file() && file.len() <= MAX_FILE,
-            "it is not a file of at most 1 MiB"
-        );
-        Ok(fs::read_to_string(path)?)
-    };
-    text().with_context(|| format!("cannot read {path:?} (name a JSON file in --device-config)"))
-}
-
 impl Default for Config {
     fn default() -> Self {
-        let name_by = Some((Prefix::of(OWN_PREFIX), NameBy::Pf));
+        let name_by = Some((Prefix::from_static(OWN_PREFIX), NameBy::Pf));
         Self {
             name_by,
             listed: Vec::new(),
@@ -150,34 +64,38 @@ impl Config {
                 .clone();
             list_lone_selectors(&mut json);
             let (keys, ignored) = decode_with_ignored_keys(&json, "")?;
-            Self::of(keys, &ignored)
+            Self::from_keys(keys, &ignored)
         };
         decode().with_context(|| format!("in {path:?}"))
     }
 
-    fn of(keys: Keys, ignored: &[IgnoredKey]) -> Result<Self> {
+    fn from_keys(keys: ConfigKeys, ignored: &[IgnoredKey]) -> Result<Self> {
         let has_list = keys.resource_list.is_some() || keys.config_list.is_some();
         // Behind a misspelt list, the default would offer the VFs under other names.
-        if let Some(key) = ignored
-            .first()
-            .filter(|_| !has_list && keys.name_by.is_none())
+        if !has_list
+            && keys.name_by.is_none()
+            && let Some(key) = ignored.first()
         {
             bail!("{key}");
         }
-        let prefix_or = |usual| keys.resource_prefix.clone().unwrap_or(Prefix::of(usual));
-        let name_by = keys
-            .name_by
-            .or((!has_list).then_some(NameBy::Pf))
-            .map(|by| (prefix_or(OWN_PREFIX), by));
-        let ignored = ignored.iter().map(ToString::to_string).collect();
+        let prefix_or = |usual| {
+            keys.resource_prefix
+                .clone()
+                .unwrap_or(Prefix::from_static(usual))
+        };
+        let name_by = if has_list {
+            keys.name_by
+        } else {
+            keys.name_by.or(Some(NameBy::Pf))
+        };
         let mut config = Self {
-            name_by,
+            name_by: name_by.map(|name_by| (prefix_or(OWN_PREFIX), name_by)),
             cdi: keys.cdi,
-            ignored,
+            ignored: ignored.iter().map(ToString::to_string).collect(),
             ..Self::default()
         };
-        let [listed, shared] = [&keys.resource_list, &keys.config_list]
-            .map(|list| list.as_deref().unwrap_or_default());
+        let listed = keys.resource_list.unwrap_or_default();
+        let shared = keys.config_list.unwrap_or_default();
         let count = listed.len() + shared.len();
         ensure!(
             count <= MAX_RESOURCES,
@@ -185,28 +103,35 @@ impl Config {
         );
         config.add_each(
             "resourceList",
-            listed,
+            &listed,
             &prefix_or(LISTED_PREFIX),
             Self::add_listed,
         );
         config.add_each(
             "configList",
-            shared,
+            &shared,
             &prefix_or(SHARED_PREFIX),
             Self::add_shared,
         );
         match config.refused.first() {
-            Some(Refused { why, .. }) if config.refused.len() == count => bail!("{why}"),
+            Some(first) if config.refused.len() == count => bail!("{}", first.why),
             _ => Ok(config),
         }
     }
 
-    fn add_each(&mut self, list: &'static str, entries: &[Value], prefix: &Prefix, add: AddEntry) {
-        for (place, entry) in entries.iter().enumerate() {
-            if let Err(error) = add(self, entry, &format!("{list}[{place}]"), prefix) {
+    /// `add` gets each entry, its key for messages, and the prefix for an entry that names none.
+    fn add_each(
+        &mut self,
+        list: &'static str,
+        entries: &[Value],
+        prefix: &Prefix,
+        add: fn(&mut Self, &Value, &str, &Prefix) -> Result<()>,
+    ) {
+        for (index, entry) in entries.iter().enumerate() {
+            if let Err(error) = add(self, entry, &format!("{list}[{index}]"), prefix) {
                 self.refused.push(Refused {
                     list,
-                    place,
+                    index,
                     why: format!("{error:#}"),
                 });
             }
@@ -219,8 +144,8 @@ impl Config {
             !listed.selectors.is_empty(),
             "{key}.selectors is []: add an object that says which devices it takes"
         );
-        for (place, selector) in listed.selectors.iter().enumerate() {
-            selector.validate(&format!("{key}.selectors[{place}]"))?;
+        for (index, selector) in listed.selectors.iter().enumerate() {
+            selector.validate(&format!("{key}.selectors[{index}]"))?;
         }
         let name = self.new_name(
             listed.resource_prefix.as_ref().unwrap_or(prefix),
@@ -232,38 +157,33 @@ impl Config {
     }
 
     fn add_shared(&mut self, entry: &Value, key: &str, prefix: &Prefix) -> Result<()> {
-        let SharedKeys {
-            resource_name,
-            resource_prefix,
-            rdma_hca_max: most,
-            selectors,
-            devices,
-        } = self.decode::<_, HcaSelector>(entry, key)?;
-        let users = match model::text::parse_number(&most, 1..=MAX_USERS) {
-            Err(_) if most.as_u64().is_some_and(|users| users > 0) => {
+        let keys: SharedKeys = self.decode::<_, HcaSelector>(entry, key)?;
+        let max_users = keys.rdma_hca_max;
+        let users = match model::text::parse_number(&max_users, 1..=MAX_USERS) {
+            Err(_) if max_users.as_u64().is_some_and(|users| users > 0) => {
                 self.ignored.push(format!(
-                    "{key}.rdmaHcaMax is {most}, of which {MAX_USERS} are offered: lower it"
+                    "{key}.rdmaHcaMax is {max_users}, of which {MAX_USERS} are offered: lower it"
                 ));
                 MAX_USERS
             }
-            users => users.with_context(|| format!("{key}.rdmaHcaMax is {most}"))?,
+            users => users.with_context(|| format!("{key}.rdmaHcaMax is {max_users}"))?,
         };
-        let selector = match (selectors == HcaSelector::default(), devices.is_empty()) {
-            (true, true) => bail!(
+        let mut selector = keys.selectors;
+        if selector == HcaSelector::default() {
+            ensure!(
+                !keys.devices.is_empty(),
                 "{key}.selectors is empty: say which HCAs, such as {{\"ifNames\": [\"ib0\"]}}"
-            ),
-            (false, false) => {
-                bail!("{key} has both devices and selectors: move devices to selectors.ifNames")
-            }
-            (true, false) => HcaSelector {
-                if_names: devices,
-                ..selectors
-            },
-            (false, true) => selectors,
-        };
+            );
+            selector.if_names = keys.devices;
+        } else {
+            ensure!(
+                keys.devices.is_empty(),
+                "{key} has both devices and selectors: move devices to selectors.ifNames"
+            );
+        }
         let name = self.new_name(
-            resource_prefix.as_ref().unwrap_or(prefix),
-            &resource_name,
+            keys.resource_prefix.as_ref().unwrap_or(prefix),
+            &keys.resource_name,
             key,
         )?;
         self.shared.push(Shared {
@@ -304,12 +224,12 @@ impl Config {
         Ok(name)
     }
 
-    /// What is wrong with it, each with its remedy.
+    /// The config's mistakes, each with its remedy.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let refused = self
             .refused
             .iter()
-            .map(|Refused { list, place, why }| format!("{list}[{place}] is left out: {why}"));
+            .map(|Refused { list, index, why }| format!("{list}[{index}] is left out: {why}"));
         refused.chain(
             self.ignored
                 .iter()
@@ -324,8 +244,92 @@ impl Config {
     }
 }
 
-/// Adds the entry that stands at this key, whose resource has this prefix unless it names one.
-type AddEntry = fn(&mut Config, &Value, &str, &Prefix) -> Result<()>;
+/// An entry that has a mistake.
+#[derive(Debug)]
+pub struct Refused {
+    pub list: &'static str,
+    pub index: usize,
+    pub why: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NameBy {
+    Pf,
+    Tor,
+    Gpu,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum DeviceType {
+    #[default]
+    NetDevice,
+    AuxNetDevice,
+    Accelerator,
+}
+
+/// An entry of `resourceList`.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Listed {
+    resource_name: Name,
+    resource_prefix: Option<Prefix>,
+    #[serde(default)]
+    pub device_type: DeviceType,
+    #[serde(default)]
+    pub exclude_topology: bool,
+    /// Extra information for containers, by a device's ID, or `*`.
+    #[serde(default)]
+    pub additional_info: BTreeMap<String, BTreeMap<String, String>>,
+    pub selectors: Vec<Selector>,
+}
+
+/// An entry of `configList`.
+#[derive(Debug)]
+pub struct Shared {
+    pub name: ResourceName,
+    pub users: u32,
+    pub selector: HcaSelector,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct SharedKeys {
+    resource_name: Name,
+    resource_prefix: Option<Prefix>,
+    rdma_hca_max: Value,
+    #[serde(default)]
+    selectors: HcaSelector,
+    #[serde(default)]
+    devices: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ConfigKeys {
+    resource_prefix: Option<Prefix>,
+    name_by: Option<NameBy>,
+    cdi: bool,
+    resource_list: Option<Vec<Value>>,
+    config_list: Option<Vec<Value>>,
+    /// Upstream's pause between its searches. The agent has its own, so the key is ignored.
+    #[serde(rename = "periodicUpdateInterval")]
+    _interval: Option<Value>,
+}
+
+/// The text of a config's file.
+pub fn read(path: &Path) -> Result<String> {
+    let text = || {
+        let file = fs::metadata(path)?;
+        ensure!(
+            file.is_file() && file.len() <= MAX_FILE,
+            "it is not a file of at most 1 MiB"
+        );
+        Ok(fs::read_to_string(path)?)
+    };
+    text().with_context(|| format!("cannot read {path:?} (name a JSON file in --device-config)"))
+}
 
 /// The values of a key in any letter case.
 pub fn values_of<'a>(object: &'a mut Value, key: &'a str) -> impl Iterator<Item = &'a mut Value> {

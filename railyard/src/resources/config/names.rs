@@ -1,4 +1,4 @@
-//! Names that Kubernetes takes for a resource or a label. They are also safe as part of a file's name.
+//! Names that Kubernetes takes for a resource or a label. Such names are also safe as part of a file's name.
 
 use std::fmt::{self, Display};
 
@@ -6,7 +6,7 @@ use anyhow::{Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 const MAX_NAME: usize = 63;
-/// Leaves room in the name of a device-info file, which also holds the resource's name and the device's.
+/// Leaves space in the name of a device-info file, which also holds the resource's name and the device's.
 const MAX_PREFIX: usize = 100;
 
 fn is_word(text: &str, inner: &str) -> bool {
@@ -36,8 +36,8 @@ impl TryFrom<String> for Name {
 }
 
 impl Name {
-    /// The nearest one to the name of a link or a ToR, if that has a letter or a digit.
-    pub fn like(text: &str) -> Option<Self> {
+    /// The valid name that is nearest to a link's or a ToR's, which must have a letter or a digit.
+    pub fn nearest_to(text: &str) -> Option<Self> {
         let plain = |letter: char| {
             if letter.is_ascii_alphanumeric() || "-.".contains(letter) {
                 letter
@@ -78,7 +78,7 @@ impl TryFrom<String> for Prefix {
 }
 
 impl Prefix {
-    pub(super) fn of(known: &'static str) -> Self {
+    pub(super) fn from_static(known: &'static str) -> Self {
         Self(known.to_owned())
     }
 }

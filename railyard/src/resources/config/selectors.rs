@@ -6,9 +6,7 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result, ensure};
 use ipnetwork::IpNetwork;
 use serde::Deserialize;
-use topology::PciAddress;
-
-use topology::PciId;
+use topology::{PciAddress, PciId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -27,12 +25,20 @@ pub enum VdpaType {
 /// A PF, and after `#` the numbers of some of its functions: `ens1#0,2-3`.
 #[derive(Debug, Deserialize)]
 #[serde(try_from = "String", bound = "T: FromStr, T::Err: Into<Error>")]
-pub struct Part<T> {
+pub struct PfFunctions<T> {
     pub pf: T,
-    pub numbers: Vec<RangeInclusive<u32>>,
+    numbers: Vec<RangeInclusive<u32>>,
 }
 
-impl<T: FromStr<Err: Into<Error>>> TryFrom<String> for Part<T> {
+impl<T> PfFunctions<T> {
+    pub fn has(&self, number: Option<u32>) -> bool {
+        any_or_none(&self.numbers, |range| {
+            number.is_some_and(|number| range.contains(&number))
+        })
+    }
+}
+
+impl<T: FromStr<Err: Into<Error>>> TryFrom<String> for PfFunctions<T> {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
@@ -58,7 +64,7 @@ pub struct Subnet(#[serde(deserialize_with = "model::text::cidr")] pub IpNetwork
 
 /// One object of a `resourceList` entry's `selectors`. `rails`, `tors`, `pfSubnets` and `gpus` are Railyard's own.
 ///
-/// An unknown key is refused, as upstream does not: a selector with a misspelt one would match every device.
+/// Unlike upstream, Railyard refuses an unknown key: a selector with a misspelt key would match every device.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Selector {
@@ -67,8 +73,8 @@ pub struct Selector {
     pub drivers: Vec<String>,
     pub pci_addresses: Vec<PciAddress>,
     pub acpi_indexes: Vec<String>,
-    pub pf_names: Vec<Part<String>>,
-    pub root_devices: Vec<Part<PciAddress>>,
+    pub pf_names: Vec<PfFunctions<String>>,
+    pub root_devices: Vec<PfFunctions<PciAddress>>,
     pub link_types: Vec<LinkType>,
     pub p_keys: Vec<PciId>,
     pub aux_types: Vec<String>,
@@ -85,6 +91,11 @@ pub struct Selector {
 impl Selector {
     pub fn needs_tors(&self) -> bool {
         !self.tors.is_empty() || !self.rails.is_empty()
+    }
+
+    pub fn takes_tor(&self, tor: Option<&String>, rail: Option<&String>) -> bool {
+        allows(&self.tors, tor)
+            && any_or_none(&self.rails, |own| rail == Some(&own.trim().to_lowercase()))
     }
 
     pub(super) fn validate(&self, key: &str) -> Result<()> {
@@ -111,4 +122,13 @@ pub struct HcaSelector {
     pub drivers: Vec<String>,
     pub if_names: Vec<String>,
     pub link_types: Vec<LinkType>,
+}
+
+/// A key without values matches every device.
+pub fn any_or_none<T>(values: &[T], matches: impl FnMut(&T) -> bool) -> bool {
+    values.is_empty() || values.iter().any(matches)
+}
+
+pub fn allows<T: PartialEq>(values: &[T], found: Option<&T>) -> bool {
+    any_or_none(values, |value| Some(value) == found)
 }
