@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Error, Result, ensure};
 use ipnetwork::IpNetwork;
 use model::{Config, ErrorKind, WithKind, subnet_of, text};
-use routing::{CompatMode, RESERVED_TABLES, RoutingConfig, Sysctls, Unbound, ensure_short};
+use routing::{RESERVED_TABLES, RoutingCompatMode, RoutingConfig, Sysctls, Unbound, ensure_short};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -21,7 +21,7 @@ const KEYS: [&str; 7] = [
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Keys {
+pub struct SbrKeys {
     table: Option<Table>,
     gateways: Vec<Gateway>,
     add_source_hints: bool,
@@ -82,20 +82,20 @@ impl TryFrom<String> for Prefix {
 /// Parses the config of the plugin that is installed as `plugin_name`. As `sbr`, the defaults are upstream's.
 pub fn parse_config(plugin_name: &str, config: &Config) -> Result<RoutingConfig> {
     let compat_mode = if plugin_name == "sbr" {
-        CompatMode::Upstream
+        RoutingCompatMode::Upstream
     } else {
         config.refuse_mistaken_keys(&KEYS, &[])?;
-        CompatMode::Railyard
+        RoutingCompatMode::Railyard
     };
     resolve(config.decode()?, compat_mode).with_kind(ErrorKind::InvalidConfig)
 }
 
 /// Refuses keys that contradict each other, and fills in the defaults.
-fn resolve(keys: Keys, compat_mode: CompatMode) -> Result<RoutingConfig> {
+fn resolve(keys: SbrKeys, compat_mode: RoutingCompatMode) -> Result<RoutingConfig> {
     ensure_short("gateways", keys.gateways.len())?;
     ensure_short("remotePrefixes", keys.remote_prefixes.len())?;
     ensure_short("podGateways", keys.pod_gateways.len())?;
-    let is_railyard = compat_mode == CompatMode::Railyard;
+    let is_railyard = compat_mode == RoutingCompatMode::Railyard;
     let has_prefixes = !keys.remote_prefixes.is_empty();
     if let Some(Table(table)) = keys.table {
         ensure!(

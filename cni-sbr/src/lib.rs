@@ -17,7 +17,7 @@ pub use crate::config::parse_config;
 
 /// The JSON Schema of the plugin's keys.
 pub fn schema() -> schemars::Schema {
-    model::schema::for_type::<config::Keys>()
+    model::schema::for_type::<config::SbrKeys>()
 }
 
 /// The plugin.

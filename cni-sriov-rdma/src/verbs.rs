@@ -9,7 +9,7 @@ use cni::{Call, Ipam, Plugin};
 use log::{error, warn};
 use model::{Attachment, ErrorKind, NetworkResult};
 use sandbox::{Owner, Target};
-use vf::{CompatMode, Role};
+use vf::{DeviceCompatMode, Role};
 
 use crate::{IpamExecutor, Settings, config};
 
@@ -37,9 +37,9 @@ impl Plugin for SriovRdma {
         }
         let DeviceKind::Function { device, settings } = &request.kind;
         let previous = match settings.compat_mode {
-            CompatMode::Rdma => call.required_previous_result()?,
-            CompatMode::Railyard => call.previous_result()?.unwrap_or_default(),
-            CompatMode::Sriov | CompatMode::IbSriov => NetworkResult::default(),
+            DeviceCompatMode::Rdma => call.required_previous_result()?,
+            DeviceCompatMode::Railyard => call.previous_result()?.unwrap_or_default(),
+            DeviceCompatMode::Sriov | DeviceCompatMode::IbSriov => NetworkResult::default(),
         };
         let ipam = ipam_for(call, settings.role)?;
         ensure!(
@@ -152,12 +152,12 @@ fn missing_device() -> Error {
 }
 
 /// Leaves out the fields of an interface that the upstream plugin does not report.
-fn with_fields_of(compat_mode: CompatMode, mut result: NetworkResult) -> NetworkResult {
+fn with_fields_of(compat_mode: DeviceCompatMode, mut result: NetworkResult) -> NetworkResult {
     for interface in &mut result.interfaces {
         if compat_mode.is_upstream() {
             interface.pci_id = None;
         }
-        if compat_mode == CompatMode::IbSriov {
+        if compat_mode == DeviceCompatMode::IbSriov {
             interface.mac = None;
             interface.mtu = None;
         }

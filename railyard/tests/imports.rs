@@ -23,7 +23,7 @@ const PACKAGES: Layers = &[
     ("attach", "vf sandbox model netlink topology"),
     ("routing", "model netlink"),
     ("addresses", "sandbox model netlink topology"),
-    ("vf", "sandbox model netlink topology"),
+    ("vf", "kubelet sandbox model netlink topology"),
     ("cni", "model"),
     ("kubelet", "model"),
     ("sandbox", "model netlink"),

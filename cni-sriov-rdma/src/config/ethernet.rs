@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use vf::VfRequest;
 
-use super::CompatMode;
+use super::DeviceCompatMode;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct EthernetKeys {
@@ -111,7 +111,7 @@ pub fn parse(
     let mut switch = |key, text: &str| match text.to_lowercase().as_str() {
         "on" => Ok(true),
         "off" => Ok(false),
-        _ if request.compat_mode == CompatMode::Sriov => {
+        _ if request.compat_mode == DeviceCompatMode::Sriov => {
             warnings.push(format!(
                 "{key} is {text:?}, which sriov takes for \"off\": write on or off"
             ));

@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use vf::VfRequest;
 
-use super::{CompatMode, PodArgs};
+use super::{DeviceCompatMode, PodArgs};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -63,7 +63,7 @@ pub fn parse(config: &Config, request: &mut VfRequest, warnings: &mut Vec<String
         .map(|guid| guid.0);
     if let Some(pkey) = keys.pkey {
         match pkey.parse().with_context(|| format!("pkey is {pkey:?}")) {
-            Err(error) if request.compat_mode == CompatMode::IbSriov => {
+            Err(error) if request.compat_mode == DeviceCompatMode::IbSriov => {
                 warnings.push(format!("{error:#}"))
             }
             parsed => request.partition = Some(parsed.with_kind(ErrorKind::InvalidConfig)?),

@@ -20,7 +20,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use topology::DeviceId;
-use vf::{CompatMode, RdmaName, Role, VfRequest};
+use vf::{DeviceCompatMode, RdmaName, Role, VfRequest};
 
 /// The plugin's top-level keys, but for those that every plugin has.
 const KEYS: [&str; 21] = [
@@ -71,7 +71,7 @@ impl Settings {
     /// Parses a config as an ADD of the plugin with this name would, for a pod that passes no arguments.
     pub fn from_config(plugin_name: &str, config: &Config) -> Result<Self> {
         Self::parse(
-            CompatMode::from_plugin_name(plugin_name),
+            DeviceCompatMode::from_plugin_name(plugin_name),
             config,
             &Arguments::default(),
         )
@@ -79,11 +79,15 @@ impl Settings {
 
     /// Parses a call's config and `CNI_ARGS`.
     pub fn from_call(call: &Call) -> Result<Self> {
-        let compat_mode = CompatMode::from_plugin_name(&call.environment.invoked_as);
+        let compat_mode = DeviceCompatMode::from_plugin_name(&call.environment.invoked_as);
         Self::parse(compat_mode, &call.config, &call.arguments)
     }
 
-    fn parse(compat_mode: CompatMode, config: &Config, arguments: &Arguments) -> Result<Self> {
+    fn parse(
+        compat_mode: DeviceCompatMode,
+        config: &Config,
+        arguments: &Arguments,
+    ) -> Result<Self> {
         if !compat_mode.is_upstream() {
             config.refuse_mistaken_keys(&KEYS, &IPAM_KEYS)?;
         }
@@ -93,10 +97,10 @@ impl Settings {
             ..VfRequest::new(compat_mode)
         };
         let mut warnings = Vec::new();
-        if compat_mode.reads_keys_of(CompatMode::Sriov) {
+        if compat_mode.reads_keys_of(DeviceCompatMode::Sriov) {
             ethernet::parse(config, arguments, &mut settings, &mut warnings)?;
         }
-        if compat_mode.reads_keys_of(CompatMode::IbSriov) {
+        if compat_mode.reads_keys_of(DeviceCompatMode::IbSriov) {
             infiniband::parse(config, &mut settings, &mut warnings)?;
         }
         if settings.role == Role::Function {
@@ -215,7 +219,7 @@ pub fn request_for_teardown(call: &Call) -> DeviceRequest {
     if let Ok(settings) = Settings::from_call(call) {
         return settings.request;
     }
-    let compat_mode = CompatMode::from_plugin_name(&call.environment.invoked_as);
+    let compat_mode = DeviceCompatMode::from_plugin_name(&call.environment.invoked_as);
     let device = call
         .config
         .section("deviceID", UnknownKeys::Ignore)

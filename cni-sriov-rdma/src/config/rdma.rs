@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use vf::{Isolation, RdmaName, RdmaRequest, RdmaSetting, RoceMode};
 
-use super::{CompatMode, PodArgs};
+use super::{DeviceCompatMode, PodArgs};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -44,12 +44,12 @@ struct Qos {
     tc: u8,
 }
 
-pub fn parse(compat_mode: CompatMode, config: &Config) -> Result<RdmaRequest> {
+pub fn parse(compat_mode: DeviceCompatMode, config: &Config) -> Result<RdmaRequest> {
     let object: Option<RdmaObject> = config.section("rdma", UnknownKeys::Refuse)?;
     let isolation = isolation(compat_mode, config, object.as_ref())?;
     let object = object.unwrap_or_default();
     let is_used = isolation.needs_device();
-    let upstream = if is_used && compat_mode.reads_keys_of(CompatMode::Rdma) {
+    let upstream = if is_used && compat_mode.reads_keys_of(DeviceCompatMode::Rdma) {
         config.decode()?
     } else {
         RdmaCniKeys::default()
@@ -84,21 +84,21 @@ pub fn parse(compat_mode: CompatMode, config: &Config) -> Result<RdmaRequest> {
 }
 
 fn isolation(
-    compat_mode: CompatMode,
+    compat_mode: DeviceCompatMode,
     config: &Config,
     object: Option<&RdmaObject>,
 ) -> Result<Isolation> {
     let mut flag = None;
-    if compat_mode.reads_keys_of(CompatMode::IbSriov) {
+    if compat_mode.reads_keys_of(DeviceCompatMode::IbSriov) {
         flag = config.section("rdmaIsolation", UnknownKeys::Ignore)?;
     }
     if let Some(given) = object.and_then(|object| object.isolation) {
         return Ok(given);
     }
     Ok(match (flag, compat_mode) {
-        (Some(true), _) | (_, CompatMode::Rdma) => Isolation::Required,
+        (Some(true), _) | (_, DeviceCompatMode::Rdma) => Isolation::Required,
         _ if object.is_some() => Isolation::Auto,
-        (None, CompatMode::Railyard) => Isolation::Auto,
+        (None, DeviceCompatMode::Railyard) => Isolation::Auto,
         _ => Isolation::Stays,
     })
 }

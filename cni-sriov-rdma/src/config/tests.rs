@@ -3,12 +3,12 @@ use std::collections::BTreeSet;
 use model::ErrorKind;
 use netlink::{Guid, VlanProtocol};
 use serde_json::json;
-use vf::CompatMode::{IbSriov, Railyard, Rdma, Sriov};
+use vf::DeviceCompatMode::{IbSriov, Railyard, Rdma, Sriov};
 use vf::{Isolation, RdmaSetting, RoceMode};
 
 use super::*;
 
-fn parse(compat_mode: CompatMode, config: &Value, arguments: &str) -> Result<Settings> {
+fn parse(compat_mode: DeviceCompatMode, config: &Value, arguments: &str) -> Result<Settings> {
     Settings::parse(
         compat_mode,
         &Config::parse(config.to_string().as_bytes(), "stdin")?,
@@ -16,7 +16,7 @@ fn parse(compat_mode: CompatMode, config: &Value, arguments: &str) -> Result<Set
     )
 }
 
-fn request(compat_mode: CompatMode, config: &Value) -> VfRequest {
+fn request(compat_mode: DeviceCompatMode, config: &Value) -> VfRequest {
     function(parse(compat_mode, config, "").unwrap())
 }
 

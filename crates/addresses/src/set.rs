@@ -30,11 +30,6 @@ fn in_family_of(sample: IpAddr, number: u128) -> Option<IpAddr> {
     })
 }
 
-/// The subnet that an address with a prefix length lies in.
-pub fn subnet_of(address: IpNetwork) -> IpNetwork {
-    IpNetwork::new(address.network(), address.prefix()).unwrap_or(address)
-}
-
 /// One or more consecutive addresses of one family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Span {

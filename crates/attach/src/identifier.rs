@@ -8,7 +8,7 @@ use model::ErrorKind;
 use netlink::{Guid, Mac, VfSetting};
 use sandbox::{Lock, Owner};
 use topology::DeviceId;
-use vf::{Change, DeviceLock, DevicePlan, HostDevices, RDMA_NAME_REMEDY, Role, VfRequest};
+use vf::{DeviceChange, DeviceLock, DevicePlan, HostDevices, RDMA_NAME_REMEDY, Role, VfRequest};
 
 use crate::release::Releaser;
 use crate::{AddressSource, upstream};
@@ -25,9 +25,9 @@ impl Identifier {
     /// Whether the plan's device has this identifier in its pod, or gets this identifier back at the undo.
     fn is_in(&self, plan: &DevicePlan) -> bool {
         let original = &plan.original;
-        let is_set_by = |change: &Change| match change {
-            Change::Setting(setting) => self.is_set_by(*setting),
-            Change::Mac(mac) => *self == Self::Mac(*mac),
+        let is_set_by = |change: &DeviceChange| match change {
+            DeviceChange::Setting(setting) => self.is_set_by(*setting),
+            DeviceChange::Mac(mac) => *self == Self::Mac(*mac),
             _ => false,
         };
         plan.changes.iter().any(is_set_by)
@@ -157,7 +157,7 @@ async fn free_from_others(
     let mut allowed = vec![own.clone()];
     let mut holders = BTreeSet::new();
     for journal in releaser.store.readable()? {
-        if !identifier.is_in(&journal.plan) || !journal.is_of_present_device(node)? {
+        if !identifier.is_in(&journal.plan) || !journal.device_is_unchanged(node)? {
             continue;
         }
         let device = journal.plan.device;
@@ -214,7 +214,7 @@ mod tests {
             |plan: &DevicePlan| [own, requested].map(|guid| Identifier::Guid(guid).is_in(plan));
         assert_eq!(holds(&plan), [true, false]);
         plan.changes
-            .push(Change::Setting(VfSetting::PortGuid(requested)));
+            .push(DeviceChange::Setting(VfSetting::PortGuid(requested)));
         assert_eq!(holds(&plan), [true, true]);
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use log::warn;
 use model::{ErrorKind, InterfaceName, WithKind};
 use netlink::Link;
-use vf::{Change, DevicePlan, HostDevices, NetnsHandle, VfRequest};
+use vf::{DeviceChange, DevicePlan, HostDevices, NetnsHandle, VfRequest};
 
 use crate::Readiness;
 
@@ -40,7 +40,8 @@ impl Inspection<'_> {
         );
         warn!("ignored: {message}");
         let mut plan = plan.clone();
-        plan.changes.retain(|change| *change != Change::Mtu(mtu));
+        plan.changes
+            .retain(|change| *change != DeviceChange::Mtu(mtu));
         Ok(Some(plan))
     }
 

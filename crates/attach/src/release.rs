@@ -136,7 +136,7 @@ impl<'a, S: AddressSource> Releaser<'a, S> {
         let node = self.node;
         let plan = &journal.plan;
         let mut location = None;
-        if journal.is_of_present_device(node)? {
+        if journal.device_is_unchanged(node)? {
             let found = location.insert(DeviceLocation::from_liveness(journal.liveness().await?)?);
             vf::recall(node, plan, found).await?;
         }

@@ -10,8 +10,8 @@ use sandbox::record::Found;
 use sandbox::{Observer, Target};
 use topology::DeviceId;
 use vf::{
-    AllocationCheckpoint, CompatMode, DeviceLock, DevicePlan, HostDevices, IpamCall, Isolation,
-    Journal, JournalStore, NetnsHandle, Observed, Role, VfRequest,
+    AllocationCheckpoint, DeviceCompatMode, DeviceLock, DevicePlan, HostDevices, IpamCall,
+    Isolation, Journal, JournalStore, NetnsHandle, Observed, Role, VfRequest,
 };
 
 use crate::inspection::Inspection;
@@ -135,7 +135,7 @@ impl<S: AddressSource> Setup<'_, S> {
         let Some(call) = source.call_to_store() else {
             return Ok(None);
         };
-        let is_infiniband = self.settings.compat_mode == CompatMode::IbSriov
+        let is_infiniband = self.settings.compat_mode == DeviceCompatMode::IbSriov
             || observed
                 .uplink
                 .as_ref()

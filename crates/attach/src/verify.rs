@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use model::{ErrorKind, Failures, InterfaceName, IpConfig, NetworkResult, WithKind};
 use netlink::VfSetting;
 use sandbox::Target;
-use vf::{Change, DevicePlan, HostDevices, Journal, JournalStore, NetnsHandle};
+use vf::{DeviceChange, DevicePlan, HostDevices, Journal, JournalStore, NetnsHandle};
 
 use crate::readiness::PodLink;
 use crate::{DeviceRequest, Readiness, TargetError, addressing, upstream};
@@ -35,7 +35,7 @@ pub fn verify(
             .any(|inherited| inherited.belongs_to(owner))
     };
     let comparison = match &journal {
-        Some(journal) if !journal.is_of_present_device(node)? => Err(anyhow::anyhow!(
+        Some(journal) if !journal.device_is_unchanged(node)? => Err(anyhow::anyhow!(
             "{} has been removed or made anew",
             journal.plan.device
         )),
@@ -100,11 +100,11 @@ fn without_what_was_tuned(
     let mut plan = plan.clone();
     if let Some(reported) = interface_in(result, ifname) {
         plan.changes.retain(|change| match change {
-            Change::Mac(mac) => reported
+            DeviceChange::Mac(mac) => reported
                 .mac
                 .as_ref()
                 .is_none_or(|reported| reported.parse().ok() == Some(*mac)),
-            Change::Mtu(mtu) => reported.mtu.is_none_or(|reported| reported == *mtu),
+            DeviceChange::Mtu(mtu) => reported.mtu.is_none_or(|reported| reported == *mtu),
             _ => true,
         });
     }

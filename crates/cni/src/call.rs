@@ -107,25 +107,25 @@ impl Call {
 }
 
 #[derive(Deserialize)]
-struct Versioned {
+struct VersionKey {
     #[serde(rename = "cniVersion")]
     version: Option<String>,
 }
 
 #[derive(Deserialize)]
-struct Named {
+struct NameKey {
     name: NetworkName,
 }
 
 /// A config's `name`.
 pub fn read_name(config: &Config) -> Result<NetworkName> {
-    let Named { name } = config.decode()?;
+    let NameKey { name } = config.decode()?;
     Ok(name)
 }
 
 /// A config's `cniVersion`, which is 0.1.0 if the key is missing.
 pub fn read_version(config: &Config) -> Result<Version> {
-    let Versioned { version } = config.decode()?;
+    let VersionKey { version } = config.decode()?;
     version.map_or(Ok(Version::V0_1_0), |text| {
         Version::parse(&text).with_kind(ErrorKind::IncompatibleVersion)
     })

@@ -232,7 +232,7 @@ self.name
 }
 
 #[derive(Deserialize)]
-struct IpamSection {
+struct IpamType {
     r#type: Option<PluginName>,
 }
 
@@ -262,7 +262,7 @@ struct ErrorReply {
 
 /// A config's `ipam.type`; none if `ipam` is absent or empty.
 pub fn read_ipam_type(config: &Config) -> Result<Option<String>> {
-    let Some(section) = config.section::<IpamSection>("ipam", UnknownKeys::Ignore)? else {
+    let Some(section) = config.section::<IpamType>("ipam", UnknownKeys::Ignore)? else {
         return Ok(None);
     };
     if let Some(PluginName(name)) = section.r#type {

@@ -29,13 +29,13 @@ struct Checkpoint {
 struct Data {
     /// Null if no container has a device.
     #[serde(deserialize_with = "Option::deserialize")]
-    pod_device_entries: Option<Vec<Entry>>,
+    pod_device_entries: Option<Vec<CheckpointEntry>>,
 }
 
 /// One container's devices of one resource.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Entry {
+pub struct CheckpointEntry {
     /// The UID of the container's pod.
     #[serde(rename = "PodUID")]
     pub pod_uid: String,
@@ -47,7 +47,7 @@ pub struct Entry {
     alloc_resp: Option<String>,
 }
 
-impl Entry {
+impl CheckpointEntry {
     /// The devices' IDs.
     pub fn devices(&self) -> impl Iterator<Item = &str> {
         self.device_ids.values().flatten().map(String::as_str)
@@ -62,7 +62,7 @@ impl Entry {
 }
 
 /// Reads every entry. An ended pod's entries stay until the next pod is given a device.
-pub fn read(kubelet_dir: &Path) -> Result<Vec<Entry>> {
+pub fn read(kubelet_dir: &Path) -> Result<Vec<CheckpointEntry>> {
     let path = kubelet_dir.join(FILE);
     let read = || {
         let checkpoint: Checkpoint = serde_json::from_slice(&fs::read(&path)?)?;

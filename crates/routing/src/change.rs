@@ -9,7 +9,7 @@ use netlink::{Route, Rule, Sysctl};
 use crate::observe::RulesAndRoutes;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Change {
+pub enum RoutingChange {
     AddRule(Rule),
     RemoveRule(Rule),
     AddRoute(Route),
@@ -22,7 +22,7 @@ pub enum Change {
     },
 }
 
-impl Change {
+impl RoutingChange {
     /// The change that undoes this change.
     pub fn inverse(&self) -> Self {
         match self.clone() {
@@ -46,7 +46,7 @@ impl Change {
 }
 
 /// Describes the fault that the change would repair, for CHECK's message.
-impl Display for Change {
+impl Display for RoutingChange {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::AddRule(rule) => write!(formatter, "the rule {rule} is missing"),
@@ -65,7 +65,7 @@ impl Display for Change {
 
 /// The changes from `present` to `wanted`, ordered so that the next call can recover if this call is killed:
 /// rules lead to tables, so rules are added first and removed last, and a route is copied before its original goes.
-pub fn between(present: &RulesAndRoutes, wanted: &RulesAndRoutes) -> Vec<Change> {
+pub fn between(present: &RulesAndRoutes, wanted: &RulesAndRoutes) -> Vec<RoutingChange> {
     let mut new_rules = missing(&wanted.rules, &present.rules, Rule::clone);
     let mut old_rules = missing(&present.rules, &wanted.rules, Rule::clone);
     new_rules.sort_by_key(|rule| rule.output_link.is_none());
@@ -80,12 +80,13 @@ pub fn between(present: &RulesAndRoutes, wanted: &RulesAndRoutes) -> Vec<Change>
     let (made, restored): (Vec<_>, Vec<_>) = new_routes.into_iter().partition(is_ours);
     let (stale, moved): (Vec<_>, Vec<_>) = old_routes.into_iter().partition(is_ours);
 
-    let mut changes: Vec<Change> = new_rules.into_iter().map(Change::AddRule).collect();
-    changes.extend(restored.into_iter().map(Change::AddRoute));
-    changes.extend(stale.into_iter().map(Change::RemoveRoute));
-    changes.extend(made.into_iter().map(Change::AddRoute));
-    changes.extend(moved.into_iter().map(Change::RemoveRoute));
-    changes.extend(old_rules.into_iter().map(Change::RemoveRule));
+    let mut changes: Vec<RoutingChange> =
+        new_rules.into_iter().map(RoutingChange::AddRule).collect();
+    changes.extend(restored.into_iter().map(RoutingChange::AddRoute));
+    changes.extend(stale.into_iter().map(RoutingChange::RemoveRoute));
+    changes.extend(made.into_iter().map(RoutingChange::AddRoute));
+    changes.extend(moved.into_iter().map(RoutingChange::RemoveRoute));
+    changes.extend(old_rules.into_iter().map(RoutingChange::RemoveRule));
     changes
 }
 

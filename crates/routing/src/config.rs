@@ -11,7 +11,7 @@ pub const RESERVED_TABLES: [u32; 5] = [0, 252, 253, 254, 255];
 
 /// Whose layout of tables to follow: Railyard's, or that of the upstream `sbr` plugin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CompatMode {
+pub enum RoutingCompatMode {
     /// A table for each subnet, which ends in `unreachable`.
     Railyard,
     /// A table for each address, which falls through to `main`.
@@ -44,7 +44,7 @@ pub enum Sysctls {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RoutingConfig {
     /// The layout of the tables.
-    pub compat_mode: CompatMode,
+    pub compat_mode: RoutingCompatMode,
     /// A table that someone else fills. If this is set, only rules are added.
     pub table: Option<u32>,
     /// Routers that override those of the result.
@@ -64,6 +64,6 @@ pub struct RoutingConfig {
 impl RoutingConfig {
     /// Whether `eth0`'s addresses get a rule of their own. Upstream gives them none.
     pub(crate) fn guards_pod_network(&self) -> bool {
-        self.compat_mode == CompatMode::Railyard || self.unbound == Unbound::Rail
+        self.compat_mode == RoutingCompatMode::Railyard || self.unbound == Unbound::Rail
     }
 }

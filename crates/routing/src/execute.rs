@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use model::{ErrorKind, Failures};
 use netlink::{MAIN_TABLE, Namespace, Netlink};
 
-use crate::change::Change;
+use crate::change::RoutingChange;
 
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 const LOCK_POLL: Duration = Duration::from_millis(1);
@@ -48,7 +48,7 @@ impl Drop for NamespaceLock {
 }
 
 /// Executes every change. If a change fails, undoes the earlier ones.
-pub fn all_or_nothing(pod: &Netlink, changes: &[Change]) -> Result<()> {
+pub fn all_or_nothing(pod: &Netlink, changes: &[RoutingChange]) -> Result<()> {
     for (done, change) in changes.iter().enumerate() {
         let Err(error) = execute(pod, change) else {
             continue;
@@ -67,30 +67,33 @@ pub fn all_or_nothing(pod: &Netlink, changes: &[Change]) -> Result<()> {
 
 /// Continues past a change that fails. Only a leftover rule or route of Railyard's is an error: a route or sysctl that
 /// cannot be restored, because its address or link has gone, is no longer needed.
-pub fn as_far_as_possible(pod: &Netlink, changes: &[Change]) -> Result<()> {
+pub fn as_far_as_possible(pod: &Netlink, changes: &[RoutingChange]) -> Result<()> {
     let mut failures = Failures::default();
     for change in changes {
         let outcome = execute(pod, change);
-        if matches!(change, Change::RemoveRule(_) | Change::RemoveRoute(_)) {
+        if matches!(
+            change,
+            RoutingChange::RemoveRule(_) | RoutingChange::RemoveRoute(_)
+        ) {
             failures.note(outcome);
         }
     }
     failures.finish()
 }
 
-fn execute(pod: &Netlink, change: &Change) -> Result<()> {
+fn execute(pod: &Netlink, change: &RoutingChange) -> Result<()> {
     match change {
-        Change::AddRule(rule) => pod.add_rule(rule),
-        Change::RemoveRule(rule) => pod.remove_rule(rule),
+        RoutingChange::AddRule(rule) => pod.add_rule(rule),
+        RoutingChange::RemoveRule(rule) => pod.remove_rule(rule),
         // The newest source hint for a subnet must win, as with upstream.
-        Change::AddRoute(route)
+        RoutingChange::AddRoute(route)
             if route.table == MAIN_TABLE && route.protocol.is_ours() && route.source.is_some() =>
         {
             pod.prepend_route(route)
         }
-        Change::AddRoute(route) => pod.add_route(route),
-        Change::RemoveRoute(route) => pod.remove_route(route),
-        Change::SetSysctl {
+        RoutingChange::AddRoute(route) => pod.add_route(route),
+        RoutingChange::RemoveRoute(route) => pod.remove_route(route),
+        RoutingChange::SetSysctl {
             link, sysctl, to, ..
         } => sysctl.write(link, *to).map_err(|error| {
             anyhow!("{error:#}; make /proc/sys writable, or set \"sysctls\": false")

@@ -21,7 +21,7 @@ use anyhow::Result;
 use model::{InterfaceName, NetworkResult};
 use netlink::{Namespace, Netlink};
 
-pub use crate::config::{CompatMode, RESERVED_TABLES, RoutingConfig, Sysctls, Unbound};
+pub use crate::config::{RESERVED_TABLES, RoutingCompatMode, RoutingConfig, Sysctls, Unbound};
 use crate::execute::NamespaceLock;
 use crate::observe::{ObservedLink, ObservedPod};
 pub use crate::request::{RoutingRequest, ensure_short};

@@ -9,7 +9,7 @@ use std::net::IpAddr;
 
 use netlink::{MAIN_TABLE, Route, Rule};
 
-use crate::config::{CompatMode, RESERVED_TABLES};
+use crate::config::{RESERVED_TABLES, RoutingCompatMode};
 use crate::observe::{ObservedPod, RulesAndRoutes};
 
 /// The priority of `eth0`'s rules: the last before `main`'s, and in no interface's block.
@@ -113,7 +113,7 @@ impl<'a> OwnedRules<'a> {
     }
 
     /// Chooses `count` tables, in rising order: those that the interface already uses, then the lowest free ones.
-    pub fn tables(&self, count: usize, compat_mode: CompatMode) -> Vec<u32> {
+    pub fn tables(&self, count: usize, compat_mode: RoutingCompatMode) -> Vec<u32> {
         let mut taken: HashSet<u32> = self
             .other_rules
             .iter()
@@ -121,7 +121,7 @@ impl<'a> OwnedRules<'a> {
             .chain(RESERVED_TABLES)
             .collect();
         // Upstream looks only at the rules, and its compat mode must choose the same numbers.
-        if compat_mode == CompatMode::Railyard {
+        if compat_mode == RoutingCompatMode::Railyard {
             taken.extend(self.observed.routing.foreign_tables());
         }
         let filled = self.installed.routes.iter().map(|route| route.table);

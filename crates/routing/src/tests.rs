@@ -7,7 +7,7 @@ use model::{ErrorKind, IpConfig, subnet_of};
 use netlink::{MAIN_TABLE, Protocol, Route, Rule};
 
 use super::*;
-use crate::change::Change;
+use crate::change::RoutingChange;
 use crate::observe::{RAIL_SYSCTLS, RulesAndRoutes};
 
 const NET1: &str = "192.168.8.40/24 via 192.168.8.1";
@@ -19,7 +19,7 @@ const NOTHING: [&str; 0] = [];
 
 fn railyard() -> RoutingConfig {
     RoutingConfig {
-        compat_mode: CompatMode::Railyard,
+        compat_mode: RoutingCompatMode::Railyard,
         table: None,
         gateways: Vec::new(),
         adds_source_hints: false,
@@ -32,7 +32,7 @@ fn railyard() -> RoutingConfig {
 
 fn upstream() -> RoutingConfig {
     RoutingConfig {
-        compat_mode: CompatMode::Upstream,
+        compat_mode: RoutingCompatMode::Upstream,
         unbound: Unbound::Eth0,
         sysctls: Sysctls::Untouched,
         ..railyard()
@@ -174,7 +174,7 @@ impl FakePod {
     }
 
     /// Panics at a change that adds what is there, or removes what is not.
-    fn execute(&mut self, changes: &[Change]) {
+    fn execute(&mut self, changes: &[RoutingChange]) {
         let RulesAndRoutes { rules, routes } = &mut self.routing;
         for change in changes {
             let position = |route: &Route| {
@@ -183,26 +183,26 @@ impl FakePod {
                     .position(|other| other.identity() == route.identity())
             };
             match change {
-                Change::AddRule(rule) => {
+                RoutingChange::AddRule(rule) => {
                     assert!(!rules.contains(rule), "{rule} is added twice");
                     rules.push(rule.clone());
                 }
-                Change::RemoveRule(rule) => {
+                RoutingChange::RemoveRule(rule) => {
                     _ = rules.remove(rules.iter().position(|other| other == rule).unwrap())
                 }
-                Change::AddRoute(route) => {
+                RoutingChange::AddRoute(route) => {
                     assert!(position(route).is_none(), "{route} is added twice");
                     routes.push(route.clone());
                 }
-                Change::RemoveRoute(route) => _ = routes.remove(position(route).unwrap()),
-                Change::SetSysctl {
+                RoutingChange::RemoveRoute(route) => _ = routes.remove(position(route).unwrap()),
+                RoutingChange::SetSysctl {
                     link, sysctl, to, ..
                 } => _ = self.sysctls.insert((link.clone(), sysctl.to_string()), *to),
             }
         }
     }
 
-    fn plan(&self, request: &RoutingRequest) -> Result<Vec<Change>> {
+    fn plan(&self, request: &RoutingRequest) -> Result<Vec<RoutingChange>> {
         plan::apply(
             request,
             &self.observe(request.ifname.as_str(), request.config.sysctls),
@@ -540,7 +540,7 @@ fn a_killed_call_can_be_finished_or_undone_after_any_change() {
             finished.apply(&request);
             assert_eq!(finished.state(), complete.state(), "ADD after {done}");
             rolled_back.execute(&Vec::from_iter(
-                changes[..done].iter().rev().map(Change::inverse),
+                changes[..done].iter().rev().map(RoutingChange::inverse),
             ));
             assert_eq!(rolled_back.state(), before.state(), "undo after {done}");
             pod.remove("net1", &[]);

@@ -7,7 +7,7 @@ use ipnetwork::IpNetwork;
 use model::{ErrorKind, WithKind, subnet_of};
 use netlink::{Route, RouteKind};
 
-use crate::change::Change;
+use crate::change::RoutingChange;
 use crate::observe::ObservedPod;
 use crate::plan;
 use crate::request::RoutingRequest;
@@ -20,7 +20,7 @@ pub fn compare(request: &RoutingRequest, observed: &ObservedPod) -> Result<()> {
     let mut damage: Vec<String> = changes
         .iter()
         .filter(|change| !later.explains(change))
-        .map(Change::to_string)
+        .map(RoutingChange::to_string)
         .collect();
     if damage.is_empty() {
         return Ok(());
@@ -67,23 +67,23 @@ impl<'a> LaterRoutes<'a> {
         }
     }
 
-    fn explains(&self, change: &Change) -> bool {
+    fn explains(&self, change: &RoutingChange) -> bool {
         let is_later = |route: &Route| self.routes.contains(&(route.link, route.destination));
         match change {
-            Change::AddRoute(route) => {
+            RoutingChange::AddRoute(route) => {
                 is_later(route) && (!route.is_default() || self.has_default(route.table))
             }
             // Multus puts a default route into `main` after the chain, if the pod asks for one.
-            Change::RemoveRoute(route) => {
+            RoutingChange::RemoveRoute(route) => {
                 route.protocol.is_ours() || route.is_default() || is_later(route)
             }
-            Change::AddRule(rule) => {
+            RoutingChange::AddRule(rule) => {
                 let link = self.observed.link.as_ref().map(|link| link.index);
                 rule.destination
                     .is_some_and(|destination| self.routes.contains(&(link, destination)))
             }
-            Change::RemoveRule(_) => true,
-            Change::SetSysctl { .. } => false,
+            RoutingChange::RemoveRule(_) => true,
+            RoutingChange::SetSysctl { .. } => false,
         }
     }
 

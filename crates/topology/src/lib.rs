@@ -25,4 +25,4 @@ pub use mount::PrivateMount;
 pub use partition::Partition;
 pub use pci_id::PciId;
 pub use rdma::Gid;
-pub use sysfs::{Function, Sysfs};
+pub use sysfs::{Sysfs, SysfsFunction};

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 
 use crate::sysfs::entries;
-use crate::{Function, PciAddress, Sysfs};
+use crate::{PciAddress, Sysfs, SysfsFunction};
 
 const NETWORK_CLASS: &str = "0x02";
 
@@ -16,13 +16,13 @@ impl Sysfs {
     }
 
     /// The scalable functions of a PF.
-    pub fn scalable_functions(&self, pf: PciAddress) -> Result<Vec<Function>> {
+    pub fn scalable_functions(&self, pf: PciAddress) -> Result<Vec<SysfsFunction>> {
         let children = entries(&self.directory_of(&pf.into()))?
             .into_iter()
             .filter_map(|name| name.parse().ok());
         let scalable = children.filter(|id| self.attribute(id, "sfnum").is_some());
         Ok(scalable
-            .map(|id| Function {
+            .map(|id| SysfsFunction {
                 id,
                 pf,
                 index: None,

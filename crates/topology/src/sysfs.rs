@@ -20,7 +20,7 @@ pub struct Sysfs {
 
 /// A VF or a scalable function, and the PF that provides it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Function {
+pub struct SysfsFunction {
     /// The function itself.
     pub id: DeviceId,
     /// The function's PF.
@@ -59,10 +59,10 @@ impl Sysfs {
     }
 
     /// The VF or scalable function `id`. The error is a remedy, to follow the key and value that named it.
-    pub fn function(&self, id: &DeviceId) -> Result<Function> {
+    pub fn function(&self, id: &DeviceId) -> Result<SysfsFunction> {
         let pf = self.pf_of(id)?;
         let DeviceId::Pci(address) = id else {
-            return Ok(Function {
+            return Ok(SysfsFunction {
                 id: id.clone(),
                 pf,
                 index: None,
@@ -106,11 +106,11 @@ impl Sysfs {
     }
 
     /// The VFs of a PF, by index.
-    pub fn virtual_functions(&self, pf: PciAddress) -> Result<Vec<Function>> {
+    pub fn virtual_functions(&self, pf: PciAddress) -> Result<Vec<SysfsFunction>> {
         let directory = self.directory_of(&pf.into());
         let mut vfs = Vec::new();
         while let Some(address) = target_name(&directory.join(format!("virtfn{}", vfs.len())))? {
-            vfs.push(Function {
+            vfs.push(SysfsFunction {
                 id: address.parse()?,
                 pf,
                 index: Some(vfs.len().try_into()?),

@@ -7,7 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use kubelet::checkpoint::{self, Entry};
+use kubelet::checkpoint::{self, CheckpointEntry};
 use model::{ErrorKind, Pod};
 use sandbox::record::{self, Found, Record};
 use serde::{Deserialize, Serialize};
@@ -72,7 +72,7 @@ fn children(directory: PathBuf) -> impl Iterator<Item = PathBuf> {
 #[derive(Debug)]
 pub struct AllocationCheckpoint {
     directory: PathBuf,
-    checkpoint: Option<Vec<Entry>>,
+    checkpoint: Option<Vec<CheckpointEntry>>,
 }
 
 impl AllocationCheckpoint {
@@ -127,7 +127,7 @@ impl AllocationCheckpoint {
         id: &str,
         all: &[String],
     ) -> Result<Option<AllocatedFiles>> {
-        let is_exact = |entry: &Entry| {
+        let is_exact = |entry: &CheckpointEntry| {
             entry.devices().count() == all.len()
                 && entry
                     .devices()
@@ -170,14 +170,14 @@ impl AllocationCheckpoint {
         latest.map_or(Ok(None), |(_, path)| read_record(&path))
     }
 
-    fn entries_of(&self, id: &str) -> impl Iterator<Item = &Entry> {
+    fn entries_of(&self, id: &str) -> impl Iterator<Item = &CheckpointEntry> {
         self.checkpoint
             .iter()
             .flatten()
             .filter(move |entry| entry.devices().any(|device| device == id))
     }
 
-    fn files_in(&self, entry: &Entry, id: &str) -> Result<AllocatedFiles> {
+    fn files_in(&self, entry: &CheckpointEntry, id: &str) -> Result<AllocatedFiles> {
         let allocation = entry.allocation()?;
         let files: Vec<String> = allocation
             .devices

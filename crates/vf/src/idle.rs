@@ -9,8 +9,8 @@ use sandbox::{Owner, Sandbox};
 use topology::DeviceId;
 
 use crate::{
-    Change, DeviceLocation, DeviceLock, DevicePlan, GuidRepair, HostDevices, Journal, JournalKey,
-    JournalStore, Observed, Role, VfRequest, device,
+    DeviceChange, DeviceLocation, DeviceLock, DevicePlan, GuidRepair, HostDevices, Journal,
+    JournalKey, JournalStore, Observed, Role, VfRequest, device,
 };
 
 /// Stands for the container, the interface and the network in these journals.
@@ -39,7 +39,7 @@ pub async fn rebind(node: &HostDevices, store: &JournalStore, locks: &[DeviceLoc
     let mut journals = Vec::new();
     for lock in locks {
         let observed = observe(node, lock.device(), UverbsNumber::MayChange).await?;
-        let plan = observed.plan(vec![Change::Rebind]);
+        let plan = observed.plan(vec![DeviceChange::Rebind]);
         journals.push(begin(node, store, lock, plan)?);
     }
     let plans = Vec::from_iter(journals.iter().map(|journal| &journal.plan));
@@ -149,7 +149,7 @@ async fn finish(
     lock: &DeviceLock,
     journal: &Journal,
 ) -> Result<()> {
-    if journal.is_of_present_device(node)? {
+    if journal.device_is_unchanged(node)? {
         device::undo(node, &journal.plan, &DeviceLocation::Returning).await?;
     }
     store.remove(lock, journal.role)

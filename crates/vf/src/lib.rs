@@ -24,7 +24,7 @@ pub use idle::UverbsNumber;
 pub use journal::{IpamCall, Journal, JournalKey, JournalStore, PendingRelease};
 pub use lock::{DeviceLock, lock_named};
 pub use plan::{
-    Change, CompatMode, DevicePlan, GuidRepair, InfinibandGuids, Isolation, LinkState, Observed,
-    Original, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState, RoceMode, Role, Uplink,
-    VfRequest, admin_mac_in, is_userspace_driver,
+    DeviceChange, DeviceCompatMode, DevicePlan, GuidRepair, InfinibandGuids, Isolation, LinkState,
+    Observed, Original, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState, RoceMode, Role,
+    Uplink, VfRequest, admin_mac_in, is_userspace_driver,
 };

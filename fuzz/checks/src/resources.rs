@@ -12,8 +12,8 @@ mod config;
 
 /// The input is the file of `--device-config`.
 pub fn check(input: &[u8]) -> bool {
-    let parsed =
-        str::from_utf8(input).map(|text| config::Config::parse(text, Path::new("devices.json")));
+    let parsed = str::from_utf8(input)
+        .map(|text| config::DeviceConfig::parse(text, Path::new("devices.json")));
     let Ok(Ok(config)) = parsed else { return false };
     let listed = config.listed.iter().map(|(name, _)| name);
     let mut seen = BTreeSet::new();

@@ -68,6 +68,8 @@ pub struct SharedState {
     pub is_credential_trusted: Sender<bool>,
     /// From `election`: whether this agent does the work of the whole cluster.
     pub is_coordinator: Sender<bool>,
+    /// Held by `uverbs` while it rebinds spare VFs, and by each Allocate, which must not read a VF's files just then.
+    pub renumbering: Arc<Mutex<()>>,
 }
 
 impl SharedState {

@@ -15,18 +15,18 @@ use tokio::sync::watch::Sender;
 
 use crate::sweep::reporter::SweepMetrics;
 
-pub type Labels<const N: usize> = [(&'static str, String); N];
+pub type MetricLabels<const N: usize> = [(&'static str, String); N];
 
 pub struct Metrics {
     pub credential_expiry: Gauge,
-    pub calls: Family<Labels<3>, Counter>,
-    pub call_durations: Family<Labels<2>, Histogram>,
+    pub calls: Family<MetricLabels<3>, Counter>,
+    pub call_durations: Family<MetricLabels<2>, Histogram>,
     pub sweeps: SweepMetrics,
     pub node_addresses: Gauge,
     pub is_coordinator: Gauge,
-    pub range_addresses: Family<Labels<5>, Gauge<f64, AtomicU64>>,
-    pub resource_devices: Family<Labels<2>, Gauge>,
-    pub allocations: Family<Labels<2>, Counter>,
+    pub range_addresses: Family<MetricLabels<5>, Gauge<f64, AtomicU64>>,
+    pub resource_devices: Family<MetricLabels<2>, Gauge>,
+    pub allocations: Family<MetricLabels<2>, Counter>,
     pub pod_rdma: RdmaSamples,
 }
 
@@ -90,7 +90,7 @@ fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &
     metric
 }
 
-pub type RdmaSample = (Labels<6>, u64);
+pub type RdmaSample = (MetricLabels<6>, u64);
 
 /// Counters that the kernel keeps, as they were last read.
 #[derive(Clone, Debug, Default)]

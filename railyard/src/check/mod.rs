@@ -20,7 +20,7 @@ use self::addressing::{IpamConfig, entries_at, outside_ranges};
 use self::review::Review;
 use crate::cluster;
 use crate::cluster::leases::{LeaseClient, LeaseEntry};
-use crate::cluster::range_usage::{Taken, TakenAddresses};
+use crate::cluster::range_usage::TakenAddresses;
 use crate::report::finding::{Finding, Topic, some_of};
 
 /// Checks the networks in these files, and the free addresses of their ranges. Without `cluster` no API server is asked.
@@ -69,7 +69,7 @@ async fn usage_in_cluster(cluster: &cluster::Options, ipams: &[IpamConfig]) -> V
 
 /// The usage of each range, and the Leases that are outside every range.
 fn check_against_leases(ipams: &[IpamConfig], entries: &[LeaseEntry]) -> Vec<Finding> {
-    let taken_addresses: TakenAddresses = entries.iter().map(Taken::from).collect();
+    let taken_addresses = TakenAddresses::from_leases(entries);
     let outside = taken_addresses.outside(
         &Vec::from_iter(ipams.iter().map(|ipam| (&*ipam.name, &ipam.addressing))),
         entries,

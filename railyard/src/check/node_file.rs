@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::chain::keys_of;
 use crate::report::finding::{Finding, Topic};
-use crate::resources::config::Config;
+use crate::resources::config::DeviceConfig;
 
 const NETWORK_KEYS: [&str; 5] = ["kind", "cniVersion", "type", "plugins", "ipam"];
 const DEVICE_KEYS: [&str; 5] = [
@@ -43,7 +43,7 @@ pub fn check(name: &str, object: &Value) -> Option<Vec<Finding>> {
 
 fn device_config(name: &str, object: &Value) -> Vec<Finding> {
     let topic = Topic::new(name, "device config");
-    let config = match Config::parse(&object.to_string(), Path::new(name)) {
+    let config = match DeviceConfig::parse(&object.to_string(), Path::new(name)) {
         Ok(config) => config,
         Err(error) => {
             return vec![topic.fault(error, "correct it: as it is, the agent does not take it")];

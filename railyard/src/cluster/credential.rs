@@ -172,7 +172,7 @@ impl Validity {
     }
 
     /// The validity of the token in a kubeconfig that [`Issuer`] wrote.
-    pub fn at(path: &Path) -> Option<Self> {
+    pub fn from_file(path: &Path) -> Option<Self> {
         Self::from_kubeconfig(&read_json(path)?)
     }
 

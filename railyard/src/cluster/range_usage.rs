@@ -57,6 +57,10 @@ impl FromIterator<Taken> for TakenAddresses {
 }
 
 impl TakenAddresses {
+    pub fn from_leases(entries: &[LeaseEntry]) -> Self {
+        entries.iter().map(Taken::from).collect()
+    }
+
     /// The usage of each range of these networks. A range that several networks share is counted once.
     pub fn usages<'a>(
         &self,

@@ -66,7 +66,7 @@ impl Command {
             ));
         }
         steps.extend(executables::restore_upstream_steps(&dropped, &self.node));
-        carry_out(&steps, self.dry_run, global.output)
+        apply_and_print(&steps, self.dry_run, global.output)
     }
 
     fn earlier(&self) -> Vec<UpstreamName> {
@@ -152,7 +152,7 @@ impl Command {
 }
 
 /// Applies the steps, and prints them.
-pub fn carry_out(steps: &[Step], is_dry_run: bool, output: Output) -> Result<ExitStatus> {
+pub fn apply_and_print(steps: &[Step], is_dry_run: bool, output: Output) -> Result<ExitStatus> {
     if !is_dry_run {
         steps.iter().try_for_each(Step::apply)?;
     }

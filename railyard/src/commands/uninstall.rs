@@ -18,7 +18,7 @@ use crate::agent::tasks::labels;
 use crate::cluster::holders;
 use crate::cluster::leases::LeaseClient;
 use crate::host::executables::{self, EXECUTABLES, UpstreamName};
-use crate::host::files::{Action, Content, Step};
+use crate::host::files::{Content, FileAction, Step};
 use crate::host::{attachments, node};
 use crate::report::finding::some_of;
 use crate::report::{ExitStatus, outcome};
@@ -81,7 +81,7 @@ impl Command {
                 labels::apply(&lease_client.client, &name, removed).await?;
             }
         }
-        install::carry_out(&steps, self.dry_run, global.output)
+        install::apply_and_print(&steps, self.dry_run, global.output)
     }
 
     /// Returns the lock on the data directory, which a running agent would hold.
@@ -172,7 +172,7 @@ impl Command {
         for directory in [data_dir, config_dir] {
             steps.push(Step::plan(directory.clone(), Content::NoEmptyDirectory));
         }
-        steps.retain(|step| step.action != Action::Unchanged);
+        steps.retain(|step| step.action != FileAction::Unchanged);
         Ok(steps)
     }
 }

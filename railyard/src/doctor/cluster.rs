@@ -14,9 +14,9 @@ use crate::check::addressing::outside_ranges;
 use crate::cluster::leases::{LeaseClient, LeaseEntry};
 use crate::cluster::nad::Nad;
 use crate::cluster::nad::networks::{self, NadNetworks, Network};
-use crate::cluster::range_usage::{Taken, TakenAddresses};
+use crate::cluster::range_usage::TakenAddresses;
 use crate::report::finding::{Finding, Topic, some_of};
-use crate::resources::config::Config;
+use crate::resources::config::DeviceConfig;
 use crate::resources::config::selectors::Selector;
 
 const CONFIG_MAP: &str = "railyard-devices";
@@ -27,7 +27,7 @@ const CHART_CONFIG: &str = "the chart's devicePlugin.config";
 pub async fn check(
     lease_client: &LeaseClient,
     nads: &[Nad],
-    given: Option<&Config>,
+    given: Option<&DeviceConfig>,
 ) -> Result<Vec<Finding>> {
     let networks: Vec<Network> = nads
         .iter()
@@ -56,7 +56,7 @@ pub async fn check(
         findings.extend(check_selectors(config, &tors, &pfs));
     }
     findings.extend(without_tor(&tors, &pfs));
-    let taken_addresses: TakenAddresses = entries.iter().map(Taken::from).collect();
+    let taken_addresses = TakenAddresses::from_leases(&entries);
     let nad_of = |name: &str| {
         some_of(
             networks
@@ -81,7 +81,7 @@ pub async fn check(
 }
 
 /// Also none if the caller may not read the ConfigMap, as on a node with another device plugin.
-async fn chart_config(lease_client: &LeaseClient) -> Result<Option<Config>> {
+async fn chart_config(lease_client: &LeaseClient) -> Result<Option<DeviceConfig>> {
     let found = Api::<ConfigMap>::default_namespaced(lease_client.client.clone())
         .get_opt(CONFIG_MAP)
         .await;
@@ -89,7 +89,7 @@ async fn chart_config(lease_client: &LeaseClient) -> Result<Option<Config>> {
         .ok()
         .flatten()
         .and_then(|map| map.data?.remove("devices.json"));
-    text.map(|text| Config::parse(&text, CONFIG_MAP.as_ref()))
+    text.map(|text| DeviceConfig::parse(&text, CONFIG_MAP.as_ref()))
         .transpose()
 }
 
@@ -119,7 +119,11 @@ fn describe(pf: &PfAddress) -> String {
 }
 
 /// The selectors that name no ToR of any NAD, and the ToRs that no selector takes.
-fn check_selectors(config: &Config, tors: &[(&Tor, &str)], pfs: &[&PfAddress]) -> Vec<Finding> {
+fn check_selectors(
+    config: &DeviceConfig,
+    tors: &[(&Tor, &str)],
+    pfs: &[&PfAddress],
+) -> Vec<Finding> {
     let topic = Topic::new(DEVICE_CONFIG, "selectors");
     let takes =
         |selector: &Selector, tor: &Tor| selector.takes_tor(Some(&tor.name), tor.rail.as_ref());

@@ -4,6 +4,7 @@
 
 mod cluster;
 mod credential;
+mod memlock;
 mod networks;
 pub mod nics;
 mod node;
@@ -17,7 +18,7 @@ use anyhow::{Context, Result};
 
 use crate::cluster::leases::LeaseClient;
 use crate::report::finding::{Finding, Topic};
-use crate::resources::config::Config;
+use crate::resources::config::DeviceConfig;
 use crate::resources::current::Offered;
 
 /// What the command line says of the cluster and the node.
@@ -25,7 +26,7 @@ pub struct Inputs<'a> {
     pub cluster: &'a crate::cluster::Options,
     pub node: &'a crate::host::node::Options,
     pub resources: &'a crate::resources::Options,
-    pub device_config: Option<&'a Config>,
+    pub device_config: Option<&'a DeviceConfig>,
     /// The PFs that are rails; empty for every NIC.
     pub pfs: &'a [String],
     /// Files of networks; empty for the cluster's NADs and the node's CNI configs.

@@ -12,9 +12,10 @@ use vf::{HostDevices, JournalStore};
 use super::nics::{self, Selection};
 use super::{Inputs, credential, tors};
 use crate::check::review::Review;
+use crate::doctor::memlock;
 use crate::host::guids::GuidHolder;
 use crate::host::module_option::MissedOption;
-use crate::host::{attachments, inventory, processes};
+use crate::host::{attachments, inventory};
 use crate::report::finding::{Finding, Topic};
 
 /// The agent's container has no mount of this directory, but shares the host's processes.
@@ -34,7 +35,7 @@ pub async fn check(inputs: &Inputs<'_>, networks: Review) -> Result<Vec<Finding>
     if mode.is_some() {
         findings.extend(nics::connection_manager(&node.sysfs));
     }
-    findings.extend(processes::memlock_of_runtimes());
+    findings.extend(memlock::check_runtimes());
     let mut kubeconfigs = BTreeSet::new();
     if networks.ipams.is_empty() {
         kubeconfigs.insert(inputs.node.plugin_kubeconfig());

@@ -10,7 +10,7 @@ use kube::api::ListParams;
 use crate::cluster::nad::{Nad, RESOURCE_ANNOTATION};
 use crate::cluster::pages;
 use crate::report::finding::{Finding, Topic, some_of};
-use crate::resources::config::Config;
+use crate::resources::config::DeviceConfig;
 
 #[derive(Default)]
 pub struct Offers {
@@ -45,7 +45,7 @@ impl Offers {
     }
 
     /// A fault if no Node has the NAD's resource: the device config's if it lists the resource, else the NAD's.
-    pub fn check(&self, nad: &Nad, config: Option<&Config>) -> Option<Finding> {
+    pub fn check(&self, nad: &Nad, config: Option<&DeviceConfig>) -> Option<Finding> {
         let resource = nad.resource.as_ref()?;
         if self.nodes == 0 || self.resources.contains_key(resource) {
             return None;

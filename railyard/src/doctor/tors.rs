@@ -7,7 +7,7 @@ use addresses::plan::{ObservedNode, Pool};
 use anyhow::{Error, Result};
 
 use crate::check::addressing::{IpamConfig, entries_at};
-use crate::cluster::range_usage::{Taken, TakenAddresses};
+use crate::cluster::range_usage::TakenAddresses;
 use crate::host::inventory::Nic;
 use crate::report::finding::{Finding, Topic};
 
@@ -21,8 +21,7 @@ pub async fn check(nics: &[Nic<'_>], ipams: &[IpamConfig]) -> Vec<Finding> {
         if !taken_by_store.contains_key(store) {
             // A store that cannot be read is the credential's finding.
             let entries = entries_at(store).await.ok();
-            let taken =
-                entries.map(|entries| entries.iter().map(Taken::from).collect::<TakenAddresses>());
+            let taken = entries.map(|entries| TakenAddresses::from_leases(&entries));
             taken_by_store.insert(store, taken);
         }
     }

@@ -14,7 +14,7 @@ use vf::{Journal, JournalStore};
 use super::node;
 
 /// One interface of one pod, with a journal, a record or both, depending on its network's plugins.
-pub struct Attachment {
+pub struct NodeAttachment {
     pub owner: Owner,
     pub pod: Option<Pod>,
     pub sandbox: Sandbox,
@@ -27,7 +27,7 @@ pub fn journal_store(node: &node::Options) -> JournalStore {
 }
 
 /// Every attachment that has had no DEL. No lock is taken, so an attachment may be incomplete.
-pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
+pub fn all(node: &node::Options) -> Result<Vec<NodeAttachment>> {
     let mut found = BTreeMap::new();
     let journal_store = journal_store(node);
     // A function's journal comes after that of its RDMA device alone, and so replaces it.
@@ -35,7 +35,7 @@ pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
         if let Found::Whole(journal) = journal_store.read(&entry)?
             && !journal.is_released
         {
-            let attachment = Attachment {
+            let attachment = NodeAttachment {
                 owner: journal.owner.clone(),
                 pod: journal.pod.clone(),
                 sandbox: journal.sandbox.clone(),
@@ -61,7 +61,7 @@ pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
             && let Some(sandbox) = record.pod_holder.sandbox.clone()
         {
             let owner = record.pod_holder.owner.clone();
-            let without_journal = Attachment {
+            let without_journal = NodeAttachment {
                 owner: owner.clone(),
                 pod: record.pod_holder.pod.clone(),
                 sandbox,
@@ -76,9 +76,9 @@ pub fn all(node: &node::Options) -> Result<Vec<Attachment>> {
 }
 
 /// The attachments of each network namespace.
-pub fn by_sandbox(
-    attachments: impl IntoIterator<Item = Attachment>,
-) -> Vec<(Sandbox, Vec<Attachment>)> {
+pub fn group_by_sandbox(
+    attachments: impl IntoIterator<Item = NodeAttachment>,
+) -> Vec<(Sandbox, Vec<NodeAttachment>)> {
     let mut groups = BTreeMap::new();
     for attachment in attachments {
         let sandbox = attachment.sandbox.clone();

@@ -16,7 +16,7 @@ const PRIVATE_MODE: u32 = 0o600;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Action {
+pub enum FileAction {
     Created,
     Replaced,
     Restored,
@@ -24,7 +24,7 @@ pub enum Action {
     Unchanged,
 }
 
-impl Display for Action {
+impl Display for FileAction {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(formatter)
     }
@@ -34,7 +34,7 @@ impl Display for Action {
 #[derive(Serialize)]
 pub struct Step {
     pub path: PathBuf,
-    pub action: Action,
+    pub action: FileAction,
     #[serde(skip)]
     content: Content,
     /// Whether a file that the step replaces is kept as `NAME.upstream`.
@@ -46,17 +46,17 @@ impl Step {
     pub fn plan(path: PathBuf, content: Content) -> Self {
         let exists = path.symlink_metadata().is_ok();
         let action = match content {
-            Content::Original if original_of(&path).exists() => Action::Restored,
+            Content::Original if original_of(&path).exists() => FileAction::Restored,
             Content::Original | Content::Nothing | Content::NoEmptyDirectory => {
                 if exists {
-                    Action::Removed
+                    FileAction::Removed
                 } else {
-                    Action::Unchanged
+                    FileAction::Unchanged
                 }
             }
-            _ if !exists => Action::Created,
-            _ if content.is_at(&path) => Action::Unchanged,
-            _ => Action::Replaced,
+            _ if !exists => FileAction::Created,
+            _ if content.is_at(&path) => FileAction::Unchanged,
+            _ => FileAction::Replaced,
         };
         Self {
             path,
@@ -67,7 +67,7 @@ impl Step {
     }
 
     pub fn apply(&self) -> Result<()> {
-        if self.action == Action::Unchanged {
+        if self.action == FileAction::Unchanged {
             return Ok(());
         }
         let remedy = || {

@@ -48,7 +48,7 @@ impl GuidHolder {
         let Found::Whole(journal) = journal_store.read(entry)? else {
             return Ok(None);
         };
-        if !journal.is_of_present_device(node)? {
+        if !journal.device_is_unchanged(node)? {
             return Ok(None);
         }
         Ok(journal.plan.original.rdma.map(|rdma| Self {

@@ -5,27 +5,27 @@ use netlink::{Namespace, Rdma, RdmaMode};
 use topology::Sysfs;
 use vf::{HostDevices, NetnsHandle};
 
-use super::rails::Rail;
+use super::rails::RdmaLink;
 
 /// A pod's network namespace, seen from the node.
 pub struct PodNamespace {
-    pub side: NetnsHandle,
+    pub netns: NetnsHandle,
     pub sysfs: Sysfs,
     /// The sysfs that shows the pod's RDMA devices in full. In shared mode that is the host's.
     pub rdma_sysfs: Sysfs,
-    pub rails: Vec<Rail>,
+    pub rails: Vec<RdmaLink>,
 }
 
 impl PodNamespace {
     pub fn enter(node: &HostDevices, namespace: Namespace) -> Result<Self> {
-        let side = NetnsHandle::enter(&namespace)?;
-        let sysfs = side.sysfs()?;
-        let is_shared = side.rdma.as_ref().map(Rdma::mode).transpose()? == Some(RdmaMode::Shared);
+        let netns = NetnsHandle::enter(&namespace)?;
+        let sysfs = netns.sysfs()?;
+        let is_shared = netns.rdma.as_ref().map(Rdma::mode).transpose()? == Some(RdmaMode::Shared);
         let rdma_sysfs = if is_shared { &node.sysfs } else { &sysfs };
         Ok(Self {
-            rails: Rail::all(&side, rdma_sysfs)?,
+            rails: RdmaLink::all(&netns, rdma_sysfs)?,
             rdma_sysfs: rdma_sysfs.clone(),
-            side,
+            netns,
             sysfs,
         })
     }

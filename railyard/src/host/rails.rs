@@ -9,13 +9,13 @@ use topology::{DeviceId, Sysfs};
 use vf::NetnsHandle;
 
 /// A link and the RDMA port behind it.
-pub struct Rail {
+pub struct RdmaLink {
     pub link: Link,
     pub device: RdmaDevice,
     pub port: RdmaPort,
 }
 
-impl Rail {
+impl RdmaLink {
     /// The rails of a namespace, in the order of their links' names. `sysfs` must show the namespace's RDMA devices.
     pub fn all(netns: &NetnsHandle, sysfs: &Sysfs) -> Result<Vec<Self>> {
         let ports = ports_in(netns)?;

@@ -41,7 +41,7 @@ pub fn ensure_idle(
     for entry in journal_store.entries()? {
         if entry.device == *id
             && let Found::Whole(journal) = journal_store.read(&entry)?
-            && journal.is_of_present_device(node)?
+            && journal.device_is_unchanged(node)?
         {
             bail!(
                 "{id} is in use by {}: delete that, or if it is gone run `railyard sweep`",

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::policy::MANAGER;
 use super::snapshot::Snapshot;
-use super::whereabouts::{self, Allocation, Object, ObjectKind, Pool, PoolSpec};
+use super::whereabouts::{self, Allocation, IpPool, Object, ObjectKind, PoolSpec};
 use crate::report::outcome::{Action, Outcome};
 
 type ByName<Spec> = BTreeMap<String, Object<Spec>>;
@@ -88,8 +88,8 @@ impl ExportPlan {
                     .push(ObjectWrite::DeleteReservation(name.clone()));
             }
         }
-        plan.put_changed(ObjectKind::Pool, &old_pools, pools);
-        plan.put_changed(ObjectKind::Reservation, &old_reservations, reservations);
+        plan.put_changed(ObjectKind::IpPool, &old_pools, pools);
+        plan.put_changed(ObjectKind::IpReservation, &old_reservations, reservations);
         plan
     }
 
@@ -126,7 +126,7 @@ impl ExportPlan {
                 };
                 written.map(drop)
             }
-            ObjectWrite::DeleteReservation(name) => api(ObjectKind::Reservation)
+            ObjectWrite::DeleteReservation(name) => api(ObjectKind::IpReservation)
                 .delete(name, &DeleteParams::default())
                 .await
                 .map(drop),
@@ -181,7 +181,7 @@ fn pool_entry(PodHolder { owner, pod, .. }: &PodHolder) -> Allocation {
 
 /// Returns none if no pool can have the address.
 fn add_to_pool(
-    pools: &mut BTreeMap<String, Pool>,
+    pools: &mut BTreeMap<String, IpPool>,
     snapshot: &Snapshot,
     address_key: &AddressKey,
     pod_holder: &PodHolder,
@@ -202,7 +202,7 @@ fn add_to_pool(
         range: subnet.to_string(),
         allocations: BTreeMap::new(),
     };
-    let empty = Pool::new(&name, spec);
+    let empty = IpPool::new(&name, spec);
     let pool = &mut pools.entry(name).or_insert(empty).spec;
     pool.allocations
         .insert(pool.offset_of(address_key.address)?, entry);

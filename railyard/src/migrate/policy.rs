@@ -157,7 +157,7 @@ async fn is_refused(lease_client: &LeaseClient, ipam: IpamKind) -> Result<bool> 
             json!({}),
         ),
         IpamKind::Whereabouts => (
-            ObjectKind::Reservation.resource(),
+            ObjectKind::IpReservation.resource(),
             json!({"podref": "railyard/probe", "containerid": "probe"}),
         ),
     };
@@ -218,12 +218,12 @@ fn policy(state: MigrationState, namespace: &str) -> ValidatingAdmissionPolicy {
                 rule("coordination.k8s.io", "leases", &["CREATE"]),
                 rule(
                     whereabouts::GROUP,
-                    ObjectKind::Pool.plural(),
+                    ObjectKind::IpPool.plural(),
                     &["CREATE", "UPDATE"],
                 ),
                 rule(
                     whereabouts::GROUP,
-                    ObjectKind::Reservation.plural(),
+                    ObjectKind::IpReservation.plural(),
                     &["CREATE"],
                 ),
             ]),

@@ -11,7 +11,7 @@ use kube::{Api, Client};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::whereabouts::{self, ObjectKind, Pool, Reservation};
+use super::whereabouts::{self, IpPool, IpReservation, ObjectKind};
 use crate::cluster::holders::PodObject;
 use crate::cluster::leases::LeaseClient;
 use crate::cluster::nad::networks::{self, Network};
@@ -22,8 +22,8 @@ const REQUEST: &str = "k8s.v1.cni.cncf.io/networks";
 
 pub struct Snapshot {
     pub networks: Vec<Network>,
-    pub pools: Vec<Pool>,
-    pub reservations: Vec<Reservation>,
+    pub pools: Vec<IpPool>,
+    pub reservations: Vec<IpReservation>,
     pub leases: BTreeMap<AddressKey, Stored>,
     /// The pods that may have a sandbox, by `namespace/name`.
     pub pods: BTreeMap<String, LivePod>,
@@ -43,8 +43,8 @@ impl Snapshot {
     pub async fn read(lease_client: &LeaseClient) -> Result<Self> {
         let client = &lease_client.client;
         let networks = networks::list(client).await?;
-        let pools = list_objects(client, ObjectKind::Pool).await?;
-        let reservations = list_objects(client, ObjectKind::Reservation).await?;
+        let pools = list_objects(client, ObjectKind::IpPool).await?;
+        let reservations = list_objects(client, ObjectKind::IpReservation).await?;
         let leases = lease_client
             .list(&Query::All)
             .await?
@@ -85,7 +85,7 @@ impl Snapshot {
     }
 
     /// A pool's address space, which only its name tells. The name of a node's slice has the node after the space.
-    fn space_of<'a>(&self, pool: &'a Pool) -> Option<&'a str> {
+    fn space_of<'a>(&self, pool: &'a IpPool) -> Option<&'a str> {
         let prefix = pool.prefix()?;
         if self
             .networks
@@ -99,7 +99,7 @@ impl Snapshot {
     }
 
     /// The address of one of a pool's entries.
-    pub fn address_key_in(&self, pool: &Pool, offset: &str) -> Option<AddressKey> {
+    pub fn address_key_in(&self, pool: &IpPool, offset: &str) -> Option<AddressKey> {
         Some(AddressKey::new(
             self.space_of(pool)?,
             pool.spec.address_at(offset)?,
@@ -107,9 +107,9 @@ impl Snapshot {
     }
 
     /// The address of a reservation: the only reading of its name, or else the reading that lies in a known range.
-    pub fn address_key_of(&self, reservation: &Reservation) -> Option<AddressKey> {
+    pub fn address_key_of(&self, reservation: &IpReservation) -> Option<AddressKey> {
         let is_in_a_range = |address_key: &AddressKey| {
-            let is_in_pool = |pool: &Pool| {
+            let is_in_pool = |pool: &IpPool| {
                 pool.spec
                     .subnet()
                     .is_some_and(|subnet| subnet.contains(address_key.address))

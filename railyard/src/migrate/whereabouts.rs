@@ -14,22 +14,22 @@ pub const GROUP: &str = "whereabouts.cni.cncf.io";
 
 #[derive(Clone, Copy)]
 pub enum ObjectKind {
-    Pool,
-    Reservation,
+    IpPool,
+    IpReservation,
 }
 
 impl ObjectKind {
     pub fn plural(self) -> &'static str {
         match self {
-            Self::Pool => "ippools",
-            Self::Reservation => "overlappingrangeipreservations",
+            Self::IpPool => "ippools",
+            Self::IpReservation => "overlappingrangeipreservations",
         }
     }
 
     pub fn resource(self) -> ApiResource {
         let name = match self {
-            Self::Pool => "IPPool",
-            Self::Reservation => "OverlappingRangeIPReservation",
+            Self::IpPool => "IPPool",
+            Self::IpReservation => "OverlappingRangeIPReservation",
         };
         ApiResource::from_gvk_with_plural(
             &GroupVersionKind::gvk(GROUP, "v1alpha1", name),
@@ -58,10 +58,10 @@ impl<Spec> Object<Spec> {
     }
 }
 
-pub type Pool = Object<PoolSpec>;
-pub type Reservation = Object<Allocation>;
+pub type IpPool = Object<PoolSpec>;
+pub type IpReservation = Object<Allocation>;
 
-impl Pool {
+impl IpPool {
     /// What the pool's name has before the range: the address space, a slice's node, both or nothing.
     pub fn prefix(&self) -> Option<&str> {
         let prefix = self

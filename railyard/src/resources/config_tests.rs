@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 
 use super::config::*;
 
-fn parse(text: &str) -> Result<Config> {
-    Config::parse(text, Path::new("/etc/devices.json"))
+fn parse(text: &str) -> Result<DeviceConfig> {
+    DeviceConfig::parse(text, Path::new("/etc/devices.json"))
 }
 
 fn names(text: &str) -> Vec<String> {
-    let Config { listed, shared, .. } = parse(text).unwrap();
+    let DeviceConfig { listed, shared, .. } = parse(text).unwrap();
     listed
         .iter()
         .map(|(name, _)| name)

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use vf::HostDevices;
 
 use super::Options;
-use super::config::Config;
+use super::config::DeviceConfig;
 use super::offer::{self, Resources};
 use super::tors;
 use crate::cluster;
@@ -28,7 +28,7 @@ pub struct Offered {
 
 impl Offered {
     pub async fn observe(
-        config: &Config,
+        config: &DeviceConfig,
         cluster: &cluster::Options,
         options: &Options,
         node: &node::Options,

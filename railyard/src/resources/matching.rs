@@ -3,7 +3,7 @@
 use topology::DeviceId;
 
 use super::config::selectors::{
-    HcaSelector, LinkType, Selector, Subnet, VdpaType, allows, any_or_none,
+    HcaSelector, LinkType, PfSubnet, Selector, VdpaType, allows, any_or_none,
 };
 use crate::host::hca::Hca;
 use crate::host::inventory::{Function, Kind, Pf};
@@ -51,7 +51,7 @@ fn matches_pf(selector: &Selector, pf: &Pf, number: Option<u32>) -> bool {
         wanted.pf == pf.address && wanted.has(number)
     }) && allows_link_type(&selector.link_types, pf.is_infiniband)
         && selector.takes_tor(pf.tor(), pf.rail())
-        && any_or_none(&selector.pf_subnets, |Subnet(subnet)| {
+        && any_or_none(&selector.pf_subnets, |PfSubnet(subnet)| {
             known.addresses.iter().any(|own| subnet.contains(own.ip()))
         })
 }

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use netlink::RdmaMode;
 use topology::{DeviceId, PciAddress, Vdpa};
 
-use super::config::{Config, DeviceType, Listed, Name, NameBy, ResourceName, Selector, Shared};
+use super::config::{
+    DeviceConfig, DeviceType, Listed, Name, NameBy, ResourceName, Selector, Shared,
+};
 use super::matching::matches;
 use crate::host::device_holders::Holders;
 use crate::host::hca::{Hca, Hcas};
@@ -125,7 +127,7 @@ pub struct Offer {
 
 /// The resources that have a device here. A function is in the first resource that takes it.
 pub fn resources(
-    config: &Config,
+    config: &DeviceConfig,
     inventory: &Inventory,
     hcas: &Hcas,
     holders: &Holders,
@@ -170,7 +172,7 @@ pub fn all_offers(resources: &Resources) -> impl Iterator<Item = &Offer> {
 }
 
 /// The first entry of `resourceList` that takes the function.
-fn listed(config: &Config, function: &Function) -> Option<(ResourceName, Device)> {
+fn listed(config: &DeviceConfig, function: &Function) -> Option<(ResourceName, Device)> {
     let device_type = match function.kind {
         Kind::Vf | Kind::WholeNic => DeviceType::NetDevice,
         Kind::Scalable => DeviceType::AuxNetDevice,
@@ -193,7 +195,7 @@ fn listed(config: &Config, function: &Function) -> Option<(ResourceName, Device)
 ///
 /// After a restart, a selector cannot see the names or partitions of what is inside a pod.
 fn still_held(
-    config: &Config,
+    config: &DeviceConfig,
     function: &Function,
     holders: &Holders,
 ) -> Option<(ResourceName, Device)> {
@@ -226,7 +228,7 @@ fn as_listed(function: &Function, listed: &Listed, selector: &Selector) -> Devic
 }
 
 /// The resource that `nameBy` gives a VF.
-fn named(config: &Config, function: &Function) -> Option<(ResourceName, Device)> {
+fn named(config: &DeviceConfig, function: &Function) -> Option<(ResourceName, Device)> {
     if function.kind != Kind::Vf {
         return None;
     }

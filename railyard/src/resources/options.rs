@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::config::{self, Config};
+use super::config::{self, DeviceConfig};
 use super::source::ConfigSource;
 use crate::host::node;
 
@@ -24,9 +24,9 @@ pub struct Options {
 
 impl Options {
     /// The named config, or else the agent's copy of its own, if it has one.
-    pub fn config(&self, node: &node::Options) -> Result<Option<Config>> {
+    pub fn config(&self, node: &node::Options) -> Result<Option<DeviceConfig>> {
         match &self.device_config {
-            Some(path) => Config::parse(&config::read(path)?, path).map(Some),
+            Some(path) => DeviceConfig::parse(&config::read(path)?, path).map(Some),
             None => Ok(ConfigSource::last_good(&node.data_dir).map(|(config, _)| config)),
         }
     }

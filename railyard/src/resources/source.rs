@@ -7,7 +7,7 @@ use sandbox::record::{self, Found, Record};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::config::{self, Config, Refused, values_of};
+use super::config::{self, DeviceConfig, Refused, values_of};
 
 const COPY: &str = "resources/config.json";
 
@@ -25,7 +25,7 @@ pub struct ConfigSource {
     path: Option<PathBuf>,
     copy: PathBuf,
     /// The config and its text. None only if no config was ever good: the default would offer VFs under other names.
-    in_force: Option<(Config, String)>,
+    in_force: Option<(DeviceConfig, String)>,
     /// The file's text when it was last taken.
     seen: Option<String>,
 }
@@ -38,7 +38,7 @@ impl ConfigSource {
         } else {
             // `railyard resources` would take the copy for the config in force.
             _ = record::remove(&copy);
-            Some((Config::default(), String::new()))
+            Some((DeviceConfig::default(), String::new()))
         };
         Self {
             path,
@@ -48,15 +48,15 @@ impl ConfigSource {
         }
     }
 
-    pub fn last_good(data_dir: &Path) -> Option<(Config, String)> {
+    pub fn last_good(data_dir: &Path) -> Option<(DeviceConfig, String)> {
         let copy = data_dir.join(COPY);
         let Ok(Found::Whole(LastGood { text })) = record::read(&copy) else {
             return None;
         };
-        Some((Config::parse(&text, &copy).ok()?, text))
+        Some((DeviceConfig::parse(&text, &copy).ok()?, text))
     }
 
-    pub fn config(&self) -> Option<&Config> {
+    pub fn config(&self) -> Option<&DeviceConfig> {
         self.in_force.as_ref().map(|(config, _)| config)
     }
 
@@ -75,7 +75,7 @@ impl ConfigSource {
         if self.seen.as_ref() == Some(&text) {
             return Ok(());
         }
-        let mut config = Config::parse(&text, path)?;
+        let mut config = DeviceConfig::parse(&text, path)?;
         log::info!("read the device config {path:?}");
         for warning in config.warnings() {
             log::warn!("in {path:?}: {warning}");
@@ -87,7 +87,7 @@ impl ConfigSource {
             log::warn!(
                 "an entry that is left out is served as it last was, where there was one of its name"
             );
-            config = Config::parse(&merged, path)?;
+            config = DeviceConfig::parse(&merged, path)?;
             text = merged;
         }
         self.in_force = Some((config, text.clone()));

@@ -15,7 +15,7 @@ use nix::sched::{CloneFlags, unshare};
 
 use super::scratch::Scratch;
 use super::subject::Subject;
-use crate::host::rails::Rail;
+use crate::host::rails::RdmaLink;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -93,8 +93,8 @@ pub fn device_files(scratch: &Scratch) -> Result<String> {
     Ok(files.join(" "))
 }
 
-fn rail_in(scratch: &Scratch) -> Result<Rail> {
-    Rail::all(&scratch.netns, &scratch.netns.sysfs()?)?
+fn rail_in(scratch: &Scratch) -> Result<RdmaLink> {
+    RdmaLink::all(&scratch.netns, &scratch.netns.sysfs()?)?
         .pop()
         .context("no RDMA port belongs to the link")
 }

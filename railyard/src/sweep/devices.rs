@@ -68,7 +68,7 @@ async fn restore(
         );
     }
     let node = HostDevices::open()?;
-    if !journal.is_released && journal.is_of_present_device(&node)? {
+    if !journal.is_released && journal.device_is_unchanged(&node)? {
         match Observer::new()?.liveness(sandbox) {
             Liveness::Alive(_) => return Ok(None),
             Liveness::Unknown(reason) => return outcome(Action::Kept, &reason),

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use addresses::deadline::Deadline;
 use addresses::lease::{AddressKey, Holder, Lease, Revision, Stored};
-use addresses::node::{Identity, Liveness, LocalNode, NodeState, RecordState, Scope};
+use addresses::node::{Identity, LocalNode, NodeState, RecordState, SandboxState, Scope};
 use addresses::protocol::{Allocator, Repair, Sweep};
 use addresses::set::Span;
 use addresses::store::{Answer, Deletion, Location, Query, Store};
@@ -248,13 +248,13 @@ fn is_released(records: &LocalNode, lease: &Lease) -> bool {
 }
 
 /// What a sweep of these Leases would do.
-fn predict(leases: Vec<(Stored, Liveness)>) -> Sweep {
+fn predict(leases: Vec<(Stored, SandboxState)>) -> Sweep {
     let mut swept = Sweep::default();
     for (stored, liveness) in leases {
         match liveness {
-            Liveness::Alive => {}
-            Liveness::Gone => swept.freed.push(stored.lease),
-            Liveness::Unknown(reason) => swept.unknown.push((stored.lease, reason)),
+            SandboxState::Alive => {}
+            SandboxState::Gone => swept.freed.push(stored.lease),
+            SandboxState::Unknown(reason) => swept.unknown.push((stored.lease, reason)),
         }
     }
     swept

@@ -27,12 +27,12 @@ const FINDINGS: [Action; 4] = [
     Action::Failed,
 ];
 
-type Labels = [(&'static str, String); 2];
+type SweepLabels = [(&'static str, String); 2];
 
 #[derive(Clone, Default)]
 pub struct SweepMetrics {
-    changes: Family<Labels, Counter>,
-    findings: Family<Labels, Gauge>,
+    changes: Family<SweepLabels, Counter>,
+    findings: Family<SweepLabels, Gauge>,
 }
 
 impl SweepMetrics {

@@ -7,11 +7,12 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result, ensure};
 use ipnetwork::IpNetwork;
 use model::schema::{ADDRESS, CIDR};
+use model::subnet_of;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::set::{Span, above, below, subnet_of};
+use crate::set::{Span, above, below};
 
 /// Reads an address. As in whereabouts, an IPv4 part with leading zeros is decimal.
 pub fn parse_address(text: &str) -> Result<IpAddr> {

@@ -11,7 +11,7 @@ use sandbox::record::{self, Found};
 use sandbox::{Lock, Observer, Sandbox};
 use serde::{Deserialize, Serialize};
 
-use super::{AttachmentRecord, Identity, Liveness, NodeState, RecordState, Scope};
+use super::{AttachmentRecord, Identity, NodeState, RecordState, SandboxState, Scope};
 use crate::store::Location;
 
 // A record's directory gives its state: a rename needs no free space, and every call can look for released
@@ -228,12 +228,12 @@ impl NodeState for LocalNode {
         record::remove(&self.path(RELEASED, key))
     }
 
-    fn liveness(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Liveness>> {
+    fn liveness(&self, sandboxes: &[&Sandbox]) -> Result<Vec<SandboxState>> {
         let observer = Observer::new()?;
         let liveness = |sandbox: &&Sandbox| match observer.liveness(sandbox) {
-            sandbox::Liveness::Alive(_) => Liveness::Alive,
-            sandbox::Liveness::Gone => Liveness::Gone,
-            sandbox::Liveness::Unknown(reason) => Liveness::Unknown(reason),
+            sandbox::Liveness::Alive(_) => SandboxState::Alive,
+            sandbox::Liveness::Gone => SandboxState::Gone,
+            sandbox::Liveness::Unknown(reason) => SandboxState::Unknown(reason),
         };
         Ok(sandboxes.iter().map(liveness).collect())
     }

@@ -168,7 +168,7 @@ pub enum Scope {
 
 /// What can be proven of a sandbox.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Liveness {
+pub enum SandboxState {
     /// The sandbox exists.
     Alive,
     /// The sandbox does not exist. No other state frees an address.
@@ -223,5 +223,5 @@ pub trait NodeState {
     fn forget(&self, key: &str) -> Result<()>;
 
     /// The liveness of sandboxes of this machine, from a fresh observation.
-    fn liveness(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Liveness>>;
+    fn liveness(&self, sandboxes: &[&Sandbox]) -> Result<Vec<SandboxState>>;
 }

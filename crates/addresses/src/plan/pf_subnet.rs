@@ -2,11 +2,12 @@
 
 use anyhow::{Context, Result, bail};
 use ipnetwork::IpNetwork;
+use model::subnet_of;
 
 use super::ObservedPf;
 use crate::config::syntax::{Offset, Offsets, PfGateway};
 use crate::config::{PfSubnet, Range};
-use crate::set::{Span, above, subnet_of};
+use crate::set::{Span, above};
 
 pub fn range(family: &PfSubnet, pf: &ObservedPf) -> Result<Range> {
     let keys = &family.keys;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::Allocator;
 use crate::deadline::RetryPolicy;
 use crate::lease::{AddressKey, Holder, Lease, PodHolder, Stored};
-use crate::node::{AttachmentRecord, Liveness, NodeState, RecordState, Reservation};
+use crate::node::{AttachmentRecord, NodeState, RecordState, Reservation, SandboxState};
 use crate::store::Store;
 
 /// What was found about one of a live pod's addresses.
@@ -44,7 +44,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
             .node
             .liveness(&Vec::from_iter(&pod_holder.sandbox))?
             .iter()
-            .any(|liveness| *liveness != Liveness::Gone))
+            .any(|liveness| *liveness != SandboxState::Gone))
     }
 
     async fn restore_leases(
@@ -124,7 +124,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         let is_own = |stored: &Stored| stored.lease.pod_holder() == Some(pod_holder);
         let mut reservations = Vec::new();
         if is_lost()
-            && self.node.liveness(&Vec::from_iter(&pod_holder.sandbox))? == [Liveness::Alive]
+            && self.node.liveness(&Vec::from_iter(&pod_holder.sandbox))? == [SandboxState::Alive]
             && let Some(_guard) = self.node.try_lock(&key)?
             && is_lost()
         {

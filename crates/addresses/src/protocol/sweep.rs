@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Allocator;
 use crate::deadline::RetryPolicy;
 use crate::lease::{Lease, PodHolder, Stored};
-use crate::node::{Liveness, NodeState, RecordState, Scope};
+use crate::node::{NodeState, RecordState, SandboxState, Scope};
 use crate::store::{Deletion, Query, Store};
 
 /// What a sweep did.
@@ -19,7 +19,7 @@ pub struct Sweep {
 
 impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     /// The Leases that name this node, each with what can be proven of its sandbox. Changes nothing.
-    pub async fn list_with_liveness(&self) -> Result<Vec<(Stored, Liveness)>> {
+    pub async fn list_with_liveness(&self) -> Result<Vec<(Stored, SandboxState)>> {
         // Leases first and sandboxes second: a sandbox exists before its Lease does, so no new sandbox looks dead.
         self.with_liveness(self.list_node_leases().await?)
     }
@@ -32,7 +32,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         Query::Node(self.node.identity().name.clone())
     }
 
-    fn with_liveness(&self, leases: Vec<Stored>) -> Result<Vec<(Stored, Liveness)>> {
+    fn with_liveness(&self, leases: Vec<Stored>) -> Result<Vec<(Stored, SandboxState)>> {
         let states =
             self.liveness_of_holders(leases.iter().map(|stored| stored.lease.pod_holder()))?;
         Ok(leases.into_iter().zip(states).collect())
@@ -46,7 +46,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     }
 
     /// Picks from freshly read Leases those that have expired, or are this node's with a sandbox gone or a DEL begun.
-    pub(super) fn ended_among(&self, leases: &[Stored]) -> Result<Vec<(Stored, Liveness)>> {
+    pub(super) fn ended_among(&self, leases: &[Stored]) -> Result<Vec<(Stored, SandboxState)>> {
         let query = self.node_query();
         let on_this_node = leases.iter().filter(|stored| query.matches(&stored.lease));
         let is_released = |pod_holder: &PodHolder| {
@@ -57,11 +57,11 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         };
         let mut ended = self.with_liveness(on_this_node.cloned().collect())?;
         ended.retain(|(stored, liveness)| {
-            *liveness == Liveness::Gone || stored.lease.pod_holder().is_some_and(is_released)
+            *liveness == SandboxState::Gone || stored.lease.pod_holder().is_some_and(is_released)
         });
         for stored in leases {
             if stored.lease.has_expired() {
-                ended.push((stored.clone(), Liveness::Gone));
+                ended.push((stored.clone(), SandboxState::Gone));
             }
         }
         Ok(ended)
@@ -77,14 +77,14 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         Ok(true)
     }
 
-    async fn sweep_leases(&self, leases: Vec<(Stored, Liveness)>) -> Result<Sweep> {
+    async fn sweep_leases(&self, leases: Vec<(Stored, SandboxState)>) -> Result<Sweep> {
         let mut sweep = Sweep::default();
         for (Stored { lease, revision }, liveness) in leases {
             match liveness {
-                Liveness::Alive => {}
-                Liveness::Unknown(reason) => sweep.unknown.push((lease, reason)),
+                SandboxState::Alive => {}
+                SandboxState::Unknown(reason) => sweep.unknown.push((lease, reason)),
                 // A Lease that has changed since may be a new sandbox's, and is left for the next sweep.
-                Liveness::Gone => {
+                SandboxState::Gone => {
                     if self.session.delete(&lease.address_key, &revision).await? == Deletion::Done {
                         log::info!(
                             "freed {}: {} has ended",
@@ -113,7 +113,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
             let is_over = match state {
                 // Only a DEL writes a record with no sandbox, and was killed before marking the record as released.
                 Some(RecordState::Attached(record)) => {
-                    liveness == Liveness::Gone || record.pod_holder.sandbox.is_none()
+                    liveness == SandboxState::Gone || record.pod_holder.sandbox.is_none()
                 }
                 Some(RecordState::Released(_) | RecordState::Missing) => true,
                 // A damaged file stays, because it tells a repeated ADD to look for its Leases.
@@ -137,7 +137,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     fn liveness_of_holders<'t>(
         &self,
         pod_holders: impl Iterator<Item = Option<&'t PodHolder>>,
-    ) -> Result<Vec<Liveness>> {
+    ) -> Result<Vec<SandboxState>> {
         let identity = self.node.identity();
         let sandboxes: Vec<_> = pod_holders
             .map(|pod_holder| {
@@ -151,7 +151,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
             .node
             .liveness(&sandboxes.iter().copied().flatten().collect::<Vec<_>>())?
             .into_iter();
-        let unknown = || Liveness::Unknown("it names no sandbox of this machine".into());
+        let unknown = || SandboxState::Unknown("it names no sandbox of this machine".into());
         Ok(sandboxes
             .iter()
             .map(|sandbox| sandbox.and_then(|_| states.next()).unwrap_or_else(unknown))

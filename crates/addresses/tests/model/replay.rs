@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use addresses::deadline::RetryPolicy;
 use addresses::lease::{AddressKey, Lease, Revision, Stored};
-use addresses::node::{AttachmentRecord, Identity, Liveness, NodeState, RecordState, Scope};
+use addresses::node::{AttachmentRecord, Identity, NodeState, RecordState, SandboxState, Scope};
 use addresses::protocol::Allocator;
 use addresses::set::Span;
 use addresses::store::{Answer, Deletion, Fault, Query, Store};
@@ -267,11 +267,11 @@ impl<'a> NodeState for TapeNode<'a> {
         self.ask(|| Local::Forget(key.into())).map(drop)
     }
 
-    fn liveness(&self, sandboxes: &[&Sandbox]) -> Result<Vec<Liveness>> {
+    fn liveness(&self, sandboxes: &[&Sandbox]) -> Result<Vec<SandboxState>> {
         // As on a real node, another machine's sandbox looks like one of an earlier boot.
         let cookie = |sandbox: &&Sandbox| {
             (sandbox.boot_id == self.identity.boot_id).then_some(sandbox.cookie)
         };
-        expect!(Liveness in self.ask(|| Local::Liveness(sandboxes.iter().map(cookie).collect())))
+        expect!(SandboxState in self.ask(|| Local::SandboxState(sandboxes.iter().map(cookie).collect())))
     }
 }

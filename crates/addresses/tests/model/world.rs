@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use addresses::lease::{AddressKey, Lease, Revision, Stored};
-use addresses::node::{AttachmentRecord, Liveness, RecordState, Scope};
+use addresses::node::{AttachmentRecord, RecordState, SandboxState, Scope};
 use addresses::store::{Deletion, Query};
 
 /// A value that is cheap to clone and to hash, as every state is.
@@ -74,7 +74,7 @@ pub enum Local {
     MarkReleased(String),
     Forget(String),
     /// Sandboxes of this boot, by their cookies.
-    Liveness(Vec<Option<u64>>),
+    SandboxState(Vec<Option<u64>>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -87,7 +87,7 @@ pub enum Reply {
     Keys(Vec<String>),
     RecordState(Shared<RecordState>),
     Records(Shared<Vec<AttachmentRecord>>),
-    Liveness(Vec<Liveness>),
+    SandboxState(Vec<SandboxState>),
 }
 
 /// Which of a DELETE's preconditions the server heeds. All but the first are there to be caught.
@@ -226,15 +226,15 @@ pub fn serve_locally(disk: &mut Shared<Disk>, step: &Local, thread: usize, dead:
             });
             return Reply::Keys(wanted.map(|(key, _)| key.clone()).collect());
         }
-        Local::Liveness(cookies) => {
+        Local::SandboxState(cookies) => {
             let liveness = |cookie: &Option<u64>| {
                 if cookie.is_some_and(|cookie| dead & 1 << cookie == 0) {
-                    Liveness::Alive
+                    SandboxState::Alive
                 } else {
-                    Liveness::Gone
+                    SandboxState::Gone
                 }
             };
-            return Reply::Liveness(cookies.iter().map(liveness).collect());
+            return Reply::SandboxState(cookies.iter().map(liveness).collect());
         }
     }
     Reply::Flag(true)

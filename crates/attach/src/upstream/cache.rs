@@ -6,7 +6,7 @@ use netlink::{Guid, Mac, VfLinkState, VfSetting, VlanProtocol};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use topology::DeviceId;
-use vf::{Change, DevicePlan, LinkState, Original, RdmaSetting, RdmaState, Role};
+use vf::{DeviceChange, DevicePlan, LinkState, Original, RdmaSetting, RdmaState, Role};
 
 /// Which plugin wrote a file. Files are undone in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -112,9 +112,9 @@ impl FunctionFile {
         if let Some(guid) = self.ib_guid {
             let guids = [VfSetting::NodeGuid(guid), VfSetting::PortGuid(guid)];
             plan.original.settings.extend(guids);
-            plan.changes.extend(guids.map(Change::Setting));
+            plan.changes.extend(guids.map(DeviceChange::Setting));
             if self.ib_link.is_some() {
-                plan.changes.push(Change::Rebind);
+                plan.changes.push(DeviceChange::Rebind);
             }
         }
         if let Some(rdma) = &self.ib_rdma {
@@ -166,9 +166,12 @@ impl RdmaFile {
             settings,
             ..RdmaState::default()
         });
-        plan.changes
-            .extend(self.container_rdma_dev_name.clone().map(Change::RenameRdma));
-        plan.changes.push(Change::MoveRdma);
+        plan.changes.extend(
+            self.container_rdma_dev_name
+                .clone()
+                .map(DeviceChange::RenameRdma),
+        );
+        plan.changes.push(DeviceChange::MoveRdma);
     }
 }
 

@@ -19,7 +19,8 @@ use netlink::Namespace;
 use sandbox::{Owner, record};
 use topology::DeviceId;
 use vf::{
-    Change, DeviceLocation, DeviceLock, DevicePlan, HostDevices, JournalStore, NetnsHandle, Role,
+    DeviceChange, DeviceLocation, DeviceLock, DevicePlan, HostDevices, JournalStore, NetnsHandle,
+    Role,
 };
 
 use cache::{Cached, Writer};
@@ -129,7 +130,8 @@ impl UpstreamAttachment {
         if plan.original.driver.is_none() || plan.original.is_userspace() {
             plan.original.link = None;
             plan.original.rdma = None;
-            plan.changes.retain(|change| *change != Change::Rebind);
+            plan.changes
+                .retain(|change| *change != DeviceChange::Rebind);
         }
         Ok(plan)
     }

@@ -3,7 +3,7 @@
 use netlink::{Guid, Mac, VfLinkState, VfSetting, VlanProtocol};
 use serde_json::Value;
 
-use vf::{Change, LinkState, RdmaSetting};
+use vf::{DeviceChange, LinkState, RdmaSetting};
 
 use super::cache::{Writer, decode};
 
@@ -71,7 +71,7 @@ fn ib_sriovs_file_takes_the_pods_guid_away_and_rebinds() {
         plan.settings_after_undo(),
         [&[VfSetting::LinkState(VfLinkState::Auto)][..], &guids].concat()
     );
-    assert!(plan.changes.contains(&Change::Rebind) && plan.moves_rdma());
+    assert!(plan.changes.contains(&DeviceChange::Rebind) && plan.moves_rdma());
     assert_eq!(plan.original.link.unwrap().name, "ibs1f0v1");
 }
 

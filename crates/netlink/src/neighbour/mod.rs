@@ -26,7 +26,7 @@ const MAX_LATE_FRAMES: usize = 256;
 const MAX_ANSWERS: usize = 4096;
 
 /// An IP address, and the host that answers for the address.
-type Answer = (IpAddr, HardwareAddress);
+type Reply = (IpAddr, HardwareAddress);
 
 /// `sockaddr_ll`, whose own last field is too short for IPoIB.
 #[repr(C)]
@@ -101,7 +101,7 @@ impl NeighbourSocket {
                 .find(|source| source.is_ipv4() == target.is_ipv4());
             self.sender.question(source, target)
         };
-        let have_all = |answers: &[Answer]| {
+        let have_all = |answers: &[Reply]| {
             targets
                 .iter()
                 .all(|target| answers.iter().any(|(address, _)| address == target))
@@ -111,7 +111,7 @@ impl NeighbourSocket {
     }
 
     /// Probes for duplicates of `targets`, and returns every answer that comes in all of `timeout`.
-    pub fn probe(&self, targets: &[IpAddr], timeout: Duration) -> Result<Vec<Answer>> {
+    pub fn probe(&self, targets: &[IpAddr], timeout: Duration) -> Result<Vec<Reply>> {
         self.exchange(
             targets,
             |target| self.sender.question(None, target),
@@ -133,14 +133,14 @@ impl NeighbourSocket {
             destination: host,
             ..self.sender.question(None, target)
         };
-        let answered_by_host = |answers: &[Answer]| -> Vec<IpAddr> {
+        let answered_by_host = |answers: &[Reply]| -> Vec<IpAddr> {
             answers
                 .iter()
                 .filter(|answer| answer.1 == host)
                 .map(|answer| answer.0)
                 .collect()
         };
-        let have_all = |answers: &[Answer]| answered_by_host(answers).len() == targets.len();
+        let have_all = |answers: &[Reply]| answered_by_host(answers).len() == targets.len();
         let answers = self.exchange(targets, question, timeout, have_all)?;
         Ok(answered_by_host(&answers))
     }
@@ -151,8 +151,8 @@ impl NeighbourSocket {
         targets: &[IpAddr],
         question: impl Fn(IpAddr) -> Packet,
         timeout: Duration,
-        enough: impl Fn(&[Answer]) -> bool,
-    ) -> Result<Vec<Answer>> {
+        enough: impl Fn(&[Reply]) -> bool,
+    ) -> Result<Vec<Reply>> {
         bind(
             self.socket.as_raw_fd(),
             &self.address(EVERY_ETHER_TYPE, self.sender.own)?,
@@ -206,7 +206,7 @@ impl NeighbourSocket {
         )? > 0)
     }
 
-    fn receive_answer(&self) -> Result<Option<Answer>> {
+    fn receive_answer(&self) -> Result<Option<Reply>> {
         let mut bytes = [0; 128];
         let (length, sender) = recvfrom::<LinkAddr>(self.socket.as_raw_fd(), &mut bytes)
             .context("cannot read the link")?;

@@ -43,12 +43,12 @@ pub enum Key {
 }
 
 #[derive(Clone, Debug)]
-pub struct RdmaRequest {
+pub struct RdmaMessage {
     command: Command,
     attributes: Vec<DefaultNla>,
 }
 
-impl RdmaRequest {
+impl RdmaMessage {
     pub fn new(command: Command) -> Self {
         Self {
             command,
@@ -75,7 +75,7 @@ impl RdmaRequest {
     }
 }
 
-impl NetlinkSerializable for RdmaRequest {
+impl NetlinkSerializable for RdmaMessage {
     fn message_type(&self) -> u16 {
         DEVICE_SERVICE + self.command as u16
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use rtnetlink::sys::protocols::NETLINK_RDMA;
 
-use self::message::{Command, Key, RdmaReply, RdmaRequest};
+use self::message::{Command, Key, RdmaMessage, RdmaReply};
 use crate::Namespace;
 use crate::channel::{Channel, none_on_errno};
 
@@ -101,7 +101,7 @@ impl Rdma {
     pub fn mode(&self) -> Result<RdmaMode> {
         let reply = self
             .channel
-            .get(RdmaRequest::new(Command::GetSystem))
+            .get(RdmaMessage::new(Command::GetSystem))
             .context("cannot read the RDMA namespace mode")?;
         Ok(if RdmaReply::decode(&reply)?.u8(Key::NamespaceMode)? == 0 {
             RdmaMode::Exclusive
@@ -112,7 +112,7 @@ impl Rdma {
 
     /// Switches the machine to exclusive mode. Fails with `EBUSY` while a second network namespace exists.
     pub fn make_exclusive(&self) -> Result<()> {
-        self.change(RdmaRequest::new(Command::SetSystem).bytes(Key::NamespaceMode, &[0]))
+        self.change(RdmaMessage::new(Command::SetSystem).bytes(Key::NamespaceMode, &[0]))
     }
 
     /// Every device that the namespace sees.
@@ -155,7 +155,7 @@ impl Rdma {
     fn device_at(&self, index: u32) -> Result<Option<RdmaDevice>> {
         let reply = none_on_errno(
             Errno::EINVAL,
-            self.channel.get(RdmaRequest::about(Command::Get, index)),
+            self.channel.get(RdmaMessage::about(Command::Get, index)),
         );
         reply
             .context("cannot read an RDMA device")?
@@ -166,7 +166,7 @@ impl Rdma {
     fn devices_once(&self) -> Result<Vec<RdmaDevice>> {
         let replies = self
             .channel
-            .dump(RdmaRequest::new(Command::Get))
+            .dump(RdmaMessage::new(Command::Get))
             .context("cannot list RDMA devices")?;
         replies
             .iter()
@@ -178,7 +178,7 @@ impl Rdma {
     pub fn ports(&self, device: u32) -> Result<Vec<RdmaPort>> {
         let replies = self
             .channel
-            .dump(RdmaRequest::about(Command::GetPort, device))
+            .dump(RdmaMessage::about(Command::GetPort, device))
             .context("cannot list RDMA ports")?;
         replies
             .iter()
@@ -188,7 +188,7 @@ impl Rdma {
 
     /// The device's `uverbsN`, if it has one.
     pub fn uverbs_name(&self, device: u32) -> Result<Option<String>> {
-        let request = RdmaRequest::about(Command::GetCharacterDevice, device)
+        let request = RdmaMessage::about(Command::GetCharacterDevice, device)
             .text(Key::CharacterDeviceType, "uverbs");
         // The kernel says ENOENT without ib_uverbs, and EOPNOTSUPP for a device that has no verbs for programs.
         let reply = none_on_errno(
@@ -206,7 +206,7 @@ impl Rdma {
     /// Has the kernel load `rdma_ucm` if it can, as rdma-core does on a host. A container cannot, once it has started.
     pub fn load_connection_manager(&self) -> Result<()> {
         let request =
-            RdmaRequest::new(Command::GetCharacterDevice).text(Key::CharacterDeviceType, "rdma_cm");
+            RdmaMessage::new(Command::GetCharacterDevice).text(Key::CharacterDeviceType, "rdma_cm");
         self.channel
             .get(request)
             .map(drop)
@@ -215,20 +215,20 @@ impl Rdma {
 
     /// Renames a device.
     pub fn rename(&self, device: u32, name: &str) -> Result<()> {
-        self.change(RdmaRequest::about(Command::Set, device).text(Key::DeviceName, name))
+        self.change(RdmaMessage::about(Command::Set, device).text(Key::DeviceName, name))
     }
 
     /// Moves a device, which needs exclusive mode.
     pub fn move_to(&self, device: u32, namespace: &Namespace) -> Result<()> {
         let descriptor = namespace.as_fd().as_raw_fd().cast_unsigned();
         self.change(
-            RdmaRequest::about(Command::Set, device).number(Key::NamespaceDescriptor, descriptor),
+            RdmaMessage::about(Command::Set, device).number(Key::NamespaceDescriptor, descriptor),
         )
     }
 
     /// Makes a Soft-RoCE device on a link of this namespace. In exclusive mode the device appears on the host.
     pub fn add_soft_roce(&self, name: &str, link_name: &str) -> Result<()> {
-        let request = RdmaRequest::new(Command::NewLink)
+        let request = RdmaMessage::new(Command::NewLink)
             .text(Key::DeviceName, name)
             .text(Key::LinkType, "rxe");
         self.change(request.text(Key::LinkName, link_name))
@@ -236,10 +236,10 @@ impl Rdma {
 
     /// Removes a software device. The kernel refuses this for any other.
     pub fn delete(&self, device: u32) -> Result<()> {
-        self.change(RdmaRequest::about(Command::DeleteLink, device))
+        self.change(RdmaMessage::about(Command::DeleteLink, device))
     }
 
-    fn change(&self, request: RdmaRequest) -> Result<()> {
+    fn change(&self, request: RdmaMessage) -> Result<()> {
         self.channel.request(request, 0).map(drop)
     }
 }

@@ -15,8 +15,8 @@ use netlink::{MAIN_TABLE, Protocol, Route};
 
 pub use self::pod_network::warnings;
 use self::rail::Rail;
-use crate::change::{self, Change};
-use crate::config::CompatMode;
+use crate::change::{self, RoutingChange};
+use crate::config::RoutingCompatMode;
 use crate::observe::{ObservedLink, ObservedPod, RulesAndRoutes};
 use crate::owned::OwnedRules;
 use crate::request::RoutingRequest;
@@ -29,17 +29,17 @@ enum ResultRoutes {
 }
 
 /// The changes that give the interface its routing.
-pub fn apply(request: &RoutingRequest, observed: &ObservedPod) -> Result<Vec<Change>> {
+pub fn apply(request: &RoutingRequest, observed: &ObservedPod) -> Result<Vec<RoutingChange>> {
     let result_routes = match request.config.compat_mode {
-        CompatMode::Railyard => ResultRoutes::Include,
+        RoutingCompatMode::Railyard => ResultRoutes::Include,
         // Upstream moves the routes that are on the link, and never reads the result's.
-        CompatMode::Upstream => ResultRoutes::Ignore,
+        RoutingCompatMode::Upstream => ResultRoutes::Ignore,
     };
     converge(request, observed, result_routes)
 }
 
 /// The changes that would repair the interface's routing. The result's routes are required in both modes.
-pub fn verify(request: &RoutingRequest, observed: &ObservedPod) -> Result<Vec<Change>> {
+pub fn verify(request: &RoutingRequest, observed: &ObservedPod) -> Result<Vec<RoutingChange>> {
     converge(request, observed, ResultRoutes::Include)
 }
 
@@ -47,7 +47,7 @@ fn converge(
     request: &RoutingRequest,
     observed: &ObservedPod,
     result_routes: ResultRoutes,
-) -> Result<Vec<Change>> {
+) -> Result<Vec<RoutingChange>> {
     let link = usable_link(request, observed)?;
     let owned = OwnedRules::find(observed, &[]);
     let rail = Rail::new(request, observed, link, &owned, result_routes);
@@ -79,7 +79,7 @@ pub fn remove(
     addresses: &[IpAddr],
     observed: &ObservedPod,
     default_sysctls: &[i32],
-) -> Vec<Change> {
+) -> Vec<RoutingChange> {
     let owned = OwnedRules::find(observed, addresses);
     if belongs_to_a_newer_pod(&owned, addresses, observed) {
         return Vec::new();

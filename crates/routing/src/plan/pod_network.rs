@@ -10,7 +10,7 @@ use netlink::{Protocol, Route, Rule};
 
 use super::copy_into;
 use super::rail::{default_destination, link_local_route};
-use crate::change::{self, Change};
+use crate::change::{self, RoutingChange};
 use crate::config::RoutingConfig;
 use crate::observe::{ObservedLink, ObservedPod, RulesAndRoutes, is_link_local};
 use crate::owned::{POD_NETWORK_PRIORITY, is_pod_network_rule, pod_network_table};
@@ -20,7 +20,7 @@ const USUAL_TABLE: u32 = 32765;
 /// The metric that marks a default route as inferred rather than copied, because `eth0` had none left in `main`.
 const INFERRED_PRIORITY: u32 = u32::MAX - 1;
 
-pub fn guard(observed: &ObservedPod, config: &RoutingConfig) -> Vec<Change> {
+pub fn guard(observed: &ObservedPod, config: &RoutingConfig) -> Vec<RoutingChange> {
     let Some(link) = &observed.pod_link else {
         return Vec::new();
     };
@@ -134,7 +134,7 @@ pub fn warnings(observed: &ObservedPod, config: &RoutingConfig) -> Vec<String> {
     warnings
 }
 
-pub fn release(observed: &ObservedPod) -> Vec<Change> {
+pub fn release(observed: &ObservedPod) -> Vec<RoutingChange> {
     let table = pod_network_table(observed).unwrap_or(USUAL_TABLE);
     change::between(&present(observed, table), &RulesAndRoutes::default())
 }

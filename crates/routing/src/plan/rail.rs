@@ -8,7 +8,7 @@ use model::{IpConfig, subnet_of};
 use netlink::{MAIN_TABLE, Protocol, Route};
 
 use super::ResultRoutes;
-use crate::config::CompatMode;
+use crate::config::RoutingCompatMode;
 use crate::observe::{ObservedLink, ObservedPod, is_link_local};
 use crate::owned::OwnedRules;
 use crate::request::RoutingRequest;
@@ -35,7 +35,7 @@ impl<'a> Rail<'a> {
         owned: &OwnedRules<'_>,
         result_routes: ResultRoutes,
     ) -> Self {
-        let is_railyard = request.config.compat_mode == CompatMode::Railyard;
+        let is_railyard = request.config.compat_mode == RoutingCompatMode::Railyard;
         // Where the result and the link differ on a prefix length, the kernel goes by the link's.
         let as_on_link = |ip: &IpConfig| {
             let held = link

@@ -11,7 +11,7 @@ use super::rdma::{
 };
 use super::uverbs::check_uverbs;
 use super::{HostDevices, NetnsHandle, roce, tos};
-use crate::{Change, DevicePlan, RdmaSetting};
+use crate::{DeviceChange, DevicePlan, RdmaSetting};
 
 /// What to do about an RDMA device name that is taken.
 pub const RDMA_NAME_REMEDY: &str =
@@ -37,28 +37,30 @@ pub async fn apply(
 async fn apply_change(
     node: &HostDevices,
     plan: &DevicePlan,
-    change: &Change,
+    change: &DeviceChange,
     pod: &NetnsHandle,
     ifname: &InterfaceName,
 ) -> Result<()> {
     match change {
-        Change::AssignGuid { mac, is_optional } => match assign_guid(node, plan, *mac).await {
-            Err(error) if *is_optional => {
-                check_uverbs(plan, &node.host, &required_host_rdma(node, plan)?)?;
-                warn!(
-                    "{} keeps its zero node GUID, so RDMA connections will fail: {error:#}",
-                    plan.device
-                );
-                Ok(())
+        DeviceChange::AssignGuid { mac, is_optional } => {
+            match assign_guid(node, plan, *mac).await {
+                Err(error) if *is_optional => {
+                    check_uverbs(plan, &node.host, &required_host_rdma(node, plan)?)?;
+                    warn!(
+                        "{} keeps its zero node GUID, so RDMA connections will fail: {error:#}",
+                        plan.device
+                    );
+                    Ok(())
+                }
+                outcome => outcome,
             }
-            outcome => outcome,
-        },
+        }
         // Some drivers reset the VF even for an unchanged value, and others refuse to set the only value that they
         // support.
-        Change::Setting(setting) if plan.original.settings.contains(setting) => Ok(()),
-        Change::Setting(setting) => VfHandle::for_plan(node, plan)?.set(*setting),
-        Change::Rebind => rebind_for_pod(node, plan, None).await,
-        Change::Mac(mac) => {
+        DeviceChange::Setting(setting) if plan.original.settings.contains(setting) => Ok(()),
+        DeviceChange::Setting(setting) => VfHandle::for_plan(node, plan)?.set(*setting),
+        DeviceChange::Rebind => rebind_for_pod(node, plan, None).await,
+        DeviceChange::Mac(mac) => {
             set_macs(
                 node,
                 plan,
@@ -67,7 +69,7 @@ async fn apply_change(
             )
             .await
         }
-        Change::Mtu(mtu) => {
+        DeviceChange::Mtu(mtu) => {
             let (netns, link) = link_before_its_move(node, plan, pod)?;
             match netns.change_link(&link, LinkChange::Mtu(*mtu)) {
                 // Only at carrier does IPoIB learn its real limit, which the caller then names.
@@ -81,18 +83,18 @@ async fn apply_change(
                 outcome => outcome,
             }
         }
-        Change::DropAlternativeName(name) => {
+        DeviceChange::DropAlternativeName(name) => {
             let (netns, link) = link_before_its_move(node, plan, pod)?;
             if link.alternative_names.contains(name) {
                 netns.change_link(&link, LinkChange::RemoveAlternativeName(name))?;
             }
             Ok(())
         }
-        Change::RenameRdma(name) => node
+        DeviceChange::RenameRdma(name) => node
             .host
             .rdma_core()?
             .rename(required_host_rdma(node, plan)?.index, name),
-        Change::RdmaSetting(setting) => {
+        DeviceChange::RdmaSetting(setting) => {
             let name = plan.rdma_name().context("there is no RDMA device")?;
             roce::write(&node.sysfs, name, *setting)?;
             if let RdmaSetting::Tos(value) = setting {
@@ -100,8 +102,8 @@ async fn apply_change(
             }
             Ok(())
         }
-        Change::MoveRdma => move_rdma(node, plan, pod).await,
-        Change::MoveLink(name) => {
+        DeviceChange::MoveRdma => move_rdma(node, plan, pod).await,
+        DeviceChange::MoveLink(name) => {
             // A link that is in the pod already is only renamed.
             let (netns, link) = link_before_its_move(node, plan, pod)?;
             netns.change_link(
@@ -114,11 +116,11 @@ async fn apply_change(
                 .context("it has left the pod again")?;
             pod.change_link(&link, LinkChange::Up)
         }
-        Change::RemoveSoftRdma => {
+        DeviceChange::RemoveSoftRdma => {
             let original = plan.original.rdma.as_ref().context("there is none")?;
             remove_soft_rdma(&original.name, &node.host).await
         }
-        Change::AddSoftRdma(name) => add_soft_rdma(name, pod, ifname.as_str()).await,
+        DeviceChange::AddSoftRdma(name) => add_soft_rdma(name, pod, ifname.as_str()).await,
     }
 }
 
@@ -138,37 +140,37 @@ fn link_before_its_move<'a>(
 }
 
 /// Adds the cause and the remedy to an error from the kernel, where both are known.
-fn explain(node: &HostDevices, plan: &DevicePlan, change: &Change, error: Error) -> Error {
+fn explain(node: &HostDevices, plan: &DevicePlan, change: &DeviceChange, error: Error) -> Error {
     let Some(errno) = errno_of(&error) else {
         return error;
     };
     let representor = node.representor(&plan.device, plan.index).ok().flatten();
     let mut kind = ErrorKind::UnsupportedField;
     let remedy = match (change, errno) {
-        (Change::Setting(_), Errno::EOPNOTSUPP) if let Some(link) = representor => &format!(
+        (DeviceChange::Setting(_), Errno::EOPNOTSUPP) if let Some(link) = representor => &format!(
             "its PF is in switchdev mode, where that is left to the bridge of its representor {}; set it on that port \
              of the bridge, and remove the key",
             link.name
         ),
-        (Change::Setting(_), Errno::EPERM) => {
+        (DeviceChange::Setting(_), Errno::EPERM) => {
             "this host does not manage the NIC's switch, as with a BlueField in DPU mode; make the setting on the \
              DPU, and remove the key"
         }
         (
-            Change::Setting(_) | Change::Mac(_) | Change::Mtu(_),
+            DeviceChange::Setting(_) | DeviceChange::Mac(_) | DeviceChange::Mtu(_),
             Errno::EOPNOTSUPP | Errno::EPROTONOSUPPORT | Errno::EINVAL | Errno::ERANGE,
         ) => "the NIC's driver does not support that; change the value, or remove the key",
         (
-            Change::RenameRdma(_) | Change::AddSoftRdma(_) | Change::MoveRdma,
+            DeviceChange::RenameRdma(_) | DeviceChange::AddSoftRdma(_) | DeviceChange::MoveRdma,
             Errno::EEXIST | Errno::ENFILE,
         ) => {
             kind = ErrorKind::InvalidConfig;
             RDMA_NAME_REMEDY
         }
-        (Change::AddSoftRdma(_), _) => {
+        (DeviceChange::AddSoftRdma(_), _) => {
             "rdma.soft needs the rdma_rxe of a kernel in which it works inside namespaces"
         }
-        (Change::MoveRdma, Errno::EOPNOTSUPP) => {
+        (DeviceChange::MoveRdma, Errno::EOPNOTSUPP) => {
             "its driver cannot do that; use the shared RDMA namespace mode on this node"
         }
         _ => return error,

@@ -7,7 +7,7 @@ use topology::DeviceId;
 
 use super::{HostDevices, NetnsHandle, is_link_of};
 use crate::plan::admits_only_admin_mac;
-use crate::{Change, DevicePlan, LinkState, Original, RdmaState};
+use crate::{DeviceChange, DevicePlan, LinkState, Original, RdmaState};
 
 /// A plan whose undo takes `device` out of `pod`, if the device is the link `ifname` there.
 ///
@@ -39,8 +39,8 @@ pub fn plan_for_orphan(
     let changes = settings
         .iter()
         .copied()
-        .map(Change::Setting)
-        .chain([Change::MoveRdma])
+        .map(DeviceChange::Setting)
+        .chain([DeviceChange::MoveRdma])
         .collect();
     let mut settings = Vec::from_iter(
         settings

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use netlink::LinkChange;
 
 use super::{LOOPBACK, NetnsHandle};
-use crate::{Change, DevicePlan, RdmaSetting};
+use crate::{DeviceChange, DevicePlan, RdmaSetting};
 
 /// The loopback link's names that describe an RDMA device, each with its ToS.
 fn published_names(pod: &NetnsHandle, device: &str) -> Result<Vec<(String, u8)>> {
@@ -43,7 +43,7 @@ pub fn publish(pod: &NetnsHandle, device: &str, tos: u8) -> Result<()> {
 }
 
 pub fn withdraw(plan: &DevicePlan, pod: &NetnsHandle) -> Result<()> {
-    if plan.has_change(|change| matches!(change, Change::RdmaSetting(RdmaSetting::Tos(_))))
+    if plan.has_change(|change| matches!(change, DeviceChange::RdmaSetting(RdmaSetting::Tos(_))))
         && let Some(device) = plan.rdma_name()
     {
         remove(pod, device).context("cannot remove the ToS that was published in the pod")?;

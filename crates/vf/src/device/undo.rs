@@ -17,7 +17,7 @@ use super::rdma::{
     add_soft_rdma, host_rdma, move_rdma_to_host, rebind, remove_soft_rdma, restore_rdma_name,
 };
 use super::{HostDevices, NetnsHandle, lock_node, roce, tos};
-use crate::{Change, DevicePlan, RdmaOrigin, RdmaState, wait};
+use crate::{DeviceChange, DevicePlan, RdmaOrigin, RdmaState, wait};
 
 /// The kernel returns a dead namespace's devices from a queue, which a node full of ending pods makes long.
 const RETURN_TIMEOUT: Duration = Duration::from_secs(20);
@@ -162,7 +162,7 @@ pub async fn restore(
     // A rebind that ADD refused or never reached must not happen now, since a rebind could renumber the device's file.
     let shown = failures.note(host_guid(node, plan)).flatten();
     let shows_first_guid = shown.is_some() && shown == plan.original.node_guid();
-    if has_driver && plan.changes.contains(&Change::Rebind) && !shows_first_guid {
+    if has_driver && plan.changes.contains(&DeviceChange::Rebind) && !shows_first_guid {
         failures.note(lock_and_rebind(node, plan).await);
     }
     let assigned = failures.note(mac_of_assigned_guid(node, plan)).flatten();
@@ -177,7 +177,7 @@ pub async fn restore(
     });
     if let (Some(rdma), Some(link)) = (rdma, &plan.original.link)
         && has_driver
-        && plan.changes.contains(&Change::RemoveSoftRdma)
+        && plan.changes.contains(&DeviceChange::RemoveSoftRdma)
         && node.host.rdma_named(&rdma.name)?.is_none()
     {
         let made = add_soft_rdma(&rdma.name, &node.host, &link.name).await;
@@ -256,7 +256,7 @@ fn restore_settings(node: &HostDevices, plan: &DevicePlan) -> Result<()> {
     let vf_handle = VfHandle::for_plan(node, plan)?;
     // A representor belongs to whatever bridges it, unless the config has a link_state.
     let is_link_state =
-        |change: &Change| matches!(change, Change::Setting(VfSetting::LinkState(_)));
+        |change: &DeviceChange| matches!(change, DeviceChange::Setting(VfSetting::LinkState(_)));
     if vf_handle.representor.is_some() && !plan.has_change(is_link_state) {
         wanted.retain(|setting| !matches!(setting, VfSetting::LinkState(_)));
     }
@@ -265,7 +265,7 @@ fn restore_settings(node: &HostDevices, plan: &DevicePlan) -> Result<()> {
     if plan.has_change(|change| {
         matches!(
             change,
-            Change::Setting(VfSetting::Vlan {
+            DeviceChange::Setting(VfSetting::Vlan {
                 protocol: Dot1Ad,
                 ..
             })

@@ -9,7 +9,7 @@ use super::rdma::required_host_rdma;
 use super::uverbs::check_uverbs;
 use super::{HostDevices, NetnsHandle, is_link_of, roce};
 use crate::plan::{admin_mac_in, admits_only_admin_mac};
-use crate::{Change, DevicePlan};
+use crate::{DeviceChange, DevicePlan};
 
 /// What the PF holds for a plan's VF now. A failed read says nothing about the VF.
 pub fn current_settings(node: &HostDevices, plan: &DevicePlan) -> Result<Vec<VfSetting>> {
@@ -76,23 +76,23 @@ pub fn verify_changes(
 fn verify_change(
     node: &HostDevices,
     plan: &DevicePlan,
-    change: &Change,
+    change: &DeviceChange,
     settings: &[VfSetting],
     pod: &NetnsHandle,
     link: Option<&Link>,
 ) -> Result<()> {
     match change {
-        Change::Setting(setting) => verify_setting(settings, *setting)?,
-        Change::Mac(mac) => {
+        DeviceChange::Setting(setting) => verify_setting(settings, *setting)?,
+        DeviceChange::Mac(mac) => {
             verify_setting(settings, VfSetting::Mac(*mac))?;
             let own = link.and_then(Link::mac).unwrap_or(*mac);
             ensure!(own == *mac, "the link has mac {own}, not {mac}");
         }
-        Change::Mtu(mtu) => {
+        DeviceChange::Mtu(mtu) => {
             let own = link.map_or(*mtu, |link| link.mtu);
             ensure!(own == *mtu, "the link has mtu {own}, not {mtu}");
         }
-        Change::MoveLink(name) => {
+        DeviceChange::MoveLink(name) => {
             let link = link.with_context(|| format!("the pod has no link {name}"))?;
             ensure!(
                 is_link_of(link, &plan.device),
@@ -101,12 +101,12 @@ fn verify_change(
             );
             ensure!(link.is_up, "{name} is down");
         }
-        Change::MoveRdma => {
+        DeviceChange::MoveRdma => {
             let device = rdma_in(pod, plan)?;
             verify_guid(plan, &device)?;
             check_uverbs(plan, pod, &device)?;
         }
-        Change::RdmaSetting(setting) => {
+        DeviceChange::RdmaSetting(setting) => {
             let sysfs = node.sysfs_of_rdma(plan, pod)?;
             let present = roce::read(&sysfs, plan.rdma_name().unwrap_or_default(), *setting)?;
             ensure!(
@@ -114,13 +114,13 @@ fn verify_change(
                 "the RDMA device has lost {setting}"
             );
         }
-        Change::RenameRdma(_) => _ = rdma_in(pod, plan)?,
+        DeviceChange::RenameRdma(_) => _ = rdma_in(pod, plan)?,
         // These changes show in the checks above, or leave nothing to compare.
-        Change::AssignGuid { .. }
-        | Change::Rebind
-        | Change::DropAlternativeName(_)
-        | Change::RemoveSoftRdma
-        | Change::AddSoftRdma(_) => {}
+        DeviceChange::AssignGuid { .. }
+        | DeviceChange::Rebind
+        | DeviceChange::DropAlternativeName(_)
+        | DeviceChange::RemoveSoftRdma
+        | DeviceChange::AddSoftRdma(_) => {}
     }
     Ok(())
 }
@@ -166,10 +166,10 @@ fn verify_guid(plan: &DevicePlan, device: &RdmaDevice) -> Result<()> {
     let mut may_be_zero = plan.original.node_guid().is_some_and(Guid::is_blank);
     for change in &plan.changes {
         match change {
-            Change::Setting(VfSetting::NodeGuid(given)) if *given != shown => {
+            DeviceChange::Setting(VfSetting::NodeGuid(given)) if *given != shown => {
                 bail!("the node GUID of {name} is {shown}, not {given}")
             }
-            Change::AssignGuid { is_optional, .. } => may_be_zero &= is_optional,
+            DeviceChange::AssignGuid { is_optional, .. } => may_be_zero &= is_optional,
             _ => {}
         }
     }

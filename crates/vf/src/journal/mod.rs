@@ -59,14 +59,14 @@ impl Journal {
     }
 
     /// Whether the device is still the one that was changed. A reboot, or recreating the VFs, undoes everything.
-    pub fn is_of_present_device(&self, node: &HostDevices) -> Result<bool> {
+    pub fn device_is_unchanged(&self, node: &HostDevices) -> Result<bool> {
         Ok(self.sandbox.boot_id == sandbox::boot_id()?
             && node.sysfs.instance(&self.plan.device) == self.instance)
     }
 
     /// Why the device may not be taken from its owner; none if the owner has released it or is proven dead.
     pub async fn reason_to_keep(&self, node: &HostDevices) -> Result<Option<String>> {
-        if self.is_released || !self.is_of_present_device(node)? {
+        if self.is_released || !self.device_is_unchanged(node)? {
             return Ok(None);
         }
         Ok(match self.liveness().await? {

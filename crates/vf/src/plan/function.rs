@@ -5,11 +5,11 @@ use model::{ErrorKind, InterfaceName};
 use netlink::{Mac, VfLinkState, VfSetting};
 
 use super::{
-    Change, Observed, Original, Uplink, VfRequest, admits_only_admin_mac, guid, link_state_in,
+    DeviceChange, Observed, Original, Uplink, VfRequest, admits_only_admin_mac, guid, link_state_in,
 };
 
 /// What is changed through the PF.
-pub fn settings(request: &VfRequest, observed: &Observed) -> Result<Vec<Change>> {
+pub fn settings(request: &VfRequest, observed: &Observed) -> Result<Vec<DeviceChange>> {
     let Observed {
         device, original, ..
     } = observed;
@@ -48,9 +48,9 @@ pub fn settings(request: &VfRequest, observed: &Observed) -> Result<Vec<Change>>
             )));
         }
     }
-    let mut changes = Vec::from_iter(settings.into_iter().map(Change::Setting));
+    let mut changes = Vec::from_iter(settings.into_iter().map(DeviceChange::Setting));
     if request.guid.is_some() && !original.is_userspace() {
-        changes.push(Change::Rebind);
+        changes.push(DeviceChange::Rebind);
     }
     Ok(changes)
 }
@@ -99,7 +99,7 @@ pub fn link(
     request: &VfRequest,
     observed: &Observed,
     ifname: &InterfaceName,
-) -> Result<Vec<Change>> {
+) -> Result<Vec<DeviceChange>> {
     let Some(uplink) = &observed.uplink else {
         return Ok(Vec::new());
     };
@@ -134,16 +134,16 @@ pub fn link(
         request
             .mac
             .or_else(|| mac_for_spoof_check(request, &observed.original))
-            .map(Change::Mac),
+            .map(DeviceChange::Mac),
     );
     if let Some(link) = &observed.original.link {
-        changes.extend(mtu.map(Change::Mtu));
+        changes.extend(mtu.map(DeviceChange::Mtu));
         for name in link.alternative_names.iter().flatten() {
             if name == ifname.as_str() || observed.names_in_pod.contains(name) {
-                changes.push(Change::DropAlternativeName(name.clone()));
+                changes.push(DeviceChange::DropAlternativeName(name.clone()));
             }
         }
-        changes.push(Change::MoveLink(ifname.clone()));
+        changes.push(DeviceChange::MoveLink(ifname.clone()));
     }
     Ok(changes)
 }

@@ -10,7 +10,8 @@ use netlink::{Guid, Link, Mac, VfSetting};
 use topology::PciAddress;
 
 use super::{
-    Change, DevicePlan, Isolation, Observed, Original, RdmaOrigin, RdmaState, VfRequest, guid_in,
+    DeviceChange, DevicePlan, Isolation, Observed, Original, RdmaOrigin, RdmaState, VfRequest,
+    guid_in,
 };
 
 /// Whether InfiniBand VFs may be given GUIDs that the subnet manager has not been told of.
@@ -39,7 +40,7 @@ pub struct GuidRepair<'a> {
 
 impl<'a> GuidRepair<'a> {
     /// The repair of this PF's VFs; none where their GUIDs are not Railyard's to choose.
-    pub fn on(pf: &'a Link, address: PciAddress, infiniband: InfinibandGuids) -> Option<Self> {
+    pub fn for_pf(pf: &'a Link, address: PciAddress, infiniband: InfinibandGuids) -> Option<Self> {
         infiniband
             .allow_repair(pf.is_infiniband)
             .then_some(Self { pf, address })
@@ -66,14 +67,14 @@ impl<'a> GuidRepair<'a> {
             if let Some(rdma) = &mut original.rdma {
                 rdma.guid = guid;
             }
-            plan.changes.extend(guids.map(Change::Setting));
-            plan.changes.push(Change::Rebind);
+            plan.changes.extend(guids.map(DeviceChange::Setting));
+            plan.changes.push(DeviceChange::Rebind);
         } else {
             let macs = self
                 .hashes(index)
                 .map(|[a, b, c, d, e, f, ..]| Mac([a, b, c, d, e, f]));
             let mac = choose_admin_mac(original, macs).unwrap_or_default();
-            plan.changes.push(Change::AssignGuid {
+            plan.changes.push(DeviceChange::AssignGuid {
                 mac,
                 is_optional: false,
             });
@@ -134,7 +135,7 @@ pub fn assignment(
     request: &VfRequest,
     observed: &Observed,
     rdma: &RdmaState,
-) -> Result<Vec<Change>> {
+) -> Result<Vec<DeviceChange>> {
     if !rdma.guid.is_blank()
         || observed
             .uplink
@@ -149,7 +150,7 @@ pub fn assignment(
         && observed.index.is_some()
         && rdma.origin == RdmaOrigin::Function
     {
-        return Ok(vec![Change::AssignGuid { mac, is_optional }]);
+        return Ok(vec![DeviceChange::AssignGuid { mac, is_optional }]);
     }
     let message = format!(
         "the node GUID of {} is zero, so connections through rdma_cm fail, and it cannot be replaced from here: give {} a \

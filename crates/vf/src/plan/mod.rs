@@ -19,7 +19,7 @@ use topology::DeviceId;
 pub use guid::{GuidRepair, InfinibandGuids};
 pub(crate) use request::link_state_in;
 pub use request::{
-    CompatMode, Isolation, RdmaName, RdmaRequest, RdmaSetting, RoceMode, Role, VfRequest,
+    DeviceCompatMode, Isolation, RdmaName, RdmaRequest, RdmaSetting, RoceMode, Role, VfRequest,
 };
 pub(crate) use state::admits_only_admin_mac;
 pub use state::{
@@ -37,7 +37,7 @@ pub struct DevicePlan {
     /// What the device was like.
     pub original: Original,
     /// The changes, in order.
-    pub changes: Vec<Change>,
+    pub changes: Vec<DeviceChange>,
 }
 
 impl DevicePlan {
@@ -66,7 +66,7 @@ impl DevicePlan {
     /// The RDMA device's name while the pod has it.
     pub fn rdma_name(&self) -> Option<&str> {
         let given = self.changes.iter().find_map(|change| match change {
-            Change::RenameRdma(name) | Change::AddSoftRdma(name) => Some(name),
+            DeviceChange::RenameRdma(name) | DeviceChange::AddSoftRdma(name) => Some(name),
             _ => None,
         });
         given
@@ -76,13 +76,13 @@ impl DevicePlan {
 
     /// Whether the RDMA device goes into the pod's namespace.
     pub fn moves_rdma(&self) -> bool {
-        self.changes.contains(&Change::MoveRdma)
+        self.changes.contains(&DeviceChange::MoveRdma)
     }
 
     /// The MTU that the link is given.
     pub fn mtu(&self) -> Option<u32> {
         self.changes.iter().find_map(|change| match change {
-            Change::Mtu(mtu) => Some(*mtu),
+            DeviceChange::Mtu(mtu) => Some(*mtu),
             _ => None,
         })
     }
@@ -93,7 +93,7 @@ impl DevicePlan {
     }
 
     pub(crate) fn rebinds(&self) -> bool {
-        self.mac_for_guid().is_some() || self.changes.contains(&Change::Rebind)
+        self.mac_for_guid().is_some() || self.changes.contains(&DeviceChange::Rebind)
     }
 
     /// The PF's settings after undo, but for the admin MAC, which goes with the link's.
@@ -113,10 +113,10 @@ impl DevicePlan {
                 .unwrap_or(Guid::UNSET)
         };
         settings.extend(self.changes.iter().filter_map(|change| match change {
-            Change::Setting(given @ VfSetting::NodeGuid(_)) => {
+            DeviceChange::Setting(given @ VfSetting::NodeGuid(_)) => {
                 Some(VfSetting::NodeGuid(earlier(*given)))
             }
-            Change::Setting(given @ VfSetting::PortGuid(_)) => {
+            DeviceChange::Setting(given @ VfSetting::PortGuid(_)) => {
                 Some(VfSetting::PortGuid(earlier(*given)))
             }
             _ => None,
@@ -129,8 +129,8 @@ impl DevicePlan {
     /// The host of a DPU reports zero for a MAC that the DPU has set. Writing the zero back would erase the VF's GUID.
     pub(crate) fn admin_mac_after_undo(&self) -> Option<Mac> {
         let admin = self.original.admin_mac()?;
-        let is_lost =
-            !admin.is_assignable() && self.has_change(|change| matches!(change, Change::Mac(_)));
+        let is_lost = !admin.is_assignable()
+            && self.has_change(|change| matches!(change, DeviceChange::Mac(_)));
         Some(match self.original.link_mac() {
             Some(own)
                 if is_lost && self.original.node_guid() == Some(Guid::from_admin_mac(own)) =>
@@ -141,17 +141,17 @@ impl DevicePlan {
         })
     }
 
-    pub(crate) fn has_change(&self, matches: impl Fn(&Change) -> bool) -> bool {
+    pub(crate) fn has_change(&self, matches: impl Fn(&DeviceChange) -> bool) -> bool {
         self.changes.iter().any(matches)
     }
 
     pub(crate) fn adds_soft_rdma(&self) -> bool {
-        self.has_change(|change| matches!(change, Change::AddSoftRdma(_)))
+        self.has_change(|change| matches!(change, DeviceChange::AddSoftRdma(_)))
     }
 
     pub(crate) fn mac_for_guid(&self) -> Option<Mac> {
         self.changes.iter().find_map(|change| match change {
-            Change::AssignGuid { mac, .. } => Some(*mac),
+            DeviceChange::AssignGuid { mac, .. } => Some(*mac),
             _ => None,
         })
     }
@@ -160,7 +160,7 @@ impl DevicePlan {
 /// One step of a plan, which prints as a phrase such as "set mtu 9000".
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
-pub enum Change {
+pub enum DeviceChange {
     /// Sets the admin MAC, from which the driver derives the node GUID, and rebinds. Undo keeps both.
     #[serde(rename = "mendGuid")]
     AssignGuid {
@@ -193,7 +193,7 @@ pub enum Change {
     AddSoftRdma(String),
 }
 
-impl Display for Change {
+impl Display for DeviceChange {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::AssignGuid { .. } => write!(formatter, "replace the zero node GUID"),

@@ -6,16 +6,16 @@ use netlink::RdmaMode;
 use topology::DeviceId;
 
 use super::{
-    Change, Isolation, Observed, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, Role, VfRequest,
-    guid,
+    DeviceChange, Isolation, Observed, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, Role,
+    VfRequest, guid,
 };
 
 /// The RDMA device's changes, by where they go among the others.
 #[derive(Default)]
 pub struct Stages {
-    pub assign_guid: Vec<Change>,
-    pub before_link: Vec<Change>,
-    pub after_link: Vec<Change>,
+    pub assign_guid: Vec<DeviceChange>,
+    pub before_link: Vec<DeviceChange>,
+    pub after_link: Vec<DeviceChange>,
 }
 
 pub fn plan(request: &VfRequest, observed: &Observed) -> Result<Stages> {
@@ -59,25 +59,27 @@ pub fn plan(request: &VfRequest, observed: &Observed) -> Result<Stages> {
     let stage = match found {
         Some(rdma) if rdma.origin != RdmaOrigin::SoftRoce || request.role == Role::RdmaOnly => {
             let new_name = name.filter(|name| *name != rdma.name);
-            stages.before_link.extend(new_name.map(Change::RenameRdma));
+            stages
+                .before_link
+                .extend(new_name.map(DeviceChange::RenameRdma));
             &mut stages.before_link
         }
         _ => {
             if found.is_some() {
-                stages.before_link.push(Change::RemoveSoftRdma);
+                stages.before_link.push(DeviceChange::RemoveSoftRdma);
             }
             let name = name.or(found.map(|rdma| rdma.name.clone()));
             let name = name.unwrap_or_else(|| soft_name(&observed.device));
-            stages.after_link.push(Change::AddSoftRdma(name));
+            stages.after_link.push(DeviceChange::AddSoftRdma(name));
             &mut stages.after_link
         }
     };
     // A move resets rdma_cm's defaults, and takes the traffic class's file out of the host's sysfs.
-    stage.extend(class.into_iter().map(Change::RdmaSetting));
+    stage.extend(class.into_iter().map(DeviceChange::RdmaSetting));
     if is_moved {
-        stage.push(Change::MoveRdma);
+        stage.push(DeviceChange::MoveRdma);
     }
-    stage.extend(defaults.into_iter().map(Change::RdmaSetting));
+    stage.extend(defaults.into_iter().map(DeviceChange::RdmaSetting));
     Ok(stages)
 }
 

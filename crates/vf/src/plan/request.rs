@@ -21,7 +21,7 @@ pub enum Role {
 
 /// The plugin whose keys and defaults apply, by the name under which `cni-sriov-rdma` was started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum CompatMode {
+pub enum DeviceCompatMode {
     /// `cni-sriov-rdma`.
     #[default]
     Railyard,
@@ -33,7 +33,7 @@ pub enum CompatMode {
     IbSriov,
 }
 
-impl CompatMode {
+impl DeviceCompatMode {
     /// The mode of an executable's name, which is a config's `type`.
     pub fn from_plugin_name(name: &str) -> Self {
         match name {
@@ -61,7 +61,7 @@ impl CompatMode {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct VfRequest {
     /// Whose defaults apply.
-    pub compat_mode: CompatMode,
+    pub compat_mode: DeviceCompatMode,
     /// How much of the device is taken.
     pub role: Role,
     /// VLAN, rates, spoof check, trust and link state.
@@ -82,9 +82,9 @@ pub struct VfRequest {
 
 impl VfRequest {
     /// A request that changes no setting. As `rdma`, only the RDMA device is taken.
-    pub fn new(compat_mode: CompatMode) -> Self {
+    pub fn new(compat_mode: DeviceCompatMode) -> Self {
         let role = match compat_mode {
-            CompatMode::Rdma => Role::RdmaOnly,
+            DeviceCompatMode::Rdma => Role::RdmaOnly,
             _ => Role::Function,
         };
         Self {
@@ -101,7 +101,7 @@ impl VfRequest {
 
     /// Whether a PF on `vfio-pci` is accepted, and left alone.
     pub(crate) fn accepts_vfio_pf(&self) -> bool {
-        self.needs_vfio || self.compat_mode == CompatMode::IbSriov
+        self.needs_vfio || self.compat_mode == DeviceCompatMode::IbSriov
     }
 
     /// Whether the request changes anything that the PF holds for the VF.

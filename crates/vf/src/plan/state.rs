@@ -4,7 +4,7 @@ use netlink::{Guid, Link, Mac, RdmaMode, VfSetting};
 use serde::{Deserialize, Serialize};
 use topology::DeviceId;
 
-use super::{Change, DevicePlan, RdmaSetting};
+use super::{DeviceChange, DevicePlan, RdmaSetting};
 
 /// The drivers that hand a device to a program, such as DPDK or a hypervisor, and make no link.
 const USERSPACE_DRIVERS: [&str; 3] = ["vfio-pci", "uio_pci_generic", "igb_uio"];
@@ -30,7 +30,7 @@ pub struct Observed {
 
 impl Observed {
     /// A plan that makes these changes to the device.
-    pub(crate) fn plan(&self, changes: Vec<Change>) -> DevicePlan {
+    pub(crate) fn plan(&self, changes: Vec<DeviceChange>) -> DevicePlan {
         DevicePlan {
             device: self.device.clone(),
             index: self.index,

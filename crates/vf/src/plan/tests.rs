@@ -3,7 +3,9 @@
 use model::ErrorKind;
 use netlink::{Link, RdmaMode, VfLinkState, VlanProtocol};
 
-use super::Change::{AssignGuid, Mac as SetMac, MoveLink, MoveRdma, Rebind, RenameRdma, Setting};
+use super::DeviceChange::{
+    AssignGuid, Mac as SetMac, MoveLink, MoveRdma, Rebind, RenameRdma, Setting,
+};
 use super::*;
 
 const OWN_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
@@ -83,7 +85,7 @@ fn assert_refused(request: &VfRequest, observed: &Observed, code: ErrorKind, wor
 
 fn as_sriov() -> VfRequest {
     VfRequest {
-        compat_mode: CompatMode::Sriov,
+        compat_mode: DeviceCompatMode::Sriov,
         ..VfRequest::default()
     }
 }
@@ -108,7 +110,7 @@ fn on_infiniband_the_order_is_guid_then_rebind_then_rdma_device_then_link() {
     let expected = [
         &[Setting(enable)][..],
         &guids,
-        &[Rebind, MoveRdma, Change::Mtu(1400), MoveLink(net1())],
+        &[Rebind, MoveRdma, DeviceChange::Mtu(1400), MoveLink(net1())],
     ]
     .concat();
     assert_eq!(plan(&request, &infiniband(Guid(0))).changes, expected);
@@ -268,7 +270,7 @@ fn the_traffic_class_is_written_before_the_move_and_the_tos_after_it() {
     let mut observed = ethernet(OWN_GUID);
     assert_eq!(
         plan(&request, &observed).changes,
-        [MoveRdma, Change::RdmaSetting(tos)]
+        [MoveRdma, DeviceChange::RdmaSetting(tos)]
     );
     observed
         .original
@@ -280,9 +282,9 @@ fn the_traffic_class_is_written_before_the_move_and_the_tos_after_it() {
     assert_eq!(
         plan(&request, &observed).changes,
         [
-            Change::RdmaSetting(class),
+            DeviceChange::RdmaSetting(class),
             MoveRdma,
-            Change::RdmaSetting(tos)
+            DeviceChange::RdmaSetting(tos)
         ]
     );
 }
@@ -415,8 +417,8 @@ fn no_caller_makes_up_an_infiniband_guid_unless_an_operator_says_so() {
         ..Link::default()
     };
     let address = "3b:00.0".parse().unwrap();
-    assert!(GuidRepair::on(&pf, address, InfinibandGuids::default()).is_none());
-    let plan = GuidRepair::on(&pf, address, InfinibandGuids::Generate)
+    assert!(GuidRepair::for_pf(&pf, address, InfinibandGuids::default()).is_none());
+    let plan = GuidRepair::for_pf(&pf, address, InfinibandGuids::Generate)
         .unwrap()
         .plan(&infiniband(Guid(0)));
     let guid = plan.original.rdma.as_ref().unwrap().guid;
@@ -442,7 +444,7 @@ fn every_vf_of_bonded_pfs_gets_a_mac_of_its_own_with_or_without_a_permanent_addr
                 permanent_address,
                 ..Link::default()
             };
-            let repair = GuidRepair::on(
+            let repair = GuidRepair::for_pf(
                 &pf,
                 format!("{number:02x}:00.0").parse().unwrap(),
                 InfinibandGuids::Keep,
@@ -472,7 +474,7 @@ fn soft_roce_is_only_for_a_vf_without_an_rdma_device() {
         [MoveRdma, MoveLink(net1())]
     );
     observed.original.rdma = None;
-    let add = Change::AddSoftRdma("rxe_00003b003".into());
+    let add = DeviceChange::AddSoftRdma("rxe_00003b003".into());
     assert_eq!(
         plan(&request, &observed).changes,
         [MoveLink(net1()), add, MoveRdma]

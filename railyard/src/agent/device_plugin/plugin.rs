@@ -1,7 +1,7 @@
 //! One resource's answers to the kubelet.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -21,7 +21,7 @@ use super::container_edits::ContainerEdits;
 use super::node_files::{NodeFiles, write_device_info};
 use super::prefer;
 use crate::agent::cdi;
-use crate::agent::metrics::Labels;
+use crate::agent::metrics::MetricLabels;
 use crate::report::finding::listed;
 use crate::resources::config::ResourceName;
 use crate::resources::offer::{Device, Offer, Resource};
@@ -34,9 +34,18 @@ const FILE_TIMEOUT: Duration = Duration::from_secs(1);
 /// What the plugins of all resources share.
 pub struct ServerState {
     pub files: NodeFiles,
-    pub allocations: Family<Labels<2>, Counter>,
+    pub allocations: Family<MetricLabels<2>, Counter>,
     /// Each Allocate in progress holds a receiver, so that a shutdown can wait for them all.
     pub allocating: Sender<()>,
+    pub renumbering: Arc<tokio::sync::Mutex<()>>,
+    /// The gRPC thread and the task's thread both write checkpoints and CDI specs.
+    pub writing: Mutex<()>,
+}
+
+impl ServerState {
+    fn lock_files(&self) -> MutexGuard<'_, ()> {
+        self.writing.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 pub struct ResourcePlugin {
@@ -117,12 +126,14 @@ impl ResourcePlugin {
                 .with_context(|| format!("{id:?} is no longer one of its devices"))
         };
         let devices: Vec<&Device> = ids.iter().map(find).collect::<Result<_>>()?;
+        let _numbers_stay = self.shared.renumbering.lock().await;
         for offer in devices.iter().filter_map(|device| device.function.as_ref()) {
             self.wait_until_on_host(offer).await?;
         }
         let mut files = BTreeSet::new();
         let mut cdi_names = BTreeSet::new();
         let mut info = BTreeMap::new();
+        let _writing = self.shared.lock_files();
         let checkpoint = self.shared.files.checkpoint();
         for device in devices {
             let edits = self.container_edits(&resource, device)?;
@@ -173,6 +184,7 @@ impl ResourcePlugin {
         if !resource.cdi {
             return Ok(());
         }
+        let _writing = self.shared.lock_files();
         let checkpoint = self.shared.files.checkpoint();
         for device in ids.filter_map(|id| resource.device(id)) {
             if let Ok(Some(allocated)) = checkpoint.for_device(self.name.as_str(), &device.id, &[])
@@ -257,6 +269,7 @@ impl DevicePlugin for ResourcePlugin {
 
     fn pre_start(&self, ids: &[String]) -> Result<()> {
         let resource = self.resource();
+        let _writing = self.shared.lock_files();
         let checkpoint = self.shared.files.checkpoint();
         // The container has the files of all its devices, so the devices may have swapped files.
         let mut given = BTreeSet::new();

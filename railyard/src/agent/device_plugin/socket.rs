@@ -51,6 +51,8 @@ impl GrpcServer {
                 files: NodeFiles::new(&agent.node, kubelet_dir),
                 allocations: agent.metrics.allocations.clone(),
                 allocating: Sender::default(),
+                renumbering: Arc::clone(&agent.shared.renumbering),
+                writing: Default::default(),
             }),
         };
         thread::Builder::new()

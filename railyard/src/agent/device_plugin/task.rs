@@ -11,7 +11,7 @@ use vf::HostDevices;
 
 use super::socket::{GrpcServer, ResourceSocket};
 use crate::agent::context::Agent;
-use crate::agent::metrics::Labels;
+use crate::agent::metrics::MetricLabels;
 use crate::cluster::runner::Task;
 use crate::host::device_holders;
 use crate::host::hca::Hcas;
@@ -161,7 +161,7 @@ impl DevicePluginTask {
     }
 }
 
-fn series(name: &ResourceName, health: &str) -> Labels<2> {
+fn series(name: &ResourceName, health: &str) -> MetricLabels<2> {
     [
         ("resource", name.to_string()),
         ("health", health.to_owned()),

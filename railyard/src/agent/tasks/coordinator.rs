@@ -10,6 +10,7 @@ use kube::Api;
 use kube::runtime::watcher::Config;
 
 use crate::agent::context::Agent;
+use crate::agent::metrics::MetricLabels;
 use crate::cluster::holders::{NodeStanding, NodeSummary};
 use crate::cluster::leases::LeaseEntry;
 use crate::cluster::nad::networks::NadNetworks;
@@ -83,6 +84,8 @@ pub struct Coordinator {
     nodes: WatchCache<Node, NodeSummary>,
     /// The NADs' mistakes whose events have been posted.
     reported: HashSet<(String, String)>,
+    /// The series of `range_addresses` that the last count set.
+    series: HashSet<MetricLabels<5>>,
     sweep: ClusterSweep,
     reporter: SweepReporter,
 }
@@ -99,6 +102,7 @@ impl Coordinator {
                 Some(NodeSummary::from_node(node))
             }),
             reported: HashSet::new(),
+            series: HashSet::new(),
             sweep: ClusterSweep::new(options, SweepMode::Apply),
             reporter: agent.sweep_reporter("cluster"),
         }
@@ -163,7 +167,7 @@ impl Coordinator {
             .await?;
         let usages = taken_addresses.usages(nads.iter().flat_map(|nad| &nad.networks));
         let gauges = &agent.metrics.range_addresses;
-        gauges.clear();
+        let mut series = HashSet::new();
         for mut usage in usages {
             usage.networks.truncate(MAX_NADS_IN_A_LABEL);
             for (state, count) in [
@@ -179,8 +183,14 @@ impl Coordinator {
                     ("state", state.into()),
                 ];
                 gauges.get_or_create(&labels).set(count as f64);
+                series.insert(labels);
             }
         }
+        // Clearing the gauges first would let a scrape find none.
+        for gone in self.series.difference(&series) {
+            gauges.remove(gone);
+        }
+        self.series = series;
         Ok(())
     }
 }

@@ -24,7 +24,7 @@ impl Task<Agent> for CredentialRenewal {
                 log::info!("renewed {}", path.display());
             });
         }
-        let expiry = Validity::at(&path)
+        let expiry = Validity::from_file(&path)
             .and_then(|token| token.expiry().duration_since(SystemTime::UNIX_EPOCH).ok());
         agent
             .metrics

@@ -74,7 +74,7 @@ async fn assign_guid(agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result
         return Ok(());
     }
     let pf = node.pf_link(id)?;
-    let repair = GuidRepair::on(&pf, node.sysfs.pf_of(id)?, InfinibandGuids::Keep)
+    let repair = GuidRepair::for_pf(&pf, node.sysfs.pf_of(id)?, InfinibandGuids::Keep)
         .context("on InfiniBand, a GUID must be one that the subnet manager knows")?;
     let lock = DeviceLock::acquire(id).await?;
     // Since the last inventory, the host may have begun to use the VF, or the VF that shared its GUID may have a new one.

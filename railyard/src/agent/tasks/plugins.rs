@@ -12,7 +12,7 @@ use crate::agent::context::Agent;
 use crate::agent::file_version::{FileVersion, file_version};
 use crate::cluster::runner::Task;
 use crate::host::executables::{self, EXECUTABLES, TakenOver, UpstreamName, is_railyards};
-use crate::host::files::Action;
+use crate::host::files::FileAction;
 use crate::host::runtime;
 
 /// Finding the runtime reads every process's name.
@@ -79,7 +79,7 @@ fn repair(bin_dir: &Path, names: &[UpstreamName]) -> Result<()> {
         );
     }
     for step in executables::steps(source, bin_dir, names)? {
-        if step.action != Action::Unchanged {
+        if step.action != FileAction::Unchanged {
             step.apply()?;
             log::warn!(
                 "put {} back: something had replaced or removed it",

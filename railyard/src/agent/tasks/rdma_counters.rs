@@ -7,7 +7,7 @@ use vf::HostDevices;
 use crate::agent::context::Agent;
 use crate::agent::metrics::RdmaSample;
 use crate::cluster::runner::Task;
-use crate::host::attachments::{self, Attachment};
+use crate::host::attachments::{self, NodeAttachment};
 use crate::host::pod_namespace::PodNamespace;
 
 pub struct RdmaCounters;
@@ -24,7 +24,7 @@ impl Task<Agent> for RdmaCounters {
 
 /// No namespace is held beyond the run, since that would keep a dead pod's VFs and addresses from coming back.
 fn sample_node(agent: &Agent) -> Result<Vec<RdmaSample>> {
-    let sandboxes = attachments::by_sandbox(attachments::all(&agent.node)?);
+    let sandboxes = attachments::group_by_sandbox(attachments::all(&agent.node)?);
     let node = HostDevices::open()?;
     let observer = Observer::new()?;
     let mut samples = Vec::new();
@@ -44,7 +44,7 @@ fn sample_node(agent: &Agent) -> Result<Vec<RdmaSample>> {
     Ok(samples)
 }
 
-fn sample_pod(inside: &PodNamespace, attachments: &[Attachment]) -> Result<Vec<RdmaSample>> {
+fn sample_pod(inside: &PodNamespace, attachments: &[NodeAttachment]) -> Result<Vec<RdmaSample>> {
     let mut samples = Vec::new();
     for rail in &inside.rails {
         let attachment = attachments

@@ -89,6 +89,7 @@ impl UverbsRenumbering {
     }
 
     async fn restore(&self, agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result<()> {
+        let _no_allocation = agent.shared.renumbering.lock().await;
         // The kubelet may have allocated a spare VF since the last query.
         let holders = device_holders::ask_kubelet(&self.kubelet_dir).await?;
         let VfsOnHost { mut spare, wanted } = self.observe(agent, node, &holders)?;

@@ -13,7 +13,7 @@ use topology::Gid;
 use vf::{HostDevices, published_tos};
 
 use self::variables::{JobEnvironment, JobRail};
-use crate::host::rails::{Rail, addresses_of, ports_in, uverbs_file};
+use crate::host::rails::{RdmaLink, addresses_of, ports_in, uverbs_file};
 use crate::report::ExitStatus;
 use crate::report::finding::listed;
 use crate::report::output::Output;
@@ -60,7 +60,7 @@ impl Command {
 
     fn environment(&self) -> Result<JobEnvironment> {
         let node = HostDevices::open()?;
-        let rails = Rail::all(&node.host, &node.sysfs)?;
+        let rails = RdmaLink::all(&node.host, &node.sysfs)?;
         let job_rails: Vec<JobRail> = match rails[..] {
             [] if self.interfaces.is_empty() => self.shared_hcas(&node)?,
             _ => self
@@ -81,7 +81,7 @@ impl Command {
         Ok(environment)
     }
 
-    fn choose<'a>(&self, rails: &'a [Rail]) -> Result<Vec<&'a Rail>> {
+    fn choose<'a>(&self, rails: &'a [RdmaLink]) -> Result<Vec<&'a RdmaLink>> {
         if self.interfaces.is_empty() {
             return Ok(rails.iter().collect());
         }
@@ -136,7 +136,7 @@ impl Command {
         Ok(job_rails)
     }
 
-    fn describe(&self, node: &HostDevices, rail: &Rail) -> Result<JobRail> {
+    fn describe(&self, node: &HostDevices, rail: &RdmaLink) -> Result<JobRail> {
         ensure!(
             has_uverbs_file(node, &rail.device),
             "this container has no file in /dev/infiniband for {} of {}, so the job could not use it: ask for the VF in \

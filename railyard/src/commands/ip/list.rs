@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use crate::cluster::leases::{LeaseClient, LeaseEntry};
 use crate::cluster::nad::networks;
-use crate::cluster::range_usage::{RangeUsage, Taken, TakenAddresses};
+use crate::cluster::range_usage::{RangeUsage, TakenAddresses};
 use crate::report::ExitStatus;
 use crate::report::outcome::holder_text;
 use crate::report::output::{Output, table};
@@ -54,7 +54,7 @@ impl Command {
             lease_client.list(&Query::All),
             networks::list(&lease_client.client)
         )?;
-        let taken_addresses: TakenAddresses = entries.iter().map(Taken::from).collect();
+        let taken_addresses = TakenAddresses::from_leases(&entries);
         let usages = taken_addresses.usages(&networks);
         let outside = taken_addresses
             .outside(&networks::named(&networks), &entries)

@@ -299,7 +299,7 @@ impl Preparer {
             let error = anyhow!("its PF has no link: bind that to its network driver");
             return Ok(GoalReport::new(id, goal, Err(error)));
         };
-        let Some(repair) = GuidRepair::on(link, pf.address, self.infiniband) else {
+        let Some(repair) = GuidRepair::for_pf(link, pf.address, self.infiniband) else {
             return Ok(GoalReport::left_undone(
                 id,
                 goal,

@@ -7,12 +7,12 @@ use addresses::protocol::Session;
 use addresses::store::Query;
 use anyhow::Result;
 
-use super::{Interface, REPLACE};
+use super::{PodInterface, REPLACE};
 use crate::check::addressing::{IpamConfig, TIMEOUT};
 use crate::report::finding::{Finding, listed};
 
 /// Also returns the pools that the interface's PF has now.
-pub async fn check(interface: &Interface<'_>) -> (Vec<Finding>, Vec<Pool>) {
+pub async fn check(interface: &PodInterface<'_>) -> (Vec<Finding>, Vec<Pool>) {
     let ipam = interface.ipam();
     let mut findings = Vec::new();
     let mut pools = Vec::new();
@@ -38,7 +38,7 @@ pub async fn check(interface: &Interface<'_>) -> (Vec<Finding>, Vec<Pool>) {
     (findings, pools)
 }
 
-fn check_pool(interface: &Interface, pool: &Pool) -> Finding {
+fn check_pool(interface: &PodInterface, pool: &Pool) -> Finding {
     let topic = interface.topic("tor");
     let addresses = &interface.addresses;
     match addresses
@@ -57,7 +57,7 @@ fn check_pool(interface: &Interface, pool: &Pool) -> Finding {
 }
 
 async fn check_leases(
-    interface: &Interface<'_>,
+    interface: &PodInterface<'_>,
     ipam: Option<&IpamConfig>,
     pools: &[Pool],
 ) -> Result<Vec<Finding>> {

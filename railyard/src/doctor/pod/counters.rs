@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::Interface;
+use super::PodInterface;
 use crate::report::finding::{Finding, listed};
 
 /// Parts of the names that drivers give to what should not happen. Not `link_downed`, which attaching counts too.
@@ -18,7 +18,7 @@ const RDMA_TROUBLE: [&str; 7] = [
 /// Not `rx_dropped`, which also counts each frame of a protocol that the pod does not speak, such as LLDP.
 const LINK_TROUBLE: [&str; 3] = ["rx_errors", "tx_errors", "tx_dropped"];
 
-pub fn check(interface: &Interface) -> Result<Finding> {
+pub fn check(interface: &PodInterface) -> Result<Finding> {
     let mut counters = interface.inside.sysfs.link_counters(&interface.link.name)?;
     counters.retain(|name, _| LINK_TROUBLE.contains(&name.as_str()));
     if let Some(rail) = interface.rail() {

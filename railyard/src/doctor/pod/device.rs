@@ -4,12 +4,12 @@ use anyhow::Result;
 use topology::DeviceId;
 use vf::{Outage, spoof_check_mismatch};
 
-use super::{Interface, REPLACE};
+use super::{PodInterface, REPLACE};
 use crate::doctor::nics;
 use crate::report::finding::Finding;
 
-pub fn check(interface: &Interface) -> Result<Vec<Finding>> {
-    let Interface {
+pub fn check(interface: &PodInterface) -> Result<Vec<Finding>> {
+    let PodInterface {
         node,
         link,
         attachment,
@@ -33,7 +33,7 @@ pub fn check(interface: &Interface) -> Result<Vec<Finding>> {
             node,
             &journal.plan,
             &settings,
-            &interface.inside.side,
+            &interface.inside.netns,
             &journal.owner.ifname,
         )
     });
@@ -85,7 +85,7 @@ pub fn check(interface: &Interface) -> Result<Vec<Finding>> {
 
 /// What stops the VF's frames inside the NIC, although the VF has carrier.
 fn check_port(
-    interface: &Interface,
+    interface: &PodInterface,
     device: &DeviceId,
     number: Option<u32>,
 ) -> Result<Vec<Finding>> {
@@ -112,7 +112,7 @@ fn check_port(
     Ok(findings)
 }
 
-fn check_carrier(interface: &Interface, outage: Option<Outage>) -> Finding {
+fn check_carrier(interface: &PodInterface, outage: Option<Outage>) -> Finding {
     let topic = interface.topic("carrier");
     if !interface.link.is_up {
         topic.fault("it is down, and has lost its routes", REPLACE)

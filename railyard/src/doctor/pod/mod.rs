@@ -21,10 +21,10 @@ use vf::{DevicePlan, HostDevices};
 
 use super::Inputs;
 use crate::check::addressing::IpamConfig;
-use crate::host::attachments::{self, Attachment};
+use crate::doctor::memlock;
+use crate::host::attachments::{self, NodeAttachment};
 use crate::host::pod_namespace::PodNamespace;
-use crate::host::processes;
-use crate::host::rails::{Rail, addresses_of, natural_order};
+use crate::host::rails::{RdmaLink, addresses_of, natural_order};
 use crate::report::finding::{Finding, Topic, listed};
 
 const REPLACE: &str = "delete the pod, so that it is attached anew";
@@ -71,17 +71,17 @@ impl PodName {
 }
 
 /// One attachment whose link exists.
-struct Interface<'a> {
+struct PodInterface<'a> {
     node: &'a HostDevices,
     inside: &'a PodNamespace,
     /// The socket in the pod's namespace.
     netlink: &'a Netlink,
-    attachment: &'a Attachment,
+    attachment: &'a NodeAttachment,
     link: Link,
     addresses: Vec<IpAddr>,
 }
 
-impl Interface<'_> {
+impl PodInterface<'_> {
     fn topic(&self, check: &'static str) -> Topic {
         Topic::new(&self.link.name, check)
     }
@@ -105,7 +105,7 @@ impl Interface<'_> {
         IpamConfig::from_config(self.attachment.owner.network.as_str(), &config).ok()?
     }
 
-    fn rail(&self) -> Option<&Rail> {
+    fn rail(&self) -> Option<&RdmaLink> {
         self.inside
             .rails
             .iter()
@@ -133,7 +133,7 @@ pub async fn examine(inputs: &Inputs<'_>, name: &PodName) -> Result<Vec<Finding>
     let topic = Topic::new("pod", "sandbox");
     let mut findings = Vec::new();
     let mut is_here = false;
-    for (sandbox, mut attachments) in attachments::by_sandbox(own) {
+    for (sandbox, mut attachments) in attachments::group_by_sandbox(own) {
         let path = sandbox.path.display();
         attachments.sort_by_key(|attachment| natural_order(attachment.owner.ifname.as_str()));
         match observer.liveness(&sandbox) {
@@ -173,16 +173,16 @@ pub async fn examine(inputs: &Inputs<'_>, name: &PodName) -> Result<Vec<Finding>
 async fn examine_sandbox(
     node: &HostDevices,
     inside: &PodNamespace,
-    attachments: &[Attachment],
+    attachments: &[NodeAttachment],
 ) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     for attachment in attachments {
-        let netlink = &inside.side.netlink;
+        let netlink = &inside.netns.netlink;
         let ifname = &attachment.owner.ifname;
         let topic = Topic::new(ifname, "vf");
         match (netlink.link_named(ifname.as_str())?, &attachment.journal) {
             (Some(link), _) => {
-                let interface = Interface {
+                let interface = PodInterface {
                     node,
                     inside,
                     netlink,
@@ -207,6 +207,6 @@ async fn examine_sandbox(
     }
     findings.extend(rdma::check_gid_indexes(inside)?);
     findings.extend(routing::check_rail_to_rail(inside)?);
-    findings.push(processes::memlock_of_pod(inside.side.namespace.inode()?));
+    findings.push(memlock::check_pod(inside.netns.namespace.inode()?));
     Ok(findings)
 }

@@ -3,12 +3,12 @@
 use anyhow::Result;
 use netlink::Guid;
 
-use super::{Interface, REPLACE};
+use super::{PodInterface, REPLACE};
 use crate::host::pod_namespace::PodNamespace;
 use crate::host::rails::addresses_of;
 use crate::report::finding::{Finding, Topic, listed};
 
-pub fn check(interface: &Interface) -> Result<Vec<Finding>> {
+pub fn check(interface: &PodInterface) -> Result<Vec<Finding>> {
     let Some(rail) = interface.rail() else {
         return Ok(vec![without_rdma(interface)?]);
     };
@@ -45,7 +45,7 @@ pub fn check(interface: &Interface) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-fn without_rdma(interface: &Interface) -> Result<Finding> {
+fn without_rdma(interface: &PodInterface) -> Result<Finding> {
     let topic = interface.topic("rdma");
     let plan = interface.plan();
     let on_host = interface.device().map_or(Ok(Vec::new()), |device| {
@@ -74,7 +74,7 @@ pub fn check_gid_indexes(inside: &PodNamespace) -> Result<Option<Finding>> {
     let mut indexes = Vec::new();
     for rail in &inside.rails {
         if rail.is_roce()
-            && let Some(&address) = addresses_of(&inside.side.netlink, &rail.link)?.first()
+            && let Some(&address) = addresses_of(&inside.netns.netlink, &rail.link)?.first()
             && let Some(index) = rail.gid_index(&inside.rdma_sysfs, address)?
         {
             indexes.push((&rail.link.name, index));

@@ -8,7 +8,7 @@ use addresses::plan::Pool;
 use anyhow::Result;
 use netlink::{MAIN_TABLE, NeighbourSocket, RouteKind, Rule};
 
-use super::{Interface, REPLACE};
+use super::{PodInterface, REPLACE};
 use crate::host::pod_namespace::PodNamespace;
 use crate::host::rails::addresses_of;
 use crate::report::finding::{Finding, Topic, listed, some_of};
@@ -24,7 +24,7 @@ fn far_from(address: IpAddr) -> IpAddr {
     }
 }
 
-pub fn check(interface: &Interface, pools: &[Pool]) -> Result<Vec<Finding>> {
+pub fn check(interface: &PodInterface, pools: &[Pool]) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     for &address in &interface.addresses {
         findings.push(check_rules(interface, address)?);
@@ -38,7 +38,7 @@ pub fn check(interface: &Interface, pools: &[Pool]) -> Result<Vec<Finding>> {
 }
 
 /// RDMA's connection manager looks a peer up with no source, so only a route of `main` leads to another rack.
-pub fn check_other_racks(interface: &Interface) -> Result<Option<Finding>> {
+pub fn check_other_racks(interface: &PodInterface) -> Result<Option<Finding>> {
     let (Some(ipam), Some(_)) = (interface.ipam(), interface.rail()) else {
         return Ok(None);
     };
@@ -89,7 +89,7 @@ pub fn check_other_racks(interface: &Interface) -> Result<Option<Finding>> {
     }))
 }
 
-fn check_rules(interface: &Interface, address: IpAddr) -> Result<Finding> {
+fn check_rules(interface: &PodInterface, address: IpAddr) -> Result<Finding> {
     let topic = interface.topic("rules");
     let name = &interface.link.name;
     let mut rules = interface.netlink.rules()?;
@@ -127,7 +127,7 @@ fn check_rules(interface: &Interface, address: IpAddr) -> Result<Finding> {
 }
 
 fn check_gateway(
-    interface: &Interface,
+    interface: &PodInterface,
     address: IpAddr,
     configured: Option<IpAddr>,
 ) -> Result<Finding> {
@@ -159,7 +159,7 @@ fn check_gateway(
 }
 
 fn ask_gateway(
-    interface: &Interface,
+    interface: &PodInterface,
     topic: &Topic,
     address: IpAddr,
     gateway: IpAddr,
@@ -167,7 +167,7 @@ fn ask_gateway(
     let link = &interface.link;
     let socket = interface
         .inside
-        .side
+        .netns
         .namespace
         .run(|| NeighbourSocket::open(link))?;
     let (Some(socket), true) = (socket, link.has_carrier) else {
@@ -193,7 +193,7 @@ pub fn check_rail_to_rail(inside: &PodNamespace) -> Result<Vec<Finding>> {
     const REMEDY: &str = "other pods are reached all the same; inside one, use IPv4 and a gateway, \
                           or see Routing limits in docs/network-config.md";
     let topic = Topic::new("pod", "rail-to-rail");
-    let netlink = &inside.side.netlink;
+    let netlink = &inside.netns.netlink;
     let mut ends = Vec::new();
     for rail in &inside.rails {
         if rail.is_roce() && rail.link.is_up {

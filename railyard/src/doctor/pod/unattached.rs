@@ -16,7 +16,7 @@ use crate::doctor::offers::Offers;
 use crate::doctor::{Inputs, networks};
 use crate::host::hca::Hcas;
 use crate::report::finding::{Finding, Status, Topic, listed};
-use crate::resources::config::Config;
+use crate::resources::config::DeviceConfig;
 
 const REQUEST: &str = "k8s.v1.cni.cncf.io/networks";
 const STATUS: &str = "k8s.v1.cni.cncf.io/network-status";
@@ -126,7 +126,7 @@ fn resources(pod: &Pod) -> impl Iterator<Item = &String> {
         .flat_map(|limits| limits.keys())
 }
 
-fn explain_running(pod: &Pod, config: Option<&Config>) -> Result<Vec<Finding>> {
+fn explain_running(pod: &Pod, config: Option<&DeviceConfig>) -> Result<Vec<Finding>> {
     let attached: Vec<NetworkSelection> = pod
         .annotations()
         .get(STATUS)

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-pub use names::{Name, Prefix, ResourceName};
+pub use names::{Name, ResourceName, ResourcePrefix};
 pub use selectors::{HcaSelector, Selector};
 
 /// What a ConfigMap can hold.
@@ -29,9 +29,9 @@ const SHARED_PREFIX: &str = "rdma";
 
 /// Which resources a node offers.
 #[derive(Debug)]
-pub struct Config {
+pub struct DeviceConfig {
     /// How VFs that no listed resource takes are grouped, if they are offered.
-    pub name_by: Option<(Prefix, NameBy)>,
+    pub name_by: Option<(ResourcePrefix, NameBy)>,
     pub listed: Vec<(ResourceName, Listed)>,
     pub shared: Vec<Shared>,
     pub cdi: bool,
@@ -41,9 +41,9 @@ pub struct Config {
     pub refused: Vec<Refused>,
 }
 
-impl Default for Config {
+impl Default for DeviceConfig {
     fn default() -> Self {
-        let name_by = Some((Prefix::from_static(OWN_PREFIX), NameBy::Pf));
+        let name_by = Some((ResourcePrefix::from_static(OWN_PREFIX), NameBy::Pf));
         Self {
             name_by,
             listed: Vec::new(),
@@ -55,7 +55,7 @@ impl Default for Config {
     }
 }
 
-impl Config {
+impl DeviceConfig {
     /// A mistake in one entry costs only that entry. A config of which nothing sound is left is an error.
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
         let decode = || {
@@ -69,7 +69,7 @@ impl Config {
         decode().with_context(|| format!("in {path:?}"))
     }
 
-    fn from_keys(keys: ConfigKeys, ignored: &[IgnoredKey]) -> Result<Self> {
+    fn from_keys(keys: DeviceConfigKeys, ignored: &[IgnoredKey]) -> Result<Self> {
         let has_list = keys.resource_list.is_some() || keys.config_list.is_some();
         // Behind a misspelt list, the default would offer the VFs under other names.
         if !has_list
@@ -81,7 +81,7 @@ impl Config {
         let prefix_or = |usual| {
             keys.resource_prefix
                 .clone()
-                .unwrap_or(Prefix::from_static(usual))
+                .unwrap_or(ResourcePrefix::from_static(usual))
         };
         let name_by = if has_list {
             keys.name_by
@@ -124,8 +124,8 @@ impl Config {
         &mut self,
         list: &'static str,
         entries: &[Value],
-        prefix: &Prefix,
-        add: fn(&mut Self, &Value, &str, &Prefix) -> Result<()>,
+        prefix: &ResourcePrefix,
+        add: fn(&mut Self, &Value, &str, &ResourcePrefix) -> Result<()>,
     ) {
         for (index, entry) in entries.iter().enumerate() {
             if let Err(error) = add(self, entry, &format!("{list}[{index}]"), prefix) {
@@ -138,7 +138,7 @@ impl Config {
         }
     }
 
-    fn add_listed(&mut self, entry: &Value, key: &str, prefix: &Prefix) -> Result<()> {
+    fn add_listed(&mut self, entry: &Value, key: &str, prefix: &ResourcePrefix) -> Result<()> {
         let listed: Listed = self.decode::<_, Selector>(entry, key)?;
         ensure!(
             !listed.selectors.is_empty(),
@@ -156,7 +156,7 @@ impl Config {
         Ok(())
     }
 
-    fn add_shared(&mut self, entry: &Value, key: &str, prefix: &Prefix) -> Result<()> {
+    fn add_shared(&mut self, entry: &Value, key: &str, prefix: &ResourcePrefix) -> Result<()> {
         let keys: SharedKeys = self.decode::<_, HcaSelector>(entry, key)?;
         let max_users = keys.rdma_hca_max;
         let users = match model::text::parse_number(&max_users, 1..=MAX_USERS) {
@@ -210,7 +210,7 @@ impl Config {
         Ok(decoded)
     }
 
-    fn new_name(&self, prefix: &Prefix, name: &Name, key: &str) -> Result<ResourceName> {
+    fn new_name(&self, prefix: &ResourcePrefix, name: &Name, key: &str) -> Result<ResourceName> {
         let name = ResourceName::new(prefix, name);
         let mut earlier = self
             .listed
@@ -274,7 +274,7 @@ pub enum DeviceType {
 #[serde(rename_all = "camelCase")]
 pub struct Listed {
     resource_name: Name,
-    resource_prefix: Option<Prefix>,
+    resource_prefix: Option<ResourcePrefix>,
     #[serde(default)]
     pub device_type: DeviceType,
     #[serde(default)]
@@ -297,7 +297,7 @@ pub struct Shared {
 #[serde(rename_all = "camelCase")]
 struct SharedKeys {
     resource_name: Name,
-    resource_prefix: Option<Prefix>,
+    resource_prefix: Option<ResourcePrefix>,
     rdma_hca_max: Value,
     #[serde(default)]
     selectors: HcaSelector,
@@ -307,8 +307,8 @@ struct SharedKeys {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct ConfigKeys {
-    resource_prefix: Option<Prefix>,
+struct DeviceConfigKeys {
+    resource_prefix: Option<ResourcePrefix>,
     name_by: Option<NameBy>,
     cdi: bool,
     resource_list: Option<Vec<Value>>,

@@ -56,9 +56,9 @@ impl Name {
 /// What comes before the slash.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Prefix(String);
+pub struct ResourcePrefix(String);
 
-impl TryFrom<String> for Prefix {
+impl TryFrom<String> for ResourcePrefix {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
@@ -77,7 +77,7 @@ impl TryFrom<String> for Prefix {
     }
 }
 
-impl Prefix {
+impl ResourcePrefix {
     pub(super) fn from_static(known: &'static str) -> Self {
         Self(known.to_owned())
     }
@@ -88,7 +88,7 @@ impl Prefix {
 pub struct ResourceName(String);
 
 impl ResourceName {
-    pub fn new(Prefix(prefix): &Prefix, Name(name): &Name) -> Self {
+    pub fn new(ResourcePrefix(prefix): &ResourcePrefix, Name(name): &Name) -> Self {
         Self(format!("{prefix}/{name}"))
     }
 

@@ -60,7 +60,7 @@ impl<T: FromStr<Err: Into<Error>>> TryFrom<String> for PfFunctions<T> {
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Subnet(#[serde(deserialize_with = "model::text::cidr")] pub IpNetwork);
+pub struct PfSubnet(#[serde(deserialize_with = "model::text::cidr")] pub IpNetwork);
 
 /// One object of a `resourceList` entry's `selectors`. `rails`, `tors`, `pfSubnets` and `gpus` are Railyard's own.
 ///
@@ -84,7 +84,7 @@ pub struct Selector {
     pub vdpa_type: Option<VdpaType>,
     pub rails: Vec<String>,
     pub tors: Vec<String>,
-    pub pf_subnets: Vec<Subnet>,
+    pub pf_subnets: Vec<PfSubnet>,
     pub gpus: Vec<usize>,
 }
 
