@@ -24,11 +24,11 @@ pub fn is_configured(node: &HostDevices, id: &DeviceId) -> Result<bool> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LinkUp {
     /// Someone set the link up in order to use it.
-    IsUse,
+    MeansInUse,
     /// The link is in use only if the host has put an address or another link on it.
-    IsUseIfConfigured,
+    InUseIfConfigured,
     /// Nothing: a network manager sets every new link up.
-    IsNoUse,
+    MeansNothing,
 }
 
 /// Fails unless the VF is idle. The VF is observed anew, so that the answer holds under a lock that the caller has taken.
@@ -62,9 +62,9 @@ pub fn ensure_idle(
     };
     let is_in_use = link.is_up
         && match link_up {
-            LinkUp::IsUse => true,
-            LinkUp::IsUseIfConfigured => is_configured(node, id)?,
-            LinkUp::IsNoUse => false,
+            LinkUp::MeansInUse => true,
+            LinkUp::InUseIfConfigured => is_configured(node, id)?,
+            LinkUp::MeansNothing => false,
         };
     if link.controller.is_some() || is_in_use {
         let name = &link.name;

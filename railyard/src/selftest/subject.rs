@@ -82,7 +82,7 @@ async fn lock_idle(
     id: &DeviceId,
 ) -> Result<DeviceLock> {
     let lock = DeviceLock::acquire(id).await?;
-    vf_usage::ensure_idle(node, journal_store, id, LinkUp::IsUse)?;
+    vf_usage::ensure_idle(node, journal_store, id, LinkUp::MeansInUse)?;
     ensure!(
         !vf_usage::is_configured(node, id)?,
         "{id} has an address or another link on the host: choose another VF"

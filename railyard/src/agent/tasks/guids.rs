@@ -87,9 +87,9 @@ async fn assign_guid(agent: &Agent, node: &HostDevices, id: &DeviceId) -> Result
         .and_then(|function| function.unhealthy_reasons.first())
     {
         // The VF has never been offered, so no container has its `uverbsN`, and its link is up only by default.
-        Some(UnhealthyReason::ZeroGuid) => (UverbsNumber::MayChange, LinkUp::IsNoUse),
+        Some(UnhealthyReason::ZeroGuid) => (UverbsNumber::MayChange, LinkUp::MeansNothing),
         // The VF works, so it may carry the host's storage, or a pod of the host's network.
-        Some(UnhealthyReason::SharedGuid(_)) => (UverbsNumber::Keep, LinkUp::IsUseIfConfigured),
+        Some(UnhealthyReason::SharedGuid(_)) => (UverbsNumber::Keep, LinkUp::InUseIfConfigured),
         _ => return Ok(()),
     };
     vf_usage::ensure_idle(node, &journal_store, id, link_up)?;

@@ -99,7 +99,7 @@ impl UverbsRenumbering {
         let journal_store = attachments::journal_store(&agent.node);
         // A link that is up with an address may carry the host's storage, or a pod of the host's network.
         let ensure_idle = |id: &DeviceId| {
-            vf_usage::ensure_idle(node, &journal_store, id, LinkUp::IsUseIfConfigured)
+            vf_usage::ensure_idle(node, &journal_store, id, LinkUp::InUseIfConfigured)
         };
         // A pod that shares the host's network runs with its VF where it is.
         ensure_idle(id)?;

@@ -212,9 +212,9 @@ impl Preparer {
         // The VFs that a dry run would make have no GUIDs to check.
         if !(are_new && self.dry_run) {
             let link_up = if are_new {
-                LinkUp::IsNoUse
+                LinkUp::MeansNothing
             } else {
-                LinkUp::IsUse
+                LinkUp::MeansInUse
             };
             let inventory = inventory::observe(&self.node)?;
             let Nic { pf, vfs } = inventory.nic(nic.pf.address)?;
@@ -237,7 +237,7 @@ impl Preparer {
         let mut locks = Vec::new();
         for vf in vfs {
             locks.push(
-                self.lock_idle(&vf.id, LinkUp::IsUse)
+                self.lock_idle(&vf.id, LinkUp::MeansInUse)
                     .await
                     .context("a new number would replace all of its VFs")?,
             );
