@@ -42,6 +42,7 @@ impl Plugin for SriovRdma {
             DeviceCompatMode::Sriov | DeviceCompatMode::IbSriov => NetworkResult::default(),
         };
         let ipam = ipam_for(call, settings.role)?;
+        // `attach` checks this too, but a missing device must be reported before a missing IPAM or namespace.
         ensure!(
             device.is_some() || settings.role == Role::RdmaOnly,
             missing_device()

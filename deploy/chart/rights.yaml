@@ -13,7 +13,7 @@ railyard-agent:
     - {apiGroups: [""], resources: [configmaps], verbs: [create]}
     - {apiGroups: [""], resources: [configmaps], resourceNames: [railyard-coordinator], verbs: [list, watch, update]}
   ClusterRole:
-    # For the ToRs, the room in their ranges, and the address spaces in which the PFs' addresses are excluded.
+    # For the ToRs, the usage of their ranges, and the address spaces in which the PFs' addresses are excluded.
     - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
     # For `install`, which replaces whereabouts only once a migration has begun.
     - apiGroups: [admissionregistration.k8s.io]

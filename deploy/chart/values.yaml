@@ -8,7 +8,7 @@ image:
   # The architectures that the image has. Nodes of any other get no agent.
   architectures: [amd64]
 
-# The nodes' folder of CNI plugins. Empty for that of OpenShift, k3s or GKE, and on any other cluster /opt/cni/bin.
+# The nodes' directory of CNI plugins. Empty for that of OpenShift, k3s or GKE, and on any other cluster /opt/cni/bin.
 binDir: ""
 
 # Names of upstream plugins to take over, so that existing NADs run unchanged: sriov, rdma, ib-sriov, sbr, whereabouts.

@@ -20,7 +20,7 @@ const PACKAGES: Layers = &[
     ("cni-sbr", "routing cni model netlink"),
     ("ipam-whereabouts-rs", "addresses cni sandbox model"),
     // Never `addresses`, which would link the Kubernetes client into `cni-sriov-rdma`.
-    ("attach", "vf sandbox model netlink topology"),
+    ("attach", "vf kubelet sandbox model netlink topology"),
     ("routing", "model netlink"),
     ("addresses", "sandbox model netlink topology"),
     ("vf", "kubelet sandbox model netlink topology"),

@@ -58,8 +58,7 @@ impl DeviceRequest {
 
 /// The kinds of device that a pod can be given.
 ///
-/// Each kind has its own plan and undo in the `vf` crate. The lock, the journal, the addresses and the waits are
-/// shared.
+/// The kind chooses how `setup` observes and plans the device. All later steps work from the plan, for every kind.
 #[derive(Debug, PartialEq, Eq)]
 pub enum DeviceKind {
     /// A VF or a scalable function.

@@ -66,7 +66,7 @@ impl<S: AddressSource> Setup<'_, S> {
         let Releaser { node, store, .. } = self.releaser;
         let settings = self.settings;
         let owner = &self.target.owner;
-        let index = vf::identify(node, device, settings)?;
+        let index = vf::checked_vf_index(node, device, settings)?;
         if settings.role == Role::Function {
             let existing = self.pod.netlink.link_named(owner.ifname.as_str())?;
             ensure!(existing.is_none(), TargetError::NameTaken);

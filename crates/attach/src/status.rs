@@ -31,7 +31,7 @@ pub fn status(request: &DeviceRequest) -> Result<()> {
 
 fn can_attach(node: &HostDevices, device: Option<&DeviceId>, settings: &VfRequest) -> Result<()> {
     match device {
-        Some(device) => _ = vf::identify(node, device, settings)?,
+        Some(device) => _ = vf::checked_vf_index(node, device, settings)?,
         None => ensure!(
             node.sysfs.has_functions()?,
             "this node has no VF: write a number to a PF's sriov_numvfs"

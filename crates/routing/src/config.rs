@@ -33,7 +33,6 @@ pub enum Unbound {
 /// Whether Railyard looks after the link's ARP and reverse-path sysctls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sysctls {
-    /// They are set, verified and restored.
     /// The sysctls are set, verified and restored.
     Managed,
     /// The sysctls are neither read nor written.

@@ -229,7 +229,7 @@ mod tests {
 
     #[test]
     fn format_1_of_both_records_opens_and_is_what_is_written() {
-        let text = include_str!("../fixtures/promise-1.json");
+        let text = include_str!("../fixtures/allocation-1.json");
         let allocated: AllocatedFiles = serde_json::from_str(text).unwrap();
         assert_eq!(
             allocated.files,

@@ -29,7 +29,7 @@ pub enum UverbsNumber {
 pub async fn observe(node: &HostDevices, id: &DeviceId, number: UverbsNumber) -> Result<Observed> {
     let mut request = VfRequest::default();
     request.rdma.may_renumber = number == UverbsNumber::MayChange;
-    let index = device::identify(node, id, &request)?;
+    let index = device::checked_vf_index(node, id, &request)?;
     // The link does not move, so the host stands in for the pod.
     device::observe(node, id, index, &request, &node.host, &OWNER_NAME.parse()?).await
 }

@@ -16,15 +16,15 @@ mod wait;
 pub use allocation::{AllocatedFiles, AllocationCheckpoint, record_renumbering, uverbs_numbers};
 pub use device::{
     DeviceLocation, HostDevices, NetnsHandle, Outage, RDMA_NAME_REMEDY, apply, check_uverbs,
-    current_settings, device_of, identify, is_link_of, lock_node, observe, outage_of_pf,
-    plan_for_orphan, published_tos, recall, require_allocated_uverbs, restore,
+    checked_vf_index, current_settings, device_of, is_link_of, lock_uverbs_numbers, observe,
+    outage_of_pf, plan_for_orphan, published_tos, recall, require_allocated_uverbs, restore,
     spoof_check_mismatch, undo, verify, verify_changes, why_no_carrier,
 };
 pub use idle::UverbsNumber;
 pub use journal::{IpamCall, Journal, JournalKey, JournalStore, PendingRelease};
 pub use lock::{DeviceLock, lock_named};
 pub use plan::{
-    DeviceChange, DeviceCompatMode, DevicePlan, GuidRepair, InfinibandGuids, Isolation, LinkState,
-    Observed, Original, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState, RoceMode, Role,
-    Uplink, VfRequest, admin_mac_in, is_userspace_driver,
+    DeviceChange, DeviceCompatMode, DevicePlan, GuidRepair, InfinibandGuids, Isolation, Observed,
+    Original, OriginalLink, PfLink, RdmaName, RdmaOrigin, RdmaRequest, RdmaSetting, RdmaState,
+    RoceMode, Role, VfRequest, admin_mac_in, is_userspace_driver,
 };

@@ -1,4 +1,4 @@
-{{- /* The nodes' folder of CNI plugins: the one in the values, or else the distribution's. */}}
+{{- /* The nodes' directory of CNI plugins: the one in the values, or else the distribution's. */}}
 {{- define "railyard.binDir" -}}
 {{- if .Values.binDir }}{{ .Values.binDir }}
 {{- else if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}/var/lib/cni/bin

@@ -1,4 +1,4 @@
-{{- /* A folder that is mounted cannot be removed, so uninstalling takes the one above. */}}
+{{- /* A directory that is mounted cannot be removed, so uninstalling takes the one above. */}}
 {{- define "railyard.logs" -}}
 {{ .Values.uninstall | ternary "/var/log" "/var/log/railyard" }}
 {{- end }}

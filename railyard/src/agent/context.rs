@@ -17,7 +17,7 @@ use crate::cluster::nad::networks::NadNetworks;
 use crate::cluster::runner::Shutdown;
 use crate::host::device_holders::Holders;
 use crate::host::node;
-use crate::host::placement::Tors;
+use crate::host::placement::Placements;
 use crate::resources::offer::Resources;
 use crate::sweep::reporter::SweepReporter;
 
@@ -59,7 +59,7 @@ impl Agent {
 #[derive(Default)]
 pub struct SharedState {
     /// The PFs' ToRs, from `node-labels`; none until first found.
-    pub tors: Sender<Option<Tors>>,
+    pub tors: Sender<Option<Placements>>,
     /// The node's resources, from `device-plugin`; none until first found.
     pub resources: Sender<Option<Arc<Resources>>>,
     /// Which pod has which device, as the kubelet last told `device-plugin`.

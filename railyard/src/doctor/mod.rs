@@ -1,6 +1,6 @@
 //! Diagnosis of the cluster, of a node and of a pod. Each check returns findings, and prints nothing.
 //!
-//! To add a check, write a function that returns a `Finding`, and call that from `cluster`, `node` or `pod`.
+//! `node`, `cluster` and `pod` each call their checks in the order of the report. CONTRIBUTING.md says how to add one.
 
 mod cluster;
 mod credential;

@@ -69,7 +69,7 @@ pub enum Selection {
     All,
 }
 
-pub fn all(nics: &[Nic], selection: Selection, holders: &[GuidHolder]) -> Vec<Finding> {
+pub fn check_nics(nics: &[Nic], selection: Selection, holders: &[GuidHolder]) -> Vec<Finding> {
     let are_named = selection == Selection::Named;
     let candidates: Vec<&Nic> = nics
         .iter()
@@ -82,7 +82,7 @@ pub fn all(nics: &[Nic], selection: Selection, holders: &[GuidHolder]) -> Vec<Fi
         candidates.into_iter().partition(|nic| !nic.vfs.is_empty());
     let mut findings = Vec::new();
     for nic in &rails {
-        findings.extend(rail(nic, holders));
+        findings.extend(check_rail(nic, holders));
     }
     for Nic { pf, .. } in idle {
         let status = if are_named || rails.is_empty() {
@@ -97,20 +97,23 @@ pub fn all(nics: &[Nic], selection: Selection, holders: &[GuidHolder]) -> Vec<Fi
     let links: Vec<&Link> = rails
         .iter()
         .filter_map(|nic| nic.pf.link.as_ref())
-        .filter(|link| !link.is_infiniband)
         .collect();
-    if links.iter().any(|link| link.mtu != links[0].mtu) {
-        let mtus = listed(
-            links
-                .iter()
-                .map(|link| format!("{} has {}", link.name, link.mtu)),
-        );
-        let remedy = "give every PF the switches' MTU: `ip link set PF mtu N`";
-        findings.push(
-            Topic::new("node", "mtu").warning(format!("the rails' MTUs differ: {mtus}"), remedy),
-        );
-    }
+    findings.extend(check_equal_mtus(&links));
     findings
+}
+
+fn check_equal_mtus(rails: &[&Link]) -> Option<Finding> {
+    let mut ethernet = rails.iter().filter(|link| !link.is_infiniband);
+    let mtus = listed(
+        ethernet
+            .clone()
+            .map(|link| format!("{} has {}", link.name, link.mtu)),
+    );
+    let first = ethernet.next()?;
+    let remedy = "give every PF the switches' MTU: `ip link set PF mtu N`";
+    ethernet.any(|link| link.mtu != first.mtu).then(|| {
+        Topic::new("node", "mtu").warning(format!("the rails' MTUs differ: {mtus}"), remedy)
+    })
 }
 
 fn without_vfs(pf: &Pf, status: Status) -> Finding {
@@ -138,7 +141,7 @@ fn no_link(pf: &Pf, status: Status) -> Finding {
     Topic::new(pf.name(), "carrier").finding(status, "it has no link on the host", remedy)
 }
 
-fn rail(nic @ Nic { pf, vfs }: &Nic, holders: &[GuidHolder]) -> Vec<Finding> {
+fn check_rail(nic @ Nic { pf, vfs }: &Nic, holders: &[GuidHolder]) -> Vec<Finding> {
     let topic = |check| Topic::new(pf.name(), check);
     let on_host = vfs.iter().filter(|vf| vf.link.is_some()).count();
     let mut findings = vec![
@@ -148,7 +151,10 @@ fn rail(nic @ Nic { pf, vfs }: &Nic, holders: &[GuidHolder]) -> Vec<Finding> {
         )),
         topic("vfs").ok(format!("{} VFs, {on_host} of them on the host", vfs.len())),
     ];
-    findings.extend(vfs.iter().filter_map(|vf| driver(&topic("vfs"), vf)));
+    findings.extend(
+        vfs.iter()
+            .filter_map(|vf| check_vf_driver(&topic("vfs"), vf)),
+    );
     findings.extend(node_guids(&topic("guid"), nic, holders));
     let Some(link) = &pf.link else {
         findings.push(no_link(pf, Status::Fault));
@@ -163,7 +169,7 @@ fn rail(nic @ Nic { pf, vfs }: &Nic, holders: &[GuidHolder]) -> Vec<Finding> {
     findings
 }
 
-fn driver(topic: &Topic, vf: &Function) -> Option<Finding> {
+fn check_vf_driver(topic: &Topic, vf: &Function) -> Option<Finding> {
     let id = &vf.id;
     if vf.driver.is_none() {
         let remedy = format!("run `echo {id} >/sys/bus/pci/drivers_probe`");
@@ -208,7 +214,7 @@ pub fn infiniband_guid_remedy(pf: &str) -> String {
 }
 
 /// Checks what the PF holds for each VF. ADD makes the MACs agree, so a mismatch matters only for a link that the host uses.
-pub fn ports(node: &HostDevices, Nic { pf, vfs }: &Nic) -> Result<Vec<Finding>> {
+pub fn check_vf_settings(node: &HostDevices, Nic { pf, vfs }: &Nic) -> Result<Vec<Finding>> {
     let Some(pf_link) = &pf.link else {
         return Ok(Vec::new());
     };
@@ -307,6 +313,24 @@ mod tests {
     use super::*;
 
     #[test]
+    fn ethernet_rails_must_have_one_mtu() {
+        let link = |name: &str, mtu| Link {
+            name: name.into(),
+            mtu,
+            is_infiniband: name == "ib0",
+            ..Link::default()
+        };
+        let (large, small, infiniband) =
+            (link("rail0", 9000), link("rail1", 1500), link("ib0", 4092));
+        assert!(check_equal_mtus(&[&infiniband, &large, &large]).is_none());
+        let finding = check_equal_mtus(&[&large, &infiniband, &small]).unwrap();
+        assert_eq!(
+            finding.message,
+            "the rails' MTUs differ: rail0 has 9000, rail1 has 1500"
+        );
+    }
+
+    #[test]
     fn an_rdma_nic_whose_firmware_has_sriov_off_is_named() {
         let pf = Pf {
             address: "3b:00.0".parse().unwrap(),
@@ -324,7 +348,7 @@ mod tests {
             pf: &pf,
             vfs: Vec::new(),
         };
-        let [finding] = all(&[nic], Selection::All, &[]).try_into().unwrap();
+        let [finding] = check_nics(&[nic], Selection::All, &[]).try_into().unwrap();
         assert_eq!(
             (finding.status, finding.subject.as_str()),
             (Status::Fault, "0000:3b:00.0")

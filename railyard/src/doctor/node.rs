@@ -5,7 +5,7 @@ use std::path::Path;
 
 use addresses::store::Location;
 use anyhow::Result;
-use netlink::Rdma;
+
 use sandbox::record::Found;
 use vf::{HostDevices, JournalStore};
 
@@ -27,7 +27,7 @@ pub async fn check(inputs: &Inputs<'_>, networks: Review) -> Result<Vec<Finding>
     let inventory = inventory::observe(node)?;
     let selected = inventory.select(inputs.pfs)?;
     let journal_store = attachments::journal_store(inputs.node);
-    let mode = node.host.rdma.as_ref().map(Rdma::mode).transpose()?;
+    let mode = node.rdma_mode()?;
     let mut findings = vec![nics::rdma_mode(
         mode,
         MissedOption::at_this_boot(Path::new(HOSTS_MODPROBE_DIR)),
@@ -54,13 +54,13 @@ pub async fn check(inputs: &Inputs<'_>, networks: Review) -> Result<Vec<Finding>
     } else {
         Selection::Named
     };
-    findings.extend(nics::all(
+    findings.extend(nics::check_nics(
         &selected,
         selection,
         &GuidHolder::all(node, &journal_store)?,
     ));
     for nic in &selected {
-        findings.extend(nics::ports(node, nic)?);
+        findings.extend(nics::check_vf_settings(node, nic)?);
     }
     if let Some((problem, remedy)) = nics::uverbs_gap(&node.sysfs)? {
         findings.push(Topic::new("node", "uverbs").warning(problem, remedy));

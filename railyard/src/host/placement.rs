@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use topology::PciAddress;
 
 /// The PFs that a network knows.
-pub type Tors = BTreeMap<PciAddress, Placement>;
+pub type Placements = BTreeMap<PciAddress, Placement>;
 
 /// Where a network places a PF.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,17 +18,18 @@ pub struct Placement {
     pub tor: Option<String>,
     pub rail: Option<String>,
     /// The PF's addresses, if no network recognizes the PF without them.
-    pub needs: Vec<IpNetwork>,
+    #[serde(rename = "needs")]
+    pub required_addresses: Vec<IpNetwork>,
 }
 
 impl Placement {
-    /// Whether a PF with these addresses has no address in any family of `needs`.
+    /// Whether a PF with these addresses has no address in any family of `required_addresses`.
     pub fn is_lost_among(&self, addresses: &[IpNetwork]) -> bool {
         let lacks = |needed: &IpNetwork| {
             addresses
                 .iter()
                 .all(|own| own.is_ipv4() != needed.is_ipv4())
         };
-        !self.needs.is_empty() && self.needs.iter().all(lacks)
+        !self.required_addresses.is_empty() && self.required_addresses.iter().all(lacks)
     }
 }

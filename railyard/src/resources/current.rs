@@ -13,7 +13,7 @@ use crate::cluster::nad::networks;
 use crate::host::hca::Hcas;
 use crate::host::health::UnhealthyReason;
 use crate::host::inventory::{self, Inventory, Kind};
-use crate::host::placement::Tors;
+use crate::host::placement::Placements;
 use crate::host::{attachments, device_holders, guids, node};
 use crate::report::finding::{Finding, Topic};
 
@@ -112,8 +112,8 @@ async fn tors_in_cluster(
     cluster: &cluster::Options,
     node: &node::Options,
     inventory: &Inventory,
-    earlier: &Tors,
-) -> Result<Tors> {
+    earlier: &Placements,
+) -> Result<Placements> {
     let client = cluster.client().await?;
     let name = node.name()?;
     let labels = holders::node(&client, &name)

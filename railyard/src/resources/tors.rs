@@ -14,11 +14,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::nad::networks::{self, NadNetworks, Network};
 use crate::host::inventory::Inventory;
-use crate::host::placement::{Placement, Tors};
+use crate::host::placement::{Placement, Placements};
 
 #[derive(Serialize, Deserialize)]
 struct LastFound {
-    pfs: Tors,
+    pfs: Placements,
 }
 
 impl Record for LastFound {
@@ -31,14 +31,14 @@ fn file(data_dir: &Path) -> PathBuf {
 }
 
 /// What the agent last found; nothing if the file cannot be read.
-pub fn last_found(data_dir: &Path) -> Tors {
+pub fn last_found(data_dir: &Path) -> Placements {
     match record::read(&file(data_dir)) {
         Ok(Found::Whole(LastFound { pfs })) => pfs,
-        _ => Tors::new(),
+        _ => Placements::new(),
     }
 }
 
-pub fn keep(data_dir: &Path, tors: &Tors) -> Result<()> {
+pub fn keep(data_dir: &Path, tors: &Placements) -> Result<()> {
     record::write(&file(data_dir), &LastFound { pfs: tors.clone() })
 }
 
@@ -48,8 +48,8 @@ pub fn find(
     node: &str,
     labels: &Labels,
     nads: &[NadNetworks],
-    earlier: &Tors,
-) -> Tors {
+    earlier: &Placements,
+) -> Placements {
     let mut networks: Vec<&Network> = nads.iter().flat_map(|nad| &nad.networks).collect();
     networks.sort_by_key(|&network| {
         let has_tors = matches!(network.addressing.source, RangeSource::Tors(_));
@@ -60,7 +60,7 @@ pub fn find(
         nads.iter()
             .any(|nad| nad.definition == name && nad.is_unread())
     };
-    let mut tors = Tors::new();
+    let mut tors = Placements::new();
     for pf in inventory.pfs.values() {
         let locate = |addresses: &[IpNetwork]| {
             let host = ObservedNode {
@@ -80,9 +80,10 @@ pub fn find(
         let placement = match earlier.get(&pf.address) {
             Some(old) if is_unread(&old.nad) => Some(old.clone()),
             Some(old) if old.is_lost_among(&pf.addresses) => {
-                with_needs(locate, &pf.addresses).or_else(|| with_needs(locate, &old.needs))
+                with_required_addresses(locate, &pf.addresses)
+                    .or_else(|| with_required_addresses(locate, &old.required_addresses))
             }
-            _ => with_needs(locate, &pf.addresses),
+            _ => with_required_addresses(locate, &pf.addresses),
         };
         if let Some(placement) = placement {
             tors.insert(pf.address, placement);
@@ -92,13 +93,13 @@ pub fn find(
 }
 
 /// The placement of a PF with these addresses, and the fewest of them that lead to the same ToR.
-fn with_needs(
+fn with_required_addresses(
     locate: impl Fn(&[IpNetwork]) -> Option<Placement>,
     addresses: &[IpNetwork],
 ) -> Option<Placement> {
     let mut placement = locate(addresses)?;
     let (ipv4, ipv6) = addresses.iter().partition(|address| address.is_ipv4());
-    placement.needs = [Vec::new(), ipv4, ipv6]
+    placement.required_addresses = [Vec::new(), ipv4, ipv6]
         .into_iter()
         .find(|fewer| locate(fewer).is_some_and(|found| found.tor == placement.tor))
         .unwrap_or(addresses.to_vec());
@@ -124,7 +125,7 @@ fn in_network(network: &Network, host: &ObservedNode) -> Option<Placement> {
         nad: network.definition.clone(),
         tor,
         rail,
-        needs: Vec::new(),
+        required_addresses: Vec::new(),
     })
 }
 

@@ -117,7 +117,7 @@ async fn exclude(
     exclusion: &Lease,
 ) -> Result<()> {
     let mut found = lease_client.get(&exclusion.address_key).await?;
-    // Two kinds of exclusion would end: that of a declined address, and that of a deleted node's PF.
+    // An exclusion that will expire or be swept is replaced: that of a declined address, or of a deleted node's PF.
     let ending = found.take_if(|entry| {
         entry.stored.lease.expires.is_some() || entry.orphaned_since.and(entry.pf()).is_some()
     });

@@ -78,7 +78,7 @@ impl Soak {
         let _device = runtime
             .block_on(vf::DeviceLock::acquire(&vf.address.parse().unwrap()))
             .unwrap();
-        let _node = runtime.block_on(vf::lock_node()).unwrap();
+        let _node = runtime.block_on(vf::lock_uverbs_numbers()).unwrap();
         live.pod.netns.destroy();
         wait_until("the RDMA device is back", || {
             vf.rdma_device().is_some() && uverbs(vf).is_some()

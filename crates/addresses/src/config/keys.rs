@@ -192,14 +192,29 @@ impl Keys {
             kubernetes: KubernetesKeys {
                 kubeconfig: self.kubernetes.kubeconfig.or(flat.kubernetes.kubeconfig),
                 namespace: self.kubernetes.namespace.or(flat.kubernetes.namespace),
-                ..self.kubernetes
+                k8s_api_root: self.kubernetes.k8s_api_root,
             },
             data_dir: self.data_dir.or(flat.data_dir),
             configuration_path: self.configuration_path.or(flat.configuration_path),
             timeout: self.timeout.or(flat.timeout),
             log_file: self.log_file.or(flat.log_file),
             log_level: self.log_level.or(flat.log_level),
-            ..self
+            // Each is named, so that a new key does not compile until it is merged.
+            r#type: self.r#type,
+            name: self.name,
+            enable_overlapping_ranges: self.enable_overlapping_ranges,
+            node_slice_size: self.node_slice_size,
+            leader_lease_duration: self.leader_lease_duration,
+            leader_renew_deadline: self.leader_renew_deadline,
+            leader_retry_period: self.leader_retry_period,
+            sleep_for_race: self.sleep_for_race,
+            reconciler_cron_expression: self.reconciler_cron_expression,
+            etcd_host: self.etcd_host,
+            etcd_username: self.etcd_username,
+            etcd_password: self.etcd_password,
+            etcd_key_file: self.etcd_key_file,
+            etcd_cert_file: self.etcd_cert_file,
+            etcd_ca_cert_file: self.etcd_ca_cert_file,
         }
     }
 }

@@ -116,7 +116,7 @@ impl ApiServer {
                 ErrorKind::Unauthorized,
                 "renew the credential in that kubeconfig",
             ),
-            // As during a migration. Only the text tells a policy from a missing right.
+            // A migration's admission policy causes this 403. Only the text tells a policy from a missing right.
             (StatusCode::FORBIDDEN, _) if why.contains("AdmissionPolicy") => {
                 denied(ErrorKind::TryLater, "wait for that policy to allow it")
             }

@@ -6,7 +6,7 @@ use netlink::{Guid, Mac, VfLinkState, VfSetting, VlanProtocol};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use topology::DeviceId;
-use vf::{DeviceChange, DevicePlan, LinkState, Original, RdmaSetting, RdmaState, Role};
+use vf::{DeviceChange, DevicePlan, Original, OriginalLink, RdmaSetting, RdmaState, Role};
 
 /// Which plugin wrote a file. Files are undone in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,11 +86,11 @@ impl FunctionFile {
                 .and(VfLinkState::from_number(before.link_state))
                 .map(VfSetting::LinkState),
         ];
-        let link = before.host_if_name.clone().map(|name| LinkState {
+        let link = before.host_if_name.clone().map(|name| OriginalLink {
             name,
             mac: before.effective_mac,
             mtu: Some(before.mtu).filter(|mtu| *mtu != 0),
-            ..LinkState::default()
+            ..OriginalLink::default()
         });
         Original {
             settings: settings.into_iter().flatten().collect(),
@@ -100,9 +100,9 @@ impl FunctionFile {
     }
 
     fn add_infiniband_to(&self, plan: &mut DevicePlan) {
-        plan.original.link = self.ib_link.clone().map(|name| LinkState {
+        plan.original.link = self.ib_link.clone().map(|name| OriginalLink {
             name,
-            ..LinkState::default()
+            ..OriginalLink::default()
         });
         if self.link_state.is_some() {
             plan.original

@@ -3,7 +3,7 @@
 use netlink::{Guid, Mac, VfLinkState, VfSetting, VlanProtocol};
 use serde_json::Value;
 
-use vf::{DeviceChange, LinkState, RdmaSetting};
+use vf::{DeviceChange, OriginalLink, RdmaSetting};
 
 use super::cache::{Writer, decode};
 
@@ -30,11 +30,11 @@ fn sriovs_file_restores_the_macs_the_mtu_and_only_the_settings_that_its_config_h
         ]
     );
     let mac = "6e:33:ee:c4:7d:8b".parse().ok();
-    let link = LinkState {
+    let link = OriginalLink {
         name: "ens1f0v1".into(),
         mac,
         mtu: Some(1500),
-        ..LinkState::default()
+        ..OriginalLink::default()
     };
     assert_eq!(cached.plan.original.link, Some(link));
 }

@@ -106,11 +106,11 @@ impl VlanProtocol {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum VfLinkState {
-    /// The PF's own.
+    /// The VF has carrier when its PF does.
     Auto,
-    /// It always has carrier.
+    /// The VF always has carrier.
     Enable,
-    /// It never has.
+    /// The VF never has carrier.
     Disable,
 }
 

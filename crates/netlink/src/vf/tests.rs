@@ -97,3 +97,27 @@ fn a_switch_that_the_driver_lacks_is_not_reported_as_off() {
         Some((3, VfSetting::Trust(false)))
     );
 }
+
+/// A setting that is written and never read would pass every CHECK, and no DEL would restore it.
+#[test]
+fn every_kind_of_setting_is_read_back_as_it_was_written() {
+    let mut next = Some(VfSetting::Mac(Mac([2, 0, 0, 0, 0, 1])));
+    while let Some(setting) = next {
+        assert_eq!(settings_in(&bytes_of(setting)).unwrap(), [(3, setting)]);
+        // The match has no default, so a new kind does not compile until it is in this chain.
+        next = match setting {
+            VfSetting::Mac(_) => Some(VfSetting::Vlan {
+                id: 100,
+                qos: 5,
+                protocol: VlanProtocol::Dot1Ad,
+            }),
+            VfSetting::Vlan { .. } => Some(VfSetting::Rate { min: 10, max: 256 }),
+            VfSetting::Rate { .. } => Some(VfSetting::SpoofCheck(true)),
+            VfSetting::SpoofCheck(_) => Some(VfSetting::Trust(true)),
+            VfSetting::Trust(_) => Some(VfSetting::LinkState(VfLinkState::Disable)),
+            VfSetting::LinkState(_) => Some(VfSetting::NodeGuid(Guid(1))),
+            VfSetting::NodeGuid(_) => Some(VfSetting::PortGuid(Guid(2))),
+            VfSetting::PortGuid(_) => None,
+        };
+    }
+}

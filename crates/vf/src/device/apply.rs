@@ -113,11 +113,15 @@ async fn apply_change(
             let link = pod
                 .netlink
                 .link_named(name.as_str())?
-                .context("it has left the pod again")?;
+                .context("the link has left the pod again")?;
             pod.change_link(&link, LinkChange::Up)
         }
         DeviceChange::RemoveSoftRdma => {
-            let original = plan.original.rdma.as_ref().context("there is none")?;
+            let original = plan
+                .original
+                .rdma
+                .as_ref()
+                .context("there is no RDMA device")?;
             remove_soft_rdma(&original.name, &node.host).await
         }
         DeviceChange::AddSoftRdma(name) => add_soft_rdma(name, pod, ifname.as_str()).await,

@@ -10,7 +10,7 @@ use topology::DeviceId;
 
 use super::pf::set_macs;
 use super::{HostDevices, NetnsHandle, device_of};
-use crate::{DevicePlan, LinkState, wait};
+use crate::{DevicePlan, OriginalLink, wait};
 
 /// The kernel's own pattern for a link whose name is taken.
 const ANY_FREE_NAME: &str = "dev%d";
@@ -52,7 +52,7 @@ pub fn move_link_to_host(
 pub async fn restore_link(
     node: &HostDevices,
     plan: &DevicePlan,
-    wanted: &LinkState,
+    wanted: &OriginalLink,
     admin: Option<Mac>,
     own: Option<Mac>,
 ) -> Result<()> {
@@ -82,7 +82,7 @@ pub async fn restore_link(
     failures.finish()
 }
 
-fn restore_names(node: &HostDevices, link: &Link, wanted: &LinkState) -> Result<()> {
+fn restore_names(node: &HostDevices, link: &Link, wanted: &OriginalLink) -> Result<()> {
     let change = |change| node.host.netlink.change_link(link.index, change);
     let alternatives = wanted
         .alternative_names

@@ -22,12 +22,12 @@ use pf::VfHandle;
 
 pub use apply::{RDMA_NAME_REMEDY, apply};
 pub use carrier::{Outage, outage_of_pf, why_no_carrier};
-pub use observe::{identify, observe};
+pub use observe::{checked_vf_index, observe};
 pub use orphan::plan_for_orphan;
 
 pub use tos::published_tos;
 pub use undo::{DeviceLocation, recall, restore, undo};
-pub use uverbs::{check_uverbs, lock_node, require_allocated_uverbs};
+pub use uverbs::{check_uverbs, lock_uverbs_numbers, require_allocated_uverbs};
 pub(crate) use uverbs::{lock_keeping_uverbs, rebind_in_order};
 pub use verify::{current_settings, spoof_check_mismatch, verify, verify_changes};
 

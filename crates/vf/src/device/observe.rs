@@ -10,7 +10,7 @@ use topology::DeviceId;
 use super::pf::VfHandle;
 use super::{HostDevices, NetnsHandle, roce};
 use crate::{
-    Isolation, LinkState, Observed, Original, RdmaOrigin, RdmaRequest, RdmaState, Role, Uplink,
+    Isolation, Observed, Original, OriginalLink, PfLink, RdmaOrigin, RdmaRequest, RdmaState, Role,
     VfRequest, wait,
 };
 
@@ -18,7 +18,11 @@ use crate::{
 const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A VF's number, if `device` is something that `request` may take; else the error for the user.
-pub fn identify(node: &HostDevices, device: &DeviceId, request: &VfRequest) -> Result<Option<u32>> {
+pub fn checked_vf_index(
+    node: &HostDevices,
+    device: &DeviceId,
+    request: &VfRequest,
+) -> Result<Option<u32>> {
     if is_accepted_pf(node, device, request)? {
         return Ok(None);
     }
@@ -40,7 +44,7 @@ fn is_accepted_pf(node: &HostDevices, device: &DeviceId, request: &VfRequest) ->
         && DeviceId::from(node.sysfs.pf_of(device)?) == *device)
 }
 
-/// Observes a device that is to become `ifname` of `pod`. `index` is from [`identify`].
+/// Observes a device that is to become `ifname` of `pod`. `index` is from [`checked_vf_index`].
 pub async fn observe(
     node: &HostDevices,
     device: &DeviceId,
@@ -101,7 +105,7 @@ async fn observe_function(
             vf_handle.settings_if_listed()?
         };
     }
-    observed.uplink = Some(Uplink {
+    observed.uplink = Some(PfLink {
         name: pf.name,
         mtu: pf.mtu,
         is_infiniband: pf.is_infiniband,
@@ -111,7 +115,7 @@ async fn observe_function(
         return Ok(None);
     }
     let link = available_link(node, observed).await?;
-    observed.original.link = Some(LinkState::from(&link));
+    observed.original.link = Some(OriginalLink::from(&link));
     Ok(Some(link))
 }
 

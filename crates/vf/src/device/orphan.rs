@@ -7,7 +7,7 @@ use topology::DeviceId;
 
 use super::{HostDevices, NetnsHandle, is_link_of};
 use crate::plan::admits_only_admin_mac;
-use crate::{DeviceChange, DevicePlan, LinkState, Original, RdmaState};
+use crate::{DeviceChange, DevicePlan, Original, OriginalLink, RdmaState};
 
 /// A plan whose undo takes `device` out of `pod`, if the device is the link `ifname` there.
 ///
@@ -54,9 +54,9 @@ pub fn plan_for_orphan(
     let original = Original {
         driver,
         settings,
-        link: Some(LinkState {
+        link: Some(OriginalLink {
             name,
-            ..LinkState::default()
+            ..OriginalLink::default()
         }),
         rdma,
     };

@@ -10,7 +10,7 @@ use sandbox::Lock;
 use super::link::restore_link;
 use super::pf::VfHandle;
 use super::uverbs::{check_uverbs, lock_keeping_uverbs};
-use super::{HostDevices, LOOPBACK, NetnsHandle, lock_node};
+use super::{HostDevices, LOOPBACK, NetnsHandle, lock_uverbs_numbers};
 use crate::{DevicePlan, RdmaOrigin, wait};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -91,7 +91,7 @@ pub async fn move_rdma_to_host(
         device = find_by_guid(plan, pod)?;
     }
     let Some(device) = device else { return Ok(()) };
-    let _lock = lock_node().await?;
+    let _lock = lock_uverbs_numbers().await?;
     let host = &node.host.namespace;
     let name = plan
         .original
@@ -197,7 +197,7 @@ pub fn restore_rdma_name(node: &HostDevices, device: &RdmaDevice, name: &str) ->
 pub async fn add_soft_rdma(name: &str, netns: &NetnsHandle, link_name: &str) -> Result<()> {
     // Traffic between two queue pairs of one device goes through the loopback link.
     netns.netlink.change_link(LOOPBACK, LinkChange::Up)?;
-    let _lock = lock_node().await?;
+    let _lock = lock_uverbs_numbers().await?;
     netns.change_rdma(|rdma| rdma.add_soft_roce(name, link_name))
 }
 
@@ -206,7 +206,7 @@ pub async fn remove_soft_rdma(name: &str, netns: &NetnsHandle) -> Result<()> {
     let Some(device) = netns.rdma_named(name)? else {
         return Ok(());
     };
-    let _lock = lock_node().await?;
+    let _lock = lock_uverbs_numbers().await?;
     let removed = netns.change_rdma(|rdma| rdma.delete(device.index));
     // The kernel removes the device too, once its link has left the namespace.
     if netns.rdma_named(name)?.is_none() {

@@ -16,7 +16,7 @@ use super::pf::{VfHandle, set_macs};
 use super::rdma::{
     add_soft_rdma, host_rdma, move_rdma_to_host, rebind, remove_soft_rdma, restore_rdma_name,
 };
-use super::{HostDevices, NetnsHandle, lock_node, roce, tos};
+use super::{HostDevices, NetnsHandle, lock_uverbs_numbers, roce, tos};
 use crate::{DeviceChange, DevicePlan, RdmaOrigin, RdmaState, wait};
 
 /// The kernel returns a dead namespace's devices from a queue, which a node full of ending pods makes long.
@@ -187,7 +187,7 @@ pub async fn restore(
 }
 
 async fn lock_and_rebind(node: &HostDevices, plan: &DevicePlan) -> Result<()> {
-    rebind(node, plan, &lock_node().await?).await
+    rebind(node, plan, &lock_uverbs_numbers().await?).await
 }
 
 /// Whoever gave the device to another driver has removed its link and its RDMA device with that.

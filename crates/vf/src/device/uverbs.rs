@@ -22,7 +22,7 @@ const REMEDY: &str = "Railyard's device plugin gives the number back if idle VFs
                       otherwise delete the pod";
 
 /// Waits for the lock under which `uverbsN` are freed and taken.
-pub async fn lock_node() -> Result<Lock> {
+pub async fn lock_uverbs_numbers() -> Result<Lock> {
     lock::acquire(Path::new(NODE_LOCK), lock::TIMEOUT).await
 }
 
@@ -64,7 +64,7 @@ pub fn require_allocated_uverbs(
 
 /// Takes the node's lock, and refuses if the device would come back as another `uverbsN`.
 pub async fn lock_keeping_uverbs(node: &HostDevices, plan: &DevicePlan) -> Result<Lock> {
-    let lock = lock_node().await?;
+    let lock = lock_uverbs_numbers().await?;
     let Some(expected) = plan.uverbs() else {
         return Ok(lock);
     };
@@ -99,7 +99,7 @@ pub fn check_uverbs(plan: &DevicePlan, netns: &NetnsHandle, device: &RdmaDevice)
 
 /// Unbinds all of these devices and binds them in this order, in which they take the lowest free numbers.
 pub async fn rebind_in_order(node: &HostDevices, plans: &[&DevicePlan]) -> Result<()> {
-    let lock = lock_node().await?;
+    let lock = lock_uverbs_numbers().await?;
     for plan in plans {
         node.sysfs.unbind(&plan.device)?;
     }

@@ -27,7 +27,7 @@ fn assert_opens_and_is_written_alike<T: Record + Debug>(name: &str) {
 #[test]
 fn the_first_releases_files_open() {
     assert_opens_and_is_written_alike::<Journal>("journal-v1.json");
-    assert_opens_and_is_written_alike::<PendingRelease>("debt-v1.json");
+    assert_opens_and_is_written_alike::<PendingRelease>("pending-release-1.json");
 }
 
 #[test]

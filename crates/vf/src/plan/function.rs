@@ -5,7 +5,7 @@ use model::{ErrorKind, InterfaceName};
 use netlink::{Mac, VfLinkState, VfSetting};
 
 use super::{
-    DeviceChange, Observed, Original, Uplink, VfRequest, admits_only_admin_mac, guid, link_state_in,
+    DeviceChange, Observed, Original, PfLink, VfRequest, admits_only_admin_mac, guid, link_state_in,
 };
 
 /// What is changed through the PF.
@@ -56,7 +56,7 @@ pub fn settings(request: &VfRequest, observed: &Observed) -> Result<Vec<DeviceCh
 }
 
 /// The link state to set, where that is not the config's own.
-fn link_state(request: &VfRequest, observed: &Observed, uplink: &Uplink) -> Option<VfLinkState> {
+fn link_state(request: &VfRequest, observed: &Observed, uplink: &PfLink) -> Option<VfLinkState> {
     match (
         request.link_state(),
         link_state_in(&observed.original.settings),
@@ -71,10 +71,8 @@ fn link_state(request: &VfRequest, observed: &Observed, uplink: &Uplink) -> Opti
 
 /// The one MAC to give both the PF and the link, where the spoof check would otherwise drop the link's frames.
 fn mac_for_spoof_check(request: &VfRequest, original: &Original) -> Option<Mac> {
-    let kind = VfSetting::SpoofCheck(true);
-    let check = kind
-        .counterpart_in(&request.settings)
-        .or(kind.counterpart_in(&original.settings))?;
+    let mut settings = request.settings.iter().chain(&original.settings);
+    let check = *settings.find(|setting| matches!(setting, VfSetting::SpoofCheck(_)))?;
     let is_on = admits_only_admin_mac(original.driver.as_deref(), &[check]);
     let admin = original.admin_mac()?;
     let own = original.link_mac()?;
@@ -82,7 +80,7 @@ fn mac_for_spoof_check(request: &VfRequest, original: &Original) -> Option<Mac> 
 }
 
 /// As much of the PF's MTU as the link can take, since RoCE's path MTU follows the link's.
-fn inherited_mtu(observed: &Observed, uplink: &Uplink) -> Option<u32> {
+fn inherited_mtu(observed: &Observed, uplink: &PfLink) -> Option<u32> {
     let link = observed.link.as_ref()?;
     let limits = [
         link.max_mtu,

@@ -24,13 +24,6 @@ pub enum InfinibandGuids {
     Generate,
 }
 
-impl InfinibandGuids {
-    /// Whether a VF's GUID may be replaced, on a PF of this link type.
-    pub fn allow_repair(self, is_infiniband: bool) -> bool {
-        !is_infiniband || self == Self::Generate
-    }
-}
-
 /// How an idle VF whose node GUID is zero or shared gets one of its own.
 #[derive(Clone, Copy, Debug)]
 pub struct GuidRepair<'a> {
@@ -41,8 +34,7 @@ pub struct GuidRepair<'a> {
 impl<'a> GuidRepair<'a> {
     /// The repair of this PF's VFs; none where their GUIDs are not Railyard's to choose.
     pub fn for_pf(pf: &'a Link, address: PciAddress, infiniband: InfinibandGuids) -> Option<Self> {
-        infiniband
-            .allow_repair(pf.is_infiniband)
+        (!pf.is_infiniband || infiniband == InfinibandGuids::Generate)
             .then_some(Self { pf, address })
     }
 

@@ -23,7 +23,8 @@ pub use request::{
 };
 pub(crate) use state::admits_only_admin_mac;
 pub use state::{
-    LinkState, Observed, Original, RdmaOrigin, RdmaState, Uplink, admin_mac_in, is_userspace_driver,
+    Observed, Original, OriginalLink, PfLink, RdmaOrigin, RdmaState, admin_mac_in,
+    is_userspace_driver,
 };
 
 /// What ADD applies, CHECK compares and DEL undoes.

@@ -21,7 +21,7 @@ pub struct Observed {
     /// The device's link: on the host, or in the pod if only the RDMA device is taken.
     pub link: Option<Link>,
     /// The PF's link, unless only the RDMA device is taken, or the device is itself a PF.
-    pub uplink: Option<Uplink>,
+    pub uplink: Option<PfLink>,
     /// The node's RDMA namespace mode; none without an RDMA core.
     pub rdma_mode: Option<RdmaMode>,
     /// The names and alternative names of the pod's links.
@@ -42,7 +42,7 @@ impl Observed {
 
 /// A PF's link.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Uplink {
+pub struct PfLink {
     /// The name.
     pub name: String,
     /// The MTU.
@@ -62,7 +62,7 @@ pub struct Original {
     /// What the PF held for the device.
     pub settings: Vec<VfSetting>,
     /// The device's link.
-    pub link: Option<LinkState>,
+    pub link: Option<OriginalLink>,
     /// The device's RDMA device.
     pub rdma: Option<RdmaState>,
 }
@@ -92,7 +92,7 @@ impl Original {
 /// A link on the host. What is absent is not known, and is left alone.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct LinkState {
+pub struct OriginalLink {
     /// The name.
     pub name: String,
     /// The alternative names.
@@ -105,7 +105,7 @@ pub struct LinkState {
     pub is_up: bool,
 }
 
-impl From<&Link> for LinkState {
+impl From<&Link> for OriginalLink {
     fn from(link: &Link) -> Self {
         Self {
             name: link.name.clone(),

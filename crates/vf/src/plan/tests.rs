@@ -17,10 +17,10 @@ fn net1() -> InterfaceName {
 }
 
 fn ethernet(guid: Guid) -> Observed {
-    let link = LinkState {
+    let link = OriginalLink {
         name: "ens1f0v1".into(),
         mac: Some(OWN_MAC),
-        ..LinkState::default()
+        ..OriginalLink::default()
     };
     let original = Original {
         driver: Some("mlx5_core".into()),
@@ -40,7 +40,7 @@ fn ethernet(guid: Guid) -> Observed {
             mtu: 1500,
             ..Link::default()
         }),
-        uplink: Some(Uplink {
+        uplink: Some(PfLink {
             name: "ens1f0".into(),
             mtu: 1500,
             is_infiniband: false,

@@ -17,7 +17,7 @@ use crate::agent::context::Agent;
 use crate::cluster::runner::Task;
 use crate::cluster::watch::WatchCache;
 use crate::host::inventory::{self, Inventory, Kind};
-use crate::host::placement::Tors;
+use crate::host::placement::Placements;
 use crate::resources::config::Name;
 use crate::resources::offer::Resources;
 use crate::resources::tors;
@@ -64,7 +64,12 @@ impl NodeLabels {
         }
     }
 
-    fn wanted(&self, node: &HostDevices, tors: &Tors, resources: &Resources) -> Result<Labels> {
+    fn wanted(
+        &self,
+        node: &HostDevices,
+        tors: &Placements,
+        resources: &Resources,
+    ) -> Result<Labels> {
         let rdma = node.host.rdma.as_ref();
         let devices = rdma.map_or(Ok(Vec::new()), Rdma::devices)?;
         let functions = || self.inventory.functions.values();
@@ -107,7 +112,7 @@ impl NodeLabels {
     }
 
     /// A rail is a resource whose PFs have one ToR, or else a PF.
-    fn tor_labels(&self, tors: &Tors, resources: &Resources) -> Labels {
+    fn tor_labels(&self, tors: &Placements, resources: &Resources) -> Labels {
         let tors: BTreeMap<_, _> = tors
             .iter()
             .filter_map(|(&pf, placement)| Some((pf, placement.tor.clone()?)))
@@ -147,7 +152,7 @@ impl Task<Agent> for NodeLabels {
         if let Some(present) = &present {
             LabelCache::drop_unless(data_dir, present)?;
         }
-        self.inventory = inventory::refresh(&self.inventory, &node, &Tors::new())?;
+        self.inventory = inventory::refresh(&self.inventory, &node, &Placements::new())?;
         let nads = agent.read_nads().await?;
         let earlier = tors::last_found(data_dir);
         let tors = tors::find(

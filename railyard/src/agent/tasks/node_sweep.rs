@@ -92,7 +92,7 @@ impl Task<Agent> for NodeSweepTask {
         loop {
             match self.confirmed.is_intact(&agent.lease_client).await {
                 Ok(false) => break,
-                // After a mere restart, the agents' lists stay spread over a pause.
+                // The Leases are intact. Waiting for the regular run keeps all agents from listing at once.
                 Ok(true) => pending().await,
                 // A server that answers with an error may be overloaded.
                 Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(_))) => {

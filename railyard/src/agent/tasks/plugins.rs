@@ -28,7 +28,7 @@ pub struct PluginRepair {
 
 impl Task<Agent> for PluginRepair {
     const NAME: &str = "plugins";
-    // Until the next run, pods get another installer's plugin.
+    // The pause is short, because an overwritten plugin serves pods until the next run.
     const MAX_PAUSE: Duration = Duration::from_secs(2);
 
     async fn run(&mut self, agent: &Agent) -> Result<()> {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use netlink::{Rdma, RdmaMode};
+use netlink::RdmaMode;
 use topology::DeviceId;
 use vf::{AllocationCheckpoint, DeviceLock, HostDevices, uverbs_numbers};
 
@@ -137,8 +137,7 @@ impl Task<Agent> for UverbsRenumbering {
         let node = HostDevices::open()?;
         let wanted = self.observe(agent, &node, &holders)?.wanted;
         self.failed.retain(|id, _| wanted.contains_key(id));
-        let will_move =
-            node.host.rdma.as_ref().map(Rdma::mode).transpose()? == Some(RdmaMode::Exclusive);
+        let will_move = node.rdma_mode()? == Some(RdmaMode::Exclusive);
         let taken = node.sysfs.uverbs_numbers()?;
         let would_lose = |own: u32| will_move && (0..own).any(|lower| !taken.contains(&lower));
         let is_due = |id: &DeviceId| {

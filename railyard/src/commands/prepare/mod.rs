@@ -243,7 +243,7 @@ impl Preparer {
             );
         }
         if !self.dry_run {
-            let _numbers = vf::lock_node().await?;
+            let _numbers = vf::lock_uverbs_numbers().await?;
             log::info!("making {count} VFs on {}", pf.name());
             if let Err(error) = self.node.sysfs.recreate_vfs(pf.address, count) {
                 match &pf.link {

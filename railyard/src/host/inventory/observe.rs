@@ -9,11 +9,11 @@ use addresses::plan::ObservedPf;
 use anyhow::Result;
 use netlink::{Address, Guid, Link, MAIN_TABLE, Route, RouteKind};
 use topology::{Affinity, DeviceId, PciAddress, Vdpa};
-use vf::{HostDevices, InfinibandGuids, Outage, is_link_of, is_userspace_driver};
+use vf::{HostDevices, Outage, is_link_of, is_userspace_driver};
 
 use super::types::{Function, Inventory, Kind, Pf};
 use crate::host::health::UnhealthyReason;
-use crate::host::placement::Tors;
+use crate::host::placement::Placements;
 
 /// How long a function that has vanished stays in its resource, unhealthy.
 const REMEMBER_FOR: Duration = Duration::from_secs(600);
@@ -22,11 +22,11 @@ const RDMA_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The node as it is now, with no ToRs and nothing remembered.
 pub fn observe(node: &HostDevices) -> Result<Inventory> {
-    refresh(&Inventory::default(), node, &Tors::new())
+    refresh(&Inventory::default(), node, &Placements::new())
 }
 
 /// The node as it is now. What the host cannot see at the moment is taken from the `earlier` inventory.
-pub fn refresh(earlier: &Inventory, node: &HostDevices, tors: &Tors) -> Result<Inventory> {
+pub fn refresh(earlier: &Inventory, node: &HostDevices, tors: &Placements) -> Result<Inventory> {
     let sysfs = &node.sysfs;
     let observation = Observation {
         node,
@@ -118,7 +118,7 @@ impl Observation<'_> {
         self.node.sysfs.rdma_names(id).ok()?.into_iter().next()
     }
 
-    fn pf(&self, address: PciAddress, tors: &Tors) -> Arc<Pf> {
+    fn pf(&self, address: PciAddress, tors: &Placements) -> Arc<Pf> {
         let sysfs = &self.node.sysfs;
         let id = address.into();
         let earlier = self.earlier.pfs.get(&address);
@@ -134,7 +134,9 @@ impl Observation<'_> {
         if addresses.is_empty()
             && let Some(placement) = &placement
         {
-            last_known.addresses.clone_from(&placement.needs);
+            last_known
+                .addresses
+                .clone_from(&placement.required_addresses);
         }
         if let Some(earlier) = earlier {
             let ObservedPf {
@@ -218,7 +220,7 @@ impl Observation<'_> {
             reasons.push(UnhealthyReason::UsedByHost);
         }
         // On InfiniBand a network may bring a GUID with each pod, and ADD refuses a pod without one.
-        let needs_guid = kind == Kind::Vf && InfinibandGuids::Keep.allow_repair(pf.is_infiniband);
+        let needs_guid = kind == Kind::Vf && !pf.is_infiniband;
         if needs_guid && guid.is_some_and(Guid::is_blank) {
             reasons.push(UnhealthyReason::ZeroGuid);
         }
@@ -274,7 +276,7 @@ impl Observation<'_> {
                 && own.is_global
                 && (own.is_permanent || self.has_default_route(link))
         };
-        // Peers name each other, and some links name themselves.
+        // A veth peer, or a link that is its own `lower`, is not an upper link.
         let is_upper =
             |upper: &Link| upper.lower == Some(link.index) && link.lower != Some(upper.index);
         link.controller.is_some()

@@ -49,7 +49,7 @@ impl Pf {
         let placement = self.placement.as_ref()?;
         placement
             .is_lost_among(&self.addresses)
-            .then(|| listed(&placement.needs))
+            .then(|| listed(&placement.required_addresses))
     }
 
     pub fn name(&self) -> String {
