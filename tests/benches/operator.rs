@@ -226,7 +226,7 @@ fn idle_percent(agent: &Agent) -> f64 {
 }
 
 /// Eight NADs of 256 ToRs in each of 100 namespaces, as where every tenant has a copy.
-fn add_pod_holders(deployment: &Deployment, agent: &Agent) {
+fn add_tenants(deployment: &Deployment, agent: &Agent) {
     let cluster = &deployment.cluster;
     let nad = |rail: usize| {
         let tor = |tor| {
@@ -280,8 +280,8 @@ fn main() -> ExitCode {
         idle_percent(&agent)
     );
     let mebibytes = || peak_kib(agent.id()) as f64 / 1024.0;
-    let without_pod_holders = mebibytes();
-    add_pod_holders(&deployment, &agent);
+    let without_tenants = mebibytes();
+    add_tenants(&deployment, &agent);
     check_targets(&[
         Figure::at_most(
             "The time of ip list against kubectl's",
@@ -300,7 +300,7 @@ fn main() -> ExitCode {
         ),
         Figure::at_most(
             "The coordinating agent's peak resident MiB",
-            without_pod_holders,
+            without_tenants,
             30.0,
         ),
         Figure::at_most(
