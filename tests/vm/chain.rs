@@ -106,7 +106,8 @@ fn two_pods_get_both_rails_reach_each_other_and_give_everything_back() {
             network.run("del", pod).unwrap();
         }
         assert_eq!(
-            pod.netns.sh("ls /sys/class/net; ip rule | cut -f 1"),
+            pod.netns
+                .sh("ip -br link | cut -d ' ' -f 1; ip rule | cut -f 1"),
             "lo\n0:\n32766:\n32767:"
         );
     }

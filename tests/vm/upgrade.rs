@@ -215,7 +215,8 @@ fn assert_doctor_finds_healthy(pod: &Pod, attachment: &Attachment, vf: &Vf) {
 
 fn assert_has_no_rail(pod: &Pod) {
     assert_eq!(
-        pod.netns.sh("ls /sys/class/net; ip rule | cut -f 1"),
+        pod.netns
+            .sh("ip -br link | cut -d ' ' -f 1; ip rule | cut -f 1"),
         "lo\n0:\n32766:\n32767:"
     );
 }
