@@ -2,7 +2,8 @@
 //!
 //! An upstream name is a copy. Other installers write with `cp -f`, which would go through a link of either kind.
 
-use std::fs;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -10,7 +11,7 @@ use clap::ValueEnum;
 use sandbox::record::Record;
 use serde::{Deserialize, Serialize};
 
-use super::files::{Content, Step, original_of};
+use super::files::{CHUNK_BYTES, Content, Step, original_of};
 use super::node;
 
 /// The IPAM comes first, so that a new plugin never calls an older IPAM.
@@ -52,8 +53,18 @@ impl Record for TakenOver {
 
 /// Whether the file is one of Railyard's plugins, of any release: each contains the path of the call log.
 pub fn is_railyards(path: &Path) -> bool {
-    fs::read(path)
-        .is_ok_and(|bytes| memchr::memmem::find(&bytes, cni::call_log::PATH.as_bytes()).is_some())
+    let (Ok(file), marker) = (File::open(path), cni::call_log::PATH.as_bytes()) else {
+        return false;
+    };
+    let mut window = Vec::new();
+    while let Ok(1..) = (&file).take(CHUNK_BYTES as u64).read_to_end(&mut window) {
+        if memchr::memmem::find(&window, marker).is_some() {
+            return true;
+        }
+        // The marker may lie across two chunks.
+        window.drain(..window.len().saturating_sub(marker.len()));
+    }
+    false
 }
 
 /// The steps that put each plugin of `from`, and its copies under `names`, into `bin_dir`.
@@ -65,17 +76,17 @@ pub fn steps(
     let mut steps = Vec::new();
     for executable in EXECUTABLES {
         let source = from(executable);
-        let bytes = fs::read(&source).with_context(|| {
+        File::open(&source).with_context(|| {
             format!("cannot read {source:?}: pass --from, with the directory of the three plugins")
         })?;
         steps.push(Step::plan(
             bin_dir.join(executable),
-            Content::Executable(bytes.clone()),
+            Content::Executable(source.clone()),
         ));
         for name in names {
             let (file, target) = name.file_and_executable();
             if target == executable {
-                let mut step = Step::plan(bin_dir.join(file), Content::Executable(bytes.clone()));
+                let mut step = Step::plan(bin_dir.join(file), Content::Executable(source.clone()));
                 step.keeps_original = !is_railyards(&step.path);
                 steps.push(step);
             }
@@ -109,6 +120,24 @@ pub fn restore_upstream_steps(names: &[UpstreamName], node: &node::Options) -> V
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_plugin_is_known_and_compared_across_the_end_of_a_chunk() {
+        let directory = tempfile::tempdir().unwrap();
+        let [source, copy] = ["source", "copy"].map(|name| directory.path().join(name));
+        let mut bytes = vec![0; CHUNK_BYTES - 5];
+        bytes.extend(cni::call_log::PATH.as_bytes());
+        std::fs::write(&source, &bytes).unwrap();
+        let plan = || Step::plan(copy.clone(), Content::Executable(source.clone()));
+        plan().apply().unwrap();
+        assert!(is_railyards(&copy));
+        assert_eq!(plan().action.to_string(), "unchanged");
+
+        bytes.pop();
+        std::fs::write(&copy, &bytes).unwrap();
+        assert!(!is_railyards(&copy));
+        assert_eq!(plan().action.to_string(), "replaced");
+    }
 
     #[test]
     fn format_1_of_the_names_opens_and_is_what_is_written() {

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
@@ -13,6 +13,8 @@ use serde_json::Value;
 pub const EXECUTABLE_MODE: u32 = 0o755;
 pub const PUBLIC_MODE: u32 = 0o644;
 const PRIVATE_MODE: u32 = 0o600;
+/// Executables are read in chunks, because together they are larger than the rest of the agent's memory.
+pub(super) const CHUNK_BYTES: usize = 64 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -85,7 +87,8 @@ impl Step {
 
 /// What a path is to hold.
 pub enum Content {
-    Executable(Vec<u8>),
+    /// A copy of this file.
+    Executable(PathBuf),
     /// Readable by root alone.
     Private(Vec<u8>),
     /// A symbolic link.
@@ -100,15 +103,18 @@ pub enum Content {
 
 impl Content {
     fn is_at(&self, path: &Path) -> bool {
-        let holds = |bytes: &[u8], mode: u32| {
+        let has_mode = |mode: u32| {
             let is_own =
                 |file: Metadata| file.is_file() && file.nlink() == 1 && file.mode() & 0o777 == mode;
             path.symlink_metadata().is_ok_and(is_own)
-                && fs::read(path).is_ok_and(|found| found == bytes)
         };
         match self {
-            Self::Executable(bytes) => holds(bytes, EXECUTABLE_MODE),
-            Self::Private(bytes) => holds(bytes, PRIVATE_MODE),
+            Self::Executable(source) => {
+                has_mode(EXECUTABLE_MODE) && have_same_bytes(source, path).unwrap_or(false)
+            }
+            Self::Private(bytes) => {
+                has_mode(PRIVATE_MODE) && fs::read(path).is_ok_and(|found| found == *bytes)
+            }
             Self::Link(target) => fs::read_link(path).is_ok_and(|found| found == *target),
             Self::Directory => path.is_dir(),
             Self::Original | Self::Nothing | Self::NoEmptyDirectory => false,
@@ -119,8 +125,10 @@ impl Content {
         let directory = path.with_file_name("");
         fs::create_dir_all(&directory)?;
         match self {
-            Self::Executable(bytes) => replace(path, bytes, EXECUTABLE_MODE, Flush::ToDisk)?,
-            Self::Private(bytes) => replace(path, bytes, PRIVATE_MODE, Flush::ToDisk)?,
+            Self::Executable(source) => {
+                replace(path, File::open(source)?, EXECUTABLE_MODE, Flush::ToDisk)?
+            }
+            Self::Private(bytes) => replace(path, bytes.as_slice(), PRIVATE_MODE, Flush::ToDisk)?,
             Self::Link(target) => {
                 tempfile::Builder::new()
                     .make_in(&directory, |draft| symlink(target, draft))?
@@ -133,6 +141,25 @@ impl Content {
             Self::NoEmptyDirectory => _ = fs::remove_dir(path),
         }
         File::open(directory)?.sync_all()
+    }
+}
+
+fn have_same_bytes(one: &Path, other: &Path) -> io::Result<bool> {
+    let next_chunk = |file: &File| {
+        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+        file.take(CHUNK_BYTES as u64)
+            .read_to_end(&mut chunk)
+            .map(|_| chunk)
+    };
+    let (one, other) = (File::open(one)?, File::open(other)?);
+    loop {
+        let chunk = next_chunk(&one)?;
+        if chunk != next_chunk(&other)? {
+            return Ok(false);
+        }
+        if chunk.is_empty() {
+            return Ok(true);
+        }
     }
 }
 
@@ -154,9 +181,9 @@ pub fn publish(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
         .with_context(|| format!("cannot write {path:?} (is its disk full or read-only?)"))
 }
 
-fn replace(path: &Path, bytes: &[u8], mode: u32, flush: Flush) -> io::Result<()> {
+fn replace(path: &Path, mut content: impl Read, mode: u32, flush: Flush) -> io::Result<()> {
     let mut draft = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
-    draft.write_all(bytes)?;
+    io::copy(&mut content, draft.as_file_mut())?;
     draft
         .as_file()
         .set_permissions(Permissions::from_mode(mode))?;
