@@ -26,6 +26,13 @@ metadata:
 apiVersion: v1
 kind: ServiceAccount
 metadata:
+  name: railyard-controller
+  namespace: railyard
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
   name: railyard-plugins
   namespace: railyard
 ---
@@ -65,10 +72,46 @@ rules:
     - admissionregistration.k8s.io
     resourceNames:
     - railyard-migration
+    - railyard-leases
     resources:
     - validatingadmissionpolicies
     verbs:
     - get
+  - apiGroups:
+    - ""
+    resources:
+    - nodes
+    verbs:
+    - get
+    - list
+    - watch
+  - apiGroups:
+    - ""
+    resources:
+    - pods
+    verbs:
+    - get
+  - apiGroups:
+    - events.k8s.io
+    resources:
+    - events
+    verbs:
+    - create
+    - patch
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: railyard-controller
+rules:
+  - apiGroups:
+    - k8s.cni.cncf.io
+    resources:
+    - network-attachment-definitions
+    verbs:
+    - list
+    - watch
   - apiGroups:
     - ""
     resources:
@@ -126,6 +169,15 @@ subjects:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
+  name: railyard-controller
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: railyard-controller}
+subjects:
+  - {kind: ServiceAccount, name: railyard-controller, namespace: railyard}
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
   name: railyard-plugins
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: railyard-plugins}
 subjects:
@@ -145,7 +197,6 @@ rules:
     verbs:
     - get
     - list
-    - watch
     - create
     - update
     - delete
@@ -162,17 +213,44 @@ rules:
     resources:
     - configmaps
     verbs:
-    - create
+    - list
+    - watch
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: railyard-controller
+  namespace: railyard
+rules:
+  - apiGroups:
+    - coordination.k8s.io
+    resources:
+    - leases
+    verbs:
+    - get
+    - list
+    - watch
+    - update
+    - delete
   - apiGroups:
     - ""
-    resourceNames:
-    - railyard-coordinator
     resources:
     - configmaps
     verbs:
     - list
     - watch
-    - update
+    - create
+    - patch
+    - delete
+  - apiGroups:
+    - ""
+    resourceNames:
+    - railyard-controller
+    resources:
+    - serviceaccounts
+    verbs:
+    - get
 ---
 # Source: railyard/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -206,6 +284,16 @@ subjects:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
+  name: railyard-controller
+  namespace: railyard
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: railyard-controller}
+subjects:
+  - {kind: ServiceAccount, name: railyard-controller, namespace: railyard}
+---
+# Source: railyard/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
   name: railyard-plugins
   namespace: railyard
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: railyard-plugins}
@@ -228,6 +316,8 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: railyard}
+      # A change replaces the pods, each of which then gets the plugins the right kind of token.
+      annotations: {railyard.cni/confined: "true"}
     spec:
       serviceAccountName: railyard-agent
       # A sweep proves a sandbox gone from the host's network namespace, and finds live ones through its processes.
@@ -338,6 +428,184 @@ spec:
         - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
 
 ---
+# Source: railyard/templates/controller.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: railyard-controller
+  namespace: railyard
+  labels: {app.kubernetes.io/name: railyard-controller}
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: railyard-controller}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: railyard-controller}
+    spec:
+      serviceAccountName: railyard-controller
+      priorityClassName: "system-node-critical"
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: kubernetes.io/arch, operator: In, values: ["amd64"]}]
+      # Not the agents' tolerations, with which the controller would stay on a dead node.
+      tolerations: [{"effect":"NoSchedule","key":"node-role.kubernetes.io/control-plane"},{"effect":"NoSchedule","key":"nvidia.com/gpu","operator":"Exists"}]
+      imagePullSecrets: []
+      containers:
+        - name: controller
+          image: "railyard:0.1.0"
+          imagePullPolicy: IfNotPresent
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+          args:
+            - controller
+            - --namespace=railyard
+            - --listen=$(POD_IP)
+            - --port=9478
+          resources: {"limits":{"memory":"512Mi"},"requests":{"cpu":"10m","memory":"64Mi"}}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          ports:
+            - {name: metrics, containerPort: 9478}
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 30
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            timeoutSeconds: 10
+---
+# Source: railyard/templates/priority.yaml
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: FlowSchema
+metadata:
+  name: railyard-plugins
+spec:
+  # Before `service-accounts`, which has 9000.
+  matchingPrecedence: 8000
+  priorityLevelConfiguration: {name: railyard-plugins}
+  rules:
+    - subjects:
+        - kind: ServiceAccount
+          serviceAccount: {name: railyard-plugins, namespace: railyard}
+      resourceRules:
+        - {verbs: ["*"], apiGroups: ["*"], resources: ["*"], namespaces: ["*"], clusterScope: true}
+
+---
+# Source: railyard/templates/priority.yaml
+# Without a level of their own, the plugins share `workload-low`, where one account may have only 300 requests waiting.
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: PriorityLevelConfiguration
+metadata:
+  name: railyard-plugins
+spec:
+  type: Limited
+  limited:
+    nominalConcurrencyShares: 40
+    # The seats serve others between jobs.
+    lendablePercent: 75
+    limitResponse:
+      type: Queue
+      # All nodes are one user, and so one flow. A node has one request under way for each pod that starts.
+      queuing: {queues: 1, handSize: 1, queueLengthLimit: 10000}
+---
+# Source: railyard/templates/confinement.yaml
+# A node may write only the Leases that name it. `railyard install` binds the plugins' token if this policy exists.
+# A token that names no node dates from before the confinement, and keeps its node working until the agent is replaced.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: railyard-leases
+spec:
+  matchConstraints:
+    namespaceSelector:
+      matchLabels:
+        kubernetes.io/metadata.name: railyard
+    resourceRules:
+      - {apiGroups: [coordination.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE, DELETE], resources: [leases]}
+  matchConditions:
+    - name: node
+      expression: (request.userInfo.username == 'system:serviceaccount:railyard:railyard-plugins' || request.userInfo.username == 'system:serviceaccount:railyard:railyard-agent') && request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0] != ''
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
+    - {name: old, expression: "oldObject.metadata.?annotations.orValue({})"}
+    - {name: new, expression: "object.metadata.?annotations.orValue({})"}
+  validations:
+    # Two kinds of exclusion are any node's to replace or free: that of an address that a pod has declined, which
+    # expires, and that of a deleted Node's PF.
+    - reason: Forbidden
+      messageExpression: >-
+        'node ' + variables.node + ' may change only its own Leases: let the controller or an administrator do this'
+      expression: >-
+        oldObject == null
+        || variables.old[?'railyard.cni/node'].orValue('') == variables.node
+        || oldObject.spec.?holderIdentity.orValue('') == 'excluded' && ('railyard.cni/expires' in variables.old
+        || 'railyard.cni/pf' in variables.old && 'railyard.cni/orphaned-since' in variables.old)
+    # The one Lease without a node that a node may write is the exclusion into which it turns a declined address.
+    - reason: Forbidden
+      messageExpression: >-
+        'node ' + variables.node + ' may hold addresses only under that name: correct NODENAME, or the file nodename'
+      expression: >-
+        object == null
+        || variables.new[?'railyard.cni/node'].orValue('') == variables.node
+        || oldObject != null && !('railyard.cni/node' in variables.new)
+        && object.spec.?holderIdentity.orValue('') == 'excluded' && 'railyard.cni/expires' in variables.new
+---
+# Source: railyard/templates/confinement.yaml
+# An agent must name its node in every write, and gets the plugins a token for that node alone.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: railyard-tokens
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [serviceaccounts/token]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
+      - {apiGroups: [coordination.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE, DELETE], resources: [leases]}
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == 'system:serviceaccount:railyard:railyard-agent'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
+  validations:
+    - reason: Forbidden
+      message: "the agent's token names no node: use the token of the agent's pod"
+      expression: variables.node != ''
+    - reason: Forbidden
+      message: an agent may get only a token that is bound to its own Node
+      expression: >-
+        request.?subResource.orValue('') != 'token'
+        || dyn(object).spec.?boundObjectRef.?kind.orValue('') == 'Node'
+        && dyn(object).spec.boundObjectRef.?name.orValue('') == variables.node
+---
+# Source: railyard/templates/controller.yaml
+# A role cannot narrow a write to names with a prefix, and the device config beside the indexes decides what pods get.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: railyard-indexes
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE, DELETE], resources: [configmaps]}
+  matchConditions:
+    - name: controller
+      expression: request.userInfo.username == 'system:serviceaccount:railyard:railyard-controller'
+  validations:
+    - message: the controller may write only the indexes of nodes' Leases
+      expression: request.name.startsWith('railyard-leases-')
+---
 # Source: railyard/templates/labels.yaml
 # A role cannot narrow `patch` to some labels of one Node, so this does.
 apiVersion: admissionregistration.k8s.io/v1
@@ -366,6 +634,35 @@ spec:
         && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
         && [variables.old, variables.new].all(labels, labels.all(key, variables.old[?key] == variables.new[?key]
         || key.matches('^(tor[.]railyard[.]cni/.*|railyard[.]cni/(sriov|rdma|rdma-mode|link-layer))$')))
+---
+# Source: railyard/templates/confinement.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: railyard-leases
+spec:
+  policyName: railyard-leases
+  validationActions: [Deny]
+---
+# Source: railyard/templates/confinement.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: railyard-tokens
+spec:
+  policyName: railyard-tokens
+  validationActions: [Deny]
+
+---
+# Source: railyard/templates/controller.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: railyard-indexes
+spec:
+  policyName: railyard-indexes
+  validationActions: [Deny]
+
 ---
 # Source: railyard/templates/labels.yaml
 apiVersion: admissionregistration.k8s.io/v1

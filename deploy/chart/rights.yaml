@@ -7,20 +7,34 @@ railyard-plugins:
     - {apiGroups: [""], resources: [nodes], verbs: [get]}
 railyard-agent:
   Role:
-    - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
+    - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, create, update, delete]}
     - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [railyard-plugins], verbs: [create]}
-    # For choosing the one agent that sweeps the cluster. A create cannot be limited to a name.
-    - {apiGroups: [""], resources: [configmaps], verbs: [create]}
-    - {apiGroups: [""], resources: [configmaps], resourceNames: [railyard-coordinator], verbs: [list, watch, update]}
+    # For the index of its node's Leases.
+    - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
   ClusterRole:
-    # For the ToRs, the usage of their ranges, and the address spaces in which the PFs' addresses are excluded.
+    # For the ToRs, and the address spaces in which the PFs' addresses are excluded.
     - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
-    # For `install`, which replaces whereabouts only once a migration has begun.
+    # For `install`, which replaces whereabouts only once a migration has begun, and binds the token to the Node
+    # where nodes are confined.
     - apiGroups: [admissionregistration.k8s.io]
       resources: [validatingadmissionpolicies]
-      resourceNames: [railyard-migration]
+      resourceNames: [railyard-migration, railyard-leases]
       verbs: [get]
-    # For its own Node's labels; and for the cluster sweep, which nodes are out of service and which pods are gone.
+    # For its own Node's labels, and for `doctor`, which compares all Nodes' resources.
+    - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+    # For whether the pod of an imported Lease has ended, and for `doctor`.
+    - {apiGroups: [""], resources: [pods], verbs: [get]}
+    - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+railyard-controller:
+  Role:
+    - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, update, delete]}
+    # For the indexes of the nodes' Leases, which the account owns. The policy railyard-indexes spares other ConfigMaps.
+    - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, create, patch, delete]}
+    - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [railyard-controller], verbs: [get]}
+  ClusterRole:
+    # For the usage of the ranges.
+    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
+    # For which nodes are out of service, and which pods are gone.
     - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
     - {apiGroups: [""], resources: [pods], verbs: [get]}
     - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}

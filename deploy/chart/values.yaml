@@ -29,6 +29,12 @@ uninstall: false
 # Whether each agent labels its Node with its rails.
 nodeLabels: true
 
+# Whether a node may write only its own Leases. It has no effect before Kubernetes 1.31.
+confineNodes: true
+
+# The plugins' share of each API server's concurrent requests, beside Kubernetes' own 245 shares. 0 for no priority level.
+apiPriorityShares: 40
+
 # How long the plugins' token lasts. Pods still start for two thirds of this after the agent has stopped.
 tokenLifetime: 48h
 
@@ -37,7 +43,7 @@ apiServer:
   host: ""
   port: 6443
 
-# The nodes' port for /metrics, /healthz and /readyz.
+# The port of /metrics, /healthz and /readyz, on each node and in the controller's pod.
 metricsPort: 9478
 
 # More arguments for `railyard agent`.
@@ -51,3 +57,15 @@ priorityClassName: system-node-critical
 resources:
   requests: {cpu: 10m, memory: 32Mi}
   limits: {memory: 256Mi}
+
+controller:
+  # More arguments for `railyard controller`.
+  arguments: []
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - {key: node-role.kubernetes.io/control-plane, effect: NoSchedule}
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+    limits: {memory: 512Mi}

@@ -1,9 +1,9 @@
-//! Railyard's command for operators, and its node agent.
+//! Railyard's command for operators, its node agent and its controller.
 //!
 //! A module imports only those below it in this list. `tests/imports.rs` holds the exact arrows.
 //!
 //! - `commands`: each command's options and printing.
-//! - `agent`, `doctor`: the node agent; diagnosis of the cluster, a node or a pod.
+//! - `agent`, `controller`, `doctor`: the node agent; the work that is done once for a cluster; diagnosis.
 //! - `check`, `migrate`, `selftest`, `sweep`, `resources`: the logic of those commands, which the agent shares.
 //! - `cluster`: the API server.
 //! - `host`: this node's hardware, processes and files.
@@ -13,6 +13,7 @@ mod agent;
 mod check;
 mod cluster;
 mod commands;
+mod controller;
 mod doctor;
 mod host;
 mod migrate;

@@ -35,9 +35,10 @@ const PACKAGES: Layers = &[
 const MODULES: Layers = &[
     (
         "commands",
-        "agent doctor check migrate selftest sweep resources cluster host report",
+        "agent controller doctor check migrate selftest sweep resources cluster host report",
     ),
     ("agent", "sweep resources cluster host report"),
+    ("controller", "sweep cluster report"),
     ("doctor", "check resources cluster host report"),
     ("check", "resources cluster host report"),
     ("migrate", "cluster host report"),

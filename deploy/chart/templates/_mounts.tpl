@@ -1,6 +1,6 @@
 {{- /* A directory that is mounted cannot be removed, so uninstalling takes the one above. */}}
 {{- define "railyard.logs" -}}
-{{ .Values.uninstall | ternary "/var/log" "/var/log/railyard" }}
+{{ .Values.uninstall | default false | ternary "/var/log" "/var/log/railyard" }}
 {{- end }}
 
 {{- define "railyard.mounts" -}}

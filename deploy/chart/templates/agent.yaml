@@ -12,6 +12,8 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: railyard}
+      # A change replaces the pods, each of which then gets the plugins the right kind of token.
+      annotations: {railyard.cni/confined: {{ include "railyard.confinesNodes" . | default "false" | quote }}}
     spec:
       serviceAccountName: railyard-agent
       # A sweep proves a sandbox gone from the host's network namespace, and finds live ones through its processes.
@@ -19,13 +21,7 @@ spec:
       hostPID: true
       priorityClassName: {{ .Values.priorityClassName | quote }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
-      {{- with .Values.image.architectures }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions: [{key: kubernetes.io/arch, operator: In, values: {{ toJson . }}}]
-      {{- end }}
+      {{- include "railyard.affinity" . | nindent 6 }}
       tolerations: {{ toJson .Values.tolerations }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       initContainers:
@@ -75,6 +71,9 @@ spec:
             - --no-node-labels
             {{- end }}
             {{- range .Values.agentArguments }}
+            {{- if regexMatch "^--(deleted-node-)?grace" (toString .) }}
+            {{- fail (printf "agentArguments has %s, which is now the controller's: move it to controller.arguments" .) }}
+            {{- end }}
             - {{ quote . }}
             {{- end }}
           # It enters pods' namespaces, and gives VFs back through netlink and sysfs.

@@ -41,12 +41,5 @@ spec:
         && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
         && [variables.old, variables.new].all(labels, labels.all(key, variables.old[?key] == variables.new[?key]
         || key.matches('^(tor[.]railyard[.]cni/.*|railyard[.]cni/(sriov|rdma|rdma-mode|link-layer))$')))
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: railyard-labels
-spec:
-  policyName: railyard-labels
-  validationActions: [Deny]
+{{- include "railyard.binding" "railyard-labels" }}
 {{- end }}

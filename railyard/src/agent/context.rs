@@ -19,7 +19,6 @@ use crate::host::device_holders::Holders;
 use crate::host::node;
 use crate::host::placement::Placements;
 use crate::resources::offer::Resources;
-use crate::sweep::reporter::SweepReporter;
 
 /// The context of every task. Unlike a task's own state, the context outlives a task's panic.
 pub struct Agent {
@@ -44,15 +43,6 @@ impl Agent {
     pub fn events(&self) -> Events {
         Events::new(&self.client, "railyard.cni/agent", &self.node_name)
     }
-
-    pub fn sweep_reporter(&self, sweep: &'static str) -> SweepReporter {
-        SweepReporter::new(
-            sweep,
-            self.metrics.sweeps.clone(),
-            self.events(),
-            self.interval,
-        )
-    }
 }
 
 /// What tasks tell each other. A borrow blocks the writer, so a reader takes a copy before any slow work.
@@ -66,8 +56,6 @@ pub struct SharedState {
     pub holders: Sender<Arc<Holders>>,
     /// Set by `credential` at each renewal, and cleared by `calls` when the API server refuses a plugin.
     pub is_credential_trusted: Sender<bool>,
-    /// From `election`: whether this agent does the work of the whole cluster.
-    pub is_coordinator: Sender<bool>,
     /// Held by `uverbs` while it rebinds spare VFs, and by each Allocate, which must not read a VF's files just then.
     pub renumbering: Arc<Mutex<()>>,
 }

@@ -1,7 +1,6 @@
 //! The agent's metrics, which are registered once and outlive a task that panics.
 
 use std::fmt;
-use std::sync::atomic::AtomicU64;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
@@ -23,8 +22,7 @@ pub struct Metrics {
     pub call_durations: Family<MetricLabels<2>, Histogram>,
     pub sweeps: SweepMetrics,
     pub node_addresses: Gauge,
-    pub is_coordinator: Gauge,
-    pub range_addresses: Family<MetricLabels<5>, Gauge<f64, AtomicU64>>,
+
     pub resource_devices: Family<MetricLabels<2>, Gauge>,
     pub allocations: Family<MetricLabels<2>, Counter>,
     pub pod_rdma: RdmaSamples,
@@ -58,16 +56,6 @@ impl Metrics {
                 registry,
                 "node_addresses",
                 "The addresses that this node's pods hold",
-            ),
-            is_coordinator: add(
-                registry,
-                "coordinator",
-                "1 on the agent that does the work of the whole cluster",
-            ),
-            range_addresses: add(
-                registry,
-                "range_addresses",
-                "The used, excluded and free addresses of each range",
             ),
             resource_devices: add(
                 registry,

@@ -7,6 +7,7 @@ mod context;
 pub mod device_plugin;
 mod file_version;
 mod metrics;
+mod own_leases;
 pub mod tasks;
 
 use std::net::SocketAddr;
@@ -21,9 +22,9 @@ use self::context::{Agent, SharedState};
 use self::device_plugin::{DevicePluginTask, GrpcServer};
 use self::metrics::Metrics;
 use self::tasks::calls::CallLogReader;
-use self::tasks::coordinator::Coordinator;
+
 use self::tasks::credential::CredentialRenewal;
-use self::tasks::election::Election;
+
 use self::tasks::guids::GuidAssignment;
 use self::tasks::labels::NodeLabels;
 use self::tasks::node_sweep::NodeSweepTask;
@@ -38,7 +39,7 @@ use crate::cluster::runner::{Runner, Shutdown};
 use crate::host::node;
 use crate::report::endpoints;
 use crate::report::task_health::TaskHealth;
-use crate::{cluster, resources, sweep};
+use crate::{cluster, resources};
 
 /// What the command line asks of the agent.
 pub struct AgentSettings {
@@ -47,7 +48,7 @@ pub struct AgentSettings {
     pub labels_node: bool,
     /// The device plugin's options; none beside another device plugin.
     pub device_plugin: Option<resources::Options>,
-    pub cluster_sweep: sweep::cluster::Options,
+
     pub credential: credential::Options,
     pub node: node::Options,
 }
@@ -67,7 +68,7 @@ pub async fn run(cluster: &cluster::Options, settings: AgentSettings) -> Result<
         client: lease_client.client.clone(),
         nads: Mutex::new(NadCache::new(&lease_client.client)),
         lease_client,
-        issuer: Issuer::new(cluster, &settings.credential).await?,
+        issuer: Issuer::new(cluster, &settings.credential, &settings.node.name()?).await?,
         interval: settings.interval,
         node_name: settings.node.name()?,
         node: settings.node,
@@ -93,8 +94,7 @@ pub async fn run(cluster: &cluster::Options, settings: AgentSettings) -> Result<
     runner.spawn(|_| PluginRepair::default())?;
     runner.spawn(CallLogReader::new)?;
     runner.spawn(NodeSweepTask::new)?;
-    runner.spawn(Election::new)?;
-    runner.spawn(move |agent| Coordinator::new(agent, &settings.cluster_sweep))?;
+
     runner.spawn(|_| RdmaCounters)?;
     runner.spawn(|_| WhereaboutsRanges)?;
     log::info!(

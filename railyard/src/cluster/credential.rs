@@ -1,7 +1,8 @@
 //! The plugins' kubeconfig.
 //!
 //! The token is issued for the plugins' own service account and bound to no pod. The agent's own token would die with
-//! the agent's pod, and no pod could start during an upgrade.
+//! the agent's pod, and no pod could start during an upgrade. Where the cluster confines each node to its own Leases, the
+//! token is bound to the Node, which is how the API server knows whose requests these are.
 
 use std::fs;
 use std::path::Path;
@@ -10,10 +11,11 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
-use k8s_openapi::api::authentication::v1::TokenRequest;
+use k8s_openapi::api::admissionregistration::v1::ValidatingAdmissionPolicy;
+use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest};
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::api::PostParams;
-use kube::{Api, Config};
+use kube::{Api, Client, Config};
 use pem::Pem;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -24,6 +26,8 @@ use crate::host::files::{Content, Step, read_json};
 
 /// The service account that the chart makes for the plugins.
 pub const PLUGINS_ACCOUNT: &str = "railyard-plugins";
+/// The chart's admission policy that confines each node to its own Leases.
+const CONFINEMENT: &str = "railyard-leases";
 /// The shortest life that the API server gives a token.
 const MIN_LIFETIME: Duration = Duration::from_secs(600);
 
@@ -50,19 +54,21 @@ fn parse_lifetime(text: &str) -> Result<Duration> {
 
 /// Makes kubeconfigs for the plugins, with the caller's own credential.
 pub struct Issuer {
-    accounts: Api<ServiceAccount>,
+    client: Client,
+    node: String,
     config: Config,
     namespace: String,
     options: Options,
 }
 
 impl Issuer {
-    pub async fn new(cluster: &cluster::Options, options: &Options) -> Result<Self> {
+    pub async fn new(cluster: &cluster::Options, options: &Options, node: &str) -> Result<Self> {
         let config = cluster.config().await?;
         let namespace = cluster.namespace.clone();
-        let accounts = Api::namespaced(client_from_config(config.clone())?, &namespace);
+
         Ok(Self {
-            accounts,
+            client: client_from_config(config.clone())?,
+            node: node.into(),
             config,
             namespace,
             options: options.clone(),
@@ -124,10 +130,32 @@ impl Issuer {
         Ok(server)
     }
 
+    /// None unless the cluster confines nodes: a bound token dies with its Node, and Kubernetes 1.30 issues none.
+    async fn node_to_bind(&self) -> Result<Option<BoundObjectReference>> {
+        if self.options.service_account != PLUGINS_ACCOUNT {
+            return Ok(None);
+        }
+        let policies = Api::<ValidatingAdmissionPolicy>::all(self.client.clone());
+        let policy = policies.get_metadata_opt(CONFINEMENT).await.with_context(|| {
+            format!(
+                "cannot get a token from {}, since the admission policy {CONFINEMENT} cannot be read (apply this \
+                 release's chart; for the file store pass --no-cluster)",
+                self.config.cluster_url
+            )
+        })?;
+        Ok(policy.map(|_| BoundObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Node".into()),
+            name: Some(self.node.clone()),
+            uid: None,
+        }))
+    }
+
     async fn token(&self, params: &PostParams) -> Result<String> {
         let account = &self.options.service_account;
         let mut request = TokenRequest::default();
         request.spec.expiration_seconds = Some(self.options.token_lifetime.as_secs().try_into()?);
+        request.spec.bound_object_ref = self.node_to_bind().await?;
         let remedy = || {
             format!(
                 "cannot get a token for the service account {}/{account} from {} (the Helm chart \
@@ -135,8 +163,7 @@ impl Issuer {
                 self.namespace, self.config.cluster_url
             )
         };
-        let reply = self
-            .accounts
+        let reply = Api::<ServiceAccount>::namespaced(self.client.clone(), &self.namespace)
             .create_token_request(account, params, &request)
             .await
             .with_context(remedy)?;

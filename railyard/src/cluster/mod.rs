@@ -2,10 +2,10 @@
 
 mod backoff;
 mod client;
-pub mod confirmed_leases;
 pub mod credential;
 pub mod events;
 pub mod holders;
+pub mod lease_index;
 pub mod leases;
 pub mod nad;
 pub mod pages;

@@ -5,12 +5,13 @@
 //! because it carries the API server's connections, the HTTP endpoints and the signals.
 
 use std::future::pending;
+use std::net::{IpAddr, SocketAddr};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use futures_util::FutureExt;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
@@ -25,6 +26,36 @@ const RUN_TIMEOUT: Duration = Duration::from_secs(300);
 const MIN_PAUSE: Duration = Duration::from_secs(1);
 /// The kubelet kills a pod 30 s after SIGTERM, unless the pod's spec says otherwise.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(25);
+
+/// The options of a process that runs tasks.
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// The address on which to serve metrics and health
+    #[arg(long, default_value = "127.0.0.1", value_name = "ADDRESS")]
+    listen: IpAddr,
+    /// The port of metrics and health; 0 for any free one, which the log then names
+    #[arg(long, default_value = "9478")]
+    port: u16,
+    /// The pause between two runs of a task
+    #[arg(long, default_value = "20s", value_name = "DURATION", value_parser = parse_interval)]
+    pub interval: Duration,
+}
+
+impl Options {
+    pub fn endpoints(&self) -> SocketAddr {
+        (self.listen, self.port).into()
+    }
+}
+
+fn parse_interval(text: &str) -> Result<Duration> {
+    let interval = humantime::parse_duration(text)?;
+    ensure!(
+        (Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&interval),
+        "use 100ms to 1h"
+    );
+    Ok(interval)
+}
 
 /// Work that is repeated. `C` is the context that all tasks of the process share.
 pub trait Task<C> {

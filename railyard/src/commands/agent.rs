@@ -1,16 +1,13 @@
 //! `railyard agent`.
 
-use std::net::IpAddr;
-use std::time::Duration;
-
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::global::Global;
 use crate::agent::{self, AgentSettings};
-use crate::cluster::credential;
+use crate::cluster::{credential, runner};
 use crate::host::node;
 use crate::report::ExitStatus;
-use crate::{resources, sweep};
+use crate::resources;
 
 /// Run this node's agent: offer VFs to the kubelet, keep the plugins' credential fresh, sweep, and serve metrics
 #[derive(Debug, clap::Args)]
@@ -20,15 +17,8 @@ Examples:
   railyard agent --node gpu-17 --device-config devices.json
   curl localhost:9478/metrics     also /healthz and /readyz")]
 pub struct Command {
-    /// The address on which to serve metrics and health
-    #[arg(long, default_value = "127.0.0.1", value_name = "ADDRESS")]
-    listen: IpAddr,
-    /// The port of metrics and health; 0 for any free one, which the log then names
-    #[arg(long, default_value = "9478")]
-    port: u16,
-    /// The pause between two runs of a task
-    #[arg(long, default_value = "20s", value_name = "DURATION", value_parser = parse_interval)]
-    interval: Duration,
+    #[command(flatten)]
+    service: runner::Options,
     /// Offer nothing to the kubelet, as beside another device plugin
     #[arg(long)]
     no_device_plugin: bool,
@@ -37,31 +27,21 @@ pub struct Command {
     no_node_labels: bool,
     #[command(flatten)]
     resources: resources::Options,
-    #[command(flatten)]
-    cluster_sweep: sweep::cluster::Options,
+
     #[command(flatten)]
     credential: credential::Options,
     #[command(flatten)]
     node: node::Options,
 }
 
-fn parse_interval(text: &str) -> Result<Duration> {
-    let interval = humantime::parse_duration(text)?;
-    ensure!(
-        (Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&interval),
-        "use 100ms to 1h"
-    );
-    Ok(interval)
-}
-
 impl Command {
     pub async fn run(self, global: &Global) -> Result<ExitStatus> {
         let settings = AgentSettings {
-            endpoints: (self.listen, self.port).into(),
-            interval: self.interval,
+            endpoints: self.service.endpoints(),
+            interval: self.service.interval,
             labels_node: !self.no_node_labels,
             device_plugin: (!self.no_device_plugin).then_some(self.resources),
-            cluster_sweep: self.cluster_sweep,
+
             credential: self.credential,
             node: self.node,
         };

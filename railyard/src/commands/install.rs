@@ -105,7 +105,7 @@ impl Command {
             return Ok(Vec::new());
         }
         let name = format!("{}\n", self.node.name()?);
-        let issuer = Issuer::new(&global.cluster, &self.credential).await?;
+        let issuer = Issuer::new(&global.cluster, &self.credential, &self.node.name()?).await?;
         let params = PostParams {
             dry_run: self.dry_run,
             field_manager: None,

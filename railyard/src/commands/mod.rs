@@ -2,6 +2,7 @@
 
 mod agent;
 mod check;
+mod controller;
 mod doctor;
 mod env;
 mod global;
@@ -52,6 +53,7 @@ enum Command {
     Install(install::Command),
     Uninstall(uninstall::Command),
     Agent(agent::Command),
+    Controller(controller::Command),
     #[command(subcommand)]
     Ip(ip::Command),
     Sweep(sweep::Command),
@@ -89,6 +91,7 @@ impl Cli {
             Command::Install(command) => command.run(&global).await,
             Command::Uninstall(command) => command.run(&global).await,
             Command::Agent(command) => command.run(&global).await,
+            Command::Controller(command) => command.run(&global).await,
             Command::Ip(command) => command.run(&global).await,
             Command::Sweep(command) => command.run(&global).await,
             Command::Migrate(command) => command.run(&global).await,

@@ -194,7 +194,7 @@ fn without_tor(tors: &[(&Tor, &str)], pfs: &[&PfAddress]) -> Option<Finding> {
 }
 
 fn orphans(entries: &[LeaseEntry]) -> Option<Finding> {
-    const REMEDY: &str = "the agents free them an hour later; if such a node is off, \
+    const REMEDY: &str = "the controller frees them an hour later; if such a node is off, \
                           `railyard ip release --node NAME --yes` does it now";
     let orphaned = entries
         .iter()

@@ -186,30 +186,34 @@ async fn sweep_store(
         .filter(|lease| is_released(&records, lease))
         .collect();
     let swept = if is_dry_run {
-        predict(allocator.list_with_liveness().await?)
+        allocator.list_with_liveness().await.map(predict)
     } else {
-        allocator.sweep().await?
+        allocator.sweep().await
     };
-    for (lease, reason) in &swept.unknown {
-        if !released.contains(&lease) && !is_unidentified(lease) {
-            sweep.note_lease(lease, Action::Kept, reason);
+    if let Ok(swept) = &swept {
+        for (lease, reason) in &swept.unknown {
+            if !released.contains(&lease) && !is_unidentified(lease) {
+                sweep.note_lease(lease, Action::Kept, reason);
+            }
+        }
+        for lease in &swept.freed {
+            sweep.note_lease(lease, Action::Freed, "its sandbox is gone");
+        }
+        let deleted = store.deleted.take();
+        for lease in released {
+            if !swept.freed.contains(lease) && (is_dry_run || deleted.contains(&lease.address_key))
+            {
+                sweep.note_lease(lease, Action::Freed, "its DEL was unfinished");
+            }
         }
     }
-    for lease in &swept.freed {
-        sweep.note_lease(lease, Action::Freed, "its sandbox is gone");
-    }
-    let deleted = store.deleted.take();
-    for lease in released {
-        if !swept.freed.contains(lease) && (is_dry_run || deleted.contains(&lease.address_key)) {
-            sweep.note_lease(lease, Action::Freed, "its DEL was unfinished");
-        }
-    }
+    // A release that the server keeps refusing must not keep a lost Lease from being put back.
     if let Some(known) = known {
         for repair in allocator.repair(known, is_dry_run).await? {
             note_repair(sweep, repair);
         }
     }
-    Ok(())
+    swept.map(drop)
 }
 
 fn note_repair(sweep: &mut NodeSweep, repair: Repair) {

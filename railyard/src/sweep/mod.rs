@@ -1,4 +1,4 @@
-//! The sweeps, which give back what dead pods held. `railyard sweep` runs them once, and the agent repeats them.
+//! The sweeps, which give back what dead pods held. `railyard sweep` runs them once, and the agent and the controller repeat them.
 //!
 //! Every delete names the revision that it was decided on, so sweeps may run twice, at once, or on a stale list.
 

@@ -116,7 +116,11 @@ impl ApiServer {
                 ErrorKind::Unauthorized,
                 "renew the credential in that kubeconfig",
             ),
-            // A migration's admission policy causes this 403. Only the text tells a policy from a missing right.
+            // Only the text tells the chart's confinement, a migration's policy and a missing right apart.
+            (StatusCode::FORBIDDEN, _) if why.contains("Policy 'railyard-leases'") => denied(
+                ErrorKind::Unauthorized,
+                "make the node's name in Leases that of its Node",
+            ),
             (StatusCode::FORBIDDEN, _) if why.contains("AdmissionPolicy") => {
                 denied(ErrorKind::TryLater, "wait for that policy to allow it")
             }

@@ -1,9 +1,9 @@
 //! The agent's periodic tasks, one to a file.
 
 pub mod calls;
-pub mod coordinator;
+
 pub mod credential;
-pub mod election;
+
 pub mod guids;
 pub mod labels;
 pub mod node_sweep;
