@@ -1,4 +1,4 @@
-//! The agent and `railyard ip list` on a cluster of 10,000 Leases and 1,000 Nodes, and a node of 256 VFs.
+//! The agent, the controller and `railyard ip list` on a cluster of 10,000 Leases and 1,000 Nodes, and a node of 256 VFs.
 //!
 //! The benchmark fails if a target is missed.
 #![allow(
@@ -20,9 +20,9 @@ use kube::api::PostParams;
 use kube::core::Request;
 use serde_json::{Value, json};
 use support::measure::{Figure, Samples, check_targets, peak_kib, timed};
-use support::operator::{Agent, Deployment, NODE, railyard};
+use support::operator::{Deployment, NODE, railyard};
 use support::tree::Tree;
-use support::{Pod, wait_until};
+use support::{Daemon, Pod, wait_until};
 
 const NODES: usize = 1000;
 const LEASES: usize = 10_000;
@@ -136,7 +136,7 @@ fn list_times(deployment: &Deployment) -> Samples {
 }
 
 /// Starts an agent with default settings. The worst case: the sandbox dies just after a run.
-fn seconds_to_free(deployment: &Deployment, tree: &Tree) -> (Agent, f64) {
+fn seconds_to_free(deployment: &Deployment, tree: &Tree) -> (Daemon, f64) {
     let pod = Pod::create();
     let result = deployment
         .plugin("ipam-whereabouts-rs", &config())
@@ -147,7 +147,7 @@ fn seconds_to_free(deployment: &Deployment, tree: &Tree) -> (Agent, f64) {
         .as_str()
         .unwrap()
         .trim_end_matches("/24");
-    let agent = Agent::start(
+    let agent = Daemon::start(
         tree.command(&deployment.node_command("agent --port 0 --kubelet-dir /run/kubelet")),
     );
     wait_until("the first run has ended", || {
@@ -210,7 +210,7 @@ fn allocation_times(tree: &Tree) -> Samples {
     times
 }
 
-fn idle_percent(agent: &Agent) -> f64 {
+fn idle_percent(agent: &Daemon) -> f64 {
     const SECONDS: u32 = 20;
     let hundredths = || {
         let stat = fs::read_to_string(format!("/proc/{}/stat", agent.id())).unwrap();
@@ -226,7 +226,7 @@ fn idle_percent(agent: &Agent) -> f64 {
 }
 
 /// Eight NADs of 256 ToRs in each of 100 namespaces, as where every tenant has a copy.
-fn add_tenants(deployment: &Deployment, agent: &Agent) {
+fn add_tenants(deployment: &Deployment, controller: &Daemon) {
     let cluster = &deployment.cluster;
     let nad = |rail: usize| {
         let tor = |tor| {
@@ -251,24 +251,25 @@ fn add_tenants(deployment: &Deployment, agent: &Agent) {
         );
         cluster.block_on(create_all(&cluster.client, &path, (0..8).map(nad)));
     }
-    let runs = || agent.runs("cluster-sweep", "ok");
+    let runs = || controller.runs("cluster-sweep", "ok");
     let before = runs();
-    wait_until("the agent has counted them", || runs() > before + 1.0);
-    assert!(agent.get("/metrics").1.contains("tor-7-255"));
+    wait_until("the controller has counted them", || runs() > before + 1.0);
+    assert!(controller.get("/metrics").1.contains("tor-7-255"));
 }
 
 fn main() -> ExitCode {
     let deployment = Deployment::installed();
     populate(&deployment);
     let lists = list_times(&deployment);
+    let controller = Daemon::start(deployment.controller_command(""));
     let tree = node_with_256_vfs();
     let (agent, seconds) = seconds_to_free(&deployment, &tree);
     let nad = format!("{}/rails", deployment.cluster.namespace);
     let used = &format!(
         r#"railyard_range_addresses{{range="10.8.1.0/24",space="",tor="tor-1",nads="{nad}",state="used"}}"#
     );
-    wait_until("the agent has counted every range", || {
-        agent.metric(used) == Some((LEASES / TORS) as f64)
+    wait_until("the controller has counted every range", || {
+        controller.metric(used) == Some((LEASES / TORS) as f64)
     });
     let calls = allocation_times(&tree);
     println!(
@@ -281,7 +282,7 @@ fn main() -> ExitCode {
     );
     let mebibytes = || peak_kib(agent.id()) as f64 / 1024.0;
     let without_tenants = mebibytes();
-    add_tenants(&deployment, &agent);
+    add_tenants(&deployment, &controller);
     check_targets(&[
         Figure::at_most(
             "The time of ip list against kubectl's",
@@ -298,11 +299,7 @@ fn main() -> ExitCode {
             calls.percentile("Allocate", 99),
             5.0,
         ),
-        Figure::at_most(
-            "The coordinating agent's peak resident MiB",
-            without_tenants,
-            30.0,
-        ),
+        Figure::at_most("The agent's peak resident MiB", without_tenants, 16.0),
         Figure::at_most(
             "The same, with 8 NADs of 256 ToRs in each of 100 namespaces",
             mebibytes(),

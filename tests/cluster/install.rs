@@ -15,7 +15,7 @@ use crate::site::{Site, readme_steps, type_in};
 /// Runs a command in the agent's container. The lab's API server cannot reach the kubelet, as `kubectl exec` needs.
 fn in_the_agent(command: &str) -> String {
     let container = sh(
-        "kubectl -n railyard get pods -o jsonpath={.items[0].status.containerStatuses[0].containerID}",
+        "kubectl -n railyard get pods -l app.kubernetes.io/name=railyard -o jsonpath={.items[0].status.containerStatuses[0].containerID}",
     );
     sh(&format!(
         "runc --root /run/containerd/runc/k8s.io exec {} {command}",
@@ -109,6 +109,19 @@ fn the_agent_gives_back_what_a_sandbox_held_that_died_without_a_del(site: &Site)
     });
 }
 
+fn the_controller_has_the_agent_put_a_vanished_lease_back(site: &Site, address: &str) {
+    type_in("kubectl -n railyard rollout status deployment railyard-controller --timeout 5m");
+    let indexes = "kubectl -n railyard get configmaps -l railyard.cni/lease-index -o yaml";
+    wait_until("the node's index has the Lease", || {
+        sh(indexes).contains(address)
+    });
+    let holders = site.holders();
+    sh(&format!(
+        "kubectl -n railyard delete lease {address} --wait=false"
+    ));
+    wait_until("the Lease is back", || site.holders() == holders);
+}
+
 fn the_node_is_labelled(site: &Site) {
     let labels = [
         ("railyard.cni/sriov", "true"),
@@ -159,6 +172,7 @@ fn the_readmes_steps_give_two_unprivileged_jobs_their_own_rails_until_they_are_d
     );
     the_agent_gives_back_what_a_sandbox_held_that_died_without_a_del(&site);
     the_node_is_labelled(&site);
+    the_controller_has_the_agent_put_a_vanished_lease_back(&site, &address);
 
     // The agent's pod takes its own token with it, as in an upgrade. The plugins' must still work.
     let select = |selector: Value| {
@@ -168,7 +182,9 @@ fn the_readmes_steps_give_two_unprivileged_jobs_their_own_rails_until_they_are_d
         ));
     };
     select(json!({"absent": "label"}));
-    type_in("kubectl -n railyard wait --for delete pods --all --timeout 3m");
+    type_in(
+        "kubectl -n railyard wait --for delete pods -l app.kubernetes.io/name=railyard --timeout 3m",
+    );
     pods.iter().for_each(RunningPod::delete);
     drop(pods);
     assert_eq!(site.holders(), [""; 0]);

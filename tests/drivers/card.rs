@@ -6,9 +6,9 @@ use std::fs;
 use serde_json::{Value, json};
 use support::device_plugin::Resource;
 use support::host::Vf;
-use support::operator::{Agent, Deployment, NODE, Run, railyard};
+use support::operator::{Deployment, NODE, Run, railyard};
 use support::rig::{Rig, address_in};
-use support::{Findings, Invocation, Pod, lab, sh, wait_until};
+use support::{Daemon, Findings, Invocation, Pod, lab, sh, wait_until};
 
 pub const GUID: &str = "02:40:00:ff:fe:00:00:01";
 const KUBELET_DIR: &str = "/run/kubelet";
@@ -110,7 +110,7 @@ impl Attached {
 
 /// The agent's device plugin, with no kubelet to register with.
 pub struct DevicePlugin {
-    pub agent: Agent,
+    pub agent: Daemon,
 }
 
 impl DevicePlugin {

@@ -179,7 +179,7 @@ fn a_rebind_holds_up_no_other_task_and_sigterm_waits_for_its_end() {
 
     plugin.wait_for_health("rail0", [false, true, true, true]);
     let agent = &mut plugin.agent;
-    for task in ["device-plugin", "election", "rdma-counters"] {
+    for task in ["device-plugin", "calls", "rdma-counters"] {
         let runs = || agent.runs(task, "ok") + agent.runs(task, "failed");
         let before = runs();
         wait_until(&format!("{task} has run again"), || runs() > before + 1.0);

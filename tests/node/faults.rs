@@ -7,8 +7,8 @@ use support::device_plugin::Resource;
 use support::host::{self, PfAddresses, SpareRail, Vf};
 use support::node::pods::RunningPod;
 use support::node::{node, offered, wait_for_both_rails, wait_for_offer};
-use support::operator::{Agent, Deployment, Run, railyard};
-use support::{Cluster, sh, wait_until};
+use support::operator::{Deployment, Run, railyard};
+use support::{Cluster, Daemon, sh, wait_until};
 
 use crate::status::{deploy, start_agent};
 
@@ -28,8 +28,8 @@ fn start_pods<'a>(cluster: &'a Cluster, name: &str, rails: &[&[&str]]) -> Vec<Ru
 
 fn after_a_restart_with_five_vfs_in_pods_all_eight_are_healthy(
     deployment: &Deployment,
-    agent: Agent,
-) -> Agent {
+    agent: Daemon,
+) -> Daemon {
     assert_eq!(host::rdma_devices().len(), 3);
     drop(agent);
     wait_for_both_rails(&deployment.cluster, [4, 0]);
@@ -86,7 +86,7 @@ fn vfs_in_pods_stay_in_a_resource_whose_selector_cannot_see_them(deployment: &De
         .exits(0, &["railyard.cni/rail0", "4 of 4"]);
 }
 
-fn the_kubelet_restarts_three_times(cluster: &Cluster, agent: &Agent, pod: &RunningPod) {
+fn the_kubelet_restarts_three_times(cluster: &Cluster, agent: &Daemon, pod: &RunningPod) {
     let registrations = || agent.log().matches("with the kubelet").count();
     let heartbeat = || {
         node(cluster)
@@ -127,7 +127,7 @@ fn the_kubelet_restarts_three_times(cluster: &Cluster, agent: &Agent, pod: &Runn
     });
 }
 
-fn one_pf_loses_its_carrier_and_regains_it(cluster: &Cluster, agent: &Agent) {
+fn one_pf_loses_its_carrier_and_regains_it(cluster: &Cluster, agent: &Daemon) {
     sh("ip link set rail1 down");
     wait_for_offer(cluster, "railyard.cni/rail1", [4, 0]);
     assert_eq!(offered(cluster, "railyard.cni/rail0"), [4, 4]);

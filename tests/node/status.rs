@@ -4,8 +4,8 @@ use std::sync::Once;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use support::node::{multus_stand_in, node};
-use support::operator::{Agent, Deployment};
-use support::{lab, wait_until};
+use support::operator::Deployment;
+use support::{Daemon, lab, wait_until};
 
 /// The chart's objects and the example's NADs, on a node whose network is the stand-in for Multus.
 pub fn deploy() -> Deployment {
@@ -27,6 +27,6 @@ pub fn deploy() -> Deployment {
 }
 
 /// Starts an agent that is not in a pod, which is quicker.
-pub fn start_agent(deployment: &Deployment, arguments: &str) -> Agent {
-    Agent::start(deployment.node_command(&format!("agent --port 0 {arguments}")))
+pub fn start_agent(deployment: &Deployment, arguments: &str) -> Daemon {
+    Daemon::start(deployment.node_command(&format!("agent --port 0 {arguments}")))
 }

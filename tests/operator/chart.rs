@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 use support::operator::{Deployment, PLUGIN_KUBECONFIG};
-use support::{Cluster, Pod, SpareServer, lab, sh, try_sh, wait_until};
+use support::{Cluster, Confinement, Pod, SpareServer, lab, sh, try_sh, wait_until};
 
 use crate::network;
 
@@ -161,10 +161,7 @@ fn the_chart_refuses_kube_system() {
 fn helm_installs_it_and_uninstalling_keeps_the_leases() {
     let (cluster, pod) = (Cluster::create(), Pod::create());
     let namespace = &cluster.namespace;
-    sh(
-        "kubectl delete --ignore-not-found clusterrole,clusterrolebinding,validatingadmissionpolicy,validatingadmissionpolicybinding \
-        railyard-agent railyard-plugins railyard-labels",
-    );
+    let _confinement = Confinement::left_to_helm();
     sh(&format!(
         "helm install railyard {} -n {namespace} --create-namespace --set upstreamNames={{sriov\\,sbr}} \
          --set apiServer.host=fd00::1 --set image.tag=2",
@@ -186,7 +183,7 @@ fn helm_installs_it_and_uninstalling_keeps_the_leases() {
 }
 
 #[test]
-fn neither_account_can_do_more_than_its_job() {
+fn no_account_can_do_more_than_its_job() {
     let deployment = Deployment::installed();
     let (own, agent) = (
         &deployment.cluster.namespace,
@@ -204,7 +201,11 @@ fn neither_account_can_do_more_than_its_job() {
         &format!("create serviceaccounts/railyard-plugins --subresource token -n {own}")
     ));
     assert!(!may(PLUGIN_KUBECONFIG, "get pods -n default"));
-    for kubeconfig in [PLUGIN_KUBECONFIG, &agent] {
+    assert!(!may(&agent, &format!("watch leases -n {own}")));
+    assert!(!may(&agent, &format!("create configmaps -n {own}")));
+    let controller = deployment.controller_kubeconfig().display().to_string();
+    assert!(!may(&controller, &format!("create leases -n {own}")));
+    for kubeconfig in [PLUGIN_KUBECONFIG, &agent, &controller] {
         let other_token =
             format!("create serviceaccounts/railyard-agent --subresource token -n {own}");
         for what in [
@@ -216,4 +217,60 @@ fn neither_account_can_do_more_than_its_job() {
             assert!(!may(kubeconfig, what), "{kubeconfig} may {what}");
         }
     }
+}
+
+#[test]
+fn nodes_are_confined_wherever_the_cluster_can_do_it() {
+    for (options, is_confined) in [
+        ("--kube-version v1.31.0", true),
+        ("--kube-version v1.31.2-gke.1172000", true),
+        ("--kube-version v1.30.9", false),
+        ("--set confineNodes=false", false),
+    ] {
+        let objects = made_with(options);
+        let agents = objects
+            .iter()
+            .find(|object| object["kind"] == "DaemonSet")
+            .unwrap();
+        let annotations = &agents["spec"]["template"]["metadata"]["annotations"];
+        assert_eq!(
+            annotations["railyard.cni/confined"],
+            is_confined.to_string()
+        );
+        let has_policy = objects
+            .iter()
+            .any(|object| object["metadata"]["name"] == "railyard-leases");
+        assert_eq!(has_policy, is_confined, "{options}");
+    }
+}
+
+#[test]
+fn the_plugins_requests_wait_in_their_own_priority_level() {
+    let (deployment, pod) = (Deployment::installed(), Pod::create());
+    let ipam = deployment
+        .plugin("ipam-whereabouts-rs", &network("10.1.0.0/24"))
+        .pod(&pod);
+    let series =
+        r#"^apiserver_flowcontrol_dispatched_requests_total{.*priority_level="railyard-plugins""#;
+    let dispatched = || {
+        sh(&format!(
+            "kubectl get --raw /metrics | grep '{series}' || true"
+        ))
+    };
+    let before = dispatched();
+    wait_until("the level has dispatched a request", || {
+        ipam.add().ok();
+        ipam.del().ok();
+        dispatched() != before
+    });
+}
+
+#[test]
+fn the_chart_refuses_an_agents_option_that_is_the_controllers() {
+    let refusal = try_sh(&format!(
+        "helm template railyard {} -n railyard --set agentArguments={{--grace=1m}}",
+        chart()
+    ))
+    .unwrap_err();
+    assert!(refusal.contains("controller.arguments"), "{refusal}");
 }

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
-use support::operator::{Deployment, PLUGIN_KUBECONFIG, manifest};
+use support::operator::{Deployment, PLUGIN_KUBECONFIG};
 use support::{Invocation, Pod, lab, sh, try_sh, wait_until};
 
 use crate::network;
@@ -135,9 +135,7 @@ fn a_token_that_died_with_its_account_is_replaced_before_its_date() {
         (503, 200)
     );
 
-    manifest(&deployment.cluster.namespace)
-        .iter()
-        .for_each(|object| deployment.apply_object(object));
+    deployment.apply_manifest();
     agent.wait_until_ready();
     assert_ne!(installed_token(), old);
     ipam(&deployment, &pod).add().ok();

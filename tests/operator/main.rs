@@ -1,4 +1,4 @@
-//! The `railyard` command, its agent and its chart, against etcd and kube-apiserver.
+//! The `railyard` command, its agent, its controller and its chart, against etcd and kube-apiserver.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod chart;
@@ -18,6 +18,7 @@ mod secrets;
 mod shutdown;
 mod stored_formats;
 mod uninstall;
+mod upgrade;
 
 use serde_json::{Value, json};
 

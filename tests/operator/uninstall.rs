@@ -63,7 +63,7 @@ fn it_refuses_while_a_pod_or_the_agent_runs_and_then_leaves_only_the_leases_and_
         |arguments: &str| Run::from_command(&mut on_node(&format!("uninstall {arguments}")));
     let labels = || world.get(NODES, NODE)["metadata"]["labels"].take();
 
-    let agent = support::operator::Agent::start(on_node("agent --port 0 --interval 100ms"));
+    let agent = support::Daemon::start(on_node("agent --port 0 --interval 100ms"));
     tree.resource("railyard.cni/ens1")
         .allocate(&[&vfs[0]])
         .unwrap();

@@ -5,8 +5,8 @@ use std::thread;
 
 use serde_json::{Value, json};
 use support::host::Vf;
-use support::operator::{Agent, Run, railyard};
-use support::{Findings, Invocation, Pod, lab, wait_until};
+use support::operator::{Run, railyard};
+use support::{Daemon, Findings, Invocation, Pod, lab, wait_until};
 
 struct Guest {
     pod: Pod,
@@ -59,7 +59,7 @@ impl Guest {
         })
     }
 
-    fn counter(&self, agent: &Agent, name: &str) -> Option<u64> {
+    fn counter(&self, agent: &Daemon, name: &str) -> Option<u64> {
         let start = format!(
             r#"railyard_pod_rdma_total{{namespace="default",pod="{}",interface="net1","#,
             self.pod.name
@@ -78,14 +78,14 @@ impl Guest {
 }
 
 /// This VM has no control plane, and the counters need none.
-fn start_agent() -> Agent {
+fn start_agent() -> Daemon {
     let kubeconfig = json!({
         "current-context": "none",
         "contexts": [{"name": "none", "context": {"cluster": "none"}}],
         "clusters": [{"name": "none", "cluster": {"server": "http://127.0.0.1:9"}}],
     });
     fs::write("/run/closed.kubeconfig", kubeconfig.to_string()).unwrap();
-    Agent::start(railyard(
+    Daemon::start(railyard(
         "agent --node lab --port 0 --interval 500ms --kubeconfig /run/closed.kubeconfig",
     ))
 }

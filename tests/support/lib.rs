@@ -6,8 +6,10 @@
 pub mod cgroup;
 mod cluster;
 mod cnitool;
+mod confinement;
 pub mod crowd;
 mod custom;
+mod daemon;
 pub mod device_plugin;
 pub mod disk;
 mod findings;
@@ -30,7 +32,9 @@ pub mod tree;
 
 pub use cluster::Cluster;
 pub use cnitool::Cnitool;
+pub use confinement::Confinement;
 pub use custom::definition;
+pub use daemon::Daemon;
 pub use findings::Findings;
 pub use invocation::{Invocation, Reply};
 pub use netns::Netns;

@@ -1,21 +1,17 @@
-//! The `railyard` command and its agent, with no more rights than the chart gives them.
+//! The `railyard` command, its agent and its controller, with no more rights than the chart gives them.
 
-use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::fs;
 use std::path::PathBuf;
-use std::process::{Child, Command, ExitStatus};
+use std::process::Command;
 
 use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::Api;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
-use serde_json::Value;
-use tempfile::{NamedTempFile, TempDir};
+use serde_json::{Value, json};
+use tempfile::TempDir;
 
-use crate::{Cluster, Invocation, lab, wait_until};
+use crate::{Cluster, Daemon, Invocation, confinement, lab, sh, unique, wait_until};
 
 /// The node's name in these tests, and in the lab's kubelet.
 pub const NODE: &str = "lab";
@@ -76,16 +72,19 @@ pub fn railyard(arguments: &str) -> Command {
 
 /// The objects of deploy/railyard.yaml, for another namespace.
 pub fn manifest(namespace: &str) -> Vec<Value> {
-    let text = fs::read_to_string(lab::repository("deploy/railyard.yaml")).unwrap();
-    let text = text.replace("namespace: railyard", &format!("namespace: {namespace}"));
-    let text = text.replace(
-        "serviceaccount:railyard:",
-        &format!("serviceaccount:{namespace}:"),
-    );
-    serde_saphyr::from_multiple(
-        &text.replace("--namespace=railyard", &format!("--namespace={namespace}")),
-    )
-    .unwrap()
+    let mut text = fs::read_to_string(lab::repository("deploy/railyard.yaml")).unwrap();
+    for before in [
+        "namespace: ",
+        "--namespace=",
+        "serviceaccount:",
+        "metadata.name: ",
+    ] {
+        text = text.replace(
+            &format!("{before}railyard"),
+            &format!("{before}{namespace}"),
+        );
+    }
+    serde_saphyr::from_multiple(&text).unwrap()
 }
 
 /// The chart's objects in a fresh namespace, and this machine as a node with empty CNI directories. One at a time.
@@ -96,12 +95,8 @@ pub struct Deployment {
 }
 
 impl Deployment {
-    /// Applies the manifest, and waits until its rights hold.
-    pub fn apply() -> Self {
-        let deployment = Self {
-            cluster: Cluster::create(),
-            directory: tempfile::tempdir().unwrap(),
-        };
+    /// The namespace and the node, for a test that installs the chart itself.
+    pub fn without_chart() -> Self {
         for directory in [
             "/etc/cni/net.d/railyard.d",
             "/var/lib/cni/railyard",
@@ -109,20 +104,30 @@ impl Deployment {
         ] {
             _ = fs::remove_dir_all(directory);
         }
-        for object in manifest(&deployment.cluster.namespace) {
-            deployment.apply_object(&object);
+        Self {
+            cluster: Cluster::create(),
+            directory: tempfile::tempdir().unwrap(),
         }
-        let administrator = fs::read_to_string(deployment.cluster.kubeconfig()).unwrap();
-        let (before_user, _) = administrator.split_once("user: {token:").unwrap();
-        let kubeconfig = format!(
-            "{before_user}user: {{token: {}}}}}]\n",
-            deployment.token_of("railyard-agent")
-        );
-        fs::write(deployment.agent_kubeconfig(), kubeconfig).unwrap();
+    }
+
+    /// Applies the manifest, and waits until its rights hold.
+    pub fn apply() -> Self {
+        let deployment = Self::without_chart();
+        deployment.apply_manifest();
+        deployment.set_agent_token(&deployment.token_of("railyard-agent"));
         wait_until("the agent's rights hold", || {
             deployment.on_node("install --dry-run").status == 0
         });
         deployment
+    }
+
+    /// Leaves out the [`confinement`], under which this machine could not play several nodes.
+    pub fn apply_manifest(&self) {
+        for object in manifest(&self.cluster.namespace) {
+            if !confinement::includes(&object) {
+                self.apply_object(&object);
+            }
+        }
     }
 
     /// The same, after `railyard install`.
@@ -176,6 +181,68 @@ impl Deployment {
             .token
     }
 
+    /// A token such as the agent's pod on this node has.
+    pub fn agent_token_on(&self, node: &str) -> String {
+        let (name, namespace) = (unique("agent-"), &self.cluster.namespace);
+        let spec = json!({"nodeName": node, "serviceAccountName": "railyard-agent", "containers": [{"name": "a", "image": "a"}]});
+        let metadata = json!({"name": name, "namespace": namespace});
+        self.apply_object(
+            &json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}),
+        );
+        sh(&format!(
+            "kubectl -n {namespace} create token railyard-agent --bound-object-kind Pod --bound-object-name {name}"
+        ))
+    }
+
+    /// The text of a kubeconfig with this token.
+    pub fn kubeconfig_with(&self, token: &str) -> String {
+        let administrator = fs::read_to_string(self.cluster.kubeconfig()).unwrap();
+        let (before_user, _) = administrator.split_once("user: {token:").unwrap();
+        format!("{before_user}user: {{token: {token}}}}}]\n")
+    }
+
+    /// Chooses the token of the node's commands and of the agents that start from now on.
+    pub fn set_agent_token(&self, token: &str) {
+        fs::write(self.agent_kubeconfig(), self.kubeconfig_with(token)).unwrap();
+    }
+
+    /// A new kubeconfig with the controller's service account.
+    pub fn controller_kubeconfig(&self) -> PathBuf {
+        let path = self.directory.path().join(unique("controller.kubeconfig-"));
+        fs::write(
+            &path,
+            self.kubeconfig_with(&self.token_of("railyard-controller")),
+        )
+        .unwrap();
+        path
+    }
+
+    /// `railyard controller`, as its pod would run it.
+    pub fn controller_command(&self, arguments: &str) -> Command {
+        let mut command = railyard(&format!(
+            "controller --port 0 -n {} {arguments}",
+            self.cluster.namespace
+        ));
+        command.env("KUBECONFIG", self.controller_kubeconfig());
+        command
+    }
+
+    /// Starts a controller whose tasks repeat quickly.
+    pub fn start_controller(&self, arguments: &str) -> Daemon {
+        Daemon::start(self.controller_command(&format!("--interval 200ms {arguments}")))
+    }
+
+    /// The nodes for which the controller has written an index of Leases, sorted.
+    pub fn indexed_nodes(&self) -> Vec<String> {
+        let nodes = sh(&format!(
+            "kubectl -n {} get configmaps -l railyard.cni/lease-index -o jsonpath={{.items[*].data.node}}",
+            self.cluster.namespace
+        ));
+        let mut nodes = Vec::from_iter(nodes.split_whitespace().map(str::to_owned));
+        nodes.sort();
+        nodes
+    }
+
     /// A kubeconfig with the agent's service account.
     pub fn agent_kubeconfig(&self) -> PathBuf {
         self.directory.path().join("agent.kubeconfig")
@@ -219,114 +286,7 @@ impl Deployment {
     }
 
     /// Starts an agent whose tasks repeat quickly.
-    pub fn start_agent(&self, arguments: &str) -> Agent {
-        Agent::start(self.node_command(&format!("agent --port 0 --interval 200ms {arguments}")))
-    }
-}
-
-/// A running agent, which ends with its value.
-#[derive(Debug)]
-pub struct Agent {
-    process: Child,
-    log: NamedTempFile,
-    address: String,
-}
-
-impl Agent {
-    /// Starts `railyard agent --port 0 ...`, and waits until it listens.
-    pub fn start(mut command: Command) -> Self {
-        let log = NamedTempFile::new().unwrap();
-        let process = command.stderr(File::create(&log).unwrap()).spawn().unwrap();
-        let mut agent = Self {
-            process,
-            log,
-            address: String::new(),
-        };
-        wait_until("the agent listens", || {
-            assert!(
-                agent.process.try_wait().unwrap().is_none(),
-                "the agent ended"
-            );
-            let log = agent.log();
-            let address = log
-                .split_once("serves http://")
-                .and_then(|(_, rest)| rest.split_once('\n'));
-            address
-                .map(|(address, _)| agent.address = address.to_owned())
-                .is_some()
-        });
-        agent
-    }
-
-    /// The agent's process ID.
-    pub fn id(&self) -> u32 {
-        self.process.id()
-    }
-
-    /// What the agent has logged.
-    pub fn log(&self) -> String {
-        fs::read_to_string(&self.log).unwrap()
-    }
-
-    /// A connection to its endpoints.
-    pub fn connect(&self) -> TcpStream {
-        TcpStream::connect(&self.address).unwrap()
-    }
-
-    /// The status and body of one of them.
-    pub fn get(&self, path: &str) -> (u16, String) {
-        let mut connection = self.connect();
-        write!(connection, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
-        let mut reply = String::new();
-        connection.read_to_string(&mut reply).unwrap();
-        let (head, body) = reply.split_once("\r\n\r\n").unwrap();
-        (
-            head.split(' ').nth(1).unwrap().parse().unwrap(),
-            body.to_owned(),
-        )
-    }
-
-    /// The value of one series, named with its labels as `/metrics` prints them.
-    pub fn metric(&self, series: &str) -> Option<f64> {
-        self.get("/metrics")
-            .1
-            .lines()
-            .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
-    }
-
-    /// How many runs of a task have ended with this outcome: `ok` or `failed`.
-    pub fn runs(&self, task: &str, outcome: &str) -> f64 {
-        self.metric(&format!(
-            r#"railyard_duty_passes_total{{duty="{task}",outcome="{outcome}"}}"#
-        ))
-        .unwrap_or_default()
-    }
-
-    /// Sends the agent a signal.
-    pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.id().cast_signed()), signal).unwrap();
-    }
-
-    /// Waits until the agent has exited.
-    pub fn exit_status(&mut self) -> ExitStatus {
-        wait_until("the agent has exited", || {
-            self.process.try_wait().unwrap().is_some()
-        });
-        self.process.wait().unwrap()
-    }
-
-    /// Waits until the last run of every task has succeeded.
-    pub fn wait_until_ready(&self) {
-        wait_until("the agent is ready", || self.get("/readyz").0 == 200);
-    }
-}
-
-impl Drop for Agent {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("the agent's log:\n{}", self.log());
-        }
-        _ = self.process.kill();
-        _ = self.process.wait();
+    pub fn start_agent(&self, arguments: &str) -> Daemon {
+        Daemon::start(self.node_command(&format!("agent --port 0 --interval 200ms {arguments}")))
     }
 }

@@ -12,8 +12,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::device_plugin::Resource;
-use crate::operator::{Agent, Deployment, Run, railyard};
-use crate::{sh, try_sh};
+use crate::operator::{Deployment, Run, railyard};
+use crate::{Daemon, sh, try_sh};
 
 /// A node's /sys, /run, kubelet's directory and device config.
 pub struct Tree {
@@ -171,11 +171,11 @@ impl Tree {
     }
 
     /// Starts an agent. No kubelet listens, so it serves its resources but is never ready.
-    pub fn start_agent(&self, deployment: &Deployment, arguments: &str) -> Agent {
+    pub fn start_agent(&self, deployment: &Deployment, arguments: &str) -> Daemon {
         let mut agent = deployment.node_command(&format!(
             "agent --port 0 --kubelet-dir /run/kubelet {arguments}"
         ));
-        Agent::start(self.command(agent.arg("--data-dir").arg(self.disk.path())))
+        Daemon::start(self.command(agent.arg("--data-dir").arg(self.disk.path())))
     }
 
     /// A resource of the agent that runs on this tree.

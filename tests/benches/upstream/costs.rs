@@ -1,15 +1,6 @@
-//! What calls, Leases and agents' watches cost the API server and etcd, by their own metrics.
+//! What calls and Leases cost the API server and etcd, by their own metrics.
 
-use std::time::Duration;
-
-use addresses::store::{Location, Query, Store, object};
-use futures_util::{StreamExt, stream};
-use kube::api::{ListParams, WatchParams};
-use kube::client::Body;
-use kube::config::Kubeconfig;
-use kube::core::Request;
-use kube::{Api, Client};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use addresses::store::{Location, Query, Store};
 use support::measure::Samples;
 use support::{crowd, in_parallel};
 
@@ -19,7 +10,7 @@ use crate::{Bench, Outcome};
 
 const ROUNDS: usize = 3;
 const PODS: u32 = 512;
-const WATCHES: u32 = 5000;
+
 const LEASES: u32 = 20_000;
 const API_SERVER: &str = "kubectl get --raw /metrics";
 const ETCD: &str = "curl --silent http://127.0.0.1:2379/metrics";
@@ -89,12 +80,12 @@ impl<'a> Meter<'a> {
         }
     }
 
-    fn bursts(&mut self, site: &Site, circumstance: &str) {
+    fn bursts(&mut self, site: &Site) {
         for _ in 0..ROUNDS {
             let calls = Vec::from_iter((0..PODS).map(|_| site.call(OURS, crowd::RANGE)));
             for verb in ["ADD", "DEL"] {
                 let burst = || _ = in_parallel(AT_ONCE, &calls, |call| call.run(verb).ok());
-                self.note(&format!("{verb}{circumstance}"), PODS, burst);
+                self.note(verb, PODS, burst);
             }
         }
     }
@@ -131,19 +122,7 @@ pub fn to_the_control_plane(bench: &Bench) -> Outcome {
             );
         }
 
-        meter.bursts(&site, "");
-        let watches = runtime.block_on(agents_watches(&server));
-        meter.bursts(&site, &format!(", {WATCHES} agents watching"));
-        let open = meter.read(
-            API_SERVER,
-            r#"apiserver_longrunning_requests{.*resource="leases".*scope="namespace".*}"#,
-        );
-        assert!(
-            open >= f64::from(WATCHES),
-            "the server has ended all but {open} watches"
-        );
-        drop(watches);
-        runtime.block_on(async { tokio::time::sleep(Duration::from_secs(1)).await });
+        meter.bursts(&site);
 
         let (store, span) = (location.open(), "10.64.1.0/24".parse().unwrap());
         for _ in 0..ROUNDS {
@@ -172,38 +151,4 @@ pub fn to_the_control_plane(bench: &Bench) -> Outcome {
             .collect(),
         Vec::new(),
     )
-}
-
-/// The watch that each node's agent keeps on its own Leases.
-async fn agents_watches(server: &Server) -> Vec<impl Sized + use<>> {
-    let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files).unwrap();
-    let client = Client::try_from(Kubeconfig::read_from(&server.kubeconfig).unwrap()).unwrap();
-    let leases = Api::<object::Object>::default_namespaced(client.clone());
-    let version = leases
-        .list(&ListParams::default().limit(1))
-        .await
-        .unwrap()
-        .metadata
-        .resource_version
-        .unwrap();
-    let watch = async |node: u32| {
-        let own =
-            WatchParams::default().labels(&object::selector(&Query::Node(format!("idle-{node}"))));
-        let request = Request::new(leases.resource_url())
-            .watch(&own, &version)
-            .unwrap();
-        let response = client.send(request.map(Body::from)).await.unwrap();
-        assert!(
-            response.status().is_success(),
-            "{:?}",
-            response.into_body().collect_bytes().await
-        );
-        response
-    };
-    stream::iter(0..WATCHES)
-        .map(watch)
-        .buffer_unordered(AT_ONCE)
-        .collect()
-        .await
 }

@@ -1,7 +1,9 @@
-//! `railyard ip`, `sweep` and `migrate`, and the agent's sweeps.
+//! `railyard ip`, `sweep` and `migrate`, the agent's sweep and the controller.
 
 mod birth;
 mod cluster_sweep;
+mod confinement;
+mod controller;
 mod export;
 mod import;
 mod ip;

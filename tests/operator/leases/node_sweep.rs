@@ -230,9 +230,11 @@ fn the_address_of_a_networks_master_is_kept_from_the_pods_of_other_nodes() {
 }
 
 #[test]
-fn the_agent_tells_a_pod_of_an_address_that_it_has_declined_and_lifts_the_exclusion_in_time() {
+fn the_agent_tells_a_pod_of_an_address_that_it_has_declined_and_the_controller_lifts_the_exclusion_in_time()
+ {
     let (world, config) = (World::create(), crate::network("10.1.0.0/24"));
-    let (agent, pod) = (world.start_agent(""), world.pod_on(NODE));
+    let (_agent, controller) = (world.start_agent(""), world.start_controller(""));
+    let pod = world.pod_on(NODE);
     let address = support::rig::address_in(&world.ipam(&config, &pod).add().ok());
     let declined = json!([{"address": address, "mac": "02:00:00:00:00:01"}]).to_string();
     world
@@ -246,7 +248,7 @@ fn the_agent_tells_a_pod_of_an_address_that_it_has_declined_and_lifts_the_exclus
             .iter()
             .any(|entry| entry.contains(&address))
     });
-    wait_for_runs(&agent, "cluster-sweep", 2);
+    wait_for_runs(&controller, "cluster-sweep", 2);
     world
         .as_administrator("ip list")
         .exits(0, &["excluded: 02:00:00:00:00:01 answers for it"]);

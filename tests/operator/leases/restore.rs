@@ -5,8 +5,8 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use serde_json::json;
-use support::operator::{Agent, NODE, PLUGIN_KUBECONFIG};
-use support::{Pod, SpareServer, sh, try_sh, wait_until};
+use support::operator::{NODE, PLUGIN_KUBECONFIG};
+use support::{Daemon, Pod, SpareServer, sh, try_sh, wait_until};
 
 use super::world::{World, only};
 
@@ -47,7 +47,7 @@ impl Drop for Etcd {
     }
 }
 
-fn recreated(agent: &Agent) -> f64 {
+fn recreated(agent: &Daemon) -> f64 {
     agent
         .metric(r#"railyard_sweep_changes_total{sweep="node",action="recreated"}"#)
         .unwrap_or_default()
@@ -66,7 +66,12 @@ fn the_agent_makes_the_lost_leases_again_whatever_the_servers_cache_says_and_doe
         "--etcd-servers-overrides=coordination.k8s.io/leases#{}",
         Etcd::URL
     )]);
-    for kubeconfig in [world.agent_kubeconfig(), PLUGIN_KUBECONFIG.into()] {
+    let controller_kubeconfig = world.controller_kubeconfig();
+    for kubeconfig in [
+        world.agent_kubeconfig(),
+        controller_kubeconfig.clone(),
+        PLUGIN_KUBECONFIG.into(),
+    ] {
         fs::write(
             &kubeconfig,
             fs::read_to_string(&kubeconfig)
@@ -87,18 +92,23 @@ fn the_agent_makes_the_lost_leases_again_whatever_the_servers_cache_says_and_doe
     world.ipam(&only("10.1.0.2"), &pods[1]).add().ok();
     world.ipam(&only("10.1.0.3"), &pods[2]).add().ok();
     let restore = "rm -r live; cp -r backup live";
-    let has_read_all = |agent: &Agent| agent.metric("railyard_node_addresses") == Some(3.0);
+    let has_read_all = |agent: &Daemon| agent.metric("railyard_node_addresses") == Some(3.0);
 
+    let start_controller =
+        || world.start_controller(&format!("--kubeconfig {}", controller_kubeconfig.display()));
+    let controller = start_controller();
+    wait_until("the node has its index", || world.indexed_nodes() == [NODE]);
     let agent = world.start_agent("--no-device-plugin");
     wait_until("the agent has read them", || has_read_all(&agent));
     etcd.restart_after(directory.path(), restore);
     wait_until("the agent has made both again", || recreated(&agent) == 2.0);
     assert!(exists("10.1.0.2") && exists("10.1.0.3"));
-    drop(agent);
+    drop((agent, controller));
 
     server.restart();
     server.wait_until_ready();
-    let agent = Agent::start(world.node_command("agent --port 0 --interval 1h --no-device-plugin"));
+    let agent =
+        Daemon::start(world.node_command("agent --port 0 --interval 1h --no-device-plugin"));
     wait_until("the agent has made a run", || {
         has_read_all(&agent) && agent.runs("node-sweep", "ok") == 1.0
     });
@@ -109,6 +119,7 @@ fn the_agent_makes_the_lost_leases_again_whatever_the_servers_cache_says_and_doe
         "the agent has made both again, long before its next run",
         || recreated(&agent) == 2.0,
     );
+    let _controller = start_controller();
     sh(&format!(
         "kubectl -s https://127.0.0.1:6444 -n {} delete lease 10.1.0.1",
         world.cluster.namespace

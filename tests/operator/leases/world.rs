@@ -7,8 +7,8 @@ use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, PostParams,
 };
 use serde_json::{Value, json};
-use support::operator::{Agent, Deployment, NODE};
-use support::{Invocation, Pod, manual, sh_json, try_sh, wait_until};
+use support::operator::{Deployment, NODE};
+use support::{Daemon, Invocation, Pod, manual, sh_json, try_sh, wait_until};
 
 /// An API version, a kind, and its plural.
 pub type Kind = (&'static str, &'static str, &'static str);
@@ -166,7 +166,7 @@ impl World {
     }
 
     /// The agent of another node.
-    pub fn agent_on(&self, node: &str, arguments: &str) -> Agent {
+    pub fn agent_on(&self, node: &str, arguments: &str) -> Daemon {
         self.start_agent(&format!(
             "--node {node} --data-dir {} {arguments}",
             data_dir(node)
@@ -249,7 +249,7 @@ pub fn holder(pod: &Pod) -> String {
 }
 
 /// Waits until a task has made whole runs that began after this call.
-pub fn wait_for_runs(agent: &Agent, task: &str, count: u8) {
+pub fn wait_for_runs(agent: &Daemon, task: &str, count: u8) {
     let before = agent.runs(task, "ok");
     wait_until("the task has run again", || {
         agent.runs(task, "ok") > before + f64::from(count)

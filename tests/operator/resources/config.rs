@@ -3,20 +3,20 @@
 use std::fs;
 
 use serde_json::json;
-use support::operator::{Agent, Deployment};
-use support::{sh, wait_until};
+use support::operator::Deployment;
+use support::{Daemon, sh, wait_until};
 
 use super::two_rails;
 
 const QUICK: &str = "--interval 100ms";
 
-fn healthy(agent: &Agent, resource: &str) -> Option<f64> {
+fn healthy(agent: &Daemon, resource: &str) -> Option<f64> {
     agent.metric(&format!(
         r#"railyard_resource_devices{{resource="{resource}",health="healthy"}}"#
     ))
 }
 
-fn wait_for_complaint(agent: &Agent, parts: &[&str]) {
+fn wait_for_complaint(agent: &Daemon, parts: &[&str]) {
     wait_until("the agent complains", || {
         parts
             .iter()

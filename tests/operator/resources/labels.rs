@@ -101,21 +101,8 @@ fn the_node_is_labelled_with_each_rails_tor_and_resources_can_be_named_after_it(
 #[test]
 fn the_agents_account_can_change_only_its_own_labels_on_its_own_node() {
     let deployment = Deployment::installed();
-    let (_node, namespace) = (
-        NodeObject::create(&deployment),
-        &deployment.cluster.namespace,
-    );
-    let token_on = |node: &str| {
-        let spec = json!({"nodeName": node, "serviceAccountName": "railyard-agent", "containers": [{"name": "a", "image": "a"}]});
-        let metadata = json!({"name": node, "namespace": namespace});
-        deployment.apply_object(
-            &json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}),
-        );
-        sh(&format!(
-            "kubectl -n {namespace} create token railyard-agent --bound-object-kind Pod --bound-object-name {node}"
-        ))
-    };
-    let (own, other) = (token_on(NODE), token_on("elsewhere"));
+    let _node = NodeObject::create(&deployment);
+    let [own, other] = [NODE, "elsewhere"].map(|node| deployment.agent_token_on(node));
     let patch = |token: &str, patch: Value| {
         try_sh(&format!(
             "kubectl --token {token} patch node {NODE} --dry-run=server --type merge -p '{patch}'"

@@ -3,9 +3,9 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use support::operator::{Agent, NODE, Run};
+use support::operator::{NODE, Run};
 use support::tree::Tree;
-use support::{Findings, Pod, lab, sh, wait_until};
+use support::{Daemon, Findings, Pod, lab, sh, wait_until};
 
 use super::two_rails;
 use crate::leases::world::{NADS, NODES, World, wait_for_runs};
@@ -29,12 +29,12 @@ fn apply_examples(world: &World, old: &str, new: &str) {
     }
 }
 
-fn start_agent(world: &World, tree: &Tree) -> Agent {
+fn start_agent(world: &World, tree: &Tree) -> Daemon {
     tree.start_agent(world, "--interval 100ms")
 }
 
 /// The healthy VFs of each rail, once the agent has looked again.
-fn healthy(agent: &Agent) -> [Option<f64>; 2] {
+fn healthy(agent: &Daemon) -> [Option<f64>; 2] {
     wait_for_runs(agent, "node-labels", 2);
     let runs = || agent.runs("device-plugin", "ok") + agent.runs("device-plugin", "failed");
     let before = runs();
@@ -61,6 +61,7 @@ fn on_node(world: &World, tree: &Tree, arguments: &str) -> std::process::Command
 fn a_mistake_in_the_nads_takes_no_rail_off_the_node_even_if_the_agent_restarts_and_an_event_names_it()
  {
     let (world, tree) = example_node();
+    let _controller = world.start_controller("");
     let mut agent = start_agent(&world, &tree);
     assert_eq!(healthy(&agent), [Some(4.0); 2]);
     for (old, new, named) in [
@@ -166,7 +167,7 @@ fn pods_get_the_new_racks_subnet_as_soon_as_the_agent_sees_the_nodes_label_chang
             .to_owned()
     };
     world.put(NODES, NODE, json!({"metadata": {"labels": {"rack": "7"}}}));
-    let agent = Agent::start(
+    let agent = Daemon::start(
         world.node_command("agent --port 0 --interval 1h --no-device-plugin --no-node-labels"),
     );
     wait_until("the agent has looked once", || {
