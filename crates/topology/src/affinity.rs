@@ -18,11 +18,14 @@ pub struct Affinity(BTreeMap<PciAddress, Vec<usize>>);
 
 impl Affinity {
     /// Pairs these PFs with the node's GPUs.
-    pub fn from_sysfs(sysfs: &Sysfs, pfs: impl IntoIterator<Item = PciAddress>) -> Result<Self> {
-        let gpus: Vec<Bridges> = sysfs
-            .gpus()?
-            .into_iter()
-            .map(|gpu| sysfs.bridges_above(gpu))
+    pub fn from_sysfs(
+        sysfs: &Sysfs,
+        gpus: &[PciAddress],
+        pfs: impl IntoIterator<Item = PciAddress>,
+    ) -> Result<Self> {
+        let gpus: Vec<Bridges> = gpus
+            .iter()
+            .map(|&gpu| sysfs.bridges_above(gpu))
             .collect::<Result<_>>()?;
         // The ports of one card stay together, so that a GPU gets each of its planes.
         let mut cards: BTreeMap<Bridges, Vec<PciAddress>> = BTreeMap::new();

@@ -23,6 +23,7 @@ pub use device::{AuxiliaryName, DeviceId, PciAddress};
 pub use files::Vdpa;
 pub use mount::PrivateMount;
 pub use partition::Partition;
+pub use pci::PciDevices;
 pub use pci_id::PciId;
 pub use rdma::Gid;
 pub use sysfs::{Sysfs, SysfsFunction};

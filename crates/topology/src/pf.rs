@@ -7,14 +7,7 @@ use anyhow::{Context, Result, ensure};
 use crate::sysfs::entries;
 use crate::{PciAddress, Sysfs, SysfsFunction};
 
-const NETWORK_CLASS: &str = "0x02";
-
 impl Sysfs {
-    /// The PCI network controllers that are not VFs, whether or not they can have any.
-    pub fn physical_functions(&self) -> Result<Vec<PciAddress>> {
-        self.pci_devices(|id, class| class.starts_with(NETWORK_CLASS) && !self.is_vf(id))
-    }
-
     /// The scalable functions of a PF.
     pub fn scalable_functions(&self, pf: PciAddress) -> Result<Vec<SysfsFunction>> {
         let children = entries(&self.directory_of(&pf.into()))?

@@ -24,7 +24,7 @@ impl Command {
         let node = HostDevices::open()?;
         let inventory = inventory::observe(&node)?;
         let mut devices = Vec::new();
-        for (number, address) in node.sysfs.gpus()?.into_iter().enumerate() {
+        for (number, address) in node.sysfs.pci_devices()?.gpus.into_iter().enumerate() {
             devices.push(TreeDevice::new(
                 &node.sysfs,
                 address,

@@ -38,7 +38,8 @@ pub fn refresh(earlier: &Inventory, node: &HostDevices, tors: &Placements) -> Re
     };
     let mut inventory = Inventory::default();
     let mut found = Vec::new();
-    for address in sysfs.physical_functions()? {
+    let pci_devices = sysfs.pci_devices()?;
+    for address in pci_devices.physical_functions {
         // A VF that is being removed first loses its link to the PF, and then looks like a PF.
         if recent_functions(earlier).any(|old| old.id == address.into()) {
             continue;
@@ -62,7 +63,7 @@ pub fn refresh(earlier: &Inventory, node: &HostDevices, tors: &Placements) -> Re
         }
         inventory.pfs.insert(address, pf);
     }
-    for address in sysfs.accelerators()? {
+    for address in pci_devices.accelerators {
         let pf = observation.pf(address, tors);
         found.push(observation.function(address.into(), Kind::Accelerator, &pf, None));
     }
@@ -71,7 +72,7 @@ pub fn refresh(earlier: &Inventory, node: &HostDevices, tors: &Placements) -> Re
         .filter(|function| function.number.is_some())
         .map(|function| function.pf.address)
         .collect();
-    let affinity = Affinity::from_sysfs(sysfs, parents)?;
+    let affinity = Affinity::from_sysfs(sysfs, &pci_devices.gpus, parents)?;
     for mut function in found {
         if let Some(number) = function.number {
             function.gpu = affinity.gpu_of(function.pf.address, number);
@@ -187,6 +188,17 @@ impl Observation<'_> {
             id.clone()
         };
         let pci_id = |file: &str| sysfs.attribute(&on_pci, file)?.try_into().ok();
+        // These never change, and an idle agent spends most of its time opening files.
+        let (vendor, device, acpi_index) = match earlier {
+            Some(old) if old.vendor.and(old.device).is_some() && old.pf.address == pf.address => {
+                (old.vendor, old.device, old.acpi_index.clone())
+            }
+            _ => (
+                pci_id("vendor"),
+                pci_id("device"),
+                sysfs.attribute(&id, "acpi_index"),
+            ),
+        };
         let driver = sysfs.driver(&id).ok().flatten();
         let first_seen = earlier.map_or_else(Instant::now, |old| old.first_seen);
 
@@ -243,9 +255,9 @@ impl Observation<'_> {
             kind,
             pf: Arc::clone(pf),
             number,
-            vendor: pci_id("vendor"),
-            device: pci_id("device"),
-            acpi_index: sysfs.attribute(&id, "acpi_index"),
+            vendor,
+            device,
+            acpi_index,
             p_key: p_key.or_else(|| earlier?.p_key),
             vdpa: self.vdpa.get(&id).cloned(),
             has_rdma: has_rdma || had_rdma,
