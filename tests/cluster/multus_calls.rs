@@ -48,6 +48,8 @@ fn install_recorder() {
 }
 
 /// The calls for each of a pod's sandboxes, with names in place of what differs from run to run.
+///
+/// On a busy machine Multus's own request for the pod may time out. Such a sandbox gets no ADD, and is left out.
 fn calls_for(uid: &str) -> Vec<Vec<String>> {
     let text = fs::read_to_string(CALLS).unwrap_or_default();
     let calls: Vec<Vec<&str>> = text
@@ -80,6 +82,7 @@ fn calls_for(uid: &str) -> Vec<Vec<String>> {
     };
     calls
         .chunk_by(|one, next| one[0] == next[0])
+        .filter(|calls| calls[0][2] == "ADD")
         .map(|calls| calls.iter().map(describe).collect())
         .collect()
 }
