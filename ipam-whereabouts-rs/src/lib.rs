@@ -8,7 +8,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use addresses::ReleaseOptions;
-use addresses::config::{Addressing, CompatMode, IN_SWEEP, IpamSection, IpamSettings, NODE_NAME};
+use addresses::config::{
+    Addressing, CompatMode, IN_SWEEP, IpamSection, IpamSettings, NODE_NAME, PfSelector, Reserve,
+};
 use anyhow::Result;
 use cni::{Call, Plugin};
 use model::{Attachment, ErrorKind, NetworkResult, WithKind};
@@ -49,7 +51,16 @@ impl Plugin for Whereabouts {
     async fn del(&self, call: &Call, attachment: &Attachment, _: Option<&Path>) -> Result<()> {
         let section = IpamSection::salvage(&call.config, compat_mode(call))?;
         let settings = start_logging(call, &section)?;
+        let device = match section.reserve() {
+            Reserve::Device => call
+                .config
+                .decode()
+                .and_then(|pf: PfSelector| pf.reserving_device())
+                .ok(),
+            Reserve::Pod => None,
+        };
         let options = ReleaseOptions {
+            device,
             was_allocated: call.config.get("prevResult").is_some(),
             is_in_container: call.environment.get(IN_SWEEP).is_some(),
         };

@@ -1,7 +1,8 @@
 //! Parsing what a CNI call asks for. A pod's author controls the addresses and gateways.
 
 use addresses::config::{
-    AddressRequest, Addressing, List, MAX_ADDRESSES, PfSelector, RequestedAddress, parse_address,
+    AddressRequest, Addressing, List, MAX_ADDRESSES, PfSelector, RequestedAddress, Reserve,
+    parse_address,
 };
 use anyhow::{Context, Result, ensure};
 use cni::{Call, Declined};
@@ -47,9 +48,9 @@ pub fn parse_request(call: &Call) -> Result<AddressRequest> {
     })
 }
 
-/// `deviceID` and `master` belong to the calling plugin, so they are read only if the PF chooses the range.
+/// `deviceID` and `master` belong to the calling plugin, so they are read only if the addresses depend on them.
 pub fn parse_pf_selector(call: &Call, addressing: &Addressing) -> Result<PfSelector> {
-    if addressing.needs_pf() {
+    if addressing.needs_pf() || addressing.reserve == Reserve::Device {
         call.config.decode()
     } else {
         Ok(PfSelector::default())

@@ -18,6 +18,7 @@ mod pod_author;
 mod proxy;
 mod ranges;
 mod requested;
+mod reserved;
 mod rig;
 mod scale;
 mod secrets;

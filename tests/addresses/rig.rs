@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use addresses::deadline::Deadline;
 use addresses::lease::{AddressKey, Lease};
-use addresses::node::{Identity, LocalNode};
+use addresses::node::{DeviceRecord, DeviceState, Identity, LocalNode, NodeState};
 use addresses::protocol::{Allocator, Repair, Session, Sweep};
 use addresses::store::{AnyStore, Location, Query};
 use serde_json::{Value, json};
@@ -131,45 +131,60 @@ impl Rig {
         });
     }
 
-    /// The node's sweep, as the agent runs it: through the plugins' kubeconfig.
-    pub fn sweep(&self, node: &str) -> anyhow::Result<Sweep> {
+    /// Works on a node's records and the store as the agent does, through the plugins' kubeconfig.
+    pub fn on_node<T>(
+        &self,
+        node: &str,
+        work: impl AsyncFnOnce(Allocator<'_, AnyStore, Deadline, LocalNode>) -> T,
+    ) -> T {
         let (location, wait) = (
             self.location(|_| self.kubeconfig()),
             Duration::from_secs(30),
         );
         let identity = Identity::for_this_machine(node.into()).unwrap();
-        let (store, node) = (
-            location.open(),
-            LocalNode::new(identity, &self.data_dir(node), location, wait),
-        );
-        block_on(async {
-            Allocator::new(&store, &Deadline::after(wait), &node)
-                .sweep()
-                .await
-        })
+        let store = location.open();
+        let node = LocalNode::new(identity, &self.data_dir(node), location, wait);
+        block_on(async { work(Allocator::new(&store, &Deadline::after(wait), &node)).await })
+    }
+
+    /// The node's sweep.
+    pub fn sweep(&self, node: &str) -> anyhow::Result<Sweep> {
+        self.on_node(node, async |allocator| allocator.sweep().await)
     }
 
     /// The repair that follows it.
     pub fn repair(&self, node: &str) -> anyhow::Result<Vec<Repair>> {
-        let (location, wait) = (
-            self.location(|_| self.kubeconfig()),
-            Duration::from_secs(30),
-        );
-        let (identity, own) = (
-            Identity::for_this_machine(node.into()).unwrap(),
-            Query::Node(node.into()),
-        );
-        let (store, node) = (
-            location.open(),
-            LocalNode::new(identity, &self.data_dir(node), location, wait),
-        );
-        block_on(async {
-            let deadline = Deadline::after(wait);
-            let allocator = Allocator::new(&store, &deadline, &node);
-            allocator
-                .repair(&allocator.session.list(&own).await?, false)
-                .await
+        self.on_node(node, async |allocator| {
+            let known = allocator.session.list(&Query::Node(node.into())).await?;
+            allocator.repair(&known, false).await
         })
+    }
+
+    /// Gives back all of a device's addresses that no pod uses.
+    pub fn give_back(&self, node: &str, device: &str) -> anyhow::Result<()> {
+        self.on_node(node, async |allocator| {
+            for record in allocator.devices()? {
+                let own = record.holder.device.to_string() == device;
+                for reservation in record.reservations.iter().filter(|_| own) {
+                    allocator
+                        .release_from_device(&record.holder.device, &reservation.address_key)
+                        .await?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Rewrites a device's record, if it has one. No call may be working on the device.
+    pub fn edit_device(&self, node: &str, device: &str, edit: impl FnOnce(&mut DeviceRecord)) {
+        self.on_node(node, async |Allocator { node, .. }| {
+            if let DeviceState::Recorded(mut record) =
+                node.load_device(&device.parse().unwrap()).unwrap()
+            {
+                edit(&mut record);
+                node.save_device(&record).unwrap();
+            }
+        });
     }
 
     /// The records, locks and drafts of every node.

@@ -94,7 +94,7 @@ fn the_agent_gives_back_what_a_sandbox_held_that_died_without_a_del(site: &Site)
         .into_iter()
         .find(|vf| vf.rdma_device().is_some())
         .unwrap();
-    let mut config = lab::json_file("conf-examples/two-rails.conflist")["plugins"][0].take();
+    let mut config = lab::two_rails_without_reserve()["plugins"][0].take();
     (config["name"], config["deviceID"], config["vlan"]) =
         (json!("rails"), json!(vf.address), json!(240));
     Invocation::for_program(format!("{BIN_DIR}/cni-sriov-rdma").into(), &config)
@@ -153,7 +153,10 @@ fn the_readmes_steps_give_two_unprivileged_jobs_their_own_rails_until_they_are_d
         .each_ref()
         .map(|pod| the_job_runs_unprivileged_on_its_own_rails(pod, &idle));
     assert_eq!(BTreeSet::from_iter(devices.iter().flatten()).len(), 4);
-    assert_eq!(site.holders().len(), 4);
+    wait_until(
+        "the Leases name the pods, and the idle VFs have theirs",
+        || site.holders().len() == 4 && site.railyard.holders().len() == 2 + 8,
+    );
     if Multus::chosen() != Multus::StandIn {
         multus_publishes_each_rails_address_and_rdma_device(&pods[0], &devices[0]);
     }
@@ -185,10 +188,23 @@ fn the_readmes_steps_give_two_unprivileged_jobs_their_own_rails_until_they_are_d
     type_in(
         "kubectl -n railyard wait --for delete pods -l app.kubernetes.io/name=railyard --timeout 3m",
     );
+    let (taken, last) = (site.railyard.leases(), Pod::create());
+    let mut config = lab::json_file("conf-examples/two-rails.conflist")["plugins"][0].take();
+    (config["name"], config["ipam"]["reserve"], config["master"]) =
+        (json!("rails"), json!("pod"), json!("rail0"));
+    let ipam = Invocation::for_program(format!("{BIN_DIR}/ipam-whereabouts-rs").into(), &config)
+        .pod(&last);
+    ipam.add().ok();
+    ipam.del().ok();
     pods.iter().for_each(RunningPod::delete);
     drop(pods);
-    assert_eq!(site.holders(), [""; 0]);
+    assert_eq!(
+        site.railyard.leases(),
+        taken,
+        "the VFs keep their addresses"
+    );
     assert_eq!(host::snapshot(), idle);
     select(json!({"absent": null}));
     type_in("kubectl -n railyard rollout status daemonset railyard --timeout 5m");
+    wait_until("no Lease names a pod", || site.holders().is_empty());
 }

@@ -89,6 +89,8 @@ fn the_rest_of_the_range_is_free_and_no_more() {
 #[test]
 fn no_address_is_given_twice_or_lost_while_a_pod_comes_and_one_goes_at_each_step() {
     let site = Site::installed();
+    // The way back needs NADs that whereabouts can read, and no address that a VF keeps.
+    type_in("kubectl delete -f conf-examples/two-rails.nad.yaml");
     let manifest = install_whereabouts();
     fs::copy(lab::upstream("macvlan"), format!("{BIN_DIR}/macvlan")).unwrap();
     apply(&[nad("legacy", None, &network())]);

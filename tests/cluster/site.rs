@@ -58,12 +58,12 @@ impl Site {
         site
     }
 
-    /// The holders of pods' addresses. The agent also excludes each PF's.
+    /// The holders of pods' addresses. The agent also excludes each PF's, and takes one for each idle VF.
     pub fn holders(&self) -> Vec<String> {
         self.railyard
             .holders()
             .into_iter()
-            .filter(|holder| holder != "excluded")
+            .filter(|holder| holder != "excluded" && !holder.starts_with(&format!("{NODE}/")))
             .collect()
     }
 }

@@ -10,7 +10,7 @@ use support::{Findings, Invocation, Pod, lab};
 
 /// The two-rail example, with each PF's address as its ToR's gateway, so that one answers.
 pub fn network() -> Value {
-    let mut network = lab::json_file("conf-examples/two-rails.conflist");
+    let mut network = lab::two_rails_without_reserve();
     for (tor, gateway) in [(0, "192.168.8.1"), (1, "192.168.9.1")] {
         network["plugins"][0]["ipam"]["tors"][tor]["gateway"] = gateway.into();
     }

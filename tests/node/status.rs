@@ -14,9 +14,12 @@ pub fn deploy() -> Deployment {
         multus_stand_in::start(&lab::require("RAILYARD_BIN", "the built executables"))
     });
     let deployment = Deployment::apply();
-    lab::yaml_file("conf-examples/two-rails.nad.yaml")
-        .iter()
-        .for_each(|nad| deployment.apply_nad(nad));
+    // These tests follow addresses that end with their pods. The `cluster` suite runs the example as it is.
+    for mut nad in lab::yaml_file("conf-examples/two-rails.nad.yaml") {
+        let config = nad["spec"]["config"].as_str().unwrap();
+        nad["spec"]["config"] = config.replace(r#""reserve": "device","#, "").into();
+        deployment.apply_nad(&nad);
+    }
     // What an earlier test's agent offered must not be taken for this one's.
     let is_offered = |(name, amount): (String, Quantity)| name.contains('/') && amount.0 != "0";
     let allocatable = || node(&deployment.cluster).status?.allocatable;

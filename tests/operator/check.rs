@@ -20,7 +20,7 @@ fn check(text: impl AsRef<[u8]>) -> Findings {
 
 /// The two-rail example, with one key set. The path starts in `plugins`.
 fn with(path: &str, value: Value) -> Value {
-    let mut conflist = lab::json_file("conf-examples/two-rails.conflist");
+    let mut conflist = lab::two_rails_without_reserve();
     let (parent, key) = path.rsplit_once('/').unwrap();
     conflist["plugins"]
         .pointer_mut(&format!("/{parent}"))

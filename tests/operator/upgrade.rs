@@ -1,4 +1,4 @@
-//! `helm upgrade` from an earlier commit's chart, while pods hold addresses. The test plays the DaemonSet's part.
+//! Upgrading from an earlier commit while pods hold addresses. The tests play the DaemonSet's part.
 
 use std::fs;
 use std::path::Path;
@@ -6,8 +6,10 @@ use std::process::Command;
 
 use serde_json::json;
 use support::operator::{Deployment, NODE, PLUGIN_KUBECONFIG, Run};
-use support::{Confinement, Pod, lab, sh, try_sh, wait_until};
+use support::{Confinement, Daemon, Invocation, Pod, lab, sh, try_sh, wait_until};
 
+use crate::leases::reserved::reserving;
+use crate::leases::world::{World, only};
 use crate::network;
 
 #[test]
@@ -105,4 +107,67 @@ fn a_node_keeps_its_leases_through_the_upgrade_and_is_then_confined_and_its_old_
     sh(&format!(
         "helm uninstall railyard -n {namespace}; kubectl delete node {NODE}"
     ));
+}
+
+#[test]
+fn the_earlier_executables_neither_free_a_devices_address_nor_give_it_out() {
+    let old = lab::require("LAB_OLD_EXECUTABLES", "an earlier commit's executables");
+    let (world, [dead, other]) = (World::create(), [(); 2].map(|()| Pod::create()));
+    world.ipam(&reserving("10.1.0.1"), &dead).add().ok();
+    dead.crash();
+    let before = world.cluster.leases();
+    let old_ipam = |pod: &Pod| {
+        Invocation::for_program(
+            Path::new(&old).join("ipam-whereabouts-rs"),
+            &only("10.1.0.1"),
+        )
+        .pod(pod)
+    };
+    let old_railyard = |arguments: &str| {
+        let mut command = Command::new(Path::new(&old).join("railyard"));
+        command
+            .args(arguments.split(' '))
+            .args(["-n", &world.cluster.namespace])
+            .env("NODE_NAME", NODE)
+            .env("KUBECONFIG", world.cluster.kubeconfig());
+        command
+    };
+
+    for node in [NODE, "other"] {
+        old_ipam(&other)
+            .env("NODENAME", node)
+            .add()
+            .refused(110, &["unknown format"]);
+    }
+    for _with_and_without_its_record in 0..2 {
+        old_ipam(&dead).del().ok();
+    }
+    old_ipam(&dead)
+        .with("cniVersion", json!("1.1.0"))
+        .with_none_valid()
+        .run("GC")
+        .ok();
+    // The cluster's sweep would now free any other Lease at once.
+    world.set_out_of_service(NODE, true);
+    for arguments in [
+        "sweep --grace 0s",
+        "ip release --node lab --yes",
+        "ip unexclude 10.1.0.1",
+    ] {
+        Run::from_command(&mut old_railyard(arguments)).exits(0, &[]);
+    }
+    let agent = Daemon::start(old_railyard(
+        "agent --port 0 --interval 200ms --no-device-plugin --grace 0s",
+    ));
+    wait_until(
+        "the earlier agent has swept the node and the cluster",
+        || {
+            ["node-sweep", "cluster-sweep"]
+                .iter()
+                .all(|task| agent.runs(task, "ok") > 5.0)
+        },
+    );
+    let mut after = world.cluster.leases();
+    after.retain(|lease| lease.metadata.name.as_deref() == Some("10.1.0.1"));
+    assert_eq!(after, before);
 }

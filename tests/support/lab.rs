@@ -66,3 +66,11 @@ pub fn yaml_file(path: &str) -> Vec<Value> {
 pub fn json_file(path: &str) -> Value {
     serde_json::from_slice(&fs::read(repository(path)).unwrap()).unwrap()
 }
+
+/// The two-rail example without `reserve`, for the tests in which an address ends with its pod.
+pub fn two_rails_without_reserve() -> Value {
+    let mut conflist = json_file("conf-examples/two-rails.conflist");
+    let ipam = conflist["plugins"][0]["ipam"].as_object_mut().unwrap();
+    ipam.remove("reserve").unwrap();
+    conflist
+}

@@ -64,7 +64,7 @@ fn attach_to_both_rails(conflist: &Value, vf_index: usize) -> Attached {
 #[test]
 fn two_pods_get_both_rails_reach_each_other_and_give_everything_back() {
     let (_pfs, cluster, before) = (PfAddresses::add(), installed_cluster(), host::snapshot());
-    let mut conflist = lab::json_file("conf-examples/two-rails.conflist");
+    let mut conflist = lab::two_rails_without_reserve();
     conflist["plugins"][0]["vlan"] = json!(240);
     let pods = [0, 1].map(|vf_index| attach_to_both_rails(&conflist, vf_index));
 
@@ -158,7 +158,7 @@ fn bad_input_is_named_and_leaves_no_vf_moved_and_no_lease() {
         Pod::create(),
     );
     pod.netns.sh("ip link add taken type veth");
-    let mut config = lab::json_file("conf-examples/two-rails.conflist")["plugins"][0].clone();
+    let mut config = lab::two_rails_without_reserve()["plugins"][0].clone();
     (config["cniVersion"], config["name"], config["deviceID"]) =
         ("1.0.0".into(), "rails".into(), Vf::new(0, 0).address.into());
     let good = Invocation::new("cni-sriov-rdma", &config).pod(&pod);

@@ -3,8 +3,8 @@
 use std::fs;
 
 use k8s_openapi::api::core::v1::Pod as PodObject;
-use kube::Api;
 use kube::api::PostParams;
+use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use support::host::{self, PfAddresses, Vf};
 use support::{Cluster, Cnitool, Pod, lab};
@@ -65,7 +65,13 @@ fn every_conflist_and_every_nad_attaches_and_detaches_a_pod() {
         network.run("del", &pod).unwrap();
     }
     assert_eq!(host::snapshot(), before);
-    assert_eq!(cluster.holders(), [""; 0]);
+    // All three networks of the two-rail examples gave the VF's one address, and it keeps that.
+    let leases = cluster.leases();
+    let devices = leases
+        .iter()
+        .map(|lease| &lease.annotations()["railyard.cni/device"]);
+    assert_eq!(Vec::from_iter(devices), [&Vf::new(0, 3).address]);
+    fs::remove_dir_all("/var/lib/cni/railyard/ipam/devices").unwrap();
 }
 
 #[test]

@@ -18,7 +18,7 @@ fn eight_rails_come_and_go_within_a_tenth_of_a_cpu_and_50_mib() {
         host::snapshot(),
         Pod::create(),
     );
-    let plugins = lab::json_file("conf-examples/two-rails.conflist")["plugins"].take();
+    let plugins = lab::two_rails_without_reserve()["plugins"].take();
     let chain = |(number, vf): (usize, &Vf)| {
         [&plugins[0], &plugins[1]].map(|plugin| {
             let config = merged(

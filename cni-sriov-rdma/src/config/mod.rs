@@ -47,7 +47,8 @@ const KEYS: [&str; 21] = [
     "logFile",
 ];
 /// The IPAM's keys that decide which address a pod gets, and where its traffic goes.
-const IPAM_KEYS: [&str; 8] = [
+const IPAM_KEYS: [&str; 9] = [
+    "reserve",
     "range",
     "range_start",
     "range_end",

@@ -2,12 +2,14 @@
 
 use std::fmt::{self, Display};
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::SystemTime;
 
 use ipnetwork::IpNetwork;
 use model::Pod;
 use sandbox::{Owner, Sandbox, hex_digest};
 use serde::{Deserialize, Serialize};
+use topology::DeviceId;
 
 /// An address in an address space: what a Lease's name stands for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -93,6 +95,32 @@ impl Display for PodHolder {
     }
 }
 
+/// A node's device, which keeps its addresses from one pod to the next.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeviceHolder {
+    /// The device.
+    pub device: DeviceId,
+    /// The node's name.
+    pub node: String,
+    /// The node's machine ID, if any.
+    pub machine_id: Option<String>,
+    /// The ID in the node's firmware, if any.
+    pub product_uuid: Option<String>,
+    /// The boot in which this was written.
+    pub boot_id: String,
+    /// The `dataDir` that has the device's record. Only whoever works on that record may change the Lease.
+    pub data_dir: PathBuf,
+    /// The attachment that was last known to have the device.
+    pub user: Option<PodHolder>,
+}
+
+impl Display for DeviceHolder {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}/{}", self.node, self.device)
+    }
+}
+
 /// An address of a node's PF.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PfAddress {
@@ -109,6 +137,8 @@ pub struct PfAddress {
 pub enum Holder {
     /// A pod's interface.
     Pod(Box<PodHolder>),
+    /// A device, under `"reserve": "device"`.
+    Device(Box<DeviceHolder>),
     /// An exclusion, which keeps the address from pods.
     Excluded {
         /// Why the address is excluded; may be empty.
@@ -118,10 +148,31 @@ pub enum Holder {
     Unknown(String),
 }
 
+impl Holder {
+    /// The attachment that uses the address. A device's Lease may be behind by one run of the node's sweep.
+    pub fn user(&self) -> Option<&PodHolder> {
+        match self {
+            Self::Pod(pod_holder) => Some(pod_holder),
+            Self::Device(holder) => holder.user.as_ref(),
+            _ => None,
+        }
+    }
+}
+
 impl Display for Holder {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Pod(pod_holder) => write!(formatter, "{pod_holder} on node {}", pod_holder.node),
+            Self::Device(holder) => {
+                if let Some(user) = &holder.user {
+                    write!(formatter, "{user} through ")?;
+                }
+                write!(
+                    formatter,
+                    "device {} on node {}",
+                    holder.device, holder.node
+                )
+            }
             Self::Excluded { reason } if reason.is_empty() => formatter.write_str("an exclusion"),
             Self::Excluded { reason } => write!(formatter, "an exclusion ({reason})"),
             Self::Unknown(description) => formatter.write_str(description),
@@ -143,6 +194,8 @@ pub struct Lease {
     pub expires: Option<u64>,
     /// The PF that has the address, if that is why the address is excluded.
     pub pf: Option<Box<PfAddress>>,
+    /// An operator's reason to exclude a device's address. Only the device's node knows when no pod uses the address.
+    pub pending_exclusion: Option<String>,
 }
 
 impl Lease {
@@ -154,6 +207,7 @@ impl Lease {
             adoptions: 0,
             expires: None,
             pf: None,
+            pending_exclusion: None,
         }
     }
 
@@ -165,10 +219,26 @@ impl Lease {
         )
     }
 
+    /// A device's Lease that has never been adopted.
+    pub fn for_device(address_key: &AddressKey, holder: &DeviceHolder) -> Self {
+        Self::new(
+            address_key.clone(),
+            Holder::Device(Box::new(holder.clone())),
+        )
+    }
+
     /// An exclusion that does not expire.
     pub(crate) fn exclusion(address_key: AddressKey, reason: &str) -> Self {
         let reason = reason.to_owned();
         Self::new(address_key, Holder::Excluded { reason })
+    }
+
+    /// An exclusion that `expires`, which is the only kind that a node may write in place of its own Lease.
+    pub(crate) fn expiring_exclusion(address_key: AddressKey, reason: &str, expires: u64) -> Self {
+        Self {
+            expires: Some(expires),
+            ..Self::exclusion(address_key, reason)
+        }
     }
 
     /// The exclusion of a PF's own address.
@@ -185,10 +255,11 @@ impl Lease {
         matches!(self.holder, Holder::Excluded { .. })
     }
 
-    /// The node of the Lease's pod or PF.
+    /// The node of the Lease's pod, device or PF.
     pub fn node(&self) -> Option<&str> {
         match &self.holder {
             Holder::Pod(pod_holder) => Some(&pod_holder.node),
+            Holder::Device(holder) => Some(&holder.node),
             _ => Some(&self.pf.as_ref()?.node),
         }
     }
@@ -218,6 +289,19 @@ impl Lease {
         }
     }
 
+    /// The holder, if a device holds the address.
+    pub fn device_holder(&self) -> Option<&DeviceHolder> {
+        match &self.holder {
+            Holder::Device(holder) => Some(holder),
+            _ => None,
+        }
+    }
+
+    /// [`Holder::user`].
+    pub fn user(&self) -> Option<&PodHolder> {
+        self.holder.user()
+    }
+
     /// Whether this attachment holds the Lease. The node counts because `cnitool` makes the same container ID on each.
     pub fn is_held_by(&self, owner: &Owner, node: &str) -> bool {
         self.pod_holder()
@@ -226,7 +310,7 @@ impl Lease {
 }
 
 /// One state of one Lease, which no earlier or later Lease of that name shares.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Revision {
     /// Set when the Lease is created.

@@ -6,13 +6,17 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, bail};
 use model::{Attachment, ErrorKind, NetworkName, NetworkResult};
 use sandbox::{Observer, Owner, Target};
+use topology::DeviceId;
 
 use crate::config::{
-    AddressRequest, Addressing, CompatMode, IpamSettings, PfSelector, RangeSource,
+    AddressRequest, Addressing, CompatMode, IpamSettings, PfSelector, RangeSource, Reserve,
 };
 use crate::deadline::Deadline;
 use crate::lease::PodHolder;
-use crate::node::{ForeignRanges, LabelCache, LocalNode, NodeState, RecentCalls, RecordState};
+use crate::node::{
+    CONFIRMED_FOR, DeviceState, ForeignRanges, LabelCache, LocalNode, NodeState, RecentCalls,
+    RecordState,
+};
 use crate::plan::{ObservedNode, Pool};
 use crate::protocol::{Allocator, Siblings};
 use crate::store::{AnyStore, ApiServer, Location, Query};
@@ -28,12 +32,14 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 const RELEASE_TIMEOUT_IN_OUTAGE: Duration = Duration::from_millis(500);
 
 /// What the caller of [`release`] knows.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct ReleaseOptions {
     /// The caller saw an allocation succeed, so the store is asked even if the node has no record.
     pub was_allocated: bool,
     /// The caller may run in a container, where a kubeconfig that is not mounted would look removed.
     pub is_in_container: bool,
+    /// The device that the config reserves its addresses for.
+    pub device: Option<DeviceId>,
 }
 
 /// Gives the target one address from each of its ranges. A repeated call returns the same addresses.
@@ -55,6 +61,8 @@ pub async fn allocate(
         .allocate(&holder, addressing, request, &deadline)
         .await;
     match &outcome {
+        // The store may not have been asked, and the pod must not wait for it.
+        Ok(_) if addressing.reserve == Reserve::Device => {}
         Ok(_) => operation.after_success(&deadline).await,
         Err(error) => {
             log::error!("ADD {owner}: {error:#}");
@@ -81,10 +89,8 @@ pub async fn release(
         node = node.in_container();
     }
     let operation = Operation::new(&settings, node);
-    if options.was_allocated || !operation.was_never_allocated(owner) {
-        let released = operation.release(owner).await;
-        released.inspect_err(|error| log::error!("DEL {owner}: {error:#}"))?;
-    }
+    let released = operation.release(owner, &options).await;
+    released.inspect_err(|error| log::error!("DEL {owner}: {error:#}"))?;
     log::info!("DEL {owner}: done");
     Ok(())
 }
@@ -154,7 +160,10 @@ pub async fn ensure_available(
     };
     let mut shortage = String::new();
     for pools in &choices {
-        match allocator.shortage(&addressing.space, pools).await? {
+        match allocator
+            .shortage(&addressing.space, pools, addressing.reserve)
+            .await?
+        {
             Some(reason) => shortage = reason,
             None => return Ok(()),
         }
@@ -192,6 +201,10 @@ impl<'a> Operation<'a> {
         deadline: &Deadline,
     ) -> Result<NetworkResult> {
         self.settings.ensure_expected_namespace()?;
+        let device = match addressing.reserve {
+            Reserve::Device => Some(request.pf.reserving_device()?),
+            Reserve::Pod => None,
+        };
         let mut host = ObservedNode::observe(&holder.node, &request.pf, addressing)?;
         let pools = self.pools(addressing, &mut host, deadline).await?;
         // Once Railyard is installed under whereabouts' name, whereabouts' ranges are Railyard's own.
@@ -214,9 +227,15 @@ impl<'a> Operation<'a> {
                     .await?;
             }
         }
-        let given = allocator
-            .add(holder, &addressing.space, &plan.wants)
-            .await?;
+        let (space, wants) = (&addressing.space, &plan.wants);
+        let given = match &device {
+            Some(device) => {
+                allocator
+                    .add_on_device(holder, device, space, wants)
+                    .await?
+            }
+            None => allocator.add(holder, space, wants).await?,
+        };
         log::info!("ADD {}: gave {holder} {given:?}", holder.owner);
         plan.result(&given)
     }
@@ -236,7 +255,11 @@ impl<'a> Operation<'a> {
             AnyStore::Files(_) => ApiServer::from_kubeconfig(&self.settings.kubeconfig),
         };
         let cache = LabelCache::new(&self.settings.data_dir, self.node.identity(), server);
-        let cached = cache.fresh();
+        let cached = match addressing.reserve {
+            Reserve::Pod => cache.fresh(),
+            // The labels must last as long as the Leases, or an outage would fail the ADD all the same.
+            Reserve::Device => cache.younger_than(CONFIRMED_FOR),
+        };
         if let Some(labels) = &cached {
             host.labels.clone_from(labels);
             // If the cached labels match no ToR, the operator may just have labelled the Node.
@@ -248,13 +271,35 @@ impl<'a> Operation<'a> {
         addressing.pools(host)
     }
 
-    /// Whether the runtime is only tearing down a network that the sandbox never got.
-    fn was_never_allocated(&self, owner: &Owner) -> bool {
-        self.recent.is_fully_recorded(&owner.container_id)
-            && matches!(self.node.load(&owner.key()), Ok(RecordState::Missing))
+    async fn release(&self, owner: &Owner, options: &ReleaseOptions) -> Result<()> {
+        let has_record = |device: &&DeviceId| {
+            matches!(self.node.load_device(device), Ok(DeviceState::Recorded(_)))
+        };
+        let deadline = Deadline::brief(self.settings.timeout);
+        let state = self.node.load(&owner.key());
+        // The DEL is repeated, or the sandbox has failed, or the record is lost. The addresses are the device's.
+        if let Ok(RecordState::Missing) = state
+            && let Some(device) = options.device.as_ref().filter(has_record)
+        {
+            return self.allocator(&deadline).leave_device(device, owner);
+        }
+        match state {
+            // The runtime is only tearing down a network that the sandbox never got.
+            Ok(RecordState::Missing)
+                if !options.was_allocated && self.recent.is_fully_recorded(&owner.container_id) =>
+            {
+                Ok(())
+            }
+            Ok(RecordState::Attached(record) | RecordState::Released(record))
+                if record.device.is_some() && record.reservations.is_empty() =>
+            {
+                self.allocator(&deadline).del(owner).await.map(drop)
+            }
+            _ => self.release_in_store(owner).await,
+        }
     }
 
-    async fn release(&self, owner: &Owner) -> Result<()> {
+    async fn release_in_store(&self, owner: &Owner) -> Result<()> {
         let is_in_outage = self.recent.is_store_unreachable();
         let deadline = if is_in_outage {
             Deadline::one_try(self.settings.timeout.min(RELEASE_TIMEOUT_IN_OUTAGE))

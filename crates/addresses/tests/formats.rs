@@ -6,9 +6,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use addresses::config::KUBECONFIG;
-use addresses::lease::{AddressKey, Holder, Lease, PfAddress, PodHolder, Revision, Stored};
+use addresses::lease::{
+    AddressKey, DeviceHolder, Holder, Lease, PfAddress, PodHolder, Revision, Stored,
+};
 use addresses::node::{
-    AttachmentRecord, Identity, LabelCache, LocalNode, NodeState, RecordState, Reservation,
+    AttachmentRecord, DeviceRecord, Identity, LabelCache, LocalNode, NodeState, RecordState,
+    Reservation,
 };
 use addresses::store::{ApiServer, FileStore, Location, Query, Store, object};
 use model::Pod;
@@ -21,6 +24,8 @@ const EXCLUSION: &str = include_str!("fixtures/exclusion-1.json");
 const PF_EXCLUSION: &str = include_str!("fixtures/pf-exclusion-1.json");
 const RECORD: &str = include_str!("fixtures/record-1.json");
 const RECORD_ON_FILES: &str = include_str!("fixtures/record-on-files-1.json");
+const DEVICE_LEASE: &str = include_str!("fixtures/device-lease-2.json");
+const DEVICE_RECORD: &str = include_str!("fixtures/device-record-1.json");
 const LABELS: &str = include_str!("fixtures/labels-1.json");
 
 fn pod_holder() -> PodHolder {
@@ -125,7 +130,7 @@ async fn a_lease_and_an_exclusion_are_read_and_written_as_released() {
 async fn a_lease_of_a_later_format_holds_its_address_and_belongs_to_no_node() {
     let directory = directory_with(
         "blue.192.168.8.40.json",
-        &LEASE.replace(r#"format":"1""#, r#"format":"2""#),
+        &LEASE.replace(r#"format":"1""#, r#"format":"3""#),
     );
     let store = FileStore::new(directory.path());
     assert!(matches!(
@@ -159,6 +164,7 @@ fn a_record_is_read_and_written_as_released() {
         pod_holder: pod_holder(),
         is_given: true,
         reservations,
+        device: None,
     };
     assert_eq!(
         node.load(&key).unwrap(),
@@ -197,7 +203,8 @@ fn a_record_of_the_file_store_with_nothing_optional_leads_del_to_that_store() {
         RecordState::Released(AttachmentRecord {
             pod_holder,
             is_given: true,
-            reservations: Vec::new()
+            reservations: Vec::new(),
+            device: None,
         })
     );
 }
@@ -224,4 +231,46 @@ fn cached_labels_are_read_as_released_in_their_own_boot_only() {
         }),
         None
     );
+}
+
+fn device_holder() -> DeviceHolder {
+    DeviceHolder {
+        user: Some(pod_holder()),
+        ..identity().device_holder(
+            &"0000:3b:00.2".parse().unwrap(),
+            Path::new(model::DEFAULT_DATA_DIR),
+        )
+    }
+}
+
+#[test]
+fn a_devices_lease_is_read_and_written_as_released() {
+    let sample: object::Object = serde_json::from_str(DEVICE_LEASE).unwrap();
+    let lease = Lease {
+        pending_exclusion: Some("a printer".into()),
+        ..Lease::for_device(&blue("192.168.8.40"), &device_holder())
+    };
+    assert_eq!(object::decode(&sample).unwrap().lease, lease);
+    assert_eq!(object::encode(&lease, None), sample);
+}
+
+#[test]
+fn a_devices_record_is_read_and_written_as_released() {
+    let path = "ipam/devices/0000:3b:00.2.json";
+    let directory = directory_with(path, DEVICE_RECORD);
+    let store = Location::Kubeconfig(KUBECONFIG.into());
+    let node = LocalNode::new(identity(), directory.path(), store, Duration::ZERO);
+    let record = DeviceRecord {
+        holder: device_holder(),
+        given: vec![blue("192.168.8.40")],
+        reservations: vec![Reservation {
+            address_key: blue("192.168.8.40"),
+            revision: Some(revision()),
+        }],
+        confirmed_until: 4711,
+    };
+    assert_eq!(node.devices().unwrap(), std::slice::from_ref(&record));
+    node.save_device(&record).unwrap();
+    let written = fs::read_to_string(directory.path().join(path)).unwrap();
+    assert_eq!(written, DEVICE_RECORD.trim());
 }

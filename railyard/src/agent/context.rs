@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use addresses::node::Labels;
 use anyhow::Result;
 use kube::Client;
 use tokio::sync::Mutex;
@@ -16,6 +17,7 @@ use crate::cluster::nad::cache::NadCache;
 use crate::cluster::nad::networks::NadNetworks;
 use crate::cluster::runner::Shutdown;
 use crate::host::device_holders::Holders;
+use crate::host::inventory::Inventory;
 use crate::host::node;
 use crate::host::placement::Placements;
 use crate::resources::offer::Resources;
@@ -45,9 +47,17 @@ impl Agent {
     }
 }
 
+/// This node's Node, and its hardware.
+pub struct OwnNode {
+    pub labels: Labels,
+    pub inventory: Arc<Inventory>,
+}
+
 /// What tasks tell each other. A borrow blocks the writer, so a reader takes a copy before any slow work.
 #[derive(Default)]
 pub struct SharedState {
+    /// From `node-labels`; none until first read, and while the Node does not exist.
+    pub own_node: Sender<Option<Arc<OwnNode>>>,
     /// The PFs' ToRs, from `node-labels`; none until first found.
     pub tors: Sender<Option<Placements>>,
     /// The node's resources, from `device-plugin`; none until first found.

@@ -8,6 +8,7 @@ pub mod device_plugin;
 mod file_version;
 mod metrics;
 mod own_leases;
+mod reservation_plan;
 pub mod tasks;
 
 use std::net::SocketAddr;
@@ -22,14 +23,13 @@ use self::context::{Agent, SharedState};
 use self::device_plugin::{DevicePluginTask, GrpcServer};
 use self::metrics::Metrics;
 use self::tasks::calls::CallLogReader;
-
 use self::tasks::credential::CredentialRenewal;
-
 use self::tasks::guids::GuidAssignment;
 use self::tasks::labels::NodeLabels;
 use self::tasks::node_sweep::NodeSweepTask;
 use self::tasks::plugins::PluginRepair;
 use self::tasks::rdma_counters::RdmaCounters;
+use self::tasks::reservations::Reservations;
 use self::tasks::uverbs::UverbsRenumbering;
 use self::tasks::whereabouts_ranges::WhereaboutsRanges;
 use crate::cluster::credential::{self, Issuer};
@@ -94,7 +94,7 @@ pub async fn run(cluster: &cluster::Options, settings: AgentSettings) -> Result<
     runner.spawn(|_| PluginRepair::default())?;
     runner.spawn(CallLogReader::new)?;
     runner.spawn(NodeSweepTask::new)?;
-
+    runner.spawn(|_| Reservations::default())?;
     runner.spawn(|_| RdmaCounters)?;
     runner.spawn(|_| WhereaboutsRanges)?;
     log::info!(

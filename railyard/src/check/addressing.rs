@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use addresses::config::{
     AddressRequest, Addressing, CompatMode, IpamSection, IpamSettings, NODE_NAME, PfSelector,
-    RangeSource,
+    RangeSource, Reserve,
 };
 use addresses::deadline::Deadline;
 use addresses::lease::Lease;
@@ -41,6 +41,8 @@ pub struct IpamConfig {
     pub network: String,
     /// The config's `name`, which the network's Leases carry.
     pub name: String,
+    /// The resource that the network's NAD names, if any.
+    pub resource: Option<String>,
     pub settings: IpamSettings,
     pub addressing: Addressing,
     /// How the config may lead to a kubeconfig that is not Railyard's.
@@ -65,6 +67,7 @@ impl IpamConfig {
         Ok(Some(Self {
             network: network.to_owned(),
             name,
+            resource: None,
             settings,
             addressing: section.addressing()?,
             foreign_kubeconfig,
@@ -128,6 +131,7 @@ impl IpamConfig {
         let RangeUsage {
             size,
             used,
+            reserved,
             excluded,
             free,
             ..
@@ -136,6 +140,8 @@ impl IpamConfig {
             "{pool} has {free} of {size} addresses free ({used} used, {excluded} excluded)"
         );
         match free {
+            // A range whose devices have their addresses needs no free one, and `capacity` says whether all can.
+            _ if reserved > 0 && self.addressing.reserve == Reserve::Device => topic.ok(message),
             0 => topic.fault(
                 message,
                 "widen the range, or end some pods: `railyard ip list` shows the holders",
@@ -159,7 +165,7 @@ pub fn ipam_type(config: &Config) -> Result<Option<String>> {
 pub fn outside_ranges(leases: &[&Lease], subject: impl Fn(&str) -> String) -> Vec<Finding> {
     let mut holders = BTreeMap::<_, Vec<String>>::new();
     for lease in leases {
-        if let Some(holder) = lease.pod_holder() {
+        if let Some(holder) = lease.user() {
             let described = format!("{} ({holder})", lease.address_key.address);
             holders
                 .entry(holder.owner.network.as_str())

@@ -1,6 +1,7 @@
 //! Checking configs with the plugins' own parsers, before any pod uses them.
 
 pub mod addressing;
+pub mod capacity;
 mod chain;
 mod file;
 mod network;
@@ -17,6 +18,7 @@ use addresses::store::{Location, Query};
 use anyhow::Result;
 
 use self::addressing::{IpamConfig, entries_at, outside_ranges};
+use self::capacity::ResourceNetwork;
 use self::review::Review;
 use crate::cluster;
 use crate::cluster::leases::{LeaseClient, LeaseEntry};
@@ -58,8 +60,21 @@ async fn usage_in_cluster(cluster: &cluster::Options, ipams: &[IpamConfig]) -> V
             "set KUBECONFIG, or pass --kubeconfig",
         )];
     };
-    match lease_client.list(&Query::All).await {
-        Ok(entries) => check_against_leases(ipams, &entries),
+    let checked = async {
+        let entries = lease_client.list(&Query::All).await?;
+        let networks = ipams.iter().filter_map(|ipam| {
+            Some(ResourceNetwork {
+                label: &ipam.network,
+                resource: ipam.resource.as_ref()?,
+                addressing: &ipam.addressing,
+            })
+        });
+        let mut findings = check_against_leases(ipams, &entries);
+        findings.extend(capacity::check(&lease_client.client, networks.collect(), &entries).await?);
+        anyhow::Ok(findings)
+    };
+    match checked.await {
+        Ok(findings) => findings,
         Err(error) => vec![topic.warning(
             format!("not checked: {error:#}"),
             "try again, or pass --no-cluster",

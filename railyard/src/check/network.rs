@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::net::IpAddr;
 
+use addresses::config::{PfSelector, Reserve};
 use anyhow::{Result, ensure};
 use model::{ErrorKind, NetworkResult, Version};
 use serde_json::Value;
@@ -32,6 +33,7 @@ pub fn check(review: &mut Review, label: &str, config: &Value, nad: Option<&Nad>
         topic,
         label,
         lacks_resource: nad.is_some_and(|nad| nad.resource.is_none()),
+        resource: nad.and_then(|nad| nad.resource.as_deref()),
         position: 0,
         prefix: String::new(),
         results: Vec::new(),
@@ -54,6 +56,8 @@ struct ChainChecker<'a> {
     topic: Topic,
     label: &'a str,
     lacks_resource: bool,
+    /// The resource that the NAD names.
+    resource: Option<&'a str>,
     /// The index of the current plugin.
     position: usize,
     /// What goes before each message about the current plugin.
@@ -224,6 +228,9 @@ impl ChainChecker<'_> {
             );
         }
         ipam.settings.ensure_expected_namespace()?;
+        if self.lacks_resource && ipam.addressing.reserve == Reserve::Device {
+            parsed.config.decode::<PfSelector>()?.reserving_device()?;
+        }
         if let Some(foreign) = &ipam.foreign_kubeconfig {
             self.warn_from_parser(foreign);
         }
@@ -249,7 +256,10 @@ impl ChainChecker<'_> {
         if !PluginKind::is_chained(&parsed.plugin) {
             self.results = sound_results;
         }
-        self.review.ipams.push(ipam);
+        self.review.ipams.push(IpamConfig {
+            resource: self.resource.map(str::to_owned),
+            ..ipam
+        });
         Ok(Some(name))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use addresses::lease::PodHolder;
+use addresses::lease::{Holder, PodHolder};
 use addresses::node::Identity;
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Node;
@@ -139,14 +139,25 @@ pub enum NodeStanding {
 
 impl NodeStanding {
     pub fn from_lease(entry: &LeaseEntry, node: Option<&NodeSummary>) -> Self {
-        let holder = entry.stored.lease.pod_holder();
+        let holder = &entry.stored.lease.holder;
+        let is_anothers = |identity: &Identity| match holder {
+            Holder::Pod(holder) => !identity.owns(holder),
+            Holder::Device(holder) => !identity.owns_device(holder),
+            _ => false,
+        };
         match node {
             _ if entry.node().is_none() => Self::InService,
             None => Self::Deleted,
-            Some(node) if node.is_out_of_service => Self::OutOfService,
-            Some(node) if holder.is_some_and(|holder| !node.identity.owns(holder)) => {
-                Self::Replaced
+            // A node that is up gives its devices' addresses to whatever pod tolerates the taint.
+            Some(node)
+                if node.is_ready
+                    && matches!(holder, Holder::Device(_))
+                    && !is_anothers(&node.identity) =>
+            {
+                Self::InService
             }
+            Some(node) if node.is_out_of_service => Self::OutOfService,
+            Some(node) if is_anothers(&node.identity) => Self::Replaced,
             Some(_) => Self::InService,
         }
     }

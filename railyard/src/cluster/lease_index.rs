@@ -25,7 +25,7 @@ pub struct IndexedLease {
     pub resource_version: String,
 }
 
-/// The Leases of a node's pods and PFs, as the controller last saw them.
+/// The Leases of a node's pods, devices and PFs, as the controller last saw them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LeaseIndex {
     pub node: String,

@@ -46,7 +46,7 @@ impl LeaseEntry {
         }
     }
 
-    /// The node of the Lease's pod or PF.
+    /// The node of the Lease's pod, device or PF.
     pub fn node(&self) -> Option<&str> {
         self.stored.lease.node()
     }

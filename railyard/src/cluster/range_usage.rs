@@ -16,6 +16,7 @@ use super::nad::networks::{self, Network};
 pub struct Taken {
     pub address_key: AddressKey,
     is_excluded: bool,
+    is_devices: bool,
     pf: Option<Box<PfAddress>>,
 }
 
@@ -24,6 +25,7 @@ impl From<&LeaseEntry> for Taken {
         Self {
             address_key: stored.lease.address_key.clone(),
             is_excluded: stored.lease.is_exclusion(),
+            is_devices: stored.lease.device_holder().is_some(),
             pf: stored.lease.pf.clone(),
         }
     }
@@ -35,9 +37,12 @@ pub struct RangeUsage<'a> {
     pub space: String,
     pub range: IpNetwork,
     pub tor: Option<String>,
-    /// What the config leaves for pods: the sum of the next three.
+    /// What the config leaves for pods: the sum of `used`, `excluded` and `free`.
     pub size: u128,
     pub used: u128,
+    /// How many of the used addresses are devices', with or without a pod.
+    #[serde(skip)]
+    pub reserved: u128,
     /// Excluded by Leases. The config's own exclusions are not part of `size`.
     pub excluded: u128,
     pub free: u128,
@@ -114,7 +119,7 @@ impl TakenAddresses {
         for entry in entries {
             let lease = &entry.stored.lease;
             let name = lease
-                .pod_holder()
+                .user()
                 .map_or("", |holder| holder.owner.network.as_str());
             let address = lease.address_key.address;
             if let Some(pools) = pools.get(&(name, &*lease.address_key.space))
@@ -130,7 +135,7 @@ impl TakenAddresses {
 
     /// The usage of one pool.
     pub fn usage(&self, space: &str, pool: &Pool) -> RangeUsage<'static> {
-        let (mut used, mut excluded) = (0, 0);
+        let (mut used, mut reserved, mut excluded) = (0, 0, 0);
         if let Some(extent) = pool.usable.extent() {
             let first = AddressKey::new(space, extent.first());
             let last = AddressKey::new(space, extent.last());
@@ -144,7 +149,10 @@ impl TakenAddresses {
                 } else {
                     &mut used
                 };
-                *count += u128::from(pool.usable.contains(taken.address_key.address));
+                if pool.usable.contains(taken.address_key.address) {
+                    *count += 1;
+                    reserved += u128::from(taken.is_devices);
+                }
             }
         }
         let size = pool.usable.size();
@@ -154,6 +162,7 @@ impl TakenAddresses {
             tor: pool.tor.clone(),
             size,
             used,
+            reserved,
             excluded,
             free: size - used - excluded,
             networks: Vec::new(),
@@ -219,6 +228,7 @@ mod tests {
         Taken {
             address_key: AddressKey::new(space, address.parse().unwrap()),
             is_excluded: false,
+            is_devices: false,
             pf: None,
         }
     }
@@ -251,6 +261,7 @@ mod tests {
             Taken {
                 address_key: AddressKey::new("", pf.address.ip()),
                 is_excluded: true,
+                is_devices: false,
                 pf: Some(pf.into()),
             }
         };

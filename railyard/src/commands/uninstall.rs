@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use addresses::protocol::Allocator;
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use kube::ResourceExt;
@@ -16,7 +17,7 @@ use crate::agent::cdi::CDI_SPECS;
 use crate::agent::device_plugin::node_files::device_info_file;
 use crate::agent::tasks::labels;
 use crate::cluster::holders;
-use crate::cluster::leases::LeaseClient;
+use crate::cluster::leases::{LeaseClient, deadline};
 use crate::host::executables::{self, EXECUTABLES, UpstreamName};
 use crate::host::files::{Content, FileAction, Step};
 use crate::host::{attachments, node};
@@ -28,7 +29,8 @@ const LOCKS: &str = "/run/railyard";
 
 /// Take the plugins, their credential, their state and the Node's labels off this node
 ///
-/// It refuses while a pod is attached or the agent runs. It puts upstream's plugins back, and keeps the Leases.
+/// It refuses while a pod is attached or the agent runs. It puts upstream's plugins back, gives back the addresses that
+/// devices have kept, and leaves the other Leases.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -134,6 +136,29 @@ impl Command {
         }
         for outcome in sweep.outcomes {
             log::info!("{outcome}");
+        }
+        match lease_client {
+            Some(lease_client) => self.release_devices(name, lease_client).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Without the node's records, nobody could free these addresses while its Node exists.
+    async fn release_devices(&self, name: &str, lease_client: &LeaseClient) -> Result<()> {
+        let records = self.node.ipam_records(name)?;
+        for record in Allocator::new(&lease_client.store, &deadline(), &records).devices()? {
+            let device = &record.holder.device;
+            for reservation in &record.reservations {
+                let address = reservation.address_key.address;
+                let is_released = Allocator::new(&lease_client.store, &deadline(), &records)
+                    .release_from_device(device, &reservation.address_key)
+                    .await?;
+                ensure!(
+                    is_released,
+                    "a pod uses {address} on device {device}: delete it first"
+                );
+                log::info!("gave back {address} of device {device}");
+            }
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use addresses::lease::Holder;
 use addresses::store::object::Object;
 
 use crate::cluster::holders::NodeSummary;
@@ -11,9 +12,9 @@ use crate::cluster::range_usage::Taken;
 /// All that is remembered of a Lease.
 pub struct LeaseSummary {
     pub taken: Taken,
-    /// The node of the Lease's pod or PF.
+    /// The node of the Lease's pod, device or PF.
     pub node: Option<Box<str>>,
-    /// A digest of the ID that tells the pod's machine from others.
+    /// A digest of the ID that tells the holder's machine from others.
     machine: Option<u64>,
     /// The whole Lease, if it is marked as orphaned or will expire, since every run checks such a Lease.
     pub whole: Option<Box<LeaseEntry>>,
@@ -24,17 +25,16 @@ impl LeaseSummary {
     pub fn from_object(object: Object) -> Option<Self> {
         let entry = LeaseEntry::from_object(object)?;
         let lease = &entry.stored.lease;
-        let id = lease.pod_holder().and_then(|holder| {
-            holder
-                .product_uuid
-                .as_deref()
-                .or(holder.machine_id.as_deref())
-        });
+        let id = match &lease.holder {
+            Holder::Pod(holder) => holder.product_uuid.as_ref().or(holder.machine_id.as_ref()),
+            Holder::Device(holder) => holder.product_uuid.as_ref().or(holder.machine_id.as_ref()),
+            _ => None,
+        };
         let is_timed = entry.orphaned_since.is_some() || lease.expires.is_some();
         Some(Self {
             taken: (&entry).into(),
             node: entry.node().map(Into::into),
-            machine: id.map(digest),
+            machine: id.map(|id| digest(id)),
             resource_version: entry.stored.revision.resource_version.as_str().into(),
             whole: is_timed.then(|| entry.into()),
         })

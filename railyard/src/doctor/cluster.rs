@@ -11,6 +11,7 @@ use kube::Api;
 
 use super::offers::Offers;
 use crate::check::addressing::outside_ranges;
+use crate::check::capacity::{self, ResourceNetwork};
 use crate::cluster::leases::{LeaseClient, LeaseEntry};
 use crate::cluster::nad::Nad;
 use crate::cluster::nad::networks::{self, NadNetworks, Network};
@@ -29,11 +30,8 @@ pub async fn check(
     nads: &[Nad],
     given: Option<&DeviceConfig>,
 ) -> Result<Vec<Finding>> {
-    let networks: Vec<Network> = nads
-        .iter()
-        .filter_map(NadNetworks::from_nad)
-        .flat_map(|nad| nad.networks)
-        .collect();
+    let parsed: Vec<NadNetworks> = nads.iter().filter_map(NadNetworks::from_nad).collect();
+    let networks: Vec<Network> = parsed.iter().flat_map(|nad| nad.networks.clone()).collect();
     let entries = lease_client.list(&Query::All).await?;
     let offers = Offers::list(&lease_client.client).await?;
     let mut findings = Vec::new();
@@ -69,6 +67,8 @@ pub async fn check(
         &taken_addresses.outside(&networks::named(&networks), &entries),
         nad_of,
     ));
+    findings
+        .extend(capacity::check(&lease_client.client, with_resources(&parsed), &entries).await?);
     findings.extend(orphans(&entries));
     let compared = format!(
         "{} NADs, {} Nodes and {} Leases are compared",
@@ -78,6 +78,21 @@ pub async fn check(
     );
     findings.push(Topic::new("cluster", "whole").ok(compared));
     Ok(findings)
+}
+
+fn with_resources(nads: &[NadNetworks]) -> Vec<ResourceNetwork<'_>> {
+    let mut networks = Vec::new();
+    for nad in nads {
+        let Some(resource) = &nad.resource else {
+            continue;
+        };
+        networks.extend(nad.networks.iter().map(|network| ResourceNetwork {
+            label: &nad.definition,
+            resource,
+            addressing: &network.addressing,
+        }));
+    }
+    networks
 }
 
 /// Also none if the caller may not read the ConfigMap, as on a node with another device plugin.

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
-use addresses::config::{Addressing, RangeSource};
+use addresses::config::{Addressing, RangeSource, Reserve};
 use addresses::plan::{ObservedNode, Pool};
 use anyhow::{Error, Result};
 
 use crate::check::addressing::{IpamConfig, entries_at};
+use crate::check::capacity;
 use crate::cluster::range_usage::TakenAddresses;
 use crate::host::inventory::Nic;
 use crate::report::finding::{Finding, Topic};
@@ -38,6 +39,10 @@ pub async fn check(nics: &[Nic<'_>], ipams: &[IpamConfig]) -> Vec<Finding> {
             match choose_pools(ipam, nic).await {
                 Ok(PoolChoice::Pools(pools)) => findings.extend(pools.iter().map(|pool| {
                     with_network(match &taken_by_store[&ipam.settings.store] {
+                        _ if is_too_small(ipam, pool, nic) => topic.fault(
+                            capacity::too_small(pool, pool.usable.size(), nic.vfs.len() as u128),
+                            capacity::REMEDY,
+                        ),
                         Some(taken_addresses) => ipam.usage(&topic, pool, taken_addresses),
                         None => topic.ok(pool),
                     })
@@ -54,6 +59,13 @@ pub async fn check(nics: &[Nic<'_>], ipams: &[IpamConfig]) -> Vec<Finding> {
         }
     }
     findings
+}
+
+/// The check of the cluster counts all nodes' VFs. With `vf_prefix`, each VF has a pool of its own.
+fn is_too_small(ipam: &IpamConfig, pool: &Pool, nic: &Nic) -> bool {
+    ipam.addressing.reserve == Reserve::Device
+        && !matches!(ipam.addressing.source, RangeSource::PfSubnets(_))
+        && pool.usable.size() < nic.vfs.len() as u128
 }
 
 enum PoolChoice {

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use addresses::node::{AttachmentRecord, Identity, LocalNode, NodeState as _, RecordState, Scope};
+use addresses::lease::AddressKey;
+use addresses::node::{
+    AttachmentRecord, DeviceState, Identity, LocalNode, NodeState as _, RecordState, Scope,
+};
 use addresses::store::Location;
 use anyhow::Result;
 use model::Pod;
@@ -20,6 +23,8 @@ pub struct NodeAttachment {
     pub sandbox: Sandbox,
     pub journal: Option<Journal>,
     pub record: Option<(Location, AttachmentRecord)>,
+    /// The addresses that the attachment holds or may hold, by its own record or its device's.
+    pub addresses: Vec<AddressKey>,
 }
 
 pub fn journal_store(node: &node::Options) -> JournalStore {
@@ -41,6 +46,7 @@ pub fn all(node: &node::Options) -> Result<Vec<NodeAttachment>> {
                 sandbox: journal.sandbox.clone(),
                 journal: Some(journal),
                 record: None,
+                addresses: Vec::new(),
             };
             found.insert(attachment.owner.clone(), attachment);
         }
@@ -67,12 +73,28 @@ pub fn all(node: &node::Options) -> Result<Vec<NodeAttachment>> {
                 sandbox,
                 journal: None,
                 record: None,
+                addresses: Vec::new(),
             };
-            found.entry(owner).or_insert(without_journal).record =
-                Some((records.store().clone(), record));
+            let attachment = found.entry(owner).or_insert(without_journal);
+            attachment.addresses = addresses_of(&record, &records);
+            attachment.record = Some((records.store().clone(), record));
         }
     }
     Ok(found.into_values().collect())
+}
+
+fn addresses_of(record: &AttachmentRecord, records: &LocalNode) -> Vec<AddressKey> {
+    let own = record.reservations.iter();
+    let mut addresses: Vec<AddressKey> = own
+        .map(|reservation| reservation.address_key.clone())
+        .collect();
+    if let Some(device) = &record.device
+        && let Ok(DeviceState::Recorded(device)) = records.load_device(device)
+        && device.is_used_by(&record.pod_holder.owner)
+    {
+        addresses.extend(device.given);
+    }
+    addresses
 }
 
 /// The attachments of each network namespace.

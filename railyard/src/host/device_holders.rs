@@ -8,7 +8,7 @@ use kubelet::Client;
 
 /// The pod to which the kubelet has given a device.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct DeviceHolder {
+pub struct Assignment {
     /// The resource under which the pod got the device.
     pub resource: String,
     /// `namespace/name`.
@@ -16,14 +16,14 @@ pub struct DeviceHolder {
 }
 
 /// The holders by the IDs of their devices.
-pub type Holders = BTreeMap<String, DeviceHolder>;
+pub type Holders = BTreeMap<String, Assignment>;
 
 pub async fn ask_kubelet(kubelet_dir: &Path) -> Result<Holders> {
     let client = Client::connect(&kubelet_dir.join(kubelet::POD_RESOURCES)).await?;
     let mut holders = Holders::new();
     for pod in client.pod_resources().await? {
         for (resource, id) in pod.devices() {
-            let holder = DeviceHolder {
+            let holder = Assignment {
                 resource: resource.to_owned(),
                 pod: format!("{}/{}", pod.namespace, pod.name),
             };

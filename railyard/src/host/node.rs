@@ -3,7 +3,10 @@
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use addresses::node::{Identity, LocalNode};
+use addresses::store::Location;
 use anyhow::{Context, Result};
 
 /// The options of every command that runs on a node.
@@ -74,6 +77,19 @@ impl Options {
     /// The kubeconfig with which the plugins reach the API server.
     pub fn plugin_kubeconfig(&self) -> PathBuf {
         self.config_dir.join("railyard.kubeconfig")
+    }
+
+    /// The IPAM's records of the cluster's store, on the node with this `name`.
+    pub fn ipam_records(&self, name: &str) -> Result<LocalNode> {
+        // A plugin's call has the lock for milliseconds, unless it waits for the API server.
+        const LOCK_WAIT: Duration = Duration::from_secs(2);
+        let records = LocalNode::new(
+            Identity::for_this_machine(name.into())?,
+            &self.data_dir,
+            Location::Kubeconfig(self.plugin_kubeconfig()),
+            LOCK_WAIT,
+        );
+        Ok(records.in_container())
     }
 
     /// The record of the upstream names that are taken over.

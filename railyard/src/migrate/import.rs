@@ -218,6 +218,14 @@ impl<'a> ImportPlan<'a> {
             self.note(&lease, Action::Imported, &notes);
             return self.writes.push(LeaseWrite::Create(lease));
         };
+        // The pod that a device's Lease names may be out of date, so the node decides.
+        if existing
+            .lease
+            .device_holder()
+            .is_some_and(|holder| holder.node == pod_holder.node)
+        {
+            return self.note(&lease, Action::Unchanged, "");
+        }
         if let Some(holder) = existing.lease.pod_holder() {
             let live = snapshot.pod_of(holder);
             let is_same_pod = live.is_some_and(|live| live.pod == user.pod);
@@ -248,7 +256,7 @@ fn is_stale(snapshot: &Snapshot, lease: &Lease) -> bool {
                 .is_some_and(|live| live.may_have(&lease.address_key));
             pod_holder.sandbox.is_none() && !is_used
         }
-        Holder::Unknown(_) => false,
+        Holder::Device(_) | Holder::Unknown(_) => false,
     }
 }
 

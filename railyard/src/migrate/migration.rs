@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use addresses::store::Query;
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{Api, Client};
@@ -93,6 +94,9 @@ impl<'a> Migration<'a> {
 
     /// Writes the Leases into whereabouts' objects in `namespace`, and lets whereabouts allocate.
     pub async fn export(&self, namespace: Option<&str>) -> Result<Vec<Outcome>> {
+        if !self.is_allocator(IpamKind::Whereabouts) {
+            ensure_no_device_has_an_address(self.lease_client).await?;
+        }
         let transfer = async |snapshot: Snapshot| {
             // Once whereabouts has allocated, the Leases are what is out of date.
             if self.is_allocator(IpamKind::Whereabouts) {
@@ -138,6 +142,21 @@ impl<'a> Migration<'a> {
         policy::set(self.lease_client, done, Duration::ZERO).await?;
         Ok(outcomes)
     }
+}
+
+/// Holding Railyard does not stop a node from giving a device's address to a pod, since that makes no request.
+async fn ensure_no_device_has_an_address(lease_client: &LeaseClient) -> Result<()> {
+    let entries = lease_client.list(&Query::All).await?;
+    let reserved = entries
+        .iter()
+        .filter(|entry| entry.stored.lease.device_holder().is_some());
+    let count = reserved.count();
+    ensure!(
+        count == 0,
+        "devices keep {count} addresses, which whereabouts would give out again: remove ipam.reserve from the NADs, \
+         replace their pods, and wait until `railyard ip list` shows no reserved address"
+    );
+    Ok(())
 }
 
 /// In any other namespace an export would find no Leases, and whereabouts would give their addresses out again.

@@ -154,6 +154,10 @@ pub fn text<'a>(outcomes: impl Iterator<Item = &'a Outcome>, is_dry_run: bool) -
 pub fn holder_text(holder: &Holder) -> String {
     match holder {
         Holder::Pod(pod_holder) => pod_holder.to_string(),
+        Holder::Device(holder) => match &holder.user {
+            Some(user) => user.to_string(),
+            None => format!("reserved for {}", holder.device),
+        },
         Holder::Excluded { reason } if reason.is_empty() => "excluded".into(),
         Holder::Excluded { reason } => format!("excluded: {reason}"),
         Holder::Unknown(description) => description.clone(),

@@ -12,9 +12,21 @@ use ipnetwork::IpNetwork;
 use sandbox::record::{self, Found, Record};
 use serde::{Deserialize, Serialize};
 
+use super::config::Name;
 use crate::cluster::nad::networks::{self, NadNetworks, Network};
 use crate::host::inventory::Inventory;
 use crate::host::placement::{Placement, Placements};
+
+/// The start of the Node's labels that name its ToRs.
+pub const LABEL_PREFIX: &str = "tor.railyard.cni/";
+
+/// The label that says which ToR a node's rail is cabled to.
+pub fn label(rail: &str, tor: &str) -> Option<(String, String)> {
+    Some((
+        format!("{LABEL_PREFIX}{}", Name::nearest_to(rail)?.0),
+        Name::nearest_to(tor)?.0,
+    ))
+}
 
 #[derive(Serialize, Deserialize)]
 struct LastFound {

@@ -10,7 +10,7 @@ use vf::{
     DeviceLock, HostDevices, Isolation, JournalStore, Observed, Original, UverbsNumber, VfRequest,
 };
 
-use crate::host::device_holders::{DeviceHolder, Holders};
+use crate::host::device_holders::{Assignment, Holders};
 use crate::host::inventory::Nic;
 use crate::host::vf_usage::{self, LinkUp};
 use crate::host::{attachments, guids, node};
@@ -54,7 +54,7 @@ pub async fn choose(
                 vf.driver.is_some(),
                 "{id} has no driver: bind it to its network driver"
             );
-            if let Some(DeviceHolder { pod, .. }) = holders.get(&id.to_string()) {
+            if let Some(Assignment { pod, .. }) = holders.get(&id.to_string()) {
                 bail!("{id} is in use by pod {pod}: delete that, or choose another VF");
             }
             // Deriving the GUID from an admin MAC could not be undone.

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use addresses::lease::{Revision, Stored};
+use addresses::node::FREE_AFTER;
 use addresses::store::Query;
 use anyhow::{Result, ensure};
 use tokio::time::sleep;
@@ -96,8 +97,10 @@ impl ClusterSweep {
                         .await
                 }
                 NodeStanding::InService => self.unmark(lease_client, entry).await,
-                NodeStanding::OutOfService => self.check_tainted_node(lease_client, entry).await,
-                NodeStanding::Deleted | NodeStanding::Replaced => {
+                NodeStanding::OutOfService if entry.stored.lease.device_holder().is_none() => {
+                    self.check_tainted_node(lease_client, entry).await
+                }
+                NodeStanding::OutOfService | NodeStanding::Deleted | NodeStanding::Replaced => {
                     self.check_lost_node(lease_client, entry, *standing).await
                 }
             };
@@ -157,7 +160,8 @@ impl ClusterSweep {
             .await
     }
 
-    /// A marked Lease costs no request until its time has come.
+    /// A marked Lease costs no request until its time has come. A device's Lease is always marked first, and waits until
+    /// its node can no longer rely on it.
     async fn check_lost_node(
         &self,
         lease_client: &LeaseClient,
@@ -166,19 +170,26 @@ impl ClusterSweep {
     ) -> Result<Option<Outcome>> {
         let lease = &entry.stored.lease;
         let now = SystemTime::now();
-        let due = entry.orphaned_since.unwrap_or(now) + self.options.deleted_node_grace;
+        let mut grace = match standing {
+            NodeStanding::OutOfService => self.options.grace,
+            _ => self.options.deleted_node_grace,
+        };
+        if lease.device_holder().is_some() {
+            grace = grace.max(FREE_AFTER);
+        }
+        let due = entry.orphaned_since.unwrap_or(now) + grace;
         let waiting = |note: String| Ok(Some(Outcome::from_lease(lease, Action::Waiting, note)));
         let until_due = format!("{GONE}: free at {}", humantime::format_rfc3339_seconds(due));
         if entry.orphaned_since.is_some() && now < due {
             return waiting(until_due);
         }
-        if let Some(pod_holder) = lease.pod_holder() {
+        if let Some(pod_holder) = lease.user() {
             // A Lease that names no pod may be of a machine that never was a Node.
             let Some(pod) = holders::pod_of(pod_holder) else {
                 return Ok(None);
             };
             if holders::pod(&lease_client.client, pod).await?.is_some() {
-                return if standing == NodeStanding::Deleted {
+                return if standing != NodeStanding::Replaced {
                     waiting(format!("{GONE}, but its pod still exists"))
                 } else {
                     Ok(None)

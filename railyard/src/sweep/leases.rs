@@ -78,7 +78,7 @@ pub async fn sweep_addresses(
     entries: &[LeaseEntry],
 ) {
     let mut leases: Vec<Stored> = entries.iter().map(|entry| entry.stored.clone()).collect();
-    leases.retain(|stored| stored.lease.pod_holder().is_some());
+    leases.retain(|stored| !stored.lease.is_exclusion());
     let installed = sweep.node.plugin_kubeconfig();
     let locations = match locations(sweep, Location::Kubeconfig(installed.clone())) {
         Ok(locations) => locations,
@@ -226,17 +226,37 @@ fn note_repair(sweep: &mut NodeSweep, repair: Repair) {
             Action::Recorded,
             "its record on the node had vanished",
         ),
-        // The other pod could take the address only once the Lease was gone, unless a restore brought back a dead pod's.
-        Repair::Conflict(lease, Holder::Pod(newer)) => {
+        Repair::Lost(lease, holder) => {
             let note = format!(
-                "its Lease vanished, and {newer} on node {} holds it: if that pod runs, it is the newer: replace it",
-                newer.node
+                "its Lease vanished, and {holder} now holds it, so the device takes another"
             );
-            sweep.note_conflict(&lease, newer.pod, &note);
+            sweep.note_lease(&lease, Action::Freed, &note)
+        }
+        Repair::Excluded(lease) => sweep.note_lease(
+            &lease,
+            Action::Excluded,
+            "for a day: run `railyard ip exclude` again to make that permanent",
+        ),
+        Repair::Conflict(lease, Holder::Device(device)) if device.user.is_none() => {
+            let note = format!(
+                "its Lease vanished, and the idle device {device} holds it: run `railyard ip exclude` once, and it comes back"
+            );
+            sweep.note_conflict(&lease, None, &note);
+        }
+        // The other pod could take the address only once the Lease was gone, unless a restore brought back a dead pod's.
+        Repair::Conflict(lease, holder) if holder.user().is_some() => {
+            let note = format!(
+                "its Lease vanished, and {holder} holds it: if that pod runs, it is the newer: replace it"
+            );
+            sweep.note_conflict(
+                &lease,
+                holder.user().and_then(|newer| newer.pod.clone()),
+                &note,
+            );
         }
         Repair::Conflict(lease, holder) => {
             let note = format!("its Lease vanished, and {holder} now holds it: replace this pod");
-            let pod = lease.pod_holder().and_then(|own| own.pod.clone());
+            let pod = lease.user().and_then(|own| own.pod.clone());
             sweep.note_conflict(&lease, pod, &note);
         }
     }

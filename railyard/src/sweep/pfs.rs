@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use addresses::lease::{AddressKey, Holder, Lease, PfAddress};
+use addresses::lease::{AddressKey, Lease, PfAddress};
 use addresses::plan::ObservedPf;
 use anyhow::{Result, ensure};
 use netlink::Netlink;
@@ -122,7 +122,8 @@ async fn exclude(
         entry.stored.lease.expires.is_some() || entry.orphaned_since.and(entry.pf()).is_some()
     });
     if let Some(entry) = found {
-        if let Holder::Pod(pod_holder) = entry.stored.lease.holder {
+        // An idle device loses the address at its next ADD, whose probe the PF answers.
+        if let Some(pod_holder) = entry.stored.lease.user().cloned() {
             let note = format!(
                 "{pod_holder} on node {} has this address too: replace that pod",
                 pod_holder.node

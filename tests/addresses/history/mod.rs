@@ -3,6 +3,7 @@
 //! `RAILYARD_HISTORY_OPERATIONS` and `RAILYARD_HISTORY_SEED` scale and vary the run. The seed fixes each node's
 //! choices and the order of faults; how they interleave is the scheduler's.
 
+mod device;
 mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -184,6 +185,51 @@ fn a_clone_a_deleted_node_and_restores_leave_each_address_one_user_and_that_user
     workload.sweep_what_is_not_in_use();
     workload.repair();
     assert_whole(&workload);
+}
+
+#[test]
+fn with_both_modes_on_one_range_reboots_releases_and_restores_leave_no_duplicate_and_no_leak() {
+    const ROUND: u64 = 2000;
+    let (operations, seed) = (
+        scale("RAILYARD_HISTORY_OPERATIONS", 800),
+        scale("RAILYARD_HISTORY_SEED", 1),
+    );
+    let rig = Rig::on_cluster();
+    let proxy = Proxy::before(&rig);
+    let mut workload = Workload::new(&rig, &proxy, seed).with_devices();
+    let remove_all = || {
+        rig.held()
+            .into_iter()
+            .for_each(|address| rig.remove_lease(address))
+    };
+    let mut requests = 0;
+    for round in 0..operations.div_ceil(ROUND) {
+        inject_faults(
+            &proxy,
+            seed + round,
+            &[LoseReply, Delay, LandAndFail],
+            |_| {},
+        );
+        // Only a restore needs the probe, which would hide any other duplicate.
+        workload.has_probe = false;
+        workload.run(operations.min(ROUND) * 9 / 10, || {});
+        workload.has_probe = true;
+        workload.run(operations.min(ROUND) / 10, remove_all);
+        proxy.set(|_| Pass);
+        proxy.deliver(|| true);
+        workload.empty_the_nodes();
+        remove_all();
+        requests += proxy.take_seen().len();
+    }
+    let history = workload.history();
+    assert_eq!(duplicate_in(&history), None);
+    let count = |is_counted: fn(&&Event) -> bool| history.iter().filter(is_counted).count();
+    let successes = count(|event| matches!(event, Event::Given(..)));
+    let declines = count(|event| matches!(event, Event::Declined));
+    println!(
+        "{operations} operations with seed {seed}: {successes} ADDs succeeded, {declines} declined, {requests} requests"
+    );
+    assert!(successes as u64 >= operations / 20);
 }
 
 #[test]

@@ -11,12 +11,16 @@ use fastrand::Rng;
 use serde_json::json;
 use support::{Invocation, Pod, kill, sh, wait_until};
 
+use super::device::Device;
 use crate::proxy::Proxy;
 use crate::rig::{EXHAUSTED, IPAM, Rig, addresses_in};
 
 const NODES: [&str; 4] = ["node-a", "node-b", "node-c", "node-d"];
 const RUNTIMES: usize = 16;
 const CLONE: &str = "clone";
+const RANGES: [&str; 2] = ["10.40.0.1-10.40.0.10/24", "fd40::1-fd40::3/64"];
+/// Idle devices keep their addresses, which in the smaller ranges would leave most ADDs nothing to do.
+const RANGES_WITH_DEVICES: [&str; 2] = ["10.40.0.1-10.40.0.24/24", "fd40::1-fd40::8/64"];
 
 /// A pod uses its addresses from just after `Given` until just before `Ended`.
 #[derive(Clone, Debug)]
@@ -43,18 +47,20 @@ pub struct Workload<'a> {
     rig: &'a Rig,
     proxy: &'a Proxy,
     history: Mutex<Vec<Event>>,
-    runtimes: Vec<Runtime>,
+    runtimes: Vec<Runtime<'a>>,
     /// Whether an ADD that is given an address in use declines it, as `cni-sriov-rdma` has it do.
     pub has_probe: bool,
 }
 
 /// Runs one pod at a time, always under the same name, as a StatefulSet does.
-struct Runtime {
+struct Runtime<'a> {
     node: &'static str,
     random: Rng,
-    is_dual_stack: bool,
+    ranges: &'static [&'static str],
     pod: Pod,
     addresses: Option<Vec<IpAddr>>,
+    /// The device that keeps the pods' addresses, if any.
+    device: Option<Device<'a>>,
 }
 
 impl<'a> Workload<'a> {
@@ -63,9 +69,10 @@ impl<'a> Workload<'a> {
         let runtime = |number: usize| Runtime {
             node: NODES[number % NODES.len()],
             random: random.fork(),
-            is_dual_stack: number.is_multiple_of(3),
+            ranges: &RANGES[..=usize::from(number.is_multiple_of(3))],
             pod: Pod::named(&format!("worker-{number}")),
             addresses: None,
+            device: None,
         };
         Self {
             rig,
@@ -74,6 +81,44 @@ impl<'a> Workload<'a> {
             runtimes: (0..RUNTIMES).map(runtime).collect(),
             has_probe: false,
         }
+    }
+
+    /// Gives half of each node's runtimes a device that keeps their addresses.
+    pub fn with_devices(mut self) -> Self {
+        for (number, runtime) in self.runtimes.iter_mut().enumerate() {
+            runtime.ranges = &RANGES_WITH_DEVICES[..runtime.ranges.len()];
+            runtime.device =
+                (number >= RUNTIMES / 2).then(|| Device::new(self.rig, runtime.node, number));
+        }
+        self
+    }
+
+    /// Ends every pod with no DEL, and returns once the sweeps and the agents have freed all but the exclusions.
+    pub fn empty_the_nodes(&mut self) {
+        for runtime in &mut self.runtimes {
+            let ended = Event::Ended(runtime.pod.container_id.clone());
+            self.history.lock().unwrap().push(ended);
+            runtime.addresses = None;
+            runtime.replace_pod();
+        }
+        self.sweep_until(|| {
+            self.repair();
+            for device in self.runtimes.iter().flat_map(|runtime| &runtime.device) {
+                device.give_back();
+            }
+            let (mut leases, mut files) = (self.rig.leases(), self.rig.node_files());
+            leases.retain(|lease| !lease.is_exclusion());
+            // A killed write leaves a device at most one draft, which its next write replaces.
+            files.retain(|file| {
+                !file.with_file_name("").ends_with("devices")
+                    || file.extension().unwrap() != "draft"
+            });
+            let is_empty = leases.is_empty() && files.is_empty();
+            if !is_empty {
+                eprintln!("still held: {leases:?} {files:?}");
+            }
+            is_empty
+        });
     }
 
     /// Runs at least this many calls of the plugin, and `meanwhile` beside them.
@@ -218,14 +263,14 @@ impl<'a> Workload<'a> {
     }
 }
 
-impl Runtime {
+impl Runtime<'_> {
     fn call(&self, rig: &Rig) -> Invocation {
-        let ranges = [
-            json!({"range": "10.40.0.1-10.40.0.10/24"}),
-            json!({"range": "fd40::1-fd40::3/64"}),
-        ];
-        let keys = json!({"ipRanges": ranges[..=usize::from(self.is_dual_stack)], "timeout": 1.5});
-        rig.invocation(IPAM, self.node, &keys).pod(&self.pod)
+        let ranges = Vec::from_iter(self.ranges.iter().map(|range| json!({"range": range})));
+        let keys = json!({"ipRanges": ranges, "timeout": 1.5});
+        match &self.device {
+            Some(device) => device.call(keys).pod(&self.pod),
+            None => rig.invocation(IPAM, self.node, &keys).pod(&self.pod),
+        }
     }
 
     /// One call of the plugin, and what else may befall a pod around it.
@@ -261,7 +306,11 @@ impl Runtime {
         if !is_add && self.random.u8(..4) != 0 {
             self.replace_pod();
         }
+        if let Some(device) = &mut self.device {
+            device.meet_mishap(&mut self.random, self.addresses.is_some());
+        }
         if self.random.u8(..25) == 0 {
+            let _no_time_passes = super::device::CLOCK.read().unwrap();
             _ = (rig.sweep(self.node), rig.repair(self.node));
         }
     }

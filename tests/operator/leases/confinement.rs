@@ -12,7 +12,7 @@ use super::world::{LEASES, NODES, World, holder, only};
 const NODE_KEY: &str = "railyard.cni/node";
 
 /// Makes this machine the node [`NODE`] of a cluster that confines its nodes.
-fn confine(world: &World) -> Confinement {
+pub fn confine(world: &World) -> Confinement {
     world.node(NODE, true);
     let confinement = Confinement::apply(world);
     world.set_agent_token(&world.agent_token_on(NODE));

@@ -9,6 +9,7 @@ mod import;
 mod ip;
 mod machines;
 mod node_sweep;
+pub mod reserved;
 mod restore;
 mod whereabouts;
 mod whole;

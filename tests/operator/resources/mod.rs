@@ -5,6 +5,7 @@ mod config;
 mod gpus;
 mod labels;
 mod racks;
+mod reservations;
 mod selectors;
 
 use serde_json::Value;

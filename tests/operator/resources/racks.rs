@@ -11,7 +11,7 @@ use super::two_rails;
 use crate::leases::world::{NADS, NODES, World, wait_for_runs};
 
 /// The examples, on a node whose PFs are in their ToRs.
-fn example_node() -> (World, Tree) {
+pub fn example_node() -> (World, Tree) {
     let (world, (tree, _)) = (World::create(), two_rails());
     world.node(NODE, true);
     sh("ip address add 192.168.8.1/24 dev ens1; ip address add 192.168.9.1/24 dev ens2");
@@ -20,7 +20,7 @@ fn example_node() -> (World, Tree) {
     (world, tree)
 }
 
-fn apply_examples(world: &World, old: &str, new: &str) {
+pub fn apply_examples(world: &World, old: &str, new: &str) {
     let text = fs::read_to_string(lab::repository("conf-examples/two-rails.nad.yaml"))
         .unwrap()
         .replace(old, new);
@@ -140,7 +140,7 @@ fn the_vfs_of_a_pf_that_has_lost_its_address_are_unhealthy_for_the_agent_and_the
         drop(agent);
         agent = start_agent(&world, &tree);
     }
-    let mut config = lab::json_file("conf-examples/two-rails.conflist")["plugins"][0].take();
+    let mut config = lab::two_rails_without_reserve()["plugins"][0].take();
     (config["cniVersion"], config["name"], config["master"]) =
         (json!("1.0.0"), json!("rails"), json!("ens2"));
     world

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{fmt, iter};
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, bail};
 use model::{AbsolutePath, Config, Dns, Route};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -98,6 +98,32 @@ impl TryFrom<Value> for PrefixLength {
     }
 }
 
+/// What an address stays with.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, JsonSchema,
+)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", extend("examples" = ["pod", "device"]))]
+pub enum Reserve {
+    /// The pod's interface, until its DEL.
+    #[default]
+    Pod,
+    /// The device, from one pod to the next.
+    Device,
+}
+
+impl TryFrom<String> for Reserve {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        match text.to_ascii_lowercase().as_str() {
+            "pod" => Ok(Self::Pod),
+            "device" => Ok(Self::Device),
+            _ => bail!("use pod or device"),
+        }
+    }
+}
+
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Keys {
@@ -116,6 +142,7 @@ pub struct Keys {
     pub addresses: List<StaticKeys, MAX_ADDRESSES>,
     pub allow_unmanaged_ips: Option<bool>,
     pub network_name: Option<String>,
+    pub reserve: Option<Reserve>,
     pub datastore: Option<String>,
     pub kubernetes: KubernetesKeys,
     #[serde(rename = "dataDir")]
@@ -188,6 +215,7 @@ impl Keys {
             addresses: list(self.addresses, flat.addresses),
             allow_unmanaged_ips: self.allow_unmanaged_ips.or(flat.allow_unmanaged_ips),
             network_name: self.network_name.or(flat.network_name),
+            reserve: self.reserve.or(flat.reserve),
             datastore: self.datastore.or(flat.datastore),
             kubernetes: KubernetesKeys {
                 kubeconfig: self.kubernetes.kubeconfig.or(flat.kubernetes.kubeconfig),

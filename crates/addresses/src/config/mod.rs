@@ -22,7 +22,7 @@ use crate::store::Location;
 pub use files::{FLAT_FILE, KUBECONFIG};
 use files::{WHEREABOUTS_KUBECONFIG, is_installed};
 use keys::Keys;
-pub use keys::{List, MAX_ADDRESSES};
+pub use keys::{List, MAX_ADDRESSES, Reserve};
 pub(crate) use ranges::in_family;
 pub use ranges::{Addressing, PfSubnet, Range, RangeSource, Tor};
 pub use request::{AddressRequest, PfSelector, RequestedAddress};
@@ -194,8 +194,21 @@ impl IpamSection {
         })
     }
 
+    /// `reserve`.
+    pub fn reserve(&self) -> Reserve {
+        self.keys.reserve.unwrap_or_default()
+    }
+
     /// The ranges, and all else that goes into a result.
     pub fn addressing(self) -> Result<Addressing> {
+        // No agent would give such an address back once its device or its range is gone.
+        if self.reserve() == Reserve::Device
+            && is_file_store(self.keys.datastore.as_deref()).unwrap_or_default()
+        {
+            return Err(ErrorKind::InvalidConfig.error(
+                "ipam.reserve is \"device\", which needs a cluster, and ipam.datastore is \"file\": remove one of them",
+            ));
+        }
         Addressing::from_keys(self.keys, self.leniency).with_kind(ErrorKind::InvalidConfig)
     }
 

@@ -9,7 +9,7 @@ use model::{Dns, IpConfig, Route};
 
 use super::keys::{Keys, OffsetKeys, PfSubnetKeys, PrefixLength, RangeKeys, TorKeys};
 use super::syntax::{AddressText, Excluded};
-use super::{CompatMode, Leniency, parse_address};
+use super::{CompatMode, Leniency, Reserve, parse_address};
 use crate::node::Labels;
 use crate::set::{AddressSet, Span};
 
@@ -23,6 +23,8 @@ pub struct Addressing {
     pub compat_mode: CompatMode,
     /// `network_name`.
     pub space: String,
+    /// `reserve`.
+    pub reserve: Reserve,
     /// Where the ranges come from.
     pub source: RangeSource,
     /// What no range gives.
@@ -69,6 +71,7 @@ impl Addressing {
         let mut addressing = Self {
             compat_mode: leniency.compat_mode,
             space: keys.network_name.unwrap_or_default(),
+            reserve: keys.reserve.unwrap_or_default(),
             source,
             exclude: keys.exclude.0.iter().map(|entry| entry.0).collect(),
             gateway: keys.gateway.map(|gateway| gateway.0),

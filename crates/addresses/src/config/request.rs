@@ -2,9 +2,11 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Error, Result};
+use anyhow::{Context, Error, Result, anyhow};
 use ipnetwork::IpNetwork;
+use model::{ErrorKind, WithKind};
 use serde::Deserialize;
+use topology::DeviceId;
 
 use super::{parse_address, parse_cidr};
 
@@ -15,7 +17,7 @@ pub struct AddressRequest {
     pub addresses: Vec<RequestedAddress>,
     /// Gateways for the addresses that have no Lease.
     pub gateways: Vec<IpAddr>,
-    /// The device whose PF chooses the range.
+    /// The device whose PF chooses the range, or which keeps the addresses.
     pub pf: PfSelector,
     /// Addresses from an earlier try that another host answers for, each with that host's MAC address.
     pub declined: Vec<(IpAddr, String)>,
@@ -30,6 +32,22 @@ pub struct PfSelector {
     pub device: Option<String>,
     /// The name of the PF's link.
     pub master: Option<String>,
+}
+
+impl PfSelector {
+    /// The device that is to keep the addresses, under `"reserve": "device"`.
+    pub fn reserving_device(&self) -> Result<DeviceId> {
+        let device = match &self.device {
+            Some(id) => id.parse().with_context(|| {
+                format!("ipam.reserve is \"device\", and deviceID is {id:?}, which is none (set reserve to \"pod\")")
+            }),
+            None => Err(anyhow!(
+                "ipam.reserve is \"device\", and deviceID is missing: annotate the NetworkAttachmentDefinition with \
+                 k8s.v1.cni.cncf.io/resourceName, or set reserve to \"pod\""
+            )),
+        };
+        device.with_kind(ErrorKind::InvalidConfig)
+    }
 }
 
 /// One requested address.

@@ -45,13 +45,25 @@ pub struct LabelCache<'a> {
 }
 
 impl<'a> LabelCache<'a> {
-    /// Removes the copy under `data_dir` unless it has the Node's `present` labels.
-    pub fn drop_unless(data_dir: &Path, present: &Labels) -> Result<()> {
-        match record::read(&data_dir.join(FILE)) {
+    /// Gives the copy under `data_dir`, if there is one, the Node's `present` labels.
+    pub fn correct(data_dir: &Path, identity: &Identity, present: &Labels) -> Result<()> {
+        let path = data_dir.join(FILE);
+        match record::read(&path) {
             Ok(Found::Whole(LabelFile { labels, .. })) if labels != *present => {
-                record::remove(&data_dir.join(FILE))
+                // Removing needs no free space.
+                Self::keep(data_dir, identity, present).or_else(|_| record::remove(&path))
             }
             _ => Ok(()),
+        }
+    }
+
+    /// Makes the Node's `present` labels the copy under `data_dir`, so that the next ADDs need not ask for them.
+    pub fn keep(data_dir: &Path, identity: &Identity, present: &Labels) -> Result<()> {
+        let path = data_dir.join(FILE);
+        // An ADD that has the lock is writing the same.
+        match Lock::try_acquire(&path.with_extension("lock"))? {
+            Some(_lock) => write(&path, identity, present),
+            None => Ok(()),
         }
     }
 
@@ -66,8 +78,13 @@ impl<'a> LabelCache<'a> {
 
     /// The labels, if they were read in the last five minutes of this boot.
     pub fn fresh(&self) -> Option<Labels> {
+        self.younger_than(FRESH_FOR)
+    }
+
+    /// The labels, if they were read in this boot, less than `max_age` ago.
+    pub fn younger_than(&self, max_age: Duration) -> Option<Labels> {
         let modified = self.path.metadata().ok()?.modified().ok()?;
-        if modified.elapsed().ok()? >= FRESH_FOR {
+        if modified.elapsed().ok()? >= max_age {
             return None;
         }
         match record::read::<LabelFile>(&self.path).ok()? {
@@ -87,13 +104,8 @@ impl<'a> LabelCache<'a> {
             return Ok(labels);
         }
         let labels = retry(&self.server, deadline, || self.fetch()).await?;
-        let file = LabelFile {
-            node: self.identity.name.clone(),
-            boot_id: self.identity.boot_id.clone(),
-            labels,
-        };
-        record::write(&self.path, &file)?;
-        Ok(file.labels)
+        write(&self.path, self.identity, &labels)?;
+        Ok(labels)
     }
 
     async fn fetch(&self) -> Answer<Labels> {
@@ -107,4 +119,13 @@ impl<'a> LabelCache<'a> {
             Err(status) => Err(self.server.unexpected(&status, REMEDY)),
         }
     }
+}
+
+fn write(path: &Path, identity: &Identity, labels: &Labels) -> Result<()> {
+    let file = LabelFile {
+        node: identity.name.clone(),
+        boot_id: identity.boot_id.clone(),
+        labels: labels.clone(),
+    };
+    record::write(path, &file)
 }

@@ -10,8 +10,12 @@ use anyhow::Result;
 use sandbox::record::{self, Found};
 use sandbox::{Lock, Observer, Sandbox};
 use serde::{Deserialize, Serialize};
+use topology::DeviceId;
 
-use super::{AttachmentRecord, Identity, NodeState, RecordState, SandboxState, Scope};
+use super::{
+    AttachmentRecord, DeviceRecord, DeviceState, Identity, NodeState, RecordState, SandboxState,
+    Scope,
+};
 use crate::store::Location;
 
 // A record's directory gives its state: a rename needs no free space, and every call can look for released
@@ -19,6 +23,7 @@ use crate::store::Location;
 const ATTACHED: &str = "attached";
 const RELEASED: &str = "released";
 const LOCKS: &str = "locks";
+const DEVICES: &str = "devices";
 /// Released records beyond this many are kept only if they name a Lease that is known to exist.
 const MAX_PENDING: usize = 64;
 
@@ -33,7 +38,19 @@ impl record::Record for RecordFile {
     const IS_DURABLE: bool = false;
 }
 
-/// An attachment's lock, whose file is removed on drop.
+#[derive(Serialize, Deserialize)]
+struct DeviceFile {
+    store: Location,
+    device: DeviceRecord,
+}
+
+// A power cut is a reboot, after which every Lease is written again before its address is used.
+impl record::Record for DeviceFile {
+    const VERSION: u32 = 1;
+    const IS_DURABLE: bool = false;
+}
+
+/// An attachment's or a device's lock, whose file is removed on drop.
 #[derive(Debug)]
 pub struct Guard(Option<Lock>);
 
@@ -49,6 +66,7 @@ impl Drop for Guard {
 #[derive(Debug)]
 pub struct LocalNode {
     identity: Identity,
+    data_dir: PathBuf,
     directory: PathBuf,
     store: Location,
     lock_wait: Duration,
@@ -60,6 +78,7 @@ impl LocalNode {
     pub fn new(identity: Identity, data_dir: &Path, store: Location, lock_wait: Duration) -> Self {
         Self {
             identity,
+            data_dir: data_dir.to_owned(),
             directory: data_dir.join("ipam"),
             store,
             lock_wait,
@@ -125,6 +144,24 @@ impl LocalNode {
             .with_extension(extension_in(directory))
     }
 
+    fn device_path(&self, device: &DeviceId) -> PathBuf {
+        self.directory.join(DEVICES).join(format!("{device}.json"))
+    }
+
+    fn read_device(&self, path: &Path) -> Result<DeviceState> {
+        let Found::Whole(DeviceFile { store, mut device }) = record::read(path)? else {
+            return Ok(DeviceState::Missing);
+        };
+        if !self.store.is_same_as(&store) {
+            if !self.serves_store(&store) {
+                return Ok(DeviceState::InOtherStore);
+            }
+            // The kubeconfig that was removed may have led to another namespace.
+            device.confirmed_until = 0;
+        }
+        Ok(DeviceState::Recorded(Box::new(device)))
+    }
+
     fn read(&self, key: &str) -> Result<(Found<RecordFile>, &'static str)> {
         match record::read(&self.path(ATTACHED, key))? {
             Found::Missing => Ok((record::read(&self.path(RELEASED, key))?, RELEASED)),
@@ -156,6 +193,10 @@ impl NodeState for LocalNode {
 
     fn identity(&self) -> &Identity {
         &self.identity
+    }
+
+    fn data_dir(&self) -> &Path {
+        &self.data_dir
     }
 
     async fn lock(&self, key: &str) -> Result<Guard> {
@@ -226,6 +267,36 @@ impl NodeState for LocalNode {
     fn forget(&self, key: &str) -> Result<()> {
         record::remove(&self.path(ATTACHED, key))?;
         record::remove(&self.path(RELEASED, key))
+    }
+
+    fn devices(&self) -> Result<Vec<DeviceRecord>> {
+        let mut records = Vec::new();
+        for path in record::list(&self.directory.join(DEVICES), "json")? {
+            if let Ok(DeviceState::Recorded(record)) = self.read_device(&path) {
+                records.push(*record);
+            }
+        }
+        Ok(records)
+    }
+
+    fn load_device(&self, device: &DeviceId) -> Result<DeviceState> {
+        self.read_device(&self.device_path(device))
+    }
+
+    fn save_device(&self, device: &DeviceRecord) -> Result<()> {
+        let path = self.device_path(&device.holder.device);
+        if device.reservations.is_empty() {
+            return record::remove(&path);
+        }
+        let file = DeviceFile {
+            store: self.store.clone(),
+            device: device.clone(),
+        };
+        record::write(&path, &file)
+    }
+
+    fn uptime(&self) -> Result<Duration> {
+        sandbox::uptime()
     }
 
     fn liveness(&self, sandboxes: &[&Sandbox]) -> Result<Vec<SandboxState>> {

@@ -1,15 +1,21 @@
 //! What a node knows of its own attachments: a record and a lock for each, and whether its sandbox lives.
 
+mod device;
 mod foreign;
 mod labels;
 mod local;
 mod recent;
 
+use std::path::Path;
+use std::time::Duration;
+
 use anyhow::Result;
 use sandbox::{Owner, Sandbox};
 use serde::{Deserialize, Serialize};
+use topology::DeviceId;
 
-use crate::lease::{AddressKey, Lease, PodHolder, Revision, Stored};
+use crate::lease::{AddressKey, DeviceHolder, Lease, PodHolder, Revision, Stored};
+pub use device::{CONFIRMED_FOR, DeviceRecord, DeviceState, FREE_AFTER};
 pub use foreign::ForeignRanges;
 pub use labels::{LabelCache, Labels};
 pub use local::LocalNode;
@@ -56,6 +62,19 @@ impl Identity {
         }
     }
 
+    /// An idle device of this node.
+    pub fn device_holder(&self, device: &DeviceId, data_dir: &Path) -> DeviceHolder {
+        DeviceHolder {
+            device: device.clone(),
+            node: self.name.clone(),
+            machine_id: self.machine_id.clone(),
+            product_uuid: self.product_uuid.clone(),
+            boot_id: self.boot_id.clone(),
+            data_dir: data_dir.to_owned(),
+            user: None,
+        }
+    }
+
     /// Whether the holder's sandbox was made in this boot.
     pub fn shares_boot_with(&self, pod_holder: &PodHolder) -> bool {
         pod_holder
@@ -66,7 +85,8 @@ impl Identity {
 
     /// Whether the holder is provably of this machine, and not of another that has had the same node name.
     pub fn is_machine_of(&self, pod_holder: &PodHolder) -> bool {
-        self.shares_boot_with(pod_holder) || self.compare_ids(pod_holder) == Some(true)
+        self.shares_boot_with(pod_holder)
+            || self.compare_ids(&pod_holder.product_uuid, &pod_holder.machine_id) == Some(true)
     }
 
     /// Whether the holder's record and Leases are this node's to change.
@@ -74,7 +94,16 @@ impl Identity {
     /// A copy of a machine may have all of its IDs, so under another name only the boot can say so.
     pub fn owns(&self, pod_holder: &PodHolder) -> bool {
         self.shares_boot_with(pod_holder)
-            || (pod_holder.node == self.name && self.compare_ids(pod_holder) != Some(false))
+            || (pod_holder.node == self.name
+                && self.compare_ids(&pod_holder.product_uuid, &pod_holder.machine_id)
+                    != Some(false))
+    }
+
+    /// Like [`Self::owns`], for a device.
+    pub fn owns_device(&self, holder: &DeviceHolder) -> bool {
+        holder.boot_id == self.boot_id
+            || (holder.node == self.name
+                && self.compare_ids(&holder.product_uuid, &holder.machine_id) != Some(false))
     }
 
     /// Whether the Lease is that of an attachment of this machine, which had this node name at its ADD.
@@ -86,9 +115,12 @@ impl Identity {
     }
 
     /// The firmware's ID decides where both are known: a new image changes the machine ID, and a clone shares it.
-    fn compare_ids(&self, pod_holder: &PodHolder) -> Option<bool> {
-        same(&self.product_uuid, &pod_holder.product_uuid)
-            .or(same(&self.machine_id, &pod_holder.machine_id))
+    fn compare_ids(
+        &self,
+        product_uuid: &Option<String>,
+        machine_id: &Option<String>,
+    ) -> Option<bool> {
+        same(&self.product_uuid, product_uuid).or(same(&self.machine_id, machine_id))
     }
 }
 
@@ -97,7 +129,7 @@ fn same(one: &Option<String>, other: &Option<String>) -> Option<bool> {
     Some(one.as_ref()? == other.as_ref()?)
 }
 
-/// An address that an attachment holds, or may hold.
+/// An address that an attachment or a device holds, or may hold.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Reservation {
     /// The address.
@@ -128,6 +160,9 @@ pub struct AttachmentRecord {
     /// Each address is noted before its Lease is created.
     #[serde(rename = "claims")]
     pub reservations: Vec<Reservation>,
+    /// The device whose addresses the pod was given. They are not among `reservations`, so no DEL frees them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub device: Option<DeviceId>,
 }
 
 impl AttachmentRecord {
@@ -186,6 +221,9 @@ pub trait NodeState {
     /// Who this node is.
     fn identity(&self) -> &Identity;
 
+    /// The `dataDir` that has the records.
+    fn data_dir(&self) -> &Path;
+
     /// Waits for an attachment's lock.
     async fn lock(&self, key: &str) -> Result<Self::Guard>;
 
@@ -221,6 +259,18 @@ pub trait NodeState {
 
     /// Removes a record.
     fn forget(&self, key: &str) -> Result<()>;
+
+    /// The readable records of this store's devices, whoever wrote them.
+    fn devices(&self) -> Result<Vec<DeviceRecord>>;
+
+    /// Reads a device's record, whoever wrote it.
+    fn load_device(&self, device: &DeviceId) -> Result<DeviceState>;
+
+    /// Writes a device's record, or removes one that has no address left.
+    fn save_device(&self, record: &DeviceRecord) -> Result<()>;
+
+    /// How long ago this boot began.
+    fn uptime(&self) -> Result<Duration>;
 
     /// The liveness of sandboxes of this machine, from a fresh observation.
     fn liveness(&self, sandboxes: &[&Sandbox]) -> Result<Vec<SandboxState>>;

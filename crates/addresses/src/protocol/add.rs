@@ -6,7 +6,8 @@ use anyhow::Result;
 use model::ErrorKind;
 
 use super::Allocator;
-use super::reserve::RunningAdd;
+use super::search::Effort;
+use super::take::RunningAdd;
 use crate::deadline::RetryPolicy;
 use crate::lease::PodHolder;
 use crate::node::{AttachmentRecord, NodeState, RecordState};
@@ -26,27 +27,40 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         let key = pod_holder.owner.key();
         let _guard = self.node.lock(&key).await?;
         let record = self.record_to_resume(&key, pod_holder).await?;
-        let mut neighbours = self.node.attached()?;
-        neighbours.retain(|other| other.pod_holder.owner != pod_holder.owner);
-        let mut add = RunningAdd {
-            allocator: self,
-            key,
-            record,
-            neighbours,
-        };
-        let outcome = add.take_all(space, wants).await;
-        if outcome.is_err() && !add.record.is_given {
+        self.add_for_pod(&key, record, space, wants).await
+    }
+
+    /// Takes Leases in the attachment's own name. The caller holds its lock.
+    pub(super) async fn add_for_pod(
+        &self,
+        key: &str,
+        mut record: AttachmentRecord,
+        space: &str,
+        wants: &[Want],
+    ) -> Result<Vec<IpAddr>> {
+        let taken = RunningAdd::start(self, &mut record)?
+            .take_all(space, wants, Effort::Exhaustive)
+            .await;
+        let outcome = taken.and_then(|given| {
+            let done = AttachmentRecord {
+                is_given: true,
+                ..record.clone()
+            };
+            self.node.save(key, &done).map(|()| given)
+        });
+        if outcome.is_err() && !record.is_given {
             self.session.retry_policy.start_undo();
-            if let Err(error) = self.release_record(&add.key, &add.record).await {
+            if let Err(error) = self.release_record(key, &record).await {
                 log::warn!(
-                    "a later call will free what the failed ADD of {pod_holder} may hold: {error:#}"
+                    "a later call will free what the failed ADD of {} may hold: {error:#}",
+                    record.pod_holder
                 );
             }
         }
         outcome
     }
 
-    async fn record_to_resume(
+    pub(super) async fn record_to_resume(
         &self,
         key: &str,
         pod_holder: &PodHolder,
@@ -55,6 +69,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
             pod_holder: pod_holder.clone(),
             is_given: false,
             reservations: Vec::new(),
+            device: None,
         };
         match self.node.load(key)? {
             RecordState::Missing | RecordState::Foreign(_) => {}
@@ -62,6 +77,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
             RecordState::Attached(earlier) => {
                 record.pod_holder.node = earlier.pod_holder.node;
                 record.is_given = earlier.is_given;
+                record.device = earlier.device;
                 record.reservations = earlier.reservations;
             }
             RecordState::Released(earlier) => {

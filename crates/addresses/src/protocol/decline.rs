@@ -6,6 +6,7 @@ use anyhow::Result;
 use sandbox::Owner;
 
 use super::Allocator;
+use super::holder_record::HolderRecord;
 use crate::deadline::RetryPolicy;
 use crate::lease::{Lease, Stored};
 use crate::node::{NodeState, RecordState};
@@ -27,6 +28,10 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         let RecordState::Attached(mut record) = self.node.load(&key)? else {
             return Ok(());
         };
+        if let Some(device) = &record.device {
+            self.decline_on_device(device, address, reason, expires)
+                .await?;
+        }
         let Some(reservation) = record
             .reservations
             .iter_mut()
@@ -34,23 +39,17 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
         else {
             return Ok(());
         };
-        let mut exclusion = Lease::exclusion(reservation.address_key.clone(), reason);
-        exclusion.expires = Some(expires);
+        let exclusion = Lease::expiring_exclusion(reservation.address_key.clone(), reason, expires);
         // From here on no repair may create the address's Lease again.
         reservation.revision = None;
         record.is_given = false;
         self.node.save(&key, &record)?;
         while let Some(Stored { lease, revision }) =
             self.session.get(&exclusion.address_key).await?
-            && self
-                .node
-                .identity()
-                .holds(&lease, owner, &record.pod_holder.node)
+            && record.holds(self.node.identity(), &lease)
             && self.session.replace(&exclusion, &revision).await?.is_none()
         {}
-        record
-            .reservations
-            .retain(|reservation| reservation.address_key != exclusion.address_key);
+        record.remove(&exclusion.address_key);
         self.node.save(&key, &record)
     }
 }

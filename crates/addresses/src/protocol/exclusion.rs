@@ -21,14 +21,18 @@ pub struct Exclusion {
 }
 
 impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
-    /// Holds each free address of `span` as excluded. Can be repeated, also after a failure.
+    /// Holds each free address of `span` as excluded, and asks for those of devices. Can be repeated, also after a failure.
     pub async fn exclude(&self, space: &str, span: Span, reason: &str) -> Result<Exclusion> {
         let mut in_use = Vec::new();
         for address_key in address_keys(space, span)? {
-            in_use.extend(
-                self.exclude_one(Lease::exclusion(address_key, reason))
-                    .await?,
-            );
+            let other = self
+                .exclude_one(Lease::exclusion(address_key.clone(), reason))
+                .await?;
+            if other.as_ref().and_then(Lease::device_holder).is_some() {
+                self.set_pending_exclusion(&address_key, Some(reason))
+                    .await?;
+            }
+            in_use.extend(other);
         }
         Ok(Exclusion { in_use })
     }
@@ -54,14 +58,41 @@ impl<S: Store, P: RetryPolicy> Session<'_, S, P> {
         Ok(None)
     }
 
-    /// Deletes the exclusions in `span`, and no other Lease.
+    /// Asks a device's node to exclude the address once no pod uses it, or withdraws that request.
+    async fn set_pending_exclusion(
+        &self,
+        address_key: &AddressKey,
+        reason: Option<&str>,
+    ) -> Result<()> {
+        while let Some(Stored {
+            mut lease,
+            revision,
+        }) = self.get(address_key).await?
+            && lease.device_holder().is_some()
+            && lease.pending_exclusion.as_deref() != reason
+        {
+            lease.pending_exclusion = reason.map(str::to_owned);
+            if self.replace(&lease, &revision).await?.is_some() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes the exclusions in `span` and no other Lease, and withdraws those that are pending.
     pub async fn unexclude(&self, space: &str, span: Span) -> Result<Exclusion> {
         let mut in_use = Vec::new();
         for address_key in address_keys(space, span)? {
-            in_use.extend(
-                self.delete_if(&address_key, None, Lease::is_exclusion)
-                    .await?,
-            );
+            let other = self
+                .delete_if(&address_key, None, Lease::is_exclusion)
+                .await?;
+            if other
+                .as_ref()
+                .is_some_and(|lease| lease.pending_exclusion.is_some())
+            {
+                self.set_pending_exclusion(&address_key, None).await?;
+            }
+            in_use.extend(other);
         }
         Ok(Exclusion { in_use })
     }

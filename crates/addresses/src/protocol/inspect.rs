@@ -8,7 +8,9 @@ use anyhow::Result;
 use model::ErrorKind;
 use sandbox::Owner;
 
+use super::holder_record::HolderRecord;
 use super::{Allocator, Session};
+use crate::config::Reserve;
 use crate::deadline::RetryPolicy;
 use crate::lease::{AddressKey, Holder, Lease, Stored};
 use crate::node::{NodeState, RecordState};
@@ -37,6 +39,7 @@ pub(super) fn exhausted_message<'a>(
                 Some(pod) => format!("pods of namespace {}", pod.namespace),
                 None => format!("containers on node {}", pod_holder.node),
             },
+            Holder::Device(_) => "devices".into(),
             Holder::Excluded { .. } => "exclusions".into(),
             Holder::Unknown(description) => description.clone(),
         };
@@ -77,25 +80,38 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     ) -> Result<()> {
         let damaged =
             |what: String| Err(ErrorKind::Damaged.error(format_args!("{what}: replace the pod")));
+        let identity = self.node.identity();
         let (node, reservations) = match self.node.load(&owner.key())? {
             RecordState::Attached(record) => (record.pod_holder.node, record.reservations),
             _ => {
-                let node = self.node.identity().name.clone();
+                let node = identity.name.clone();
                 let reservations = self.reservations_by_label(owner, &node).await?;
                 (node, reservations)
             }
         };
+        let device = self
+            .devices()?
+            .into_iter()
+            .find(|device| device.is_used_by(owner));
         let key_of = |&address: &IpAddr| {
             let reserved = reservations
                 .iter()
-                .find(|reservation| reservation.address_key.address == address)
-                .map(|reservation| reservation.address_key.clone());
+                .map(|reservation| &reservation.address_key)
+                .chain(device.iter().flat_map(|device| &device.given))
+                .find(|address_key| address_key.address == address)
+                .cloned();
             reserved.or_else(|| is_managed(address).then(|| AddressKey::new(space, address)))
+        };
+        let is_own = |lease: &Lease| {
+            identity.holds(lease, owner, &node)
+                || device.as_ref().is_some_and(|device| {
+                    device.has_given(&lease.address_key) && device.holds(identity, lease)
+                })
         };
         let address_keys: Vec<AddressKey> = result.iter().filter_map(key_of).collect();
         for address_key in &address_keys {
             match self.session.get(address_key).await? {
-                Some(Stored { lease, .. }) if self.node.identity().holds(&lease, owner, &node) => {}
+                Some(Stored { lease, .. }) if is_own(&lease) => {}
                 Some(Stored { lease, .. }) => {
                     return damaged(format!(
                         "{} is held by {}, not by {owner}",
@@ -120,8 +136,23 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     }
 
     /// Says why an ADD into these pools would find one exhausted, if it would.
-    pub async fn shortage(&self, space: &str, pools: &[Pool]) -> Result<Option<String>> {
+    pub async fn shortage(
+        &self,
+        space: &str,
+        pools: &[Pool],
+        reserve: Reserve,
+    ) -> Result<Option<String>> {
+        let devices = match reserve {
+            Reserve::Device => self.devices()?,
+            Reserve::Pod => Vec::new(),
+        };
         for pool in pools {
+            if devices
+                .iter()
+                .any(|device| device.addresses_for(space, [pool]).is_some())
+            {
+                continue;
+            }
             let mut leases = self.session.leases_in(space, pool).await?;
             leases.retain(|stored| pool.usable.contains(stored.lease.address_key.address));
             let is_full = leases.len() as u128 == pool.usable.size();

@@ -2,18 +2,21 @@
 //!
 //! Any request may be lost, or land long after its sender gave up. Three rules keep that safe: a create is noted on
 //! the node before it is sent, every other write names the revision that it was decided on, and an ADD returns only
-//! a revision that it wrote itself, which no delete that is still on its way can name.
+//! a revision that it wrote itself, which no delete that is still on its way can name. A device's address is the exception
+//! to the third rule: see `device`.
 
 mod add;
 mod decline;
+mod device;
 mod exclusion;
+mod holder_record;
 mod inspect;
 mod release;
 mod repair;
-mod reserve;
 mod search;
 mod session;
 mod sweep;
+mod take;
 
 pub use exclusion::{Exclusion, MAX_EXCLUDED_AT_ONCE};
 pub use release::Siblings;

@@ -62,6 +62,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
                         pod_holder,
                         is_given: true,
                         reservations: Vec::new(),
+                        device: None,
                     },
                 )?;
                 self.node.mark_released(&key)?;
@@ -146,13 +147,22 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
     pub(super) async fn release_record(&self, key: &str, record: &AttachmentRecord) -> Result<()> {
         let PodHolder { owner, node, .. } = &record.pod_holder;
         self.node.mark_released(key)?;
-        let reservations = if self.node.identity().shares_boot_with(&record.pod_holder) {
+        let is_whole =
+            record.device.is_some() || self.node.identity().shares_boot_with(&record.pod_holder);
+        let reservations = if is_whole {
             record.reservations.clone()
         } else {
             // A power cut may have cost the record its last writes.
             self.reservations_by_label(owner, node).await?
         };
         self.free(owner, node, reservations).await?;
+        if let Some(device) = &record.device
+            && let Err(error) = self.leave_device(device, owner)
+        {
+            // Until a later call has finished this, the released record says the same.
+            log::debug!("{error:#}");
+            return Ok(());
+        }
         self.node.forget(key)
     }
 

@@ -10,7 +10,7 @@ use crate::lease::{AddressKey, Holder, Lease, PodHolder, Stored};
 use crate::node::{AttachmentRecord, NodeState, RecordState, Reservation, SandboxState};
 use crate::store::Store;
 
-/// What was found about one of a live pod's addresses.
+/// What was found about an address of a live pod or of a device.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Repair {
     /// The Lease had vanished, and is back.
@@ -19,6 +19,10 @@ pub enum Repair {
     Conflict(Lease, Holder),
     /// The node record had vanished, and is back.
     Recorded(Lease),
+    /// An idle device's Lease had vanished, and this holder has taken the address since.
+    Lost(Lease, Holder),
+    /// An idle device has given up the address, because an operator asked to exclude it.
+    Excluded(Lease),
 }
 
 impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
@@ -35,6 +39,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
                 repairs.extend(self.restore_record(pod_holder, known, is_dry_run).await?);
             }
         }
+        repairs.extend(self.repair_devices(known, is_dry_run).await?);
         Ok(repairs)
     }
 
@@ -144,6 +149,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
                         pod_holder: pod_holder.clone(),
                         is_given: true,
                         reservations: reservations.clone(),
+                        device: None,
                     },
                 )?;
             }

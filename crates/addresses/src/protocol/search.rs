@@ -6,11 +6,12 @@ use anyhow::Result;
 use model::ErrorKind;
 use sandbox::digest;
 
+use super::holder_record::HolderRecord;
 use super::inspect::exhausted_message;
-use super::reserve::RunningAdd;
+use super::take::RunningAdd;
 use crate::deadline::RetryPolicy;
 use crate::lease::{AddressKey, Lease};
-use crate::node::{AttachmentRecord, NodeState};
+use crate::node::NodeState;
 use crate::plan::Pool;
 use crate::set::AddressSet;
 use crate::store::Store;
@@ -22,14 +23,24 @@ const CACHED_LISTS: usize = 3;
 /// Tries among the addresses that a list showed free, before the list counts as stale.
 const TRIES_PER_LIST: usize = 4;
 
+/// How much a search may cost the API server.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Effort {
+    /// No pod waits for the address, so the search ends before the first full list.
+    Cheap,
+    /// The search ends only with proof that the pool is exhausted.
+    Exhaustive,
+}
+
 /// Takes an address of `pool` that is not among those already `given` in this ADD.
 pub(super) async fn take_any(
-    add: &mut RunningAdd<'_, impl Store, impl RetryPolicy, impl NodeState>,
+    add: &mut RunningAdd<'_, impl Store, impl RetryPolicy, impl NodeState, impl HolderRecord>,
     space: &str,
     pool: &Pool,
     given: &[IpAddr],
+    effort: Effort,
 ) -> Result<IpAddr> {
-    let mut recorded = recorded_in(&add.record, space, pool);
+    let mut recorded = recorded_in(add.record, space, pool);
     recorded.retain(|address| !given.contains(address));
     for &address in &recorded {
         if add.take(&AddressKey::new(space, address)).await? {
@@ -48,16 +59,19 @@ pub(super) async fn take_any(
     }
     match search.try_cached().await? {
         Some(address) => Ok(address),
+        None if effort == Effort::Cheap => {
+            Err(ErrorKind::Exhausted.error(format_args!("{pool} looks full: widen the range")))
+        }
         None => search.take_listed(pool).await,
     }
 }
 
 /// The record's addresses for this pool: first those with a known Lease, then those in doubt, latest first.
-fn recorded_in(record: &AttachmentRecord, space: &str, pool: &Pool) -> Vec<IpAddr> {
+fn recorded_in(record: &impl HolderRecord, space: &str, pool: &Pool) -> Vec<IpAddr> {
     let mut certain = Vec::new();
     let mut excluded_since = Vec::new();
     let mut in_doubt = Vec::new();
-    for reservation in &record.reservations {
+    for reservation in record.reservations() {
         if reservation.address_key.space != space {
             continue;
         }
@@ -66,7 +80,9 @@ fn recorded_in(record: &AttachmentRecord, space: &str, pool: &Pool) -> Vec<IpAdd
         match reservation.revision {
             Some(_) if is_usable => certain.push(address),
             // A pod keeps an address that the config has excluded since.
-            Some(_) if record.is_given && pool.subnet.contains(address) => {
+            Some(_)
+                if record.has_given(&reservation.address_key) && pool.subnet.contains(address) =>
+            {
                 excluded_since.push(address)
             }
             None if is_usable => in_doubt.insert(0, address),
@@ -77,8 +93,8 @@ fn recorded_in(record: &AttachmentRecord, space: &str, pool: &Pool) -> Vec<IpAdd
 }
 
 /// The search for one address.
-struct AddressSearch<'a, 'b, S, P, N> {
-    add: &'b mut RunningAdd<'a, S, P, N>,
+struct AddressSearch<'a, 'b, S, P, N, R> {
+    add: &'b mut RunningAdd<'a, S, P, N, R>,
     space: &'b str,
     /// The addresses that would do.
     open: AddressSet,
@@ -87,18 +103,18 @@ struct AddressSearch<'a, 'b, S, P, N> {
     picks: u64,
 }
 
-impl<S: Store, P: RetryPolicy, N: NodeState> AddressSearch<'_, '_, S, P, N> {
+impl<S: Store, P: RetryPolicy, N: NodeState, R: HolderRecord> AddressSearch<'_, '_, S, P, N, R> {
     fn untried(&self) -> AddressSet {
         self.open.without(self.refused.clone())
     }
 
-    /// The picks depend on the pod's name, so that a burst spreads out and a replaced pod tries the same addresses.
+    /// The picks depend on the holder's name, so that a burst spreads out and a replaced pod tries the same addresses.
     async fn try_some(
         &mut self,
         mut candidates: AddressSet,
         tries: usize,
     ) -> Result<Option<IpAddr>> {
-        let seed = self.add.record.pod_holder.to_string();
+        let seed = self.add.record.holder_name();
         for _ in 0..tries {
             self.picks += 1;
             let Some(address) = candidates.pick(digest(&[&seed, &self.picks.to_string()])) else {
@@ -178,6 +194,7 @@ impl<S: Store, P: RetryPolicy, N: NodeState> AddressSearch<'_, '_, S, P, N> {
                 if before.contains(&address)
                     && let Some(stored) = allocator.session.get(&address_key).await?
                     && stored.lease.pod_holder().is_none()
+                    && stored.lease.device_holder().is_none()
                 {
                     unlisted.push(stored.lease);
                 }

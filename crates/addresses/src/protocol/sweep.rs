@@ -18,10 +18,12 @@ pub struct Sweep {
 }
 
 impl<S: Store, P: RetryPolicy, N: NodeState> Allocator<'_, S, P, N> {
-    /// The Leases that name this node, each with what can be proven of its sandbox. Changes nothing.
+    /// The Leases of this node's pods, each with what can be proven of its sandbox. Changes nothing.
     pub async fn list_with_liveness(&self) -> Result<Vec<(Stored, SandboxState)>> {
         // Leases first and sandboxes second: a sandbox exists before its Lease does, so no new sandbox looks dead.
-        self.with_liveness(self.list_node_leases().await?)
+        let mut leases = self.list_node_leases().await?;
+        leases.retain(|stored| stored.lease.pod_holder().is_some());
+        self.with_liveness(leases)
     }
 
     pub(super) async fn list_node_leases(&self) -> Result<Vec<Stored>> {

@@ -72,7 +72,7 @@ pub enum Query {
     Within(String, Span),
     /// The Leases of this attachment, on any node.
     Owner(Owner),
-    /// The Leases of the pods on the node with this name.
+    /// The Leases of the pods and devices on the node with this name.
     Node(String),
 }
 
@@ -87,9 +87,7 @@ impl Query {
             Self::Owner(owner) => lease
                 .pod_holder()
                 .is_some_and(|pod_holder| pod_holder.owner == *owner),
-            Self::Node(node) => lease
-                .pod_holder()
-                .is_some_and(|pod_holder| pod_holder.node == *node),
+            Self::Node(node) => !lease.is_exclusion() && lease.node() == Some(node),
         }
     }
 }
@@ -146,6 +144,13 @@ impl Location {
             (Self::Kubeconfig(new), Self::Kubeconfig(old)) => new == old || !old.exists(),
             _ => self == earlier,
         }
+    }
+
+    /// Whether both lead to one file or directory, as whereabouts' kubeconfig and Railyard's do after a migration.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let resolved =
+            |(Self::Kubeconfig(path) | Self::Directory(path)): &Self| path.canonicalize().ok();
+        self == other || resolved(self).is_some_and(|own| resolved(other) == Some(own))
     }
 
     /// The store. Nothing is read until its first request.

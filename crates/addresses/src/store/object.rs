@@ -11,11 +11,15 @@ use model::Pod;
 use sandbox::{Owner, hex_digest};
 
 use super::Query;
-use crate::lease::{AddressKey, Holder, Lease, PfAddress, PodHolder, Revision, Stored};
+use crate::lease::{
+    AddressKey, DeviceHolder, Holder, Lease, PfAddress, PodHolder, Revision, Stored,
+};
 use crate::set::{Span, number_of};
 
 const PREFIX: &str = "railyard.cni/";
 const FORMAT: &str = "1";
+/// Only a device's Lease has this format, so that a release that cannot read it takes the address for held.
+const DEVICE_FORMAT: &str = "2";
 const EXCLUDED: &str = "excluded";
 /// A block is 256 addresses. The block's label lets a full range be listed without the rest of its address space.
 const BLOCK_BITS: u32 = 8;
@@ -28,8 +32,12 @@ pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
         ("space", hex_digest(&[space])),
         ("block", block_label(space, *address, block_of(*address))),
     ];
+    let format = match lease.holder {
+        Holder::Device(_) => DEVICE_FORMAT,
+        _ => FORMAT,
+    };
     let mut annotations = vec![
-        ("format", FORMAT.into()),
+        ("format", format.into()),
         ("address", address.to_string()),
         ("space", space.clone()),
     ];
@@ -42,6 +50,19 @@ pub fn encode(lease: &Lease, revision: Option<&Revision>) -> Object {
             annotations.extend(pod_holder_annotations(pod_holder));
             annotations.push(("adoptions", lease.adoptions.to_string()));
             pod_holder.to_string()
+        }
+        Holder::Device(holder) => {
+            labels.push(("node", hex_digest(&[&holder.node])));
+            annotations.extend(holder.user.iter().flat_map(pod_holder_annotations));
+            annotations.extend(device_holder_annotations(holder));
+            annotations.push(("adoptions", lease.adoptions.to_string()));
+            if let Some(reason) = &lease.pending_exclusion {
+                annotations.extend([("exclude", "true".into()), ("reason", reason.clone())]);
+            }
+            match &holder.user {
+                Some(user) => user.to_string(),
+                None => holder.to_string(),
+            }
         }
         Holder::Excluded { reason } => {
             annotations.push(("reason", reason.clone()));
@@ -107,6 +128,20 @@ fn pod_holder_annotations(holder: &PodHolder) -> Vec<(&'static str, String)> {
     annotations
 }
 
+fn device_holder_annotations(holder: &DeviceHolder) -> [(&'static str, String); 6] {
+    [
+        ("device", holder.device.to_string()),
+        ("node", holder.node.clone()),
+        ("machine-id", holder.machine_id.clone().unwrap_or_default()),
+        (
+            "product-uuid",
+            holder.product_uuid.clone().unwrap_or_default(),
+        ),
+        ("boot-id", holder.boot_id.clone()),
+        ("data-dir", holder.data_dir.to_string_lossy().into_owned()),
+    ]
+}
+
 /// Adds the prefix to each key, and leaves out empty values.
 fn prefixed(pairs: Vec<(&str, String)>) -> BTreeMap<String, String> {
     pairs
@@ -133,15 +168,22 @@ pub fn decode_at(address_key: AddressKey, object: &Object) -> Stored {
         .as_ref()
         .and_then(|spec| spec.holder_identity.as_deref())
         .unwrap_or_default();
-    let holder = match pod_holder_in(object) {
-        _ if identity == EXCLUDED => Holder::Excluded {
-            reason: annotation(object, "reason").unwrap_or_default().into(),
-        },
-        Some(pod_holder) => Holder::Pod(Box::new(pod_holder)),
-        None => Holder::Unknown(format!(
+    let reason = || annotation(object, "reason").unwrap_or_default().to_owned();
+    let holder = match annotation(object, "format") {
+        _ if identity == EXCLUDED => Some(Holder::Excluded { reason: reason() }),
+        Some(FORMAT) => pod_holder_in(object).map(Box::new).map(Holder::Pod),
+        Some(DEVICE_FORMAT) => device_holder_in(object).map(Box::new).map(Holder::Device),
+        _ => None,
+    };
+    let holder = holder.unwrap_or_else(|| {
+        Holder::Unknown(format!(
             "{identity:?} (Lease {} is in an unknown format)",
             address_key.name()
-        )),
+        ))
+    });
+    let pending_exclusion = match holder {
+        Holder::Device(_) => annotation(object, "exclude").map(|_| reason()),
+        _ => None,
     };
     let adoptions = parse_annotation(object, "adoptions").unwrap_or_default();
     let expires = match identity {
@@ -155,6 +197,7 @@ pub fn decode_at(address_key: AddressKey, object: &Object) -> Stored {
             adoptions,
             expires,
             pf: pf_in(object).map(Box::new),
+            pending_exclusion,
         },
         revision: revision_of(object),
     }
@@ -170,9 +213,6 @@ pub fn revision_of(object: &Object) -> Revision {
 
 fn pod_holder_in(object: &Object) -> Option<PodHolder> {
     let text = |key| annotation(object, key).map(str::to_owned);
-    if annotation(object, "format")? != FORMAT {
-        return None;
-    }
     Some(PodHolder {
         owner: Owner {
             container_id: text("container-id")?.try_into().ok()?,
@@ -188,6 +228,19 @@ fn pod_holder_in(object: &Object) -> Option<PodHolder> {
         machine_id: text("machine-id"),
         product_uuid: text("product-uuid"),
         sandbox: annotation(object, "sandbox").and_then(|json| serde_json::from_str(json).ok()),
+    })
+}
+
+fn device_holder_in(object: &Object) -> Option<DeviceHolder> {
+    let text = |key| annotation(object, key).map(str::to_owned);
+    Some(DeviceHolder {
+        device: parse_annotation(object, "device")?,
+        node: text("node")?,
+        machine_id: text("machine-id"),
+        product_uuid: text("product-uuid"),
+        boot_id: text("boot-id")?,
+        data_dir: text("data-dir")?.into(),
+        user: pod_holder_in(object),
     })
 }
 

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use addresses::config::Reserve;
 use addresses::deadline::RetryPolicy;
 use addresses::lease::PodHolder;
 use addresses::node::{Identity, NodeState};
@@ -13,6 +14,20 @@ use ipnetwork::IpNetwork;
 use model::ErrorKind;
 use netlink::PeerId;
 use sandbox::{Owner, Sandbox};
+use topology::DeviceId;
+
+/// Node 0 after its reboot.
+pub const REBOOTED: usize = 2;
+
+/// The machine of a node in any of its boots.
+pub fn machine_of(node: usize) -> usize {
+    node % REBOOTED
+}
+
+/// Each node has one device.
+fn device() -> DeviceId {
+    "0000:01:10.0".parse().unwrap()
+}
 
 /// An attachment in one sandbox.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,6 +35,7 @@ pub struct Pod {
     pub node: usize,
     pub container: u8,
     pub sandbox: u64,
+    pub reserve: Reserve,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,6 +53,10 @@ pub enum Call {
     Sweep(usize),
     /// What any later call on this node does.
     FinishReleased(usize),
+    /// The agent of this node takes the device's addresses ahead of a pod.
+    TakeAhead(usize, &'static [&'static str]),
+    /// The agent of this node gives back all of the device's addresses.
+    GiveBack(usize),
     Exclude(&'static str),
     Unexclude(&'static str),
 }
@@ -72,19 +92,22 @@ impl Call {
             | Self::Decline(pod, ..)
             | Self::Del(pod)
             | Self::FreeOrphans(pod) => pod.node,
-            Self::Sweep(node) | Self::Repair(node) | Self::FinishReleased(node) => node,
+            Self::Sweep(node)
+            | Self::Repair(node)
+            | Self::FinishReleased(node)
+            | Self::TakeAhead(node, _)
+            | Self::GiveBack(node) => node,
             Self::Exclude(_) | Self::Unexclude(_) => 0,
         }
     }
 
     pub fn identity(self) -> Identity {
-        let name = self.node().to_string();
         // The worst case: nodes of one image, with no ID in their firmware.
         Identity {
             machine_id: Some("image".into()),
             product_uuid: None,
-            boot_id: name.clone(),
-            name,
+            boot_id: self.node().to_string(),
+            name: machine_of(self.node()).to_string(),
         }
     }
 
@@ -94,13 +117,15 @@ impl Call {
     ) -> Outcome {
         let session = &allocator.session;
         let add = async |pod: Pod, subnets: &[&str]| {
-            allocator
-                .add(
-                    &pod.pod_holder(),
-                    "",
-                    &Vec::from_iter(subnets.iter().map(want)),
-                )
-                .await
+            let (holder, wants) = (pod.pod_holder(), Vec::from_iter(subnets.iter().map(want)));
+            match pod.reserve {
+                Reserve::Pod => allocator.add(&holder, "", &wants).await,
+                Reserve::Device => {
+                    allocator
+                        .add_on_device(&holder, &device(), "", &wants)
+                        .await
+                }
+            }
         };
         let of_node = Query::Node(self.identity().name);
         let outcome =
@@ -141,6 +166,11 @@ impl Call {
                     .del(&pod.pod_holder().owner)
                     .await
                     .map(|_| Vec::new()),
+                Self::TakeAhead(_, subnets) => {
+                    let pools = Vec::from_iter(subnets.iter().map(|subnet| want(subnet).pool));
+                    allocator.reserve(&device(), "", &pools).await
+                }
+                Self::GiveBack(_) => give_back(allocator).await.map(|()| Vec::new()),
                 Self::Sweep(_) => allocator.sweep().await.map(|_| Vec::new()),
                 Self::FinishReleased(_) => allocator.finish_released().await.map(|()| Vec::new()),
                 Self::Unexclude(text) => session
@@ -159,6 +189,19 @@ impl Call {
             };
         outcome.map_err(|error| ErrorKind::from_error(&error))
     }
+}
+
+async fn give_back(
+    allocator: &Allocator<'_, impl Store, impl RetryPolicy, impl NodeState>,
+) -> anyhow::Result<()> {
+    for record in allocator.devices()? {
+        for reservation in &record.reservations {
+            allocator
+                .release_from_device(&device(), &reservation.address_key)
+                .await?;
+        }
+    }
+    Ok(())
 }
 
 fn want(subnet: &&str) -> Want {

@@ -8,10 +8,12 @@
 )]
 
 mod calls;
+mod devices;
 mod replay;
 mod system;
 mod world;
 
+use addresses::config::Reserve;
 use stateright::{Checker, HasDiscoveries, Model};
 
 use calls::Call::{self, Add, Del, Exclude, FinishReleased, FreeOrphans, Repair, Sweep, Unexclude};
@@ -28,18 +30,20 @@ const A: Pod = Pod {
     node: 0,
     container: 1,
     sandbox: 1,
+    reserve: Reserve::Pod,
 };
 /// The same container ID in a new sandbox, as `cnitool` makes for a path that is used again.
 const A_AGAIN: Pod = Pod { sandbox: 2, ..A };
 const NEIGHBOUR: Pod = Pod {
-    node: 0,
     container: 2,
     sandbox: 3,
+    ..A
 };
 const FAR: Pod = Pod {
     node: 1,
     container: 3,
     sandbox: 4,
+    ..A
 };
 const FAR_SAME_ID: Pod = Pod {
     node: 1,
@@ -69,6 +73,16 @@ fn verify_system(mut system: System) {
         checker.unique_state_count()
     );
     checker.assert_properties();
+}
+
+/// The control: without the safeguard that a scenario is about, the checker must find a duplicate.
+fn assert_has_duplicate(system: System) {
+    system
+        .checker()
+        .finish_when(HasDiscoveries::AnyOf([NEVER_TWICE].into()))
+        .spawn_dfs()
+        .join()
+        .assert_any_discovery(NEVER_TWICE);
 }
 
 fn add_del_add_beside_a_rival() -> Vec<Vec<Event>> {
@@ -160,12 +174,11 @@ fn after_a_restore_the_probe_keeps_another_nodes_pod_off_a_live_address() {
     let mut probed = System::new(restore_beside_a_rival(FAR), 1, Preconditions::Both);
     probed.has_probe = true;
     verify_system(probed);
-    let unprobed = System::new(restore_beside_a_rival(FAR), 0, Preconditions::Both).checker();
-    unprobed
-        .finish_when(HasDiscoveries::AnyOf([NEVER_TWICE].into()))
-        .spawn_dfs()
-        .join()
-        .assert_any_discovery(NEVER_TWICE);
+    assert_has_duplicate(System::new(
+        restore_beside_a_rival(FAR),
+        0,
+        Preconditions::Both,
+    ));
 }
 
 #[test]
@@ -216,11 +229,6 @@ fn a_deleted_node_that_comes_back_spares_the_next_holder_of_its_address() {
 #[test]
 fn without_either_precondition_the_checker_finds_a_duplicate() {
     for weakened in [Preconditions::Neither, Preconditions::UidOnly] {
-        let checker = System::new(add_del_add_beside_a_rival(), 1, weakened).checker();
-        let checker = checker
-            .finish_when(HasDiscoveries::AnyOf([NEVER_TWICE].into()))
-            .spawn_dfs()
-            .join();
-        checker.assert_any_discovery(NEVER_TWICE);
+        assert_has_duplicate(System::new(add_del_add_beside_a_rival(), 1, weakened));
     }
 }

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::fmt::{self, Debug, Display};
 use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
+use std::path::Path;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
@@ -15,12 +16,16 @@ use std::time::Duration;
 
 use addresses::deadline::RetryPolicy;
 use addresses::lease::{AddressKey, Lease, Revision, Stored};
-use addresses::node::{AttachmentRecord, Identity, NodeState, RecordState, SandboxState, Scope};
+use addresses::node::{
+    AttachmentRecord, DeviceRecord, DeviceState, Identity, NodeState, RecordState, SandboxState,
+    Scope,
+};
 use addresses::protocol::Allocator;
 use addresses::set::Span;
 use addresses::store::{Answer, Deletion, Fault, Query, Store};
 use anyhow::{Result, bail};
 use sandbox::Sandbox;
+use topology::DeviceId;
 
 use crate::calls::{Call, Outcome};
 use crate::world::{Local, Reply, Request, Shared};
@@ -221,6 +226,10 @@ impl<'a> NodeState for TapeNode<'a> {
         &self.identity
     }
 
+    fn data_dir(&self) -> &Path {
+        Path::new("/")
+    }
+
     async fn lock(&self, key: &str) -> Result<Guard<'a>> {
         self.ask(|| Local::Lock(key.into()))
             .map(|_| Guard(self.tape, key.into()))
@@ -265,6 +274,29 @@ impl<'a> NodeState for TapeNode<'a> {
 
     fn forget(&self, key: &str) -> Result<()> {
         self.ask(|| Local::Forget(key.into())).map(drop)
+    }
+
+    fn devices(&self) -> Result<Vec<DeviceRecord>> {
+        expect!(Device in self.ask(|| Local::LoadDevice))
+            .map(|record| record.iter().map(Shared::cloned).collect())
+    }
+
+    fn load_device(&self, _: &DeviceId) -> Result<DeviceState> {
+        Ok(self
+            .devices()?
+            .pop()
+            .map_or(DeviceState::Missing, |record| {
+                DeviceState::Recorded(record.into())
+            }))
+    }
+
+    fn save_device(&self, record: &DeviceRecord) -> Result<()> {
+        self.ask(|| Local::SaveDevice(Shared::new(record.clone())))
+            .map(drop)
+    }
+
+    fn uptime(&self) -> Result<Duration> {
+        expect!(Uptime in self.ask(|| Local::Uptime))
     }
 
     fn liveness(&self, sandboxes: &[&Sandbox]) -> Result<Vec<SandboxState>> {

@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::sync::Mutex;
+use std::time::Duration;
 
-use addresses::lease::Holder;
+use addresses::config::Reserve;
+use addresses::lease::{Holder, Stored};
 use addresses::node::RecordState;
 use stateright::{Model, Property};
 
-use crate::calls::{Call, Outcome, Pod};
+use crate::calls::{Call, Outcome, Pod, REBOOTED, machine_of};
 use crate::replay::{Position, Step};
 use crate::world::{Disk, Local, Preconditions, Reply, Request, Server, Shared, serve_locally};
 
@@ -26,6 +28,16 @@ pub enum Event {
     Restore,
     /// Node 1 starts from a copy of node 0's disk.
     DiskIsCloned,
+    /// Node 0 loses its device's record.
+    DeviceRecordIsLost,
+    /// Node 0 ends its sandboxes, and goes on as [`REBOOTED`].
+    Reboot,
+    /// This much time passes on node 0.
+    TimePasses(Duration),
+    /// The cluster sweep marks the Leases of node 0's device.
+    Mark,
+    /// The cluster sweep sends deletes for the revisions that it marked, which land at any later time.
+    FreeMarked,
 }
 
 pub struct System {
@@ -34,6 +46,8 @@ pub struct System {
     preconditions: Preconditions,
     /// Whether an ADD learns that its address is in use, and declines it.
     pub has_probe: bool,
+    /// Without devices, reading their records is no step of its own, which keeps the other scenarios small.
+    has_devices: bool,
     /// The calls that no thread lists. Equal ones must be one position.
     starts: Mutex<HashMap<Call, Position>>,
 }
@@ -43,6 +57,9 @@ pub struct State {
     server: Shared<Server>,
     backup: Shared<Server>,
     is_restored: bool,
+    /// Node 0, or what it is called after its reboot.
+    first_node: usize,
+    marked: Vec<Shared<Request>>,
     disks: [Shared<Disk>; NODES],
     /// For each thread, how many events it has started, and the call that it is in.
     threads: Vec<(usize, Option<Position>)>,
@@ -70,7 +87,14 @@ pub enum Action {
 
 impl System {
     pub fn new(threads: Vec<Vec<Event>>, faults: u8, preconditions: Preconditions) -> Self {
+        let is_on_device = |event: &Event| match event {
+            Event::Call(position) => {
+                matches!(position.call(), Call::Add(pod, _) if pod.reserve == Reserve::Device)
+            }
+            _ => false,
+        };
         Self {
+            has_devices: threads.iter().flatten().any(is_on_device),
             threads,
             faults,
             preconditions,
@@ -98,7 +122,10 @@ impl System {
     }
 
     fn advance(&self, state: &mut State, thread: usize, position: &Position, reply: Reply) {
-        let position = position.after(reply);
+        let mut position = position.after(reply);
+        if !self.has_devices && matches!(position.next(), Step::Local(Local::LoadDevice)) {
+            position = position.after(Reply::Device(None));
+        }
         state.threads[thread].1 = match (position.call(), position.next()) {
             (Call::Add(pod, subnets) | Call::Decline(pod, subnets, _), Step::Return(Ok(given)))
                 if self.has_probe
@@ -130,7 +157,7 @@ impl System {
         match position.next() {
             Step::Send(request) => self.serve(state, request),
             Step::Local(step) => serve_locally(
-                &mut state.disks[position.call().node()],
+                &mut state.disks[machine_of(position.call().node())],
                 step,
                 thread,
                 state.dead,
@@ -164,9 +191,40 @@ impl System {
                 state.is_restored = true;
             }
             Event::DiskIsCloned => {
-                let records = state.disks[0].records.clone();
-                state.disks[1].change(|disk| disk.records.extend(records));
+                let Disk {
+                    records, device, ..
+                } = state.disks[0].cloned();
+                state.disks[1].change(|disk| {
+                    disk.records.extend(records);
+                    disk.device = device;
+                });
             }
+            Event::DeviceRecordIsLost => state.disks[0].change(|disk| disk.device = None),
+            Event::Reboot => {
+                state.first_node = REBOOTED;
+                state.disks[0].change(|disk| disk.uptime = Duration::ZERO);
+                state
+                    .in_use
+                    .change(|in_use| in_use.retain(|pod, _| pod.is_none_or(|pod| pod.node != 0)));
+            }
+            Event::TimePasses(time) => state.disks[0].change(|disk| disk.uptime += *time),
+            Event::Mark => {
+                for stored in state.server.cloned().leases.values() {
+                    let Stored { lease, revision } = stored.cloned();
+                    let address_key = lease.address_key.clone();
+                    if lease
+                        .device_holder()
+                        .is_some_and(|holder| holder.node == "0")
+                        && let Reply::Written(Some(marked)) =
+                            self.serve(state, &Request::Replace(lease.adopted(), revision))
+                    {
+                        state
+                            .marked
+                            .push(Shared::new(Request::Delete(address_key, marked)));
+                    }
+                }
+            }
+            Event::FreeMarked => state.delayed.append(&mut state.marked),
             Event::RecordIsLost(pod) => {
                 state.disks[pod.node]
                     .change(|disk| disk.records.remove(&pod.pod_holder().owner.key()));
@@ -182,13 +240,23 @@ impl System {
             .all(|((started, call), events)| call.is_none() && *started == events.len())
     }
 
-    /// Ends every sandbox, sweeps each node once, and says whether that left nothing.
+    /// Sweeps each node once, and gives back the addresses of its idle device.
+    fn sweep_and_give_back(&self, state: &mut State) {
+        let nodes = [state.first_node, 1];
+        self.run(state, nodes.map(Call::Sweep));
+        if self.has_devices {
+            self.run(state, nodes.map(Call::Repair));
+            self.run(state, nodes.map(Call::GiveBack));
+        }
+    }
+
+    /// Ends every sandbox, sweeps each node once, gives the devices' addresses back, and says whether that left nothing.
     fn is_clean_after_sweeps(&self, state: &State) -> bool {
         let mut state = State {
             dead: u64::MAX,
             ..state.clone()
         };
-        self.run(&mut state, [0, 1].map(Call::Sweep));
+        self.sweep_and_give_back(&mut state);
         let is_copy = |stored: &Shared<RecordState>| match &**stored {
             RecordState::Attached(record) | RecordState::Released(record) => {
                 record.pod_holder.node == "0"
@@ -199,7 +267,8 @@ impl System {
             .server
             .leases
             .values()
-            .all(|stored| stored.lease.pod_holder().is_none())
+            .all(|stored| stored.lease.is_exclusion())
+            && state.disks[0].device.is_none()
             && state.disks[0].records.is_empty()
             && state.disks[1].records.values().all(is_copy)
     }
@@ -214,15 +283,10 @@ impl System {
             dead: !live,
             ..state.clone()
         };
-        self.run(
-            &mut state,
-            [
-                Call::Sweep(0),
-                Call::Sweep(1),
-                Call::Repair(0),
-                Call::Repair(1),
-            ],
-        );
+        // An idle device may have the Lease that a pod has lost, until the probe of the device's next ADD.
+        self.sweep_and_give_back(&mut state);
+        let repairs = [state.first_node, 1].map(Call::Repair);
+        self.run(&mut state, repairs);
         state
             .uses()
             .all(|(user, address)| state.is_backed(user, address))
@@ -271,6 +335,9 @@ impl State {
                 .sandbox
                 .as_ref()
                 .is_some_and(|own| own.cookie == pod.sandbox),
+            (Some(pod), Some(Holder::Device(holder))) => {
+                pod.reserve == Reserve::Device && holder.node == pod.pod_holder().node
+            }
             (None, Some(Holder::Excluded { .. })) => true,
             _ => false,
         }
@@ -286,6 +353,8 @@ impl Model for System {
             server: Shared::new(Server::default()),
             backup: Shared::new(Server::default()),
             is_restored: false,
+            first_node: 0,
+            marked: Vec::new(),
             disks: [(); NODES].map(|()| Shared::new(Disk::default())),
             threads: vec![(0, None); self.threads.len()],
             delayed: Vec::new(),
@@ -310,7 +379,9 @@ impl Model for System {
             };
             match position.next() {
                 Step::Local(Local::Lock(key))
-                    if state.disks[position.call().node()].locks.contains_key(key) =>
+                    if state.disks[machine_of(position.call().node())]
+                        .locks
+                        .contains_key(key) =>
                 {
                     continue;
                 }
@@ -348,7 +419,7 @@ impl Model for System {
         };
         let reply = match (action, position.next()) {
             (Action::Kill(_), _) => {
-                state.disks[position.call().node()]
+                state.disks[machine_of(position.call().node())]
                     .change(|disk| disk.locks.retain(|_, holder| *holder != thread));
                 return Some(state);
             }

@@ -5,9 +5,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Duration;
 
 use addresses::lease::{AddressKey, Lease, Revision, Stored};
-use addresses::node::{AttachmentRecord, RecordState, SandboxState, Scope};
+use addresses::node::{AttachmentRecord, DeviceRecord, RecordState, SandboxState, Scope};
 use addresses::store::{Deletion, Query};
 
 /// A value that is cheap to clone and to hash, as every state is.
@@ -73,6 +74,9 @@ pub enum Local {
     Save(String, Shared<RecordState>),
     MarkReleased(String),
     Forget(String),
+    LoadDevice,
+    SaveDevice(Shared<DeviceRecord>),
+    Uptime,
     /// Sandboxes of this boot, by their cookies.
     SandboxState(Vec<Option<u64>>),
 }
@@ -87,6 +91,8 @@ pub enum Reply {
     Keys(Vec<String>),
     RecordState(Shared<RecordState>),
     Records(Shared<Vec<AttachmentRecord>>),
+    Device(Option<Shared<DeviceRecord>>),
+    Uptime(Duration),
     SandboxState(Vec<SandboxState>),
 }
 
@@ -170,10 +176,12 @@ impl Server {
     }
 }
 
-/// One node's files.
+/// One node's files and clock.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Disk {
     pub records: BTreeMap<String, Shared<RecordState>>,
+    pub device: Option<Shared<DeviceRecord>>,
+    pub uptime: Duration,
     /// The thread that holds each lock.
     pub locks: BTreeMap<String, usize>,
 }
@@ -192,6 +200,11 @@ pub fn serve_locally(disk: &mut Shared<Disk>, step: &Local, thread: usize, dead:
             _ = disk.change(|disk| disk.records.insert(key.clone(), state.clone()))
         }
         Local::Forget(key) => _ = disk.change(|disk| disk.records.remove(key)),
+        Local::LoadDevice => return Reply::Device(disk.device.clone()),
+        Local::SaveDevice(record) => disk.change(|disk| {
+            disk.device = Some(record.clone()).filter(|_| !record.reservations.is_empty())
+        }),
+        Local::Uptime => return Reply::Uptime(disk.uptime),
         Local::MarkReleased(key) => {
             if let Some(RecordState::Attached(record)) = disk.records.get(key).map(Shared::cloned) {
                 disk.change(|disk| {

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::pending;
+use std::sync::Arc;
 
-use addresses::node::{LabelCache, Labels};
+use addresses::node::{Identity, LabelCache, Labels};
+use addresses::protocol::Allocator;
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Patch, PatchParams};
@@ -13,30 +15,38 @@ use netlink::{Rdma, RdmaMode};
 use serde_json::{Map, Value, json};
 use vf::HostDevices;
 
-use crate::agent::context::Agent;
+use crate::agent::context::{Agent, OwnNode};
+use crate::cluster::leases::deadline;
 use crate::cluster::runner::Task;
 use crate::cluster::watch::WatchCache;
 use crate::host::inventory::{self, Inventory, Kind};
 use crate::host::placement::Placements;
-use crate::resources::config::Name;
 use crate::resources::offer::Resources;
-use crate::resources::tors;
+use crate::resources::tors::{self, LABEL_PREFIX};
 
-/// With `TOR`, all of the labels that the agent sets and removes. The chart's admission policy names them too.
+/// With the ToRs' labels, all of the labels that the agent sets and removes. The chart's admission policy names them too.
 const OWN: [&str; 4] = [
     "railyard.cni/sriov",
     "railyard.cni/rdma",
     "railyard.cni/rdma-mode",
     "railyard.cni/link-layer",
 ];
-const TOR: &str = "tor.railyard.cni/";
+
+/// What is kept of the Node.
+#[derive(Clone, PartialEq)]
+struct NodeMetadata {
+    uid: Option<String>,
+    labels: Labels,
+}
 
 /// This task also finds each PF's ToR for the device plugin, with or without labelling.
 pub struct NodeLabels {
-    own_node: WatchCache<Node, Labels>,
-    /// The Node's labels at the last run.
-    present: Option<Labels>,
-    inventory: Inventory,
+    own_node: WatchCache<Node, NodeMetadata>,
+    /// The Node at the last run.
+    present: Option<NodeMetadata>,
+    /// The UID that the Node had when the devices' confirmations were last ended.
+    registration: Option<String>,
+    inventory: Arc<Inventory>,
     is_labelling: bool,
     /// Whether the last run came before the device plugin had found the resources.
     lacked_resources: bool,
@@ -53,12 +63,16 @@ impl NodeLabels {
             .fields(&format!("metadata.name={escaped}"))
             .any_semantic();
         let own_node = WatchCache::new(Api::all(agent.client.clone()), only_own, |node: Node| {
-            Some(node.metadata.labels.unwrap_or_default())
+            Some(NodeMetadata {
+                uid: node.metadata.uid,
+                labels: node.metadata.labels.unwrap_or_default(),
+            })
         });
         Self {
             own_node,
             present: None,
-            inventory: Inventory::default(),
+            registration: None,
+            inventory: Arc::default(),
             is_labelling,
             lacked_resources: false,
         }
@@ -130,13 +144,22 @@ impl NodeLabels {
         let pfs = unnamed
             .into_iter()
             .filter_map(|(pf, tor)| Some((self.inventory.pfs.get(&pf)?.name(), tor)));
-        let label = |(rail, tor): (String, String)| {
-            Some((
-                format!("{TOR}{}", Name::nearest_to(&rail)?.0),
-                Name::nearest_to(&tor)?.0,
-            ))
-        };
-        pfs.chain(rails).filter_map(label).collect()
+        pfs.chain(rails)
+            .filter_map(|(rail, tor)| tors::label(&rail, &tor))
+            .collect()
+    }
+
+    /// A Node that was deleted may have lost its devices' Leases. The first run cannot tell whether it was.
+    async fn note_registration(&mut self, agent: &Agent) -> Result<()> {
+        let uid = self.present.as_ref().and_then(|node| node.uid.clone());
+        if uid != self.registration {
+            let records = agent.node.ipam_records(&agent.node_name)?;
+            Allocator::new(&agent.lease_client.store, &deadline(), &records)
+                .end_confirmations()
+                .await?;
+            self.registration = uid;
+        }
+        Ok(())
     }
 }
 
@@ -145,14 +168,29 @@ impl Task<Agent> for NodeLabels {
 
     async fn run(&mut self, agent: &Agent) -> Result<()> {
         self.lacked_resources = false;
-        let present = self.own_node.read(|nodes| nodes.next().cloned()).await?;
-        self.present.clone_from(&present);
+        self.present = self.own_node.read(|nodes| nodes.next().cloned()).await?;
+        // A faulty disk must not keep the ToRs from being found.
+        let noted = self.note_registration(agent).await;
+        let present = self.present.clone().map(|node| node.labels);
         let node = HostDevices::open()?;
         let data_dir = &agent.node.data_dir;
         if let Some(present) = &present {
-            LabelCache::drop_unless(data_dir, present)?;
+            LabelCache::correct(
+                data_dir,
+                &Identity::for_this_machine(agent.node_name.clone())?,
+                present,
+            )?;
         }
-        self.inventory = inventory::refresh(&self.inventory, &node, &Placements::new())?;
+        self.inventory = Arc::new(inventory::refresh(
+            &self.inventory,
+            &node,
+            &Placements::new(),
+        )?);
+        let own_node = present.clone().map(|labels| OwnNode {
+            labels,
+            inventory: Arc::clone(&self.inventory),
+        });
+        agent.shared.own_node.send_replace(own_node.map(Arc::new));
         let nads = agent.read_nads().await?;
         let earlier = tors::last_found(data_dir);
         let tors = tors::find(
@@ -178,7 +216,7 @@ impl Task<Agent> for NodeLabels {
             let wanted = self.wanted(&node, &tors, &resources)?;
             apply(&agent.client, &agent.node_name, changes(&present, &wanted)).await?;
         }
-        Ok(())
+        noted
     }
 
     /// A changed label may choose other ToRs for the node.
@@ -209,7 +247,7 @@ pub async fn apply(client: &Client, node: &str, changes: Map<String, Value>) -> 
 pub fn changes(present: &Labels, wanted: &Labels) -> Map<String, Value> {
     present
         .keys()
-        .filter(|key| OWN.contains(&key.as_str()) || key.starts_with(TOR))
+        .filter(|key| OWN.contains(&key.as_str()) || key.starts_with(LABEL_PREFIX))
         .chain(wanted.keys())
         .filter(|key| present.get(*key) != wanted.get(*key))
         .map(|key| (key.clone(), json!(wanted.get(key))))

@@ -1,13 +1,12 @@
 //! The agent's periodic tasks, one to a file.
 
 pub mod calls;
-
 pub mod credential;
-
 pub mod guids;
 pub mod labels;
 pub mod node_sweep;
 pub mod plugins;
 pub mod rdma_counters;
+pub mod reservations;
 pub mod uverbs;
 pub mod whereabouts_ranges;

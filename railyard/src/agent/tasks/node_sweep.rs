@@ -5,6 +5,7 @@ use std::future::pending;
 use std::time::Duration;
 
 use addresses::lease::AddressKey;
+use addresses::node::NodeState;
 use addresses::store::Location;
 use anyhow::Result;
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -57,7 +58,7 @@ impl NodeSweepTask {
     }
 
     async fn sweep_leases(&mut self, agent: &Agent, sweep: &mut NodeSweep<'_>) -> Result<()> {
-        let recorded = recorded_addresses(&agent.node);
+        let recorded = recorded_addresses(&agent.node, &agent.node_name);
         let entries = self
             .leases
             .refresh(
@@ -67,9 +68,7 @@ impl NodeSweepTask {
                 self.last_index.as_ref(),
             )
             .await?;
-        let held = entries
-            .iter()
-            .filter_map(|entry| entry.stored.lease.pod_holder());
+        let held = entries.iter().filter_map(|entry| entry.stored.lease.user());
         agent.metrics.node_addresses.set(held.count().try_into()?);
         sweep_addresses(sweep, Some(&agent.lease_client), entries).await;
         let nads = agent.read_nads().await?;
@@ -78,7 +77,7 @@ impl NodeSweepTask {
 }
 
 /// The addresses that the node's records hold in the cluster's store. The sweep itself reports a record that is bad.
-fn recorded_addresses(node: &node::Options) -> BTreeSet<AddressKey> {
+fn recorded_addresses(node: &node::Options, name: &str) -> BTreeSet<AddressKey> {
     let installed = node.plugin_kubeconfig();
     let mut address_keys = BTreeSet::new();
     for attachment in attachments::all(node).unwrap_or_default() {
@@ -87,6 +86,17 @@ fn recorded_addresses(node: &node::Options) -> BTreeSet<AddressKey> {
         {
             address_keys.extend(record.given().cloned());
         }
+    }
+    let devices = node
+        .ipam_records(name)
+        .and_then(|records| records.devices());
+    for device in devices.unwrap_or_default() {
+        address_keys.extend(
+            device
+                .reservations
+                .into_iter()
+                .map(|reservation| reservation.address_key),
+        );
     }
     address_keys
 }

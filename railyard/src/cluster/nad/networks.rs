@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use addresses::config::{Addressing, CompatMode, IpamSection, RangeSource};
+use addresses::config::{Addressing, CompatMode, IpamSection, IpamSettings, RangeSource, Reserve};
 use addresses::lease::AddressKey;
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::ObjectReference;
@@ -24,6 +24,8 @@ pub struct NadNetworks {
     /// `namespace/name`.
     pub definition: String,
     pub reference: ObjectReference,
+    /// The device plugin's resource from which the NAD's pods get their devices.
+    pub resource: Option<String>,
     pub networks: Vec<Network>,
     /// Why the NAD's config cannot be read.
     pub mistake: Option<String>,
@@ -37,6 +39,7 @@ impl NadNetworks {
         Some(Self {
             definition: nad.full_name(),
             reference: nad.reference(),
+            resource: nad.resource.clone(),
             networks: parsed.unwrap_or_default(),
             mistake,
         })
@@ -65,6 +68,8 @@ pub struct Network {
     pub master: Option<String>,
     /// How the config may lead to a kubeconfig that is not Railyard's.
     pub foreign_kubeconfig: Option<String>,
+    /// Where the Leases and records are. Kept only for a network that reserves for devices.
+    pub settings: Option<Box<IpamSettings>>,
 }
 
 impl Network {
@@ -92,7 +97,13 @@ impl Network {
             if !ipam.datastore.eq_ignore_ascii_case("file") {
                 let compat_mode = CompatMode::from_plugin_name(&ipam.r#type);
                 let section = IpamSection::read(&config, compat_mode)?;
+                // The node's name plays no part in where they are.
+                let settings = match section.reserve() {
+                    Reserve::Device => Some(Box::new(section.settings(Some("any".into()))?)),
+                    Reserve::Pod => None,
+                };
                 networks.push(Self {
+                    settings,
                     definition: nad.full_name(),
                     created: nad.created.clone(),
                     name: name.clone(),

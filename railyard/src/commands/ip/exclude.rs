@@ -19,7 +19,8 @@ const MAX_REASON: usize = 256;
 
 /// Stop addresses from being given to pods, without changing a config
 ///
-/// An address that a pod holds is not excluded. Run the command again once that pod has ended.
+/// An address that a pod holds is not excluded. Run the command again once that pod has ended. A device's node
+/// excludes the address for a day once no pod uses it, and a second run makes that permanent.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -55,16 +56,19 @@ impl Exclude {
         for address in progress.wrap_iter(addresses.addresses()) {
             let mut other = held.remove(&address);
             // An operator's exclusion is written again, so that the DELETE of an earlier `unexclude` misses the Lease.
-            let is_due = other
-                .as_ref()
-                .is_none_or(|lease| lease.pf.is_none() && lease.is_exclusion());
+            let is_due = other.as_ref().is_none_or(|lease| {
+                (lease.pf.is_none() && lease.is_exclusion()) || lease.device_holder().is_some()
+            });
             if is_due && !dry_run {
                 let in_use = lease_client
                     .session(&deadline())
                     .exclude(space, address.into(), &self.reason)
                     .await?
                     .in_use;
-                other = in_use.into_iter().next().or(other);
+                other = in_use
+                    .into_iter()
+                    .next()
+                    .or(other.filter(Lease::is_exclusion));
             }
             let exclusion = Lease::new(
                 AddressKey::new(space, address),
@@ -75,6 +79,10 @@ impl Exclude {
             let (action, note) = match &other {
                 None => (Action::Excluded, ""),
                 Some(lease) if lease.is_exclusion() => (Action::Unchanged, ""),
+                Some(lease) if lease.device_holder().is_some() => (
+                    Action::Kept,
+                    "its node gives it up once no pod uses it: run this again then",
+                ),
                 Some(_) => (Action::Kept, "in use: run this again once it is free"),
             };
             outcomes.push(Outcome::from_lease(
@@ -98,7 +106,9 @@ pub struct Unexclude {
 impl Unexclude {
     pub async fn run(self, lease_client: &LeaseClient, output: Output) -> Result<ExitStatus> {
         let mut exclusions = self.target.held(lease_client).await?;
-        exclusions.retain(|entry| entry.stored.lease.is_exclusion());
+        exclusions.retain(|entry| {
+            entry.stored.lease.is_exclusion() || entry.stored.lease.pending_exclusion.is_some()
+        });
         self.target.warn_of_other_space(lease_client).await;
         let progress = progress("freeing".into(), Some(exclusions.len() as u64));
         let mut outcomes = Vec::new();
@@ -114,7 +124,14 @@ impl Unexclude {
                     .unexclude(&self.target.space, stored.lease.address_key.address.into())
                     .await?;
             }
-            outcomes.push(Outcome::from_lease(&stored.lease, Action::Freed, ""));
+            let (action, note) = match stored.lease.pending_exclusion {
+                Some(_) => (
+                    Action::Unchanged,
+                    "no longer to be excluded: its device keeps it",
+                ),
+                None => (Action::Freed, ""),
+            };
+            outcomes.push(Outcome::from_lease(&stored.lease, action, note));
         }
         report(output, &outcomes, self.target.dry_run)
     }

@@ -9,6 +9,7 @@ use addresses::store::Query;
 use anyhow::{Result, ensure};
 use model::Pod;
 use serde::Serialize;
+use topology::DeviceId;
 
 use crate::cluster::leases::{LeaseClient, LeaseEntry};
 use crate::cluster::nad::networks;
@@ -126,6 +127,8 @@ struct AddressRow<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     note: Option<&'static str>,
     node: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    device: Option<&'a DeviceId>,
     pod: Option<&'a Pod>,
     #[serde(flatten)]
     owner: Option<&'a sandbox::Owner>,
@@ -140,10 +143,12 @@ impl<'a> AddressRow<'a> {
         outside: &BTreeSet<&AddressKey>,
     ) -> Self {
         let lease = &entry.stored.lease;
-        let pod_holder = lease.pod_holder();
+        let pod_holder = lease.user();
         let AddressKey { ref space, address } = lease.address_key;
         let note = if entry.orphaned_since.is_some() {
             Some("its node is gone")
+        } else if lease.pending_exclusion.is_some() {
+            Some("to be excluded")
         } else {
             outside
                 .contains(&lease.address_key)
@@ -159,13 +164,15 @@ impl<'a> AddressRow<'a> {
                 .filter_map(|usage| usage.tor.as_deref())
                 .find(|&tor| wanted.is_none_or(|wanted| wanted == tor)),
             state: match lease.holder {
-                Holder::Pod(_) => "used",
+                Holder::Device(_) if pod_holder.is_none() => "reserved",
+                Holder::Pod(_) | Holder::Device(_) => "used",
                 Holder::Excluded { .. } => "excluded",
                 Holder::Unknown(_) => "unknown",
             },
             holder: holder_text(&lease.holder),
             note,
             node: entry.node(),
+            device: lease.device_holder().map(|holder| &holder.device),
             pod: pod_holder.and_then(|pod_holder| pod_holder.pod.as_ref()),
             owner: pod_holder.map(|pod_holder| &pod_holder.owner),
         }

@@ -1,14 +1,16 @@
 //! `railyard ip release`.
 
 use std::net::IpAddr;
+use std::time::SystemTime;
 
 use addresses::config::parse_address;
 use addresses::lease::{AddressKey, Holder, PodHolder, Stored};
+use addresses::node::FREE_AFTER;
 use addresses::store::{Deletion, Query};
 use anyhow::Result;
 use sandbox::{Liveness, Observer};
 
-use crate::cluster::holders::{self, NodeSummary};
+use crate::cluster::holders::{self, NodeStanding, NodeSummary};
 use crate::cluster::leases::{LeaseClient, LeaseEntry, deadline};
 use crate::report::ExitStatus;
 use crate::report::outcome::{Action, Outcome, report};
@@ -19,6 +21,7 @@ use crate::report::progress;
 ///
 /// The command refuses an address whose node is Ready or whose sandbox exists on this machine. For any other
 /// address, make sure that the holder is off: a node that is only cut off from the API server still uses its addresses.
+/// A device's address is freed only once its node is out of service or deleted, by a second run 15 minutes after the first.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -32,7 +35,7 @@ pub struct Command {
     /// The address space (network_name in the config)
     #[arg(long, conflicts_with = "node", value_name = "NAME")]
     space: Option<String>,
-    /// Every address of this node's pods and PFs
+    /// Every address of this node's pods, devices and PFs
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
     /// Free the addresses. Without this flag, nothing changes
@@ -53,6 +56,9 @@ impl Command {
         {
             let Stored { lease, revision } = &entry.stored;
             let (mut action, mut note) = decide(lease_client, entry).await?;
+            if action == Action::Waiting && !is_dry_run && entry.orphaned_since.is_none() {
+                lease_client.mark(entry, Some(SystemTime::now())).await?;
+            }
             if action == Action::Freed
                 && !is_dry_run
                 && lease_client
@@ -67,11 +73,19 @@ impl Command {
             outcomes.push(Outcome::from_lease(lease, action, note));
         }
         let exit_status = report(output, &outcomes, is_dry_run)?;
-        if !self.yes && !self.dry_run && outcomes.iter().any(|outcome| outcome.action.is_change()) {
+        let is_waiting = outcomes
+            .iter()
+            .any(|outcome| outcome.action == Action::Waiting);
+        let has_change = outcomes.iter().any(|outcome| outcome.action.is_change());
+        if !self.yes && !self.dry_run && (has_change || is_waiting) {
             eprintln!("Nothing was freed. If you are sure that these holders are off, add --yes.");
             return Ok(ExitStatus::Faults);
         }
-        Ok(exit_status)
+        Ok(if is_waiting {
+            ExitStatus::Faults
+        } else {
+            exit_status
+        })
     }
 
     async fn entries(&self, lease_client: &LeaseClient) -> Result<Vec<LeaseEntry>> {
@@ -95,6 +109,9 @@ async fn decide(lease_client: &LeaseClient, entry: &LeaseEntry) -> Result<Decisi
                 None => decide_by_pod(lease_client, pod_holder).await,
             };
         }
+        (Holder::Device(holder), _) => {
+            return decide_for_device(lease_client, entry, &holder.node).await;
+        }
         (_, Some(pf)) if is_ready(lease_client, &pf.node).await? => {
             (Action::Kept, "alive: its node is Ready")
         }
@@ -105,6 +122,37 @@ async fn decide(lease_client: &LeaseClient, entry: &LeaseEntry) -> Result<Decisi
         (Holder::Unknown(_), None) => (Action::Freed, "nothing is known of its holder"),
     };
     Ok((action, note.into()))
+}
+
+/// A node gives a device's address to pods without asking, so the Lease is marked first, and freed only once the node
+/// can no longer rely on it.
+async fn decide_for_device(
+    lease_client: &LeaseClient,
+    entry: &LeaseEntry,
+    node: &str,
+) -> Result<Decision> {
+    if let Some(kept @ (Action::Kept, _)) = entry.stored.lease.user().and_then(decide_by_sandbox) {
+        return Ok(kept);
+    }
+    let machine = machine(lease_client, node).await?;
+    if NodeStanding::from_lease(entry, machine.as_ref()) == NodeStanding::InService {
+        let note = format!(
+            "node {node} may give it to a pod at any time: use `railyard ip exclude`, or if the node is off, taint it \
+             out-of-service first"
+        );
+        return Ok((Action::Kept, note));
+    }
+    let now = SystemTime::now();
+    let due = entry.orphaned_since.unwrap_or(now) + FREE_AFTER;
+    Ok(if now >= due {
+        (Action::Freed, "its node is gone".into())
+    } else {
+        let due = humantime::format_rfc3339_seconds(due);
+        (
+            Action::Waiting,
+            format!("its node may rely on it until {due}: run this again then"),
+        )
+    })
 }
 
 /// Only a sandbox of this very boot can be seen from here.

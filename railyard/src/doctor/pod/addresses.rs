@@ -67,9 +67,9 @@ async fn check_leases(
     let attachment = interface.attachment;
     // The node record says where the Leases were really taken, so the config is only the fallback.
     let (store, space, node) = if let Some((store, record)) = &attachment.record
-        && let Some(first) = record.reservations.first()
+        && let Some(first) = attachment.addresses.first()
     {
-        (store, &first.address_key.space, &record.pod_holder.node)
+        (store, &first.space, &record.pod_holder.node)
     } else if let Some(ipam) = ipam {
         (
             &ipam.settings.store,
@@ -87,15 +87,21 @@ async fn check_leases(
         store: &store.open(),
         retry_policy: &Deadline::after(TIMEOUT),
     };
-    let is_own = |lease: &Lease| lease.is_held_by(&attachment.owner, node);
+    let device = attachment
+        .record
+        .as_ref()
+        .and_then(|(_, record)| record.device.clone());
+    let is_own = |lease: &Lease| match lease.device_holder() {
+        Some(holder) => {
+            holder.node == *node
+                && device.clone().or(interface.device()).as_ref() == Some(&holder.device)
+        }
+        None => lease.is_held_by(&attachment.owner, node),
+    };
     let mut findings = Vec::new();
     for &address in &interface.addresses {
         let key = AddressKey::new(space, address);
-        let mut reservations = attachment
-            .record
-            .iter()
-            .flat_map(|(_, record)| &record.reservations);
-        let is_managed = reservations.any(|reservation| reservation.address_key == key)
+        let is_managed = attachment.addresses.contains(&key)
             || pools.iter().any(|pool| pool.usable.contains(address));
         findings.push(match session.get(&key).await?.map(|stored| stored.lease) {
             Some(lease) if is_own(&lease) => {

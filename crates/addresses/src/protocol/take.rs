@@ -1,4 +1,4 @@
-//! Taking addresses for an attachment, and keeping its record true meanwhile.
+//! Taking addresses for an attachment or a device, and keeping its record true meanwhile.
 
 use std::net::IpAddr;
 use std::slice;
@@ -7,25 +7,44 @@ use anyhow::Result;
 use model::ErrorKind;
 
 use super::Allocator;
-use super::search::take_any;
+use super::holder_record::HolderRecord;
+use super::search::{Effort, take_any};
 use crate::deadline::RetryPolicy;
 use crate::lease::{AddressKey, Lease, Revision};
-use crate::node::{AttachmentRecord, NodeState, RecordState, Reservation};
+use crate::node::{AttachmentRecord, DeviceRecord, DeviceState, NodeState, RecordState};
 use crate::plan::Want;
 use crate::store::Store;
 
-/// One ADD, under its attachment's lock.
-pub(super) struct RunningAdd<'a, S, P, N> {
+/// One ADD, under the lock of its `record`.
+pub(super) struct RunningAdd<'a, S, P, N, R> {
     pub allocator: &'a Allocator<'a, S, P, N>,
-    pub key: String,
-    pub record: AttachmentRecord,
-    /// The node's other attachments. Their addresses are in use even if the store has lost their Leases.
-    pub neighbours: Vec<AttachmentRecord>,
+    pub record: &'a mut R,
+    /// The node's attachments. Their addresses are in use even if the store has lost their Leases.
+    neighbours: Vec<AttachmentRecord>,
+    /// The node's devices, which may give their addresses to a pod without asking the store.
+    devices: Vec<DeviceRecord>,
 }
 
-impl<S: Store, P: RetryPolicy, N: NodeState> RunningAdd<'_, S, P, N> {
-    /// Takes an address for each want, and records that the pod has them.
-    pub async fn take_all(&mut self, space: &str, wants: &[Want]) -> Result<Vec<IpAddr>> {
+impl<'a, S: Store, P: RetryPolicy, N: NodeState, R: HolderRecord> RunningAdd<'a, S, P, N, R> {
+    pub fn start(allocator: &'a Allocator<'a, S, P, N>, record: &'a mut R) -> Result<Self> {
+        let identity = allocator.node.identity();
+        let mut devices = allocator.node.devices()?;
+        devices.retain(|other| other.holder.boot_id == identity.boot_id);
+        Ok(Self {
+            allocator,
+            record,
+            neighbours: allocator.node.attached()?,
+            devices,
+        })
+    }
+
+    /// Takes an address for each want. The caller saves the record.
+    pub async fn take_all(
+        &mut self,
+        space: &str,
+        wants: &[Want],
+        effort: Effort,
+    ) -> Result<Vec<IpAddr>> {
         let mut given = Vec::new();
         for Want { pool, requested } in wants {
             given.push(match *requested {
@@ -33,16 +52,9 @@ impl<S: Store, P: RetryPolicy, N: NodeState> RunningAdd<'_, S, P, N> {
                     self.take_requested(&AddressKey::new(space, address))
                         .await?
                 }
-                None => take_any(self, space, pool, &given).await?,
+                None => take_any(self, space, pool, &given, effort).await?,
             });
         }
-        self.allocator.node.save(
-            &self.key,
-            &AttachmentRecord {
-                is_given: true,
-                ..self.record.clone()
-            },
-        )?;
         Ok(given)
     }
 
@@ -75,40 +87,50 @@ impl<S: Store, P: RetryPolicy, N: NodeState> RunningAdd<'_, S, P, N> {
     }
 
     pub fn is_own(&self, lease: &Lease) -> bool {
-        self.allocator.node.identity().holds(
-            lease,
-            &self.record.pod_holder.owner,
-            &self.record.pod_holder.node,
-        )
+        self.record.holds(self.allocator.node.identity(), lease)
     }
 
-    /// The Leases that live neighbours should have, by their records, among the addresses that are `wanted`.
+    /// The Leases that live neighbours and other devices should have, by their records, among the addresses that are
+    /// `wanted`.
     pub fn neighbour_leases(&self, wanted: impl Fn(&AddressKey) -> bool) -> Result<Vec<Lease>> {
-        let is_wanted = |key: &AddressKey| wanted(key) && self.record.given().all(|own| own != key);
+        let node = self.allocator.node;
+        let is_wanted = |key: &AddressKey| wanted(key) && !self.record.has_given(key);
         let mut leases = Vec::new();
         for neighbour in &self.neighbours {
-            if neighbour.given().any(is_wanted)
+            if neighbour
+                .given()
+                .any(|key| is_wanted(key) && !self.is_own(&neighbour.lease(key)))
                 && let Ok(RecordState::Attached(record)) =
-                    self.allocator.node.load(&neighbour.pod_holder.owner.key())
+                    node.load(&neighbour.pod_holder.owner.key())
                 && self.allocator.may_be_alive(&record.pod_holder)?
             {
-                for key in record.given().filter(|key| is_wanted(key)) {
-                    leases.push(Lease::for_pod(key, &record.pod_holder));
-                }
+                leases.extend(record.given().map(|key| record.lease(key)));
             }
         }
+        for device in &self.devices {
+            if device
+                .held()
+                .any(|key| is_wanted(key) && !self.is_own(&device.lease(key)))
+                && let Ok(DeviceState::Recorded(record)) = node.load_device(&device.holder.device)
+            {
+                leases.extend(record.held().map(|key| record.lease(key)));
+            }
+        }
+        leases.retain(|lease| is_wanted(&lease.address_key));
         Ok(leases)
     }
 
-    /// Takes over a Lease of this attachment's that its record does not know.
+    /// Takes over a Lease of this holder's that its record does not know.
     pub async fn recover(&mut self, address_key: &AddressKey) -> Result<bool> {
         // An earlier ADD may have given the address to the pod, so a failure from here on must not free it.
-        self.record.is_given |= !self.is_reserved(address_key);
-        self.note(address_key, None);
+        if !self.record.is_reserved(address_key) {
+            self.record.keep_on_failure();
+        }
+        self.record.note(address_key, None);
         self.take(address_key).await
     }
 
-    /// Creates the address's Lease, or adopts this attachment's own. Returns false if another holder has the address.
+    /// Creates the address's Lease, or adopts this holder's own. Returns false if another holder has the address.
     pub async fn take(&mut self, address_key: &AddressKey) -> Result<bool> {
         if !self
             .neighbour_leases(|other| other == address_key)?
@@ -116,20 +138,17 @@ impl<S: Store, P: RetryPolicy, N: NodeState> RunningAdd<'_, S, P, N> {
         {
             return Ok(false);
         }
-        let mut is_in_doubt = self.is_reserved(address_key);
+        let mut is_in_doubt = self.record.is_reserved(address_key);
         if !is_in_doubt {
-            self.note(address_key, None);
+            self.record.note(address_key, None);
         }
         let outcome = self.save_and_write(address_key, &mut is_in_doubt).await;
         match &outcome {
-            Ok(Some(revision)) => self.note(address_key, Some(revision.clone())),
+            Ok(Some(revision)) => self.record.note(address_key, Some(revision.clone())),
             // A create that is still on its way may land once the other holder has left, so DEL must look again.
-            Ok(None) if is_in_doubt => self.note(address_key, None),
+            Ok(None) if is_in_doubt => self.record.note(address_key, None),
             Err(_) if is_in_doubt => {}
-            Ok(None) | Err(_) => self
-                .record
-                .reservations
-                .retain(|reservation| reservation.address_key != *address_key),
+            Ok(None) | Err(_) => self.record.remove(address_key),
         }
         Ok(outcome?.is_some())
     }
@@ -139,9 +158,9 @@ impl<S: Store, P: RetryPolicy, N: NodeState> RunningAdd<'_, S, P, N> {
         address_key: &AddressKey,
         is_in_doubt: &mut bool,
     ) -> Result<Option<Revision>> {
-        self.allocator.node.save(&self.key, &self.record)?;
+        self.record.save(self.allocator.node)?;
         let session = &self.allocator.session;
-        let lease = Lease::for_pod(address_key, &self.record.pod_holder);
+        let lease = self.record.lease(address_key);
         loop {
             // Unless an earlier write is in doubt, a conflict is another holder's Lease, and is not worth a request.
             let existing = if *is_in_doubt {
@@ -151,6 +170,12 @@ impl<S: Store, P: RetryPolicy, N: NodeState> RunningAdd<'_, S, P, N> {
             };
             let written = match existing {
                 None => session.create_noting_doubt(&lease, is_in_doubt).await?,
+                Some(stored)
+                    if stored.lease.pending_exclusion.is_some()
+                        && !self.record.has_given(address_key) =>
+                {
+                    return Ok(None);
+                }
                 Some(stored) if self.is_own(&stored.lease) => {
                     let adopted = Lease {
                         holder: lease.holder.clone(),
@@ -163,28 +188,6 @@ impl<S: Store, P: RetryPolicy, N: NodeState> RunningAdd<'_, S, P, N> {
             if written.is_some() || !*is_in_doubt {
                 return Ok(written);
             }
-        }
-    }
-
-    fn is_reserved(&self, address_key: &AddressKey) -> bool {
-        self.record
-            .reservations
-            .iter()
-            .any(|reservation| reservation.address_key == *address_key)
-    }
-
-    fn note(&mut self, address_key: &AddressKey, revision: Option<Revision>) {
-        match self
-            .record
-            .reservations
-            .iter_mut()
-            .find(|reservation| reservation.address_key == *address_key)
-        {
-            Some(reservation) => reservation.revision = revision,
-            None => self.record.reservations.push(Reservation {
-                address_key: address_key.clone(),
-                revision,
-            }),
         }
     }
 }
