@@ -7,7 +7,6 @@
     reason = "a benchmark prints its figures, and panics on a fault"
 )]
 
-use std::fs;
 use std::net::Ipv4Addr;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
@@ -19,7 +18,7 @@ use kube::Client;
 use kube::api::PostParams;
 use kube::core::Request;
 use serde_json::{Value, json};
-use support::measure::{Figure, Samples, check_targets, peak_kib, timed};
+use support::measure::{Figure, Samples, check_targets, idle_percent, peak_kib, timed};
 use support::operator::{Deployment, NODE, railyard};
 use support::tree::Tree;
 use support::{Daemon, Pod, wait_until};
@@ -210,21 +209,6 @@ fn allocation_times(tree: &Tree) -> Samples {
     times
 }
 
-fn idle_percent(agent: &Daemon) -> f64 {
-    const SECONDS: u32 = 20;
-    let hundredths = || {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", agent.id())).unwrap();
-        stat.split(' ')
-            .skip(13)
-            .take(2)
-            .map(|ticks| ticks.parse::<f64>().unwrap())
-            .sum::<f64>()
-    };
-    let before = hundredths();
-    std::thread::sleep(Duration::from_secs(SECONDS.into()));
-    (hundredths() - before) / f64::from(SECONDS)
-}
-
 /// Eight NADs of 256 ToRs in each of 100 namespaces, as where every tenant has a copy.
 fn add_tenants(deployment: &Deployment, controller: &Daemon) {
     let cluster = &deployment.cluster;
@@ -278,7 +262,7 @@ fn main() -> ExitCode {
     );
     println!(
         "Idle, the agent takes {:.1}% of a core.\n",
-        idle_percent(&agent)
+        idle_percent(agent.id())
     );
     let mebibytes = || peak_kib(agent.id()) as f64 / 1024.0;
     let without_tenants = mebibytes();

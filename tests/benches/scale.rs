@@ -25,9 +25,10 @@ use kube::core::Request;
 use kube::{Api, Client};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::{Value, json};
-use support::measure::{Figure, Samples, check_targets, peak_kib, timed};
+use support::measure::{Figure, Samples, check_targets, idle_percent, peak_kib, timed};
 use support::operator::{Deployment, NODE, PLUGIN_KUBECONFIG};
 use support::rig::address_in;
+use support::tree::Tree;
 use support::{Confinement, Daemon, Invocation, Pod, crowd, in_parallel, sh, unique, wait_until};
 
 const NODES: u32 = 5000;
@@ -213,7 +214,45 @@ impl Site {
                 .unwrap()
                 .is_some()
         };
-        timed(|| wait_until("the Lease is back", is_back)).0 / 1e3
+        let (time, ()) = timed(|| wait_until("the Lease is back", is_back));
+        // An agent that cannot see these pods' namespace would search /proc for it in every sweep.
+        calls.iter().for_each(|call| _ = call.del().ok());
+        time / 1e3
+    }
+
+    /// The peak MiB and the idle percent of a core of an agent whose four VFs on each rail keep their addresses.
+    fn cost_of_an_agent(&self) -> (f64, f64) {
+        let mut tree = Tree::default();
+        for pf in 0..RAILS {
+            for vf in tree.add_nic(
+                &format!("0000:{pf}8:00.0/0000:{pf}9:00.0"),
+                &format!("ens{pf}"),
+                4,
+                0,
+            ) {
+                let mut config = Self::config();
+                config["deviceID"] = json!(vf);
+                (config["ipam"]["reserve"], config["ipam"]["dataDir"]) =
+                    (json!("device"), json!(tree.data_dir()));
+                let call = self.new_pod().stdin(config.to_string());
+                call.add().ok();
+                call.del().ok();
+            }
+        }
+        tree.configure(
+            json!({"resourceList": [{"resourceName": "rails", "selectors": {"isRdma": true}}]}),
+        );
+        let mut config = Self::config();
+        config["ipam"]["reserve"] = json!("device");
+        self.deployment.apply_nad(
+            &json!({"metadata": {"name": "reserved"}, "spec": {"config": config.to_string()}}),
+        );
+        let agent = tree.start_agent(&self.deployment, "");
+        wait_until("the agent has settled", || {
+            agent.runs("node-sweep", "ok") > 1.0
+        });
+        let percent = idle_percent(agent.id());
+        (peak_kib(agent.id()) as f64 / 1024.0, percent)
     }
 
     /// Sends one create for each node in the same instant, each on its own connection. Returns how many got a 429.
@@ -314,7 +353,9 @@ fn main() -> ExitCode {
         "the server has ended all but {open} watches"
     );
     let mebibytes = peak_kib(controller.id()) as f64 / 1024.0;
-    drop((watches, controller));
+    drop(watches);
+    let (agent_mebibytes, agent_percent) = site.cost_of_an_agent();
+    drop(controller);
     // The client closes its connections only while its runtime runs.
     cluster.block_on(async { tokio::time::sleep(Duration::from_secs(5)).await });
     site.bursts(&mut rates, ALONE);
@@ -330,6 +371,12 @@ fn main() -> ExitCode {
         ),
         Figure::at_most("Seconds until a vanished Lease is back", seconds, 60.0),
         Figure::at_most("The controller's peak resident MiB", mebibytes, 256.0),
+        Figure::at_most(
+            "An agent's peak resident MiB, with 32 VFs",
+            agent_mebibytes,
+            16.0,
+        ),
+        Figure::at_most("Its percent of a core when idle", agent_percent, 0.5),
         Figure::at_most("Answers of 429 to 5,000 creates at once", throttled, 0.0),
     ])
 }

@@ -4,7 +4,7 @@
 use std::fmt::{self, Display};
 use std::fs;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -167,4 +167,20 @@ pub fn check_targets(figures: &[Figure]) -> ExitCode {
         );
     }
     ExitCode::from(u8::from(!figures.iter().all(|figure| figure.is_met)))
+}
+
+/// The percent of a core that a process takes over the agent's usual interval.
+pub fn idle_percent(process: u32) -> f64 {
+    const SECONDS: u32 = 20;
+    let hundredths = || {
+        let stat = fs::read_to_string(format!("/proc/{process}/stat")).unwrap();
+        stat.split(' ')
+            .skip(13)
+            .take(2)
+            .map(|ticks| ticks.parse::<f64>().unwrap())
+            .sum::<f64>()
+    };
+    let before = hundredths();
+    std::thread::sleep(Duration::from_secs(SECONDS.into()));
+    (hundredths() - before) / f64::from(SECONDS)
 }

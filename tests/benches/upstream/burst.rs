@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use support::measure::{Figure, Samples, percentile, timed};
 use support::{Invocation, Reply, in_parallel};
 
+use crate::comparison::{AS_ADMINISTRATOR, CONTENDERS, Comparison, RESERVED, SPIDERPOOL};
 use crate::contender::{AT_ONCE, FLOOR, OURS, Site, WHEREABOUTS, turns};
 use crate::server::Server;
 use crate::{Bench, Outcome};
@@ -42,46 +43,41 @@ impl Burst {
     }
 }
 
-pub fn against_whereabouts(bench: &Bench) -> Outcome {
-    let (server, contenders) = (Server::for_whereabouts(), [OURS, FLOOR, WHEREABOUTS]);
-    let site = Site::new(bench, &server.kubeconfig);
+pub fn against_the_others(bench: &Bench) -> Outcome {
+    let server = Server::for_whereabouts();
+    let comparison = Comparison::start(bench, &server);
     let mut rates = Samples::new("256 pods, 32 at once, ADDs a second");
     let mut tails = Samples::new("256 pods, 99th percentile, ms");
-    server.enter(|| {
-        site.warm_up(&contenders);
-        // The quick ones take more turns, since a burst of theirs is short enough for one hiccup to decide it.
-        for (turn, contender) in turns(
-            ROUNDS,
-            &[OURS, FLOOR, WHEREABOUTS, OURS, FLOOR, OURS, FLOOR],
+    // The quick ones take more turns, since a burst of theirs is short enough for one hiccup to decide it.
+    let round = [&CONTENDERS[..], &[RESERVED, OURS, AS_ADMINISTRATOR, OURS]].concat();
+    for (turn, contender) in turns(ROUNDS, &round).into_iter().enumerate() {
+        let calls = comparison.calls(contender, 80 + turn, 256);
+        let burst = server.enter(|| Burst::run(&calls));
+        assert_eq!(
+            (burst.failures, burst.duplicates),
+            (0, 0),
+            "failures and duplicates of {contender}"
+        );
+        assert!(
+            contender == FLOOR || burst.addresses == 256,
+            "{contender} gave no address to some"
+        );
+        rates.note(contender, burst.per_second);
+        tails.note(contender, burst.slowest_percent);
+    }
+    let faster = |ours: &str, other: &str, target: f64| {
+        Figure::at_least(
+            &format!("256 pods of {ours}: times the rate of {other}"),
+            rates.ratio(ours, other),
+            target,
         )
-        .into_iter()
-        .enumerate()
-        {
-            let range = format!("10.{}.0.0/22", 80 + turn);
-            let burst = Burst::run(&Vec::from_iter(
-                (0..256).map(|_| site.call(contender, &range)),
-            ));
-            assert_eq!(
-                (burst.failures, burst.duplicates),
-                (0, 0),
-                "failures and duplicates of {contender}"
-            );
-            assert!(
-                contender == FLOOR || burst.addresses == 256,
-                "{contender} gave no address to some"
-            );
-            rates.note(contender, burst.per_second);
-            tails.note(contender, burst.slowest_percent);
-        }
-    });
+    };
     let figures = vec![
+        faster(OURS, WHEREABOUTS, 25.0),
+        faster(OURS, SPIDERPOOL, 8.0),
+        faster(RESERVED, WHEREABOUTS, 60.0),
         Figure::at_least(
-            "256 pods: times whereabouts' rate",
-            rates.ratio(OURS, WHEREABOUTS),
-            15.0,
-        ),
-        Figure::at_least(
-            "256 pods: times lower at the 99th percentile",
+            "256 pods: times lower than whereabouts at the 99th percentile",
             tails.ratio(WHEREABOUTS, OURS),
             25.0,
         ),
@@ -126,7 +122,7 @@ pub fn into_exact_ranges(bench: &Bench) -> Outcome {
         Figure::at_least(
             "1,024 pods on 2 rails: rate in exact ranges against roomy ones",
             rates.ratio(EXACT, SPARSE),
-            0.5,
+            0.7,
         ),
     ];
     (vec![rates], figures)

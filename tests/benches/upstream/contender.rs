@@ -1,7 +1,7 @@
 //! The calls of each IPAM, as a runtime makes them.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use support::measure::timed;
@@ -9,6 +9,7 @@ use support::{Invocation, lab, unique};
 use tempfile::TempDir;
 
 use crate::Bench;
+use crate::server::NODE;
 
 pub const OURS: &str = "Railyard";
 pub const FLOOR: &str = "floor";
@@ -18,18 +19,18 @@ pub const AT_ONCE: usize = 32;
 /// The plugins' side of a cluster: a kubeconfig, and its nodes' directories.
 pub struct Site<'a> {
     bench: &'a Bench,
-    kubeconfig: &'a Path,
+    kubeconfig: PathBuf,
     directory: TempDir,
 }
 
 impl<'a> Site<'a> {
-    pub fn new(bench: &'a Bench, kubeconfig: &'a Path) -> Self {
+    pub fn new(bench: &'a Bench, kubeconfig: &Path) -> Self {
         let directory = tempfile::tempdir().unwrap();
         // whereabouts does not start without one.
         fs::write(directory.path().join("flat.conf"), "{}").unwrap();
         Self {
             bench,
-            kubeconfig,
+            kubeconfig: kubeconfig.to_owned(),
             directory,
         }
     }
@@ -44,7 +45,7 @@ impl<'a> Site<'a> {
 
     /// One contender's call for a new pod.
     pub fn call(&self, contender: &str, range: &str) -> Invocation {
-        self.call_on("node", contender, range)
+        self.call_on(NODE, contender, range)
     }
 
     pub fn call_on(&self, node: &str, contender: &str, range: &str) -> Invocation {
@@ -56,7 +57,7 @@ impl<'a> Site<'a> {
         self.bench
             .call(&program, &self.ipam(contender, node, range))
             .env("NODENAME", node)
-            .env("KUBECONFIG", self.kubeconfig)
+            .env("KUBECONFIG", &self.kubeconfig)
     }
 
     /// Fills the caches of the machine and of the server, which must be in reach.

@@ -8,6 +8,7 @@
 mod burst;
 mod chain;
 mod chart;
+mod comparison;
 mod contender;
 mod costs;
 mod crowded;
@@ -15,6 +16,7 @@ mod multus;
 mod server;
 mod single;
 mod size;
+mod spiderpool;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -38,7 +40,7 @@ type Row = (&'static str, fn(&Bench) -> Outcome);
 
 const ROWS: [Row; 7] = [
     ("single", single::one_at_a_time),
-    ("burst", burst::against_whereabouts),
+    ("burst", burst::against_the_others),
     ("fill", burst::into_exact_ranges),
     ("leases", crowded::leases),
     ("files", crowded::files),
@@ -59,11 +61,12 @@ fn choose(arguments: &[String]) -> Result<(PathBuf, Vec<Row>), String> {
         .split_first()
         .ok_or("name the directory of upstream's executables")?;
     let directory = PathBuf::from(directory);
-    if let Some(missing) = UPSTREAM.iter().find(|name| !directory.join(name).is_file()) {
+    let needed = [&UPSTREAM[..], &spiderpool::EXECUTABLES].concat();
+    if let Some(missing) = needed.iter().find(|name| !directory.join(name).is_file()) {
         return Err(format!(
             "{} lacks {missing}: put upstream's {} there",
             directory.display(),
-            UPSTREAM.join(", ")
+            needed.join(", ")
         ));
     }
     let all = [&ROWS[..], &STUDIES].concat();

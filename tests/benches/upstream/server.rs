@@ -1,11 +1,15 @@
 //! A fresh etcd and kube-apiserver, so that no row meets what another left.
 
+use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use netlink::Namespace;
 use support::{definition, lab, sh, try_sh, wait_until};
+
+/// The node that calls the IPAMs.
+pub const NODE: &str = "node";
 
 /// A control plane in a network namespace of its own. The server ends when its stdin does.
 pub struct Server {
@@ -53,6 +57,30 @@ impl Server {
         }
         server.sh("kubectl wait --for condition=established --all customresourcedefinitions");
         server
+    }
+
+    /// Applies the chart's objects, and returns a kubeconfig such as `railyard install` gives the plugins of [`NODE`].
+    pub fn install_chart(&self) -> PathBuf {
+        let token = self.sh(&format!(
+            r#"(kubectl apply -f {:?}
+                echo '{{"apiVersion": "v1", "kind": "Node", "metadata": {{"name": "{NODE}"}}}}' | kubectl create -f -) >/dev/null
+               kubectl -n railyard create token railyard-plugins --bound-object-kind Node --bound-object-name {NODE}"#,
+            lab::repository("deploy/railyard.yaml")
+        ));
+        let path = self.kubeconfig.with_extension("plugins");
+        fs::copy(&self.kubeconfig, &path).unwrap();
+        self.sh(&format!(
+            "export KUBECONFIG={path:?}; kubectl config set-credentials plugins --token {token}
+             kubectl config set-context --current --user plugins --namespace railyard"
+        ));
+        let nameless = r#"{"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "a"}}"#;
+        let create = format!(
+            "echo '{nameless}' | kubectl --kubeconfig {path:?} create --dry-run=server -f - 2>&1 || true"
+        );
+        wait_until("the policies hold", || {
+            self.sh(&create).contains("railyard-leases")
+        });
+        path
     }
 
     /// Runs `work` where the server can be reached.

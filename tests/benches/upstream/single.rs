@@ -5,6 +5,7 @@ use support::lab;
 use support::measure::{Figure, Samples};
 use support::rig::merged;
 
+use crate::comparison::{AS_ADMINISTRATOR, CONTENDERS, Comparison, RESERVED, SPIDERPOOL};
 use crate::contender::{FLOOR, OURS, Site, WHEREABOUTS, time_of, turns};
 use crate::server::Server;
 use crate::{Bench, Outcome};
@@ -13,8 +14,9 @@ const ROUNDS: usize = 201;
 const RANGE: &str = "10.80.0.0/22";
 
 pub fn one_at_a_time(bench: &Bench) -> Outcome {
-    let (server, contenders) = (Server::for_whereabouts(), [OURS, FLOOR, WHEREABOUTS]);
-    let site = Site::new(bench, &server.kubeconfig);
+    let server = Server::for_whereabouts();
+    let comparison = Comparison::start(bench, &server);
+    let mut calls = CONTENDERS.map(|contender| comparison.calls(contender, 80, ROUNDS));
     let mut verbs = ["ADD", "DEL"].map(|verb| {
         (
             verb,
@@ -22,29 +24,37 @@ pub fn one_at_a_time(bench: &Bench) -> Outcome {
         )
     });
     server.enter(|| {
-        site.warm_up(&contenders);
-        for contender in turns(ROUNDS, &contenders) {
-            let call = site.call(contender, RANGE);
+        for (index, contender) in turns(ROUNDS, &Vec::from_iter(CONTENDERS.into_iter().enumerate()))
+        {
+            let call = calls[index].pop().unwrap();
             verbs
                 .iter_mut()
                 .for_each(|(verb, times)| times.note(contender, time_of(&call, verb)));
         }
     });
-    let figures = verbs.iter().flat_map(|(verb, times)| {
-        [
-            Figure::at_least(
-                &format!("IPAM {verb}: times as fast as whereabouts"),
-                times.ratio(WHEREABOUTS, OURS),
-                4.5,
-            ),
-            Figure::at_most(
-                &format!("IPAM {verb}: time against the floor"),
-                times.ratio(OURS, FLOOR),
-                1.15,
-            ),
-        ]
-    });
-    let figures = figures.collect();
+    let [(_, add), (_, del)] = &verbs;
+    let faster = |verb: &str, times: &Samples, ours: &str, other: &str, target: f64| {
+        Figure::at_least(
+            &format!("IPAM {verb} of {ours}: times as fast as {other}"),
+            times.ratio(other, ours),
+            target,
+        )
+    };
+    let mut figures = vec![
+        faster("ADD", add, OURS, WHEREABOUTS, 6.0),
+        faster("ADD", add, OURS, SPIDERPOOL, 4.0),
+        faster("ADD", add, RESERVED, WHEREABOUTS, 15.0),
+        faster("ADD", add, RESERVED, SPIDERPOOL, 10.0),
+        faster("DEL", del, OURS, WHEREABOUTS, 4.5),
+    ];
+    for (verb, times) in &verbs {
+        let what = format!("IPAM {verb}: time against the floor");
+        figures.push(Figure::at_most(
+            &what,
+            times.ratio(AS_ADMINISTRATOR, FLOOR),
+            1.15,
+        ));
+    }
     (verbs.map(|(_, times)| times).into(), figures)
 }
 
