@@ -143,10 +143,10 @@ fn eight_vfs_are_attached_at_once_after_a_synchronize_and_come_back_at_a_stop_or
     // A VF whose name is taken on the host comes back under another.
     sh(&format!("ip link add {} type bridge", vf.name));
     kubelet.unprepare(&claim);
-    sh(&format!(
-        "ip link delete {0}; ip link set $(ls /sys/bus/pci/devices/{1}/net) name {0}",
-        vf.name, vf.address
-    ));
+    sh(&format!("ip link delete {}", vf.name));
+    wait_until("the agent's sweep has given the VF its name", || {
+        host::snapshot() == before
+    });
     assert_detached();
     // A link may have dropped a packet as it came up, and later tests expect its error counters to be zero.
     for vf in Vf::all() {
