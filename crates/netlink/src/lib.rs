@@ -1,10 +1,14 @@
-//! Links, addresses, routes, rules and RDMA devices, in any network namespace.
+//! Links, addresses, routes, rules and RDMA devices, in any network namespace, and the frames that Railyard exchanges.
 //!
 //! Calls block: the kernel has answered a netlink request by the time that `send` returns.
 
 mod address;
 mod channel;
+mod checksum;
 mod child;
+mod dcb;
+mod ethtool;
+mod frames;
 mod guid;
 mod hex;
 mod link;
@@ -24,6 +28,8 @@ mod vf;
 pub use address::Address;
 pub use channel::{KernelError, Replies, errno_of};
 pub use child::ChildKind;
+pub use dcb::Dcb;
+pub use frames::{FrameSocket, LldpFrame, PROBE_PORT, Probe};
 pub use guid::Guid;
 pub use link::{Link, LinkChange};
 pub use mac::Mac;

@@ -42,6 +42,8 @@ pub struct Link {
     pub is_up: bool,
     /// Whether the link is up and has carrier.
     pub has_carrier: bool,
+    /// How often the link has gained or lost carrier. No cable can be moved without a change of this count.
+    pub carrier_changes: u32,
     /// Whether the link is an IPoIB link.
     pub is_infiniband: bool,
     /// `bond`, `vlan`, `veth` and so on; none for a physical link.
@@ -92,6 +94,7 @@ impl Link {
                 libc::IFLA_MAX_MTU => {
                     link.max_mtu = Some(parse_u32(value)?).filter(|mtu| *mtu != 0)
                 }
+                libc::IFLA_CARRIER_CHANGES => link.carrier_changes = parse_u32(value)?,
                 libc::IFLA_MASTER => link.controller = Some(parse_u32(value)?),
                 libc::IFLA_LINK => link.lower = Some(parse_u32(value)?),
                 libc::IFLA_LINK_NETNSID => link.is_lower_elsewhere = true,

@@ -8,6 +8,7 @@ pub mod arguments;
 pub mod caches;
 pub mod configs;
 pub mod defaults;
+pub mod frames;
 pub mod nri;
 pub mod ranges;
 pub mod rdma;
@@ -50,11 +51,12 @@ mod tests {
 
     type Check = fn(&[u8]) -> bool;
 
-    const TARGETS: [(&str, Check); 10] = [
+    const TARGETS: [(&str, Check); 11] = [
         ("arguments", arguments::check),
         ("caches", caches::check),
         ("configs", configs::check),
         ("defaults", defaults::check),
+        ("frames", frames::check),
         ("nri", nri::check),
         ("ranges", ranges::check),
         ("rdma", rdma::check),

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::HardwareAddress;
+use crate::checksum::checksum;
 
 const ARP: u16 = 0x0806;
 const IPV6: u16 = 0x86dd;
@@ -125,18 +126,6 @@ impl Sender {
             bytes,
         }
     }
-}
-
-fn checksum(bytes: &[u8]) -> u16 {
-    let words = bytes
-        .as_chunks()
-        .0
-        .iter()
-        .map(|&word| u16::from_be_bytes(word));
-    !words.fold(0_u16, |sum, word| {
-        let (sum, carry) = sum.overflowing_add(word);
-        sum + u16::from(carry)
-    })
 }
 
 #[cfg(test)]
