@@ -259,6 +259,14 @@ rules:
     verbs:
     - list
     - watch
+  - apiGroups:
+    - ""
+    resources:
+    - configmaps
+    verbs:
+    - create
+    - patch
+    - delete
 ---
 # Source: railyard/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -652,8 +660,10 @@ spec:
     - name: controller
       expression: request.userInfo.username == 'system:serviceaccount:railyard:railyard-controller'
   validations:
-    - message: the controller may write only the indexes of nodes' Leases
-      expression: request.name.startsWith('railyard-leases-')
+    - message: the controller may write only the indexes of nodes' Leases and the reports of their ports
+      expression: >-
+        request.name.startsWith('railyard-leases-')
+        || request.name.startsWith('railyard-ports-') && request.operation == 'UPDATE'
 ---
 # Source: railyard/templates/dra-confinement.yaml
 # An agent may publish only its own node's devices, and report only on the claims that are allocated there.
@@ -719,7 +729,35 @@ spec:
         && object.metadata.?finalizers == oldObject.metadata.?finalizers
         && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
         && [variables.old, variables.new].all(labels, labels.all(key, variables.old[?key] == variables.new[?key]
-        || key.matches('^(tor[.]railyard[.]cni/.*|railyard[.]cni/(sriov|rdma|rdma-mode|link-layer))$')))
+        || key.matches('^((tor|switch)[.]railyard[.]cni/.*|railyard[.]cni/(sriov|rdma|rdma-mode|link-layer|leaf-group))$')))
+---
+# Source: railyard/templates/ports.yaml
+# An agent may write its node's report and no other ConfigMap. A label could make a report pass for the networks of
+# claims, which every node runs.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: railyard-ports
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE, DELETE], resources: [configmaps]}
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == 'system:serviceaccount:railyard:railyard-agent'
+  validations:
+    - reason: Forbidden
+      message: an agent may write only the report of its node's ports
+      expression: >-
+        request.?name.orValue('').startsWith('railyard-ports-')
+        && (object == null || object.metadata.?labels.orValue({}).all(key, key == 'railyard.cni/ports'
+        || oldObject != null && key in oldObject.metadata.?labels.orValue({})))
+    - reason: Forbidden
+      message: an agent may report only for its own Node
+      expression: >-
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]).all(node,
+        (object == null || object.?data[?'node'].orValue('') == node)
+        && (oldObject == null || oldObject.?data[?'node'].orValue('') == node))
 ---
 # Source: railyard/templates/confinement.yaml
 apiVersion: admissionregistration.k8s.io/v1
@@ -767,4 +805,14 @@ metadata:
   name: railyard-labels
 spec:
   policyName: railyard-labels
+  validationActions: [Deny]
+
+---
+# Source: railyard/templates/ports.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: railyard-ports
+spec:
+  policyName: railyard-ports
   validationActions: [Deny]

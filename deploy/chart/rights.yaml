@@ -11,6 +11,8 @@ railyard-agent:
     - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [railyard-plugins], verbs: [create]}
     # For the index of its node's Leases, and the networks of claims.
     - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
+    # For the report of its node's ports. The policy railyard-ports spares every other ConfigMap.
+    - {apiGroups: [""], resources: [configmaps], verbs: [create, patch, delete]}
   ClusterRole:
     # For the ToRs, and the address spaces in which the PFs' addresses are excluded.
     - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
@@ -38,7 +40,8 @@ railyard-agent:
 railyard-controller:
   Role:
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, update, delete]}
-    # For the indexes of the nodes' Leases, which the account owns. The policy railyard-indexes spares other ConfigMaps.
+    # For the indexes of the nodes' Leases, which the account owns, and the peers in the reports of their ports.
+    # The policy railyard-indexes spares other ConfigMaps.
     - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, create, patch, delete]}
     - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [railyard-controller], verbs: [get]}
   ClusterRole:

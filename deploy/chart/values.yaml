@@ -44,6 +44,9 @@ uninstall: false
 # Whether each agent labels its Node with its rails.
 nodeLabels: true
 
+# Whether the agents probe each other on the rails, and withhold the devices of a port that fails: see docs/fabric.md.
+railProbe: true
+
 # Whether a node may write only its own Leases. It has no effect before Kubernetes 1.31.
 confineNodes: true
 
@@ -60,6 +63,14 @@ apiServer:
 
 # The port of /metrics, /healthz and /readyz, on each node and in the controller's pod.
 metricsPort: 9478
+
+# A PodMonitor and alert rules for the Prometheus Operator, and a dashboard for Grafana's sidecar: see docs/operate.md.
+monitoring:
+  enabled: false
+  # The labels by which your Prometheus selects them, such as {release: kube-prometheus-stack}.
+  labels: {}
+  # Where you publish the directory docs, for the alerts' links to their runbooks.
+  docsUrl: docs
 
 # More arguments for `railyard agent`.
 agentArguments: []

@@ -4,7 +4,7 @@
 //!
 //! - `commands`: each command's options and printing.
 //! - `agent`, `controller`, `doctor`: the node agent; the work that is done once for a cluster; diagnosis.
-//! - `check`, `migrate`, `selftest`, `sweep`, `resources`: the logic of those commands, which the agent shares.
+//! - `check`, `migrate`, `selftest`, `fabric`, `sweep`, `resources`: the logic of those commands, which the agent shares.
 //! - `cluster`: the API server.
 //! - `host`: this node's hardware, processes and files.
 //! - `report`: findings, outcomes, tables and the exit status.
@@ -15,6 +15,7 @@ mod cluster;
 mod commands;
 mod controller;
 mod doctor;
+mod fabric;
 mod host;
 mod migrate;
 mod prepare;

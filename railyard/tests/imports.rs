@@ -36,15 +36,19 @@ const PACKAGES: Layers = &[
 const MODULES: Layers = &[
     (
         "commands",
-        "agent controller doctor check migrate selftest prepare sweep resources cluster host report",
+        "agent controller doctor check migrate selftest prepare fabric sweep resources cluster host report",
     ),
-    ("agent", "prepare sweep resources cluster host report"),
-    ("controller", "sweep cluster report"),
-    ("doctor", "check resources cluster host report"),
+    (
+        "agent",
+        "prepare fabric sweep resources cluster host report",
+    ),
+    ("controller", "fabric sweep cluster report"),
+    ("doctor", "check fabric resources cluster host report"),
     ("check", "resources cluster host report"),
     ("migrate", "cluster host report"),
     ("selftest", "host report"),
     ("prepare", "host"),
+    ("fabric", "cluster report"),
     ("sweep", "cluster host report"),
     ("resources", "cluster host report"),
     ("cluster", "host report"),

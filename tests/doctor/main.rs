@@ -4,6 +4,7 @@
 mod claims;
 mod container;
 mod env;
+mod job;
 mod node;
 mod pod;
 mod prepare;

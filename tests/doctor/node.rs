@@ -12,9 +12,9 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 use support::host::{self, PfAddresses, SpareRail, Vf};
 use support::operator::{Deployment, NODE, PLUGIN_KUBECONFIG, Run, railyard};
-use support::{Findings, sh, wait_until};
+use support::{Findings, Process, sh, wait_until};
 
-use crate::rig::{Guest, Process, in_agents_container, network, network_on_files};
+use crate::rig::{Guest, in_agents_container, network, network_on_files};
 
 /// The node, checked for one network on the file store, so that no credential is needed.
 pub fn doctor_for(network: &Value, arguments: &str) -> Findings {

@@ -7,9 +7,9 @@ use kube::api::{DeleteParams, PostParams};
 use serde_json::json;
 use support::host::{PfAddresses, Vf};
 use support::operator::{NODE, PLUGIN_KUBECONFIG, Run, railyard};
-use support::{Cluster, Findings, Netns, sh, wait_until};
+use support::{Cluster, Findings, Netns, Process, sh, wait_until};
 
-use crate::rig::{Guest, Process, in_agents_container, network, network_on_files};
+use crate::rig::{Guest, in_agents_container, network, network_on_files};
 
 fn installed_cluster() -> Cluster {
     let cluster = Cluster::create();

@@ -1,7 +1,7 @@
 //! Pods on the VM's rails, and ways to break the node that are repaired afterwards.
 
 use std::path::Path;
-use std::process::{Child, Command};
+use std::process::Command;
 
 use serde_json::{Value, json};
 use support::host::Vf;
@@ -80,16 +80,6 @@ impl Drop for Guest {
             let reply = call.del();
             assert!(reply.succeeded || std::thread::panicking(), "{reply:?}");
         }
-    }
-}
-
-/// A process that ends with its value.
-pub struct Process(pub Child);
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        _ = self.0.kill();
-        _ = self.0.wait();
     }
 }
 

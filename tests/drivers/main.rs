@@ -9,5 +9,6 @@ mod infiniband;
 mod intel;
 mod main_job;
 mod mlx5;
+mod ports;
 mod selftest;
 mod switchdev;

@@ -16,14 +16,14 @@ fn objects(text: &str) -> Vec<Value> {
     serde_saphyr::from_multiple(text).unwrap()
 }
 
-fn made_with(options: &str) -> Vec<Value> {
+pub fn made_with(options: &str) -> Vec<Value> {
     objects(&sh(&format!(
         "helm template railyard {} --namespace railyard {options}",
         chart()
     )))
 }
 
-fn agents_pod(objects: &[Value]) -> &Value {
+pub fn agents_pod(objects: &[Value]) -> &Value {
     &objects
         .iter()
         .find(|object| object["kind"] == "DaemonSet")
@@ -202,7 +202,13 @@ fn no_account_can_do_more_than_its_job() {
     ));
     assert!(!may(PLUGIN_KUBECONFIG, "get pods -n default"));
     assert!(!may(&agent, &format!("watch leases -n {own}")));
-    assert!(!may(&agent, &format!("create configmaps -n {own}")));
+    let create = format!(
+        "kubectl --kubeconfig {agent} -n {own} create configmap railyard-networks --dry-run=server"
+    );
+    wait_until(
+        "the agent may create no other ConfigMap than its report",
+        || try_sh(&create).is_err_and(|refusal| refusal.contains("railyard-ports")),
+    );
     let controller = deployment.controller_kubeconfig().display().to_string();
     assert!(!may(&controller, &format!("create leases -n {own}")));
     for kubeconfig in [PLUGIN_KUBECONFIG, &agent, &controller] {

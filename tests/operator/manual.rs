@@ -7,7 +7,7 @@ use std::process::Command;
 use support::lab::{executable, repository};
 use support::rig::files_under;
 
-fn anchors(page: &Path) -> Vec<String> {
+pub fn anchors(page: &Path) -> Vec<String> {
     let anchor = |heading: &str| {
         let words = heading
             .trim_start_matches('#')

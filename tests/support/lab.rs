@@ -34,6 +34,15 @@ pub fn released(name: &str) -> PathBuf {
     path
 }
 
+/// One of the servers that the lab has unpacked, such as `sbin/lldpd`.
+pub fn server(path: &str) -> PathBuf {
+    existing(
+        Path::new(&require("LAB_SERVERS", "lldpd and Prometheus"))
+            .join("usr")
+            .join(path),
+    )
+}
+
 fn existing(path: PathBuf) -> PathBuf {
     assert!(
         path.exists(),

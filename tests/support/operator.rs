@@ -110,6 +110,14 @@ impl Deployment {
         }
     }
 
+    /// The namespace `railyard`, for a test in which Helm installs the chart there.
+    pub fn of_helm() -> Self {
+        Self {
+            cluster: Cluster::in_namespace("railyard"),
+            directory: tempfile::tempdir().unwrap(),
+        }
+    }
+
     /// Applies the manifest, and waits until its rights hold.
     pub fn apply() -> Self {
         let deployment = Self::without_chart();
@@ -192,6 +200,27 @@ impl Deployment {
         sh(&format!(
             "kubectl -n {namespace} create token railyard-agent --bound-object-kind Pod --bound-object-name {name}"
         ))
+    }
+
+    /// Makes the pod by which commands and Prometheus find a node's agent that the test runs itself.
+    pub fn add_agent_pod(&self, node: &str, address: &str) -> String {
+        let (name, namespace) = (format!("agent-{node}"), &self.cluster.namespace);
+        let container = json!({"name": "agent", "image": "a", "ports": [{"name": "metrics", "containerPort": 9478}]});
+        let spec = json!({"nodeName": node, "serviceAccountName": "railyard-agent", "containers": [container], "tolerations": [{"operator": "Exists"}]});
+        // The chart's DaemonSet would adopt a pod that has no controller.
+        let uid = sh(&format!(
+            "kubectl get node {node} --ignore-not-found -o jsonpath={{.metadata.uid}}"
+        ));
+        let owner = (!uid.is_empty()).then(|| json!([{"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid, "controller": true}]));
+        let metadata = json!({"name": name, "namespace": namespace, "labels": {"app.kubernetes.io/name": "railyard"}, "ownerReferences": owner});
+        self.apply_object(
+            &json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}),
+        );
+        let status = json!({"status": {"phase": "Running", "podIP": address}});
+        sh(&format!(
+            "kubectl -n {namespace} patch pod {name} --subresource status -p '{status}'"
+        ));
+        name
     }
 
     /// The text of a kubeconfig with this token.

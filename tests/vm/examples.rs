@@ -34,12 +34,14 @@ fn objects(ending: &str) -> Vec<Value> {
 #[test]
 fn no_example_escapes_these_tests() {
     // The `node` suite serves the device configs, and starts the pods. The `dra` suite installs the values.
+    // No package has Kueue, so the `fabric` suite checks only that nodes have the labels of its example.
     let tested: usize = [
         ".conflist",
         ".nad.yaml",
         ".pod.yaml",
         ".devices.json",
         ".values.yaml",
+        "kueue.yaml",
     ]
     .map(|ending| examples(ending).len())
     .iter()

@@ -145,7 +145,7 @@ pub async fn ensure_available(
     let operation = Operation::new(settings, settings.node()?);
     let deadline = Deadline::after(settings.timeout);
     let allocator = operation.allocator(&deadline);
-    let mut host = ObservedNode::observe(&settings.node_name, pf, addressing)?;
+    let mut host = ObservedNode::observe(settings, pf, addressing)?;
     // STATUS usually names no device, so the next allocation may be under any ToR.
     let choices: Vec<Vec<Pool>> = match &addressing.source {
         RangeSource::Tors(tors) if addressing.needs_pf() && host.pf.is_none() => tors
@@ -205,7 +205,7 @@ impl<'a> Operation<'a> {
             Reserve::Device => Some(request.pf.reserving_device()?),
             Reserve::Pod => None,
         };
-        let mut host = ObservedNode::observe(&holder.node, &request.pf, addressing)?;
+        let mut host = ObservedNode::observe(self.settings, &request.pf, addressing)?;
         let pools = self.pools(addressing, &mut host, deadline).await?;
         // Once Railyard is installed under whereabouts' name, whereabouts' ranges are Railyard's own.
         if addressing.compat_mode == CompatMode::Railyard {

@@ -8,6 +8,12 @@ use crate::sysfs::target_name;
 use crate::{DeviceId, Sysfs};
 
 impl Sysfs {
+    /// The letters with which a kernel module taints the kernel; none if the module is not loaded.
+    pub fn module_taint(&self, module: &str) -> Option<String> {
+        let taint = std::fs::read_to_string(self.root.join("module").join(module).join("taint"));
+        taint.ok()
+    }
+
     /// The driver that a device is bound to.
     pub fn driver(&self, id: &DeviceId) -> Result<Option<String>> {
         target_name(&self.directory_of(id).join("driver"))

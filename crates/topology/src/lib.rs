@@ -2,6 +2,7 @@
 //!
 //! sysfs shows the links and RDMA devices of the namespace that mounted it: the host's, for a plugin.
 
+mod acs;
 mod affinity;
 mod counters;
 mod device;

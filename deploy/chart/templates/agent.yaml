@@ -77,6 +77,9 @@ spec:
             {{- if not .Values.nodeLabels }}
             - --no-node-labels
             {{- end }}
+            {{- if eq (toString .Values.railProbe | lower) "false" }}
+            - --no-rail-probe
+            {{- end }}
             {{- if .Values.prepare }}
             - --prepare-config=/etc/railyard-prepare/prepare.json
             {{- end }}

@@ -75,6 +75,8 @@ spec:
     - name: controller
       expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:railyard-controller'
   validations:
-    - message: the controller may write only the indexes of nodes' Leases
-      expression: request.name.startsWith('railyard-leases-')
+    - message: the controller may write only the indexes of nodes' Leases and the reports of their ports
+      expression: >-
+        request.name.startsWith('railyard-leases-')
+        || request.name.startsWith('railyard-ports-') && request.operation == 'UPDATE'
 {{- include "railyard.binding" "railyard-indexes" }}

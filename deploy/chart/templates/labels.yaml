@@ -40,6 +40,6 @@ spec:
         && object.metadata.?finalizers == oldObject.metadata.?finalizers
         && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
         && [variables.old, variables.new].all(labels, labels.all(key, variables.old[?key] == variables.new[?key]
-        || key.matches('^(tor[.]railyard[.]cni/.*|railyard[.]cni/(sriov|rdma|rdma-mode|link-layer))$')))
+        || key.matches('^((tor|switch)[.]railyard[.]cni/.*|railyard[.]cni/(sriov|rdma|rdma-mode|link-layer|leaf-group))$')))
 {{- include "railyard.binding" "railyard-labels" }}
 {{- end }}

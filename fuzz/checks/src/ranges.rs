@@ -86,6 +86,7 @@ pub(crate) fn host(addresses: Vec<IpNetwork>) -> ObservedNode {
         names: vec!["rail0".into()],
         addresses,
         vf_index: Some(1),
+        switches: vec!["leaf-a".into()],
     };
     ObservedNode {
         node: "node-a".into(),

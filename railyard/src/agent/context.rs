@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use addresses::node::Labels;
+use addresses::node::{Labels, Switches};
 use anyhow::Result;
 use kube::Client;
 use tokio::sync::Mutex;
 use tokio::sync::watch::Sender;
 
 use super::metrics::Metrics;
+use super::switch_labels::SwitchLabels;
 use crate::cluster::credential::Issuer;
 use crate::cluster::events::Events;
 use crate::cluster::leases::LeaseClient;
@@ -17,6 +18,7 @@ use crate::cluster::nad::cache::NadCache;
 use crate::cluster::nad::dra::ClaimNetwork;
 use crate::cluster::nad::networks::NadNetworks;
 use crate::cluster::runner::Shutdown;
+use crate::fabric::report::{NodeReport, Port};
 use crate::host::device_holders::Holders;
 use crate::host::inventory::Inventory;
 use crate::host::node;
@@ -66,6 +68,14 @@ pub struct SharedState {
     pub own_node: Sender<Option<Arc<OwnNode>>>,
     /// The PFs' ToRs, from `node-labels`; none until first found.
     pub tors: Sender<Option<Placements>>,
+    /// What is heard on the PFs, from `lldp`, which announces only a change of their switches.
+    pub switches: Sender<Arc<Switches>>,
+    /// The rails' switches as labels and attributes name them, from `node-labels`.
+    pub switch_labels: Sender<Arc<SwitchLabels>>,
+    /// The rails' ports, from `rail-probe`; none until first found.
+    pub ports: Sender<Option<Vec<Port>>>,
+    /// What the cluster holds of those ports, from `port-report`; none until it has first been asked.
+    pub report: Sender<Option<Arc<NodeReport>>>,
     /// The node's resources, from `device-plugin`; none until first found.
     pub resources: Sender<Option<Arc<Resources>>>,
     /// What those resources were found in.
@@ -87,6 +97,10 @@ impl SharedState {
     /// Empty until the resources have been found.
     pub fn resources(&self) -> Arc<Resources> {
         self.resources.borrow().clone().unwrap_or_default()
+    }
+
+    pub fn switches(&self) -> Arc<Switches> {
+        self.switches.borrow().clone()
     }
 
     pub fn holders(&self) -> Arc<Holders> {

@@ -1,20 +1,14 @@
 //! The agent's metrics, which are registered once and outlive a task that panics.
 
-use std::fmt;
-
-use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType;
-use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
-use tokio::sync::watch::Sender;
 
+use crate::report::samples::{MetricLabels, Samples};
 use crate::sweep::reporter::SweepMetrics;
-
-pub type MetricLabels<const N: usize> = [(&'static str, String); N];
 
 pub struct Metrics {
     pub credential_expiry: Gauge,
@@ -25,13 +19,13 @@ pub struct Metrics {
 
     pub resource_devices: Family<MetricLabels<2>, Gauge>,
     pub allocations: Family<MetricLabels<2>, Counter>,
-    pub pod_rdma: RdmaSamples,
+    pub pod_rdma: Samples<6>,
+    pub port_pause: Samples<3>,
+    pub port_congestion: Samples<3>,
 }
 
 impl Metrics {
     pub fn register(registry: &mut Registry) -> Self {
-        let pod_rdma = RdmaSamples::default();
-        registry.register_collector(Box::new(pod_rdma.clone()));
         let call_durations: Family<_, _> =
             Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.0, 17)));
         registry.register(
@@ -67,7 +61,24 @@ impl Metrics {
                 "allocations",
                 "The kubelet's requests for a container's devices",
             ),
-            pod_rdma,
+            pod_rdma: Samples::register(
+                registry,
+                "pod_rdma",
+                "The counters of each pod's RDMA ports, under their driver's names",
+                MetricType::Counter,
+            ),
+            port_pause: Samples::register(
+                registry,
+                "port_pause",
+                "The counters of each rail's pause frames, under their driver's names",
+                MetricType::Counter,
+            ),
+            port_congestion: Samples::register(
+                registry,
+                "port_congestion",
+                "The counters of each rail's ECN marks and congestion notifications, under their driver's names",
+                MetricType::Counter,
+            ),
         }
     }
 }
@@ -76,20 +87,4 @@ fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &
     let metric = M::default();
     registry.register(name, help, metric.clone());
     metric
-}
-
-pub type RdmaSample = (MetricLabels<6>, u64);
-
-/// Counters that the kernel keeps, as they were last read.
-#[derive(Clone, Debug, Default)]
-pub struct RdmaSamples(pub Sender<Vec<RdmaSample>>);
-
-impl Collector for RdmaSamples {
-    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let help = "The counters of each pod's RDMA ports, under their driver's names";
-        let mut metric = encoder.encode_descriptor("pod_rdma", help, None, MetricType::Counter)?;
-        self.0.borrow().iter().try_for_each(|(labels, count)| {
-            ConstCounter::new(*count).encode(metric.encode_family(labels)?)
-        })
-    }
 }

@@ -10,7 +10,9 @@ mod file_version;
 mod listening_socket;
 mod metrics;
 mod own_leases;
+mod rail_ports;
 mod reservation_plan;
+mod switch_labels;
 pub mod tasks;
 
 use std::net::SocketAddr;
@@ -31,9 +33,13 @@ use self::tasks::calls::CallLogReader;
 use self::tasks::credential::CredentialRenewal;
 use self::tasks::guids::GuidAssignment;
 use self::tasks::labels::NodeLabels;
+use self::tasks::lldp::LldpListener;
 use self::tasks::node_sweep::NodeSweepTask;
 use self::tasks::plugins::PluginRepair;
+use self::tasks::port_counters::PortCounters;
+use self::tasks::port_report::PortReport;
 use self::tasks::prepare::NodePreparation;
+use self::tasks::rail_probe::RailProbe;
 use self::tasks::rdma_counters::RdmaCounters;
 use self::tasks::reservations::Reservations;
 use self::tasks::uverbs::UverbsRenumbering;
@@ -52,6 +58,7 @@ pub struct AgentSettings {
     pub endpoints: SocketAddr,
     pub interval: Duration,
     pub labels_node: bool,
+    pub probes_rails: bool,
     /// The device plugin's options; none beside another device plugin.
     pub device_plugin: Option<resources::Options>,
     /// The nodes that give out their devices by DRA; none for a cluster that does not use it.
@@ -115,6 +122,7 @@ pub async fn run(cluster: &cluster::Options, settings: AgentSettings) -> Result<
     } else {
         agent.shared.resources.send_replace(Some(Arc::default()));
     }
+    runner.spawn(LldpListener::new)?;
     runner.spawn(move |agent| NodeLabels::new(agent, settings.labels_node))?;
     runner.spawn(|_| CredentialRenewal)?;
     runner.spawn(|_| PluginRepair::default())?;
@@ -122,6 +130,9 @@ pub async fn run(cluster: &cluster::Options, settings: AgentSettings) -> Result<
     runner.spawn(NodeSweepTask::new)?;
     runner.spawn(|_| Reservations::default())?;
     runner.spawn(|_| RdmaCounters)?;
+    runner.spawn(PortReport::new)?;
+    runner.spawn(move |_| RailProbe::new(settings.probes_rails))?;
+    runner.spawn(|_| PortCounters)?;
     runner.spawn(|_| WhereaboutsRanges)?;
     log::info!(
         "the agent of node {} serves http://{address}",

@@ -15,7 +15,7 @@ use super::context::OwnNode;
 use crate::cluster::nad::networks::{NadNetworks, Network};
 use crate::host::device_holders::Holders;
 use crate::host::health::UnhealthyReason;
-use crate::host::inventory::Function;
+use crate::host::inventory::{Function, HeardSwitches};
 use crate::host::node;
 use crate::host::placement::Placements;
 use crate::resources::offer::Resources;
@@ -31,6 +31,7 @@ pub struct NodeFacts<'a> {
     pub addresses: Vec<IpAddr>,
     pub own_node: &'a OwnNode,
     pub placements: &'a Placements,
+    pub switches: HeardSwitches,
     pub resources: &'a Resources,
     pub holders: &'a Holders,
 }
@@ -40,6 +41,11 @@ impl NodeFacts<'_> {
     fn host_for(&self, function: &Function) -> ObservedNode {
         let mut pf = ObservedPf {
             vf_index: function.number,
+            switches: self
+                .switches
+                .get(&function.pf.address)
+                .cloned()
+                .unwrap_or_default(),
             ..function.pf.last_known.clone()
         };
         // A PF that is down may have lost its addresses, and is still cabled to its ToR.
@@ -149,9 +155,13 @@ impl Plan {
                     });
                 }
             }
-            // A NAD that cannot be read may want any of the addresses.
+            let awaits_switch = |(nad, network): &(&NadNetworks, &Network)| {
+                may_use(nad, resource) && network.addressing.awaits_switch(&host)
+            };
+            // A NAD that cannot be read, or that cannot choose its ToR for now, may want any of the addresses.
             if let Some(record) = record
                 && !is_busy
+                && !networks.iter().any(awaits_switch)
                 && !nads
                     .iter()
                     .any(|nad| nad.is_unread() && may_use(nad, resource))

@@ -111,7 +111,7 @@ impl IpamConfig {
             device: Some(device.to_string()),
             ..Default::default()
         };
-        let mut host = ObservedNode::observe(&settings.node_name, &selector, addressing)?;
+        let mut host = ObservedNode::observe(settings, &selector, addressing)?;
         if addressing.needs_labels(&host) {
             let identity = Identity::for_this_machine(settings.node_name.clone())?;
             let cache = LabelCache::new(

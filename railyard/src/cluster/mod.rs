@@ -1,5 +1,6 @@
 //! The API server: its client, Leases, NADs and credentials, and the periodic tasks that depend on it.
 
+pub mod agents;
 mod backoff;
 mod client;
 pub mod credential;

@@ -23,7 +23,7 @@ use crate::report::task_health::TaskHealth;
 
 const RUN_TIMEOUT: Duration = Duration::from_secs(300);
 /// Bounds the work that a stream of changes can cause.
-const MIN_PAUSE: Duration = Duration::from_secs(1);
+const PAUSE_BEFORE_DUE: Duration = Duration::from_secs(1);
 /// The kubelet kills a pod 30 s after SIGTERM, unless the pod's spec says otherwise.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(25);
 
@@ -73,6 +73,8 @@ pub trait Task<C> {
     const NAME: &str;
     /// For a task that cannot wait a whole interval between its runs.
     const MAX_PAUSE: Duration = Duration::MAX;
+    /// For a task that counts its runs, and so must not follow a short interval.
+    const MIN_PAUSE: Duration = Duration::ZERO;
     /// The shortest pause after a failed run. The pause doubles with each further failure, up to the interval.
     const FIRST_RETRY: Duration = Duration::from_secs(2);
 
@@ -211,9 +213,9 @@ impl<C: Send + Sync + 'static> Runner<C> {
                 .unwrap_or_else(|_| Err(anyhow!("a run took over {RUN_TIMEOUT:?}")));
             let pause = self.record::<T>(&outcome, backoff);
             let until_due = async {
-                sleep(pause.min(MIN_PAUSE)).await;
+                sleep(pause.min(PAUSE_BEFORE_DUE)).await;
                 _ = timeout(
-                    pause.saturating_sub(MIN_PAUSE),
+                    pause.saturating_sub(PAUSE_BEFORE_DUE),
                     task.until_due(&self.context),
                 )
                 .await;
@@ -229,9 +231,9 @@ impl<C: Send + Sync + 'static> Runner<C> {
     /// Records a run's outcome, and returns the pause before the next run.
     fn record<T: Task<C>>(&self, outcome: &Result<()>, backoff: &mut Backoff) -> Duration {
         self.health.record(T::NAME, outcome);
-        let pause = self.interval.min(T::MAX_PAUSE);
+        let pause = self.interval.clamp(T::MIN_PAUSE, T::MAX_PAUSE);
         if outcome.is_err() {
-            return pause.min(backoff.next_pause());
+            return backoff.next_pause().clamp(T::MIN_PAUSE, pause);
         }
         *backoff = Backoff::new(T::FIRST_RETRY);
         pause

@@ -12,7 +12,8 @@ use crate::host::node;
 use crate::report::ExitStatus;
 use crate::resources;
 
-/// Run this node's agent: offer VFs to the kubelet, keep the plugins' credential fresh, sweep, and serve metrics
+/// Run this node's agent: offer VFs to the kubelet, keep the plugins' credential fresh, sweep, probe the rails, and
+/// serve metrics
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -34,6 +35,9 @@ pub struct Command {
     /// Leave the Node's labels alone
     #[arg(long)]
     no_node_labels: bool,
+    /// Send and answer no probes on the rails, and so withhold no devices for them
+    #[arg(long)]
+    no_rail_probe: bool,
     /// The JSON file that says which PFs get how many VFs, before anything is offered [default: prepare nothing]
     #[arg(long, value_name = "FILE")]
     prepare_config: Option<PathBuf>,
@@ -52,6 +56,7 @@ impl Command {
             endpoints: self.service.endpoints(),
             interval: self.service.interval,
             labels_node: !self.no_node_labels,
+            probes_rails: !self.no_rail_probe,
             dra: self.dra,
             nri_socket: self.nri_socket,
             prepare_config: self.prepare_config,

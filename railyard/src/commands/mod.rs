@@ -6,11 +6,13 @@ mod container_hook;
 mod controller;
 mod doctor;
 mod env;
+mod fabric;
 mod global;
 mod in_pod;
 mod install;
 mod ip;
 mod migrate;
+mod on_node;
 mod part;
 mod prepare;
 mod resources;
@@ -40,6 +42,7 @@ Exit status: 0 done, 1 could not run, 2 wrong usage, 3 found a fault or refused 
 Examples:
   railyard ip list                   every address, and how full each range is
   railyard doctor default/worker-0   on its node: why this pod's RDMA does not work
+  railyard fabric                    which switch port each rail is on, and which are faulty
   railyard check rails.nad.yaml      whether a config is right"
 )]
 pub struct Cli {
@@ -61,6 +64,8 @@ enum Command {
     #[command(subcommand)]
     Migrate(migrate::Command),
     Doctor(doctor::Command),
+    Fabric(fabric::Command),
+    OnNode(on_node::Command),
     Check(check::Command),
     Schema(schema::Command),
     Env(env::Command),
@@ -98,6 +103,8 @@ impl Cli {
             Command::Sweep(command) => command.run(&global).await,
             Command::Migrate(command) => command.run(&global).await,
             Command::Doctor(command) => command.run(&global).await,
+            Command::Fabric(command) => command.run(&global).await,
+            Command::OnNode(command) => command.run(),
             Command::Check(command) => command.run(&global).await,
             Command::Schema(command) => command.run(),
             Command::Env(command) => command.run(global.output),

@@ -19,6 +19,7 @@ use crate::agent::tasks::labels;
 use crate::cluster::holders;
 use crate::cluster::leases::{LeaseClient, deadline};
 use crate::cluster::nad::dra::DRIVER;
+use crate::fabric::report::Reports;
 use crate::host::executables::{self, EXECUTABLES, UpstreamName};
 use crate::host::files::{Content, FileAction, Step};
 use crate::host::{attachments, node};
@@ -82,6 +83,7 @@ impl Command {
             }
             if !self.dry_run {
                 labels::apply(&lease_client.client, &name, removed).await?;
+                Reports::new(&lease_client.client).delete(&name).await?;
             }
         }
         install::apply_and_print(&steps, self.dry_run, global.output)

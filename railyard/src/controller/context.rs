@@ -7,6 +7,7 @@ use addresses::store::Query;
 use addresses::store::object::{self, Object};
 use anyhow::Result;
 use kube::runtime::watcher::Config;
+use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
@@ -16,6 +17,7 @@ use super::lease_summary::LeaseSummary;
 use crate::cluster::events::Events;
 use crate::cluster::leases::LeaseClient;
 use crate::cluster::watch::WatchCache;
+use crate::report::samples::Samples;
 use crate::sweep::reporter::SweepMetrics;
 
 pub type RangeLabels = [(&'static str, String); 5];
@@ -26,6 +28,8 @@ pub struct Controller {
     pub interval: Duration,
     pub sweeps: SweepMetrics,
     pub range_addresses: Family<RangeLabels, Gauge<f64, AtomicU64>>,
+    pub port_states: Samples<6>,
+    pub withheld_ports: Gauge,
     /// The cluster's only watch of Leases.
     leases: Mutex<WatchCache<Object, LeaseSummary>>,
 }
@@ -36,6 +40,12 @@ impl Controller {
         let range_addresses = Family::default();
         let help = "The used, excluded and free addresses of each range";
         registry.register("range_addresses", help, range_addresses.clone());
+        let withheld_ports = Gauge::default();
+        registry.register(
+            "withheld_ports",
+            "The ports whose devices are withheld",
+            withheld_ports.clone(),
+        );
         Self {
             leases: Mutex::new(WatchCache::new(
                 lease_client.api(),
@@ -46,6 +56,13 @@ impl Controller {
             interval,
             sweeps: SweepMetrics::register(registry),
             range_addresses,
+            port_states: Samples::register(
+                registry,
+                "port_state",
+                "The state of each node's rails",
+                MetricType::Gauge,
+            ),
+            withheld_ports,
         }
     }
 

@@ -5,6 +5,7 @@
 
 mod cluster_sweep;
 mod context;
+mod fabric_watch;
 mod indexer;
 mod lease_summary;
 
@@ -15,6 +16,7 @@ use prometheus_client::registry::Registry;
 
 use self::cluster_sweep::ClusterSweepTask;
 use self::context::Controller;
+use self::fabric_watch::FabricWatch;
 use self::indexer::Indexer;
 use crate::cluster::leases::LeaseClient;
 use crate::cluster::runner::{self, Runner, Shutdown};
@@ -27,6 +29,7 @@ pub async fn run(
     cluster: &cluster::Options,
     service: &runner::Options,
     sweep: sweep::cluster::Options,
+    max_withheld: u8,
 ) -> Result<()> {
     let shutdown = Shutdown::on_signals()?;
     let lease_client = LeaseClient::connect(cluster).await?;
@@ -38,6 +41,7 @@ pub async fn run(
     let runner = Runner::new(Arc::new(controller), service.interval, health, shutdown);
     runner.spawn(move |controller| ClusterSweepTask::new(controller, &sweep))?;
     runner.spawn(Indexer::new)?;
+    runner.spawn(move |controller| FabricWatch::new(controller, max_withheld))?;
     log::info!("the controller serves http://{address}");
     runner.join().await;
     Ok(())

@@ -36,23 +36,29 @@ pub fn check_runtimes() -> Vec<Finding> {
     findings
 }
 
+/// The name of each process in a pod's network namespace, and the bytes that it may lock if there is a limit.
+pub fn limits_in_pod(namespace_inode: u64) -> Vec<(String, Option<u64>)> {
+    let own = Process::all().filter(|process| {
+        process.name != "pause" && process.is_in_network_namespace(namespace_inode)
+    });
+    own.map(|process| {
+        let limit = process
+            .lock_limit()
+            .filter(|_| !process.may_exceed_the_limit());
+        (process.name, limit)
+    })
+    .collect()
+}
+
 /// Checks the processes in a pod's network namespace. A sidecar needs no locked memory, so only a pod
 /// in which every process is limited has a fault.
 pub fn check_pod(namespace_inode: u64) -> Finding {
     let topic = Topic::new("pod", CHECK);
-    let mut count = 0;
-    let mut limited = Vec::new();
-    for process in Process::all() {
-        if process.name == "pause" || !process.is_in_network_namespace(namespace_inode) {
-            continue;
-        }
-        count += 1;
-        if let Some(bytes) = process.lock_limit()
-            && !process.may_exceed_the_limit()
-        {
-            limited.push(format!("{} ({} KiB)", process.name, bytes / 1024));
-        }
-    }
+    let limits = limits_in_pod(namespace_inode);
+    let count = limits.len();
+    let describe =
+        |(name, limit): (String, Option<u64>)| Some(format!("{name} ({} KiB)", limit? / 1024));
+    let mut limited = Vec::from_iter(limits.into_iter().filter_map(describe));
     if count == 0 {
         return topic.note(
             "no process of the pod is in sight",

@@ -1,15 +1,19 @@
-//! Diagnosis of the cluster, of a node and of a pod. Each check returns findings, and prints nothing.
+//! Diagnosis of the cluster, of a job, of a node and of a pod. Each check returns findings, and prints nothing.
 //!
 //! `node`, `cluster` and `pod` each call their checks in the order of the report. CONTRIBUTING.md says how to add one.
 
 mod cluster;
 mod credential;
+mod gpu_direct;
+pub mod job;
+mod lossless;
 mod memlock;
 mod networks;
 pub mod nics;
 mod node;
 mod offers;
 pub mod pod;
+mod siblings;
 mod tors;
 
 use std::path::PathBuf;

@@ -10,10 +10,11 @@ use sandbox::record::Found;
 use vf::{HostDevices, JournalStore};
 
 use super::nics::{self, Selection};
-use super::{Inputs, credential, tors};
+use super::{Inputs, credential, gpu_direct, lossless, tors};
 use crate::check::review::Review;
 use crate::doctor::memlock;
 use crate::host::guids::GuidHolder;
+use crate::host::inventory::Nic;
 use crate::host::module_option::MissedOption;
 use crate::host::{attachments, inventory};
 use crate::report::finding::{Finding, Topic};
@@ -62,6 +63,10 @@ pub async fn check(inputs: &Inputs<'_>, networks: Review) -> Result<Vec<Finding>
     for nic in &selected {
         findings.extend(nics::check_vf_settings(node, nic)?);
     }
+    let is_rail = |nic: &&Nic| !inputs.pfs.is_empty() || !nic.vfs.is_empty() || nic.pf.has_rdma;
+    let rails = Vec::from_iter(selected.iter().filter(is_rail).map(|nic| nic.pf));
+    findings.extend(lossless::check(&node.host.netlink, &rails));
+    findings.extend(gpu_direct::check(&node.sysfs, &rails)?);
     if let Some((problem, remedy)) = nics::uverbs_gap(&node.sysfs)? {
         findings.push(Topic::new("node", "uverbs").warning(problem, remedy));
     }

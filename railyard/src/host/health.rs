@@ -17,6 +17,10 @@ pub enum UnhealthyReason {
         pf: String,
         lost: String,
     },
+    /// Holds the PF.
+    NoSwitch(String),
+    /// Holds what the probes have shown.
+    FailsProbes(String),
     ZeroGuid,
     /// Holds the other function that has the GUID.
     SharedGuid(DeviceId),
@@ -47,6 +51,10 @@ impl Display for UnhealthyReason {
             Self::NoAddress { pf, lost } => &format!(
                 "its PF {pf} has lost {lost}, which chooses its pods' range: give the PF its address"
             ),
+            Self::NoSwitch(pf) => &format!(
+                "no switch is heard on its PF {pf}, whose switch chooses its pods' range: see that the switch sends LLDP"
+            ),
+            Self::FailsProbes(failure) => &format!("{failure}: see `railyard fabric`"),
             Self::ZeroGuid => {
                 "its node GUID is zero: if the agent does not fix that, run `railyard prepare`"
             }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use addresses::plan::Pool;
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
 use topology::PciAddress;
@@ -20,6 +21,21 @@ pub struct Placement {
     /// The PF's addresses, if no network recognizes the PF without them.
     #[serde(rename = "needs")]
     pub required_addresses: Vec<IpNetwork>,
+    /// The ranges of the PF's pods.
+    #[serde(skip)]
+    pub pools: Vec<Pool>,
+    #[serde(skip)]
+    pub by_switch: BySwitch,
+}
+
+/// Whether the PF's switch has chosen its ToR.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum BySwitch {
+    #[default]
+    No,
+    Heard,
+    /// It once has, and is not heard now, so the IPAM refuses the PF's pods.
+    Awaited,
 }
 
 impl Placement {

@@ -1,7 +1,7 @@
 //! A pod's links and RDMA devices, as the node sees them.
 
 use anyhow::Result;
-use netlink::{Namespace, Rdma, RdmaMode};
+use netlink::{Link, Namespace, Rdma, RdmaMode};
 use topology::Sysfs;
 use vf::{HostDevices, NetnsHandle};
 
@@ -17,6 +17,10 @@ pub struct PodNamespace {
 }
 
 impl PodNamespace {
+    pub fn rail_on(&self, link: &Link) -> Option<&RdmaLink> {
+        self.rails.iter().find(|rail| rail.link.index == link.index)
+    }
+
     pub fn enter(node: &HostDevices, namespace: Namespace) -> Result<Self> {
         let netns = NetnsHandle::enter(&namespace)?;
         let sysfs = netns.sysfs()?;

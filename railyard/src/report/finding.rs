@@ -21,6 +21,18 @@ pub enum Status {
     Fault,
 }
 
+impl Status {
+    /// As in JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Note => "note",
+            Self::Warning => "warning",
+            Self::Fault => "fault",
+        }
+    }
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     pub status: Status,
@@ -76,45 +88,66 @@ impl Topic {
 }
 
 #[derive(Serialize)]
-struct FindingsReport {
+pub struct FindingsReport {
     faults: usize,
     warnings: usize,
     findings: Vec<Finding>,
 }
 
-/// Prints the findings. Only a fault changes the exit status.
-pub fn conclude(findings: Vec<Finding>, output: Output) -> Result<ExitStatus> {
-    let count = |status| {
-        findings
-            .iter()
-            .filter(|finding| finding.status == status)
-            .count()
-    };
-    let report = FindingsReport {
-        faults: count(Status::Fault),
-        warnings: count(Status::Warning),
-        findings,
-    };
-    output.print(&report, |report| {
+impl FindingsReport {
+    pub fn new(findings: Vec<Finding>) -> Self {
+        let count = |status| {
+            findings
+                .iter()
+                .filter(|finding| finding.status == status)
+                .count()
+        };
+        Self {
+            faults: count(Status::Fault),
+            warnings: count(Status::Warning),
+            findings,
+        }
+    }
+
+    pub fn as_text(&self) -> String {
+        let summary = format!("Faults: {}. Warnings: {}.", self.faults, self.warnings);
+        if self.findings.is_empty() {
+            return summary;
+        }
         let headers = ["STATUS", "SUBJECT", "CHECK", "FINDING"];
-        let table = table(headers, report.findings.iter().flat_map(rows));
         format!(
-            "{table}\n\nFaults: {}. Warnings: {}.",
-            report.faults, report.warnings
+            "{}\n\n{summary}",
+            table(headers, self.findings.iter().flat_map(rows))
         )
-    })?;
-    Ok(ExitStatus::from_fault_count(report.faults))
+    }
+
+    /// Only a fault changes the exit status.
+    pub fn exit_status(&self) -> ExitStatus {
+        ExitStatus::from_fault_count(self.faults)
+    }
+}
+
+/// Prints the findings.
+pub fn conclude(findings: Vec<Finding>, output: Output) -> Result<ExitStatus> {
+    let report = FindingsReport::new(findings);
+    output.print(&report, FindingsReport::as_text)?;
+    Ok(report.exit_status())
 }
 
 fn rows(finding: &Finding) -> Vec<[String; 4]> {
     let status = match finding.status {
-        Status::Ok => "ok",
-        Status::Note => "note",
-        Status::Warning => "WARNING",
-        Status::Fault => "FAULT",
+        Status::Ok | Status::Note => finding.status.name().into(),
+        Status::Warning | Status::Fault => finding.status.name().to_uppercase(),
     };
-    let mut rows =
-        vec![[status, &finding.subject, finding.check, &finding.message].map(str::to_owned)];
+    let mut rows = vec![
+        [
+            status.as_str(),
+            &finding.subject,
+            finding.check,
+            &finding.message,
+        ]
+        .map(str::to_owned),
+    ];
     if let Some(remedy) = &finding.remedy {
         rows.push(["", "", "", &format!("-> {remedy}")].map(str::to_owned));
     }

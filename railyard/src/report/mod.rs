@@ -3,10 +3,13 @@
 pub mod endpoints;
 mod exit_status;
 pub mod finding;
+mod majority;
 pub mod outcome;
 pub mod output;
 mod progress;
+pub mod samples;
 pub mod task_health;
 
 pub use self::exit_status::ExitStatus;
+pub use self::majority::majority;
 pub use self::progress::progress;

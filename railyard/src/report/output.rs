@@ -29,9 +29,19 @@ pub fn table<const N: usize>(
     headers: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
+    grid(
+        headers.map(str::to_owned).into(),
+        rows.into_iter().map(Vec::from),
+    )
+}
+
+/// A table whose columns depend on the data.
+pub fn grid(headers: Vec<String>, rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = comfy_table::Table::new();
-    table.load_style(NOTHING).set_header(headers);
-    table.add_rows(rows.into_iter().map(|row| row.map(printable)));
+    table
+        .load_style(NOTHING)
+        .set_header(headers.into_iter().map(printable));
+    table.add_rows(rows.into_iter().map(|row| row.into_iter().map(printable)));
     for column in table.column_iter_mut() {
         column.set_padding((0, 3));
     }

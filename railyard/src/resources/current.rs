@@ -1,5 +1,6 @@
 //! What this node offers now, as a command finds it. The result must agree with the agent's.
 
+use addresses::node::Switches;
 use anyhow::{Context, Result};
 use vf::HostDevices;
 
@@ -7,6 +8,7 @@ use super::Options;
 use super::config::DeviceConfig;
 use super::offer::{self, Resources};
 use super::tors;
+use super::withheld::Withheld;
 use crate::cluster;
 use crate::cluster::holders;
 use crate::cluster::nad::networks;
@@ -52,7 +54,9 @@ impl Offered {
         let holders = device_holders::all(&options.kubelet_dir, &node.data_dir)
             .await
             .unwrap_or_default();
-        let mut resources = offer::resources(config, &inventory, &Hcas::observe(&host)?, &holders);
+        let mut hcas = Hcas::observe(&host)?;
+        Withheld::read(&node.data_dir).flag(&mut inventory, &mut hcas);
+        let mut resources = offer::resources(config, &inventory, &hcas, &holders);
         super::whole_nics::withhold_needed(&mut resources, &inventory, &host, &node.data_dir)?;
         Ok(Self {
             inventory,
@@ -125,6 +129,7 @@ async fn tors_in_cluster(
         inventory,
         &name,
         &labels,
+        &inventory.heard(&Switches::read(&node.data_dir)?)?,
         &networks::list_by_nad(&client).await?,
         earlier,
     ))

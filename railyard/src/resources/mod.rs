@@ -10,5 +10,6 @@ mod options;
 pub mod source;
 pub mod tors;
 pub mod whole_nics;
+pub mod withheld;
 
 pub use self::options::Options;

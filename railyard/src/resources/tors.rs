@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
-use addresses::config::{RangeSource, Tor};
+use addresses::config::RangeSource;
 use addresses::node::Labels;
 use addresses::plan::{ObservedNode, ObservedPf};
 use anyhow::Result;
@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use super::config::Name;
 use crate::cluster::nad::networks::{self, NadNetworks, Network};
-use crate::host::inventory::Inventory;
-use crate::host::placement::{Placement, Placements};
+use crate::host::inventory::{HeardSwitches, Inventory};
+use crate::host::placement::{BySwitch, Placement, Placements};
 
 /// The start of the Node's labels that name its ToRs.
 pub const LABEL_PREFIX: &str = "tor.railyard.cni/";
@@ -50,8 +50,13 @@ pub fn last_found(data_dir: &Path) -> Placements {
     }
 }
 
+/// Writes nothing if the file already holds the same.
 pub fn keep(data_dir: &Path, tors: &Placements) -> Result<()> {
-    record::write(&file(data_dir), &LastFound { pfs: tors.clone() })
+    let [found, earlier] = [tors.clone(), last_found(data_dir)].map(|pfs| LastFound { pfs });
+    if record::encode(&found)? == record::encode(&earlier)? {
+        return Ok(());
+    }
+    record::write(&file(data_dir), &found)
 }
 
 /// The oldest network that knows a PF decides, so that no one can rename a node's resources by adding a NAD.
@@ -59,6 +64,7 @@ pub fn find(
     inventory: &Inventory,
     node: &str,
     labels: &Labels,
+    switches: &HeardSwitches,
     nads: &[NadNetworks],
     earlier: &Placements,
 ) -> Placements {
@@ -74,23 +80,35 @@ pub fn find(
     };
     let mut tors = Placements::new();
     for pf in inventory.pfs.values() {
+        let host_with = |addresses: &[IpNetwork]| ObservedNode {
+            node: node.into(),
+            pf: Some(ObservedPf {
+                addresses: addresses.to_vec(),
+                switches: switches.get(&pf.address).cloned().unwrap_or_default(),
+                vf_index: Some(0),
+                names: pf.last_known.names.clone(),
+            }),
+            labels: labels.clone(),
+            ..ObservedNode::default()
+        };
         let locate = |addresses: &[IpNetwork]| {
-            let host = ObservedNode {
-                node: node.into(),
-                pf: Some(ObservedPf {
-                    addresses: addresses.to_vec(),
-                    vf_index: Some(0),
-                    names: pf.last_known.names.clone(),
-                }),
-                labels: labels.clone(),
-                ..ObservedNode::default()
-            };
+            let host = host_with(addresses);
             networks
                 .iter()
                 .find_map(|network| in_network(network, &host))
         };
+        let awaits_switch = |nad: &str| {
+            let mut own = networks.iter().filter(|network| network.definition == nad);
+            own.any(|network| network.addressing.awaits_switch(&host_with(&pf.addresses)))
+        };
         let placement = match earlier.get(&pf.address) {
             Some(old) if is_unread(&old.nad) => Some(old.clone()),
+            Some(old) if !old.is_lost_among(&pf.addresses) && awaits_switch(&old.nad) => {
+                Some(Placement {
+                    by_switch: BySwitch::Awaited,
+                    ..old.clone()
+                })
+            }
             Some(old) if old.is_lost_among(&pf.addresses) => {
                 with_required_addresses(locate, &pf.addresses)
                     .or_else(|| with_required_addresses(locate, &old.required_addresses))
@@ -120,24 +138,27 @@ fn with_required_addresses(
 
 fn in_network(network: &Network, host: &ObservedNode) -> Option<Placement> {
     let addressing = &network.addressing;
-    // A ToR that matches by the node alone belongs to that network's rail, whichever PF that is.
-    let tells_pfs_apart = |tor: &&Tor| !tor.pf_addresses.is_empty() || !tor.pfs.is_empty();
     let pools = addressing.pools(host).ok()?;
-    let (tor, rail) = match addressing.source {
-        RangeSource::PfSubnets(_) if network.master.is_none() => (None, None),
-        _ => {
-            let tor = pools
+    let tor = match addressing.source {
+        RangeSource::PfSubnets(_) if network.master.is_none() => None,
+        // A ToR that matches by the node alone belongs to that network's rail, whichever PF that is.
+        _ => Some(
+            pools
                 .iter()
                 .filter_map(|pool| addressing.tor_of(pool))
-                .find(tells_pfs_apart)?;
-            (Some(tor.name.clone()), tor.rail.clone())
-        }
+                .find(|tor| tor.depends_on_pf())?,
+        ),
     };
     Some(Placement {
         nad: network.definition.clone(),
-        tor,
-        rail,
+        tor: tor.map(|tor| tor.name.clone()),
+        rail: tor.and_then(|tor| tor.rail.clone()),
         required_addresses: Vec::new(),
+        by_switch: match tor {
+            Some(tor) if !tor.switches.is_empty() => BySwitch::Heard,
+            _ => BySwitch::No,
+        },
+        pools,
     })
 }
 

@@ -152,6 +152,8 @@ int ethernet_add(struct function *function, const u8 *vf_mac)
 		eth_hw_addr_random(link);
 	else
 		eth_hw_addr_set(link, mac);
+	if (!is_vf(function))
+		link->dcbnl_ops = &pf_dcb_ops;
 	/* mlx5e_fix_features: an uplink stays with its representors. */
 	link->netns_immutable = personality->representors && !is_vf(function);
 	return publish_link(link, &function->link);

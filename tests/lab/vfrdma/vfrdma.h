@@ -61,6 +61,7 @@ struct function {
 struct port {
 	int index;
 	bool had_vfs;
+	u8 pfc_priorities;
 	/* The PF, then its VFs. */
 	struct function functions[1 + MAX_VFS];
 };
@@ -94,6 +95,9 @@ struct personality {
 };
 
 extern const struct personality mlx5, switchdev, dpu, infiniband, intel, broadcom;
+
+/* dcb.c */
+extern const struct dcbnl_rtnl_ops pf_dcb_ops;
 
 /* main.c */
 enum fault { NO_FAULT, IGNORES_VLAN, NO_GUID, NO_GID, DROPS_FRAMES };

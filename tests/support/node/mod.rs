@@ -3,7 +3,7 @@
 pub mod multus_stand_in;
 pub mod pods;
 
-use std::fs;
+use std::{env, fs};
 
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
@@ -22,7 +22,11 @@ pub fn install_pod_network() -> Value {
         fs::copy(lab::upstream(plugin), format!("{BIN_DIR}/{plugin}")).unwrap();
     }
     let routes = json!([{"dst": "0.0.0.0/0"}]);
-    let ipam = json!({"type": "host-local", "subnet": "10.244.0.0/24", "routes": routes, "dataDir": "/run/pod-network"});
+    let subnet = format!(
+        "10.244.{}.0/24",
+        env::var("LAB_MACHINE").unwrap_or("0".into())
+    );
+    let ipam = json!({"type": "host-local", "subnet": subnet, "routes": routes, "dataDir": "/run/pod-network"});
     let network =
         json!({"cniVersion": "0.3.1", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]});
     fs::write("/etc/cni/net.d/10-pods.conflist", network.to_string()).unwrap();

@@ -307,6 +307,7 @@ pub struct TorKeys {
     pub routes: Routes,
     pub pf_addresses: Vec<Excluded>,
     pub pfs: Vec<String>,
+    pub switches: Vec<String>,
     pub nodes: Vec<String>,
     pub node_labels: Labels,
 }

@@ -165,10 +165,19 @@ pub struct Tor {
     pub pf_addresses: Vec<Span>,
     /// The PF has one of these names.
     pub pfs: Vec<String>,
+    /// Every switch that the agent hears on the PF has one of these names, and the agent hears one.
+    pub switches: Vec<String>,
     /// The node has one of these names.
     pub nodes: Vec<String>,
     /// The Node has all of these labels.
     pub node_labels: Labels,
+}
+
+impl Tor {
+    /// Whether the ToR's conditions can tell a node's PFs apart.
+    pub fn depends_on_pf(&self) -> bool {
+        !(self.pf_addresses.is_empty() && self.pfs.is_empty() && self.switches.is_empty())
+    }
 }
 
 /// How one family's range is found in a PF's own subnet.
@@ -335,6 +344,7 @@ fn tor((index, keys): (usize, TorKeys)) -> Result<Tor> {
     let mut pf_addresses = spans(&keys.pf_addresses);
     if pf_addresses.is_empty()
         && keys.pfs.is_empty()
+        && keys.switches.is_empty()
         && keys.nodes.is_empty()
         && keys.node_labels.is_empty()
     {
@@ -351,6 +361,11 @@ fn tor((index, keys): (usize, TorKeys)) -> Result<Tor> {
         ranges,
         pf_addresses,
         pfs: keys.pfs,
+        switches: keys
+            .switches
+            .iter()
+            .map(|name| name.trim().to_owned())
+            .collect(),
         nodes: keys.nodes,
         node_labels: keys.node_labels,
     })

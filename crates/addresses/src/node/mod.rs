@@ -5,6 +5,7 @@ mod foreign;
 mod labels;
 mod local;
 mod recent;
+mod switches;
 
 use std::path::Path;
 use std::time::Duration;
@@ -20,6 +21,7 @@ pub use foreign::ForeignRanges;
 pub use labels::{LabelCache, Labels};
 pub use local::LocalNode;
 pub(crate) use recent::RecentCalls;
+pub use switches::{SwitchPort, Switches};
 
 /// Who a node is.
 #[derive(Clone, Debug, PartialEq, Eq)]

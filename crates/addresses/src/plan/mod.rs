@@ -135,9 +135,7 @@ impl Addressing {
     pub fn needs_pf(&self) -> bool {
         match &self.source {
             RangeSource::Ranges(_) => false,
-            RangeSource::Tors(tors) => tors
-                .iter()
-                .any(|tor| !tor.pf_addresses.is_empty() || !tor.pfs.is_empty()),
+            RangeSource::Tors(tors) => tors.iter().any(Tor::depends_on_pf),
             RangeSource::PfSubnets(_) => true,
         }
     }
@@ -151,8 +149,24 @@ impl Addressing {
             .any(|tor| !tor.node_labels.is_empty() && tors::fits_but_for_labels(tor, host))
     }
 
+    /// Whether some ToR matches by its switch's name.
+    pub fn needs_switch(&self) -> bool {
+        matches!(&self.source, RangeSource::Tors(tors) if tors.iter().any(|tor| !tor.switches.is_empty()))
+    }
+
+    /// Whether the ranges cannot be chosen on this host until the PF's switch is heard.
+    pub fn awaits_switch(&self, host: &ObservedNode) -> bool {
+        matches!(&self.source, RangeSource::Tors(all) if tors::await_switch(all, host))
+    }
+
     /// The pools for this host. An attachment takes one address from each.
     pub fn pools(&self, host: &ObservedNode) -> Result<Vec<Pool>> {
+        if self.awaits_switch(host) {
+            return Err(ErrorKind::TryLater.error(format_args!(
+                "ipam.tors matches by switches, and the switch of {host} is unknown, or was last heard too long ago or \
+                 before the link went down: see that the switch sends LLDP with its name, and that Railyard's agent runs"
+            )));
+        }
         let pool = |range: &Range| self.pool(range, None, &host.addresses);
         let pools = || match &self.source {
             _ if self.needs_pf() && host.pf.is_none() => bail!(

@@ -9,8 +9,8 @@ use model::{ErrorKind, PfHint, WithKind};
 use netlink::{Address, Link, Netlink};
 use topology::{DeviceId, Sysfs};
 
-use crate::config::{Addressing, PfSelector};
-use crate::node::Labels;
+use crate::config::{Addressing, IpamSettings, PfSelector};
+use crate::node::{Labels, Switches};
 use crate::some_of;
 
 /// The node, as far as the choice of a range depends on it.
@@ -28,11 +28,18 @@ pub struct ObservedNode {
 
 impl ObservedNode {
     /// Looks at the calling thread's network namespace, and at the selected PF if `addressing` needs one.
-    pub fn observe(node: &str, selector: &PfSelector, addressing: &Addressing) -> Result<Self> {
+    pub fn observe(
+        settings: &IpamSettings,
+        selector: &PfSelector,
+        addressing: &Addressing,
+    ) -> Result<Self> {
         let netlink = Netlink::open()?;
         let addresses = netlink.addresses()?;
         let pf = if addressing.needs_pf() {
-            observe_pf(selector, &netlink, &addresses)?
+            let switches = addressing
+                .needs_switch()
+                .then(|| Switches::read(&settings.data_dir));
+            observe_pf(selector, &netlink, &addresses, switches.transpose()?)?
         } else {
             None
         };
@@ -45,7 +52,7 @@ impl ObservedNode {
             addresses.extend(moved.iter().map(IpNetwork::ip));
         }
         Ok(Self {
-            node: node.to_owned(),
+            node: settings.node_name.clone(),
             addresses,
             pf,
             labels: Labels::new(),
@@ -66,8 +73,13 @@ fn observe_pf(
     selector: &PfSelector,
     netlink: &Netlink,
     addresses: &[Address],
+    switches: Option<Switches>,
 ) -> Result<Option<ObservedPf>> {
     let sysfs = Sysfs::default();
+    let (switches, now) = match switches {
+        Some(switches) => (switches, sandbox::uptime()?),
+        None => Default::default(),
+    };
     // For a shared HCA's resource, Multus passes the number of the pod's share.
     let names_a_device = |id: &String| id.parse().is_ok_and(|id| sysfs.instance(&id).is_some());
     let (origin, name, vf_index) = match (&selector.hint, &selector.device, &selector.master) {
@@ -75,6 +87,10 @@ fn observe_pf(
             return Ok(Some(ObservedPf {
                 names: names.clone(),
                 addresses: addresses.clone(),
+                switches: names
+                    .iter()
+                    .flat_map(|name| switches.on_name(name, now))
+                    .collect(),
                 vf_index: None,
             }));
         }
@@ -105,9 +121,11 @@ fn observe_pf(
     let link = link.with_context(|| {
         format!("{origin}, and this node has no link {name:?}: name one that it has")
     });
+    let link = link.with_kind(ErrorKind::InvalidConfig)?;
     Ok(Some(ObservedPf {
         vf_index,
-        ..ObservedPf::from_link(link.with_kind(ErrorKind::InvalidConfig)?, &links, addresses)
+        switches: switches.on_link(link, &links, now),
+        ..ObservedPf::from_link(link, &links, addresses)
     }))
 }
 
@@ -118,6 +136,8 @@ pub struct ObservedPf {
     pub names: Vec<String>,
     /// The global addresses of the link, and of the bonds, bridges and VLANs above the link.
     pub addresses: Vec<IpNetwork>,
+    /// The names of the switches that are heard on the link now, if the config needs them.
+    pub switches: Vec<String>,
     /// The number of the call's VF on this PF.
     pub vf_index: Option<u32>,
 }
@@ -152,7 +172,7 @@ impl ObservedPf {
                 .cloned()
                 .collect(),
             addresses: own.map(|own| own.address).collect(),
-            vf_index: None,
+            ..Self::default()
         }
     }
 }
@@ -178,8 +198,12 @@ impl Display for ObservedPf {
         let name = self.names.first().map_or("", String::as_str);
         write!(
             formatter,
-            "PF {name} (addresses: {})",
+            "PF {name} (addresses: {}",
             some_of(&self.addresses)
-        )
+        )?;
+        if !self.switches.is_empty() {
+            write!(formatter, "; switches: {}", some_of(&self.switches))?;
+        }
+        write!(formatter, ")")
     }
 }

@@ -28,6 +28,7 @@ fn node(pf_addresses: &[&str]) -> ObservedNode {
             .map(|text| text.parse().unwrap())
             .collect(),
         vf_index: Some(2),
+        switches: Vec::new(),
     };
     ObservedNode {
         node: "gpu-1".into(),
@@ -105,6 +106,40 @@ fn a_tor_matches_only_if_all_its_conditions_hold() {
     node.node = "gpu-2".into();
     assert!(!config.needs_labels(&node));
     assert_eq!(chosen_tors(&config, &node), ["b"]);
+}
+
+#[test]
+fn a_tor_of_a_switch_matches_only_what_is_heard_and_an_unheard_switch_is_awaited() {
+    let config = addressing(json!({"tors": [
+        {"name": "a", "range": "10.0.1.0/24", "switches": ["Leaf-A", "leaf-a2 "]},
+        {"name": "b", "range": "10.0.2.0/24", "switches": ["leaf-b"]},
+        {"name": "by-address", "range": "10.0.3.0/24"},
+    ]}));
+    let on = |addresses: &[&str], switches: &[&str]| {
+        let mut node = node(addresses);
+        node.pf.as_mut().unwrap().switches = switches.iter().map(|name| name.to_string()).collect();
+        node
+    };
+    assert_eq!(
+        chosen_tors(&config, &on(&[], &["leaf-a", "leaf-a2"])),
+        ["a"]
+    );
+    assert_eq!(
+        chosen_tors(&config, &on(&["10.0.3.2/24"], &[])),
+        ["by-address"]
+    );
+    assert_refused(config.pools(&on(&[], &["leaf-z"])), "switches: leaf-z");
+    assert_refused(
+        config.pools(&on(&[], &["leaf-a", "leaf-b"])),
+        "Correct its cable",
+    );
+    let unheard = config.pools(&on(&[], &[])).unwrap_err();
+    assert_eq!(ErrorKind::from_error(&unheard), ErrorKind::TryLater);
+
+    let dual_stack = addressing(
+        json!({"tors": [{"range": "10.0.3.0/24"}, {"range": "fd00::/64", "switches": ["leaf-a"]}]}),
+    );
+    assert!(dual_stack.awaits_switch(&on(&["10.0.3.2/24"], &[])));
 }
 
 #[test]

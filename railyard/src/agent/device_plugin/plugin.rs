@@ -21,8 +21,8 @@ use super::container_edits::ContainerEdits;
 use super::node_files::{COMMAND_IN_POD, NodeFiles, write_device_info};
 use super::prefer;
 use crate::agent::cdi;
-use crate::agent::metrics::MetricLabels;
 use crate::report::finding::listed;
+use crate::report::samples::MetricLabels;
 use crate::resources::config::ResourceName;
 use crate::resources::offer::{Device, Offer, Resource};
 

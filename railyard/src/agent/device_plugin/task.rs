@@ -12,16 +12,17 @@ use vf::HostDevices;
 use super::socket::{GrpcServer, ResourceSocket};
 use crate::agent::context::Agent;
 use crate::agent::dra::NodeSelector;
-use crate::agent::metrics::MetricLabels;
 use crate::cluster::runner::Task;
 use crate::host::device_holders::{self, Holders};
 use crate::host::hca::Hcas;
 use crate::host::health::UnhealthyReason;
 use crate::host::inventory::{self, Inventory};
 use crate::host::{attachments, guids};
+use crate::report::samples::MetricLabels;
 use crate::resources::config::ResourceName;
 use crate::resources::offer::{self, Resource, Resources};
 use crate::resources::source::ConfigSource;
+use crate::resources::withheld::Withheld;
 use crate::resources::{Options, whole_nics};
 
 const CANNOT_ASK: &str =
@@ -79,6 +80,12 @@ impl DevicePluginTask {
             &node,
             &attachments::journal_store(&agent.node),
         );
+        let mut hcas = if config.shared.is_empty() {
+            Hcas::default()
+        } else {
+            Hcas::observe(&node)?
+        };
+        Withheld::read(&agent.node.data_dir).flag(&mut inventory, &mut hcas);
         self.inventory = Arc::new(inventory);
         agent
             .shared
@@ -88,11 +95,6 @@ impl DevicePluginTask {
         if asked.is_ok() {
             agent.shared.uses_dra.send_replace(self.uses_dra(agent));
         }
-        let hcas = if config.shared.is_empty() {
-            Hcas::default()
-        } else {
-            Hcas::observe(&node)?
-        };
         let mut found = offer::resources(config, &self.inventory, &hcas, &agent.shared.holders());
         whole_nics::withhold_needed(&mut found, &self.inventory, &node, &agent.node.data_dir)?;
         if !found.is_empty() {

@@ -13,6 +13,7 @@ use topology::Sysfs;
 
 use super::slices::{Pools, Published};
 use crate::agent::context::Agent;
+use crate::agent::switch_labels::SwitchLabels;
 use crate::cluster::nad::dra::{DRIVER, api_resource};
 use crate::cluster::runner::Task;
 use crate::cluster::watch::WatchCache;
@@ -27,6 +28,7 @@ type SliceSummary = (String, u128);
 struct Inputs {
     resources: Arc<Resources>,
     holders: Arc<Holders>,
+    switches: Arc<SwitchLabels>,
     is_selected: bool,
 }
 
@@ -136,6 +138,7 @@ impl Task<Agent> for SlicePublisher {
         let inputs = Inputs {
             resources: agent.shared.resources(),
             holders: agent.shared.holders(),
+            switches: agent.shared.switch_labels.borrow().clone(),
             is_selected,
         };
         let present = self.slices.read(|all| Vec::from_iter(all.cloned())).await?;
@@ -152,6 +155,7 @@ impl Task<Agent> for SlicePublisher {
             resources: &inputs.resources,
             inventory: &inventory,
             holders: &inputs.holders,
+            switches: &inputs.switches,
             is_selected,
         };
         let pools = published.pools(&Sysfs::default());

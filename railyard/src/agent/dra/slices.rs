@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 use topology::{DeviceId, Sysfs};
 
+use crate::agent::switch_labels::SwitchLabels;
 use crate::host::device_holders::Holders;
 use crate::host::inventory::{Function, Inventory, Kind};
 use crate::resources::config::ResourceName;
@@ -50,6 +51,7 @@ pub struct Published<'a> {
     pub resources: &'a Resources,
     pub inventory: &'a Inventory,
     pub holders: &'a Holders,
+    pub switches: &'a SwitchLabels,
     /// Whether the node gives out its devices by DRA.
     pub is_selected: bool,
 }
@@ -66,6 +68,7 @@ impl Published<'_> {
         for (name, resource) in self.resources {
             for device in resource.devices.iter().filter(|device| self.lists(device)) {
                 let mut attributes = Attributes::of_resource(name);
+                attributes.text("leafGroup", self.switches.leaf_group.as_ref());
                 let (group, number) = match &device.function {
                     None => {
                         attributes.text("kind", Some("share"));
@@ -80,6 +83,7 @@ impl Published<'_> {
                             .entry(offer.pf)
                             .or_insert_with(|| Attributes::of_pf(function, sysfs));
                         attributes.0.extend(of_pf.0.clone());
+                        attributes.text("switch", self.switches.by_pf.get(&offer.pf));
                         attributes.add_function(name, device, function);
                         attributes.flag("rdma", offer.with_rdma);
                         (label(&offer.pf.into()), function.number)

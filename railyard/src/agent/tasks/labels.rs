@@ -1,11 +1,11 @@
-//! Labelling the Node with its RDMA hardware and its ToRs, for scheduling.
+//! Labelling the Node with its RDMA hardware, its ToRs and its switches, for scheduling.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::pending;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use addresses::node::{Identity, LabelCache, Labels};
+use addresses::node::{Identity, LabelCache, Labels, Switches};
 use addresses::protocol::end_confirmations;
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Node;
@@ -14,23 +14,30 @@ use kube::runtime::watcher::Config;
 use kube::{Api, Client};
 use netlink::{Rdma, RdmaMode};
 use serde_json::{Map, Value, json};
+use tokio::sync::watch::Receiver;
+use topology::PciAddress;
 use vf::{ClusterAddresses, HostDevices};
 
 use crate::agent::context::{Agent, OwnNode};
+use crate::agent::rail_ports::RailFacts;
+use crate::agent::switch_labels::{self, SwitchLabels};
 use crate::cluster::runner::Task;
 use crate::cluster::watch::WatchCache;
 use crate::host::inventory::{self, Inventory, Kind};
 use crate::host::placement::Placements;
+use crate::resources::config::Name;
 use crate::resources::offer::Resources;
-use crate::resources::tors::{self, LABEL_PREFIX};
+use crate::resources::tors;
 
-/// With the ToRs' labels, all of the labels that the agent sets and removes. The chart's admission policy names them too.
-const OWN: [&str; 4] = [
+/// With those of each rail, all of the labels that the agent sets and removes. The chart's admission policy names them too.
+const OWN: [&str; 5] = [
     "railyard.cni/sriov",
     "railyard.cni/rdma",
     "railyard.cni/rdma-mode",
     "railyard.cni/link-layer",
+    "railyard.cni/leaf-group",
 ];
+const RAIL_PREFIXES: [&str; 2] = [tors::LABEL_PREFIX, switch_labels::LABEL_PREFIX];
 
 /// What is kept of the Node.
 #[derive(Clone, PartialEq)]
@@ -50,6 +57,7 @@ pub struct NodeLabels {
     /// The API server's addresses, once they are known.
     api_server: Option<Vec<IpAddr>>,
     inventory: Arc<Inventory>,
+    switches: Receiver<Arc<Switches>>,
     is_labelling: bool,
     /// Whether the last run came before the device plugin had found the resources.
     lacked_resources: bool,
@@ -85,6 +93,7 @@ impl NodeLabels {
             registration: None,
             api_server: None,
             inventory: Arc::default(),
+            switches: agent.shared.switches.subscribe(),
             is_labelling,
             lacked_resources: false,
         }
@@ -94,6 +103,7 @@ impl NodeLabels {
         &self,
         node: &HostDevices,
         tors: &Placements,
+        switches: &SwitchLabels,
         resources: &Resources,
     ) -> Result<Labels> {
         let rdma = node.host.rdma.as_ref();
@@ -129,36 +139,55 @@ impl NodeLabels {
                 }
             }),
             link_layer,
+            switches.leaf_group.as_deref(),
         ];
         let own = OWN
             .into_iter()
             .zip(values)
             .filter_map(|(key, value)| Some((key.to_owned(), value?.to_owned())));
-        Ok(own.chain(self.tor_labels(tors, resources)).collect())
+        let tors = tors
+            .iter()
+            .filter_map(|(&pf, placement)| Some((pf, placement.tor.clone()?)));
+        let of_tors = self
+            .by_rail(&tors.collect(), resources)
+            .filter_map(|(rail, tor)| tors::label(&rail, &tor));
+        let of_switches = self
+            .by_rail(&switches.by_pf, resources)
+            .filter_map(|(rail, switch)| {
+                Some((
+                    format!(
+                        "{}{}",
+                        switch_labels::LABEL_PREFIX,
+                        Name::nearest_to(&rail)?.0
+                    ),
+                    switch,
+                ))
+            });
+        Ok(own.chain(of_tors).chain(of_switches).collect())
     }
 
-    /// A rail is a resource whose PFs have one ToR, or else a PF.
-    fn tor_labels(&self, tors: &Placements, resources: &Resources) -> Labels {
-        let tors: BTreeMap<_, _> = tors
-            .iter()
-            .filter_map(|(&pf, placement)| Some((pf, placement.tor.clone()?)))
-            .collect();
+    /// The PFs' values, by the names of their rails. A rail is a resource whose PFs have one value, or else a PF.
+    fn by_rail(
+        &self,
+        values: &BTreeMap<PciAddress, String>,
+        resources: &Resources,
+    ) -> impl Iterator<Item = (String, String)> + use<'_> {
         let mut rails = Vec::new();
-        let mut unnamed = tors.clone();
+        let mut unnamed = values.clone();
         for (name, resource) in resources {
-            let own_tors: BTreeSet<_> =
-                resource.offers().map(|offer| tors.get(&offer.pf)).collect();
-            if let [Some(tor)] = Vec::from_iter(own_tors)[..] {
-                rails.push((name.without_prefix().to_owned(), tor.clone()));
+            let own: BTreeSet<_> = resource
+                .offers()
+                .map(|offer| values.get(&offer.pf))
+                .collect();
+            if let [Some(value)] = Vec::from_iter(own)[..] {
+                rails.push((name.without_prefix().to_owned(), value.clone()));
                 unnamed.retain(|pf, _| resource.offers().all(|offer| offer.pf != *pf));
             }
         }
         let pfs = unnamed
             .into_iter()
-            .filter_map(|(pf, tor)| Some((self.inventory.pfs.get(&pf)?.name(), tor)));
+            .filter_map(|(pf, value)| Some((self.inventory.pfs.get(&pf)?.name(), value)));
         pfs.chain(rails)
-            .filter_map(|(rail, tor)| tors::label(&rail, &tor))
-            .collect()
     }
 
     /// Tells the plugins which addresses no whole NIC may take away from the host.
@@ -203,6 +232,8 @@ impl Task<Agent> for NodeLabels {
             );
         }
         let present = self.present.clone().map(|node| node.labels);
+        // Before the links are read, so that none is older than what was heard on it.
+        let switches = self.switches.borrow_and_update().clone();
         let node = HostDevices::open()?;
         let data_dir = &agent.node.data_dir;
         if let Some(present) = &present {
@@ -224,39 +255,57 @@ impl Task<Agent> for NodeLabels {
         });
         agent.shared.own_node.send_replace(own_node.map(Arc::new));
         let nads = agent.read_nads().await?;
-        let earlier = tors::last_found(data_dir);
+        let earlier = agent
+            .shared
+            .tors
+            .borrow()
+            .clone()
+            .unwrap_or_else(|| tors::last_found(data_dir));
         let tors = tors::find(
             &self.inventory,
             &agent.node_name,
             &present.clone().unwrap_or_default(),
+            &self.inventory.heard(&switches)?,
             &nads,
             &earlier,
         );
-        if tors != earlier
-            && let Err(error) = tors::keep(data_dir, &tors)
-        {
+        if let Err(error) = tors::keep(data_dir, &tors) {
             log::warn!("the PFs' ToRs are not kept for a restart: {error:#}");
         }
         agent.shared.tors.send_replace(Some(tors.clone()));
         // A rail is named after its resource, so labelling waits for the resources.
         let resources = agent.shared.resources.borrow().clone();
         self.lacked_resources = resources.is_none();
+        let Some(resources) = resources else {
+            return noted;
+        };
+        let facts = RailFacts {
+            inventory: &self.inventory,
+            tors: &tors,
+            resources: &resources,
+            switches: &switches,
+        };
+        let switch_labels = Arc::new(SwitchLabels::new(&facts.rails(), &switches));
+        agent
+            .shared
+            .switch_labels
+            .send_replace(Arc::clone(&switch_labels));
         if self.is_labelling
             && let Some(present) = present
-            && let Some(resources) = resources
         {
-            let wanted = self.wanted(&node, &tors, &resources)?;
+            let wanted = self.wanted(&node, &tors, &switch_labels, &resources)?;
             apply(&agent.client, &agent.node_name, changes(&present, &wanted)).await?;
         }
         noted
     }
 
-    /// A changed label may choose other ToRs for the node.
+    /// A changed label or switch may choose other ToRs for the node.
     async fn until_due(&mut self, agent: &Agent) {
         let mut resources = agent.shared.resources.subscribe();
         tokio::select! {
             true = self.own_node.until(|nodes| nodes.next() != self.present.as_ref()) => {}
             _ = resources.wait_for(Option::is_some), if self.lacked_resources => {}
+            Ok(()) = self.switches.changed() => {}
             else => pending().await,
         }
     }
@@ -279,7 +328,10 @@ pub async fn apply(client: &Client, node: &str, changes: Map<String, Value>) -> 
 pub fn changes(present: &Labels, wanted: &Labels) -> Map<String, Value> {
     present
         .keys()
-        .filter(|key| OWN.contains(&key.as_str()) || key.starts_with(LABEL_PREFIX))
+        .filter(|key| {
+            OWN.contains(&key.as_str())
+                || RAIL_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
+        })
         .chain(wanted.keys())
         .filter(|key| present.get(*key) != wanted.get(*key))
         .map(|key| (key.clone(), json!(wanted.get(key))))

@@ -5,10 +5,10 @@ use sandbox::{Liveness, Observer};
 use vf::HostDevices;
 
 use crate::agent::context::Agent;
-use crate::agent::metrics::RdmaSample;
 use crate::cluster::runner::Task;
 use crate::host::attachments::{self, NodeAttachment};
 use crate::host::pod_namespace::PodNamespace;
+use crate::report::samples::Sample;
 
 pub struct RdmaCounters;
 
@@ -16,14 +16,14 @@ impl Task<Agent> for RdmaCounters {
     const NAME: &str = "rdma-counters";
 
     async fn run(&mut self, agent: &Agent) -> Result<()> {
-        let samples = &agent.metrics.pod_rdma.0;
-        samples.send_replace(sample_node(agent).inspect_err(|_| samples.send_modify(Vec::clear))?);
+        let samples = &agent.metrics.pod_rdma;
+        samples.replace(sample_node(agent).inspect_err(|_| samples.replace(Vec::new()))?);
         Ok(())
     }
 }
 
 /// No namespace is held beyond the run, since that would keep a dead pod's VFs and addresses from coming back.
-fn sample_node(agent: &Agent) -> Result<Vec<RdmaSample>> {
+fn sample_node(agent: &Agent) -> Result<Vec<Sample<6>>> {
     let sandboxes = attachments::group_by_sandbox(attachments::all(&agent.node)?);
     let node = HostDevices::open()?;
     let observer = Observer::new()?;
@@ -44,7 +44,7 @@ fn sample_node(agent: &Agent) -> Result<Vec<RdmaSample>> {
     Ok(samples)
 }
 
-fn sample_pod(inside: &PodNamespace, attachments: &[NodeAttachment]) -> Result<Vec<RdmaSample>> {
+fn sample_pod(inside: &PodNamespace, attachments: &[NodeAttachment]) -> Result<Vec<Sample<6>>> {
     let mut samples = Vec::new();
     for rail in &inside.rails {
         let attachment = attachments

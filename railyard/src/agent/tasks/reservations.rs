@@ -128,6 +128,7 @@ impl Task<Agent> for Reservations {
             addresses: addresses.iter().map(|own| own.address.ip()).collect(),
             own_node: &own_node,
             placements: &placements,
+            switches: own_node.inventory.heard(&agent.shared.switches())?,
             resources: &agent.shared.resources(),
             holders: &agent.shared.holders(),
         };

@@ -1,8 +1,11 @@
 //! The error counters of an interface's link and RDMA port.
 
 use anyhow::Result;
+use netlink::Link;
+use topology::Counters;
 
 use super::PodInterface;
+use crate::host::pod_namespace::PodNamespace;
 use crate::report::finding::{Finding, listed};
 
 /// Parts of the names that drivers give to what should not happen. Not `link_downed`, which attaching counts too.
@@ -18,17 +21,22 @@ const RDMA_TROUBLE: [&str; 7] = [
 /// Not `rx_dropped`, which also counts each frame of a protocol that the pod does not speak, such as LLDP.
 const LINK_TROUBLE: [&str; 3] = ["rx_errors", "tx_errors", "tx_dropped"];
 
-pub fn check(interface: &PodInterface) -> Result<Finding> {
-    let mut counters = interface.inside.sysfs.link_counters(&interface.link.name)?;
+pub fn error_counters(inside: &PodNamespace, link: &Link) -> Result<Counters> {
+    let mut counters = inside.sysfs.link_counters(&link.name)?;
     counters.retain(|name, _| LINK_TROUBLE.contains(&name.as_str()));
-    if let Some(rail) = interface.rail() {
-        let mut port_counters = interface
-            .inside
-            .rdma_sysfs
-            .rdma_counters(&rail.device.name, rail.port.number)?;
-        port_counters.retain(|name, _| RDMA_TROUBLE.iter().any(|part| name.contains(part)));
-        counters.extend(port_counters);
+    if let Some(rail) = inside.rail_on(link) {
+        let is_trouble = |name: &str| RDMA_TROUBLE.iter().any(|part| name.contains(part));
+        counters.extend(inside.rdma_sysfs.rdma_counters_named(
+            &rail.device.name,
+            rail.port.number,
+            is_trouble,
+        )?);
     }
+    Ok(counters)
+}
+
+pub(super) fn check(interface: &PodInterface) -> Result<Finding> {
+    let mut counters = error_counters(interface.inside, &interface.link)?;
     let topic = interface.topic("counters");
     let read = counters.len();
     counters.retain(|_, count| *count > 0);

@@ -1,7 +1,7 @@
 //! `railyard doctor NAMESPACE/POD`.
 
 mod addresses;
-mod counters;
+pub(super) mod counters;
 mod device;
 mod failed_adds;
 mod rdma;
@@ -32,8 +32,8 @@ const REPLACE: &str = "delete the pod, so that it is attached anew";
 /// A pod, as the command line names it.
 #[derive(Clone, Debug)]
 pub struct PodName {
-    namespace: String,
-    name: String,
+    pub namespace: String,
+    pub name: String,
 }
 
 impl FromStr for PodName {
@@ -65,6 +65,15 @@ impl Display for PodName {
 }
 
 impl PodName {
+    /// Whether this machine has attached the pod, or has tried to.
+    pub fn is_on(&self, node: &crate::host::node::Options) -> bool {
+        let attachments = attachments::all(node).unwrap_or_default();
+        attachments
+            .iter()
+            .any(|attachment| self.matches(attachment.pod.as_ref()))
+            || !failed_adds::check(self).is_empty()
+    }
+
     fn matches(&self, pod: Option<&Pod>) -> bool {
         pod.is_some_and(|pod| pod.namespace == self.namespace && pod.name == self.name)
     }
@@ -106,10 +115,7 @@ impl PodInterface<'_> {
     }
 
     fn rail(&self) -> Option<&RdmaLink> {
-        self.inside
-            .rails
-            .iter()
-            .find(|rail| rail.link.index == self.link.index)
+        self.inside.rail_on(&self.link)
     }
 
     async fn examine(&self) -> Result<Vec<Finding>> {

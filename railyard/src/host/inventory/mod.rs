@@ -4,4 +4,4 @@ mod observe;
 mod types;
 
 pub use self::observe::{observe, refresh};
-pub use self::types::{Function, Inventory, Kind, Nic, Pf};
+pub use self::types::{Function, HeardSwitches, Inventory, Kind, Nic, Pf};

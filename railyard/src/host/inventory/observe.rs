@@ -252,13 +252,7 @@ impl Observation<'_> {
         }
         // A whole NIC that is not in use is down and has no address, so these reasons do not apply.
         if number.is_some() {
-            reasons.extend(pf.outage.clone().map(UnhealthyReason::PfOutage));
-            if let Some(lost) = pf.lost_addresses() {
-                reasons.push(UnhealthyReason::NoAddress {
-                    pf: pf.name(),
-                    lost,
-                });
-            }
+            reasons.extend(pf.unhealthy_reasons());
         }
 
         // The host cannot read the GUID of an RDMA device that is in a pod.

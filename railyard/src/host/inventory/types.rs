@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use addresses::node::Switches;
 use addresses::plan::ObservedPf;
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
@@ -12,7 +13,7 @@ use topology::{DeviceId, PciAddress, PciId, Vdpa};
 use vf::Outage;
 
 use crate::host::health::UnhealthyReason;
-use crate::host::placement::Placement;
+use crate::host::placement::{BySwitch, Placement};
 use crate::report::finding::listed;
 
 /// A physical function.
@@ -45,11 +46,22 @@ impl Pf {
         self.placement.as_ref()?.rail.as_ref()
     }
 
-    pub(super) fn lost_addresses(&self) -> Option<String> {
-        let placement = self.placement.as_ref()?;
-        placement
-            .is_lost_among(&self.addresses)
-            .then(|| listed(&placement.required_addresses))
+    /// Why a pod should be given none of the PF's functions.
+    pub(super) fn unhealthy_reasons(&self) -> Vec<UnhealthyReason> {
+        let mut reasons = Vec::from_iter(self.outage.clone().map(UnhealthyReason::PfOutage));
+        let Some(placement) = &self.placement else {
+            return reasons;
+        };
+        if placement.is_lost_among(&self.addresses) {
+            reasons.push(UnhealthyReason::NoAddress {
+                pf: self.name(),
+                lost: listed(&placement.required_addresses),
+            });
+        }
+        if placement.by_switch == BySwitch::Awaited {
+            reasons.push(UnhealthyReason::NoSwitch(self.name()));
+        }
+        reasons
     }
 
     pub fn name(&self) -> String {
@@ -119,7 +131,24 @@ pub struct Inventory {
     pub functions: BTreeMap<DeviceId, Function>,
 }
 
+/// The names of the switches that are on each PF now.
+pub type HeardSwitches = BTreeMap<PciAddress, Vec<String>>;
+
 impl Inventory {
+    /// The switches that an ADD would find on each PF.
+    pub fn heard(&self, switches: &Switches) -> Result<HeardSwitches> {
+        let now = sandbox::uptime()?;
+        let on_pf = |pf: &Pf| match &pf.link {
+            Some(link) => switches.on_link(link, &[], now),
+            None => switches.on_name(&pf.name(), now),
+        };
+        Ok(self
+            .pfs
+            .iter()
+            .map(|(&address, pf)| (address, on_pf(pf)))
+            .collect())
+    }
+
     /// The NIC of the PF at `address`.
     pub fn nic(&self, address: PciAddress) -> Result<Nic<'_>> {
         let pf = self
