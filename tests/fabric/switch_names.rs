@@ -4,6 +4,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
+use support::dra::KubeletStandIn;
 use support::fabric::{Fabric, LightNode};
 use support::operator::Run;
 use support::{Pod, lab, sh, sh_json, wait_until};
@@ -107,6 +108,10 @@ fn the_switch_chooses_the_range_only_while_it_is_heard_and_its_name_stays_text()
         .netns
         .sh("ip link set swp1 down; ip link set swp1 up");
     assert!(is_told_to_wait(&fabric.nodes[0], &config));
+    let _kubelet = KubeletStandIn::start(
+        &fabric.deployment,
+        &fabric.nodes[0].tree.path("run/kubelet"),
+    );
     fabric.nodes[0].start_agent("--dra");
 
     fabric.switches.leaves[3].stop_lldp();

@@ -13,6 +13,8 @@ const NOISE: u64 = MEBIBYTE / 2;
 
 pub struct Job {
     pods: Vec<String>,
+    /// The rack of each rank.
+    racks: Vec<usize>,
 }
 
 impl Job {
@@ -44,6 +46,10 @@ impl Job {
             text(&pods[1], "/spec/nodeName")
         );
         let job = Self {
+            racks: Vec::from_iter(
+                pods.iter()
+                    .map(|pod| usize::from(text(pod, "/spec/nodeName") == "gpu-2")),
+            ),
             pods: pods.iter().map(|pod| text(pod, "/metadata/name")).collect(),
         };
         // The lab has no DNS.
@@ -120,7 +126,7 @@ fn counters(site: &Site, job: &Job) -> Vec<u64> {
         .flat_map(|rank| {
             job.sent(rank)
                 .into_iter()
-                .chain([0, 1].map(|rail| from_leaf(rank, rail)))
+                .chain([0, 1].map(|rail| from_leaf(job.racks[rank], rail)))
         })
         .collect()
 }

@@ -40,7 +40,7 @@ impl Machine {
             addresses.join("; ")
         );
         let vm = Process::contained(&format!(
-            "cd {:?}; LAB_MACHINE={number} LAB_MONITOR=monitor exec {scripts:?}/vm --kernel new sh -ec '{in_vm}' >log 2>&1",
+            "cd {:?}; LAB_MACHINE={number} LAB_MACHINE_FILES=$PWD exec {scripts:?}/vm --kernel new sh -ec '{in_vm}' >log 2>&1",
             files.path()
         ));
         // QEMU finds the taps only in its own namespace, and keeps them wherever they go afterwards.

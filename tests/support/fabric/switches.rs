@@ -28,6 +28,7 @@ impl Leaf {
             lab::server("sbin/lldpd"),
             lab::server("sbin/lldpcli"),
         );
+        let name = name.replace('\\', "\\\\");
         let config = format!(
             "configure system hostname '{name}'\nconfigure lldp portidsubtype ifname\nconfigure lldp tx-interval {interval}\n"
         );
@@ -91,7 +92,9 @@ impl Switches {
                 Netns::new("leaf"),
             );
             netns.sh(&format!(
-                "sysctl -q net.ipv4.ip_forward=1; ip link add ports up type bridge; ip link set ports mtu {mtu} address 02:00:00:00:{number:02x}:30
+                "sysctl -q net.ipv4.ip_forward=1; ip link add ports mtu 1280 up type bridge
+                 # Unless its MTU has been changed, a bridge takes that of its smallest port.
+                 ip link set ports mtu {mtu} address 02:00:00:00:{number:02x}:30
                  ip address add {subnet}.30/24 dev ports
                  ip link add uplink mtu {mtu} up type veth peer name {name} mtu {mtu} netns {}
                  ip address add 172.16.{number}.1/24 dev uplink; ip route add default via 172.16.{number}.2",
