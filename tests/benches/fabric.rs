@@ -209,7 +209,7 @@ fn ports(number: usize, assignment: &Value) -> Value {
         });
         json!({
             "pf": pf, "rail": format!("rail{rail}"), "switch": {"name": format!("leaf-{rack}-{rail}.dc1"), "port": format!("Ethernet1/{slot}")},
-            "hasCarrier": true, "mtu": 9000, "endpoint": endpoint,
+            "hasCarrier": true, "hasDevices": true, "mtu": 9000, "endpoint": endpoint,
             "results": Value::from_iter(peers.map(|peer| (peer["id"].as_str().unwrap(), "ok"))),
         })
     };
@@ -219,7 +219,7 @@ fn ports(number: usize, assignment: &Value) -> Value {
 fn write_reports(deployment: &Deployment, api: &Api<ConfigMap>, assignments: Vec<(usize, Value)>) {
     let write = async |(number, assignment): (usize, Value)| {
         let node = format!("gpu-{number}");
-        let name = format!("railyard-ports-{}", sandbox::hex_digest(&[&node]));
+        let name = format!("railyard-ports-{node}");
         let object = json!({
             "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": {"railyard.cni/ports": "true"}},
             "data": {"format": "1", "node": node, "ports": ports(number, &assignment).to_string()},

@@ -90,21 +90,21 @@ fn a_node_may_write_only_its_own_report(fabric: &Fabric) {
         "kubectl --kubeconfig {:?} -n {namespace}",
         fabric.nodes[0].file("kubeconfig")
     );
-    let [own, other] =
-        ["node-1", "node-2"].map(|node| format!("railyard-ports-{}", sandbox::hex_digest(&[node])));
+    let [own, other] = ["railyard-ports-node-1", "railyard-ports-node-2"];
     let patch = |name: &str, patch: serde_json::Value| {
-        let body = format!(
-            "{}",
-            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": patch["labels"]}, "data": patch["data"]})
+        let (body, file) = (
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": patch["labels"]}, "data": patch["data"], "immutable": patch["immutable"]}),
+            fabric.nodes[0].file("report.json"),
         );
+        std::fs::write(&file, body.to_string()).unwrap();
         try_sh(&format!(
-            "echo '{body}' | {as_node} apply --server-side --force-conflicts --dry-run=server --validate=false -f -"
+            "{as_node} apply --server-side --force-conflicts --dry-run=server --validate=false -f {file:?}"
         ))
     };
-    patch(&own, json!({"data": {"ports": "[]"}})).unwrap();
+    patch(own, json!({"data": {"ports": "[]"}})).unwrap();
     for (name, change, refusal) in [
         (
-            own.as_str(),
+            own,
             json!({"labels": {"railyard.cni/network": "true"}}),
             "only the report",
         ),
@@ -113,13 +113,19 @@ fn a_node_may_write_only_its_own_report(fabric: &Fabric) {
             json!({"data": {"node": "node-1"}}),
             "only the report",
         ),
+        (own, json!({"immutable": true}), "stay open"),
         (
-            &own,
-            json!({"data": {"node": "node-2"}}),
+            own,
+            json!({"data": {"ports": "x".repeat(131_073)}}),
+            "must be small",
+        ),
+        (
+            "railyard-ports-node-9",
+            json!({"data": {"node": "node-1"}}),
             "only for its own Node",
         ),
         (
-            &other,
+            other,
             json!({"data": {"node": "node-1"}}),
             "only for its own Node",
         ),

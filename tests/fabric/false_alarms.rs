@@ -1,8 +1,10 @@
 //! Neither a firewall, nor dead peers, nor a fault of the probe takes devices from a cluster.
 
+use std::net::UdpSocket;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use serde_json::{Value, json};
 use support::fabric::{Fabric, troubles};
 use support::sh;
 
@@ -134,4 +136,64 @@ fn a_filter_on_the_switches_and_dead_peers_withhold_nothing() {
     fabric
         .with_exec("fabric test")
         .exits(3, &["no pair of ports was tested"]);
+}
+
+#[test]
+fn neither_a_flood_nor_a_second_fabric_with_the_same_rails_withholds_a_port() {
+    let mut fabric = Fabric::healthy();
+    let flood = || {
+        let (socket, end) = (
+            UdpSocket::bind("0.0.0.0:0").unwrap(),
+            Instant::now() + Duration::from_secs(WATCHED_SECONDS.into()),
+        );
+        // Up to 20,000 packets a second, which is ten times what an agent reads.
+        while Instant::now() < end {
+            (0..200).for_each(|_| _ = socket.send_to(&[0; 64], "192.168.8.1:9479"));
+            sleep(Duration::from_millis(10));
+        }
+    };
+    fabric.nodes[1].netns.enter(flood);
+    let report: Value =
+        serde_json::from_str(&fabric.deployment.as_administrator("fabric -o json").stdout).unwrap();
+    assert_eq!(
+        (&report["faults"], events()),
+        (&json!(0), String::new()),
+        "{:?}",
+        troubles(&report)
+    );
+
+    // Each rack gets a NAD of its own, and the second rack's PFs only a ToR whose pods use a VLAN.
+    let (tors, spine) = (fabric.switches.tors(), &fabric.switches.spine);
+    fabric.set_ipam(&json!({"tors": tors[..2]}));
+    let mut other = json!({"cniVersion": "1.0.0", "type": "cni-sriov-rdma", "ipam": {"type": "ipam-whereabouts-rs", "tors": tors[2..]}});
+    let apply = |fabric: &Fabric, config: &Value| {
+        fabric.deployment.apply_nad(
+            &json!({"metadata": {"name": "other"}, "spec": {"config": config.to_string()}}),
+        )
+    };
+    apply(&fabric, &other);
+    spine.sh("sysctl -q net.ipv4.ip_forward=0");
+    fabric.start_agents("");
+    support::wait_until("each rack is a fabric of its own", || {
+        fabric
+            .with_exec("fabric test")
+            .stdout
+            .contains("48 of 48 pairs")
+    });
+    fabric.wait_for(&[]);
+
+    other["vlan"] = json!(7);
+    for (tor, leaf) in [(0, "leaf-c"), (1, "leaf-d")] {
+        other["ipam"]["tors"][tor]["switches"] = json!([leaf]);
+    }
+    apply(&fabric, &other);
+    for node in &mut fabric.nodes[4..] {
+        node.netns
+            .sh("ip address flush dev ens0; ip address flush dev ens1");
+        node.start_agent("");
+    }
+    let unprobed = ports_of(5..=8, "unprobed")
+        .into_iter()
+        .map(|port| port.replace(" rail", " ens"));
+    wait_for(&fabric, &Vec::from_iter(unprobed));
 }

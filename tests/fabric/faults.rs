@@ -91,6 +91,9 @@ fn a_dead_leaf_a_narrow_uplink_a_pfs_own_mtu_and_loss_are_each_named_and_withhol
         messages(&report)[0],
         "node-1 rail0 (leaf-a port swp1) has MTU 4200, but 7 other ports of its rail have 9000"
     );
+    fabric
+        .with_exec("fabric test --node node-1")
+        .exits(3, &["has MTU 4200", "cannot reach node-5 rail1"]);
     fabric.nodes[0].netns.sh("ip link set ens0 mtu 9000");
     leaf_d.pass_frames();
     fabric.wait_for(&[]);

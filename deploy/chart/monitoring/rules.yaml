@@ -44,7 +44,7 @@ groups:
             The leaf {{ $labels.switch }} is in the state {{ $labels.state }}, with {{ $value }} ports.
           runbook_url: docs/fabric.md#a-leaf-is-down
       - alert: RailyardProbesInconclusive
-        expr: count by (state) (max by (node, rail, state) (railyard_port_state{status="warning"}))
+        expr: count by (state) (max by (node, rail, state) (railyard_port_state{state=~"path|silent|unconfirmed"}))
         for: 10m
         labels: {severity: warning}
         annotations:

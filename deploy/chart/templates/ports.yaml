@@ -19,9 +19,16 @@ spec:
         && (object == null || object.metadata.?labels.orValue({}).all(key, key == 'railyard.cni/ports'
         || oldObject != null && key in oldObject.metadata.?labels.orValue({})))
     - reason: Forbidden
+      message: a report must be small, and stay open to change
+      expression: >-
+        object == null || !object.?immutable.orValue(false) && !has(object.binaryData) && !has(object.metadata.finalizers)
+        && object.?data.orValue({}).all(key, key in ['format', 'node', 'ports', 'assignment'] && size(object.data[key]) <= 131072)
+    # The report of a node whose name is too long for the prefix is named by a digest.
+    - reason: Forbidden
       message: an agent may report only for its own Node
       expression: >-
         request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]).all(node,
-        (object == null || object.?data[?'node'].orValue('') == node)
+        request.?name.orValue('') == 'railyard-ports-' + node || size(node) > 238
+        && (object == null || object.?data[?'node'].orValue('') == node)
         && (oldObject == null || oldObject.?data[?'node'].orValue('') == node))
 {{- include "railyard.binding" "railyard-ports" }}

@@ -3,14 +3,13 @@
 use std::net::{IpAddr, Ipv6Addr};
 
 use addresses::node::Switches;
-use addresses::plan::Pool;
 use ipnetwork::IpNetwork;
 use model::subnet_of;
 use netlink::{Address, Link, Mac};
 
 use crate::fabric::report::Endpoint;
-use crate::host::inventory::{Inventory, Pf};
-use crate::host::placement::{BySwitch, Placement, Placements};
+use crate::host::inventory::{Function, Inventory, Pf};
+use crate::host::placement::{BySwitch, Placements};
 use crate::resources::offer::{Resources, all_offers};
 
 /// What is known of the node.
@@ -26,21 +25,17 @@ impl<'a> RailFacts<'a> {
     ///
     /// So a card's spare port is no rail, and nor is the node's own NIC.
     pub fn rails(&self) -> Vec<&'a Pf> {
-        let has_devices = |pf: &Pf| {
-            let shares = |name: &String| {
-                self.resources
-                    .values()
-                    .any(|resource| resource.hcas.contains(name))
-            };
-            let mut functions = self
-                .inventory
-                .functions
+        let is_shared = |name: &String| {
+            self.resources
                 .values()
-                .filter(|function| function.pf.address == pf.address);
-            self.is_offered_whole(pf)
-                || functions.any(|function| {
-                    function.number.is_some() || function.rdma_name.as_ref().is_some_and(shares)
-                })
+                .any(|resource| resource.hcas.contains(name))
+        };
+        let has_devices = |pf: &Pf| {
+            self.has_functions(pf)
+                || self.is_offered(pf)
+                || self
+                    .functions(pf)
+                    .any(|function| function.rdma_name.as_ref().is_some_and(is_shared))
         };
         let is_connected = |pf: &Pf| {
             !pf.last_known.addresses.is_empty() || self.switches.last_heard(&pf.name()).is_some()
@@ -57,8 +52,33 @@ impl<'a> RailFacts<'a> {
             .collect()
     }
 
-    pub fn is_offered_whole(&self, pf: &Pf) -> bool {
-        all_offers(self.resources).any(|offer| offer.id == pf.address.into())
+    pub fn has_functions(&self, pf: &Pf) -> bool {
+        self.functions(pf).any(|function| function.number.is_some())
+    }
+
+    /// A resource of several shared HCAs stays healthy while one of them works.
+    pub fn can_withhold(&self, pf: &Pf) -> bool {
+        let is_own = |name: &String| {
+            self.functions(pf)
+                .any(|function| function.rdma_name.as_ref() == Some(name))
+        };
+        self.is_offered(pf)
+            || self
+                .resources
+                .values()
+                .any(|resource| matches!(&resource.hcas[..], [only] if is_own(only)))
+    }
+
+    fn is_offered(&self, pf: &Pf) -> bool {
+        all_offers(self.resources).any(|offer| offer.pf == pf.address)
+    }
+
+    fn functions(&self, pf: &Pf) -> impl Iterator<Item = &'a Function> + use<'a> {
+        let address = pf.address;
+        self.inventory
+            .functions
+            .values()
+            .filter(move |function| function.pf.address == address)
     }
 
     /// The name under which a port is compared with other nodes' ports. It must not change with the port's cable.
@@ -88,13 +108,17 @@ impl<'a> RailFacts<'a> {
         addresses: &[Address],
     ) -> Option<(&'l Link, Endpoint)> {
         let placement = self.tors.get(&pf.address);
-        let pools = placement.map_or(&[][..], |placement| &placement.pools);
-        let pool_of = |own: &IpNetwork| pools.iter().find(|pool| pool.subnet.contains(own.ip()));
+        let subnets = placement.map_or(&[][..], |placement| &placement.routed_subnets);
+        let routed = |own: &IpNetwork| {
+            subnets
+                .iter()
+                .find(|routed| routed.subnet.contains(own.ip()))
+        };
         let own = pf
             .last_known
             .addresses
             .iter()
-            .min_by_key(|own| (pool_of(own).is_none(), own.is_ipv6()));
+            .min_by_key(|own| (routed(own).is_none(), own.is_ipv6()));
         let holder = addresses.iter().find(|held| Some(&held.address) == own);
         let link_at = |index| links.iter().find(|link| Some(link.index) == index);
         let pf_link = links.iter().find(|link| link.name == pf.name())?;
@@ -107,45 +131,26 @@ impl<'a> RailFacts<'a> {
         let (address, segment) = match (own, tor) {
             (Some(own), Some(tor)) => (own.ip(), format!("{tor} {}", subnet_of(*own))),
             (Some(own), None) => (own.ip(), subnet_of(*own).to_string()),
-            (None, Some(tor)) => (link_local(link.mac()?), tor.clone()),
-            (None, None) => return None,
+            // A port that carries only the pods' VLAN would drop the probes, which have no tag.
+            (None, Some(tor)) if placement.is_some_and(|placement| !placement.has_vlan) => {
+                (link_local(link.mac()?), tor.clone())
+            }
+            (None, _) => return None,
         };
-        let routed = placement
-            .zip(own.and_then(pool_of))
-            .and_then(|(placement, pool)| routed_network(placement, pool, address));
-        let (network, gateway) = routed.unzip();
+        // A PF that is its own pods' router has a way out that no config names.
+        let routed = own
+            .and_then(routed)
+            .filter(|routed| routed.gateway != address);
         let endpoint = Endpoint {
             link: link.name.clone(),
             mac: link.mac()?,
             address,
-            gateway,
-            network: network.unwrap_or(segment.clone()),
+            gateway: routed.map(|routed| routed.gateway),
+            network: routed.map_or(&segment, |routed| &routed.network).clone(),
             segment,
         };
         Some((link, endpoint))
     }
-}
-
-/// The wider network to which a pool's pods get routes, and their router.
-fn routed_network(placement: &Placement, pool: &Pool, own: IpAddr) -> Option<(String, IpAddr)> {
-    let family = if own.is_ipv4() { "IPv4" } else { "IPv6" };
-    let along_rail = || {
-        Some((
-            format!("{} {family}", placement.rail.as_ref()?),
-            pool.gateway?,
-        ))
-    };
-    let by_route = || {
-        let route = pool
-            .routes
-            .iter()
-            .find(|route| route.dst.prefix() > 0 && route.dst.contains(own))?;
-        Some((route.dst.to_string(), route.gw.or(pool.gateway)?))
-    };
-    // A PF that is its own pods' router has a way out that no config names.
-    along_rail()
-        .or_else(by_route)
-        .filter(|(_, gateway)| *gateway != own)
 }
 
 /// The address that IPv6 derives from a MAC. A probe needs some address, but the link need not have it.

@@ -1,6 +1,6 @@
 //! Watching all nodes' ports: giving each its peers, telling of the faulty ones, and having their devices withheld.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,7 +30,8 @@ type FaultKey = (String, State, bool);
 
 struct Fault {
     since: Instant,
-    is_posted: bool,
+    /// Whether the last event said that the devices are withheld; none before the first.
+    posted: Option<bool>,
 }
 
 pub struct FabricWatch {
@@ -67,7 +68,7 @@ impl FabricWatch {
         {
             let fault = earlier.remove(&key(diagnosis)).unwrap_or(Fault {
                 since: Instant::now(),
-                is_posted: false,
+                posted: None,
             });
             self.faults.insert(key(diagnosis), fault);
         }
@@ -91,17 +92,36 @@ impl FabricWatch {
         first_failure
     }
 
+    /// Returns whether every fault has had its event.
     async fn post_events(
         &mut self,
         controller: &Controller,
         diagnoses: &[Diagnosis<'_, '_>],
         withheld: &[&Diagnosis<'_, '_>],
-    ) -> Result<()> {
-        let is_due = |diagnosis: &&Diagnosis| {
-            self.has_settled(diagnosis) && !self.faults[&key(diagnosis)].is_posted
+    ) -> Result<bool> {
+        let withheld: HashSet<&String> = withheld
+            .iter()
+            .map(|diagnosis| &diagnosis.port.id)
+            .collect();
+        let is_untold = |diagnosis: &&Diagnosis| {
+            let fault = self.faults.get(&key(diagnosis));
+            fault.is_some_and(|fault| fault.posted != Some(withheld.contains(&diagnosis.port.id)))
         };
-        for diagnosis in Vec::from_iter(diagnoses.iter().filter(is_due).take(MAX_EVENTS_IN_A_RUN)) {
-            let (reason, outcome) = if withheld.iter().any(|own| own.port.id == diagnosis.port.id) {
+        let untold = Vec::from_iter(
+            diagnoses
+                .iter()
+                .filter(|diagnosis| diagnosis.state.status() == Status::Fault)
+                .filter(is_untold),
+        );
+        let due = Vec::from_iter(
+            untold
+                .iter()
+                .filter(|diagnosis| self.has_settled(diagnosis))
+                .take(MAX_EVENTS_IN_A_RUN),
+        );
+        for diagnosis in &due {
+            let is_withheld = withheld.contains(&diagnosis.port.id);
+            let (reason, outcome) = if is_withheld {
                 ("RailWithheld", "; its devices are withheld from new pods")
             } else {
                 ("RailFault", "")
@@ -118,9 +138,9 @@ impl FabricWatch {
             log::warn!("{}", note.replace(char::is_control, " "));
             self.faults
                 .entry(key(diagnosis))
-                .and_modify(|fault| fault.is_posted = true);
+                .and_modify(|fault| fault.posted = Some(is_withheld));
         }
-        Ok(())
+        Ok(due.len() == untold.len())
     }
 }
 
@@ -191,10 +211,8 @@ impl Task<Controller> for FabricWatch {
             (wanted != report.assignment).then_some((report.node.as_str(), wanted))
         });
         let written = self.write(changes.collect()).await;
-        self.post_events(controller, &diagnoses, &withheld)
-            .await
-            .and(written)?;
-        if self.faults.values().all(|fault| fault.is_posted) {
+        let is_all_told = self.post_events(controller, &diagnoses, &withheld).await;
+        if written.and(is_all_told)? {
             self.handled = Some(reports.clone());
         }
         Ok(())

@@ -44,6 +44,7 @@ pub fn check(sysfs: &Sysfs, rails: &[&Pf]) -> Result<Vec<Finding>> {
                     "a redirected"
                 }
             ),
+            is_wrong: !redirecting.is_empty(),
         });
     }
     let comparison = Comparison {
@@ -53,14 +54,7 @@ pub fn check(sysfs: &Sysfs, rails: &[&Pf]) -> Result<Vec<Finding>> {
         status: Status::Warning,
         remedy: TURN_ACS_OFF,
     };
-    // Rails that all redirect are alike, but not fine.
-    let has_warnings = !findings.is_empty();
-    findings.extend(
-        comparison
-            .of(&siblings)
-            .into_iter()
-            .filter(|finding| finding.status != Status::Ok || !has_warnings),
-    );
+    findings.extend(comparison.of(&siblings));
     findings.extend(peer_memory(sysfs, &gpus));
     Ok(findings)
 }

@@ -48,6 +48,7 @@ pub fn check(netlink: &Netlink, rails: &[&Pf]) -> Vec<Finding> {
             subject: name.clone(),
             description: name.clone(),
             value,
+            is_wrong: false,
         };
         pfc.push(sibling(if dcb.pfc_priorities.is_empty() {
             "no PFC".into()

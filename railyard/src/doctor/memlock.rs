@@ -5,7 +5,7 @@ use crate::report::finding::{Finding, Status, Topic, listed};
 
 const RUNTIMES: [&str; 3] = ["containerd", "crio", "dockerd"];
 const CHECK: &str = "memlock";
-const LIFT_THE_LIMIT: &str =
+pub const LIFT_THE_LIMIT: &str =
     "set LimitMEMLOCK=infinity in the container runtime's systemd unit and restart it";
 
 /// Containers inherit the runtime's limit, whatever this process's own is.

@@ -13,6 +13,8 @@ pub struct Sibling {
     pub description: String,
     /// It follows "has" and "have" in a message.
     pub value: String,
+    /// Whether the value is wrong even if all siblings have it.
+    pub is_wrong: bool,
 }
 
 /// What is compared, and what a difference means.
@@ -32,9 +34,16 @@ impl Comparison<'_> {
         let (whole, kind) = (Topic::new(self.whole, self.check), self.kind);
         match majority(siblings.iter().map(|sibling| &sibling.value)) {
             _ if siblings.is_empty() => Vec::new(),
-            Some((usual, 1)) => vec![whole.ok(format!("{} has {usual}", siblings[0].description))],
             Some((usual, count)) if count == siblings.len() => {
-                vec![whole.ok(format!("all {count} {kind} have {usual}"))]
+                let message = match count {
+                    1 => format!("{} has {usual}", siblings[0].description),
+                    _ => format!("all {count} {kind} have {usual}"),
+                };
+                vec![if siblings[0].is_wrong {
+                    whole.finding(self.status, message, self.remedy)
+                } else {
+                    whole.ok(message)
+                }]
             }
             Some((usual, count)) => {
                 let odd = siblings.iter().filter(|sibling| sibling.value != *usual);
@@ -43,6 +52,7 @@ impl Comparison<'_> {
                          subject,
                          description,
                          value,
+                         ..
                      }| {
                         let message = format!(
                             "{description} has {value}, but {count} other {kind} have {usual}"
@@ -83,6 +93,7 @@ mod tests {
             subject: number.to_string(),
             description: format!("port {number}"),
             value: value.into(),
+            is_wrong: value == 'x',
         };
         let comparison = Comparison {
             whole: "node",
@@ -105,6 +116,7 @@ mod tests {
     #[test]
     fn the_odd_one_is_named_and_in_a_tie_all_are() {
         assert_eq!(compare("a"), ["ok node: port 0 has a"]);
+        assert_eq!(compare("xx"), ["warning node: all 2 ports have x"]);
         assert_eq!(compare("aa"), ["ok node: all 2 ports have a"]);
         assert_eq!(
             compare("aba"),

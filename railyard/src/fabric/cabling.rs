@@ -27,8 +27,16 @@ impl Group<'_, '_> {
     }
 }
 
-/// For each port that differs from its neighbours', by its ID: where they have that rail.
-pub fn miscabled<'p>(ports: &'p [NodePort<'_>]) -> HashMap<&'p str, String> {
+/// A port on another leaf than its neighbours' ports.
+pub struct OddLeaf {
+    /// Whether the leaf is that of another rail, or the port fails there. Otherwise the cabling may be meant so.
+    pub is_wrong: bool,
+    /// Where the neighbours have the rail.
+    pub others: String,
+}
+
+/// By the port's ID. Several nodes that differ alike, and that work, are taken for a layout of their own.
+pub fn odd_leaves<'p>(ports: &'p [NodePort<'_>]) -> HashMap<&'p str, OddLeaf> {
     let groups = groups(ports);
     let mut on_switch = HashMap::<&str, Vec<&Group>>::new();
     for group in &groups {
@@ -48,24 +56,21 @@ pub fn miscabled<'p>(ports: &'p [NodePort<'_>]) -> HashMap<&'p str, String> {
             .max_by_key(|other| (group.likeness(other), other.nodes.len()));
         let Some(nearest) = nearest else { continue };
         let count = nearest.nodes.len();
-        // Several nodes that have a leaf to themselves were cabled so on purpose.
-        let is_outnumbered_on = |switch| {
-            let nodes: usize = on_switch[switch]
-                .iter()
-                .map(|other| other.nodes.len())
-                .sum();
-            count >= MAJORITY * size && nodes > 2 * size
-        };
+        if count <= size || (size > 1 && count < MAJORITY * size) {
+            continue;
+        }
         for port in group.nodes.iter().flatten() {
             let rail = port.port.rail.as_str();
-            if let (Some(own), Some(theirs)) =
-                (group.switches.get(rail), nearest.switches.get(rail))
-                && own != theirs
-                && ((size == 1 && count > 1) || is_outnumbered_on(own))
-            {
+            let both = group.switches.get(rail).zip(nearest.switches.get(rail));
+            let Some((own, theirs)) = both.filter(|(own, theirs)| own != theirs) else {
+                continue;
+            };
+            let is_wrong =
+                nearest.switches.values().any(|other| other == own) || port.port.fails_to_all();
+            if is_wrong || size == 1 {
                 let others =
                     format!("the other {count} nodes of its group have {rail} on {theirs}");
-                found.insert(port.id.as_str(), others);
+                found.insert(port.id.as_str(), OddLeaf { is_wrong, others });
             }
         }
     }

@@ -1,13 +1,13 @@
 //! From all nodes' reports to the state of each port. Nothing here does I/O.
 //!
-//! A report has no time, and outlasts its agent. So a failure counts only where both ends have reported it: an agent that
-//! has stopped reports no new failure.
+//! A report has no time, and outlasts its agent. So a failure counts only where both ends have reported it, and a peer is a
+//! witness only if it has repeated the failure's number, which an agent that has stopped cannot do.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use addresses::node::SwitchPort;
 
-use super::cabling;
+use super::cabling::{self, OddLeaf};
 use super::report::{NodePort, Outcome, group_by};
 use super::state::State;
 use crate::report::finding::{Finding, Status, Topic, listed};
@@ -57,7 +57,7 @@ type Verdict = (State, String);
 
 struct Fabric<'p, 'a> {
     by_id: HashMap<&'p str, &'p NodePort<'a>>,
-    miscabled: HashMap<&'p str, String>,
+    odd_leaves: HashMap<&'p str, OddLeaf>,
     /// The MTU of most ports of each network, and how many have it.
     usual_mtus: BTreeMap<&'a str, (u32, usize)>,
     faulty_leaves: BTreeMap<&'a str, Verdict>,
@@ -67,7 +67,7 @@ impl<'p, 'a> Fabric<'p, 'a> {
     fn new(ports: &'p [NodePort<'a>]) -> Self {
         let mut fabric = Self {
             by_id: ports.iter().map(|port| (port.id.as_str(), port)).collect(),
-            miscabled: cabling::miscabled(ports),
+            odd_leaves: cabling::odd_leaves(ports),
             usual_mtus: BTreeMap::new(),
             faulty_leaves: BTreeMap::new(),
         };
@@ -114,16 +114,24 @@ impl<'p, 'a> Fabric<'p, 'a> {
             .or_else(|| of_leaf.cloned())
             .or_else(|| self.bad_path(port))
             .or_else(unprobed);
+        let has_fault = verdict
+            .as_ref()
+            .is_some_and(|(state, _)| state.status() == Status::Fault);
         // A cable that is out is in no wrong leaf, though that was its last.
-        let miscabled = self
-            .miscabled
+        let odd_leaf = self
+            .odd_leaves
             .get(port.id.as_str())
-            .filter(|_| port.port.has_carrier);
-        let (state, message) = match (miscabled.zip(port.port.switch.as_ref()), verdict) {
-            (Some((others, SwitchPort { name, port: number })), _) => {
+            .filter(|odd| port.port.has_carrier && (odd.is_wrong || !has_fault));
+        let (state, message) = match (odd_leaf.zip(port.port.switch.as_ref()), verdict) {
+            (Some((OddLeaf { is_wrong, others }, SwitchPort { name, port: number })), _) => {
                 let (node, rail) = (port.node(), &port.port.rail);
+                let state = if *is_wrong {
+                    State::Miscabled
+                } else {
+                    State::OtherLeaf
+                };
                 (
-                    State::Miscabled,
+                    state,
                     format!("{node} {rail} is on {name} port {number}, but {others}"),
                 )
             }
@@ -132,6 +140,7 @@ impl<'p, 'a> Fabric<'p, 'a> {
         };
         Diagnosis {
             is_isolated: dead_leaf.is_none()
+                && port.port.has_devices
                 && port.port.fails_to_all()
                 && self.witnesses(port) >= WITNESSES,
             port,
@@ -165,7 +174,13 @@ impl<'p, 'a> Fabric<'p, 'a> {
     }
 
     fn witnesses(&self, port: &'p NodePort<'a>) -> usize {
-        BTreeSet::from_iter(self.failed_peers(port).map(|(peer, _)| peer.node())).len()
+        let knows = |peer: &&NodePort| {
+            port.port
+                .failure
+                .is_some_and(|own| peer.port.known_failures.contains(&own))
+        };
+        let witnesses = self.failed_peers(port).map(|(peer, _)| peer).filter(knows);
+        BTreeSet::from_iter(witnesses.map(NodePort::node)).len()
     }
 
     fn is_working(&self, port: &'p NodePort<'a>) -> bool {

@@ -67,6 +67,11 @@ impl History {
         }
     }
 
+    /// For a round whose replies this node itself may have dropped.
+    pub fn forget_last_round(&mut self) {
+        self.rounds.pop_front();
+    }
+
     pub fn missed_last_round(&self) -> bool {
         self.rounds
             .front()

@@ -76,6 +76,10 @@ impl Monitor {
         self.empty_sink(link);
         let mut histories = self.histories.lock().await;
         histories.retain(|id, _| peers.iter().any(|peer| peer.id == *id));
+        // Otherwise a pod could have a port withheld by flooding it.
+        if self.socket.get_ref().has_overflowed() {
+            histories.values_mut().for_each(History::forget_last_round);
+        }
         let has_missed = |peer: &Peer| {
             histories
                 .get(&peer.id)

@@ -17,7 +17,8 @@ pub fn assign<'a>(ports: &[NodePort<'a>]) -> BTreeMap<&'a str, Assignment> {
         rings.push(ring);
     }
     for mut ring in group_by(ports, NodePort::network).into_values() {
-        ring.sort_by_cached_key(|port| sandbox::digest(&[&port.id]));
+        // In the same order on every rail, so that an agent's restart concerns only a few other nodes.
+        ring.sort_by_cached_key(|port| (&port.port.pf, sandbox::digest(&[port.node()])));
         rings.push(ring);
     }
     let mut assignments = BTreeMap::<&str, Assignment>::new();

@@ -21,6 +21,8 @@ pub const LABEL: &str = "railyard.cni/ports";
 const FORMAT: &str = "1";
 /// Bounds the work that one node's report can cause.
 const MAX_PORTS: usize = 64;
+/// What the prefix leaves of a name's 253 characters.
+const MAX_PLAIN_NODE: usize = 238;
 
 /// A PF that is a rail.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,10 +35,18 @@ pub struct Port {
     pub switch: Option<SwitchPort>,
     pub has_carrier: bool,
     pub mtu: u32,
+    /// Whether the agent offers devices that depend on this port alone, and so can withhold them.
+    pub has_devices: bool,
     /// None if the port takes no part in the probes.
     pub endpoint: Option<Endpoint>,
     /// By the peer's [`port_id`]. A peer is missing until it has been probed for long enough.
     pub results: BTreeMap<String, Outcome>,
+    /// A random number for as long as no peer's result is good. The next such failure gets another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<u32>,
+    /// The peers' failures that the agent has been told of. Repeating one shows that the results are newer than it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub known_failures: Vec<u32>,
 }
 
 impl Port {
@@ -112,6 +122,9 @@ pub struct Peer {
     /// None behind the gateway.
     pub mac: Option<Mac>,
     pub mtu: u32,
+    /// The peer's [`Port::failure`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<u32>,
 }
 
 /// The controller's part of a report, by PF.
@@ -130,9 +143,16 @@ pub struct NodeReport {
 }
 
 impl NodeReport {
-    /// The name of a node's ConfigMap. The node's own name may be too long for a prefix.
+    /// The name of a node's ConfigMap. The chart's policy can check a plain name, but cannot work out a digest.
     pub fn name_for(node: &str) -> String {
-        format!("railyard-ports-{}", sandbox::hex_digest(&[node]))
+        let is_plain = |letter: char| {
+            letter.is_ascii_lowercase() || letter.is_ascii_digit() || "-.".contains(letter)
+        };
+        if node.len() <= MAX_PLAIN_NODE && node.chars().all(is_plain) {
+            format!("railyard-ports-{node}")
+        } else {
+            format!("railyard-ports-{}", sandbox::hex_digest(&[node]))
+        }
     }
 
     /// None for another format, which its agent replaces and all others do without.
@@ -281,6 +301,7 @@ impl<'a> NodePort<'a> {
             address: theirs.address,
             mac: is_on_link.then_some(theirs.mac),
             mtu: other.port.mtu,
+            failure: other.port.failure,
         })
     }
 }

@@ -7,6 +7,8 @@ pub enum State {
     Ok,
     Unprobed,
     Miscabled,
+    /// The port is on another leaf than its neighbours' ports, and works there.
+    OtherLeaf,
     LeafDown,
     NoCarrier,
     Unreachable,
@@ -29,6 +31,7 @@ impl State {
             Self::Ok => "ok",
             Self::Unprobed => "unprobed",
             Self::Miscabled => "miscabled",
+            Self::OtherLeaf => "other-leaf",
             Self::LeafDown => "leaf-down",
             Self::NoCarrier => "no-carrier",
             Self::Unreachable => "unreachable",
@@ -45,7 +48,7 @@ impl State {
         match self {
             Self::Ok => Status::Ok,
             Self::Unprobed => Status::Note,
-            Self::Path | Self::Silent | Self::Unconfirmed => Status::Warning,
+            Self::OtherLeaf | Self::Path | Self::Silent | Self::Unconfirmed => Status::Warning,
             _ => Status::Fault,
         }
     }
@@ -57,6 +60,7 @@ impl State {
                 "a probe needs another node on the rail, an address or a ToR for the PF, and the controller"
             }
             Self::Miscabled => "move the cable to its own leaf",
+            Self::OtherLeaf => "unless that is meant, move the cable to its own leaf",
             Self::LeafDown => "check the switch",
             Self::NoCarrier => {
                 "check the cable and its transceivers, and that both ends are set up"

@@ -30,7 +30,10 @@ fn cluster(racks: &[u8], rails: u8) -> Vec<NodeReport> {
             segment: format!("10.{rail}.{rack}.0/24"),
             network: format!("rail{rail} IPv4"),
         }),
+        has_devices: true,
         results: BTreeMap::new(),
+        failure: None,
+        known_failures: Vec::new(),
     };
     let node = |rack, node| NodeReport {
         node: format!("n{rack}-{node}"),
@@ -71,7 +74,27 @@ fn probe(
                 .collect();
         }
     }
-    probed
+    confirm(probed)
+}
+
+/// Each port that reaches no peer gets a new number for its failure, which its peers repeat.
+fn confirm(mut reports: Vec<NodeReport>) -> Vec<NodeReport> {
+    let mut failures = BTreeMap::new();
+    for report in &mut reports {
+        for port in &mut report.ports {
+            let id = report::port_id(&report.node, &port.pf);
+            port.failure = (!port.reaches_a_peer()).then(|| port.failure.unwrap_or_default() + 1);
+            failures.extend(port.failure.map(|failure| (id, failure)));
+        }
+    }
+    for port in reports.iter_mut().flat_map(|report| &mut report.ports) {
+        port.known_failures = port
+            .results
+            .keys()
+            .filter_map(|peer| failures.get(peer).copied())
+            .collect();
+    }
+    reports
 }
 
 fn fails(is_faulty: bool, outcome: Outcome) -> Outcome {
@@ -141,7 +164,12 @@ fn each_port_has_two_to_four_peers_of_its_rail_that_probe_it_too_and_a_new_node_
         .iter()
         .zip(&grown)
         .filter(|(old, new)| old.assignment != new.assignment);
-    assert_eq!(changed.count(), 4);
+    assert_eq!(changed.count(), 2);
+    let of_node = reports[9].ports.iter().flat_map(|port| port.results.keys());
+    assert_eq!(
+        BTreeSet::from_iter(of_node.map(|id| id.split_once('/').unwrap().0)).len(),
+        4
+    );
 }
 
 #[test]
@@ -236,6 +264,26 @@ fn dead_nodes_leave_their_old_reports_and_cost_the_survivors_nothing() {
 }
 
 #[test]
+fn peers_that_saw_a_node_go_down_and_then_went_down_themselves_are_no_witnesses() {
+    let mut reports = probe(cluster(&[4, 4], 1), |port, _| {
+        fails(port.node() == "n0-0", Outcome::Unreachable)
+    });
+    assert_eq!(troubles(&reports), ["n0-0/ens0 unreachable*"]);
+    reports[0].ports[0].failure = Some(77);
+    assert_eq!(troubles(&reports), ["n0-0/ens0 unconfirmed"]);
+}
+
+#[test]
+fn a_port_whose_devices_another_plugin_offers_is_named_but_not_withheld() {
+    let mut reports = cluster(&[4], 1);
+    reports[0].ports[0].has_devices = false;
+    let reports = probe(reports, |port, _| {
+        fails(port.node() == "n0-0", Outcome::Unreachable)
+    });
+    assert_eq!(troubles(&reports), ["n0-0/ens0 unreachable"]);
+}
+
+#[test]
 fn a_dead_leaf_and_a_bad_uplink_are_the_leafs_faults_and_withhold_nothing() {
     let healthy = cluster(&[8; 4], 2);
     let is_on_leaf = |port: &NodePort| port.leaf() == Some("leaf1-0");
@@ -319,12 +367,29 @@ fn the_same_slip_on_two_nodes_is_named_twice_and_a_leaf_that_several_have_to_the
 }
 
 #[test]
+fn where_the_leaves_of_two_rails_end_at_different_nodes_only_a_failing_port_is_a_fault() {
+    let shifted = |count: usize| {
+        let mut reports = cluster(&[32, 32], 2);
+        (32..32 + count).for_each(|node| move_cable(&mut reports, node, 1, "leaf0-1"));
+        reports
+    };
+    assert!(troubles(&shifted(4)).is_empty());
+    assert_eq!(troubles(&shifted(1)), ["n1-0/ens1 other-leaf"]);
+    let failing = probe(shifted(1), |port, _| {
+        fails(port.id == "n1-0/ens1", Outcome::Unreachable)
+    });
+    assert_eq!(troubles(&failing), ["n1-0/ens1 miscabled*"]);
+}
+
+#[test]
 fn format_1_opens_and_is_what_is_written_and_a_later_format_is_passed_over() {
     let (text, mut report) = (include_str!("report-1.json"), cluster(&[2], 1).remove(0));
     report
         .assignment
         .withheld
         .insert("ens0".into(), "why".into());
+    (report.ports[0].failure, report.ports[0].known_failures) = (Some(7), vec![9]);
+    report.assignment.peers.get_mut("ens0").unwrap()[0].failure = Some(9);
     let mut written = report::agents_part(&report.node, "UID", &report.ports);
     written["data"]["assignment"] = serde_json::to_string(&report.assignment).unwrap().into();
     let object: ConfigMap = serde_json::from_str(text).unwrap();

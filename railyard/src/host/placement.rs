@@ -1,8 +1,8 @@
 //! Which ToR and rail each PF belongs to. `resources::tors` derives this from the cluster's networks.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
-use addresses::plan::Pool;
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
 use topology::PciAddress;
@@ -21,11 +21,22 @@ pub struct Placement {
     /// The PF's addresses, if no network recognizes the PF without them.
     #[serde(rename = "needs")]
     pub required_addresses: Vec<IpNetwork>,
-    /// The ranges of the PF's pods.
     #[serde(skip)]
-    pub pools: Vec<Pool>,
+    pub routed_subnets: Vec<RoutedSubnet>,
+    /// Whether the network's pods send in a VLAN.
+    #[serde(skip)]
+    pub has_vlan: bool,
     #[serde(skip)]
     pub by_switch: BySwitch,
+}
+
+/// A subnet of a PF's pods, from which they get routes to the rest of their rail.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RoutedSubnet {
+    pub subnet: IpNetwork,
+    pub gateway: IpAddr,
+    /// The same for all subnets that those routes connect.
+    pub network: String,
 }
 
 /// Whether the PF's switch has chosen its ToR.

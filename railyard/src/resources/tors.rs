@@ -4,18 +4,19 @@
 
 use std::path::{Path, PathBuf};
 
-use addresses::config::RangeSource;
+use addresses::config::{Addressing, RangeSource};
 use addresses::node::Labels;
-use addresses::plan::{ObservedNode, ObservedPf};
+use addresses::plan::{ObservedNode, ObservedPf, Pool};
 use anyhow::Result;
 use ipnetwork::IpNetwork;
+use model::Route;
 use sandbox::record::{self, Found, Record};
 use serde::{Deserialize, Serialize};
 
 use super::config::Name;
 use crate::cluster::nad::networks::{self, NadNetworks, Network};
 use crate::host::inventory::{HeardSwitches, Inventory};
-use crate::host::placement::{BySwitch, Placement, Placements};
+use crate::host::placement::{BySwitch, Placement, Placements, RoutedSubnet};
 
 /// The start of the Node's labels that name its ToRs.
 pub const LABEL_PREFIX: &str = "tor.railyard.cni/";
@@ -158,7 +159,51 @@ fn in_network(network: &Network, host: &ObservedNode) -> Option<Placement> {
             Some(tor) if !tor.switches.is_empty() => BySwitch::Heard,
             _ => BySwitch::No,
         },
-        pools,
+        routed_subnets: pools
+            .iter()
+            .filter_map(|pool| routed_subnet(addressing, pool, host))
+            .collect(),
+        has_vlan: network.has_vlan,
+    })
+}
+
+fn routed_subnet(
+    addressing: &Addressing,
+    pool: &Pool,
+    host: &ObservedNode,
+) -> Option<RoutedSubnet> {
+    // Two fabrics that are not connected may both have a rail0, so its lowest subnet is part of its name.
+    let along_rail = || {
+        let route = addressing
+            .routes_along_rail(pool)
+            .into_iter()
+            .min_by_key(|route| route.dst)?;
+        Some((
+            format!("{} {}", addressing.tor_of(pool)?.rail.as_ref()?, route.dst),
+            route.gw?,
+        ))
+    };
+    // One route may cover all rails, though they are not connected. PFs of one name are on one rail.
+    let by_route = || {
+        let is_wider = |route: &&Route| {
+            (1..pool.subnet.prefix()).contains(&route.dst.prefix())
+                && route.dst.contains(pool.subnet.ip())
+        };
+        let route = pool
+            .routes
+            .iter()
+            .filter(is_wider)
+            .max_by_key(|route| route.dst.prefix())?;
+        Some((
+            format!("{} {}", host.pf.as_ref()?.names.first()?, route.dst),
+            route.gw.or(pool.gateway)?,
+        ))
+    };
+    let (network, gateway) = along_rail().or_else(by_route)?;
+    Some(RoutedSubnet {
+        subnet: pool.subnet,
+        gateway,
+        network,
     })
 }
 

@@ -36,12 +36,13 @@ impl Withheld {
         }
     }
 
-    /// Returning the last PF's devices needs no free space.
+    /// On a full disk nothing is withheld, since a PF that has healed could not be taken out of the file.
     pub fn keep(&self, data_dir: &Path) -> Result<()> {
         match self {
             _ if *self == Self::read(data_dir) => Ok(()),
             _ if self.pfs.is_empty() => record::remove(&file(data_dir)),
-            _ => record::write(&file(data_dir), self),
+            _ => record::write(&file(data_dir), self)
+                .inspect_err(|_| _ = record::remove(&file(data_dir))),
         }
     }
 

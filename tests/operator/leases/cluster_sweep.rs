@@ -46,8 +46,10 @@ fn a_crashed_nodes_address_goes_only_with_its_pod_the_taint_and_the_grace_and_it
     });
     stays(&waiting_controller, "the grace has not passed");
     drop(waiting_controller);
-    let _controller = world.start_controller("--grace 500ms");
+    let controller = world.start_controller("--grace 500ms");
     wait_until("the address is free", || world.cluster.leases().is_empty());
+    // It would mark the next Lease, since there is no Node b.
+    drop(controller);
 
     world.ipam_on("b", &config, &next).add().ok();
     let taken = world.cluster.leases();

@@ -156,24 +156,22 @@ impl Switches {
 impl Heard {
     fn add(&mut self, frame: &LldpFrame, now: u64) {
         let expires = now + frame.time_to_live.min(MAX_TIME_TO_LIVE).as_secs();
-        // A switch's farewell has no name.
-        let known = self.neighbours.iter_mut().find(|known| {
-            known.switch.port == frame.port
-                && match &frame.system_name {
-                    Some(name) => *name == known.switch.name,
-                    None => frame.time_to_live.is_zero(),
-                }
-        });
-        if let Some(known) = known {
-            known.expires = expires;
-        } else if let Some(name) = frame.system_name.clone()
-            && expires > now
+        let Some(name) = frame.system_name.clone().filter(|_| expires > now) else {
+            return;
+        };
+        let switch = SwitchPort {
+            name,
+            port: frame.port.clone(),
+        };
+        // No frame shortens an entry's life, or a forged farewell would make room for a forged switch.
+        if let Some(known) = self
+            .neighbours
+            .iter_mut()
+            .find(|known| known.switch == switch)
         {
+            known.expires = known.expires.max(expires);
+        } else {
             self.neighbours.retain(|old| old.expires > now);
-            let switch = SwitchPort {
-                name,
-                port: frame.port.clone(),
-            };
             self.neighbours.push(Neighbour { switch, expires });
             self.neighbours.truncate(MAX_NEIGHBOURS);
         }
@@ -251,15 +249,18 @@ mod tests {
     }
 
     #[test]
-    fn a_farewell_ends_a_switch_at_once() {
+    fn a_forged_farewell_makes_no_room_for_another_switch() {
         let mut switches = on_leaf_a();
-        let farewell = LldpFrame {
-            system_name: None,
-            time_to_live: at(0),
-            ..from("")
-        };
-        switches.update(&link(1), &[farewell], at(101));
-        assert!(switches.on_link(&link(1), &[], at(101)).is_empty());
+        let [farewell, brief] = [0, 1].map(|seconds| LldpFrame {
+            time_to_live: at(seconds),
+            ..from("leaf-a")
+        });
+        switches.update(&link(1), &[farewell, brief], at(101));
+        switches.update(&link(1), &[from("leaf-b")], at(110));
+        assert_eq!(
+            switches.on_link(&link(1), &[], at(110)),
+            ["leaf-a", "leaf-b"]
+        );
     }
 
     #[test]

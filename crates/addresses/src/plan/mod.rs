@@ -274,7 +274,7 @@ impl Addressing {
     }
 
     /// RDMA's connection manager looks a peer up with no source address, so the rail's subnets need routes of their own.
-    fn routes_along_rail(&self, pool: &Pool) -> Vec<Route> {
+    pub fn routes_along_rail(&self, pool: &Pool) -> Vec<Route> {
         let rail = self.tor_of(pool).and_then(|tor| tor.rail.as_ref());
         let (RangeSource::Tors(tors), Some(_), Some(_)) = (&self.source, rail, pool.gateway) else {
             return Vec::new();

@@ -33,7 +33,7 @@ pub struct LldpFrame {
     pub system_name: Option<String>,
     /// The sender's port: its ID, or its description if the ID is only an address.
     pub port: String,
-    /// How long the rest holds. Zero withdraws it.
+    /// How long the rest holds.
     pub time_to_live: Duration,
     /// Whether the sender says that it is a host, and forwards nothing.
     pub is_station: bool,

@@ -134,6 +134,23 @@ impl FrameSocket {
         status == 0 && own.sll_ifindex == link.index.cast_signed()
     }
 
+    /// Whether the kernel has had to drop a frame since the last call, because the socket was not read fast enough.
+    pub fn has_overflowed(&self) -> bool {
+        // `struct tpacket_stats`: the frames that have come, and those that were dropped.
+        let (mut counts, mut size): ([u32; 2], libc::socklen_t) = ([0; 2], 8);
+        // SAFETY: the kernel writes at most `size` bytes, which `counts` has.
+        let status = unsafe {
+            libc::getsockopt(
+                self.as_raw_fd(),
+                libc::SOL_PACKET,
+                libc::PACKET_STATISTICS,
+                counts.as_mut_ptr().cast(),
+                &raw mut size,
+            )
+        };
+        status == 0 && counts[1] > 0
+    }
+
     /// Sends a frame.
     pub fn send(&self, frame: &[u8]) -> io::Result<()> {
         Ok(send(self.as_raw_fd(), frame, MsgFlags::empty()).map(drop)?)

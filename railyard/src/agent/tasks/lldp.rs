@@ -14,8 +14,8 @@ use topology::Sysfs;
 use crate::agent::context::Agent;
 use crate::cluster::runner::Task;
 
-/// A switch sends a few frames in a minute. The kernel drops what a flood leaves over.
-const MAX_FRAMES_IN_A_RUN: usize = 64;
+/// More than a socket's buffer holds. A switch sends a few frames in a minute, and the kernel drops the rest of a flood.
+const MAX_FRAMES_IN_A_RUN: usize = 1024;
 const MAX_FRAME: usize = 9216;
 
 /// What the other tasks read of a PF's switches.

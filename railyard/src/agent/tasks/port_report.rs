@@ -40,7 +40,7 @@ impl Task<Agent> for PortReport {
 
     async fn run(&mut self, agent: &Agent) -> Result<()> {
         let shared = &agent.shared;
-        // In an outage the probes go on with the last peers. An agent that knows none must still answer other nodes.
+        // In an outage the probes go on with the last peers. An agent that may not read its report withholds nothing.
         let without_report = |_: &_| {
             shared
                 .report

@@ -1,4 +1,6 @@
-//! Probing each rail's peers, and withholding the devices of a port that fails. This task never waits for the API server.
+//! Probing each rail's peers, and withholding the devices of a port that fails.
+//!
+//! The task starts once the agent has read its Node and the networks, and from then on needs no API server.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -39,17 +41,18 @@ impl RailProbe {
         }
     }
 
-    /// None for a whole NIC that is down or in a pod, as it should be.
+    /// None for a whole NIC that is down or in a pod, as it should be. `earlier` is the last state of all ports.
     async fn probe(
         &mut self,
         netlink: &Netlink,
         facts: &RailFacts<'_>,
         pf: &Pf,
         report: &NodeReport,
+        earlier: &[Port],
     ) -> Result<Option<Port>> {
         let (name, monitor) = (pf.name(), self.monitors.remove(&pf.address));
         let pf_link = netlink.link_named(&name)?.unwrap_or_default();
-        if !pf_link.is_up && facts.is_offered_whole(pf) {
+        if !pf_link.is_up && !facts.has_functions(pf) {
             return Ok(None);
         }
         let mut port = Port {
@@ -58,8 +61,11 @@ impl RailProbe {
             pf: name,
             has_carrier: pf_link.has_carrier,
             mtu: pf_link.mtu,
+            has_devices: facts.can_withhold(pf),
             endpoint: None,
             results: BTreeMap::new(),
+            failure: None,
+            known_failures: Vec::new(),
         };
         let found = facts
             .endpoint(pf, &self.links, &self.addresses)
@@ -86,14 +92,23 @@ impl RailProbe {
             .peers
             .get(&port.pf)
             .filter(|_| port.has_carrier);
-        let reported = report
-            .ports
-            .iter()
-            .find(|old| old.pf == port.pf)
-            .map_or(&port.results, |old| &old.results);
+        let (peers, earlier) = (
+            peers.map_or(&[][..], Vec::as_slice),
+            earlier.iter().find(|old| old.pf == port.pf),
+        );
         port.results = monitor
-            .round(&link, peers.map_or(&[], Vec::as_slice), reported)
+            .round(
+                &link,
+                peers,
+                earlier.map_or(&port.results, |old| &old.results),
+            )
             .await;
+        if !port.results.is_empty() && !port.reaches_a_peer() {
+            port.failure = earlier
+                .and_then(|old| old.failure)
+                .or(Some(fastrand::u32(..)));
+        }
+        port.known_failures = peers.iter().filter_map(|peer| peer.failure).collect();
         (port.mtu, port.endpoint) = (link.mtu, Some(endpoint));
         self.monitors.insert(pf.address, monitor);
         Ok(Some(port))
@@ -136,13 +151,19 @@ impl Task<Agent> for RailProbe {
             switches: &shared.switches(),
         };
         let rails = facts.rails();
+        let earlier = shared
+            .ports
+            .borrow()
+            .clone()
+            .unwrap_or_else(|| report.ports.clone());
         self.monitors
             .retain(|address, _| rails.iter().any(|pf| pf.address == *address));
         let (mut ports, mut withheld, mut failures) =
             (Vec::new(), Withheld::default(), Failures::default());
         // A port whose probe fails to run is left out of the report, so that no peer takes its silence for a fault.
         for pf in rails {
-            if let Some(Some(port)) = failures.note(self.probe(&netlink, &facts, pf, &report).await)
+            if let Some(Some(port)) =
+                failures.note(self.probe(&netlink, &facts, pf, &report, &earlier).await)
             {
                 withheld.pfs.extend(
                     report

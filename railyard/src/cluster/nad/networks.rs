@@ -85,6 +85,8 @@ pub struct Network {
     pub addressing: Arc<Addressing>,
     /// The node's link that a plugin such as macvlan attaches to.
     pub master: Option<String>,
+    /// Whether the config sets a VLAN, with any value but 0.
+    pub has_vlan: bool,
     /// How the config may lead to a kubeconfig that is not Railyard's.
     pub foreign_kubeconfig: Option<String>,
     /// Where the Leases and records are. Kept only for a network that reserves for devices.
@@ -122,6 +124,9 @@ impl Network {
                     created: nad.created.clone(),
                     name: name.clone(),
                     compat_mode,
+                    has_vlan: config
+                        .get("vlan")
+                        .is_some_and(|vlan| vlan.as_f64() != Some(0.0)),
                     foreign_kubeconfig: section.foreign_kubeconfig(),
                     master: Some(master).filter(|master| !master.is_empty()),
                     addressing: shared_addressing(config.get("ipam").unwrap_or_default(), section)?,

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use crate::cluster::agents::{self, Agents};
 use crate::fabric::all_pairs::{self, Failures, PortTest, Tested};
+use crate::fabric::diagnosis::{Diagnosis, diagnose};
 use crate::fabric::report::{NodePort, NodeReport, group_by};
 use crate::fabric::state::State;
 use crate::report::finding::{Topic, conclude};
@@ -59,11 +60,26 @@ pub async fn run(
     }
     drop(bar);
     findings.extend(all_pairs::findings(&tested, &ports, &absent));
+    // A probe is only as large as both ends take, and a wrong leaf may carry it all the same.
+    let is_missed = |diagnosis: &Diagnosis| {
+        let passes = diagnosis.port.port.reaches_a_peer() && chosen.contains(diagnosis.port.node());
+        passes
+            && matches!(
+                diagnosis.state,
+                State::Miscabled | State::OtherLeaf | State::SmallMtu
+            )
+    };
+    findings.extend(
+        diagnose(&ports)
+            .into_iter()
+            .filter(is_missed)
+            .filter_map(|diagnosis| diagnosis.finding(diagnosis.port.node())),
+    );
     let pairs: usize = tested.iter().map(|test| test.pairs).sum();
     let passed = pairs - tested.iter().map(|test| test.failures.len()).sum::<usize>();
     let (topic, summary) = (
         Topic::new("fabric", "pairs"),
-        format!("{passed} of {pairs} pairs of ports pass at the full MTU"),
+        format!("{passed} of {pairs} pairs of ports pass full-size packets"),
     );
     findings.push(match passed {
         _ if pairs == 0 => topic.fault("no pair of ports was tested", "see the findings above"),

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::observe::{ObservedInterface, ObservedPod, SAMPLE_TIME};
+use super::observe::{NO_GID, ObservedInterface, ObservedPod, SAMPLE_TIME, UNLIMITED};
 use super::pods::JobPod;
+use crate::doctor::memlock::LIFT_THE_LIMIT;
 use crate::doctor::siblings::{Comparison, Sibling};
 use crate::fabric::diagnosis::Diagnosis;
 use crate::fabric::report::port_id;
@@ -117,21 +118,29 @@ fn difference<'a>(whole: &'a str, check: &'static str, remedy: &'a str) -> Compa
 }
 
 fn compare_pods(pods: &[&(&JobPod, ObservedPod)]) -> Vec<Finding> {
-    let siblings = |value: fn(&ObservedPod) -> Option<String>| {
-        Vec::from_iter(pods.iter().filter_map(|(pod, observed)| {
-            Some(Sibling {
-                subject: pod.name.clone(),
-                description: format!("{}, on {},", pod.name, node_of(pod)),
-                value: value(observed)?,
-            })
-        }))
-    };
-    let interfaces =
-        siblings(|pod| Some(format!("the interfaces {}", listed(pod.interfaces.keys()))));
-    let memlock = siblings(|pod| Some(format!("{} on locked memory", pod.memlock.as_ref()?)));
+    let (mut interfaces, mut memlock) = (Vec::new(), Vec::new());
+    for (pod, observed) in pods {
+        let sibling = |value, is_wrong| Sibling {
+            subject: pod.name.clone(),
+            description: format!("{}, on {},", pod.name, node_of(pod)),
+            value,
+            is_wrong,
+        };
+        interfaces.push(sibling(
+            format!("the interfaces {}", listed(observed.interfaces.keys())),
+            false,
+        ));
+        memlock.extend(observed.memlock.map(|bytes| match bytes {
+            UNLIMITED => sibling("no limit on locked memory".into(), false),
+            _ => sibling(
+                format!("a limit of {} KiB on locked memory", bytes / 1024),
+                true,
+            ),
+        }));
+    }
     let mut findings =
         difference(JOB, "interfaces", "have all pods name the same networks").of(&interfaces);
-    findings.extend(difference(JOB, "memlock", "run `railyard doctor` on its node").of(&memlock));
+    findings.extend(difference(JOB, "memlock", LIFT_THE_LIMIT).of(&memlock));
     findings
 }
 
@@ -144,6 +153,7 @@ fn compare_interfaces(name: &str, members: &[Member]) -> Vec<Finding> {
                 subject: member.pod.name.clone(),
                 description: member.describe(),
                 value: value(member.interface),
+                is_wrong: check == "gid" && member.interface.gid == NO_GID,
             });
         difference(name, check, remedy).of(&Vec::from_iter(siblings))
     };

@@ -22,10 +22,14 @@ use crate::resources::tors;
 /// The time between two readings of the error counters.
 pub const SAMPLE_TIME: Duration = Duration::from_secs(3);
 
+pub const UNLIMITED: u64 = u64::MAX;
+/// What stands for the kind of GID on an RDMA device that a job cannot use.
+pub const NO_GID: &str = "no RoCE v2 GID";
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct ObservedPod {
-    /// The highest limit of its processes on locked memory, in words. None if no process is in sight.
-    pub memlock: Option<String>,
+    /// How many bytes its least limited process may lock. None if no process is in sight.
+    pub memlock: Option<u64>,
     /// By name.
     pub interfaces: BTreeMap<String, ObservedInterface>,
 }
@@ -133,17 +137,11 @@ fn observe_pod(
         interfaces.insert(link.name, interface);
     }
     let limits = memlock::limits_in_pod(inside.netns.namespace.inode()?);
-    let highest = limits
-        .into_iter()
-        .map(|(_, limit)| limit)
-        .max_by_key(|limit| limit.unwrap_or(u64::MAX));
-    let in_words = |limit: Option<u64>| {
-        limit.map_or("no limit".into(), |bytes| {
-            format!("a limit of {} KiB", bytes / 1024)
-        })
-    };
     Ok(ObservedPod {
-        memlock: highest.map(in_words),
+        memlock: limits
+            .into_iter()
+            .map(|(_, limit)| limit.unwrap_or(UNLIMITED))
+            .max(),
         interfaces,
     })
 }
@@ -162,7 +160,7 @@ fn gid_type(inside: &PodNamespace, link: &Link, plan: Option<&DevicePlan>) -> Re
         .transpose()?
         .flatten();
     let (Some(address), Some(_)) = (address, index) else {
-        return Ok("no RoCE v2 GID".into());
+        return Ok(NO_GID.into());
     };
     let v1 = DeviceChange::RdmaSetting(RdmaSetting::RoceMode(RoceMode::V1));
     let version = if plan.is_some_and(|plan| plan.changes.contains(&v1)) {

@@ -13,7 +13,7 @@ use vf::{HostDevices, Outage, carries_default_route, is_link_of, is_userspace_dr
 
 use super::types::{Function, Inventory, Kind, Pf};
 use crate::host::health::UnhealthyReason;
-use crate::host::placement::Placements;
+use crate::host::placement::{BySwitch, Placements};
 
 /// How long a function that has vanished stays in its resource, unhealthy.
 const REMEMBER_FOR: Duration = Duration::from_secs(600);
@@ -253,6 +253,13 @@ impl Observation<'_> {
         // A whole NIC that is not in use is down and has no address, so these reasons do not apply.
         if number.is_some() {
             reasons.extend(pf.unhealthy_reasons());
+        }
+        let awaits_switch = pf
+            .placement
+            .as_ref()
+            .is_some_and(|own| own.by_switch == BySwitch::Awaited);
+        if awaits_switch && pf.link.is_some() {
+            reasons.push(UnhealthyReason::NoSwitch(pf.name()));
         }
 
         // The host cannot read the GUID of an RDMA device that is in a pod.

@@ -13,7 +13,7 @@ use topology::{DeviceId, PciAddress, PciId, Vdpa};
 use vf::Outage;
 
 use crate::host::health::UnhealthyReason;
-use crate::host::placement::{BySwitch, Placement};
+use crate::host::placement::Placement;
 use crate::report::finding::listed;
 
 /// A physical function.
@@ -57,9 +57,6 @@ impl Pf {
                 pf: self.name(),
                 lost: listed(&placement.required_addresses),
             });
-        }
-        if placement.by_switch == BySwitch::Awaited {
-            reasons.push(UnhealthyReason::NoSwitch(self.name()));
         }
         reasons
     }
