@@ -16,7 +16,7 @@ fn range() -> Value {
 fn a_bad_key_is_refused_with_its_value_and_the_remedy() {
     let tor = |keys: Value| json!({"range": null, "tors": [merged(range(), &keys)]});
     let offsets = |keys: Value| json!({"range": null, "pf_subnet": {"ipv4": keys}});
-    let cases: [(Value, &[&str]); 24] = [
+    let cases: [(Value, &[&str]); 25] = [
         (json!({"range": null}), &["ipam.range is missing", "tors"]),
         (
             json!({"range": "10.40.0.0/33"}),
@@ -80,6 +80,10 @@ fn a_bad_key_is_refused_with_its_value_and_the_remedy() {
         (
             tor(json!({"gatway": "10.40.0.1"})),
             &["ipam.tors[0].gatway", "did you mean gateway?"],
+        ),
+        (
+            tor(json!({"switches": [" "]})),
+            &["ipam.tors[0].switches", "empty"],
         ),
         (
             tor(json!({"range": null})),

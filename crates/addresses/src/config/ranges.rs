@@ -350,6 +350,11 @@ fn tor((index, keys): (usize, TorKeys)) -> Result<Tor> {
     {
         pf_addresses = ranges.iter().map(|range| range.subnet.into()).collect();
     }
+    let switches = Vec::from_iter(keys.switches.iter().map(|name| name.trim().to_owned()));
+    ensure!(
+        !switches.contains(&String::new()),
+        "{path}.switches has an empty name: write the switch's name as `railyard fabric` shows it"
+    );
     let name = keys.name.unwrap_or(format!("tors[{index}]"));
     let rail = keys
         .rail
@@ -361,11 +366,7 @@ fn tor((index, keys): (usize, TorKeys)) -> Result<Tor> {
         ranges,
         pf_addresses,
         pfs: keys.pfs,
-        switches: keys
-            .switches
-            .iter()
-            .map(|name| name.trim().to_owned())
-            .collect(),
+        switches,
         nodes: keys.nodes,
         node_labels: keys.node_labels,
     })

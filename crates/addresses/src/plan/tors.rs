@@ -92,8 +92,8 @@ pub fn choose<'a>(tors: &'a [Tor], host: &ObservedNode) -> Result<Vec<&'a Tor>> 
         matching.retain(|tor| has_family(tor, is_ipv4));
         if matching.len() > 1 {
             bail!(
-                "more than one ToR matches {host}: {}. Narrow them in ipam.tors with pf_addresses, pfs, nodes or \
-                 node_labels",
+                "more than one ToR matches {host}: {}. Narrow them in ipam.tors with pf_addresses, pfs, switches, \
+                 nodes or node_labels",
                 names(matching)
             );
         }

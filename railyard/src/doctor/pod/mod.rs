@@ -49,8 +49,8 @@ impl FromStr for PodName {
         let parts = text
             .split_once('/')
             .filter(|(namespace, name)| is_name(namespace) && is_name(name));
-        let (namespace, name) =
-            parts.context("write the pod's namespace and name, such as default/worker-0")?;
+        let (namespace, name) = parts
+            .context("write the pod's namespace and name, such as default/worker-0, or job/NAME")?;
         Ok(Self {
             namespace: namespace.into(),
             name: name.into(),
