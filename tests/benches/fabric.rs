@@ -205,10 +205,12 @@ fn ports(number: usize, assignment: &Value) -> Value {
         let peers = assignment["peers"][&pf].as_array().into_iter().flatten();
         let endpoint = json!({
             "link": pf, "mac": format!("02:00:00:{rail:02x}:{rack:02x}:{slot:02x}"), "address": format!("{subnet}.{slot}"),
-            "gateway": format!("{subnet}.254"), "segment": format!("tor-{rack}-{rail} {subnet}.0/24"), "network": format!("rail{rail} IPv4"),
+            "gateway": format!("{subnet}.254"), "segment": format!("tor-{rack}-{rail} {subnet}.0/24"),
+            "network": format!("rail{rail} 10.{rail}.0.0/24"),
         });
         json!({
-            "pf": pf, "rail": format!("rail{rail}"), "switch": {"name": format!("leaf-{rack}-{rail}.dc1"), "port": format!("Ethernet1/{slot}")},
+            "pf": pf, "rail": format!("rail{rail}"),
+            "switch": {"name": format!("leaf-{rack}-{rail}.dc1"), "port": format!("Ethernet1/{slot}")},
             "hasCarrier": true, "hasDevices": true, "mtu": 9000, "endpoint": endpoint,
             "results": Value::from_iter(peers.map(|peer| (peer["id"].as_str().unwrap(), "ok"))),
         })

@@ -10,7 +10,9 @@ use crate::rig::{Guest, network_on_files};
 /// A Pod of the job `train`, and its UID.
 fn create_pod(deployment: &Deployment, name: &str, phase: &str, networks: Value) -> String {
     let namespace = &deployment.cluster.namespace;
-    let metadata = json!({"name": name, "namespace": namespace, "labels": {"batch.kubernetes.io/job-name": "train"}, "annotations": networks});
+    let labels = json!({"batch.kubernetes.io/job-name": "train"});
+    let metadata =
+        json!({"name": name, "namespace": namespace, "labels": labels, "annotations": networks});
     let spec = json!({"nodeName": NODE, "containers": [{"name": "a", "image": "a"}]});
     deployment.apply_object(
         &json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}),

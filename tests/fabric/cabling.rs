@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use support::fabric::Fabric;
+use support::operator::Run;
 use support::{sh, try_sh, wait_until};
 
 use crate::{events, label, messages};
@@ -12,7 +13,8 @@ use crate::{events, label, messages};
 #[test]
 fn each_port_is_shown_and_labelled_with_its_switch_and_a_cable_in_the_wrong_leaf_is_named() {
     let mut fabric = Fabric::cabled(2, 3);
-    let counter = "table netdev count { chain lldp { type filter hook ingress device swp1 priority 0; ether type 0x88cc counter; }; }";
+    let counter = "table netdev count {
+        chain lldp { type filter hook ingress device swp1 priority 0; ether type 0x88cc counter; }; }";
     fabric.switches.leaves[0]
         .netns
         .sh(&format!("nft '{counter}'"));
@@ -22,7 +24,13 @@ fn each_port_is_shown_and_labelled_with_its_switch_and_a_cable_in_the_wrong_leaf
         .deployment
         .as_administrator("fabric --node NODE-2,node-8")
         .exits(0, &[]);
-    let expected = "NODE     rail0         rail1\nnode-2   leaf-a swp2   leaf-b swp2\nnode-8   leaf-c swp8   leaf-d swp8\n\nFaults: 0. Warnings: 0.\n";
+    let expected = "\
+NODE     rail0         rail1
+node-2   leaf-a swp2   leaf-b swp2
+node-8   leaf-c swp8   leaf-d swp8
+
+Faults: 0. Warnings: 0.
+";
     assert_eq!(table, expected);
     fabric
         .deployment
@@ -82,6 +90,12 @@ fn each_port_is_shown_and_labelled_with_its_switch_and_a_cable_in_the_wrong_leaf
         "the agent has sent LLDP"
     );
     a_node_may_write_only_its_own_report(&fabric);
+
+    let mut removed = fabric.nodes.pop().unwrap();
+    removed.agent = None;
+    Run::from_command(&mut removed.railyard("uninstall")).exits(0, &[]);
+    fabric.wait_for(&[]);
+    assert_eq!(label("node-8", "railyard.cni/leaf-group"), json!(null));
 }
 
 fn a_node_may_write_only_its_own_report(fabric: &Fabric) {
@@ -92,10 +106,11 @@ fn a_node_may_write_only_its_own_report(fabric: &Fabric) {
     );
     let [own, other] = ["railyard-ports-node-1", "railyard-ports-node-2"];
     let patch = |name: &str, patch: serde_json::Value| {
-        let (body, file) = (
-            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": patch["labels"]}, "data": patch["data"], "immutable": patch["immutable"]}),
-            fabric.nodes[0].file("report.json"),
-        );
+        let body = json!({
+            "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": patch["labels"]},
+            "data": patch["data"], "immutable": patch["immutable"],
+        });
+        let file = fabric.nodes[0].file("report.json");
         std::fs::write(&file, body.to_string()).unwrap();
         try_sh(&format!(
             "{as_node} apply --server-side --force-conflicts --dry-run=server --validate=false -f {file:?}"

@@ -165,7 +165,8 @@ fn neither_a_flood_nor_a_second_fabric_with_the_same_rails_withholds_a_port() {
     // Each rack gets a NAD of its own, and the second rack's PFs only a ToR whose pods use a VLAN.
     let (tors, spine) = (fabric.switches.tors(), &fabric.switches.spine);
     fabric.set_ipam(&json!({"tors": tors[..2]}));
-    let mut other = json!({"cniVersion": "1.0.0", "type": "cni-sriov-rdma", "ipam": {"type": "ipam-whereabouts-rs", "tors": tors[2..]}});
+    let ipam = json!({"type": "ipam-whereabouts-rs", "tors": tors[2..]});
+    let mut other = json!({"cniVersion": "1.0.0", "type": "cni-sriov-rdma", "ipam": ipam});
     let apply = |fabric: &Fabric, config: &Value| {
         fabric.deployment.apply_nad(
             &json!({"metadata": {"name": "other"}, "spec": {"config": config.to_string()}}),

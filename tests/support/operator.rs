@@ -206,13 +206,20 @@ impl Deployment {
     pub fn add_agent_pod(&self, node: &str, address: &str) -> String {
         let (name, namespace) = (format!("agent-{node}"), &self.cluster.namespace);
         let container = json!({"name": "agent", "image": "a", "ports": [{"name": "metrics", "containerPort": 9478}]});
-        let spec = json!({"nodeName": node, "serviceAccountName": "railyard-agent", "containers": [container], "tolerations": [{"operator": "Exists"}]});
+        let spec = json!({
+            "nodeName": node, "serviceAccountName": "railyard-agent", "containers": [container],
+            "tolerations": [{"operator": "Exists"}],
+        });
         // The chart's DaemonSet would adopt a pod that has no controller.
         let uid = sh(&format!(
             "kubectl get node {node} --ignore-not-found -o jsonpath={{.metadata.uid}}"
         ));
-        let owner = (!uid.is_empty()).then(|| json!([{"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid, "controller": true}]));
-        let metadata = json!({"name": name, "namespace": namespace, "labels": {"app.kubernetes.io/name": "railyard"}, "ownerReferences": owner});
+        let owner = json!([{"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid, "controller": true}]);
+        let (owner, labels) = (
+            (!uid.is_empty()).then_some(owner),
+            json!({"app.kubernetes.io/name": "railyard"}),
+        );
+        let metadata = json!({"name": name, "namespace": namespace, "labels": labels, "ownerReferences": owner});
         self.apply_object(
             &json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}),
         );

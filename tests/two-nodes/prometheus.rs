@@ -20,7 +20,8 @@ impl Prometheus {
             sh_json(&format!("kubectl -n railyard get {kind} railyard -o json"))["spec"].take()
         };
         let config = json!({
-            "global": {"evaluation_interval": "5s"}, "rule_files": ["rules.json"], "scrape_configs": [scrape_config(&spec("podmonitor"))],
+            "global": {"evaluation_interval": "5s"}, "rule_files": ["rules.json"],
+            "scrape_configs": [scrape_config(&spec("podmonitor"))],
         });
         fs::write(
             files.path().join("rules.json"),
@@ -29,7 +30,8 @@ impl Prometheus {
         .unwrap();
         fs::write(files.path().join("config.json"), config.to_string()).unwrap();
         let server = Process::contained(&format!(
-            "cd {:?}; exec {:?} --config.file config.json --storage.tsdb.path data --web.listen-address 127.0.0.1:9090 --log.level warn",
+            "cd {:?}; exec {:?} --config.file config.json --storage.tsdb.path data \
+             --web.listen-address 127.0.0.1:9090 --log.level warn",
             files.path(),
             lab::server("bin/prometheus")
         ));
@@ -94,7 +96,9 @@ fn scrape_config(monitor: &Value) -> Value {
         json!({"source_labels": [pod_label(monitor["jobLabel"].as_str().unwrap())], "target_label": "job"}),
     ];
     let own = endpoint["relabelings"].as_array().unwrap().iter();
-    steps.extend(own.map(|step| json!({"action": step["action"], "source_labels": step["sourceLabels"], "target_label": step["targetLabel"]})));
+    steps.extend(own.map(|step| {
+        json!({"action": step["action"], "source_labels": step["sourceLabels"], "target_label": step["targetLabel"]})
+    }));
     let pods = sh_json("kubectl -n railyard get pods -o json");
     let targets = Vec::from_iter(pods["items"].as_array().unwrap().iter().map(target));
     json!({

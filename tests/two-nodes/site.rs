@@ -40,7 +40,8 @@ impl Site {
         let rail = |name| json!({"resourceName": name, "selectors": {"rails": [name]}});
         let devices = json!({"resourcePrefix": "railyard.cni", "resourceList": [rail("rail0"), rail("rail1")]});
         sh(&format!(
-            "helm install railyard {:?} -n railyard --create-namespace --set monitoring.enabled=true --set-json 'devicePlugin.config={devices}'",
+            "helm install railyard {:?} -n railyard --create-namespace --set monitoring.enabled=true \
+             --set-json 'devicePlugin.config={devices}'",
             lab::repository("deploy/chart")
         ));
         let mut site = Self {
@@ -119,7 +120,8 @@ impl Drop for Site {
     fn drop(&mut self) {
         if thread::panicking() {
             let report = "kubectl get pods,events -A -o wide
-                for pod in $(kubectl -n railyard get pods -o name | grep /railyard-); do kubectl -n railyard logs --tail 30 $pod; done";
+                for pod in $(kubectl -n railyard get pods -o name | grep /railyard-); do
+                kubectl -n railyard logs --tail 30 $pod; done";
             eprintln!("{}", sh(&format!("(set +e; {report}) 2>&1 || true")));
         }
     }

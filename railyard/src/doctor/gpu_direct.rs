@@ -10,7 +10,8 @@ use crate::host::inventory::Pf;
 use crate::report::finding::{Finding, Status, Topic, listed};
 
 const NVIDIA: &str = "0x10de";
-const TURN_ACS_OFF: &str = "turn ACS off on those PCIe switch ports, in the BIOS or with `setpci`, unless virtual machines need it";
+const TURN_ACS_OFF: &str = "turn ACS off on those PCIe switch ports, in the BIOS or with `setpci`, \
+    unless virtual machines need it";
 
 /// Nothing on a node without GPUs.
 pub fn check(sysfs: &Sysfs, rails: &[&Pf]) -> Result<Vec<Finding>> {

@@ -63,7 +63,10 @@ pub async fn check(inputs: &Inputs<'_>, networks: Review) -> Result<Vec<Finding>
     for nic in &selected {
         findings.extend(nics::check_vf_settings(node, nic)?);
     }
-    let is_rail = |nic: &&Nic| !inputs.pfs.is_empty() || !nic.vfs.is_empty() || nic.pf.has_rdma;
+    // Beside PFs with VFs, another RDMA NIC is likely the node's own, which needs other settings.
+    let has_vfs = selected.iter().any(|nic| !nic.vfs.is_empty());
+    let is_rail =
+        |nic: &&Nic| !inputs.pfs.is_empty() || !nic.vfs.is_empty() || (!has_vfs && nic.pf.has_rdma);
     let rails = Vec::from_iter(selected.iter().filter(is_rail).map(|nic| nic.pf));
     findings.extend(lossless::check(&node.host.netlink, &rails));
     findings.extend(gpu_direct::check(&node.sysfs, &rails)?);

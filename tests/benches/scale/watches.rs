@@ -56,7 +56,7 @@ pub fn hold(kubeconfig: &Path) -> ExitCode {
     ExitCode::SUCCESS
 }
 
-/// What every agent watches: its index, its Node and the NADs.
+/// What every agent watches: its index, its port report, its Node and the NADs.
 async fn open_all(client: &Client) -> Vec<http::Response<Body>> {
     let namespace = client.default_namespace();
     let nodes = Vec::from_iter((0..NODES).map(|number| format!("node-{number}")));
@@ -66,10 +66,15 @@ async fn open_all(client: &Client) -> Vec<http::Response<Body>> {
             sandbox::hex_digest(&[node])
         )
     };
+    let report = |node: &String| format!("metadata.name=railyard-ports-{node}");
     let kinds: [(String, Vec<String>); 3] = [
         (
             format!("/api/v1/namespaces/{namespace}/configmaps"),
-            nodes.iter().map(index).collect(),
+            nodes
+                .iter()
+                .map(index)
+                .chain(nodes.iter().map(report))
+                .collect(),
         ),
         (
             "/api/v1/nodes".into(),

@@ -158,6 +158,19 @@ fn the_vfs_of_a_pf_that_has_lost_its_address_are_unhealthy_for_the_agent_and_the
 }
 
 #[test]
+fn a_running_agent_forgets_a_pfs_lost_address_once_its_file_of_tors_is_deleted() {
+    let (world, tree) = example_node();
+    let agent = start_agent(&world, &tree);
+    assert_eq!(healthy(&agent), [Some(4.0); 2]);
+    sh("ip address flush dev ens2");
+    assert_eq!(healthy(&agent), [Some(4.0), Some(0.0)]);
+    wait_until("the PF has no ToR", || {
+        _ = fs::remove_file(tree.data_dir().join("resources/tors.json"));
+        healthy(&agent) == [Some(4.0), None]
+    });
+}
+
+#[test]
 fn pods_get_the_new_racks_subnet_as_soon_as_the_agent_sees_the_nodes_label_change() {
     let (world, pod) = (World::create(), Pod::create());
     let tor = |rack: u8| json!({"range": format!("10.{rack}.0.0/24"), "node_labels": {"rack": rack.to_string()}});

@@ -101,7 +101,8 @@ impl Switches {
                 spine.name()
             ));
             spine.sh(&format!(
-                "ip link set {name} up; ip address add 172.16.{number}.2/24 dev {name}; ip route add {subnet}.0/24 via 172.16.{number}.1"
+                "ip link set {name} up; ip address add 172.16.{number}.2/24 dev {name}
+                 ip route add {subnet}.0/24 via 172.16.{number}.1"
             ));
             let mut leaf = Leaf {
                 name: name.clone(),

@@ -255,12 +255,13 @@ impl Task<Agent> for NodeLabels {
         });
         agent.shared.own_node.send_replace(own_node.map(Arc::new));
         let nads = agent.read_nads().await?;
-        let earlier = agent
-            .shared
-            .tors
-            .borrow()
-            .clone()
-            .unwrap_or_else(|| tors::last_found(data_dir));
+        // The file says which ToRs are remembered, since an operator may delete it. It lacks some of their fields.
+        let mut earlier = tors::last_found(data_dir);
+        for (pf, placement) in agent.shared.tors.borrow().iter().flatten() {
+            earlier
+                .entry(*pf)
+                .and_modify(|stored| stored.clone_from(placement));
+        }
         let tors = tors::find(
             &self.inventory,
             &agent.node_name,
