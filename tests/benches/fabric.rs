@@ -185,7 +185,7 @@ fn false_alarms(fabric: &mut Fabric, minutes: u64) -> Figure {
         watch(fabric, random.u64(..=10));
     }
     println!(
-        "{restarts} restarts in {minutes} minutes; {warnings} of {looks} looks had a warning, as of an agent that was down.\n"
+        "{restarts} restarts in {minutes} minutes; {warnings} of {looks} looks had a warning.\n"
     );
     let events: u32 = sh("kubectl get events -n default -o name | wc -l")
         .parse()

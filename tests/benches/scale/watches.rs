@@ -56,7 +56,8 @@ pub fn hold(kubeconfig: &Path) -> ExitCode {
     ExitCode::SUCCESS
 }
 
-/// What every agent watches: its index, its port report, its Node and the NADs.
+/// What every agent watches: its index, its Node and the NADs. Its port report is left out, since
+/// 20,000 connections would pass the lab's limit of open files.
 async fn open_all(client: &Client) -> Vec<http::Response<Body>> {
     let namespace = client.default_namespace();
     let nodes = Vec::from_iter((0..NODES).map(|number| format!("node-{number}")));
@@ -66,15 +67,10 @@ async fn open_all(client: &Client) -> Vec<http::Response<Body>> {
             sandbox::hex_digest(&[node])
         )
     };
-    let report = |node: &String| format!("metadata.name=railyard-ports-{node}");
     let kinds: [(String, Vec<String>); 3] = [
         (
             format!("/api/v1/namespaces/{namespace}/configmaps"),
-            nodes
-                .iter()
-                .map(index)
-                .chain(nodes.iter().map(report))
-                .collect(),
+            nodes.iter().map(index).collect(),
         ),
         (
             "/api/v1/nodes".into(),
