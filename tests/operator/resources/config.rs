@@ -60,6 +60,10 @@ fn a_bad_config_is_named_and_the_last_good_one_is_served_even_after_a_restart() 
         agent = tree.start_agent(&deployment, QUICK);
     }
 
+    // Only an agent that serves a resource removes its socket.
+    wait_until("the restarted agent serves", || {
+        healthy(&agent, "intel.com/rail") == Some(4.0)
+    });
     tree.configure("{}");
     wait_until("the old resource is gone", || {
         healthy(&agent, "railyard.cni/ens2") == Some(4.0) && sockets() == 2
