@@ -7,6 +7,7 @@
     reason = "a benchmark prints its figures, and panics on a fault"
 )]
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::process::ExitCode;
 use std::thread::sleep;
@@ -161,7 +162,8 @@ fn false_alarms(fabric: &mut Fabric, minutes: u64) -> Figure {
         Instant::now() + Duration::from_mins(minutes),
         fastrand::Rng::with_seed(19),
     );
-    let (mut alarms, mut warnings, mut looks, mut restarts) = (0, 0, 0, 0);
+    let (mut alarms, mut looks, mut restarts) = (0, 0, 0);
+    let mut states: BTreeMap<String, u32> = BTreeMap::new();
     let mut watch = |fabric: &Fabric, seconds| {
         let end = Instant::now() + Duration::from_secs(seconds);
         while Instant::now() < end {
@@ -172,7 +174,12 @@ fn false_alarms(fabric: &mut Fabric, minutes: u64) -> Figure {
                 println!("A false alarm: {:?}", troubles(&report));
                 alarms += 1;
             }
-            (looks, warnings) = (looks + 1, warnings + u32::from(report["warnings"] != 0));
+            looks += 1;
+            for port in report["ports"].as_array().unwrap() {
+                *states
+                    .entry(port["state"].as_str().unwrap().into())
+                    .or_default() += 1;
+            }
             sleep(Duration::from_secs(1));
         }
     };
@@ -185,7 +192,7 @@ fn false_alarms(fabric: &mut Fabric, minutes: u64) -> Figure {
         watch(fabric, random.u64(..=10));
     }
     println!(
-        "{restarts} restarts in {minutes} minutes; {warnings} of {looks} looks had a warning.\n"
+        "{restarts} restarts in {minutes} minutes. The ports' states in {looks} looks: {states:?}\n"
     );
     let events: u32 = sh("kubectl get events -n default -o name | wc -l")
         .parse()
