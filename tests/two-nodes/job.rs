@@ -79,9 +79,10 @@ impl Job {
         )
     }
 
+    /// What the script prints on both streams, without kubectl's own warnings.
     pub fn exec(&self, rank: usize, script: &str) -> String {
         sh(&format!(
-            "timeout 400 kubectl exec {} -- sh -ec '{script}' 2>&1",
+            "timeout 400 kubectl exec {} -- sh -ec 'exec 2>&1; {script}'",
             self.pods[rank]
         ))
     }
@@ -106,7 +107,7 @@ impl Job {
         Vec::from_iter(
             self.exec(rank, script)
                 .lines()
-                .map(|line| line.parse().unwrap()),
+                .map(|line| line.parse().expect(line)),
         )
         .try_into()
         .unwrap()
