@@ -15,6 +15,7 @@ use crate::doctor::memlock;
 use crate::doctor::pod::counters::error_counters;
 use crate::host::attachments::{self, NodeAttachment};
 use crate::host::node;
+use crate::host::placement::Placements;
 use crate::host::pod_namespace::PodNamespace;
 use crate::host::rails::{addresses_of, function_of};
 use crate::resources::tors;
@@ -64,9 +65,10 @@ pub fn observe(options: &node::Options, uids: &[String]) -> Result<Vec<ObservedP
             sandboxes.insert(uid, (PodNamespace::enter(&node, namespace)?, attachments));
         }
     }
+    let tors = tors::last_found(&options.data_dir);
     let look = || -> Result<Vec<ObservedPod>> {
         let observe_one = |uid| match sandboxes.get(uid) {
-            Some((inside, attachments)) => observe_pod(options, &node, inside, attachments),
+            Some((inside, attachments)) => observe_pod(&tors, &node, inside, attachments),
             None => Ok(ObservedPod::default()),
         };
         uids.iter().map(observe_one).collect()
@@ -90,12 +92,11 @@ pub fn observe(options: &node::Options, uids: &[String]) -> Result<Vec<ObservedP
 }
 
 fn observe_pod(
-    options: &node::Options,
+    tors: &Placements,
     node: &HostDevices,
     inside: &PodNamespace,
     attachments: &[NodeAttachment],
 ) -> Result<ObservedPod> {
-    let tors = tors::last_found(&options.data_dir);
     let mut interfaces = BTreeMap::new();
     for attachment in attachments {
         let Some(link) = inside
