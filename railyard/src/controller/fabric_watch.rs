@@ -12,7 +12,7 @@ use kube::runtime::watcher::Config;
 use super::context::Controller;
 use crate::cluster::runner::Task;
 use crate::cluster::watch::WatchCache;
-use crate::fabric::diagnosis::{Diagnosis, diagnose};
+use crate::fabric::diagnosis::{Diagnosis, WITHHELD, diagnose};
 use crate::fabric::report::{self, Assignment, NodePort, NodeReport, Reports};
 use crate::fabric::state::State;
 use crate::fabric::{peers, withholding};
@@ -122,7 +122,7 @@ impl FabricWatch {
         for diagnosis in &due {
             let is_withheld = withheld.contains(&diagnosis.port.id);
             let (reason, outcome) = if is_withheld {
-                ("RailWithheld", "; its devices are withheld from new pods")
+                ("RailWithheld", WITHHELD)
             } else {
                 ("RailFault", "")
             };

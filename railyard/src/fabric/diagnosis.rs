@@ -15,6 +15,8 @@ use crate::report::majority;
 
 /// How many other nodes must confirm a port's failure. With one, nothing would tell which end is at fault.
 const WITNESSES: usize = 2;
+/// What a finding or an event adds to the message of a port that is withheld.
+pub const WITHHELD: &str = "; its devices are withheld from new pods";
 
 pub struct Diagnosis<'p, 'a> {
     pub port: &'p NodePort<'a>,
@@ -35,11 +37,7 @@ impl Diagnosis<'_, '_> {
 
     /// None if the port is fine.
     pub fn finding(&self, subject: &str) -> Option<Finding> {
-        let withheld = if self.is_withheld() {
-            "; its devices are withheld from new pods"
-        } else {
-            ""
-        };
+        let withheld = if self.is_withheld() { WITHHELD } else { "" };
         let (status, message) = (self.state.status(), format!("{}{withheld}", self.message));
         let topic = Topic::new(subject, self.state.name());
         (status != Status::Ok).then(|| topic.finding(status, message, self.state.remedy()))
