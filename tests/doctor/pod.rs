@@ -7,7 +7,7 @@ use kube::api::{DeleteParams, PostParams};
 use serde_json::json;
 use support::host::{PfAddresses, Vf};
 use support::operator::{NODE, PLUGIN_KUBECONFIG, Run, railyard};
-use support::{Cluster, Findings, Netns, Process, sh, wait_until};
+use support::{Afterwards, Cluster, Findings, Netns, Process, sh, wait_until};
 
 use crate::rig::{Guest, in_agents_container, network, network_on_files};
 
@@ -63,7 +63,7 @@ fn a_healthy_pod_on_two_rails_is_described_from_the_agents_container() {
             ],
         );
         has("gateway", &[".1 answers"]);
-        has("counters", &["3 error counters are zero"]);
+        has("counters", &["2 error counters are zero"]);
         findings.has(
             &format!("note {ifname} gateway"),
             &["fd40:4:", "ipam.gateway"],
@@ -76,6 +76,23 @@ fn a_healthy_pod_on_two_rails_is_described_from_the_agents_container() {
     );
     Run::from_command(&mut railyard(&format!("doctor {name}")))
         .exits(0, &["STATUS", "-> ", "Faults: 0. Warnings: 0."]);
+}
+
+#[test]
+fn a_packet_that_was_sent_without_carrier_is_no_warning() {
+    let (_pfs, mut guest) = (PfAddresses::add(), Guest::create());
+    guest.attach(&network_on_files(), "net1", &Vf::new(0, 0));
+    let (inside, down) = (&guest.pod.netns, Afterwards("ip link set rail0 up"));
+    sh("ip link set rail0 down");
+    wait_until("a packet is dropped", || {
+        _ = inside.try_sh("ping -b -c 1 -W 0.1 -I net1 255.255.255.255");
+        inside.sh("ip -json -statistics link show net1 | jq '.[0].stats64.tx.dropped'") != "0"
+    });
+    drop(down);
+    wait_until("the link has carrier", || {
+        inside.sh("ip link show net1").contains("LOWER_UP")
+    });
+    guest.doctor().has("ok net1 counters", &[]);
 }
 
 #[test]

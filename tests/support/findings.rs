@@ -59,8 +59,6 @@ impl Findings {
             .map(|(own, _)| own.as_str())
             .filter(is_trouble)
             .collect();
-        // A VF's counters outlive its pods, and one packet sent before carrier is a drop.
-        found.retain(|own| !own.ends_with(" counters") || headings.contains(own));
         let mut expected = headings.to_vec();
         found.sort_unstable();
         expected.sort_unstable();

@@ -19,7 +19,9 @@ const RDMA_TROUBLE: [&str; 7] = [
     "timeout",
 ];
 /// Not `rx_dropped`, which also counts each frame of a protocol that the pod does not speak, such as LLDP.
-const LINK_TROUBLE: [&str; 3] = ["rx_errors", "tx_errors", "tx_dropped"];
+const LINK_TROUBLE: [&str; 3] = ["rx_errors", "tx_errors", UNSENT];
+/// The kernel also counts here what it sends while a link comes up or goes down, so only growth is a sign of trouble.
+const UNSENT: &str = "tx_dropped";
 
 pub fn error_counters(inside: &PodNamespace, link: &Link) -> Result<Counters> {
     let mut counters = inside.sysfs.link_counters(&link.name)?;
@@ -37,6 +39,7 @@ pub fn error_counters(inside: &PodNamespace, link: &Link) -> Result<Counters> {
 
 pub(super) fn check(interface: &PodInterface) -> Result<Finding> {
     let mut counters = error_counters(interface.inside, &interface.link)?;
+    counters.remove(UNSENT);
     let topic = interface.topic("counters");
     let read = counters.len();
     counters.retain(|_, count| *count > 0);
