@@ -69,6 +69,14 @@ pub fn read<T: Record>(path: &Path) -> Result<Found<T>> {
         .map_or_else(|error| Found::Damaged(error.to_string()), Found::Whole))
 }
 
+/// The record at `path`, or none for any reason. Only for a record whose loss does no harm.
+pub fn read_if_whole<T: Record>(path: &Path) -> Option<T> {
+    match read(path) {
+        Ok(Found::Whole(record)) => Some(record),
+        _ => None,
+    }
+}
+
 /// The record as its file holds it.
 pub fn encode<T: Record>(record: &T) -> Result<Vec<u8>> {
     Ok(serde_json::to_vec(&Versioned {

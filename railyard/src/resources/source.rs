@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use sandbox::record::{self, Found, Record};
+use sandbox::record::{self, Record};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -50,9 +50,7 @@ impl ConfigSource {
 
     pub fn last_good(data_dir: &Path) -> Option<(DeviceConfig, String)> {
         let copy = data_dir.join(COPY);
-        let Ok(Found::Whole(LastGood { text })) = record::read(&copy) else {
-            return None;
-        };
+        let LastGood { text } = record::read_if_whole(&copy)?;
         Some((DeviceConfig::parse(&text, &copy).ok()?, text))
     }
 

@@ -10,7 +10,7 @@ use addresses::plan::{ObservedNode, ObservedPf, Pool};
 use anyhow::Result;
 use ipnetwork::IpNetwork;
 use model::Route;
-use sandbox::record::{self, Found, Record};
+use sandbox::record::{self, Record};
 use serde::{Deserialize, Serialize};
 
 use super::config::Name;
@@ -45,10 +45,7 @@ fn file(data_dir: &Path) -> PathBuf {
 
 /// What the agent last found; nothing if the file cannot be read.
 pub fn last_found(data_dir: &Path) -> Placements {
-    match record::read(&file(data_dir)) {
-        Ok(Found::Whole(LastFound { pfs })) => pfs,
-        _ => Placements::new(),
-    }
+    record::read_if_whole(&file(data_dir)).map_or_else(Placements::new, |LastFound { pfs }| pfs)
 }
 
 /// Writes nothing if the file already holds the same.

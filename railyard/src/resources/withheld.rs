@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use sandbox::record::{self, Found, Record};
+use sandbox::record::{self, Record};
 use serde::{Deserialize, Serialize};
 use topology::{DeviceId, PciAddress};
 
@@ -30,10 +30,7 @@ fn file(data_dir: &Path) -> PathBuf {
 impl Withheld {
     /// Nothing if the file cannot be read.
     pub fn read(data_dir: &Path) -> Self {
-        match record::read(&file(data_dir)) {
-            Ok(Found::Whole(withheld)) => withheld,
-            _ => Self::default(),
-        }
+        record::read_if_whole(&file(data_dir)).unwrap_or_default()
     }
 
     /// On a full disk nothing is withheld, since a PF that has healed could not be taken out of the file.

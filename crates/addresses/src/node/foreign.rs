@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use model::ErrorKind;
-use sandbox::record::{self, Found, Record};
+use sandbox::record::{self, Record};
 use serde::{Deserialize, Serialize};
 
 use crate::plan::Pool;
@@ -38,10 +38,7 @@ fn file_in(data_dir: &Path) -> PathBuf {
 impl ForeignRanges {
     /// The ranges that were last saved under `data_dir`.
     pub fn read(data_dir: &Path) -> Self {
-        match record::read(&file_in(data_dir)) {
-            Ok(Found::Whole(ranges)) => ranges,
-            _ => Self::default(),
-        }
+        record::read_if_whole(&file_in(data_dir)).unwrap_or_default()
     }
 
     /// Adds the addresses that a NAD's pool has for pods, in an address space.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use netlink::{Link, LldpFrame};
-use sandbox::record::{self, Found, Record};
+use sandbox::record::{self, Record};
 use serde::{Deserialize, Serialize};
 
 /// A forged frame must not count for the 18 hours that it may ask for.
@@ -63,18 +63,11 @@ fn file_in(data_dir: &Path) -> PathBuf {
 impl Switches {
     /// What was last saved under `data_dir`. All that an earlier boot heard has expired.
     pub fn read(data_dir: &Path) -> Result<Self> {
-        let mut switches = match record::read(&file_in(data_dir)) {
-            Ok(Found::Whole(switches)) => switches,
-            _ => Self::default(),
-        };
+        let mut switches: Self = record::read_if_whole(&file_in(data_dir)).unwrap_or_default();
         let boot_id = sandbox::boot_id()?;
         if switches.boot_id != boot_id {
             switches.boot_id = boot_id;
-            let all = switches
-                .links
-                .values_mut()
-                .flat_map(|heard| &mut heard.neighbours);
-            all.for_each(|neighbour| neighbour.expires = 0);
+            switches.neighbours().for_each(|old| old.expires = 0);
         }
         Ok(switches)
     }
@@ -123,6 +116,18 @@ impl Switches {
         Some(&self.links.get(link)?.neighbours.first()?.switch)
     }
 
+    /// For an agent that starts. Nobody has listened meanwhile, so a switch's silence counts from `now`.
+    pub fn resume(&mut self, now: Duration) {
+        for neighbour in self.neighbours() {
+            neighbour.expires = neighbour.expires.max(now.as_secs());
+        }
+    }
+
+    fn neighbours(&mut self) -> impl Iterator<Item = &mut Neighbour> {
+        let links = self.links.values_mut();
+        links.flat_map(|heard| &mut heard.neighbours)
+    }
+
     /// Takes in the frames that a link has received since the last call.
     pub fn update(&mut self, link: &Link, mut frames: &[LldpFrame], now: Duration) {
         let seconds = now.as_secs();
@@ -132,7 +137,7 @@ impl Switches {
             heard
                 .neighbours
                 .iter_mut()
-                .for_each(|old| old.expires = old.expires.min(seconds));
+                .for_each(|old| old.expires = seconds);
             // The earlier frames may have come through another cable.
             frames = &frames[frames.len().saturating_sub(1)..];
         }
@@ -233,6 +238,20 @@ mod tests {
         assert_eq!(switches.on_link(&link(3), &[], at(110)), ["leaf-b"]);
         switches.update(&link(3), &[], at(230 + 600));
         assert_eq!(switches.last_heard("rail0"), None);
+    }
+
+    #[test]
+    fn after_a_long_time_without_carrier_or_agent_the_last_switch_is_kept_for_show_only() {
+        let (mut replugged, mut resumed) = (on_leaf_a(), on_leaf_a());
+        replugged.update(&link(2), &[], at(110));
+        resumed.resume(at(9000));
+        for (mut switches, link) in [(replugged, link(3)), (resumed, link(1))] {
+            switches.update(&link, &[], at(9000));
+            assert_eq!(switches.last_heard("rail0").unwrap().name, "leaf-a");
+            assert!(switches.on_link(&link, &[], at(9000)).is_empty());
+            switches.update(&link, &[], at(9600));
+            assert_eq!(switches.last_heard("rail0"), None);
+        }
     }
 
     #[test]

@@ -33,7 +33,8 @@ pub struct LldpListener {
 impl LldpListener {
     /// The other tasks start from what the last agent heard, so that a restart changes no label.
     pub fn new(agent: &Agent) -> Self {
-        let switches = Switches::read(&agent.node.data_dir).unwrap_or_default();
+        let mut switches = Switches::read(&agent.node.data_dir).unwrap_or_default();
+        switches.resume(sandbox::uptime().unwrap_or_default());
         agent.shared.switches.send_replace(Arc::new(switches));
         Self {
             sockets: BTreeMap::new(),
