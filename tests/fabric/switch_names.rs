@@ -172,3 +172,25 @@ fn the_switch_chooses_the_range_only_while_it_is_heard_and_its_name_stays_text()
         },
     );
 }
+
+#[test]
+fn the_nads_of_two_rails_may_give_their_tors_the_same_names() {
+    let (mut fabric, config) = cabled_without_addresses();
+    sh("kubectl delete network-attachment-definitions --all --all-namespaces");
+    for rail in 0..2 {
+        let (mut own, name) = (config.clone(), format!("rail{rail}"));
+        let tors = own["ipam"]["tors"].as_array_mut().unwrap();
+        tors.retain(|tor| tor["rail"] == name);
+        for (rack, tor) in tors.iter_mut().enumerate() {
+            tor["name"] = json!(format!("rack-{rack}"));
+        }
+        own["name"] = json!(name);
+        let nad = json!({"metadata": {"name": name}, "spec": {"config": own.to_string()}});
+        fabric.deployment.apply_nad(&nad);
+    }
+    fabric.start_agents("");
+    fabric.wait_for(&[]);
+    fabric
+        .with_exec("fabric test")
+        .exits(0, &["48 of 48 pairs"]);
+}

@@ -131,11 +131,13 @@ impl<'a> RailFacts<'a> {
         let (address, segment) = match (own, tor) {
             (Some(own), Some(tor)) => (own.ip(), format!("{tor} {}", subnet_of(*own))),
             (Some(own), None) => (own.ip(), subnet_of(*own).to_string()),
-            // A port that carries only the pods' VLAN would drop the probes, which have no tag.
-            (None, Some(tor)) if placement.is_some_and(|placement| !placement.has_vlan) => {
-                (link_local(link.mac()?), tor.clone())
+            (None, tor) => {
+                // A port that carries only the pods' VLAN would drop the probes, which have no tag.
+                let untagged = placement.filter(|placement| !placement.has_vlan)?;
+                // The NADs of two rails may give their ToRs the same name.
+                let segment = format!("{} {}", tor?, untagged.nad);
+                (link_local(link.mac()?), segment)
             }
-            (None, _) => return None,
         };
         // A PF that is its own pods' router has a way out that no config names.
         let routed = own

@@ -1,9 +1,7 @@
 //! Comparing things that should be alike, such as a node's rails or a job's pods.
 
-use std::collections::BTreeMap;
-
 use crate::report::finding::{Finding, Status, Topic, some_of};
-use crate::report::majority;
+use crate::report::{group_by, majority};
 
 /// One thing's value.
 pub struct Sibling {
@@ -30,57 +28,49 @@ pub struct Comparison<'a> {
 
 impl Comparison<'_> {
     /// One finding for each odd sibling; or one for all, if they agree or if no value is the usual one.
+    ///
+    /// Where the usual value is wrong, one finding names those that have it, and a sibling that is right gets none.
     pub fn of(&self, siblings: &[Sibling]) -> Vec<Finding> {
+        let Some((usual, count)) = majority(siblings.iter().map(|sibling| &sibling.value)) else {
+            return Vec::from_iter((!siblings.is_empty()).then(|| self.of_tie(siblings)));
+        };
         let (whole, kind) = (Topic::new(self.whole, self.check), self.kind);
-        match majority(siblings.iter().map(|sibling| &sibling.value)) {
-            _ if siblings.is_empty() => Vec::new(),
-            Some((usual, count)) if count == siblings.len() => {
-                let message = match count {
-                    1 => format!("{} has {usual}", siblings[0].description),
-                    _ => format!("all {count} {kind} have {usual}"),
-                };
-                vec![if siblings[0].is_wrong {
-                    whole.finding(self.status, message, self.remedy)
-                } else {
-                    whole.ok(message)
-                }]
+        let (alike, mut odd): (Vec<_>, Vec<_>) =
+            siblings.iter().partition(|sibling| sibling.value == *usual);
+        let of_alike = match siblings {
+            [only] => format!("{} has {usual}", only.description),
+            _ if odd.is_empty() => format!("all {count} {kind} have {usual}"),
+            _ => {
+                let subjects = some_of(alike.iter().map(|sibling| &sibling.subject));
+                let all = siblings.len();
+                format!("{count} of {all} {kind} have {usual}: {subjects}")
             }
-            Some((usual, count)) => {
-                let odd = siblings.iter().filter(|sibling| sibling.value != *usual);
-                Vec::from_iter(odd.map(
-                    |Sibling {
-                         subject,
-                         description,
-                         value,
-                         ..
-                     }| {
-                        let message = format!(
-                            "{description} has {value}, but {count} other {kind} have {usual}"
-                        );
-                        Topic::new(subject, self.check).finding(self.status, message, self.remedy)
-                    },
-                ))
-            }
-            None => {
-                let mut by_value = BTreeMap::<&str, Vec<&str>>::new();
-                for sibling in siblings {
-                    by_value
-                        .entry(&sibling.value)
-                        .or_default()
-                        .push(&sibling.description);
-                }
-                let groups = Vec::from_iter(
-                    by_value
-                        .iter()
-                        .map(|(value, all)| format!("{value} on {}", some_of(all))),
-                );
-                vec![whole.finding(
-                    self.status,
-                    format!("the {kind} differ: {}", groups.join("; ")),
-                    self.remedy,
-                )]
-            }
+        };
+        let mut findings = Vec::new();
+        if alike[0].is_wrong {
+            findings.push(whole.finding(self.status, of_alike, self.remedy));
+            odd.retain(|sibling| sibling.is_wrong);
+        } else if odd.is_empty() {
+            findings.push(whole.ok(of_alike));
         }
+        for sibling in odd {
+            let (own, value) = (&sibling.description, &sibling.value);
+            let message = format!("{own} has {value}, but {count} other {kind} have {usual}");
+            let topic = Topic::new(&sibling.subject, self.check);
+            findings.push(topic.finding(self.status, message, self.remedy));
+        }
+        findings
+    }
+
+    fn of_tie(&self, siblings: &[Sibling]) -> Finding {
+        let describe = |(value, alike): (_, Vec<&Sibling>)| {
+            let descriptions = alike.iter().map(|sibling| &sibling.description);
+            format!("{value} on {}", some_of(descriptions))
+        };
+        let by_value = group_by(siblings, |sibling| Some(&sibling.value));
+        let groups = Vec::from_iter(by_value.into_iter().map(describe)).join("; ");
+        let message = format!("the {} differ: {groups}", self.kind);
+        Topic::new(self.whole, self.check).finding(self.status, message, self.remedy)
     }
 }
 
@@ -93,7 +83,7 @@ mod tests {
             subject: number.to_string(),
             description: format!("port {number}"),
             value: value.into(),
-            is_wrong: value == 'x',
+            is_wrong: matches!(value, 'x' | 'y'),
         };
         let comparison = Comparison {
             whole: "node",
@@ -125,6 +115,17 @@ mod tests {
         assert_eq!(
             compare("ab"),
             ["warning node: the ports differ: a on port 0; b on port 1"]
+        );
+    }
+
+    #[test]
+    fn where_most_are_wrong_they_are_named_and_the_right_one_is_not() {
+        assert_eq!(
+            compare("xaxy"),
+            [
+                "warning node: 2 of 4 ports have x: 0, 2",
+                "warning 3: port 3 has y, but 2 other ports have x"
+            ]
         );
     }
 }

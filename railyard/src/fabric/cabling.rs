@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::report::{NodePort, group_by};
+use super::report::NodePort;
+use crate::report::group_by;
 
 /// A group is doubted only beside one that is this many times as large, or if it is a single node.
 const MAJORITY: usize = 4;
@@ -86,11 +87,10 @@ fn groups<'p, 'a>(ports: &'p [NodePort<'a>]) -> Vec<Group<'p, 'a>> {
                 port.port.switch.as_ref()?.name.as_str(),
             ))
         };
-        let segment_of = |port: &&NodePort<'a>| Some(port.port.endpoint.as_ref()?.segment.as_str());
         let switches: BTreeMap<_, _> = node.iter().filter_map(switch_of).collect();
         let group = groups.entry(switches.clone()).or_insert_with(|| Group {
             switches,
-            segments: node.iter().filter_map(segment_of).collect(),
+            segments: node.iter().filter_map(|port| port.segment()).collect(),
             nodes: Vec::new(),
         });
         group.nodes.push(node);

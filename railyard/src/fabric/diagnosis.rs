@@ -8,10 +8,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use addresses::node::SwitchPort;
 
 use super::cabling::{self, OddLeaf};
-use super::report::{NodePort, Outcome, group_by};
+use super::report::{NodePort, Outcome};
 use super::state::State;
 use crate::report::finding::{Finding, Status, Topic, listed};
-use crate::report::majority;
+use crate::report::{group_by, majority};
 
 /// How many other nodes must confirm a port's failure. With one, nothing would tell which end is at fault.
 const WITNESSES: usize = 2;
@@ -181,9 +181,15 @@ impl<'p, 'a> Fabric<'p, 'a> {
         BTreeSet::from_iter(witnesses.map(NodePort::node)).len()
     }
 
-    fn is_working(&self, port: &'p NodePort<'a>) -> bool {
+    /// The peers with which both ends report success. One end's result may be that of a node that has died since.
+    fn working_peers(&self, port: &'p NodePort<'a>) -> impl Iterator<Item = &'p NodePort<'a>> {
         self.peers(port)
-            .any(|(_, own, theirs)| own == Outcome::Ok && theirs == Outcome::Ok)
+            .filter(|(_, own, theirs)| *own == Outcome::Ok && *theirs == Outcome::Ok)
+            .map(|(peer, ..)| peer)
+    }
+
+    fn is_working(&self, port: &'p NodePort<'a>) -> bool {
+        self.working_peers(port).next().is_some()
     }
 
     fn is_silent(&self, port: &'p NodePort<'a>) -> bool {
@@ -276,10 +282,7 @@ impl<'p, 'a> Fabric<'p, 'a> {
         let mut failures = Vec::new();
         for port in ports.iter().filter(|port| port.port.reaches_a_peer()) {
             let is_elsewhere = |peer: &NodePort| peer.leaf() != port.leaf();
-            if self
-                .peers(port)
-                .any(|(peer, own, _)| is_elsewhere(peer) && own == Outcome::Ok)
-            {
+            if self.working_peers(port).any(is_elsewhere) {
                 return None;
             }
             failures.extend(

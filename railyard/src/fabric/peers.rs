@@ -6,7 +6,8 @@
 
 use std::collections::BTreeMap;
 
-use super::report::{Assignment, NodePort, group_by};
+use super::report::{Assignment, NodePort};
+use crate::report::group_by;
 
 /// The peers of each node's ports. A node without any is missing.
 pub fn assign<'a>(ports: &[NodePort<'a>]) -> BTreeMap<&'a str, Assignment> {

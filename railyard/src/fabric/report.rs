@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::cluster::pages;
+use crate::report::{group_by, majority};
 
 /// Marks the ConfigMaps that are reports.
 pub const LABEL: &str = "railyard.cni/ports";
@@ -253,6 +254,7 @@ pub struct NodePort<'a> {
     pub id: String,
     pub report: &'a NodeReport,
     pub port: &'a Port,
+    network: Option<&'a str>,
 }
 
 impl<'a> NodePort<'a> {
@@ -262,9 +264,22 @@ impl<'a> NodePort<'a> {
                 id: port_id(&report.node, &port.pf),
                 report,
                 port,
+                network: port.endpoint.as_ref().map(|own| own.network.as_str()),
             })
         };
-        reports.into_iter().flat_map(of_node).collect()
+        let mut ports = Vec::from_iter(reports.into_iter().flat_map(of_node));
+        // An agent may know its network only by its PF's name, which another kind of server gives to another rail.
+        let place = |port: &Self| port.leaf().zip(port.segment());
+        let usual_network = |(place, own): (_, Vec<&Self>)| {
+            let (network, _) = majority(own.iter().map(|port| port.network))?;
+            Some((Some(place), network))
+        };
+        let by_place = group_by(&ports, place).into_iter();
+        let usual = BTreeMap::from_iter(by_place.filter_map(usual_network));
+        for port in &mut ports {
+            port.network = *usual.get(&place(port)).unwrap_or(&port.network);
+        }
+        ports
     }
 
     pub fn node(&self) -> &'a str {
@@ -275,25 +290,26 @@ impl<'a> NodePort<'a> {
         self.port.describe(self.node())
     }
 
+    /// The network that most ports of this one's segment and leaf have reported, or else its own.
     pub fn network(&self) -> Option<&'a str> {
-        Some(&self.port.endpoint.as_ref()?.network)
+        self.network
+    }
+
+    pub fn segment(&self) -> Option<&'a str> {
+        Some(&self.port.endpoint.as_ref()?.segment)
     }
 
     /// The port's switch. Without LLDP, each segment is taken for one.
     pub fn leaf(&self) -> Option<&'a str> {
         let switch = self.port.switch.as_ref().map(|switch| switch.name.as_str());
-        switch.or(self
-            .port
-            .endpoint
-            .as_ref()
-            .map(|endpoint| endpoint.segment.as_str()))
+        switch.or(self.segment())
     }
 
     /// How this port probes `other`; none if it is not to.
     pub fn peer(&self, other: &Self) -> Option<Peer> {
         let (own, theirs) = (self.port.endpoint.as_ref()?, other.port.endpoint.as_ref()?);
         let is_on_link = own.segment == theirs.segment;
-        let is_reachable = own.network == theirs.network
+        let is_reachable = self.network == other.network
             && own.address.is_ipv4() == theirs.address.is_ipv4()
             && (is_on_link || own.gateway.and(theirs.gateway).is_some());
         (is_reachable && self.node() != other.node()).then(|| Peer {
@@ -304,18 +320,4 @@ impl<'a> NodePort<'a> {
             failure: other.port.failure,
         })
     }
-}
-
-/// The ports that have each key, in their order. A port without a key is left out.
-pub fn group_by<'p, 'a, K: Ord>(
-    ports: impl IntoIterator<Item = &'p NodePort<'a>>,
-    key: impl Fn(&NodePort<'a>) -> Option<K>,
-) -> BTreeMap<K, Vec<&'p NodePort<'a>>> {
-    let mut groups = BTreeMap::<K, Vec<_>>::new();
-    for port in ports {
-        if let Some(key) = key(port) {
-            groups.entry(key).or_default().push(port);
-        }
-    }
-    groups
 }

@@ -320,6 +320,43 @@ fn a_dead_leaf_and_a_bad_uplink_are_the_leafs_faults_and_withhold_nothing() {
 }
 
 #[test]
+fn a_dead_nodes_old_report_does_not_hide_its_leafs_bad_uplink() {
+    let healthy = cluster(&[8; 4], 1);
+    let is_on_leaf = |port: &NodePort| port.leaf() == Some("leaf1-0");
+    for dead in 8..16 {
+        let mut reports = probe(healthy.clone(), |port, peer| {
+            let is_cut = is_on_leaf(port) && !is_on_leaf(peer);
+            fails(
+                is_cut || port.node() == healthy[dead].node,
+                Outcome::Unreachable,
+            )
+        });
+        reports[dead] = healthy[dead].clone();
+        let mut on_uplink = troubles(&reports);
+        on_uplink.retain(|own| own.starts_with("n1-") && own.ends_with("uplink"));
+        assert_eq!(on_uplink.len(), 7, "{dead}: {:?}", troubles(&reports));
+    }
+}
+
+#[test]
+fn a_node_whose_pfs_have_other_names_is_probed_on_its_own_rails() {
+    for has_lldp in [true, false] {
+        let mut reports = cluster(&[8, 8], 2);
+        for port in reports.iter_mut().flat_map(|report| &mut report.ports) {
+            port.switch.take_if(|_| !has_lldp);
+        }
+        for (port, named) in reports[3].ports.iter_mut().zip([1, 0]) {
+            port.pf = format!("ens{named}");
+            port.endpoint.as_mut().unwrap().network = format!("rail{named} IPv4");
+        }
+        let reports = probe(reports, |port, peer| {
+            fails(port.port.rail != peer.port.rail, Outcome::Unreachable)
+        });
+        assert_eq!(troubles(&reports), [""; 0]);
+    }
+}
+
+#[test]
 fn a_pulled_cable_and_a_small_mtu_of_the_pf_are_named_with_their_switch_ports() {
     let mut reports = cluster(&[4, 4], 2);
     (reports[1].ports[1].has_carrier, reports[6].ports[0].mtu) = (false, 1500);

@@ -3,7 +3,7 @@
 pub mod endpoints;
 mod exit_status;
 pub mod finding;
-mod majority;
+mod groups;
 pub mod outcome;
 pub mod output;
 mod progress;
@@ -11,5 +11,5 @@ pub mod samples;
 pub mod task_health;
 
 pub use self::exit_status::ExitStatus;
-pub use self::majority::majority;
+pub use self::groups::{group_by, majority};
 pub use self::progress::progress;

@@ -10,9 +10,10 @@ use serde_json::json;
 use crate::cluster::agents::{self, Agents};
 use crate::fabric::all_pairs::{self, Failures, PortTest, Tested};
 use crate::fabric::diagnosis::{Diagnosis, diagnose};
-use crate::fabric::report::{NodePort, NodeReport, group_by};
+use crate::fabric::report::{NodePort, NodeReport};
 use crate::fabric::state::State;
 use crate::report::finding::{Topic, conclude};
+use crate::report::group_by;
 use crate::report::output::Output;
 use crate::report::{ExitStatus, progress};
 

@@ -19,18 +19,14 @@ use crate::cluster::agents::{self, Agents};
 use crate::fabric::diagnosis::diagnose;
 use crate::fabric::report::{NodePort, Reports};
 use crate::report::finding::{Finding, Topic, some_of};
-use crate::report::progress;
+use crate::report::{group_by, progress};
 
 pub async fn examine(client: &Client, selection: &Selection) -> Result<Vec<Finding>> {
     let pods = pods::find(client, selection).await?;
-    let mut findings = Vec::new();
-    let mut by_node = BTreeMap::<&str, Vec<&JobPod>>::new();
-    for pod in &pods {
-        match &pod.node {
-            Some(node) if pod.phase == "Running" => by_node.entry(node).or_default().push(pod),
-            _ => findings.push(not_running(pod)),
-        }
-    }
+    let is_running = |pod: &&JobPod| pod.node.is_some() && pod.phase == "Running";
+    let (running, others): (Vec<_>, Vec<_>) = pods.iter().partition(is_running);
+    let mut findings = Vec::from_iter(others.into_iter().map(not_running));
+    let by_node = group_by(running, |pod| pod.node.as_deref());
     let observed = ask_agents(client, &by_node, &mut findings).await?;
     let reports = Reports::new(client).list().await?;
     let ports = NodePort::all(&reports);
