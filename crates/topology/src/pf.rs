@@ -10,8 +10,10 @@ use crate::{PciAddress, Sysfs, SysfsFunction};
 impl Sysfs {
     /// The scalable functions of a PF.
     pub fn scalable_functions(&self, pf: PciAddress) -> Result<Vec<SysfsFunction>> {
+        // The agent does this every 2 seconds, and most entries are attributes, which have no dot.
         let children = entries(&self.directory_of(&pf.into()))?
             .into_iter()
+            .filter(|name| name.contains('.'))
             .filter_map(|name| name.parse().ok());
         let scalable = children.filter(|id| self.attribute(id, "sfnum").is_some());
         Ok(scalable

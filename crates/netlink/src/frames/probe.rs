@@ -93,7 +93,7 @@ impl Probe {
             source: self.source.0,
             ether_type,
         };
-        let mut frame = [
+        let start = [
             &header.to_bytes()[..],
             &ip_header,
             &udp_header,
@@ -101,7 +101,9 @@ impl Probe {
             &payload,
         ]
         .concat();
-        frame.resize(Header::LENGTH + usize::from(size), 0);
+        // `resize` would write the padding byte by byte.
+        let mut frame = vec![0; Header::LENGTH + usize::from(size)];
+        frame[..start.len()].copy_from_slice(&start);
         frame
     }
 
