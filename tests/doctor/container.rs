@@ -2,13 +2,12 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 
 use serde_json::{Value, json};
 use support::host::{Vf, snapshot};
 use support::operator::{Deployment, Run};
 use support::rig::{bury, files_under, merged};
-use support::{Cluster, Invocation, Pod, lab, sh};
+use support::{Cluster, Invocation, Pod, lab, sh, wrapped};
 
 const CONTAINER: &str = r#"root=$(mktemp -d); mount -t tmpfs none $root; mkdir $root/proc $root/sys
     mount -t proc proc $root/proc; mount -t sysfs sys $root/sys; cp "$1" $root/railyard; shift
@@ -17,24 +16,18 @@ const CONTAINER: &str = r#"root=$(mktemp -d); mount -t tmpfs none $root; mkdir $
 
 /// Without `hostPID` it cannot see the host's root.
 fn sweep_in_container(deployment: &Deployment, has_host_pid: bool) -> Run {
-    let (sweep, mut command) = (
-        deployment.node_command("sweep --only node"),
-        Command::new("unshare"),
-    );
-    command.args(if has_host_pid {
-        &["--mount"][..]
+    let own_pids: &[&str] = if has_host_pid {
+        &[]
     } else {
-        &["--mount", "--pid", "--fork"]
-    });
-    command
-        .args(["sh", "-ec", CONTAINER, "sh"])
-        .arg(sweep.get_program())
-        .args(sweep.get_args());
-    command.envs(
-        sweep
-            .get_envs()
-            .filter_map(|(name, value)| Some((name, value?))),
-    );
+        &["--pid", "--fork"]
+    };
+    let wrapper = [
+        &["unshare", "--mount"],
+        own_pids,
+        &["sh", "-ec", CONTAINER, "sh"],
+    ]
+    .concat();
+    let mut command = wrapped(&wrapper, &deployment.node_command("sweep --only node"));
     let own = deployment.bin_dir().with_file_name("");
     Run::from_command(command.env(
         "SHARED",

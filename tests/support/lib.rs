@@ -47,5 +47,7 @@ pub use netns::Netns;
 pub use pod::Pod;
 pub use process::Process;
 pub use relay::relay;
-pub use shell::{Afterwards, in_parallel, runtime, sh, sh_json, try_sh, unique, wait_until};
+pub use shell::{
+    Afterwards, in_parallel, runtime, sh, sh_json, try_sh, unique, wait_until, wrapped,
+};
 pub use spare_server::SpareServer;

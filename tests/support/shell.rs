@@ -23,6 +23,24 @@ pub fn try_sh(script: &str) -> Result<String, String> {
     }
 }
 
+/// `inner`, as `wrapper` runs it. Of the test's own environment it gets only `PATH`, as in a pod.
+pub fn wrapped(wrapper: &[&str], inner: &Command) -> Command {
+    let mut command = Command::new(wrapper[0]);
+    command
+        .args(&wrapper[1..])
+        .arg(inner.get_program())
+        .args(inner.get_args());
+    command
+        .env_clear()
+        .env("PATH", std::env::var_os("PATH").unwrap());
+    command.envs(
+        inner
+            .get_envs()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
+    command
+}
+
 /// Runs a script that must succeed.
 #[track_caller]
 pub fn sh(script: &str) -> String {

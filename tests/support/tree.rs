@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::device_plugin::Resource;
 use crate::operator::{Deployment, Run, railyard};
-use crate::{Daemon, sh, try_sh};
+use crate::{Daemon, sh, try_sh, wrapped};
 
 /// A node's /sys, /run, kubelet's directory and device config.
 pub struct Tree {
@@ -165,16 +165,8 @@ impl Tree {
     /// The command as it would run on this node.
     pub fn command(&self, inner: &Command) -> Command {
         const SCRIPT: &str = r#"mount --bind "$0/sys" /sys; mount --bind "$0/run" /run; exec "$@""#;
-        let mut command = Command::new("unshare");
-        command
-            .args(["--mount", "sh", "-ec", SCRIPT])
-            .arg(self.memory.path());
-        command.arg(inner.get_program()).args(inner.get_args());
-        command.envs(
-            inner
-                .get_envs()
-                .filter_map(|(name, value)| Some((name, value?))),
-        );
+        let root = self.memory.path().to_str().unwrap();
+        let mut command = wrapped(&["unshare", "--mount", "sh", "-ec", SCRIPT, root], inner);
         command.env("RAILYARD_DEVICE_CONFIG", "/run/devices.json");
         command
     }

@@ -84,21 +84,9 @@ fn a_sweep_that_cannot_see_the_hosts_namespaces_frees_nothing_and_says_why() {
     let container = Netns::new("container");
     let listener = container.enter(|| std::net::TcpListener::bind("127.0.0.1:6443").unwrap());
     std::thread::spawn(move || support::relay(&listener, "127.0.0.1:6443"));
-    let sweep = world.node_command("sweep -o json");
-    let mut blind = std::process::Command::new("unshare");
-    blind.args([
-        "--mount",
-        "sh",
-        "-ec",
-        r#"mount -t tmpfs none /run/netns; exec "$@""#,
-        "sh",
-    ]);
-    blind.arg(sweep.get_program()).args(sweep.get_args());
-    blind.envs(
-        sweep
-            .get_envs()
-            .filter_map(|(name, value)| Some((name, value?))),
-    );
+    let script = r#"mount -t tmpfs none /run/netns; exec "$@""#;
+    let wrapper = ["unshare", "--mount", "sh", "-ec", script, "sh"];
+    let mut blind = support::wrapped(&wrapper, &world.node_command("sweep -o json"));
 
     let report = container.enter(|| Run::from_command(&mut blind)).json(3);
     assert_eq!(outcomes(&report), ["kept 10.1.0.1", "kept 10.1.0.2"]);

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::switches::Switches;
 use crate::operator::{Deployment, railyard};
 use crate::tree::Tree;
-use crate::{Daemon, Netns, sh};
+use crate::{Daemon, Netns, sh, wrapped};
 
 /// The node `node-N`, whose PFs `ens0`, `ens1` and so on are on port N of its rack's leaves.
 pub struct LightNode {
@@ -82,18 +82,8 @@ impl LightNode {
 
     /// A program as it would run on this node.
     pub fn command(&self, inner: &Command) -> Command {
-        let inner = self.tree.command(inner);
-        let mut command = Command::new("nsenter");
-        command
-            .arg(format!("--net={}", self.netns.path().display()))
-            .arg(inner.get_program())
-            .args(inner.get_args());
-        command.envs(
-            inner
-                .get_envs()
-                .filter_map(|(name, value)| Some((name, value?))),
-        );
-        command
+        let netns = format!("--net={}", self.netns.path().display());
+        wrapped(&["nsenter", &netns], &self.tree.command(inner))
     }
 
     /// A command that takes the node's options, as the agent's pod would run it.
