@@ -127,8 +127,16 @@ fn eight_vfs_are_attached_at_once_after_a_synchronize_and_come_back_at_a_stop_or
     drop(lock);
     assert_attached(&first);
     assert_eq!(index(), before_lock);
+    // The agent must not meet the VF without a driver.
+    let lock = support::runtime()
+        .block_on(vf::DeviceLock::acquire(&id))
+        .unwrap();
     host::unbind(&vf);
     host::bind(&vf);
+    drop(lock);
+    wait_until("the VF is attached again", || {
+        runtime.create_container(&claim, &first).is_ok()
+    });
     assert_attached(&first);
     runtime.tell("StopPodSandbox", &claim, &first);
     assert_detached();
@@ -148,11 +156,6 @@ fn eight_vfs_are_attached_at_once_after_a_synchronize_and_come_back_at_a_stop_or
         host::snapshot() == before
     });
     assert_detached();
-    // A link may have dropped a packet as it came up, and later tests expect its error counters to be zero.
-    for vf in Vf::all() {
-        host::unbind(&vf);
-        host::bind(&vf);
-    }
 }
 
 #[test]

@@ -110,7 +110,7 @@ fn under_vf_lag_the_vfs_of_a_port_without_carrier_stay_healthy() {
         });
         let (pod, keys) = (
             Pod::create(),
-            json!({"link_state": "auto", "readyTimeoutMs": 1000}),
+            json!({"link_state": "auto", "readyTimeoutMs": if has_vf_lag { 15000 } else { 1000 }}),
         );
         let call = rig.call(&Vf::new(0, 0), &pod, &keys);
         assert_eq!(

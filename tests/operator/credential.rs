@@ -71,7 +71,7 @@ fn add_and_del_work_past_the_first_tokens_expiry_with_no_restart() {
     let (deployment, first, second) = (Deployment::installed(), Pod::create(), Pod::create());
     let agent = deployment.start_agent("--token-lifetime 10m");
     agent.wait_until_ready();
-    let short = install_token_that_dies_in(6, &deployment);
+    let short = install_token_that_dies_in(15, &deployment);
     assert!(is_accepted(&short));
     ipam(&deployment, &first).add().ok();
 
@@ -121,6 +121,7 @@ fn a_token_that_died_with_its_account_is_replaced_before_its_date() {
                 .delete("railyard-plugins", &DeleteParams::default()),
         )
         .unwrap();
+    wait_until("the token has died", || !is_accepted(&old));
     ipam(&deployment, &pod)
         .add()
         .refused(11, &[PLUGIN_KUBECONFIG]);

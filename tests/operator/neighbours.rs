@@ -63,7 +63,7 @@ fn another_installers_cp_reaches_one_name_only_and_the_agent_puts_that_back() {
     wait_until("the agent is unready", || {
         agent.get("/readyz").1.contains("cannot repair")
     });
-    sh(&format!("umount {}", bin.display()));
+    sh(&format!("umount --lazy {}", bin.display()));
     agent.wait_until_ready();
 }
 

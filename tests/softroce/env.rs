@@ -49,7 +49,7 @@ impl Guest {
             let is_listening = || {
                 fs::read_to_string("/proc/thread-self/net/tcp")
                     .unwrap()
-                    .contains(":4853 ")
+                    .contains(":4853 00000000:0000 0A")
             };
             wait_until("the server listens", || {
                 serving.is_finished() || server.pod.netns.enter(is_listening)

@@ -20,10 +20,11 @@ impl Confinement {
     /// Applies the policies, and waits until they hold.
     pub fn apply(deployment: &Deployment) -> Self {
         let confinement = Self(());
-        for object in manifest(&deployment.cluster.namespace) {
-            if includes(&object) {
-                deployment.apply_object(&object);
-            }
+        let mut objects = manifest(&deployment.cluster.namespace);
+        // The wait is for this policy, so it comes last.
+        objects.sort_by_key(|object| object["metadata"]["name"] == "railyard-tokens");
+        for object in objects.iter().filter(|object| includes(object)) {
+            deployment.apply_object(object);
         }
         Self::wait_until_in_force(deployment);
         confinement

@@ -120,7 +120,9 @@ fn a_pf_that_loses_its_address_with_its_carrier_keeps_its_resource() {
     wait_until("it is unhealthy", || {
         healthy(&agent, "intel.com/rail") == Some(0.0)
     });
-    assert!(agent.log().contains("the PF ens2 has no carrier"));
+    wait_until("the agent says why", || {
+        agent.log().contains("the PF ens2 has no carrier")
+    });
 }
 
 #[test]

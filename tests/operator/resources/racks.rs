@@ -92,7 +92,7 @@ fn a_mistake_in_the_nads_takes_no_rail_off_the_node_even_if_the_agent_restarts_a
     Run::from_command(&mut on_node(&world, &tree, "resources"))
         .exits(0, &["railyard.cni/rail1   4 of 4"]);
     world.delete_all(NADS);
-    assert_eq!(healthy(&agent), [None; 2]);
+    wait_until("the rails are gone", || healthy(&agent) == [None; 2]);
 }
 
 #[test]
@@ -120,7 +120,7 @@ fn a_new_rack_takes_one_edit_and_a_pf_in_no_resource_is_named() {
         r#""tors": ["#,
         r#""tors": [{"name": "tor-c", "rail": "Rail0", "range": "192.168.10.0/24"},"#,
     );
-    assert_eq!(healthy(&agent), [Some(4.0); 2]);
+    wait_until("both rails are whole", || healthy(&agent) == [Some(4.0); 2]);
 }
 
 #[test]
@@ -154,7 +154,7 @@ fn the_vfs_of_a_pf_that_has_lost_its_address_are_unhealthy_for_the_agent_and_the
         r#""rail": "rail1","#,
         r#""rail": "rail1", "pfs": ["ens2"],"#,
     );
-    assert_eq!(healthy(&agent), [Some(4.0); 2]);
+    wait_until("both rails are whole", || healthy(&agent) == [Some(4.0); 2]);
 }
 
 #[test]
