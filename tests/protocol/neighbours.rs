@@ -60,6 +60,17 @@ fn only_addresses_in_use_are_answered_for_with_a_source_or_without() {
     }
 }
 
+/// The lab's kernels activate the qdisc before they report carrier, so `blackhole` stands in for an inactive one.
+#[test]
+fn a_probe_leaves_before_the_qdisc_is_active_and_without_carrier_it_is_only_lost() {
+    let ((near, far, wire), used) = (pair(), addresses(["10.1.0.2", "fd01::2"]));
+    let answers = || wire.ask(&used, &[], Duration::from_millis(600)).unwrap();
+    near.sh("tc qdisc add dev net1 root blackhole");
+    assert_eq!(answers().len(), 2);
+    far.sh("ip link set net1 down");
+    assert_eq!(answers().len(), 0);
+}
+
 #[test]
 fn an_announcement_replaces_the_mac_that_a_neighbour_knew() {
     let (_near, far, wire) = pair();

@@ -22,6 +22,7 @@ mod route;
 mod rule;
 mod saved;
 mod socket;
+mod socket_option;
 mod sysctl;
 mod vf;
 

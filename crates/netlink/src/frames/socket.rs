@@ -11,7 +11,7 @@ use nix::sys::socket::{
 };
 
 use super::{lldp, probe};
-use crate::Link;
+use crate::{Link, socket_option};
 
 const EVERY_ETHER_TYPE: u16 = 3;
 const ADDRESS_SIZE: libc::socklen_t = 20;
@@ -80,7 +80,12 @@ impl FrameSocket {
                 mr_address: [0; 8],
             };
             group.mr_address[..6].copy_from_slice(&lldp::NEAREST_BRIDGE.0);
-            socket.set(libc::SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, &group)?;
+            socket_option::set(
+                &socket,
+                libc::SOL_PACKET,
+                libc::PACKET_ADD_MEMBERSHIP,
+                &group,
+            )?;
             anyhow::Ok(socket)
         };
         open().with_context(|| format!("cannot listen for LLDP on {}", link.name))
@@ -102,8 +107,8 @@ impl FrameSocket {
             len: filter.len().try_into()?,
             filter: filter.as_ptr().cast_mut(),
         };
-        socket.set(libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)?;
-        socket.set(libc::SOL_PACKET, PACKET_IGNORE_OUTGOING, &1_i32)?;
+        socket_option::set(&socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)?;
+        socket_option::set(&socket, libc::SOL_PACKET, PACKET_IGNORE_OUTGOING, &1_i32)?;
         let address = link_address(link.index);
         // SAFETY: the kernel only reads the `ADDRESS_SIZE` bytes of `address`.
         Errno::result(unsafe {
@@ -114,14 +119,6 @@ impl FrameSocket {
             )
         })?;
         Ok(socket)
-    }
-
-    fn set<T>(&self, level: c_int, option: c_int, value: &T) -> Result<()> {
-        let (size, value): (_, *const T) = (size_of::<T>().try_into()?, value);
-        // SAFETY: the kernel only reads the `size` bytes of `value`, and the static filter that they may point to.
-        let status =
-            unsafe { libc::setsockopt(self.as_raw_fd(), level, option, value.cast(), size) };
-        Ok(Errno::result(status).map(drop)?)
     }
 
     /// False for good once the socket's link has left the namespace, even if the link comes back.

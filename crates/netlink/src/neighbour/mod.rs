@@ -9,6 +9,8 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::libc::{SOL_PACKET, c_int};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{
     AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, SockaddrLike, SockaddrStorage, bind,
@@ -17,11 +19,12 @@ use nix::sys::socket::{
 
 pub use self::hardware::HardwareAddress;
 use self::packet::{Packet, Sender};
-use crate::{Link, Mac};
+use crate::{Link, Mac, socket_option};
 
 /// A question is sent this many times over the wait, since a link that has just come up may drop the first.
 const ROUNDS: u32 = 3;
 const EVERY_ETHER_TYPE: u16 = 3;
+const PACKET_QDISC_BYPASS: c_int = 20;
 const MAX_LATE_FRAMES: usize = 256;
 const MAX_ANSWERS: usize = 4096;
 
@@ -65,6 +68,8 @@ impl NeighbourSocket {
             None,
         );
         let socket = socket.context("cannot open a packet socket")?;
+        // Before Linux 6.8 a link shows carrier while its qdisc still drops everything, so a probe would find nobody.
+        socket_option::set(&socket, SOL_PACKET, PACKET_QDISC_BYPASS, &1_i32)?;
         Ok(Some(Self {
             socket,
             index: link.index,
@@ -188,13 +193,12 @@ impl NeighbourSocket {
 
     fn send(&self, packet: &Packet) -> Result<()> {
         let destination = self.address(packet.ether_type, packet.destination)?;
-        sendto(
-            self.socket.as_raw_fd(),
-            &packet.bytes,
-            &destination,
-            MsgFlags::MSG_DONTWAIT,
-        )?;
-        Ok(())
+        let (socket, flags) = (self.socket.as_raw_fd(), MsgFlags::MSG_DONTWAIT);
+        match sendto(socket, &packet.bytes, &destination, flags) {
+            // The link has no carrier or a full queue, so the packet is lost like any other.
+            Ok(_) | Err(Errno::ENOBUFS) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
     }
 
     fn is_readable_by(&self, end: Instant) -> Result<bool> {
