@@ -243,8 +243,10 @@ impl<'p, 'a> Fabric<'p, 'a> {
     }
 
     fn bad_path(&self, port: &'p NodePort<'a>) -> Option<Verdict> {
+        // A silent peer's result is from before it went down.
         let failures = self
             .failed_peers(port)
+            .filter(|(peer, _)| !self.is_silent(peer))
             .map(|(peer, outcome)| format!("{} {}", outcome.verb(), peer.describe()));
         let failures = Vec::from_iter(failures);
         (!failures.is_empty()).then(|| {

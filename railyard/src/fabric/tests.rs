@@ -264,6 +264,18 @@ fn dead_nodes_leave_their_old_reports_and_cost_the_survivors_nothing() {
 }
 
 #[test]
+fn a_node_that_went_down_while_its_peer_was_down_leaves_no_bad_path() {
+    let healthy = cluster(&[8, 8], 1);
+    let [earlier, mut reports] = ["n0-0", "n0-1"].map(|down| {
+        probe(healthy.clone(), |port, _| {
+            fails(port.node() == down, Outcome::Unreachable)
+        })
+    });
+    reports[1] = earlier[1].clone();
+    assert_eq!(troubles(&reports), ["n0-1/ens0 silent"]);
+}
+
+#[test]
 fn peers_that_saw_a_node_go_down_and_then_went_down_themselves_are_no_witnesses() {
     let mut reports = probe(cluster(&[4, 4], 1), |port, _| {
         fails(port.node() == "n0-0", Outcome::Unreachable)
